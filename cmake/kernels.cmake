@@ -1,0 +1,27 @@
+# Compiles the kernels once for each instruction set of the target architecture, into `target`.
+function(isoline_add_kernels target)
+  set(flags_portable "")
+  set(flags_avx2 -mavx2 -mfma -mf16c)
+  set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(flags_avx512_bf16 ${flags_avx512} -mavx512bf16)
+  set(flags_neon "")
+
+  set(instruction_sets portable)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    list(APPEND instruction_sets avx2 avx512 avx512_bf16)
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    list(APPEND instruction_sets neon)
+  endif()
+
+  set(source ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../src/backends/cpu/kernels/entry_points.cc)
+  foreach(isa IN LISTS instruction_sets)
+    string(REPLACE "_bf16" "" vector_layer ${isa})
+    add_library(kernels_${isa} OBJECT ${source})
+    target_compile_options(kernels_${isa} PRIVATE -O2 ${flags_${isa}})
+    target_compile_definitions(kernels_${isa} PRIVATE ISOLINE_ISA=${isa}
+      ISOLINE_VECTOR_LAYER="backends/cpu/kernels/vec_${vector_layer}.h")
+    target_include_directories(kernels_${isa} PRIVATE
+      $<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>)
+    target_sources(${target} PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+  endforeach()
+endfunction()

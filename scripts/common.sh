@@ -1,0 +1,69 @@
+# Shared by the scripts in this folder. Everything here prints to standard error.
+# shellcheck shell=bash disable=SC2034
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/isoline
+
+is_installed() {
+  [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]
+}
+
+# Installs those of the Debian packages that are missing. "a|b" takes the first that exists.
+install_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    echo "Not Debian or Ubuntu, so nothing is installed for you. Needed: $*" >&2
+    return
+  fi
+  local entry missing=() chosen=() sudo=()
+  for entry in "$@"; do
+    is_installed "${entry%|*}" || is_installed "${entry#*|}" || missing+=("$entry")
+  done
+  ((${#missing[@]})) || return 0
+
+  ((EUID == 0)) || sudo=(sudo)
+  echo "Installing ${missing[*]}" >&2
+  "${sudo[@]}" apt-get update -qq >&2
+  for entry in "${missing[@]}"; do
+    if [[ $(apt-cache policy "${entry%|*}") == *"Candidate: "[0-9]* ]]; then
+      chosen+=("${entry%|*}")
+    else
+      chosen+=("${entry#*|}")
+    fi
+  done
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${chosen[@]}" >&2
+}
+
+install_build_packages() {
+  install_packages ca-certificates ccache cmake g++ ninja-build pkg-config \
+    'libboost1.81-dev|libboost1.83-dev' libcli11-dev libcurl4-openssl-dev libfmt-dev libhwloc-dev \
+    libpcre2-dev libspdlog-dev libssl-dev libutf8proc-dev nlohmann-json3-dev
+}
+
+install_test_packages() {
+  install_build_packages
+  install_packages libgmock-dev libgtest-dev librapidcheck-dev openssl qemu-user
+  [[ $(uname -m) == aarch64 ]] || install_packages g++-aarch64-linux-gnu
+}
+
+# configure PRESET [OPTION=VALUE]: does nothing if the build folder is already set up that way.
+configure() {
+  local folder=$root/build/$1
+  if [[ ! -f $folder/build.ninja ]] ||
+    { [[ -n ${2-} ]] && ! grep -qx "${2%=*}:[A-Z]*=${2#*=}" "$folder/CMakeCache.txt"; }; then
+    (cd "$root" && cmake --preset "$1" ${2:+"-D$2"} --log-level=WARNING >&2)
+  fi
+}
+
+# Puts the pinned Python tools on the PATH, installing them first if need be.
+use_python_tools() {
+  local requirements=$root/tests/requirements.txt venv
+  venv=$cache/venv-$(sha256sum <"$requirements" | cut -c1-12)
+  if [[ ! -f $venv/complete ]]; then
+    install_packages python3 python3-venv
+    python3 -m venv --clear "$venv"
+    "$venv/bin/pip" install --quiet --no-compile --requirement "$requirements" >&2
+    touch "$venv/complete"
+  fi
+  PATH=$venv/bin:$PATH
+}

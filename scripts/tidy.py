@@ -1,0 +1,66 @@
+"""Runs clang-tidy on every file of a build, skipping those that passed and have not changed."""
+
+import argparse
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-Wno-unknown-warning-option"]
+
+
+def fingerprint(entry: dict[str, str], settings: bytes) -> str:
+    """Hashes the flags, the source and every header that it includes."""
+    command = shlex.split(entry["command"])
+    output = command.index("-o")
+    del command[output : output + 2]
+    rule = subprocess.check_output([*command, "-M"], cwd=entry["directory"], text=True)
+    digest = hashlib.sha256(settings + entry["command"].replace(str(ROOT), "").encode())
+    for name in shlex.split(rule.replace("\\\n", " "))[1:]:
+        digest.update(Path(entry["directory"], name).read_bytes())
+    return digest.hexdigest()
+
+
+def check(entries: list[dict[str, str]], build: Path, cache: Path, settings: bytes) -> bool:
+    """Checks one file, under each of the commands that compile it."""
+    stamps = [cache / fingerprint(entry, settings) for entry in entries]
+    if all(stamp.exists() for stamp in stamps):
+        return True
+    command = [*TIDY, "-p", str(build), entries[0]["file"]]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        print(result.stdout or result.stderr, flush=True)
+        return False
+    for stamp in stamps:
+        stamp.touch()
+    return True
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path, help="the folder of compile_commands.json")
+    parser.add_argument("cache", type=Path, help="where passes are remembered")
+    arguments = parser.parse_args()
+    arguments.cache.mkdir(parents=True, exist_ok=True)
+
+    settings = (ROOT / ".clang-tidy").read_bytes() + " ".join(TIDY).encode()
+    files: dict[str, list[dict[str, str]]] = {}
+    for entry in json.loads((arguments.build / "compile_commands.json").read_text()):
+        files.setdefault(entry["file"], []).append(entry)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        passed = list(
+            pool.map(
+                lambda each: check(each, arguments.build, arguments.cache, settings), files.values()
+            )
+        )
+    print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

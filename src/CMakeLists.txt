@@ -1,0 +1,21 @@
+include(${PROJECT_SOURCE_DIR}/cmake/kernels.cmake)
+
+isoline_layer(base LIBRARIES PkgConfig::hwloc spdlog::spdlog)
+target_link_libraries(isoline_base PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
+set_property(SOURCE base/version.cc PROPERTY COMPILE_DEFINITIONS
+             ISOLINE_VERSION="${PROJECT_VERSION}")
+
+isoline_layer(checkpoint ABOVE base LIBRARIES CURL::libcurl OpenSSL::Crypto)
+isoline_layer(text ABOVE base LIBRARIES PkgConfig::pcre2 PkgConfig::utf8proc)
+isoline_layer(graph ABOVE checkpoint)
+isoline_layer(models ABOVE graph)
+isoline_layer(backend FOLDER backends/interface ABOVE graph)
+isoline_layer(reference FOLDER backends/reference ABOVE backend)
+isoline_layer(cpu FOLDER backends/cpu ABOVE backend)
+isoline_add_kernels(isoline_cpu)
+isoline_layer(engine ABOVE text models reference cpu)
+isoline_layer(server ABOVE engine LIBRARIES Boost::headers)
+isoline_layer(cli ABOVE server LIBRARIES CLI11::CLI11)
+
+add_executable(isoline cli/main.cc)
+target_link_libraries(isoline PRIVATE isoline_cli)

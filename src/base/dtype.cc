@@ -1,0 +1,81 @@
+#include "base/dtype.h"
+
+#include <cstring>
+
+namespace isoline {
+namespace {
+
+constexpr uint32_t kF32Infinity = 0x7F80'0000U;
+constexpr uint32_t kF16Infinity = 0x7C00U;
+constexpr uint32_t kF16SmallestNormal = 0x0400U;
+constexpr uint32_t kExtraMantissaBits = 13;
+constexpr uint32_t kExtraBias = (127U - 15U) << 23U;
+
+template <typename Stored>
+void widen_as(const std::byte* stored, std::span<float> values) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    Stored value{};
+    std::memcpy(&value, stored + i * sizeof value, sizeof value);
+    values[i] = to_float(value);
+  }
+}
+
+template <auto kRound>
+void narrow_with(std::span<const float> values, std::byte* stored) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    const auto value = kRound(values[i]);
+    std::memcpy(stored + i * sizeof value, &value, sizeof value);
+  }
+}
+
+}  // namespace
+
+std::string_view name_of(DType dtype) {
+  if (dtype == DType::kF32) return "float32";
+  return dtype == DType::kF16 ? "float16" : "bfloat16";
+}
+
+float to_float(F16 value) {
+  const auto bits = static_cast<uint32_t>(value);
+  const uint32_t magnitude = bits & 0x7FFFU;
+  uint32_t wide = (magnitude << kExtraMantissaBits) + kExtraBias;
+  if (magnitude >= kF16Infinity) wide |= kF32Infinity;
+  if (magnitude < kF16SmallestNormal) {
+    wide = std::bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+  }
+  return std::bit_cast<float>(wide | ((bits & 0x8000U) << 16U));
+}
+
+F16 to_f16(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  const uint32_t sign = (bits >> 16U) & 0x8000U;
+  const uint32_t magnitude = bits & 0x7FFF'FFFFU;
+  const auto size = std::bit_cast<float>(magnitude);
+  if (magnitude > kF32Infinity) return static_cast<F16>(sign | kF16Infinity | 0x200U);
+  if (size >= 65520.0F) return static_cast<F16>(sign | kF16Infinity);
+  if (size < 0x1p-14F) {
+    // Floats near one half are spaced as float16's subnormals are, so the addition rounds for us.
+    const uint32_t steps = std::bit_cast<uint32_t>(size + 0.5F) - std::bit_cast<uint32_t>(0.5F);
+    return static_cast<F16>(sign | steps);
+  }
+  const uint32_t odd = (magnitude >> kExtraMantissaBits) & 1U;
+  return static_cast<F16>(sign | ((magnitude - kExtraBias + 0xFFFU + odd) >> kExtraMantissaBits));
+}
+
+void widen(DType dtype, const std::byte* stored, std::span<float> values) {
+  switch (dtype) {
+    case DType::kF32: std::memcpy(values.data(), stored, values.size_bytes()); break;
+    case DType::kF16: widen_as<F16>(stored, values); break;
+    case DType::kBf16: widen_as<Bf16>(stored, values); break;
+  }
+}
+
+void narrow(std::span<const float> values, DType dtype, std::byte* stored) {
+  switch (dtype) {
+    case DType::kF32: std::memcpy(stored, values.data(), values.size_bytes()); break;
+    case DType::kF16: narrow_with<to_f16>(values, stored); break;
+    case DType::kBf16: narrow_with<to_bf16>(values, stored); break;
+  }
+}
+
+}  // namespace isoline

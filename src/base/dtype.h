@@ -1,0 +1,38 @@
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+namespace isoline {
+
+enum class DType : uint8_t { kF32, kF16, kBf16 };
+
+enum class Bf16 : uint16_t {};
+enum class F16 : uint16_t {};
+
+constexpr size_t size_of(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
+
+// PyTorch's name for the type, as configs and --dtype spell it.
+std::string_view name_of(DType dtype);
+
+inline float to_float(Bf16 value) {
+  return std::bit_cast<float>(static_cast<uint32_t>(value) << 16U);
+}
+float to_float(F16 value);
+
+// Both round to nearest, ties to even, and keep a NaN a NaN.
+inline Bf16 to_bf16(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  if ((bits & 0x7FFF'FFFFU) > 0x7F80'0000U) return static_cast<Bf16>((bits >> 16U) | 0x40U);
+  return static_cast<Bf16>((bits + 0x7FFFU + ((bits >> 16U) & 1U)) >> 16U);
+}
+F16 to_f16(float value);
+
+// Convert between floats and as many stored values of `dtype`, at any alignment.
+void widen(DType dtype, const std::byte* stored, std::span<float> values);
+void narrow(std::span<const float> values, DType dtype, std::byte* stored);
+
+}  // namespace isoline

@@ -1,0 +1,125 @@
+#include "base/machine.h"
+
+#include <hwloc.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <cmath>
+#include <fstream>
+#include <limits>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace isoline {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The number at `position` among the file's words; none for "max", -1 or a missing file.
+std::optional<size_t> number_in(const fs::path& path, int position = 0) {
+  std::ifstream file(path);
+  long long value = -1;
+  for (int i = 0; i <= position; ++i) file >> value;
+  return file && value >= 0 ? std::optional<size_t>(value) : std::nullopt;
+}
+
+// The number that follows `key`, in a file of "key value" lines.
+std::optional<size_t> entry_in(const fs::path& path, std::string_view key) {
+  std::ifstream file(path);
+  size_t value = 0;
+  for (std::string word; file >> word;) {
+    if (word == key && file >> value) return value;
+  }
+  return std::nullopt;
+}
+
+// The folders of every group that the process is in, and of their ancestors. Inside a container
+// only some of them exist.
+std::vector<fs::path> control_groups(const fs::path& root) {
+  std::vector<fs::path> folders;
+  std::ifstream file(root / "proc/self/cgroup");
+  std::string id;
+  std::string controllers;
+  std::string group;
+  while (std::getline(file, id, ':') && std::getline(file, controllers, ':') &&
+         std::getline(file, group)) {
+    folders.push_back(root / "sys/fs/cgroup" / controllers);
+    for (const fs::path& part : fs::path(group).relative_path()) {
+      folders.push_back(folders.back() / part);
+    }
+  }
+  return folders;
+}
+
+template <typename T>
+void lower(std::optional<T>& limit, T value) {
+  limit = std::min(limit.value_or(value), value);
+}
+
+size_t cores_in_affinity_mask() {
+  size_t count = 0;
+  hwloc_topology_t topology = nullptr;
+  hwloc_bitmap_t mask = hwloc_bitmap_alloc();
+  if (hwloc_topology_init(&topology) == 0) {
+    if (hwloc_topology_load(topology) == 0 &&
+        hwloc_get_cpubind(topology, mask, HWLOC_CPUBIND_THREAD) == 0) {
+      hwloc_obj_t core = nullptr;
+      while ((core = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_CORE, core)) != nullptr) {
+        if (hwloc_bitmap_intersects(core->cpuset, mask) != 0) ++count;
+      }
+    }
+    hwloc_topology_destroy(topology);
+  }
+  hwloc_bitmap_free(mask);
+  return count != 0 ? count : std::thread::hardware_concurrency();
+}
+
+}  // namespace
+
+ContainerLimits container_limits(const fs::path& root) {
+  ContainerLimits limits;
+  const auto limit_cpus = [&](std::optional<size_t> quota, std::optional<size_t> period) {
+    if (!quota || !period || *period == 0) return;
+    lower(limits.cpus, static_cast<double>(*quota) / static_cast<double>(*period));
+  };
+  for (const fs::path& group : control_groups(root)) {
+    const auto limit_memory = [&](const char* limit_file, const char* usage_file,
+                                  const std::string& prefix) {
+      const std::optional<size_t> limit = number_in(group / limit_file);
+      if (!limit) return;
+      const size_t used = number_in(group / usage_file).value_or(0);
+      const size_t page_cache =
+          entry_in(group / "memory.stat", prefix + "inactive_file").value_or(0) +
+          entry_in(group / "memory.stat", prefix + "active_file").value_or(0);
+      lower(limits.free_memory, *limit - std::min(*limit, used - std::min(used, page_cache)));
+    };
+    limit_cpus(number_in(group / "cpu.max"), number_in(group / "cpu.max", 1));
+    limit_cpus(number_in(group / "cpu.cfs_quota_us"), number_in(group / "cpu.cfs_period_us"));
+    limit_memory("memory.max", "memory.current", "");
+    limit_memory("memory.limit_in_bytes", "memory.usage_in_bytes", "total_");
+  }
+  return limits;
+}
+
+size_t usable_cores() {
+  size_t cores = cores_in_affinity_mask();
+  if (const std::optional<double> quota = container_limits().cpus) {
+    cores = std::min(cores, static_cast<size_t>(std::lround(*quota)));
+  }
+  return std::max<size_t>(cores, 1);
+}
+
+size_t available_memory() {
+  std::optional<size_t> bytes = container_limits().free_memory;
+  if (const auto kib = entry_in("/proc/meminfo", "MemAvailable:")) lower(bytes, *kib * 1024);
+  rlimit address_space{};
+  if (::getrlimit(RLIMIT_AS, &address_space) == 0 && address_space.rlim_cur != RLIM_INFINITY) {
+    const size_t limit = address_space.rlim_cur;
+    const size_t mapped = entry_in("/proc/self/status", "VmSize:").value_or(0) * 1024;
+    lower(bytes, limit - std::min(limit, mapped));
+  }
+  return bytes.value_or(std::numeric_limits<size_t>::max());
+}
+
+}  // namespace isoline

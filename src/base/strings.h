@@ -1,0 +1,26 @@
+#pragma once
+
+#include <charconv>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace isoline {
+
+inline constexpr std::string_view kAsciiSpace = " \t\n\r\f\v";
+
+std::string_view trim(std::string_view text, std::string_view characters = kAsciiSpace);
+std::string ascii_lower(std::string_view text);
+// `from` must not be empty.
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
+
+// The number that the whole text spells, whatever the locale.
+template <typename T>
+std::optional<T> parse_number(std::string_view text) {
+  T value{};
+  const char* end = text.data() + text.size();
+  const auto result = std::from_chars(text.data(), end, value);
+  return result.ec == std::errc() && result.ptr == end ? std::optional(value) : std::nullopt;
+}
+
+}  // namespace isoline

@@ -1,0 +1,9 @@
+#pragma once
+
+#include <cstdint>
+
+namespace isoline {
+
+using TokenId = int32_t;
+
+}  // namespace isoline

@@ -1,0 +1,162 @@
+#include "checkpoint/hub/cache.h"
+
+#include <openssl/evp.h>
+
+#include <array>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "base/file.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/strings.h"
+#include "checkpoint/hub/progress_bar.h"
+
+namespace isoline::hub {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kSha1Digits = 40;
+constexpr int kAttempts = 4;  // In a row without progress.
+constexpr std::chrono::milliseconds kFirstPause{250};
+
+// The hash of the file, of the same kind as `etag`.
+std::string hash_like(const std::string& etag, const File& file) {
+  const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> hash(EVP_MD_CTX_new(), EVP_MD_CTX_free);
+  const bool git_blob = etag.size() == kSha1Digits;
+  if (EVP_DigestInit_ex(hash.get(), git_blob ? EVP_sha1() : EVP_sha256(), nullptr) != 1) {
+    fail("cannot verify {}: OpenSSL refuses the hash function", file.path().string());
+  }
+  const size_t size = file.size();
+  if (git_blob) {
+    const std::string prefix = fmt::format("blob {}", size);
+    EVP_DigestUpdate(hash.get(), prefix.c_str(), prefix.size() + 1);
+  }
+  std::vector<std::byte> buffer(size_t{1} << 20U);
+  for (size_t offset = 0; offset < size; offset += buffer.size()) {
+    const auto part = std::span(buffer).first(std::min(buffer.size(), size - offset));
+    file.read(offset, part);
+    EVP_DigestUpdate(hash.get(), part.data(), part.size());
+  }
+  std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
+  unsigned length = 0;
+  EVP_DigestFinal_ex(hash.get(), digest.data(), &length);
+  std::string hex;
+  for (unsigned i = 0; i < length; ++i) hex += fmt::format("{:02x}", digest[i]);
+  return hex;
+}
+
+// Calls `action` until the hub answers. `progress` tells whether a failed call achieved anything.
+template <typename Action, typename Progress>
+auto with_retries(const Action& action, const Progress& progress) {
+  size_t furthest = progress();
+  for (int failures = 0;;) {
+    try {
+      return action();
+    } catch (const Unreachable& error) {
+      if (progress() > furthest) failures = 0;
+      furthest = std::max(furthest, progress());
+      if (++failures == kAttempts) throw;
+      log::warning("{}; trying again", error.what());
+      std::this_thread::sleep_for(kFirstPause * (1 << (failures - 1)));
+    }
+  }
+}
+
+struct Download {
+  const Client& client;
+  const std::string& commit;
+  const std::string& file;
+  RemoteFile remote;
+
+  void continue_into(File& partial) const {
+    if (partial.size() == remote.size) return;
+    ProgressBar bar(file, remote.size);
+    client.download(commit, file, partial.size(), [&](size_t offset, std::string_view bytes) {
+      if (offset + bytes.size() > remote.size) {
+        fail("the hub sent more than the {} bytes it announced for {}", remote.size, file);
+      }
+      if (offset == 0) partial.clear();
+      partial.append(bytes);
+      bar.update(offset + bytes.size());
+    });
+    if (partial.size() < remote.size) {
+      throw Unreachable(
+          fmt::format("{} ended at byte {} of {}", file, partial.size(), remote.size));
+    }
+  }
+
+  bool complete_and_verify(File& partial) const {
+    with_retries([&] { continue_into(partial); }, [&] { return partial.size(); });
+    return hash_like(remote.etag, partial) == remote.etag;
+  }
+
+  void save_as(const fs::path& blob) const {
+    File partial(blob.string() + ".incomplete", File::Mode::kAppend);
+    if (partial.size() > remote.size) partial.clear();
+    const size_t room = fs::space(blob.parent_path()).available;
+    if (remote.size - partial.size() > room) {
+      fail("{} needs {}, and the disk of {} has {} free", file, format_bytes(remote.size),
+           blob.parent_path().string(), format_bytes(room));
+    }
+    const bool resumed = partial.size() != 0;
+    bool intact = complete_and_verify(partial);
+    if (!intact && resumed) {
+      partial.clear();
+      intact = complete_and_verify(partial);
+    }
+    if (!intact) {
+      fs::remove(partial.path());
+      fail("{} arrived damaged: its checksum is not {}", file, remote.etag);
+    }
+    partial.sync();
+    fs::rename(partial.path(), blob);
+  }
+};
+
+}  // namespace
+
+Cache::Cache(const fs::path& root, const std::string& repository)
+    : folder_(root / ("models--" + replace_all(repository, "/", "--"))),
+      locks_(root / ".locks" / folder_.filename()) {}
+
+fs::path Cache::snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
+
+std::optional<std::string> Cache::recall(const std::string& revision) const {
+  const fs::path ref = folder_ / "refs" / revision;
+  const std::string commit(fs::is_regular_file(ref) ? trim(read_text_file(ref)) : revision);
+  return !commit.empty() && fs::is_directory(snapshot(commit)) ? std::optional(commit)
+                                                               : std::nullopt;
+}
+
+void Cache::remember(const std::string& revision, const std::string& commit) const {
+  if (recall(revision) == commit) return;
+  const fs::path ref = folder_ / "refs" / revision;
+  fs::create_directories(ref.parent_path());
+  write_file_atomically(ref, commit);
+}
+
+void Cache::fetch(const Client& client, const std::string& commit, const std::string& file) const {
+  const fs::path link = snapshot(commit) / file;
+  if (fs::exists(link)) return;
+  const RemoteFile remote =
+      with_retries([&] { return client.describe(commit, file); }, [] { return size_t{0}; });
+  const fs::path blob = folder_ / "blobs" / remote.etag;
+  for (const fs::path& folder : {locks_, blob.parent_path(), link.parent_path()}) {
+    fs::create_directories(folder);
+  }
+
+  File lock(locks_ / (remote.etag + ".lock"), File::Mode::kAppend);
+  if (!lock.try_lock()) {
+    log::info("waiting for another process that is downloading {}", file);
+    lock.lock();
+  }
+  if (!fs::exists(blob)) Download{client, commit, file, remote}.save_as(blob);
+  if (fs::exists(link)) return;
+  fs::remove(link);  // It may dangle.
+  fs::create_symlink(blob.lexically_relative(link.parent_path()), link);
+}
+
+}  // namespace isoline::hub

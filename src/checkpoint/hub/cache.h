@@ -1,0 +1,31 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "checkpoint/hub/client.h"
+
+namespace isoline::hub {
+
+// One repository's part of the cache that huggingface_hub keeps, with the same layout and locks.
+class Cache {
+ public:
+  Cache(const std::filesystem::path& root, const std::string& repository);
+
+  std::filesystem::path snapshot(const std::string& commit) const;
+
+  // The commit that `revision` named when it was last fetched.
+  std::optional<std::string> recall(const std::string& revision) const;
+  void remember(const std::string& revision, const std::string& commit) const;
+
+  // Makes `file` appear in the snapshot, whole and verified, unless it is there already. An
+  // interrupted download is resumed.
+  void fetch(const Client& client, const std::string& commit, const std::string& file) const;
+
+ private:
+  std::filesystem::path folder_;
+  std::filesystem::path locks_;
+};
+
+}  // namespace isoline::hub

@@ -1,0 +1,95 @@
+#include "checkpoint/locate.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "checkpoint/hub/cache.h"
+#include "checkpoint/safetensors.h"
+
+namespace isoline::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kSmallFiles{
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+};
+
+bool is_hub_name(std::string_view name) {
+  const auto allowed = [](char c) {
+    return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '-' || c == '_' || c == '.' ||
+           c == '/';
+  };
+  return !name.empty() && std::ranges::all_of(name, allowed) &&
+         std::ranges::count(name, '/') <= 1 && name.front() != '/' && name.front() != '.' &&
+         name.back() != '/' && name.find("..") == std::string_view::npos;
+}
+
+fs::path download(const hub::Client& client, const hub::Cache& cache, const hub::Listing& listing,
+                  const Wanted& wanted) {
+  fs::path snapshot = cache.snapshot(listing.commit);
+  const auto fetch_if_listed = [&](const std::string& file) {
+    const bool listed = std::ranges::count(listing.files, file) != 0;
+    if (listed) cache.fetch(client, listing.commit, file);
+    return listed;
+  };
+  fs::create_directories(snapshot);
+  for (const char* file : kSmallFiles) fetch_if_listed(file);
+  if (!wanted.weights_if) return snapshot;
+
+  wanted.weights_if(JsonFields::read(snapshot / "config.json"));
+  fetch_if_listed(kSingleWeightFile);
+  if (fetch_if_listed(kWeightIndexFile)) {
+    for (const std::string& shard : shards_listed_in(snapshot / kWeightIndexFile)) {
+      fetch_if_listed(shard);
+    }
+  }
+  return snapshot;
+}
+
+}  // namespace
+
+fs::path locate(const std::string& model, const Wanted& wanted) {
+  if (fs::is_directory(model)) return model;
+  if (fs::exists(model)) fail("{} is a file; give the folder that holds config.json", model);
+  if (!is_hub_name(model)) fail("{} is not a folder, nor a hub name such as org/model", model);
+  if (wanted.revision.empty() || wanted.revision.starts_with('/') ||
+      wanted.revision.find("..") != std::string::npos) {
+    fail("'{}' is not a branch, tag or commit", wanted.revision);
+  }
+
+  const hub::Settings settings = hub::Settings::from_environment();
+  const fs::path root = wanted.cache.value_or(settings.cache);
+  const hub::Cache cache(root, model);
+  const std::optional<std::string> cached = cache.recall(wanted.revision);
+  if (settings.offline) {
+    if (cached) return cache.snapshot(*cached);
+    fail("{} is not a folder and not in the cache at {}, and HF_HUB_OFFLINE forbids downloading it",
+         model, root.string());
+  }
+
+  const hub::Client client(settings, model);
+  hub::Listing listing;
+  try {
+    listing = client.list(wanted.revision);
+  } catch (const Error& error) {
+    if (!cached) fail("{} is not a folder, and {}", model, error.what());
+    log::warning("{}; using the cached copy", error.what());
+    return cache.snapshot(*cached);
+  }
+  fs::path snapshot = download(client, cache, listing, wanted);
+  cache.remember(wanted.revision, listing.commit);
+  return snapshot;
+}
+
+}  // namespace isoline::checkpoint

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "base/json_fields.h"
+
+namespace isoline::checkpoint {
+
+struct Wanted {
+  std::string revision = "main";
+  std::optional<std::filesystem::path> cache;  // In place of the standard one.
+  // Weights are downloaded only if this is set, and only once it has accepted config.json. It
+  // refuses by throwing.
+  std::function<void(const JsonFields& config)> weights_if;
+};
+
+// The folder that holds `model`, which is a folder itself or a name on the hub. Downloads what the
+// cache lacks, and makes do with the cache when the hub is out of reach.
+std::filesystem::path locate(const std::string& model, const Wanted& wanted);
+
+}  // namespace isoline::checkpoint

@@ -1,0 +1,184 @@
+#include "checkpoint/safetensors.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
+#include "base/json.h"
+
+namespace isoline::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+constexpr size_t kLengthBytes = sizeof(uint64_t);
+
+std::optional<size_t> element_size(std::string_view type) {
+  if (type == "BOOL" || type == "U8" || type == "I8" || type.starts_with("F8_")) return 1;
+  if (type == "BF16" || type == "F16" || type == "I16" || type == "U16") return 2;
+  if (type == "F32" || type == "I32" || type == "U32") return 4;
+  if (type == "F64" || type == "I64" || type == "U64") return 8;
+  return std::nullopt;
+}
+
+std::string read_header(const File& file) {
+  const std::string name = file.path().string();
+  const size_t size = file.size();
+  if (size < kLengthBytes) fail("{} is truncated: it has only {} bytes", name, size);
+
+  std::string text(kLengthBytes, '\0');
+  file.read(0, std::as_writable_bytes(std::span(text)));
+  if (text == "version ") fail("{} is a Git LFS pointer, not the weights; run git lfs pull", name);
+  uint64_t length = 0;
+  file.read(0, std::as_writable_bytes(std::span(&length, 1)));
+  if (length > kMaxHeaderBytes) {
+    fail("{} is not a safetensors file: its header claims {} bytes, and the limit is {}", name,
+         length, kMaxHeaderBytes);
+  }
+  if (length > size - kLengthBytes) {
+    fail("{} is truncated: it has {} bytes, and its header alone needs {}", name, size,
+         kLengthBytes + length);
+  }
+  text.resize(length);
+  file.read(kLengthBytes, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+// The offset is left relative to the data area.
+StoredTensor parse_entry(const JsonFields& entry) {
+  StoredTensor tensor{.type = entry.require<std::string>("dtype"),
+                      .shape = entry.list<size_t>("shape")};
+  const std::optional<size_t> element = element_size(tensor.type);
+  if (!element) entry.reject("dtype", fmt::format("is {}, which is not supported", tensor.type));
+  tensor.bytes = *element;
+  for (const size_t extent : tensor.shape) {
+    if (__builtin_mul_overflow(tensor.bytes, extent, &tensor.bytes)) {
+      entry.reject("shape", "is impossibly large");
+    }
+  }
+  const auto range = entry.list<size_t>("data_offsets");
+  if (range.size() != 2 || range[1] < range[0] || range[1] - range[0] != tensor.bytes) {
+    entry.reject("data_offsets", fmt::format("is {}, but {} {} takes {} bytes", to_string(range),
+                                             tensor.type, to_string(tensor.shape), tensor.bytes));
+  }
+  tensor.offset = range[0];
+  return tensor;
+}
+
+void check_tiling(const StoredTensors& tensors, const File& file, size_t data_bytes) {
+  std::vector<const StoredTensors::value_type*> order;
+  for (const auto& entry : tensors) order.push_back(&entry);
+  std::ranges::sort(order, {}, [](const auto* entry) {
+    return std::pair(entry->second.offset, entry->second.bytes);
+  });
+  const std::string path = file.path().string();
+  size_t end = 0;
+  for (const auto* entry : order) {
+    const auto& [name, tensor] = *entry;
+    if (tensor.offset != end) {
+      fail("{}: tensor {} starts at byte {} of the data, but the one before it ends at {}", path,
+           name, tensor.offset, end);
+    }
+    end += tensor.bytes;
+    if (end > data_bytes) {
+      fail("{} is truncated: tensor {} ends at byte {} of the data, and there are only {}", path,
+           name, end, data_bytes);
+    }
+  }
+  if (end != data_bytes) fail("{} has {} bytes after its last tensor", path, data_bytes - end);
+}
+
+[[noreturn]] void explain_missing_weights(const fs::path& folder) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const fs::path extension = entry.path().extension();
+    if (extension == ".safetensors") {
+      fail("{} has no {} to go with {}", folder.string(), kWeightIndexFile,
+           entry.path().filename().string());
+    }
+  }
+  fail("{} has neither {} nor {}; weights in other formats (.bin, .pth, .gguf) are not read",
+       folder.string(), kSingleWeightFile, kWeightIndexFile);
+}
+
+}  // namespace
+
+std::string to_string(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
+
+std::optional<DType> StoredTensor::float_type() const {
+  if (type == "BF16") return DType::kBf16;
+  if (type == "F16") return DType::kF16;
+  if (type == "F32") return DType::kF32;
+  return std::nullopt;
+}
+
+StoredTensors read_safetensors(const fs::path& path) {
+  const auto file = std::make_shared<const File>(path);
+  const std::string text = read_header(*file);
+  const std::string source = fmt::format("the header of {}", path.string());
+  const JsonFields header(parse_json(text, source, {.allow_repeated_keys = false}), source);
+
+  StoredTensors tensors;
+  for (const auto& [name, entry] : header.json().items()) {
+    if (name != "__metadata__")
+      tensors[name] = parse_entry(header.convert<JsonFields>(entry, name));
+  }
+  const size_t data_start = kLengthBytes + text.size();
+  check_tiling(tensors, *file, file->size() - data_start);
+  for (auto& [name, tensor] : tensors) {
+    tensor.file = file;
+    tensor.offset += data_start;
+  }
+  return tensors;
+}
+
+std::vector<std::string> shards_listed_in(const fs::path& index) {
+  const auto weight_map = JsonFields::read(index).require<JsonFields>("weight_map");
+  std::set<std::string> shards;
+  for (const auto& [name, value] : weight_map.json().items()) {
+    const auto shard = weight_map.convert<std::string>(value, name);
+    const fs::path normal = fs::path(shard).lexically_normal();
+    if (normal.empty() || normal.is_absolute() || *normal.begin() == "..") {
+      weight_map.reject(name, fmt::format("points outside the checkpoint, to '{}'", shard));
+    }
+    shards.insert(shard);
+  }
+  return {shards.begin(), shards.end()};
+}
+
+StoredTensors read_checkpoint_tensors(const fs::path& folder) {
+  const fs::path index = folder / kWeightIndexFile;
+  const fs::path single = folder / kSingleWeightFile;
+  const bool has_single = fs::exists(fs::symlink_status(single));
+  if (!fs::exists(index)) {
+    if (!has_single) explain_missing_weights(folder);
+    return read_safetensors(single);
+  }
+  const std::vector<std::string> shards = shards_listed_in(index);
+  // An index that does not mention the single file is left over from an earlier save.
+  if (has_single && std::ranges::count(shards, kSingleWeightFile) == 0) {
+    return read_safetensors(single);
+  }
+
+  StoredTensors tensors;
+  for (const std::string& shard : shards) {
+    StoredTensors part = read_safetensors(folder / shard);
+    tensors.merge(part);
+    if (!part.empty()) {
+      const std::string& name = part.begin()->first;
+      fail("tensor {} is in both {} and {}", name, tensors[name].file->path().string(), shard);
+    }
+  }
+  const auto weight_map = JsonFields::read(index).require<JsonFields>("weight_map");
+  for (const auto& [name, shard] : weight_map.json().items()) {
+    if (!tensors.contains(name)) {
+      fail("{} places tensor {} in {}, which does not hold it", index.string(), name,
+           shard.get<std::string>());
+    }
+  }
+  return tensors;
+}
+
+}  // namespace isoline::checkpoint

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "checkpoint/safetensors.h"
+#include "checkpoint/weight.h"
+
+namespace isoline::checkpoint {
+
+// Hands out a checkpoint's weights and accounts for every stored tensor: each must be taken or
+// set aside before the model may run.
+class WeightStore {
+ public:
+  static WeightStore open(const std::filesystem::path& folder);
+  // Holds whatever is asked of it, with random values.
+  static WeightStore dummy(DType dtype);
+
+  bool is_stored(std::string_view name) const { return unclaimed_.contains(name); }
+
+  // `shape` has one or two extents. Fails unless the tensor exists and has exactly that shape.
+  Weight take(const std::string& name, const Shape& shape);
+
+  // Sets aside every unclaimed tensor whose name ends in `suffix`.
+  void set_aside(std::string_view suffix, std::string_view reason);
+  // Records that a weight already taken turned out not to be needed.
+  void set_aside(const Weight& weight, std::string_view reason);
+  // Tensor names, with the reason for each.
+  const std::map<std::string, std::string>& tensors_set_aside() const { return set_aside_; }
+
+  void check_all_claimed() const;
+
+ private:
+  std::string source_;
+  std::optional<DType> dummy_type_;
+  StoredTensors unclaimed_;
+  std::map<std::string, std::string> set_aside_;
+};
+
+}  // namespace isoline::checkpoint

@@ -1,0 +1,270 @@
+#include "text/jinja/template.h"
+
+#include <utility>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "text/jinja/builtins.h"
+#include "text/jinja/lexer.h"
+#include "text/jinja/printing.h"
+#include "text/jinja/syntax.h"
+
+namespace isoline::text::jinja {
+namespace {
+
+constexpr size_t kMaxSteps = 20'000'000;
+constexpr size_t kMaxDepth = 512;
+
+struct Scope {
+  std::shared_ptr<Scope> parent;
+  std::map<std::string, Value> variables;
+};
+
+Value loop_variable(const List& items, size_t index) {
+  Dict loop;
+  loop.set("index", index + 1);
+  loop.set("index0", index);
+  loop.set("revindex", items.size() - index);
+  loop.set("revindex0", items.size() - index - 1);
+  loop.set("first", index == 0);
+  loop.set("last", index + 1 == items.size());
+  loop.set("length", items.size());
+  if (index > 0) loop.set("previtem", items[index - 1]);
+  if (index + 1 < items.size()) loop.set("nextitem", items[index + 1]);
+  loop.set("cycle", Function([index](const Arguments& choices) {
+             return choices.require(index % std::max<size_t>(choices.positional.size(), 1), "item");
+           }));
+  return loop;
+}
+
+class Interpreter {
+ public:
+  std::string render(const std::vector<Statement>& body, const Json& variables) {
+    try {
+      for (const auto& [name, value] : variables.items())
+        scope_->variables[name] = Value::from_json(value);
+      return capture(body);
+    } catch (const InputError&) {
+      throw;  // From raise_exception, in the template's own words.
+    } catch (const Error& error) {
+      fail_at(line_, error.what());
+    }
+  }
+
+ private:
+  enum class Flow : uint8_t { kNext, kBreak, kContinue };
+
+  // Counts a step of work, and a level of recursion while it lives.
+  class Step {
+   public:
+    explicit Step(Interpreter& interpreter) : depth_(interpreter.depth_) {
+      if (++interpreter.steps_ > kMaxSteps) fail("rendering takes more than {} steps", kMaxSteps);
+      if (++depth_ > kMaxDepth) fail("rendering recurses more than {} levels deep", kMaxDepth);
+    }
+    Step(const Step&) = delete;
+    Step& operator=(const Step&) = delete;
+    ~Step() { --depth_; }
+
+   private:
+    size_t& depth_;
+  };
+
+  template <typename Action>
+  auto within(std::shared_ptr<Scope> parent, const Action& action) {
+    std::shared_ptr<Scope> outer =
+        std::exchange(scope_, std::make_shared<Scope>(Scope{std::move(parent)}));
+    auto result = action();
+    scope_ = std::move(outer);
+    return result;
+  }
+
+  std::string capture(const std::vector<Statement>& body) {
+    std::string outer = std::exchange(out_, {});
+    run(body);
+    return std::exchange(out_, std::move(outer));
+  }
+
+  void print(const Value& value) {
+    out_ += to_str(value);
+    check_string_size(out_.size());
+  }
+
+  Flow run(const std::vector<Statement>& body) {
+    const Step step(*this);
+    for (const Statement& statement : body) {
+      if (const Flow flow = run(statement); flow != Flow::kNext) return flow;
+    }
+    return Flow::kNext;
+  }
+
+  Flow run(const Statement& statement) {
+    line_ = statement.line;
+    const std::vector<Expression>& parts = statement.expressions;
+    switch (statement.kind) {
+      using enum Statement::Kind;
+      case kPrint: print(evaluate(parts[0])); break;
+      case kSet: assign(parts[0], evaluate(parts[1])); break;
+      case kFor: return run_loop(statement);
+      case kBreak: return Flow::kBreak;
+      case kContinue: return Flow::kContinue;
+      case kCapture: run_capture(statement); break;
+      case kMacro: define_macro(statement); break;
+      case kIf: {
+        size_t branch = 0;
+        while (branch < parts.size() && !evaluate(parts[branch]).truthy()) ++branch;
+        return run(statement.bodies[branch]);
+      }
+    }
+    return Flow::kNext;
+  }
+
+  Flow run_loop(const Statement& loop) {
+    const Expression& target = loop.expressions[0];
+    List items = evaluate(loop.expressions[1]).items();
+    std::erase_if(items, [&](const Value& item) {
+      return within(scope_, [&] {
+        assign(target, item);
+        return !evaluate(loop.expressions[2]).truthy();
+      });
+    });
+    for (size_t index = 0; index < items.size(); ++index) {
+      const Flow flow = within(scope_, [&] {
+        assign(target, items[index]);
+        scope_->variables["loop"] = loop_variable(items, index);
+        return run(loop.bodies[0]);
+      });
+      if (flow == Flow::kBreak) break;
+    }
+    return items.empty() ? within(scope_, [&] { return run(loop.bodies[1]); }) : Flow::kNext;
+  }
+
+  void run_capture(const Statement& statement) {
+    const Value value = within(scope_, [&] {
+      scope_->variables[kCaptured] = capture(statement.bodies[0]);
+      return evaluate(statement.expressions[0]);
+    });
+    if (statement.expressions.size() > 1) {
+      assign(statement.expressions[1], value);
+    } else {
+      print(value);
+    }
+  }
+
+  void define_macro(const Statement& macro) {
+    // The scope holds the macro, so the macro must not hold the scope.
+    assign(macro.expressions[0],
+           Function([this, &macro, home = std::weak_ptr(scope_)](const Arguments& arguments) {
+             if (home.expired()) fail("a macro is called after its scope has ended");
+             return within(home.lock(), [&] { return call_macro(macro, arguments); });
+           }));
+  }
+
+  Value call_macro(const Statement& macro, const Arguments& arguments) {
+    size_t used = 0;
+    for (size_t i = 1; i < macro.expressions.size(); i += 2) {
+      const Value* given = arguments.find(i / 2, macro.expressions[i].name);
+      assign(macro.expressions[i], given != nullptr ? *given : evaluate(macro.expressions[i + 1]));
+      if (given != nullptr) ++used;
+    }
+    if (used != arguments.positional.size() + arguments.named.size()) {
+      fail("the macro '{}' is given arguments that it does not take", macro.expressions[0].name);
+    }
+    const size_t caller_line = line_;
+    Value result = capture(macro.bodies[0]);
+    line_ = caller_line;
+    return result;
+  }
+
+  void assign(const Expression& target, const Value& value) {
+    if (target.kind == Expression::Kind::kVariable) {
+      scope_->variables[target.name] = value;
+    } else if (target.kind == Expression::Kind::kAttribute) {
+      const Value object = evaluate(target.operands[0]);
+      if (!object.is<Namespace>()) object.unexpected("a namespace to assign to");
+      object.as<Namespace>()->members->set(target.name, value);
+    } else if (target.kind == Expression::Kind::kTuple) {
+      const List items = value.items();
+      if (items.size() != target.operands.size()) {
+        fail("cannot unpack {} values into {} names", items.size(), target.operands.size());
+      }
+      for (size_t i = 0; i < items.size(); ++i) assign(target.operands[i], items[i]);
+    } else {
+      fail("only names and the members of a namespace can be assigned to");
+    }
+  }
+
+  Value look_up(const std::string& name) const {
+    for (const Scope* scope = scope_.get(); scope != nullptr; scope = scope->parent.get()) {
+      const auto found = scope->variables.find(name);
+      if (found != scope->variables.end()) return found->second;
+    }
+    const Value* global = find_global(name);
+    return global != nullptr ? *global : Undefined{fmt::format("'{}' is undefined", name)};
+  }
+
+  Value evaluate(const Expression& expression) {
+    using enum Expression::Kind;
+    const Step step(*this);
+    const auto operand = [&](size_t index) { return evaluate(expression.operands[index]); };
+    if (expression.kind == kLiteral) return expression.literal;
+    if (expression.kind == kVariable) return look_up(expression.name);
+    if (expression.kind == kConditional) return operand(operand(1).truthy() ? 0 : 2);
+    if (expression.kind == kAnd || expression.kind == kOr) {
+      const Value left = operand(0);
+      return left.truthy() == (expression.kind == kOr) ? left : operand(1);
+    }
+    List values;
+    for (size_t i = 0; i < expression.operands.size(); ++i) values.push_back(operand(i));
+    return combine(expression, std::move(values));
+  }
+
+  // The expressions that need the values of all their operands.
+  static Value combine(const Expression& expression, List values) {
+    switch (expression.kind) {
+      using enum Expression::Kind;
+      case kList: return values;
+      case kTuple: return {std::move(values), Value::Flavor::kTuple};
+      case kAttribute: return get_attribute(values[0], expression.name);
+      case kItem: return get_item(values[0], values[1]);
+      case kSlice: return slice(values[0], values[1], values[2], values[3]);
+      case kNot: return !values[0].truthy();
+      case kOperator: return apply_operator(expression.name, values[0], values[1]);
+      case kFilter:
+        return apply_filter(expression.name, values[0], arguments_of(expression, values));
+      case kTest: return apply_test(expression.name, values[0], arguments_of(expression, values));
+      case kCall:
+        if (!values[0].is<Function>()) values[0].unexpected("a function");
+        return (*values[0].as<Function>())(arguments_of(expression, values));
+      default: break;
+    }
+    Dict dict;
+    for (size_t i = 0; i < values.size(); i += 2) dict.set(values[i], values[i + 1]);
+    return dict;
+  }
+
+  static Arguments arguments_of(const Expression& call, const List& values) {
+    const auto first_named = values.end() - std::ssize(call.keywords);
+    Arguments arguments{.positional{values.begin() + 1, first_named}};
+    auto value = first_named;
+    for (const std::string& keyword : call.keywords)
+      arguments.named.emplace_back(keyword, *value++);
+    return arguments;
+  }
+
+  std::shared_ptr<Scope> scope_ = std::make_shared<Scope>();
+  std::string out_;
+  size_t line_ = 1;
+  size_t steps_ = 0;
+  size_t depth_ = 0;
+};
+
+}  // namespace
+
+Template::Template(std::string_view source)
+    : body_(std::make_shared<const std::vector<Statement>>(parse(source))) {}
+
+std::string Template::render(const Json& variables) const {
+  return Interpreter().render(*body_, variables);
+}
+
+}  // namespace isoline::text::jinja

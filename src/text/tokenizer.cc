@@ -1,0 +1,112 @@
+#include "text/tokenizer.h"
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/strings.h"
+#include "text/unicode.h"
+
+namespace isoline::text {
+
+Tokenizer::Tokenizer(const std::filesystem::path& folder)
+    : Tokenizer(folder, JsonFields::read(folder / "tokenizer.json")) {}
+
+Tokenizer::Tokenizer(const std::filesystem::path& folder, const JsonFields& file)
+    : normalizer_(file),
+      pre_tokenizer_(file),
+      model_(file.require<JsonFields>("model")),
+      post_processor_(file),
+      decoder_(file) {
+  entries_.reserve(model_.tokens().size());
+  for (const std::string& token : model_.tokens()) {
+    entries_.push_back({token, token.empty() ? "" : decoder_(token)});
+  }
+  for (const JsonFields& token : file.list<JsonFields>("added_tokens")) {
+    add_token(token, token.require<size_t>("id"));
+  }
+  read_config(folder);
+}
+
+void Tokenizer::add_token(const JsonFields& fields, size_t id) {
+  if (id >= kMaxVocabulary) {
+    fields.reject("id", fmt::format("is {}; the limit is {}", id, kMaxVocabulary - 1));
+  }
+  const bool special = fields.get("special", false);
+  const AddedToken token{.id = static_cast<TokenId>(id),
+                         .content = fields.require<std::string>("content"),
+                         .special = special,
+                         .normalized = fields.get("normalized", !special),
+                         .single_word = fields.get("single_word", false),
+                         .strip_left = fields.get("lstrip", false),
+                         .strip_right = fields.get("rstrip", false)};
+  if (token.normalized) {
+    normalized_tokens_.add(normalizer_(token.content), token);
+  } else {
+    raw_tokens_.add(token.content, token);
+  }
+  added_ids_[token.content] = token.id;
+  entries_.resize(std::max(entries_.size(), id + 1));
+  entries_[id] = {token.content, decoder_(token.content), special};
+}
+
+void Tokenizer::read_config(const std::filesystem::path& folder) {
+  const JsonFields config = JsonFields::read_if_present(folder / "tokenizer_config.json");
+  // Some checkpoints list tokens here that their tokenizer.json lacks.
+  if (const auto added = config.get<JsonFields>("added_tokens_decoder")) {
+    for (const auto& [key, value] : added->json().items()) {
+      const std::optional<size_t> id = parse_number<size_t>(key);
+      if (!id) added->reject(key, "is not a token id");
+      const auto token = added->convert<JsonFields>(value, key);
+      if (!added_ids_.contains(token.require<std::string>("content"))) add_token(token, *id);
+    }
+  }
+
+  // The separate map is the older place, and counts only in checkpoints of that age.
+  std::vector<JsonFields> sources{config};
+  if (!config.has("added_tokens_decoder")) {
+    sources.push_back(JsonFields::read_if_present(folder / "special_tokens_map.json"));
+  }
+  for (const JsonFields& source : sources) {
+    for (const auto& [key, value] : source.json().items()) {
+      if (!key.ends_with("_token")) continue;
+      if (value.is_string()) named_tokens_[key] = value.get<std::string>();
+      if (value.is_object()) {
+        named_tokens_[key] = source.require<JsonFields>(key).require<std::string>("content");
+      }
+    }
+  }
+}
+
+std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special) const {
+  if (!is_valid_utf8(text)) reject("the text is not valid UTF-8");
+  std::vector<TokenId> tokens;
+  if (add_special) tokens = post_processor_.before;
+
+  bool at_start = true;
+  const auto on_token = [&](TokenId id) {
+    tokens.push_back(id);
+    at_start = false;
+  };
+  const auto on_normalized = [&](std::string_view stretch) {
+    pre_tokenizer_(stretch, std::exchange(at_start, false),
+                   [&](std::string_view word) { model_.encode(word, tokens); });
+  };
+  raw_tokens_.cut(text, on_token, [&](std::string_view stretch) {
+    normalized_tokens_.cut(normalizer_(stretch), on_token, on_normalized);
+  });
+
+  if (add_special)
+    tokens.insert(tokens.end(), post_processor_.after.begin(), post_processor_.after.end());
+  return tokens;
+}
+
+std::optional<TokenId> Tokenizer::find(std::string_view name) const {
+  const auto added = added_ids_.find(name);
+  return added != added_ids_.end() ? added->second : model_.find(name);
+}
+
+const Tokenizer::Entry& Tokenizer::entry(TokenId id) const {
+  static const Entry kUnused;
+  return static_cast<size_t>(id) < entries_.size() ? entries_[id] : kUnused;
+}
+
+}  // namespace isoline::text

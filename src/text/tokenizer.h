@@ -1,0 +1,62 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "text/tokenizer/added_tokens.h"
+#include "text/tokenizer/bpe.h"
+#include "text/tokenizer/stages.h"
+
+namespace isoline::text {
+
+// Text to tokens as the `tokenizers` library does it. Safe to share between threads.
+class Tokenizer {
+ public:
+  // Reads tokenizer.json, and the tokens that tokenizer_config.json adds or names.
+  explicit Tokenizer(const std::filesystem::path& folder);
+
+  // `add_special` adds what the post-processor puts around a sequence, such as BOS.
+  std::vector<TokenId> encode(std::string_view text, bool add_special) const;
+
+  // One more than the highest id. A model's vocabulary may be larger, and the functions below take
+  // the ids beyond as tokens that spell nothing.
+  size_t size() const { return entries_.size(); }
+  std::string_view name_of(TokenId id) const { return entry(id).name; }
+  // Need not be whole characters.
+  std::string_view bytes_of(TokenId id) const { return entry(id).bytes; }
+  bool is_special(TokenId id) const { return entry(id).special; }
+  std::optional<TokenId> find(std::string_view name) const;
+
+  bool strips_leading_space() const { return decoder_.strips_leading_space(); }
+
+  // Such as {"eos_token", "<|im_end|>"}.
+  const std::map<std::string, std::string>& named_tokens() const { return named_tokens_; }
+
+ private:
+  struct Entry {
+    std::string name;
+    std::string bytes;
+    bool special = false;
+  };
+
+  Tokenizer(const std::filesystem::path& folder, const JsonFields& file);
+  void add_token(const JsonFields& fields, size_t id);
+  void read_config(const std::filesystem::path& folder);
+  const Entry& entry(TokenId id) const;
+
+  Normalizer normalizer_;
+  PreTokenizer pre_tokenizer_;
+  Bpe model_;
+  PostProcessor post_processor_;
+  TokenDecoder decoder_;
+  AddedTokenFinder raw_tokens_;
+  AddedTokenFinder normalized_tokens_;
+  std::map<std::string, TokenId, std::less<>> added_ids_;
+  std::vector<Entry> entries_;
+  std::map<std::string, std::string> named_tokens_;
+};
+
+}  // namespace isoline::text

@@ -1,0 +1,171 @@
+#include "text/tokenizer/bpe.h"
+
+#include <fmt/core.h>
+
+#include <queue>
+
+#include "base/json.h"
+#include "text/unicode.h"
+
+namespace isoline::text {
+namespace {
+
+uint64_t pair_key(TokenId left, TokenId right) {
+  return (static_cast<uint64_t>(left) << 32U) | static_cast<uint32_t>(right);
+}
+
+// A merge is written "a b" or ["a", "b"].
+std::optional<std::pair<std::string_view, std::string_view>> halves_of(const Json& merge) {
+  if (merge.is_array() && merge.size() == 2 && merge[0].is_string() && merge[1].is_string()) {
+    return {{merge[0].get_ref<const std::string&>(), merge[1].get_ref<const std::string&>()}};
+  }
+  if (!merge.is_string()) return std::nullopt;
+  const std::string_view text = merge.get_ref<const std::string&>();
+  const size_t space = text.find(' ');
+  if (space == std::string_view::npos) return std::nullopt;
+  return {{text.substr(0, space), text.substr(space + 1)}};
+}
+
+}  // namespace
+
+Bpe::Bpe(const JsonFields& model)
+    : fuse_unknown_(model.get("fuse_unk", false)),
+      byte_fallback_(model.get("byte_fallback", false)),
+      whole_words_first_(model.get("ignore_merges", false)) {
+  const auto type = model.get<std::string>("type", "BPE");
+  if (type != "BPE") model.reject("type", fmt::format("is '{}'; only BPE is supported", type));
+  if (model.get("dropout", 0.0) != 0) model.reject("dropout", "is not supported");
+  for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
+    if (!model.get<std::string>(key, "").empty()) model.reject(key, "is not supported");
+  }
+  read_vocabulary(model.require<JsonFields>("vocab"));
+  read_merges(model);
+  if (const auto unknown = model.get<std::string>("unk_token")) unknown_ = find(*unknown);
+}
+
+void Bpe::read_vocabulary(const JsonFields& vocabulary) {
+  const auto& entries = vocabulary.json().get_ref<const Json::object_t&>();
+  for (const auto& [token, value] : entries) {
+    const auto id = vocabulary.convert<size_t>(value, token);
+    if (id >= kMaxVocabulary) {
+      vocabulary.reject(token, fmt::format("has id {}; the limit is {}", id, kMaxVocabulary - 1));
+    }
+    tokens_.resize(std::max(tokens_.size(), id + 1));
+    if (!tokens_[id].empty())
+      vocabulary.reject(token, fmt::format("shares id {} with another token", id));
+    tokens_[id] = token;
+  }
+  ids_.reserve(tokens_.size());
+  for (size_t id = 0; id < tokens_.size(); ++id) {
+    if (!tokens_[id].empty()) ids_.emplace(tokens_[id], id);
+  }
+}
+
+void Bpe::read_merges(const JsonFields& model) {
+  const Json* merges = model.find("merges");
+  if (merges == nullptr || !merges->is_array()) model.reject("merges", "must be an array");
+  merges_.reserve(merges->size());
+  for (uint32_t rank = 0; rank < merges->size(); ++rank) {
+    const auto halves = halves_of((*merges)[rank]);
+    if (!halves) model.reject(fmt::format("merges[{}]", rank), "is not a pair of tokens");
+    const std::optional<TokenId> left = find(halves->first);
+    const std::optional<TokenId> right = find(halves->second);
+    const std::optional<TokenId> result = find(std::string(halves->first).append(halves->second));
+    if (!left || !right || !result) {
+      model.reject(fmt::format("merges[{}]", rank),
+                   "involves a token that is not in the vocabulary");
+    }
+    merges_[pair_key(*left, *right)] = {rank, *result};
+  }
+}
+
+std::optional<TokenId> Bpe::find(std::string_view token) const {
+  const auto found = ids_.find(token);
+  return found != ids_.end() ? std::optional(found->second) : std::nullopt;
+}
+
+const Bpe::Merge* Bpe::merge_of(TokenId left, TokenId right) const {
+  const auto found = merges_.find(pair_key(left, right));
+  return found != merges_.end() ? &found->second : nullptr;
+}
+
+bool Bpe::spell_as_bytes(std::string_view character, std::vector<TokenId>& out) const {
+  const size_t before = out.size();
+  for (const char byte : character) {
+    const auto id = find(fmt::format("<0x{:02X}>", static_cast<unsigned char>(byte)));
+    if (!id) {
+      out.resize(before);
+      return false;
+    }
+    out.push_back(*id);
+  }
+  return true;
+}
+
+// One token for each character. With no token for the unknown, such characters are dropped.
+std::vector<TokenId> Bpe::spell(std::string_view word) const {
+  std::vector<TokenId> tokens;
+  bool unknown_pending = false;
+  const auto flush_unknown = [&] {
+    if (std::exchange(unknown_pending, false) && unknown_) tokens.push_back(*unknown_);
+  };
+  while (!word.empty()) {
+    const std::string_view character = word.substr(0, first_character(word).size);
+    word.remove_prefix(character.size());
+    if (const std::optional<TokenId> id = find(character)) {
+      flush_unknown();
+      tokens.push_back(*id);
+    } else if (!byte_fallback_ || !spell_as_bytes(character, tokens)) {
+      if (!fuse_unknown_) flush_unknown();
+      unknown_pending = true;
+    }
+  }
+  flush_unknown();
+  return tokens;
+}
+
+void Bpe::encode(std::string_view word, std::vector<TokenId>& out) const {
+  if (const std::optional<TokenId> whole = whole_words_first_ ? find(word) : std::nullopt) {
+    out.push_back(*whole);
+    return;
+  }
+
+  // The tokens form a linked list. A merge keeps its left token's place, and empties the right's.
+  constexpr TokenId kMerged = -1;
+  std::vector<TokenId> tokens = spell(word);
+  const auto count = static_cast<uint32_t>(tokens.size());
+  struct Links {
+    uint32_t previous;
+    uint32_t next;
+  };
+  std::vector<Links> links(count);
+  for (uint32_t i = 0; i < count; ++i) links[i] = {i - 1, i + 1};
+
+  const auto merge_at = [&](uint32_t left) -> const Merge* {
+    if (left >= count || tokens[left] == kMerged || links[left].next >= count) return nullptr;
+    return merge_of(tokens[left], tokens[links[left].next]);
+  };
+  using Candidate = std::pair<uint32_t, uint32_t>;  // Rank, then place.
+  std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> candidates;
+  const auto consider = [&](uint32_t left) {
+    if (const Merge* merge = merge_at(left)) candidates.emplace(merge->rank, left);
+  };
+
+  for (uint32_t i = 0; i < count; ++i) consider(i);
+  while (!candidates.empty()) {
+    const auto [rank, left] = candidates.top();
+    candidates.pop();
+    const Merge* merge = merge_at(left);
+    if (merge == nullptr || merge->rank != rank) continue;  // An earlier merge took a half.
+    const uint32_t right = links[left].next;
+    tokens[left] = merge->result;
+    tokens[right] = kMerged;
+    links[left].next = links[right].next;
+    if (links[left].next < count) links[links[left].next].previous = left;
+    consider(links[left].previous);
+    consider(left);
+  }
+  for (uint32_t i = 0; i < count; i = links[i].next) out.push_back(tokens[i]);
+}
+
+}  // namespace isoline::text

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json_fields.h"
+#include "base/token.h"
+
+// The sections of tokenizer.json around its model. A step that is not implemented is refused by
+// name, since skipping it would change the tokens without a sign.
+namespace isoline::text {
+
+class Normalizer {
+ public:
+  explicit Normalizer(const JsonFields& file);
+  std::string operator()(std::string_view text) const;
+
+ private:
+  std::vector<std::function<std::string(std::string_view)>> steps_;
+};
+
+// Cuts text into the words that merges stay within.
+class PreTokenizer {
+ public:
+  using Sink = std::function<void(std::string_view word)>;
+  // `at_start` tells whether the text begins the whole input.
+  using Step = std::function<void(std::string_view text, bool at_start, const Sink& sink)>;
+
+  explicit PreTokenizer(const JsonFields& file);
+  void operator()(std::string_view text, bool at_start, const Sink& sink) const;
+
+ private:
+  void run_from(size_t step, std::string_view text, bool at_start, const Sink& sink) const;
+
+  std::vector<Step> steps_;
+};
+
+// The special tokens that go around a sequence.
+struct PostProcessor {
+  explicit PostProcessor(const JsonFields& file);
+
+  std::vector<TokenId> before;
+  std::vector<TokenId> after;
+};
+
+// Tells which bytes a token stands for.
+class TokenDecoder {
+ public:
+  explicit TokenDecoder(const JsonFields& file);
+  std::string operator()(std::string token) const;
+
+  // Whether a space at the very start of a text was added by encoding, and is to be dropped.
+  bool strips_leading_space() const { return strips_leading_space_; }
+
+ private:
+  std::vector<std::function<std::string(const std::string&)>> steps_;
+  bool strips_leading_space_ = false;
+};
+
+}  // namespace isoline::text

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "graph/graph.h"
+
+namespace isoline::graph {
+
+struct AttentionOptions {
+  size_t head_size;
+  std::optional<size_t> window;
+};
+
+// Appends ops to a graph, and refuses any whose shapes do not fit.
+class Builder {
+ public:
+  size_t width(ValueId value) const { return graph_.values[value].width; }
+
+  ValueId embedding(std::string name, Embedding op);
+  ValueId rms_norm(std::string name, ValueId x, RmsNorm op);
+  ValueId linear(std::string name, ValueId x, Linear op);
+  ValueId rope(std::string name, ValueId x, Rope op);
+  // Also declares the cache that the op needs.
+  ValueId attention(std::string name, ValueId queries, ValueId keys, ValueId values,
+                    const AttentionOptions& options);
+  ValueId swiglu(std::string name, ValueId gate, ValueId up);
+  ValueId add(std::string name, ValueId a, ValueId b);
+  ValueId select_outputs(std::string name, ValueId x);
+
+  Graph finish(ValueId logits);
+
+ private:
+  ValueId append(std::string name, Op op, std::vector<ValueId> inputs, Value output);
+  void check_alike(const std::string& name, ValueId a, ValueId b) const;
+
+  Graph graph_;
+};
+
+}  // namespace isoline::graph

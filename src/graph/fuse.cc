@@ -1,0 +1,118 @@
+#include "graph/fuse.h"
+
+#include <algorithm>
+#include <map>
+
+namespace isoline::graph {
+namespace {
+
+using Pattern = Group::Pattern;
+
+class Fuser {
+ public:
+  explicit Fuser(const Graph& graph)
+      : graph_(graph),
+        readers_(readers_of(graph)),
+        producers_(graph.values.size()),
+        grouped_(graph.values.size(), false) {
+    for (const Node& node : graph.nodes) producers_[node.output] = &node;
+  }
+
+  std::vector<Group> run() {
+    for (const Node& node : graph_.nodes) {
+      if (node.as<Attention>() != nullptr) fuse_attention(node);
+      if (node.as<SwiGlu>() != nullptr) fuse_gate(node);
+      if (node.as<Add>() != nullptr) fuse_residual(node);
+    }
+    for (const Node& node : graph_.nodes) {
+      if (grouped_[node.output]) continue;
+      if (node.as<Linear>() != nullptr) {
+        fuse_siblings(node);
+      } else {
+        emit(node, Pattern::kSingle, {&node});
+      }
+    }
+    std::vector<Group> groups;
+    groups.reserve(groups_.size());
+    for (auto& [anchor, group] : groups_) groups.push_back(std::move(group));
+    return groups;
+  }
+
+ private:
+  // The producer of `value`, if it is a T and the value has one reader to be fused into.
+  template <typename T>
+  const Node* private_producer(ValueId value) const {
+    const Node* node = producers_[value];
+    return node->as<T>() != nullptr && readers_[value].size() == 1 ? node : nullptr;
+  }
+
+  void fuse_attention(const Node& attention) {
+    const size_t head_size = graph_.caches[std::get<Attention>(attention.op).cache].head_size;
+    std::vector<const Node*> nodes;
+    for (ValueId value : {attention.inputs[0], attention.inputs[1]}) {
+      const Node* rope = private_producer<Rope>(value);
+      if (rope != nullptr) value = rope->inputs[0];
+      const Node* norm = private_producer<RmsNorm>(value);
+      if (norm != nullptr && std::get<RmsNorm>(norm->op).weight.columns() == head_size) {
+        nodes.push_back(norm);
+      }
+      if (rope != nullptr) nodes.push_back(rope);
+    }
+    nodes.push_back(&attention);
+    emit(attention, Pattern::kAttention, std::move(nodes));
+  }
+
+  void fuse_gate(const Node& swiglu) {
+    const Node* gate = private_producer<Linear>(swiglu.inputs[0]);
+    const Node* up = private_producer<Linear>(swiglu.inputs[1]);
+    if (gate != nullptr && up != nullptr && gate->inputs == up->inputs) {
+      emit(swiglu, Pattern::kGatedLinears, {gate, up, &swiglu});
+    }
+  }
+
+  void fuse_residual(const Node& add) {
+    const Node* linear = private_producer<Linear>(add.inputs[1]);
+    if (linear == nullptr) linear = private_producer<Linear>(add.inputs[0]);
+    if (linear != nullptr) emit(add, Pattern::kLinearAdd, {linear, &add});
+  }
+
+  void fuse_siblings(const Node& first) {
+    std::vector<const Node*> siblings = readers_[first.inputs[0]];
+    std::erase_if(siblings, [&](const Node* node) {
+      return node->as<Linear>() == nullptr || grouped_[node->output];
+    });
+    emit(first, Pattern::kLinears, std::move(siblings));
+  }
+
+  // The group will run where `anchor` stands in the graph.
+  void emit(const Node& anchor, Pattern pattern, std::vector<const Node*> nodes) {
+    Group group{.pattern = pattern, .nodes = std::move(nodes)};
+    for (const Node* node : group.nodes) {
+      grouped_[node->output] = true;
+      if (node == &anchor || pattern == Pattern::kLinears) group.outputs.push_back(node->output);
+      for (const ValueId input : node->inputs) {
+        if (group.producer(input) == nullptr && std::ranges::count(group.inputs, input) == 0) {
+          group.inputs.push_back(input);
+        }
+      }
+    }
+    groups_.emplace(&anchor - graph_.nodes.data(), std::move(group));
+  }
+
+  const Graph& graph_;
+  std::vector<std::vector<const Node*>> readers_;
+  std::vector<const Node*> producers_;
+  std::vector<bool> grouped_;  // By the node's output.
+  std::map<ptrdiff_t, Group> groups_;
+};
+
+}  // namespace
+
+const Node* Group::producer(ValueId value) const {
+  const auto found = std::ranges::find(nodes, value, &Node::output);
+  return found != nodes.end() ? *found : nullptr;
+}
+
+std::vector<Group> fuse(const Graph& graph) { return Fuser(graph).run(); }
+
+}  // namespace isoline::graph

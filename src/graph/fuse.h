@@ -1,0 +1,32 @@
+#pragma once
+
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace isoline::graph {
+
+// Nodes that a backend can run as one. The graph is left as it is, so every fused group keeps a
+// plain meaning: that of its nodes.
+struct Group {
+  enum class Pattern : uint8_t {
+    kSingle,        // Any other node, alone.
+    kLinears,       // One or more linears of the same input.
+    kLinearAdd,     // linear, add
+    kGatedLinears,  // linear (gate), linear (up), swiglu
+    kAttention,     // [rms_norm] [rope] on the queries, the same on the keys, attention
+  };
+
+  Pattern pattern;
+  std::vector<const Node*> nodes;  // In the order of execution.
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> outputs;  // Values that only the group itself reads are not among them.
+
+  // The node of this group that makes `value`, if there is one.
+  const Node* producer(ValueId value) const;
+};
+
+// Splits the graph's nodes into groups, in an order in which they can run. They point into `graph`.
+std::vector<Group> fuse(const Graph& graph);
+
+}  // namespace isoline::graph

@@ -1,0 +1,35 @@
+#include "graph/graph.h"
+
+#include <array>
+#include <set>
+
+namespace isoline::graph {
+
+std::string_view name_of(const Op& op) {
+  constexpr std::array kNames{"embedding", "rms_norm", "linear", "rope",
+                              "attention", "swiglu",   "add",    "select_outputs"};
+  static_assert(kNames.size() == std::variant_size_v<Op>);
+  return kNames[op.index()];
+}
+
+std::vector<Weight> matrices_of(const Graph& graph) {
+  std::vector<Weight> matrices;
+  std::set<std::string_view> seen;
+  for (const Node& node : graph.nodes) {
+    const Weight* weight = nullptr;
+    if (const auto* embedding = node.as<Embedding>()) weight = &embedding->table;
+    if (const auto* linear = node.as<Linear>()) weight = &linear->weight;
+    if (weight != nullptr && seen.insert(weight->name()).second) matrices.push_back(*weight);
+  }
+  return matrices;
+}
+
+std::vector<std::vector<const Node*>> readers_of(const Graph& graph) {
+  std::vector<std::vector<const Node*>> readers(graph.values.size());
+  for (const Node& node : graph.nodes) {
+    for (const ValueId input : node.inputs) readers[input].push_back(&node);
+  }
+  return readers;
+}
+
+}  // namespace isoline::graph

@@ -1,0 +1,58 @@
+#include "graph/select_early.h"
+
+#include <map>
+
+namespace isoline::graph {
+namespace {
+
+// Whether each output row depends on the same row of the inputs and on nothing else.
+bool is_row_wise(const Node& node) {
+  return node.as<RmsNorm>() != nullptr || node.as<Linear>() != nullptr ||
+         node.as<SwiGlu>() != nullptr || node.as<Add>() != nullptr ||
+         node.as<SelectOutputs>() != nullptr;
+}
+
+// Puts on the output axis every value that row-wise ops make and only such values depend on.
+std::vector<Value> narrowed_values(const Graph& graph) {
+  std::vector<Value> values = graph.values;
+  std::vector<bool> all_rows_needed(values.size(), false);
+  for (size_t i = graph.nodes.size(); i-- > 0;) {
+    const Node& node = graph.nodes[i];
+    if (is_row_wise(node) && !all_rows_needed[node.output]) {
+      values[node.output].axis = Axis::kOutputs;
+    } else {
+      for (const ValueId input : node.inputs) all_rows_needed[input] = true;
+    }
+  }
+  return values;
+}
+
+}  // namespace
+
+Graph select_early(const Graph& graph) {
+  Graph result{.values = narrowed_values(graph), .caches = graph.caches};
+  std::map<ValueId, ValueId> replacements;
+  const auto selected = [&](ValueId value, const std::string& reader) {
+    if (replacements.contains(value)) return replacements[value];
+    if (result.values[value].axis == Axis::kOutputs) return value;
+    const ValueId rows = result.values.size();
+    result.values.push_back({Axis::kOutputs, result.values[value].width});
+    result.nodes.push_back({reader + ".select", SelectOutputs{}, {value}, rows});
+    return replacements[value] = rows;
+  };
+
+  for (Node node : graph.nodes) {
+    if (result.values[node.output].axis == Axis::kOutputs) {
+      for (ValueId& input : node.inputs) input = selected(input, node.name);
+    }
+    if (node.as<SelectOutputs>() != nullptr) {
+      replacements[node.output] = node.inputs[0];
+    } else {
+      result.nodes.push_back(std::move(node));
+    }
+  }
+  result.logits = selected(graph.logits, "logits");
+  return result;
+}
+
+}  // namespace isoline::graph

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "base/json_fields.h"
+
+// Readers for the parts of config.json that families share.
+namespace isoline::models {
+
+inline constexpr size_t kMaxDimension = size_t{1} << 24U;
+inline constexpr size_t kMaxLayers = 1024;
+
+// A size between 1 and kMaxDimension. It is required unless there is a fallback.
+size_t dimension(const JsonFields& config, std::string_view key,
+                 std::optional<size_t> fallback = std::nullopt);
+
+// A number above zero, likewise.
+double positive(const JsonFields& config, std::string_view key,
+                std::optional<double> fallback = std::nullopt);
+
+// For each layer, its sliding window if it has one, as Qwen's configs declare them.
+std::vector<std::optional<size_t>> sliding_windows(const JsonFields& config, size_t layers);
+
+}  // namespace isoline::models

@@ -1,0 +1,53 @@
+#include "models/model.h"
+
+#include <fmt/format.h>
+
+#include <map>
+
+namespace isoline::models {
+
+// Each family is defined in the file of its name.
+using Family = Model(const JsonFields& config, checkpoint::WeightStore& weights);
+Family llama, qwen2, qwen3;
+
+namespace {
+
+Family* family_of(const JsonFields& config) {
+  static const std::map<std::string, Family*> kFamilies{
+      {"llama", llama},
+      {"qwen2", qwen2},
+      {"qwen3", qwen3},
+  };
+  const auto name = config.require<std::string>("model_type");
+  if (kFamilies.contains(name)) return kFamilies.at(name);
+  std::vector<std::string_view> known;
+  known.reserve(kFamilies.size());
+  for (const auto& [key, family] : kFamilies) known.push_back(key);
+  config.reject("model_type", fmt::format("is '{}'; the supported families are {}", name,
+                                          fmt::join(known, ", ")));
+}
+
+}  // namespace
+
+void check_supported(const JsonFields& config) {
+  family_of(config);
+  for (const std::string& architecture : config.list<std::string>("architectures")) {
+    if (!architecture.ends_with("ForCausalLM")) {
+      config.reject("architectures",
+                    fmt::format("names {}, which does not generate text", architecture));
+    }
+  }
+  for (const char* key : {"quantization_config", "compression_config", "quantization"}) {
+    if (config.has(key)) config.reject(key, "is set, and quantized checkpoints are not supported");
+  }
+}
+
+Model build(const JsonFields& config, checkpoint::WeightStore& weights) {
+  check_supported(config);
+  Model model = family_of(config)(config, weights);
+  model.family = config.require<std::string>("model_type");
+  weights.check_all_claimed();
+  return model;
+}
+
+}  // namespace isoline::models

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+
+#include "base/json_fields.h"
+#include "checkpoint/weight_store.h"
+#include "graph/graph.h"
+
+namespace isoline::models {
+
+struct Model {
+  std::string family;  // config.json's model_type.
+  graph::Graph graph;
+  size_t max_positions = 0;
+};
+
+// Refuses a config whose family, task or weight format is not implemented. It needs no weights,
+// so it can run before they are downloaded.
+void check_supported(const JsonFields& config);
+
+// Builds the model that `config` describes, and checks that it accounts for every stored tensor.
+Model build(const JsonFields& config, checkpoint::WeightStore& weights);
+
+}  // namespace isoline::models

@@ -1,0 +1,146 @@
+#include "models/rotary.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
+
+#include "base/portable_math.h"
+#include "models/config.h"
+
+namespace isoline::models {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+constexpr std::array kKnownKeys{
+    "rope_type", "type",      "rope_theta",       "partial_rotary_factor",
+    "factor",    "finetuned", "low_freq_factor",  "high_freq_factor",
+    "beta_fast", "beta_slow", "attention_factor", "original_max_position_embeddings",
+    "truncate",  "mscale",    "mscale_all_dim",
+};
+
+// Rounded to float32 at the points where transformers rounds, since models were trained that way.
+std::vector<float> base_frequencies(double theta, size_t head_size) {
+  std::vector<float> frequencies(head_size / 2);
+  for (size_t j = 0; j < frequencies.size(); ++j) {
+    const float exponent = static_cast<float>(2 * j) / static_cast<float>(head_size);
+    frequencies[j] = 1 / static_cast<float>(portable::exp(exponent * portable::log(theta)));
+  }
+  return frequencies;
+}
+
+// Moves a frequency toward frequency / factor: not at all for share <= 0, fully for share >= 1.
+void slow_down(float& frequency, double factor, double share) {
+  share = std::clamp(share, 0.0, 1.0);
+  frequency = static_cast<float>((1 - share) * frequency + share * frequency / factor);
+}
+
+void apply_llama3(const JsonFields& scaling, double trained_length, graph::Rotary& rotary) {
+  const double factor = positive(scaling, "factor");
+  const double low = positive(scaling, "low_freq_factor");
+  const double high = positive(scaling, "high_freq_factor");
+  if (high < low) scaling.reject("high_freq_factor", "is below low_freq_factor");
+  for (float& frequency : rotary.frequencies) {
+    const double turns = trained_length * frequency / kTurn;
+    slow_down(frequency, factor, turns >= high ? 0 : (high - turns) / (high - low));
+  }
+}
+
+void apply_yarn(const JsonFields& scaling, double trained_length, double factor, double theta,
+                graph::Rotary& rotary) {
+  const auto size = static_cast<double>(2 * rotary.frequencies.size());
+  const auto pair_that_turns = [&](double times) {
+    return size * portable::log(trained_length / (times * kTurn)) / (2 * portable::log(theta));
+  };
+  double low = pair_that_turns(positive(scaling, "beta_fast", 32));
+  double high = pair_that_turns(positive(scaling, "beta_slow", 1));
+  if (scaling.get("truncate", true)) {
+    low = std::floor(low);
+    high = std::ceil(high);
+  }
+  low = std::max(low, 0.0);
+  high = std::min(high, size - 1);
+  if (low == high) high += 0.001;
+  for (size_t j = 0; j < rotary.frequencies.size(); ++j) {
+    slow_down(rotary.frequencies[j], factor, (static_cast<double>(j) - low) / (high - low));
+  }
+
+  const auto gain = [&](double weight) {
+    return factor <= 1 ? 1 : 1 + 0.1 * weight * portable::log(factor);
+  };
+  const double above = scaling.get("mscale", 0.0);
+  const double below = scaling.get("mscale_all_dim", 0.0);
+  const double suggested = above != 0 && below != 0 ? gain(above) / gain(below) : gain(1);
+  rotary.amplitude = static_cast<float>(positive(scaling, "attention_factor", suggested));
+}
+
+// The objects that may hold a setting, the one that wins first.
+std::vector<JsonFields> sections_of(const JsonFields& config) {
+  std::vector<JsonFields> sections;
+  for (const char* name : {"rope_scaling", "rope_parameters"}) {
+    const std::optional<JsonFields> section = config.get<JsonFields>(name);
+    if (!section || section->keys().empty()) continue;
+    for (const std::string& key : section->keys()) {
+      if (section->has(key) && std::ranges::count(kKnownKeys, key) == 0) {
+        section->reject(key, "is not supported");
+      }
+    }
+    sections.push_back(*section);
+  }
+  sections.push_back(config);
+  return sections;
+}
+
+}  // namespace
+
+PositionEncoding read_rotary(const JsonFields& config, size_t head_size) {
+  if (head_size % 2 != 0) {
+    config.reject("head_dim", fmt::format("is {}; rotary positions need an even size", head_size));
+  }
+  if (config.get("rope_interleaved", false)) config.reject("rope_interleaved", "is not supported");
+
+  const std::vector<JsonFields> sections = sections_of(config);
+  std::optional<double> stated_theta;
+  for (const JsonFields& section : sections) {
+    if (!stated_theta && section.has("rope_theta")) stated_theta = positive(section, "rope_theta");
+    if (section.get("partial_rotary_factor", 1.0) != 1.0) {
+      section.reject("partial_rotary_factor", "is supported only as 1");
+    }
+  }
+  const double theta = stated_theta.value_or(10'000);  // Llama 2's configs predate the key.
+  PositionEncoding encoding{.rotary{base_frequencies(theta, head_size)},
+                            .max_positions = dimension(config, "max_position_embeddings")};
+  if (sections.size() == 1) return encoding;
+
+  const JsonFields& scaling = sections.front();
+  const char* type_key = scaling.has("rope_type") ? "rope_type" : "type";
+  const auto type = scaling.get<std::string>(type_key, "default");
+  const char* trained_key = "original_max_position_embeddings";
+  const auto declared_length = static_cast<double>(encoding.max_positions);
+  const auto trained_length = static_cast<double>(
+      dimension(config.has(trained_key) ? config : scaling, trained_key, encoding.max_positions));
+  double stretched_length = 0;
+  if (type == "llama3") {
+    apply_llama3(scaling, trained_length, encoding.rotary);
+  } else if (type == "yarn") {
+    const double factor = positive(scaling, "factor", declared_length / trained_length);
+    apply_yarn(scaling, trained_length, factor, theta, encoding.rotary);
+    stretched_length = trained_length * factor;
+  } else if (type == "linear") {
+    const double factor = positive(scaling, "factor");
+    for (float& frequency : encoding.rotary.frequencies) slow_down(frequency, factor, 1);
+    stretched_length = declared_length * factor;
+  } else if (type != "default") {
+    scaling.reject(
+        type_key,
+        fmt::format("is '{}'; the supported types are default, linear, llama3 and yarn", type));
+  }
+  encoding.max_positions = static_cast<size_t>(
+      std::clamp(stretched_length, declared_length, static_cast<double>(kMaxDimension)));
+  return encoding;
+}
+
+}  // namespace isoline::models

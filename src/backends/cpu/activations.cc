@@ -1,0 +1,77 @@
+#include "backends/cpu/activations.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/arithmetic.h"
+
+namespace isoline::backends::cpu {
+namespace {
+
+using graph::ValueId;
+
+// Keeps the rows of a tile from all falling into one cache set.
+constexpr size_t kRowPadding = 64;
+
+// Numbers the buffers so that a group's outputs share none with any value still to be read.
+std::map<ValueId, size_t> assign_buffers(const std::vector<graph::Group>& groups) {
+  std::map<ValueId, const graph::Group*> last_reader;
+  for (const graph::Group& group : groups) {
+    for (const ValueId input : group.inputs) last_reader[input] = &group;
+  }
+  std::map<ValueId, size_t> buffers;
+  std::vector<size_t> free;
+  size_t count = 0;
+  for (const graph::Group& group : groups) {
+    for (const ValueId output : group.outputs) {
+      if (free.empty()) free.push_back(count++);
+      buffers[output] = free.back();
+      free.pop_back();
+    }
+    for (const ValueId input : group.inputs) {
+      if (last_reader[input] == &group) free.push_back(buffers[input]);
+    }
+  }
+  return buffers;
+}
+
+}  // namespace
+
+Matrix Activation::copy(const Step& step) const {
+  Matrix matrix(rows(step), value.width);
+  const DType stored = encoding == Encoding::kBf16 ? DType::kBf16 : DType::kF32;
+  for (size_t row = 0; row < matrix.rows(); ++row) widen(stored, at(row).data, matrix.row(row));
+  return matrix;
+}
+
+Activations::Activations(const graph::Graph& graph, const std::vector<graph::Group>& groups,
+                         const Precision& precision, const Capacity& capacity)
+    : values_(graph.values.size()) {
+  const auto readers = graph::readers_of(graph);
+  const auto is_linear = [](const graph::Node* node) {
+    return node->as<graph::Linear>() != nullptr;
+  };
+  const std::map<ValueId, size_t> buffer_of = assign_buffers(groups);
+
+  std::vector<size_t> sizes;
+  for (const auto& [id, buffer] : buffer_of) {
+    Activation& activation = values_[id];
+    activation.value = graph.values[id];
+    if (!readers[id].empty() && std::ranges::all_of(readers[id], is_linear)) {
+      activation.encoding = precision.operands;
+    }
+    activation.stride =
+        round_up(activation.value.width, kPanelWidth) * size_of(activation.encoding) + kRowPadding;
+    const size_t rows =
+        activation.value.axis == graph::Axis::kTokens ? capacity.tokens : capacity.outputs;
+    sizes.resize(std::max(sizes.size(), buffer + 1));
+    sizes[buffer] = std::max(sizes[buffer], rows * activation.stride);
+  }
+  for (const size_t size : sizes) {
+    buffers_.emplace_back(size);
+    bytes_ += size;
+  }
+  for (const auto& [id, buffer] : buffer_of) values_[id].data = buffers_[buffer].data();
+}
+
+}  // namespace isoline::backends::cpu

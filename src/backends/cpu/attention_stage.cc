@@ -1,0 +1,303 @@
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "backends/cpu/head_source.h"
+#include "backends/cpu/stage.h"
+#include "base/error.h"
+
+// Keys are taken in segments at fixed positions. Each segment's softmax is computed alone, and the
+// segments are merged in order. A token's result therefore cannot depend on how its sequence was
+// chunked, on which tokens share its task, or on which threads took the segments.
+namespace isoline::backends::cpu {
+namespace {
+
+constexpr size_t kSegmentKeys = 4 * kBlockTokens;
+constexpr size_t kTargetTaskRows = 48;
+constexpr size_t kSplitBytes = size_t{32} << 20U;
+
+// Consecutive tokens of one chunk, with all the query heads that share one key-value head. Each
+// pair of token and query head is a row.
+struct Task {
+  const Chunk* chunk;
+  size_t kv_head;
+  size_t step_row;
+  size_t position;
+  size_t tokens;
+};
+
+// Unnormalized attention over some of the keys, for each row of a task.
+struct Partial {
+  Softmax* softmax;
+  float* values;
+};
+
+class AttentionStage final : public Stage {
+ public:
+  AttentionStage(const graph::Group& group, const graph::Node& node, const graph::KvCache& shape,
+                 Resources& resources)
+      : resources_(resources),
+        kernels_(resources.kernels),
+        op_(std::get<graph::Attention>(node.op)),
+        kv_heads_(shape.heads),
+        head_size_(shape.head_size),
+        value_stride_(round_up(head_size_, kPanelWidth)),
+        rows_per_token_(op_.heads / kv_heads_),
+        tokens_per_task_(std::max<size_t>(kTargetTaskRows / rows_per_token_, 1)),
+        queries_(group, node.inputs[0], head_size_, resources),
+        keys_(group, node.inputs[1], head_size_, resources),
+        values_(group, node.inputs[2], head_size_, resources),
+        out_(resources.activations[node.output]) {
+    if (head_size_ % 2 != 0) fail("{}: the CPU backend needs an even head size", node.name);
+    const size_t rows = tokens_per_task_ * rows_per_token_;
+    ScratchLayout layout;
+    at_ = {.head = layout.add<float>(head_size_),
+           .encoded = layout.add<float>(std::max(rows, kBlockTokens) * head_size_),
+           .scores = layout.add<float>(rows * kSegmentKeys),
+           .weights = layout.add<float>(rows * kSegmentKeys),
+           .part = layout.add<std::byte>(partial_bytes(rows)),
+           .total = layout.add<std::byte>(partial_bytes(rows))};
+    resources.thread_scratch.reserve(layout.bytes());
+    resources.shared_scratch.reserve(kSplitBytes);
+  }
+
+  void run(const Step& step) override {
+    plan(step, kBlockTokens, /*aligned=*/true);
+    resources_.pool.for_each(tasks_.size(),
+                             [&](size_t task, size_t thread) { remember(tasks_[task], thread); });
+    plan(step, tokens_per_task_, /*aligned=*/false);
+    if (!run_split()) {
+      resources_.pool.for_each(
+          tasks_.size(), [&](size_t task, size_t thread) { run_whole(tasks_[task], thread); });
+    }
+  }
+
+ private:
+  // Cuts each chunk into tasks of up to `tokens`; if `aligned`, at multiples of that position.
+  void plan(const Step& step, size_t tokens, bool aligned) {
+    tasks_.clear();
+    size_t first_row = 0;
+    for (const Chunk& chunk : step.chunks) {
+      for (size_t head = 0; head < kv_heads_; ++head) {
+        for (size_t done = 0; done < chunk.length; done += tasks_.back().tokens) {
+          const size_t position = chunk.first_position + done;
+          const size_t room = aligned ? tokens - position % tokens : tokens;
+          tasks_.push_back(
+              {&chunk, head, first_row + done, position, std::min(room, chunk.length - done)});
+        }
+      }
+      first_row += chunk.length;
+    }
+  }
+
+  // Writes the keys and values of a task that lies within one block.
+  void remember(const Task& task, size_t thread) const {
+    const KvCache::Head block = block_at(task, task.position);
+    const size_t slot = task.position % kBlockTokens;
+    const Encoding encoding = resources_.precision.cache_encoding();
+    auto* temporary = scratch<float>(thread, at_.head);
+    auto* encoded = scratch<std::byte>(thread, at_.encoded);
+    for (size_t i = 0; i < task.tokens; ++i) {
+      keys_.read(task.step_row + i, task.kv_head, 1, temporary,
+                 {encoded + i * head_size_ * size_of(encoding), encoding});
+    }
+    block.keys.write_channels(slot, task.tokens, encoded);
+    for (size_t i = 0; i < task.tokens; ++i) {
+      values_.read(task.step_row + i, task.kv_head, 1, temporary, {encoded, encoding});
+      block.values.write_across(slot + i, encoded);
+    }
+  }
+
+  void run_whole(const Task& task, size_t thread) const {
+    load_queries(task, thread);
+    const Partial part = partial_at(scratch<std::byte>(thread, at_.part), rows_of(task));
+    reduce(task, thread, [&](size_t segment) {
+      attend(task, segment, thread, part);
+      return part;
+    });
+  }
+
+  // With too few tasks to keep the threads busy, gives each segment a task of its own.
+  bool run_split() {
+    ThreadPool& pool = resources_.pool;
+    if (pool.size() == 1 || tasks_.size() >= 4 * pool.size()) return false;
+    size_t segments = 0;
+    size_t rows = 0;
+    for (const Task& task : tasks_) {
+      segments = std::max(segments, end_segment(task) - first_segment(task));
+      rows = std::max(rows, rows_of(task));
+    }
+    const size_t bytes = partial_bytes(rows);
+    if (segments == 1 || tasks_.size() * segments * bytes > kSplitBytes) return false;
+
+    const auto part = [&](size_t index) {
+      return partial_at(resources_.shared_scratch.at<std::byte>(0, index * bytes), rows);
+    };
+    pool.for_each(tasks_.size() * segments, [&](size_t index, size_t thread) {
+      const Task& task = tasks_[index / segments];
+      const size_t segment = first_segment(task) + index % segments;
+      if (segment >= end_segment(task)) return;
+      load_queries(task, thread);
+      attend(task, segment, thread, part(index));
+    });
+    pool.for_each(tasks_.size(), [&](size_t index, size_t thread) {
+      const Task& task = tasks_[index];
+      reduce(task, thread, [&](size_t segment) {
+        return part(index * segments + segment - first_segment(task));
+      });
+    });
+    return true;
+  }
+
+  void load_queries(const Task& task, size_t thread) const {
+    const Encoding encoding = resources_.precision.operands;
+    std::byte* out = scratch<std::byte>(thread, at_.encoded);
+    for (size_t row = 0; row < rows_of(task); ++row, out += head_size_ * size_of(encoding)) {
+      queries_.read(task.step_row + row / rows_per_token_, head_of(task, row), op_.scale,
+                    scratch<float>(thread, at_.head), {out, encoding});
+    }
+  }
+
+  void attend(const Task& task, size_t segment, size_t thread, Partial part) const {
+    const size_t origin = segment * kSegmentKeys;
+    const size_t first_key = op_.first_visible(task.position) / kBlockTokens * kBlockTokens;
+    const size_t last_key = task.position + task.tokens - 1;
+    const size_t begin = std::max(origin, first_key);
+    const size_t end = std::min(origin + kSegmentKeys, last_key + 1);
+    const Encoding encoding = resources_.precision.operands;
+    auto* scores = scratch<float>(thread, at_.scores);
+    auto* weights = scratch<std::byte>(thread, at_.weights);
+
+    Product product{.x = scratch<std::byte>(thread, at_.encoded),
+                    .x_stride = head_size_ * size_of(encoding),
+                    .x_encoding = encoding,
+                    .rows = rows_of(task),
+                    .panel_type = resources_.precision.cache,
+                    .depth = head_size_,
+                    .sums_stride = kSegmentKeys};
+    for (size_t key = begin; key < end; key += kBlockTokens) {
+      const KvCache::Head block = block_at(task, key);
+      product.panel = block.keys.data;
+      product.sums = scores + (key - begin);
+      product.upcoming = key + kBlockTokens < end ? block_at(task, key + kBlockTokens).keys.data
+                                                  : block_at(task, begin).values.data;
+      kernels_.multiply(product);
+    }
+
+    product.x_stride = kSegmentKeys * size_of(encoding);
+    for (size_t row = 0; row < product.rows; ++row) {
+      const size_t position = task.position + row / rows_per_token_;
+      part.softmax[row] = weigh(scores + row * kSegmentKeys,
+                                std::clamp(op_.first_visible(position), begin, end) - begin,
+                                std::clamp(position + 1, begin, end) - begin, end - begin,
+                                {weights + row * product.x_stride, encoding});
+    }
+
+    product.sums_stride = value_stride_;
+    for (size_t key = begin; key < end; key += kBlockTokens) {
+      const Panels values = block_at(task, key).values;
+      const size_t next = std::min(key + kBlockTokens, last_key);
+      const KvCache::Head after = block_at(task, next);
+      const std::byte* upcoming = next < end ? after.values.data : after.keys.data;
+      product.x = weights + (key - begin) * size_of(encoding);
+      product.depth = round_up(std::min(kBlockTokens, end - key), interleave_of(values.dtype));
+      product.accumulate = key != begin;
+      for (size_t panel = 0; panel < values.count(); ++panel) {
+        product.panel = values.panel(panel);
+        product.sums = part.values + panel * kPanelWidth;
+        product.upcoming = upcoming + (product.panel - values.data);
+        kernels_.multiply(product);
+      }
+    }
+  }
+
+  // Turns `count` scores into weights. Those outside [first, end) get exactly zero, which leaves
+  // every sum as it would be without them.
+  Softmax weigh(float* scores, size_t first, size_t end, size_t count, Destination out) const {
+    constexpr float kHidden = -std::numeric_limits<float>::infinity();
+    const size_t padded = round_up(count, 16);
+    if (first >= end) {
+      std::memset(out.data, 0, padded * size_of(out.encoding));
+      return {kHidden, 0};
+    }
+    std::fill(scores, scores + first, kHidden);
+    std::fill(scores + end, scores + padded, kHidden);
+    const float max = kernels_.maximum(scores, padded);
+    return {max, kernels_.exponentiate(scores, padded, max, 1, out)};
+  }
+
+  // Merges the task's segments in order, and writes the result.
+  template <typename PartialOf>
+  void reduce(const Task& task, size_t thread, const PartialOf& partial_of) const {
+    const size_t rows = rows_of(task);
+    const Partial total = partial_at(scratch<std::byte>(thread, at_.total), rows);
+    std::fill_n(total.softmax, rows, Softmax{0, 0});
+    for (size_t segment = first_segment(task); segment < end_segment(task); ++segment) {
+      const Partial part = partial_of(segment);
+      for (size_t row = 0; row < rows; ++row) {
+        kernels_.merge(part.softmax[row], part.values + row * value_stride_, head_size_,
+                       total.softmax[row], total.values + row * value_stride_);
+      }
+    }
+    for (size_t row = 0; row < rows; ++row) {
+      kernels_.encode(
+          total.values + row * value_stride_, head_size_, 1 / total.softmax[row].sum,
+          out_.at(task.step_row + row / rows_per_token_, head_of(task, row) * head_size_));
+    }
+  }
+
+  size_t rows_of(const Task& task) const { return task.tokens * rows_per_token_; }
+  size_t head_of(const Task& task, size_t row) const {
+    return task.kv_head * rows_per_token_ + row % rows_per_token_;
+  }
+  size_t first_segment(const Task& task) const {
+    return op_.first_visible(task.position) / kSegmentKeys;
+  }
+  static size_t end_segment(const Task& task) {
+    return ceil_div(task.position + task.tokens, kSegmentKeys);
+  }
+  KvCache::Head block_at(const Task& task, size_t position) const {
+    return resources_.cache.at(task.chunk->blocks[position / kBlockTokens], op_.cache,
+                               task.kv_head);
+  }
+
+  size_t partial_bytes(size_t rows) const {
+    return round_up(rows * (value_stride_ * sizeof(float) + sizeof(Softmax)), 64);
+  }
+  Partial partial_at(std::byte* memory, size_t rows) const {
+    return {reinterpret_cast<Softmax*>(memory + rows * value_stride_ * sizeof(float)),
+            reinterpret_cast<float*>(memory)};
+  }
+  template <typename T>
+  T* scratch(size_t thread, size_t offset) const {
+    return resources_.thread_scratch.at<T>(thread, offset);
+  }
+
+  Resources& resources_;
+  const Kernels& kernels_;
+  graph::Attention op_;
+  size_t kv_heads_;
+  size_t head_size_;
+  size_t value_stride_;
+  size_t rows_per_token_;
+  size_t tokens_per_task_;
+  HeadSource queries_;
+  HeadSource keys_;
+  HeadSource values_;
+  Activation out_;
+  struct {
+    size_t head, encoded, scores, weights, part, total;
+  } at_{};  // Offsets in the thread's scratch.
+  std::vector<Task> tasks_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stage> make_attention_stage(const graph::Graph& graph, const graph::Group& group,
+                                            Resources& resources) {
+  const graph::Node& node = *group.nodes.back();
+  const graph::KvCache& shape = graph.caches[std::get<graph::Attention>(node.op).cache];
+  return std::make_unique<AttentionStage>(group, node, shape, resources);
+}
+
+}  // namespace isoline::backends::cpu

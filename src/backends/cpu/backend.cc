@@ -1,0 +1,79 @@
+#include "backends/cpu/backend.h"
+
+#include "backends/cpu/stage.h"
+#include "graph/select_early.h"
+
+namespace isoline::backends::cpu {
+namespace {
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const graph::Graph& graph, const Options& options, const Precision& precision,
+             ThreadPool& pool)
+      : graph_(graph::select_early(graph)),
+        groups_(graph::fuse(graph_)),
+        resources_{.kernels = options.kernels,
+                   .pool = pool,
+                   .precision = precision,
+                   .weights{graph_, precision, pool},
+                   .activations{graph_, groups_, precision, options.capacity},
+                   .cache{graph_.caches, precision.cache, options.capacity.blocks},
+                   .angles{graph_, options.capacity.tokens},
+                   .thread_scratch{Scratch(pool.size())},
+                   .shared_scratch{Scratch(1)}} {
+    for (const graph::Group& group : groups_) stages_.push_back(make_stage(group));
+  }
+
+  MatrixView run(const Step& step, const Observer& observer) override {
+    resources_.angles.prepare(step, resources_.pool);
+    for (size_t i = 0; i < stages_.size(); ++i) {
+      stages_[i]->run(step);
+      if (observer) {
+        observer({graph_, groups_[i], resources_.kernels.name,
+                  [&](graph::ValueId id) { return resources_.activations[id].copy(step); }});
+      }
+    }
+    const Activation& logits = resources_.activations[graph_.logits];
+    return {logits.floats(0), step.outputs.size(), logits.value.width,
+            logits.stride / sizeof(float)};
+  }
+
+  std::string describe() const override {
+    return std::string("cpu, ") + resources_.kernels.name + " kernels";
+  }
+
+ private:
+  std::unique_ptr<Stage> make_stage(const graph::Group& group) {
+    switch (group.pattern) {
+      case graph::Group::Pattern::kSingle: return make_row_stage(*group.nodes[0], resources_);
+      case graph::Group::Pattern::kAttention:
+        return make_attention_stage(graph_, group, resources_);
+      default: return make_linear_stage(group, resources_);
+    }
+  }
+
+  graph::Graph graph_;
+  std::vector<graph::Group> groups_;
+  Resources resources_;
+  std::vector<std::unique_ptr<Stage>> stages_;
+};
+
+}  // namespace
+
+Footprint footprint(const graph::Graph& graph, const Options& options) {
+  const Precision precision(options.dtype, options.kernels);
+  const graph::Graph planned = graph::select_early(graph);
+  return {
+      .weights = PackedWeights::bytes_for(planned, precision),
+      .workspace = Activations(planned, graph::fuse(planned), precision, options.capacity).bytes(),
+      .per_block = KvCache(planned.caches, precision.cache, 0).block_bytes(),
+  };
+}
+
+std::unique_ptr<Backend> make_backend(const graph::Graph& graph, const Options& options,
+                                      ThreadPool& pool) {
+  return std::make_unique<CpuBackend>(graph, options, Precision(options.dtype, options.kernels),
+                                      pool);
+}
+
+}  // namespace isoline::backends::cpu

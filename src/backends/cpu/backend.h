@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+
+#include "backends/cpu/kernels/kernels.h"
+#include "backends/interface/backend.h"
+#include "base/thread_pool.h"
+
+// The fast path: packed weights, fused groups and a paged cache. A sequence's logits depend on its
+// tokens and on `dtype`, and on nothing else here.
+namespace isoline::backends::cpu {
+
+struct Options {
+  DType dtype;  // Of the cache, and of what enters a product; see Precision.
+  Capacity capacity;
+  const Kernels& kernels;
+};
+
+// Does not depend on options.capacity.blocks.
+Footprint footprint(const graph::Graph& graph, const Options& options);
+
+// Loads the weights. `pool` and the kernels must outlive the backend.
+std::unique_ptr<Backend> make_backend(const graph::Graph& graph, const Options& options,
+                                      ThreadPool& pool);
+
+}  // namespace isoline::backends::cpu

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/cpu/stage.h"
+
+namespace isoline::backends::cpu {
+
+// One input of an attention group, read a head at a time through the norm and the rotation that
+// were fused in front of it.
+class HeadSource {
+ public:
+  HeadSource(const graph::Group& group, graph::ValueId value, size_t head_size,
+             const Resources& resources)
+      : kernels_(resources.kernels), head_size_(head_size) {
+    while (const graph::Node* node = group.producer(value)) {
+      if (const auto* rope = node->as<graph::Rope>()) angles_ = resources.angles[*rope->rotary];
+      if (const auto* norm = node->as<graph::RmsNorm>()) {
+        norm_weight_ = norm->weight.read_all();
+        epsilon_ = norm->epsilon;
+      }
+      value = node->inputs[0];
+    }
+    input_ = resources.activations[value];
+  }
+
+  // Writes the head times `scale`. `temporary` has room for one head.
+  void read(size_t row, size_t head, float scale, float* temporary, Destination out) const {
+    const float* x = input_.floats(row, head * head_size_);
+    if (!norm_weight_.empty()) {
+      kernels_.rms_norm(x, norm_weight_.data(), head_size_, epsilon_,
+                        {reinterpret_cast<std::byte*>(temporary), Encoding::kF32});
+      x = temporary;
+    }
+    if (angles_.data != nullptr) {
+      const float* cos = angles_.row(row).data();
+      kernels_.rotate(x, cos, cos + head_size_ / 2, head_size_ / 2, temporary);
+      x = temporary;
+    }
+    kernels_.encode(x, head_size_, scale, out);
+  }
+
+ private:
+  const Kernels& kernels_;
+  size_t head_size_;
+  Activation input_;
+  std::vector<float> norm_weight_;
+  float epsilon_ = 0;
+  MatrixView angles_;
+};
+
+}  // namespace isoline::backends::cpu

@@ -1,0 +1,66 @@
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+#include <string>
+
+#include "backends/cpu/kernels/kernels.h"
+#include "base/environment.h"
+#include "base/error.h"
+
+namespace isoline::backends::cpu {
+
+// clang-format off
+namespace portable { extern const Kernels kKernels; }
+namespace avx2 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels; }
+namespace avx512_bf16 { extern const Kernels kKernels; }
+namespace neon { extern const Kernels kKernels; }
+// clang-format on
+
+#if defined(__x86_64__)
+
+namespace {
+
+// Not every compiler's __builtin_cpu_supports knows this feature.
+bool has_f16c() {
+  unsigned unused = 0;
+  unsigned features = 0;
+  return __get_cpuid(1, &unused, &unused, &features, &unused) != 0 && (features & bit_F16C) != 0;
+}
+
+}  // namespace
+
+std::vector<const Kernels*> supported_kernels() {
+  std::vector<const Kernels*> sets{&portable::kKernels};
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !has_f16c()) return sets;
+  sets.push_back(&avx2::kKernels);
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
+    return sets;
+  }
+  sets.push_back(&avx512::kKernels);
+  if (__builtin_cpu_supports("avx512bf16")) sets.push_back(&avx512_bf16::kKernels);
+  return sets;
+}
+
+#else
+
+// NEON is part of every AArch64 processor.
+std::vector<const Kernels*> supported_kernels() { return {&portable::kKernels, &neon::kKernels}; }
+
+#endif
+
+const Kernels& select_kernels() {
+  const std::vector<const Kernels*> sets = supported_kernels();
+  const std::optional<std::string> wanted = environment({"ISOLINE_ISA"});
+  if (!wanted) return *sets.back();
+  std::string names;
+  for (const Kernels* set : sets) {
+    if (*wanted == set->name) return *set;
+    names += names.empty() ? set->name : std::string(", ") + set->name;
+  }
+  fail("ISOLINE_ISA is '{}', but this CPU can run only: {}", *wanted, names);
+}
+
+}  // namespace isoline::backends::cpu

@@ -1,0 +1,29 @@
+// Compiled once for each instruction set, with ISOLINE_ISA naming it; see cmake/kernels.cmake.
+
+#include "backends/cpu/kernels/product.h"
+#include "backends/cpu/kernels/rows.h"
+
+#define ISOLINE_QUOTE(word) #word
+#define ISOLINE_NAME_OF(macro) ISOLINE_QUOTE(macro)
+
+namespace isoline::backends::cpu::ISOLINE_ISA {
+
+extern constinit const Kernels kKernels{
+    .name = ISOLINE_NAME_OF(ISOLINE_ISA),
+#if defined(ISOLINE_HAS_BF16_DOT)
+    .bf16_operands = Encoding::kBf16,
+#else
+    .bf16_operands = Encoding::kBf16InF32,
+#endif
+    .multiply = multiply,
+    .finish = finish,
+    .encode = encode,
+    .rms_norm = rms_norm,
+    .rotate = rotate,
+    .all_finite = all_finite,
+    .maximum = maximum,
+    .exponentiate = exponentiate,
+    .merge = merge,
+};
+
+}  // namespace isoline::backends::cpu::ISOLINE_ISA

@@ -1,0 +1,124 @@
+#pragma once
+
+// The vector layer. An instruction set supplies kLanes, kAccumulators (how many sums fit in
+// registers), Floats, splat, fma and the float16 conversions; the rest is written here, once.
+//
+// Kernel code calls no inline function from outside its own namespace: the linker could keep this
+// copy of it, and run it on a CPU that lacks the instructions.
+#include ISOLINE_VECTOR_LAYER
+
+#include "backends/cpu/kernels/kernels.h"
+
+namespace isoline::backends::cpu::ISOLINE_ISA {
+
+using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
+using HalfWords = uint16_t __attribute__((vector_size(sizeof(Floats) / 2)));
+
+inline constexpr float kInfinity = __builtin_inff();
+
+inline Words bits_of(Floats x) { return reinterpret_cast<Words>(x); }
+inline Floats floats_of(Words bits) { return reinterpret_cast<Floats>(bits); }
+inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+template <typename T>
+T load_raw(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+inline Floats load(const float* from) { return load_raw<Floats>(from); }
+
+// Lanes from `count` on hold `filler`, and their memory is not read.
+inline Floats load(const float* from, size_t count, float filler = 0) {
+  if (count >= kLanes) [[likely]]
+    return load(from);
+  Floats x = splat(filler);
+  for (size_t i = 0; i < count; ++i) x[i] = from[i];
+  return x;
+}
+
+// To nearest, ties to even. A NaN is made one that rounding cannot carry into the sign.
+inline Floats round_to_bf16(Floats x) {
+  const Words bits = bits_of(x);
+  const Words rounded = (bits + 0x7FFFU + ((bits >> 16U) & 1U)) & 0xFFFF'0000U;
+  const Words not_a_number = Words{} + 0x7FC0'0000U;
+  return floats_of((bits & 0x7FFF'FFFFU) > 0x7F80'0000U ? not_a_number : rounded);
+}
+
+// Writes the first `count` lanes as elements `index` onward. Returns them as a product will read
+// them, which is rounded for the BF16 encodings.
+[[gnu::always_inline]] inline Floats store(Floats x, Destination out, size_t index, size_t count) {
+  const auto copy = [&](const auto& lanes) {
+    constexpr size_t kSize = sizeof lanes / kLanes;
+    if (count >= kLanes) [[likely]] {
+      __builtin_memcpy(out.data + index * kSize, &lanes, sizeof lanes);
+    } else {
+      const auto spilled = lanes;
+      __builtin_memcpy(out.data + index * kSize, &spilled, count * kSize);
+    }
+  };
+  if (out.encoding == Encoding::kBf16 || out.encoding == Encoding::kBf16InF32) x = round_to_bf16(x);
+  if (out.encoding == Encoding::kBf16) {
+    copy(__builtin_convertvector(bits_of(x) >> 16U, HalfWords));
+  } else if (out.encoding == Encoding::kF16) {
+    F16 halves[kLanes];
+    store(x, halves);
+    copy(load_raw<HalfWords>(halves));
+  } else {
+    copy(x);
+  }
+  return x;
+}
+
+inline void store(Floats x, float* to, size_t count = kLanes) {
+  store(x, {reinterpret_cast<std::byte*>(to), Encoding::kF32}, 0, count);
+}
+
+// Sums element i into lane i % 16 and then folds the lanes in halves, at any vector width.
+class Sum {
+ public:
+  // `index` is that of the first lane's element, a multiple of kLanes.
+  void add(size_t index, Floats x) { parts_[index / kLanes % kParts] += x; }
+
+  float total() const {
+    float lanes[kVirtualLanes];
+    __builtin_memcpy(lanes, parts_, sizeof lanes);
+#pragma GCC unroll 4
+    for (size_t half = kVirtualLanes / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+      for (size_t i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+    }
+    return lanes[0];
+  }
+
+ private:
+  static constexpr size_t kVirtualLanes = 16;
+  static constexpr size_t kParts = kVirtualLanes / kLanes;
+  Floats parts_[kParts] = {};
+};
+
+// For x <= 0, within 3 units in the last place. Zero below -86; a NaN stays a NaN.
+inline Floats exp(Floats x) {
+  // Adding this rounds to a whole number n and leaves n + 127 in the low bits.
+  const Floats shifter = splat(0x1.8p23F + 127);
+  const Floats shifted = fma(x, splat(0x1.715476p0F), shifter);
+  const Floats n = shifted - shifter;
+  // x - n ln 2, with ln 2 in two parts.
+  const Floats r = fma(n, splat(-0x1.7F7D1Cp-20F), fma(n, splat(-0x1.62E4p-1F), x));
+  Floats series = fma(splat(1.0F / 720), r, splat(1.0F / 120));
+  series = fma(series, r, splat(1.0F / 24));
+  series = fma(series, r, splat(1.0F / 6));
+  series = fma(series, r, splat(0.5F));
+  series = fma(series, r, splat(1));
+  series = fma(series, r, splat(1));
+  return x < splat(-86) ? Floats{} : series * floats_of(bits_of(shifted) << 23U);
+}
+
+// x * sigmoid(x), arranged so that the exponential cannot overflow.
+inline Floats silu(Floats x) {
+  const Floats decay = exp(floats_of(bits_of(x) | 0x8000'0000U));
+  return (x < Floats{} ? x * decay : x) / (splat(1) + decay);
+}
+
+}  // namespace isoline::backends::cpu::ISOLINE_ISA

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "backends/interface/step.h"
+#include "base/thread_pool.h"
+#include "graph/graph.h"
+
+namespace isoline::backends::cpu {
+
+// The cosines and sines for the tokens of the current step, shared by all layers. Computing them
+// afresh costs next to nothing, where a table for every position would take tens of megabytes.
+class RotaryAngles {
+ public:
+  RotaryAngles(const graph::Graph& graph, size_t max_tokens);
+
+  void prepare(const Step& step, ThreadPool& pool);
+
+  // A row for each token: the cosines, then the sines. It stays in place from step to step.
+  MatrixView operator[](const graph::Rotary& rotary) const { return tables_.at(&rotary).view(); }
+
+ private:
+  std::map<const graph::Rotary*, Matrix> tables_;
+  std::vector<size_t> positions_;
+};
+
+}  // namespace isoline::backends::cpu

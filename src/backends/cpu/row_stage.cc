@@ -1,0 +1,82 @@
+#include <algorithm>
+#include <cstring>
+#include <functional>
+
+#include "backends/cpu/stage.h"
+#include "base/error.h"
+
+namespace isoline::backends::cpu {
+namespace {
+
+// Fills each row of one value, independently of the others.
+class RowStage final : public Stage {
+ public:
+  using Fill = std::function<void(const Step& step, size_t row, size_t thread)>;
+
+  RowStage(const Activation& out, ThreadPool& pool, Fill fill)
+      : out_(out), pool_(pool), fill_(std::move(fill)) {}
+
+  void run(const Step& step) override {
+    constexpr size_t kRowsPerTask = 8;
+    const size_t rows = out_.rows(step);
+    pool_.for_each(ceil_div(rows, kRowsPerTask), [&](size_t task, size_t thread) {
+      for (size_t row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask);
+           ++row) {
+        fill_(step, row, thread);
+        // A product reads BF16 in pairs, and so one element past an odd width.
+        std::memset(out_.at(row, out_.value.width).data, 0, size_of(out_.encoding));
+      }
+    });
+  }
+
+ private:
+  Activation out_;
+  ThreadPool& pool_;
+  Fill fill_;
+};
+
+RowStage::Fill embed(const graph::Embedding& op, const Activation& out, Resources& resources) {
+  resources.thread_scratch.reserve(out.value.width * sizeof(float));
+  return [&resources, out, table = resources.weights[op.table]](const Step& step, size_t row,
+                                                                size_t thread) {
+    auto* values = resources.thread_scratch.at<float>(thread, 0);
+    table.read_channel(step.tokens[row], {values, table.depth});
+    resources.kernels.encode(values, table.depth, 1, out.at(row));
+  };
+}
+
+RowStage::Fill normalize(const graph::RmsNorm& op, const Activation& x, const Activation& out,
+                         const Kernels& kernels) {
+  return [&kernels, x, out, weight = op.weight.read_all(), epsilon = op.epsilon](
+             const Step& /*step*/, size_t row, size_t /*thread*/) {
+    for (size_t i = 0; i < x.value.width; i += weight.size()) {
+      kernels.rms_norm(x.floats(row, i), weight.data(), weight.size(), epsilon, out.at(row, i));
+    }
+  };
+}
+
+RowStage::Fill select(const Activation& x, const Activation& out, const Kernels& kernels) {
+  return [&kernels, x, out](const Step& step, size_t row, size_t /*thread*/) {
+    kernels.encode(x.floats(step.outputs[row]), x.value.width, 1, out.at(row));
+  };
+}
+
+}  // namespace
+
+std::unique_ptr<Stage> make_row_stage(const graph::Node& node, Resources& resources) {
+  const Activation& out = resources.activations[node.output];
+  RowStage::Fill fill;
+  if (const auto* embedding = node.as<graph::Embedding>()) {
+    fill = embed(*embedding, out, resources);
+  } else if (const auto* norm = node.as<graph::RmsNorm>()) {
+    fill = normalize(*norm, resources.activations[node.inputs[0]], out, resources.kernels);
+  } else if (node.as<graph::SelectOutputs>() != nullptr) {
+    fill = select(resources.activations[node.inputs[0]], out, resources.kernels);
+  } else {
+    fail("{}: the CPU backend runs {} only as part of a fused group", node.name,
+         graph::name_of(node.op));
+  }
+  return std::make_unique<RowStage>(out, resources.pool, std::move(fill));
+}
+
+}  // namespace isoline::backends::cpu

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "backends/interface/step.h"
+#include "base/matrix.h"
+#include "graph/fuse.h"
+
+namespace isoline::backends {
+
+// The most that a backend will be asked for.
+struct Capacity {
+  size_t tokens = 0;   // In one step.
+  size_t outputs = 0;  // In one step.
+  size_t blocks = 0;
+};
+
+// The memory that a backend will take, known before it takes any.
+struct Footprint {
+  size_t weights = 0;
+  size_t workspace = 0;  // At full capacity.
+  size_t per_block = 0;
+};
+
+// A group of nodes that has just run.
+struct Trace {
+  const graph::Graph& graph;  // As the backend runs it, after its passes.
+  const graph::Group& group;
+  std::string_view kernel;
+  std::function<Matrix(graph::ValueId)> read;  // For the group's inputs and outputs.
+};
+using Observer = std::function<void(const Trace&)>;
+
+// Runs a graph, and owns the layout of its weights and cache.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  // Returns a row of logits for each of step.outputs, valid until the next call. `observer` may be
+  // empty.
+  virtual MatrixView run(const Step& step, const Observer& observer) = 0;
+
+  // For the log: "cpu, avx2 kernels".
+  virtual std::string describe() const = 0;
+};
+
+}  // namespace isoline::backends

@@ -1,0 +1,18 @@
+#include "backends/interface/step.h"
+
+namespace isoline::backends {
+
+void Step::add(std::span<const TokenId> chunk, size_t first_position,
+               std::span<const BlockId> blocks, size_t wanted) {
+  tokens.insert(tokens.end(), chunk.begin(), chunk.end());
+  chunks.push_back({first_position, chunk.size(), blocks});
+  for (size_t row = tokens.size() - wanted; row < tokens.size(); ++row) outputs.push_back(row);
+}
+
+void Step::clear() {
+  tokens.clear();
+  chunks.clear();
+  outputs.clear();
+}
+
+}  // namespace isoline::backends

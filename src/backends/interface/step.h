@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/token.h"
+
+namespace isoline::backends {
+
+// The cache is handed out in blocks, each holding this many tokens of one sequence in every layer.
+inline constexpr size_t kBlockTokens = 64;
+using BlockId = uint32_t;
+
+// Consecutive tokens of one sequence. All its earlier tokens are in the cache already.
+struct Chunk {
+  size_t first_position = 0;
+  size_t length = 0;
+  std::span<const BlockId> blocks;  // Position p lives in blocks[p / kBlockTokens].
+};
+
+// All that a backend is told about one forward pass.
+struct Step {
+  std::vector<TokenId> tokens;  // Those of the first chunk, then of the second, and so on.
+  std::vector<Chunk> chunks;
+  std::vector<size_t> outputs;  // Indices into `tokens` whose logits are wanted.
+
+  // Adds a chunk, and asks for the logits of its last `wanted` tokens.
+  void add(std::span<const TokenId> chunk, size_t first_position, std::span<const BlockId> blocks,
+           size_t wanted);
+  void clear();
+};
+
+// Calls visit(row, chunk, position) for each token of the step.
+template <typename Visit>
+void for_each_token(const Step& step, const Visit& visit) {
+  size_t row = 0;
+  for (const Chunk& chunk : step.chunks) {
+    for (size_t i = 0; i < chunk.length; ++i) visit(row++, chunk, chunk.first_position + i);
+  }
+}
+
+}  // namespace isoline::backends

@@ -1,0 +1,159 @@
+#include "backends/reference/evaluator.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "base/arithmetic.h"
+#include "base/overloaded.h"
+
+namespace isoline::backends::reference {
+namespace {
+
+// Several running sums lose less to rounding than one, and the compiler can vectorize them.
+float dot(std::span<const float> a, std::span<const float> b) {
+  constexpr size_t kSums = 16;
+  std::array<float, kSums> sums{};
+  size_t i = 0;
+  for (; i + kSums <= a.size(); i += kSums) {
+#pragma GCC unroll 16
+    for (size_t j = 0; j < kSums; ++j) sums[j] += a[i + j] * b[i + j];
+  }
+  float rest = 0;
+  for (; i < a.size(); ++i) rest += a[i] * b[i];
+  return std::accumulate(sums.begin(), sums.end(), rest);
+}
+
+Matrix embed(const graph::Embedding& op, const Step& step) {
+  Matrix y(0, op.table.columns());
+  for (const TokenId token : step.tokens) y.append(op.table.read_rows(token, 1).row(0));
+  return y;
+}
+
+Matrix rms_norm(const graph::RmsNorm& op, Matrix x) {
+  const std::vector<float> weight = op.weight.read_all();
+  for (size_t start = 0; start < x.values().size(); start += weight.size()) {
+    const std::span<float> run = x.values().subspan(start, weight.size());
+    const float scale = 1 / std::sqrt(dot(run, run) / static_cast<float>(run.size()) + op.epsilon);
+    for (size_t i = 0; i < run.size(); ++i) run[i] = run[i] * scale * weight[i];
+  }
+  return x;
+}
+
+Matrix rope(const graph::Rope& op, Matrix x, const Step& step) {
+  const size_t half = op.rotary->frequencies.size();
+  for_each_token(step, [&](size_t row, const Chunk& /*chunk*/, size_t position) {
+    for (size_t j = 0; j < half; ++j) {
+      const float angle = static_cast<float>(position) * op.rotary->frequencies[j];
+      const float cos = std::cos(angle) * op.rotary->amplitude;
+      const float sin = std::sin(angle) * op.rotary->amplitude;
+      for (size_t head = 0; head < x.columns(); head += op.head_size) {
+        float& a = x.row(row)[head + j];
+        float& b = x.row(row)[head + j + half];
+        std::tie(a, b) = std::pair(a * cos - b * sin, b * cos + a * sin);
+      }
+    }
+  });
+  return x;
+}
+
+template <typename Function>
+Matrix combine(Matrix a, const Matrix& b, const Function& function) {
+  std::ranges::transform(a.values(), b.values(), a.values().begin(), function);
+  return a;
+}
+
+Matrix select_outputs(const Matrix& x, const Step& step) {
+  Matrix y(0, x.columns());
+  for (const size_t row : step.outputs) y.append(x.row(row));
+  return y;
+}
+
+void softmax(std::vector<float>& scores) {
+  const float largest = std::ranges::max(scores);
+  for (float& score : scores) score = std::exp(score - largest);
+  const float total = std::accumulate(scores.begin(), scores.end(), 0.0F);
+  for (float& score : scores) score /= total;
+}
+
+}  // namespace
+
+Matrix Evaluator::evaluate(const graph::Op& op, std::span<const Matrix* const> inputs,
+                           const Step& step) {
+  const auto swiglu = [](float gate, float up) { return gate / (1 + std::exp(-gate)) * up; };
+  return std::visit(
+      Overloaded{
+          [&](const graph::Embedding& embedding) { return embed(embedding, step); },
+          [&](const graph::RmsNorm& norm) { return rms_norm(norm, *inputs[0]); },
+          [&](const graph::Linear& projection) { return linear(projection, *inputs[0]); },
+          [&](const graph::Rope& rotation) { return rope(rotation, *inputs[0], step); },
+          [&](const graph::Attention& attention) {
+            remember(attention.cache, *inputs[1], *inputs[2], step);
+            return attend(attention, *inputs[0], step);
+          },
+          [&](const graph::SwiGlu&) { return combine(*inputs[0], *inputs[1], swiglu); },
+          [&](const graph::Add&) { return combine(*inputs[0], *inputs[1], std::plus()); },
+          [&](const graph::SelectOutputs&) { return select_outputs(*inputs[0], step); },
+      },
+      op);
+}
+
+Matrix Evaluator::linear(const graph::Linear& op, const Matrix& x) const {
+  constexpr size_t kChannelsAtOnce = 16;
+  Matrix y(x.rows(), op.weight.rows());
+  if (x.rows() == 0) return y;
+  const std::vector<float> bias = op.bias ? op.bias->read_all() : std::vector<float>(y.columns());
+  pool_.for_each(ceil_div(y.columns(), kChannelsAtOnce), [&](size_t part, size_t /*thread*/) {
+    const size_t first = part * kChannelsAtOnce;
+    const Matrix weight =
+        op.weight.read_rows(first, std::min(kChannelsAtOnce, y.columns() - first));
+    for (size_t row = 0; row < x.rows(); ++row) {
+      for (size_t i = 0; i < weight.rows(); ++i) {
+        y.row(row)[first + i] = dot(x.row(row), weight.row(i)) + bias[first + i];
+      }
+    }
+  });
+  return y;
+}
+
+void Evaluator::remember(size_t cache, const Matrix& keys, const Matrix& values, const Step& step) {
+  for_each_token(step, [&](size_t row, const Chunk& chunk, size_t position) {
+    CacheBlock& block = blocks_[{cache, chunk.blocks[position / kBlockTokens]}];
+    if (block.keys.rows() == 0) block.keys = block.values = Matrix(kBlockTokens, keys.columns());
+    std::ranges::copy(keys.row(row), block.keys.row(position % kBlockTokens).begin());
+    std::ranges::copy(values.row(row), block.values.row(position % kBlockTokens).begin());
+  });
+}
+
+Matrix Evaluator::attend(const graph::Attention& op, const Matrix& queries,
+                         const Step& step) const {
+  const size_t size = caches_[op.cache].head_size;
+  const size_t heads_per_key = op.heads / caches_[op.cache].heads;
+  Matrix y(queries.rows(), queries.columns());
+  for_each_token(step, [&](size_t row, const Chunk& chunk, size_t position) {
+    std::vector<std::span<const float>> keys;
+    std::vector<std::span<const float>> values;
+    for (size_t seen = op.first_visible(position); seen <= position; ++seen) {
+      const CacheBlock& block = blocks_.at({op.cache, chunk.blocks[seen / kBlockTokens]});
+      keys.push_back(block.keys.row(seen % kBlockTokens));
+      values.push_back(block.values.row(seen % kBlockTokens));
+    }
+    pool_.for_each(op.heads, [&](size_t head, size_t /*thread*/) {
+      const size_t shared = head / heads_per_key * size;
+      const std::span<const float> query = queries.row(row).subspan(head * size, size);
+      std::vector<float> weights(keys.size());
+      for (size_t t = 0; t < keys.size(); ++t) {
+        weights[t] = dot(query, keys[t].subspan(shared, size)) * op.scale;
+      }
+      softmax(weights);
+      const std::span<float> out = y.row(row).subspan(head * size, size);
+      for (size_t t = 0; t < keys.size(); ++t) {
+        for (size_t i = 0; i < size; ++i) out[i] += weights[t] * values[t][shared + i];
+      }
+    });
+  });
+  return y;
+}
+
+}  // namespace isoline::backends::reference

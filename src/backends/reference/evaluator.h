@@ -1,0 +1,38 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <vector>
+
+#include "backends/interface/step.h"
+#include "base/matrix.h"
+#include "base/thread_pool.h"
+#include "graph/graph.h"
+
+namespace isoline::backends::reference {
+
+// The definition of every op: plain float32 loops over the checkpoint's own bytes. It shares no
+// arithmetic with the CPU backend, which is checked against it.
+class Evaluator {
+ public:
+  Evaluator(std::vector<graph::KvCache> caches, ThreadPool& pool)
+      : caches_(std::move(caches)), pool_(pool) {}
+
+  Matrix evaluate(const graph::Op& op, std::span<const Matrix* const> inputs, const Step& step);
+
+ private:
+  struct CacheBlock {
+    Matrix keys;
+    Matrix values;
+  };
+
+  Matrix linear(const graph::Linear& op, const Matrix& x) const;
+  void remember(size_t cache, const Matrix& keys, const Matrix& values, const Step& step);
+  Matrix attend(const graph::Attention& op, const Matrix& queries, const Step& step) const;
+
+  std::vector<graph::KvCache> caches_;
+  ThreadPool& pool_;
+  std::map<std::pair<size_t, BlockId>, CacheBlock> blocks_;  // By cache and block.
+};
+
+}  // namespace isoline::backends::reference

@@ -1,0 +1,152 @@
+#include <unistd.h>
+
+#include <csignal>
+#include <iostream>
+
+#include "base/json.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "cli/engine_flags.h"
+#include "cli/values.h"
+#include "engine/engine.h"
+#include "engine/update_queue.h"
+#include "text/unicode.h"
+
+namespace isoline::cli {
+namespace {
+
+std::atomic<bool> interrupted = false;
+
+// While it lives, Ctrl-C sets `interrupted` instead of ending the program.
+class InterruptCatcher {
+ public:
+  InterruptCatcher() {
+    interrupted = false;
+    std::signal(SIGINT, [](int /*signal*/) { interrupted = true; });
+  }
+  InterruptCatcher(const InterruptCatcher&) = delete;
+  InterruptCatcher& operator=(const InterruptCatcher&) = delete;
+  ~InterruptCatcher() { std::signal(SIGINT, SIG_DFL); }
+};
+
+// A model's text must not drive the terminal.
+void print_as_text(std::string_view text) {
+  for (const std::string_view character : text::split_characters(text)) {
+    const char32_t code = text::first_character(character).code;
+    const bool is_control =
+        (code < ' ' && code != '\n' && code != '\t') || (code >= 0x7F && code < 0xA0);
+    std::cout << (is_control ? "\uFFFD" : character);
+  }
+  std::cout.flush();
+}
+
+class Chat final : public Command {
+ public:
+  std::string name() const override { return "chat"; }
+  std::string summary() const override { return "Talk to a model in the terminal"; }
+
+  Flags flags() override {
+    using Text = const std::string&;
+    const Flags own{
+        {"--system-prompt", "TEXT", "The system message",
+         [&](Text text) { system_prompt_ = text; }},
+        {"--quick", "TEXT", "Answer this one message, and exit",
+         [&](Text text) { only_message_ = text; }},
+        {"--temperature", "T", "0 for the likeliest reply (default: the model's)",
+         [&](Text text) { temperature_ = parse_real(text); }},
+        {"--max-tokens", "N", "Longest reply",
+         [&](Text text) { max_tokens_ = parse_size(text, 1, kMaxLength); }},
+    };
+    return join({engine_flags(options_), own});
+  }
+
+  int run() override {
+    require_model(options_);
+    options_.max_num_seqs = 1;
+    engine::Runtime runtime(options_);
+    runtime.language().chat_template();  // Without one, fail now rather than after a question.
+    engine::Engine engine(runtime);
+    start_over();
+    if (only_message_) {
+      answer(*only_message_, engine);
+      return 0;
+    }
+    return converse(engine);
+  }
+
+ private:
+  int converse(engine::Engine& engine) {
+    const bool interactive = ::isatty(STDIN_FILENO) != 0;
+    if (interactive)
+      std::cout << "/clear starts over, /exit or Ctrl-D leaves, and Ctrl-C cuts a reply short.\n";
+    int status = 0;
+    for (std::string line; std::cout;) {
+      if (interactive) std::cout << "\n> " << std::flush;
+      if (!std::getline(std::cin, line) || trim(line) == "/exit") break;
+      try {
+        if (trim(line) == "/clear") {
+          start_over();
+        } else if (!trim(line).empty()) {
+          answer(text::repair_utf8(trim(line, "\r")), engine);
+        }
+      } catch (const InputError& error) {
+        log::error("{}", error.what());
+        if (!interactive) status = 1;
+      }
+    }
+    return status;
+  }
+
+  void start_over() {
+    messages_ = Json::array();
+    if (system_prompt_) messages_.push_back({{"role", "system"}, {"content", *system_prompt_}});
+  }
+
+  // The conversation is left as it was if the message is refused.
+  void answer(const std::string& message, engine::Engine& engine) {
+    const engine::Language& language = engine.runtime().language();
+    Json messages = messages_;
+    messages.push_back({{"role", "user"}, {"content", message}});
+    const std::string prompt = language.chat_template().render({.messages = &messages});
+    engine::Request request{language.tokenizer().encode(prompt, false), language.default_params()};
+    request.params.temperature = temperature_.value_or(request.params.temperature);
+    if (max_tokens_) request.params.max_tokens = max_tokens_;
+
+    messages.push_back(
+        {{"role", "assistant"}, {"content", print_reply(std::move(request), engine)}});
+    messages_ = std::move(messages);
+  }
+
+  static std::string print_reply(engine::Request request, engine::Engine& engine) {
+    const InterruptCatcher catcher;
+    const engine::Cancellation cancellation;
+    engine::UpdateQueue updates;
+    engine.submit(std::move(request), updates.listener(), cancellation);
+    std::string reply;
+    while (!interrupted && std::cout) {
+      const std::optional<engine::Update> update =
+          updates.pop_within(std::chrono::milliseconds(50));
+      if (!update) continue;
+      if (update->finish) update->finish->throw_if_error();
+      print_as_text(update->text);
+      reply += update->text;
+      if (update->finish) break;
+    }
+    cancellation.cancel();
+    print_as_text("\n");
+    return reply;
+  }
+
+  engine::Options options_;
+  std::optional<std::string> system_prompt_;
+  std::optional<std::string> only_message_;
+  std::optional<double> temperature_;
+  std::optional<size_t> max_tokens_;
+  Json messages_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> chat_command() { return std::make_unique<Chat>(); }
+
+}  // namespace isoline::cli

@@ -1,0 +1,93 @@
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <csignal>
+
+#include "base/log.h"
+#include "base/version.h"
+#include "cli/command.h"
+
+namespace isoline::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadUsage = 2;
+
+void add_flag(CLI::App& app, const Flag& flag) {
+  const auto set = [flag](const std::string& value) {
+    try {
+      flag.set(value);
+    } catch (const InputError& error) {
+      throw UsageError(fmt::format("{} {}", flag.names, error.what()));
+    }
+  };
+  if (flag.value.empty()) {
+    app.add_flag_callback(flag.names, [set] { set(""); }, flag.help)->disable_flag_override();
+  } else if (flag.value.ends_with("...")) {
+    // Raw results, since CLI11 would take "[a,b]" for a list of its own.
+    const auto set_all = [set](const CLI::results_t& values) {
+      std::ranges::for_each(values, set);
+      return true;
+    };
+    app.add_option(flag.names, set_all, flag.help)
+        ->option_text(flag.value)
+        ->expected(1, -1)
+        ->allow_extra_args()
+        ->take_all();
+  } else {
+    CLI::Option* option = app.add_option_function<std::string>(flag.names, set, flag.help);
+    option->option_text(flag.value);
+    if (flag.names.starts_with('-')) option->take_last();
+  }
+}
+
+// As in vLLM, --max_model_len is --max-model-len.
+void normalize_spelling(std::string& argument) {
+  if (!argument.starts_with("--")) return;
+  std::replace(argument.begin(), std::ranges::find(argument, '='), '_', '-');
+}
+
+int dispatch(std::vector<std::string> arguments) {
+  const std::array commands{serve_command(), chat_command()};
+
+  CLI::App app("An LLM inference engine and server for CPUs.", "isoline");
+  app.set_version_flag("--version", fmt::format("isoline {}", version()));
+  app.require_subcommand(0, 1);
+  app.get_formatter()->column_width(38);
+  for (const auto& command : commands) {
+    CLI::App* parser = app.add_subcommand(command->name(), command->summary());
+    for (const Flag& flag : command->flags()) add_flag(*parser, flag);
+  }
+
+  std::ranges::for_each(arguments, normalize_spelling);
+  std::ranges::reverse(arguments);  // CLI11 takes them from the back.
+  try {
+    app.parse(arguments);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    throw UsageError(error.what());
+  }
+  for (const auto& command : commands) {
+    if (app.got_subcommand(command->name())) return command->run();
+  }
+  throw UsageError("name a command, such as: isoline serve MODEL");
+}
+
+}  // namespace
+
+int run_program(std::vector<std::string> arguments) {
+  std::signal(SIGPIPE, SIG_IGN);
+  try {
+    return dispatch(std::move(arguments));
+  } catch (const UsageError& error) {
+    log::error("{} (see --help)", error.what());
+    return kBadUsage;
+  } catch (const std::bad_alloc&) {
+    log::error("out of memory");
+  } catch (const std::exception& error) {
+    log::error("{}", error.what());
+  }
+  return kFailed;
+}
+
+}  // namespace isoline::cli

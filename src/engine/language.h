@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/model_source.h"
+#include "engine/sampling_params.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
+
+namespace isoline::engine {
+
+// How to talk to a model: its tokenizer, chat template, stop tokens and preferred sampling.
+class Language {
+ public:
+  Language(const ModelSource& source, const Options& options);
+
+  // Dummy weights may come without a tokenizer, and a base model without a chat template. Asking
+  // for either then throws an InputError.
+  bool has_tokenizer() const { return tokenizer_ != nullptr; }
+  const text::Tokenizer& tokenizer() const;
+  const text::ChatTemplate& chat_template() const;
+
+  const SamplingParams& default_params() const { return default_params_; }
+  // Each ends a reply. The tokenizer's own comes first.
+  const std::vector<TokenId>& end_tokens() const { return end_tokens_; }
+
+ private:
+  void load_chat_template(const std::filesystem::path& folder, const Options& options);
+  void load_generation_config(const ModelSource& source, const Options& options);
+
+  std::unique_ptr<const text::Tokenizer> tokenizer_;
+  std::optional<text::ChatTemplate> chat_template_;
+  std::string why_no_template_ = "this model has no chat template; give one with --chat-template";
+  SamplingParams default_params_;
+  std::vector<TokenId> end_tokens_;
+};
+
+}  // namespace isoline::engine

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "backends/interface/backend.h"
+#include "engine/model_source.h"
+
+namespace isoline::engine {
+
+// The backend's needs for this model and these options, with no cache yet.
+struct Demand {
+  Demand(const ModelSource& source, const Options& options);
+
+  backends::Capacity capacity;
+  backends::Footprint footprint;
+};
+
+// How the available memory is spent.
+struct MemoryPlan {
+  // Fails, with the numbers, if the model or the length asked for does not fit.
+  MemoryPlan(const Demand& demand, size_t max_positions, const Options& options, size_t available);
+
+  backends::Capacity capacity;
+  backends::Footprint footprint;
+  size_t max_model_len;
+};
+
+}  // namespace isoline::engine

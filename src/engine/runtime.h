@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+
+#include "base/thread_pool.h"
+#include "engine/language.h"
+#include "engine/memory_plan.h"
+
+namespace isoline::engine {
+
+// A model that is loaded and ready for steps.
+class Runtime {
+ public:
+  explicit Runtime(Options options);
+
+  const Options& options() const { return options_; }
+  const ModelSource& source() const { return source_; }
+  const Language& language() const { return language_; }
+  const MemoryPlan& plan() const { return plan_; }
+  size_t vocabulary_size() const { return source_.model.graph.vocabulary_size(); }
+
+  ThreadPool& pool() { return pool_; }
+  backends::Backend& backend() { return *backend_; }
+
+ private:
+  Options options_;
+  ModelSource source_;
+  Language language_;
+  ThreadPool pool_;
+  MemoryPlan plan_;
+  std::unique_ptr<backends::Backend> backend_;
+};
+
+}  // namespace isoline::engine

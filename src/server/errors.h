@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+
+#include "base/error.h"
+
+namespace isoline::server {
+
+// A refusal whose status is not the 400 of an ordinary InputError.
+class StatusError : public InputError {
+ public:
+  StatusError(int status, const std::string& message, std::string field = {})
+      : InputError(message, std::move(field)), status_(status) {}
+
+  int status() const { return status_; }
+
+ private:
+  int status_;
+};
+
+// In vLLM's shape.
+std::string error_body(int status, const std::string& message, const std::string& field = {});
+
+}  // namespace isoline::server

@@ -1,0 +1,30 @@
+import huggingface_hub
+import hypothesis
+import pytest
+import requests
+import transformers
+
+from harness.checkpoints import save_checkpoint
+
+TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+transformers.utils.logging.disable_progress_bar()
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    """A Qwen3 in BF16, with a tokenizer and a chat template. Copy it before changing it."""
+    return save_checkpoint(tmp_path_factory.mktemp("qwen3"))
+
+
+@pytest.fixture(scope="session")
+def trained_model():
+    """The name of a trained model on the hub. Only an unreachable hub skips its tests."""
+    try:
+        url = huggingface_hub.hf_hub_url(TRAINED_MODEL, "config.json")
+        requests.head(url, timeout=30).raise_for_status()
+    except (requests.ConnectionError, requests.Timeout) as error:
+        pytest.skip(f"the hub is unreachable: {error}")
+    return TRAINED_MODEL

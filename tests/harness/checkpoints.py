@@ -1,0 +1,76 @@
+"""Tiny checkpoints, saved by transformers, in which a wrong detail changes the logits."""
+
+import functools
+
+import tokenizers
+import torch
+import transformers
+
+# No size is a multiple of a vector, and the MLP is wider than one panel.
+SHAPE = {
+    "vocab_size": 331,
+    "hidden_size": 78,
+    "intermediate_size": 149,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 22,
+    "max_position_embeddings": 1024,
+    "rms_norm_eps": 1e-2,
+    "bos_token_id": None,
+    "eos_token_id": 2,
+}
+
+CHATML = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+CORPUS = [
+    "The quick brown fox jumps over the lazy dog, and the dog does not mind.",
+    "Question: what is the answer? Answer: it depends on the question.",
+    "user assistant system 12345 naïve café 你好 🙂",
+]
+
+
+@functools.cache
+def tiny_tokenizer():
+    """A byte-level BPE of 320 tokens. Id 2 is <|im_end|>, the end of a sequence."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=320,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=CHATML
+    )
+
+
+def tiny_model(family, seed=0, **config):
+    """Matrices of unit gain, uneven norm weights and biases that are not zero."""
+    settings = transformers.AutoConfig.for_model(family, **{**SHAPE, **config})
+    model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if name.endswith("bias"):
+                parameter.copy_(noise / 2)
+            elif parameter.dim() == 1:
+                parameter.copy_(1 + noise / 3)
+            else:
+                parameter.copy_(noise / parameter.shape[1] ** 0.5)
+    return model.eval()
+
+
+def save_checkpoint(folder, family="qwen3", dtype=torch.bfloat16, max_shard_size="1GB", **config):
+    tiny_model(family, **config).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder

@@ -1,0 +1,127 @@
+"""Runs the built program."""
+
+import os
+import re
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import openai
+import requests
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = ROOT / os.environ.get("ISOLINE_BUILD", "build/release")
+BINARY = BUILD / "isoline"
+PATIENCE = 300  # Seconds. It only keeps a hang from lasting forever.
+
+
+def command(*arguments):
+    return [str(BINARY), *map(str, arguments)]
+
+
+def environment(changes):
+    """The current environment with these changes. None removes a variable."""
+    merged = {**os.environ, **(changes or {})}
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def run(*arguments, env=None, stdin="", cwd=None):
+    """Runs a command to its end."""
+    return subprocess.run(
+        command(*arguments),
+        env=environment(env),
+        input=stdin,
+        cwd=cwd,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        timeout=PATIENCE,
+        check=False,
+    )
+
+
+def refusal(model, *flags, env=None):
+    """Expects `isoline serve` to fail before it listens, and returns what it said."""
+    try:
+        with Server(model, *flags, env=env):
+            raise AssertionError("the server started")
+    except StartupFailed as failure:
+        if failure.status != 1:
+            raise
+        return failure.log
+
+
+class StartupFailed(Exception):
+    def __init__(self, status, log):
+        super().__init__(f"the server exited with status {status}:\n{log}")
+        self.status = status
+        self.log = log
+
+
+class Server:
+    """`isoline serve` on a free loopback port. It must exit cleanly when the block ends."""
+
+    def __init__(self, model, *flags, env=None):
+        self.model = str(model)
+        self._arguments = command("serve", model, "--host", "127.0.0.1", "--port", 0, *flags)
+        self._env = environment(env)
+
+    def __enter__(self):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(self._arguments, env=self._env, stderr=log)
+        try:
+            self.url = self.wait_for_log(r"listening on (http://\S+)\n")[1]
+        except BaseException:
+            self.process.kill()
+            self.process.wait()
+            self._folder.cleanup()
+            raise
+        self.port = int(self.url.rsplit(":", 1)[1])
+        self._session = requests.Session()
+        self._session.trust_env = False
+        return self
+
+    def __exit__(self, *exception):
+        self._session.close()
+        self.process.terminate()
+        try:
+            assert self.process.wait(PATIENCE) == 0, self.log
+        finally:
+            self.process.kill()
+            self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_for_log(self, pattern):
+        deadline = time.monotonic() + PATIENCE
+        while not (match := re.search(pattern, self.log)):
+            if self.process.poll() is not None:
+                raise StartupFailed(self.process.returncode, self.log)
+            assert time.monotonic() < deadline, self.log
+            time.sleep(0.005)
+        return match
+
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def get(self, path):
+        return self._session.get(self.url + path, timeout=PATIENCE)
+
+    def post(self, path, body, **options):
+        return self._session.post(self.url + path, json=body, timeout=PATIENCE, **options)
+
+    def call(self, path, **body):
+        """Posts a request that must succeed, and returns the reply's JSON."""
+        response = self.post(path, body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def complete(self, prompt, **fields):
+        """The first choice of a greedy completion."""
+        body = {"prompt": prompt, "temperature": 0, "return_token_ids": True, **fields}
+        return self.call("/v1/completions", **body)["choices"][0]

@@ -20,8 +20,8 @@ struct JsonRules {
 Json parse_json(std::string_view text, std::string_view source, const JsonRules& rules = {});
 Json read_json_file(const std::filesystem::path& path);
 
-// Compact text, with U+FFFD in place of invalid UTF-8.
-std::string to_text(const Json& value);
+// Compact unless an indent is given, with U+FFFD in place of invalid UTF-8.
+std::string to_text(const Json& value, int indent = -1);
 
 // Adds a member that the caller knows to be new, without the linear search of operator[].
 void append_member(Json& object, std::string key, Json value);

@@ -25,4 +25,13 @@ std::string replace_all(std::string_view text, std::string_view from, std::strin
   return result.append(text);
 }
 
+std::string escape_html(std::string_view text) {
+  std::string escaped(text);
+  for (const auto& [from, to] :
+       {std::pair("&", "&amp;"), {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&#34;"}, {"'", "&#39;"}}) {
+    escaped = replace_all(escaped, from, to);
+  }
+  return escaped;
+}
+
 }  // namespace isoline

@@ -53,6 +53,12 @@ Flags runtime_flags(engine::Options& options) {
        }},
       {"--threads", "N", "Compute threads (default: the physical cores that this process may use)",
        [&](Text text) { options.threads = parse_size(text, 1, kMaxThreads); }},
+      {"--self-check", "DEPTH", "Check the kernels at start: quick (default), full or off",
+       [&](Text text) {
+         using enum verify::Depth;
+         options.self_check =
+             parse_choice<verify::Depth>(text, {{"quick", kQuick}, {"full", kFull}, {"off", kOff}});
+       }},
       {"--max-model-len", "N",
        "Longest prompt plus reply (default: auto, the model's own if it fits)",
        [&](Text text) {

@@ -47,7 +47,7 @@ void normalize_spelling(std::string& argument) {
 }
 
 int dispatch(std::vector<std::string> arguments) {
-  const std::array commands{serve_command(), chat_command()};
+  const std::array commands{serve_command(), chat_command(), bench_command()};
 
   CLI::App app("An LLM inference engine and server for CPUs.", "isoline");
   app.set_version_flag("--version", fmt::format("isoline {}", version()));

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/dtype.h"
+#include "verify/self_check_depth.h"
 
 namespace isoline::engine {
 
@@ -23,6 +24,7 @@ struct Options {
   Device device = Device::kCpu;
   std::optional<DType> dtype;
   std::optional<size_t> threads;
+  verify::Depth self_check = verify::Depth::kQuick;
 
   std::optional<size_t> max_model_len;
   size_t max_num_seqs = 256;

@@ -6,6 +6,7 @@
 #include "base/machine.h"
 #include "base/memory.h"
 #include "base/stopwatch.h"
+#include "verify/self_check.h"
 
 namespace isoline::engine {
 
@@ -36,6 +37,30 @@ Runtime::Runtime(Options options)
             format_bytes(plan_.footprint.weights),
             format_bytes(plan_.capacity.blocks * plan_.footprint.per_block),
             plan_.capacity.blocks * backends::kBlockTokens, plan_.max_model_len);
+  if (options_.self_check != verify::Depth::kOff) check_self();
+}
+
+void Runtime::check_self() {
+  const Stopwatch stopwatch;
+  std::vector<TokenId> prompt(verify::kSentence.begin(), verify::kSentence.begin() + 16);
+  if (language_.has_tokenizer()) prompt = language_.tokenizer().encode(verify::kSentence, true);
+  for (TokenId& token : prompt) token %= static_cast<TokenId>(vocabulary_size());
+
+  const verify::SelfCheckReport report =
+      verify::self_check(*backend_, plan_.capacity, prompt, options_.self_check, pool_);
+  log::info(
+      "self-check: {} passed in {:.2f} s; {} values agree with the reference; perplexity {:.1f}",
+      options_.self_check == verify::Depth::kFull ? "full" : "quick", stopwatch.seconds(),
+      report.values_compared, report.perplexity);
+  if (language_.has_tokenizer() && verify::is_near_chance(report.perplexity, vocabulary_size())) {
+    log::warning(
+        "THIS CHECKPOINT DOES NOT PREDICT ORDINARY TEXT: its perplexity on a plain English "
+        "sentence is "
+        "{:.0f}, where guessing gives {}. Expect gibberish. Its weights are random or damaged, or "
+        "do not "
+        "belong with its config or tokenizer.",
+        report.perplexity, vocabulary_size());
+  }
 }
 
 }  // namespace isoline::engine

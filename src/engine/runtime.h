@@ -8,7 +8,7 @@
 
 namespace isoline::engine {
 
-// A model that is loaded and ready for steps.
+// A model that is loaded, has passed its self-check and is ready for steps.
 class Runtime {
  public:
   explicit Runtime(Options options);
@@ -23,6 +23,8 @@ class Runtime {
   backends::Backend& backend() { return *backend_; }
 
  private:
+  void check_self();
+
   Options options_;
   ModelSource source_;
   Language language_;

@@ -84,7 +84,7 @@ Graph Builder::finish(ValueId logits) {
 ValueId Builder::append(std::string name, Op op, std::vector<ValueId> inputs, Value output) {
   const ValueId id = graph_.values.size();
   graph_.values.push_back(output);
-  graph_.nodes.push_back({std::move(name), std::move(op), std::move(inputs), id});
+  graph_.nodes.push_back({std::move(name), std::move(op), std::move(inputs), id, layer_});
   return id;
 }
 

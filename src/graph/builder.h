@@ -17,6 +17,9 @@ class Builder {
  public:
   size_t width(ValueId value) const { return graph_.values[value].width; }
 
+  // The layer that the ops appended from here on belong to.
+  void set_layer(std::optional<size_t> layer) { layer_ = layer; }
+
   ValueId embedding(std::string name, Embedding op);
   ValueId rms_norm(std::string name, ValueId x, RmsNorm op);
   ValueId linear(std::string name, ValueId x, Linear op);
@@ -35,6 +38,7 @@ class Builder {
   void check_alike(const std::string& name, ValueId a, ValueId b) const;
 
   Graph graph_;
+  std::optional<size_t> layer_;
 };
 
 }  // namespace isoline::graph

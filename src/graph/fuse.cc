@@ -113,6 +113,19 @@ const Node* Group::producer(ValueId value) const {
   return found != nodes.end() ? *found : nullptr;
 }
 
+const Node& Group::principal(ValueId output) const {
+  return pattern == Pattern::kLinearAdd ? *nodes.front() : *producer(output);
+}
+
+std::string Group::ops() const {
+  std::string text;
+  for (const Node* node : nodes) {
+    const std::string_view name = name_of(node->op);
+    if (text.find(name) == std::string::npos) text.append(text.empty() ? "" : " + ").append(name);
+  }
+  return text;
+}
+
 std::vector<Group> fuse(const Graph& graph) { return Fuser(graph).run(); }
 
 }  // namespace isoline::graph

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "graph/graph.h"
@@ -24,6 +25,10 @@ struct Group {
 
   // The node of this group that makes `value`, if there is one.
   const Node* producer(ValueId value) const;
+  // The node that people know one of the outputs by.
+  const Node& principal(ValueId output) const;
+  // Such as "linear + add".
+  std::string ops() const;
 };
 
 // Splits the graph's nodes into groups, in an order in which they can run. They point into `graph`.

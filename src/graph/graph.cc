@@ -1,5 +1,6 @@
 #include "graph/graph.h"
 
+#include <algorithm>
 #include <array>
 #include <set>
 
@@ -30,6 +31,12 @@ std::vector<std::vector<const Node*>> readers_of(const Graph& graph) {
     for (const ValueId input : node.inputs) readers[input].push_back(&node);
   }
   return readers;
+}
+
+bool only_enters_products(const std::vector<const Node*>& readers) {
+  return !readers.empty() && std::ranges::all_of(readers, [](const Node* node) {
+    return node->as<Linear>() != nullptr;
+  });
 }
 
 }  // namespace isoline::graph

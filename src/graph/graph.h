@@ -80,6 +80,7 @@ struct Node {
   Op op;
   std::vector<ValueId> inputs;
   ValueId output;
+  std::optional<size_t> layer;
 
   template <typename T>
   const T* as() const {
@@ -110,5 +111,8 @@ std::vector<Weight> matrices_of(const Graph& graph);
 
 // For each value, the nodes that read it.
 std::vector<std::vector<const Node*>> readers_of(const Graph& graph);
+
+// Whether a value with these readers only ever enters products, and so may be stored rounded.
+bool only_enters_products(const std::vector<const Node*>& readers);
 
 }  // namespace isoline::graph

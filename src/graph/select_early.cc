@@ -32,18 +32,18 @@ std::vector<Value> narrowed_values(const Graph& graph) {
 Graph select_early(const Graph& graph) {
   Graph result{.values = narrowed_values(graph), .caches = graph.caches};
   std::map<ValueId, ValueId> replacements;
-  const auto selected = [&](ValueId value, const std::string& reader) {
+  const auto selected = [&](ValueId value, const Node& reader) {
     if (replacements.contains(value)) return replacements[value];
     if (result.values[value].axis == Axis::kOutputs) return value;
     const ValueId rows = result.values.size();
     result.values.push_back({Axis::kOutputs, result.values[value].width});
-    result.nodes.push_back({reader + ".select", SelectOutputs{}, {value}, rows});
+    result.nodes.push_back({reader.name + ".select", SelectOutputs{}, {value}, rows, reader.layer});
     return replacements[value] = rows;
   };
 
   for (Node node : graph.nodes) {
     if (result.values[node.output].axis == Axis::kOutputs) {
-      for (ValueId& input : node.inputs) input = selected(input, node.name);
+      for (ValueId& input : node.inputs) input = selected(input, node);
     }
     if (node.as<SelectOutputs>() != nullptr) {
       replacements[node.output] = node.inputs[0];
@@ -51,7 +51,7 @@ Graph select_early(const Graph& graph) {
       result.nodes.push_back(std::move(node));
     }
   }
-  result.logits = selected(graph.logits, "logits");
+  result.logits = selected(graph.logits, graph.nodes.back());
   return result;
 }
 

@@ -27,12 +27,14 @@ class Network {
     ValueId x = graph_.embedding("model.embed_tokens", {table});
     for (size_t i = 0; i < decoder_.layers; ++i) {
       const std::string layer = fmt::format("model.layers.{}.", i);
+      graph_.set_layer(i);
       ValueId normed = norm(layer + "input_layernorm", x, hidden);
       x = graph_.add(layer + "self_attn.residual", x,
                      attention(layer + "self_attn", normed, decoder_.windows[i]));
       normed = norm(layer + "post_attention_layernorm", x, hidden);
       x = graph_.add(layer + "mlp.residual", x, mlp(layer + "mlp", normed));
     }
+    graph_.set_layer(std::nullopt);
     x = norm("model.norm", graph_.select_outputs("model.outputs", x), hidden);
     return graph_.finish(graph_.linear("lm_head", x, {head(table)}));
   }
@@ -57,7 +59,7 @@ class Network {
     const size_t width = dimension(decoder_.config, "intermediate_size");
     const ValueId gate = linear(name + ".gate_proj", x, width, decoder_.mlp_bias);
     const ValueId up = linear(name + ".up_proj", x, width, decoder_.mlp_bias);
-    return linear(name + ".down_proj", graph_.swiglu(name + ".act_fn", gate, up),
+    return linear(name + ".down_proj", graph_.swiglu(name + ".gate_up", gate, up),
                   decoder_.hidden_size, decoder_.mlp_bias);
   }
 

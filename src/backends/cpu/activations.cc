@@ -48,16 +48,13 @@ Activations::Activations(const graph::Graph& graph, const std::vector<graph::Gro
                          const Precision& precision, const Capacity& capacity)
     : values_(graph.values.size()) {
   const auto readers = graph::readers_of(graph);
-  const auto is_linear = [](const graph::Node* node) {
-    return node->as<graph::Linear>() != nullptr;
-  };
   const std::map<ValueId, size_t> buffer_of = assign_buffers(groups);
 
   std::vector<size_t> sizes;
   for (const auto& [id, buffer] : buffer_of) {
     Activation& activation = values_[id];
     activation.value = graph.values[id];
-    if (!readers[id].empty() && std::ranges::all_of(readers[id], is_linear)) {
+    if (graph::only_enters_products(readers[id])) {
       activation.encoding = precision.operands;
     }
     activation.stride =

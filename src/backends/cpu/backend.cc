@@ -38,6 +38,8 @@ class CpuBackend final : public Backend {
             logits.stride / sizeof(float)};
   }
 
+  Rounding rounding() const override { return resources_.precision.rounding(); }
+
   std::string describe() const override {
     return std::string("cpu, ") + resources_.kernels.name + " kernels";
   }

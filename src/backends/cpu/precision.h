@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/kernels.h"
+#include "backends/interface/backend.h"
 
 namespace isoline::backends::cpu {
 
@@ -13,7 +14,11 @@ struct Precision {
   Encoding operands;  // The activations that enter a product.
 
   // Only bfloat16 asks for weights to be rounded, since its dot product takes nothing else.
-  DType weights(DType stored) const { return cache == DType::kBf16 ? DType::kBf16 : stored; }
+  Rounding rounding() const {
+    if (cache == DType::kBf16) return {.weights = cache, .operands = cache, .cache = cache};
+    return {.cache = cache};
+  }
+  DType weights(DType stored) const { return rounding().weights.value_or(stored); }
 
   Encoding cache_encoding() const {
     if (cache == DType::kF32) return Encoding::kF32;

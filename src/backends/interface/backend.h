@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "backends/interface/step.h"
@@ -23,6 +24,14 @@ struct Footprint {
   size_t per_block = 0;
 };
 
+// Where a backend rounds on purpose. The self-check allows for this and for nothing more.
+struct Rounding {
+  std::optional<DType> weights;  // Of matrices; none if they keep their stored type.
+  // Of what enters a product: the inputs of linears, scaled queries and attention weights.
+  DType operands = DType::kF32;
+  DType cache = DType::kF32;
+};
+
 // A group of nodes that has just run.
 struct Trace {
   const graph::Graph& graph;  // As the backend runs it, after its passes.
@@ -43,6 +52,8 @@ class Backend {
   // Returns a row of logits for each of step.outputs, valid until the next call. `observer` may be
   // empty.
   virtual MatrixView run(const Step& step, const Observer& observer) = 0;
+
+  virtual Rounding rounding() const = 0;
 
   // For the log: "cpu, avx2 kernels".
   virtual std::string describe() const = 0;

@@ -33,6 +33,7 @@ class ReferenceBackend final : public Backend {
     return values_[graph_.logits].view();
   }
 
+  Rounding rounding() const override { return {}; }
   std::string describe() const override { return "reference"; }
 
  private:

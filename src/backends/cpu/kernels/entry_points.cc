@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with ISOLINE_ISA naming it; see cmake/kernels.cmake.
 
+#include "backends/cpu/kernels/probes.h"
 #include "backends/cpu/kernels/product.h"
 #include "backends/cpu/kernels/rows.h"
 
@@ -24,6 +25,8 @@ extern constinit const Kernels kKernels{
     .maximum = maximum,
     .exponentiate = exponentiate,
     .merge = merge,
+    .probe_memory = probe_memory,
+    .probe_arithmetic = probe_arithmetic,
 };
 
 }  // namespace isoline::backends::cpu::ISOLINE_ISA

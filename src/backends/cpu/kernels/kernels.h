@@ -96,6 +96,11 @@ struct Kernels {
   // Folds the unnormalized attention over some more keys into that over the keys before them.
   void (*merge)(Softmax part, const float* part_values, size_t count, Softmax& total,
                 float* total_values);
+
+  // For measuring the machine. The first reads whole pages; the second multiplies in registers, and
+  // returns how many operations that was.
+  void (*probe_memory)(const std::byte* data, size_t bytes);
+  size_t (*probe_arithmetic)(size_t rounds, Encoding operands);
 };
 
 // The sets that this CPU can run, slowest first.

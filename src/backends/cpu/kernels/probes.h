@@ -1,0 +1,47 @@
+#pragma once
+
+#include "backends/cpu/kernels/product.h"
+
+// Loops that do nothing but load, or nothing but multiply, to find the machine's limits.
+namespace isoline::backends::cpu::ISOLINE_ISA {
+
+inline void keep(Floats x) { [[maybe_unused]] const volatile Floats sink = x; }
+
+// Several streams at once keep more requests in flight than one does.
+inline void probe_memory(const std::byte* data, size_t bytes) {
+  constexpr size_t kStreams = 4;
+  const size_t length = bytes / kStreams;
+  Words seen{};
+  for (size_t offset = 0; offset < length; offset += kCacheLine) {
+#pragma GCC unroll 4
+    for (size_t stream = 0; stream < kStreams; ++stream) {
+      seen |= load_raw<Words>(data + stream * length + offset);
+    }
+  }
+  keep(floats_of(seen));
+}
+
+template <typename Step>
+size_t repeat_products(size_t rounds) {
+  const volatile float unknown = 1;
+  const Floats x = splat(unknown);
+  Floats sums[kAccumulators];
+#pragma GCC unroll 32
+  for (Floats& sum : sums) sum = splat(unknown);
+  for (size_t round = 0; round < rounds; ++round) {
+#pragma GCC unroll 32
+    for (Floats& sum : sums) sum = Step::accumulate(x, x, sum);
+  }
+#pragma GCC unroll 32
+  for (const Floats& sum : sums) keep(sum);
+  return rounds * kAccumulators * kLanes * 2 * Step::kInterleave;
+}
+
+inline size_t probe_arithmetic(size_t rounds, [[maybe_unused]] Encoding operands) {
+#if defined(ISOLINE_HAS_BF16_DOT)
+  if (operands == Encoding::kBf16) return repeat_products<Operands<Bf16, Bf16>>(rounds);
+#endif
+  return repeat_products<Operands<float, float>>(rounds);
+}
+
+}  // namespace isoline::backends::cpu::ISOLINE_ISA

@@ -1,0 +1,60 @@
+#include "backends/interface/fixed_batch.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace isoline::backends {
+
+FixedBatch::FixedBatch(Backend& backend, const Capacity& capacity, size_t sequences,
+                       size_t max_length)
+    : backend_(backend), capacity_(capacity), max_length_(max_length) {
+  const size_t blocks = ceil_div(max_length, kBlockTokens);
+  if (sequences * blocks > capacity.blocks) {
+    fail("{} sequences of {} tokens need a cache of {} tokens, and it holds {}", sequences,
+         max_length, sequences * blocks * kBlockTokens, capacity.blocks * kBlockTokens);
+  }
+  for (size_t i = 0; i < sequences; ++i) {
+    std::vector<BlockId>& table = blocks_.emplace_back(blocks);
+    std::iota(table.begin(), table.end(), static_cast<BlockId>(i * blocks));
+  }
+}
+
+void FixedBatch::append(std::span<const std::vector<TokenId>> tokens, Wanted wanted,
+                        const Hooks& hooks) {
+  const size_t count = tokens.front().size();
+  if (length_ + count > max_length_) fail("a sequence has outgrown its {} tokens", max_length_);
+  const size_t first_output = wanted == Wanted::kAll ? 0 : count - 1;
+  step_.clear();
+  outputs_.clear();
+  for (size_t sequence = 0; sequence < size(); ++sequence) {
+    for (size_t done = 0; done < count;) {
+      if (step_.tokens.size() == capacity_.tokens || outputs_.size() == capacity_.outputs)
+        run_step(hooks);
+      const size_t output = std::max(done, first_output);
+      const size_t end = std::min({count, done + capacity_.tokens - step_.tokens.size(),
+                                   output + capacity_.outputs - outputs_.size()});
+      step_.add(std::span(tokens[sequence]).subspan(done, end - done), length_ + done,
+                blocks_[sequence], end - std::min(end, output));
+      for (size_t i = output; i < end; ++i) outputs_.emplace_back(sequence, length_ + i);
+      done = end;
+    }
+  }
+  if (!step_.tokens.empty()) run_step(hooks);
+  length_ += count;
+}
+
+void FixedBatch::run_step(const Hooks& hooks) {
+  Observer observer;
+  if (hooks.on_trace) observer = [&](const Trace& trace) { hooks.on_trace(trace, step_); };
+  const MatrixView logits = backend_.run(step_, observer);
+  for (size_t row = 0; row < outputs_.size() && hooks.on_logits; ++row) {
+    hooks.on_logits(outputs_[row].first, outputs_[row].second, logits.row(row));
+  }
+  step_.clear();
+  outputs_.clear();
+}
+
+}  // namespace isoline::backends

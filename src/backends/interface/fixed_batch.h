@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "backends/interface/backend.h"
+
+namespace isoline::backends {
+
+// Drives a backend without a scheduler, for checks and benchmarks: a fixed number of sequences that
+// grow in lockstep. It takes the whole cache for its own.
+class FixedBatch {
+ public:
+  enum class Wanted : uint8_t { kLast, kAll };  // Which of the new tokens to compute logits for.
+
+  // Either may be empty.
+  struct Hooks {
+    std::function<void(size_t sequence, size_t position, std::span<const float> logits)> on_logits;
+    std::function<void(const Trace& trace, const Step& step)> on_trace;
+  };
+
+  // Fails if the cache cannot hold the sequences at their full length.
+  FixedBatch(Backend& backend, const Capacity& capacity, size_t sequences, size_t max_length);
+
+  size_t size() const { return blocks_.size(); }
+  size_t length() const { return length_; }
+  // Forgets the tokens from `length` on.
+  void rewind(size_t length) { length_ = length; }
+
+  // Appends as many tokens to each sequence, in as few steps as the backend's capacity allows.
+  void append(std::span<const std::vector<TokenId>> tokens, Wanted wanted, const Hooks& hooks);
+
+ private:
+  void run_step(const Hooks& hooks);
+
+  Backend& backend_;
+  Capacity capacity_;
+  size_t max_length_;
+  std::vector<std::vector<BlockId>> blocks_;
+  size_t length_ = 0;
+  Step step_;
+  std::vector<std::pair<size_t, size_t>> outputs_;  // Sequence and position.
+};
+
+}  // namespace isoline::backends

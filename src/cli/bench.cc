@@ -1,0 +1,161 @@
+#include <iostream>
+
+#include "base/json.h"
+#include "base/machine.h"
+#include "cli/engine_flags.h"
+#include "cli/values.h"
+#include "engine/runtime.h"
+#include "measure/throughput.h"
+
+namespace isoline::cli {
+namespace {
+
+using measure::Throughput;
+using measure::Workload;
+
+constexpr size_t kMaxProbeBytes = size_t{2} << 30U;
+
+void print_row(const Throughput& result) {
+  const measure::Samples& rate = result.tokens_per_second;
+  std::cout << fmt::format("{:<36}{:>10.1f}{:>20}{:>10.1f}{:>7.0f}%  {}\n", result.workload.name(),
+                           rate.median(), fmt::format("{:.1f} to {:.1f}", rate.min(), rate.max()),
+                           result.limit.median(), 100 * rate.median() / result.limit.median(),
+                           result.memory_bound ? "memory" : "arithmetic");
+  double total = 0;
+  for (const measure::OpTime& op : result.profile) total += op.seconds;
+  for (const measure::OpTime& op : result.profile) {
+    std::cout << fmt::format("  {:>10.2f} ms {:>5.1f}%  {} ({})\n", 1000 * op.seconds,
+                             100 * op.seconds / total, op.name, op.ops);
+  }
+  std::cout.flush();
+}
+
+Json to_json(const Throughput& result) {
+  const measure::Samples& rate = result.tokens_per_second;
+  Json json = {
+      {"phase", result.workload.phase == Workload::Phase::kPrefill ? "prefill" : "decode"},
+      {"sequences", result.workload.sequences},
+      {"depth", result.workload.depth},
+      {"tokens", result.workload.tokens},
+      {"tokens_per_second", {{"median", rate.median()}, {"min", rate.min()}, {"max", rate.max()}}},
+      {"limit", result.limit.median()},
+      {"share_of_limit", rate.median() / result.limit.median()},
+      {"bound_by", result.memory_bound ? "memory" : "arithmetic"}};
+  for (const measure::OpTime& op : result.profile) {
+    json["profile"].push_back({{"name", op.name}, {"ops", op.ops}, {"seconds", op.seconds}});
+  }
+  return json;
+}
+
+class Bench final : public Command {
+ public:
+  std::string name() const override { return "bench"; }
+  std::string summary() const override {
+    return "Measure a model's speed beside this machine's limit";
+  }
+
+  Flags flags() override {
+    using Text = const std::string&;
+    const Flags own{
+        {"--prompt-tokens", "N", "Tokens to prefill; 0 to skip that (default: 512)",
+         [&](Text text) { prompt_tokens_ = parse_size(text, 0, kMaxLength); }},
+        {"--decode-tokens", "N", "Steps to decode; 0 to skip that (default: 32)",
+         [&](Text text) { decode_tokens_ = parse_size(text, 0, kMaxLength); }},
+        {"--batch-sizes", "N...", "Sequences to decode at once (default: 1 4 16)",
+         [&](Text text) { batch_sizes_.push_back(parse_size(text, 1, kMaxSequences)); }},
+        {"--depths", "N...",
+         "Also measure one sequence this far in; 0 for none (default: 4096, if it fits)",
+         [&](Text text) { depths_.push_back(parse_size(text, 0, kMaxLength)); }},
+        {"--repeats", "N", "Timed runs of each test (default: 5)",
+         [&](Text text) { repeats_ = parse_size(text, 1, 10'000); }},
+        {"--profile", "", "Give the time of each op", [&](Text) { profile_ = true; }},
+        {"--json", "", "Print JSON", [&](Text) { json_ = true; }},
+    };
+    return join({engine_flags(options_), own});
+  }
+
+  int run() override {
+    require_model(options_);
+    if (batch_sizes_.empty()) batch_sizes_ = {1, 4, 16};
+    options_.max_num_seqs = std::ranges::max(batch_sizes_);
+    engine::Runtime runtime(options_);
+    const std::vector<Workload> workloads = plan(runtime.plan().max_model_len);
+
+    const graph::Graph& graph = runtime.source().model.graph;
+    const backends::Rounding rounding = runtime.backend().rounding();
+    const measure::Cost step(graph, rounding, {Workload::Phase::kDecode, 1, 0, 1});
+    // The limit is the machine's, whichever kernels ISOLINE_ISA chose.
+    const measure::LimitProbe probe(
+        *backends::cpu::supported_kernels().back(), rounding.operands,
+        std::min({static_cast<size_t>(step.bytes), kMaxProbeBytes, available_memory() / 4}),
+        runtime.pool());
+    const measure::MachineLimits limits = probe.measure();
+    Json report = {
+        {"model", options_.model},
+        {"dtype", name_of(rounding.cache)},
+        {"device", runtime.backend().describe()},
+        {"threads", runtime.pool().size()},
+        {"repeats", repeats_},
+        {"machine", {{"bytes_per_second", limits.bytes_per_second}, {"flops", limits.flops}}},
+        {"results", Json::array()}};
+    if (!json_) {
+      std::cout << fmt::format(
+                       "With {} threads this machine reads {:.1f} GB/s and computes {:.0f} GFLOPS "
+                       "in {}.\n\n",
+                       runtime.pool().size(), limits.bytes_per_second / 1e9, limits.flops / 1e9,
+                       name_of(rounding.operands))
+                << fmt::format("{:<36}{:>10}{:>20}{:>10}{:>8}  {}\n", "test", "tokens/s",
+                               fmt::format("over {} runs", repeats_), "limit", "share", "bound by");
+    }
+
+    const measure::ThroughputMeter meter{graph, runtime.backend(), runtime.plan().capacity, probe};
+    for (const Workload& workload : workloads) {
+      const Throughput result = meter.measure(workload, repeats_, profile_);
+      report["results"].push_back(to_json(result));
+      if (!json_) print_row(result);
+    }
+    if (json_) std::cout << to_text(report, 2) << '\n';
+    return 0;
+  }
+
+ private:
+  std::vector<Workload> plan(size_t max_model_len) const {
+    constexpr size_t kUsualDepth = 4096;
+    const size_t longest = std::max(prompt_tokens_, decode_tokens_);
+    if (longest == 0) throw UsageError("there is nothing to measure with no tokens");
+    std::vector<size_t> depths = depths_;
+    if (depths.empty() && kUsualDepth + longest <= max_model_len) depths.push_back(kUsualDepth);
+    std::erase(depths, 0);
+    depths.insert(depths.begin(), 0);
+
+    std::vector<Workload> workloads;
+    for (const size_t depth : depths) {
+      if (depth + longest > max_model_len) {
+        fail("{} tokens at depth {} exceed the longest sequence, {}", longest, depth,
+             max_model_len);
+      }
+      if (prompt_tokens_ > 0)
+        workloads.push_back({Workload::Phase::kPrefill, 1, depth, prompt_tokens_});
+      if (decode_tokens_ == 0) continue;
+      for (const size_t sequences : depth == 0 ? batch_sizes_ : std::vector<size_t>{1}) {
+        workloads.push_back({Workload::Phase::kDecode, sequences, depth, decode_tokens_});
+      }
+    }
+    return workloads;
+  }
+
+  engine::Options options_;
+  size_t prompt_tokens_ = 512;
+  size_t decode_tokens_ = 32;
+  std::vector<size_t> batch_sizes_;
+  std::vector<size_t> depths_;
+  size_t repeats_ = 5;
+  bool profile_ = false;
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> bench_command() { return std::make_unique<Bench>(); }
+
+}  // namespace isoline::cli

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "backends/cpu/kernels/kernels.h"
+#include "base/memory.h"
+#include "base/thread_pool.h"
+
+namespace isoline::measure {
+
+// What no engine could exceed with these threads.
+struct MachineLimits {
+  double bytes_per_second;  // Read from memory.
+  double flops;             // Of the widest dot product that suits the operands.
+};
+
+// Measures them. On a shared machine they change by the minute, so measure beside what they judge.
+class LimitProbe {
+ public:
+  // Reads `bytes` of memory, which should be as much as a decoding step does: on a model that fits
+  // the processor's cache, the cache is the limit.
+  LimitProbe(const backends::cpu::Kernels& kernels, DType operands, size_t bytes, ThreadPool& pool);
+
+  MachineLimits measure() const;
+
+ private:
+  const backends::cpu::Kernels& kernels_;
+  backends::cpu::Encoding operands_;
+  ThreadPool& pool_;
+  size_t parts_;
+  PageBuffer memory_;
+};
+
+}  // namespace isoline::measure

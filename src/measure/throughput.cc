@@ -1,0 +1,91 @@
+#include "measure/throughput.h"
+
+#include <fmt/core.h>
+
+#include "backends/interface/fixed_batch.h"
+#include "base/random.h"
+#include "base/stopwatch.h"
+#include "base/strings.h"
+
+namespace isoline::measure {
+namespace {
+
+using backends::FixedBatch;
+
+void append_random(FixedBatch& batch, size_t count, size_t vocabulary_size,
+                   const FixedBatch::Hooks& hooks) {
+  std::vector<std::vector<TokenId>> tokens(batch.size());
+  for (size_t sequence = 0; sequence < tokens.size(); ++sequence) {
+    const RandomStream random(sequence);
+    for (size_t i = 0; i < count; ++i) {
+      tokens[sequence].push_back(
+          static_cast<TokenId>(random.bits(batch.length() + i) % vocabulary_size));
+    }
+  }
+  batch.append(tokens, FixedBatch::Wanted::kLast, hooks);
+}
+
+// Charges the time since the last group ended to the one that just has.
+class Profiler {
+ public:
+  void record(const graph::Group& group) {
+    const double seconds = since_last_.seconds();
+    const graph::Node& node = group.principal(group.outputs[0]);
+    std::string name =
+        node.layer ? replace_all(node.name, fmt::format(".{}.", *node.layer), ".*.") : node.name;
+    for (size_t i = 1; i < group.outputs.size(); ++i) {
+      const std::string& sibling = group.principal(group.outputs[i]).name;
+      name += ", " + sibling.substr(sibling.rfind('.') + 1);
+    }
+    auto entry = std::ranges::find(times_, name, &OpTime::name);
+    if (entry == times_.end()) entry = times_.insert(entry, {name, group.ops(), 0});
+    entry->seconds += seconds;
+    since_last_ = {};
+  }
+
+  std::vector<OpTime> longest_first() {
+    std::ranges::sort(times_, std::greater(), &OpTime::seconds);
+    return times_;
+  }
+
+ private:
+  Stopwatch since_last_;
+  std::vector<OpTime> times_;
+};
+
+}  // namespace
+
+Throughput ThroughputMeter::measure(const Workload& workload, size_t repeats,
+                                    bool with_profile) const {
+  FixedBatch batch(backend, capacity, workload.sequences, workload.depth + workload.tokens);
+  if (workload.depth > 0) append_random(batch, workload.depth, graph.vocabulary_size(), {});
+  const auto run = [&](const FixedBatch::Hooks& hooks) {
+    const size_t at_once = workload.phase == Workload::Phase::kPrefill ? workload.tokens : 1;
+    const Stopwatch stopwatch;
+    for (batch.rewind(workload.depth); batch.length() < workload.depth + workload.tokens;) {
+      append_random(batch, at_once, graph.vocabulary_size(), hooks);
+    }
+    return stopwatch.seconds();
+  };
+
+  const Cost cost(graph, backend.rounding(), workload);
+  const auto tokens = static_cast<double>(workload.total_tokens());
+  Throughput result{workload};
+  run({});
+  for (size_t i = 0; i < repeats; ++i) {
+    const MachineLimits limits = probe.measure();
+    result.limit.add(tokens / cost.seconds(limits));
+    result.memory_bound = cost.is_memory_bound(limits);
+    result.tokens_per_second.add(tokens / run({}));
+  }
+  if (with_profile) {
+    Profiler profiler;
+    run({.on_trace = [&](const backends::Trace& trace, const backends::Step& /*step*/) {
+      profiler.record(trace.group);
+    }});
+    result.profile = profiler.longest_first();
+  }
+  return result;
+}
+
+}  // namespace isoline::measure

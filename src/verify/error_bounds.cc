@@ -1,0 +1,181 @@
+#include "verify/error_bounds.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+namespace isoline::verify {
+namespace {
+
+constexpr float kRoundoff = 0x1p-24F;  // Of float32, relative to the result.
+
+float roundoff_of(DType dtype) {
+  if (dtype == DType::kF32) return kRoundoff;
+  return dtype == DType::kF16 ? 0x1p-11F : 0x1p-8F;
+}
+
+// How far two float32 sums of n terms may differ, relative to the sum of the terms' sizes. The
+// errors wander like a random walk; this is seven standard deviations of the widest possible one.
+float sum_roundoff(size_t n) { return kRoundoff * (8 + 4 * std::sqrt(static_cast<float>(n))); }
+
+float rounded(float value, DType dtype) {
+  if (dtype == DType::kF32) return value;
+  return dtype == DType::kF16 ? to_float(to_f16(value)) : to_float(to_bf16(value));
+}
+
+float length_of(std::span<const float> x) {
+  double squares = 0;
+  for (const double element : x) squares += element * element;
+  return static_cast<float>(std::sqrt(squares));
+}
+
+// A matrix shaped like `y`, whose element i, in row-major order, is error(i, |y[i]|).
+template <typename Error>
+Matrix error_like(const Matrix& y, const Error& error) {
+  Matrix result(y.rows(), y.columns());
+  for (size_t i = 0; i < y.values().size(); ++i)
+    result.values()[i] = error(i, std::abs(y.values()[i]));
+  return result;
+}
+
+Matrix norm_error(const graph::RmsNorm& op, const Matrix& y) {
+  // The squares all have one sign, so their roundoff can add up rather than wander.
+  const float relative = kRoundoff * (16 + static_cast<float>(op.weight.columns()) / 16);
+  return error_like(y, [&](size_t /*i*/, float size) { return relative * size; });
+}
+
+Matrix rope_error(const graph::Rope& op, const Bounded& x) {
+  const size_t half = op.head_size / 2;
+  const auto from = [&](size_t i) {
+    return x.error.values()[i] + 8 * kRoundoff * std::abs(x.value.values()[i]);
+  };
+  return error_like(x.value, [&](size_t i, float /*size*/) {
+    return op.rotary->amplitude * (from(i) + from(i % op.head_size < half ? i + half : i - half));
+  });
+}
+
+Matrix swiglu_error(const Bounded& gate, const Bounded& up, const Matrix& y) {
+  constexpr float kSteepestSilu = 1.1F;
+  return error_like(y, [&](size_t i, float size) {
+    const float up_error = up.error.values()[i];
+    return kSteepestSilu * gate.error.values()[i] * (std::abs(up.value.values()[i]) + up_error) +
+           std::abs(gate.value.values()[i]) * up_error + 16 * kRoundoff * size;
+  });
+}
+
+void track_largest(const Matrix& x, std::vector<float>& largest) {
+  largest.resize(x.columns());
+  for (size_t i = 0; i < x.values().size(); ++i) {
+    largest[i % x.columns()] = std::max(largest[i % x.columns()], std::abs(x.values()[i]));
+  }
+}
+
+}  // namespace
+
+Bounded Bounded::exact(Matrix value) {
+  Matrix error(value.rows(), value.columns());
+  return {std::move(value), std::move(error)};
+}
+
+void Bounded::round_to(DType dtype) {
+  if (dtype == DType::kF32) return;
+  for (size_t i = 0; i < value.values().size(); ++i) {
+    float& x = value.values()[i];
+    float& slack = error.values()[i];
+    const float centre = rounded(x, dtype);
+    slack = std::max(rounded(x + slack, dtype) - centre, centre - rounded(x - slack, dtype));
+    x = centre;
+  }
+}
+
+BoundedEvaluator::BoundedEvaluator(const std::vector<graph::KvCache>& caches,
+                                   const backends::Rounding& rounding, ThreadPool& pool)
+    : evaluator_(caches, pool), rounding_(rounding), pool_(pool) {
+  for (const graph::KvCache& cache : caches) extremes_.push_back({.shape = cache});
+}
+
+Bounded BoundedEvaluator::evaluate(const graph::Op& op, std::span<const Bounded* const> inputs,
+                                   const backends::Step& step) {
+  if (const auto* attention = std::get_if<graph::Attention>(&op)) {
+    return attend(*attention, *inputs[0], *inputs[1], *inputs[2], step);
+  }
+  std::vector<const Matrix*> values;
+  for (const Bounded* input : inputs) values.push_back(&input->value);
+  Bounded y = Bounded::exact(evaluator_.evaluate(op, values, step));
+
+  if (const auto* linear = std::get_if<graph::Linear>(&op)) {
+    y.error = linear_error(*linear, inputs[0]->value, y.value);
+  } else if (const auto* norm = std::get_if<graph::RmsNorm>(&op)) {
+    y.error = norm_error(*norm, y.value);
+  } else if (const auto* rope = std::get_if<graph::Rope>(&op)) {
+    y.error = rope_error(*rope, *inputs[0]);
+  } else if (std::holds_alternative<graph::SwiGlu>(op)) {
+    y.error = swiglu_error(*inputs[0], *inputs[1], y.value);
+  } else if (std::holds_alternative<graph::Add>(op)) {
+    y.error = error_like(y.value, [&](size_t i, float size) {
+      return inputs[0]->error.values()[i] + inputs[1]->error.values()[i] + 2 * kRoundoff * size;
+    });
+  }
+  return y;
+}
+
+// By Cauchy-Schwarz, the terms' sizes add up to no more than the product of the two lengths.
+Matrix BoundedEvaluator::linear_error(const graph::Linear& op, const Matrix& x,
+                                      const Matrix& y) const {
+  std::vector<float> weight_lengths(y.columns());
+  pool_.for_each(y.columns(), [&](size_t channel, size_t /*thread*/) {
+    weight_lengths[channel] = length_of(op.weight.read_rows(channel, 1).values());
+  });
+  std::vector<float> input_errors(x.rows());
+  for (size_t row = 0; row < x.rows(); ++row)
+    input_errors[row] = sum_roundoff(x.columns()) * length_of(x.row(row));
+  return error_like(y, [&](size_t i, float size) {
+    return input_errors[i / y.columns()] * weight_lengths[i % y.columns()] + 2 * kRoundoff * size;
+  });
+}
+
+Bounded BoundedEvaluator::attend(graph::Attention op, Bounded queries, Bounded keys, Bounded values,
+                                 const backends::Step& step) {
+  for (float& element : queries.value.values()) element *= op.scale;
+  queries.error = error_like(queries.value, [&](size_t i, float size) {
+    return queries.error.values()[i] * op.scale + kRoundoff * size;
+  });
+  op.scale = 1;
+  queries.round_to(rounding_.operands);
+  keys.round_to(rounding_.cache);
+  values.round_to(rounding_.cache);
+  const std::array<const Matrix*, 3> inputs{&queries.value, &keys.value, &values.value};
+  Bounded y = Bounded::exact(evaluator_.evaluate(op, inputs, step));
+
+  Extremes& most = extremes_[op.cache];
+  track_largest(keys.value, most.key);
+  track_largest(keys.error, most.key_error);
+  track_largest(values.value, most.value);
+  track_largest(values.error, most.value_error);
+  const size_t size = most.shape.head_size;
+  backends::for_each_token(
+      step, [&](size_t row, const backends::Chunk& /*chunk*/, size_t position) {
+        for (size_t head = 0; head < op.heads; ++head) {
+          const size_t own = head * size;
+          const size_t shared = head / (op.heads / most.shape.heads) * size;
+          float score_error = 0;
+          for (size_t i = 0; i < size; ++i) {
+            const float query = std::abs(queries.value.row(row)[own + i]);
+            const float query_error = queries.error.row(row)[own + i];
+            score_error += (query_error + sum_roundoff(size) * query) * most.key[shared + i] +
+                           (query + query_error) * most.key_error[shared + i];
+          }
+          // The result is an average of values, so it moves by no more than its weights do.
+          const float weight_error = std::min(2.0F, std::expm1(2 * score_error)) +
+                                     2 * roundoff_of(rounding_.operands) +
+                                     2 * sum_roundoff(position + 1);
+          for (size_t i = 0; i < size; ++i) {
+            y.error.row(row)[own + i] =
+                weight_error * most.value[shared + i] + most.value_error[shared + i];
+          }
+        }
+      });
+  return y;
+}
+
+}  // namespace isoline::verify

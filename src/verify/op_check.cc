@@ -1,0 +1,152 @@
+#include "verify/op_check.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+namespace isoline::verify {
+namespace {
+
+using graph::ValueId;
+using graph::Weight;
+
+// Less than a panel and prime, so the sample reaches every panel and moves through every lane.
+constexpr size_t kSampleStride = 61;
+// Below this a backend may have flushed a denormal somewhere.
+constexpr float kNegligible = 1e-30F;
+
+Matrix columns_of(const Matrix& x, const std::vector<size_t>& columns) {
+  Matrix result(x.rows(), columns.size());
+  for (size_t row = 0; row < x.rows(); ++row) {
+    for (size_t i = 0; i < columns.size(); ++i) result.row(row)[i] = x.row(row)[columns[i]];
+  }
+  return result;
+}
+
+// Some rows of a matrix, rounded as the backend was asked to round them. Still read on demand.
+Weight rows_of(const Weight& weight, std::vector<size_t> rows, std::optional<DType> rounding) {
+  const DType dtype = rounding.value_or(weight.dtype());
+  const size_t count = rows.size();
+  return {weight.name(), dtype, count, weight.columns(),
+          [weight, rows = std::move(rows), dtype](size_t first, std::span<std::byte> out) {
+            std::vector<std::byte> bytes;
+            for (size_t row = first / weight.columns(); !out.empty();
+                 ++row, out = out.subspan(bytes.size())) {
+              weight.read_rows(rows[row], 1, dtype, bytes);
+              std::ranges::copy(bytes, out.begin());
+            }
+          }};
+}
+
+Weight elements_of(const Weight& vector, const std::vector<size_t>& elements) {
+  return {vector.name(), DType::kF32, 1, elements.size(),
+          [values = columns_of(vector.read_rows(0, 1), elements)](size_t /*first*/,
+                                                                  std::span<std::byte> out) {
+            std::memcpy(out.data(), values.values().data(), out.size());
+          }};
+}
+
+std::vector<size_t> all_below(size_t count) {
+  std::vector<size_t> indices(count);
+  std::iota(indices.begin(), indices.end(), 0);
+  return indices;
+}
+
+const Weight* matrix_of(const graph::Node& node) {
+  if (const auto* linear = node.as<graph::Linear>()) return &linear->weight;
+  if (const auto* embedding = node.as<graph::Embedding>()) return &embedding->table;
+  return nullptr;
+}
+
+}  // namespace
+
+std::optional<std::string> OpCheck::check(const backends::Trace& trace,
+                                          const backends::Step& step) {
+  if (!evaluator_) {
+    evaluator_.emplace(trace.graph.caches, rounding_, pool_);
+    readers_ = graph::readers_of(trace.graph);
+  }
+  for (const ValueId output : trace.group.outputs) {
+    const Channels channels = choose_channels(trace, output);
+    const Matrix actual = columns_of(trace.read(output), channels);
+    Bounded expected = expect(trace, step, output, channels);
+    if (graph::only_enters_products(readers_[output])) expected.round_to(rounding_.operands);
+
+    values_compared_ += actual.values().size();
+    for (size_t i = 0; i < actual.values().size(); ++i) {
+      const float got = actual.values()[i];
+      const float wanted = expected.value.values()[i];
+      const float allowed = expected.error.values()[i] + kNegligible;
+      if (std::isfinite(got) && std::abs(got - wanted) <= allowed) continue;
+      const std::string place = fmt::format(
+          "{}, in {} at position {}, channel {}", describe(trace, output),
+          step.tokens.size() == 1 ? "decode" : "prefill",
+          step.chunks[0].first_position + i / channels.size(), channels[i % channels.size()]);
+      if (std::isfinite(wanted)) {
+        return fmt::format("{}: it gives {}, and the reference {} within {:.2g}", place, got,
+                           wanted, allowed);
+      }
+      return fmt::format(
+          "{}: the reference gives {} too, so the checkpoint's weights are not finite{}", place,
+          wanted, rounding_.cache == DType::kF16 ? ", or need --dtype float32" : "");
+    }
+  }
+  return std::nullopt;
+}
+
+std::string OpCheck::describe(const backends::Trace& trace, ValueId output) const {
+  const graph::Node& node = trace.group.principal(output);
+  const Weight* matrix =
+      matrix_of(node) != nullptr ? matrix_of(node) : matrix_of(*trace.group.nodes[0]);
+  std::string format = "float32";
+  if (matrix != nullptr)
+    format = fmt::format("{} weights", name_of(rounding_.weights.value_or(matrix->dtype())));
+  if (node.as<graph::Attention>() != nullptr)
+    format = fmt::format("{} cache", name_of(rounding_.cache));
+  return fmt::format("{} ({}; {}{}; {} kernels)", node.name, trace.group.ops(),
+                     node.layer ? fmt::format("layer {}; ", *node.layer) : "", format,
+                     trace.kernel);
+}
+
+// Only products are costly enough to sample, and all that follows one in its group is per channel.
+OpCheck::Channels OpCheck::choose_channels(const backends::Trace& trace, ValueId output) {
+  const size_t width = trace.graph.values[output].width;
+  if (depth_ == Depth::kFull || trace.group.nodes[0]->as<graph::Linear>() == nullptr)
+    return all_below(width);
+  Channels channels;
+  for (size_t i = samples_taken_++ % kSampleStride; i + 1 < width; i += kSampleStride)
+    channels.push_back(i);
+  channels.push_back(width - 1);
+  return channels;
+}
+
+// The chosen channels of `value`, computed from the group's inputs.
+Bounded OpCheck::expect(const backends::Trace& trace, const backends::Step& step, ValueId value,
+                        const Channels& channels) {
+  const graph::Node* node = trace.group.producer(value);
+  if (node == nullptr) return Bounded::exact(columns_of(trace.read(value), channels));
+
+  graph::Op op = node->op;
+  if (auto* linear = std::get_if<graph::Linear>(&op)) {
+    linear->weight = rows_of(linear->weight, channels, rounding_.weights);
+    if (linear->bias) linear->bias = elements_of(*linear->bias, channels);
+  }
+  const bool per_channel =
+      node->as<graph::SwiGlu>() != nullptr || node->as<graph::Add>() != nullptr;
+  std::vector<Bounded> inputs;
+  inputs.reserve(node->inputs.size());
+  std::vector<const Bounded*> pointers;
+  for (const ValueId input : node->inputs) {
+    const Channels needed = per_channel ? channels : all_below(trace.graph.values[input].width);
+    pointers.push_back(&inputs.emplace_back(expect(trace, step, input, needed)));
+  }
+  Bounded result = evaluator_->evaluate(op, pointers, step);
+  if (node->as<graph::Embedding>() != nullptr && rounding_.weights)
+    result.round_to(*rounding_.weights);
+  return result;
+}
+
+}  // namespace isoline::verify

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "verify/error_bounds.h"
+#include "verify/self_check_depth.h"
+
+namespace isoline::verify {
+
+// Holds each group that a backend runs to the reference's result on the same inputs, so an error
+// shows in the op that made it and nowhere else. It follows one sequence from its first token.
+class OpCheck {
+ public:
+  OpCheck(const backends::Rounding& rounding, Depth depth, ThreadPool& pool)
+      : rounding_(rounding), depth_(depth), pool_(pool) {}
+
+  // Says what is wrong, if anything is. The step must want the logits of all its tokens.
+  std::optional<std::string> check(const backends::Trace& trace, const backends::Step& step);
+
+  // Names the op, its layer, its number format and its kernels.
+  std::string describe(const backends::Trace& trace, graph::ValueId output) const;
+
+  size_t values_compared() const { return values_compared_; }
+
+ private:
+  using Channels = std::vector<size_t>;
+
+  Channels choose_channels(const backends::Trace& trace, graph::ValueId output);
+  Bounded expect(const backends::Trace& trace, const backends::Step& step, graph::ValueId value,
+                 const Channels& channels);
+
+  backends::Rounding rounding_;
+  Depth depth_;
+  ThreadPool& pool_;
+  std::optional<BoundedEvaluator> evaluator_;
+  std::vector<std::vector<const graph::Node*>> readers_;
+  size_t samples_taken_ = 0;
+  size_t values_compared_ = 0;
+};
+
+}  // namespace isoline::verify

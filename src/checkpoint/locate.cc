@@ -35,32 +35,39 @@ bool is_hub_name(std::string_view name) {
          name.back() != '/' && name.find("..") == std::string_view::npos;
 }
 
-fs::path download(const hub::Client& client, const hub::Cache& cache, const hub::Listing& listing,
-                  const Wanted& wanted) {
-  fs::path snapshot = cache.snapshot(listing.commit);
-  const auto fetch_if_listed = [&](const std::string& file) {
-    const bool listed = std::ranges::count(listing.files, file) != 0;
-    if (listed) cache.fetch(client, listing.commit, file);
-    return listed;
-  };
-  fs::create_directories(snapshot);
-  for (const char* file : kSmallFiles) fetch_if_listed(file);
-  if (!wanted.weights_if) return snapshot;
-
-  wanted.weights_if(JsonFields::read(snapshot / "config.json"));
-  fetch_if_listed(kSingleWeightFile);
-  if (fetch_if_listed(kWeightIndexFile)) {
-    for (const std::string& shard : shards_listed_in(snapshot / kWeightIndexFile)) {
-      fetch_if_listed(shard);
+Folder download(const hub::Client& client, const hub::Cache& cache, const hub::Listing& listing,
+                const Wanted& wanted) {
+  const std::string& commit = listing.commit;
+  Folder folder{cache.snapshot(commit)};
+  const auto fetch_if_listed = [&](const std::string& file,
+                                   Contents contents = Contents::kWeights) {
+    if (std::ranges::count(listing.files, file) == 0) return false;
+    if (contents == Contents::kHeaders && !fs::exists(folder.path / file)) {
+      folder.remote_files[folder.path / file] = {
+          client.describe(commit, file).size,
+          std::bind_front(&hub::Client::read, client, commit, file)};
+    } else {
+      cache.fetch(client, commit, file);
     }
-  }
-  return snapshot;
+    return true;
+  };
+  fs::create_directories(folder.path);
+  for (const char* file : kSmallFiles) fetch_if_listed(file);
+  if (!wanted.weights_if) return folder;
+
+  wanted.weights_if(JsonFields::read(folder.path / "config.json"));
+  const bool has_single = fetch_if_listed(kSingleWeightFile, wanted.contents);
+  if (!fetch_if_listed(kWeightIndexFile)) return folder;
+  const std::vector<std::string> shards = shards_listed_in(folder.path / kWeightIndexFile);
+  if (has_single && single_file_replaces(shards)) return folder;
+  for (const std::string& shard : shards) fetch_if_listed(shard, wanted.contents);
+  return folder;
 }
 
 }  // namespace
 
-fs::path locate(const std::string& model, const Wanted& wanted) {
-  if (fs::is_directory(model)) return model;
+Folder locate(const std::string& model, const Wanted& wanted) {
+  if (fs::is_directory(model)) return {model};
   if (fs::exists(model)) fail("{} is a file; give the folder that holds config.json", model);
   if (!is_hub_name(model)) fail("{} is not a folder, nor a hub name such as org/model", model);
   if (wanted.revision.empty() || wanted.revision.starts_with('/') ||
@@ -73,7 +80,7 @@ fs::path locate(const std::string& model, const Wanted& wanted) {
   const hub::Cache cache(root, model);
   const std::optional<std::string> cached = cache.recall(wanted.revision);
   if (settings.offline) {
-    if (cached) return cache.snapshot(*cached);
+    if (cached) return {cache.snapshot(*cached)};
     fail("{} is not a folder and not in the cache at {}, and HF_HUB_OFFLINE forbids downloading it",
          model, root.string());
   }
@@ -85,11 +92,11 @@ fs::path locate(const std::string& model, const Wanted& wanted) {
   } catch (const Error& error) {
     if (!cached) fail("{} is not a folder, and {}", model, error.what());
     log::warning("{}; using the cached copy", error.what());
-    return cache.snapshot(*cached);
+    return {cache.snapshot(*cached)};
   }
-  fs::path snapshot = download(client, cache, listing, wanted);
+  Folder folder = download(client, cache, listing, wanted);
   cache.remember(wanted.revision, listing.commit);
-  return snapshot;
+  return folder;
 }
 
 }  // namespace isoline::checkpoint

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/json_fields.h"
+#include "checkpoint/weight_store.h"
 
 namespace isoline::checkpoint {
 
@@ -15,10 +16,11 @@ struct Wanted {
   // Weights are downloaded only if this is set, and only once it has accepted config.json. It
   // refuses by throwing.
   std::function<void(const JsonFields& config)> weights_if;
+  Contents contents = Contents::kWeights;  // With kHeaders, weight files stay on the hub.
 };
 
 // The folder that holds `model`, which is a folder itself or a name on the hub. Downloads what the
 // cache lacks, and makes do with the cache when the hub is out of reach.
-std::filesystem::path locate(const std::string& model, const Wanted& wanted);
+Folder locate(const std::string& model, const Wanted& wanted);
 
 }  // namespace isoline::checkpoint

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstring>
 #include <set>
 
 #include "base/error.h"
@@ -24,16 +25,14 @@ std::optional<size_t> element_size(std::string_view type) {
   return std::nullopt;
 }
 
-std::string read_header(const File& file) {
-  const std::string name = file.path().string();
-  const size_t size = file.size();
+std::string read_header(const std::string& name, const HeaderSource& source) {
+  const size_t size = source.size;
   if (size < kLengthBytes) fail("{} is truncated: it has only {} bytes", name, size);
 
-  std::string text(kLengthBytes, '\0');
-  file.read(0, std::as_writable_bytes(std::span(text)));
+  const std::string text = source.read(0, kLengthBytes);
   if (text == "version ") fail("{} is a Git LFS pointer, not the weights; run git lfs pull", name);
   uint64_t length = 0;
-  file.read(0, std::as_writable_bytes(std::span(&length, 1)));
+  std::memcpy(&length, text.data(), kLengthBytes);
   if (length > kMaxHeaderBytes) {
     fail("{} is not a safetensors file: its header claims {} bytes, and the limit is {}", name,
          length, kMaxHeaderBytes);
@@ -42,9 +41,7 @@ std::string read_header(const File& file) {
     fail("{} is truncated: it has {} bytes, and its header alone needs {}", name, size,
          kLengthBytes + length);
   }
-  text.resize(length);
-  file.read(kLengthBytes, std::as_writable_bytes(std::span(text)));
-  return text;
+  return source.read(kLengthBytes, length);
 }
 
 // The offset is left relative to the data area.
@@ -68,13 +65,12 @@ StoredTensor parse_entry(const JsonFields& entry) {
   return tensor;
 }
 
-void check_tiling(const StoredTensors& tensors, const File& file, size_t data_bytes) {
+void check_tiling(const StoredTensors& tensors, const std::string& path, size_t data_bytes) {
   std::vector<const StoredTensors::value_type*> order;
   for (const auto& entry : tensors) order.push_back(&entry);
   std::ranges::sort(order, {}, [](const auto* entry) {
     return std::pair(entry->second.offset, entry->second.bytes);
   });
-  const std::string path = file.path().string();
   size_t end = 0;
   for (const auto* entry : order) {
     const auto& [name, tensor] = *entry;
@@ -89,6 +85,25 @@ void check_tiling(const StoredTensors& tensors, const File& file, size_t data_by
     }
   }
   if (end != data_bytes) fail("{} has {} bytes after its last tensor", path, data_bytes - end);
+}
+
+StoredTensors read_tensors(const std::string& path, const HeaderSource& file) {
+  const std::string text = read_header(path, file);
+  const std::string source = fmt::format("the header of {}", path);
+  const JsonFields header(parse_json(text, source, {.allow_repeated_keys = false}), source);
+
+  StoredTensors tensors;
+  for (const auto& [name, entry] : header.json().items()) {
+    if (name != "__metadata__")
+      tensors[name] = parse_entry(header.convert<JsonFields>(entry, name));
+  }
+  const size_t data_start = kLengthBytes + text.size();
+  check_tiling(tensors, path, file.size - data_start);
+  for (auto& [name, tensor] : tensors) {
+    tensor.path = path;
+    tensor.offset += data_start;
+  }
+  return tensors;
 }
 
 [[noreturn]] void explain_missing_weights(const fs::path& folder) {
@@ -116,21 +131,13 @@ std::optional<DType> StoredTensor::float_type() const {
 
 StoredTensors read_safetensors(const fs::path& path) {
   const auto file = std::make_shared<const File>(path);
-  const std::string text = read_header(*file);
-  const std::string source = fmt::format("the header of {}", path.string());
-  const JsonFields header(parse_json(text, source, {.allow_repeated_keys = false}), source);
-
-  StoredTensors tensors;
-  for (const auto& [name, entry] : header.json().items()) {
-    if (name != "__metadata__")
-      tensors[name] = parse_entry(header.convert<JsonFields>(entry, name));
-  }
-  const size_t data_start = kLengthBytes + text.size();
-  check_tiling(tensors, *file, file->size() - data_start);
-  for (auto& [name, tensor] : tensors) {
-    tensor.file = file;
-    tensor.offset += data_start;
-  }
+  StoredTensors tensors =
+      read_tensors(path, {file->size(), [&](size_t offset, size_t count) {
+                            std::string bytes(count, '\0');
+                            file->read(offset, std::as_writable_bytes(std::span(bytes)));
+                            return bytes;
+                          }});
+  for (auto& [name, tensor] : tensors) tensor.file = file;
   return tensors;
 }
 
@@ -148,27 +155,34 @@ std::vector<std::string> shards_listed_in(const fs::path& index) {
   return {shards.begin(), shards.end()};
 }
 
-StoredTensors read_checkpoint_tensors(const fs::path& folder) {
+bool single_file_replaces(const std::vector<std::string>& shards) {
+  return std::ranges::count(shards, kSingleWeightFile) == 0;
+}
+
+StoredTensors read_checkpoint_tensors(const Folder& checkpoint) {
+  const auto& [folder, remote] = checkpoint;
+  const auto read = [&checkpoint](const fs::path& path) {
+    const auto found = checkpoint.remote_files.find(path);
+    return found != checkpoint.remote_files.end() ? read_tensors(path, found->second)
+                                                  : read_safetensors(path);
+  };
   const fs::path index = folder / kWeightIndexFile;
   const fs::path single = folder / kSingleWeightFile;
-  const bool has_single = fs::exists(fs::symlink_status(single));
+  const bool has_single = remote.contains(single) || fs::exists(fs::symlink_status(single));
   if (!fs::exists(index)) {
     if (!has_single) explain_missing_weights(folder);
-    return read_safetensors(single);
+    return read(single);
   }
   const std::vector<std::string> shards = shards_listed_in(index);
-  // An index that does not mention the single file is left over from an earlier save.
-  if (has_single && std::ranges::count(shards, kSingleWeightFile) == 0) {
-    return read_safetensors(single);
-  }
+  if (has_single && single_file_replaces(shards)) return read(single);
 
   StoredTensors tensors;
   for (const std::string& shard : shards) {
-    StoredTensors part = read_safetensors(folder / shard);
+    StoredTensors part = read(folder / shard);
     tensors.merge(part);
     if (!part.empty()) {
       const std::string& name = part.begin()->first;
-      fail("tensor {} is in both {} and {}", name, tensors[name].file->path().string(), shard);
+      fail("tensor {} is in both {} and {}", name, tensors[name].path, shard);
     }
   }
   const auto weight_map = JsonFields::read(index).require<JsonFields>("weight_map");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -19,7 +20,8 @@ std::string to_string(const Shape& shape);
 
 // Where a tensor's row-major bytes lie.
 struct StoredTensor {
-  std::shared_ptr<const File> file;
+  std::string path;
+  std::shared_ptr<const File> file;  // Null if the file is remote.
   size_t offset = 0;
   size_t bytes = 0;
   std::string type;  // As the header spells it: "BF16", "I64".
@@ -40,7 +42,24 @@ inline constexpr const char* kWeightIndexFile = "model.safetensors.index.json";
 // The distinct file names in a weight index, sorted.
 std::vector<std::string> shards_listed_in(const std::filesystem::path& index);
 
-// The tensors of a checkpoint folder, sharded or not.
-StoredTensors read_checkpoint_tensors(const std::filesystem::path& folder);
+// Whether model.safetensors, if there is one, replaces these shards. An index that does not mention
+// it is left over from an earlier save.
+bool single_file_replaces(const std::vector<std::string>& shards);
+
+// A file whose header can be read, wherever it is.
+struct HeaderSource {
+  size_t size;
+  std::function<std::string(size_t offset, size_t count)> read;
+};
+
+// A checkpoint folder. Weight files that were left on the hub are listed by the path they would
+// have.
+struct Folder {
+  std::filesystem::path path;
+  std::map<std::filesystem::path, HeaderSource> remote_files;
+};
+
+// The tensors of a checkpoint, sharded or not.
+StoredTensors read_checkpoint_tensors(const Folder& checkpoint);
 
 }  // namespace isoline::checkpoint

@@ -4,9 +4,10 @@
 
 namespace isoline::checkpoint {
 
-WeightStore WeightStore::open(const std::filesystem::path& folder) {
+WeightStore WeightStore::open(const Folder& folder, Contents contents) {
   WeightStore store;
-  store.source_ = folder.string();
+  store.source_ = folder.path.string();
+  store.contents_ = contents;
   store.unclaimed_ = read_checkpoint_tensors(folder);
   return store;
 }
@@ -24,7 +25,7 @@ Weight WeightStore::take(const std::string& name, const Shape& shape) {
   auto entry = unclaimed_.extract(name);
   if (!entry) fail("{} has no tensor {}, which its config.json calls for", source_, name);
   const StoredTensor& tensor = entry.mapped();
-  const std::string path = tensor.file->path().string();
+  const std::string& path = tensor.path;
   const std::optional<DType> dtype = tensor.float_type();
   if (!dtype) {
     fail("{}: tensor {} is stored as {}; only BF16, F16 and F32 are supported", path, name,
@@ -34,6 +35,7 @@ Weight WeightStore::take(const std::string& name, const Shape& shape) {
     fail("{}: tensor {} has shape {}, but config.json calls for {}", path, name,
          to_string(tensor.shape), to_string(shape));
   }
+  if (contents_ == Contents::kHeaders) return {name, *dtype, rows, shape.back(), nullptr};
   return {
       name, *dtype, rows, shape.back(),
       [file = tensor.file, offset = tensor.offset, element = size_of(*dtype)](
@@ -46,15 +48,19 @@ void WeightStore::set_aside(std::string_view suffix, std::string_view reason) {
   });
 }
 
-void WeightStore::set_aside(const Weight& weight, std::string_view reason) {
-  set_aside_.emplace(weight.name(), reason);
+bool WeightStore::set_aside_if_copy(const Weight& weight, const Weight& original) {
+  const bool assumed = contents_ == Contents::kHeaders;
+  if (!assumed && !same_values(weight, original)) return false;
+  set_aside_[weight.name()] =
+      fmt::format("{} copy of {}", assumed ? "presumably a" : "a", original.name());
+  return true;
 }
 
 void WeightStore::check_all_claimed() const {
   if (unclaimed_.empty()) return;
   const auto& [name, tensor] = *unclaimed_.begin();
   fail("{}: unexpected tensor {}{}: the model that config.json describes has no use for it",
-       tensor.file->path().string(), name,
+       tensor.path, name,
        unclaimed_.size() > 1 ? fmt::format(" (and {} more)", unclaimed_.size() - 1) : "");
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
@@ -10,11 +9,14 @@
 
 namespace isoline::checkpoint {
 
+enum class Contents : uint8_t { kWeights, kHeaders };
+
 // Hands out a checkpoint's weights and accounts for every stored tensor: each must be taken or
 // set aside before the model may run.
 class WeightStore {
  public:
-  static WeightStore open(const std::filesystem::path& folder);
+  // With kHeaders, the weights can be counted and measured but not read.
+  static WeightStore open(const Folder& folder, Contents contents);
   // Holds whatever is asked of it, with random values.
   static WeightStore dummy(DType dtype);
 
@@ -25,8 +27,9 @@ class WeightStore {
 
   // Sets aside every unclaimed tensor whose name ends in `suffix`.
   void set_aside(std::string_view suffix, std::string_view reason);
-  // Records that a weight already taken turned out not to be needed.
-  void set_aside(const Weight& weight, std::string_view reason);
+  // Sets aside a weight already taken, if it equals `original`. Headers alone cannot tell, and it
+  // is then assumed to.
+  bool set_aside_if_copy(const Weight& weight, const Weight& original);
   // Tensor names, with the reason for each.
   const std::map<std::string, std::string>& tensors_set_aside() const { return set_aside_; }
 
@@ -34,6 +37,7 @@ class WeightStore {
 
  private:
   std::string source_;
+  Contents contents_ = Contents::kWeights;
   std::optional<DType> dummy_type_;
   StoredTensors unclaimed_;
   std::map<std::string, std::string> set_aside_;

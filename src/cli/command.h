@@ -19,8 +19,8 @@ struct Flag {
   std::string names;  // "--port" or "-q,--quantization"; without dashes, a positional argument.
   std::string
       value;  // What the help calls the value. Empty for a switch; ending in "..." for a list.
-  std::string help;
-  // Called once for each value, or for a switch with "". Refuses a value with an InputError.
+  std::string help;  // Empty to leave the flag out of the help.
+  // Called for each value in turn, or for a switch with "". Refuses a value with an InputError.
   std::function<void(const std::string&)> set;
 };
 using Flags = std::vector<Flag>;

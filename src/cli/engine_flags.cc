@@ -108,6 +108,11 @@ Flag moot_flag(const std::string& name, std::string value, const std::string& re
           }};
 }
 
+Flag refused_flag(const std::string& name, std::string value, const std::string& reason) {
+  return {name, std::move(value), "Refused: " + reason,
+          [reason](Text) { reject("is refused: {}", reason); }};
+}
+
 Flags join(std::initializer_list<Flags> tables) {
   Flags flags;
   for (const Flags& table : tables) flags.insert(flags.end(), table.begin(), table.end());

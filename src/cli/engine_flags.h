@@ -22,6 +22,9 @@ std::optional<DType> parse_dtype(const std::string& text);
 // Accepts a flag that cannot change a result, and logs that it has no effect and why.
 Flag moot_flag(const std::string& name, std::string value, const std::string& reason);
 
+// Names a flag that is known but cannot be honoured, and stops with the reason.
+Flag refused_flag(const std::string& name, std::string value, const std::string& reason);
+
 Flags join(std::initializer_list<Flags> tables);
 
 }  // namespace isoline::cli

@@ -20,24 +20,31 @@ void add_flag(CLI::App& app, const Flag& flag) {
       throw UsageError(fmt::format("{} {}", flag.names, error.what()));
     }
   };
+  const auto set_each = [set](const CLI::results_t& values) {
+    std::ranges::for_each(values, set);
+    return true;
+  };
+  CLI::Option* option = nullptr;
   if (flag.value.empty()) {
-    app.add_flag_callback(flag.names, [set] { set(""); }, flag.help)->disable_flag_override();
-  } else if (flag.value.ends_with("...")) {
-    // Raw results, since CLI11 would take "[a,b]" for a list of its own.
-    const auto set_all = [set](const CLI::results_t& values) {
-      std::ranges::for_each(values, set);
-      return true;
-    };
-    app.add_option(flag.names, set_all, flag.help)
-        ->option_text(flag.value)
-        ->expected(1, -1)
-        ->allow_extra_args()
-        ->take_all();
+    option =
+        app.add_flag_callback(flag.names, [set] { set(""); }, flag.help)->disable_flag_override();
   } else {
-    CLI::Option* option = app.add_option_function<std::string>(flag.names, set, flag.help);
-    option->option_text(flag.value);
-    if (flag.names.starts_with('-')) option->take_last();
+    option = app.add_option(flag.names, set_each, flag.help)->option_text(flag.value);
+    if (flag.names.starts_with('-')) option->take_all();
+    if (flag.value.ends_with("...")) option->expected(1, -1)->allow_extra_args();
   }
+  if (flag.help.empty()) option->group("");
+}
+
+// inference_demo takes two flags before its command.
+void move_command_first(std::vector<std::string>& arguments) {
+  auto word = arguments.begin();
+  while (word != arguments.end() &&
+         (word->starts_with("--model-type") || word->starts_with("--task-type"))) {
+    if (word->find('=') == std::string::npos && word + 1 != arguments.end()) ++word;
+    ++word;
+  }
+  if (word != arguments.end()) std::rotate(arguments.begin(), word, word + 1);
 }
 
 // As in vLLM, --max_model_len is --max-model-len.
@@ -47,7 +54,8 @@ void normalize_spelling(std::string& argument) {
 }
 
 int dispatch(std::vector<std::string> arguments) {
-  const std::array commands{serve_command(), chat_command(), bench_command()};
+  const std::array commands{serve_command(), chat_command(), run_command(), inspect_command(),
+                            bench_command()};
 
   CLI::App app("An LLM inference engine and server for CPUs.", "isoline");
   app.set_version_flag("--version", fmt::format("isoline {}", version()));
@@ -59,6 +67,7 @@ int dispatch(std::vector<std::string> arguments) {
   }
 
   std::ranges::for_each(arguments, normalize_spelling);
+  move_command_first(arguments);
   std::ranges::reverse(arguments);  // CLI11 takes them from the back.
   try {
     app.parse(arguments);

@@ -13,7 +13,9 @@ namespace fs = std::filesystem;
 
 Language::Language(const ModelSource& source, const Options& options) {
   const fs::path folder =
-      options.tokenizer ? locate(*options.tokenizer, options, false) : source.folder;
+      options.tokenizer
+          ? checkpoint::locate(*options.tokenizer, wanted_of(*options.tokenizer, options)).path
+          : source.folder.path;
   if (fs::exists(folder / "tokenizer.json")) {
     tokenizer_ = std::make_unique<const text::Tokenizer>(folder);
     load_chat_template(folder, options);
@@ -47,7 +49,7 @@ void Language::load_generation_config(const ModelSource& source, const Options& 
   const size_t vocabulary_size = source.model.graph.vocabulary_size();
   const bool own = options.generation_config == "auto" || options.generation_config == "vllm";
   const fs::path path =
-      (own ? source.folder : fs::path(options.generation_config)) / "generation_config.json";
+      (own ? source.folder.path : fs::path(options.generation_config)) / "generation_config.json";
   const JsonFields config = own ? JsonFields::read_if_present(path) : JsonFields::read(path);
 
   if (options.generation_config != "vllm") {

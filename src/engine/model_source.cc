@@ -2,8 +2,6 @@
 
 #include <fmt/core.h>
 
-#include "checkpoint/locate.h"
-
 namespace isoline::engine {
 namespace {
 
@@ -25,22 +23,28 @@ DType stored_dtype(const graph::Graph& graph) {
   return matrices.front().dtype();
 }
 
-}  // namespace
-
-std::filesystem::path locate(const std::string& model, const Options& options, bool with_weights) {
-  checkpoint::Wanted wanted{.cache = options.download_dir};
-  if (model == options.model) wanted.revision = options.revision;
+checkpoint::Folder locate_model(const Options& options, checkpoint::Contents contents) {
+  checkpoint::Wanted wanted = wanted_of(options.model, options);
+  wanted.contents = contents;
   // An unsupported model is refused before gigabytes of it are fetched.
-  if (with_weights) wanted.weights_if = models::check_supported;
-  return checkpoint::locate(model, wanted);
+  if (!options.dummy_weights) wanted.weights_if = models::check_supported;
+  return checkpoint::locate(options.model, wanted);
 }
 
-ModelSource::ModelSource(const Options& options)
-    : folder(locate(options.model, options, !options.dummy_weights)),
-      config(JsonFields::read(folder / "config.json")) {
+}  // namespace
+
+checkpoint::Wanted wanted_of(const std::string& model, const Options& options) {
+  checkpoint::Wanted wanted{.cache = options.download_dir};
+  if (model == options.model) wanted.revision = options.revision;
+  return wanted;
+}
+
+ModelSource::ModelSource(const Options& options, checkpoint::Contents contents)
+    : folder(locate_model(options, contents)),
+      config(JsonFields::read(folder.path / "config.json")) {
   models::check_supported(config);
   auto weights = options.dummy_weights ? checkpoint::WeightStore::dummy(declared_dtype(config))
-                                       : checkpoint::WeightStore::open(folder);
+                                       : checkpoint::WeightStore::open(folder, contents);
   model = models::build(config, weights);
   set_aside = weights.tensors_set_aside();
   dtype = options.dtype.value_or(stored_dtype(model.graph));

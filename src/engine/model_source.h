@@ -4,6 +4,7 @@
 #include <map>
 #include <string>
 
+#include "checkpoint/locate.h"
 #include "engine/options.h"
 #include "models/model.h"
 
@@ -13,16 +14,17 @@ namespace isoline::engine {
 // are still on disk.
 struct ModelSource {
   // Downloads what is missing.
-  explicit ModelSource(const Options& options);
+  explicit ModelSource(const Options& options,
+                       checkpoint::Contents contents = checkpoint::Contents::kWeights);
 
-  std::filesystem::path folder;
+  checkpoint::Folder folder;
   JsonFields config;
   models::Model model;
   std::map<std::string, std::string> set_aside;  // Tensors, with the reason for each.
   DType dtype;                                   // --dtype, with `auto` resolved.
 };
 
-// The folder of `model`, which may be another than options.model.
-std::filesystem::path locate(const std::string& model, const Options& options, bool with_weights);
+// Where to find `model`, which may be another than options.model, leaving out its weights.
+checkpoint::Wanted wanted_of(const std::string& model, const Options& options);
 
 }  // namespace isoline::engine

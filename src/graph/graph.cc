@@ -13,13 +13,17 @@ std::string_view name_of(const Op& op) {
   return kNames[op.index()];
 }
 
+const Weight* matrix_of(const Node& node) {
+  if (const auto* embedding = node.as<Embedding>()) return &embedding->table;
+  if (const auto* linear = node.as<Linear>()) return &linear->weight;
+  return nullptr;
+}
+
 std::vector<Weight> matrices_of(const Graph& graph) {
   std::vector<Weight> matrices;
   std::set<std::string_view> seen;
   for (const Node& node : graph.nodes) {
-    const Weight* weight = nullptr;
-    if (const auto* embedding = node.as<Embedding>()) weight = &embedding->table;
-    if (const auto* linear = node.as<Linear>()) weight = &linear->weight;
+    const Weight* weight = matrix_of(node);
     if (weight != nullptr && seen.insert(weight->name()).second) matrices.push_back(*weight);
   }
   return matrices;

@@ -106,6 +106,9 @@ struct Graph {
 // Such as "rms_norm".
 std::string_view name_of(const Op& op);
 
+// The table of an embedding or the weight of a linear, else null.
+const Weight* matrix_of(const Node& node);
+
 // The embedding tables and projections, each once however often it is used.
 std::vector<Weight> matrices_of(const Graph& graph);
 

@@ -70,10 +70,7 @@ class Network {
     if (tied && !weights_.is_stored(name)) return table;
     Weight stored = weights_.take(name, {table.rows(), table.columns()});
     if (!tied) return stored;
-    if (checkpoint::same_values(stored, table)) {
-      weights_.set_aside(stored, "a copy of the tied embedding");
-      return table;
-    }
+    if (weights_.set_aside_if_copy(stored, table)) return table;
     log::warning("tie_word_embeddings is set, but {} differs from the embedding; using both", name);
     return stored;
   }

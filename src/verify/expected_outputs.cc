@@ -31,7 +31,7 @@ std::vector<int64_t> read_integers(const StoredTensor& tensor) {
 }
 
 std::vector<Tokens> read_sequences(const StoredTensor& tensor, size_t vocabulary_size) {
-  const std::string path = tensor.file->path().string();
+  const std::string& path = tensor.path;
   if (tensor.type != "I64" && tensor.type != "I32")
     fail("{}: sequences is {}, not I64 or I32", path, tensor.type);
   const auto ids =
@@ -54,7 +54,7 @@ std::vector<float> read_logits(const StoredTensor& tensor, size_t step, size_t r
   widen(dtype, stored.data(), logits);
   // Minus infinity marks a token that was masked.
   if (!std::ranges::all_of(logits, [](float logit) { return logit < INFINITY; })) {
-    fail("{}: the logits of step {} are not finite", tensor.file->path().string(), step);
+    fail("{}: the logits of step {} are not finite", tensor.path, step);
   }
   return logits;
 }

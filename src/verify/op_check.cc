@@ -55,12 +55,6 @@ std::vector<size_t> all_below(size_t count) {
   return indices;
 }
 
-const Weight* matrix_of(const graph::Node& node) {
-  if (const auto* linear = node.as<graph::Linear>()) return &linear->weight;
-  if (const auto* embedding = node.as<graph::Embedding>()) return &embedding->table;
-  return nullptr;
-}
-
 }  // namespace
 
 std::optional<std::string> OpCheck::check(const backends::Trace& trace,

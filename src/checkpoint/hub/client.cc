@@ -179,6 +179,22 @@ void Client::download(const std::string& commit, const std::string& file, size_t
   });
 }
 
+std::string Client::read(const std::string& commit, const std::string& file, size_t offset,
+                         size_t count) const {
+  struct Enough {};
+  std::string start;  // From the first byte, which also suits a server that ignores ranges.
+  Transfer transfer(settings_, url_of(commit, file));
+  transfer.set(CURLOPT_RANGE, fmt::format("0-{}", offset + count - 1).c_str());
+  try {
+    transfer.perform(fmt::format("{} of {}", file, repository_), [&](std::string_view bytes) {
+      if (start.append(bytes).size() >= offset + count) throw Enough{};
+    });
+  } catch (const Enough&) {
+    return start.substr(offset, count);
+  }
+  fail("{} of {} ends before byte {}", file, repository_, offset + count);
+}
+
 std::string Client::url_of(const std::string& commit, const std::string& file) const {
   return fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, repository_, commit,
                      percent_encode(file, "-._/"));

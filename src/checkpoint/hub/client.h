@@ -38,6 +38,9 @@ class Client {
   // Asks for the bytes from `offset` on. A server that cannot resume starts from zero.
   void download(const std::string& commit, const std::string& file, size_t offset,
                 const Sink& sink) const;
+  // Downloads just these bytes.
+  std::string read(const std::string& commit, const std::string& file, size_t offset,
+                   size_t count) const;
 
  private:
   std::string url_of(const std::string& commit, const std::string& file) const;

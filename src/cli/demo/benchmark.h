@@ -1,0 +1,20 @@
+#pragma once
+
+#include "cli/demo/options.h"
+#include "engine/runtime.h"
+
+namespace isoline::cli::demo {
+
+// The prompt and output lengths that the benchmark uses.
+struct BenchmarkShape {
+  explicit BenchmarkShape(const Options& options);
+
+  size_t prompt;
+  size_t output;
+};
+
+// Prints and saves inference_demo's report, with its keys and formulas.
+void run_benchmark(engine::Runtime& runtime, const Options& options,
+                   const engine::SamplingParams& params);
+
+}  // namespace isoline::cli::demo

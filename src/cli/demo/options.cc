@@ -1,0 +1,204 @@
+#include "cli/demo/options.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "cli/engine_flags.h"
+#include "cli/values.h"
+
+namespace isoline::cli::demo {
+namespace {
+
+using Text = const std::string&;
+
+// Flags that share a fate. They are separated by spaces; "=" marks one that takes a value, and
+// "=..." one that takes several.
+struct FlagGroup {
+  std::string_view flags;
+  const char* reason;
+};
+
+constexpr std::array kMoot{
+    FlagGroup{"compiled-model-path= skip-compile save-sharded-checkpoint skip-sharding skip-warmup "
+              "hlo-debug",
+              "nothing needs compiling"},
+    FlagGroup{"tp-degree= pp-degree= ep-degree= cp-degree= mlp-cp-degree= attention-dp-degree= "
+              "sampling-dp-degree= moe-tp-degree= moe-ep-degree= world-size= start-rank-id= "
+              "local-ranks-size= vocab-parallel sequence-parallel-enabled flash-decoding-enabled "
+              "weight-gather-seq-len-threshold= enable-torch-dist",
+              "one process uses all the cores, and the split cannot change a result"},
+    FlagGroup{
+        "enable-bucketing bucket-n-active-tokens context-encoding-buckets=... prefix-buckets=... "
+        "token-generation-buckets=... n-active-tokens= n-positions= pad-token-id= padding-side= "
+        "ctx-batch-size= tkg-batch-size= apply-seq-ids-mask",
+        "shapes are not fixed, so nothing is padded"},
+    FlagGroup{
+        "is-continuous-batching enable-block-kv-layout enable-chunked-prefill "
+        "enable-prefix-caching "
+        "pa-num-blocks= pa-block-size= max-num-seqs= kv-cache-batch-size= kv-cache-padding-size= "
+        "disable-kv-cache-tiling k-cache-transposed windowed-context-encoding-size= async-mode",
+        "batching and the cache's layout cannot change a result"},
+    FlagGroup{"on-cpu on-device-sampling output-logits dynamic global-topk=",
+              "the model and the sampler both run on the CPU, over the whole vocabulary"},
+    FlagGroup{"rpl-reduce-dtype= cast-type=", "sums and norm weights are always float32"},
+    FlagGroup{
+        "fused-qkv top-k-kernel-enabled qkv-kernel-enabled qkv-nki-kernel-enabled "
+        "qkv-cte-nki-kernel-fuse-rope qkv-kernel-nbsd-layout attn-kernel-enabled "
+        "no-attn-kernel-enabled strided-context-parallel-kernel-enabled mlp-kernel-enabled "
+        "fused-rmsnorm-skip-gamma mlp-kernel-fuse-residual-add qkv-kernel-fuse-residual-add "
+        "attn-block-tkg-nki-kernel-enabled attn-block-tkg-nki-kernel-cascaded-attention "
+        "attn-block-tkg-nki-kernel-cache-update logical-neuron-cores= logical-nc-config= "
+        "cc-pipeline-tiling-factor= enable-spill-reload-dge scratchpad-page-size= "
+        "layer-boundary-markers enable-cte-modular-flow enable-output-completion-notifications",
+        "it tunes Neuron's kernels"},
+};
+
+constexpr std::array kRefused{
+    FlagGroup{"quantized quantized-checkpoints-path= quantization-type= quantization-dtype= "
+              "kv-cache-quant k-quant-method= v-quant-method= kv-quant-dtype= kv-direct-cast "
+              "no-kv-direct-cast modules-to-not-convert-file= quantized-mlp-kernel-enabled "
+              "activation-quantization-type= rmsnorm-quantize-kernel-enabled quantize-clamp-bound=",
+              "quantization is not supported"},
+    FlagGroup{"enable-lora enable-dynamic-multi-lora max-loras= max-lora-rank= max-cpu-loras= "
+              "target-modules=... lora-ckpt-path= lora-ckpt-path-cpu= lora-ckpt-json= adapter-id=",
+              "LoRA is not supported"},
+    FlagGroup{
+        "draft-model-path= draft-model-tp-degree= compiled-draft-model-path= speculation-length= "
+        "spec-batch-size= enable-fused-speculation enable-eagle-speculation is-eagle3 "
+        "enable-eagle-draft-input-norm is-medusa medusa-speculation-length= num-medusa-heads= "
+        "medusa-tree-json= token-tree-json=",
+        "speculation is not supported"},
+    FlagGroup{
+        "capacity-factor= early-expert-affinity-modulation disable-normalize-top-k-affinities "
+        "fused-shared-experts router-act-fn= router-dtype=",
+        "mixtures of experts are not supported"},
+    FlagGroup{"capture-indices=... input-capture-save-dir= input-start-offsets=...",
+              "it debugs Neuron's inputs; --report shows the error of each op"},
+};
+
+// They are many, so the help leaves them out.
+Flags expand(std::span<const FlagGroup> groups,
+             Flag (*make)(Text name, std::string value, Text reason)) {
+  Flags flags;
+  for (const FlagGroup& group : groups) {
+    for (const auto word : std::views::split(group.flags, ' ')) {
+      const std::string spelling(word.begin(), word.end());
+      const size_t equals = spelling.find('=');
+      const std::string value =
+          equals == std::string::npos ? "" : "VALUE" + spelling.substr(equals + 1);
+      flags.push_back(make("--" + spelling.substr(0, equals), value, group.reason));
+      flags.back().help.clear();
+    }
+  }
+  return flags;
+}
+
+Flags model_flags(Options& options) {
+  return {
+      {"--model-path", "FOLDER|NAME", "A checkpoint folder, or a name on the Hugging Face hub",
+       [&](Text text) { options.engine.model = text; }},
+      {"--model-type", "FAMILY", "Must be the checkpoint's",
+       [&](Text text) { options.model_type = text; }},
+      {"--task-type", "TASK", "causal-lm",
+       [](Text text) { parse_choice<bool>(text, {{"causal-lm", true}}); }},
+      {"--torch-dtype", "TYPE", "bfloat16, float16 or float32 (default: that of the weights)",
+       [&](Text text) { options.engine.dtype = parse_dtype(text); }},
+      {"--attention-dtype", "TYPE", "Must be the same",
+       [&](Text text) { options.attention_dtype = parse_dtype(text); }},
+      {"--compile-only,--compile-dry-run", "", "Load and self-check the model, and stop",
+       [&](Text) { options.compile_only = true; }},
+  };
+}
+
+Flags generation_flags(Options& options) {
+  return {
+      {"--prompt", "TEXT", "Once for each row of the batch, or once for all",
+       [&](Text text) { options.prompts.push_back(text); }},
+      {"--batch-size", "N", "Rows in the batch (default: 1)",
+       [&](Text text) { options.batch_size = parse_size(text, 1, kMaxSequences); }},
+      {"--seq-len", "N", "Longest prompt plus output (default: 128)",
+       [&](Text text) { options.seq_len = parse_size(text, 2, kMaxLength); }},
+      {"--max-context-length", "N", "Longest prompt (default: --seq-len)",
+       [&](Text text) { options.given_max_context_length = parse_size(text, 1, kMaxLength); }},
+      {"--max-length", "N", "Where generation stops (default: --seq-len)",
+       [&](Text text) { options.given_max_length = parse_size(text, 2, kMaxLength); }},
+      {"--allow-input-truncation", "", "Cut a prompt that is too long",
+       [&](Text) { options.allow_input_truncation = true; }},
+      {"--do-sample", "", "Sample, rather than take the likeliest token",
+       [&](Text) { options.do_sample = true; }},
+      {"--top-k", "N", "(default: 1)", [&](Text text) { options.top_k = parse_integer(text, -1); }},
+      {"--top-p", "P", "(default: 1)", [&](Text text) { options.top_p = parse_real(text); }},
+      {"--temperature", "T", "(default: 1)",
+       [&](Text text) { options.temperature = parse_real(text); }},
+  };
+}
+
+Flags evaluation_flags(Options& options) {
+  return {
+      {"--check-accuracy-mode", "MODE",
+       "skip-accuracy-check (default), token-matching or logit-matching",
+       [&](Text text) {
+         options.check = parse_choice<Check>(text, {{"skip-accuracy-check", Check::kNone},
+                                                    {"token-matching", Check::kTokens},
+                                                    {"logit-matching", Check::kLogits}});
+       }},
+      {"--num-tokens-to-check", "N", "(default: all)",
+       [&](Text text) { options.num_tokens_to_check = parse_size(text, 1, kMaxLength); }},
+      {"--divergence-difference-tol", "X",
+       "Largest gap between two tokens that differ (default: 0.001)",
+       [&](Text text) { options.tolerances.divergence_difference = parse_real(text); }},
+      {"--tol-map", "MAP", "Tolerances by top k, such as '{5: (1e-5, 0.02)}'",
+       [&](Text text) { options.tolerances.by_top_k = verify::parse_tolerance_map(text); }},
+      {"--expected-outputs-path", "FILE",
+       "Safetensors to match (default: the reference backend's outputs)",
+       [&](Text text) { options.expected_outputs_path = text; }},
+      {"--report", "FILE", "Write logit matching's errors as an HTML page",
+       [&](Text text) { options.report = text; }},
+      {"--benchmark", "", "Time 20 generations", [&](Text) { options.benchmark = true; }},
+      {"--benchmark-report-path", "FILE", "(default: ./benchmark_report.json)",
+       [&](Text text) { options.benchmark_report_path = text; }},
+      {"--max-new-tokens", "N", "Tokens that the benchmark generates (default: up to --seq-len)",
+       [&](Text text) { options.given_max_new_tokens = parse_size(text, 0, kMaxLength); }},
+      {"--max-batch-size", "N",
+       "The batch size in the benchmark's formulas (default: --batch-size)",
+       [&](Text text) { options.max_batch_size = parse_size(text, 1, kMaxSequences); }},
+  };
+}
+
+Flags own_flags(Options& options) {
+  constexpr std::array kShared{
+      "--revision", "--download-dir", "--load-format",           "--tokenizer", "--device",
+      "--threads",  "--self-check",   "--kv-cache-memory-bytes", "--seed"};
+  Flags flags = engine_flags(options.engine);
+  std::erase_if(flags,
+                [&](const Flag& flag) { return std::ranges::count(kShared, flag.names) == 0; });
+  return flags;
+}
+
+}  // namespace
+
+Flags flags_of(Options& options) {
+  return join({model_flags(options), generation_flags(options), evaluation_flags(options),
+               own_flags(options), expand(kMoot, moot_flag), expand(kRefused, refused_flag)});
+}
+
+void Options::validate() const {
+  const auto require = [](bool holds, const std::string& message) {
+    if (!holds) throw UsageError(message);
+  };
+  require(!engine.model.empty(), "--model-path is required");
+  require(!prompts.empty(), "--prompt is required");
+  require(prompts.size() == 1 || prompts.size() <= batch_size,
+          fmt::format("{} prompts do not fit in --batch-size {}", prompts.size(), batch_size));
+  require(max_length() <= seq_len,
+          fmt::format("--max-length {} exceeds --seq-len {}", max_length(), seq_len));
+  require(max_context_length() <= max_length(),
+          fmt::format("--max-context-length {} exceeds the total length, {}", max_context_length(),
+                      max_length()));
+  require(!report || check == Check::kLogits,
+          "--report needs --check-accuracy-mode logit-matching");
+  require(!expected_outputs_path || check != Check::kNone,
+          "--expected-outputs-path needs --check-accuracy-mode");
+}
+
+}  // namespace isoline::cli::demo

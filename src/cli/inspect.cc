@@ -1,0 +1,175 @@
+#include <fmt/format.h>
+
+#include <iostream>
+#include <set>
+
+#include "base/arithmetic.h"
+#include "base/json.h"
+#include "base/machine.h"
+#include "base/memory.h"
+#include "cli/engine_flags.h"
+#include "engine/memory_plan.h"
+
+namespace isoline::cli {
+namespace {
+
+size_t count_parameters(const graph::Graph& graph) {
+  size_t count = 0;
+  for (const graph::Weight& matrix : graph::matrices_of(graph))
+    count += matrix.rows() * matrix.columns();
+  for (const graph::Node& node : graph.nodes) {
+    if (const auto* norm = node.as<graph::RmsNorm>()) count += norm->weight.columns();
+    if (const auto* linear = node.as<graph::Linear>(); linear != nullptr && linear->bias)
+      count += linear->bias->columns();
+  }
+  return count;
+}
+
+Json describe_sizes(const models::Model& model) {
+  const graph::Graph& graph = model.graph;
+  Json sizes = {{"parameters", count_parameters(graph)}};
+  for (const graph::Node& node : graph.nodes) {
+    if (node.layer) sizes["layers"] = *node.layer + 1;
+    if (node.as<graph::Embedding>() != nullptr)
+      sizes["hidden_size"] = graph.values[node.output].width;
+    if (node.as<graph::SwiGlu>() != nullptr) sizes["mlp_size"] = graph.values[node.output].width;
+    if (const auto* attention = node.as<graph::Attention>()) {
+      sizes["heads"] = attention->heads;
+      sizes["kv_heads"] = graph.caches[attention->cache].heads;
+      sizes["head_size"] = graph.caches[attention->cache].head_size;
+    }
+  }
+  sizes["vocabulary"] = graph.vocabulary_size();
+  sizes["positions"] = model.max_positions;
+  return sizes;
+}
+
+// Each layer, or each matrix outside the layers, with how it is stored.
+struct Part {
+  std::string name;
+  std::optional<size_t> layer;
+  std::set<std::string> formats;
+};
+
+std::vector<Part> parts_of(const graph::Graph& graph) {
+  std::vector<Part> parts;
+  std::set<std::string> seen;
+  for (const graph::Node& node : graph.nodes) {
+    const graph::Weight* matrix = graph::matrix_of(node);
+    const auto* attention = node.as<graph::Attention>();
+    if (matrix == nullptr && (attention == nullptr || !attention->window)) continue;
+    if (parts.empty() || !node.layer || parts.back().layer != node.layer)
+      parts.push_back({node.name, node.layer});
+    std::set<std::string>& formats = parts.back().formats;
+    if (matrix == nullptr) {
+      formats.insert(fmt::format("sliding window of {}", *attention->window));
+    } else {
+      formats.emplace(name_of(matrix->dtype()));
+      if (!seen.insert(matrix->name()).second) formats.insert("tied to " + matrix->name());
+    }
+  }
+  return parts;
+}
+
+Json describe_formats(const graph::Graph& graph) {
+  const std::vector<Part> parts = parts_of(graph);
+  Json groups = Json::array();
+  for (size_t first = 0, last = 0; first < parts.size(); first = ++last) {
+    const Part& part = parts[first];
+    while (part.layer && last + 1 < parts.size() && parts[last + 1].layer &&
+           parts[last + 1].formats == part.formats)
+      ++last;
+    std::string name = part.name;
+    if (part.layer) {
+      name = last == first ? fmt::format("layer {}", *part.layer)
+                           : fmt::format("layers {}-{}", *part.layer, *parts[last].layer);
+    }
+    groups.push_back(
+        {{"group", name}, {"format", fmt::format("{}", fmt::join(part.formats, ", "))}});
+  }
+  return groups;
+}
+
+Json describe_memory(const engine::ModelSource& source, const engine::Options& options) {
+  const backends::Footprint footprint = engine::Demand(source, options).footprint;
+  const size_t length = options.max_model_len.value_or(source.model.max_positions);
+  const size_t cache =
+      options.max_num_seqs * ceil_div(length, backends::kBlockTokens) * footprint.per_block;
+  const size_t total = footprint.weights + footprint.workspace + cache;
+  const size_t available = available_memory();
+  return {{"dtype", name_of(source.dtype)},
+          {"length", length},
+          {"sequences", options.max_num_seqs},
+          {"weights", footprint.weights},
+          {"workspace", footprint.workspace},
+          {"cache", cache},
+          {"total", total},
+          {"available", available},
+          {"fits", total <= available}};
+}
+
+void print(const Json& report) {
+  const auto line = [](std::string_view name, const auto& value) {
+    std::cout << fmt::format("  {:<24}{}\n", name, value);
+  };
+  const auto text = [](const Json& value) { return value.get<std::string>(); };
+  std::cout << fmt::format("{}\n", text(report["model"]));
+  line("family", text(report["family"]));
+  for (const auto& [name, size] : report["sizes"].items())
+    line(name, fmt::group_digits(size.get<size_t>()));
+
+  std::cout << "\nFormats\n";
+  for (const Json& group : report["formats"]) line(text(group["group"]), text(group["format"]));
+  std::cout << fmt::format("\nTensors set aside: {}\n", report["set_aside"].size());
+  for (const auto& [name, reason] : report["set_aside"].items())
+    std::cout << fmt::format("  {}: {}\n", name, text(reason));
+
+  const Json& memory = report["memory"];
+  std::cout << fmt::format("\nMemory for {} x {} tokens in {}\n", to_text(memory["sequences"]),
+                           to_text(memory["length"]), text(memory["dtype"]));
+  for (const char* name : {"weights", "workspace", "cache", "total", "available"})
+    line(name, format_bytes(memory[name].get<size_t>()));
+  std::cout << (memory["fits"].get<bool>() ? "\nIt fits on this machine.\n"
+                                           : "\nIt does not fit on this machine.\n");
+}
+
+class Inspect final : public Command {
+ public:
+  std::string name() const override { return "inspect"; }
+  std::string summary() const override {
+    return "Show what a checkpoint holds, and the memory it needs";
+  }
+
+  Flags flags() override {
+    options_.max_num_seqs = 1;
+    return join({engine_flags(options_),
+                 {{"--json", "", "Print JSON", [&](const std::string&) { json_ = true; }}}});
+  }
+
+  int run() override {
+    require_model(options_);
+    const engine::ModelSource source(options_, checkpoint::Contents::kHeaders);
+    const Json report = {{"model", options_.model},
+                         {"family", source.model.family},
+                         {"sizes", describe_sizes(source.model)},
+                         {"formats", describe_formats(source.model.graph)},
+                         {"set_aside", source.set_aside},
+                         {"memory", describe_memory(source, options_)}};
+    if (json_) {
+      std::cout << to_text(report, 2) << '\n';
+    } else {
+      print(report);
+    }
+    return 0;
+  }
+
+ private:
+  engine::Options options_;
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> inspect_command() { return std::make_unique<Inspect>(); }
+
+}  // namespace isoline::cli

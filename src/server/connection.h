@@ -40,10 +40,11 @@ class Connection final : public Responder, public std::enable_shared_from_this<C
   }
 
   void send(int status, std::string json) override {
-    on_strand([this, status, json = std::move(json)] {
+    on_strand([this, status, json = std::move(json)]() mutable {
       const std::string head = response_head(
           status, fmt::format("Content-Type: application/json\r\nContent-Length: {}", json.size()));
-      write(head_only_ ? head : head + json, Then::kFinish);
+      if (head_only_) json.clear();
+      write(std::move(json.insert(0, head)), Then::kFinish);
     });
   }
 
@@ -109,7 +110,9 @@ class Connection final : public Responder, public std::enable_shared_from_this<C
 
   void read_body(beast::error_code error) {
     if (error) return refuse(error);
-    if (beast::iequals(parser_->get()[beast::http::field::expect], "100-continue")) {
+    const auto& header = parser_->get();
+    if (header.version() >= 11 &&
+        beast::iequals(header[beast::http::field::expect], "100-continue")) {
       write("HTTP/1.1 100 Continue\r\n\r\n", Then::kContinue);
     }
     stream_.expires_after(kPatience);
@@ -143,7 +146,7 @@ class Connection final : public Responder, public std::enable_shared_from_this<C
     };
     if (error == Fault::body_limit) {
       reply(413, fmt::format("the request body is over the limit of {} bytes", kMaxBodyBytes));
-    } else if (error == Fault::header_limit) {
+    } else if (error == Fault::header_limit || error == Fault::buffer_overflow) {
       reply(431, fmt::format("the request header is over the limit of {} bytes", kMaxHeaderBytes));
     } else if (error.category() == make_error_code(Fault::bad_method).category() &&
                error != Fault::end_of_stream && error != Fault::partial_message) {
@@ -153,13 +156,15 @@ class Connection final : public Responder, public std::enable_shared_from_this<C
     }
   }
 
+  // The end of the input lies behind any requests that were sent ahead, so those are taken in, as
+  // far as there is room, to be parsed in their turn.
   void watch_for_disconnect(beast::error_code error) {
-    if (error || !awaiting_response_) return;
-    char byte = 0;
+    if (error || !awaiting_response_ || input_.size() == input_.max_size()) return;
+    const asio::mutable_buffer room = input_.prepare(input_.max_size() - input_.size());
     const ssize_t count =
-        ::recv(stream_.socket().native_handle(), &byte, 1, MSG_PEEK | MSG_DONTWAIT);
-    if (count > 0) return;  // The client's next request, which will be read in its turn.
-    if (count == 0 || (errno != EAGAIN && errno != EINTR)) return close();
+        ::recv(stream_.socket().native_handle(), room.data(), room.size(), MSG_DONTWAIT);
+    if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) return close();
+    if (count > 0) input_.commit(count);
     stream_.socket().async_wait(asio::socket_base::wait_read,
                                 then(&Connection::watch_for_disconnect));
   }
@@ -170,15 +175,15 @@ class Connection final : public Responder, public std::enable_shared_from_this<C
                        std::string(reason), fields, keep_alive_ ? "keep-alive" : "close");
   }
 
-  void write(const std::string& bytes, Then next) {
+  void write(std::string bytes, Then next) {
     if (closed_) return;
-    queued_ += bytes;
+    queued_ = queued_.empty() ? std::move(bytes) : std::move(queued_) + bytes;
     finished_ = next == Then::kFinish;
     if (writing_.empty()) flush({});
   }
 
   void flush(beast::error_code error) {
-    if (error) return close();
+    if (error || closed_) return close();
     writing_ = std::exchange(queued_, {});
     if (!writing_.empty()) {
       stream_.expires_after(kPatience);
@@ -217,7 +222,8 @@ class Connection final : public Responder, public std::enable_shared_from_this<C
   asio::any_io_executor strand_;
   const HttpService& service_;
   asio::thread_pool& workers_;
-  beast::flat_buffer input_;
+  // Nothing else bounds a chunk's size line or the trailer, and Beast throws on a longer field.
+  beast::flat_buffer input_{kMaxHeaderBytes};
   std::optional<beast::http::request_parser<beast::http::string_body>> parser_;
   std::string writing_;  // In the socket's hands.
   std::string queued_;

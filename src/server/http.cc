@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "server/connection.h"
 
 namespace isoline::server {
@@ -44,10 +45,21 @@ struct HttpServer::State {
             pause.async_wait([&](beast::error_code /*error*/) { accept(service); });
             return;
           }
+          accept(service);
           socket.set_option(tcp::no_delay(true), error);
           std::make_shared<Connection>(std::move(socket), service, workers)->start();
-          accept(service);
         });
+  }
+
+  // An exception unwinds the handler that holds its connection, and must end nothing more.
+  void run_network() {
+    while (!network.stopped()) {
+      try {
+        network.run();
+      } catch (const std::exception& error) {
+        log::error("dropping a connection: {}", error.what());
+      }
+    }
   }
 };
 
@@ -93,8 +105,8 @@ void HttpServer::run(const HttpService& service, const std::function<void()>& on
   on_ready();
 
   // A second thread keeps streams flowing while the first formats a large response.
-  std::thread second([&] { state_->network.run(); });
-  state_->network.run();
+  std::thread second([&] { state_->run_network(); });
+  state_->run_network();
   second.join();
   state_->workers.stop();
   state_->workers.join();

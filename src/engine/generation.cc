@@ -12,7 +12,7 @@ Generation::Generation(Request request, const Language& language)
       prompt_size_(request.prompt.size()),
       sequence_{.tokens = std::move(request.prompt),
                 .first_output = params_.prompt_logprobs ? 0 : prompt_size_ - 1},
-      stop_tokens_(params_.stop_token_ids),
+      stop_tokens_(std::move(params_.stop_token_ids)),
       stop_strings_(params_.stop, params_.include_stop_str_in_output) {
   const std::vector<TokenId>& end_tokens = language.end_tokens();
   if (!params_.ignore_eos && !end_tokens.empty()) {

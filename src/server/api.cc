@@ -119,6 +119,9 @@ class Api {
         body.has("messages") ? read_conversation(body, language())
                              : tokenizer.encode(body.require<std::string>("prompt"),
                                                 body.get("add_special_tokens", true));
+    if (tokens.size() > kMaxRequestValues) {
+      reject("the text has {} tokens; the limit is {}", tokens.size(), kMaxRequestValues);
+    }
     Json names;
     if (body.get("return_token_strs", false)) {
       names = Json::array();

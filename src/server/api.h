@@ -8,8 +8,6 @@
 
 namespace isoline::server {
 
-inline constexpr size_t kMaxRequestValues = 2'000'000;  // Of JSON, in one body.
-
 // The routes of vLLM's OpenAI-compatible server. A request may use any of `model_names`, and
 // replies use the first.
 HttpService openai_api(engine::Engine& engine, std::vector<std::string> model_names);

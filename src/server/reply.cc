@@ -25,7 +25,7 @@ class Reply {
       : chat_(endpoint == Endpoint::kChat),
         request_(std::move(request)),
         model_name_(std::move(model_name)),
-        id_((chat_ ? "chatcmpl-" : "cmpl-") + random_hex()),
+        id_((chat_ ? "chatcmpl-" : "cmpl-") + request_.id.value_or(random_hex())),
         writer_(request_, language),
         responder_(std::move(responder)),
         choices_(request_.choices()),
@@ -52,13 +52,12 @@ class Reply {
   }
 
  private:
-  Json envelope(Json choices) const {
+  Json envelope() const {
     const char* chat_object = request_.stream ? "chat.completion.chunk" : "chat.completion";
     return {{"id", id_},
             {"object", chat_ ? chat_object : "text_completion"},
             {"created", created_},
-            {"model", model_name_},
-            {"choices", std::move(choices)}};
+            {"model", model_name_}};
   }
 
   static Json usage(size_t prompt_tokens, size_t completion_tokens) {
@@ -69,14 +68,13 @@ class Reply {
   }
 
   Json total_usage() const {
-    size_t prompt_tokens = 0;
-    for (const std::vector<TokenId>& prompt : request_.prompts) prompt_tokens += prompt.size();
-    return usage(prompt_tokens, std::accumulate(generated_.begin(), generated_.end(), size_t{0}));
+    return usage(request_.prompt_tokens(),
+                 std::accumulate(generated_.begin(), generated_.end(), size_t{0}));
   }
 
   void stream(Choice& choice) {
-    Json chunk =
-        envelope(Json::array({chat_ ? writer_.chat_delta(choice) : writer_.completion(choice)}));
+    Json chunk = envelope();
+    chunk["choices"].push_back(chat_ ? writer_.chat_delta(choice) : writer_.completion(choice));
     if (chat_ && choice.is_first_part) chunk["prompt_token_ids"] = writer_.prompt_token_ids(choice);
     if (request_.continuous_usage) {
       chunk["usage"] =
@@ -89,7 +87,8 @@ class Reply {
 
   void end_stream() {
     if (request_.final_usage) {
-      Json chunk = envelope(Json::array());
+      Json chunk = envelope();
+      chunk["choices"] = Json::array();
       chunk["usage"] = total_usage();
       responder_->send_event(to_text(chunk));
     }
@@ -98,11 +97,7 @@ class Reply {
   }
 
   void send_whole() {
-    Json choices = Json::array();
-    for (const Choice& choice : choices_) {
-      choices.push_back(chat_ ? writer_.chat_message(choice) : writer_.completion(choice));
-    }
-    Json body = envelope(std::move(choices));
+    Json body = envelope();
     for (const char* unused : {"service_tier", "system_fingerprint", "kv_transfer_params"})
       body[unused] = nullptr;
     body["usage"] = total_usage();
@@ -110,7 +105,16 @@ class Reply {
       body["prompt_token_ids"] = writer_.prompt_token_ids(choices_.front());
       body["prompt_logprobs"] = writer_.prompt_logprobs(choices_.front());
     }
-    responder_->send(200, to_text(body));
+    // A tree of logprobs takes many times the memory of its text, so only one exists at a time.
+    std::string text = to_text(body);
+    text.pop_back();
+    text += R"(,"choices":[)";
+    for (const Choice& choice : choices_) {
+      if (choice.index != 0) text += ',';
+      text += to_text(chat_ ? writer_.chat_message(choice) : writer_.completion(choice));
+    }
+    text += "]}";
+    responder_->send(200, std::move(text));
   }
 
   void abandon(const std::string& message) {

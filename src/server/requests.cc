@@ -11,6 +11,9 @@ namespace {
 
 constexpr size_t kDefaultCompletionTokens = 16;
 constexpr double kMaxLogitBias = 100;
+constexpr size_t kMaxIdBytes = 256;                          // Every event of a stream repeats it.
+constexpr size_t kMaxPromptTokens = size_t{1} << 24U;        // Of all choices together.
+constexpr size_t kMaxArgumentBytes = 2 * kMaxRequestValues;  // A value and its comma take two.
 
 void refuse_unimplemented(const JsonFields& body) {
   for (const char* key :
@@ -26,8 +29,25 @@ void refuse_unimplemented(const JsonFields& body) {
   if (format && format->require<std::string>("type") != "text") {
     body.reject("response_format", "is supported only with the type 'text'");
   }
-  if (body.get<size_t>("best_of", 1) > body.get<size_t>("n", 1))
+  if (body.get<size_t>("best_of", 0) > body.get<size_t>("n", 1))
     body.reject("best_of", "is not supported");
+  if (body.get<int64_t>("priority", 0) != 0) body.reject("priority", "is not supported");
+}
+
+// Each choice has its own copy of the prompt and the lists, so a small body could fill the memory.
+void limit_copies(const JsonFields& body, const GenerationRequest& request) {
+  const engine::SamplingParams& params = request.params;
+  for (const auto& [key, size] : {std::pair("logit_bias", params.logit_bias.size()),
+                                  {"allowed_token_ids", params.allowed_token_ids.size()},
+                                  {"stop_token_ids", params.stop_token_ids.size()}}) {
+    if (size * request.choices() <= kMaxRequestValues) continue;
+    body.reject(key, fmt::format("has {} entries for each of {} choices; the limit is {} in all",
+                                 size, request.choices(), kMaxRequestValues));
+  }
+  if (request.n > 1 && request.prompt_tokens() * request.n > kMaxPromptTokens) {
+    body.reject("n", fmt::format("asks for {} copies of {} prompt tokens; the limit is {} in all",
+                                 request.n, request.prompt_tokens(), kMaxPromptTokens));
+  }
 }
 
 void read_logit_bias(const JsonFields& body, engine::SamplingParams& params) {
@@ -68,6 +88,7 @@ GenerationRequest read_common(const JsonFields& body, const engine::Language& la
   refuse_unimplemented(body);
   GenerationRequest request{.n = body.get<size_t>("n", 1),
                             .params = read_params(body, language.default_params()),
+                            .id = body.get<std::string>("request_id"),
                             .stream = body.get("stream", false),
                             .return_token_ids = body.get("return_token_ids", false),
                             .tokens_as_ids = body.get("return_tokens_as_token_ids", false)};
@@ -76,6 +97,9 @@ GenerationRequest read_common(const JsonFields& body, const engine::Language& la
   }
   if (request.n > 1 && request.params.temperature == 0)
     body.reject("n", "must be 1 when temperature is 0");
+  if (request.id && request.id->size() > kMaxIdBytes) {
+    body.reject("request_id", fmt::format("is longer than {} bytes", kMaxIdBytes));
+  }
   if (const auto options = body.get<JsonFields>("stream_options")) {
     if (!request.stream) body.reject("stream_options", "needs 'stream' to be true");
     request.final_usage = options->get("include_usage", false);
@@ -92,10 +116,10 @@ std::vector<std::vector<TokenId>> read_prompts(const JsonFields& body,
                                                const engine::Language& language, size_t n) {
   const Json* field = body.find("prompt");
   if (field == nullptr) body.reject("prompt", "is missing");
+  const bool add_special = body.get("add_special_tokens", true);
   const auto read_one = [&](const Json& prompt) {
     if (prompt.is_string()) {
-      return language.tokenizer().encode(prompt.get_ref<const std::string&>(),
-                                         body.get("add_special_tokens", true));
+      return language.tokenizer().encode(prompt.get_ref<const std::string&>(), add_special);
     }
     if (!prompt.is_array())
       body.reject("prompt", "must be a text, a list of token ids, or a list of either");
@@ -133,25 +157,31 @@ std::string read_content(const JsonFields& message) {
   return text;
 }
 
-// Templates expect a call's arguments as an object, where the API sends them as JSON text.
-Json read_tool_call(const JsonFields& call) {
+// Templates expect a call's arguments as an object, where the API sends them as JSON text. The
+// limit on a body's values did not see those, so `parsed` counts their bytes over the conversation.
+Json read_tool_call(const JsonFields& call, size_t& parsed) {
   Json result = call.json();
   const auto function = call.require<JsonFields>("function");
   const Json* arguments = function.find("arguments");
   if (arguments == nullptr || *arguments == "") {
     result["function"]["arguments"] = Json::object();
   } else if (arguments->is_string()) {
-    result["function"]["arguments"] =
-        parse_json(arguments->get<std::string>(), "a tool call's 'arguments'");
+    const auto& text = arguments->get_ref<const std::string&>();
+    parsed += text.size();
+    if (parsed > kMaxArgumentBytes) {
+      function.reject("arguments", fmt::format("takes the tool calls over the limit of {} bytes",
+                                               kMaxArgumentBytes));
+    }
+    result["function"]["arguments"] = parse_json(text, "a tool call's 'arguments'");
   }
   return result;
 }
 
-Json read_message(const JsonFields& message) {
+Json read_message(const JsonFields& message, size_t& argument_bytes) {
   Json result = {{"role", message.require<std::string>("role")},
                  {"content", read_content(message)}};
   for (const JsonFields& call : message.list<JsonFields>("tool_calls")) {
-    result["tool_calls"].push_back(read_tool_call(call));
+    result["tool_calls"].push_back(read_tool_call(call, argument_bytes));
   }
   for (const auto& [key, value] : message.json().items()) {
     if (!value.is_null() && key != "role" && key != "content" && key != "tool_calls") {
@@ -175,6 +205,12 @@ const Json* find_objects(const JsonFields& body, const char* key) {
 
 }  // namespace
 
+size_t GenerationRequest::prompt_tokens() const {
+  size_t count = 0;
+  for (const std::vector<TokenId>& prompt : prompts) count += prompt.size();
+  return count;
+}
+
 GenerationRequest read_completion(const JsonFields& body, const engine::Language& language) {
   GenerationRequest request = read_common(body, language);
   // An explicit null asks for as many tokens as there is room for.
@@ -184,6 +220,7 @@ GenerationRequest read_completion(const JsonFields& body, const engine::Language
   }
   request.params.logprobs = body.get<int64_t>("logprobs");
   request.prompts = read_prompts(body, language, request.n);
+  limit_copies(body, request);
   return request;
 }
 
@@ -204,6 +241,7 @@ GenerationRequest read_chat_completion(const JsonFields& body, const engine::Lan
                 "must be \"none\" when there are tools: tool calls are not parsed from replies");
   }
   request.prompts = {read_conversation(body, language)};
+  limit_copies(body, request);
   return request;
 }
 
@@ -212,8 +250,9 @@ std::vector<TokenId> read_conversation(const JsonFields& body, const engine::Lan
     body.reject("chat_template", "is not accepted in a request; use --chat-template");
   if (find_objects(body, "messages") == nullptr) body.reject("messages", "is missing or empty");
   Json messages = Json::array();
+  size_t argument_bytes = 0;
   for (const JsonFields& message : body.list<JsonFields>("messages"))
-    messages.push_back(read_message(message));
+    messages.push_back(read_message(message, argument_bytes));
 
   const auto kwargs = body.get<JsonFields>("chat_template_kwargs");
   Json variables = kwargs ? kwargs->json() : Json::object();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "engine/language.h"
@@ -8,7 +10,8 @@
 // them; a known field that is not implemented is refused, never dropped.
 namespace isoline::server {
 
-inline constexpr size_t kMaxChoices = 1024;  // Prompts times n.
+inline constexpr size_t kMaxRequestValues = 2'000'000;  // Of JSON, in one body.
+inline constexpr size_t kMaxChoices = 1024;             // Prompts times n.
 
 // What to generate, and how to report it.
 struct GenerationRequest {
@@ -16,6 +19,7 @@ struct GenerationRequest {
   size_t n = 1;
   engine::SamplingParams params;
 
+  std::optional<std::string> id;
   bool stream = false;
   bool final_usage = false;
   bool continuous_usage = false;
@@ -23,6 +27,7 @@ struct GenerationRequest {
   bool tokens_as_ids = false;
 
   size_t choices() const { return prompts.size() * n; }
+  size_t prompt_tokens() const;  // Each prompt counts once.
 };
 
 GenerationRequest read_completion(const JsonFields& body, const engine::Language& language);

@@ -53,7 +53,10 @@ class Chat final : public Command {
         {"--quick", "TEXT", "Answer this one message, and exit",
          [&](Text text) { only_message_ = text; }},
         {"--temperature", "T", "0 for the likeliest reply (default: the model's)",
-         [&](Text text) { temperature_ = parse_real(text); }},
+         [&](Text text) {
+           temperature_ = parse_real(text);
+           if (*temperature_ < 0) reject("must be at least 0, not {}", text);
+         }},
         {"--max-tokens", "N", "Longest reply",
          [&](Text text) { max_tokens_ = parse_size(text, 1, kMaxLength); }},
     };
@@ -67,11 +70,14 @@ class Chat final : public Command {
     runtime.language().chat_template();  // Without one, fail now rather than after a question.
     engine::Engine engine(runtime);
     start_over();
+    int status = 0;
     if (only_message_) {
       answer(*only_message_, engine);
-      return 0;
+    } else {
+      status = converse(engine);
     }
-    return converse(engine);
+    if (!std::cout) fail("cannot write to standard output");
+    return status;
   }
 
  private:

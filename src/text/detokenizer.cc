@@ -11,16 +11,16 @@ Detokenizer::Detokenizer(const Tokenizer& tokenizer, bool skip_special,
                          std::span<const TokenId> context)
     : tokenizer_(&tokenizer),
       skip_special_(skip_special),
-      strip_space_(
-          tokenizer.strips_leading_space() &&
+      at_start_(
           std::ranges::all_of(context, [&](TokenId id) { return visible_bytes(id).empty(); })) {}
 
 std::string Detokenizer::push(TokenId token) {
-  std::string_view bytes = visible_bytes(token);
-  if (!bytes.empty() && std::exchange(strip_space_, false) && bytes.front() == ' ') {
-    bytes.remove_prefix(1);
+  const std::string_view bytes = visible_bytes(token);
+  if (!bytes.empty() && std::exchange(at_start_, false)) {
+    pending_ += tokenizer_->opening_bytes_of(token);
+  } else {
+    pending_ += bytes;
   }
-  pending_ += bytes;
   const size_t ready = pending_.size() - incomplete_suffix(pending_);
   std::string text = repair_utf8(std::string_view(pending_).substr(0, ready));
   pending_.erase(0, ready);

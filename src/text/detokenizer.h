@@ -22,7 +22,7 @@ class Detokenizer {
 
   const Tokenizer* tokenizer_;
   bool skip_special_;
-  bool strip_space_;
+  bool at_start_;
   std::string pending_;
 };
 

@@ -18,7 +18,7 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder, const JsonFields& file
       decoder_(file) {
   entries_.reserve(model_.tokens().size());
   for (const std::string& token : model_.tokens()) {
-    entries_.push_back({token, token.empty() ? "" : decoder_(token)});
+    entries_.push_back({token, token.empty() ? "" : decoder_(token, false)});
   }
   for (const JsonFields& token : file.list<JsonFields>("added_tokens")) {
     add_token(token, token.require<size_t>("id"));
@@ -38,14 +38,11 @@ void Tokenizer::add_token(const JsonFields& fields, size_t id) {
                          .single_word = fields.get("single_word", false),
                          .strip_left = fields.get("lstrip", false),
                          .strip_right = fields.get("rstrip", false)};
-  if (token.normalized) {
-    normalized_tokens_.add(normalizer_(token.content), token);
-  } else {
-    raw_tokens_.add(token.content, token);
-  }
+  const std::string spelling = token.normalized ? normalizer_(token.content) : token.content;
+  (token.normalized ? normalized_tokens_ : raw_tokens_).add(spelling, token);
   added_ids_[token.content] = token.id;
   entries_.resize(std::max(entries_.size(), id + 1));
-  entries_[id] = {token.content, decoder_(token.content), special};
+  entries_[id] = {spelling, decoder_(spelling, false), special};
 }
 
 void Tokenizer::read_config(const std::filesystem::path& folder) {
@@ -98,6 +95,8 @@ std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special) 
     tokens.insert(tokens.end(), post_processor_.after.begin(), post_processor_.after.end());
   return tokens;
 }
+
+std::string Tokenizer::opening_bytes_of(TokenId id) const { return decoder_(entry(id).name, true); }
 
 std::optional<TokenId> Tokenizer::find(std::string_view name) const {
   const auto added = added_ids_.find(name);

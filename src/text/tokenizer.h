@@ -27,10 +27,10 @@ class Tokenizer {
   std::string_view name_of(TokenId id) const { return entry(id).name; }
   // Need not be whole characters.
   std::string_view bytes_of(TokenId id) const { return entry(id).bytes; }
+  // The same, for the first token of a text.
+  std::string opening_bytes_of(TokenId id) const;
   bool is_special(TokenId id) const { return entry(id).special; }
   std::optional<TokenId> find(std::string_view name) const;
-
-  bool strips_leading_space() const { return decoder_.strips_leading_space(); }
 
   // Such as {"eos_token", "<|im_end|>"}.
   const std::map<std::string, std::string>& named_tokens() const { return named_tokens_; }

@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
+
+#include "text/unicode_tables.h"
 
 namespace isoline::text {
 namespace {
@@ -14,6 +17,12 @@ bool is_continuation(char byte) { return (static_cast<unsigned char>(byte) & 0xC
 
 const utf8proc_property_t& properties_of(char32_t code) {
   return *utf8proc_get_property(static_cast<utf8proc_int32_t>(code));
+}
+
+// Null if none of the sorted ranges holds the code.
+const CodeRange* find_range(std::span<const CodeRange> ranges, char32_t code) {
+  const auto range = std::ranges::lower_bound(ranges, code, {}, &CodeRange::last);
+  return range != ranges.end() && range->first <= code ? &*range : nullptr;
 }
 
 size_t last_lead_byte(std::string_view text) {
@@ -31,12 +40,18 @@ void for_each_character(std::string_view text, const Visit& visit) {
   }
 }
 
-std::string map_characters(std::string_view text, utf8proc_int32_t (*map)(utf8proc_int32_t)) {
-  std::string result;
-  for_each_character(text, [&](Character character, std::string_view /*bytes*/) {
-    result += to_utf8(map(static_cast<utf8proc_int32_t>(character.code)));
-  });
-  return result;
+// Python's upper(), in which a small letter may become several, as it does when folded: ß is SS.
+std::string upper_of(char32_t code) {
+  std::array<utf8proc_int32_t, 4> parts{static_cast<utf8proc_int32_t>(code)};
+  std::array<utf8proc_int32_t, 4> folded{};
+  const auto count =
+      utf8proc_decompose_char(parts[0], folded.data(), folded.size(), UTF8PROC_CASEFOLD, nullptr);
+  const bool expands = count > 1 && properties_of(code).category != UTF8PROC_CATEGORY_LU;
+  std::string text;
+  for (const auto part : expands ? std::span(folded).first(count) : std::span(parts).first(1)) {
+    text += to_utf8(utf8proc_toupper(part));
+  }
+  return text;
 }
 
 // utf8proc's own reordering is quadratic in a run of combining marks.
@@ -125,10 +140,18 @@ bool is_white_space(char32_t code) {
 }
 
 bool is_word_character(char32_t code) {
-  const auto category = properties_of(code).category;
-  const bool joiner = code == 0x200C || code == 0x200D;
-  return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
-         category == UTF8PROC_CATEGORY_PC || joiner;
+  // The two joiners, and the letters in circles and squares.
+  static constexpr auto kOthers = std::to_array<CodeRange>({{0x200C, 0x200D},
+                                                            {0x24B6, 0x24E9},
+                                                            {0x1F130, 0x1F149},
+                                                            {0x1F150, 0x1F169},
+                                                            {0x1F170, 0x1F189}});
+  const CodeRange* recent = find_range(kRecentCharacters, code);
+  const std::string_view category =
+      recent != nullptr ? recent->category
+                        : utf8proc_category_string(static_cast<utf8proc_int32_t>(code));
+  return category[0] == 'L' || category[0] == 'M' || category == "Nd" || category == "Nl" ||
+         category == "Pc" || find_range(kOthers, code) != nullptr;
 }
 
 bool is_cased(char32_t code) {
@@ -136,8 +159,32 @@ bool is_cased(char32_t code) {
   return category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LT;
 }
 
-std::string to_lower(std::string_view text) { return map_characters(text, utf8proc_tolower); }
-std::string to_upper(std::string_view text) { return map_characters(text, utf8proc_toupper); }
+std::string to_lower(std::string_view text) {
+  std::string result;
+  bool after_letter = false;
+  while (!text.empty()) {
+    const auto [code, size, status] = first_character(text);
+    text.remove_prefix(size);
+    if (code == U'İ') {
+      result += "i\u0307";
+    } else if (code == U'Σ' && after_letter &&
+               (text.empty() || !is_cased(first_character(text).code))) {
+      result += "ς";
+    } else {
+      result += to_utf8(utf8proc_tolower(static_cast<utf8proc_int32_t>(code)));
+    }
+    after_letter = is_cased(code);
+  }
+  return result;
+}
+
+std::string to_upper(std::string_view text) {
+  std::string result;
+  for_each_character(text, [&](Character character, std::string_view /*bytes*/) {
+    result += upper_of(character.code);
+  });
+  return result;
+}
 
 std::string normalize(std::string_view text, NormalForm form) {
   if (count_characters(text) == text.size()) return std::string(text);
@@ -145,21 +192,30 @@ std::string normalize(std::string_view text, NormalForm form) {
   const auto decomposition =
       static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | (compatibility ? UTF8PROC_COMPAT : 0));
 
+  std::string result;
   std::vector<utf8proc_int32_t> codes;
-  for_each_character(text, [&](Character character, std::string_view /*bytes*/) {
+  const auto flush = [&] {
+    order_marks(codes);
+    if (form == NormalForm::kNfc || form == NormalForm::kNfkc) {
+      codes.resize(utf8proc_normalize_utf32(
+          codes.data(), std::ssize(codes),
+          static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE)));
+    }
+    for (const utf8proc_int32_t code : codes) result += to_utf8(code);
+    codes.clear();
+  };
+  for_each_character(text, [&](Character character, std::string_view bytes) {
+    if (find_range(kNormalizedCharacters, character.code) == nullptr) {
+      flush();
+      result += bytes;
+      return;
+    }
     std::array<utf8proc_int32_t, 18> parts{};  // U+FDFA has the longest decomposition.
     const auto count = utf8proc_decompose_char(static_cast<utf8proc_int32_t>(character.code),
                                                parts.data(), parts.size(), decomposition, nullptr);
     codes.insert(codes.end(), parts.begin(), parts.begin() + count);
   });
-  order_marks(codes);
-  if (form == NormalForm::kNfc || form == NormalForm::kNfkc) {
-    codes.resize(utf8proc_normalize_utf32(
-        codes.data(), std::ssize(codes),
-        static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE)));
-  }
-  std::string result;
-  for (const utf8proc_int32_t code : codes) result += to_utf8(code);
+  flush();
   return result;
 }
 

@@ -35,7 +35,7 @@ std::string to_lower(std::string_view text);
 std::string to_upper(std::string_view text);
 
 enum class NormalForm : uint8_t { kNfc, kNfd, kNfkc, kNfkd };
-// `text` must be valid.
+// By Unicode 9, as in the `tokenizers` library. `text` must be valid.
 std::string normalize(std::string_view text, NormalForm form);
 
 }  // namespace isoline::text

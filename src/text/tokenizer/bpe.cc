@@ -5,6 +5,7 @@
 #include <queue>
 
 #include "base/json.h"
+#include "text/tokenizer/byte_level.h"
 #include "text/unicode.h"
 
 namespace isoline::text {
@@ -40,7 +41,13 @@ Bpe::Bpe(const JsonFields& model)
   }
   read_vocabulary(model.require<JsonFields>("vocab"));
   read_merges(model);
-  if (const auto unknown = model.get<std::string>("unk_token")) unknown_ = find(*unknown);
+  if (const auto unknown = model.get<std::string>("unk_token")) {
+    unknown_ = find(*unknown);
+    // Byte-level vocabularies often name one that they neither hold nor need.
+    const bool spells_every_byte =
+        find(byte_fallback_ ? "<0x00>" : spell_bytes({"\0", 1})).has_value();
+    if (!unknown_ && !spells_every_byte) model.reject("unk_token", "is not in the vocabulary");
+  }
 }
 
 void Bpe::read_vocabulary(const JsonFields& vocabulary) {

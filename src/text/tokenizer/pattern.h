@@ -18,8 +18,8 @@ class Pattern {
   // From {"String": ...} or {"Regex": ...}.
   static Pattern read(const JsonFields& fields);
 
-  // Cuts valid UTF-8 into matches and the stretches between them, and visits each in order. No
-  // piece is empty.
+  // Cuts valid UTF-8 into matches and the stretches between them, and visits each in order. Only
+  // a match can be empty.
   void cut(std::string_view text,
            const std::function<void(std::string_view piece, bool matched)>& visit) const;
 

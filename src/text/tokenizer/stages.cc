@@ -18,6 +18,8 @@ using Sink = PreTokenizer::Sink;
 constexpr size_t kMaxSteps = 64;
 constexpr std::string_view kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+// The library's Digits step follows Unicode 17, a version ahead of its patterns.
+constexpr std::string_view kDigit = R"([\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}])";
 
 std::string type_of(const JsonFields& step) { return step.require<std::string>("type"); }
 
@@ -109,7 +111,7 @@ struct Metaspace {
   std::string scheme;
 };
 
-std::string decode_byte_token(const std::string& token) {
+std::string decode_byte_token(const std::string& token, bool /*first*/) {
   unsigned char byte = 0;
   const bool is_byte = token.size() == 6 && token.starts_with("<0x") && token.ends_with('>') &&
                        std::from_chars(&token[3], &token[5], byte, 16).ptr == &token[5];
@@ -155,9 +157,9 @@ PreTokenizer::PreTokenizer(const JsonFields& file) {
       steps_.push_back(split_step(Pattern::read(step.require<JsonFields>("pattern")),
                                   read_behavior(step), step.get("invert", false)));
     } else if (type == "Digits") {
-      steps_.push_back(split_step(Pattern::regex("\\p{N}"), step.get("individual_digits", false)
-                                                                ? Matches::kIsolated
-                                                                : Matches::kContiguous));
+      steps_.push_back(split_step(Pattern::regex(kDigit), step.get("individual_digits", false)
+                                                              ? Matches::kIsolated
+                                                              : Matches::kContiguous));
     } else if (type == "Metaspace") {
       const Metaspace metaspace(step);
       steps_.emplace_back(metaspace);
@@ -224,33 +226,35 @@ TokenDecoder::TokenDecoder(const JsonFields& file) {
                step.require<size_t>("start") == 1 && step.require<size_t>("stop") == 0) {
       strips_leading_space_ = true;
     } else if (type == "ByteLevel" && !fused) {
-      steps_.emplace_back(
-          [](const std::string& token) { return unspell_bytes(token).value_or(token); });
+      steps_.emplace_back([](const std::string& token, bool /*first*/) {
+        return unspell_bytes(token).value_or(token);
+      });
     } else if (type == "ByteFallback" && !fused) {
       steps_.emplace_back(decode_byte_token);
     } else if (type == "Replace" && !fused) {
       const auto from = step.require<JsonFields>("pattern").require<std::string>("String");
       if (from.empty()) step.reject("pattern", "is empty");
-      steps_.emplace_back([from, to = step.require<std::string>("content")](
-                              const std::string& token) { return replace_all(token, from, to); });
+      steps_.emplace_back(
+          [from, to = step.require<std::string>("content")](
+              const std::string& token, bool /*first*/) { return replace_all(token, from, to); });
     } else if (type == "Metaspace" && !fused) {
-      const Metaspace metaspace(step);
-      strips_leading_space_ = metaspace.scheme != "never";
-      steps_.emplace_back([marker = metaspace.marker](const std::string& token) {
-        return replace_all(token, marker, " ");
+      steps_.emplace_back([metaspace = Metaspace(step)](const std::string& token, bool first) {
+        return replace_all(token, metaspace.marker,
+                           first && metaspace.scheme != "never" ? "" : " ");
       });
     } else {
       reject_type(step);
     }
   }
   if (!file.has("decoder")) {
-    steps_.emplace_back([](const std::string& token) { return " " + token; });
-    strips_leading_space_ = true;
+    steps_.emplace_back(
+        [](const std::string& token, bool first) { return first ? token : " " + token; });
   }
 }
 
-std::string TokenDecoder::operator()(std::string token) const {
-  for (const auto& step : steps_) token = step(token);
+std::string TokenDecoder::operator()(std::string token, bool first) const {
+  for (const auto& step : steps_) token = step(token, first);
+  if (first && strips_leading_space_ && token.starts_with(' ')) token.erase(0, 1);
   return token;
 }
 

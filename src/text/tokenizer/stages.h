@@ -49,13 +49,11 @@ struct PostProcessor {
 class TokenDecoder {
  public:
   explicit TokenDecoder(const JsonFields& file);
-  std::string operator()(std::string token) const;
-
-  // Whether a space at the very start of a text was added by encoding, and is to be dropped.
-  bool strips_leading_space() const { return strips_leading_space_; }
+  // The first token of a text loses the space that encoding put before it.
+  std::string operator()(std::string token, bool first) const;
 
  private:
-  std::vector<std::function<std::string(const std::string&)>> steps_;
+  std::vector<std::function<std::string(const std::string&, bool first)>> steps_;
   bool strips_leading_space_ = false;
 };
 

@@ -13,6 +13,20 @@ namespace fs = std::filesystem;
 // Appended to the last message to find where it ends. The space tells if the template trims it.
 constexpr std::string_view kEndMark = "ISOLINE_END_OF_FINAL_MESSAGE ";
 
+// transformers gives a message's reasoning the two names that templates read it by.
+void alias_reasoning(Json& message) {
+  for (const char* name : {"reasoning_content", "thinking", "reasoning"}) {
+    if (!message.contains(name) || message[name].is_null()) continue;
+    Json aliased = {{"thinking", message.value("thinking", message[name])}};
+    for (const auto& [key, value] : message.items()) {
+      if (key != "thinking") append_member(aliased, key, value);
+    }
+    aliased["reasoning_content"] = message[name];
+    message = std::move(aliased);
+    return;
+  }
+}
+
 void mark_end(Json& messages) {
   Json* text = nullptr;
   if (!messages.empty() && messages.back().contains("content")) text = &messages.back()["content"];
@@ -74,6 +88,7 @@ std::string ChatTemplate::render(const ChatInput& input) const {
       variables[name] = value != nullptr ? *value : Json();
   }
   variables["messages"] = *input.messages;
+  for (Json& message : variables["messages"]) alias_reasoning(message);
   if (input.continue_final_message) mark_end(variables["messages"]);
 
   const bool use_tools = input.tools != nullptr && templates_.contains("tool_use");

@@ -261,7 +261,9 @@ Expression ExpressionParser::call(Expression::Kind kind, std::string name, Expre
   std::vector<Expression> parts = operands(std::move(subject));
   std::vector<std::string> keywords;
   for (const bool opened = accept("("); opened && !accept(")");) {
-    if (at("=", 1) || !keywords.empty()) {
+    if (accept(kUnpacked)) {
+      keywords.emplace_back(kUnpacked);
+    } else if (at("=", 1) || !keywords.empty()) {
       keywords.push_back(expect_name());
       expect("=");
     }

@@ -54,14 +54,17 @@ List sorted(List items, const SortKey& key, bool reverse) {
 
 Value sort(const Value& subject, const Arguments& arguments) {
   arguments.allow({"reverse", "case_sensitive", "attribute"});
+  if (to_str(arguments.get(2, "attribute", "")).find(',') != std::string::npos) {
+    fail("sorting by several attributes is not supported");
+  }
   return sorted(subject.items(), sort_key(arguments, 1),
                 arguments.get(0, "reverse", false).truthy());
 }
 
 Value items(const Value& subject, const Arguments& /*arguments*/) {
-  if (subject.is<Undefined>()) return List();
+  if (subject.is<Undefined>()) return Value::generator({});
   if (!subject.is<Dict>()) subject.unexpected("a mapping");
-  return subject.as<Dict>()->pairs();
+  return Value::generator(subject.as<Dict>()->pairs());
 }
 
 Value dictsort(const Value& subject, const Arguments& arguments) {
@@ -79,7 +82,7 @@ Value unique(const Value& subject, const Arguments& arguments) {
     if (seen.find(key(item)) == nullptr) kept.push_back(item);
     seen.set(key(item), true);
   }
-  return kept;
+  return Value::generator(std::move(kept));
 }
 
 template <bool kLargest>
@@ -89,7 +92,13 @@ Value extreme(const Value& subject, const Arguments& arguments) {
 
 template <int64_t kIndex>
 Value element(const Value& subject, const Arguments& /*arguments*/) {
-  return get_item(subject.is<List>() ? subject : subject.items(), kIndex);
+  List items = subject.items();
+  Value chosen = get_item(items, kIndex);
+  if (subject.is<Generator>() && !items.empty()) {
+    items.erase(items.begin());
+    *subject.as<Generator>()->rest = std::move(items);
+  }
+  return chosen;
 }
 
 template <bool kKeep, bool kByAttribute>
@@ -104,7 +113,7 @@ Value select(const Value& subject, const Arguments& arguments) {
                                                              without_first(test, 1));
     if (passes == kKeep) kept.push_back(item);
   }
-  return kept;
+  return Value::generator(std::move(kept));
 }
 
 Value map(const Value& subject, const Arguments& arguments) {
@@ -119,7 +128,7 @@ Value map(const Value& subject, const Arguments& arguments) {
     const Value fallback = arguments.get(1, "default", None{});
     results.push_back(value.is<Undefined>() && !fallback.is<None>() ? fallback : value);
   }
-  return results;
+  return Value::generator(std::move(results));
 }
 
 Value join(const Value& subject, const Arguments& arguments) {
@@ -144,7 +153,10 @@ Value sum(const Value& subject, const Arguments& arguments) {
 }
 
 Value reverse(const Value& subject, const Arguments& /*arguments*/) {
-  return slice(subject.is<std::string>() ? subject : subject.items(), None{}, None{}, int64_t{-1});
+  if (subject.is<std::string>()) return slice(subject, None{}, None{}, int64_t{-1});
+  List items = subject.items();
+  std::ranges::reverse(items);
+  return subject.is<Generator>() ? std::move(items) : Value::generator(std::move(items));
 }
 
 Value fallback(const Value& subject, const Arguments& arguments) {
@@ -168,7 +180,7 @@ Value indent(const Value& subject, const Arguments& arguments) {
     result += line;
     check_string_size(result.size());
   }
-  return result;
+  return {std::move(result), subject.flavor()};
 }
 
 // transformers replaces Jinja's filter with one that neither escapes HTML nor sorts keys.
@@ -256,6 +268,7 @@ Value apply_filter(const std::string& name, const Value& subject, const Argument
   if (name == "e" || name == "escape") return {escape_html(subject), Value::Flavor::kMarkup};
   if (name == "title") return title(to_str(subject), in_title_word);
   if (name == "format") {
+    if (!arguments.named.empty()) fail("format takes no named arguments here");
     return apply_operator("%", to_str(subject), {arguments.positional, Value::Flavor::kTuple});
   }
   if (name == "replace") {
@@ -264,8 +277,8 @@ Value apply_filter(const std::string& name, const Value& subject, const Argument
                    to_str(arguments.require(1, "new")), limit.is<None>() ? -1 : limit.integer());
   }
   if (name == "lower" || name == "upper" || name == "capitalize" || name == "trim") {
-    return (*get_attribute(to_str(subject), name == "trim" ? "strip" : name).as<Function>())(
-        arguments);
+    const Value text = apply_filter("string", subject, {});
+    return (*get_attribute(text, name == "trim" ? "strip" : name).as<Function>())(arguments);
   }
   fail("the filter '{}' is not supported", name);
 }

@@ -23,7 +23,7 @@ Value range(const Arguments& arguments) {
     items.emplace_back(i);
     if (__builtin_add_overflow(i, step, &i)) break;
   }
-  return items;
+  return {std::move(items), Value::Flavor::kView};
 }
 
 Dict dict_of(const Arguments& arguments) {

@@ -186,6 +186,7 @@ class Lexer {
     constexpr std::string_view kLetters = "\\'\"abfnrtv";
     constexpr std::string_view kMeanings = "\\'\"\a\b\f\n\r\t\v";
     take(1);
+    if (rest_.empty()) fail_at(line_, "a string is not closed");
     if (const size_t index = kLetters.find(peek(0)); index != kNowhere) {
       take(1);
       return {kMeanings[index]};

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -32,7 +33,8 @@ Value list_of(const std::vector<std::string_view>& parts) {
 template <Side kSide>
 Value strip_method(const Value& self, const Arguments& arguments) {
   arguments.allow({"chars"});
-  return strip(self.string(), kSide, optional_string(arguments.find(0)));
+  return {std::string(strip(self.string(), kSide, optional_string(arguments.find(0)))),
+          self.flavor()};
 }
 
 template <Side kSide>
@@ -111,11 +113,17 @@ const Methods& string_methods() {
       {"rfind", find_method<Side::kRight>},
       {"format", format_method},
       {"lower",
-       [](const Value& self, const Arguments&) -> Value { return to_lower(self.string()); }},
+       [](const Value& self, const Arguments&) -> Value {
+         return {to_lower(self.string()), self.flavor()};
+       }},
       {"upper",
-       [](const Value& self, const Arguments&) -> Value { return to_upper(self.string()); }},
+       [](const Value& self, const Arguments&) -> Value {
+         return {to_upper(self.string()), self.flavor()};
+       }},
       {"capitalize",
-       [](const Value& self, const Arguments&) -> Value { return capitalize(self.string()); }},
+       [](const Value& self, const Arguments&) -> Value {
+         return {capitalize(self.string()), self.flavor()};
+       }},
       {"title",
        [](const Value& self, const Arguments&) -> Value { return title(self.string(), is_cased); }},
       {"splitlines",
@@ -144,13 +152,18 @@ const Methods& string_methods() {
 const Methods& dict_methods() {
   static const Methods kMethods{
       {"items",
-       [](const Value& self, const Arguments&) -> Value { return self.as<Dict>()->pairs(); }},
-      {"keys", [](const Value& self, const Arguments&) -> Value { return self.items(); }},
+       [](const Value& self, const Arguments&) -> Value {
+         return {self.as<Dict>()->pairs(), Value::Flavor::kView};
+       }},
+      {"keys",
+       [](const Value& self, const Arguments&) -> Value {
+         return {self.items(), Value::Flavor::kView};
+       }},
       {"values",
        [](const Value& self, const Arguments&) -> Value {
          List values;
          for (const auto& [key, value] : self.as<Dict>()->entries()) values.push_back(value);
-         return values;
+         return {std::move(values), Value::Flavor::kView};
        }},
       {"get",
        [](const Value& self, const Arguments& arguments) {
@@ -184,7 +197,14 @@ std::optional<Value> find_method_of(const Value& object, const Value& name) {
   if (object.is<Dict>()) methods = &dict_methods();
   if (object.is<List>()) methods = &list_methods();
   if (methods == nullptr || !name.is<std::string>() || !methods->contains(name.string())) return {};
-  return Function(std::bind_front(methods->at(name.string()), object));
+  // Markup's methods escape their arguments, or return more markup.
+  constexpr std::array kNotForMarkup{"format", "join",  "removeprefix", "removesuffix", "replace",
+                                     "rsplit", "split", "splitlines",   "title"};
+  if (object.flavor() == Value::Flavor::kMarkup &&
+      std::ranges::count(kNotForMarkup, name.string()) != 0) {
+    fail("'{}' is not supported on a string that is marked safe", name.string());
+  }
+  return Value::method(methods->at(name.string()), object);
 }
 
 std::optional<Value> find_item(const Value& object, const Value& key) {

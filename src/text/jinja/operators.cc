@@ -45,7 +45,10 @@ Value arithmetic(std::string_view name, const Value& left, const Value& right) {
   if (name == "-") return a - b;
   if (name == "*") return a * b;
   if (name == "**") return std::pow(a, b);
-  return name == "//" ? std::floor(a / b) : a - b * std::floor(a / b);
+  // Python's remainder is exact, and has the divisor's sign.
+  double remainder = std::fmod(a, b);
+  if (remainder != 0 && (remainder < 0) != (b < 0)) remainder += b;
+  return name == "//" ? std::round((a - remainder) / b) : std::copysign(remainder, b);
 }
 
 bool is_sequence(const Value& value) { return value.is<std::string>() || value.is<List>(); }
@@ -65,9 +68,12 @@ Value concatenate(const Value& left, const Value& right) {
   return {std::move(items), left.flavor()};
 }
 
-// Doubling reaches the size limit in a few steps, however large the count.
 Value repeat(const Value& sequence, int64_t count) {
   if (count <= 0) return sequence.is<List>() ? Value(List(), sequence.flavor()) : Value("");
+  const bool is_list = sequence.is<List>();
+  const size_t size = is_list ? sequence.length() : sequence.string().size();
+  const size_t limit = is_list ? kMaxListItems : kMaxStringBytes;
+  if (size > limit / count) fail("{} repetitions are over the size limit of {}", count, limit);
   const Value half = repeat(sequence, count / 2);
   const Value even = concatenate(half, half);
   return count % 2 == 1 ? concatenate(even, sequence) : even;
@@ -104,7 +110,12 @@ bool contains(const Value& container, const Value& item) {
   if (container.is<std::string>())
     return container.string().find(item.string()) != std::string::npos;
   if (const auto* dict = container.as<Dict>()) return dict->find(item) != nullptr;
-  return std::ranges::count(container.items(), item) != 0;
+  const List items = container.items();
+  const auto found = std::ranges::find(items, item);
+  if (found == items.end()) return false;
+  if (const auto* generator = container.as<Generator>())
+    generator->rest->assign(found + 1, items.end());
+  return true;
 }
 
 }  // namespace

@@ -22,8 +22,12 @@ bool is_in_case(const Value& value) {
   return kSame(text) == text && kOther(text) != text;
 }
 
-// Python's `is`. Templates use it for none, true and false.
-bool is_same(const Value& a, const Value& b) { return a.type_name() == b.type_name() && a == b; }
+// Python's `is`. Whether two equal strings or numbers are one object is Python's own affair.
+bool is_same(const Value& a, const Value& b) {
+  if (a.is<List>() || a.is<Dict>())
+    return a.as<List>() == b.as<List>() && a.as<Dict>() == b.as<Dict>();
+  return !a.is<Undefined>() && a.type_name() == b.type_name() && a == b;
+}
 
 }  // namespace
 
@@ -40,7 +44,7 @@ bool apply_test(const std::string& name, const Value& subject, const Arguments& 
       {"number", is_any<bool, int64_t, double>},
       {"string", is_any<std::string>},
       {"mapping", is_any<Dict>},
-      {"iterable", is_any<std::string, List, Dict, Undefined>},
+      {"iterable", is_any<std::string, List, Dict, Generator, Undefined>},
       {"sequence", is_any<std::string, List, Dict, Undefined>},
       {"callable", is_any<Function, Undefined>},
       {"even", [](const Value& x) { return leaves(x, int64_t{2}, 0); }},

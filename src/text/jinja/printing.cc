@@ -128,6 +128,8 @@ std::string to_repr(const Value& value) {
   if (value.is<bool>()) return value.truthy() ? "True" : "False";
   if (value.is<int64_t>()) return std::to_string(value.integer());
   if (value.is<double>()) return float_repr(value.number());
+  if (value.flavor() == Value::Flavor::kMarkup)
+    return "Markup(" + string_repr(value.string()) + ")";
   if (value.is<std::string>()) return string_repr(value.string());
 
   std::string members;
@@ -140,6 +142,8 @@ std::string to_repr(const Value& value) {
     return "{" + members + "}";
   }
   if (!value.is<List>()) value.unexpected("something that can be printed");
+  if (value.flavor() == Value::Flavor::kView)
+    fail("printing a range or a dict's view is not supported");
   for (const Value& item : *value.as<List>()) add(to_repr(item));
   if (value.flavor() != Value::Flavor::kTuple) return "[" + members + "]";
   return "(" + members + (value.length() == 1 ? ",)" : ")");

@@ -91,8 +91,11 @@ std::string replace(std::string_view text, std::string_view from, std::string_vi
 }
 
 std::string capitalize(std::string_view text) {
-  const size_t first = text.empty() ? 0 : first_character(text).size;
-  return to_upper(text.substr(0, first)) + to_lower(text.substr(first));
+  if (text.empty()) return "";
+  const size_t first = first_character(text).size;
+  const std::string capitals = to_upper(text.substr(0, first));  // Two of them for ß.
+  const size_t kept = first_character(capitals).size;
+  return capitals.substr(0, kept) + to_lower(capitals.substr(kept).append(text.substr(first)));
 }
 
 std::string title(std::string_view text, bool (*in_word)(char32_t)) {

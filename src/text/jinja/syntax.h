@@ -7,6 +7,9 @@
 
 namespace isoline::text::jinja {
 
+// The keyword of an argument that is a dict of further named arguments.
+inline constexpr std::string_view kUnpacked = "**";
+
 struct Expression {
   enum class Kind : uint8_t {  // With the operands of each:
     kLiteral,

@@ -1,5 +1,7 @@
 #include "text/jinja/template.h"
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
 #include "base/error.h"
@@ -29,6 +31,8 @@ Value loop_variable(const List& items, size_t index) {
   loop.set("first", index == 0);
   loop.set("last", index + 1 == items.size());
   loop.set("length", items.size());
+  loop.set("depth", int64_t{1});
+  loop.set("depth0", int64_t{0});
   if (index > 0) loop.set("previtem", items[index - 1]);
   if (index + 1 < items.size()) loop.set("nextitem", items[index + 1]);
   loop.set("cycle", Function([index](const Arguments& choices) {
@@ -37,8 +41,35 @@ Value loop_variable(const List& items, size_t index) {
   return loop;
 }
 
+// Whether something needs to know the items that a loop has yet to visit.
+bool looks_ahead(const Expression& expression) {
+  static constexpr std::array kNames{"last", "length", "nextitem", "revindex", "revindex0"};
+  if (expression.kind == Expression::Kind::kAttribute && expression.operands[0].name == "loop") {
+    return std::ranges::count(kNames, expression.name) != 0;
+  }
+  return expression.name == "loop" ||
+         std::ranges::any_of(expression.operands,
+                             [](const Expression& part) { return looks_ahead(part); });
+}
+
+bool looks_ahead(const std::vector<Statement>& body) {
+  const auto looks = [](const auto& part) { return looks_ahead(part); };
+  return std::ranges::any_of(body, [&](const Statement& statement) {
+    return std::ranges::any_of(statement.expressions, looks) ||
+           std::ranges::any_of(statement.bodies, looks);
+  });
+}
+
 class Interpreter {
  public:
+  Interpreter() = default;
+  Interpreter(const Interpreter&) = delete;
+  Interpreter& operator=(const Interpreter&) = delete;
+  // Namespaces can hold each other, in a ring or in a chain too long to free by recursion.
+  ~Interpreter() {
+    for (const Namespace& space : namespaces_) *space.members = {};
+  }
+
   std::string render(const std::vector<Statement>& body, const Json& variables) {
     try {
       for (const auto& [name, value] : variables.items())
@@ -120,22 +151,33 @@ class Interpreter {
 
   Flow run_loop(const Statement& loop) {
     const Expression& target = loop.expressions[0];
-    List items = evaluate(loop.expressions[1]).items();
-    std::erase_if(items, [&](const Value& item) {
-      return within(scope_, [&] {
-        assign(target, item);
-        return !evaluate(loop.expressions[2]).truthy();
-      });
-    });
-    for (size_t index = 0; index < items.size(); ++index) {
+    const Expression& condition = loop.expressions[2];
+    const List candidates = evaluate(loop.expressions[1]).items();
+    // The body can change what the condition reads, so it is tested as late as possible.
+    const bool lazy = condition.kind != Expression::Kind::kLiteral && !looks_ahead(loop.bodies[0]);
+    List items;
+    auto next = candidates.begin();
+    const auto has_item = [&](size_t index) {
+      for (; next != candidates.end() && (!lazy || items.size() <= index); ++next) {
+        const bool passes = within(scope_, [&] {
+          assign(target, *next);
+          return evaluate(condition).truthy();
+        });
+        if (passes) items.push_back(*next);
+      }
+      return index < items.size();
+    };
+    bool completed = false;  // Jinja runs `else` unless some round reaches the end of the body.
+    for (size_t index = 0; has_item(index); ++index) {
       const Flow flow = within(scope_, [&] {
         assign(target, items[index]);
         scope_->variables["loop"] = loop_variable(items, index);
         return run(loop.bodies[0]);
       });
       if (flow == Flow::kBreak) break;
+      completed = completed || flow == Flow::kNext;
     }
-    return items.empty() ? within(scope_, [&] { return run(loop.bodies[1]); }) : Flow::kNext;
+    return completed ? Flow::kNext : within(scope_, [&] { return run(loop.bodies[1]); });
   }
 
   void run_capture(const Statement& statement) {
@@ -215,7 +257,10 @@ class Interpreter {
     }
     List values;
     for (size_t i = 0; i < expression.operands.size(); ++i) values.push_back(operand(i));
-    return combine(expression, std::move(values));
+    Value result = combine(expression, std::move(values));
+    if (expression.kind == kCall && result.is<Namespace>())
+      namespaces_.push_back(*result.as<Namespace>());
+    return result;
   }
 
   // The expressions that need the values of all their operands.
@@ -246,12 +291,21 @@ class Interpreter {
     const auto first_named = values.end() - std::ssize(call.keywords);
     Arguments arguments{.positional{values.begin() + 1, first_named}};
     auto value = first_named;
-    for (const std::string& keyword : call.keywords)
-      arguments.named.emplace_back(keyword, *value++);
+    for (const std::string& keyword : call.keywords) {
+      if (keyword != kUnpacked) {
+        arguments.named.emplace_back(keyword, *value++);
+        continue;
+      }
+      if (!value->is<Dict>()) value->unexpected("a mapping after **");
+      for (const auto& [name, member] : (value++)->as<Dict>()->entries()) {
+        arguments.named.emplace_back(name.string(), member);
+      }
+    }
     return arguments;
   }
 
   std::shared_ptr<Scope> scope_ = std::make_shared<Scope>();
+  std::vector<Namespace> namespaces_;
   std::string out_;
   size_t line_ = 1;
   size_t steps_ = 0;

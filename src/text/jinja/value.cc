@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <utility>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -13,6 +15,9 @@ namespace {
 
 std::string index_key(const Value& key) {
   if (const auto* text = key.as<std::string>()) return '"' + *text;
+  const bool whole = key.is<double>() && std::abs(key.number()) < 0x1p53 &&
+                     key.number() == std::trunc(key.number());
+  if (whole) return to_repr(static_cast<int64_t>(key.number()));
   return key.is<bool>() ? to_repr(key.integer()) : to_repr(key);
 }
 
@@ -40,6 +45,19 @@ Value::Value(Dict dict) {
 }
 
 Value::Value(Function function) : data_(std::make_shared<const Function>(std::move(function))) {}
+
+Value Value::generator(List items) {
+  Value result = None{};
+  for (const Value& item : items) result.nest(item);
+  result.data_ = Generator{std::make_shared<List>(std::move(items))};
+  return result;
+}
+
+Value Value::method(Value (*function)(const Value&, const Arguments&), const Value& self) {
+  Value result = Function(std::bind_front(function, self));
+  result.nest(self);
+  return result;
+}
 
 void Value::nest(const Value& member) {
   depth_ = std::max(depth_, member.depth_ + 1);
@@ -88,6 +106,7 @@ size_t Value::length() const {
 
 List Value::items() const {
   if (const auto* list = as<List>()) return *list;
+  if (const auto* generator = as<Generator>()) return std::exchange(*generator->rest, {});
   List items;
   if (const auto* text = as<std::string>()) {
     if (length() > kMaxListItems) fail("a list has more than {} items", kMaxListItems);
@@ -108,7 +127,7 @@ bool Value::truthy() const {
 }
 
 std::string_view Value::type_name() const {
-  constexpr std::array kNames{"NoneType",  "bool", "int",  "float", "Namespace",
+  constexpr std::array kNames{"NoneType",  "bool", "int",  "float", "Namespace", "generator",
                               "Undefined", "str",  "list", "dict",  "function"};
   return flavor_ == Flavor::kTuple ? "tuple" : kNames[data_.index()];
 }
@@ -125,6 +144,7 @@ bool operator==(const Value& a, const Value& b) {
   if (a.is<std::string>()) return a.string() == b.string();
   if (a.is<List>()) return *a.as<List>() == *b.as<List>();
   if (a.is<Namespace>()) return a.as<Namespace>()->members == b.as<Namespace>()->members;
+  if (a.is<Generator>()) return a.as<Generator>()->rest == b.as<Generator>()->rest;
   if (!a.is<Dict>()) return a.as<Function>() == b.as<Function>();
   return a.length() == b.length() &&
          std::ranges::all_of(a.as<Dict>()->entries(), [&](const auto& entry) {

@@ -22,9 +22,14 @@ struct Arguments;
 using List = std::vector<Value>;
 using Function = std::function<Value(const Arguments&)>;
 
-// The one thing that a template can change.
+// The one thing that a template can assign to.
 struct Namespace {
   std::shared_ptr<Dict> members;
+};
+
+// What filters such as select return. As in Python, it is true even if empty, and is used up.
+struct Generator {
+  std::shared_ptr<List> rest;
 };
 
 struct None {};
@@ -33,11 +38,12 @@ struct Undefined {
   std::string reason;  // The message to give if it is used as if it were defined.
 };
 
-// A Python object. All but Namespace are immutable, so copies share.
+// A Python object. All but Namespace and Generator are immutable, so copies share.
 class Value {
  public:
-  // Python types that behave almost like a plain string or list.
-  enum class Flavor : uint8_t { kPlain, kMarkup, kTuple };
+  // Python types that behave almost like a plain string or list. A view, such as a range or a
+  // dict's items, cannot be printed.
+  enum class Flavor : uint8_t { kPlain, kMarkup, kTuple, kView };
 
   // NOLINTBEGIN(google-explicit-constructor): these stand for Python's literals.
   Value(Undefined value = {"a value is undefined"});
@@ -56,11 +62,14 @@ class Value {
   // NOLINTEND(google-explicit-constructor)
 
   static Value from_json(const Json& json);
+  static Value generator(List items);
+  static Value method(Value (*function)(const Value&, const Arguments&), const Value& self);
 
   // The contents if they are a T, else null.
   template <typename T>
   const T* as() const {
-    if constexpr (std::is_trivial_v<T> || std::is_same_v<T, Namespace>) {
+    if constexpr (std::is_trivial_v<T> || std::is_same_v<T, Namespace> ||
+                  std::is_same_v<T, Generator>) {
       return std::get_if<T>(&data_);
     } else {
       const auto* shared = std::get_if<std::shared_ptr<const T>>(&data_);
@@ -90,7 +99,7 @@ class Value {
  private:
   void nest(const Value& member);
 
-  std::variant<None, bool, int64_t, double, Namespace, std::shared_ptr<const Undefined>,
+  std::variant<None, bool, int64_t, double, Namespace, Generator, std::shared_ptr<const Undefined>,
                std::shared_ptr<const std::string>, std::shared_ptr<const List>,
                std::shared_ptr<const Dict>, std::shared_ptr<const Function>>
       data_;

@@ -155,7 +155,7 @@ BEYOND = {
     "a value is nested": repeated("[ns.x]", 1000),
     "levels deep": repeated("[ns.x].count", 1000),
 }
-CHAIN = repeated("namespace(next=ns.x)", 100_000) + "done"
+CHAIN = repeated("namespace(next=[[[namespace(next=ns.x)]]])", 100_000) + "done"
 
 
 @pytest.fixture(scope="module")

@@ -96,13 +96,15 @@ std::string read_text_file(const std::filesystem::path& path) {
 }
 
 void write_file_atomically(const std::filesystem::path& path, std::string_view contents) {
-  const std::filesystem::path draft = fmt::format("{}.{}.tmp", path.string(), ::getpid());
+  const std::filesystem::path draft = fmt::format("{}.{}.tmp", path.string(), ::gettid());
   try {
     File file(draft, File::Mode::kAppend);
     file.clear();
     file.append(contents);
     file.sync();
-    std::filesystem::rename(draft, path);
+    std::error_code error;
+    std::filesystem::rename(draft, path, error);
+    if (error) fail("cannot write {}: {}", path.string(), error.message());
   } catch (...) {
     std::error_code ignored;
     std::filesystem::remove(draft, ignored);

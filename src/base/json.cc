@@ -102,6 +102,10 @@ class Builder final : public Json::json_sax_t {
 Json parse_json(std::string_view text, std::string_view source, const JsonRules& rules) {
   Builder builder(source, rules);
   Json::sax_parse(text, &builder);
+  // The library takes a NUL for the end of the text, and would drop whatever follows it.
+  if (const size_t nul = text.find('\0'); nul != std::string_view::npos) {
+    reject("{} is not valid JSON: byte {} is NUL", source, nul + 1);
+  }
   return builder.take_result();
 }
 

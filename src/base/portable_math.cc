@@ -26,8 +26,12 @@ double taylor(double x, int first, int stride) {
 }  // namespace
 
 double exp(double x) {
+  // ln 2 in two parts, so that the product of the first with `doublings` is exact.
+  constexpr double kLn2High = 0x1.62E42FEp-1;
+  constexpr double kLn2Low = 0x1.F473DE6AF278Fp-30;
   const double doublings = std::floor(x * std::numbers::log2e + 0.5);
-  return std::ldexp(taylor(x - doublings * std::numbers::ln2, 0, 1), static_cast<int>(doublings));
+  const double rest = (x - doublings * kLn2High) - doublings * kLn2Low;
+  return std::ldexp(taylor(rest, 0, 1), static_cast<int>(doublings));
 }
 
 double log(double x) {

@@ -1,0 +1,141 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "backends/cpu/kernels/kernels.h"
+#include "base/arithmetic.h"
+#include "base/flush_denormals.h"
+#include "support/numbers.h"
+
+// The kernels, called on vectors. Each buffer has its exact size, for the address sanitizer.
+namespace isoline::test {
+
+using backends::cpu::Encoding;
+using backends::cpu::Kernels;
+using backends::cpu::kPanelWidth;
+
+inline constexpr std::array kEncodings{Encoding::kF32, Encoding::kBf16InF32, Encoding::kBf16,
+                                       Encoding::kF16};
+
+constexpr DType storage_of(Encoding encoding) {
+  if (encoding == Encoding::kF16) return DType::kF16;
+  return encoding == Encoding::kBf16 ? DType::kBf16 : DType::kF32;
+}
+
+// The `count` values that write(destination) leaves there.
+template <typename Write>
+std::vector<float> written(size_t count, Encoding encoding, const Write& write) {
+  std::vector<std::byte> bytes(count * size_of(encoding));
+  write(backends::cpu::Destination{bytes.data(), encoding});
+  std::vector<float> values(count);
+  widen(storage_of(encoding), bytes.data(), values);
+  return values;
+}
+
+// A product with one panel. The operands must be exact in the formats that they are given in.
+struct PanelProduct {
+  DType panel_type;
+  bool bf16_input;  // Only with a BF16 panel.
+  size_t rows;
+  size_t depth;
+  std::vector<float> x;        // [rows][depth]
+  std::vector<float> weights;  // [depth][kPanelWidth]
+  std::vector<float> start;    // [rows][kPanelWidth]; empty to start from zero.
+
+  template <typename Draw>
+  static PanelProduct random(Numbers& numbers, const Draw& draw) {
+    PanelProduct product{.panel_type = kDTypes[numbers.below(kDTypes.size())]};
+    product.bf16_input = product.panel_type == DType::kBf16 && numbers.below(3) != 0;
+    product.rows = 1 + numbers.below(14);
+    product.depth =
+        round_up(1 + numbers.below(40), backends::cpu::interleave_of(product.panel_type));
+    product.x = rounded_to(product.bf16_input ? DType::kBf16 : DType::kF32,
+                           draw(product.rows * product.depth));
+    product.weights = rounded_to(product.panel_type, draw(product.depth * kPanelWidth));
+    if (numbers.below(2) == 0) product.start = draw(product.rows * kPanelWidth);
+    return product;
+  }
+
+  std::vector<float> run(const Kernels& kernels) const {
+    const size_t interleave = backends::cpu::interleave_of(panel_type);
+    std::vector<float> packed(weights.size());
+    for (size_t k = 0; k < depth; ++k) {
+      for (size_t channel = 0; channel < kPanelWidth; ++channel) {
+        packed[(k / interleave * kPanelWidth + channel) * interleave + k % interleave] =
+            weights[k * kPanelWidth + channel];
+      }
+    }
+    const Encoding encoding = bf16_input ? kernels.bf16_operands : Encoding::kF32;
+    const std::vector<std::byte> panel = stored_as(panel_type, packed);
+    const std::vector<std::byte> input = stored_as(storage_of(encoding), x);
+    std::vector<float> sums = start;
+    sums.resize(rows * kPanelWidth, kNan);
+    kernels.multiply({.x = input.data(),
+                      .x_stride = depth * size_of(encoding),
+                      .x_encoding = encoding,
+                      .rows = rows,
+                      .panel = panel.data(),
+                      .panel_type = panel_type,
+                      .depth = depth,
+                      .sums = sums.data(),
+                      .sums_stride = kPanelWidth,
+                      .accumulate = !start.empty(),
+                      .upcoming = panel.data()});
+    return sums;
+  }
+};
+
+// Calls every kernel on awkward values that depend on the seed alone. Returns the results by name.
+inline std::map<std::string, std::vector<float>> exercise(const Kernels& kernels, uint64_t seed) {
+  using backends::cpu::Destination;
+  const FlushDenormals flush;
+  Numbers numbers(seed);
+  const auto draw = [&](size_t count) { return numbers.awkward(count); };
+  const size_t count = 1 + numbers.below(70);
+  const Encoding encoding = kEncodings[numbers.below(kEncodings.size())];
+  const std::array rows{draw(count), draw(count), draw(count), draw(2 * count)};
+  const float* x = rows[0].data();
+  const std::string format = std::string(name_of(storage_of(encoding))) + "_";
+  std::map<std::string, std::vector<float>> results;
+
+  const auto product = PanelProduct::random(numbers, draw);
+  results[std::string(name_of(product.panel_type)) + "_multiply"] = product.run(kernels);
+  const std::array parts{draw(kPanelWidth), draw(kPanelWidth), draw(kPanelWidth), draw(kPanelWidth),
+                         draw(kPanelWidth)};
+  results[format + "finish"] = written(kPanelWidth, encoding, [&](Destination out) {
+    kernels.finish({.rows = 1,
+                    .sums = parts[0].data(),
+                    .bias = parts[1].data(),
+                    .gate = parts[2].data(),
+                    .gate_bias = parts[3].data(),
+                    .residual = parts[4].data(),
+                    .out = out});
+  });
+  results[format + "encode"] =
+      written(count, encoding, [&](Destination out) { kernels.encode(x, count, 1, out); });
+  results[format + "rms_norm"] = written(count, encoding, [&](Destination out) {
+    kernels.rms_norm(x, rows[1].data(), count, 1e-6F, out);
+  });
+  results["rotate"].resize(2 * count);
+  kernels.rotate(rows[3].data(), rows[1].data(), rows[2].data(), count, results["rotate"].data());
+  results["all_finite"] = {kernels.all_finite(x, count) ? 1.0F : 0.0F};
+
+  // Zeros and denormals compare equal, and which of them is the maximum changes no exponential.
+  const float max = kernels.maximum(x, count);
+  results["maximum"] = {max == 0 ? 0 : max};
+  results[format + "exponentiate"] = written(count, encoding, [&](Destination out) {
+    results["exponentiate_sum"] = {kernels.exponentiate(x, count, max, 0.7F, out)};
+  });
+
+  const std::vector<float> maxima = draw(2);
+  backends::cpu::Softmax total{maxima[0], 3.3F};
+  results["merge"] = rows[1];
+  kernels.merge({maxima[1], 1.7F}, x, count, total, results["merge"].data());
+  results["merge_sum"] = {total.sum};
+  return results;
+}
+
+}  // namespace isoline::test

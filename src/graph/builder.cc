@@ -8,7 +8,9 @@ namespace isoline::graph {
 namespace {
 
 void check_divides(const std::string& name, size_t part, size_t whole, std::string_view what) {
-  if (whole % part != 0) fail("{}: {} ({}) does not divide {}", name, what, part, whole);
+  if (part == 0 || whole % part != 0) {
+    fail("{}: {} ({}) does not divide {}", name, what, part, whole);
+  }
 }
 
 }  // namespace
@@ -35,6 +37,7 @@ ValueId Builder::linear(std::string name, ValueId x, Linear op) {
 }
 
 ValueId Builder::rope(std::string name, ValueId x, Rope op) {
+  check_has_all_tokens(name, x);
   check_divides(name, op.head_size, width(x), "the head size");
   if (2 * op.rotary->frequencies.size() != op.head_size) {
     fail("{}: {} frequencies cannot turn a head of {} elements in pairs", name,
@@ -45,7 +48,10 @@ ValueId Builder::rope(std::string name, ValueId x, Rope op) {
 
 ValueId Builder::attention(std::string name, ValueId queries, ValueId keys, ValueId values,
                            const AttentionOptions& options) {
+  check_has_all_tokens(name, queries);
+  check_has_all_tokens(name, keys);
   check_alike(name, keys, values);
+  if (options.window == 0) fail("{}: the window is empty", name);
   check_divides(name, options.head_size, width(queries), "the head size");
   check_divides(name, options.head_size, width(keys), "the head size");
   const size_t heads = width(queries) / options.head_size;
@@ -72,6 +78,7 @@ ValueId Builder::add(std::string name, ValueId a, ValueId b) {
 }
 
 ValueId Builder::select_outputs(std::string name, ValueId x) {
+  check_has_all_tokens(name, x);
   return append(std::move(name), SelectOutputs{}, {x}, {Axis::kOutputs, width(x)});
 }
 
@@ -91,6 +98,10 @@ ValueId Builder::append(std::string name, Op op, std::vector<ValueId> inputs, Va
 void Builder::check_alike(const std::string& name, ValueId a, ValueId b) const {
   if (width(a) != width(b)) fail("{}: widths {} and {} differ", name, width(a), width(b));
   if (graph_.values[a].axis != graph_.values[b].axis) fail("{}: the inputs' rows differ", name);
+}
+
+void Builder::check_has_all_tokens(const std::string& name, ValueId x) const {
+  if (graph_.values[x].axis != Axis::kTokens) fail("{}: cannot follow select_outputs", name);
 }
 
 }  // namespace isoline::graph

@@ -36,6 +36,7 @@ class Builder {
  private:
   ValueId append(std::string name, Op op, std::vector<ValueId> inputs, Value output);
   void check_alike(const std::string& name, ValueId a, ValueId b) const;
+  void check_has_all_tokens(const std::string& name, ValueId x) const;
 
   Graph graph_;
   std::optional<size_t> layer_;

@@ -51,6 +51,7 @@ class Fuser {
     std::vector<const Node*> nodes;
     for (ValueId value : {attention.inputs[0], attention.inputs[1]}) {
       const Node* rope = private_producer<Rope>(value);
+      if (rope != nullptr && std::get<Rope>(rope->op).head_size != head_size) continue;
       if (rope != nullptr) value = rope->inputs[0];
       const Node* norm = private_producer<RmsNorm>(value);
       if (norm != nullptr && std::get<RmsNorm>(norm->op).weight.columns() == head_size) {

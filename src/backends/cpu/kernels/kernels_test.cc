@@ -1,0 +1,248 @@
+#include "backends/cpu/kernels/kernels.h"
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "support/kernel_calls.h"
+
+namespace isoline::backends::cpu {
+namespace {
+
+using namespace isoline::test;
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::IsNan;
+
+constexpr double kRounding = 0x1p-24;  // The most that one float operation errs by, relatively.
+constexpr size_t kLongestRow = 50;     // Rows up to this have every tail of every vector width.
+
+class KernelTest : public ::testing::TestWithParam<const Kernels*> {
+ protected:
+  PanelProduct ordinary_product() {
+    return PanelProduct::random(numbers, [&](size_t count) { return numbers.ordinary(count); });
+  }
+
+  std::vector<float> exponentials(const std::vector<float>& x) const {
+    return written(x.size(), Encoding::kF32,
+                   [&](Destination out) { kernels.exponentiate(x.data(), x.size(), 0, 1, out); });
+  }
+
+  std::vector<float> finish(Epilogue epilogue) const {
+    return written(epilogue.rows * kPanelWidth, Encoding::kF32, [&](Destination out) {
+      epilogue.out = out;
+      epilogue.out_stride = kPanelWidth * sizeof(float);
+      kernels.finish(epilogue);
+    });
+  }
+
+  const Kernels& kernels = *GetParam();
+  const FlushDenormals flush;
+  Numbers numbers{0};
+};
+
+INSTANTIATE_TEST_SUITE_P(EverySet, KernelTest, ::testing::ValuesIn(supported_kernels()),
+                         [](const auto& each) { return each.param->name; });
+
+TEST_P(KernelTest, EqualsThePortableSetOnAwkwardValues) {
+  for (uint64_t seed = 0; seed < 2000; ++seed) {
+    auto expected = exercise(*supported_kernels().front(), seed);
+    for (const auto& [name, values] : exercise(kernels, seed)) {
+      ASSERT_EQ(bits_of(values), bits_of(expected[name])) << name << ", seed " << seed;
+    }
+  }
+}
+
+TEST_P(KernelTest, ProductIsAChainOfFusedMultiplyAdds) {
+  for (int trial = 0; trial < 300; ++trial) {
+    const PanelProduct p = ordinary_product();
+    std::vector<float> expected = p.start;
+    expected.resize(p.rows * kPanelWidth);
+    for (size_t i = 0; i < expected.size(); ++i) {
+      for (size_t step = 0; step < p.depth; ++step) {
+        const size_t k = p.panel_type == DType::kBf16 ? step ^ 1U : step;  // The odd one first.
+        expected[i] = std::fma(p.x[i / kPanelWidth * p.depth + k],
+                               p.weights[k * kPanelWidth + i % kPanelWidth], expected[i]);
+      }
+    }
+    ASSERT_EQ(bits_of(p.run(kernels)), bits_of(expected)) << "trial " << trial;
+  }
+}
+
+// Each step rounds a partial sum, which the sum of the terms' magnitudes bounds.
+TEST_P(KernelTest, ProductErrsByAtMostOneRoundingAStep) {
+  for (int trial = 0; trial < 100; ++trial) {
+    const PanelProduct p = ordinary_product();
+    const std::vector<float> sums = p.run(kernels);
+    for (size_t i = 0; i < sums.size(); ++i) {
+      double exact = p.start.empty() ? 0 : p.start[i];
+      double magnitude = std::abs(exact);
+      for (size_t k = 0; k < p.depth; ++k) {
+        const double term = double{p.x[i / kPanelWidth * p.depth + k]} *
+                            p.weights[k * kPanelWidth + i % kPanelWidth];
+        exact += term;
+        magnitude += std::abs(term);
+      }
+      ASSERT_NEAR(sums[i], exact, static_cast<double>(p.depth) * kRounding * magnitude);
+    }
+  }
+}
+
+TEST_P(KernelTest, ANanStaysInItsRowOfAProduct) {
+  for (int trial = 0; trial < 30; ++trial) {
+    PanelProduct p = ordinary_product();
+    std::vector<float> expected = p.run(kernels);
+    const size_t row = numbers.below(p.rows);
+    p.x[row * p.depth + numbers.below(p.depth)] = kNan;
+    std::fill_n(&expected[row * kPanelWidth], kPanelWidth, kNan);
+    ASSERT_EQ(bits_of(p.run(kernels)), bits_of(expected));
+  }
+}
+
+TEST_P(KernelTest, ExpIsWithinThreeUnitsInTheLastPlace) {
+  std::vector<float> x = numbers.ordinary(200'000, 86);
+  for (float& value : x) value = -std::abs(value);
+  const std::vector<float> y = exponentials(x);
+  for (size_t i = 0; i < x.size(); ++i) {
+    const double exact = std::exp(double{x[i]});
+    ASSERT_NEAR(y[i], exact, 3 * std::ldexp(0x1p-23, std::ilogb(exact))) << x[i];
+  }
+}
+
+TEST_P(KernelTest, ExpIsExactAtItsEnds) {
+  EXPECT_THAT(exponentials({0, -87, -1e30F, -kInf, kNan}), ElementsAre(1, 0, 0, 0, IsNan()));
+}
+
+// Six roundings' worth from each use of the exponential, and three operations.
+TEST_P(KernelTest, SiluIsAccurateAndDoesNotOverflow) {
+  constexpr size_t kRows = 500;
+  std::vector<float> x = numbers.ordinary(kRows * kPanelWidth, 30);
+  std::ranges::copy(std::array{0.0F, 1e-20F, 200.0F, 3e38F, -3e38F}, x.begin());
+  const std::vector<float> ones(x.size(), 1);
+  const std::vector<float> y = finish({.rows = kRows, .sums = ones.data(), .gate = x.data()});
+  for (size_t i = 0; i < x.size(); ++i) {
+    const double exact = x[i] / (1 + std::exp(-double{x[i]}));
+    ASSERT_NEAR(y[i], exact, 15 * kRounding * std::abs(exact)) << x[i];
+  }
+}
+
+TEST_P(KernelTest, FinishAddsTheBiasAndThenTheResidual) {
+  constexpr size_t kRows = 3;
+  constexpr size_t kStride = kPanelWidth + 5;
+  const std::vector<float> sums = numbers.ordinary(kRows * kPanelWidth);
+  const std::vector<float> bias = numbers.ordinary(kPanelWidth);
+  const std::vector<float> residual = numbers.ordinary(kRows * kStride);
+  const std::vector<float> y = finish({.rows = kRows,
+                                       .sums = sums.data(),
+                                       .bias = bias.data(),
+                                       .residual = residual.data(),
+                                       .residual_stride = kStride});
+  for (size_t i = 0; i < y.size(); ++i) {
+    const size_t channel = i % kPanelWidth;
+    ASSERT_EQ(y[i], sums[i] + bias[channel] + residual[i / kPanelWidth * kStride + channel]);
+  }
+}
+
+TEST_P(KernelTest, EncodeRoundsAsTheScalarConversionsDoAndStopsAtTheEnd) {
+  for (const Encoding encoding : kEncodings) {
+    for (size_t count = 1; count <= kLongestRow; ++count) {
+      const std::vector<float> x = numbers.awkward(count);
+      std::vector<float> expected(count + 16);
+      std::ranges::transform(x, expected.begin(), [](float value) { return value * 0.5F; });
+      expected = rounded_to(encoding == Encoding::kBf16InF32 ? DType::kBf16 : storage_of(encoding),
+                            expected);
+      const std::vector<float> y = written(expected.size(), encoding, [&](Destination out) {
+        kernels.encode(x.data(), count, 0.5F, out);
+      });
+      ASSERT_EQ(bits_of(y), bits_of(expected));
+    }
+  }
+}
+
+TEST_P(KernelTest, RmsNormFollowsItsFormula) {
+  for (size_t count = 1; count <= kLongestRow; ++count) {
+    const std::vector<float> x = numbers.ordinary(count);
+    const std::vector<float> weight = numbers.ordinary(count);
+    const std::vector<float> y = written(count, Encoding::kF32, [&](Destination out) {
+      kernels.rms_norm(x.data(), weight.data(), count, 0.25F, out);
+    });
+    double mean = 0;
+    for (const double value : x) mean += value * value / static_cast<double>(count);
+    for (size_t i = 0; i < count; ++i) {
+      // The root halves the ten roundings before it, and four follow.
+      const double exact = x[i] / std::sqrt(mean + 0.25) * weight[i];
+      ASSERT_NEAR(y[i], exact, 9 * kRounding * std::abs(exact));
+    }
+  }
+}
+
+TEST_P(KernelTest, RotateTurnsPairsInPlace) {
+  for (size_t half = 1; half <= kLongestRow; ++half) {
+    const std::vector<float> x = numbers.ordinary(2 * half);
+    const std::vector<float> cos = numbers.ordinary(half);
+    const std::vector<float> sin = numbers.ordinary(half);
+    std::vector<float> y = x;
+    kernels.rotate(y.data(), cos.data(), sin.data(), half, y.data());
+    for (size_t j = 0; j < half; ++j) {
+      const double a = x[j];
+      const double b = x[half + j];
+      ASSERT_NEAR(y[j], a * cos[j] - b * sin[j], 3 * kRounding);
+      ASSERT_NEAR(y[half + j], b * cos[j] + a * sin[j], 3 * kRounding);
+    }
+  }
+}
+
+TEST_P(KernelTest, ReductionsSeeEveryElementAndNoMore) {
+  for (size_t count = 1; count <= kLongestRow; ++count) {
+    for (size_t at = 0; at < count; ++at) {
+      std::vector<float> x(count, -3e38F);
+      x.resize(count + 16, kInf);
+      x[at] = -1;
+      ASSERT_EQ(kernels.maximum(x.data(), count), -1);
+      ASSERT_TRUE(kernels.all_finite(x.data(), count));
+      written(count, Encoding::kF32, [&](Destination out) {
+        ASSERT_EQ(kernels.exponentiate(x.data(), count, -1, 1, out), 1);
+      });
+      for (const float bad : {kInf, -kInf, kNan}) {
+        x[at] = bad;
+        ASSERT_FALSE(kernels.all_finite(x.data(), count));
+      }
+    }
+  }
+}
+
+TEST_P(KernelTest, ANanReachesTheWholeOfANormAndOfASoftmax) {
+  const std::vector<float> weight(21, 1);
+  for (const Encoding encoding : kEncodings) {
+    for (size_t at = 0; at < weight.size(); ++at) {
+      std::vector<float> x = numbers.ordinary(weight.size());
+      x[at] = std::bit_cast<float>(0xFFFF'FFFFU);  // Careless rounding would carry it to zero.
+      const std::vector<float> y = written(x.size(), encoding, [&](Destination out) {
+        const float max = kernels.maximum(x.data(), x.size());
+        ASSERT_THAT(kernels.exponentiate(x.data(), x.size(), max, 1, out), IsNan());
+        kernels.rms_norm(x.data(), weight.data(), x.size(), 1e-6F, out);
+      });
+      ASSERT_THAT(y, Each(IsNan()));
+    }
+  }
+}
+
+TEST_P(KernelTest, MergeWeighsPartsByTheirMaximaAndSkipsEmptyOnes) {
+  struct Part {
+    Softmax softmax;
+    float value;
+  };
+  Softmax total{0, 0};
+  float merged = kNan;
+  for (const Part part : {Part{{-kInf, 0}, kNan}, Part{{-1, 2}, 3}, Part{{1, 5}, 7},
+                          Part{{-kInf, 0}, kNan}, Part{{0, 11}, 13}}) {
+    kernels.merge(part.softmax, &part.value, 1, total, &merged);
+  }
+  EXPECT_EQ(total.max, 1);
+  EXPECT_FLOAT_EQ(total.sum, 2 * std::exp(-2.0F) + 5 + 11 * std::exp(-1.0F));
+  EXPECT_FLOAT_EQ(merged, 3 * std::exp(-2.0F) + 7 + 13 * std::exp(-1.0F));
+}
+
+}  // namespace
+}  // namespace isoline::backends::cpu

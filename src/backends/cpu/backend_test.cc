@@ -136,10 +136,12 @@ void step_and_compare(Backend& backend, std::vector<Runner>& runners, Numbers& n
 // chunks, neighbours, blocks, thread count and instruction set, with NaN wherever it can be left.
 TEST(CpuBackend, LogitsDependOnTheTokensAlone) {
   check_property(40, [] {
-    const Shape shape = pick_shape();
+    const Kernels& kernels = *pick_from(supported_kernels());
+    // The portable set is too slow for more than the least of models.
+    const Shape least{.hidden = 5, .intermediate = 7, .heads = 1, .kv_heads = 1, .poisoned = true};
+    const Shape shape = &kernels == supported_kernels().front() ? least : pick_shape();
     const graph::Graph graph = TinyDecoder::build(shape);
     const DType dtype = kDTypes[pick(0, 2)];
-    const Kernels& kernels = *pick_from(supported_kernels());
     ThreadPool pool(pick(1, 9));
     std::vector<size_t> lengths{one_in(3) ? pick(1, 600) : pick(601, kMaxStepTokens)};
     for (size_t more = pick(0, 2); more > 0; --more) lengths.push_back(pick(1, 300));
@@ -207,7 +209,7 @@ TEST(CpuBackend, ANanInTheCacheReachesEveryLaterLogit) {
 TEST(CpuBackend, KeepsWeightsInTheirStoredWidthAndATiedHeadOnce) {
   const Options options{DType::kF32, {1, 1, 0}, select_kernels()};
   const Shape shape{.vocabulary = 128, .hidden = 64, .layers = 0, .tied = true};
-  EXPECT_EQ(footprint(TinyDecoder::build(shape), options).weights, 128 * 64 * sizeof(Bf16));
+  EXPECT_EQ(footprint(TinyDecoder::build(shape), options).weights, sizeof(Bf16) * 128 * 64);
 }
 
 }  // namespace

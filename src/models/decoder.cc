@@ -12,18 +12,22 @@ namespace {
 using graph::ValueId;
 using graph::Weight;
 
+constexpr const char* kTable = "model.embed_tokens.weight";
+constexpr const char* kHead = "lm_head.weight";
+
 class Network {
  public:
   Network(const Decoder& decoder, graph::Rotary rotary, checkpoint::WeightStore& weights)
       : decoder_(decoder),
         weights_(weights),
         rotary_(std::make_shared<graph::Rotary>(std::move(rotary))),
-        epsilon_(static_cast<float>(positive(decoder.config, "rms_norm_eps", 1e-6))) {}
+        epsilon_(static_cast<float>(positive(decoder.config, "rms_norm_eps", 1e-6))),
+        tied_(decoder.config.get("tie_word_embeddings", false)) {}
 
   graph::Graph build() {
     const size_t hidden = decoder_.hidden_size;
-    const Weight table = weights_.take("model.embed_tokens.weight",
-                                       {dimension(decoder_.config, "vocab_size"), hidden});
+    const Weight table =
+        weights_.take(table_name(), {dimension(decoder_.config, "vocab_size"), hidden});
     ValueId x = graph_.embedding("model.embed_tokens", {table});
     for (size_t i = 0; i < decoder_.layers; ++i) {
       const std::string layer = fmt::format("model.layers.{}.", i);
@@ -63,15 +67,19 @@ class Network {
                   decoder_.hidden_size, decoder_.mlp_bias);
   }
 
+  // A tied checkpoint may keep its one matrix under either name.
+  const char* table_name() const {
+    return tied_ && !weights_.is_stored(kTable) && weights_.is_stored(kHead) ? kHead : kTable;
+  }
+
   // A tied checkpoint may store the head as well. As in transformers, a head that differs wins.
   Weight head(const Weight& table) {
-    const std::string name = "lm_head.weight";
-    const bool tied = decoder_.config.get("tie_word_embeddings", false);
-    if (tied && !weights_.is_stored(name)) return table;
-    Weight stored = weights_.take(name, {table.rows(), table.columns()});
-    if (!tied) return stored;
+    if (tied_ && !weights_.is_stored(kHead)) return table;
+    Weight stored = weights_.take(kHead, {table.rows(), table.columns()});
+    if (!tied_) return stored;
     if (weights_.set_aside_if_copy(stored, table)) return table;
-    log::warning("tie_word_embeddings is set, but {} differs from the embedding; using both", name);
+    log::warning("tie_word_embeddings is set, but {} differs from the embedding; using both",
+                 kHead);
     return stored;
   }
 
@@ -89,6 +97,7 @@ class Network {
   checkpoint::WeightStore& weights_;
   std::shared_ptr<const graph::Rotary> rotary_;
   float epsilon_;
+  bool tied_;
   graph::Builder graph_;
 };
 

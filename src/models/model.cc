@@ -27,10 +27,7 @@ Family* family_of(const JsonFields& config) {
                                           fmt::join(known, ", ")));
 }
 
-}  // namespace
-
-void check_supported(const JsonFields& config) {
-  family_of(config);
+void check_task_and_format(const JsonFields& config) {
   for (const std::string& architecture : config.list<std::string>("architectures")) {
     if (!architecture.ends_with("ForCausalLM")) {
       config.reject("architectures",
@@ -42,9 +39,18 @@ void check_supported(const JsonFields& config) {
   }
 }
 
+}  // namespace
+
+void check_supported(const JsonFields& config) {
+  // Dummy weights cost nothing until they are read.
+  auto weights = checkpoint::WeightStore::dummy(DType::kBf16);
+  build(config, weights);
+}
+
 Model build(const JsonFields& config, checkpoint::WeightStore& weights) {
-  check_supported(config);
-  Model model = family_of(config)(config, weights);
+  Family* family = family_of(config);
+  check_task_and_format(config);
+  Model model = family(config, weights);
   model.family = config.require<std::string>("model_type");
   weights.check_all_claimed();
   return model;

@@ -14,8 +14,8 @@ struct Model {
   size_t max_positions = 0;
 };
 
-// Refuses a config whose family, task or weight format is not implemented. It needs no weights,
-// so it can run before they are downloaded.
+// Refuses a config that `build` would refuse whatever the weights, so it can run before they are
+// downloaded.
 void check_supported(const JsonFields& config);
 
 // Builds the model that `config` describes, and checks that it accounts for every stored tensor.

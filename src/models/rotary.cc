@@ -117,6 +117,9 @@ PositionEncoding read_rotary(const JsonFields& config, size_t head_size) {
 
   const JsonFields& scaling = sections.front();
   const char* type_key = scaling.has("rope_type") ? "rope_type" : "type";
+  if (!scaling.has(type_key) && scaling.has("factor")) {
+    scaling.reject("factor", "needs a rope_type to say how it scales");
+  }
   const auto type = scaling.get<std::string>(type_key, "default");
   const char* trained_key = "original_max_position_embeddings";
   const auto declared_length = static_cast<double>(encoding.max_positions);
@@ -126,6 +129,7 @@ PositionEncoding read_rotary(const JsonFields& config, size_t head_size) {
   if (type == "llama3") {
     apply_llama3(scaling, trained_length, encoding.rotary);
   } else if (type == "yarn") {
+    if (theta <= 1) scaling.reject(type_key, "is 'yarn', which needs a rope_theta above 1");
     const double factor = positive(scaling, "factor", declared_length / trained_length);
     apply_yarn(scaling, trained_length, factor, theta, encoding.rotary);
     stretched_length = trained_length * factor;

@@ -52,6 +52,9 @@ class Transfer {
     set(CURLOPT_LOW_SPEED_TIME, settings.stall_timeout.count());
     if (settings.certificate_file) set(CURLOPT_CAINFO, settings.certificate_file->c_str());
     if (settings.certificate_folder) set(CURLOPT_CAPATH, settings.certificate_folder->c_str());
+    if (settings.plain_http_proxy && url_.starts_with("http://")) {
+      set(CURLOPT_PROXY, settings.plain_http_proxy->c_str());
+    }
     add_header("Accept-Encoding: identity");
     if (settings.token) add_header("Authorization: Bearer " + *settings.token);
   }

@@ -31,6 +31,7 @@ std::chrono::seconds timeout_from(const char* variable) {
 }
 
 std::optional<std::string> find_token(const fs::path& home) {
+  if (is_on(environment({"HF_HUB_DISABLE_IMPLICIT_TOKEN"}))) return std::nullopt;
   std::optional<std::string> token = environment({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
   const fs::path file = expand_home(environment({"HF_TOKEN_PATH"}).value_or(home / "token"));
   std::error_code unreadable;
@@ -60,6 +61,7 @@ Settings Settings::from_environment() {
       .stall_timeout = timeout_from("HF_HUB_DOWNLOAD_TIMEOUT"),
       .certificate_file = environment({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}),
       .certificate_folder = environment({"SSL_CERT_DIR"}),
+      .plain_http_proxy = environment({"http_proxy"}) ? std::nullopt : environment({"HTTP_PROXY"}),
   };
 }
 

@@ -1,0 +1,247 @@
+"""Every family, and every detail of a config, gives transformers' logits."""
+
+import copy
+import dataclasses
+import shutil
+
+import pytest
+import torch
+
+from harness.checkpoints import save_checkpoint
+from harness.editing import editing_json, editing_tensors, write_config
+from harness.logits import (
+    FLOAT32_TOLERANCE,
+    LONG,
+    SMALL_VOCABULARY,
+    assert_accurate,
+    assert_identical,
+    errors,
+    random_prompt,
+    serve,
+    trace,
+    transformers_logits,
+)
+
+FAMILIES = ["llama", "qwen2", "qwen3"]
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+PLAINLY_DIFFERENT = 100 * FLOAT32_TOLERANCE
+SHORT = 20
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+WINDOW = {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 0}
+
+
+@dataclasses.dataclass
+class Detail:
+    """Config keys as transformers 4 spells them, and the config that they are a change to."""
+
+    family: str
+    keys: dict
+    base: dict = dataclasses.field(default_factory=dict)
+
+
+def yarn_option(**options):
+    return Detail("qwen3", {"rope_scaling": YARN | options}, base={"rope_scaling": YARN})
+
+
+DETAILS = {
+    "norm epsilon": Detail("llama", {"rms_norm_eps": 0.1}),
+    "llama attention bias": Detail("llama", {"attention_bias": True}),
+    "llama mlp bias": Detail("llama", {"mlp_bias": True}),
+    "qwen3 attention bias": Detail("qwen3", {"attention_bias": True}),
+    "theta": Detail("qwen2", {"rope_theta": 1e6}),
+    "linear scaling": Detail("llama", {"rope_scaling": {"type": "linear", "factor": 2.5}}),
+    "llama3 scaling": Detail("llama", {"rope_scaling": LLAMA3}, base={"rope_theta": 5e5}),
+    "llama3 band": Detail(
+        "llama",
+        {"rope_scaling": LLAMA3 | {"low_freq_factor": 2.0, "high_freq_factor": 9.0}},
+        base={"rope_scaling": LLAMA3},
+    ),
+    "yarn": Detail("qwen2", {"rope_scaling": YARN}, base={"rope_theta": 1e6}),
+    "yarn betas": yarn_option(beta_fast=8.0, beta_slow=3.0),
+    "yarn attention factor": yarn_option(attention_factor=0.8),
+    "yarn mscale": yarn_option(mscale=2.0, mscale_all_dim=0.5),
+    "yarn untruncated": yarn_option(truncate=False),
+    "yarn factor from the lengths": Detail("qwen3", {"rope_scaling": YARN | {"factor": None}}),
+    "yarn without a trained length": Detail(
+        "qwen3", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, base={"rope_scaling": YARN}
+    ),
+    "qwen2 window": Detail("qwen2", WINDOW),
+    "qwen3 window of one more": Detail("qwen3", {"sliding_window": 38}, base=WINDOW),
+    "window wider than a split": Detail("qwen3", {"sliding_window": 259}, base=WINDOW),
+    "window from a layer on": Detail("qwen2", {"max_window_layers": 2}, base=WINDOW),
+    "window switched off": Detail("qwen2", {"use_sliding_window": False}, base=WINDOW),
+    "window by layer type": Detail(
+        "qwen3",
+        {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+        base=WINDOW,
+    ),
+}
+
+SHAPES = {
+    "odd hidden size": {"hidden_size": 77},
+    "one key head for all": {"num_key_value_heads": 1},
+    "a key head each": {"num_key_value_heads": 6},
+    "the smallest head": {"head_dim": 2},
+    "whole vectors": {"hidden_size": 128, "intermediate_size": 256, "head_dim": 128},
+}
+
+
+def assert_matches_transformers(folder, length, dtype="float32"):
+    for device in ["reference", "cpu"] if dtype == "float32" else ["cpu"]:
+        with serve(folder, "--device", device, "--dtype", dtype) as server:
+            actual = trace(server, random_prompt(length))
+        assert_accurate(actual, transformers_logits(folder, actual.tokens), folder, dtype)
+    return actual
+
+
+def short_trace(folder):
+    with serve(folder) as server:
+        return [trace(server, random_prompt(SHORT))]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_matches_transformers(tmp_path, family, dtype):
+    save_checkpoint(tmp_path, family, getattr(torch, dtype))
+    assert_matches_transformers(tmp_path, LONG, dtype)
+
+
+@pytest.mark.parametrize(
+    ("stored", "dtype"),
+    [
+        ("bfloat16", "float32"),
+        ("bfloat16", "float16"),
+        ("float16", "float32"),
+        ("float16", "bfloat16"),
+        ("float32", "bfloat16"),
+        ("float32", "float16"),
+    ],
+)
+def test_weights_of_one_type_run_as_another(tmp_path, stored, dtype):
+    save_checkpoint(tmp_path, "qwen2", getattr(torch, stored))
+    assert_matches_transformers(tmp_path, 60, dtype)
+
+
+@pytest.mark.parametrize("detail", DETAILS.values(), ids=DETAILS)
+def test_detail_is_honoured_in_either_spelling(tmp_path, detail):
+    base = {"vocab_size": SMALL_VOCABULARY} | detail.base
+    config = base | detail.keys
+    save_checkpoint(tmp_path, detail.family, **copy.deepcopy(config))
+    actual = assert_matches_transformers(tmp_path, LONG)
+
+    write_config(tmp_path, detail.family, torch_dtype="bfloat16", **config)
+    with serve(tmp_path, "--dtype", "float32") as server:
+        assert_identical([trace(server, random_prompt(LONG))], [actual])
+
+    # Otherwise a program that ignored the detail would have passed.
+    write_config(tmp_path, detail.family, **base)
+    without = transformers_logits(tmp_path, actual.tokens)
+    assert errors(actual.rows, without).max() > PLAINLY_DIFFERENT
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_shape_matches_transformers(tmp_path, shape):
+    save_checkpoint(tmp_path, "qwen3", **shape)
+    assert_matches_transformers(tmp_path, 60)
+
+
+@pytest.mark.parametrize(
+    ("family", "implied"),
+    [
+        ("llama", {"head_dim": 14, "num_key_value_heads": 6, "rms_norm_eps": 1e-6}),
+        ("qwen2", {"head_dim": 14, "tie_word_embeddings": False, "hidden_act": "silu"}),
+        ("qwen3", {"head_dim": 128, "attention_bias": False, "rope_parameters": None}),
+    ],
+    ids=FAMILIES,
+)
+def test_absent_keys_take_transformers_defaults(tmp_path, family, implied):
+    save_checkpoint(tmp_path, family, hidden_size=84, **implied)
+    with editing_json(tmp_path / "config.json") as config:
+        for key in implied:
+            del config[key]
+    assert_matches_transformers(tmp_path, SHORT)
+
+
+def test_scaling_added_to_a_transformers_5_config_keeps_its_theta(tmp_path):
+    """Qwen's model cards say to add rope_scaling. transformers 5 then forgets the theta."""
+    both = save_checkpoint(tmp_path / "both", rope_theta=1e6)
+    with editing_json(both / "config.json") as config:
+        config["rope_scaling"] = YARN
+    merged = save_checkpoint(tmp_path / "merged", rope_theta=1e6, rope_scaling=dict(YARN))
+    assert_identical(short_trace(both), short_trace(merged))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tied_head_matches_transformers(tmp_path, family):
+    save_checkpoint(tmp_path, family, tie_word_embeddings=True)
+    with editing_tensors(tmp_path / "model.safetensors") as tensors:
+        assert HEAD not in tensors
+    assert_matches_transformers(tmp_path, SHORT)
+
+
+@pytest.fixture
+def tied(tmp_path):
+    return save_checkpoint(tmp_path, tie_word_embeddings=True)
+
+
+def test_stored_copy_of_a_tied_head_is_set_aside(tied):
+    expected = short_trace(tied)
+    with editing_tensors(tied / "model.safetensors") as tensors:
+        tensors[HEAD] = tensors[EMBEDDING].clone()
+    with serve(tied) as server:
+        assert_identical([trace(server, random_prompt(SHORT))], expected)
+        assert f"{HEAD} (a copy of the tied embedding)" in server.log
+
+
+def test_stored_head_that_differs_unties(tied):
+    tokens = random_prompt(SHORT)
+    before = transformers_logits(tied, tokens)
+    with editing_tensors(tied / "model.safetensors") as tensors:
+        tensors[HEAD] = tensors[EMBEDDING].clone()
+        tensors[HEAD][-1, -1] += 1  # The last element that a comparison reaches.
+    assert errors(transformers_logits(tied, tokens), before).max() > PLAINLY_DIFFERENT
+    assert_matches_transformers(tied, SHORT)
+
+
+def test_tied_matrix_may_be_stored_as_the_head(tied):
+    """safetensors' save_model keeps whichever of two tied names sorts first."""
+    with editing_tensors(tied / "model.safetensors") as tensors:
+        tensors[HEAD] = tensors.pop(EMBEDDING)
+    assert_matches_transformers(tied, SHORT)
+
+
+def test_shards_change_nothing(tmp_path, tiny_checkpoint):
+    save_checkpoint(tmp_path, max_shard_size="60KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 5
+    assert_identical(short_trace(tmp_path), short_trace(tiny_checkpoint))
+
+
+def test_single_file_wins_over_the_shards_of_an_earlier_save(tmp_path, tiny_checkpoint):
+    save_checkpoint(tmp_path, max_shard_size="60KB", seed=1)
+    shutil.copy(tiny_checkpoint / "model.safetensors", tmp_path)
+    assert_matches_transformers(tmp_path, SHORT)
+
+
+def test_mixed_types_are_not_rounded_by_default(tmp_path):
+    save_checkpoint(tmp_path, dtype=torch.float32)
+    with editing_tensors(tmp_path / "model.safetensors") as tensors:
+        for name, dtype in [("q_proj", torch.bfloat16), ("up_proj", torch.float16)]:
+            tensors.update({key: value.to(dtype) for key, value in tensors.items() if name in key})
+    [actual] = short_trace(tmp_path)
+    assert_accurate(actual, transformers_logits(tmp_path, actual.tokens), tmp_path, "float32")
+
+
+def test_stored_rotary_frequencies_are_set_aside(tmp_path):
+    save_checkpoint(tmp_path, "llama")
+    with editing_tensors(tmp_path / "model.safetensors") as tensors:
+        tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(11)
+    assert_matches_transformers(tmp_path, SHORT)

@@ -1,0 +1,110 @@
+"""A sequence's logits depend on its tokens alone, to the bit."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from harness.checkpoints import save_checkpoint
+from harness.logits import (
+    SMALL_VOCABULARY,
+    assert_identical,
+    instruction_sets,
+    prefill,
+    random_prompt,
+    serve,
+    trace,
+    traces,
+)
+
+# While decoding, these cross the end of a cache block and the split at position 256.
+PROMPTS = [random_prompt(length) for length in (1, 50, 250, 17)]
+NEW_TOKENS = 24
+SAMPLING = {"temperature": 1.3, "top_k": 50, "top_p": 0.95, "frequency_penalty": 0.5, "seed": 7}
+
+SETTINGS = [
+    ("--max-num-batched-tokens", 1),
+    ("--max-num-batched-tokens", 7),
+    ("--max-num-batched-tokens", 100),
+    ("--max-num-seqs", 1),
+    ("--max-num-seqs", 3),
+    ("--threads", 2),
+    ("--threads", 5),
+]
+
+
+class Baseline:
+    """Each prompt's sampled continuation, computed alone on one thread by the portable kernels."""
+
+    def __init__(self, folder, dtype):
+        self.folder = folder
+        self.dtype = dtype
+        with self.serve(isa="portable") as server:
+            self.traces = [sample(server, [prompt])[0] for prompt in PROMPTS]
+
+    def serve(self, *flags, isa=None):
+        flags = ("--dtype", self.dtype, "--threads", 1, *flags)
+        return serve(self.folder, *flags, env={"ISOLINE_ISA": isa})
+
+
+def sample(server, prompts, **fields):
+    return traces(server, prompts, NEW_TOKENS, **SAMPLING | fields)
+
+
+@pytest.fixture(scope="module", params=["bfloat16", "float32"])
+def baseline(request, tmp_path_factory):
+    window = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 2}
+    folder = tmp_path_factory.mktemp("model")
+    save_checkpoint(folder, vocab_size=SMALL_VOCABULARY, attention_bias=True, **window)
+    return Baseline(folder, request.param)
+
+
+@pytest.mark.parametrize(("flag", "value"), SETTINGS)
+def test_setting_changes_nothing_in_a_batch(baseline, flag, value):
+    with baseline.serve(flag, value) as server:
+        assert_identical(sample(server, PROMPTS), baseline.traces)
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+def test_instruction_set_changes_nothing(baseline, isa):
+    with baseline.serve(isa=isa) as server:
+        assert re.search(rf"device: .*\b{isa}\b", server.log)
+        assert_identical(sample(server, PROMPTS), baseline.traces)
+
+
+def test_prefill_equals_decode(baseline):
+    with baseline.serve() as server:
+        for expected in baseline.traces:
+            np.testing.assert_array_equal(prefill(server, expected.tokens), expected.rows)
+
+
+def test_skipping_the_prompts_logits_changes_nothing(baseline):
+    with baseline.serve() as server:
+        actual = sample(server, PROMPTS, prompt_logprobs=None)
+    for one, expected in zip(actual, baseline.traces, strict=True):
+        np.testing.assert_array_equal(one.rows, expected.rows[-NEW_TOKENS:])
+
+
+def test_preemption_changes_nothing(baseline):
+    # The cache admits several sequences while they are short, and cannot hold them as they grow.
+    prompts = [random_prompt(length) for length in (3, 9, 14, 20)]
+    with baseline.serve() as server:
+        expected = [trace(server, prompt, 100, **SAMPLING) for prompt in prompts]
+    cache_bytes = {"bfloat16": 250_000, "float32": 500_000}[baseline.dtype]
+    with baseline.serve("--kv-cache-memory-bytes", cache_bytes) as server:
+        assert_identical(traces(server, prompts, 100, **SAMPLING), expected)
+        assert "preempted" in server.log
+
+
+def test_another_seed_samples_differently(baseline):
+    with baseline.serve() as server:
+        assert sample(server, PROMPTS[:1], seed=8)[0].tokens != baseline.traces[0].tokens
+
+
+@pytest.mark.sanitize
+def test_greedy_prompt_alone_and_eight_times_at_once(tiny_checkpoint):
+    with serve(tiny_checkpoint, "--threads", 2) as server, ThreadPoolExecutor(8) as pool:
+        alone = trace(server, PROMPTS[1], NEW_TOKENS)
+        together = pool.map(lambda _: trace(server, PROMPTS[1], NEW_TOKENS), range(8))
+        assert_identical(together, [alone] * 8)

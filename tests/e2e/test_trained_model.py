@@ -1,0 +1,75 @@
+"""A trained model, fetched by name, talks sense and gives transformers' logits."""
+
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import transformers
+
+from harness.logits import assert_accurate, serve, trace, transformers_logits
+from harness.program import Server
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+STORY = "The keeper climbed 214 steps, and then she"  # Short, as a row is megabytes of JSON.
+
+
+@pytest.fixture(scope="module")
+def cache(trained_model, tmp_path_factory):
+    """A cache that started empty, and that isoline alone has filled."""
+    folder = tmp_path_factory.mktemp("hub")
+    with Server(trained_model, env={"HF_HUB_CACHE": folder}) as server:
+        assert "model.safetensors" in server.log
+    return folder
+
+
+@pytest.fixture(scope="module")
+def snapshot(trained_model, cache):
+    """The model's folder, as huggingface_hub finds it in that cache without asking the hub."""
+    config = huggingface_hub.hf_hub_download(
+        trained_model, "config.json", cache_dir=cache, local_files_only=True
+    )
+    return Path(config).parent
+
+
+def offline(cache):
+    return {"HF_HUB_CACHE": cache, "HF_HUB_OFFLINE": 1}
+
+
+def test_streams_a_sensible_answer_to_the_openai_client(trained_model, cache):
+    request = {"model": trained_model, "messages": QUESTION, "temperature": 0, "max_tokens": 100}
+    with Server(trained_model, env=offline(cache)) as server, server.client() as client:
+        choices = [
+            chunk.choices[0] for chunk in client.chat.completions.create(**request, stream=True)
+        ]
+        whole = client.chat.completions.create(**request).choices[0].message.content
+    assert "Paris" in whole
+    assert "".join(choice.delta.content for choice in choices) == whole
+    assert choices[-1].finish_reason == "stop"
+
+
+def test_greedy_chat_is_transformers_token_for_token(trained_model, cache, snapshot):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(snapshot)
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    with Server(trained_model, "--dtype", "float32", env=offline(cache)) as server:
+        reply = server.call(
+            "/v1/chat/completions", messages=QUESTION, temperature=0, return_token_ids=True
+        )
+    assert reply["prompt_token_ids"] == prompt
+    tokens = reply["choices"][0]["token_ids"]
+    logits = transformers_logits(snapshot, prompt + tokens)
+    assert logits[len(prompt) - 1 :].argmax(axis=1).tolist() == tokens
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_logits_match_transformers(trained_model, cache, snapshot, dtype):
+    with serve(trained_model, "--dtype", dtype, env=offline(cache)) as server:
+        actual = trace(server, STORY, new_tokens=4)
+    assert_accurate(actual, transformers_logits(snapshot, actual.tokens), snapshot, dtype)
+
+
+def test_reads_the_cache_that_huggingface_hub_wrote(trained_model):
+    huggingface_hub.snapshot_download(
+        trained_model, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*"
+    )
+    with Server(trained_model, env={"HF_HUB_OFFLINE": 1}) as server:
+        assert "Paris" in server.complete("The capital of France is")["text"]

@@ -1,0 +1,35 @@
+"""Chooses few combinations among which every pair of values meets."""
+
+import itertools
+import random
+
+CANDIDATES = 50
+
+
+def pairs_in(cell):
+    return set(itertools.combinations(cell.items(), 2))
+
+
+def cover(axes, impossible):
+    """Cells, each a value for every axis. `impossible` lists pairs that no cell may hold."""
+
+    def is_possible(cell):
+        return not any(pair.items() <= cell.items() for pair in impossible)
+
+    unmet = [
+        ((a, x), (b, y))
+        for a, b in itertools.combinations(axes, 2)
+        for x, y in itertools.product(axes[a], axes[b])
+        if is_possible({a: x, b: y})
+    ]
+    generator = random.Random(0)
+    cells = []
+    while unmet:
+        candidates = (
+            {axis: generator.choice(values) for axis, values in axes.items()} | dict(unmet[0])
+            for _ in range(CANDIDATES)
+        )
+        best = max(filter(is_possible, candidates), key=lambda c: len(pairs_in(c) & set(unmet)))
+        cells.append(best)
+        unmet = [pair for pair in unmet if pair not in pairs_in(best)]
+    return cells

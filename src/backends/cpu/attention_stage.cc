@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <optional>
 
 #include "backends/cpu/head_source.h"
 #include "backends/cpu/stage.h"
@@ -62,27 +63,41 @@ class AttentionStage final : public Stage {
   }
 
   void run(const Step& step) override {
-    plan(step, kBlockTokens, /*aligned=*/true);
-    resources_.pool.for_each(tasks_.size(),
-                             [&](size_t task, size_t thread) { remember(tasks_[task], thread); });
-    plan(step, tokens_per_task_, /*aligned=*/false);
-    if (!run_split()) {
-      resources_.pool.for_each(
-          tasks_.size(), [&](size_t task, size_t thread) { run_whole(tasks_[task], thread); });
+    ThreadPool& pool = resources_.pool;
+    plan(step, tokens_per_task_, /*aligned=*/false, tasks_);
+    const std::optional<Split> split = plan_split();
+    // In decoding no task reads another's keys. Each then writes its own, into lines that it is
+    // about to read anyway.
+    const bool independent = !split && tasks_.size() == step.chunks.size() * kv_heads_;
+    if (!independent) {
+      plan(step, kBlockTokens, /*aligned=*/true, writes_);
+      pool.for_each(writes_.size(),
+                    [&](size_t index, size_t thread) { remember(writes_[index], thread); });
     }
+    if (split) return run_split(*split);
+    pool.for_each(tasks_.size(), [&](size_t index, size_t thread) {
+      if (independent) remember(tasks_[index], thread);
+      run_whole(tasks_[index], thread);
+    });
   }
 
  private:
+  // The most segments and rows of any task.
+  struct Split {
+    size_t segments = 0;
+    size_t rows = 0;
+  };
+
   // Cuts each chunk into tasks of up to `tokens`; if `aligned`, at multiples of that position.
-  void plan(const Step& step, size_t tokens, bool aligned) {
-    tasks_.clear();
+  void plan(const Step& step, size_t tokens, bool aligned, std::vector<Task>& tasks) const {
+    tasks.clear();
     size_t first_row = 0;
     for (const Chunk& chunk : step.chunks) {
       for (size_t head = 0; head < kv_heads_; ++head) {
-        for (size_t done = 0; done < chunk.length; done += tasks_.back().tokens) {
+        for (size_t done = 0; done < chunk.length; done += tasks.back().tokens) {
           const size_t position = chunk.first_position + done;
           const size_t room = aligned ? tokens - position % tokens : tokens;
-          tasks_.push_back(
+          tasks.push_back(
               {&chunk, head, first_row + done, position, std::min(room, chunk.length - done)});
         }
       }
@@ -90,21 +105,39 @@ class AttentionStage final : public Stage {
     }
   }
 
-  // Writes the keys and values of a task that lies within one block.
+  // With too few tasks to keep the threads busy, each segment gets a task of its own.
+  std::optional<Split> plan_split() const {
+    const size_t threads = resources_.pool.size();
+    if (threads == 1 || tasks_.size() >= 4 * threads) return std::nullopt;
+    Split split;
+    for (const Task& task : tasks_) {
+      split.segments = std::max(split.segments, end_segment(task) - first_segment(task));
+      split.rows = std::max(split.rows, rows_of(task));
+    }
+    const bool fits = tasks_.size() * split.segments * partial_bytes(split.rows) <= kSplitBytes;
+    return split.segments > 1 && fits ? std::optional(split) : std::nullopt;
+  }
+
+  // Writes the task's keys and values to the cache.
   void remember(const Task& task, size_t thread) const {
-    const KvCache::Head block = block_at(task, task.position);
-    const size_t slot = task.position % kBlockTokens;
     const Encoding encoding = resources_.precision.cache_encoding();
     auto* temporary = scratch<float>(thread, at_.head);
     auto* encoded = scratch<std::byte>(thread, at_.encoded);
-    for (size_t i = 0; i < task.tokens; ++i) {
-      keys_.read(task.step_row + i, task.kv_head, 1, temporary,
-                 {encoded + i * head_size_ * size_of(encoding), encoding});
-    }
-    block.keys.write_channels(slot, task.tokens, encoded);
-    for (size_t i = 0; i < task.tokens; ++i) {
-      values_.read(task.step_row + i, task.kv_head, 1, temporary, {encoded, encoding});
-      block.values.write_across(slot + i, encoded);
+    for (size_t done = 0; done < task.tokens;) {
+      const KvCache::Head block = block_at(task, task.position + done);
+      const size_t slot = (task.position + done) % kBlockTokens;
+      const size_t count = std::min(task.tokens - done, kBlockTokens - slot);
+      const size_t row = task.step_row + done;
+      for (size_t i = 0; i < count; ++i) {
+        keys_.read(row + i, task.kv_head, 1, temporary,
+                   {encoded + i * head_size_ * size_of(encoding), encoding});
+      }
+      block.keys.write_channels(slot, count, encoded);
+      for (size_t i = 0; i < count; ++i) {
+        values_.read(row + i, task.kv_head, 1, temporary, {encoded, encoding});
+        block.values.write_across(slot + i, encoded);
+      }
+      done += count;
     }
   }
 
@@ -117,21 +150,13 @@ class AttentionStage final : public Stage {
     });
   }
 
-  // With too few tasks to keep the threads busy, gives each segment a task of its own.
-  bool run_split() {
+  void run_split(Split split) const {
     ThreadPool& pool = resources_.pool;
-    if (pool.size() == 1 || tasks_.size() >= 4 * pool.size()) return false;
-    size_t segments = 0;
-    size_t rows = 0;
-    for (const Task& task : tasks_) {
-      segments = std::max(segments, end_segment(task) - first_segment(task));
-      rows = std::max(rows, rows_of(task));
-    }
-    const size_t bytes = partial_bytes(rows);
-    if (segments == 1 || tasks_.size() * segments * bytes > kSplitBytes) return false;
-
+    const size_t segments = split.segments;
     const auto part = [&](size_t index) {
-      return partial_at(resources_.shared_scratch.at<std::byte>(0, index * bytes), rows);
+      return partial_at(
+          resources_.shared_scratch.at<std::byte>(0, index * partial_bytes(split.rows)),
+          split.rows);
     };
     pool.for_each(tasks_.size() * segments, [&](size_t index, size_t thread) {
       const Task& task = tasks_[index / segments];
@@ -146,7 +171,6 @@ class AttentionStage final : public Stage {
         return part(index * segments + segment - first_segment(task));
       });
     });
-    return true;
   }
 
   void load_queries(const Task& task, size_t thread) const {
@@ -196,9 +220,9 @@ class AttentionStage final : public Stage {
     product.sums_stride = value_stride_;
     for (size_t key = begin; key < end; key += kBlockTokens) {
       const Panels values = block_at(task, key).values;
-      const size_t next = std::min(key + kBlockTokens, last_key);
-      const KvCache::Head after = block_at(task, next);
-      const std::byte* upcoming = next < end ? after.values.data : after.keys.data;
+      const std::byte* upcoming = key + kBlockTokens < end
+                                      ? block_at(task, key + kBlockTokens).values.data
+                                      : keys_after(task, end);
       product.x = weights + (key - begin) * size_of(encoding);
       product.depth = round_up(std::min(kBlockTokens, end - key), interleave_of(values.dtype));
       product.accumulate = key != begin;
@@ -209,6 +233,13 @@ class AttentionStage final : public Stage {
         kernels_.multiply(product);
       }
     }
+  }
+
+  // The keys that this thread will most likely want once the task has reached `position`.
+  const std::byte* keys_after(const Task& task, size_t position) const {
+    if (position < task.position + task.tokens) return block_at(task, position).keys.data;
+    const Task& next = &task == &tasks_.back() ? task : (&task)[1];
+    return block_at(next, op_.first_visible(next.position)).keys.data;
   }
 
   // Turns `count` scores into weights. Those outside [first, end) get exactly zero, which leaves
@@ -289,6 +320,7 @@ class AttentionStage final : public Stage {
     size_t head, encoded, scores, weights, part, total;
   } at_{};  // Offsets in the thread's scratch.
   std::vector<Task> tasks_;
+  std::vector<Task> writes_;
 };
 
 }  // namespace

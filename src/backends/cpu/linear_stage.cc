@@ -7,7 +7,7 @@ namespace isoline::backends::cpu {
 namespace {
 
 // A task's sums, the slice of panel in use and the slice being prefetched all stay in L2.
-constexpr size_t kMaxTaskRows = 258;
+constexpr size_t kMaxTaskRows = 132;
 constexpr size_t kMaxSliceDepth = 1024;
 
 struct Projection {

@@ -7,16 +7,12 @@ namespace isoline::backends::cpu::ISOLINE_ISA {
 
 inline void keep(Floats x) { [[maybe_unused]] const volatile Floats sink = x; }
 
-// Several streams at once keep more requests in flight than one does.
 inline void probe_memory(const std::byte* data, size_t bytes) {
-  constexpr size_t kStreams = 4;
-  const size_t length = bytes / kStreams;
   Words seen{};
-  for (size_t offset = 0; offset < length; offset += kCacheLine) {
 #pragma GCC unroll 4
-    for (size_t stream = 0; stream < kStreams; ++stream) {
-      seen |= load_raw<Words>(data + stream * length + offset);
-    }
+  for (size_t offset = 0; offset < bytes; offset += kCacheLine) {
+    prefetch(reinterpret_cast<uintptr_t>(data) + offset + kStreamBytes);
+    seen |= load_raw<Words>(data + offset);
   }
   keep(floats_of(seen));
 }

@@ -7,15 +7,23 @@ namespace isoline::backends::cpu::ISOLINE_ISA {
 inline constexpr size_t kMaxTileRows = 6;
 inline constexpr size_t kCacheLine = 64;
 
-// Pulls the next panel into L2 at the pace at which the product moves through its own, so that
+// How far ahead of its use a stream is best prefetched. A whole panel ahead is up to 30% slower.
+inline constexpr size_t kStreamBytes = 2048;
+
+// Into L2.
+inline void prefetch(uintptr_t address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): a hint, never dereferenced.
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+// Pulls in what comes next at the pace at which the product moves through its own weights, so that
 // memory is busy all the while, however many tiles there are.
 struct Prefetcher {
   uintptr_t address;  // In 256ths of a byte.
   uintptr_t advance;
 
   void next_line() {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): a hint, never dereferenced.
-    __builtin_prefetch(reinterpret_cast<const void*>(address >> 8U), 0, 2);
+    prefetch(address >> 8U);
     address += advance;
   }
 };
@@ -107,7 +115,7 @@ template <typename Weight, typename Input, size_t kRows, size_t kVectors>
 }
 
 // The widest power of two that divides the panel and leaves the sums in registers.
-consteval size_t tile_vectors(size_t rows) {
+constexpr size_t tile_vectors(size_t rows) {
   size_t vectors = kPanelWidth / kLanes;
   while (vectors * rows > kAccumulators || vectors > 8) vectors /= 2;
   return vectors;
@@ -126,7 +134,7 @@ void multiply_rows(const Product& product, size_t row, size_t rows, Prefetcher& 
 }
 
 template <typename Weight, typename Input>
-void multiply_as(const Product& product) {
+void multiply_tiles(const Product& product) {
   const size_t tiles = (product.rows + kMaxTileRows - 1) / kMaxTileRows;
   Prefetcher prefetcher{reinterpret_cast<uintptr_t>(product.upcoming) << 8U,
                         (kCacheLine << 8U) / tiles};
@@ -136,6 +144,29 @@ void multiply_as(const Product& product) {
     multiply_rows<Weight, Input>(product, row, rows, prefetcher);
     row += rows;
   }
+}
+
+// One tile across the whole panel reads it once, front to back, as fast as memory allows. It then
+// prefetches just ahead of itself, and turns to the upcoming panel only for its last stretch. A
+// panel as short as a cache block gains nothing by that.
+template <typename Weight, typename Input>
+void multiply_as(const Product& product) {
+  constexpr size_t kStepBytes = kPanelWidth * sizeof(Weight);
+  constexpr size_t kLastStretch = kStreamBytes / kStepBytes;
+  const bool streams =
+      product.rows <= kMaxTileRows && tile_vectors(product.rows) * kLanes == kPanelWidth;
+  if (!streams || product.depth <= 8 * kLastStretch) return multiply_tiles<Weight, Input>(product);
+
+  Product part = product;
+  part.depth -= kLastStretch;
+  part.upcoming = product.panel + kStreamBytes;
+  multiply_tiles<Weight, Input>(part);
+  part.x += part.depth * sizeof(Input);
+  part.panel += part.depth * kStepBytes;
+  part.depth = kLastStretch;
+  part.accumulate = true;
+  part.upcoming = product.upcoming;
+  multiply_tiles<Weight, Input>(part);
 }
 
 inline void multiply(const Product& product) {

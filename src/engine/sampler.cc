@@ -60,7 +60,8 @@ TokenId Sampler::choose(std::span<const float> logits, const SamplingContext& co
     return static_cast<TokenId>(std::ranges::find(logits, max) - logits.begin());
   }
   const double total = exponentiate(logits, max, static_cast<float>(1 / params.temperature));
-  return draw(cutoff(params, total), RandomStream(context.seed).uniform(context.output.size()));
+  return draw(cutoff(logits, params, total),
+              RandomStream(context.seed).uniform(context.output.size()));
 }
 
 std::span<const float> Sampler::adjust(std::span<const float> logits,
@@ -118,12 +119,15 @@ double Sampler::exponentiate(std::span<const float> logits, float max, float sca
 
 // The smallest weight that survives min-p, then top-k, then top-p. Tokens that tie survive
 // together.
-float Sampler::cutoff(const SamplingParams& params, double total) {
+float Sampler::cutoff(std::span<const float> logits, const SamplingParams& params, double total) {
   auto cutoff = static_cast<float>(params.min_p);
   if (params.top_k > 0 && std::cmp_less(params.top_k, weights_.size())) {
     candidates_.resize(params.top_k);
-    std::ranges::partial_sort_copy(weights_, candidates_, std::greater());
-    cutoff = std::max(cutoff, candidates_.back());
+    // By the logits, since at a high temperature different ones can have the same weight.
+    std::ranges::partial_sort_copy(logits, candidates_, std::greater());
+    const float least = candidates_.back();
+    for (size_t i = 0; i < logits.size(); ++i) weights_[i] = logits[i] < least ? 0 : weights_[i];
+    cutoff = std::max(cutoff, std::numeric_limits<float>::min());
   }
   if (params.top_p == 1) return cutoff;
 

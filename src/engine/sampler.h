@@ -32,7 +32,7 @@ class Sampler {
   std::span<const float> adjust(std::span<const float> logits, const SamplingContext& context);
   void penalize(const SamplingContext& context);
   double exponentiate(std::span<const float> logits, float max, float scale);
-  float cutoff(const SamplingParams& params, double total);
+  float cutoff(std::span<const float> logits, const SamplingParams& params, double total);
   TokenId draw(float cutoff, double uniform) const;
 
   const backends::cpu::Kernels* kernels_;

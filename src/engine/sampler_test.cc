@@ -132,6 +132,11 @@ TEST(Sampler, TokensThatTieSurviveTopKTogether) {
   EXPECT_THAT(choice.tally(200), ElementsAre(some, some, some, 0));
 }
 
+TEST(Sampler, TopKTellsCloseLogitsApartAtAnyTemperature) {
+  const Choice choice{.logits = {1.002F, 1.001F, 1, 0}, .params = {.temperature = 1e6, .top_k = 2}};
+  EXPECT_THAT(choice.tally(100), ElementsAre(::testing::Gt(0), ::testing::Gt(0), 0, 0));
+}
+
 TEST(Sampler, ExtremeLogitsAndParametersStillGiveTheLikeliestToken) {
   for (const SamplingParams& params :
        std::vector<SamplingParams>{{.temperature = 1e-5},

@@ -156,13 +156,8 @@ std::string to_json(const Value& value, const JsonStyle& style) {
 }
 
 std::string escape_html(const Value& value) {
-  std::string text = to_str(value);
-  if (value.flavor() == Value::Flavor::kMarkup) return text;
-  for (const auto& [from, to] :
-       {std::pair("&", "&amp;"), {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&#34;"}, {"'", "&#39;"}}) {
-    text = replace_all(text, from, to);
-  }
-  return text;
+  return value.flavor() == Value::Flavor::kMarkup ? to_str(value)
+                                                  : isoline::escape_html(to_str(value));
 }
 
 }  // namespace isoline::text::jinja

@@ -1,0 +1,77 @@
+"""Starts `isoline serve` and times it over HTTP, as a client sees it."""
+
+import http.client
+import json
+import random
+import re
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+BINARY = Path(__file__).resolve().parent.parent / "build/release/isoline"
+
+
+@dataclass
+class Server:
+    pid: int
+    port: int
+    seconds_to_ready: float
+
+    def token_times(self, sequences: int, prompt: int, reply: int) -> list[list[float]]:
+        """Streams random prompts, and returns when each token of each reply came."""
+        body = {
+            "prompt": [random.choices(range(1000), k=prompt) for _ in range(sequences)],
+            "max_tokens": reply,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+        }
+        times: list[list[float]] = [[] for _ in range(sequences)]
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        start = time.perf_counter()
+        connection.request(
+            "POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"}
+        )
+        for line in connection.getresponse():
+            if line.startswith(b"data: {"):
+                times[json.loads(line[6:])["choices"][0]["index"]].append(
+                    time.perf_counter() - start
+                )
+        connection.close()
+        if any(len(each) != reply for each in times):
+            raise RuntimeError("the server did not send the tokens that were asked for")
+        return times
+
+    def prefill_rate(self, prompt: int) -> float:
+        return prompt / self.token_times(1, prompt, 1)[0][0]
+
+    def decode_rate(self, sequences: int, prompt: int, steps: int) -> float:
+        """Tokens per second, from when the last sequence starts until the first one ends."""
+        times = self.token_times(sequences, prompt, steps + 1)
+        last = max(times, key=lambda each: each[0])
+        shared = steps - max(sum(t < last[0] for t in each[1:]) for each in times)
+        return sequences * shared / (last[shared] - last[0])
+
+    def peak_memory(self) -> int:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024
+
+
+@contextmanager
+def serve(model: Path, *flags: str) -> Iterator[Server]:
+    command = [str(BINARY), "serve", str(model), "--host", "127.0.0.1", "--port", "0", *flags]
+    start = time.perf_counter()
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            for line in process.stderr or ():
+                log += line
+                if ready := re.search(r"listening on http://127\.0\.0\.1:(\d+)", line):
+                    yield Server(process.pid, int(ready[1]), time.perf_counter() - start)
+                    return
+            raise RuntimeError(f"the server did not start:\n{log}")
+        finally:
+            process.terminate()

@@ -11,7 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-Wno-unknown-warning-option"]
+# The flags are GCC's, and libstdc++ 12 calls its own deprecated functions.
+WAIVED = ["unknown-warning-option", "deprecated-declarations"]
+TIDY = ["clang-tidy-19", "--quiet", *(f"--extra-arg=-Wno-{warning}" for warning in WAIVED)]
 
 
 def fingerprint(entry: dict[str, str], settings: bytes) -> str:

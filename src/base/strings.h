@@ -20,9 +20,8 @@ std::string escape_html(std::string_view text);
 template <typename T>
 std::optional<T> parse_number(std::string_view text) {
   T value{};
-  const char* end = text.data() + text.size();
-  const auto result = std::from_chars(text.data(), end, value);
-  return result.ec == std::errc() && result.ptr == end ? std::optional(value) : std::nullopt;
+  const auto result = std::from_chars(text.begin(), text.end(), value);
+  return result.ec == std::errc() && result.ptr == text.end() ? std::optional(value) : std::nullopt;
 }
 
 }  // namespace isoline

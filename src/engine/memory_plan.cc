@@ -23,7 +23,7 @@ size_t wanted_length(size_t max_positions, const Options& options) {
   const size_t length = options.max_model_len.value_or(max_positions);
   if (length > max_positions && environment({"VLLM_ALLOW_LONG_MAX_MODEL_LEN"}) != "1") {
     fail(
-        "--max-model-len is {}, but the model has only {} positions; set "
+        "a length of {} is asked for, but the model has only {} positions; set "
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go beyond them",
         length, max_positions);
   }

@@ -42,8 +42,11 @@ Runtime::Runtime(Options options)
 
 void Runtime::check_self() {
   const Stopwatch stopwatch;
-  std::vector<TokenId> prompt(verify::kSentence.begin(), verify::kSentence.begin() + 16);
+  std::vector<TokenId> prompt;
   if (language_.has_tokenizer()) prompt = language_.tokenizer().encode(verify::kSentence, true);
+  const bool is_text = prompt.size() > 1;
+  // Any tokens will do for the arithmetic.
+  if (!is_text) prompt.assign(verify::kSentence.begin(), verify::kSentence.begin() + 16);
   for (TokenId& token : prompt) token %= static_cast<TokenId>(vocabulary_size());
 
   const verify::SelfCheckReport report =
@@ -52,7 +55,7 @@ void Runtime::check_self() {
       "self-check: {} passed in {:.2f} s; {} values agree with the reference; perplexity {:.1f}",
       options_.self_check == verify::Depth::kFull ? "full" : "quick", stopwatch.seconds(),
       report.values_compared, report.perplexity);
-  if (language_.has_tokenizer() && verify::is_near_chance(report.perplexity, vocabulary_size())) {
+  if (is_text && verify::is_near_chance(report.perplexity, vocabulary_size())) {
     log::warning(
         "THIS CHECKPOINT DOES NOT PREDICT ORDINARY TEXT: its perplexity on a plain English "
         "sentence is "

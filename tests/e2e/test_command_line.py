@@ -130,6 +130,7 @@ def test_max_logprobs_sets_the_limit(tiny_checkpoint):
 
 def test_the_log_gives_the_instruction_set_threads_and_memory(tiny_checkpoint):
     flags = ["--threads", 3, "--max-num-seqs", 2, "--max-model-len", 256]
+    flags += ["--self-check", "off"]  # It rightly warns of a random model.
     log = log_of(tiny_checkpoint, *flags, env={"ISOLINE_ISA": "portable"})
     assert "(qwen3, bfloat16)" in log
     assert "portable kernels, 3 threads" in log

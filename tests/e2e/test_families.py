@@ -199,7 +199,7 @@ def test_stored_copy_of_a_tied_head_is_set_aside(tied):
         tensors[HEAD] = tensors[EMBEDDING].clone()
     with serve(tied) as server:
         assert_identical([trace(server, random_prompt(SHORT))], expected)
-        assert f"{HEAD} (a copy of the tied embedding)" in server.log
+        assert f"{HEAD} (a copy of model.embed_tokens.weight)" in server.log
 
 
 def test_stored_head_that_differs_unties(tied):

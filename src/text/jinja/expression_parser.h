@@ -43,7 +43,7 @@ class ExpressionParser {
  private:
   using Level = Expression (ExpressionParser::*)();
 
-  Expression make(Expression::Kind kind, std::string name, std::vector<Expression> operands) const;
+  Expression make(Expression::Kind kind, std::string name, std::vector<Expression> parts) const;
   Expression make(Expression::Kind kind, std::string name, Expression left, Expression right) const;
   Expression negate(Expression operand) const;
   Expression left_associative(Expression::Kind kind,

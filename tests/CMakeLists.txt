@@ -10,3 +10,6 @@ target_link_libraries(cpu_test PRIVATE isoline_reference)
 if(NOT ISOLINE_SANITIZERS)
   add_subdirectory(portability)
 endif()
+
+# The self-check is tried on real families and on the CPU backend.
+target_link_libraries(verify_test PRIVATE isoline_cpu isoline_models)

@@ -71,8 +71,8 @@ std::string Drift::explain(double allowed) const {
   }
   return fmt::format(
       "The first op to drift by more than {} from the reference backend is {}, by {:.2g}; the "
-      "logits "
-      "drift by {:.2g}. Every op is right on its own inputs, so this is rounding that builds up.",
+      "logits drift by {:.2g}. Every op is right on its own inputs, so this is rounding that "
+      "builds up.",
       allowed, first->description, first->error, ops.back().error);
 }
 
@@ -93,8 +93,10 @@ Drift trace_drift(backends::Backend& backend, const backends::Capacity& capacity
       error = std::max(error, worst_relative_error(trace.read(output), reference[output]));
     }
   };
-  backends::FixedBatch(backend, capacity, 1, tokens.size())
-      .append({&tokens, 1}, backends::FixedBatch::Wanted::kAll, {.on_trace = observe});
+  backends::FixedBatch batch(backend, capacity, 1, tokens.size());
+  const std::vector prefilled(tokens.begin(), tokens.end() - 1);
+  for (const std::vector<TokenId>& part : {prefilled, std::vector{tokens.back()}})
+    batch.append({&part, 1}, backends::FixedBatch::Wanted::kAll, {.on_trace = observe});
   return drift;
 }
 

@@ -26,7 +26,7 @@ struct Drift {
   std::string explain(double allowed) const;
 };
 
-// Overwrites the cache.
+// Runs the last token in decode, and those before it in prefill. Overwrites the cache.
 Drift trace_drift(backends::Backend& backend, const backends::Capacity& capacity,
                   const std::vector<TokenId>& tokens, ThreadPool& pool);
 

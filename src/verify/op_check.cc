@@ -64,8 +64,9 @@ std::optional<std::string> OpCheck::check(const backends::Trace& trace,
     readers_ = graph::readers_of(trace.graph);
   }
   for (const ValueId output : trace.group.outputs) {
-    const Channels channels = choose_channels(trace, output);
-    const Matrix actual = columns_of(trace.read(output), channels);
+    const Matrix whole = trace.read(output);
+    const Channels channels = choose_channels(trace.group, whole);
+    const Matrix actual = columns_of(whole, channels);
     Bounded expected = expect(trace, step, output, channels);
     if (graph::only_enters_products(readers_[output])) expected.round_to(rounding_.operands);
 
@@ -75,10 +76,11 @@ std::optional<std::string> OpCheck::check(const backends::Trace& trace,
       const float wanted = expected.value.values()[i];
       const float allowed = expected.error.values()[i] + kNegligible;
       if (std::isfinite(got) && std::abs(got - wanted) <= allowed) continue;
+      const size_t row = i / channels.size();
       const std::string place = fmt::format(
-          "{}, in {} at position {}, channel {}", describe(trace, output),
-          step.tokens.size() == 1 ? "decode" : "prefill",
-          step.chunks[0].first_position + i / channels.size(), channels[i % channels.size()]);
+          "{}, in {} at position {}, token {}, channel {}", describe(trace, output),
+          step.tokens.size() == 1 ? "decode" : "prefill", step.chunks[0].first_position + row,
+          step.tokens[row], channels[i % channels.size()]);
       if (std::isfinite(wanted)) {
         return fmt::format("{}: it gives {}, and the reference {} within {:.2g}", place, got,
                            wanted, allowed);
@@ -106,10 +108,15 @@ std::string OpCheck::describe(const backends::Trace& trace, ValueId output) cons
 }
 
 // Only products are costly enough to sample, and all that follows one in its group is per channel.
-OpCheck::Channels OpCheck::choose_channels(const backends::Trace& trace, ValueId output) {
-  const size_t width = trace.graph.values[output].width;
-  if (depth_ == Depth::kFull || trace.group.nodes[0]->as<graph::Linear>() == nullptr)
+OpCheck::Channels OpCheck::choose_channels(const graph::Group& group, const Matrix& output) {
+  const size_t width = output.columns();
+  if (depth_ == Depth::kFull || group.nodes[0]->as<graph::Linear>() == nullptr)
     return all_below(width);
+  // If the sample missed such a value, the next op would get the blame, or none would.
+  const std::span<const float> values = output.values();
+  const auto broken = std::ranges::find_if_not(values, [](float x) { return std::isfinite(x); });
+  if (broken != values.end()) return {static_cast<size_t>(broken - values.begin()) % width};
+
   Channels channels;
   for (size_t i = samples_taken_++ % kSampleStride; i + 1 < width; i += kSampleStride)
     channels.push_back(i);

@@ -26,7 +26,7 @@ class OpCheck {
  private:
   using Channels = std::vector<size_t>;
 
-  Channels choose_channels(const backends::Trace& trace, graph::ValueId output);
+  Channels choose_channels(const graph::Group& group, const Matrix& output);
   Bounded expect(const backends::Trace& trace, const backends::Step& step, graph::ValueId value,
                  const Channels& channels);
 

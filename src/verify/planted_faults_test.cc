@@ -1,0 +1,254 @@
+// The product has no switch for faults. These go in through the seams that it has anyway: the table
+// of kernels, the weights' readers and the backend's interface.
+#include <gmock/gmock.h>
+
+#include <bit>
+#include <cmath>
+
+#include "backends/cpu/backend.h"
+#include "support/editable_model.h"
+#include "support/errors.h"
+#include "verify/drift.h"
+#include "verify/self_check.h"
+
+namespace isoline::verify {
+namespace {
+
+namespace cpu = backends::cpu;
+using cpu::kPanelWidth;
+using testing::AllOf;
+using testing::HasSubstr;
+
+constexpr backends::Capacity kCapacity{.tokens = 64, .outputs = 64, .blocks = 1};
+constexpr std::array kDTypes{DType::kF32, DType::kF16, DType::kBf16};
+const std::vector<TokenId> kPrompt{5, 17, 203, 88, 5, 140, 61, 9, 177, 33, 120, 74, 2, 99, 150, 41};
+
+// Kernels are plain functions, so the faulty ones share their state here.
+struct {
+  const cpu::Kernels& real = cpu::select_kernels();
+  bool active = false;
+  float size = 0;
+  std::vector<float> frequencies;
+} fault;
+
+float gain() { return fault.active ? 1 + fault.size : 1; }
+
+template <typename Change>
+void multiply_and(const cpu::Product& product, const Change& change) {
+  fault.real.multiply(product);
+  for (size_t row = 0; fault.active && row < product.rows; ++row) {
+    std::ranges::for_each(std::span(product.sums + row * product.sums_stride, kPanelWidth), change);
+  }
+}
+
+void scale_products(cpu::Kernels& kernels) {
+  kernels.multiply = [](const cpu::Product& product) {
+    multiply_and(product, [](float& sum) { sum *= gain(); });
+  };
+}
+
+void flip_last_bits(cpu::Kernels& kernels) {
+  kernels.multiply = [](const cpu::Product& product) {
+    multiply_and(product,
+                 [](float& sum) { sum = std::bit_cast<float>(std::bit_cast<uint32_t>(sum) ^ 1U); });
+  };
+}
+
+void scale_norms(cpu::Kernels& kernels) {
+  kernels.rms_norm = [](const float* x, const float* weight, size_t count, float epsilon,
+                        cpu::Destination out) {
+    std::vector<float> scaled(weight, weight + count);
+    for (float& each : scaled) each *= gain();
+    fault.real.rms_norm(x, scaled.data(), count, epsilon, out);
+  };
+}
+
+// A factor on the result would cancel in the softmax, so this one is on the exponent.
+void scale_exponents(cpu::Kernels& kernels) {
+  kernels.exponentiate = [](const float* x, size_t count, float max, float scale,
+                            cpu::Destination out) {
+    return fault.real.exponentiate(x, count, max, scale * gain(), out);
+  };
+}
+
+void rotate_further(cpu::Kernels& kernels) {
+  kernels.rotate = [](const float* x, const float* cos, const float* sin, size_t half, float* out) {
+    fault.real.rotate(x, cos, sin, half, out);
+    if (!fault.active) return;
+    std::vector<float> more(2 * half);
+    for (size_t j = 0; j < half; ++j) {
+      more[j] = std::cos(fault.size * fault.frequencies[j]);
+      more[half + j] = std::sin(fault.size * fault.frequencies[j]);
+    }
+    fault.real.rotate(out, more.data(), &more[half], half, out);
+  };
+}
+
+enum class Phase : uint8_t { kAny, kDecode };
+
+// The CPU backend with a kernel replaced. The fault sets in after the first layer, so a message
+// that names the right layer cannot be luck.
+class FaultyBackend final : public backends::Backend {
+ public:
+  FaultyBackend(DType dtype, void (*plant)(cpu::Kernels&), float size, Phase phase,
+                ThreadPool& pool)
+      : model_(Json::object(), dtype), phase_(phase) {
+    plant(kernels_);
+    fault.size = size;
+    for (const graph::Node& node : model_.graph().nodes) {
+      if (const auto* rope = node.as<graph::Rope>()) fault.frequencies = rope->rotary->frequencies;
+    }
+    inner_ = cpu::make_backend(model_.graph(), {dtype, kCapacity, kernels_}, pool);
+  }
+
+  MatrixView run(const backends::Step& step, const backends::Observer& observer) override {
+    fault.active = false;
+    return inner_->run(step, [&](const backends::Trace& trace) {
+      if (observer) observer(trace);
+      if (trace.group.nodes.back()->name == "model.layers.0.mlp.residual")
+        fault.active = phase_ == Phase::kAny || step.tokens.size() == 1;
+    });
+  }
+  backends::Rounding rounding() const override { return inner_->rounding(); }
+  std::string describe() const override { return inner_->describe(); }
+
+ private:
+  test::EditableModel model_;
+  Phase phase_;
+  cpu::Kernels kernels_ = fault.real;
+  std::unique_ptr<Backend> inner_;
+};
+
+class PlantedFault : public testing::TestWithParam<DType> {
+ protected:
+  // Such as "lm_head (linear; bfloat16 weights; avx2 kernels)".
+  static std::string named(std::string_view op, std::string_view details) {
+    return fmt::format("{} ({}; {} kernels)", op,
+                       fmt::format(fmt::runtime(details), name_of(GetParam())), fault.real.name);
+  }
+  static std::string attention() {
+    return named("model.layers.1.self_attn", "rms_norm + rope + attention; layer 1; {} cache");
+  }
+  static std::string queries() {
+    return named("model.layers.1.self_attn.q_proj", "linear; layer 1; {} weights");
+  }
+
+  std::string verdict(backends::Backend& backend, Depth depth) {
+    return test::error_of([&] { self_check(backend, kCapacity, kPrompt, depth, pool_); });
+  }
+
+  void expect_caught(backends::Backend& backend, const std::string& place) {
+    EXPECT_THAT(verdict(backend, Depth::kQuick), HasSubstr("self-check failed at " + place));
+    expect_caught_in_full(backend, place);
+  }
+
+  void expect_caught_in_full(backends::Backend& backend, const std::string& place) {
+    EXPECT_THAT(verdict(backend, Depth::kFull), HasSubstr("self-check failed at " + place));
+    EXPECT_THAT(trace_drift(backend, kCapacity, kPrompt, pool_).explain(0.01),
+                HasSubstr("The first op to drift is " + place));
+  }
+
+  std::unique_ptr<backends::Backend> load() {
+    return cpu::make_backend(model_.graph(), {GetParam(), kCapacity, fault.real}, pool_);
+  }
+
+  // The backend packs the weight as `mistake` leaves it; the reference then reads the true one.
+  std::unique_ptr<backends::Backend> mispack(std::string_view weight,
+                                             const test::EditableModel::Edit& mistake) {
+    Matrix original;
+    model_.edit(weight, [&](Matrix& values) { original = values; });
+    model_.edit(weight, mistake);
+    auto backend = load();
+    model_.edit(weight, [&](Matrix& values) { values = original; });
+    return backend;
+  }
+
+  ThreadPool pool_{1};
+  test::EditableModel model_{Json::object(), GetParam()};
+};
+
+constexpr const char* kPasses = "(no error)";
+
+TEST_P(PlantedFault, OfSizeZeroIsNoFault) {
+  for (const auto plant : {scale_products, scale_norms, scale_exponents, rotate_further}) {
+    FaultyBackend backend(GetParam(), plant, 0, Phase::kAny, pool_);
+    EXPECT_EQ(verdict(backend, Depth::kFull), kPasses);
+    EXPECT_EQ(trace_drift(backend, kCapacity, kPrompt, pool_).fault, std::nullopt);
+  }
+}
+
+TEST_P(PlantedFault, ProductOffByOnePartInTenThousand) {
+  FaultyBackend backend(GetParam(), scale_products, 1e-4F, Phase::kAny, pool_);
+  expect_caught(backend, queries() + ", in prefill");
+}
+
+TEST_P(PlantedFault, NormOffByOnePartInTenThousand) {
+  FaultyBackend backend(GetParam(), scale_norms, 1e-4F, Phase::kAny, pool_);
+  expect_caught(backend, "model.layers.1.input_layernorm (rms_norm; layer 1; float32; ");
+}
+
+// Attention's weights are rounded to the format, and that hides anything finer.
+TEST_P(PlantedFault, ExponentialSlightlyOff) {
+  const float size = GetParam() == DType::kBf16 ? 0.05F : 0.005F;
+  FaultyBackend backend(GetParam(), scale_exponents, size, Phase::kAny, pool_);
+  expect_caught(backend, attention() + ", in prefill");
+}
+
+TEST_P(PlantedFault, RotaryPositionOffByOneInDecodeOnly) {
+  FaultyBackend backend(GetParam(), rotate_further, 1, Phase::kDecode, pool_);
+  expect_caught(backend, attention() + ", in decode");
+}
+
+TEST_P(PlantedFault, OneBitBetweenDecodeAndPrefill) {
+  FaultyBackend backend(GetParam(), flip_last_bits, 0, Phase::kDecode, pool_);
+  for (const Depth depth : {Depth::kQuick, Depth::kFull}) {
+    EXPECT_THAT(verdict(backend, depth),
+                AllOf(HasSubstr(queries()), HasSubstr("decode and prefill give different bits")));
+  }
+}
+
+TEST_P(PlantedFault, SwappedPanels) {
+  const auto swap = [](Matrix& weight) {
+    for (size_t row = 0; row < kPanelWidth; ++row)
+      std::ranges::swap_ranges(weight.row(row), weight.row(kPanelWidth + row));
+  };
+  expect_caught(*mispack("layers.1.self_attn.q_proj.weight", swap), queries());
+  expect_caught(*mispack("layers.2.mlp.up_proj.weight", swap),
+                named("model.layers.2.mlp.gate_up", "linear + swiglu; layer 2; {} weights"));
+  expect_caught(*mispack("lm_head.weight", swap), named("lm_head", "linear; {} weights"));
+}
+
+TEST_P(PlantedFault, OneWrongElementOfAMatrix) {
+  const auto backend = mispack("layers.1.mlp.down_proj.weight",
+                               [](Matrix& weight) { weight.row(70)[148] += 0.01F; });
+  expect_caught_in_full(*backend,
+                        named("model.layers.1.mlp.down_proj", "linear + add; layer 1; {} weights"));
+  EXPECT_THAT(verdict(*backend, Depth::kFull), HasSubstr("channel 70:"));
+}
+
+TEST_P(PlantedFault, OneWrongElementOfAnEmbeddingThatThePromptDoesNotRead) {
+  const auto backend =
+      mispack("embed_tokens.weight", [](Matrix& table) { table.row(210)[77] += 0.01F; });
+  EXPECT_EQ(verdict(*backend, Depth::kQuick), kPasses);
+  EXPECT_THAT(verdict(*backend, Depth::kFull),
+              AllOf(HasSubstr(named("model.embed_tokens", "embedding; {} weights")),
+                    HasSubstr("token 210, channel 77:")));
+}
+
+// Whichever channels the quick check samples, it must blame the matrix and not what reads from it.
+TEST_P(PlantedFault, OneWeightThatIsNotFinite) {
+  for (const std::string op : {"model.layers.1.self_attn.q_proj", "lm_head"}) {
+    for (const size_t channel : {30, 31}) {
+      model_ = {Json::object(), GetParam()};
+      model_.edit(op + ".weight", [&](Matrix& weight) { weight.row(channel)[3] = NAN; });
+      EXPECT_THAT(verdict(*load(), Depth::kQuick),
+                  AllOf(HasSubstr("failed at " + op), HasSubstr("weights are not finite")));
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, PlantedFault, testing::ValuesIn(kDTypes),
+                         [](const auto& each) { return std::string(name_of(each.param)); });
+
+}  // namespace
+}  // namespace isoline::verify

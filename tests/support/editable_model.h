@@ -1,0 +1,65 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "models/model.h"
+
+namespace isoline::test {
+
+// A model of a real family, on random weights that can be changed at any time.
+class EditableModel {
+ public:
+  using Edit = std::function<void(Matrix&)>;
+
+  // `changes` go over a config in which no size is a multiple of a vector.
+  EditableModel(const Json& changes, DType stored) : stored_(stored) {
+    Json config = {{"model_type", "qwen3"},    {"vocab_size", 211},
+                   {"hidden_size", 78},        {"intermediate_size", 149},
+                   {"num_hidden_layers", 3},   {"num_attention_heads", 6},
+                   {"num_key_value_heads", 2}, {"head_dim", 22},
+                   {"rope_theta", 10000},      {"max_position_embeddings", 256}};
+    config.update(changes);
+    auto weights = checkpoint::WeightStore::dummy(stored);
+    graph_ = models::build(JsonFields(config, ""), weights).graph;
+    for (graph::Node& node : graph_.nodes) {
+      if (auto* embedding = std::get_if<graph::Embedding>(&node.op)) adopt(embedding->table);
+      if (auto* norm = std::get_if<graph::RmsNorm>(&node.op)) adopt(norm->weight);
+      if (auto* linear = std::get_if<graph::Linear>(&node.op)) {
+        adopt(linear->weight);
+        if (linear->bias) adopt(*linear->bias);
+      }
+    }
+  }
+
+  const graph::Graph& graph() const { return graph_; }
+
+  // Changes every weight whose name ends in `suffix`.
+  void edit(std::string_view suffix, const Edit& change) {
+    for (auto& [name, values] : values_) {
+      if (name.ends_with(suffix)) change(*values);
+    }
+  }
+
+ private:
+  void adopt(graph::Weight& weight) {
+    std::shared_ptr<Matrix>& values = values_[weight.name()];
+    if (!values) values = std::make_shared<Matrix>(weight.read_rows(0, weight.rows()));
+    weight = {weight.name(), stored_, weight.rows(), weight.columns(),
+              [values, dtype = stored_](size_t first, std::span<std::byte> out) {
+                narrow(values->values().subspan(first, out.size() / size_of(dtype)), dtype,
+                       out.data());
+              }};
+  }
+
+  DType stored_;
+  graph::Graph graph_;
+  std::map<std::string, std::shared_ptr<Matrix>> values_;
+};
+
+}  // namespace isoline::test

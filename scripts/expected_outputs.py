@@ -6,7 +6,9 @@ expected_outputs.py convert goldens.pt -o expected.safetensors
 """
 
 import argparse
+import pickle
 import sys
+from collections import OrderedDict
 from pathlib import Path
 
 import torch
@@ -26,13 +28,11 @@ def generate(model_name: str, prompt: str, length: int, dtype: str) -> dict[str,
         sys.exit(f"the prompt has {length - steps} tokens, and --seq-len is only {length}")
 
     declared = model.generation_config.eos_token_id
-    ends = {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id} - {
-        None
-    }
+    ends = {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id}
     # A new config, so that the checkpoint's penalties and sampling settings play no part.
     model.generation_config = transformers.GenerationConfig(
         max_new_tokens=steps,
-        suppress_tokens=sorted(ends) or None,
+        suppress_tokens=sorted(ends - {None}) or None,
         output_logits=True,
         return_dict_in_generate=True,
     )
@@ -40,21 +40,36 @@ def generate(model_name: str, prompt: str, length: int, dtype: str) -> dict[str,
     return {"logits": torch.stack(output.logits), "sequences": output.sequences}
 
 
-def convert(path: Path) -> dict[str, torch.Tensor]:
-    """Reads a saved result of generate(), without letting the file run code of its own."""
-    cache = transformers.cache_utils
-    known = [
-        transformers.generation.GenerateDecoderOnlyOutput,
-        cache.DynamicCache,
-        cache.DynamicLayer,
+class Ignored:
+    """Stands in for the cache that generate() returns, whose classes change between releases."""
+
+
+def load(path: Path) -> object:
+    """Reads a torch.save file without letting it run code of its own."""
+
+    def as_dict(*_fields: object) -> OrderedDict[str, object]:
+        return OrderedDict()  # The loader fills in the items, which it will do only for a dict.
+
+    stand_ins = [
+        (as_dict if name.endswith("Output") else Ignored, name)
+        for name in torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        if name.startswith("transformers.")
     ]
-    with torch.serialization.safe_globals(known):
-        output = torch.load(path, map_location="cpu", weights_only=True)
-    # A ModelOutput is a dict too.
-    steps = (output.get("logits") or output.get("scores")) if isinstance(output, dict) else None
-    if not steps or "sequences" not in output:
-        sys.exit(f"{path} does not hold the `sequences` and `scores` of a call to generate()")
-    return {"logits": torch.stack(tuple(steps)), "sequences": output["sequences"]}
+    with torch.serialization.safe_globals(stand_ins):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def convert(path: Path) -> dict[str, torch.Tensor]:
+    """Reads a saved result of generate(). It prefers the raw logits, if they were kept."""
+    try:
+        output = load(path)
+    except (OSError, ValueError, RuntimeError, pickle.UnpicklingError) as error:
+        sys.exit(f"cannot read {path}: {error}")
+    if isinstance(output, dict) and "sequences" in output:
+        for key in ("logits", "scores"):
+            if output.get(key) is not None:
+                return {"logits": torch.stack(tuple(output[key])), "sequences": output["sequences"]}
+    sys.exit(f"{path} does not hold the `sequences` and `scores` of a call to generate()")
 
 
 def main() -> None:

@@ -52,8 +52,9 @@ std::vector<float> read_logits(const StoredTensor& tensor, size_t step, size_t r
   std::vector<std::byte> stored(logits.size() * size_of(dtype));
   tensor.file->read(tensor.offset + (step * tensor.shape[1] + row) * stored.size(), stored);
   widen(dtype, stored.data(), logits);
-  // Minus infinity marks a token that was masked.
-  if (!std::ranges::all_of(logits, [](float logit) { return logit < INFINITY; })) {
+  // Minus infinity marks a token that was masked, and not all of them can have been.
+  if (!std::ranges::all_of(logits, [](float logit) { return logit < INFINITY; }) ||
+      std::ranges::max(logits) == -INFINITY) {
     fail("{}: the logits of step {} are not finite", tensor.path, step);
   }
   return logits;

@@ -33,10 +33,10 @@ constexpr std::array kMoot{
         "ctx-batch-size= tkg-batch-size= apply-seq-ids-mask",
         "shapes are not fixed, so nothing is padded"},
     FlagGroup{
-        "is-continuous-batching enable-block-kv-layout enable-chunked-prefill "
-        "enable-prefix-caching "
-        "pa-num-blocks= pa-block-size= max-num-seqs= kv-cache-batch-size= kv-cache-padding-size= "
-        "disable-kv-cache-tiling k-cache-transposed windowed-context-encoding-size= async-mode",
+        "is-continuous-batching enable-block-kv-layout enable-chunked-prefill async-mode "
+        "enable-prefix-caching pa-num-blocks= pa-block-size= max-num-seqs= kv-cache-batch-size= "
+        "kv-cache-padding-size= disable-kv-cache-tiling k-cache-transposed "
+        "windowed-context-encoding-size=",
         "batching and the cache's layout cannot change a result"},
     FlagGroup{"on-cpu on-device-sampling output-logits dynamic global-topk=",
               "the model and the sampler both run on the CPU, over the whole vocabulary"},
@@ -53,6 +53,8 @@ constexpr std::array kMoot{
         "it tunes Neuron's kernels"},
 };
 
+constexpr const char* kNoSpeculation = "speculation is not supported";
+
 constexpr std::array kRefused{
     FlagGroup{"quantized quantized-checkpoints-path= quantization-type= quantization-dtype= "
               "kv-cache-quant k-quant-method= v-quant-method= kv-quant-dtype= kv-direct-cast "
@@ -67,7 +69,7 @@ constexpr std::array kRefused{
         "spec-batch-size= enable-fused-speculation enable-eagle-speculation is-eagle3 "
         "enable-eagle-draft-input-norm is-medusa medusa-speculation-length= num-medusa-heads= "
         "medusa-tree-json= token-tree-json=",
-        "speculation is not supported"},
+        kNoSpeculation},
     FlagGroup{
         "capacity-factor= early-expert-affinity-modulation disable-normalize-top-k-affinities "
         "fused-shared-experts router-act-fn= router-dtype=",
@@ -138,6 +140,7 @@ Flags evaluation_flags(Options& options) {
       {"--check-accuracy-mode", "MODE",
        "skip-accuracy-check (default), token-matching or logit-matching",
        [&](Text text) {
+         if (text == "draft-logit-matching") reject("{} is refused: {}", text, kNoSpeculation);
          options.check = parse_choice<Check>(text, {{"skip-accuracy-check", Check::kNone},
                                                     {"token-matching", Check::kTokens},
                                                     {"logit-matching", Check::kLogits}});

@@ -80,8 +80,7 @@ class Run final : public Command {
       if (!options_.allow_input_truncation) {
         fail(
             "a prompt has {} tokens, and the limit is {}; raise --max-context-length and "
-            "--seq-len, or pass "
-            "--allow-input-truncation",
+            "--seq-len, or pass --allow-input-truncation",
             prompt.size(), limit);
       }
       log::warning("cutting a prompt of {} tokens to its first {}", prompt.size(), limit);

@@ -1,5 +1,6 @@
 #include <iostream>
 
+#include "backends/interface/fixed_batch.h"
 #include "base/json.h"
 #include "base/machine.h"
 #include "cli/engine_flags.h"
@@ -17,10 +18,10 @@ constexpr size_t kMaxProbeBytes = size_t{2} << 30U;
 
 void print_row(const Throughput& result) {
   const measure::Samples& rate = result.tokens_per_second;
-  std::cout << fmt::format("{:<36}{:>10.1f}{:>20}{:>10.1f}{:>7.0f}%  {}\n", result.workload.name(),
-                           rate.median(), fmt::format("{:.1f} to {:.1f}", rate.min(), rate.max()),
-                           result.limit.median(), 100 * rate.median() / result.limit.median(),
-                           result.memory_bound ? "memory" : "arithmetic");
+  std::cout << fmt::format(
+      "{:<36} {:>9.1f} {:>19} {:>9.1f} {:>6.0f}%  {}\n", result.workload.name(), rate.median(),
+      fmt::format("{:.1f} to {:.1f}", rate.min(), rate.max()), result.limit.median(),
+      100 * rate.median() / result.limit.median(), result.memory_bound ? "memory" : "arithmetic");
   double total = 0;
   for (const measure::OpTime& op : result.profile) total += op.seconds;
   for (const measure::OpTime& op : result.profile) {
@@ -70,16 +71,25 @@ class Bench final : public Command {
          [&](Text text) { repeats_ = parse_size(text, 1, 10'000); }},
         {"--profile", "", "Give the time of each op", [&](Text) { profile_ = true; }},
         {"--json", "", "Print JSON", [&](Text) { json_ = true; }},
+        refused_flag("--max-num-seqs", "N", "--batch-sizes sets it"),
     };
-    return join({engine_flags(options_), own});
+    Flags shared = engine_flags(options_);
+    std::erase_if(shared, [](const Flag& flag) { return flag.names == "--max-num-seqs"; });
+    return join({shared, own});
   }
 
   int run() override {
     require_model(options_);
+    if (prompt_tokens_ == 0 && decode_tokens_ == 0)
+      throw UsageError("there is nothing to measure with no tokens");
     if (batch_sizes_.empty()) batch_sizes_ = {1, 4, 16};
     options_.max_num_seqs = std::ranges::max(batch_sizes_);
     engine::Runtime runtime(options_);
     const std::vector<Workload> workloads = plan(runtime.plan().max_model_len);
+    for (const Workload& workload : workloads) {
+      backends::FixedBatch::check_fits(runtime.plan().capacity, workload.sequences,
+                                       workload.depth + workload.tokens);
+    }
 
     const graph::Graph& graph = runtime.source().model.graph;
     const backends::Rounding rounding = runtime.backend().rounding();
@@ -122,7 +132,6 @@ class Bench final : public Command {
   std::vector<Workload> plan(size_t max_model_len) const {
     constexpr size_t kUsualDepth = 4096;
     const size_t longest = std::max(prompt_tokens_, decode_tokens_);
-    if (longest == 0) throw UsageError("there is nothing to measure with no tokens");
     std::vector<size_t> depths = depths_;
     if (depths.empty() && kUsualDepth + longest <= max_model_len) depths.push_back(kUsualDepth);
     std::erase(depths, 0);

@@ -8,14 +8,19 @@
 
 namespace isoline::backends {
 
-FixedBatch::FixedBatch(Backend& backend, const Capacity& capacity, size_t sequences,
-                       size_t max_length)
-    : backend_(backend), capacity_(capacity), max_length_(max_length) {
+void FixedBatch::check_fits(const Capacity& capacity, size_t sequences, size_t max_length) {
   const size_t blocks = ceil_div(max_length, kBlockTokens);
   if (sequences * blocks > capacity.blocks) {
     fail("{} sequences of {} tokens need a cache of {} tokens, and it holds {}", sequences,
          max_length, sequences * blocks * kBlockTokens, capacity.blocks * kBlockTokens);
   }
+}
+
+FixedBatch::FixedBatch(Backend& backend, const Capacity& capacity, size_t sequences,
+                       size_t max_length)
+    : backend_(backend), capacity_(capacity), max_length_(max_length) {
+  check_fits(capacity, sequences, max_length);
+  const size_t blocks = ceil_div(max_length, kBlockTokens);
   for (size_t i = 0; i < sequences; ++i) {
     std::vector<BlockId>& table = blocks_.emplace_back(blocks);
     std::iota(table.begin(), table.end(), static_cast<BlockId>(i * blocks));

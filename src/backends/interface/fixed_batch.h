@@ -21,6 +21,9 @@ class FixedBatch {
   };
 
   // Fails if the cache cannot hold the sequences at their full length.
+  static void check_fits(const Capacity& capacity, size_t sequences, size_t max_length);
+
+  // Fails likewise.
   FixedBatch(Backend& backend, const Capacity& capacity, size_t sequences, size_t max_length);
 
   size_t size() const { return blocks_.size(); }

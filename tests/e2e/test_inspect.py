@@ -1,0 +1,181 @@
+"""`isoline inspect`."""
+
+import json
+import math
+import re
+import struct
+
+import pytest
+import torch
+import transformers
+
+from harness.checkpoints import SHAPE, save_checkpoint
+from harness.editing import editing_tensors
+from harness.program import Server, run
+from harness.steering import load_reference, variant
+
+
+def inspect(model, *flags, env=None):
+    result = run("inspect", model, *flags, env=env)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def report_of(model, *flags, env=None):
+    return json.loads(inspect(model, "--json", *flags, env=env))
+
+
+def formats_of(model):
+    return [(group["group"], group["format"]) for group in report_of(model)["formats"]]
+
+
+def with_tensors(checkpoint, folder, changes):
+    with editing_tensors(variant(checkpoint, folder, {}) / "model.safetensors") as tensors:
+        tensors.update(changes)
+    return folder
+
+
+def skeleton(config):
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def save_hollow_checkpoint(folder, config):
+    """A header and then a hole, which takes no room on disk. Returns the size of the hole."""
+    config.save_pretrained(folder)
+    header = {}
+    end = 0
+    for name, tensor in skeleton(config).state_dict().items():
+        start, end = end, end + 2 * tensor.numel()
+        header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(file.tell() + end)
+    return end
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("qwen3", {"max_shard_size": "100KB"}),
+    ],
+)
+def test_family_and_sizes(tmp_path, family, config):
+    report = report_of(save_checkpoint(tmp_path, family, **config))
+    assert report["family"] == family
+    assert report["set_aside"] == {}
+    assert report["sizes"] == {
+        "parameters": load_reference(tmp_path).num_parameters(),
+        "layers": SHAPE["num_hidden_layers"],
+        "hidden_size": SHAPE["hidden_size"],
+        "mlp_size": SHAPE["intermediate_size"],
+        "heads": SHAPE["num_attention_heads"],
+        "kv_heads": SHAPE["num_key_value_heads"],
+        "head_size": SHAPE["head_dim"],
+        "vocabulary": SHAPE["vocab_size"],
+        "positions": SHAPE["max_position_embeddings"],
+    }
+
+
+@pytest.mark.sanitize
+def test_text_says_what_json_says(tiny_checkpoint):
+    lines = [" ".join(line.split()) for line in inspect(tiny_checkpoint).splitlines()]
+    report = report_of(tiny_checkpoint)
+    assert {f"{name} {size:,}" for name, size in report["sizes"].items()} <= set(lines)
+    assert {"family qwen3", "layers 0-2 bfloat16", "Tensors set aside: 0"} <= set(lines)
+    assert "Memory for 1 x 1024 tokens in bfloat16" in lines
+    assert f"cache {report['memory']['cache'] / 2**20:.2f} MiB" in lines
+    assert lines[-1] == "It fits on this machine."
+
+
+def test_layers_are_grouped_by_format(tiny_checkpoint, tmp_path):
+    wide = {
+        "model.layers.2.mlp.up_proj.weight": torch.ones(149, 78),
+        "lm_head.weight": torch.ones(331, 78),
+    }
+    assert formats_of(with_tensors(tiny_checkpoint, tmp_path, wide)) == [
+        ("model.embed_tokens", "bfloat16"),
+        ("layers 0-1", "bfloat16"),
+        ("layer 2", "bfloat16, float32"),
+        ("lm_head", "float32"),
+    ]
+
+
+def test_windows_and_ties_are_shown(tmp_path):
+    window = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+    checkpoint = save_checkpoint(tmp_path, dtype=torch.float16, tie_word_embeddings=True, **window)
+    assert formats_of(checkpoint) == [
+        ("model.embed_tokens", "float16"),
+        ("layer 0", "float16"),
+        ("layers 1-2", "float16, sliding window of 8"),
+        ("lm_head", "float16, tied to model.embed_tokens.weight"),
+    ]
+
+
+def test_tensors_set_aside_are_named_with_the_reason(tiny_checkpoint, tmp_path):
+    name = "model.layers.0.self_attn.rotary_emb.inv_freq"
+    folder = with_tensors(tiny_checkpoint, tmp_path, {name: torch.ones(11)})
+    assert report_of(folder)["set_aside"] == {name: "recomputed from the config"}
+    assert f"Tensors set aside: 1\n  {name}: recomputed from the config\n" in inspect(folder)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_memory_is_what_the_server_plans(tiny_checkpoint, dtype):
+    flags = ["--dtype", dtype, "--max-model-len", 200, "--max-num-seqs", 3]
+    with Server(tiny_checkpoint, *flags) as server:
+        planned = re.search(r"memory: (.+) of weights; the cache may grow to (.+) \(", server.log)
+    text = inspect(tiny_checkpoint, *flags)
+    assert re.findall(r"(?:weights|cache)  +(.+)", text) == list(planned.groups())
+
+    memory = report_of(tiny_checkpoint, *flags)["memory"]
+    assert (memory["dtype"], memory["length"], memory["sequences"]) == (dtype, 200, 3)
+    assert memory["total"] == memory["weights"] + memory["workspace"] + memory["cache"]
+
+
+def test_a_checkpoint_of_hundreds_of_gigabytes_is_measured_from_its_header(tmp_path):
+    config = transformers.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=16384,
+        intermediate_size=53248,
+        num_hidden_layers=126,
+        num_attention_heads=128,
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+    )
+    size = save_hollow_checkpoint(tmp_path, config)
+    flags = ["--max-model-len", 131072, "--max-num-seqs", 4096]
+    report = report_of(tmp_path, *flags)
+    text = inspect(tmp_path, *flags)
+    (tmp_path / "model.safetensors").unlink()
+
+    assert report["sizes"]["parameters"] == size // 2 > 400e9
+    assert report["memory"]["weights"] == pytest.approx(size, rel=1e-4)
+    # Sequences, tokens, layers, keys and values, heads, their size, and bytes.
+    assert report["memory"]["cache"] == math.prod([4096, 131072, 126, 2, 8, 128, 2])
+    assert not report["memory"]["fits"]
+    assert text.endswith("It does not fit on this machine.\n")
+
+
+def test_a_model_on_the_hub_is_inspected_without_its_weights(trained_model, tmp_path):
+    report = report_of(trained_model, env={"HF_HUB_CACHE": tmp_path})
+    config = transformers.AutoConfig.from_pretrained(trained_model)
+    assert report["sizes"]["parameters"] == skeleton(config).num_parameters()
+    assert list(tmp_path.rglob("config.json"))
+    assert sum(path.lstat().st_size for path in tmp_path.rglob("*")) < 10e6
+
+
+@pytest.mark.sanitize
+def test_refusals(tiny_checkpoint, tmp_path):
+    extra = with_tensors(tiny_checkpoint, tmp_path, {"odd": torch.ones(1)})
+    for arguments, status, message in [
+        ([], 2, "name a model"),
+        ([tiny_checkpoint, "--max-num-seqs", 0], 2, "--max-num-seqs"),
+        ([extra, "--json"], 1, "unexpected tensor odd"),
+    ]:
+        result = run("inspect", *arguments)
+        assert (result.returncode, result.stdout) == (status, "")
+        assert message in result.stderr

@@ -18,6 +18,9 @@ float roundoff_of(DType dtype) {
 // errors wander like a random walk; this is seven standard deviations of the widest possible one.
 float sum_roundoff(size_t n) { return kRoundoff * (8 + 4 * std::sqrt(static_cast<float>(n))); }
 
+// Equal terms all round the same way. This is how far that can take their sum, relative to itself.
+float steady_roundoff(size_t n) { return kRoundoff * static_cast<float>(n) / 2; }
+
 float rounded(float value, DType dtype) {
   if (dtype == DType::kF32) return value;
   return dtype == DType::kF16 ? to_float(to_f16(value)) : to_float(to_bf16(value));
@@ -129,8 +132,12 @@ Matrix BoundedEvaluator::linear_error(const graph::Linear& op, const Matrix& x,
   std::vector<float> input_errors(x.rows());
   for (size_t row = 0; row < x.rows(); ++row)
     input_errors[row] = sum_roundoff(x.columns()) * length_of(x.row(row));
+  const std::vector<float> bias = op.bias ? op.bias->read_all() : std::vector<float>(y.columns());
   return error_like(y, [&](size_t i, float size) {
-    return input_errors[i / y.columns()] * weight_lengths[i % y.columns()] + 2 * kRoundoff * size;
+    const size_t channel = i % y.columns();
+    return input_errors[i / y.columns()] * weight_lengths[channel] +
+           steady_roundoff(x.columns()) * std::abs(y.values()[i] - bias[channel]) +
+           2 * kRoundoff * size;
   });
 }
 
@@ -166,9 +173,9 @@ Bounded BoundedEvaluator::attend(graph::Attention op, Bounded queries, Bounded k
                            (query + query_error) * most.key_error[shared + i];
           }
           // The result is an average of values, so it moves by no more than its weights do.
-          const float weight_error = std::min(2.0F, std::expm1(2 * score_error)) +
-                                     2 * roundoff_of(rounding_.operands) +
-                                     2 * sum_roundoff(position + 1);
+          const float weight_error =
+              std::min(2.0F, std::expm1(2 * score_error)) + 2 * roundoff_of(rounding_.operands) +
+              2 * (sum_roundoff(position + 1) + steady_roundoff(position + 1));
           for (size_t i = 0; i < size; ++i) {
             y.error.row(row)[own + i] =
                 weight_error * most.value[shared + i] + most.value_error[shared + i];

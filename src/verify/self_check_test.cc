@@ -8,6 +8,7 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/reference/backend.h"
+#include "base/random.h"
 #include "support/editable_model.h"
 #include "support/errors.h"
 #include "verify/drift.h"
@@ -40,7 +41,7 @@ struct Weights {
 };
 
 // What trained checkpoints are known to hold, and some extremes beyond that.
-constexpr std::array<Weights, 9> kWeights{{
+constexpr std::array<Weights, 10> kWeights{{
     {"Ordinary", [](EditableModel&) {}},
     {"OutliersInTheResidual",
      [](EditableModel& model) {
@@ -80,6 +81,10 @@ constexpr std::array<Weights, 9> kWeights{{
          for (float& value : weight.values()) value = std::abs(value);
        });
      }},
+    {"AllEqual",
+     [](EditableModel& model) {
+       model.edit("", [](Matrix& weight) { std::ranges::fill(weight.values(), 0.1F); });
+     }},
 }};
 
 class NoFalseAlarm : public testing::TestWithParam<Weights> {
@@ -107,7 +112,7 @@ class NoFalseAlarm : public testing::TestWithParam<Weights> {
     return config;
   }
 
-  std::mt19937 random_{static_cast<uint32_t>(GetParam().name[0] + 256 * GetParam().name[1])};
+  std::mt19937_64 random_{RandomStream(GetParam().name).bits(0)};
   ThreadPool pool_{1};
 };
 
@@ -173,6 +178,17 @@ TEST_F(SelfCheck, RefusesAnEmptyPrompt) {
 TEST_F(SelfCheck, PassesTheReferenceBackendItself) {
   const auto backend = backends::reference::make_backend(model_.graph(), pool_);
   EXPECT_GT(self_check(*backend, kRoomy, kPrompt, Depth::kFull, pool_).values_compared, 0);
+}
+
+TEST(Drift, FindsNoFaultInAnAverageOfThousandsOfEqualValues) {
+  EditableModel model({{"num_hidden_layers", 1}, {"num_attention_heads", 2}, {"head_dim", 2}},
+                      DType::kF32);
+  model.edit("q_proj.weight", times(0));
+  ThreadPool pool(1);
+  const cpu::Options options{DType::kF32, {512, 512, 64}, cpu::select_kernels()};
+  const auto backend = cpu::make_backend(model.graph(), options, pool);
+  EXPECT_EQ(trace_drift(*backend, options.capacity, std::vector(4096, 5), pool).fault,
+            std::nullopt);
 }
 
 TEST(Drift, TellsRoundingFromOtherExpectations) {

@@ -94,8 +94,9 @@ StoredTensors read_tensors(const std::string& path, const HeaderSource& file) {
 
   StoredTensors tensors;
   for (const auto& [name, entry] : header.json().items()) {
-    if (name != "__metadata__")
+    if (name != "__metadata__") {
       tensors[name] = parse_entry(header.convert<JsonFields>(entry, name));
+    }
   }
   const size_t data_start = kLengthBytes + text.size();
   check_tiling(tensors, path, file.size - data_start);

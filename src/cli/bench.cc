@@ -80,8 +80,9 @@ class Bench final : public Command {
 
   int run() override {
     require_model(options_);
-    if (prompt_tokens_ == 0 && decode_tokens_ == 0)
+    if (prompt_tokens_ == 0 && decode_tokens_ == 0) {
       throw UsageError("there is nothing to measure with no tokens");
+    }
     if (batch_sizes_.empty()) batch_sizes_ = {1, 4, 16};
     options_.max_num_seqs = std::ranges::max(batch_sizes_);
     engine::Runtime runtime(options_);
@@ -143,8 +144,9 @@ class Bench final : public Command {
         fail("{} tokens at depth {} exceed the longest sequence, {}", longest, depth,
              max_model_len);
       }
-      if (prompt_tokens_ > 0)
+      if (prompt_tokens_ > 0) {
         workloads.push_back({Workload::Phase::kPrefill, 1, depth, prompt_tokens_});
+      }
       if (decode_tokens_ == 0) continue;
       for (const size_t sequences : depth == 0 ? batch_sizes_ : std::vector<size_t>{1}) {
         workloads.push_back({Workload::Phase::kDecode, sequences, depth, decode_tokens_});

@@ -60,12 +60,12 @@ class Chat final : public Command {
         {"--max-tokens", "N", "Longest reply",
          [&](Text text) { max_tokens_ = parse_size(text, 1, kMaxLength); }},
     };
+    options_.max_num_seqs = 1;
     return join({engine_flags(options_), own});
   }
 
   int run() override {
     require_model(options_);
-    options_.max_num_seqs = 1;
     engine::Runtime runtime(options_);
     runtime.language().chat_template();  // Without one, fail now rather than after a question.
     engine::Engine engine(runtime);
@@ -83,8 +83,9 @@ class Chat final : public Command {
  private:
   int converse(engine::Engine& engine) {
     const bool interactive = ::isatty(STDIN_FILENO) != 0;
-    if (interactive)
+    if (interactive) {
       std::cout << "/clear starts over, /exit or Ctrl-D leaves, and Ctrl-C cuts a reply short.\n";
+    }
     int status = 0;
     for (std::string line; std::cout;) {
       if (interactive) std::cout << "\n> " << std::flush;

@@ -63,8 +63,9 @@ Flags runtime_flags(engine::Options& options) {
        "Longest prompt plus reply (default: auto, the model's own if it fits)",
        [&](Text text) {
          options.max_model_len.reset();
-         if (text != "auto" && text != "-1")
+         if (text != "auto" && text != "-1") {
            options.max_model_len = parse_size(text, 2, kMaxLength);
+         }
        }},
       {"--max-num-seqs", "N",
        fmt::format("Most sequences in a step (default: {})", options.max_num_seqs),

@@ -15,12 +15,14 @@ namespace {
 
 size_t count_parameters(const graph::Graph& graph) {
   size_t count = 0;
-  for (const graph::Weight& matrix : graph::matrices_of(graph))
+  for (const graph::Weight& matrix : graph::matrices_of(graph)) {
     count += matrix.rows() * matrix.columns();
+  }
   for (const graph::Node& node : graph.nodes) {
     if (const auto* norm = node.as<graph::RmsNorm>()) count += norm->weight.columns();
-    if (const auto* linear = node.as<graph::Linear>(); linear != nullptr && linear->bias)
+    if (const auto* linear = node.as<graph::Linear>(); linear != nullptr && linear->bias) {
       count += linear->bias->columns();
+    }
   }
   return count;
 }
@@ -30,8 +32,9 @@ Json describe_sizes(const models::Model& model) {
   Json sizes = {{"parameters", count_parameters(graph)}};
   for (const graph::Node& node : graph.nodes) {
     if (node.layer) sizes["layers"] = *node.layer + 1;
-    if (node.as<graph::Embedding>() != nullptr)
+    if (node.as<graph::Embedding>() != nullptr) {
       sizes["hidden_size"] = graph.values[node.output].width;
+    }
     if (node.as<graph::SwiGlu>() != nullptr) sizes["mlp_size"] = graph.values[node.output].width;
     if (const auto* attention = node.as<graph::Attention>()) {
       sizes["heads"] = attention->heads;
@@ -58,8 +61,9 @@ std::vector<Part> parts_of(const graph::Graph& graph) {
     const graph::Weight* matrix = graph::matrix_of(node);
     const auto* attention = node.as<graph::Attention>();
     if (matrix == nullptr && (attention == nullptr || !attention->window)) continue;
-    if (parts.empty() || !node.layer || parts.back().layer != node.layer)
+    if (parts.empty() || !node.layer || parts.back().layer != node.layer) {
       parts.push_back({node.name, node.layer});
+    }
     std::set<std::string>& formats = parts.back().formats;
     if (matrix == nullptr) {
       formats.insert(fmt::format("sliding window of {}", *attention->window));
@@ -77,8 +81,9 @@ Json describe_formats(const graph::Graph& graph) {
   for (size_t first = 0, last = 0; first < parts.size(); first = ++last) {
     const Part& part = parts[first];
     while (part.layer && last + 1 < parts.size() && parts[last + 1].layer &&
-           parts[last + 1].formats == part.formats)
+           parts[last + 1].formats == part.formats) {
       ++last;
+    }
     std::string name = part.name;
     if (part.layer) {
       name = last == first ? fmt::format("layer {}", *part.layer)
@@ -115,20 +120,23 @@ void print(const Json& report) {
   const auto text = [](const Json& value) { return value.get<std::string>(); };
   std::cout << fmt::format("{}\n", text(report["model"]));
   line("family", text(report["family"]));
-  for (const auto& [name, size] : report["sizes"].items())
+  for (const auto& [name, size] : report["sizes"].items()) {
     line(name, fmt::group_digits(size.get<size_t>()));
+  }
 
   std::cout << "\nFormats\n";
   for (const Json& group : report["formats"]) line(text(group["group"]), text(group["format"]));
   std::cout << fmt::format("\nTensors set aside: {}\n", report["set_aside"].size());
-  for (const auto& [name, reason] : report["set_aside"].items())
+  for (const auto& [name, reason] : report["set_aside"].items()) {
     std::cout << fmt::format("  {}: {}\n", name, text(reason));
+  }
 
   const Json& memory = report["memory"];
   std::cout << fmt::format("\nMemory for {} x {} tokens in {}\n", to_text(memory["sequences"]),
                            to_text(memory["length"]), text(memory["dtype"]));
-  for (const char* name : {"weights", "workspace", "cache", "total", "available"})
+  for (const char* name : {"weights", "workspace", "cache", "total", "available"}) {
     line(name, format_bytes(memory[name].get<size_t>()));
+  }
   std::cout << (memory["fits"].get<bool>() ? "\nIt fits on this machine.\n"
                                            : "\nIt does not fit on this machine.\n");
 }

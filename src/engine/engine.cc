@@ -25,8 +25,9 @@ void check_a_token_is_left(const SamplingParams& params, const Language& languag
                              ? stops.size() == vocabulary_size
                              : std::ranges::all_of(params.allowed_token_ids,
                                                    [&](TokenId id) { return stops.contains(id); });
-  if (none_left)
+  if (none_left) {
     throw InputError("min_tokens cannot be met: every allowed token stops the reply", "min_tokens");
+  }
 }
 
 }  // namespace

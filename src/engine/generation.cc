@@ -79,8 +79,9 @@ void Generation::add_text(TokenId token, Update& update) {
   if (update.finish) text += detokenizer_->finish();
 
   update.text = generated() <= params_.min_tokens ? text : stop_strings_.push(text);
-  if (const auto& stop = stop_strings_.matched())
+  if (const auto& stop = stop_strings_.matched()) {
     update.finish = Finish{Finish::Reason::kStop, *stop};
+  }
   if (update.finish) update.text += stop_strings_.finish();
 }
 

@@ -58,10 +58,8 @@ void Runtime::check_self() {
   if (is_text && verify::is_near_chance(report.perplexity, vocabulary_size())) {
     log::warning(
         "THIS CHECKPOINT DOES NOT PREDICT ORDINARY TEXT: its perplexity on a plain English "
-        "sentence is "
-        "{:.0f}, where guessing gives {}. Expect gibberish. Its weights are random or damaged, or "
-        "do not "
-        "belong with its config or tokenizer.",
+        "sentence is {:.0f}, where guessing gives {}. Expect gibberish. Its weights are random or "
+        "damaged, or do not belong with its config or tokenizer.",
         report.perplexity, vocabulary_size());
   }
 }

@@ -75,8 +75,9 @@ std::vector<double> defined_probabilities(const Choice& choice) {
   for (; weights.size() > 1 && weights.back() <= spare; weights.pop_back()) spare -= weights.back();
 
   std::vector<double> probabilities(sorted.size());
-  for (size_t i = 0; i < weights.size(); ++i)
+  for (size_t i = 0; i < weights.size(); ++i) {
     probabilities[sorted[i].second] = weights[i] / total();
+  }
   return probabilities;
 }
 

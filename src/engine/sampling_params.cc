@@ -57,8 +57,9 @@ void SamplingParams::validate(size_t vocabulary_size, int64_t max_logprobs) cons
   }
   check_token_ids(stop_token_ids, vocabulary_size, "stop_token_ids");
   check_token_ids(allowed_token_ids, vocabulary_size, "allowed_token_ids");
-  for (const auto& [token, bias] : logit_bias)
+  for (const auto& [token, bias] : logit_bias) {
     check_token_ids({token}, vocabulary_size, "logit_bias");
+  }
   check_logprobs(logprobs, vocabulary_size, max_logprobs, "logprobs");
   check_logprobs(prompt_logprobs, vocabulary_size, max_logprobs, "prompt_logprobs");
 }

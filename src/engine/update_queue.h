@@ -33,8 +33,9 @@ class UpdateQueue {
 
   Update pop() {
     while (true) {
-      if (std::optional<Update> update = pop_within(std::chrono::hours(1)))
+      if (std::optional<Update> update = pop_within(std::chrono::hours(1))) {
         return *std::move(update);
+      }
     }
   }
 

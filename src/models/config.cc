@@ -28,8 +28,9 @@ std::vector<std::optional<size_t>> sliding_windows(const JsonFields& config, siz
 
   std::vector<std::optional<size_t>> windows(layers);
   if (!config.has("layer_types")) {
-    for (size_t i = config.get<size_t>("max_window_layers", 28); i < layers; ++i)
+    for (size_t i = config.get<size_t>("max_window_layers", 28); i < layers; ++i) {
       windows[i] = window;
+    }
     return windows;
   }
 

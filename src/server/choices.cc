@@ -38,8 +38,9 @@ void ChoiceWriter::move_past(Choice& choice) const {
 }
 
 std::string ChoiceWriter::label(TokenId token) const {
-  if (request_.tokens_as_ids || !language_.has_tokenizer())
+  if (request_.tokens_as_ids || !language_.has_tokenizer()) {
     return "token_id:" + std::to_string(token);
+  }
   return text::repair_utf8(language_.tokenizer().bytes_of(token));
 }
 
@@ -49,10 +50,12 @@ void ChoiceWriter::add_ending(const Choice& choice, Json& json) const {
   if (choice.finish) {
     json["finish_reason"] =
         choice.finish->reason == engine::Finish::Reason::kStop ? "stop" : "length";
-    if (const auto* token = std::get_if<TokenId>(&choice.finish->detail))
+    if (const auto* token = std::get_if<TokenId>(&choice.finish->detail)) {
       json["stop_reason"] = *token;
-    if (const auto* text = std::get_if<std::string>(&choice.finish->detail))
+    }
+    if (const auto* text = std::get_if<std::string>(&choice.finish->detail)) {
       json["stop_reason"] = *text;
+    }
   }
   json["token_ids"] = request_.return_token_ids ? Json(choice.tokens) : Json();
 }

@@ -98,8 +98,9 @@ class Reply {
 
   void send_whole() {
     Json body = envelope();
-    for (const char* unused : {"service_tier", "system_fingerprint", "kv_transfer_params"})
+    for (const char* unused : {"service_tier", "system_fingerprint", "kv_transfer_params"}) {
       body[unused] = nullptr;
+    }
     body["usage"] = total_usage();
     if (chat_) {
       body["prompt_token_ids"] = writer_.prompt_token_ids(choices_.front());
@@ -144,8 +145,9 @@ class Reply {
 
 void start_reply(Endpoint endpoint, GenerationRequest request, const std::string& model_name,
                  engine::Engine& engine, const std::shared_ptr<Responder>& responder) {
-  for (const std::vector<TokenId>& prompt : request.prompts)
+  for (const std::vector<TokenId>& prompt : request.prompts) {
     engine.validate({prompt, request.params});
+  }
 
   const auto reply = std::make_shared<Reply>(endpoint, std::move(request), model_name,
                                              engine.runtime().language(), responder);
@@ -153,8 +155,9 @@ void start_reply(Endpoint endpoint, GenerationRequest request, const std::string
   const GenerationRequest& wanted = reply->request();
   for (size_t index = 0; index < wanted.choices(); ++index) {
     engine::Request choice{wanted.prompts[index / wanted.n], wanted.params};
-    if (auto& seed = choice.params.seed)
+    if (auto& seed = choice.params.seed) {
       seed = static_cast<int64_t>(static_cast<uint64_t>(*seed) + index % wanted.n);
+    }
     const auto listener = [reply, responder, index](engine::Update update) {
       responder->post([reply, index, update = std::move(update)]() mutable {
         reply->take(index, std::move(update));

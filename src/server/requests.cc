@@ -29,8 +29,9 @@ void refuse_unimplemented(const JsonFields& body) {
   if (format && format->require<std::string>("type") != "text") {
     body.reject("response_format", "is supported only with the type 'text'");
   }
-  if (body.get<size_t>("best_of", 0) > body.get<size_t>("n", 1))
+  if (body.get<size_t>("best_of", 0) > body.get<size_t>("n", 1)) {
     body.reject("best_of", "is not supported");
+  }
   if (body.get<int64_t>("priority", 0) != 0) body.reject("priority", "is not supported");
 }
 
@@ -95,8 +96,9 @@ GenerationRequest read_common(const JsonFields& body, const engine::Language& la
   if (request.n < 1 || request.n > kMaxChoices) {
     body.reject("n", fmt::format("must be between 1 and {}", kMaxChoices));
   }
-  if (request.n > 1 && request.params.temperature == 0)
+  if (request.n > 1 && request.params.temperature == 0) {
     body.reject("n", "must be 1 when temperature is 0");
+  }
   if (request.id && request.id->size() > kMaxIdBytes) {
     body.reject("request_id", fmt::format("is longer than {} bytes", kMaxIdBytes));
   }
@@ -121,8 +123,9 @@ std::vector<std::vector<TokenId>> read_prompts(const JsonFields& body,
     if (prompt.is_string()) {
       return language.tokenizer().encode(prompt.get_ref<const std::string&>(), add_special);
     }
-    if (!prompt.is_array())
+    if (!prompt.is_array()) {
       body.reject("prompt", "must be a text, a list of token ids, or a list of either");
+    }
     std::vector<TokenId> tokens;
     for (const Json& token : prompt) tokens.push_back(body.convert<TokenId>(token, "prompt"));
     return tokens;
@@ -226,8 +229,9 @@ GenerationRequest read_completion(const JsonFields& body, const engine::Language
 
 GenerationRequest read_chat_completion(const JsonFields& body, const engine::Language& language) {
   GenerationRequest request = read_common(body, language);
-  if (const auto limit = body.get<size_t>("max_completion_tokens"))
+  if (const auto limit = body.get<size_t>("max_completion_tokens")) {
     request.params.max_tokens = limit;
+  }
   const auto top = body.get<int64_t>("top_logprobs", 0);
   if (body.get("logprobs", false)) {
     request.params.logprobs = top;
@@ -246,18 +250,21 @@ GenerationRequest read_chat_completion(const JsonFields& body, const engine::Lan
 }
 
 std::vector<TokenId> read_conversation(const JsonFields& body, const engine::Language& language) {
-  if (body.has("chat_template"))
+  if (body.has("chat_template")) {
     body.reject("chat_template", "is not accepted in a request; use --chat-template");
+  }
   if (find_objects(body, "messages") == nullptr) body.reject("messages", "is missing or empty");
   Json messages = Json::array();
   size_t argument_bytes = 0;
-  for (const JsonFields& message : body.list<JsonFields>("messages"))
+  for (const JsonFields& message : body.list<JsonFields>("messages")) {
     messages.push_back(read_message(message, argument_bytes));
+  }
 
   const auto kwargs = body.get<JsonFields>("chat_template_kwargs");
   Json variables = kwargs ? kwargs->json() : Json::object();
-  if (const auto effort = body.get<std::string>("reasoning_effort"))
+  if (const auto effort = body.get<std::string>("reasoning_effort")) {
     variables.emplace("reasoning_effort", *effort);
+  }
 
   const text::Tokenizer& tokenizer = language.tokenizer();
   const std::string prompt = language.chat_template().render({

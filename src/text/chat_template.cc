@@ -84,8 +84,9 @@ std::string ChatTemplate::render(const ChatInput& input) const {
   variables["add_generation_prompt"] = input.add_generation_prompt;
   for (const auto& [name, value] :
        {std::pair("tools", input.tools), {"documents", input.documents}}) {
-    if (value != nullptr || !variables.contains(name))
+    if (value != nullptr || !variables.contains(name)) {
       variables[name] = value != nullptr ? *value : Json();
+    }
   }
   variables["messages"] = *input.messages;
   for (Json& message : variables["messages"]) alias_reasoning(message);

@@ -29,8 +29,9 @@ std::unique_ptr<Tokenizer> load_tokenizer() {
       {"type": "ByteFallback"},
       {"type": "Fuse"},
       {"type": "Strip", "content": " ", "start": 1, "stop": 0}]}})");
-  for (int byte = 0; byte < 256; ++byte)
+  for (int byte = 0; byte < 256; ++byte) {
     file["model"]["vocab"][fmt::format("<0x{:02X}>", byte)] = byte;
+  }
 
   const std::filesystem::path folder =
       fmt::format("{}detokenizer-{}", testing::TempDir(), getpid());

@@ -91,8 +91,9 @@ std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special) 
     normalized_tokens_.cut(normalizer_(stretch), on_token, on_normalized);
   });
 
-  if (add_special)
+  if (add_special) {
     tokens.insert(tokens.end(), post_processor_.after.begin(), post_processor_.after.end());
+  }
   return tokens;
 }
 

@@ -95,8 +95,9 @@ Drift trace_drift(backends::Backend& backend, const backends::Capacity& capacity
   };
   backends::FixedBatch batch(backend, capacity, 1, tokens.size());
   const std::vector prefilled(tokens.begin(), tokens.end() - 1);
-  for (const std::vector<TokenId>& part : {prefilled, std::vector{tokens.back()}})
+  for (const std::vector<TokenId>& part : {prefilled, std::vector{tokens.back()}}) {
     batch.append({&part, 1}, backends::FixedBatch::Wanted::kAll, {.on_trace = observe});
+  }
   return drift;
 }
 

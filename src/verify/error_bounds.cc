@@ -36,8 +36,9 @@ float length_of(std::span<const float> x) {
 template <typename Error>
 Matrix error_like(const Matrix& y, const Error& error) {
   Matrix result(y.rows(), y.columns());
-  for (size_t i = 0; i < y.values().size(); ++i)
+  for (size_t i = 0; i < y.values().size(); ++i) {
     result.values()[i] = error(i, std::abs(y.values()[i]));
+  }
   return result;
 }
 
@@ -130,8 +131,9 @@ Matrix BoundedEvaluator::linear_error(const graph::Linear& op, const Matrix& x,
     weight_lengths[channel] = length_of(op.weight.read_rows(channel, 1).values());
   });
   std::vector<float> input_errors(x.rows());
-  for (size_t row = 0; row < x.rows(); ++row)
+  for (size_t row = 0; row < x.rows(); ++row) {
     input_errors[row] = sum_roundoff(x.columns()) * length_of(x.row(row));
+  }
   const std::vector<float> bias = op.bias ? op.bias->read_all() : std::vector<float>(y.columns());
   return error_like(y, [&](size_t i, float size) {
     const size_t channel = i % y.columns();

@@ -32,8 +32,9 @@ std::vector<int64_t> read_integers(const StoredTensor& tensor) {
 
 std::vector<Tokens> read_sequences(const StoredTensor& tensor, size_t vocabulary_size) {
   const std::string& path = tensor.path;
-  if (tensor.type != "I64" && tensor.type != "I32")
+  if (tensor.type != "I64" && tensor.type != "I32") {
     fail("{}: sequences is {}, not I64 or I32", path, tensor.type);
+  }
   const auto ids =
       tensor.type == "I64" ? read_integers<int64_t>(tensor) : read_integers<int32_t>(tensor);
   std::vector<Tokens> rows(tensor.shape[0]);
@@ -71,8 +72,9 @@ ExpectedOutputs read_expected_outputs(const std::filesystem::path& path, const T
   const StoredTensor& logits = tensors.at("logits");
   const StoredTensor& sequences = tensors.at("sequences");
   const checkpoint::Shape& shape = logits.shape;
-  if (!logits.float_type())
+  if (!logits.float_type()) {
     fail("{}: logits is {}, not F32, F16 or BF16", path.string(), logits.type);
+  }
   if (shape.size() != 3 || shape[0] == 0 || (shape[1] != 1 && shape[1] != batch_size) ||
       shape[2] != vocabulary_size) {
     fail("{}: logits has shape {}, where [steps, {}, {}] is needed", path.string(),

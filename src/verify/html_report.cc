@@ -108,8 +108,9 @@ std::vector<Series> errors_by_position(const LogitMatch& match) {
   for (const Tolerance& tolerance : match.tolerances.by_top_k) {
     std::vector<double> worst(match.comparisons[0].size());
     for (const std::vector<LogitComparison>& row : match.comparisons) {
-      for (size_t step = 0; step < row.size(); ++step)
+      for (size_t step = 0; step < row.size(); ++step) {
         worst[step] = std::max(worst[step], row[step].errors[series.size()]);
+      }
     }
     series.push_back({tolerance.top_k ? "top " + tolerance.label() : "all logits", std::move(worst),
                       tolerance.relative});

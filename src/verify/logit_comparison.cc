@@ -19,8 +19,10 @@ struct Pair {
 // Of the shortest text that reads back as the number, which Python writes with a decimal at least.
 int decimals_of(double number) {
   int decimals = 1;
-  while (decimals < 300 && parse_number<double>(fmt::format("{:.{}f}", number, decimals)) != number)
+  while (decimals < 300 &&
+         parse_number<double>(fmt::format("{:.{}f}", number, decimals)) != number) {
     ++decimals;
+  }
   return decimals;
 }
 

@@ -56,8 +56,9 @@ TEST(CompareLogits, ForgivesAShiftAndWhatIsMaskedButNotAScale) {
 TEST(ToleranceMap, ReadsPythonLiterals) {
   const auto read = [](std::string_view text) {
     std::string result;
-    for (const Tolerance& each : parse_tolerance_map(text))
+    for (const Tolerance& each : parse_tolerance_map(text)) {
       result += fmt::format("{} {} {};", each.label(), each.absolute, each.relative);
+    }
     return result;
   };
   EXPECT_EQ(read("{None: (1e-5, 0.05), 5: (0, .01)}"), "None 1e-05 0.05;5 0 0.01;");

@@ -122,8 +122,9 @@ LogitMatch match_logits(backends::FixedBatch& batch, const Tokens& prompt,
     on_pass(generate_greedily(batch, inputs, expected.steps - start, masked, validate));
     log_pass(match, start, end, expected.steps);
     for (; start < end; ++start) {
-      for (size_t row = 0; row < inputs.size(); ++row)
+      for (size_t row = 0; row < inputs.size(); ++row) {
         inputs[row].push_back(expected.continuations[row][start]);
+      }
     }
   }
   return match;

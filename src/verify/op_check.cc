@@ -98,10 +98,12 @@ std::string OpCheck::describe(const backends::Trace& trace, ValueId output) cons
   const Weight* matrix =
       matrix_of(node) != nullptr ? matrix_of(node) : matrix_of(*trace.group.nodes[0]);
   std::string format = "float32";
-  if (matrix != nullptr)
+  if (matrix != nullptr) {
     format = fmt::format("{} weights", name_of(rounding_.weights.value_or(matrix->dtype())));
-  if (node.as<graph::Attention>() != nullptr)
+  }
+  if (node.as<graph::Attention>() != nullptr) {
     format = fmt::format("{} cache", name_of(rounding_.cache));
+  }
   return fmt::format("{} ({}; {}{}; {} kernels)", node.name, trace.group.ops(),
                      node.layer ? fmt::format("layer {}; ", *node.layer) : "", format,
                      trace.kernel);
@@ -110,16 +112,18 @@ std::string OpCheck::describe(const backends::Trace& trace, ValueId output) cons
 // Only products are costly enough to sample, and all that follows one in its group is per channel.
 OpCheck::Channels OpCheck::choose_channels(const graph::Group& group, const Matrix& output) {
   const size_t width = output.columns();
-  if (depth_ == Depth::kFull || group.nodes[0]->as<graph::Linear>() == nullptr)
+  if (depth_ == Depth::kFull || group.nodes[0]->as<graph::Linear>() == nullptr) {
     return all_below(width);
+  }
   // If the sample missed such a value, the next op would get the blame, or none would.
   const std::span<const float> values = output.values();
   const auto broken = std::ranges::find_if_not(values, [](float x) { return std::isfinite(x); });
   if (broken != values.end()) return {static_cast<size_t>(broken - values.begin()) % width};
 
   Channels channels;
-  for (size_t i = samples_taken_++ % kSampleStride; i + 1 < width; i += kSampleStride)
+  for (size_t i = samples_taken_++ % kSampleStride; i + 1 < width; i += kSampleStride) {
     channels.push_back(i);
+  }
   channels.push_back(width - 1);
   return channels;
 }
@@ -145,8 +149,9 @@ Bounded OpCheck::expect(const backends::Trace& trace, const backends::Step& step
     pointers.push_back(&inputs.emplace_back(expect(trace, step, input, needed)));
   }
   Bounded result = evaluator_->evaluate(op, pointers, step);
-  if (node->as<graph::Embedding>() != nullptr && rounding_.weights)
+  if (node->as<graph::Embedding>() != nullptr && rounding_.weights) {
     result.round_to(*rounding_.weights);
+  }
   return result;
 }
 

@@ -105,8 +105,9 @@ class FaultyBackend final : public backends::Backend {
     fault.active = false;
     return inner_->run(step, [&](const backends::Trace& trace) {
       if (observer) observer(trace);
-      if (trace.group.nodes.back()->name == "model.layers.0.mlp.residual")
+      if (trace.group.nodes.back()->name == "model.layers.0.mlp.residual") {
         fault.active = phase_ == Phase::kAny || step.tokens.size() == 1;
+      }
     });
   }
   backends::Rounding rounding() const override { return inner_->rounding(); }
@@ -209,8 +210,9 @@ TEST_P(PlantedFault, OneBitBetweenDecodeAndPrefill) {
 
 TEST_P(PlantedFault, SwappedPanels) {
   const auto swap = [](Matrix& weight) {
-    for (size_t row = 0; row < kPanelWidth; ++row)
+    for (size_t row = 0; row < kPanelWidth; ++row) {
       std::ranges::swap_ranges(weight.row(row), weight.row(kPanelWidth + row));
+    }
   };
   expect_caught(*mispack("layers.1.self_attn.q_proj.weight", swap), queries());
   expect_caught(*mispack("layers.2.mlp.up_proj.weight", swap),

@@ -33,8 +33,9 @@ class LinearStage final : public Stage {
   LinearStage(const Activation& x, std::vector<Output> outputs, Resources& resources)
       : x_(x), outputs_(std::move(outputs)), resources_(resources) {
     for (const Output& output : outputs_) {
-      for (size_t i = 0; i < output.projection.weight.count(); ++i)
+      for (size_t i = 0; i < output.projection.weight.count(); ++i) {
         columns_.push_back({&output, i});
+      }
     }
     ScratchLayout layout;
     sums_ = layout.add<float>(kMaxTaskRows * kPanelWidth);

@@ -36,8 +36,9 @@ void FixedBatch::append(std::span<const std::vector<TokenId>> tokens, Wanted wan
   outputs_.clear();
   for (size_t sequence = 0; sequence < size(); ++sequence) {
     for (size_t done = 0; done < count;) {
-      if (step_.tokens.size() == capacity_.tokens || outputs_.size() == capacity_.outputs)
+      if (step_.tokens.size() == capacity_.tokens || outputs_.size() == capacity_.outputs) {
         run_step(hooks);
+      }
       const size_t output = std::max(done, first_output);
       const size_t end = std::min({count, done + capacity_.tokens - step_.tokens.size(),
                                    output + capacity_.outputs - outputs_.size()});

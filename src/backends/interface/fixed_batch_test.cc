@@ -49,8 +49,9 @@ using Logits = std::map<std::pair<size_t, size_t>, float>;  // By sequence and p
 // Appends `count` ones to the first sequence, twos to the second, and so on.
 Logits append(FixedBatch& batch, size_t count, Wanted wanted) {
   std::vector<std::vector<TokenId>> tokens;
-  while (tokens.size() < batch.size())
+  while (tokens.size() < batch.size()) {
     tokens.emplace_back(count, static_cast<TokenId>(tokens.size() + 1));
+  }
   Logits logits;
   batch.append(tokens, wanted, {.on_logits = [&](size_t sequence, size_t position, auto row) {
                  EXPECT_TRUE(logits.try_emplace({sequence, position}, row[0]).second);
@@ -61,8 +62,9 @@ Logits append(FixedBatch& batch, size_t count, Wanted wanted) {
 Logits sums(size_t sequences, size_t first, size_t end) {
   Logits logits;
   for (size_t sequence = 0; sequence < sequences; ++sequence) {
-    for (size_t at = first; at < end; ++at)
+    for (size_t at = first; at < end; ++at) {
       logits[{sequence, at}] = static_cast<float>((sequence + 1) * (at + 1));
+    }
   }
   return logits;
 }

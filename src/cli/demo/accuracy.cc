@@ -48,8 +48,9 @@ Tokens joined(Tokens prompt, const Tokens& continuation, size_t count = SIZE_MAX
 
 std::string decode_all(const engine::Runtime& runtime, const std::vector<Tokens>& rows) {
   std::vector<std::string> texts;
-  for (const Tokens& row : rows)
+  for (const Tokens& row : rows) {
     texts.push_back(text::decode(runtime.language().tokenizer(), row, true));
+  }
   return python_list(texts);
 }
 

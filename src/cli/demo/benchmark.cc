@@ -36,8 +36,9 @@ void generate(engine::Runtime& runtime, const Options& options,
   std::vector<std::vector<TokenId>> sequences = inputs;
   engine::Sampler sampler(backends::cpu::select_kernels());
   const auto choose = [&](size_t row, size_t position, std::span<const float> logits) {
-    if (!sampler.accepts(logits))
+    if (!sampler.accepts(logits)) {
       fail("the model's logits at position {} are not finite", position);
+    }
     const std::span<const TokenId> tokens = sequences[row];
     sequences[row].push_back(sampler.choose(logits, {.params = params,
                                                      .prompt = tokens.first(shape.prompt),
@@ -81,8 +82,9 @@ void run_benchmark(engine::Runtime& runtime, const Options& options,
   Timings warm_up;
   Timings timings;
   std::cout << fmt::format("Starting end-to-end benchmark with {}\n", kRuns) << std::flush;
-  for (size_t run = 0; run <= kRuns; ++run)
+  for (size_t run = 0; run <= kRuns; ++run) {
     generate(runtime, options, params, run == 0 ? warm_up : timings);
+  }
 
   const size_t batch = options.max_batch_size.value_or(options.batch_size);
   const size_t decoded = options.max_new_tokens() != 0
@@ -101,8 +103,9 @@ void run_benchmark(engine::Runtime& runtime, const Options& options,
   std::cout << fmt::format(
       "Generated tokens per second: {:.2f} end to end",
       rows * static_cast<double>(BenchmarkShape(options).output) / timings.whole.mean());
-  if (timings.decode.size() != 0)
+  if (timings.decode.size() != 0) {
     std::cout << fmt::format(", {:.2f} while decoding", rows / timings.decode.mean());
+  }
   std::cout << '\n';
 }
 

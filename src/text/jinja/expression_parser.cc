@@ -65,8 +65,9 @@ void ExpressionParser::fail_expecting(std::string_view wanted) const {
 Expression ExpressionParser::make(Expression::Kind kind, std::string name,
                                   std::vector<Expression> parts) const {
   Expression result{.kind = kind, .name = std::move(name), .operands = std::move(parts)};
-  for (const Expression& part : result.operands)
+  for (const Expression& part : result.operands) {
     result.height = std::max(result.height, part.height + 1);
+  }
   if (result.height > kMaxHeight) {
     fail_at(peek().line, fmt::format("an expression chains more than {} operations", kMaxHeight));
   }

@@ -210,8 +210,9 @@ Value to_float(const Value& subject, const Arguments& arguments) {
 Value to_int(const Value& subject, const Arguments& arguments) {
   arguments.allow({"default"});
   if (subject.is_integer()) return subject.integer();
-  if (const auto exact = parse_number<int64_t>(subject.is<std::string>() ? subject.string() : ""))
+  if (const auto exact = parse_number<int64_t>(subject.is<std::string>() ? subject.string() : "")) {
     return *exact;
+  }
   const Value number = to_float(subject, {{None{}}});
   if (number.is<None>() || std::isnan(number.number())) return arguments.get(0, "default", kZero);
   if (std::abs(number.number()) >= 0x1p63) fail("{} does not fit in 64 bits", number.number());

@@ -161,8 +161,9 @@ class Lexer {
     if (tokens_.back().text != ".") {  // In messages.0.1, the numbers are indices.
       if (peek(end) == '.' && is_digit(peek(end + 1))) end = digits_end(end + 1);
       const size_t exponent = end + (peek(end + 1) == '-' || peek(end + 1) == '+' ? 2 : 1);
-      if ((peek(end) == 'e' || peek(end) == 'E') && is_digit(peek(exponent)))
+      if ((peek(end) == 'e' || peek(end) == 'E') && is_digit(peek(exponent))) {
         end = digits_end(exponent);
+      }
     }
     const std::string text = replace_all(take(end), "_", "");
     const std::optional<int64_t> integer = parse_number<int64_t>(text);

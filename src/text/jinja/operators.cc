@@ -61,8 +61,9 @@ Value concatenate(const Value& left, const Value& right) {
     }
     return {escape_html(left) + escape_html(right), Value::Flavor::kMarkup};
   }
-  if (left.type_name() != right.type_name())
+  if (left.type_name() != right.type_name()) {
     right.unexpected(fmt::format("a {}", left.type_name()));
+  }
   List items = left.items();
   items.insert(items.end(), right.as<List>()->begin(), right.as<List>()->end());
   return {std::move(items), left.flavor()};
@@ -107,14 +108,16 @@ std::string interpolate(std::string_view format, const Value& right) {
 }
 
 bool contains(const Value& container, const Value& item) {
-  if (container.is<std::string>())
+  if (container.is<std::string>()) {
     return container.string().find(item.string()) != std::string::npos;
+  }
   if (const auto* dict = container.as<Dict>()) return dict->find(item) != nullptr;
   const List items = container.items();
   const auto found = std::ranges::find(items, item);
   if (found == items.end()) return false;
-  if (const auto* generator = container.as<Generator>())
+  if (const auto* generator = container.as<Generator>()) {
     generator->rest->assign(found + 1, items.end());
+  }
   return true;
 }
 

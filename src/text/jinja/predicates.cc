@@ -24,8 +24,9 @@ bool is_in_case(const Value& value) {
 
 // Python's `is`. Whether two equal strings or numbers are one object is Python's own affair.
 bool is_same(const Value& a, const Value& b) {
-  if (a.is<List>() || a.is<Dict>())
+  if (a.is<List>() || a.is<Dict>()) {
     return a.as<List>() == b.as<List>() && a.as<Dict>() == b.as<Dict>();
+  }
   return !a.is<Undefined>() && a.type_name() == b.type_name() && a == b;
 }
 

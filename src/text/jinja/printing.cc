@@ -101,8 +101,9 @@ class JsonWriter {
   std::string scalar(const Value& value) const {
     if (value.is<None>()) return "null";
     if (value.is<bool>()) return value.truthy() ? "true" : "false";
-    if (value.is_number())
+    if (value.is_number()) {
       return replace_all(replace_all(to_repr(value), "inf", "Infinity"), "nan", "NaN");
+    }
     if (!value.is<std::string>()) value.unexpected("something that JSON can hold");
     return quote(value.string(), '"', "\\\n\r\t\b\f", "\\nrtbf", [&](uint32_t code) {
       if (code >= ' ' && (code <= '~' || !style_.ensure_ascii)) return to_utf8(code);
@@ -128,8 +129,9 @@ std::string to_repr(const Value& value) {
   if (value.is<bool>()) return value.truthy() ? "True" : "False";
   if (value.is<int64_t>()) return std::to_string(value.integer());
   if (value.is<double>()) return float_repr(value.number());
-  if (value.flavor() == Value::Flavor::kMarkup)
+  if (value.flavor() == Value::Flavor::kMarkup) {
     return "Markup(" + string_repr(value.string()) + ")";
+  }
   if (value.is<std::string>()) return string_repr(value.string());
 
   std::string members;
@@ -142,8 +144,9 @@ std::string to_repr(const Value& value) {
     return "{" + members + "}";
   }
   if (!value.is<List>()) value.unexpected("something that can be printed");
-  if (value.flavor() == Value::Flavor::kView)
+  if (value.flavor() == Value::Flavor::kView) {
     fail("printing a range or a dict's view is not supported");
+  }
   for (const Value& item : *value.as<List>()) add(to_repr(item));
   if (value.flavor() != Value::Flavor::kTuple) return "[" + members + "]";
   return "(" + members + (value.length() == 1 ? ",)" : ")");

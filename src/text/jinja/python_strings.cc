@@ -69,8 +69,9 @@ std::vector<std::string_view> split_lines(std::string_view text) {
   while (!text.empty()) {
     lines.push_back(
         take_while(text, Side::kLeft, [](char32_t code) { return !is_line_break(code); }));
-    if (!text.empty())
+    if (!text.empty()) {
       text.remove_prefix(text.starts_with("\r\n") ? 2 : first_character(text).size);
+    }
   }
   return lines;
 }

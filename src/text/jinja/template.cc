@@ -72,8 +72,9 @@ class Interpreter {
 
   std::string render(const std::vector<Statement>& body, const Json& variables) {
     try {
-      for (const auto& [name, value] : variables.items())
+      for (const auto& [name, value] : variables.items()) {
         scope_->variables[name] = Value::from_json(value);
+      }
       return capture(body);
     } catch (const InputError&) {
       throw;  // From raise_exception, in the template's own words.
@@ -258,8 +259,9 @@ class Interpreter {
     List values;
     for (size_t i = 0; i < expression.operands.size(); ++i) values.push_back(operand(i));
     Value result = combine(expression, std::move(values));
-    if (expression.kind == kCall && result.is<Namespace>())
+    if (expression.kind == kCall && result.is<Namespace>()) {
       namespaces_.push_back(*result.as<Namespace>());
+    }
     return result;
   }
 

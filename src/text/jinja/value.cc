@@ -177,8 +177,9 @@ void Dict::set(const Value& key, Value value) {
 
 List Dict::pairs() const {
   List pairs;
-  for (const auto& [key, value] : entries_)
+  for (const auto& [key, value] : entries_) {
     pairs.emplace_back(List{key, value}, Value::Flavor::kTuple);
+  }
   return pairs;
 }
 
@@ -202,8 +203,9 @@ Value Arguments::get(size_t position, std::string_view name, const Value& fallba
 }
 
 void Arguments::allow(std::initializer_list<std::string_view> names) const {
-  if (positional.size() > names.size())
+  if (positional.size() > names.size()) {
     fail("at most {} arguments are supported here", names.size());
+  }
   for (const auto& [name, value] : named) {
     if (std::ranges::count(names, name) == 0) fail("the argument '{}' is not supported here", name);
   }

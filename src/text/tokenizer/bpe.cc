@@ -58,8 +58,9 @@ void Bpe::read_vocabulary(const JsonFields& vocabulary) {
       vocabulary.reject(token, fmt::format("has id {}; the limit is {}", id, kMaxVocabulary - 1));
     }
     tokens_.resize(std::max(tokens_.size(), id + 1));
-    if (!tokens_[id].empty())
+    if (!tokens_[id].empty()) {
       vocabulary.reject(token, fmt::format("shares id {} with another token", id));
+    }
     tokens_[id] = token;
   }
   ids_.reserve(tokens_.size());

@@ -124,8 +124,9 @@ constexpr size_t tile_vectors(size_t rows) {
 template <typename Weight, typename Input, size_t kRows = kMaxTileRows>
 void multiply_rows(const Product& product, size_t row, size_t rows, Prefetcher& prefetcher) {
   if constexpr (kRows > 1) {
-    if (rows < kRows)
+    if (rows < kRows) {
       return multiply_rows<Weight, Input, kRows - 1>(product, row, rows, prefetcher);
+    }
   }
   constexpr size_t kVectors = tile_vectors(kRows);
   for (size_t channel = 0; channel < kPanelWidth; channel += kVectors * kLanes) {

@@ -31,8 +31,9 @@ inline Floats load(const float* from) { return load_raw<Floats>(from); }
 
 // Lanes from `count` on hold `filler`, and their memory is not read.
 inline Floats load(const float* from, size_t count, float filler = 0) {
-  if (count >= kLanes) [[likely]]
+  if (count >= kLanes) [[likely]] {
     return load(from);
+  }
   Floats x = splat(filler);
   for (size_t i = 0; i < count; ++i) x[i] = from[i];
   return x;

@@ -1,6 +1,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <csignal>
+#include <set>
 
 #include "base/log.h"
 #include "base/version.h"
@@ -47,10 +48,15 @@ void move_command_first(std::vector<std::string>& arguments) {
   if (word != arguments.end()) std::rotate(arguments.begin(), word, word + 1);
 }
 
-// As in vLLM, --max_model_len is --max-model-len.
-void normalize_spelling(std::string& argument) {
-  if (!argument.starts_with("--")) return;
-  std::replace(argument.begin(), std::ranges::find(argument, '='), '_', '-');
+// As in vLLM, --max_model_len is --max-model-len. The value of a flag is left as it is.
+void normalize_spelling(std::vector<std::string>& arguments,
+                        const std::set<std::string>& take_values) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    std::string& argument = arguments[i];
+    if (!argument.starts_with("--")) continue;
+    std::replace(argument.begin(), std::ranges::find(argument, '='), '_', '-');
+    if (take_values.contains(argument)) ++i;
+  }
 }
 
 int dispatch(std::vector<std::string> arguments) {
@@ -61,12 +67,16 @@ int dispatch(std::vector<std::string> arguments) {
   app.set_version_flag("--version", fmt::format("isoline {}", version()));
   app.require_subcommand(0, 1);
   app.get_formatter()->column_width(38);
+  std::set<std::string> take_values;
   for (const auto& command : commands) {
     CLI::App* parser = app.add_subcommand(command->name(), command->summary());
-    for (const Flag& flag : command->flags()) add_flag(*parser, flag);
+    for (const Flag& flag : command->flags()) {
+      add_flag(*parser, flag);
+      if (!flag.value.empty()) take_values.insert(flag.names);
+    }
   }
 
-  std::ranges::for_each(arguments, normalize_spelling);
+  normalize_spelling(arguments, take_values);
   move_command_first(arguments);
   std::ranges::reverse(arguments);  // CLI11 takes them from the back.
   try {

@@ -16,6 +16,11 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   add_compile_options(-Wno-restrict)
 endif()
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # At -O2 GCC leaves loops of unknown length scalar, and loading weights is made of those.
+  set(ISOLINE_VECTORIZE -fvect-cost-model=dynamic)
+endif()
+
 if(ISOLINE_SANITIZERS)
   add_compile_options(-fsanitize=${ISOLINE_SANITIZERS} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)

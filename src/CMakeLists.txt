@@ -5,7 +5,7 @@ target_link_libraries(isoline_base PUBLIC fmt::fmt nlohmann_json::nlohmann_json 
 set_property(SOURCE base/version.cc PROPERTY COMPILE_DEFINITIONS
              ISOLINE_VERSION="${PROJECT_VERSION}")
 
-isoline_layer(checkpoint ABOVE base LIBRARIES CURL::libcurl OpenSSL::Crypto)
+isoline_layer(checkpoint ABOVE base LIBRARIES CURL::libcurl OpenSSL::Crypto PkgConfig::pcre2)
 isoline_layer(text ABOVE base LIBRARIES PkgConfig::pcre2 PkgConfig::utf8proc)
 isoline_layer(graph ABOVE checkpoint)
 isoline_layer(models ABOVE graph)
@@ -18,6 +18,10 @@ isoline_layer(measure ABOVE cpu)
 isoline_layer(engine ABOVE text models verify cpu)
 isoline_layer(server ABOVE engine LIBRARIES Boost::headers)
 isoline_layer(cli ABOVE server measure LIBRARIES CLI11::CLI11)
+
+foreach(layer base checkpoint cpu)
+  target_compile_options(isoline_${layer} PRIVATE ${ISOLINE_VECTORIZE})
+endforeach()
 
 add_executable(isoline cli/main.cc)
 target_link_libraries(isoline PRIVATE isoline_cli)

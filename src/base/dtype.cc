@@ -1,6 +1,9 @@
 #include "base/dtype.h"
 
+#include <array>
 #include <cstring>
+
+#include "base/float8.h"
 
 namespace isoline {
 namespace {
@@ -11,12 +14,12 @@ constexpr uint32_t kF16SmallestNormal = 0x0400U;
 constexpr uint32_t kExtraMantissaBits = 13;
 constexpr uint32_t kExtraBias = (127U - 15U) << 23U;
 
-template <typename Stored>
+template <typename Stored, float (*kWiden)(Stored) = to_float>
 void widen_as(const std::byte* stored, std::span<float> values) {
   for (size_t i = 0; i < values.size(); ++i) {
     Stored value{};
     std::memcpy(&value, stored + i * sizeof value, sizeof value);
-    values[i] = to_float(value);
+    values[i] = kWiden(value);
   }
 }
 
@@ -31,8 +34,8 @@ void narrow_with(std::span<const float> values, std::byte* stored) {
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  if (dtype == DType::kF32) return "float32";
-  return dtype == DType::kF16 ? "float16" : "bfloat16";
+  constexpr std::array kNames{"float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"};
+  return kNames[static_cast<size_t>(dtype)];
 }
 
 float to_float(F16 value) {
@@ -62,11 +65,23 @@ F16 to_f16(float value) {
   return static_cast<F16>(sign | ((magnitude - kExtraBias + 0xFFFU + odd) >> kExtraMantissaBits));
 }
 
+float round_to(DType dtype, float value) {
+  switch (dtype) {
+    case DType::kF16: return to_float(to_f16(value));
+    case DType::kBf16: return to_float(to_bf16(value));
+    case DType::kE4m3: return from_float8<kE4m3Format>(to_float8<kE4m3Format>(value));
+    case DType::kE5m2: return from_float8<kE5m2Format>(to_float8<kE5m2Format>(value));
+    default: return value;
+  }
+}
+
 void widen(DType dtype, const std::byte* stored, std::span<float> values) {
   switch (dtype) {
     case DType::kF32: std::memcpy(values.data(), stored, values.size_bytes()); break;
     case DType::kF16: widen_as<F16>(stored, values); break;
     case DType::kBf16: widen_as<Bf16>(stored, values); break;
+    case DType::kE4m3: widen_as<uint8_t, from_float8<kE4m3Format>>(stored, values); break;
+    case DType::kE5m2: widen_as<uint8_t, from_float8<kE5m2Format>>(stored, values); break;
   }
 }
 
@@ -75,6 +90,8 @@ void narrow(std::span<const float> values, DType dtype, std::byte* stored) {
     case DType::kF32: std::memcpy(stored, values.data(), values.size_bytes()); break;
     case DType::kF16: narrow_with<to_f16>(values, stored); break;
     case DType::kBf16: narrow_with<to_bf16>(values, stored); break;
+    case DType::kE4m3: narrow_with<to_float8<kE4m3Format>>(values, stored); break;
+    case DType::kE5m2: narrow_with<to_float8<kE5m2Format>>(values, stored); break;
   }
 }
 

@@ -8,14 +8,19 @@
 
 namespace isoline {
 
-enum class DType : uint8_t { kF32, kF16, kBf16 };
+enum class DType : uint8_t { kF32, kF16, kBf16, kE4m3, kE5m2 };
 
 enum class Bf16 : uint16_t {};
 enum class F16 : uint16_t {};
 
-constexpr size_t size_of(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
+constexpr bool is_float8(DType dtype) { return dtype == DType::kE4m3 || dtype == DType::kE5m2; }
 
-// PyTorch's name for the type, as configs and --dtype spell it.
+constexpr size_t size_of(DType dtype) {
+  if (is_float8(dtype)) return 1;
+  return dtype == DType::kF32 ? 4 : 2;
+}
+
+// As configs, --dtype and --kv-cache-dtype spell it.
 std::string_view name_of(DType dtype);
 
 inline float to_float(Bf16 value) {
@@ -30,6 +35,9 @@ inline Bf16 to_bf16(float value) {
   return static_cast<Bf16>((bits + 0x7FFFU + ((bits >> 16U) & 1U)) >> 16U);
 }
 F16 to_f16(float value);
+
+// The nearest value that `dtype` holds.
+float round_to(DType dtype, float value);
 
 // Convert between floats and as many stored values of `dtype`, at any alignment.
 void widen(DType dtype, const std::byte* stored, std::span<float> values);

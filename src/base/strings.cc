@@ -25,6 +25,11 @@ std::string replace_all(std::string_view text, std::string_view from, std::strin
   return result.append(text);
 }
 
+bool has_dotted_part(std::string_view path, std::string_view part) {
+  const auto enclosed = [](std::string_view text) { return '.' + std::string(text) + '.'; };
+  return enclosed(path).find(enclosed(part)) != std::string::npos;
+}
+
 std::string escape_html(std::string_view text) {
   std::string escaped(text);
   for (const auto& [from, to] :

@@ -13,6 +13,8 @@ std::string_view trim(std::string_view text, std::string_view characters = kAsci
 std::string ascii_lower(std::string_view text);
 // `from` must not be empty.
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
+// Whether `part` is one or more whole, consecutive components of a dotted path.
+bool has_dotted_part(std::string_view path, std::string_view part);
 // Makes text safe inside an element or a quoted attribute.
 std::string escape_html(std::string_view text);
 

@@ -16,6 +16,8 @@ namespace fs = std::filesystem;
 
 constexpr std::array kSmallFiles{
     "config.json",
+    kModelOptFile,
+    kGptqFile,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -33,6 +35,30 @@ bool is_hub_name(std::string_view name) {
   return !name.empty() && std::ranges::all_of(name, allowed) &&
          std::ranges::count(name, '/') <= 1 && name.front() != '/' && name.front() != '.' &&
          name.back() != '/' && name.find("..") == std::string_view::npos;
+}
+
+// A GGUF file among `files`, if there are no safetensors beside it.
+std::optional<std::string> lone_gguf(const std::vector<std::string>& files) {
+  std::optional<std::string> found;
+  for (const std::string& file : files) {
+    if (file.ends_with(".safetensors")) return std::nullopt;
+    if (file.ends_with(".gguf")) found = file;
+  }
+  return found;
+}
+
+void check_not_gguf(const fs::path& model) {
+  std::vector<std::string> files{model};
+  if (fs::is_directory(model)) {
+    for (const fs::directory_entry& entry : fs::directory_iterator(model)) {
+      files.push_back(entry.path());
+    }
+  } else if (fs::is_regular_file(model) && fs::file_size(model) >= 4) {
+    std::string magic(4, '\0');
+    File(model).read(0, std::as_writable_bytes(std::span(magic)));
+    if (magic == "GGUF") refuse_gguf(model);
+  }
+  if (const auto gguf = lone_gguf(files)) refuse_gguf(*gguf);
 }
 
 Folder download(const hub::Client& client, const hub::Cache& cache, const hub::Listing& listing,
@@ -55,7 +81,8 @@ Folder download(const hub::Client& client, const hub::Cache& cache, const hub::L
   for (const char* file : kSmallFiles) fetch_if_listed(file);
   if (!wanted.weights_if) return folder;
 
-  wanted.weights_if(JsonFields::read(folder.path / "config.json"));
+  if (const auto gguf = lone_gguf(listing.files)) refuse_gguf(*gguf);
+  wanted.weights_if(folder.path);
   const bool has_single = fetch_if_listed(kSingleWeightFile, wanted.contents);
   if (!fetch_if_listed(kWeightIndexFile)) return folder;
   const std::vector<std::string> shards = shards_listed_in(folder.path / kWeightIndexFile);
@@ -67,6 +94,7 @@ Folder download(const hub::Client& client, const hub::Cache& cache, const hub::L
 }  // namespace
 
 Folder locate(const std::string& model, const Wanted& wanted) {
+  if (wanted.weights_if) check_not_gguf(model);
   if (fs::is_directory(model)) return {model};
   if (fs::exists(model)) fail("{} is a file; give the folder that holds config.json", model);
   if (!is_hub_name(model)) fail("{} is not a folder, nor a hub name such as org/model", model);

@@ -13,9 +13,9 @@ namespace isoline::checkpoint {
 struct Wanted {
   std::string revision = "main";
   std::optional<std::filesystem::path> cache;  // In place of the standard one.
-  // Weights are downloaded only if this is set, and only once it has accepted config.json. It
+  // Weights are downloaded only if this is set, and only once it has accepted the other files. It
   // refuses by throwing.
-  std::function<void(const JsonFields& config)> weights_if;
+  std::function<void(const std::filesystem::path& folder)> weights_if;
   Contents contents = Contents::kWeights;  // With kHeaders, weight files stay on the hub.
 };
 

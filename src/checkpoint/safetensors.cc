@@ -31,6 +31,7 @@ std::string read_header(const std::string& name, const HeaderSource& source) {
 
   const std::string text = source.read(0, kLengthBytes);
   if (text == "version ") fail("{} is a Git LFS pointer, not the weights; run git lfs pull", name);
+  if (text.starts_with("GGUF")) refuse_gguf(name);
   uint64_t length = 0;
   std::memcpy(&length, text.data(), kLengthBytes);
   if (length > kMaxHeaderBytes) {
@@ -101,6 +102,7 @@ StoredTensors read_tensors(const std::string& path, const HeaderSource& file) {
   const size_t data_start = kLengthBytes + text.size();
   check_tiling(tensors, path, file.size - data_start);
   for (auto& [name, tensor] : tensors) {
+    tensor.name = name;
     tensor.path = path;
     tensor.offset += data_start;
   }
@@ -115,7 +117,7 @@ StoredTensors read_tensors(const std::string& path, const HeaderSource& file) {
            entry.path().filename().string());
     }
   }
-  fail("{} has neither {} nor {}; weights in other formats (.bin, .pth, .gguf) are not read",
+  fail("{} has neither {} nor {}; weights in other formats (.bin, .pth) are not read",
        folder.string(), kSingleWeightFile, kWeightIndexFile);
 }
 
@@ -128,6 +130,44 @@ std::optional<DType> StoredTensor::float_type() const {
   if (type == "F16") return DType::kF16;
   if (type == "F32") return DType::kF32;
   return std::nullopt;
+}
+
+std::vector<std::byte> StoredTensor::read() const {
+  std::vector<std::byte> contents(bytes);
+  file->read(offset, contents);
+  return contents;
+}
+
+std::vector<int64_t> StoredTensor::read_integers() const {
+  expect_type({"I32", "I64"});
+  const auto read_as = [&]<typename T>(std::vector<T> values) {
+    values.resize(file ? bytes / sizeof(T) : 0);
+    if (file) file->read(offset, std::as_writable_bytes(std::span(values)));
+    return std::vector<int64_t>(values.begin(), values.end());
+  };
+  return type == "I32" ? read_as(std::vector<int32_t>()) : read_as(std::vector<int64_t>());
+}
+
+void StoredTensor::reject(std::string_view problem) const {
+  fail("{}: tensor {} {}", path, name, problem);
+}
+
+void StoredTensor::expect_type(std::initializer_list<std::string_view> types) const {
+  if (std::ranges::count(types, type) > 0) return;
+  reject(fmt::format("is stored as {}, but must be {}", type, fmt::join(types, " or ")));
+}
+
+void StoredTensor::expect_shape(const std::vector<Shape>& shapes) const {
+  if (std::ranges::count(shapes, shape) > 0) return;
+  reject(fmt::format("has shape {}, but config.json calls for {}", to_string(shape),
+                     to_string(shapes.front())));
+}
+
+void refuse_gguf(const std::string& place) {
+  fail(
+      "{} is GGUF, llama.cpp's format, which is not read. Use the model's safetensors checkpoint "
+      "with --quantization int8 for Q8_0 or int4 for Q4_0, or an FP8, GPTQ or AWQ checkpoint",
+      place);
 }
 
 StoredTensors read_safetensors(const fs::path& path) {

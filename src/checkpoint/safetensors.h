@@ -20,8 +20,9 @@ std::string to_string(const Shape& shape);
 
 // Where a tensor's row-major bytes lie.
 struct StoredTensor {
+  std::string name;
   std::string path;
-  std::shared_ptr<const File> file;  // Null if the file is remote.
+  std::shared_ptr<const File> file;  // Null if only the header may be read.
   size_t offset = 0;
   size_t bytes = 0;
   std::string type;  // As the header spells it: "BF16", "I64".
@@ -29,6 +30,16 @@ struct StoredTensor {
 
   // None for a type that is not one of the three plain float formats.
   std::optional<DType> float_type() const;
+
+  std::vector<std::byte> read() const;
+  // Of I32 or I64. None without a file.
+  std::vector<int64_t> read_integers() const;
+
+  // Throws "PATH: tensor NAME PROBLEM".
+  [[noreturn]] void reject(std::string_view problem) const;
+  void expect_type(std::initializer_list<std::string_view> types) const;
+  // The first shape is the one to report.
+  void expect_shape(const std::vector<Shape>& shapes) const;
 };
 
 using StoredTensors = std::map<std::string, StoredTensor, std::less<>>;
@@ -38,6 +49,9 @@ StoredTensors read_safetensors(const std::filesystem::path& path);
 
 inline constexpr const char* kSingleWeightFile = "model.safetensors";
 inline constexpr const char* kWeightIndexFile = "model.safetensors.index.json";
+
+// Says that `place` is or holds a GGUF file, and what to use instead.
+[[noreturn]] void refuse_gguf(const std::string& place);
 
 // The distinct file names in a weight index, sorted.
 std::vector<std::string> shards_listed_in(const std::filesystem::path& index);

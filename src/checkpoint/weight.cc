@@ -1,17 +1,21 @@
 #include "checkpoint/weight.h"
 
 #include <algorithm>
-#include <array>
-#include <cmath>
 #include <cstring>
-
-#include "base/random.h"
 
 namespace isoline::checkpoint {
 
+size_t Weight::bytes() const {
+  return rows_ * (quantization_ ? quantization_->row_bytes(columns_) : columns_ * size_of(dtype_));
+}
+
+std::string Weight::format() const {
+  return quantization_ ? quantization_->describe(columns_) : std::string(name_of(dtype_));
+}
+
 void Weight::read_rows(size_t first, size_t count, DType dtype, std::vector<std::byte>& out) const {
   out.resize(count * columns_ * size_of(dtype));
-  if (dtype == dtype_) {
+  if (dtype == dtype_ && !quantization_) {
     reader_(first * columns_, out);
   } else {
     narrow(read_rows(first, count).values(), dtype, out.data());
@@ -19,10 +23,22 @@ void Weight::read_rows(size_t first, size_t count, DType dtype, std::vector<std:
 }
 
 Matrix Weight::read_rows(size_t first, size_t count) const {
+  if (quantization_) return read_rows(consecutive_rows(first, count));
   std::vector<std::byte> stored(count * columns_ * size_of(dtype_));
   reader_(first * columns_, stored);
   Matrix matrix(count, columns_);
   widen(dtype_, stored.data(), matrix.values());
+  return matrix;
+}
+
+Matrix Weight::read_rows(Rows rows) const {
+  if (quantization_) return dequantize(*quantization_, read_codes(rows));
+  Matrix matrix(rows.size(), columns_);
+  std::vector<std::byte> stored(columns_ * size_of(dtype_));
+  for (size_t i = 0; i < rows.size(); ++i) {
+    reader_(rows[i] * columns_, stored);
+    widen(dtype_, stored.data(), matrix.row(i));
+  }
   return matrix;
 }
 
@@ -46,34 +62,12 @@ bool same_values(const Weight& a, const Weight& b) {
   return true;
 }
 
-namespace {
-
-// Each random byte picks one of 256 evenly spaced levels, so a draw makes eight elements.
-template <size_t kElementBytes>
-void fill_with_levels(const RandomStream& random, const std::vector<std::byte>& levels,
-                      size_t first, std::span<std::byte> out) {
-  uint64_t bits = random.bits(first / 8) >> (first % 8 * 8);
-  for (size_t i = 0; i < out.size() / kElementBytes; ++i, bits >>= 8U) {
-    if ((first + i) % 8 == 0) bits = random.bits((first + i) / 8);
-    std::memcpy(&out[i * kElementBytes], &levels[(bits & 0xFFU) * kElementBytes], kElementBytes);
-  }
-}
-
-}  // namespace
-
-Weight random_weight(std::string name, DType dtype, size_t rows, size_t columns) {
-  const float centre = rows == 1 ? 1.0F : 0.0F;
-  const float reach = rows == 1 ? 0.5F : std::sqrt(3.0F / static_cast<float>(columns));
-  std::array<float, 256> values{};
-  for (size_t i = 0; i < values.size(); ++i) {
-    values[i] = centre + reach * (static_cast<float>(i) - 127.5F) / 128.0F;
-  }
-  std::vector<std::byte> levels(values.size() * size_of(dtype));
-  narrow(values, dtype, levels.data());
-
-  const auto fill = size_of(dtype) == 2 ? fill_with_levels<2> : fill_with_levels<4>;
-  Weight::Reader reader = std::bind_front(fill, RandomStream(name), std::move(levels));
-  return {std::move(name), dtype, rows, columns, std::move(reader)};
+Weight weight_of(std::string name, Matrix values) {
+  const auto held = std::make_shared<const Matrix>(std::move(values));
+  return {std::move(name), DType::kF32, held->rows(), held->columns(),
+          [held](size_t first, std::span<std::byte> out) {
+            std::memcpy(out.data(), &held->values()[first], out.size());
+          }};
 }
 
 }  // namespace isoline::checkpoint

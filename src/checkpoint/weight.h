@@ -1,12 +1,14 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "base/dtype.h"
 #include "base/matrix.h"
+#include "checkpoint/quantization.h"
 
 namespace isoline::checkpoint {
 
@@ -16,6 +18,7 @@ class Weight {
  public:
   // Fills `out` with stored elements, starting from element `first` in row-major order.
   using Reader = std::function<void(size_t first, std::span<std::byte> out)>;
+  using CodeReader = std::function<QuantizedRows(Rows rows)>;
 
   Weight(std::string name, DType dtype, size_t rows, size_t columns, Reader reader)
       : name_(std::move(name)),
@@ -24,29 +27,46 @@ class Weight {
         columns_(columns),
         reader_(std::move(reader)) {}
 
+  Weight(std::string name, Quantization format, size_t rows, size_t columns, CodeReader reader)
+      : name_(std::move(name)),
+        rows_(rows),
+        columns_(columns),
+        quantization_(std::move(format)),
+        code_reader_(std::move(reader)) {}
+
   const std::string& name() const { return name_; }
-  DType dtype() const { return dtype_; }
+  DType dtype() const { return dtype_; }  // A quantized weight's values are float32.
   size_t rows() const { return rows_; }
   size_t columns() const { return columns_; }
-  size_t bytes() const { return rows_ * columns_ * size_of(dtype_); }
+  const std::optional<Quantization>& quantization() const { return quantization_; }
+  size_t bytes() const;
+  // Such as "bfloat16" or "int4 in groups of 128".
+  std::string format() const;
 
   // Resizes `out` to hold `count` rows as `dtype`, rounding them if that is not the stored type.
   void read_rows(size_t first, size_t count, DType dtype, std::vector<std::byte>& out) const;
   Matrix read_rows(size_t first, size_t count) const;
+  // Some dialects store rows as columns, so reading many at once is much faster than one by one.
+  Matrix read_rows(Rows rows) const;
   std::vector<float> read_all() const;
+
+  // Only if quantized.
+  QuantizedRows read_codes(Rows rows) const { return code_reader_(rows); }
 
  private:
   std::string name_;
-  DType dtype_;
+  DType dtype_ = DType::kF32;
   size_t rows_;
   size_t columns_;
   Reader reader_;
+  std::optional<Quantization> quantization_;
+  CodeReader code_reader_;
 };
 
 // Whether two weights have the same shape and values. Reads both in full if they do.
 bool same_values(const Weight& a, const Weight& b);
 
-// Random values that depend on the name alone. A matrix has unit gain; a vector lies around one.
-Weight random_weight(std::string name, DType dtype, size_t rows, size_t columns);
+// A weight that is held in memory.
+Weight weight_of(std::string name, Matrix values);
 
 }  // namespace isoline::checkpoint

@@ -4,43 +4,50 @@
 #include <optional>
 #include <string>
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/dialects/dialect.h"
+#include "checkpoint/ledger.h"
 #include "checkpoint/weight.h"
 
 namespace isoline::checkpoint {
 
 enum class Contents : uint8_t { kWeights, kHeaders };
 
-// Hands out a checkpoint's weights and accounts for every stored tensor: each must be taken or
-// set aside before the model may run.
+// Hands out a checkpoint's weights, however they are stored, and accounts for every tensor.
 class WeightStore {
  public:
   // With kHeaders, the weights can be counted and measured but not read.
-  static WeightStore open(const Folder& folder, Contents contents);
+  static WeightStore open(const Folder& folder, Dialect dialect, Contents contents);
   // Holds whatever is asked of it, with random values.
-  static WeightStore dummy(DType dtype);
+  static WeightStore dummy(DType dtype, Dialect dialect = {});
 
-  bool is_stored(std::string_view name) const { return unclaimed_.contains(name); }
-
-  // `shape` has one or two extents. Fails unless the tensor exists and has exactly that shape.
-  Weight take(const std::string& name, const Shape& shape);
+  bool has_matrix(const std::string& module) const;
+  // Each fails unless the tensors exist, and have exactly the shapes and types that it takes.
+  Weight take_matrix(const Module& module);
+  Weight take_vector(const std::string& name, size_t size);
+  CacheScales take_cache_scales(const std::string& attention, size_t heads);
 
   // Sets aside every unclaimed tensor whose name ends in `suffix`.
-  void set_aside(std::string_view suffix, std::string_view reason);
+  void set_aside(std::string_view suffix, std::string_view reason) {
+    ledger_.set_aside_all(suffix, reason);
+  }
   // Sets aside a weight already taken, if it equals `original`. Headers alone cannot tell, and it
   // is then assumed to.
   bool set_aside_if_copy(const Weight& weight, const Weight& original);
-  // Tensor names, with the reason for each.
-  const std::map<std::string, std::string>& tensors_set_aside() const { return set_aside_; }
+  const std::map<std::string, std::string>& tensors_set_aside() const {
+    return ledger_.tensors_set_aside();
+  }
 
-  void check_all_claimed() const;
+  // Fails if a tensor was neither taken nor set aside.
+  void finish();
 
  private:
-  std::string source_;
+  Weight take_plain(const std::string& name, const Shape& shape);
+
+  Ledger ledger_;
+  Dialect dialect_;
   Contents contents_ = Contents::kWeights;
   std::optional<DType> dummy_type_;
-  StoredTensors unclaimed_;
-  std::map<std::string, std::string> set_aside_;
+  std::vector<std::string> quantized_modules_;
 };
 
 }  // namespace isoline::checkpoint

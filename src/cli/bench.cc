@@ -95,15 +95,16 @@ class Bench final : public Command {
     const graph::Graph& graph = runtime.source().model.graph;
     const backends::Rounding rounding = runtime.backend().rounding();
     const measure::Cost step(graph, rounding, {Workload::Phase::kDecode, 1, 0, 1});
+    const measure::Arithmetic arithmetic(graph, rounding);
     // The limit is the machine's, whichever kernels ISOLINE_ISA chose.
     const measure::LimitProbe probe(
-        *backends::cpu::supported_kernels().back(), rounding.operands,
+        *backends::cpu::supported_kernels().back(), arithmetic,
         std::min({static_cast<size_t>(step.bytes), kMaxProbeBytes, available_memory() / 4}),
         runtime.pool());
     const measure::MachineLimits limits = probe.measure();
     Json report = {
         {"model", options_.model},
-        {"dtype", name_of(rounding.cache)},
+        {"dtype", name_of(runtime.source().dtype)},
         {"device", runtime.backend().describe()},
         {"threads", runtime.pool().size()},
         {"repeats", repeats_},
@@ -114,7 +115,7 @@ class Bench final : public Command {
                        "With {} threads this machine reads {:.1f} GB/s and computes {:.0f} GFLOPS "
                        "in {}.\n\n",
                        runtime.pool().size(), limits.bytes_per_second / 1e9, limits.flops / 1e9,
-                       name_of(rounding.operands))
+                       arithmetic.name())
                 << fmt::format("{:<36}{:>10}{:>20}{:>10}{:>8}  {}\n", "test", "tokens/s",
                                fmt::format("over {} runs", repeats_), "limit", "share", "bound by");
     }

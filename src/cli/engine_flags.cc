@@ -1,6 +1,8 @@
 #include "cli/engine_flags.h"
 
+#include "base/json.h"
 #include "base/log.h"
+#include "checkpoint/safetensors.h"
 #include "cli/values.h"
 
 namespace isoline::cli {
@@ -41,10 +43,50 @@ Flags model_flags(engine::Options& options) {
   };
 }
 
-Flags runtime_flags(engine::Options& options) {
+Flags format_flags(engine::Options& options) {
   return {
       {"--dtype", "TYPE", "auto (that of the weights), bfloat16, float16 or float32",
        [&](Text text) { options.dtype = parse_dtype(text); }},
+      {"-q,--quantization", "METHOD",
+       "fp8, int8 or int4, to quantize at load; a quantized checkpoint needs no flag",
+       [&](Text text) {
+         if (text == "gguf") checkpoint::refuse_gguf("what --quantization asks for");
+         options.quantization = text;
+         if (text == "None" || text == "none") options.quantization.reset();
+       }},
+      {"--activation-bits", "N",
+       "8 or 16, for the inputs of integer and FP4 weights (default: 8, unless in float32)",
+       [&](Text text) {
+         options.activation_bits = parse_choice<size_t>(text, {{"8", 8}, {"16", 16}});
+       }},
+      {"--kv-cache-dtype", "TYPE", "auto (that of --dtype), fp8, fp8_e4m3 or fp8_e5m2",
+       [&](Text text) {
+         options.kv_cache_dtype =
+             parse_choice<std::optional<DType>>(text, {{"auto", std::nullopt},
+                                                       {"fp8", DType::kE4m3},
+                                                       {"fp8_e4m3", DType::kE4m3},
+                                                       {"fp8_e5m2", DType::kE5m2},
+                                                       {"bfloat16", DType::kBf16},
+                                                       {"float16", DType::kF16}});
+       }},
+  };
+}
+
+// Only what is known to leave the results alone is let through.
+void check_additional_config(Text text) {
+  const JsonFields config(parse_json(text, "its value"), "");
+  for (const std::string& key : config.keys()) {
+    if (key != "override_neuron_config") config.reject(key, "is not supported");
+    const auto neuron = config.require<JsonFields>(key);
+    for (const std::string& setting : neuron.keys()) {
+      if (setting != "async_mode") neuron.reject(setting, "is not supported");
+    }
+  }
+  log::info("--additional-config has no effect: it only tunes Neuron's runtime");
+}
+
+Flags runtime_flags(engine::Options& options) {
+  return {
       {"--device", "DEVICE", "cpu, or reference for plain and slow float32 loops",
        [&](Text text) {
          using enum engine::Device;
@@ -78,6 +120,13 @@ Flags runtime_flags(engine::Options& options) {
        [&](Text text) { options.kv_cache_memory_bytes = parse_size(text, 1, kMaxCacheBytes); }},
       {"--seed", "N", "Makes requests without a seed repeatable, given the same order of arrival",
        [&](Text text) { options.seed = parse_integer(text); }},
+      {"--tensor-parallel-size", "N", "No effect: " + std::string(kOneProcess),
+       [](Text text) {
+         parse_size(text, 1, kMaxThreads);
+         log::info("--tensor-parallel-size has no effect: {}", kOneProcess);
+       }},
+      {"--additional-config", "JSON",
+       "No effect: only override_neuron_config's async_mode is known", check_additional_config},
       moot_flag("--enable-prefix-caching", "", "there is no prefix cache"),
       moot_flag("--no-enable-prefix-caching", "", "there is no prefix cache"),
   };
@@ -86,7 +135,7 @@ Flags runtime_flags(engine::Options& options) {
 }  // namespace
 
 Flags engine_flags(engine::Options& options) {
-  return join({model_flags(options), runtime_flags(options)});
+  return join({model_flags(options), format_flags(options), runtime_flags(options)});
 }
 
 void require_model(const engine::Options& options) {

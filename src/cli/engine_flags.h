@@ -10,6 +10,9 @@ namespace isoline::cli {
 inline constexpr size_t kMaxLength = size_t{1} << 24U;
 inline constexpr size_t kMaxSequences = size_t{1} << 16U;
 
+inline constexpr const char* kOneProcess =
+    "one process uses all the cores, and the split cannot change a result";
+
 // The model and how to run it: the flags that every command shares.
 Flags engine_flags(engine::Options& options);
 

@@ -68,7 +68,7 @@ std::vector<Part> parts_of(const graph::Graph& graph) {
     if (matrix == nullptr) {
       formats.insert(fmt::format("sliding window of {}", *attention->window));
     } else {
-      formats.emplace(name_of(matrix->dtype()));
+      formats.insert(matrix->format());
       if (!seen.insert(matrix->name()).second) formats.insert("tied to " + matrix->name());
     }
   }

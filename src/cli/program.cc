@@ -18,7 +18,8 @@ void add_flag(CLI::App& app, const Flag& flag) {
     try {
       flag.set(value);
     } catch (const InputError& error) {
-      throw UsageError(fmt::format("{} {}", flag.names, error.what()));
+      const std::string longest = flag.names.substr(flag.names.rfind(',') + 1);
+      throw UsageError(fmt::format("{} {}", longest, error.what()));
     }
   };
   const auto set_each = [set](const CLI::results_t& values) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "backends/cpu/backend.h"
 #include "backends/reference/backend.h"
 #include "base/arithmetic.h"
 #include "base/environment.h"
@@ -32,15 +31,23 @@ size_t wanted_length(size_t max_positions, const Options& options) {
 
 }  // namespace
 
+backends::cpu::Options cpu_options(const ModelSource& source, const Options& options,
+                                   const backends::Capacity& capacity) {
+  return {.dtype = source.dtype,
+          .capacity = capacity,
+          .kernels = backends::cpu::select_kernels(),
+          .cache = options.kv_cache_dtype,
+          .activation_bits = options.activation_bits};
+}
+
 Demand::Demand(const ModelSource& source, const Options& options)
     : capacity{.tokens = options.max_num_batched_tokens,
                .outputs = std::min(options.max_num_batched_tokens,
                                    std::max(options.max_num_seqs, kMinOutputs))},
       footprint(options.device == Device::kReference
                     ? backends::reference::footprint(source.model.graph, capacity)
-                    : backends::cpu::footprint(
-                          source.model.graph,
-                          {source.dtype, capacity, backends::cpu::select_kernels()})) {}
+                    : backends::cpu::footprint(source.model.graph,
+                                               cpu_options(source, options, capacity))) {}
 
 MemoryPlan::MemoryPlan(const Demand& demand, size_t max_positions, const Options& options,
                        size_t available)

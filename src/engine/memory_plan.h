@@ -1,9 +1,12 @@
 #pragma once
 
-#include "backends/interface/backend.h"
+#include "backends/cpu/backend.h"
 #include "engine/model_source.h"
 
 namespace isoline::engine {
+
+backends::cpu::Options cpu_options(const ModelSource& source, const Options& options,
+                                   const backends::Capacity& capacity);
 
 // The backend's needs for this model and these options, with no cache yet.
 struct Demand {

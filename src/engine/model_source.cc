@@ -2,8 +2,17 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
+#include "base/log.h"
+
 namespace isoline::engine {
 namespace {
+
+using checkpoint::Code;
+using checkpoint::Granularity;
 
 DType declared_dtype(const JsonFields& config) {
   const char* key = config.has("dtype") ? "dtype" : "torch_dtype";
@@ -15,20 +24,65 @@ DType declared_dtype(const JsonFields& config) {
 }
 
 // Goes by the tensors rather than the config, so that `auto` never rounds a weight.
-DType stored_dtype(const graph::Graph& graph) {
-  const std::vector<graph::Weight> matrices = graph::matrices_of(graph);
-  for (const graph::Weight& matrix : matrices) {
-    if (matrix.dtype() != matrices.front().dtype()) return DType::kF32;
+DType stored_dtype(const graph::Graph& graph, const JsonFields& config) {
+  std::set<DType> types;
+  for (const graph::Weight& matrix : graph::matrices_of(graph)) {
+    if (!matrix.quantization()) types.insert(matrix.dtype());
   }
-  return matrices.front().dtype();
+  if (types.empty()) return declared_dtype(config);
+  return types.size() == 1 ? *types.begin() : DType::kF32;
+}
+
+checkpoint::Dialect supported_dialect(const JsonFields& config,
+                                      const std::filesystem::path& folder) {
+  checkpoint::Dialect dialect = checkpoint::read_dialect(config, folder);
+  models::check_supported(config, dialect);
+  return dialect;
 }
 
 checkpoint::Folder locate_model(const Options& options, checkpoint::Contents contents) {
   checkpoint::Wanted wanted = wanted_of(options.model, options);
   wanted.contents = contents;
   // An unsupported model is refused before gigabytes of it are fetched.
-  if (!options.dummy_weights) wanted.weights_if = models::check_supported;
+  if (!options.dummy_weights) {
+    wanted.weights_if = [](const std::filesystem::path& folder) {
+      supported_dialect(JsonFields::read(folder / "config.json"), folder);
+    };
+  }
   return checkpoint::locate(options.model, wanted);
+}
+
+std::optional<graph::Recipe> recipe_named(std::string_view name) {
+  if (name == "fp8") return graph::Recipe{{Code::kE4m3, Granularity::kChannel}};
+  if (name == "int8") return graph::Recipe{{Code::kUint8, Granularity::kSmallGroup}, true};
+  if (name == "int4") return graph::Recipe{{Code::kUint4, Granularity::kSmallGroup}, true};
+  return std::nullopt;
+}
+
+// Stored codes are never quantized again, so on such a checkpoint the options can only agree.
+std::optional<graph::Recipe> choose_recipe(const Options& options, const graph::Graph& graph,
+                                           const checkpoint::Dialect& dialect) {
+  const std::optional<std::string>& name = options.quantization;
+  const std::optional<graph::Recipe> recipe = name ? recipe_named(*name) : options.recipe;
+  const bool names_dialect = name && std::ranges::count(dialect.names, *name) > 0;
+  for (const graph::Weight& matrix : graph::matrices_of(graph)) {
+    if (!matrix.quantization()) continue;
+    if (names_dialect || (!name && !recipe)) return std::nullopt;
+    if (recipe && recipe->rule.code == matrix.quantization()->code && (!name || dialect.names.empty())) {
+      log::info("the checkpoint is quantized already, and is served as it is");
+      return std::nullopt;
+    }
+    fail("{} disagrees with the checkpoint, which is quantized already{}: {} is {}; leave it out",
+         name ? "--quantization " + *name : "--quantized",
+         dialect.names.empty() ? "" : " by " + dialect.names[0], matrix.name(), matrix.format());
+  }
+  if (name && !recipe && !names_dialect) {
+    fail(
+        "--quantization {} needs a checkpoint in that format, and this one is not quantized; fp8, "
+        "int8 and int4 can be made as it loads",
+        *name);
+  }
+  return recipe;
 }
 
 }  // namespace
@@ -42,12 +96,25 @@ checkpoint::Wanted wanted_of(const std::string& model, const Options& options) {
 ModelSource::ModelSource(const Options& options, checkpoint::Contents contents)
     : folder(locate_model(options, contents)),
       config(JsonFields::read(folder.path / "config.json")) {
-  models::check_supported(config);
-  auto weights = options.dummy_weights ? checkpoint::WeightStore::dummy(declared_dtype(config))
-                                       : checkpoint::WeightStore::open(folder, contents);
+  const checkpoint::Dialect dialect = supported_dialect(config, folder.path);
+  auto weights = options.dummy_weights
+                     ? checkpoint::WeightStore::dummy(declared_dtype(config), dialect)
+                     : checkpoint::WeightStore::open(folder, dialect, contents);
   model = models::build(config, weights);
   set_aside = weights.tensors_set_aside();
-  dtype = options.dtype.value_or(stored_dtype(model.graph));
+  dtype = options.dtype ? *options.dtype : stored_dtype(model.graph, config);
+
+  if (const auto recipe = choose_recipe(options, model.graph, dialect)) {
+    model.graph = graph::quantize(std::move(model.graph), *recipe);
+  }
+  if (!options.stored_cache_scales) {
+    for (graph::KvCache& cache : model.graph.caches) cache.scales = {};
+  }
+  const DType cache = options.kv_cache_dtype.value_or(dtype);
+  if (!is_float8(cache) && cache != dtype) {
+    fail("--kv-cache-dtype {} needs --dtype {} too, and that is {}", name_of(cache), name_of(cache),
+         name_of(dtype));
+  }
 }
 
 }  // namespace isoline::engine

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/dtype.h"
+#include "graph/quantize.h"
 #include "verify/self_check_depth.h"
 
 namespace isoline::engine {
@@ -23,6 +24,11 @@ struct Options {
 
   Device device = Device::kCpu;
   std::optional<DType> dtype;
+  std::optional<std::string> quantization;  // fp8, int8, int4, or the checkpoint's own method.
+  std::optional<graph::Recipe> recipe;      // In place of a name.
+  std::optional<size_t> activation_bits;
+  std::optional<DType> kv_cache_dtype;
+  bool stored_cache_scales = true;
   std::optional<size_t> threads;
   verify::Depth self_check = verify::Depth::kQuick;
 

@@ -1,6 +1,9 @@
 #include "engine/runtime.h"
 
-#include "backends/cpu/backend.h"
+#include <fmt/format.h>
+
+#include <set>
+
 #include "backends/reference/backend.h"
 #include "base/log.h"
 #include "base/machine.h"
@@ -9,6 +12,25 @@
 #include "verify/self_check.h"
 
 namespace isoline::engine {
+
+namespace {
+
+void log_quantization(const graph::Graph& graph, const backends::Rounding& rounding) {
+  std::set<std::string> parts;
+  for (const graph::Weight& matrix : graph::matrices_of(graph)) {
+    if (!matrix.quantization()) continue;
+    const bool rounds = rounding.digits > 0 && backends::takes_runs(matrix.quantization()->code);
+    parts.insert(matrix.format() +
+                 (rounds ? fmt::format(", with {}-bit activations", 8 * rounding.digits) : ""));
+  }
+  if (!parts.empty()) log::info("quantized weights: {}", fmt::join(parts, "; "));
+  if (is_float8(rounding.cache)) {
+    log::info("quantized cache: {}, with {}", name_of(rounding.cache),
+              graph.caches[0].scales.keys.empty() ? "scales of 1" : "the checkpoint's scales");
+  }
+}
+
+}  // namespace
 
 Runtime::Runtime(Options options)
     : options_(std::move(options)),
@@ -19,15 +41,14 @@ Runtime::Runtime(Options options)
   const Stopwatch stopwatch;
   const graph::Graph& graph = source_.model.graph;
   const bool reference = options_.device == Device::kReference;
-  backend_ =
-      reference
-          ? backends::reference::make_backend(graph, pool_)
-          : backends::cpu::make_backend(
-                graph, {source_.dtype, plan_.capacity, backends::cpu::select_kernels()}, pool_);
+  backend_ = reference ? backends::reference::make_backend(graph, pool_)
+                       : backends::cpu::make_backend(
+                             graph, cpu_options(source_, options_, plan_.capacity), pool_);
 
   log::info("model: {} ({}, {}{}), loaded in {:.2f} s", options_.model, source_.model.family,
             name_of(reference ? DType::kF32 : source_.dtype),
             options_.dummy_weights ? ", dummy weights" : "", stopwatch.seconds());
+  log_quantization(graph, backend_->rounding());
   if (!source_.set_aside.empty()) {
     const auto& [name, reason] = *source_.set_aside.begin();
     log::info("tensors set aside: {}, such as {} ({})", source_.set_aside.size(), name, reason);

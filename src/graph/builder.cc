@@ -63,7 +63,7 @@ ValueId Builder::attention(std::string name, ValueId queries, ValueId keys, Valu
       .heads = heads,
       .scale = static_cast<float>(1 / std::sqrt(static_cast<double>(options.head_size))),
       .window = options.window};
-  graph_.caches.push_back({kv_heads, options.head_size});
+  graph_.caches.push_back({kv_heads, options.head_size, options.cache_scales});
   return append(std::move(name), op, {queries, keys, values}, graph_.values[queries]);
 }
 

@@ -10,6 +10,7 @@ namespace isoline::graph {
 struct AttentionOptions {
   size_t head_size;
   std::optional<size_t> window;
+  checkpoint::CacheScales cache_scales;
 };
 
 // Appends ops to a graph, and refuses any whose shapes do not fit.

@@ -92,6 +92,7 @@ struct Node {
 struct KvCache {
   size_t heads;
   size_t head_size;
+  checkpoint::CacheScales scales;
 };
 
 struct Graph {

@@ -5,6 +5,7 @@
 #include <functional>
 #include <set>
 
+#include "checkpoint/dummy.h"
 #include "graph/builder.h"
 #include "graph/fuse.h"
 #include "graph/select_early.h"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 
 #include "base/arithmetic.h"
 #include "base/stopwatch.h"
@@ -27,10 +28,30 @@ double best_rate(double amount, const Work& work) {
 
 }  // namespace
 
-LimitProbe::LimitProbe(const backends::cpu::Kernels& kernels, DType operands, size_t bytes,
+Arithmetic::Arithmetic(const graph::Graph& graph, const backends::Rounding& rounding)
+    : operands(rounding.operands) {
+  std::map<std::optional<checkpoint::Code>, size_t> weights;
+  for (const graph::Node& node : graph.nodes) {
+    const auto* linear = node.as<graph::Linear>();
+    if (linear == nullptr || !node.layer) continue;
+    const auto& format = linear->weight.quantization();
+    const bool in_bytes = format && backends::takes_runs(format->code) && rounding.digits == 1;
+    weights[in_bytes ? std::optional(format->code) : std::nullopt] +=
+        linear->weight.rows() * linear->weight.columns();
+  }
+  integers =
+      std::ranges::max_element(weights, {}, [](const auto& each) { return each.second; })->first;
+}
+
+std::string_view Arithmetic::name() const {
+  if (!integers) return name_of(operands);
+  return bits_of(*integers) == 8 ? "int8" : "int4 by int8";
+}
+
+LimitProbe::LimitProbe(const backends::cpu::Kernels& kernels, Arithmetic arithmetic, size_t bytes,
                        ThreadPool& pool)
     : kernels_(kernels),
-      operands_(operands == DType::kBf16 ? kernels.bf16_operands : backends::cpu::Encoding::kF32),
+      arithmetic_(arithmetic),
       pool_(pool),
       parts_(std::max(ceil_div(bytes, kPartBytes), pool.size())),
       memory_(parts_ * kPartBytes) {
@@ -39,10 +60,18 @@ LimitProbe::LimitProbe(const backends::cpu::Kernels& kernels, DType operands, si
   });
 }
 
-MachineLimits LimitProbe::measure() const {
+// Returns the number of operations.
+size_t LimitProbe::multiply() const {
   constexpr size_t kRounds = 20'000;
+  if (arithmetic_.integers) return kernels_.probe_integers(kRounds, *arithmetic_.integers);
+  return kernels_.probe_arithmetic(kRounds, arithmetic_.operands == DType::kBf16
+                                                ? kernels_.bf16_operands
+                                                : backends::cpu::Encoding::kF32);
+}
+
+MachineLimits LimitProbe::measure() const {
   const size_t tasks = 32 * pool_.size();
-  const auto flops = static_cast<double>(tasks * kernels_.probe_arithmetic(kRounds, operands_));
+  const auto flops = static_cast<double>(tasks * multiply());
   return {
       .bytes_per_second = best_rate(static_cast<double>(parts_ * kPartBytes),
                                     [&] {
@@ -51,12 +80,9 @@ MachineLimits LimitProbe::measure() const {
                                                               kPartBytes);
                                       });
                                     }),
-      .flops = best_rate(flops,
-                         [&] {
-                           pool_.for_each(tasks, [&](size_t /*task*/, size_t /*thread*/) {
-                             kernels_.probe_arithmetic(kRounds, operands_);
-                           });
-                         }),
+      .flops = best_rate(
+          flops,
+          [&] { pool_.for_each(tasks, [&](size_t /*task*/, size_t /*thread*/) { multiply(); }); }),
   };
 }
 

@@ -27,7 +27,9 @@ Cost::Cost(const graph::Graph& graph, const backends::Rounding& rounding,
     if (const auto* linear = node.as<graph::Linear>()) {
       const size_t weights = linear->weight.rows() * linear->weight.columns();
       const bool all_tokens = least.values[node.output].axis == graph::Axis::kTokens;
-      bytes += times(steps, weights * size_of(rounding.weights.value_or(linear->weight.dtype())));
+      const bool rounded = rounding.weights && !linear->weight.quantization();
+      bytes +=
+          times(steps, rounded ? weights * size_of(*rounding.weights) : linear->weight.bytes());
       flops += times(workload.sequences * (all_tokens ? workload.tokens : steps), 2 * weights);
     } else if (const auto* attention = node.as<graph::Attention>()) {
       const graph::KvCache& cache = least.caches[attention->cache];

@@ -11,9 +11,10 @@ namespace {
 
 using graph::ValueId;
 using graph::Weight;
+using Role = checkpoint::Module::Role;
 
-constexpr const char* kTable = "model.embed_tokens.weight";
-constexpr const char* kHead = "lm_head.weight";
+constexpr const char* kTable = "model.embed_tokens";
+constexpr const char* kHead = "lm_head";
 
 class Network {
  public:
@@ -26,9 +27,8 @@ class Network {
 
   graph::Graph build() {
     const size_t hidden = decoder_.hidden_size;
-    const Weight table =
-        weights_.take(table_name(), {dimension(decoder_.config, "vocab_size"), hidden});
-    ValueId x = graph_.embedding("model.embed_tokens", {table});
+    const Weight table = embedding_table(dimension(decoder_.config, "vocab_size"), hidden);
+    ValueId x = graph_.embedding(kTable, {table});
     for (size_t i = 0; i < decoder_.layers; ++i) {
       const std::string layer = fmt::format("model.layers.{}.", i);
       graph_.set_layer(i);
@@ -40,7 +40,7 @@ class Network {
     }
     graph_.set_layer(std::nullopt);
     x = norm("model.norm", graph_.select_outputs("model.outputs", x), hidden);
-    return graph_.finish(graph_.linear("lm_head", x, {head(table)}));
+    return graph_.finish(graph_.linear(kHead, x, {head(table)}));
   }
 
  private:
@@ -55,7 +55,11 @@ class Network {
     }
     q = graph_.rope(name + ".q_rope", q, {rotary_, size});
     k = graph_.rope(name + ".k_rope", k, {rotary_, size});
-    const ValueId mixed = graph_.attention(name, q, k, v, {.head_size = size, .window = window});
+    const ValueId mixed =
+        graph_.attention(name, q, k, v,
+                         {.head_size = size,
+                          .window = window,
+                          .cache_scales = weights_.take_cache_scales(name, decoder_.kv_heads)});
     return linear(name + ".o_proj", mixed, decoder_.hidden_size, decoder_.output_bias);
   }
 
@@ -68,29 +72,32 @@ class Network {
   }
 
   // A tied checkpoint may keep its one matrix under either name.
-  const char* table_name() const {
-    return tied_ && !weights_.is_stored(kTable) && weights_.is_stored(kHead) ? kHead : kTable;
+  Weight embedding_table(size_t rows, size_t columns) {
+    if (tied_ && !weights_.has_matrix(kTable) && weights_.has_matrix(kHead)) {
+      return weights_.take_matrix({kHead, Role::kHead, rows, columns});
+    }
+    return weights_.take_matrix({kTable, Role::kEmbedding, rows, columns});
   }
 
   // A tied checkpoint may store the head as well. As in transformers, a head that differs wins.
   Weight head(const Weight& table) {
-    if (tied_ && !weights_.is_stored(kHead)) return table;
-    Weight stored = weights_.take(kHead, {table.rows(), table.columns()});
+    if (tied_ && !weights_.has_matrix(kHead)) return table;
+    Weight stored = weights_.take_matrix({kHead, Role::kHead, table.rows(), table.columns()});
     if (!tied_) return stored;
     if (weights_.set_aside_if_copy(stored, table)) return table;
     log::warning("tie_word_embeddings is set, but {} differs from the embedding; using both",
-                 kHead);
+                 stored.name());
     return stored;
   }
 
   ValueId linear(const std::string& name, ValueId x, size_t outputs, bool bias) {
-    graph::Linear op{weights_.take(name + ".weight", {outputs, graph_.width(x)})};
-    if (bias) op.bias = weights_.take(name + ".bias", {outputs});
+    graph::Linear op{weights_.take_matrix({name, Role::kProjection, outputs, graph_.width(x)})};
+    if (bias) op.bias = weights_.take_vector(name + ".bias", outputs);
     return graph_.linear(name, x, std::move(op));
   }
 
   ValueId norm(const std::string& name, ValueId x, size_t size) {
-    return graph_.rms_norm(name, x, {weights_.take(name + ".weight", {size}), epsilon_});
+    return graph_.rms_norm(name, x, {weights_.take_vector(name + ".weight", size), epsilon_});
   }
 
   const Decoder& decoder_;

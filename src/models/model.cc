@@ -27,32 +27,29 @@ Family* family_of(const JsonFields& config) {
                                           fmt::join(known, ", ")));
 }
 
-void check_task_and_format(const JsonFields& config) {
+void check_task(const JsonFields& config) {
   for (const std::string& architecture : config.list<std::string>("architectures")) {
     if (!architecture.ends_with("ForCausalLM")) {
       config.reject("architectures",
                     fmt::format("names {}, which does not generate text", architecture));
     }
   }
-  for (const char* key : {"quantization_config", "compression_config", "quantization"}) {
-    if (config.has(key)) config.reject(key, "is set, and quantized checkpoints are not supported");
-  }
 }
 
 }  // namespace
 
-void check_supported(const JsonFields& config) {
+void check_supported(const JsonFields& config, const checkpoint::Dialect& dialect) {
   // Dummy weights cost nothing until they are read.
-  auto weights = checkpoint::WeightStore::dummy(DType::kBf16);
+  auto weights = checkpoint::WeightStore::dummy(DType::kBf16, dialect);
   build(config, weights);
 }
 
 Model build(const JsonFields& config, checkpoint::WeightStore& weights) {
   Family* family = family_of(config);
-  check_task_and_format(config);
+  check_task(config);
   Model model = family(config, weights);
   model.family = config.require<std::string>("model_type");
-  weights.check_all_claimed();
+  weights.finish();
   return model;
 }
 

@@ -16,7 +16,7 @@ struct Model {
 
 // Refuses a config that `build` would refuse whatever the weights, so it can run before they are
 // downloaded.
-void check_supported(const JsonFields& config);
+void check_supported(const JsonFields& config, const checkpoint::Dialect& dialect);
 
 // Builds the model that `config` describes, and checks that it accounts for every stored tensor.
 Model build(const JsonFields& config, checkpoint::WeightStore& weights);

@@ -21,11 +21,6 @@ float sum_roundoff(size_t n) { return kRoundoff * (8 + 4 * std::sqrt(static_cast
 // Equal terms all round the same way. This is how far that can take their sum, relative to itself.
 float steady_roundoff(size_t n) { return kRoundoff * static_cast<float>(n) / 2; }
 
-float rounded(float value, DType dtype) {
-  if (dtype == DType::kF32) return value;
-  return dtype == DType::kF16 ? to_float(to_f16(value)) : to_float(to_bf16(value));
-}
-
 float length_of(std::span<const float> x) {
   double squares = 0;
   for (const double element : x) squares += element * element;
@@ -81,13 +76,18 @@ Bounded Bounded::exact(Matrix value) {
   return {std::move(value), std::move(error)};
 }
 
-void Bounded::round_to(DType dtype) {
+void Bounded::round_to(DType dtype) { round_to(dtype, {}, 0); }
+
+void Bounded::round_to(DType dtype, std::span<const float> scales, size_t head_size) {
   if (dtype == DType::kF32) return;
+  const bool scaled = is_float8(dtype) && !scales.empty();
   for (size_t i = 0; i < value.values().size(); ++i) {
+    const float scale = scaled ? scales[i % value.columns() / head_size] : 1;
+    const auto rounded = [&](float x) { return isoline::round_to(dtype, x * (1 / scale)) * scale; };
     float& x = value.values()[i];
     float& slack = error.values()[i];
-    const float centre = rounded(x, dtype);
-    slack = std::max(rounded(x + slack, dtype) - centre, centre - rounded(x - slack, dtype));
+    const float centre = rounded(x);
+    slack = std::max(rounded(x + slack) - centre, centre - rounded(x - slack));
     x = centre;
   }
 }
@@ -109,6 +109,13 @@ Bounded BoundedEvaluator::evaluate(const graph::Op& op, std::span<const Bounded*
 
   if (const auto* linear = std::get_if<graph::Linear>(&op)) {
     y.error = linear_error(*linear, inputs[0]->value, y.value);
+  } else if (const auto* embedding = std::get_if<graph::Embedding>(&op)) {
+    const std::optional<checkpoint::Quantization>& format = embedding->table.quantization();
+    if (!format && rounding_.weights) y.round_to(*rounding_.weights);
+    // A backend may combine the parts of a scale in another order.
+    if (format && format->has_factors) {
+      y.error = error_like(y.value, [](size_t /*i*/, float size) { return 8 * kRoundoff * size; });
+    }
   } else if (const auto* norm = std::get_if<graph::RmsNorm>(&op)) {
     y.error = norm_error(*norm, y.value);
   } else if (const auto* rope = std::get_if<graph::Rope>(&op)) {
@@ -146,22 +153,22 @@ Matrix BoundedEvaluator::linear_error(const graph::Linear& op, const Matrix& x,
 Bounded BoundedEvaluator::attend(graph::Attention op, Bounded queries, Bounded keys, Bounded values,
                                  const backends::Step& step) {
   for (float& element : queries.value.values()) element *= op.scale;
-  queries.error = error_like(queries.value, [&](size_t i, float size) {
-    return queries.error.values()[i] * op.scale + kRoundoff * size;
+  queries.error = error_like(queries.value, [&](size_t i, float query) {
+    return queries.error.values()[i] * op.scale + kRoundoff * query;
   });
   op.scale = 1;
   queries.round_to(rounding_.operands);
-  keys.round_to(rounding_.cache);
-  values.round_to(rounding_.cache);
+  Extremes& most = extremes_[op.cache];
+  const size_t size = most.shape.head_size;
+  keys.round_to(rounding_.cache, most.shape.scales.keys, size);
+  values.round_to(rounding_.cache, most.shape.scales.values, size);
   const std::array<const Matrix*, 3> inputs{&queries.value, &keys.value, &values.value};
   Bounded y = Bounded::exact(evaluator_.evaluate(op, inputs, step));
 
-  Extremes& most = extremes_[op.cache];
   track_largest(keys.value, most.key);
   track_largest(keys.error, most.key_error);
   track_largest(values.value, most.value);
   track_largest(values.error, most.value_error);
-  const size_t size = most.shape.head_size;
   backends::for_each_token(
       step, [&](size_t row, const backends::Chunk& /*chunk*/, size_t position) {
         for (size_t head = 0; head < op.heads; ++head) {

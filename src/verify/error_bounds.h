@@ -19,6 +19,8 @@ struct Bounded {
   // Most elements come out of this with no error at all: it remains only where a correct backend
   // could round the other way.
   void round_to(DType dtype);
+  // Likewise, as a cache does that divides each run of `head_size` columns by its scale.
+  void round_to(DType dtype, std::span<const float> scales, size_t head_size);
 };
 
 // Evaluates ops on the reference backend, and derives each tolerance from the sizes of the op's own

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
-#include <numeric>
+
+#include "verify/input_rounding.h"
 
 namespace isoline::verify {
 namespace {
@@ -15,8 +15,13 @@ using graph::Weight;
 
 // Less than a panel and prime, so the sample reaches every panel and moves through every lane.
 constexpr size_t kSampleStride = 61;
+constexpr size_t kRowsInMemory = 512;  // Of a matrix, as floats.
 // Below this a backend may have flushed a denormal somewhere.
 constexpr float kNegligible = 1e-30F;
+
+bool starts_with_product(const graph::Group& group) {
+  return group.nodes[0]->as<graph::Linear>() != nullptr;
+}
 
 Matrix columns_of(const Matrix& x, const std::vector<size_t>& columns) {
   Matrix result(x.rows(), columns.size());
@@ -26,34 +31,27 @@ Matrix columns_of(const Matrix& x, const std::vector<size_t>& columns) {
   return result;
 }
 
-// Some rows of a matrix, rounded as the backend was asked to round them. Still read on demand.
-Weight rows_of(const Weight& weight, std::vector<size_t> rows, std::optional<DType> rounding) {
-  const DType dtype = rounding.value_or(weight.dtype());
-  const size_t count = rows.size();
-  return {weight.name(), dtype, count, weight.columns(),
-          [weight, rows = std::move(rows), dtype](size_t first, std::span<std::byte> out) {
-            std::vector<std::byte> bytes;
-            for (size_t row = first / weight.columns(); !out.empty();
-                 ++row, out = out.subspan(bytes.size())) {
-              weight.read_rows(rows[row], 1, dtype, bytes);
-              std::ranges::copy(bytes, out.begin());
-            }
-          }};
+// Some rows of a matrix, rounded as the backend was asked to round them.
+Weight rows_of(const Weight& weight, checkpoint::Rows rows, std::optional<DType> rounding,
+               ThreadPool& pool) {
+  const size_t parts = std::min(pool.size(), rows.size());
+  Matrix values(rows.size(), weight.columns());
+  pool.for_each(parts, [&](size_t part, size_t /*thread*/) {
+    const size_t first = rows.size() * part / parts;
+    Matrix some = weight.read_rows(rows.subspan(first, rows.size() * (part + 1) / parts - first));
+    if (rounding && rounding != weight.dtype() && !weight.quantization()) {
+      for (float& value : some.values()) value = round_to(*rounding, value);
+    }
+    std::ranges::copy(some.values(), values.row(first).data());
+  });
+  return checkpoint::weight_of(weight.name(), std::move(values));
 }
 
 Weight elements_of(const Weight& vector, const std::vector<size_t>& elements) {
-  return {vector.name(), DType::kF32, 1, elements.size(),
-          [values = columns_of(vector.read_rows(0, 1), elements)](size_t /*first*/,
-                                                                  std::span<std::byte> out) {
-            std::memcpy(out.data(), values.values().data(), out.size());
-          }};
+  return checkpoint::weight_of(vector.name(), columns_of(vector.read_rows(0, 1), elements));
 }
 
-std::vector<size_t> all_below(size_t count) {
-  std::vector<size_t> indices(count);
-  std::iota(indices.begin(), indices.end(), 0);
-  return indices;
-}
+std::vector<size_t> all_below(size_t count) { return checkpoint::consecutive_rows(0, count); }
 
 }  // namespace
 
@@ -66,29 +64,42 @@ std::optional<std::string> OpCheck::check(const backends::Trace& trace,
   for (const ValueId output : trace.group.outputs) {
     const Matrix whole = trace.read(output);
     const Channels channels = choose_channels(trace.group, whole);
-    const Matrix actual = columns_of(whole, channels);
-    Bounded expected = expect(trace, step, output, channels);
-    if (graph::only_enters_products(readers_[output])) expected.round_to(rounding_.operands);
-
-    values_compared_ += actual.values().size();
-    for (size_t i = 0; i < actual.values().size(); ++i) {
-      const float got = actual.values()[i];
-      const float wanted = expected.value.values()[i];
-      const float allowed = expected.error.values()[i] + kNegligible;
-      if (std::isfinite(got) && std::abs(got - wanted) <= allowed) continue;
-      const size_t row = i / channels.size();
-      const std::string place = fmt::format(
-          "{}, in {} at position {}, token {}, channel {}", describe(trace, output),
-          step.tokens.size() == 1 ? "decode" : "prefill", step.chunks[0].first_position + row,
-          step.tokens[row], channels[i % channels.size()]);
-      if (std::isfinite(wanted)) {
-        return fmt::format("{}: it gives {}, and the reference {} within {:.2g}", place, got,
-                           wanted, allowed);
-      }
-      return fmt::format(
-          "{}: the reference gives {} too, so the checkpoint's weights are not finite{}", place,
-          wanted, rounding_.cache == DType::kF16 ? ", or need --dtype float32" : "");
+    const size_t at_once = starts_with_product(trace.group) ? kRowsInMemory : channels.size();
+    for (size_t first = 0; first < channels.size(); first += at_once) {
+      const auto some =
+          std::span(channels).subspan(first, std::min(at_once, channels.size() - first));
+      auto fault = compare(trace, step, output, whole, {some.begin(), some.end()});
+      if (fault) return fault;
     }
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> OpCheck::compare(const backends::Trace& trace,
+                                            const backends::Step& step, ValueId output,
+                                            const Matrix& whole, const Channels& channels) {
+  const Matrix actual = columns_of(whole, channels);
+  Bounded expected = expect(trace, step, output, channels);
+  if (graph::only_enters_products(readers_[output])) expected.round_to(rounding_.operands);
+
+  values_compared_ += actual.values().size();
+  for (size_t i = 0; i < actual.values().size(); ++i) {
+    const float got = actual.values()[i];
+    const float wanted = expected.value.values()[i];
+    const float allowed = expected.error.values()[i] + kNegligible;
+    if (std::isfinite(got) && std::abs(got - wanted) <= allowed) continue;
+    const size_t row = i / channels.size();
+    const std::string place = fmt::format(
+        "{}, in {} at position {}, token {}, channel {}", describe(trace, output),
+        step.tokens.size() == 1 ? "decode" : "prefill", step.chunks[0].first_position + row,
+        step.tokens[row], channels[i % channels.size()]);
+    if (std::isfinite(wanted)) {
+      return fmt::format("{}: it gives {}, and the reference {} within {:.2g}", place, got, wanted,
+                         allowed);
+    }
+    return fmt::format(
+        "{}: the reference gives {} too, so the checkpoint's weights are not finite{}", place,
+        wanted, rounding_.cache == DType::kF16 ? ", or need --dtype float32" : "");
   }
   return std::nullopt;
 }
@@ -99,7 +110,9 @@ std::string OpCheck::describe(const backends::Trace& trace, ValueId output) cons
       matrix_of(node) != nullptr ? matrix_of(node) : matrix_of(*trace.group.nodes[0]);
   std::string format = "float32";
   if (matrix != nullptr) {
-    format = fmt::format("{} weights", name_of(rounding_.weights.value_or(matrix->dtype())));
+    const bool rounded = rounding_.weights && !matrix->quantization();
+    format = fmt::format("{} weights",
+                         rounded ? std::string(name_of(*rounding_.weights)) : matrix->format());
   }
   if (node.as<graph::Attention>() != nullptr) {
     format = fmt::format("{} cache", name_of(rounding_.cache));
@@ -112,9 +125,7 @@ std::string OpCheck::describe(const backends::Trace& trace, ValueId output) cons
 // Only products are costly enough to sample, and all that follows one in its group is per channel.
 OpCheck::Channels OpCheck::choose_channels(const graph::Group& group, const Matrix& output) {
   const size_t width = output.columns();
-  if (depth_ == Depth::kFull || group.nodes[0]->as<graph::Linear>() == nullptr) {
-    return all_below(width);
-  }
+  if (depth_ == Depth::kFull || !starts_with_product(group)) return all_below(width);
   // If the sample missed such a value, the next op would get the blame, or none would.
   const std::span<const float> values = output.values();
   const auto broken = std::ranges::find_if_not(values, [](float x) { return std::isfinite(x); });
@@ -134,11 +145,6 @@ Bounded OpCheck::expect(const backends::Trace& trace, const backends::Step& step
   const graph::Node* node = trace.group.producer(value);
   if (node == nullptr) return Bounded::exact(columns_of(trace.read(value), channels));
 
-  graph::Op op = node->op;
-  if (auto* linear = std::get_if<graph::Linear>(&op)) {
-    linear->weight = rows_of(linear->weight, channels, rounding_.weights);
-    if (linear->bias) linear->bias = elements_of(*linear->bias, channels);
-  }
   const bool per_channel =
       node->as<graph::SwiGlu>() != nullptr || node->as<graph::Add>() != nullptr;
   std::vector<Bounded> inputs;
@@ -148,11 +154,18 @@ Bounded OpCheck::expect(const backends::Trace& trace, const backends::Step& step
     const Channels needed = per_channel ? channels : all_below(trace.graph.values[input].width);
     pointers.push_back(&inputs.emplace_back(expect(trace, step, input, needed)));
   }
-  Bounded result = evaluator_->evaluate(op, pointers, step);
-  if (node->as<graph::Embedding>() != nullptr && rounding_.weights) {
-    result.round_to(*rounding_.weights);
+
+  graph::Op op = node->op;
+  if (auto* linear = std::get_if<graph::Linear>(&op)) {
+    const std::optional<checkpoint::Quantization>& format = linear->weight.quantization();
+    if (format && backends::takes_runs(format->code) && rounding_.digits > 0) {
+      Matrix& x = inputs[0].value;
+      x = round_in_runs(x, {*format, x.columns()}, rounding_.digits);
+    }
+    linear->weight = rows_of(linear->weight, channels, rounding_.weights, pool_);
+    if (linear->bias) linear->bias = elements_of(*linear->bias, channels);
   }
-  return result;
+  return evaluator_->evaluate(op, pointers, step);
 }
 
 }  // namespace isoline::verify

@@ -27,6 +27,9 @@ class OpCheck {
   using Channels = std::vector<size_t>;
 
   Channels choose_channels(const graph::Group& group, const Matrix& output);
+  std::optional<std::string> compare(const backends::Trace& trace, const backends::Step& step,
+                                     graph::ValueId output, const Matrix& whole,
+                                     const Channels& channels);
   Bounded expect(const backends::Trace& trace, const backends::Step& step, graph::ValueId value,
                  const Channels& channels);
 

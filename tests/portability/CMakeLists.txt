@@ -47,3 +47,5 @@ ExternalProject_Add(digest_aarch64
 # The Cortex-A53 has nothing beyond the first version of the architecture.
 add_digest_test(aarch64 "portable;neon"
                 "${QEMU_AARCH64};-cpu;cortex-a53;${CMAKE_CURRENT_BINARY_DIR}/aarch64/digest")
+add_digest_test(aarch64_dot "portable;neon;neon_dot"
+                "${QEMU_AARCH64};-cpu;cortex-a76;${CMAKE_CURRENT_BINARY_DIR}/aarch64/digest")

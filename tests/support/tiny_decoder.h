@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/dummy.h"
 #include "graph/builder.h"
 
 namespace isoline::test {

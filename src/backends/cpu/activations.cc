@@ -59,10 +59,10 @@ Activations::Activations(const graph::Graph& graph, const std::vector<graph::Gro
     }
     activation.stride =
         round_up(activation.value.width, kPanelWidth) * size_of(activation.encoding) + kRowPadding;
-    const size_t rows =
+    activation.most_rows =
         activation.value.axis == graph::Axis::kTokens ? capacity.tokens : capacity.outputs;
     sizes.resize(std::max(sizes.size(), buffer + 1));
-    sizes[buffer] = std::max(sizes[buffer], rows * activation.stride);
+    sizes[buffer] = std::max(sizes[buffer], activation.most_rows * activation.stride);
   }
   for (const size_t size : sizes) {
     buffers_.emplace_back(size);

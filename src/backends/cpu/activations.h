@@ -14,6 +14,7 @@ struct Activation {
   size_t stride = 0;  // In bytes.
   Encoding encoding = Encoding::kF32;
   graph::Value value;
+  size_t most_rows = 0;
 
   size_t rows(const Step& step) const {
     return value.axis == graph::Axis::kTokens ? step.tokens.size() : step.outputs.size();

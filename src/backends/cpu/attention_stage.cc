@@ -40,6 +40,8 @@ class AttentionStage final : public Stage {
       : resources_(resources),
         kernels_(resources.kernels),
         op_(std::get<graph::Attention>(node.op)),
+        scales_(is_float8(resources.precision.cache) ? shape.scales : checkpoint::CacheScales()),
+        gain_(gain_of(resources.precision.cache)),
         kv_heads_(shape.heads),
         head_size_(shape.head_size),
         value_stride_(round_up(head_size_, kPanelWidth)),
@@ -129,12 +131,13 @@ class AttentionStage final : public Stage {
       const size_t count = std::min(task.tokens - done, kBlockTokens - slot);
       const size_t row = task.step_row + done;
       for (size_t i = 0; i < count; ++i) {
-        keys_.read(row + i, task.kv_head, 1, temporary,
+        keys_.read(row + i, task.kv_head, 1 / scales_.key(task.kv_head), temporary,
                    {encoded + i * head_size_ * size_of(encoding), encoding});
       }
       block.keys.write_channels(slot, count, encoded);
       for (size_t i = 0; i < count; ++i) {
-        values_.read(row + i, task.kv_head, 1, temporary, {encoded, encoding});
+        values_.read(row + i, task.kv_head, 1 / scales_.value(task.kv_head), temporary,
+                     {encoded, encoding});
         block.values.write_across(slot + i, encoded);
       }
       done += count;
@@ -211,7 +214,7 @@ class AttentionStage final : public Stage {
     product.x_stride = kSegmentKeys * size_of(encoding);
     for (size_t row = 0; row < product.rows; ++row) {
       const size_t position = task.position + row / rows_per_token_;
-      part.softmax[row] = weigh(scores + row * kSegmentKeys,
+      part.softmax[row] = weigh(scores + row * kSegmentKeys, gain_ * scales_.key(task.kv_head),
                                 std::clamp(op_.first_visible(position), begin, end) - begin,
                                 std::clamp(position + 1, begin, end) - begin, end - begin,
                                 {weights + row * product.x_stride, encoding});
@@ -242,9 +245,10 @@ class AttentionStage final : public Stage {
     return block_at(next, op_.first_visible(next.position)).keys.data;
   }
 
-  // Turns `count` scores into weights. Those outside [first, end) get exactly zero, which leaves
-  // every sum as it would be without them.
-  Softmax weigh(float* scores, size_t first, size_t end, size_t count, Destination out) const {
+  // Turns `count` scores, times `scale`, into weights. Those outside [first, end) get exactly zero,
+  // which leaves every sum as it would be without them.
+  Softmax weigh(float* scores, float scale, size_t first, size_t end, size_t count,
+                Destination out) const {
     constexpr float kHidden = -std::numeric_limits<float>::infinity();
     const size_t padded = round_up(count, 16);
     if (first >= end) {
@@ -254,7 +258,7 @@ class AttentionStage final : public Stage {
     std::fill(scores, scores + first, kHidden);
     std::fill(scores + end, scores + padded, kHidden);
     const float max = kernels_.maximum(scores, padded);
-    return {max, kernels_.exponentiate(scores, padded, max, 1, out)};
+    return {max * scale, kernels_.exponentiate(scores, padded, max, scale, out)};
   }
 
   // Merges the task's segments in order, and writes the result.
@@ -270,9 +274,10 @@ class AttentionStage final : public Stage {
                        total.softmax[row], total.values + row * value_stride_);
       }
     }
+    const float scale = gain_ * scales_.value(task.kv_head);
     for (size_t row = 0; row < rows; ++row) {
       kernels_.encode(
-          total.values + row * value_stride_, head_size_, 1 / total.softmax[row].sum,
+          total.values + row * value_stride_, head_size_, scale / total.softmax[row].sum,
           out_.at(task.step_row + row / rows_per_token_, head_of(task, row) * head_size_));
     }
   }
@@ -307,6 +312,8 @@ class AttentionStage final : public Stage {
   Resources& resources_;
   const Kernels& kernels_;
   graph::Attention op_;
+  checkpoint::CacheScales scales_;
+  float gain_;
   size_t kv_heads_;
   size_t head_size_;
   size_t value_stride_;

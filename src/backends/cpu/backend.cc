@@ -63,7 +63,7 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 Footprint footprint(const graph::Graph& graph, const Options& options) {
-  const Precision precision(options.dtype, options.kernels);
+  const Precision precision(options);
   const graph::Graph planned = graph::select_early(graph);
   return {
       .weights = PackedWeights::bytes_for(planned, precision),
@@ -74,8 +74,7 @@ Footprint footprint(const graph::Graph& graph, const Options& options) {
 
 std::unique_ptr<Backend> make_backend(const graph::Graph& graph, const Options& options,
                                       ThreadPool& pool) {
-  return std::make_unique<CpuBackend>(graph, options, Precision(options.dtype, options.kernels),
-                                      pool);
+  return std::make_unique<CpuBackend>(graph, options, Precision(options), pool);
 }
 
 }  // namespace isoline::backends::cpu

@@ -7,13 +7,16 @@
 #include "base/thread_pool.h"
 
 // The fast path: packed weights, fused groups and a paged cache. A sequence's logits depend on its
-// tokens and on `dtype`, and on nothing else here.
+// tokens and on the number formats, and on nothing else here.
 namespace isoline::backends::cpu {
 
 struct Options {
   DType dtype;  // Of the cache, and of what enters a product; see Precision.
   Capacity capacity;
   const Kernels& kernels;
+  std::optional<DType> cache;  // An FP8 type, in place of `dtype`.
+  // 8, 16 or 24, for the inputs of integer weights. By default 8, or 24 in float32.
+  std::optional<size_t> activation_bits;
 };
 
 // Does not depend on options.capacity.blocks.

@@ -1,18 +1,19 @@
 #include <algorithm>
 #include <optional>
 
+#include "backends/cpu/rounded_inputs.h"
 #include "backends/cpu/stage.h"
 
 namespace isoline::backends::cpu {
 namespace {
 
-// A task's sums, the slice of panel in use and the slice being prefetched all stay in L2.
+// A task's inputs and sums stay in L2. Tiles of 4 and of 6 rows both divide it.
 constexpr size_t kMaxTaskRows = 132;
-constexpr size_t kMaxSliceDepth = 1024;
 
 struct Projection {
-  Panels weight;
+  const PackedMatrix* weight;
   std::vector<float> bias;  // Empty, or padded to whole panels.
+  size_t rounded = 0;       // Where its inputs are in the shared scratch, if it has an input form.
 
   const float* bias_of(size_t panel) const {
     return bias.empty() ? nullptr : &bias[panel * kPanelWidth];
@@ -31,25 +32,33 @@ struct Output {
 class LinearStage final : public Stage {
  public:
   LinearStage(const Activation& x, std::vector<Output> outputs, Resources& resources)
-      : x_(x), outputs_(std::move(outputs)), resources_(resources) {
-    for (const Output& output : outputs_) {
-      for (size_t i = 0; i < output.projection.weight.count(); ++i) {
+      : x_(x), rounded_(x, resources), outputs_(std::move(outputs)), resources_(resources) {
+    const auto ask_for_inputs = [&](Projection& projection) {
+      const InputForm* form = projection.weight->input_form();
+      if (form != nullptr) projection.rounded = rounded_.add(*form);
+    };
+    for (Output& output : outputs_) {
+      ask_for_inputs(output.projection);
+      if (output.gate) ask_for_inputs(*output.gate);
+      for (size_t i = 0; i < output.projection.weight->panels(); ++i) {
         columns_.push_back({&output, i});
       }
     }
     ScratchLayout layout;
-    sums_ = layout.add<float>(kMaxTaskRows * kPanelWidth);
-    gate_sums_ = layout.add<float>(kMaxTaskRows * kPanelWidth);
+    at_ = {.sums = layout.add<float>(kMaxTaskRows * kPanelWidth),
+           .gate = layout.add<float>(kMaxTaskRows * kPanelWidth),
+           .spare = layout.add<float>(kMaxDigits * kMaxTaskRows * kPanelWidth)};
     resources.thread_scratch.reserve(layout.bytes());
   }
 
   void run(const Step& step) override {
     const size_t rows = x_.rows(step);
     const size_t blocks = ceil_div(rows, kMaxTaskRows);
+    rounded_.prepare(rows);
     resources_.pool.for_each(blocks * columns_.size(), [&](size_t task, size_t thread) {
       const size_t block = task / columns_.size();
       const size_t first = rows * block / blocks;
-      compute(task % columns_.size(), {first, rows * (block + 1) / blocks - first}, thread);
+      compute(task % columns_.size(), {first, rows * (block + 1) / blocks - first, rows}, thread);
     });
   }
 
@@ -59,77 +68,69 @@ class LinearStage final : public Stage {
     size_t panel;
 
     const std::byte* first_read() const {
-      return (output->gate ? *output->gate : output->projection).weight.panel(panel);
+      return (output->gate ? *output->gate : output->projection).weight->panel(panel);
     }
   };
 
   struct RowRange {
     size_t first;
     size_t count;
+    size_t all;
   };
 
   void compute(size_t column, RowRange rows, size_t thread) const {
     const Output& output = *columns_[column].output;
     const size_t panel = columns_[column].panel;
     const size_t channel = panel * kPanelWidth;
-    auto* sums = resources_.thread_scratch.at<float>(thread, sums_);
+    const auto multiply = [&](const Projection& projection, size_t at, const std::byte* upcoming) {
+      auto* sums = resources_.thread_scratch.at<float>(thread, at);
+      projection.weight->multiply(
+          {.kernels = resources_.kernels,
+           .x = x_,
+           .rounded = resources_.shared_scratch.at<InputRun>(0, projection.rounded),
+           .all_rows = rows.all,
+           .first_row = rows.first,
+           .rows = rows.count,
+           .panel = panel,
+           .sums = sums,
+           .spare = resources_.thread_scratch.at<float>(thread, at_.spare),
+           .upcoming = upcoming});
+      return sums;
+    };
+
     Epilogue epilogue{.rows = rows.count,
-                      .sums = sums,
                       .bias = output.projection.bias_of(panel),
                       .out = output.out.at(rows.first, channel),
                       .out_stride = output.out.stride};
     if (output.gate) {
-      auto* gate = resources_.thread_scratch.at<float>(thread, gate_sums_);
-      multiply(output.gate->weight, panel, rows, gate, output.projection.weight.panel(panel));
-      epilogue.gate = gate;
+      epilogue.gate = multiply(*output.gate, at_.gate, output.projection.weight->panel(panel));
       epilogue.gate_bias = output.gate->bias_of(panel);
     }
     if (output.residual) {
       epilogue.residual = output.residual->floats(rows.first, channel);
       epilogue.residual_stride = output.residual->stride / sizeof(float);
     }
-    multiply(output.projection.weight, panel, rows, sums,
-             columns_[(column + 1) % columns_.size()].first_read());
+    epilogue.sums = multiply(output.projection, at_.sums,
+                             columns_[(column + 1) % columns_.size()].first_read());
     resources_.kernels.finish(epilogue);
   }
 
-  // Slicing the depth leaves each chain of sums, and so its bits, as it is.
-  void multiply(const Panels& weight, size_t panel, RowRange rows, float* sums,
-                const std::byte* upcoming) const {
-    const size_t depth = weight.padded_depth();
-    const size_t slice = round_up(ceil_div(depth, ceil_div(depth, kMaxSliceDepth)), 2);
-    for (size_t k = 0; k < depth; k += slice) {
-      const std::byte* start = weight.panel(panel) + weight.bytes_for(k);
-      resources_.kernels.multiply({
-          .x = x_.at(rows.first, k).data,
-          .x_stride = x_.stride,
-          .x_encoding = x_.encoding,
-          .rows = rows.count,
-          .panel = start,
-          .panel_type = weight.dtype,
-          .depth = std::min(slice, depth - k),
-          .sums = sums,
-          .sums_stride = kPanelWidth,
-          .accumulate = k != 0,
-          .upcoming = k + slice < depth ? start + weight.bytes_for(slice) : upcoming,
-      });
-    }
-  }
-
   Activation x_;
+  RoundedInputs rounded_;
   std::vector<Output> outputs_;
   Resources& resources_;
   std::vector<Column> columns_;
-  size_t sums_ = 0;  // Offsets in the thread's scratch.
-  size_t gate_sums_ = 0;
+  struct {
+    size_t sums, gate, spare;
+  } at_{};  // Offsets in the thread's scratch.
 };
 
 Projection projection_of(const graph::Node& node, const PackedWeights& weights) {
   const auto& op = std::get<graph::Linear>(node.op);
-  Projection projection{weights[op.weight]};
+  Projection projection{&weights[op.weight]};
   if (op.bias) {
     projection.bias = op.bias->read_all();
-    projection.bias.resize(projection.weight.count() * kPanelWidth);
+    projection.bias.resize(projection.weight->panels() * kPanelWidth);
   }
   return projection;
 }

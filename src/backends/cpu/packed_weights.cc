@@ -5,8 +5,13 @@
 namespace isoline::backends::cpu {
 namespace {
 
-Panels layout_of(const graph::Weight& weight, const Precision& precision, std::byte* data) {
-  return {data, precision.weights(weight.dtype()), weight.rows(), weight.columns()};
+// Where a checkpoint stores channels as columns, fewer at once would make its reads too short.
+constexpr size_t kChannelsAtOnce = 4 * kPanelWidth;
+
+std::unique_ptr<PackedMatrix> make_matrix(const graph::Weight& weight, const Precision& precision) {
+  if (!weight.quantization()) return make_plain_matrix(weight, precision.weights(weight.dtype()));
+  return takes_runs(weight.quantization()->code) ? make_integer_matrix(weight, precision.digits)
+                                                 : make_fp8_matrix(weight);
 }
 
 }  // namespace
@@ -14,7 +19,7 @@ Panels layout_of(const graph::Weight& weight, const Precision& precision, std::b
 size_t PackedWeights::bytes_for(const graph::Graph& graph, const Precision& precision) {
   size_t bytes = 0;
   for (const graph::Weight& weight : graph::matrices_of(graph)) {
-    bytes += layout_of(weight, precision, nullptr).bytes();
+    bytes += make_matrix(weight, precision)->bytes();
   }
   return bytes;
 }
@@ -24,26 +29,26 @@ PackedWeights::PackedWeights(const graph::Graph& graph, const Precision& precisi
     : memory_(bytes_for(graph, precision)) {
   struct Job {
     const graph::Weight* weight;
-    const Panels* panels;
+    const PackedMatrix* matrix;
     size_t first_channel;
   };
   const std::vector<graph::Weight> weights = graph::matrices_of(graph);
   std::vector<Job> jobs;
   std::byte* next = memory_.data();
   for (const graph::Weight& weight : weights) {
-    const Panels& panels = matrices_[weight.name()] = layout_of(weight, precision, next);
-    next += panels.bytes();
-    for (size_t first = 0; first < panels.channels; first += kPanelWidth) {
-      jobs.push_back({&weight, &panels, first});
+    const auto& matrix = matrices_[weight.name()] = make_matrix(weight, precision);
+    matrix->place(next);
+    next += matrix->bytes();
+    for (size_t first = 0; first < weight.rows(); first += kChannelsAtOnce) {
+      jobs.push_back({&weight, matrix.get(), first});
     }
   }
 
   std::vector<std::vector<std::byte>> buffers(pool.size());
   pool.for_each(jobs.size(), [&](size_t index, size_t thread) {
-    const Job& job = jobs[index];
-    const size_t count = std::min(kPanelWidth, job.panels->channels - job.first_channel);
-    job.weight->read_rows(job.first_channel, count, job.panels->dtype, buffers[thread]);
-    job.panels->write_channels(job.first_channel, count, buffers[thread].data());
+    const auto& [weight, matrix, first] = jobs[index];
+    matrix->pack(*weight, first, std::min(kChannelsAtOnce, weight->rows() - first),
+                 buffers[thread]);
   });
 }
 

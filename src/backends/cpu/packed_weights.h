@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "backends/cpu/panels.h"
+#include "backends/cpu/packed_matrix.h"
 #include "backends/cpu/precision.h"
 #include "base/memory.h"
 #include "base/thread_pool.h"
@@ -16,16 +16,16 @@ class PackedWeights {
  public:
   static size_t bytes_for(const graph::Graph& graph, const Precision& precision);
 
-  // Streams from the checkpoint a panel at a time, so there is never a second copy.
+  // Streams from the checkpoint a few panels at a time, so there is never a second copy.
   PackedWeights(const graph::Graph& graph, const Precision& precision, ThreadPool& pool);
 
-  const Panels& operator[](const graph::Weight& weight) const {
-    return matrices_.at(weight.name());
+  const PackedMatrix& operator[](const graph::Weight& weight) const {
+    return *matrices_.at(weight.name());
   }
 
  private:
   PageBuffer memory_;
-  std::map<std::string, Panels> matrices_;
+  std::map<std::string, std::unique_ptr<PackedMatrix>> matrices_;
 };
 
 }  // namespace isoline::backends::cpu

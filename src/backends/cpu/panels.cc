@@ -6,7 +6,7 @@
 namespace isoline::backends::cpu {
 namespace {
 
-// A unit is what one channel holds at one step along the depth: an element, or a BF16 pair.
+// A unit is what one channel holds at one step along the depth: an element, or a pair.
 template <size_t kUnit>
 void transpose(const std::byte* rows, size_t count, size_t row_bytes, std::byte* panel) {
   constexpr size_t kStep = kPanelWidth * kUnit;
@@ -27,16 +27,16 @@ void transpose(const std::byte* rows, size_t count, size_t row_bytes, std::byte*
   }
 }
 
+template <typename Element, typename Pair>
 void write_half_of_pairs(const std::byte* elements, size_t count, bool odd, std::byte* pairs) {
   for (size_t i = 0; i < count; ++i) {
-    uint16_t element = 0;
-    std::memcpy(&element, elements + 2 * i, 2);
-    const uint32_t alone = element;
-    if (odd) {
-      std::memcpy(pairs + 4 * i + 2, &element, 2);
-    } else {
-      std::memcpy(pairs + 4 * i, &alone, 4);
-    }
+    Element element = 0;
+    Pair pair = 0;
+    std::memcpy(&element, elements + i * sizeof element, sizeof element);
+    if (odd) std::memcpy(&pair, pairs + i * sizeof pair, sizeof pair);
+    constexpr size_t kBits = 8 * sizeof element;
+    pair = odd ? static_cast<Pair>(static_cast<Element>(pair) | Pair{element} << kBits) : element;
+    std::memcpy(pairs + i * sizeof pair, &pair, sizeof pair);
   }
 }
 
@@ -55,7 +55,9 @@ void Panels::write_across(size_t k, const std::byte* elements) const {
     const std::byte* from = elements + first * size_of(dtype);
     std::byte* to = panel(first / kPanelWidth) + bytes_for(k - k % interleave_of(dtype));
     if (dtype == DType::kBf16) {
-      write_half_of_pairs(from, width, k % 2 == 1, to);
+      write_half_of_pairs<uint16_t, uint32_t>(from, width, k % 2 == 1, to);
+    } else if (is_float8(dtype)) {
+      write_half_of_pairs<uint8_t, uint16_t>(from, width, k % 2 == 1, to);
     } else {
       std::memcpy(to, from, width * size_of(dtype));
     }

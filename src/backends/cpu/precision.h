@@ -1,28 +1,38 @@
 #pragma once
 
-#include "backends/cpu/kernels/kernels.h"
-#include "backends/interface/backend.h"
+#include "backends/cpu/backend.h"
 
 namespace isoline::backends::cpu {
 
-// Where --dtype rounds. Sums, norms, softmax and the residual stream are float32 in every case.
+// Where the options round. Sums, norms, softmax and the residual stream are float32 in every case.
 struct Precision {
-  Precision(DType dtype, const Kernels& kernels)
-      : cache(dtype), operands(dtype == DType::kBf16 ? kernels.bf16_operands : Encoding::kF32) {}
+  explicit Precision(const Options& options)
+      : dtype(options.dtype),
+        cache(options.cache.value_or(dtype)),
+        operands(dtype == DType::kBf16 ? options.kernels.bf16_operands : Encoding::kF32),
+        digits(options.activation_bits.value_or(dtype == DType::kF32 ? 8 * kMaxDigits : 8) / 8) {}
 
+  DType dtype;
   DType cache;
   Encoding operands;  // The activations that enter a product.
+  size_t digits;      // Of those that meet integer weights.
 
   // Only bfloat16 asks for weights to be rounded, since its dot product takes nothing else.
   Rounding rounding() const {
-    if (cache == DType::kBf16) return {.weights = cache, .operands = cache, .cache = cache};
-    return {.cache = cache};
+    Rounding result{.cache = cache, .digits = digits};
+    if (dtype == DType::kBf16) result.weights = result.operands = dtype;
+    return result;
   }
   DType weights(DType stored) const { return rounding().weights.value_or(stored); }
 
   Encoding cache_encoding() const {
-    if (cache == DType::kF32) return Encoding::kF32;
-    return cache == DType::kF16 ? Encoding::kF16 : Encoding::kBf16;
+    switch (cache) {
+      case DType::kF16: return Encoding::kF16;
+      case DType::kBf16: return Encoding::kBf16;
+      case DType::kE4m3: return Encoding::kE4m3;
+      case DType::kE5m2: return Encoding::kE5m2;
+      default: return Encoding::kF32;
+    }
   }
 };
 

@@ -23,7 +23,7 @@ class RowStage final : public Stage {
       for (size_t row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask);
            ++row) {
         fill_(step, row, thread);
-        // A product reads BF16 in pairs, and so one element past an odd width.
+        // A product reads BF16 and FP8 in pairs, and so one element past an odd width.
         std::memset(out_.at(row, out_.value.width).data, 0, size_of(out_.encoding));
       }
     });
@@ -37,11 +37,11 @@ class RowStage final : public Stage {
 
 RowStage::Fill embed(const graph::Embedding& op, const Activation& out, Resources& resources) {
   resources.thread_scratch.reserve(out.value.width * sizeof(float));
-  return [&resources, out, table = resources.weights[op.table]](const Step& step, size_t row,
-                                                                size_t thread) {
+  return [&resources, out, &table = resources.weights[op.table]](const Step& step, size_t row,
+                                                                 size_t thread) {
     auto* values = resources.thread_scratch.at<float>(thread, 0);
-    table.read_channel(step.tokens[row], {values, table.depth});
-    resources.kernels.encode(values, table.depth, 1, out.at(row));
+    table.read_channel(step.tokens[row], {values, out.value.width});
+    resources.kernels.encode(values, out.value.width, 1, out.at(row));
   };
 }
 

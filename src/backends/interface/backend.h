@@ -26,10 +26,11 @@ struct Footprint {
 
 // Where a backend rounds on purpose. The self-check allows for this and for nothing more.
 struct Rounding {
-  std::optional<DType> weights;  // Of matrices; none if they keep their stored type.
+  std::optional<DType> weights;  // Of plain matrices; none if they keep their stored type.
   // Of what enters a product: the inputs of linears, scaled queries and attention weights.
   DType operands = DType::kF32;
-  DType cache = DType::kF32;
+  DType cache = DType::kF32;  // FP8 holds keys and values over their scales.
+  size_t digits = 0;          // Of the inputs of integer weights, if rounded; see runs.h.
 };
 
 // A group of nodes that has just run.

@@ -26,7 +26,7 @@ constexpr std::array kMoot{
               "sampling-dp-degree= moe-tp-degree= moe-ep-degree= world-size= start-rank-id= "
               "local-ranks-size= vocab-parallel sequence-parallel-enabled flash-decoding-enabled "
               "weight-gather-seq-len-threshold= enable-torch-dist",
-              "one process uses all the cores, and the split cannot change a result"},
+              kOneProcess},
     FlagGroup{
         "enable-bucketing bucket-n-active-tokens context-encoding-buckets=... prefix-buckets=... "
         "token-generation-buckets=... n-active-tokens= n-positions= pad-token-id= padding-side= "
@@ -40,6 +40,9 @@ constexpr std::array kMoot{
         "batching and the cache's layout cannot change a result"},
     FlagGroup{"on-cpu on-device-sampling output-logits dynamic global-topk=",
               "the model and the sampler both run on the CPU, over the whole vocabulary"},
+    FlagGroup{"quantized-mlp-kernel-enabled activation-quantization-type= "
+              "rmsnorm-quantize-kernel-enabled",
+              "activations keep a finer precision than Neuron's kernels give them"},
     FlagGroup{"rpl-reduce-dtype= cast-type=", "sums and norm weights are always float32"},
     FlagGroup{
         "fused-qkv top-k-kernel-enabled qkv-kernel-enabled qkv-nki-kernel-enabled "
@@ -56,11 +59,7 @@ constexpr std::array kMoot{
 constexpr const char* kNoSpeculation = "speculation is not supported";
 
 constexpr std::array kRefused{
-    FlagGroup{"quantized quantized-checkpoints-path= quantization-type= quantization-dtype= "
-              "kv-cache-quant k-quant-method= v-quant-method= kv-quant-dtype= kv-direct-cast "
-              "no-kv-direct-cast modules-to-not-convert-file= quantized-mlp-kernel-enabled "
-              "activation-quantization-type= rmsnorm-quantize-kernel-enabled quantize-clamp-bound=",
-              "quantization is not supported"},
+    FlagGroup{"quantize-clamp-bound=", "activations are never clamped"},
     FlagGroup{"enable-lora enable-dynamic-multi-lora max-loras= max-lora-rank= max-cpu-loras= "
               "target-modules=... lora-ckpt-path= lora-ckpt-path-cpu= lora-ckpt-json= adapter-id=",
               "LoRA is not supported"},
@@ -170,8 +169,9 @@ Flags evaluation_flags(Options& options) {
 
 Flags own_flags(Options& options) {
   constexpr std::array kShared{
-      "--revision", "--download-dir", "--load-format",           "--tokenizer", "--device",
-      "--threads",  "--self-check",   "--kv-cache-memory-bytes", "--seed"};
+      "--revision", "--download-dir",   "--load-format", "--tokenizer",
+      "--device",   "--threads",        "--self-check",  "--kv-cache-memory-bytes",
+      "--seed",     "--activation-bits"};
   Flags flags = engine_flags(options.engine);
   std::erase_if(flags,
                 [&](const Flag& flag) { return std::ranges::count(kShared, flag.names) == 0; });
@@ -182,7 +182,8 @@ Flags own_flags(Options& options) {
 
 Flags flags_of(Options& options) {
   return join({model_flags(options), generation_flags(options), evaluation_flags(options),
-               own_flags(options), expand(kMoot, moot_flag), expand(kRefused, refused_flag)});
+               options.quantization.flags(), own_flags(options), expand(kMoot, moot_flag),
+               expand(kRefused, refused_flag)});
 }
 
 void Options::validate() const {

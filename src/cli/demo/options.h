@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cli/command.h"
+#include "cli/demo/quantization.h"
 #include "engine/options.h"
 #include "verify/logit_comparison.h"
 
@@ -16,6 +17,7 @@ enum class Check : uint8_t { kNone, kTokens, kLogits };
 // Named after the flags that set them.
 struct Options {
   engine::Options engine;
+  QuantizationFlags quantization;
   std::optional<std::string> model_type;
   std::vector<std::string> prompts;
 

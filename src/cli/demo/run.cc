@@ -37,6 +37,7 @@ class Run final : public Command {
     options_.engine.max_model_len =
         std::max(options_.seq_len, options_.benchmark ? shape.prompt + shape.output : 0);
     options_.engine.max_num_seqs = options_.batch_size;
+    options_.quantization.apply(options_.engine);
     engine::Runtime runtime(options_.engine);
     check_model(runtime.source());
     if (options_.compile_only) return 0;

@@ -10,7 +10,8 @@ include(${root}/cmake/kernels.cmake)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
      ${root}/src/graph/*.cc ${root}/src/backends/interface/*.cc ${root}/src/backends/cpu/*.cc)
 list(FILTER sources EXCLUDE REGEX "(_test|/entry_points)\\.cc$")
-foreach(name base/dtype base/memory base/portable_math base/thread_pool checkpoint/weight
+foreach(name base/dtype base/memory base/portable_math base/thread_pool
+        checkpoint/dummy checkpoint/quantization checkpoint/quantize checkpoint/weight
         engine/sampler)
   list(APPEND sources ${root}/src/${name}.cc)
 endforeach()

@@ -1,5 +1,7 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
+#else
+#include <sys/auxv.h>
 #endif
 
 #include <string>
@@ -14,8 +16,10 @@ namespace isoline::backends::cpu {
 namespace portable { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
+namespace avx512_vnni { extern const Kernels kKernels; }
 namespace avx512_bf16 { extern const Kernels kKernels; }
 namespace neon { extern const Kernels kKernels; }
+namespace neon_dot { extern const Kernels kKernels; }
 // clang-format on
 
 #if defined(__x86_64__)
@@ -40,14 +44,22 @@ std::vector<const Kernels*> supported_kernels() {
     return sets;
   }
   sets.push_back(&avx512::kKernels);
-  if (__builtin_cpu_supports("avx512bf16")) sets.push_back(&avx512_bf16::kKernels);
+  if (!__builtin_cpu_supports("avx512vnni")) return sets;
+  sets.push_back(&avx512_vnni::kKernels);
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
+    sets.push_back(&avx512_bf16::kKernels);
+  }
   return sets;
 }
 
 #else
 
-// NEON is part of every AArch64 processor.
-std::vector<const Kernels*> supported_kernels() { return {&portable::kKernels, &neon::kKernels}; }
+std::vector<const Kernels*> supported_kernels() {
+  // NEON is part of every AArch64 processor.
+  std::vector<const Kernels*> sets{&portable::kKernels, &neon::kKernels};
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) sets.push_back(&neon_dot::kKernels);
+  return sets;
+}
 
 #endif
 

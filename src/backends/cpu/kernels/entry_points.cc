@@ -2,6 +2,7 @@
 
 #include "backends/cpu/kernels/probes.h"
 #include "backends/cpu/kernels/product.h"
+#include "backends/cpu/kernels/round_inputs.h"
 #include "backends/cpu/kernels/rows.h"
 
 #define ISOLINE_QUOTE(word) #word
@@ -17,6 +18,9 @@ extern constinit const Kernels kKernels{
     .bf16_operands = Encoding::kBf16InF32,
 #endif
     .multiply = multiply,
+    .round_inputs = round_inputs,
+    .multiply_integers = multiply_integers,
+    .add_scaled = add_scaled,
     .finish = finish,
     .encode = encode,
     .rms_norm = rms_norm,
@@ -27,6 +31,7 @@ extern constinit const Kernels kKernels{
     .merge = merge,
     .probe_memory = probe_memory,
     .probe_arithmetic = probe_arithmetic,
+    .probe_integers = probe_integers,
 };
 
 }  // namespace isoline::backends::cpu::ISOLINE_ISA

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backends/interface/runs.h"
 #include "base/dtype.h"
 
 // The arithmetic of the CPU backend, compiled once for each instruction set. Every set gives the
@@ -17,8 +18,14 @@ namespace isoline::backends::cpu {
 //   (k / I * kPanelWidth + channel) * I + k % I
 inline constexpr size_t kPanelWidth = 64;
 
-// BF16 is stored in pairs along k, as its dot-product instruction wants.
-constexpr size_t interleave_of(DType dtype) { return dtype == DType::kBf16 ? 2 : 1; }
+// BF16 is stored in pairs along k, as its dot-product instruction wants. So is FP8, which becomes
+// it.
+constexpr size_t interleave_of(DType dtype) {
+  return dtype == DType::kBf16 || is_float8(dtype) ? 2 : 1;
+}
+
+// A product reads a panel's elements divided by this, which is how E4M3 is cheapest to decode.
+constexpr float gain_of(DType dtype) { return dtype == DType::kE4m3 ? 256 : 1; }
 
 // How a kernel writes its results.
 enum class Encoding : uint8_t {
@@ -26,9 +33,12 @@ enum class Encoding : uint8_t {
   kBf16InF32,  // Rounded to BF16 but kept in floats, for a CPU that must widen them anyway.
   kBf16,
   kF16,
+  kE4m3,  // Only `encode` writes these two.
+  kE5m2,
 };
 
 constexpr size_t size_of(Encoding encoding) {
+  if (encoding == Encoding::kE4m3 || encoding == Encoding::kE5m2) return 1;
   return encoding == Encoding::kBf16 || encoding == Encoding::kF16 ? 2 : 4;
 }
 
@@ -38,12 +48,12 @@ struct Destination {
 };
 
 // sums[row][channel] = the sum over k of x[row][k] * panel[k][channel], as a chain of fused
-// multiply-adds. The order is that of k, except that within a BF16 pair the odd element goes first.
+// multiply-adds. The order is that of k, except that within a pair the odd element goes first.
 struct Product {
   const std::byte* x;
   size_t x_stride;  // In bytes.
-  Encoding
-      x_encoding;  // Not kF16; kBf16 only with a BF16 panel, and if it is Kernels::bf16_operands.
+  // In floats; or kBf16, if the panel is in pairs and that is Kernels::bf16_operands.
+  Encoding x_encoding;
   size_t rows;
   const std::byte* panel;
   DType panel_type;
@@ -52,6 +62,62 @@ struct Product {
   size_t sums_stride;         // In floats.
   bool accumulate;            // Continue the chains already in `sums`.
   const std::byte* upcoming;  // The panel that is likely to be next, to prefetch.
+};
+
+using checkpoint::Code;
+
+// An integer panel is one stream of groups. Each is a scale for every channel, a byte of zero point
+// for every channel if the format has them, and the codes of its runs. E4M3 scales are in pairs, of
+// channels c and c + 32. Bytes have an interleave of 4; so do nibbles, with element k + 4 in the
+// high half of element k's byte.
+struct IntegerFormat {
+  Code code;  // Not kE4m3.
+  DType scale_type;
+  bool has_zeros;
+};
+
+// One digit of one run of one token's inputs; see runs.h.
+struct InputRun {
+  int8_t codes[kMaxRunLength];
+  float scale;
+  uint32_t start;  // What the weights' zero adds to a sum. Only this set of kernels can read it.
+};
+
+// Rounds one token's inputs, which are in the order of the runs, for weights of one code and
+// symmetry.
+struct InputRounding {
+  const std::byte* x;
+  Encoding x_encoding;  // As for a Product.
+  size_t runs;
+  IntegerFormat format;
+  size_t digits;
+  InputRun* out;  // out[run * out_stride + digit]
+  size_t out_stride;
+};
+
+// sums[row][channel] = the sum over runs of dot * (weights' scale * inputs' scale), as a chain of
+// fused multiply-adds, where dot is the exact sum of (code - zero) * input code.
+struct IntegerProduct {
+  const InputRun* x;  // x[run * x_stride + row]
+  size_t x_stride;
+  size_t rows;
+  const std::byte* panel;
+  size_t panel_bytes;
+  IntegerFormat format;
+  size_t runs;
+  size_t runs_per_group;
+  float* sums;  // [rows][kPanelWidth]
+  const std::byte* upcoming;
+};
+
+// sums[row] = (the sum of the row's parts) * scales, plus what was there if `accumulate`.
+struct ScaledSums {
+  size_t rows;
+  const float* parts;  // [rows][parts_per_row][kPanelWidth]
+  size_t parts_per_row;
+  const float* scales;  // [kPanelWidth], or null for ones.
+  float* sums;          // [rows][kPanelWidth]
+  bool accumulate;
 };
 
 // Turns the sums of one panel into results: out = silu(gate + gate_bias) * (sums + bias) +
@@ -79,6 +145,9 @@ struct Kernels {
   Encoding bf16_operands;  // The form in which `multiply` takes BF16 activations fastest.
 
   void (*multiply)(const Product& product);
+  void (*round_inputs)(const InputRounding& rounding);
+  void (*multiply_integers)(const IntegerProduct& product);
+  void (*add_scaled)(const ScaledSums& scaled);
   void (*finish)(const Epilogue& epilogue);
 
   // out = x * scale
@@ -97,10 +166,11 @@ struct Kernels {
   void (*merge)(Softmax part, const float* part_values, size_t count, Softmax& total,
                 float* total_values);
 
-  // For measuring the machine. The first reads whole pages; the second multiplies in registers, and
-  // returns how many operations that was.
+  // For measuring the machine. The first reads whole pages; the others multiply in registers, and
+  // return how many operations that was.
   void (*probe_memory)(const std::byte* data, size_t bytes);
   size_t (*probe_arithmetic)(size_t rounds, Encoding operands);
+  size_t (*probe_integers)(size_t rounds, Code code);
 };
 
 // The sets that this CPU can run, slowest first.

@@ -1,39 +1,16 @@
 #pragma once
 
-#include "backends/cpu/kernels/vec.h"
+#include "backends/cpu/kernels/float8.h"
+#include "backends/cpu/kernels/prefetch.h"
 
 namespace isoline::backends::cpu::ISOLINE_ISA {
-
-inline constexpr size_t kMaxTileRows = 6;
-inline constexpr size_t kCacheLine = 64;
-
-// How far ahead of its use a stream is best prefetched. A whole panel ahead is up to 30% slower.
-inline constexpr size_t kStreamBytes = 2048;
-
-// Into L2.
-inline void prefetch(uintptr_t address) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): a hint, never dereferenced.
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-}
-
-// Pulls in what comes next at the pace at which the product moves through its own weights, so that
-// memory is busy all the while, however many tiles there are.
-struct Prefetcher {
-  uintptr_t address;  // In 256ths of a byte.
-  uintptr_t advance;
-
-  void next_line() {
-    prefetch(address >> 8U);
-    address += advance;
-  }
-};
 
 // What one pass of the inner loop multiplies: a vector of weights and a broadcast activation.
 template <typename Weight, typename Input>
 struct Operands {
   static constexpr size_t kInterleave = 1;
   static constexpr size_t kPasses = 1;
-  static Floats weights(const Weight* w, size_t /*pass*/) { return load(w); }
+  static Floats weights(const Weight* w, size_t v, size_t /*pass*/) { return load(w + v * kLanes); }
   static Floats input(const float* x, size_t /*pass*/) { return splat(*x); }
   static Floats accumulate(Floats w, Floats x, Floats sum) { return fma(w, x, sum); }
 };
@@ -42,11 +19,18 @@ template <>
 struct Operands<Bf16, float> : Operands<float, float> {
   static constexpr size_t kInterleave = 2;
   static constexpr size_t kPasses = 2;
-  static Floats weights(const Bf16* w, size_t pass) {
-    const auto pairs = load_raw<Words>(w);
+  static Floats weights(const Bf16* w, size_t v, size_t pass) {
+    const auto pairs = load_raw<Words>(w + 2 * v * kLanes);
     return floats_of(pass == 0 ? pairs & 0xFFFF'0000U : pairs << 16U);
   }
   static Floats input(const float* x, size_t pass) { return splat(x[1 - pass]); }
+};
+
+template <Float8 Weight>
+struct Operands<Weight, float> : Operands<Bf16, float> {
+  [[gnu::always_inline]] static Floats weights(const Weight* w, size_t v, size_t pass) {
+    return decode(w, v, pass == 0);
+  }
 };
 
 #if defined(ISOLINE_HAS_BF16_DOT)
@@ -54,9 +38,18 @@ template <>
 struct Operands<Bf16, Bf16> {
   static constexpr size_t kInterleave = 2;
   static constexpr size_t kPasses = 1;
-  static Floats weights(const Bf16* w, size_t /*pass*/) { return load_raw<Floats>(w); }
+  static Floats weights(const Bf16* w, size_t v, size_t /*pass*/) {
+    return load_raw<Floats>(w + 2 * v * kLanes);
+  }
   static Floats input(const Bf16* x, size_t /*pass*/) { return splat(load_raw<float>(x)); }
   static Floats accumulate(Floats w, Floats x, Floats sum) { return dot_pairs(w, x, sum); }
+};
+
+template <Float8 Weight>
+struct Operands<Weight, Bf16> : Operands<Bf16, Bf16> {
+  [[gnu::always_inline]] static Floats weights(const Weight* w, size_t v, size_t /*pass*/) {
+    return floats_of(decode_to_bf16(w, v));
+  }
 };
 #endif
 
@@ -65,9 +58,6 @@ template <typename Weight, typename Input, size_t kRows, size_t kVectors>
 [[gnu::noinline]] void multiply_tile(const Product& product, size_t row, size_t channel,
                                      Prefetcher& shared_prefetcher) {
   using Step = Operands<Weight, Input>;
-  constexpr size_t kVectorStride = kLanes * Step::kInterleave;
-  constexpr size_t kLines =
-      (kVectors * kVectorStride * sizeof(Weight) + kCacheLine - 1) / kCacheLine;
   const auto* w = reinterpret_cast<const Weight*>(product.panel) + channel * Step::kInterleave;
   const size_t sums_stride = product.sums_stride;
   float* const out = product.sums + row * sums_stride + channel;
@@ -85,20 +75,14 @@ template <typename Weight, typename Input, size_t kRows, size_t kVectors>
   }
 
   for (size_t k = 0; k < product.depth; k += Step::kInterleave) {
-#pragma GCC unroll 8
-    for (size_t line = 0; line < kLines; ++line) prefetcher.next_line();
+    prefetcher.keep_up<kVectors * kLanes * Step::kInterleave * sizeof(Weight)>();
 #pragma GCC unroll 2
     for (size_t pass = 0; pass < Step::kPasses; ++pass) {
-      Floats weights[kVectors];
-#pragma GCC unroll 16
-      for (size_t v = 0; v < kVectors; ++v) weights[v] = Step::weights(w + v * kVectorStride, pass);
-#pragma GCC unroll 8
-      for (size_t r = 0; r < kRows; ++r) {
-        const Floats input = Step::input(x[r] + k, pass);
-#pragma GCC unroll 16
-        for (size_t v = 0; v < kVectors; ++v) {
-          sums[r][v] = Step::accumulate(weights[v], input, sums[r][v]);
-        }
+#pragma GCC unroll 32
+      for (size_t i = 0; i < kRows * kVectors; ++i) {
+        const auto [r, v] = place_in_tile<kRows, kVectors>(i);
+        sums[r][v] =
+            Step::accumulate(Step::weights(w, v, pass), Step::input(x[r] + k, pass), sums[r][v]);
       }
     }
     w += kPanelWidth * Step::kInterleave;
@@ -114,13 +98,6 @@ template <typename Weight, typename Input, size_t kRows, size_t kVectors>
   shared_prefetcher = prefetcher;
 }
 
-// The widest power of two that divides the panel and leaves the sums in registers.
-constexpr size_t tile_vectors(size_t rows) {
-  size_t vectors = kPanelWidth / kLanes;
-  while (vectors * rows > kAccumulators || vectors > 8) vectors /= 2;
-  return vectors;
-}
-
 template <typename Weight, typename Input, size_t kRows = kMaxTileRows>
 void multiply_rows(const Product& product, size_t row, size_t rows, Prefetcher& prefetcher) {
   if constexpr (kRows > 1) {
@@ -134,11 +111,11 @@ void multiply_rows(const Product& product, size_t row, size_t rows, Prefetcher& 
   }
 }
 
-template <typename Weight, typename Input>
+// The upcoming weights are stored as `Upcoming`.
+template <typename Weight, typename Input, typename Upcoming = Weight>
 void multiply_tiles(const Product& product) {
   const size_t tiles = (product.rows + kMaxTileRows - 1) / kMaxTileRows;
-  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(product.upcoming) << 8U,
-                        (kCacheLine << 8U) / tiles};
+  Prefetcher prefetcher(product.upcoming, tiles * sizeof(Weight) / sizeof(Upcoming));
   // Tiles of even height: 16 rows are 5 + 5 + 6, where 6 + 6 + 4 would end on a weak one.
   for (size_t tile = 0, row = 0; tile < tiles; ++tile) {
     const size_t rows = (product.rows - row) / (tiles - tile);
@@ -170,14 +147,63 @@ void multiply_as(const Product& product) {
   multiply_tiles<Weight, Input>(part);
 }
 
+// One tile decodes in registers. For more, it pays to decode once, a slice at a time.
+template <Float8 Weight, typename Input>
+void multiply_float8(const Product& product) {
+  constexpr size_t kSliceDepth = 256;
+  constexpr size_t kVectors = kPanelWidth / kLanes;
+  if (product.rows <= kMaxTileRows) return multiply_as<Weight, Input>(product);
+
+  alignas(kCacheLine) Words slice[kSliceDepth / 2][kVectors];
+  Product part = product;
+  part.panel = reinterpret_cast<const std::byte*>(slice);
+  const auto* w = reinterpret_cast<const Weight*>(product.panel);
+  for (size_t k = 0; k < product.depth; k += kSliceDepth) {
+    part.depth = smaller(kSliceDepth, product.depth - k);
+    for (size_t pair = 0; pair < part.depth / 2; ++pair, w += 2 * kPanelWidth) {
+#pragma GCC unroll 16
+      for (size_t v = 0; v < kVectors; v += 2) {
+        const Words first = decode_to_bf16(w, v);
+        slice[pair][v + 1] = decode_to_bf16(w, v + 1);
+        slice[pair][v] = first;
+      }
+    }
+    const bool is_last = k + part.depth == product.depth;
+    part.upcoming = is_last ? product.upcoming : reinterpret_cast<const std::byte*>(w);
+    multiply_tiles<Bf16, Input, Weight>(part);
+    part.x += part.depth * sizeof(Input);
+    part.accumulate = true;
+  }
+}
+
+template <typename Input>
+void multiply_pairs(const Product& product) {
+  if (product.panel_type == DType::kE4m3) return multiply_float8<E4m3, Input>(product);
+  if (product.panel_type == DType::kE5m2) return multiply_float8<E5m2, Input>(product);
+  multiply_as<Bf16, Input>(product);
+}
+
 inline void multiply(const Product& product) {
 #if defined(ISOLINE_HAS_BF16_DOT)
-  if (product.x_encoding == Encoding::kBf16) return multiply_as<Bf16, Bf16>(product);
+  if (product.x_encoding == Encoding::kBf16) return multiply_pairs<Bf16>(product);
 #endif
-  switch (product.panel_type) {
-    case DType::kBf16: return multiply_as<Bf16, float>(product);
-    case DType::kF16: return multiply_as<F16, float>(product);
-    case DType::kF32: return multiply_as<float, float>(product);
+  if (product.panel_type == DType::kF32) return multiply_as<float, float>(product);
+  if (product.panel_type == DType::kF16) return multiply_as<F16, float>(product);
+  multiply_pairs<float>(product);
+}
+
+inline void add_scaled(const ScaledSums& scaled) {
+  const ScaledSums s = scaled;  // A copy, which the stores below cannot alias.
+  for (size_t row = 0; row < s.rows; ++row) {
+    const float* parts = s.parts + row * s.parts_per_row * kPanelWidth;
+    float* sums = s.sums + row * kPanelWidth;
+    for (size_t i = 0; i < kPanelWidth; i += kLanes) {
+      Floats y = load(parts + i);
+      for (size_t part = 1; part < s.parts_per_row; ++part)
+        y += load(parts + part * kPanelWidth + i);
+      if (s.scales != nullptr) y *= load(s.scales + i);
+      store(s.accumulate ? y + load(sums + i) : y, sums + i);
+    }
   }
 }
 

@@ -1,11 +1,13 @@
 #pragma once
 
-#include "backends/cpu/kernels/vec.h"
+#include "backends/cpu/kernels/float8.h"
 
 // Kernels that work on one row. A row's tail goes through the same vector code as its body.
 namespace isoline::backends::cpu::ISOLINE_ISA {
 
 inline void encode(const float* x, size_t count, float scale, Destination out) {
+  if (out.encoding == Encoding::kE4m3) return encode_float8<E4m3>(x, count, scale, out.data);
+  if (out.encoding == Encoding::kE5m2) return encode_float8<E5m2>(x, count, scale, out.data);
   for (size_t i = 0; i < count; i += kLanes) {
     store(load(x + i, count - i) * splat(scale), out, i, count - i);
   }

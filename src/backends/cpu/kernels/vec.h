@@ -1,24 +1,70 @@
 #pragma once
 
-// The vector layer. An instruction set supplies kLanes, kAccumulators (how many sums fit in
-// registers), Floats, splat, fma and the float16 conversions; the rest is written here, once.
+// The vector layer. An instruction set supplies the following; the rest is written here, once.
+//
+//   kLanes, kAccumulators     the width of a vector, and how many sums fit in registers
+//   Floats, Words, LaneBytes  a float, a 32-bit integer or a byte for each lane
+//   splat, fma, and conversions between widths
+//   look_up_nibbles           replaces each byte by an entry of a table of 16
+//   dot_bytes                 adds a lane's four products of weights, which are signed only if
+//                             kSignedWeights, and inputs from -127 to 127
+//   dot_in_pairs, add_pairs   optional, if faster: the same for small weights, as two 16-bit sums
 //
 // Kernel code calls no inline function from outside its own namespace: the linker could keep this
 // copy of it, and run it on a CPU that lacks the instructions.
 #include ISOLINE_VECTOR_LAYER
 
+#include <utility>
+
 #include "backends/cpu/kernels/kernels.h"
 
 namespace isoline::backends::cpu::ISOLINE_ISA {
 
-using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
+using Shorts = uint16_t __attribute__((vector_size(sizeof(Floats))));
 using HalfWords = uint16_t __attribute__((vector_size(sizeof(Floats) / 2)));
 
 inline constexpr float kInfinity = __builtin_inff();
+inline constexpr size_t kMaxTileRows = 6;
+
+// The widest power of two that divides the panel and leaves the sums in registers.
+constexpr size_t tile_vectors(size_t rows, size_t sums = kAccumulators) {
+  size_t vectors = kPanelWidth / kLanes;
+  while (vectors * rows > sums || vectors > 8) vectors /= 2;
+  return vectors;
+}
+
+struct Place {
+  size_t row;
+  size_t vector;
+};
+
+// An order to visit a tile in, which keeps in registers whichever of its two sides is shorter.
+template <size_t kRows, size_t kVectors>
+constexpr Place place_in_tile(size_t index) {
+  return kRows < kVectors ? Place{index % kRows, index / kRows}
+                          : Place{index / kVectors, index % kVectors};
+}
 
 inline Words bits_of(Floats x) { return reinterpret_cast<Words>(x); }
 inline Floats floats_of(Words bits) { return reinterpret_cast<Floats>(bits); }
 inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+// Takes the words as signed.
+inline Floats to_floats(Words x) {
+  using Ints = int32_t __attribute__((vector_size(sizeof(Words))));
+  return __builtin_convertvector(reinterpret_cast<Ints>(x), Floats);
+}
+
+// Combines all the lanes, into every lane. The order must not matter to `combine`.
+template <size_t kDistance = kLanes / 2, typename Combine>
+[[gnu::always_inline]] inline Words across_lanes(Words x, const Combine& combine) {
+  const auto swapped = [&]<size_t... kLane>(std::index_sequence<kLane...> /*lanes*/) {
+    return __builtin_shufflevector(x, x, (kLane ^ kDistance)...);
+  };
+  x = combine(x, swapped(std::make_index_sequence<kLanes>()));
+  if constexpr (kDistance > 1) x = across_lanes<kDistance / 2>(x, combine);
+  return x;
+}
 
 template <typename T>
 T load_raw(const void* from) {
@@ -28,6 +74,8 @@ T load_raw(const void* from) {
 }
 
 inline Floats load(const float* from) { return load_raw<Floats>(from); }
+inline Floats load(const Bf16* from) { return floats_of(load_shorts(from) << 16U); }
+inline Words splat_word(const void* from) { return Words{} + load_raw<uint32_t>(from); }
 
 // Lanes from `count` on hold `filler`, and their memory is not read.
 inline Floats load(const float* from, size_t count, float filler = 0) {

@@ -11,6 +11,8 @@ namespace isoline::backends::cpu::ISOLINE_ISA {
 inline constexpr size_t kLanes = 8;
 inline constexpr size_t kAccumulators = 12;
 using Floats = float __attribute__((vector_size(32)));
+using Words = uint32_t __attribute__((vector_size(32)));
+using LaneBytes = uint8_t __attribute__((vector_size(kLanes)));
 
 inline Floats splat(float x) { return _mm256_set1_ps(x); }
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -21,6 +23,50 @@ inline Floats load(const F16* from) {
 
 inline void store(Floats x, F16* to) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline __m256i raw(Words x) { return reinterpret_cast<__m256i>(x); }
+inline Words words(__m256i x) { return reinterpret_cast<Words>(x); }
+
+inline Words load_shorts(const void* from) {
+  return words(_mm256_cvtepu16_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+}
+inline Words load_bytes(const void* from) {
+  return words(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+}
+
+inline LaneBytes low_bytes(Words x) {
+  const __m256i packed = _mm256_shuffle_epi8(raw(x), _mm256_set1_epi32(0x0C08'0400));
+  return reinterpret_cast<LaneBytes>(_mm_cvtsi128_si64(
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(packed), _mm256_extracti128_si256(packed, 1))));
+}
+
+inline Words look_up_nibbles(Words indices, const uint8_t* table) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), raw(indices)));
+}
+
+#define ISOLINE_HAS_PAIR_DOT
+
+// Left to itself the compiler regroups a long integer sum, and runs out of registers.
+inline Words settled(Words x) {
+  asm("" : "+x"(x));
+  return x;
+}
+
+inline Words dot_in_pairs(Words w, Words x, Words pairs) {
+  return settled(words(_mm256_add_epi16(raw(pairs), _mm256_maddubs_epi16(raw(w), raw(x)))));
+}
+inline Words add_pairs(Words pairs) {
+  return words(_mm256_madd_epi16(raw(pairs), _mm256_set1_epi16(1)));
+}
+
+// With the weights' signs moved to the inputs, a pair of products cannot saturate.
+inline constexpr bool kSignedWeights = true;
+inline Words dot_bytes(Words w, Words x, Words sum) {
+  const __m256i pairs =
+      _mm256_maddubs_epi16(_mm256_abs_epi8(raw(w)), _mm256_sign_epi8(raw(x), raw(w)));
+  return settled(sum + add_pairs(words(pairs)));
 }
 
 }  // namespace isoline::backends::cpu::ISOLINE_ISA

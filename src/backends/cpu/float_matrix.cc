@@ -1,0 +1,142 @@
+#include <algorithm>
+
+#include "backends/cpu/packed_matrix.h"
+#include "backends/cpu/panels.h"
+
+namespace isoline::backends::cpu {
+namespace {
+
+// A task's sums, the slice of panel in use and the slice being prefetched all stay in L2.
+constexpr size_t kMaxSliceDepth = 1024;
+
+// Multiplies `part`, which is a panel or a stretch of one, by the inputs from `first` on. Slicing
+// the depth leaves each chain of sums, and so its bits, as it is.
+void multiply_slices(const PanelTask& task, const Panels& part, size_t first, float* sums,
+                     const std::byte* upcoming) {
+  const size_t depth = part.padded_depth();
+  const size_t slice = round_up(ceil_div(depth, ceil_div(depth, kMaxSliceDepth)), 2);
+  for (size_t k = 0; k < depth; k += slice) {
+    const std::byte* start = part.data + part.bytes_for(k);
+    task.kernels.multiply({
+        .x = task.x.at(task.first_row, first + k).data,
+        .x_stride = task.x.stride,
+        .x_encoding = task.x.encoding,
+        .rows = task.rows,
+        .panel = start,
+        .panel_type = part.dtype,
+        .depth = std::min(slice, depth - k),
+        .sums = sums,
+        .sums_stride = kPanelWidth,
+        .accumulate = k != 0,
+        .upcoming = k + slice < depth ? start + part.bytes_for(slice) : upcoming,
+    });
+  }
+}
+
+class PlainMatrix final : public PackedMatrix {
+ public:
+  PlainMatrix(const graph::Weight& weight, DType dtype)
+      : PackedMatrix(weight.rows()), dtype_(dtype), depth_(weight.columns()) {
+    panel_bytes_ = Panels{nullptr, dtype_, kPanelWidth, depth_}.bytes();
+  }
+
+  void pack(const graph::Weight& weight, size_t first, size_t count,
+            std::vector<std::byte>& buffer) const override {
+    for (size_t done = 0; done < count; done += kPanelWidth) {
+      const size_t width = std::min(kPanelWidth, count - done);
+      weight.read_rows(first + done, width, dtype_, buffer);
+      view((first + done) / kPanelWidth).write_channels(0, width, buffer.data());
+    }
+  }
+
+  void read_channel(size_t channel, std::span<float> out) const override {
+    view(channel / kPanelWidth).read_channel(channel % kPanelWidth, out);
+  }
+
+  void multiply(const PanelTask& task) const override {
+    multiply_slices(task, view(task.panel), 0, task.sums, task.upcoming);
+  }
+
+ private:
+  Panels view(size_t index) const { return {panel(index), dtype_, kPanelWidth, depth_}; }
+
+  DType dtype_;
+  size_t depth_;
+};
+
+// A panel is its codes, and then each group's scales as floats.
+class Fp8Matrix final : public PackedMatrix {
+ public:
+  explicit Fp8Matrix(const graph::Weight& weight)
+      : PackedMatrix(weight.rows()),
+        depth_(weight.columns()),
+        group_(weight.quantization()->group),
+        code_bytes_(Panels{nullptr, kType, kPanelWidth, depth_}.bytes()) {
+    panel_bytes_ = code_bytes_ + ceil_div(depth_, group_) * kPanelWidth * sizeof(float);
+  }
+
+  void pack(const graph::Weight& weight, size_t first, size_t count,
+            std::vector<std::byte>& /*buffer*/) const override {
+    const auto rows = weight.read_codes(checkpoint::consecutive_rows(first, count));
+    for (size_t done = 0; done < count; done += kPanelWidth) {
+      const size_t index = (first + done) / kPanelWidth;
+      const size_t width = std::min(kPanelWidth, count - done);
+      view(index, 0, depth_)
+          .write_channels(0, width, reinterpret_cast<const std::byte*>(&rows.codes[done * depth_]));
+      for (size_t i = 0; i < width; ++i) {
+        for (size_t g = 0; g < rows.scales.columns(); ++g) {
+          scales(index, g)[i] = rows.scales.row(done + i)[g] * gain_of(kType);
+        }
+      }
+    }
+  }
+
+  void read_channel(size_t channel, std::span<float> out) const override {
+    view(channel / kPanelWidth, 0, depth_).read_channel(channel % kPanelWidth, out);
+    for (size_t k = 0; k < depth_; ++k) {
+      out[k] *= scales(channel / kPanelWidth, k / group_)[channel % kPanelWidth] / gain_of(kType);
+    }
+  }
+
+  void multiply(const PanelTask& task) const override {
+    for (size_t k = 0; k < depth_; k += group_) {
+      const Panels part = view(task.panel, k, std::min(group_, depth_ - k));
+      const float* group_scales = scales(task.panel, k / group_);
+      for (size_t i = 0; i < kPanelWidth; i += 16) __builtin_prefetch(group_scales + i);
+      multiply_slices(task, part, k, task.spare,
+                      k + group_ < depth_ ? part.data + part.bytes() : task.upcoming);
+      task.kernels.add_scaled({.rows = task.rows,
+                               .parts = task.spare,
+                               .parts_per_row = 1,
+                               .scales = group_scales,
+                               .sums = task.sums,
+                               .accumulate = k != 0});
+    }
+  }
+
+ private:
+  static constexpr DType kType = DType::kE4m3;
+
+  Panels view(size_t index, size_t first, size_t depth) const {
+    return {panel(index) + first * kPanelWidth, kType, kPanelWidth, depth};
+  }
+  float* scales(size_t index, size_t group) const {
+    return reinterpret_cast<float*>(panel(index) + code_bytes_) + group * kPanelWidth;
+  }
+
+  size_t depth_;
+  size_t group_;
+  size_t code_bytes_;
+};
+
+}  // namespace
+
+std::unique_ptr<PackedMatrix> make_plain_matrix(const graph::Weight& weight, DType dtype) {
+  return std::make_unique<PlainMatrix>(weight, dtype);
+}
+
+std::unique_ptr<PackedMatrix> make_fp8_matrix(const graph::Weight& weight) {
+  return std::make_unique<Fp8Matrix>(weight);
+}
+
+}  // namespace isoline::backends::cpu

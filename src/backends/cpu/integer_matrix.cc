@@ -1,0 +1,179 @@
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "backends/cpu/packed_matrix.h"
+
+namespace isoline::backends::cpu {
+namespace {
+
+using checkpoint::QuantizedRows;
+
+// The sums of this many rows stay in L1 beside a run of weights.
+constexpr size_t kMaxRowsAtOnce = 48;
+constexpr size_t kLaneBytes = 4;
+
+// A panel is the stream that IntegerFormat describes, and then each channel's factor if it has one.
+class IntegerMatrix final : public PackedMatrix {
+ public:
+  IntegerMatrix(const graph::Weight& weight, size_t digits)
+      : PackedMatrix(weight.rows()),
+        stored_(*weight.quantization()),
+        form_{{stored_.code, stored_.scale_type, stored_.has_zeros},
+              Runs(stored_, weight.columns()),
+              digits},
+        nibbles_(bits_of(stored_.code) == 4),
+        groups_(ceil_div(form_.runs.count(), form_.runs.per_group)),
+        header_bytes_(kPanelWidth * (size_of(stored_.scale_type) + (stored_.has_zeros ? 1 : 0))),
+        run_bytes_(kPanelWidth * form_.runs.length / (nibbles_ ? 2 : 1)),
+        stream_bytes_(groups_ * header_bytes_ + form_.runs.count() * run_bytes_) {
+    panel_bytes_ = stream_bytes_ + (stored_.has_factors ? kPanelWidth * sizeof(float) : 0);
+  }
+
+  void pack(const graph::Weight& weight, size_t first, size_t count,
+            std::vector<std::byte>& buffer) const override {
+    constexpr size_t kChannelsAtOnce = 16;  // A cache line of the panel.
+    const QuantizedRows rows = weight.read_codes(checkpoint::consecutive_rows(first, count));
+    const size_t places = form_.runs.order.size();
+    for (size_t done = 0; done < count; done += kChannelsAtOnce) {
+      const size_t width = std::min(kChannelsAtOnce, count - done);
+      const uint8_t* codes =
+          in_run_order(&rows.codes[done * weight.columns()], width, weight.columns(), buffer);
+      for (size_t run = 0; run < form_.runs.count(); ++run) {
+        std::byte* out = run_at(first + done, run);
+        for (size_t i = 0; i < width; ++i) {
+          write_run(codes + i * places + run * form_.runs.length, out + i * kLaneBytes);
+        }
+      }
+    }
+    for (size_t i = 0; i < count; ++i) write_scales(rows, i, first + i);
+  }
+
+  void read_channel(size_t channel, std::span<float> out) const override {
+    const Runs& runs = form_.runs;
+    const size_t groups = stored_.groups(out.size());
+    QuantizedRows row{std::vector<uint8_t>(out.size()), Matrix(1, groups),
+                      std::vector<uint8_t>(groups)};
+    for (size_t run = 0; run < runs.count(); ++run) {
+      const auto* from = reinterpret_cast<const uint8_t*>(run_at(channel, run));
+      for (size_t k = 0; k < runs.length; ++k) {
+        const size_t step = k / kLaneBytes;
+        uint8_t code =
+            from[(nibbles_ ? step / 2 : step) * kPanelWidth * kLaneBytes + k % kLaneBytes];
+        if (nibbles_) code = step % 2 == 0 ? code & 0x0FU : code >> 4U;
+        const uint32_t column = runs.order[run * runs.length + k];
+        if (column != Runs::kPadding) row.codes[column] = code;
+      }
+    }
+    for (size_t g = 0; g < groups_; ++g) {
+      widen(stored_.scale_type, scale_at(channel, g), row.scales.row(0).subspan(g, 1));
+      if (stored_.has_zeros) row.zeros[g] = std::to_integer<uint8_t>(*zero_at(channel, g));
+    }
+    if (stored_.has_factors) row.factors = {factors(channel / kPanelWidth)[channel % kPanelWidth]};
+    std::ranges::copy(dequantize(stored_, row).values(), out.begin());
+  }
+
+  void multiply(const PanelTask& task) const override {
+    const size_t digits = form_.digits;
+    const bool finished = digits == 1 && !stored_.has_factors;
+    float* sums = finished ? task.sums : task.spare;
+    const size_t rows = task.rows * digits;
+    for (size_t row = 0; row < rows; row += kMaxRowsAtOnce) {
+      const bool is_last = row + kMaxRowsAtOnce >= rows;
+      task.kernels.multiply_integers({.x = task.rounded + task.first_row * digits + row,
+                                      .x_stride = task.all_rows * digits,
+                                      .rows = std::min(kMaxRowsAtOnce, rows - row),
+                                      .panel = panel(task.panel),
+                                      .panel_bytes = panel_bytes_,
+                                      .format = form_.format,
+                                      .runs = form_.runs.count(),
+                                      .runs_per_group = form_.runs.per_group,
+                                      .sums = sums + row * kPanelWidth,
+                                      .upcoming = is_last ? task.upcoming : panel(task.panel)});
+    }
+    if (finished) return;
+    task.kernels.add_scaled({.rows = task.rows,
+                             .parts = sums,
+                             .parts_per_row = digits,
+                             .scales = stored_.has_factors ? factors(task.panel) : nullptr,
+                             .sums = task.sums});
+  }
+
+  const InputForm* input_form() const override { return &form_; }
+
+ private:
+  const uint8_t* in_run_order(const uint8_t* codes, size_t rows, size_t columns,
+                              std::vector<std::byte>& buffer) const {
+    if (form_.runs.is_identity) return codes;
+    buffer.resize(rows * form_.runs.order.size());
+    auto* out = reinterpret_cast<uint8_t*>(buffer.data());
+    for (size_t row = 0; row < rows; ++row, codes += columns) {
+      for (const uint32_t column : form_.runs.order) {
+        *out++ = column == Runs::kPadding ? 0 : codes[column];
+      }
+    }
+    return reinterpret_cast<const uint8_t*>(buffer.data());
+  }
+
+  void write_run(const uint8_t* codes, std::byte* out) const {
+    const bool nibbles = nibbles_;
+    for (const uint8_t* end = codes + form_.runs.length; codes < end; codes += 2 * kLaneBytes) {
+      std::array<uint32_t, 2> steps{};
+      std::memcpy(steps.data(), codes, sizeof steps);
+      if (nibbles) steps[0] |= steps[1] << 4U;
+      for (size_t i = 0; i < (nibbles ? 1 : 2); ++i, out += kPanelWidth * kLaneBytes) {
+        std::memcpy(out, &steps[i], kLaneBytes);
+      }
+    }
+  }
+
+  void write_scales(const QuantizedRows& rows, size_t row, size_t channel) const {
+    for (size_t g = 0; g < groups_; ++g) {
+      narrow(rows.scales.row(row).subspan(g, 1), stored_.scale_type, scale_at(channel, g));
+      if (stored_.has_zeros) {
+        *zero_at(channel, g) = std::byte{rows.zeros[row * rows.scales.columns() + g]};
+      }
+    }
+    if (stored_.has_factors) {
+      factors(channel / kPanelWidth)[channel % kPanelWidth] = rows.factors[row] / rows.divisor;
+    }
+  }
+
+  std::byte* group_at(size_t channel, size_t group) const {
+    return panel(channel / kPanelWidth) +
+           group * (header_bytes_ + form_.runs.per_group * run_bytes_);
+  }
+  std::byte* scale_at(size_t channel, size_t group) const {
+    constexpr size_t kHalf = kPanelWidth / 2;
+    const size_t lane = channel % kPanelWidth;
+    return group_at(channel, group) + (stored_.scale_type == DType::kE4m3
+                                           ? lane % kHalf * 2 + lane / kHalf
+                                           : lane * size_of(stored_.scale_type));
+  }
+  std::byte* zero_at(size_t channel, size_t group) const {
+    return group_at(channel, group) + header_bytes_ - kPanelWidth + channel % kPanelWidth;
+  }
+  std::byte* run_at(size_t channel, size_t run) const {
+    return group_at(channel, run / form_.runs.per_group) + header_bytes_ +
+           run % form_.runs.per_group * run_bytes_ + channel % kPanelWidth * kLaneBytes;
+  }
+  float* factors(size_t index) const {
+    return reinterpret_cast<float*>(panel(index) + stream_bytes_);
+  }
+
+  checkpoint::Quantization stored_;
+  InputForm form_;
+  bool nibbles_;
+  size_t groups_;
+  size_t header_bytes_;
+  size_t run_bytes_;
+  size_t stream_bytes_;
+};
+
+}  // namespace
+
+std::unique_ptr<PackedMatrix> make_integer_matrix(const graph::Weight& weight, size_t digits) {
+  return std::make_unique<IntegerMatrix>(weight, digits);
+}
+
+}  // namespace isoline::backends::cpu

@@ -1,0 +1,198 @@
+#pragma once
+
+#include "backends/cpu/kernels/float8.h"
+#include "backends/cpu/kernels/prefetch.h"
+
+// Products of integer weights and rounded inputs. The integer sum over a run is exact, so each
+// instruction set may reach it in its own way; the floats that follow are the same for all.
+namespace isoline::backends::cpu::ISOLINE_ISA {
+
+// One step along a run is four elements, the bytes of a lane.
+inline constexpr size_t kStepLength = 4;
+
+inline constexpr size_t kRunsAhead = 2 * kStreamBytes;
+
+// FP4 values, doubled and raised by 12, are small whole numbers.
+inline constexpr int32_t kFp4Zero = 12;
+inline constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                           12, 11, 10, 9,  8,  6,  4,  0};
+
+// How a code enters the dot product.
+template <Code kCode>
+struct Codes {
+  static constexpr bool kNibbles = kCode != Code::kUint8;
+  static constexpr size_t kLength = run_length(kCode);
+  static constexpr size_t kRunBytes = kLength * kPanelWidth / (kNibbles ? 2 : 1);
+  static constexpr int32_t kBias = !kNibbles && kSignedWeights ? 128 : 0;
+  static constexpr int32_t kZero = (kCode == Code::kE2m1 ? kFp4Zero : middle_of(kCode)) - kBias;
+#if defined(ISOLINE_HAS_PAIR_DOT)
+  // A run of nibbles cannot overflow sums of 16 bits. Bytes need registers for their sizes.
+  static constexpr bool kInPairs = kNibbles;
+  static constexpr size_t kTileSums = kNibbles ? kAccumulators : kAccumulators - 4;
+#else
+  static constexpr bool kInPairs = false;
+  static constexpr size_t kTileSums = kAccumulators;
+#endif
+  static constexpr size_t kTileRows = kTileSums * kMaxTileRows / kAccumulators;
+
+  [[gnu::always_inline]] static Words weights(const std::byte* run, size_t step) {
+    const auto stored =
+        load_raw<Words>(run + step / (kNibbles ? 2 : 1) * kPanelWidth * kStepLength);
+    if constexpr (!kNibbles) return kBias == 0 ? stored : stored ^ 0x8080'8080U;
+    const Words nibbles = (step % 2 == 0 ? stored : stored >> 4U) & 0x0F0F'0F0FU;
+    return kCode == Code::kE2m1 ? look_up_nibbles(nibbles, kFp4Levels) : nibbles;
+  }
+
+  [[gnu::always_inline]] static Words accumulate(Words w, Words x, Words sum) {
+#if defined(ISOLINE_HAS_PAIR_DOT)
+    if constexpr (kInPairs) return dot_in_pairs(w, x, sum);
+#endif
+    return dot_bytes(w, x, sum);
+  }
+
+  [[gnu::always_inline]] static Floats total(Words sum, [[maybe_unused]] Words start) {
+#if defined(ISOLINE_HAS_PAIR_DOT)
+    if constexpr (kInPairs) sum = add_pairs(sum) + start;
+#endif
+    return to_floats(sum);
+  }
+};
+
+// What the runs of one group share.
+struct GroupScales {
+  alignas(64) float scales[kPanelWidth];
+  alignas(64) float zeros[kPanelWidth];
+};
+
+// Returns where the group's codes start.
+template <Code kCode, bool kZeros>
+[[gnu::always_inline]] inline const std::byte* read_group(const std::byte* stored, DType type,
+                                                          GroupScales& group) {
+  constexpr float kUnit = kCode == Code::kE2m1 ? 0.5F : 1;
+  const auto read = [&](size_t element_bytes, const auto& vector_at) {
+#pragma GCC unroll 16
+    for (size_t i = 0; i < kPanelWidth; i += kLanes) store(vector_at(i), group.scales + i);
+    stored += kPanelWidth * element_bytes;
+  };
+  const auto read_as = [&]<typename T>(const T* scales) {
+    read(sizeof(T),
+         [&](size_t i) { return kUnit == 1 ? load(scales + i) : load(scales + i) * kUnit; });
+  };
+  if (type == DType::kE4m3) {
+    constexpr float kGain = kUnit * gain_of(DType::kE4m3);
+    constexpr size_t kHalf = kPanelWidth / 2;
+    const auto* pairs = reinterpret_cast<const E4m3*>(stored);
+    read(1, [&](size_t i) { return decode(pairs, i % kHalf / kLanes, i >= kHalf) * kGain; });
+  } else if (type == DType::kF16) {
+    read_as(reinterpret_cast<const F16*>(stored));
+  } else if (type == DType::kBf16) {
+    read_as(reinterpret_cast<const Bf16*>(stored));
+  } else {
+    read_as(reinterpret_cast<const float*>(stored));
+  }
+  if constexpr (!kZeros) return stored;
+#pragma GCC unroll 16
+  for (size_t i = 0; i < kPanelWidth; i += kLanes) {
+    store(to_floats(load_bytes(stored + i) - Codes<kCode>::kBias), group.zeros + i);
+  }
+  return stored + kPanelWidth;
+}
+
+// Adds one run to kRows by kVectors of sums, starting from `channel`.
+template <Code kCode, bool kZeros, size_t kRows, size_t kVectors>
+[[gnu::always_inline]] inline void add_tile(const std::byte* run, const GroupScales& group,
+                                            const InputRun* x, size_t channel, float* sums) {
+  using Step = Codes<kCode>;
+  const auto start = [&](size_t r) {
+    return kZeros || Step::kZero == 0 ? Words{} : splat_word(&x[r].start);
+  };
+  Words dots[kRows][kVectors];
+#pragma GCC unroll 8
+  for (size_t step = 0; step < Step::kLength / kStepLength; ++step) {
+#pragma GCC unroll 32
+    for (size_t i = 0; i < kRows * kVectors; ++i) {
+      const auto [r, v] = place_in_tile<kRows, kVectors>(i);
+      if (step == 0) dots[r][v] = Step::kInPairs ? Words{} : start(r);
+      dots[r][v] = Step::accumulate(Step::weights(run + (channel + v * kLanes) * kStepLength, step),
+                                    splat_word(x[r].codes + step * kStepLength), dots[r][v]);
+    }
+  }
+
+#pragma GCC unroll 8
+  for (size_t r = 0; r < kRows; ++r) {
+    const Floats input_scale = splat(x[r].scale);
+    const Words first = start(r);
+    const Floats minus_sum = to_floats(splat_word(&x[r].start));
+#pragma GCC unroll 16
+    for (size_t v = 0; v < kVectors; ++v) {
+      const size_t at = channel + v * kLanes;
+      Floats dot = Step::total(dots[r][v], first);
+      // Whole numbers below 2^24, so this is exact too.
+      if constexpr (kZeros) dot = fma(load(group.zeros + at), minus_sum, dot);
+      float* sum = sums + r * kPanelWidth + at;
+      store(fma(dot, load(group.scales + at) * input_scale, load(sum)), sum);
+    }
+  }
+}
+
+// Adds one run to `rows` rows of sums: in tiles of kRows, and then one of what is left.
+template <Code kCode, bool kZeros, size_t kRows = Codes<kCode>::kTileRows>
+[[gnu::always_inline]] inline void add_run(const std::byte* run, const GroupScales& group,
+                                           const InputRun* x, size_t rows, float* sums,
+                                           Prefetcher& prefetcher) {
+  constexpr size_t kVectors = tile_vectors(kRows, Codes<kCode>::kTileSums);
+  for (; rows >= kRows; rows -= kRows, x += kRows, sums += kRows * kPanelWidth) {
+#pragma GCC unroll 1
+    for (size_t channel = 0; channel < kPanelWidth; channel += kVectors * kLanes) {
+      prefetcher.keep_up<Codes<kCode>::kRunBytes * kVectors * kLanes / kPanelWidth>();
+      // Otherwise the compiler hoists all the operands out of these loops, and onto the stack.
+      asm volatile("" : "+r"(run), "+r"(x));
+      add_tile<kCode, kZeros, kRows, kVectors>(run, group, x, channel, sums);
+    }
+  }
+  if constexpr (kRows > 1) {
+    if (rows > 0) add_run<kCode, kZeros, kRows - 1>(run, group, x, rows, sums, prefetcher);
+  }
+}
+
+// The sums start again with every run, so they live in memory whatever the order of the loops. With
+// runs outermost, the weights and the inputs are each one stream, read once.
+template <Code kCode, bool kZeros>
+[[gnu::noinline]] void multiply_runs(const IntegerProduct& product) {
+  using Step = Codes<kCode>;
+  const IntegerProduct p = product;  // A copy, which the stores below cannot alias.
+  const std::byte* const end = p.panel + p.panel_bytes;
+  Prefetcher prefetcher(p.panel, (p.rows + Step::kTileRows - 1) / Step::kTileRows);
+  GroupScales group;
+  __builtin_memset(p.sums, 0, p.rows * kPanelWidth * sizeof(float));
+
+  const std::byte* w = p.panel;
+  for (size_t run = 0, left_in_group = 0; run < p.runs; ++run, --left_in_group) {
+    const auto left = static_cast<size_t>(end - w);
+    const uintptr_t ahead = left > kRunsAhead
+                                ? reinterpret_cast<uintptr_t>(w) + kRunsAhead
+                                : reinterpret_cast<uintptr_t>(p.upcoming) + kRunsAhead - left;
+    size_t header = 0;
+    if (left_in_group == 0) {
+      const std::byte* codes = read_group<kCode, kZeros>(w, p.format.scale_type, group);
+      for (; w < codes; w += kCacheLine, header += kCacheLine) prefetch(ahead + header);
+      left_in_group = p.runs_per_group;
+    }
+    prefetcher.restart(ahead + header);
+    add_run<kCode, kZeros>(w, group, p.x + run * p.x_stride, p.rows, p.sums, prefetcher);
+    w += Step::kRunBytes;
+  }
+}
+
+inline void multiply_integers(const IntegerProduct& product) {
+  const bool zeros = product.format.has_zeros;
+  if (product.format.code == Code::kE2m1) return multiply_runs<Code::kE2m1, false>(product);
+  if (product.format.code == Code::kUint4) {
+    return zeros ? multiply_runs<Code::kUint4, true>(product)
+                 : multiply_runs<Code::kUint4, false>(product);
+  }
+  return zeros ? multiply_runs<Code::kUint8, true>(product)
+               : multiply_runs<Code::kUint8, false>(product);
+}
+
+}  // namespace isoline::backends::cpu::ISOLINE_ISA

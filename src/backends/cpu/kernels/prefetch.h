@@ -1,0 +1,43 @@
+#pragma once
+
+#include "backends/cpu/kernels/vec.h"
+
+namespace isoline::backends::cpu::ISOLINE_ISA {
+
+inline constexpr size_t kCacheLine = 64;
+
+// How far ahead of its use a stream is best prefetched. A whole panel ahead is up to 30% slower.
+inline constexpr size_t kStreamBytes = 2048;
+
+// Into L2.
+inline void prefetch(uintptr_t address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): a hint, never dereferenced.
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+// Pulls in what comes next at the pace at which a product moves through its own weights, so that
+// memory is busy all the while, however many tiles there are.
+class Prefetcher {
+ public:
+  // The product reads `reads` bytes of weights for each byte to prefetch.
+  Prefetcher(const std::byte* start, size_t reads) : advance_((kCacheLine << 8U) / reads) {
+    restart(reinterpret_cast<uintptr_t>(start));
+  }
+
+  void restart(uintptr_t start) { address_ = start << 8U; }
+
+  template <size_t kBytesRead>
+  [[gnu::always_inline]] void keep_up() {
+#pragma GCC unroll 8
+    for (size_t done = 0; done < kBytesRead; done += kCacheLine) {
+      prefetch(address_ >> 8U);
+      address_ += kBytesRead < kCacheLine ? advance_ * kBytesRead / kCacheLine : advance_;
+    }
+  }
+
+ private:
+  uintptr_t address_ = 0;  // In 256ths of a byte.
+  uintptr_t advance_;
+};
+
+}  // namespace isoline::backends::cpu::ISOLINE_ISA

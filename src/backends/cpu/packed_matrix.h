@@ -1,0 +1,71 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "backends/cpu/activations.h"
+
+namespace isoline::backends::cpu {
+
+// The form in which an integer matrix takes its inputs.
+struct InputForm {
+  IntegerFormat format;
+  Runs runs;
+  size_t digits;
+
+  bool operator==(const InputForm& other) const {
+    return format.code == other.format.code && format.has_zeros == other.format.has_zeros &&
+           runs == other.runs;
+  }
+};
+
+// Some rows of a value, times one panel.
+struct PanelTask {
+  const Kernels& kernels;
+  const Activation& x;
+  const InputRun* rounded;  // [runs][all_rows][digits], if the matrix has an input form.
+  size_t all_rows;
+  size_t first_row;
+  size_t rows;
+  size_t panel;
+  float* sums;   // [rows][kPanelWidth]
+  float* spare;  // Room for as many again, kMaxDigits times.
+  const std::byte* upcoming;
+};
+
+// A matrix in its stored width, as consecutive panels in the layout that its kernel reads.
+class PackedMatrix {
+ public:
+  PackedMatrix(const PackedMatrix&) = delete;
+  PackedMatrix& operator=(const PackedMatrix&) = delete;
+  virtual ~PackedMatrix() = default;
+
+  size_t panels() const { return panels_; }
+  size_t bytes() const { return panels_ * panel_bytes_; }
+  std::byte* panel(size_t index) const { return data_ + index * panel_bytes_; }
+  // `memory` is zeroed, and outlives the matrix.
+  void place(std::byte* memory) { data_ = memory; }
+
+  // Reads channels from the start of a panel on. `buffer` is the calling thread's.
+  virtual void pack(const graph::Weight& weight, size_t first, size_t count,
+                    std::vector<std::byte>& buffer) const = 0;
+  virtual void read_channel(size_t channel, std::span<float> out) const = 0;
+  virtual void multiply(const PanelTask& task) const = 0;
+  virtual const InputForm* input_form() const { return nullptr; }
+
+ protected:
+  explicit PackedMatrix(size_t channels) : panels_(ceil_div(channels, kPanelWidth)) {}
+
+  size_t panel_bytes_ = 0;
+
+ private:
+  size_t panels_;
+  std::byte* data_ = nullptr;
+};
+
+std::unique_ptr<PackedMatrix> make_plain_matrix(const graph::Weight& weight, DType dtype);
+std::unique_ptr<PackedMatrix> make_fp8_matrix(const graph::Weight& weight);
+std::unique_ptr<PackedMatrix> make_integer_matrix(const graph::Weight& weight, size_t digits);
+
+}  // namespace isoline::backends::cpu

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "checkpoint/quantization.h"
+
+// Integer and FP4 weights are multiplied by integers. Each token's inputs are cut into *runs*,
+// which never cross a group of the weights, and each run is rounded to bytes under a scale of its
+// own:
+//
+//   step = largest / 127;  code = round(x * (127 / largest))
+//
+// For more precision the remainder, x - code * step, is rounded in the same way, as another
+// *digit*.
+namespace isoline::backends {
+
+inline constexpr float kLargestInputCode = 127;
+inline constexpr float kNegligibleInput = 1e-30F;  // A run below this rounds to zeros.
+inline constexpr size_t kMaxDigits = 3;
+inline constexpr size_t kMaxRunLength = 32;
+
+constexpr bool takes_runs(checkpoint::Code code) { return code != checkpoint::Code::kE4m3; }
+constexpr size_t run_length(checkpoint::Code code) {
+  return code == checkpoint::Code::kE2m1 ? 16 : kMaxRunLength;
+}
+
+// Which columns go into which run. A group is padded to whole runs.
+struct Runs {
+  static constexpr uint32_t kPadding = UINT32_MAX;
+
+  Runs(const checkpoint::Quantization& format, size_t columns);
+
+  size_t count() const { return order.size() / length; }
+  bool operator==(const Runs&) const = default;
+
+  size_t length;
+  size_t per_group;
+  std::vector<uint32_t> order;  // The column at each place.
+  bool is_identity = true;
+};
+
+}  // namespace isoline::backends

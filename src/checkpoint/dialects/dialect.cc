@@ -1,0 +1,105 @@
+#include "checkpoint/dialects/dialect.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "base/strings.h"
+
+namespace isoline::checkpoint {
+namespace {
+
+constexpr int64_t kMaxGroup = int64_t{1} << 24U;
+
+Dialect dialect_of(const JsonFields& settings) {
+  static const std::map<std::string, Dialect (*)(const JsonFields&)> kMethods{
+      {"auto-round", auto_round_dialect},
+      {"awq", awq_dialect},
+      {"compressed-tensors", compressed_tensors_dialect},
+      {"fbgemm_fp8", fbgemm_dialect},
+      {"fp8", fp8_dialect},
+      {"gptq", gptq_dialect},
+      {"modelopt", modelopt_dialect},
+  };
+  if (!settings.has("quant_method") && settings.has("quant_algo")) {
+    return modelopt_dialect(settings);
+  }
+  const auto method = ascii_lower(settings.require<std::string>("quant_method"));
+  if (kMethods.contains(method)) return kMethods.at(method)(settings);
+  if (method == "intel/auto-round" || method == "auto_round") return auto_round_dialect(settings);
+  if (method == "mxfp4") {
+    settings.reject("quant_method",
+                    "is 'mxfp4', which packs only experts, and this model has none; MXFP4 is read "
+                    "in compressed-tensors' format");
+  }
+  std::vector<std::string_view> known;
+  for (const auto& [name, read] : kMethods) known.push_back(name);
+  settings.reject("quant_method", fmt::format("is '{}'; the supported methods are {}", method,
+                                              fmt::join(known, ", ")));
+}
+
+}  // namespace
+
+Dialect read_dialect(const JsonFields& config, const std::filesystem::path& folder) {
+  if (config.has("quantization")) {
+    config.reject("quantization", "is set, as MLX does; its checkpoints are not supported");
+  }
+  for (const char* key : {"quantization_config", "compression_config"}) {
+    if (config.has(key)) return dialect_of(config.require<JsonFields>(key));
+  }
+  if (exists(folder / kModelOptFile))
+    return modelopt_dialect(JsonFields::read(folder / kModelOptFile));
+  if (exists(folder / kGptqFile)) {
+    const JsonFields settings = JsonFields::read(folder / kGptqFile);
+    return settings.has("quant_method") ? dialect_of(settings) : gptq_dialect(settings);
+  }
+  return {};
+}
+
+Code integer_code(const JsonFields& settings, std::string_view key,
+                  std::optional<int64_t> fallback) {
+  const int64_t bits = fallback ? settings.get(key, *fallback) : settings.require<int64_t>(key);
+  if (bits != 4 && bits != 8) {
+    settings.reject(key, fmt::format("is {}; only 4 and 8 bits are supported", bits));
+  }
+  return bits == 4 ? Code::kUint4 : Code::kUint8;
+}
+
+std::optional<size_t> group_size(const JsonFields& settings, std::optional<size_t> fallback) {
+  const std::optional<int64_t> size = settings.get<int64_t>("group_size");
+  if (!size) return fallback;
+  if (size == -1) return std::nullopt;
+  if (size < 1 || size > kMaxGroup) {
+    settings.reject("group_size",
+                    fmt::format("must be -1, or between 1 and {}; not {}", kMaxGroup, *size));
+  }
+  return *size;
+}
+
+void read_block(const JsonFields& settings, std::string_view key, Scheme& scheme) {
+  const auto block = settings.list<int64_t>(key);
+  if (block.size() != 2 || std::ranges::min(block) < 1 || std::ranges::max(block) > kMaxGroup) {
+    settings.reject(key, fmt::format("must be two sizes between 1 and {}", kMaxGroup));
+  }
+  scheme.block_rows = block[0];
+  scheme.group = block[1];
+}
+
+// Tools match these lists by prefix, by suffix or by substring. Only where all agree is it settled.
+std::function<std::optional<Scheme>(const Module&)> all_but(std::vector<std::string> skipped,
+                                                            Scheme scheme) {
+  return [skipped = std::move(skipped), scheme](const Module& module) -> std::optional<Scheme> {
+    if (module.role == Module::Role::kEmbedding) return std::nullopt;
+    Scheme result = scheme;
+    result.may_be_plain = module.role == Module::Role::kHead;
+    for (const std::string& entry : skipped) {
+      if (has_dotted_part(module.name, entry)) return std::nullopt;
+      result.may_be_plain |= module.name.find(entry) != std::string::npos ||
+                             entry.find_first_of("*\\") != std::string::npos;
+    }
+    return result;
+  };
+}
+
+}  // namespace isoline::checkpoint

@@ -1,0 +1,180 @@
+#include "checkpoint/quantize.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <mutex>
+
+#include "base/error.h"
+#include "base/float8.h"
+#include "base/flush_denormals.h"
+
+namespace isoline::checkpoint {
+namespace {
+
+constexpr size_t kGroup = 32;
+constexpr size_t kRowsAtOnce = 8;
+// Weights below this count as zero, which keeps every reciprocal finite.
+constexpr float kNegligible = 1e-25F;
+
+// Each group tries these multiples of the scale that maps its extreme to the lowest code, and keeps
+// the one that errs least. That pays for coarse scales: at 4.25 bits a weight, the error is below
+// that of the plain rule at 4.5.
+constexpr std::array kNibbleTrials{0.92F, 1.0F, 1.09F};
+constexpr std::array kByteTrials{1.0F, 1.007F, 1.014F, 1.021F};
+
+// Adding this rounds a float to a whole number, which the low bits then hold.
+constexpr float kShifter = 0x1.8p23F;
+
+using Group = std::array<float, kGroup>;
+
+// Compared as integers, a NaN is the largest of all.
+float largest_size(std::span<const float> values) {
+  int32_t largest = 0;
+  for (const float value : values) {
+    largest = std::max(largest, std::bit_cast<int32_t>(value) & INT32_MAX);
+  }
+  return std::bit_cast<float>(largest);
+}
+
+// The whole number nearest to `steps` that a code with this middle holds, plus kShifter.
+float shifted_level(float steps, int32_t middle) {
+  constexpr auto kZero = std::bit_cast<int32_t>(kShifter);
+  const auto level = std::bit_cast<int32_t>(steps + kShifter);
+  return std::bit_cast<float>(std::min(std::max(level, kZero - middle), kZero + middle - 1));
+}
+
+void write_integers(std::span<const float> values, float scale, int32_t middle, uint8_t* codes) {
+  const float inverse = scale == 0 ? 0 : 1 / scale;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const float level = shifted_level(values[i] * inverse, middle);
+    codes[i] = static_cast<uint8_t>(std::bit_cast<int32_t>(level) + middle);
+  }
+}
+
+// The values are at most one in size.
+float squared_error(const Group& values, float scale, int32_t middle) {
+  constexpr size_t kSums = 4;  // A vector on any CPU.
+  const float inverse = scale == 0 ? 0 : 1 / scale;
+  Group squares{};
+  for (size_t i = 0; i < kGroup; ++i) {
+    const float error = values[i] - (shifted_level(values[i] * inverse, middle) - kShifter) * scale;
+    squares[i] = error * error;
+  }
+  std::array<float, kSums> sums{};
+  for (size_t i = 0; i < kGroup; i += kSums) {
+    for (size_t j = 0; j < kSums; ++j) sums[j] += squares[i + j];
+  }
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+// Returns the row's factor, which brings the largest scale near the top of E4M3's range.
+float quantize_groups(std::span<const float> row, float largest, const Quantization& format,
+                      std::span<float> scales, uint8_t* codes) {
+  constexpr float kLargestScale = 384;
+  const int32_t middle = middle_of(format.code);
+  const float unit = 1 / (kLargestScale * static_cast<float>(middle));
+  const float normalizer = 1 / largest;
+  std::span<const float> trials = kByteTrials;
+  if (format.code == Code::kUint4) trials = kNibbleTrials;
+
+  for (size_t g = 0; g < scales.size(); ++g) {
+    const size_t count = std::min(kGroup, row.size() - g * kGroup);
+    Group values{};
+    for (size_t i = 0; i < count; ++i) values[i] = row[g * kGroup + i] * normalizer;
+    const float size = largest_size(values);
+    const float extreme = std::ranges::count(values, size) > 0 ? size : -size;
+
+    float least = INFINITY;
+    for (const float trial : trials) {
+      const float scale = round_to(format.scale_type, -extreme * kLargestScale * trial);
+      const float error = squared_error(values, scale * unit, middle);
+      scales[g] = error < least ? scale : scales[g];
+      least = std::min(least, error);
+    }
+    write_integers({values.data(), count}, scales[g] * unit, middle, codes + g * kGroup);
+  }
+  return largest * unit;
+}
+
+// Returns the scale.
+float quantize_whole(std::span<const float> row, float largest, const Rule& rule, uint8_t* codes) {
+  if (rule.code == Code::kE4m3) {
+    const float scale = largest / rule.top.value_or(kE4m3Format.max);
+    for (size_t k = 0; k < row.size(); ++k) codes[k] = to_float8<kE4m3Format>(row[k] / scale);
+    return scale;
+  }
+  const float scale = largest / rule.top.value_or(middle_of(rule.code) - 1);
+  write_integers(row, scale, middle_of(rule.code), codes);
+  return scale;
+}
+
+class Quantizer {
+ public:
+  Quantizer(Weight source, Quantization format, const Rule& rule)
+      : source_(std::move(source)), format_(std::move(format)), rule_(rule) {}
+
+  QuantizedRows read(Rows rows) {
+    const FlushDenormals flush;
+    const size_t columns = source_.columns();
+    QuantizedRows out{.codes = std::vector<uint8_t>(rows.size() * columns),
+                      .scales = Matrix(rows.size(), format_.groups(columns))};
+    Matrix some;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      if (i % kRowsAtOnce == 0) {
+        some = source_.read_rows(rows.subspan(i, std::min(kRowsAtOnce, rows.size() - i)));
+      }
+      const std::span<const float> row = some.row(i % kRowsAtOnce);
+      const float largest = rule_.granularity == Granularity::kTensor ? largest_of_all() : reach_of(row);
+      uint8_t* codes = &out.codes[i * columns];
+      if (rule_.granularity == Granularity::kSmallGroup) {
+        out.factors.push_back(quantize_groups(row, largest, format_, out.scales.row(i), codes));
+      } else {
+        out.scales.row(i)[0] = quantize_whole(row, largest, rule_, codes);
+      }
+    }
+    return out;
+  }
+
+ private:
+  float reach_of(std::span<const float> values) const {
+    const float largest = largest_size(values);
+    if (!std::isfinite(largest)) fail("tensor {} is not finite", source_.name());
+    return std::max(largest, kNegligible);
+  }
+
+  float largest_of_all() {
+    const std::scoped_lock lock(mutex_);
+    if (!largest_) {
+      float largest = 0;
+      for (size_t row = 0; row < source_.rows(); ++row) {
+        largest = std::max(largest, reach_of(source_.read_rows(row, 1).values()));
+      }
+      largest_ = largest;
+    }
+    return *largest_;
+  }
+
+  Weight source_;
+  Quantization format_;
+  Rule rule_;
+  std::mutex mutex_;
+  std::optional<float> largest_;
+};
+
+}  // namespace
+
+Weight quantize(const Weight& source, const Rule& rule) {
+  Quantization format{rule.code, source.columns(), DType::kF32};
+  if (rule.granularity == Granularity::kSmallGroup) {
+    format = {rule.code, kGroup, rule.code == Code::kUint4 ? DType::kE4m3 : DType::kF16};
+    format.has_factors = true;
+  }
+  return {
+      source.name(), format, source.rows(), source.columns(),
+      std::bind_front(&Quantizer::read, std::make_shared<Quantizer>(source, format, rule))};
+}
+
+}  // namespace isoline::checkpoint

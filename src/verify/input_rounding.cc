@@ -1,0 +1,39 @@
+#include "verify/input_rounding.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace isoline::verify {
+namespace {
+
+// Moves one digit of a run from `left` to `kept`.
+void take_digit(std::span<const uint32_t> columns, std::span<float> left, std::span<float> kept) {
+  float largest = 0;
+  for (const uint32_t column : columns) largest = std::max(largest, std::abs(left[column]));
+  const float step = largest / backends::kLargestInputCode;
+  const float inverse =
+      largest < backends::kNegligibleInput ? 0 : backends::kLargestInputCode / largest;
+  for (const uint32_t column : columns) {
+    const float digit = std::rint(left[column] * inverse) * step;
+    kept[column] += digit;
+    left[column] -= digit;
+  }
+}
+
+}  // namespace
+
+Matrix round_in_runs(const Matrix& x, const backends::Runs& runs, size_t digits) {
+  Matrix left = x;
+  Matrix kept(x.rows(), x.columns());
+  for (size_t run = 0; run < runs.count(); ++run) {
+    std::span columns(&runs.order[run * runs.length], runs.length);
+    columns = {columns.begin(), std::ranges::find(columns, backends::Runs::kPadding)};
+    for (size_t row = 0; row < x.rows(); ++row) {
+      for (size_t digit = 0; digit < digits; ++digit)
+        take_digit(columns, left.row(row), kept.row(row));
+    }
+  }
+  return kept;
+}
+
+}  // namespace isoline::verify

@@ -1,4 +1,4 @@
-"""Compares isoline with a llama.cpp-like peer, on one shape and random BF16 weights.
+"""Compares isoline with a llama.cpp-like peer, on one shape and random weights.
 
 isoline is timed through its HTTP server, sampling included. The peer is timed inside its own
 llama-batched-bench, without sampling, at whichever of its settings is fastest for each test.
@@ -13,12 +13,14 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from peer_model import write_gguf
+from peer_model import quantize_gguf, write_gguf
 from serving import Server, serve
 
 SHAPE = Path(__file__).parent / "shapes/qwen3-0.6b"
 # ik_llama.cpp's switches: repacked weights, huge pages, and attention without its fused kernel.
 SWITCHES = ["-rtr", "-thp", "-no-fa"]
+# Each of our formats, and the peer's that it is held to.
+FORMATS = {"bfloat16": None, "int8": "Q8_0", "int4": "Q4_0"}
 
 
 @dataclass(frozen=True)
@@ -92,27 +94,38 @@ def compare(test: Test, server: Server, peer: Peer, rounds: int) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def compare_format(name: str, arguments: argparse.Namespace, folder: Path) -> None:
+    model = folder / "bfloat16.gguf"
+    flags = ["--load-format", "dummy", "--threads", str(arguments.threads)]
+    if kind := FORMATS[name]:
+        flags += ["--quantization", name]
+        model = quantize_gguf(arguments.peer, model, kind)
+    os.sync()
+    peer = Peer(arguments.peer / "llama-batched-bench", model, arguments.threads)
+    with serve(arguments.shape, *flags) as server:
+        for test in TESTS:
+            print(f"| {name} {compare(test, server, peer, arguments.rounds)}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", type=Path, help="the folder that holds llama-batched-bench")
+    parser.add_argument("peer", type=Path, help="the folder of the peer's programs")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--shape", type=Path, default=SHAPE, help="a folder with a Qwen3 config")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
-    program = (arguments.peer / "llama-batched-bench").resolve()
-    if not program.is_file():
-        parser.error(f"{program} does not exist")
+    arguments.peer = arguments.peer.resolve()
+    for program in ("llama-batched-bench", "llama-quantize"):
+        if not (arguments.peer / program).is_file():
+            parser.error(f"{arguments.peer / program} does not exist")
 
-    flags = ("--load-format", "dummy", "--threads", str(arguments.threads))
-    with tempfile.TemporaryDirectory() as folder, serve(arguments.shape, *flags) as server:
-        peer = Peer(program, Path(folder, "model.gguf"), arguments.threads)
-        write_gguf(arguments.shape, peer.model)
-        os.sync()
-        print(
-            "| Tokens per second | isoline | Peer | Peer's switches | Ratio |\n" + "|---" * 5 + "|"
-        )
-        for test in TESTS:
-            print(compare(test, server, peer, arguments.rounds), flush=True)
+    print("| Weights | Tokens per second | isoline | Peer | Peer's switches | Ratio |")
+    print("|---" * 6 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        write_gguf(arguments.shape, Path(folder, "bfloat16.gguf"))
+        for name in arguments.formats:
+            compare_format(name, arguments, Path(folder))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Writes a BF16 GGUF with random weights and the shape of a Qwen3 config, for llama.cpp's kin."""
+"""Writes GGUF files for llama.cpp's kin."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import gguf
@@ -44,6 +45,7 @@ def _tensor_shapes(config: dict[str, int]) -> dict[str, tuple[int, ...]]:
 
 
 def write_gguf(shape_folder: Path, path: Path) -> None:
+    """Random BF16 weights, in the shape of a Qwen3 config."""
     config = json.loads((shape_folder / "config.json").read_text())
     writer = gguf.GGUFWriter(path, "qwen3")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
@@ -72,3 +74,11 @@ def write_gguf(shape_folder: Path, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def quantize_gguf(peer: Path, source: Path, kind: str) -> Path:
+    """Runs the llama-quantize in the folder `peer`, and returns the file that it wrote."""
+    target = source.with_stem(kind)
+    command = [peer / "llama-quantize", source, target, kind]
+    subprocess.run(command, cwd=source.parent, check=True, capture_output=True)
+    return target

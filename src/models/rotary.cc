@@ -111,8 +111,9 @@ PositionEncoding read_rotary(const JsonFields& config, size_t head_size) {
     }
   }
   const double theta = stated_theta.value_or(10'000);  // Llama 2's configs predate the key.
-  PositionEncoding encoding{.rotary{base_frequencies(theta, head_size)},
-                            .max_positions = dimension(config, "max_position_embeddings")};
+  // Not in the initializer: if a later member throws, GCC 12 frees a nested aggregate twice.
+  const size_t max_positions = dimension(config, "max_position_embeddings");
+  PositionEncoding encoding{{base_frequencies(theta, head_size)}, max_positions};
   if (sections.size() == 1) return encoding;
 
   const JsonFields& scaling = sections.front();

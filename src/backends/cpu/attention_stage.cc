@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <cstring>
 #include <limits>
 #include <optional>
@@ -6,6 +8,7 @@
 #include "backends/cpu/head_source.h"
 #include "backends/cpu/stage.h"
 #include "base/error.h"
+#include "base/float8.h"
 
 // Keys are taken in segments at fixed positions. Each segment's softmax is computed alone, and the
 // segments are merged in order. A token's result therefore cannot depend on how its sequence was
@@ -42,6 +45,7 @@ class AttentionStage final : public Stage {
         op_(std::get<graph::Attention>(node.op)),
         scales_(is_float8(resources.precision.cache) ? shape.scales : checkpoint::CacheScales()),
         gain_(gain_of(resources.precision.cache)),
+        marks_nan_(resources.precision.cache == DType::kE4m3),
         kv_heads_(shape.heads),
         head_size_(shape.head_size),
         value_stride_(round_up(head_size_, kPanelWidth)),
@@ -136,12 +140,24 @@ class AttentionStage final : public Stage {
       }
       block.keys.write_channels(slot, count, encoded);
       for (size_t i = 0; i < count; ++i) {
+        std::byte* value = encoded + i * head_size_ * size_of(encoding);
+        const bool bad_key = loses_nan(value);
         values_.read(row + i, task.kv_head, 1 / scales_.value(task.kv_head), temporary,
-                     {encoded, encoding});
-        block.values.write_across(slot + i, encoded);
+                     {value, encoding});
+        block.values.write_across(slot + i, value);
+        if (marks_nan_) block.mark(slot + i, bad_key || loses_nan(value));
       }
       done += count;
     }
+  }
+
+  // Whether an encoded head holds a NaN that a product would read as a number.
+  bool loses_nan(const std::byte* head) const {
+    uint8_t largest = 0;
+    for (size_t i = 0; marks_nan_ && i < head_size_; ++i) {
+      largest = std::max(largest, std::to_integer<uint8_t>(head[i] & std::byte{kFloat8Nan}));
+    }
+    return largest == kFloat8Nan;
   }
 
   void run_whole(const Task& task, size_t thread) const {
@@ -209,6 +225,11 @@ class AttentionStage final : public Stage {
       product.upcoming = key + kBlockTokens < end ? block_at(task, key + kBlockTokens).keys.data
                                                   : block_at(task, begin).values.data;
       kernels_.multiply(product);
+      for (uint64_t bad = marks_nan_ ? *block.broken : 0; bad != 0; bad &= bad - 1) {
+        for (size_t row = 0; row < product.rows; ++row) {
+          product.sums[row * kSegmentKeys + std::countr_zero(bad)] = NAN;
+        }
+      }
     }
 
     product.x_stride = kSegmentKeys * size_of(encoding);
@@ -314,6 +335,7 @@ class AttentionStage final : public Stage {
   graph::Attention op_;
   checkpoint::CacheScales scales_;
   float gain_;
+  bool marks_nan_;
   size_t kv_heads_;
   size_t head_size_;
   size_t value_stride_;

@@ -19,6 +19,11 @@ class KvCache {
   struct Head {
     Panels keys;
     Panels values;
+    uint64_t* broken;  // A bit for each token whose E4M3 key or value holds a NaN.
+
+    void mark(size_t slot, bool is_broken) const {
+      *broken = (*broken & ~(uint64_t{1} << slot)) | (uint64_t{is_broken} << slot);
+    }
   };
 
   KvCache(std::vector<graph::KvCache> layers, DType dtype, size_t blocks)
@@ -26,9 +31,12 @@ class KvCache {
     for (size_t layer = 0; layer < layers_.size(); ++layer) {
       offsets_.push_back(block_bytes_);
       const Head head = shape_of(layer);
+      first_heads_.push_back(heads_);
+      heads_ += layers_[layer].heads;
       block_bytes_ += layers_[layer].heads * (head.keys.bytes() + head.values.bytes());
     }
     memory_ = PageBuffer(blocks * block_bytes_);
+    marks_ = PageBuffer(blocks * heads_ * sizeof(uint64_t));
   }
 
   size_t block_bytes() const { return block_bytes_; }
@@ -39,6 +47,7 @@ class KvCache {
     result.keys.data = memory_.data() + block * block_bytes_ + offsets_[layer] +
                        head * (key_bytes + result.values.bytes());
     result.values.data = result.keys.data + key_bytes;
+    result.broken = marks_.as<uint64_t>() + block * heads_ + first_heads_[layer] + head;
     return result;
   }
 
@@ -51,8 +60,11 @@ class KvCache {
   std::vector<graph::KvCache> layers_;
   DType dtype_;
   std::vector<size_t> offsets_;  // Of each layer within a block.
+  std::vector<size_t> first_heads_;
+  size_t heads_ = 0;
   size_t block_bytes_ = 0;
   PageBuffer memory_;
+  PageBuffer marks_;
 };
 
 }  // namespace isoline::backends::cpu

@@ -69,6 +69,9 @@ Dialect gptq_dialect(const JsonFields& settings) {
   }
   if (settings.get("is_marlin_format", false))
     settings.reject("is_marlin_format", "is not supported");
+  if (const auto word = settings.get<std::string>("pack_dtype", "int32"); word != "int32") {
+    settings.reject("pack_dtype", fmt::format("is '{}'; only int32 is supported", word));
+  }
   for (const char* changes_meaning : {"rotation", "adapter"}) {
     if (settings.has(changes_meaning)) settings.reject(changes_meaning, "is not supported");
   }
@@ -133,7 +136,12 @@ Dialect auto_round_dialect(const JsonFields& settings) {
   return {{"auto-round", "inc"},
           [scheme, exact, overrides,
            blocks = quantized_blocks(settings)](const Module& module) -> std::optional<Scheme> {
-            if (exact.contains(module.name)) return exact.at(module.name);
+            if (exact.contains(module.name)) {
+              // AutoRound lists a head that it was asked to quantize, whether or not it did.
+              std::optional<Scheme> own = exact.at(module.name);
+              if (own) own->may_be_plain = module.role == Module::Role::kHead;
+              return own;
+            }
             if (const Override* own = first_match(overrides, module)) return own->scheme;
             const bool in_block =
                 blocks.empty() || std::ranges::any_of(blocks, [&](const std::string& prefix) {

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with ISOLINE_ISA naming it; see cmake/kernels.cmake.
 
+#include "backends/cpu/kernels/integer_product.h"
 #include "backends/cpu/kernels/probes.h"
 #include "backends/cpu/kernels/product.h"
 #include "backends/cpu/kernels/round_inputs.h"

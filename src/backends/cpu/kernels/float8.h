@@ -18,21 +18,21 @@ inline constexpr DType kTypeOf = std::is_same_v<T, E4m3> ? DType::kE4m3 : DType:
 template <Float8 T>
 inline constexpr Float8Format kFormatOf = std::is_same_v<T, E4m3> ? kE4m3Format : kE5m2Format;
 
-// The odd or even elements of vector `index` of pairs, over their gain. Neighbouring vectors share
-// all the work but the conversion.
+// The odd or the even elements of a vector's worth of pairs, over their gain.
+template <Float8 T>
+[[gnu::always_inline]] inline Shorts as_float16(const T* pairs, bool odd) {
+  using SignedShorts = int16_t __attribute__((vector_size(sizeof(Shorts))));
+  auto bits = load_raw<Shorts>(pairs);
+  if (!odd) bits <<= 8U;
+  if constexpr (std::is_same_v<T, E5m2>) return odd ? bits & 0xFF00U : bits;
+  // Into the exponent's low four bits, where subnormals keep their meaning.
+  return reinterpret_cast<Shorts>(reinterpret_cast<SignedShorts>(bits) >> 1) & 0xBF80U;
+}
+
+// Likewise, for vector `index` of floats. Neighbouring vectors share all but the last step.
 template <Float8 T>
 [[gnu::always_inline]] inline Floats decode(const T* pairs, size_t index, bool odd) {
-  using SignedShorts = int16_t __attribute__((vector_size(sizeof(Shorts))));
-  auto bits = load_raw<Shorts>(pairs + index / 2 * sizeof(Shorts));
-  if (!odd) bits <<= 8U;
-  if constexpr (std::is_same_v<T, E4m3>) {
-    // Into the exponent's low four bits, where subnormals keep their meaning. Only NaN's magnitude
-    // carries into the fifth.
-    bits = reinterpret_cast<Shorts>(reinterpret_cast<SignedShorts>(bits) >> 1) & 0xBF80U;
-    bits |= (bits + 0x0080U) & 0x4000U;
-  } else if (odd) {
-    bits &= 0xFF00U;
-  }
+  const Shorts bits = as_float16(pairs + index / 2 * sizeof(Shorts), odd);
   F16 halves[2 * kLanes];
   __builtin_memcpy(halves, &bits, sizeof halves);
   return load(halves + index % 2 * kLanes);
@@ -48,9 +48,9 @@ template <Float8 T>
 inline constexpr Bf16Table kBf16Table = [] {
   Bf16Table table{};
   for (uint8_t code = 0; code < 128; ++code) {
-    const float value = from_float8<kFormatOf<T>>(code);
-    const uint32_t bits =
-        value == value ? __builtin_bit_cast(uint32_t, value / gain_of(kTypeOf<T>)) : 0x7FC0'0000U;
+    constexpr Float8Format kUnbounded{kFormatOf<T>.mantissa_bits, kFormatOf<T>.bias, kInfinity};
+    auto bits = __builtin_bit_cast(uint32_t, from_float8<kUnbounded>(code) / gain_of(kTypeOf<T>));
+    if (std::is_same_v<T, E5m2> && code >= 0x7C) bits |= 0x7F80'0000U;
     table.high[code] = static_cast<uint8_t>(bits >> 24U);
     table.low[code] = static_cast<uint8_t>(bits >> 16U);
   }

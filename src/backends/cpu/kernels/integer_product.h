@@ -1,62 +1,16 @@
 #pragma once
 
 #include "backends/cpu/kernels/float8.h"
+#include "backends/cpu/kernels/integer_dots.h"
 #include "backends/cpu/kernels/prefetch.h"
 
-// Products of integer weights and rounded inputs. The integer sum over a run is exact, so each
-// instruction set may reach it in its own way; the floats that follow are the same for all.
+// Products of integer weights and rounded inputs.
 namespace isoline::backends::cpu::ISOLINE_ISA {
-
-// One step along a run is four elements, the bytes of a lane.
-inline constexpr size_t kStepLength = 4;
 
 inline constexpr size_t kRunsAhead = 2 * kStreamBytes;
 
-// FP4 values, doubled and raised by 12, are small whole numbers.
-inline constexpr int32_t kFp4Zero = 12;
-inline constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24,
-                                           12, 11, 10, 9,  8,  6,  4,  0};
-
-// How a code enters the dot product.
-template <Code kCode>
-struct Codes {
-  static constexpr bool kNibbles = kCode != Code::kUint8;
-  static constexpr size_t kLength = run_length(kCode);
-  static constexpr size_t kRunBytes = kLength * kPanelWidth / (kNibbles ? 2 : 1);
-  static constexpr int32_t kBias = !kNibbles && kSignedWeights ? 128 : 0;
-  static constexpr int32_t kZero = (kCode == Code::kE2m1 ? kFp4Zero : middle_of(kCode)) - kBias;
-#if defined(ISOLINE_HAS_PAIR_DOT)
-  // A run of nibbles cannot overflow sums of 16 bits. Bytes need registers for their sizes.
-  static constexpr bool kInPairs = kNibbles;
-  static constexpr size_t kTileSums = kNibbles ? kAccumulators : kAccumulators - 4;
-#else
-  static constexpr bool kInPairs = false;
-  static constexpr size_t kTileSums = kAccumulators;
-#endif
-  static constexpr size_t kTileRows = kTileSums * kMaxTileRows / kAccumulators;
-
-  [[gnu::always_inline]] static Words weights(const std::byte* run, size_t step) {
-    const auto stored =
-        load_raw<Words>(run + step / (kNibbles ? 2 : 1) * kPanelWidth * kStepLength);
-    if constexpr (!kNibbles) return kBias == 0 ? stored : stored ^ 0x8080'8080U;
-    const Words nibbles = (step % 2 == 0 ? stored : stored >> 4U) & 0x0F0F'0F0FU;
-    return kCode == Code::kE2m1 ? look_up_nibbles(nibbles, kFp4Levels) : nibbles;
-  }
-
-  [[gnu::always_inline]] static Words accumulate(Words w, Words x, Words sum) {
-#if defined(ISOLINE_HAS_PAIR_DOT)
-    if constexpr (kInPairs) return dot_in_pairs(w, x, sum);
-#endif
-    return dot_bytes(w, x, sum);
-  }
-
-  [[gnu::always_inline]] static Floats total(Words sum, [[maybe_unused]] Words start) {
-#if defined(ISOLINE_HAS_PAIR_DOT)
-    if constexpr (kInPairs) sum = add_pairs(sum) + start;
-#endif
-    return to_floats(sum);
-  }
-};
+// Otherwise the compiler keeps what it has loaded for later, and pushes the sums out of registers.
+[[gnu::always_inline]] inline void forget_loads() { asm volatile("" ::: "memory"); }
 
 // What the runs of one group share.
 struct GroupScales {
@@ -93,7 +47,7 @@ template <Code kCode, bool kZeros>
   if constexpr (!kZeros) return stored;
 #pragma GCC unroll 16
   for (size_t i = 0; i < kPanelWidth; i += kLanes) {
-    store(to_floats(load_bytes(stored + i) - Codes<kCode>::kBias), group.zeros + i);
+    store(to_floats(load_bytes(stored + i) - Dot<kCode>::kBias), group.zeros + i);
   }
   return stored + kPanelWidth;
 }
@@ -101,21 +55,26 @@ template <Code kCode, bool kZeros>
 // Adds one run to kRows by kVectors of sums, starting from `channel`.
 template <Code kCode, bool kZeros, size_t kRows, size_t kVectors>
 [[gnu::always_inline]] inline void add_tile(const std::byte* run, const GroupScales& group,
-                                            const InputRun* x, size_t channel, float* sums) {
-  using Step = Codes<kCode>;
+                                            const InputRun* x,
+                                            const typename Dot<kCode>::Inputs* inputs,
+                                            size_t channel, float* sums) {
+  using Step = Dot<kCode>;
   const auto start = [&](size_t r) {
     return kZeros || Step::kZero == 0 ? Words{} : splat_word(&x[r].start);
   };
   Words dots[kRows][kVectors];
-#pragma GCC unroll 8
-  for (size_t step = 0; step < Step::kLength / kStepLength; ++step) {
+#pragma GCC unroll 16
+  for (size_t turn = 0; turn < Step::kLength / kStepLength * Step::kPasses; ++turn) {
+    const size_t step = turn / Step::kPasses;
+    const size_t pass = turn % Step::kPasses;
 #pragma GCC unroll 32
     for (size_t i = 0; i < kRows * kVectors; ++i) {
       const auto [r, v] = place_in_tile<kRows, kVectors>(i);
-      if (step == 0) dots[r][v] = Step::kInPairs ? Words{} : start(r);
-      dots[r][v] = Step::accumulate(Step::weights(run + (channel + v * kLanes) * kStepLength, step),
-                                    splat_word(x[r].codes + step * kStepLength), dots[r][v]);
+      dots[r][v] = Step::accumulate(
+          Step::weights(run + (channel + v * kLanes) * kStepLength, step, pass),
+          inputs[r].at(step, pass), turn == 0 ? Step::begin(start(r)) : dots[r][v]);
     }
+    forget_loads();
   }
 
 #pragma GCC unroll 8
@@ -126,7 +85,7 @@ template <Code kCode, bool kZeros, size_t kRows, size_t kVectors>
 #pragma GCC unroll 16
     for (size_t v = 0; v < kVectors; ++v) {
       const size_t at = channel + v * kLanes;
-      Floats dot = Step::total(dots[r][v], first);
+      Floats dot = to_floats(Step::end(dots[r][v], first));
       // Whole numbers below 2^24, so this is exact too.
       if constexpr (kZeros) dot = fma(load(group.zeros + at), minus_sum, dot);
       float* sum = sums + r * kPanelWidth + at;
@@ -136,18 +95,19 @@ template <Code kCode, bool kZeros, size_t kRows, size_t kVectors>
 }
 
 // Adds one run to `rows` rows of sums: in tiles of kRows, and then one of what is left.
-template <Code kCode, bool kZeros, size_t kRows = Codes<kCode>::kTileRows>
+template <Code kCode, bool kZeros, size_t kRows = kMaxTileRows>
 [[gnu::always_inline]] inline void add_run(const std::byte* run, const GroupScales& group,
                                            const InputRun* x, size_t rows, float* sums,
                                            Prefetcher& prefetcher) {
-  constexpr size_t kVectors = tile_vectors(kRows, Codes<kCode>::kTileSums);
+  constexpr size_t kVectors = tile_vectors(kRows);
   for (; rows >= kRows; rows -= kRows, x += kRows, sums += kRows * kPanelWidth) {
+    typename Dot<kCode>::Inputs inputs[kRows];
+#pragma GCC unroll 8
+    for (size_t r = 0; r < kRows; ++r) inputs[r].read(x[r]);
 #pragma GCC unroll 1
     for (size_t channel = 0; channel < kPanelWidth; channel += kVectors * kLanes) {
-      prefetcher.keep_up<Codes<kCode>::kRunBytes * kVectors * kLanes / kPanelWidth>();
-      // Otherwise the compiler hoists all the operands out of these loops, and onto the stack.
-      asm volatile("" : "+r"(run), "+r"(x));
-      add_tile<kCode, kZeros, kRows, kVectors>(run, group, x, channel, sums);
+      prefetcher.keep_up<Dot<kCode>::kRunBytes * kVectors * kLanes / kPanelWidth>();
+      add_tile<kCode, kZeros, kRows, kVectors>(run, group, x, inputs, channel, sums);
     }
   }
   if constexpr (kRows > 1) {
@@ -159,10 +119,10 @@ template <Code kCode, bool kZeros, size_t kRows = Codes<kCode>::kTileRows>
 // runs outermost, the weights and the inputs are each one stream, read once.
 template <Code kCode, bool kZeros>
 [[gnu::noinline]] void multiply_runs(const IntegerProduct& product) {
-  using Step = Codes<kCode>;
+  using Step = Dot<kCode>;
   const IntegerProduct p = product;  // A copy, which the stores below cannot alias.
   const std::byte* const end = p.panel + p.panel_bytes;
-  Prefetcher prefetcher(p.panel, (p.rows + Step::kTileRows - 1) / Step::kTileRows);
+  Prefetcher prefetcher(p.panel, (p.rows + kMaxTileRows - 1) / kMaxTileRows);
   GroupScales group;
   __builtin_memset(p.sums, 0, p.rows * kPanelWidth * sizeof(float));
 

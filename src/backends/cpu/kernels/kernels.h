@@ -24,7 +24,8 @@ constexpr size_t interleave_of(DType dtype) {
   return dtype == DType::kBf16 || is_float8(dtype) ? 2 : 1;
 }
 
-// A product reads a panel's elements divided by this, which is how E4M3 is cheapest to decode.
+// A product reads a panel's elements divided by this, which is how E4M3 is cheapest to decode. For
+// the same reason it reads E4M3's NaN as 480: the caller must keep that code out, or track it.
 constexpr float gain_of(DType dtype) { return dtype == DType::kE4m3 ? 256 : 1; }
 
 // How a kernel writes its results.

@@ -9,8 +9,8 @@ inline constexpr size_t kCacheLine = 64;
 // How far ahead of its use a stream is best prefetched. A whole panel ahead is up to 30% slower.
 inline constexpr size_t kStreamBytes = 2048;
 
-// Into L2.
-inline void prefetch(uintptr_t address) {
+// Into L2. GCC drops a call to this that it has not inlined, as having no effect.
+[[gnu::always_inline]] inline void prefetch(uintptr_t address) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): a hint, never dereferenced.
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cpu/kernels/integer_product.h"
+#include "backends/cpu/kernels/integer_dots.h"
 #include "backends/cpu/kernels/product.h"
 
 // Loops that do nothing but load, or nothing but multiply, to find the machine's limits.
@@ -43,20 +43,19 @@ inline size_t probe_arithmetic(size_t rounds, [[maybe_unused]] Encoding operands
 
 template <Code kCode>
 size_t repeat_integer_products(size_t rounds) {
-  constexpr size_t kSums = Codes<kCode>::kTileSums;
   const volatile uint32_t unknown = 1;
   const Words w = Words{} + unknown;
-  Words sums[kSums];
+  Words sums[kAccumulators];
 #pragma GCC unroll 32
   for (Words& sum : sums) sum = Words{} + unknown;
   // The sums serve as inputs too, so that no product can be computed once for all.
   for (size_t round = 0; round < rounds; ++round) {
 #pragma GCC unroll 32
-    for (Words& sum : sums) sum = Codes<kCode>::accumulate(w, sum, sum);
+    for (Words& sum : sums) sum = Dot<kCode>::accumulate(w, sum, sum);
   }
 #pragma GCC unroll 32
   for (const Words& sum : sums) keep(floats_of(sum));
-  return rounds * kSums * kLanes * 2 * kStepLength;
+  return rounds * kAccumulators * kLanes * 2 * kStepLength / Dot<kCode>::kPasses;
 }
 
 inline size_t probe_integers(size_t rounds, Code code) {

@@ -28,8 +28,8 @@ struct Operands<Bf16, float> : Operands<float, float> {
 
 template <Float8 Weight>
 struct Operands<Weight, float> : Operands<Bf16, float> {
-  [[gnu::always_inline]] static Floats weights(const Weight* w, size_t v, size_t pass) {
-    return decode(w, v, pass == 0);
+  static Floats weights(const F16* staged, size_t v, size_t pass) {
+    return load(staged + (v / 2 * 4 + pass * 2 + v % 2) * kLanes);
   }
 };
 
@@ -52,6 +52,23 @@ struct Operands<Weight, Bf16> : Operands<Bf16, Bf16> {
   }
 };
 #endif
+
+// Where a step's weights are to be read from. FP8 for floats goes through `staged`, since float16
+// is widened twice as fast from memory as from half a register.
+template <typename Input, typename Weight, size_t kCount>
+[[gnu::always_inline]] inline auto stage(const Weight* w, [[maybe_unused]] F16 (&staged)[kCount]) {
+  if constexpr (Float8<Weight> && std::is_same_v<Input, float>) {
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kCount / (2 * kLanes); ++i) {
+      const Shorts halves = as_float16(w + i / 2 * sizeof(Shorts), i % 2 == 0);
+      __builtin_memcpy(staged + i * 2 * kLanes, &halves, sizeof halves);
+    }
+    asm("" : "+m"(staged));
+    return static_cast<const F16*>(staged);
+  } else {
+    return w;
+  }
+}
 
 // Computes kRows by kVectors of sums in registers, starting from `row` and `channel`.
 template <typename Weight, typename Input, size_t kRows, size_t kVectors>
@@ -76,13 +93,15 @@ template <typename Weight, typename Input, size_t kRows, size_t kVectors>
 
   for (size_t k = 0; k < product.depth; k += Step::kInterleave) {
     prefetcher.keep_up<kVectors * kLanes * Step::kInterleave * sizeof(Weight)>();
+    alignas(Shorts) F16 staged[2 * kVectors * kLanes];
+    const auto* weights = stage<Input>(w, staged);
 #pragma GCC unroll 2
     for (size_t pass = 0; pass < Step::kPasses; ++pass) {
 #pragma GCC unroll 32
       for (size_t i = 0; i < kRows * kVectors; ++i) {
         const auto [r, v] = place_in_tile<kRows, kVectors>(i);
-        sums[r][v] =
-            Step::accumulate(Step::weights(w, v, pass), Step::input(x[r] + k, pass), sums[r][v]);
+        sums[r][v] = Step::accumulate(Step::weights(weights, v, pass), Step::input(x[r] + k, pass),
+                                      sums[r][v]);
       }
     }
     w += kPanelWidth * Step::kInterleave;

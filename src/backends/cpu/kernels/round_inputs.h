@@ -1,16 +1,16 @@
 #pragma once
 
-#include "backends/cpu/kernels/integer_product.h"
+#include "backends/cpu/kernels/integer_dots.h"
 
 namespace isoline::backends::cpu::ISOLINE_ISA {
 
 template <Code kCode, typename Input>
 void round_runs(const InputRounding& rounding) {
-  constexpr size_t kVectors = Codes<kCode>::kLength / kLanes;
+  constexpr size_t kVectors = Dot<kCode>::kLength / kLanes;
   // Adding this rounds a float to a whole number, which the low bits then hold.
   const Floats shifter = splat(0x1.8p23F);
   const InputRounding job = rounding;
-  const uint32_t zero = job.format.has_zeros ? 1 : Codes<kCode>::kZero;
+  const uint32_t zero = job.format.has_zeros ? 1 : Dot<kCode>::kZero;
   const auto* from = reinterpret_cast<const Input*>(job.x);
   const auto larger = [](Words a, Words b) { return a > b ? a : b; };
 

@@ -8,7 +8,8 @@
 //   look_up_nibbles           replaces each byte by an entry of a table of 16
 //   dot_bytes                 adds a lane's four products of weights, which are signed only if
 //                             kSignedWeights, and inputs from -127 to 127
-//   dot_in_pairs, add_pairs   optional, if faster: the same for small weights, as two 16-bit sums
+//   dot_in_pairs, dot_shorts  or, where that has no instruction: the same as two sums of 16 bits,
+//                             and a lane's two products of 16-bit numbers
 //
 // Kernel code calls no inline function from outside its own namespace: the linker could keep this
 // copy of it, and run it on a CPU that lacks the instructions.
@@ -27,9 +28,9 @@ inline constexpr float kInfinity = __builtin_inff();
 inline constexpr size_t kMaxTileRows = 6;
 
 // The widest power of two that divides the panel and leaves the sums in registers.
-constexpr size_t tile_vectors(size_t rows, size_t sums = kAccumulators) {
+constexpr size_t tile_vectors(size_t rows) {
   size_t vectors = kPanelWidth / kLanes;
-  while (vectors * rows > sums || vectors > 8) vectors /= 2;
+  while (vectors * rows > kAccumulators || vectors > 8) vectors /= 2;
   return vectors;
 }
 

@@ -15,7 +15,12 @@ using Words = uint32_t __attribute__((vector_size(32)));
 using LaneBytes = uint8_t __attribute__((vector_size(kLanes)));
 
 inline Floats splat(float x) { return _mm256_set1_ps(x); }
-inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+// A tile needs all 16 registers, and GCC spills some unless each sum is made to stay in its own.
+inline Floats fma(Floats a, Floats b, Floats c) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "xm"(b));
+  return c;
+}
 
 inline Floats load(const F16* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
@@ -47,6 +52,7 @@ inline Words look_up_nibbles(Words indices, const uint8_t* table) {
 }
 
 #define ISOLINE_HAS_PAIR_DOT
+inline constexpr bool kSignedWeights = false;
 
 // Left to itself the compiler regroups a long integer sum, and runs out of registers.
 inline Words settled(Words x) {
@@ -57,16 +63,8 @@ inline Words settled(Words x) {
 inline Words dot_in_pairs(Words w, Words x, Words pairs) {
   return settled(words(_mm256_add_epi16(raw(pairs), _mm256_maddubs_epi16(raw(w), raw(x)))));
 }
-inline Words add_pairs(Words pairs) {
-  return words(_mm256_madd_epi16(raw(pairs), _mm256_set1_epi16(1)));
-}
-
-// With the weights' signs moved to the inputs, a pair of products cannot saturate.
-inline constexpr bool kSignedWeights = true;
-inline Words dot_bytes(Words w, Words x, Words sum) {
-  const __m256i pairs =
-      _mm256_maddubs_epi16(_mm256_abs_epi8(raw(w)), _mm256_sign_epi8(raw(x), raw(w)));
-  return settled(sum + add_pairs(words(pairs)));
+inline Words dot_shorts(Words a, Words b, Words sum) {
+  return settled(sum + words(_mm256_madd_epi16(raw(a), raw(b))));
 }
 
 }  // namespace isoline::backends::cpu::ISOLINE_ISA

@@ -44,9 +44,10 @@ inline Words look_up_nibbles(Words indices, const uint8_t* table) {
   return words(_mm512_shuffle_epi8(entries, raw(indices)));
 }
 
+inline constexpr bool kSignedWeights = false;
+
 #if defined(__AVX512VNNI__)
 
-inline constexpr bool kSignedWeights = false;
 inline Words dot_bytes(Words w, Words x, Words sum) {
   return words(_mm512_dpbusd_epi32(raw(sum), raw(w), raw(x)));
 }
@@ -63,16 +64,8 @@ inline Words settled(Words x) {
 inline Words dot_in_pairs(Words w, Words x, Words pairs) {
   return settled(words(_mm512_add_epi16(raw(pairs), _mm512_maddubs_epi16(raw(w), raw(x)))));
 }
-inline Words add_pairs(Words pairs) {
-  return words(_mm512_madd_epi16(raw(pairs), _mm512_set1_epi16(1)));
-}
-
-// With the weights' signs moved to the inputs, a pair of products cannot saturate.
-inline constexpr bool kSignedWeights = true;
-inline Words dot_bytes(Words w, Words x, Words sum) {
-  const __m512i flipped =
-      _mm512_mask_sub_epi8(raw(x), _mm512_movepi8_mask(raw(w)), __m512i{}, raw(x));
-  return settled(sum + add_pairs(words(_mm512_maddubs_epi16(_mm512_abs_epi8(raw(w)), flipped))));
+inline Words dot_shorts(Words a, Words b, Words sum) {
+  return settled(sum + words(_mm512_madd_epi16(raw(a), raw(b))));
 }
 
 #endif

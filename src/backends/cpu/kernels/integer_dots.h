@@ -1,0 +1,97 @@
+#pragma once
+
+#include "backends/cpu/kernels/vec.h"
+
+// Ways to sum the products of a run's codes. The sum is exact, so each instruction set may take
+// whichever is fastest.
+namespace isoline::backends::cpu::ISOLINE_ISA {
+
+// One step along a run is four elements, the bytes of a lane.
+inline constexpr size_t kStepLength = 4;
+
+// FP4 values, doubled and raised by 12, are small whole numbers.
+inline constexpr int32_t kFp4Zero = 12;
+inline constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                           12, 11, 10, 9,  8,  6,  4,  0};
+
+// Straight into 32 bits.
+template <Code kCode>
+struct ByteDot {
+  static constexpr bool kNibbles = kCode != Code::kUint8;
+  static constexpr size_t kLength = run_length(kCode);
+  static constexpr size_t kRunBytes = kLength * kPanelWidth / (kNibbles ? 2 : 1);
+  static constexpr size_t kPasses = 1;  // For each step.
+  // What weights() takes off a code, and the zero of a symmetric format after that.
+  static constexpr int32_t kBias = !kNibbles && kSignedWeights ? 128 : 0;
+  static constexpr int32_t kZero = (kCode == Code::kE2m1 ? kFp4Zero : middle_of(kCode)) - kBias;
+
+  // One token's codes, as the loop takes them.
+  struct Inputs {
+    void read(const InputRun& run) { codes = run.codes; }
+    Words at(size_t step, size_t /*pass*/) const { return splat_word(codes + step * kStepLength); }
+
+    const int8_t* codes;
+  };
+
+  [[gnu::always_inline]] static Words weights(const std::byte* run, size_t step, size_t /*pass*/) {
+    const auto stored =
+        load_raw<Words>(run + step / (kNibbles ? 2 : 1) * kPanelWidth * kStepLength);
+    if constexpr (!kNibbles) return kBias == 0 ? stored : stored ^ 0x8080'8080U;
+    const Words nibbles = (step % 2 == 0 ? stored : stored >> 4U) & 0x0F0F'0F0FU;
+    return kCode == Code::kE2m1 ? look_up_nibbles(nibbles, kFp4Levels) : nibbles;
+  }
+
+  static Words begin(Words start) { return start; }
+  static Words end(Words sum, Words /*start*/) { return sum; }
+#if !defined(ISOLINE_HAS_PAIR_DOT)
+  static Words accumulate(Words w, Words x, Words sum) { return dot_bytes(w, x, sum); }
+#endif
+};
+
+#if defined(ISOLINE_HAS_PAIR_DOT)
+
+// A run of nibbles cannot overflow two sums of 16 bits.
+template <Code kCode>
+struct Dot : ByteDot<kCode> {
+  static Words begin(Words /*start*/) { return Words{}; }
+  static Words accumulate(Words w, Words x, Words sum) { return dot_in_pairs(w, x, sum); }
+  static Words end(Words sum, Words start) { return dot_shorts(sum, Words{} + 0x1'0001U, start); }
+};
+
+// Bytes could, so the even ones and then the odd ones are widened. That takes two multiplications
+// for a step, where moving the weights' signs to the inputs keeps the multiplier busy for three.
+template <>
+struct Dot<Code::kUint8> : ByteDot<Code::kUint8> {
+  static constexpr size_t kPasses = 2;
+
+  struct Inputs {
+    using Half = int16_t __attribute__((vector_size(kMaxRunLength)));
+
+    [[gnu::always_inline]] void read(const InputRun& run) {
+      const auto bytes = load_raw<Half>(run.codes);
+      halves[0] = (bytes << 8) >> 8;
+      halves[1] = bytes >> 8;
+      asm("" : "+m"(halves));  // To be broadcast from memory, which costs no shuffle.
+    }
+    Words at(size_t step, size_t pass) const {
+      return splat_word(reinterpret_cast<const std::byte*>(halves + pass) + step * kStepLength);
+    }
+
+    Half halves[2];
+  };
+
+  [[gnu::always_inline]] static Words weights(const std::byte* run, size_t step, size_t pass) {
+    const auto bytes = reinterpret_cast<Shorts>(ByteDot::weights(run, step, pass));
+    return reinterpret_cast<Words>(pass == 0 ? bytes & 0xFFU : bytes >> 8U);
+  }
+  static Words accumulate(Words w, Words x, Words sum) { return dot_shorts(w, x, sum); }
+};
+
+#else
+
+template <Code kCode>
+using Dot = ByteDot<kCode>;
+
+#endif
+
+}  // namespace isoline::backends::cpu::ISOLINE_ISA

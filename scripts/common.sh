@@ -60,7 +60,8 @@ use_python_tools() {
   local requirements=$root/tests/requirements.txt venv
   venv=$cache/venv-$(sha256sum <"$requirements" | cut -c1-12)
   if [[ ! -f $venv/complete ]]; then
-    install_packages python3 python3-venv
+    # GPTQModel needs a binding to PCRE2, which pip compiles.
+    install_packages g++ libpcre2-dev python3 python3-dev python3-venv
     python3 -m venv --clear "$venv"
     "$venv/bin/pip" install --quiet --no-compile --requirement "$requirements" >&2
     touch "$venv/complete"

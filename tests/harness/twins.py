@@ -1,0 +1,74 @@
+"""Makes a quantized checkpoint, and a twin that holds its tool's reading of it in float32."""
+
+import copy
+import dataclasses
+import importlib
+import json
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from harness.checkpoints import tiny_model, tiny_tokenizer
+from harness.quantizers.layers import WEIGHTS, linears, stored_tensors
+
+
+class Recipe:
+    """`tool` is a module of harness.quantizers, less its "by_", with a function if not quantize."""
+
+    def __init__(self, tool, model=None, **options):
+        module, _, function = tool.partition(".")
+        self.module, self.function = f"harness.quantizers.by_{module}", function or "quantize"
+        self.model = model or {}  # Arguments of uneven_model.
+        self.options = options
+
+    def apply(self, model, folder):
+        quantize = getattr(importlib.import_module(self.module), self.function)
+        torch.set_num_threads(1)  # Some tools change it.
+        torch.manual_seed(0)
+        with torch.no_grad():
+            return quantize(model.requires_grad_(False), folder, **copy.deepcopy(self.options))
+
+
+@dataclasses.dataclass
+class Twins:
+    quantized: Path
+    plain: Path
+
+
+def uneven_model(family="qwen3", dtype=torch.bfloat16, **config):
+    """Rows and columns differ in size, so that a neighbour's scale is plainly the wrong one."""
+    model = tiny_model(family, **config).requires_grad_(False)
+    generator = torch.Generator().manual_seed(1)
+    for linear in linears(model, skip=()).values():
+        rows, columns = (0.4 + torch.rand(n, generator=generator) for n in linear.weight.shape)
+        linear.weight *= rows[:, None] * columns
+        # Rows of one sign have the least and greatest zero points, at both ends of a packed word.
+        for row, sign in [(0, 1), (3, 1), (4, 1), (5, -1), (15, 1)]:
+            linear.weight[row] = sign * linear.weight[row].abs()
+    return model.to(dtype)
+
+
+def save_twin(model, folder, weights, stored):
+    """`stored` comes before the model's own tensors, since some tools round norms and biases."""
+    replaced = {f"{layer}.weight": weight for layer, weight in weights.items()}
+    assert {weight.dtype for weight in weights.values()} == {torch.float32}
+    model.save_pretrained(folder)
+    tensors = stored_tensors(folder)
+    for name, weight in replaced.items():  # Or the tool was driven wrongly.
+        assert 0 < (weight - tensors[name]).norm() < tensors[name].float().norm() / 3, name
+    tensors = {name: (tensors | stored | replaced)[name].float().contiguous() for name in tensors}
+    safetensors.torch.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    config = json.loads((folder / "config.json").read_text()) | {"dtype": "float32"}
+    (folder / "config.json").write_text(json.dumps(config))
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def make_twins(recipe, folder, **changes):
+    """Writes `folder` and `folder`.float32. `changes` are further arguments of uneven_model."""
+    model = uneven_model(**recipe.model | changes)
+    weights = recipe.apply(copy.deepcopy(model), folder)
+    tiny_tokenizer().save_pretrained(folder)
+    plain = folder.with_name(f"{folder.name}.float32")
+    return Twins(folder, save_twin(model, plain, weights, stored_tensors(folder)))

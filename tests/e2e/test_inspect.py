@@ -10,23 +10,12 @@ import torch
 import transformers
 
 from harness.checkpoints import SHAPE, save_checkpoint
+from harness.dialects import twins_of
 from harness.editing import editing_tensors
+from harness.inspecting import formats_of, inspect, report_of
 from harness.program import Server, run
+from harness.quantizers.layers import stored_tensors
 from harness.steering import load_reference, variant
-
-
-def inspect(model, *flags, env=None):
-    result = run("inspect", model, *flags, env=env)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-def report_of(model, *flags, env=None):
-    return json.loads(inspect(model, "--json", *flags, env=env))
-
-
-def formats_of(model):
-    return [(group["group"], group["format"]) for group in report_of(model)["formats"]]
 
 
 def with_tensors(checkpoint, folder, changes):
@@ -121,6 +110,51 @@ def test_tensors_set_aside_are_named_with_the_reason(tiny_checkpoint, tmp_path):
     folder = with_tensors(tiny_checkpoint, tmp_path, {name: torch.ones(11)})
     assert report_of(folder)["set_aside"] == {name: "recomputed from the config"}
     assert f"Tensors set aside: 1\n  {name}: recomputed from the config\n" in inspect(folder)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "endings"),
+    [
+        ("ct-fp8-tensor", ("input_scale",)),
+        ("ct-w8a8-asymmetric", ("input_scale", "input_zero_point")),
+        ("ct-nvfp4", ("input_global_scale",)),
+        ("fp8-tensor-inv", ("activation_scale",)),
+        ("modelopt-side-file", ("input_scale",)),
+    ],
+)
+def test_activation_scales_are_set_aside_by_name(dialect, endings):
+    folder = twins_of(dialect).quantized
+    scales = {name for name in stored_tensors(folder) if name.endswith(endings)}
+    assert set(report_of(folder)["set_aside"]) == scales != set()
+
+
+@pytest.mark.parametrize("dialect", ["ct-w4-128", "fp8-block", "awq-128"])
+def test_quantized_weights_keep_their_count_and_their_stored_width(dialect):
+    twins = twins_of(dialect)
+    report = report_of(twins.quantized)
+    assert report["sizes"] == report_of(twins.plain)["sizes"]
+    stored = sum(tensor.nbytes for tensor in stored_tensors(twins.quantized).values())
+    assert report["memory"]["weights"] == pytest.approx(stored, rel=0.15)  # Panels are padded.
+
+
+def test_quantized_layers_are_grouped_by_format():
+    packed = "int4 in groups of 32, int8 in groups of 48 with zero points"
+    assert formats_of(twins_of("ct-mixed").quantized) == [
+        ("model.embed_tokens", "bfloat16"),
+        ("layer 0", f"fp8, {packed}"),
+        ("layer 1", f"bfloat16, {packed}"),
+        ("layer 2", f"fp8, {packed}"),
+        ("lm_head", "bfloat16"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("method", "head"), [("fp8", "bfloat16"), ("int8", "int"), ("int4", "int")]
+)
+def test_only_integers_take_the_head_at_load(tiny_checkpoint, method, head):
+    formats = dict(formats_of(tiny_checkpoint, "--quantization", method))
+    assert formats["layers 0-2"].startswith(method)
+    assert formats["lm_head"].startswith(head)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -12,7 +12,7 @@ from harness.twins import Recipe, make_twins
 # Without one of these, no size is a multiple of anything. Most packers need more than that.
 WORDS = {"hidden_size": 96, "intermediate_size": 288, "head_dim": 16, "vocab_size": 352}
 WHOLE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 64, "num_attention_heads": 4}
-RAGGED = {"hidden_size": 139, "intermediate_size": 270}  # Two and three blocks of 128.
+RAGGED = {"hidden_size": 138, "intermediate_size": 270}  # Two and three blocks of 128.
 HALF = {"dtype": torch.float16}
 BIASED = {"family": "qwen2"}
 TIED = {"family": "llama", "tie_word_embeddings": True}
@@ -84,6 +84,10 @@ COMPRESSED_TENSORS = {
     "ct-nvfp4": preset("NVFP4", WORDS | {"intermediate_size": 176}),
     "ct-nvfp4-a16": preset("NVFP4A16", WORDS | BIASED),
     "ct-mxfp4": preset("MXFP4A16", WORDS),
+    "ct-mxfp8": preset("MXFP8A16", WORDS),
+    "ct-embedding": compressed(
+        WORDS, groups={"group_0": scheme(integers(4, 32), targets=["Linear", "Embedding"])}
+    ),
     "ct-kv-tensor": preset("FP8_DYNAMIC", kv_cache=floats("tensor")),
     "ct-kv-head": preset("FP8_DYNAMIC", kv_cache=floats("attn_head")),
 }
@@ -115,7 +119,7 @@ GPTQ = {
     "gptq-side-file": Recipe("gptqmodel", WORDS | TIED, group_size=-1, side_file=True),
     "gptq-dynamic-head": Recipe(
         "gptqmodel",
-        WORDS,
+        WORDS | {"vocab_size": 1184},  # So wide that a panel's columns are read row by row.
         group_size=32,
         lm_head=True,
         dynamic={
@@ -131,6 +135,9 @@ AWQ = {
     "awq-128": Recipe("autoawq", WHOLE | HALF, group_size=128),
     "awq-24": Recipe("autoawq", WORDS | HALF | BIASED, group_size=24, skip=["k_proj"]),
     "awq-channel": Recipe("autoawq", WORDS | HALF, group_size=-1),
+    "awq-wide": Recipe(
+        "autoawq", WORDS | HALF | {"intermediate_size": 4416, "num_hidden_layers": 1}, group_size=32
+    ),
 }
 
 MIXED = {

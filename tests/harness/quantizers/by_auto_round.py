@@ -21,7 +21,9 @@ def quantize(model, folder, layout="auto_round", **options):
     with tempfile.TemporaryDirectory() as scratch, mock.patch.object(gc, "collect"):
         model.save_pretrained(f"{scratch}/source")
         model = type(model).from_pretrained(f"{scratch}/source")
-        tool = AutoRound(model, tiny_tokenizer(), iters=0, disable_opt_rtn=True, **options)
+        # When saving memory, it leaves the head as it is and says that it quantized it.
+        options |= {"iters": 0, "disable_opt_rtn": True, "low_cpu_mem_usage": False}
+        tool = AutoRound(model, tiny_tokenizer(), **options)
         _, output = tool.quantize_and_save(f"{scratch}/output", format=layout)
         shutil.copytree(output, folder, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text())["quantization_config"]

@@ -16,8 +16,10 @@ def round_weight(weight, block, limit=448, dtype=FP8, scale_dtype=torch.float32)
     largest = torch.nn.functional.max_pool2d(weight.abs()[None], (height, width), ceil_mode=True)
     scale = (largest[0] / limit).to(scale_dtype)
     each = scale.float().repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :columns]
-    codes = weight / each
-    codes = codes.clamp(-limit, limit) if dtype == FP8 else codes.round().clamp(-128, 127)
+    if dtype == FP8:
+        codes = (weight / each).clamp(-limit, limit)
+    else:  # As torch's qint8, which Neuron uses. Dividing would send some halves the other way.
+        codes = (weight * (1 / each)).round().clamp(-128, 127)
     return codes.to(dtype), scale, codes.to(dtype).float() * each
 
 

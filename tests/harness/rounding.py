@@ -1,0 +1,104 @@
+"""Has transformers round activations and the cache, to learn how much error that explains."""
+
+import dataclasses
+
+import torch
+import transformers
+
+from harness.logits import FLOAT32_TOLERANCE, errors
+from harness.quantizers.layers import linears, stored_tensors
+
+RUN = 32  # Activations that share a scale.
+CACHE_TYPES = {
+    "auto": None,
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
+
+@dataclasses.dataclass
+class Rounding:
+    dtype: str = "float32"
+    layers: tuple = ()  # The linear layers whose inputs become integers of `bits` bits.
+    bits: int = 8
+    cache: str = "auto"
+    scales: dict = dataclasses.field(default_factory=dict)  # Of keys and of values, by layer.
+
+    def logits(self, folder, tokens, gain=1):
+        """The logits that follow each token but the last. `gain` multiplies each rounding error."""
+        dtype = getattr(torch, self.dtype)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+        def moved(exact, rounded):
+            return torch.lerp(exact.float(), rounded, gain).to(dtype)
+
+        for name in self.layers:
+            model.get_submodule(name).register_forward_pre_hook(
+                lambda _, inputs: moved(inputs[0], _as_integers(inputs[0].float(), self.bits))
+            )
+
+        cache = transformers.DynamicCache(config=model.config)
+        store = cache.update
+
+        def store_rounded(keys, values, layer, *more, **options):
+            keys, values = (
+                moved(states, _as_floats(states.float() / scale, self.cache) * scale)
+                for states, scale in zip(
+                    [keys, values], self.scales.get(layer, [1, 1]), strict=True
+                )
+            )
+            return store(keys, values, layer, *more, **options)
+
+        if self.cache != "auto":
+            cache.update = store_rounded
+        with torch.no_grad():
+            output = model(torch.tensor([tokens[:-1]]), past_key_values=cache)
+        return output.logits[0].double().numpy()
+
+    def errors(self, folder, tokens, gain):
+        return errors(self.logits(folder, tokens, gain), Rounding().logits(folder, tokens))
+
+
+def _as_integers(values, bits):
+    runs = values.split(RUN, dim=-1)
+    steps = (run.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1) for run in runs)
+    return torch.cat([(run / s).round() * s for run, s in zip(runs, steps, strict=True)], dim=-1)
+
+
+def _as_floats(values, cache):
+    limit = torch.finfo(CACHE_TYPES[cache]).max
+    return values.clamp(-limit, limit).to(CACHE_TYPES[cache]).float()
+
+
+def linear_names(folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        return tuple(linears(transformers.AutoModelForCausalLM.from_config(config), skip=()))
+
+
+def integer_layers(twins):
+    """The layers whose weights are integers or FP4. Only their inputs may be rounded."""
+    tensors = stored_tensors(twins.quantized)
+    owners = {
+        name.rpartition(".")[0] for name, one in tensors.items() if not one.is_floating_point()
+    }
+    return tuple(name for name in linear_names(twins.plain) if name in owners)
+
+
+def assert_explained(actual, exact, folder, rounding):
+    """Holds a trace to `exact` as transformers holds itself when it rounds to one bit fewer.
+
+    At the same width the two errors would be draws from one distribution, and either could win.
+    """
+    ours = errors(actual.rows, exact)
+    if rounding == Rounding(bits=rounding.bits):
+        assert ours.max() <= FLOAT32_TOLERANCE
+        return
+    theirs = rounding.errors(folder, actual.tokens, gain=2)
+    print(
+        f"worst error {ours.max():.2e} against {theirs.max():.2e}, "
+        f"mean {ours.mean():.2e} against {theirs.mean():.2e}"
+    )
+    assert ours.mean() <= theirs.mean()
+    assert ours.max() <= theirs.max()

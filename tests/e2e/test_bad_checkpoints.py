@@ -112,7 +112,7 @@ WRONG_CONFIGS = [
     ({"model_type": "llama"}, ["unexpected", "k_norm"]),
     ({"model_type": "llama", "sliding_window": 64}, ["sliding_window"]),
     ({"architectures": ["Qwen3ForSequenceClassification"]}, ["Qwen3ForSequenceClassification"]),
-    ({"quantization_config": {"quant_method": "fp8"}}, ["quantization_config"]),
+    ({"quantization_config": {"quant_method": "hqq"}}, ["quant_method", "hqq"]),
     ({"compression_config": {"format": "pack-quantized"}}, ["compression_config"]),
     ({"hidden_act": "gelu"}, ["hidden_act", "gelu"]),
     ({"is_causal": False}, ["is_causal"]),
@@ -139,6 +139,7 @@ WRONG_CONFIGS = [
     ({"hidden_size": "78"}, ["hidden_size", '"78"']),
     ({"hidden_size": 2**40}, ["hidden_size", 2**40]),
     ({"vocab_size": 320}, ["embed_tokens", "[331, 78]", "[320, 78]"]),
+    ({"max_position_embeddings": None}, ["max_position_embeddings", "missing"]),
     ({"rms_norm_eps": -1}, ["rms_norm_eps"]),
 ]
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness.checkpoints import save_checkpoint
+from harness.dialects import twins_of
 from harness.editing import editing_json
 from harness.hub import (
     Fault,
@@ -193,7 +194,7 @@ def test_dummy_weights_fetch_no_weights(hub, env):
     ("key", "value"),
     [
         ("model_type", "mamba"),
-        ("quantization_config", {"quant_method": "awq"}),
+        ("quantization_config", {"quant_method": "hqq"}),
         ("hidden_act", "gelu"),
         ("rope_scaling", {"rope_type": "dynamic", "factor": 2.0}),
     ],
@@ -384,3 +385,22 @@ def test_tls_needs_a_trusted_certificate_and_tunnels(tiny_checkpoint, tmp_path, 
         env |= {variable: certificate[0], "HTTPS_PROXY": proxy.url}
         assert_serves(tiny_checkpoint, env=env)
     assert {request.method for request in proxy.requests} == {"CONNECT"}
+
+
+@pytest.mark.parametrize("dialect", ["modelopt-side-file", "gptq-side-file"])
+def test_side_file_of_a_quantized_checkpoint_is_fetched(hub, env, dialect):
+    folder = twins_of(dialect).quantized
+    hub.publish(folder)
+    with Server(NAME, env=env) as fetched, Server(folder) as local:
+        assert fetched.complete([5, 6], logprobs=1) == local.complete([5, 6], logprobs=1)
+    [side_file] = folder.glob("*quant*.json")
+    assert side_file.name in hub.downloads()
+
+
+def test_repository_of_gguf_files_is_refused_before_they_are_fetched(hub, env, tmp_path):
+    folder = tmp_path / "converted"
+    folder.mkdir()
+    (folder / "model-q4_0.gguf").write_bytes(b"GGUF")
+    hub.publish(folder)
+    assert "GGUF" in refusal(NAME, env=env)
+    assert hub.downloads() == []

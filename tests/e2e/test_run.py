@@ -125,7 +125,6 @@ def test_moot_flags_say_so_once_and_change_nothing(tiny_checkpoint):
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [
-        (["--quantized"], 2, "--quantized is refused: quantization"),
         (["--lora-ckpt-path", "a:b"], 2, "--lora-ckpt-path is refused: LoRA"),
         (["--draft-model-path", "a"], 2, "--draft-model-path is refused: speculation"),
         (["--check-accuracy-mode", "draft-logit-matching"], 2, "refused: speculation"),

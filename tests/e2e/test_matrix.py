@@ -7,8 +7,8 @@ import torch
 
 from harness import pairwise
 from harness.checkpoints import save_checkpoint
+from harness.dialects import DIALECTS
 from harness.logits import (
-    assert_accurate,
     assert_identical,
     instruction_sets,
     prefill,
@@ -17,6 +17,8 @@ from harness.logits import (
     trace,
     traces,
 )
+from harness.rounding import Rounding, assert_explained, integer_layers, linear_names
+from harness.twins import make_twins
 
 
 @dataclasses.dataclass
@@ -30,6 +32,19 @@ class Choice:
 
 DTYPES = ["bfloat16", "float16", "float32"]
 WINDOW = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
+# One for each way in which the kernels hold a weight, and those made at load.
+STORED_FORMATS = [
+    "ct-fp8-channel",
+    "ct-fp8-block",
+    "ct-w8a8-asymmetric",
+    "ct-w8-48-asymmetric",
+    "ct-w4-128",
+    "ct-w4-24-asymmetric",
+    "ct-w4-group-order",
+    "ct-nvfp4",
+    "ct-mxfp4",
+]
+LOAD_FORMATS = ["fp8", "int8", "int4"]
 
 # These decide the answer.
 MODEL_AXES = {
@@ -38,6 +53,12 @@ MODEL_AXES = {
     "dtype": {name: Choice(flags=("--dtype", name)) for name in DTYPES},
     "head": {"own": Choice(), "tied": Choice({"tie_word_embeddings": True})},
     "attention": {"full": Choice(), "window": Choice(WINDOW)},
+    "format": {name: Choice() for name in ["plain", *STORED_FORMATS]}
+    | {name: Choice(flags=("--quantization", name)) for name in LOAD_FORMATS},
+    "bits": {"usual": Choice()} | {n: Choice(flags=("--activation-bits", n)) for n in [8, 16]},
+    "cache": {
+        name: Choice(flags=("--kv-cache-dtype", name)) for name in ["auto", "fp8_e4m3", "fp8_e5m2"]
+    },
 }
 # These must not change a bit of it. The first value of each is the baseline.
 EXECUTION_AXES = {
@@ -61,16 +82,32 @@ def combine(cell):
     return total
 
 
+def save(folder, weights, checkpoint):
+    """Returns a checkpoint that transformers can run, and the layers with integer weights."""
+    if weights in STORED_FORMATS:
+        twins = make_twins(DIALECTS[weights], folder, **{"tie_word_embeddings": False} | checkpoint)
+        return twins.plain, integer_layers(twins)
+    save_checkpoint(folder, **checkpoint)
+    return folder, linear_names(folder) if weights.startswith("int") else ()
+
+
+def rounding_of(cell, layers):
+    if cell["bits"] != "usual":
+        return Rounding(cell["dtype"], layers, cell["bits"], cell["cache"])
+    return Rounding(cell["dtype"], () if cell["dtype"] == "float32" else layers, 8, cell["cache"])
+
+
 @pytest.mark.parametrize("cell", CELLS, ids=lambda cell: "-".join(map(str, cell.values())))
 def test_cell(tmp_path, cell):
     run, baseline = combine(cell), combine(cell | BASELINE)
-    save_checkpoint(tmp_path, **run.checkpoint)
+    folder = tmp_path / "model"
+    plain, layers = save(folder, cell["format"], run.checkpoint)
     prompts = [random_prompt(length) for length in (70, 5)]
 
-    with serve(tmp_path, *run.flags, env=run.env) as server:
+    with serve(folder, *run.flags, env=run.env) as server:
         together = traces(server, prompts)
-    with serve(tmp_path, *baseline.flags, env=baseline.env) as server:
+    with serve(folder, *baseline.flags, env=baseline.env) as server:
         assert_identical(together, [trace(server, prompt) for prompt in prompts])
-    with serve(tmp_path, "--device", "reference") as server:
+    with serve(folder, "--device", "reference", *AXES["format"][cell["format"]].flags) as server:
         exact = prefill(server, together[0].tokens)
-    assert_accurate(together[0], exact, tmp_path, cell["dtype"])
+    assert_explained(together[0], exact, plain, rounding_of(cell, layers))

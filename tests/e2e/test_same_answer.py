@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from harness.checkpoints import save_checkpoint
+from harness.dialects import DIALECTS
 from harness.logits import (
     SMALL_VOCABULARY,
     assert_identical,
@@ -17,6 +18,7 @@ from harness.logits import (
     trace,
     traces,
 )
+from harness.twins import make_twins
 
 # While decoding, these cross the end of a cache block and the split at position 256.
 PROMPTS = [random_prompt(length) for length in (1, 50, 250, 17)]
@@ -33,18 +35,29 @@ SETTINGS = [
     ("--threads", 5),
 ]
 
+# The dialect, the flags, and a size of cache that holds some 500 tokens.
+MODELS = {
+    "bfloat16": (None, "--dtype bfloat16", 250_000),
+    "float32": (None, "--dtype float32", 500_000),
+    "fp8": ("ct-kv-head", "--kv-cache-dtype fp8_e4m3", 125_000),
+    "int4": (None, "--quantization int4 --kv-cache-dtype fp8_e5m2", 125_000),
+    "mixed": ("ct-mixed", "--activation-bits 16", 180_000),
+    "nvfp4": ("ct-nvfp4", "", 180_000),
+}
+
 
 class Baseline:
     """Each prompt's sampled continuation, computed alone on one thread by the portable kernels."""
 
-    def __init__(self, folder, dtype):
+    def __init__(self, folder, flags, small_cache):
         self.folder = folder
-        self.dtype = dtype
+        self.flags = flags.split()
+        self.small_cache = small_cache
         with self.serve(isa="portable") as server:
             self.traces = [sample(server, [prompt])[0] for prompt in PROMPTS]
 
     def serve(self, *flags, isa=None):
-        flags = ("--dtype", self.dtype, "--threads", 1, *flags)
+        flags = (*self.flags, "--threads", 1, *flags)
         return serve(self.folder, *flags, env={"ISOLINE_ISA": isa})
 
 
@@ -52,12 +65,17 @@ def sample(server, prompts, **fields):
     return traces(server, prompts, NEW_TOKENS, **SAMPLING | fields)
 
 
-@pytest.fixture(scope="module", params=["bfloat16", "float32"])
+@pytest.fixture(scope="module", params=MODELS)
 def baseline(request, tmp_path_factory):
     window = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 2}
+    config = {"vocab_size": SMALL_VOCABULARY, "attention_bias": True, **window}
     folder = tmp_path_factory.mktemp("model")
-    save_checkpoint(folder, vocab_size=SMALL_VOCABULARY, attention_bias=True, **window)
-    return Baseline(folder, request.param)
+    dialect, flags, small_cache = MODELS[request.param]
+    if dialect:
+        make_twins(DIALECTS[dialect], folder, **config)
+    else:
+        save_checkpoint(folder, **config)
+    return Baseline(folder, flags, small_cache)
 
 
 @pytest.mark.parametrize(("flag", "value"), SETTINGS)
@@ -91,8 +109,7 @@ def test_preemption_changes_nothing(baseline):
     prompts = [random_prompt(length) for length in (3, 9, 14, 20)]
     with baseline.serve() as server:
         expected = [trace(server, prompt, 100, **SAMPLING) for prompt in prompts]
-    cache_bytes = {"bfloat16": 250_000, "float32": 500_000}[baseline.dtype]
-    with baseline.serve("--kv-cache-memory-bytes", cache_bytes) as server:
+    with baseline.serve("--kv-cache-memory-bytes", baseline.small_cache) as server:
         assert_identical(traces(server, prompts, 100, **SAMPLING), expected)
         assert "preempted" in server.log
 

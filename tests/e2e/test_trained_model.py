@@ -1,16 +1,22 @@
 """A trained model, fetched by name, talks sense and gives transformers' logits."""
 
+import shlex
 from pathlib import Path
 
 import huggingface_hub
 import pytest
 import transformers
 
+from harness.dialects import preset
 from harness.logits import assert_accurate, serve, trace, transformers_logits
 from harness.program import Server
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = "The keeper climbed 214 steps, and then she"  # Short, as a row is megabytes of JSON.
+NEURON_FLAGS = """
+    --max-model-len 4096 --max-num-seqs 1 --no-enable-prefix-caching --tensor-parallel-size 2
+    --additional-config '{"override_neuron_config": {"async_mode": true}}'
+"""
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +71,23 @@ def test_logits_match_transformers(trained_model, cache, snapshot, dtype):
     with serve(trained_model, "--dtype", dtype, env=offline(cache)) as server:
         actual = trace(server, STORY, new_tokens=4)
     assert_accurate(actual, transformers_logits(snapshot, actual.tokens), snapshot, dtype)
+
+
+def test_fp8_checkpoint_talks_sense_under_a_command_written_for_neuron(snapshot, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(snapshot)
+    preset("FP8_DYNAMIC").apply(model, tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(snapshot)
+    tokenizer.save_pretrained(tmp_path)
+    with Server(None, "--model", tmp_path, *shlex.split(NEURON_FLAGS)) as server:
+        reply = server.complete("My name is", max_tokens=20)
+        answer = server.call("/v1/chat/completions", messages=QUESTION, temperature=0)
+    assert "Paris" in answer["choices"][0]["message"]["content"]
+
+    # Sense is what the unquantized model might have said. Gibberish ranks in the thousands.
+    prompt, tokens = tokenizer.encode("My name is"), reply["token_ids"]
+    logits = transformers_logits(snapshot, prompt + tokens)[len(prompt) - 1 :]
+    ranks = [(row > row[token]).sum() for row, token in zip(logits, tokens, strict=True)]
+    assert max(ranks) < 5, reply["text"]
 
 
 def test_reads_the_cache_that_huggingface_hub_wrote(trained_model):

@@ -64,7 +64,8 @@ class Server:
 
     def __init__(self, model, *flags, env=None):
         self.model = str(model)
-        self._arguments = command("serve", model, "--host", "127.0.0.1", "--port", 0, *flags)
+        named = [] if model is None else [model]  # Or the flags hold --model.
+        self._arguments = command("serve", *named, "--host", "127.0.0.1", "--port", 0, *flags)
         self._env = environment(env)
 
     def __enter__(self):

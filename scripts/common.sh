@@ -43,7 +43,7 @@ install_build_packages() {
 install_test_packages() {
   install_build_packages
   install_packages libgmock-dev libgtest-dev librapidcheck-dev openssl qemu-user
-  [[ $(uname -m) == aarch64 ]] || install_packages g++-aarch64-linux-gnu
+  [[ $(uname -m) == aarch64 ]] || install_packages g++-aarch64-linux-gnu libsimde-dev
 }
 
 # configure PRESET [OPTION=VALUE]: does nothing if the build folder is already set up that way.

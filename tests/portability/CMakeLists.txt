@@ -1,15 +1,18 @@
 # The same bits on every CPU: on this one, and on others under qemu-user.
 include(ExternalProject)
 
-add_executable(digest digest.cc)
-target_include_directories(digest PRIVATE ..)
-target_link_libraries(digest PRIVATE isoline_engine)
+add_library(digest_main OBJECT digest.cc)
+target_include_directories(digest_main PRIVATE ..)
+target_link_libraries(digest_main PUBLIC isoline_engine)
+add_executable(digest)
+target_link_libraries(digest PRIVATE digest_main)
 
 # `command` must run exactly the instruction sets `sets`, and get this CPU's digests with each.
 function(add_digest_test name sets command)
   add_test(NAME same_bits_${name}
            COMMAND ${CMAKE_COMMAND} -DNATIVE=$<TARGET_FILE:digest> "-DOTHER=${command}"
-                   "-DSETS=${sets}" ${ARGN} -P ${CMAKE_CURRENT_SOURCE_DIR}/same_digests.cmake)
+                   "-DSETS=${sets}" ${ARGN}
+                   -P ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/same_digests.cmake)
 endfunction()
 
 add_digest_test(native "" $<TARGET_FILE:digest>)
@@ -27,6 +30,8 @@ endforeach()
 if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   return()
 endif()
+
+add_subdirectory(simulated)
 
 find_program(QEMU_X86_64 qemu-x86_64 REQUIRED)
 # QEMU 7 flushes float16 subnormals in the F16C instructions, which no processor does.

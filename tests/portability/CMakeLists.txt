@@ -36,7 +36,8 @@ add_subdirectory(simulated)
 find_program(QEMU_X86_64 qemu-x86_64 REQUIRED)
 # QEMU 7 flushes float16 subnormals in the F16C instructions, which no processor does.
 add_digest_test(haswell "portable;avx2"
-                "${QEMU_X86_64};-cpu;Haswell,check=off;$<TARGET_FILE:digest>" -DEXCEPT=float16)
+                "${QEMU_X86_64};-cpu;Haswell,check=off;$<TARGET_FILE:digest>"
+                "-DEXCEPT=(float16|subnormal)")
 add_digest_test(nehalem "portable" "${QEMU_X86_64};-cpu;Nehalem;$<TARGET_FILE:digest>")
 
 find_program(QEMU_AARCH64 qemu-aarch64 REQUIRED)

@@ -1,11 +1,13 @@
 // Prints a line for each instruction set that the CPU can run: its name, and digests of what the
-// kernels, a tiny model and the sampler compute with it. They must be the same on every CPU.
+// kernels, tiny models and the sampler compute with it. They must be the same on every CPU.
 
 #include <cstdio>
 
 #include "backends/cpu/backend.h"
 #include "engine/sampler.h"
+#include "graph/quantize.h"
 #include "support/feed.h"
+#include "support/formats.h"
 #include "support/kernel_calls.h"
 #include "support/tiny_decoder.h"
 
@@ -34,6 +36,20 @@ std::string digest_kernels(const Kernels& kernels) {
   return text;
 }
 
+std::string digest_logits(std::string_view name, const graph::Graph& graph,
+                          backends::cpu::Options options, size_t length, size_t chunk) {
+  options.capacity = {chunk, chunk, blocks_for(length)};
+  ThreadPool pool(2);
+  const Matrix logits = logits_of(*backends::cpu::make_backend(graph, options, pool),
+                                  random_tokens(length, graph.vocabulary_size()), chunk);
+  if (!options.kernels.all_finite(logits.values().data(), logits.values().size())) {
+    fail("the logits are not finite, so their digest would prove nothing");
+  }
+  Digest digest;
+  digest.add(logits.values());
+  return digest.text(name);
+}
+
 // As small as it can be, for an emulated CPU without fused multiply-add is very slow. The sequence
 // is long enough for attention to merge two segments, and its last step is a single token.
 std::string digest_model(const Kernels& kernels, DType dtype) {
@@ -49,18 +65,33 @@ std::string digest_model(const Kernels& kernels, DType dtype) {
                     .qk_norm = true,
                     .window = 20,
                     .stored = dtype};
-  const std::vector<TokenId> tokens = random_tokens(3 * kChunk + 1, shape.vocabulary);
-  ThreadPool pool(2);
-  const auto backend = backends::cpu::make_backend(
-      TinyDecoder::build(shape), {dtype, {kChunk, kChunk, blocks_for(tokens.size())}, kernels},
-      pool);
-  const Matrix logits = logits_of(*backend, tokens, kChunk);
-  if (!kernels.all_finite(logits.values().data(), logits.values().size())) {
-    fail("the logits are not finite, so their digest would prove nothing");
-  }
-  Digest digest;
-  digest.add(logits.values());
-  return digest.text(name_of(dtype));
+  return digest_logits(name_of(dtype), TinyDecoder::build(shape), {dtype, {}, kernels},
+                       3 * kChunk + 1, kChunk);
+}
+
+// Names start with "subnormal" where those of FP8 or float16 cannot be kept out.
+std::string digest_quantized_models(const Kernels& kernels) {
+  using checkpoint::Granularity;
+  const graph::Graph plain = with_cache_scales(TinyDecoder::build({.vocabulary = 23,
+                                                                   .hidden = 35,
+                                                                   .intermediate = 11,
+                                                                   .layers = 1,
+                                                                   .heads = 2,
+                                                                   .head_size = 6}));
+  const auto digest = [&](std::string_view name, const graph::Graph& graph, DType dtype,
+                          std::optional<DType> cache = {}, std::optional<size_t> bits = {}) {
+    return digest_logits(name, graph, {dtype, {}, kernels, cache, bits}, 8, 7);
+  };
+  const auto made = [&](Code code, Granularity granularity) {
+    return graph::quantize(plain, {{code, granularity}, true});
+  };
+  const auto stored = [&](size_t first) { return with_formats(plain, kFormats, first); };
+  return digest("int8", made(Code::kUint8, Granularity::kSmallGroup), DType::kBf16) +
+         digest("int4", made(Code::kUint4, Granularity::kSmallGroup), DType::kF32) +
+         digest("subnormal_fp8", made(Code::kE4m3, Granularity::kChannel), DType::kBf16) +
+         digest("mixed_integers", stored(1), DType::kBf16, DType::kE5m2, 16) +
+         digest("subnormal_mixed_floats", stored(7), DType::kF32, DType::kE4m3) +
+         digest("subnormal_cache", plain, DType::kBf16, DType::kE4m3);
 }
 
 std::string digest_sampler(const Kernels& kernels) {
@@ -88,7 +119,7 @@ int main() try {
   for (const Kernels* kernels : isoline::backends::cpu::supported_kernels()) {
     std::string line = kernels->name + digest_kernels(*kernels);
     for (const isoline::DType dtype : kDTypes) line += digest_model(*kernels, dtype);
-    line += digest_sampler(*kernels);
+    line += digest_quantized_models(*kernels) + digest_sampler(*kernels);
     std::puts(line.c_str());
   }
 } catch (const std::exception& error) {

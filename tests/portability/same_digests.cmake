@@ -1,6 +1,6 @@
 # Checks that the command OTHER prints, for exactly the instruction sets SETS, the digests that the
 # program NATIVE prints for its first. Without SETS, any sets will do. Digests whose names start
-# with EXCEPT are not compared.
+# with the pattern EXCEPT are not compared.
 cmake_minimum_required(VERSION 3.25)
 
 execute_process(COMMAND ${NATIVE} OUTPUT_VARIABLE native COMMAND_ERROR_IS_FATAL ANY)

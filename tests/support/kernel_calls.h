@@ -8,6 +8,7 @@
 #include "backends/cpu/kernels/kernels.h"
 #include "base/arithmetic.h"
 #include "base/flush_denormals.h"
+#include "support/integer_calls.h"
 #include "support/numbers.h"
 
 // The kernels, called on vectors. Each buffer has its exact size, for the address sanitizer.
@@ -19,8 +20,11 @@ using backends::cpu::kPanelWidth;
 
 inline constexpr std::array kEncodings{Encoding::kF32, Encoding::kBf16InF32, Encoding::kBf16,
                                        Encoding::kF16};
+inline constexpr std::array kFloat8Encodings{Encoding::kE4m3, Encoding::kE5m2};
 
 constexpr DType storage_of(Encoding encoding) {
+  if (encoding == Encoding::kE4m3) return DType::kE4m3;
+  if (encoding == Encoding::kE5m2) return DType::kE5m2;
   if (encoding == Encoding::kF16) return DType::kF16;
   return encoding == Encoding::kBf16 ? DType::kBf16 : DType::kF32;
 }
@@ -38,7 +42,7 @@ std::vector<float> written(size_t count, Encoding encoding, const Write& write) 
 // A product with one panel. The operands must be exact in the formats that they are given in.
 struct PanelProduct {
   DType panel_type;
-  bool bf16_input;  // Only with a BF16 panel.
+  bool bf16_input;  // Only with a panel in pairs.
   size_t rows;
   size_t depth;
   std::vector<float> x;        // [rows][depth]
@@ -59,6 +63,19 @@ struct PanelProduct {
     return product;
   }
 
+  // Every finite code is as likely as any other.
+  template <typename Draw>
+  static PanelProduct random_float8(Numbers& numbers, size_t rows, size_t depth, const Draw& draw) {
+    PanelProduct product{kFloat8Types[numbers.below(2)], numbers.below(2) == 0, rows, depth};
+    product.x = rounded_to(product.bf16_input ? DType::kBf16 : DType::kF32, draw(rows * depth));
+    for (const uint8_t code : numbers.bytes(depth * kPanelWidth, 256)) {
+      const float weight = value_of(product.panel_type, code);
+      product.weights.push_back(std::isnan(weight) ? 0 : weight);
+    }
+    if (numbers.below(2) == 0) product.start = draw(rows * kPanelWidth);
+    return product;
+  }
+
   std::vector<float> run(const Kernels& kernels) const {
     const size_t interleave = backends::cpu::interleave_of(panel_type);
     std::vector<float> packed(weights.size());
@@ -68,8 +85,12 @@ struct PanelProduct {
             weights[k * kPanelWidth + channel];
       }
     }
+    return run(kernels, stored_as(panel_type, packed));
+  }
+
+  // With `panel` in place of the weights.
+  std::vector<float> run(const Kernels& kernels, const std::vector<std::byte>& panel) const {
     const Encoding encoding = bf16_input ? kernels.bf16_operands : Encoding::kF32;
-    const std::vector<std::byte> panel = stored_as(panel_type, packed);
     const std::vector<std::byte> input = stored_as(storage_of(encoding), x);
     std::vector<float> sums = start;
     sums.resize(rows * kPanelWidth, kNan);
@@ -88,8 +109,48 @@ struct PanelProduct {
   }
 };
 
+using Results = std::map<std::string, std::vector<float>>;
+
+// Kernels read FP8 as float16, whose subnormals an emulator may flush. So results that depend on
+// those go by another name, which starts with what this returns, and the rest have none.
+inline std::string sort_out_subnormals(DType dtype, std::vector<float>& values, bool keep) {
+  if (dtype == DType::kF32 || dtype == DType::kBf16) return "";
+  if (keep) return "subnormal_";
+  for (float& value : values) {
+    if (std::abs(value) < (dtype == DType::kE4m3 ? 0x1p-6F : 0x1p-14F)) value = 0;
+  }
+  return "";
+}
+
+inline Results exercise_quantized(const Kernels& kernels, uint64_t seed) {
+  Numbers numbers(~seed);
+  // Among awkward values alone, most sums would be zero or not finite.
+  const bool awkward = numbers.below(2) == 0;
+  const auto draw = [&](size_t n) { return awkward ? numbers.awkward(n) : numbers.ordinary(n); };
+  const bool subnormals = numbers.below(2) == 0;
+  Results results;
+
+  IntegerCall call = IntegerCall::random(numbers, 1 + seed % 7, draw);
+  std::string prefix = sort_out_subnormals(call.format.scale_type, call.scales, subnormals);
+  results[prefix + "multiply_integers"] = call.run(kernels);
+
+  const size_t depth =
+      seed % 29 == 0 ? 262 : 2 + 2 * numbers.below(4);  // Beyond a slice, or short.
+  auto product = PanelProduct::random_float8(numbers, 1 + seed % 8, depth, draw);
+  prefix = sort_out_subnormals(product.panel_type, product.weights, subnormals);
+  if (awkward) product.weights[numbers.below(product.weights.size())] = kNan;
+  results[prefix + std::string(name_of(product.panel_type)) + "_multiply"] = product.run(kernels);
+
+  const std::vector<float> x = draw(1 + numbers.below(70));
+  for (const Encoding encoding : kFloat8Encodings) {
+    results[std::string(name_of(storage_of(encoding))) + "_encode"] =
+        written(x.size(), encoding, [&](auto out) { kernels.encode(x.data(), x.size(), 3, out); });
+  }
+  return results;
+}
+
 // Calls every kernel on awkward values that depend on the seed alone. Returns the results by name.
-inline std::map<std::string, std::vector<float>> exercise(const Kernels& kernels, uint64_t seed) {
+inline Results exercise(const Kernels& kernels, uint64_t seed) {
   using backends::cpu::Destination;
   const FlushDenormals flush;
   Numbers numbers(seed);
@@ -99,7 +160,7 @@ inline std::map<std::string, std::vector<float>> exercise(const Kernels& kernels
   const std::array rows{draw(count), draw(count), draw(count), draw(2 * count)};
   const float* x = rows[0].data();
   const std::string format = std::string(name_of(storage_of(encoding))) + "_";
-  std::map<std::string, std::vector<float>> results;
+  Results results = exercise_quantized(kernels, seed);
 
   const auto product = PanelProduct::random(numbers, draw);
   results[std::string(name_of(product.panel_type)) + "_multiply"] = product.run(kernels);

@@ -13,6 +13,7 @@
 namespace isoline::test {
 
 inline constexpr std::array kDTypes{DType::kF32, DType::kF16, DType::kBf16};
+inline constexpr std::array kFloat8Types{DType::kE4m3, DType::kE5m2};
 inline constexpr float kInf = std::numeric_limits<float>::infinity();
 inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
@@ -38,12 +39,37 @@ inline std::vector<float> rounded_to(DType dtype, std::vector<float> values) {
   return values;
 }
 
+// Of an FP8 code.
+inline float value_of(DType dtype, size_t code) {
+  const auto stored = static_cast<std::byte>(code);
+  float value = 0;
+  widen(dtype, &stored, {&value, 1});
+  return value;
+}
+
+// Every value of either FP8 format and every tie between two, with the floats on each side.
+inline std::vector<float> around_every_float8_tie() {
+  std::vector<float> values;
+  for (uint32_t high = 0; high < 1U << 13U; ++high) {
+    for (const uint32_t low : {0U, 1U, 0x7'FFFFU}) {
+      values.push_back(std::bit_cast<float>(high << 19U | low));
+    }
+  }
+  return values;
+}
+
 // Numbers that depend on the seed alone, on any CPU and with any standard library.
 class Numbers {
  public:
   explicit Numbers(uint64_t seed) : random_(seed) {}
 
   size_t below(size_t limit) { return random_.bits(drawn_++) % limit; }
+
+  std::vector<uint8_t> bytes(size_t count, size_t limit) {
+    std::vector<uint8_t> values(count);
+    for (uint8_t& value : values) value = static_cast<uint8_t>(below(limit));
+    return values;
+  }
 
   // Evenly spread between -reach and reach.
   std::vector<float> ordinary(size_t count, double reach = 1) {

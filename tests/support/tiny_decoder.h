@@ -49,9 +49,11 @@ class TinyDecoder {
     ValueId x = builder_.embedding("embed", {shape_.poisoned ? poison(table) : table});
     for (size_t i = 0; i < shape_.layers; ++i) {
       const std::string layer = std::to_string(i) + ".";
+      builder_.set_layer(i);
       x = builder_.add(layer + "add1", x, attend(layer, x, i == 0 ? shape_.window : std::nullopt));
       x = builder_.add(layer + "add2", x, feed_forward(layer, x));
     }
+    builder_.set_layer(std::nullopt);
     x = norm("norm", builder_.select_outputs("outputs", x), shape_.hidden);
     const graph::Weight head = shape_.tied ? table : weight("head", table.rows(), table.columns());
     return builder_.finish(builder_.linear("head", x, {head}));

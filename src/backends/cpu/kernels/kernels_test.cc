@@ -18,6 +18,19 @@ using ::testing::IsNan;
 constexpr double kRounding = 0x1p-24;  // The most that one float operation errs by, relatively.
 constexpr size_t kLongestRow = 50;     // Rows up to this have every tail of every vector width.
 
+std::vector<float> by_definition(const PanelProduct& p) {
+  std::vector<float> sums = p.start;
+  sums.resize(p.rows * kPanelWidth);
+  for (size_t i = 0; i < sums.size(); ++i) {
+    for (size_t step = 0; step < p.depth; ++step) {
+      const size_t k = interleave_of(p.panel_type) == 2 ? step ^ 1U : step;  // The odd one first.
+      const float weight = p.weights[k * kPanelWidth + i % kPanelWidth] / gain_of(p.panel_type);
+      sums[i] = std::fma(p.x[i / kPanelWidth * p.depth + k], weight, sums[i]);
+    }
+  }
+  return sums;
+}
+
 class KernelTest : public ::testing::TestWithParam<const Kernels*> {
  protected:
   PanelProduct ordinary_product() {
@@ -57,16 +70,42 @@ TEST_P(KernelTest, EqualsThePortableSetOnAwkwardValues) {
 TEST_P(KernelTest, ProductIsAChainOfFusedMultiplyAdds) {
   for (int trial = 0; trial < 300; ++trial) {
     const PanelProduct p = ordinary_product();
-    std::vector<float> expected = p.start;
-    expected.resize(p.rows * kPanelWidth);
-    for (size_t i = 0; i < expected.size(); ++i) {
-      for (size_t step = 0; step < p.depth; ++step) {
-        const size_t k = p.panel_type == DType::kBf16 ? step ^ 1U : step;  // The odd one first.
-        expected[i] = std::fma(p.x[i / kPanelWidth * p.depth + k],
-                               p.weights[k * kPanelWidth + i % kPanelWidth], expected[i]);
+    ASSERT_EQ(bits_of(p.run(kernels)), bits_of(by_definition(p))) << "trial " << trial;
+  }
+}
+
+// A few rows decode in registers, and more decode a slice of 256 at a time.
+TEST_P(KernelTest, Float8ProductIsTheSameChain) {
+  const auto draw = [&](size_t count) { return numbers.ordinary(count); };
+  for (size_t rows = 1; rows <= 14; ++rows) {
+    for (const size_t depth : {2, 4, 6, 10, 30, 64, 256, 258, 512, 590}) {
+      const auto p = PanelProduct::random_float8(numbers, rows, depth, draw);
+      ASSERT_EQ(bits_of(p.run(kernels)), bits_of(by_definition(p))) << rows << " by " << depth;
+    }
+  }
+}
+
+TEST_P(KernelTest, ProductReadsEveryFloat8CodeInEitherHalfOfAPair) {
+  const auto check = [&](const PanelProduct& p, size_t code) {
+    std::vector<std::byte> panel(2 * kPanelWidth);
+    const size_t at = code * 37 % panel.size();
+    panel[at] = panel[at ^ 3U] = static_cast<std::byte>(code);
+    const float value = value_of(p.panel_type, code) / gain_of(p.panel_type);
+    const std::vector<float> sums = p.run(kernels, panel);
+    for (size_t i = 0; i < sums.size(); ++i) {
+      const float expected = i % kPanelWidth / 2 == at / 4 ? value : 0;
+      // E5M2's infinities, which nothing writes, may be read as such or as NaN.
+      ASSERT_TRUE(std::isnan(expected) ? !std::isfinite(sums[i]) : sums[i] == expected)
+          << name_of(p.panel_type) << " code " << code << " gives " << sums[i];
+    }
+  };
+  for (const DType dtype : kFloat8Types) {
+    for (const bool bf16_input : {false, true}) {
+      for (const size_t rows : {1, 6, 7}) {
+        const PanelProduct p{dtype, bf16_input, rows, 2, std::vector<float>(2 * rows, 1)};
+        for (size_t code = 0; code < 256 && !HasFailure(); ++code) check(p, code);
       }
     }
-    ASSERT_EQ(bits_of(p.run(kernels)), bits_of(expected)) << "trial " << trial;
   }
 }
 
@@ -145,7 +184,8 @@ TEST_P(KernelTest, FinishAddsTheBiasAndThenTheResidual) {
 }
 
 TEST_P(KernelTest, EncodeRoundsAsTheScalarConversionsDoAndStopsAtTheEnd) {
-  for (const Encoding encoding : kEncodings) {
+  for (const Encoding encoding : {Encoding::kF32, Encoding::kBf16InF32, Encoding::kBf16,
+                                  Encoding::kF16, Encoding::kE4m3, Encoding::kE5m2}) {
     for (size_t count = 1; count <= kLongestRow; ++count) {
       const std::vector<float> x = numbers.awkward(count);
       std::vector<float> expected(count + 16);
@@ -156,6 +196,17 @@ TEST_P(KernelTest, EncodeRoundsAsTheScalarConversionsDoAndStopsAtTheEnd) {
         kernels.encode(x.data(), count, 0.5F, out);
       });
       ASSERT_EQ(bits_of(y), bits_of(expected));
+    }
+  }
+}
+
+TEST_P(KernelTest, EncodeRoundsToFloat8AsTheScalarConversionDoesAtEveryTie) {
+  const std::vector<float> x = around_every_float8_tie();
+  for (const Encoding encoding : kFloat8Encodings) {
+    const std::vector<float> y = written(
+        x.size(), encoding, [&](Destination out) { kernels.encode(x.data(), x.size(), 1, out); });
+    for (size_t i = 0; i < x.size(); ++i) {
+      ASSERT_EQ(bits_of(y[i]), bits_of(round_to(storage_of(encoding), x[i]))) << x[i];
     }
   }
 }

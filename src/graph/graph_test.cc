@@ -68,7 +68,7 @@ TEST(Builder, RefusesAnOpThatDoesNotFitByName) {
 }
 
 TEST(Builder, EachAttentionDeclaresItsOwnCache) {
-  const auto cache = ::testing::FieldsAre(3, 10);
+  const auto cache = ::testing::FieldsAre(3, 10, ::testing::_);
   EXPECT_THAT(TinyDecoder::build({.heads = 6, .kv_heads = 3}).caches, ElementsAre(cache, cache));
 }
 

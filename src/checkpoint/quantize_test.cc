@@ -1,0 +1,181 @@
+#include "checkpoint/quantize.h"
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "support/errors.h"
+#include "support/numbers.h"
+
+namespace isoline::checkpoint {
+namespace {
+
+using namespace isoline::test;
+
+constexpr size_t kGroup = 32;
+
+// Roughly normal, as trained weights are.
+Matrix bell_shaped(size_t rows, size_t columns) {
+  Numbers numbers(0);
+  Matrix matrix(rows, columns);
+  for (float& value : matrix.values()) {
+    for (const float part : numbers.ordinary(6, 0.02)) value += part;
+  }
+  return matrix;
+}
+
+double largest_of(std::span<const float> values) {
+  const auto [low, high] = std::ranges::minmax(values);
+  return std::max(-low, high);
+}
+
+std::span<const float> group_around(std::span<const float> row, size_t column) {
+  const size_t first = column / kGroup * kGroup;
+  return row.subspan(first, std::min(kGroup, row.size() - first));
+}
+
+struct Case {
+  const char* name;
+  Rule rule;
+};
+
+class Quantized : public ::testing::TestWithParam<Case> {
+ protected:
+  Weight quantized() const { return quantize(weight_of("up_proj", source), rule); }
+
+  double allowed_error(size_t row, size_t column) const {
+    const bool per_tensor = rule.granularity == Granularity::kTensor;
+    const double largest = largest_of(per_tensor ? source.values() : source.row(row));
+    if (rule.granularity == Granularity::kSmallGroup) {
+      // At worst the extreme's opposite is clipped, under a scale that came out small. The second
+      // term is the spacing of the scales' subnormals.
+      const double size = largest_of(group_around(source.row(row), column));
+      return rule.code == Code::kUint4 ? size / 4 + largest * 0x1p-9 / 384
+                                       : size / 120 + largest * 0x1p-24 / 384;
+    }
+    if (rule.code != Code::kE4m3) return largest / (rule.code == Code::kUint4 ? 7 : 127) * 0.5001;
+    return std::max(std::abs(source.row(row)[column]) * 0x1p-4,
+                    largest / rule.top.value_or(448) * 0x1.001p-10);
+  }
+
+  void expect_within_bounds() const {
+    const Matrix result = quantized().read_rows(0, source.rows());
+    for (size_t row = 0; row < source.rows(); ++row) {
+      for (size_t k = 0; k < source.columns(); ++k) {
+        ASSERT_NEAR(result.row(row)[k], source.row(row)[k], allowed_error(row, k))
+            << "row " << row << ", column " << k;
+      }
+    }
+  }
+
+  const Rule rule = GetParam().rule;
+  Matrix source = bell_shaped(21, 3 * kGroup + 5);
+};
+
+INSTANTIATE_TEST_SUITE_P(, Quantized,
+                         ::testing::ValuesIn(std::vector<Case>{
+                             {"Fp8PerTensor", {Code::kE4m3, Granularity::kTensor}},
+                             {"Fp8PerChannel", {Code::kE4m3, Granularity::kChannel}},
+                             {"Fp8UpTo240", {Code::kE4m3, Granularity::kChannel, 240}},
+                             {"Int8PerTensor", {Code::kUint8, Granularity::kTensor}},
+                             {"Int8PerChannel", {Code::kUint8, Granularity::kChannel}},
+                             {"Int8InGroups", {Code::kUint8, Granularity::kSmallGroup}},
+                             {"Int4PerChannel", {Code::kUint4, Granularity::kChannel}},
+                             {"Int4InGroups", {Code::kUint4, Granularity::kSmallGroup}},
+                         }),
+                         [](const auto& each) { return each.param.name; });
+
+TEST_P(Quantized, ErrsLittleAtAnyMagnitude) {
+  for (const float factor : {1.0F, 1e-20F, 1e30F, 1e28F}) {
+    for (float& value : source.values()) value *= factor;
+    expect_within_bounds();
+  }
+}
+
+TEST_P(Quantized, AnOutlierCostsOnlyWhatSharesItsScale) {
+  for (size_t row = 0; row < source.rows(); ++row) {
+    source.row(row)[5 * row] = std::ldexp(row % 2 == 0 ? 1.0F : -1.0F, static_cast<int>(row));
+  }
+  expect_within_bounds();
+}
+
+TEST_P(Quantized, TakesRowsOfOneValueOrOfItAndItsOpposite) {
+  for (size_t k = 0; k < source.columns(); ++k) {
+    source.row(0)[k] = 0.3F;
+    source.row(1)[k] = -0.3F;
+    source.row(2)[k] = k % 2 == 0 ? 0.3F : -0.3F;
+  }
+  expect_within_bounds();
+}
+
+TEST_P(Quantized, ZerosAndDenormalsBecomeZero) {
+  std::ranges::fill(source.row(0), 0);
+  std::ranges::fill(source.row(1), 1e-40F);
+  std::ranges::fill(source.row(2).first(kGroup), 0);
+  std::vector<float> result = quantized().read_all();
+  result.resize(2 * source.columns() + kGroup);
+  EXPECT_THAT(result, ::testing::Each(0));
+}
+
+TEST_P(Quantized, CodesAndScalesFitTheirTypes) {
+  const Weight weight = quantized();
+  const QuantizedRows rows = weight.read_codes(consecutive_rows(0, source.rows()));
+  EXPECT_LT(std::ranges::max(rows.codes), 1U << bits_of(rule.code));
+  for (const float scale : rows.scales.values()) {
+    ASSERT_EQ(round_to(weight.quantization()->scale_type, scale), scale);
+  }
+}
+
+// The backend packs whole panels, and the self-check reads a sample.
+TEST_P(Quantized, RowsAreTheSameInAnySelection) {
+  const Matrix whole = quantized().read_rows(0, source.rows());
+  for (size_t stride = 1; stride < source.rows(); ++stride) {
+    std::vector<size_t> rows;
+    for (size_t row = stride; row < source.rows(); row += stride) rows.push_back(row);
+    const Matrix some = quantized().read_rows(rows);
+    for (size_t i = 0; i < rows.size(); ++i) {
+      ASSERT_EQ(test::bits_of(some.row(i)), test::bits_of(whole.row(rows[i])));
+    }
+  }
+}
+
+TEST_P(Quantized, RefusesAWeightThatIsNotFiniteByName) {
+  for (const float bad : {kNan, -kNan, kInf, -kInf}) {
+    source.values().back() = bad;
+    EXPECT_EQ(error_of([&] { quantized().read_all(); }), "tensor up_proj is not finite");
+  }
+}
+
+TEST(Quantize, TheLargestWeightOfATensorBecomesTheTop) {
+  const Rule rule{Code::kE4m3, Granularity::kTensor, 240};
+  const QuantizedRows rows =
+      quantize(weight_of("w", bell_shaped(9, 40)), rule).read_codes(consecutive_rows(0, 9));
+  std::vector<float> values;
+  for (const uint8_t code : rows.codes) values.push_back(value_of(DType::kE4m3, code));
+  EXPECT_EQ(largest_of(values), 240);
+  EXPECT_EQ(std::ranges::min(rows.scales.values()), std::ranges::max(rows.scales.values()));
+}
+
+// The plain rule gives each group a float16 scale that maps its extreme to the lowest code.
+TEST(Quantize, SmallGroupsErrLessThanByThePlainRule) {
+  const Matrix source = bell_shaped(64, 16 * kGroup);
+  const std::span<const float> values = source.values();
+  for (const Code code : {Code::kUint4, Code::kUint8}) {
+    const auto ours = quantize(weight_of("w", source), {code, Granularity::kSmallGroup}).read_all();
+    const float middle = middle_of(code);
+    double our_error = 0;
+    double plain_error = 0;
+    for (size_t i = 0; i < values.size(); ++i) {
+      const auto [low, high] = std::ranges::minmax(group_around(values, i));
+      const float scale = round_to(DType::kF16, (high > -low ? high : low) / -middle);
+      const float plain = std::clamp(std::rint(values[i] / scale), -middle, middle - 1) * scale;
+      our_error += std::pow(ours[i] - values[i], 2);
+      plain_error += std::pow(plain - values[i], 2);
+    }
+    EXPECT_LT(our_error, plain_error) << bits_of(code) << " bits";
+  }
+}
+
+}  // namespace
+}  // namespace isoline::checkpoint

@@ -3,8 +3,8 @@ add_library(isoline_test_support INTERFACE)
 target_include_directories(isoline_test_support INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(isoline_test_support INTERFACE GTest::gmock GTest::gtest_main rapidcheck)
 
-# The CPU backend is held to the reference, which it may not otherwise see.
-target_link_libraries(cpu_test PRIVATE isoline_reference)
+# The CPU backend is held to the reference, as a whole and op by op. It may not otherwise see these.
+target_link_libraries(cpu_test PRIVATE isoline_reference isoline_verify)
 
 # A sanitized program cannot run under emulation.
 if(NOT ISOLINE_SANITIZERS)

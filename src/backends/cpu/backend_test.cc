@@ -7,8 +7,10 @@
 
 #include "backends/reference/backend.h"
 #include "support/feed.h"
+#include "support/formats.h"
 #include "support/property.h"
 #include "support/tiny_decoder.h"
+#include "verify/drift.h"
 
 namespace isoline::backends::cpu {
 namespace {
@@ -74,7 +76,79 @@ TEST_P(AgainstReference, AgreesForEveryStoredAndComputedType) {
   }
 }
 
+// Coarse rounding moves the logits so far that it would hide a fault. So each op is held instead to
+// a reference that rounds the same inputs in the same way.
+std::optional<std::string> first_fault(const graph::Graph& graph, const Options& options,
+                                       const std::vector<TokenId>& tokens) {
+  ThreadPool pool(1);
+  const auto backend = make_backend(graph, options, pool);
+  EXPECT_EQ(backend->rounding().cache, options.cache.value_or(options.dtype));
+  if (options.activation_bits) {
+    EXPECT_EQ(8 * backend->rounding().digits, options.activation_bits);
+  }
+  return verify::trace_drift(*backend, options.capacity, tokens, pool).fault;
+}
+
+// Inputs of 24 bits are as good as floats, and get the tolerance of plain weights.
+void expect_agreement_at_any_precision(const graph::Graph& graph, size_t length) {
+  ThreadPool pool(1);
+  const std::vector<TokenId> tokens = random_tokens(length, graph.vocabulary_size());
+  const Matrix expected = logits_of(*reference::make_backend(graph, pool), tokens, length);
+  const auto options = [&](DType dtype, size_t bits) {
+    return Options{dtype, {length, length, blocks_for(length)}, select_kernels(), {}, bits};
+  };
+  for (const DType dtype : kDTypes) {
+    const Matrix actual = logits_of(*make_backend(graph, options(dtype, 24), pool), tokens, length);
+    EXPECT_LE(relative_error(actual, expected), tolerance_of(dtype)) << name_of(dtype);
+  }
+  EXPECT_EQ(first_fault(graph, options(DType::kBf16, 8), tokens), std::nullopt);
+  EXPECT_EQ(first_fault(graph, options(DType::kF32, 16), tokens), std::nullopt);
+}
+
+class QuantizedAgainstReference : public ::testing::TestWithParam<Format> {};
+
+INSTANTIATE_TEST_SUITE_P(Formats, QuantizedAgainstReference, ::testing::ValuesIn(kFormats),
+                         [](const auto& each) { return each.param.name; });
+
+TEST_P(QuantizedAgainstReference, AgreesOnOddSizesWithATiedHead) {
+  const Shape shape{.intermediate = 261, .biases = true, .tied = true};
+  expect_agreement_at_any_precision(with_formats(TinyDecoder::build(shape), {GetParam()}), 19);
+}
+
+// With more rows than one task takes.
+TEST_P(QuantizedAgainstReference, AgreesOnWholePanels) {
+  const Shape shape{
+      .vocabulary = 64, .hidden = 64, .intermediate = 128, .layers = 1, .head_size = 16};
+  expect_agreement_at_any_precision(with_formats(TinyDecoder::build(shape), {GetParam()}), 135);
+}
+
+TEST_P(QuantizedAgainstReference, AgreesOnDeepProducts) {
+  const Shape shape{.intermediate = 2051, .layers = 1};
+  expect_agreement_at_any_precision(with_formats(TinyDecoder::build(shape), {GetParam()}), 7);
+}
+
+TEST(CpuBackend, AgreesWithTheReferenceWhenFormatsMixInAGroup) {
+  for (size_t first = 0; first < kFormats.size(); ++first) {
+    SCOPED_TRACE(kFormats[first].name);
+    expect_agreement_at_any_precision(with_formats(TinyDecoder::build({}), kFormats, first), 9);
+  }
+}
+
+TEST_P(AgainstReference, AgreesWithAFloat8Cache) {
+  constexpr size_t kChunk = 301;
+  const graph::Graph graph = with_cache_scales(TinyDecoder::build(GetParam().shape));
+  const std::vector<TokenId> tokens = random_tokens(GetParam().tokens, graph.vocabulary_size());
+  const Capacity capacity{kChunk, kChunk, blocks_for(tokens.size())};
+  for (const DType cache : kFloat8Types) {
+    for (const DType dtype : {DType::kF32, DType::kBf16}) {
+      EXPECT_EQ(first_fault(graph, {dtype, capacity, select_kernels(), cache}, tokens),
+                std::nullopt);
+    }
+  }
+}
+
 constexpr size_t kMaxStepTokens = 700;
+const std::vector<std::optional<DType>> kCaches{{}, {}, DType::kE4m3, DType::kE5m2};
 
 // A sequence on its way through a backend, and the logits that it gets when it runs alone.
 struct Runner {
@@ -134,62 +208,89 @@ void step_and_compare(Backend& backend, std::vector<Runner>& runners, Numbers& n
 
 // On one side, each sequence alone in one step, on one thread, in a clean cache. On the other, any
 // chunks, neighbours, blocks, thread count and instruction set, with NaN wherever it can be left.
+void check_same_bits(const graph::Graph& graph, Options options,
+                     const std::vector<size_t>& lengths) {
+  ThreadPool pool(pick(1, 9));
+  Numbers numbers(pick(0, 1000));
+
+  ThreadPool one_thread(1);
+  Capacity& capacity = options.capacity = {kMaxStepTokens, kMaxStepTokens, 0};
+  std::vector<Runner> runners{{.tokens = std::vector<TokenId>(100, kPoison)}};
+  for (const size_t length : lengths) {
+    const auto tokens = random_tokens(length, graph.vocabulary_size(), runners.size());
+    const Options alone{options.dtype,
+                        {length, length, blocks_for(length)},
+                        select_kernels(),
+                        options.cache,
+                        options.activation_bits};
+    Matrix expected = logits_of(*make_backend(graph, alone, one_thread), tokens, length);
+    RC_ASSERT(options.kernels.all_finite(expected.values().data(), expected.values().size()));
+    runners.push_back({tokens, std::move(expected)});
+  }
+
+  for (const Runner& runner : runners) capacity.blocks += blocks_for(runner.tokens.size());
+  std::vector<BlockId> free(capacity.blocks);
+  std::iota(free.begin(), free.end(), 0);
+  for (Runner& runner : runners) {
+    while (runner.blocks.size() < blocks_for(runner.tokens.size())) {
+      std::swap(free[numbers.below(free.size())], free.back());
+      runner.blocks.push_back(free.back());
+      free.pop_back();
+    }
+  }
+
+  const auto backend = make_backend(graph, options, pool);
+  logits_of(*backend, std::vector<TokenId>(capacity.blocks * kBlockTokens, kPoison),
+            kMaxStepTokens);
+  const auto unfinished = [](const Runner& each) { return each.computed < each.tokens.size(); };
+  while (std::ranges::any_of(runners, unfinished)) step_and_compare(*backend, runners, numbers);
+}
+
+std::vector<size_t> pick_lengths() {
+  std::vector<size_t> lengths{one_in(3) ? pick(1, 600) : pick(601, kMaxStepTokens)};
+  for (size_t more = pick(0, 2); more > 0; --more) lengths.push_back(pick(1, 300));
+  return lengths;
+}
+
 TEST(CpuBackend, LogitsDependOnTheTokensAlone) {
   check_property(40, [] {
     const Kernels& kernels = *pick_from(supported_kernels());
     // The portable set is too slow for more than the least of models.
     const Shape least{.hidden = 5, .intermediate = 7, .heads = 1, .kv_heads = 1, .poisoned = true};
     const Shape shape = &kernels == supported_kernels().front() ? least : pick_shape();
-    const graph::Graph graph = TinyDecoder::build(shape);
     const DType dtype = kDTypes[pick(0, 2)];
-    ThreadPool pool(pick(1, 9));
-    std::vector<size_t> lengths{one_in(3) ? pick(1, 600) : pick(601, kMaxStepTokens)};
-    for (size_t more = pick(0, 2); more > 0; --more) lengths.push_back(pick(1, 300));
-    Numbers numbers(pick(0, 1000));
+    check_same_bits(TinyDecoder::build(shape), {dtype, {}, kernels}, pick_lengths());
+  });
+}
 
-    ThreadPool one_thread(1);
-    Capacity capacity{kMaxStepTokens, kMaxStepTokens, 0};
-    std::vector<Runner> runners{{.tokens = std::vector<TokenId>(100, kPoison)}};
-    for (const size_t length : lengths) {
-      const auto tokens = random_tokens(length, shape.vocabulary, runners.size());
-      const Options alone{dtype, {length, length, blocks_for(length)}, select_kernels()};
-      Matrix expected = logits_of(*make_backend(graph, alone, one_thread), tokens, length);
-      RC_ASSERT(kernels.all_finite(expected.values().data(), expected.values().size()));
-      runners.push_back({tokens, std::move(expected)});
-    }
-
-    for (const Runner& runner : runners) capacity.blocks += blocks_for(runner.tokens.size());
-    std::vector<BlockId> free(capacity.blocks);
-    std::iota(free.begin(), free.end(), 0);
-    for (Runner& runner : runners) {
-      while (runner.blocks.size() < blocks_for(runner.tokens.size())) {
-        std::swap(free[numbers.below(free.size())], free.back());
-        runner.blocks.push_back(free.back());
-        free.pop_back();
-      }
-    }
-
-    const auto backend = make_backend(graph, {dtype, capacity, kernels}, pool);
-    logits_of(*backend, std::vector<TokenId>(capacity.blocks * kBlockTokens, kPoison),
-              kMaxStepTokens);
-    const auto unfinished = [](const Runner& each) { return each.computed < each.tokens.size(); };
-    while (std::ranges::any_of(runners, unfinished)) step_and_compare(*backend, runners, numbers);
+TEST(CpuBackend, QuantizedLogitsDependOnTheTokensAlone) {
+  check_property(50, [] {
+    const Kernels& kernels = one_in(2) ? *pick_from(supported_kernels()) : select_kernels();
+    const bool slow = &kernels == supported_kernels().front();
+    const Shape shape = slow ? Shape{.layers = 1, .heads = 2, .poisoned = true} : pick_shape();
+    const std::vector formats{pick_from(kFormats), pick_from(kFormats), pick_from(kFormats)};
+    const Options options{kDTypes[pick(0, 2)], {}, kernels, pick_from(kCaches), 8 * pick(1, 3)};
+    check_same_bits(with_cache_scales(with_formats(TinyDecoder::build(shape), formats)), options,
+                    slow ? std::vector{pick(1, 64)} : pick_lengths());
   });
 }
 
 // One token with one key-value head is too little work to share, unless its keys are divided.
 TEST(CpuBackend, DecodingOnAnyNumberOfThreadsEqualsPrefill) {
   const Shape shape{.kv_heads = 1, .window = 300};
-  const graph::Graph graph = TinyDecoder::build(shape);
+  const graph::Graph graph = with_cache_scales(TinyDecoder::build(shape));
   const std::vector<TokenId> tokens = random_tokens(620, shape.vocabulary);
-  const auto run = [&](DType dtype, size_t threads, size_t chunk) {
+  const auto run = [&](DType dtype, std::optional<DType> cache, size_t threads, size_t chunk) {
     ThreadPool pool(threads);
-    const Options options{dtype, {chunk, chunk, blocks_for(tokens.size())}, select_kernels()};
+    const Options options{
+        dtype, {chunk, chunk, blocks_for(tokens.size())}, select_kernels(), cache};
     return bits_of(logits_of(*make_backend(graph, options, pool), tokens, chunk).values());
   };
   for (size_t threads = 1; threads <= 9; ++threads) {
     const DType dtype = kDTypes[threads % kDTypes.size()];
-    EXPECT_EQ(run(dtype, threads, 1), run(dtype, 1, tokens.size())) << threads << " threads";
+    const std::optional<DType> cache = kCaches[threads % kCaches.size()];
+    EXPECT_EQ(run(dtype, cache, threads, 1), run(dtype, cache, 1, tokens.size()))
+        << threads << " threads";
   }
 }
 
@@ -204,6 +305,35 @@ TEST(CpuBackend, ANanInTheCacheReachesEveryLaterLogit) {
         logits_of(*make_backend(TinyDecoder::build(shape), options, pool), tokens, 64);
     EXPECT_THAT(bits_of(logits.values()), ::testing::Each(bits_of(kNan))) << name_of(dtype);
   }
+}
+
+// Neither rounding to bytes nor saturating may turn it into a number.
+TEST(CpuBackend, ANanPassesThroughQuantizedWeightsAndAFloat8Cache) {
+  ThreadPool pool(1);
+  const std::vector<TokenId> tokens{kPoison, 1, 2, 3};
+  for (const Format& format : kFormats) {
+    const graph::Graph graph = with_formats(TinyDecoder::build({.poisoned = true}), {format});
+    for (const DType cache : kFloat8Types) {
+      const Options options{DType::kBf16, {2, 2, 1}, select_kernels(), cache};
+      const Matrix logits = logits_of(*make_backend(graph, options, pool), tokens, 2);
+      EXPECT_THAT(bits_of(logits.values()), ::testing::Each(bits_of(kNan))) << format.name;
+    }
+  }
+}
+
+TEST(CpuBackend, KeepsQuantizedWeightsInTheirStoredWidthAndAFloat8CacheInBytes) {
+  const Options options{DType::kF32, {1, 1, 0}, select_kernels(), DType::kE4m3};
+  const Shape shape{.vocabulary = 64, .hidden = 128, .layers = 0, .tied = true};
+  const auto row_bytes = [&](std::string_view name) {
+    return footprint(with_formats(TinyDecoder::build(shape), {format_named(name)}), options)
+               .weights /
+           64;
+  };
+  EXPECT_EQ(row_bytes("Fp8"), 128 + sizeof(float));
+  EXPECT_EQ(row_bytes("Int4In128WithZeros"), 64 + sizeof(F16) + 1);
+  EXPECT_EQ(row_bytes("Nvfp4"), 64 + 8 + sizeof(float));
+  const graph::Graph graph = TinyDecoder::build({.layers = 1, .kv_heads = 1, .head_size = 64});
+  EXPECT_EQ(footprint(graph, options).per_block, 2 * kBlockTokens * 64);
 }
 
 TEST(CpuBackend, KeepsWeightsInTheirStoredWidthAndATiedHeadOnce) {

@@ -8,6 +8,7 @@
 #include "backends/cpu/backend.h"
 #include "support/editable_model.h"
 #include "support/errors.h"
+#include "support/formats.h"
 #include "verify/drift.h"
 #include "verify/self_check.h"
 
@@ -84,6 +85,51 @@ void rotate_further(cpu::Kernels& kernels) {
   };
 }
 
+void scale_integer_products(cpu::Kernels& kernels) {
+  kernels.multiply_integers = [](const cpu::IntegerProduct& product) {
+    fault.real.multiply_integers(product);
+    for (float& sum : std::span(product.sums, product.rows * kPanelWidth)) sum *= gain();
+  };
+}
+
+// Of the last digit in the first run.
+void scale_one_input_step(cpu::Kernels& kernels) {
+  kernels.round_inputs = [](const cpu::InputRounding& rounding) {
+    fault.real.round_inputs(rounding);
+    rounding.out[rounding.digits - 1].scale *= gain();
+  };
+}
+
+// Each input of the first run lands on one of the two codes beside it, but not always the nearer.
+void round_inputs_inward(cpu::Kernels& kernels) {
+  kernels.round_inputs = [](const cpu::InputRounding& rounding) {
+    const size_t length = backends::run_length(rounding.format.code);
+    std::vector<float> x(rounding.runs * length);
+    widen(rounding.x_encoding == cpu::Encoding::kBf16 ? DType::kBf16 : DType::kF32, rounding.x, x);
+    float largest = 0;
+    for (size_t k = 0; k < length; ++k) largest = std::max(largest, std::abs(x[k]));
+    for (size_t k = 0; k < length && fault.active; ++k) {
+      if (std::abs(x[k]) < largest) x[k] -= std::copysign(fault.size * largest / 127, x[k]);
+    }
+    cpu::InputRounding moved = rounding;
+    moved.x = reinterpret_cast<const std::byte*>(x.data());
+    moved.x_encoding = cpu::Encoding::kF32;
+    fault.real.round_inputs(moved);
+  };
+}
+
+void scale_float8_cache(cpu::Kernels& kernels) {
+  kernels.encode = [](const float* x, size_t count, float scale, cpu::Destination out) {
+    fault.real.encode(x, count, size_of(out.encoding) == 1 ? scale * gain() : scale, out);
+  };
+}
+
+struct Quantized {
+  std::string_view format = "Plain";
+  std::optional<DType> cache;
+  std::optional<size_t> activation_bits;
+};
+
 enum class Phase : uint8_t { kAny, kDecode };
 
 // The CPU backend with a kernel replaced. The fault sets in after the first layer, so a message
@@ -91,14 +137,17 @@ enum class Phase : uint8_t { kAny, kDecode };
 class FaultyBackend final : public backends::Backend {
  public:
   FaultyBackend(DType dtype, void (*plant)(cpu::Kernels&), float size, Phase phase,
-                ThreadPool& pool)
+                ThreadPool& pool, const Quantized& quantized = {})
       : model_(Json::object(), dtype), phase_(phase) {
     plant(kernels_);
     fault.size = size;
     for (const graph::Node& node : model_.graph().nodes) {
       if (const auto* rope = node.as<graph::Rope>()) fault.frequencies = rope->rotary->frequencies;
     }
-    inner_ = cpu::make_backend(model_.graph(), {dtype, kCapacity, kernels_}, pool);
+    inner_ = cpu::make_backend(
+        test::with_cache_scales(
+            test::with_formats(model_.graph(), {test::format_named(quantized.format)})),
+        {dtype, kCapacity, kernels_, quantized.cache, quantized.activation_bits}, pool);
   }
 
   MatrixView run(const backends::Step& step, const backends::Observer& observer) override {
@@ -127,11 +176,12 @@ class PlantedFault : public testing::TestWithParam<DType> {
     return fmt::format("{} ({}; {} kernels)", op,
                        fmt::format(fmt::runtime(details), name_of(GetParam())), fault.real.name);
   }
-  static std::string attention() {
-    return named("model.layers.1.self_attn", "rms_norm + rope + attention; layer 1; {} cache");
+  static std::string attention(const std::string& format = "{}") {
+    return named("model.layers.1.self_attn",
+                 "rms_norm + rope + attention; layer 1; " + format + " cache");
   }
-  static std::string queries() {
-    return named("model.layers.1.self_attn.q_proj", "linear; layer 1; {} weights");
+  static std::string queries(const std::string& format = "{}") {
+    return named("model.layers.1.self_attn.q_proj", "linear; layer 1; " + format + " weights");
   }
 
   std::string verdict(backends::Backend& backend, Depth depth) {
@@ -161,6 +211,23 @@ class PlantedFault : public testing::TestWithParam<DType> {
     model_.edit(weight, mistake);
     auto backend = load();
     model_.edit(weight, [&](Matrix& values) { values = original; });
+    return backend;
+  }
+
+  // The same for a quantized model: mistake(codes) sees the rows of one matrix, all at once.
+  std::unique_ptr<backends::Backend> mispack_codes(std::string_view format, const std::string& op,
+                                                   void (*mistake)(checkpoint::QuantizedRows&)) {
+    const auto plant = [&](const graph::Weight& matrix) {
+      if (matrix.name() != op + ".weight") return matrix;
+      return test::edit_codes(matrix, [=](checkpoint::QuantizedRows& codes, checkpoint::Rows) {
+        if (fault.active) mistake(codes);
+      });
+    };
+    const graph::Graph graph = test::with_formats(model_.graph(), {test::format_named(format)});
+    fault.active = true;
+    auto backend = cpu::make_backend(test::with_matrices(graph, plant),
+                                     {GetParam(), kCapacity, fault.real}, pool_);
+    fault.active = false;
     return backend;
   }
 
@@ -247,6 +314,72 @@ TEST_P(PlantedFault, OneWeightThatIsNotFinite) {
                   AllOf(HasSubstr("failed at " + op), HasSubstr("weights are not finite")));
     }
   }
+}
+
+TEST_P(PlantedFault, OfSizeZeroIsNoFaultInAQuantizedModel) {
+  for (const auto plant :
+       {scale_integer_products, scale_one_input_step, round_inputs_inward, scale_float8_cache}) {
+    FaultyBackend backend(GetParam(), plant, 0, Phase::kAny, pool_, {"Int4In32", DType::kE4m3, 8});
+    EXPECT_EQ(verdict(backend, Depth::kFull), kPasses);
+    EXPECT_EQ(trace_drift(backend, kCapacity, kPrompt, pool_).fault, std::nullopt);
+  }
+}
+
+// Far below what rounding the inputs costs, which the check must therefore repeat and not allow
+// for.
+TEST_P(PlantedFault, QuantizedProductOffByOnePartInTenThousand) {
+  for (const auto& [format, description] : {std::pair{"Int8", "int8"},
+                                            {"Int4In128WithZeros", "int4 with zero points"},
+                                            {"Int4In24Reordered", "int4 in groups of 24"},
+                                            {"Nvfp4", "fp4 in groups of 16"}}) {
+    FaultyBackend backend(GetParam(), scale_integer_products, 1e-4F, Phase::kAny, pool_,
+                          {format, {}, 8});
+    expect_caught(backend, queries(description) + ", in prefill");
+  }
+  FaultyBackend backend(GetParam(), scale_products, 1e-4F, Phase::kAny, pool_, {"Fp8In24"});
+  expect_caught(backend, queries("fp8 in groups of 24") + ", in prefill");
+}
+
+TEST_P(PlantedFault, InputsRoundedToTheFartherCode) {
+  FaultyBackend backend(GetParam(), round_inputs_inward, 0.1F, Phase::kAny, pool_, {"Int8", {}, 8});
+  expect_caught(backend, queries("int8") + ", in prefill");
+}
+
+TEST_P(PlantedFault, SecondDigitOfOneRunLostInDecodeOnly) {
+  FaultyBackend backend(GetParam(), scale_one_input_step, -1, Phase::kDecode, pool_,
+                        {"Int8", {}, 16});
+  expect_caught(backend, queries("int8") + ", in decode");
+}
+
+TEST_P(PlantedFault, Float8CacheScaleSlightlyOff) {
+  for (const DType cache : test::kFloat8Types) {
+    FaultyBackend backend(GetParam(), scale_float8_cache, 0.02F, Phase::kAny, pool_,
+                          {.cache = cache});
+    expect_caught(backend, attention(std::string(name_of(cache))) + ", in prefill");
+  }
+}
+
+TEST_P(PlantedFault, OneWrongBitOfOneCode) {
+  const std::string op = "model.layers.1.mlp.down_proj";
+  for (const auto& [format, description] : {std::pair{"Int8", "int8"},
+                                            {"Int4In32", "int4 in groups of 32"},
+                                            {"Mxfp4", "fp4 in groups of 32"}}) {
+    const auto backend =
+        mispack_codes(format, op, [](auto& rows) { rows.codes[70 * 149 + 148] ^= 1U; });
+    expect_caught_in_full(*backend,
+                          named(op, fmt::format("linear + add; layer 1; {} weights", description)));
+    EXPECT_THAT(verdict(*backend, Depth::kFull), HasSubstr("channel 70:"));
+  }
+}
+
+// GPTQ's first format stores them less one.
+TEST_P(PlantedFault, ZeroPointsOffByOne) {
+  const std::string op = "model.layers.1.mlp.down_proj";
+  const auto backend = mispack_codes("Int4In128WithZeros", op, [](auto& rows) {
+    for (uint8_t& zero : rows.zeros) --zero;
+  });
+  expect_caught(*backend,
+                named(op, "linear + add; layer 1; int4 in groups of 128 with zero points weights"));
 }
 
 INSTANTIATE_TEST_SUITE_P(, PlantedFault, testing::ValuesIn(kDTypes),

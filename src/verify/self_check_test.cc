@@ -9,8 +9,10 @@
 #include "backends/cpu/backend.h"
 #include "backends/reference/backend.h"
 #include "base/random.h"
+#include "graph/quantize.h"
 #include "support/editable_model.h"
 #include "support/errors.h"
+#include "support/formats.h"
 #include "verify/drift.h"
 
 namespace isoline::verify {
@@ -112,6 +114,21 @@ class NoFalseAlarm : public testing::TestWithParam<Weights> {
     return config;
   }
 
+  // The weights as --quantization leaves them, or random codes among the model's norms and biases.
+  graph::Graph draw_quantization(graph::Graph graph) {
+    using checkpoint::Code;
+    using checkpoint::Granularity;
+    if (pick<int>({0, 1}) == 1) graph = test::with_cache_scales(graph);
+    if (pick<int>({0, 1, 2}) == 0)
+      return test::with_formats(graph, test::kFormats, random_() % 100);
+    const auto rule = pick<checkpoint::Rule>({{Code::kE4m3, Granularity::kTensor},
+                                              {Code::kE4m3, Granularity::kChannel},
+                                              {Code::kUint8, Granularity::kChannel},
+                                              {Code::kUint8, Granularity::kSmallGroup},
+                                              {Code::kUint4, Granularity::kSmallGroup}});
+    return graph::quantize(graph, {rule, pick<int>({0, 1}) == 1});
+  }
+
   std::mt19937_64 random_{RandomStream(GetParam().name).bits(0)};
   ThreadPool pool_{1};
 };
@@ -138,6 +155,26 @@ TEST_P(NoFalseAlarm, InAnyFamilyFormatInstructionSetOrCapacity) {
   }
 }
 
+TEST_P(NoFalseAlarm, InAnyQuantizationActivationWidthOrCache) {
+  for (size_t round = 0; round < 12; ++round) {
+    const Json config = draw_config();
+    const size_t tokens = pick<size_t>({1, 7, 64});
+    const cpu::Options options{test::kDTypes[round % test::kDTypes.size()],
+                               {tokens, tokens, 1},
+                               *pick(cpu::supported_kernels()),
+                               pick<std::optional<DType>>({{}, DType::kE4m3, DType::kE5m2}),
+                               pick<size_t>({8, 16, 24})};
+    std::vector<TokenId> prompt(pick<size_t>({1, 3, 9}));
+    for (TokenId& token : prompt) token = static_cast<TokenId>(random_() % 211);
+
+    EditableModel model(config, pick<DType>({DType::kF16, DType::kBf16}));
+    GetParam().shape(model);
+    const auto backend = cpu::make_backend(draw_quantization(model.graph()), options, pool_);
+    const auto check = [&] { self_check(*backend, options.capacity, prompt, Depth::kFull, pool_); };
+    EXPECT_EQ(test::error_of(check), "(no error)") << "round " << round << ": " << config.dump();
+  }
+}
+
 // The drift of a long sequence crosses blocks and the segments of attention.
 TEST_P(NoFalseAlarm, WhenTracingALongSequence) {
   std::vector<TokenId> tokens(270);
@@ -149,6 +186,19 @@ TEST_P(NoFalseAlarm, WhenTracingALongSequence) {
     const auto backend = cpu::make_backend(model.graph(), options, pool_);
     EXPECT_EQ(trace_drift(*backend, options.capacity, tokens, pool_).fault, std::nullopt);
   }
+}
+
+TEST_P(NoFalseAlarm, WhenTracingALongSequenceThroughAFloat8Cache) {
+  std::vector<TokenId> tokens(270);
+  for (TokenId& token : tokens) token = static_cast<TokenId>(random_() % 211);
+  EditableModel model({{"model_type", "qwen2"}, {"num_hidden_layers", 1}}, DType::kBf16);
+  GetParam().shape(model);
+  const cpu::Options options{pick<DType>({DType::kF32, DType::kBf16}),
+                             {100, 100, 5},
+                             cpu::select_kernels(),
+                             pick<DType>({DType::kE4m3, DType::kE5m2})};
+  const auto backend = cpu::make_backend(draw_quantization(model.graph()), options, pool_);
+  EXPECT_EQ(trace_drift(*backend, options.capacity, tokens, pool_).fault, std::nullopt);
 }
 
 INSTANTIATE_TEST_SUITE_P(, NoFalseAlarm, testing::ValuesIn(kWeights),

@@ -1,8 +1,10 @@
-"""Writes GGUF files for llama.cpp's kin."""
+"""Writes and reads GGUF files for llama.cpp's kin."""
 
 import json
 import subprocess
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -44,9 +46,8 @@ def _tensor_shapes(config: dict[str, int]) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def write_gguf(shape_folder: Path, path: Path) -> None:
-    """Random BF16 weights, in the shape of a Qwen3 config."""
-    config = json.loads((shape_folder / "config.json").read_text())
+def _write(config: dict[str, Any], tensors: Iterable[tuple[str, Any]], path: Path) -> None:
+    """Takes float32 arrays, and cuts the matrices to BF16."""
     writer = gguf.GGUFWriter(path, "qwen3")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
     writer.add_block_count(config["num_hidden_layers"])
@@ -61,19 +62,54 @@ def write_gguf(shape_folder: Path, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     _add_vocabulary(writer, config["vocab_size"])
 
-    random = np.random.default_rng(0)
-    for name, shape in _tensor_shapes(config).items():
-        if len(shape) == 1:
-            writer.add_tensor(f"{name}.weight", np.ones(shape, np.float32))
-            continue
-        values = random.standard_normal(shape, np.float32) * np.float32(shape[1] ** -0.5)
-        halves = (values.view(np.uint32) >> 16).astype(np.uint16)
-        writer.add_tensor(f"{name}.weight", halves, raw_dtype=gguf.GGMLQuantizationType.BF16)
+    for name, values in tensors:
+        if values.ndim == 1:
+            writer.add_tensor(name, values)
+        else:
+            halves = (values.view(np.uint32) >> 16).astype(np.uint16)
+            writer.add_tensor(name, halves, raw_dtype=gguf.GGMLQuantizationType.BF16)
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def write_gguf(shape_folder: Path, path: Path) -> None:
+    """Random weights, in the shape of a Qwen3 config."""
+    config = json.loads((shape_folder / "config.json").read_text())
+    random = np.random.default_rng(0)
+
+    def draw(shape: tuple[int, ...]) -> Any:
+        if len(shape) == 1:
+            return np.ones(shape, np.float32)
+        return random.standard_normal(shape, np.float32) * np.float32(shape[1] ** -0.5)
+
+    shapes = _tensor_shapes(config)
+    _write(config, ((f"{name}.weight", draw(shape)) for name, shape in shapes.items()), path)
+
+
+def _matrices(model: Any) -> dict[str, Any]:
+    """A transformers model's matrices, by their names in GGUF."""
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, model.config.num_hidden_layers)
+    return {
+        names.get_name(name, try_suffixes=[".weight"]): parameter.detach().numpy()
+        for name, parameter in model.named_parameters()
+        if parameter.dim() == 2
+    }
+
+
+def write_model(model: Any, path: Path) -> None:
+    """The matrices alone, which is enough to quantize but not to run."""
+    config = model.config.to_dict()
+    _write(config | config["rope_parameters"], _matrices(model).items(), path)
+
+
+def read_gguf(path: Path, model: Any) -> None:
+    """Puts a file's dequantized matrices into the model that they came from."""
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    for name, matrix in _matrices(model).items():
+        matrix[:] = gguf.dequantize(tensors[name].data, tensors[name].tensor_type)
 
 
 def quantize_gguf(peer: Path, source: Path, kind: str) -> Path:

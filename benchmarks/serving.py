@@ -6,7 +6,7 @@ import random
 import re
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,12 @@ class Server:
     port: int
     seconds_to_ready: float
 
+    def post(self, body: Mapping[str, object]) -> http.client.HTTPResponse:
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        headers = {"Content-Type": "application/json", "Connection": "close"}
+        connection.request("POST", "/v1/completions", json.dumps(body), headers)
+        return connection.getresponse()
+
     def token_times(self, sequences: int, prompt: int, reply: int) -> list[list[float]]:
         """Streams random prompts, and returns when each token of each reply came."""
         body = {
@@ -30,17 +36,12 @@ class Server:
             "stream": True,
         }
         times: list[list[float]] = [[] for _ in range(sequences)]
-        connection = http.client.HTTPConnection("127.0.0.1", self.port)
         start = time.perf_counter()
-        connection.request(
-            "POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"}
-        )
-        for line in connection.getresponse():
+        for line in self.post(body):
             if line.startswith(b"data: {"):
                 times[json.loads(line[6:])["choices"][0]["index"]].append(
                     time.perf_counter() - start
                 )
-        connection.close()
         if any(len(each) != reply for each in times):
             raise RuntimeError("the server did not send the tokens that were asked for")
         return times

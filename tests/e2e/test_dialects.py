@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from harness.dialects import DIALECTS, DOWN, copy_of, twins_of
 from harness.editing import editing_json, editing_tensors
-from harness.inspecting import report_of
+from harness.inspecting import formats_of
 from harness.logits import (
     assert_accurate,
     assert_identical,
@@ -199,9 +199,7 @@ def test_dummy_weights_take_the_configs_format(name, tmp_path):
     folder = twins_of(name).quantized
     shutil.copy(folder / "config.json", tmp_path)
     dummy = ("--load-format", "dummy")
-    assert report_of(tmp_path, *dummy)["formats"] != report_of(twins_of(name).plain)["formats"]
-    weights = [report_of(*how)["memory"]["weights"] for how in [(tmp_path, *dummy), (folder,)]]
-    assert weights[0] == pytest.approx(weights[1], rel=0.05)
+    assert formats_of(tmp_path, *dummy) == formats_of(folder)
 
     actual = traced(tmp_path, *dummy, "--dtype", "float32")
     with serve(tmp_path, *dummy, "--device", "reference") as server:

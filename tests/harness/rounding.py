@@ -53,7 +53,7 @@ class Rounding:
         if self.cache != "auto":
             cache.update = store_rounded
         with torch.no_grad():
-            output = model(torch.tensor([tokens[:-1]]), past_key_values=cache)
+            output = model(torch.tensor([tokens[:-1]]), cache=cache)
         return output.logits[0].double().numpy()
 
     def errors(self, folder, tokens, gain):

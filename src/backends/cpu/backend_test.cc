@@ -321,6 +321,24 @@ TEST(CpuBackend, ANanPassesThroughQuantizedWeightsAndAFloat8Cache) {
   }
 }
 
+// A product reads E4M3's NaN as a number, so the cache has to remember it in another way.
+TEST(CpuBackend, ANanInOneElementOfAKeyOrAValueIsNotLostInAFloat8Cache) {
+  ThreadPool pool(1);
+  for (const std::string name : {"0.k", "0.v"}) {
+    const graph::Graph graph =
+        with_matrices(TinyDecoder::build({}), [&](const graph::Weight& matrix) {
+          Matrix values = matrix.read_rows(0, matrix.rows());
+          if (matrix.name() == name) values.values().back() = kNan;
+          return checkpoint::weight_of(matrix.name(), std::move(values));
+        });
+    for (const DType cache : kFloat8Types) {
+      const Options options{DType::kBf16, {2, 2, 1}, select_kernels(), cache};
+      const Matrix logits = logits_of(*make_backend(graph, options, pool), std::vector{1, 2, 3}, 2);
+      EXPECT_THAT(bits_of(logits.values()), ::testing::Each(bits_of(kNan))) << name;
+    }
+  }
+}
+
 TEST(CpuBackend, KeepsQuantizedWeightsInTheirStoredWidthAndAFloat8CacheInBytes) {
   const Options options{DType::kF32, {1, 1, 0}, select_kernels(), DType::kE4m3};
   const Shape shape{.vocabulary = 64, .hidden = 128, .layers = 0, .tied = true};

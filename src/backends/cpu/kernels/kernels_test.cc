@@ -90,10 +90,11 @@ TEST_P(KernelTest, ProductReadsEveryFloat8CodeInEitherHalfOfAPair) {
     std::vector<std::byte> panel(2 * kPanelWidth);
     const size_t at = code * 37 % panel.size();
     panel[at] = panel[at ^ 3U] = static_cast<std::byte>(code);
-    const float value = value_of(p.panel_type, code) / gain_of(p.panel_type);
+    float value = value_of(p.panel_type, code);
+    if (p.panel_type == DType::kE4m3 && std::isnan(value)) value = code < 128 ? 480 : -480;
     const std::vector<float> sums = p.run(kernels, panel);
     for (size_t i = 0; i < sums.size(); ++i) {
-      const float expected = i % kPanelWidth / 2 == at / 4 ? value : 0;
+      const float expected = i % kPanelWidth / 2 == at / 4 ? value / gain_of(p.panel_type) : 0;
       // E5M2's infinities, which nothing writes, may be read as such or as NaN.
       ASSERT_TRUE(std::isnan(expected) ? !std::isfinite(sums[i]) : sums[i] == expected)
           << name_of(p.panel_type) << " code " << code << " gives " << sums[i];

@@ -27,6 +27,7 @@ from harness import dialects
 WINDOW, TOP = 256, 200
 EXACT = "--dtype float32"  # Leaves the rounding of the weights as the only error.
 AT_LOAD = [
+    EXACT,
     "--dtype bfloat16",
     "--kv-cache-dtype fp8_e4m3",
     "--kv-cache-dtype fp8_e5m2",
@@ -126,7 +127,6 @@ def main() -> None:
     model = load(folder)
     exact = [logprobs_of(model, window) for window in windows]
     print("| Format | KL divergence | Perplexity |\n|---|---|---|")
-    report("isoline in float32", by_isoline(folder, EXACT, windows), exact)
     for flags in AT_LOAD:
         if arguments.only in flags:
             report(f"`{flags}`", by_isoline(folder, flags, windows), exact)

@@ -67,6 +67,9 @@ Matrix dequantize(const Quantization& format, const QuantizedRows& rows) {
     for (size_t k = 0; k < columns; ++k) {
       out[k] = (values[rows.codes[n * columns + k]] - zeros[group_of[k]]) * scales[group_of[k]];
     }
+    if (!format.column_factors) continue;
+    const std::vector<float>& factors = format.column_factors->get();
+    for (size_t k = 0; k < columns; ++k) out[k] *= factors[k];
   }
   return matrix;
 }

@@ -8,11 +8,12 @@
 
 #include "base/arithmetic.h"
 #include "base/dtype.h"
+#include "base/lazy.h"
 #include "base/matrix.h"
 
 // The one form that every quantized dialect is read into, without changing a stored value:
 //
-//   W[n][k] = (value(code[n][k]) - zero[n][g]) * (scale[n][g] * factor[n] / divisor)
+//   W[n][k] = (value(code[n][k]) - zero[n][g]) * (scale[n][g] * factor[n] / divisor) * column[k]
 //
 // where g is the group of column k.
 namespace isoline::checkpoint {
@@ -23,7 +24,10 @@ constexpr size_t bits_of(Code code) { return code == Code::kUint4 || code == Cod
 constexpr bool is_integer(Code code) { return code == Code::kUint8 || code == Code::kUint4; }
 
 // The zero of a symmetric format.
-constexpr uint8_t middle_of(Code code) { return is_integer(code) ? 1U << (bits_of(code) - 1) : 0; }
+constexpr uint8_t middle_of(Code code) { return static_cast<uint8_t>(is_integer(code) ? 1U << (bits_of(code) - 1) : 0); }
+
+// Shared by the matrices that have the same ones.
+using ColumnFactors = std::shared_ptr<const Lazy<std::vector<float>>>;
 
 struct Quantization {
   Code code;
@@ -33,6 +37,7 @@ struct Quantization {
   bool has_factors = false;
   // The group of each column, if that is not k / group.
   std::shared_ptr<const std::vector<uint32_t>> reordering;
+  ColumnFactors column_factors;  // Null for ones.
 
   size_t groups(size_t columns) const { return ceil_div(columns, group); }
   size_t group_of(size_t column) const {

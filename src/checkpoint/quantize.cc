@@ -5,7 +5,6 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
-#include <mutex>
 
 #include "base/error.h"
 #include "base/float8.h"
@@ -20,8 +19,7 @@ constexpr size_t kRowsAtOnce = 8;
 constexpr float kNegligible = 1e-25F;
 
 // Each group tries these multiples of the scale that maps its extreme to the lowest code, and keeps
-// the one that errs least. That pays for coarse scales: at 4.25 bits a weight, the error is below
-// that of the plain rule at 4.5.
+// the one that errs least. That makes up for the coarse scales of the 4-bit format.
 constexpr std::array kNibbleTrials{0.92F, 1.0F, 1.09F};
 constexpr std::array kByteTrials{1.0F, 1.007F, 1.014F, 1.021F};
 
@@ -54,14 +52,15 @@ void write_integers(std::span<const float> values, float scale, int32_t middle, 
   }
 }
 
-// The values are at most one in size.
-float squared_error(const Group& values, float scale, int32_t middle) {
+// The values are at most one in size. Large ones count for more: clipping them costs a model more
+// than their share of the error suggests.
+float weighted_error(const Group& values, float size, float scale, int32_t middle) {
   constexpr size_t kSums = 4;  // A vector on any CPU.
   const float inverse = scale == 0 ? 0 : 1 / scale;
   Group squares{};
   for (size_t i = 0; i < kGroup; ++i) {
     const float error = values[i] - (shifted_level(values[i] * inverse, middle) - kShifter) * scale;
-    squares[i] = error * error;
+    squares[i] = error * error * (values[i] * values[i] + size * size / 6);
   }
   std::array<float, kSums> sums{};
   for (size_t i = 0; i < kGroup; i += kSums) {
@@ -90,7 +89,7 @@ float quantize_groups(std::span<const float> row, float largest, const Quantizat
     float least = INFINITY;
     for (const float trial : trials) {
       const float scale = round_to(format.scale_type, -extreme * kLargestScale * trial);
-      const float error = squared_error(values, scale * unit, middle);
+      const float error = weighted_error(values, size, scale * unit, middle);
       scales[g] = error < least ? scale : scales[g];
       least = std::min(least, error);
     }
@@ -111,23 +110,71 @@ float quantize_whole(std::span<const float> row, float largest, const Rule& rule
   return scale;
 }
 
+float reach_of(std::span<const float> values, const Weight& source) {
+  const float largest = largest_size(values);
+  if (!std::isfinite(largest)) fail("tensor {} is not finite", source.name());
+  return std::max(largest, kNegligible);
+}
+
+float reach_of(const Weight& source) {
+  float largest = 0;
+  for (size_t row = 0; row < source.rows(); ++row) {
+    largest = std::max(largest, reach_of(source.read_rows(row, 1).values(), source));
+  }
+  return largest;
+}
+
+// The root mean square of each column, over a sample of rows that all count alike.
+std::vector<float> column_sizes(const std::vector<Weight>& matrices) {
+  constexpr size_t kSampleRows = 256;
+  constexpr double kSmallest = 1.0 / 16;
+  const FlushDenormals flush;
+  std::vector<double> shares(matrices.front().columns());
+  for (const Weight& matrix : matrices) {
+    const size_t count = std::min(kSampleRows, matrix.rows());
+    for (size_t i = 0; i < count; ++i) {
+      const Matrix stored = matrix.read_rows(i * matrix.rows() / count, 1);
+      const std::span<const float> row = stored.row(0);
+      if (reach_of(row, matrix) == kNegligible) continue;
+      double squares = 0;
+      for (const double value : row) squares += value * value;
+      const double weight = 1 / (squares * static_cast<double>(count * matrices.size()));
+      for (size_t k = 0; k < row.size(); ++k) shares[k] += double{row[k]} * row[k] * weight;
+    }
+  }
+  std::vector<float> sizes(shares.size());
+  std::ranges::transform(shares, sizes.begin(), [&](double share) {
+    return static_cast<float>(
+        std::max(std::sqrt(share * static_cast<double>(shares.size())), kSmallest));
+  });
+  return sizes;
+}
+
 class Quantizer {
  public:
-  Quantizer(Weight source, Quantization format, const Rule& rule)
-      : source_(std::move(source)), format_(std::move(format)), rule_(rule) {}
+  Quantizer(const Weight& source, Quantization format, const Rule& rule)
+      : source_(source),
+        format_(std::move(format)),
+        rule_(rule),
+        reach_([this] { return reach_of(source_); }) {}
 
-  QuantizedRows read(Rows rows) {
+  QuantizedRows read(Rows rows) const {
     const FlushDenormals flush;
     const size_t columns = source_.columns();
-    QuantizedRows out{.codes = std::vector<uint8_t>(rows.size() * columns),
-                      .scales = Matrix(rows.size(), format_.groups(columns))};
+    QuantizedRows out;
+    out.codes.resize(rows.size() * columns);
+    out.scales = Matrix(rows.size(), format_.groups(columns));
     Matrix some;
     for (size_t i = 0; i < rows.size(); ++i) {
       if (i % kRowsAtOnce == 0) {
         some = source_.read_rows(rows.subspan(i, std::min(kRowsAtOnce, rows.size() - i)));
       }
-      const std::span<const float> row = some.row(i % kRowsAtOnce);
-      const float largest = rule_.granularity == Granularity::kTensor ? largest_of_all() : reach_of(row);
+      const std::span<float> row = some.row(i % kRowsAtOnce);
+      if (format_.column_factors) {
+        std::ranges::transform(row, format_.column_factors->get(), row.begin(), std::divides());
+      }
+      const float largest =
+          rule_.granularity == Granularity::kTensor ? reach_.get() : reach_of(row, source_);
       uint8_t* codes = &out.codes[i * columns];
       if (rule_.granularity == Granularity::kSmallGroup) {
         out.factors.push_back(quantize_groups(row, largest, format_, out.scales.row(i), codes));
@@ -139,42 +186,28 @@ class Quantizer {
   }
 
  private:
-  float reach_of(std::span<const float> values) const {
-    const float largest = largest_size(values);
-    if (!std::isfinite(largest)) fail("tensor {} is not finite", source_.name());
-    return std::max(largest, kNegligible);
-  }
-
-  float largest_of_all() {
-    const std::scoped_lock lock(mutex_);
-    if (!largest_) {
-      float largest = 0;
-      for (size_t row = 0; row < source_.rows(); ++row) {
-        largest = std::max(largest, reach_of(source_.read_rows(row, 1).values()));
-      }
-      largest_ = largest;
-    }
-    return *largest_;
-  }
-
   Weight source_;
   Quantization format_;
   Rule rule_;
-  std::mutex mutex_;
-  std::optional<float> largest_;
+  Lazy<float> reach_;
 };
 
 }  // namespace
 
-Weight quantize(const Weight& source, const Rule& rule) {
+ColumnFactors balance_columns(std::vector<Weight> matrices) {
+  return std::make_shared<const Lazy<std::vector<float>>>(
+      std::bind_front(column_sizes, std::move(matrices)));
+}
+
+Weight quantize(const Weight& source, const Rule& rule, ColumnFactors balance) {
   Quantization format{rule.code, source.columns(), DType::kF32};
   if (rule.granularity == Granularity::kSmallGroup) {
     format = {rule.code, kGroup, rule.code == Code::kUint4 ? DType::kE4m3 : DType::kF16};
     format.has_factors = true;
   }
-  return {
-      source.name(), format, source.rows(), source.columns(),
-      std::bind_front(&Quantizer::read, std::make_shared<Quantizer>(source, format, rule))};
+  format.column_factors = std::move(balance);
+  return {source.name(), format, source.rows(), source.columns(),
+          std::bind_front(&Quantizer::read, std::make_shared<Quantizer>(source, format, rule))};
 }
 
 }  // namespace isoline::checkpoint

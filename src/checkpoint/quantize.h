@@ -14,7 +14,13 @@ struct Rule {
   std::optional<float> top;
 };
 
-// A symmetric quantization of `source`, made as its rows are read and the same on every CPU.
-Weight quantize(const Weight& source, const Rule& rule);
+// The typical size of each column of these matrices, which read one input. Training leaves small
+// weights where the inputs are large, so a step that suits their neighbours errs most where it
+// matters most. Dividing each column by its size evens out the weights and the inputs at once.
+ColumnFactors balance_columns(std::vector<Weight> matrices);
+
+// A symmetric quantization of `source`, made as its rows are read and the same on every CPU. Only
+// integers take `balance`.
+Weight quantize(const Weight& source, const Rule& rule, ColumnFactors balance = {});
 
 }  // namespace isoline::checkpoint

@@ -35,7 +35,7 @@ Weight WeightStore::take_matrix(const Module& module) {
   const std::optional<Scheme> scheme =
       dialect_.scheme_of ? dialect_.scheme_of(module) : unannounced_scheme(ledger_, module);
   if (dummy_type_) {
-    if (!scheme || (scheme->may_be_plain && module.role == Module::Role::kHead)) {
+    if (!scheme || scheme->usually_plain) {
       return random_weight(name, *dummy_type_, module.rows, module.columns);
     }
     return random_weight(name, format_of(*scheme, module), module.rows, module.columns);

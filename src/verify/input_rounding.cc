@@ -23,7 +23,14 @@ void take_digit(std::span<const uint32_t> columns, std::span<float> left, std::s
 }  // namespace
 
 Matrix round_in_runs(const Matrix& x, const backends::Runs& runs, size_t digits) {
-  Matrix left = x;
+  const auto with_factors = [&](Matrix values, const auto& combine) {
+    for (size_t row = 0; runs.factors && row < values.rows(); ++row) {
+      std::ranges::transform(values.row(row), runs.factors->get(), values.row(row).begin(),
+                             combine);
+    }
+    return values;
+  };
+  Matrix left = with_factors(x, std::multiplies());
   Matrix kept(x.rows(), x.columns());
   for (size_t run = 0; run < runs.count(); ++run) {
     std::span columns(&runs.order[run * runs.length], runs.length);
@@ -33,7 +40,7 @@ Matrix round_in_runs(const Matrix& x, const backends::Runs& runs, size_t digits)
         take_digit(columns, left.row(row), kept.row(row));
     }
   }
-  return kept;
+  return with_factors(std::move(kept), std::divides());
 }
 
 }  // namespace isoline::verify

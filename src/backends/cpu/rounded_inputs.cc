@@ -6,8 +6,8 @@ namespace isoline::backends::cpu {
 namespace {
 
 template <typename Element>
-const std::byte* gather(const std::byte* row, const Runs& runs, Element* out) {
-  const auto* from = reinterpret_cast<const Element*>(row);
+const std::byte* gather(const void* row, const Runs& runs, Element* out) {
+  const auto* from = static_cast<const Element*>(row);
   std::ranges::transform(runs.order, out, [from](uint32_t column) {
     return column == Runs::kPadding ? Element{} : from[column];
   });
@@ -22,6 +22,11 @@ size_t RoundedInputs::add(const InputForm& form) {
   }
   entries_.push_back(
       {&form, layout_.add<InputRun>(form.runs.count() * x_.most_rows * form.digits)});
+  if (form.runs.factors) {
+    std::vector<float>& ordered = entries_.back().factors;
+    ordered.resize(form.runs.order.size());
+    gather(form.runs.factors->get().data(), form.runs, ordered.data());
+  }
   resources_.shared_scratch.reserve(layout_.bytes());
   resources_.thread_scratch.reserve(form.runs.order.size() * sizeof(float));
   return entries_.back().offset;
@@ -52,7 +57,8 @@ void RoundedInputs::round_row(const Entry& entry, size_t row, size_t rows, size_
        .format = form.format,
        .digits = form.digits,
        .out = resources_.shared_scratch.at<InputRun>(0, entry.offset) + row * form.digits,
-       .out_stride = rows * form.digits});
+       .out_stride = rows * form.digits,
+       .factors = entry.factors.empty() ? nullptr : entry.factors.data()});
 }
 
 }  // namespace isoline::backends::cpu

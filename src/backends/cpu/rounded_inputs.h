@@ -19,6 +19,7 @@ class RoundedInputs {
   struct Entry {
     const InputForm* form;
     size_t offset;
+    std::vector<float> factors;  // In the order of the runs.
   };
 
   void round_row(const Entry& entry, size_t row, size_t rows, size_t thread) const;

@@ -7,7 +7,8 @@ namespace isoline::backends {
 Runs::Runs(const checkpoint::Quantization& format, size_t columns)
     : length(run_length(format.code)),
       per_group(ceil_div(format.group, length)),
-      order(format.groups(columns) * per_group * length, kPadding) {
+      order(format.groups(columns) * per_group * length, kPadding),
+      factors(format.column_factors) {
   std::vector<size_t> filled(format.groups(columns));
   size_t end = 0;
   for (size_t column = 0; column < columns; ++column) {

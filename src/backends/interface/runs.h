@@ -11,6 +11,7 @@
 //
 //   step = largest / 127;  code = round(x * (127 / largest))
 //
+// The weights' column factors, if any, are first moved to the inputs.
 // For more precision the remainder, x - code * step, is rounded in the same way, as another
 // *digit*.
 namespace isoline::backends {
@@ -38,6 +39,7 @@ struct Runs {
   size_t per_group;
   std::vector<uint32_t> order;  // The column at each place.
   bool is_identity = true;
+  checkpoint::ColumnFactors factors;
 };
 
 }  // namespace isoline::backends

@@ -92,7 +92,7 @@ std::function<std::optional<Scheme>(const Module&)> all_but(std::vector<std::str
   return [skipped = std::move(skipped), scheme](const Module& module) -> std::optional<Scheme> {
     if (module.role == Module::Role::kEmbedding) return std::nullopt;
     Scheme result = scheme;
-    result.may_be_plain = module.role == Module::Role::kHead;
+    result.may_be_plain = result.usually_plain = module.role == Module::Role::kHead;
     for (const std::string& entry : skipped) {
       if (has_dotted_part(module.name, entry)) return std::nullopt;
       result.may_be_plain |= module.name.find(entry) != std::string::npos ||

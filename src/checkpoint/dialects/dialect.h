@@ -50,7 +50,8 @@ struct Scheme {
   bool zeros_less_one = false;  // As the first version of GPTQ stores them.
   bool reordered = false;       // Whether a g_idx puts columns into groups out of order.
   Need input_scale = Need::kAbsent;
-  bool may_be_plain = false;  // The config leaves it to the tensors.
+  bool may_be_plain = false;   // The config leaves it to the tensors,
+  bool usually_plain = false;  // and dummy weights should be plain.
 };
 
 struct Dialect {

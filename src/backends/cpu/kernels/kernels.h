@@ -94,6 +94,7 @@ struct InputRounding {
   size_t digits;
   InputRun* out;  // out[run * out_stride + digit]
   size_t out_stride;
+  const float* factors;  // For the inputs, in the same order; or null.
 };
 
 // sums[row][channel] = the sum over runs of dot * (weights' scale * inputs' scale), as a chain of

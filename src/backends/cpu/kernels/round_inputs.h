@@ -17,7 +17,10 @@ void round_runs(const InputRounding& rounding) {
   for (size_t run = 0; run < job.runs; ++run) {
     Floats x[kVectors];
 #pragma GCC unroll 8
-    for (size_t v = 0; v < kVectors; ++v) x[v] = load(from + (run * kVectors + v) * kLanes);
+    for (size_t v = 0; v < kVectors; ++v) {
+      const size_t at = (run * kVectors + v) * kLanes;
+      x[v] = job.factors != nullptr ? load(from + at) * load(job.factors + at) : load(from + at);
+    }
 
     for (size_t digit = 0; digit < job.digits; ++digit) {
       // Compared as integers, a NaN is the largest. It then reaches the sums through the scale.

@@ -13,6 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # The flags are GCC's, and libstdc++ 12 calls its own deprecated functions.
 WAIVED = ["unknown-warning-option", "deprecated-declarations"]
+GCC_ONLY = "-fvect-cost-model=dynamic"
 TIDY = ["clang-tidy-19", "--quiet", *(f"--extra-arg=-Wno-{warning}" for warning in WAIVED)]
 
 
@@ -28,12 +29,12 @@ def fingerprint(entry: dict[str, str], settings: bytes) -> str:
     return digest.hexdigest()
 
 
-def check(entries: list[dict[str, str]], build: Path, cache: Path, settings: bytes) -> bool:
+def check(entries: list[dict[str, str]], database: Path, cache: Path, settings: bytes) -> bool:
     """Checks one file, under each of the commands that compile it."""
     stamps = [cache / fingerprint(entry, settings) for entry in entries]
     if all(stamp.exists() for stamp in stamps):
         return True
-    command = [*TIDY, "-p", str(build), entries[0]["file"]]
+    command = [*TIDY, "-p", str(database), entries[0]["file"]]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
@@ -52,12 +53,16 @@ def main() -> int:
 
     settings = (ROOT / ".clang-tidy").read_bytes() + " ".join(TIDY).encode()
     files: dict[str, list[dict[str, str]]] = {}
-    for entry in json.loads((arguments.build / "compile_commands.json").read_text()):
+    commands = (arguments.build / "compile_commands.json").read_text()
+    database = arguments.build / "tidy"
+    database.mkdir(exist_ok=True)
+    (database / "compile_commands.json").write_text(commands.replace(GCC_ONLY, ""))
+    for entry in json.loads(commands):
         files.setdefault(entry["file"], []).append(entry)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         passed = list(
             pool.map(
-                lambda each: check(each, arguments.build, arguments.cache, settings), files.values()
+                lambda each: check(each, database, arguments.cache, settings), files.values()
             )
         )
     print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")

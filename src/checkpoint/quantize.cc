@@ -26,7 +26,20 @@ constexpr std::array kByteTrials{1.0F, 1.007F, 1.014F, 1.021F};
 // Adding this rounds a float to a whole number, which the low bits then hold.
 constexpr float kShifter = 0x1.8p23F;
 
-using Group = std::array<float, kGroup>;
+// The vectors that every CPU has.
+constexpr size_t kLanes = 4;
+using Floats = float __attribute__((vector_size(kLanes * sizeof(float))));
+using Group = std::array<Floats, kGroup / kLanes>;
+
+template <typename T>
+T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <typename T>
+T smaller(T a, T b) {
+  return a < b ? a : b;
+}
 
 // Compared as integers, a NaN is the largest of all.
 float largest_size(std::span<const float> values) {
@@ -52,19 +65,32 @@ void write_integers(std::span<const float> values, float scale, int32_t middle, 
   }
 }
 
+// The value that is furthest from zero.
+float extreme_of(const Group& values) {
+  Floats low{};
+  Floats high{};
+  for (const Floats& part : values) {
+    low = smaller(low, part);
+    high = larger(high, part);
+  }
+  const float least = std::min({low[0], low[1], low[2], low[3]});
+  const float most = std::max({high[0], high[1], high[2], high[3]});
+  return most >= -least ? most : least;
+}
+
 // The values are at most one in size. Large ones count for more: clipping them costs a model more
 // than their share of the error suggests.
-float weighted_error(const Group& values, float size, float scale, int32_t middle) {
-  constexpr size_t kSums = 4;  // A vector on any CPU.
+float weighted_error(const Group& values, float extreme, float scale, int32_t middle) {
   const float inverse = scale == 0 ? 0 : 1 / scale;
-  Group squares{};
-  for (size_t i = 0; i < kGroup; ++i) {
-    const float error = values[i] - (shifted_level(values[i] * inverse, middle) - kShifter) * scale;
-    squares[i] = error * error * (values[i] * values[i] + size * size / 6);
-  }
-  std::array<float, kSums> sums{};
-  for (size_t i = 0; i < kGroup; i += kSums) {
-    for (size_t j = 0; j < kSums; ++j) sums[j] += squares[i + j];
+  const Floats lowest = Floats{} - static_cast<float>(middle);
+  const Floats highest = -lowest - 1;
+  const float least_weight = extreme * extreme / 6;
+  Floats sums{};
+#pragma GCC unroll 8
+  for (const Floats& part : values) {
+    const Floats steps = smaller(larger(part * inverse, lowest), highest);
+    const Floats error = part - ((steps + kShifter) - kShifter) * scale;
+    sums += error * error * (part * part + least_weight);
   }
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
@@ -81,19 +107,19 @@ float quantize_groups(std::span<const float> row, float largest, const Quantizat
 
   for (size_t g = 0; g < scales.size(); ++g) {
     const size_t count = std::min(kGroup, row.size() - g * kGroup);
-    Group values{};
-    for (size_t i = 0; i < count; ++i) values[i] = row[g * kGroup + i] * normalizer;
-    const float size = largest_size(values);
-    const float extreme = std::ranges::count(values, size) > 0 ? size : -size;
+    std::array<float, kGroup> normalized{};
+    for (size_t i = 0; i < count; ++i) normalized[i] = row[g * kGroup + i] * normalizer;
+    const auto values = std::bit_cast<Group>(normalized);
+    const float extreme = extreme_of(values);
 
     float least = INFINITY;
     for (const float trial : trials) {
       const float scale = round_to(format.scale_type, -extreme * kLargestScale * trial);
-      const float error = weighted_error(values, size, scale * unit, middle);
+      const float error = weighted_error(values, extreme, scale * unit, middle);
       scales[g] = error < least ? scale : scales[g];
       least = std::min(least, error);
     }
-    write_integers({values.data(), count}, scales[g] * unit, middle, codes + g * kGroup);
+    write_integers({normalized.data(), count}, scales[g] * unit, middle, codes + g * kGroup);
   }
   return largest * unit;
 }

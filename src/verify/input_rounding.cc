@@ -7,9 +7,13 @@ namespace isoline::verify {
 namespace {
 
 // Moves one digit of a run from `left` to `kept`.
-void take_digit(std::span<const uint32_t> columns, std::span<float> left, std::span<float> kept) {
+void take_digit(std::span<const uint32_t> columns, bool pairs_count, std::span<float> left,
+                std::span<float> kept) {
   float largest = 0;
   for (const uint32_t column : columns) largest = std::max(largest, std::abs(left[column]));
+  for (size_t i = 1; pairs_count && i < columns.size(); i += 2) {
+    largest = std::max(largest, std::abs(left[columns[i - 1]] + left[columns[i]]));
+  }
   const float step = largest / backends::kLargestInputCode;
   const float inverse =
       largest < backends::kNegligibleInput ? 0 : backends::kLargestInputCode / largest;
@@ -37,7 +41,7 @@ Matrix round_in_runs(const Matrix& x, const backends::Runs& runs, size_t digits)
     columns = {columns.begin(), std::ranges::find(columns, backends::Runs::kPadding)};
     for (size_t row = 0; row < x.rows(); ++row) {
       for (size_t digit = 0; digit < digits; ++digit)
-        take_digit(columns, left.row(row), kept.row(row));
+        take_digit(columns, runs.pairs_count, left.row(row), kept.row(row));
     }
   }
   return with_factors(std::move(kept), std::divides());

@@ -111,7 +111,7 @@ std::string OpCheck::describe(const backends::Trace& trace, ValueId output) cons
   std::string format = "float32";
   if (matrix != nullptr) {
     const bool rounded = rounding_.weights && !matrix->quantization();
-    format = fmt::format("{} weights",
+    format = fmt::format("weights: {}",
                          rounded ? std::string(name_of(*rounding_.weights)) : matrix->format());
   }
   if (node.as<graph::Attention>() != nullptr) {

@@ -171,7 +171,7 @@ class FaultyBackend final : public backends::Backend {
 
 class PlantedFault : public testing::TestWithParam<DType> {
  protected:
-  // Such as "lm_head (linear; bfloat16 weights; avx2 kernels)".
+  // Such as "lm_head (linear; weights: bfloat16; avx2 kernels)".
   static std::string named(std::string_view op, std::string_view details) {
     return fmt::format("{} ({}; {} kernels)", op,
                        fmt::format(fmt::runtime(details), name_of(GetParam())), fault.real.name);
@@ -283,15 +283,15 @@ TEST_P(PlantedFault, SwappedPanels) {
   };
   expect_caught(*mispack("layers.1.self_attn.q_proj.weight", swap), queries());
   expect_caught(*mispack("layers.2.mlp.up_proj.weight", swap),
-                named("model.layers.2.mlp.gate_up", "linear + swiglu; layer 2; {} weights"));
-  expect_caught(*mispack("lm_head.weight", swap), named("lm_head", "linear; {} weights"));
+                named("model.layers.2.mlp.gate_up", "linear + swiglu; layer 2; weights: {}"));
+  expect_caught(*mispack("lm_head.weight", swap), named("lm_head", "linear; weights: {}"));
 }
 
 TEST_P(PlantedFault, OneWrongElementOfAMatrix) {
   const auto backend = mispack("layers.1.mlp.down_proj.weight",
                                [](Matrix& weight) { weight.row(70)[148] += 0.01F; });
-  expect_caught_in_full(*backend,
-                        named("model.layers.1.mlp.down_proj", "linear + add; layer 1; {} weights"));
+  expect_caught_in_full(
+      *backend, named("model.layers.1.mlp.down_proj", "linear + add; layer 1; weights: {}"));
   EXPECT_THAT(verdict(*backend, Depth::kFull), HasSubstr("channel 70:"));
 }
 
@@ -300,7 +300,7 @@ TEST_P(PlantedFault, OneWrongElementOfAnEmbeddingThatThePromptDoesNotRead) {
       mispack("embed_tokens.weight", [](Matrix& table) { table.row(210)[77] += 0.01F; });
   EXPECT_EQ(verdict(*backend, Depth::kQuick), kPasses);
   EXPECT_THAT(verdict(*backend, Depth::kFull),
-              AllOf(HasSubstr(named("model.embed_tokens", "embedding; {} weights")),
+              AllOf(HasSubstr(named("model.embed_tokens", "embedding; weights: {}")),
                     HasSubstr("token 210, channel 77:")));
 }
 
@@ -366,8 +366,8 @@ TEST_P(PlantedFault, OneWrongBitOfOneCode) {
                                             {"Mxfp4", "fp4 in groups of 32"}}) {
     const auto backend =
         mispack_codes(format, op, [](auto& rows) { rows.codes[70 * 149 + 148] ^= 1U; });
-    expect_caught_in_full(*backend,
-                          named(op, fmt::format("linear + add; layer 1; {} weights", description)));
+    expect_caught_in_full(
+        *backend, named(op, fmt::format("linear + add; layer 1; weights: {}", description)));
     EXPECT_THAT(verdict(*backend, Depth::kFull), HasSubstr("channel 70:"));
   }
 }
@@ -378,8 +378,9 @@ TEST_P(PlantedFault, ZeroPointsOffByOne) {
   const auto backend = mispack_codes("Int4In128WithZeros", op, [](auto& rows) {
     for (uint8_t& zero : rows.zeros) --zero;
   });
-  expect_caught(*backend,
-                named(op, "linear + add; layer 1; int4 in groups of 128 with zero points weights"));
+  expect_caught(
+      *backend,
+      named(op, "linear + add; layer 1; weights: int4 in groups of 128 with zero points"));
 }
 
 INSTANTIATE_TEST_SUITE_P(, PlantedFault, testing::ValuesIn(kDTypes),

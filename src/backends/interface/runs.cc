@@ -7,6 +7,7 @@ namespace isoline::backends {
 Runs::Runs(const checkpoint::Quantization& format, size_t columns)
     : length(run_length(format.code)),
       per_group(ceil_div(format.group, length)),
+      pairs_count(limits_pairs(format.code)),
       order(format.groups(columns) * per_group * length, kPadding),
       factors(format.column_factors) {
   std::vector<size_t> filled(format.groups(columns));

@@ -26,6 +26,10 @@ constexpr size_t run_length(checkpoint::Code code) {
   return code == checkpoint::Code::kE2m1 ? 16 : kMaxRunLength;
 }
 
+// For 8-bit weights, the sum of places 2i and 2i + 1 counts towards `largest` too. That costs a
+// third of a bit, and keeps a pair of products within 16 bits, which AVX2 needs to be fast.
+constexpr bool limits_pairs(checkpoint::Code code) { return code == checkpoint::Code::kUint8; }
+
 // Which columns go into which run. A group is padded to whole runs.
 struct Runs {
   static constexpr uint32_t kPadding = UINT32_MAX;
@@ -37,6 +41,7 @@ struct Runs {
 
   size_t length;
   size_t per_group;
+  bool pairs_count;
   std::vector<uint32_t> order;  // The column at each place.
   bool is_identity = true;
   checkpoint::ColumnFactors factors;

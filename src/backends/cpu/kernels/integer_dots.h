@@ -20,20 +20,12 @@ struct ByteDot {
   static constexpr bool kNibbles = kCode != Code::kUint8;
   static constexpr size_t kLength = run_length(kCode);
   static constexpr size_t kRunBytes = kLength * kPanelWidth / (kNibbles ? 2 : 1);
-  static constexpr size_t kPasses = 1;  // For each step.
+  static constexpr size_t kTileSums = kAccumulators;
   // What weights() takes off a code, and the zero of a symmetric format after that.
   static constexpr int32_t kBias = !kNibbles && kSignedWeights ? 128 : 0;
   static constexpr int32_t kZero = (kCode == Code::kE2m1 ? kFp4Zero : middle_of(kCode)) - kBias;
 
-  // One token's codes, as the loop takes them.
-  struct Inputs {
-    void read(const InputRun& run) { codes = run.codes; }
-    Words at(size_t step, size_t /*pass*/) const { return splat_word(codes + step * kStepLength); }
-
-    const int8_t* codes;
-  };
-
-  [[gnu::always_inline]] static Words weights(const std::byte* run, size_t step, size_t /*pass*/) {
+  [[gnu::always_inline]] static Words weights(const std::byte* run, size_t step) {
     const auto stored =
         load_raw<Words>(run + step / (kNibbles ? 2 : 1) * kPanelWidth * kStepLength);
     if constexpr (!kNibbles) return kBias == 0 ? stored : stored ^ 0x8080'8080U;
@@ -55,36 +47,18 @@ template <Code kCode>
 struct Dot : ByteDot<kCode> {
   static Words begin(Words /*start*/) { return Words{}; }
   static Words accumulate(Words w, Words x, Words sum) { return dot_in_pairs(w, x, sum); }
-  static Words end(Words sum, Words start) { return dot_shorts(sum, Words{} + 0x1'0001U, start); }
+  static Words end(Words sum, Words start) { return add_pairs(sum, start); }
 };
 
-// Bytes could, so the even ones and then the odd ones are widened. That takes two multiplications
-// for a step, where moving the weights' signs to the inputs keeps the multiplier busy for three.
+// One pair of bytes just fits, given how their inputs are rounded.
 template <>
 struct Dot<Code::kUint8> : ByteDot<Code::kUint8> {
-  static constexpr size_t kPasses = 2;
+  // With only 16 registers, a full tile leaves none for add_pairs' constant.
+  static constexpr size_t kTileSums = kAccumulators > 12 ? kAccumulators : 8;
 
-  struct Inputs {
-    using Half = int16_t __attribute__((vector_size(kMaxRunLength)));
-
-    [[gnu::always_inline]] void read(const InputRun& run) {
-      const auto bytes = load_raw<Half>(run.codes);
-      halves[0] = (bytes << 8) >> 8;
-      halves[1] = bytes >> 8;
-      asm("" : "+m"(halves));  // To be broadcast from memory, which costs no shuffle.
-    }
-    Words at(size_t step, size_t pass) const {
-      return splat_word(reinterpret_cast<const std::byte*>(halves + pass) + step * kStepLength);
-    }
-
-    Half halves[2];
-  };
-
-  [[gnu::always_inline]] static Words weights(const std::byte* run, size_t step, size_t pass) {
-    const auto bytes = reinterpret_cast<Shorts>(ByteDot::weights(run, step, pass));
-    return reinterpret_cast<Words>(pass == 0 ? bytes & 0xFFU : bytes >> 8U);
+  static Words accumulate(Words w, Words x, Words sum) {
+    return add_pairs(dot_in_pairs(w, x, Words{}), sum);
   }
-  static Words accumulate(Words w, Words x, Words sum) { return dot_shorts(w, x, sum); }
 };
 
 #else

@@ -9,6 +9,9 @@ namespace isoline::backends::cpu::ISOLINE_ISA {
 
 inline constexpr size_t kRunsAhead = 2 * kStreamBytes;
 
+template <Code kCode>
+inline constexpr size_t kTileRows = kMaxTileRows * Dot<kCode>::kTileSums / kAccumulators;
+
 // Otherwise the compiler keeps what it has loaded for later, and pushes the sums out of registers.
 [[gnu::always_inline]] inline void forget_loads() { asm volatile("" ::: "memory"); }
 
@@ -55,24 +58,20 @@ template <Code kCode, bool kZeros>
 // Adds one run to kRows by kVectors of sums, starting from `channel`.
 template <Code kCode, bool kZeros, size_t kRows, size_t kVectors>
 [[gnu::always_inline]] inline void add_tile(const std::byte* run, const GroupScales& group,
-                                            const InputRun* x,
-                                            const typename Dot<kCode>::Inputs* inputs,
-                                            size_t channel, float* sums) {
+                                            const InputRun* x, size_t channel, float* sums) {
   using Step = Dot<kCode>;
   const auto start = [&](size_t r) {
     return kZeros || Step::kZero == 0 ? Words{} : splat_word(&x[r].start);
   };
   Words dots[kRows][kVectors];
-#pragma GCC unroll 16
-  for (size_t turn = 0; turn < Step::kLength / kStepLength * Step::kPasses; ++turn) {
-    const size_t step = turn / Step::kPasses;
-    const size_t pass = turn % Step::kPasses;
+#pragma GCC unroll 8
+  for (size_t step = 0; step < Step::kLength / kStepLength; ++step) {
 #pragma GCC unroll 32
     for (size_t i = 0; i < kRows * kVectors; ++i) {
       const auto [r, v] = place_in_tile<kRows, kVectors>(i);
-      dots[r][v] = Step::accumulate(
-          Step::weights(run + (channel + v * kLanes) * kStepLength, step, pass),
-          inputs[r].at(step, pass), turn == 0 ? Step::begin(start(r)) : dots[r][v]);
+      dots[r][v] = Step::accumulate(Step::weights(run + (channel + v * kLanes) * kStepLength, step),
+                                    splat_word(x[r].codes + step * kStepLength),
+                                    step == 0 ? Step::begin(start(r)) : dots[r][v]);
     }
     forget_loads();
   }
@@ -95,19 +94,16 @@ template <Code kCode, bool kZeros, size_t kRows, size_t kVectors>
 }
 
 // Adds one run to `rows` rows of sums: in tiles of kRows, and then one of what is left.
-template <Code kCode, bool kZeros, size_t kRows = kMaxTileRows>
+template <Code kCode, bool kZeros, size_t kRows = kTileRows<kCode>>
 [[gnu::always_inline]] inline void add_run(const std::byte* run, const GroupScales& group,
                                            const InputRun* x, size_t rows, float* sums,
                                            Prefetcher& prefetcher) {
-  constexpr size_t kVectors = tile_vectors(kRows);
+  constexpr size_t kVectors = tile_vectors(kRows, Dot<kCode>::kTileSums);
   for (; rows >= kRows; rows -= kRows, x += kRows, sums += kRows * kPanelWidth) {
-    typename Dot<kCode>::Inputs inputs[kRows];
-#pragma GCC unroll 8
-    for (size_t r = 0; r < kRows; ++r) inputs[r].read(x[r]);
 #pragma GCC unroll 1
     for (size_t channel = 0; channel < kPanelWidth; channel += kVectors * kLanes) {
       prefetcher.keep_up<Dot<kCode>::kRunBytes * kVectors * kLanes / kPanelWidth>();
-      add_tile<kCode, kZeros, kRows, kVectors>(run, group, x, inputs, channel, sums);
+      add_tile<kCode, kZeros, kRows, kVectors>(run, group, x, channel, sums);
     }
   }
   if constexpr (kRows > 1) {
@@ -122,7 +118,7 @@ template <Code kCode, bool kZeros>
   using Step = Dot<kCode>;
   const IntegerProduct p = product;  // A copy, which the stores below cannot alias.
   const std::byte* const end = p.panel + p.panel_bytes;
-  Prefetcher prefetcher(p.panel, (p.rows + kMaxTileRows - 1) / kMaxTileRows);
+  Prefetcher prefetcher(p.panel, (p.rows + kTileRows<kCode> - 1) / kTileRows<kCode>);
   GroupScales group;
   __builtin_memset(p.sums, 0, p.rows * kPanelWidth * sizeof(float));
 

@@ -26,8 +26,9 @@ std::vector<float> multiply_digit(const IntegerCall& call, std::span<float> left
   for (size_t run = 0; run < call.runs; ++run) {
     const size_t first = run * call.length();
     float largest = 0;
-    for (const float x : left.subspan(first, call.length())) {
-      largest = std::max(largest, std::abs(x));
+    for (size_t k = first; k < first + call.length(); ++k) {
+      const float pair = call.format.code == Code::kUint8 ? left[k] + left[k ^ 1U] : 0;
+      largest = std::max({largest, std::abs(left[k]), std::abs(pair)});
     }
     const float step = largest / 127;
     std::array<double, kPanelWidth> dots{};
@@ -82,7 +83,8 @@ TEST_P(IntegerKernelTest, ProductIsAChainOfExactSumsOverRuns) {
   }
 }
 
-// Two products of a byte and an input of 127 can pass 2^15, and so can a run of nibbles.
+// Two products of a byte and an input of 127 would pass 2^15, and so can a run of nibbles. Equal
+// inputs are the worst case for pairs too: both round up from 63.5.
 TEST_P(IntegerKernelTest, ExtremeCodesDoNotSaturate) {
   for (size_t trial = 0; trial < 100; ++trial) {
     IntegerCall call = ordinary_call(2 + trial % 6);

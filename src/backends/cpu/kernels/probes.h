@@ -55,7 +55,7 @@ size_t repeat_integer_products(size_t rounds) {
   }
 #pragma GCC unroll 32
   for (const Words& sum : sums) keep(floats_of(sum));
-  return rounds * kAccumulators * kLanes * 2 * kStepLength / Dot<kCode>::kPasses;
+  return rounds * kAccumulators * kLanes * 2 * kStepLength;
 }
 
 inline size_t probe_integers(size_t rounds, Code code) {

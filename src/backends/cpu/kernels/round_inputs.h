@@ -12,6 +12,7 @@ void round_runs(const InputRounding& rounding) {
   const InputRounding job = rounding;
   const uint32_t zero = job.format.has_zeros ? 1 : Dot<kCode>::kZero;
   const auto* from = reinterpret_cast<const Input*>(job.x);
+  const auto size_bits = [](Floats x) { return bits_of(x) & 0x7FFF'FFFFU; };
   const auto larger = [](Words a, Words b) { return a > b ? a : b; };
 
   for (size_t run = 0; run < job.runs; ++run) {
@@ -26,7 +27,11 @@ void round_runs(const InputRounding& rounding) {
       // Compared as integers, a NaN is the largest. It then reaches the sums through the scale.
       Words sizes{};
 #pragma GCC unroll 8
-      for (const Floats& part : x) sizes = larger(sizes, bits_of(part) & 0x7FFF'FFFFU);
+      for (const Floats& part : x) {
+        sizes = larger(sizes, size_bits(part));
+        if constexpr (limits_pairs(kCode))
+          sizes = larger(sizes, size_bits(part + swap_lanes<1>(part)));
+      }
       const float largest = floats_of(across_lanes(sizes, larger))[0];
       const float step = largest / kLargestInputCode;
       const Floats inverse = splat(largest < kNegligibleInput ? 0 : kLargestInputCode / largest);

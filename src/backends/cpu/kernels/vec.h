@@ -8,8 +8,7 @@
 //   look_up_nibbles           replaces each byte by an entry of a table of 16
 //   dot_bytes                 adds a lane's four products of weights, which are signed only if
 //                             kSignedWeights, and inputs from -127 to 127
-//   dot_in_pairs, dot_shorts  or, where that has no instruction: the same as two sums of 16 bits,
-//                             and a lane's two products of 16-bit numbers
+//   dot_in_pairs, add_pairs   where that has no instruction: the same as two sums of 16 bits
 //
 // Kernel code calls no inline function from outside its own namespace: the linker could keep this
 // copy of it, and run it on a CPU that lacks the instructions.
@@ -28,9 +27,9 @@ inline constexpr float kInfinity = __builtin_inff();
 inline constexpr size_t kMaxTileRows = 6;
 
 // The widest power of two that divides the panel and leaves the sums in registers.
-constexpr size_t tile_vectors(size_t rows) {
+constexpr size_t tile_vectors(size_t rows, size_t sums = kAccumulators) {
   size_t vectors = kPanelWidth / kLanes;
-  while (vectors * rows > kAccumulators || vectors > 8) vectors /= 2;
+  while (vectors * rows > sums || vectors > 8) vectors /= 2;
   return vectors;
 }
 
@@ -56,13 +55,18 @@ inline Floats to_floats(Words x) {
   return __builtin_convertvector(reinterpret_cast<Ints>(x), Floats);
 }
 
+// Swaps each lane with the one whose number differs in the bit kDistance.
+template <size_t kDistance, typename Vector>
+[[gnu::always_inline]] inline Vector swap_lanes(Vector x) {
+  return [&]<size_t... kLane>(std::index_sequence<kLane...> /*lanes*/) {
+    return __builtin_shufflevector(x, x, (kLane ^ kDistance)...);
+  }(std::make_index_sequence<kLanes>());
+}
+
 // Combines all the lanes, into every lane. The order must not matter to `combine`.
 template <size_t kDistance = kLanes / 2, typename Combine>
 [[gnu::always_inline]] inline Words across_lanes(Words x, const Combine& combine) {
-  const auto swapped = [&]<size_t... kLane>(std::index_sequence<kLane...> /*lanes*/) {
-    return __builtin_shufflevector(x, x, (kLane ^ kDistance)...);
-  };
-  x = combine(x, swapped(std::make_index_sequence<kLanes>()));
+  x = combine(x, swap_lanes<kDistance>(x));
   if constexpr (kDistance > 1) x = across_lanes<kDistance / 2>(x, combine);
   return x;
 }

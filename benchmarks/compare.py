@@ -5,7 +5,6 @@ llama-batched-bench, without sampling, at whichever of its settings is fastest f
 """
 
 import argparse
-import itertools
 import os
 import statistics
 import subprocess
@@ -18,7 +17,7 @@ from serving import Server, serve
 
 SHAPE = Path(__file__).parent / "shapes/qwen3-0.6b"
 # ik_llama.cpp's switches: repacked weights, huge pages, and attention without its fused kernel.
-SWITCHES = ["-rtr", "-thp", "-no-fa"]
+SETTINGS = [(), ("-thp",), ("-rtr",), ("-rtr", "-thp"), ("-rtr", "-thp", "-no-fa")]
 # Each of our formats, and the peer's that it is held to.
 FORMATS = {"bfloat16": None, "int8": "Q8_0", "int4": "Q4_0"}
 
@@ -51,8 +50,9 @@ class Peer:
 
     def time(self, test: Test, switches: tuple[str, ...]) -> float:
         """Tokens per second, or zero if this peer does not know the switches."""
-        # The first, shorter run warms it up.
-        shape = f"-npp {test.prompt} -ntg 1,{max(test.steps, 1)} -npl {test.sequences} -c 2048"
+        # It runs each combination in turn. The last is timed, and a short one warms it up.
+        lengths = f"-npp {test.prompt} -ntg 1,{test.steps}" if test.steps else f"-npp 16,{test.prompt} -ntg 1"
+        shape = f"{lengths} -npl {test.sequences} -c 2048"
         command = [str(self.program), "-m", str(self.model), "-t", str(self.threads)]
         result = subprocess.run(
             [*command, *shape.split(), *switches],
@@ -72,8 +72,7 @@ class Peer:
 
     def fastest_settings(self, test: Test) -> list[tuple[str, ...]]:
         """The best two, since one run is too noisy to tell them apart."""
-        choices = [c for n in range(len(SWITCHES) + 1) for c in itertools.combinations(SWITCHES, n)]
-        return sorted(choices, key=lambda switches: -self.time(test, switches))[:2]
+        return sorted(SETTINGS, key=lambda switches: -self.time(test, switches))[:2]
 
 
 def describe(rates: list[float]) -> str:
@@ -113,7 +112,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--shape", type=Path, default=SHAPE, help="a folder with a Qwen3 config")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     arguments.peer = arguments.peer.resolve()
     for program in ("llama-batched-bench", "llama-quantize"):

@@ -61,9 +61,7 @@ def main() -> int:
         files.setdefault(entry["file"], []).append(entry)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         passed = list(
-            pool.map(
-                lambda each: check(each, database, arguments.cache, settings), files.values()
-            )
+            pool.map(lambda each: check(each, database, arguments.cache, settings), files.values())
         )
     print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")
     return 0 if all(passed) else 1

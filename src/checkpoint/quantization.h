@@ -24,7 +24,9 @@ constexpr size_t bits_of(Code code) { return code == Code::kUint4 || code == Cod
 constexpr bool is_integer(Code code) { return code == Code::kUint8 || code == Code::kUint4; }
 
 // The zero of a symmetric format.
-constexpr uint8_t middle_of(Code code) { return static_cast<uint8_t>(is_integer(code) ? 1U << (bits_of(code) - 1) : 0); }
+constexpr uint8_t middle_of(Code code) {
+  return static_cast<uint8_t>(is_integer(code) ? 1U << (bits_of(code) - 1) : 0);
+}
 
 // Shared by the matrices that have the same ones.
 using ColumnFactors = std::shared_ptr<const Lazy<std::vector<float>>>;

@@ -157,6 +157,32 @@ TEST(Quantize, TheLargestWeightOfATensorBecomesTheTop) {
   EXPECT_EQ(std::ranges::min(rows.scales.values()), std::ranges::max(rows.scales.values()));
 }
 
+TEST(Quantize, BalanceGivesASmallColumnAsFineAStepAsTheOthers) {
+  constexpr size_t kSmall = 5;
+  Matrix source = bell_shaped(300, 2 * kGroup + 3);
+  for (size_t row = 0; row < source.rows(); ++row) {
+    source.row(row)[kSmall] /= 12;
+    source.row(row)[kSmall + 1] = 0;
+  }
+  std::ranges::fill(source.row(0), 0.0F);
+  const Weight weight = weight_of("w", source);
+  const auto relative_error = [&](const ColumnFactors& balance, size_t column) {
+    const Matrix result = quantize(weight, {Code::kUint4, Granularity::kSmallGroup}, balance)
+                              .read_rows(0, source.rows());
+    double error = 0;
+    double size = 0;
+    for (size_t row = 0; row < source.rows(); ++row) {
+      EXPECT_EQ(result.row(row)[kSmall + 1], 0);
+      error += std::pow(result.row(row)[column] - source.row(row)[column], 2);
+      size += std::pow(source.row(row)[column], 2);
+    }
+    return std::sqrt(error / size);
+  };
+  EXPECT_GT(relative_error(nullptr, kSmall), 0.5);
+  EXPECT_LT(relative_error(balance_columns({weight}), kSmall), 0.12);
+  EXPECT_LT(relative_error(balance_columns({weight}), 0), 0.12);
+}
+
 // The plain rule gives each group a float16 scale that maps its extreme to the lowest code.
 TEST(Quantize, SmallGroupsErrLessThanByThePlainRule) {
   const Matrix source = bell_shaped(64, 16 * kGroup);

@@ -68,7 +68,8 @@ std::optional<graph::Recipe> choose_recipe(const Options& options, const graph::
   for (const graph::Weight& matrix : graph::matrices_of(graph)) {
     if (!matrix.quantization()) continue;
     if (names_dialect || (!name && !recipe)) return std::nullopt;
-    if (recipe && recipe->rule.code == matrix.quantization()->code && (!name || dialect.names.empty())) {
+    if (recipe && recipe->rule.code == matrix.quantization()->code &&
+        (!name || dialect.names.empty())) {
       log::info("the checkpoint is quantized already, and is served as it is");
       return std::nullopt;
     }

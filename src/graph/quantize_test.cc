@@ -40,6 +40,20 @@ TEST(Quantize, KeepsEightBitsForTheHeadAndForATableTiedToIt) {
   EXPECT_THAT(formats_after(recipe, true), ElementsAre("int8", kInt4, kInt4, "int8"));
 }
 
+TEST(Quantize, LinearsOfOneInputShareTheirBalanceAndTheHeadHasNone) {
+  const Graph graph =
+      quantize(test::TinyDecoder::build({}), {{Code::kUint8, Granularity::kSmallGroup}, true});
+  const auto balance = [&](std::string_view name) {
+    return matrix_of(*std::ranges::find(graph.nodes, name, &Node::name))
+        ->quantization()
+        ->column_factors;
+  };
+  EXPECT_NE(balance("0.q"), nullptr);
+  EXPECT_EQ(balance("0.q"), balance("0.v"));
+  EXPECT_NE(balance("0.q"), balance("0.gate"));
+  EXPECT_EQ(balance("head"), nullptr);
+}
+
 TEST(Quantize, LeavesTheModulesToKeepAndATableTiedToOne) {
   const Recipe recipe{{Code::kUint8, Granularity::kSmallGroup}, true, {"1.do", "head"}};
   EXPECT_THAT(formats_after(recipe), ElementsAre(kInt8, kInt8, kPlain, kPlain));

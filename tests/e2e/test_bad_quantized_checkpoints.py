@@ -205,6 +205,12 @@ def test_config_over_a_layer_that_is_not_quantized(tmp_path, dialect):
     assert_refused(tmp_path, DOWN)
 
 
+def test_zero_points_that_the_packer_overwrote(tmp_path):
+    with editing_tensors(copy_of("gptq-v1-zero-0", tmp_path) / WEIGHTS) as tensors:
+        tensors[f"{DOWN}.qzeros"][-1, -1] |= -1 << 8
+    assert_refused(tmp_path, f"{DOWN}.qzeros", "overwrote")
+
+
 def test_fp8_weight_without_a_scale_or_a_config(tmp_path):
     with editing_tensors(copy_of("neuron-fp8-tensor", tmp_path) / WEIGHTS) as tensors:
         del tensors[f"{DOWN}.scale"]

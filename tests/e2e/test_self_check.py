@@ -102,7 +102,10 @@ def test_trained_model_with_gate_and_up_exchanged_passes_with_a_warning(trained_
     ("tensor", "op"),
     [
         ("model.layers.1.input_layernorm", "model.layers.1.input_layernorm (rms_norm; layer 1;"),
-        ("model.layers.0.self_attn.v_proj", "self_attn.v_proj (linear; layer 0; weights: bfloat16;"),
+        (
+            "model.layers.0.self_attn.v_proj",
+            "self_attn.v_proj (linear; layer 0; weights: bfloat16;",
+        ),
         ("model.layers.2.mlp.up_proj", "model.layers.2.mlp.gate_up (linear + swiglu; layer 2;"),
         ("lm_head", "lm_head (linear; weights: bfloat16;"),
     ],

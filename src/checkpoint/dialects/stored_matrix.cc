@@ -181,6 +181,8 @@ class StoredMatrix {
       } else {
         read_slot(stored.line(i), rows[i], scheme_.zeros_less_one ? ones : 0, out);
       }
+      if (scheme_.zeros_less_one && !scheme_.symmetric)
+        check_not_overwritten(stored.line(i), groups);
       for (size_t g = 0; scheme_.symmetric && g < groups; ++g) {
         if (out[g] == middle || scales.row(i)[g] == 0) continue;
         zeros_->tensor.reject(fmt::format(
@@ -190,6 +192,20 @@ class StoredMatrix {
       }
     }
     return zeros;
+  }
+
+  // An early packer wrote a zero point of 0 as -1, with its sign spread over all the higher slots.
+  // Borrowing gives three such slots only for zero points of 0, 1 and 1 side by side.
+  void check_not_overwritten(const std::byte* words, size_t count) const {
+    const uint32_t top = ~0U << (32 - 3 * bits_of(scheme_.code));
+    for (size_t i = 0; i < count; ++i) {
+      uint32_t word = 0;
+      std::memcpy(&word, words + i * sizeof word, sizeof word);
+      if ((word & top) != top) continue;
+      zeros_->tensor.reject(fmt::format(
+          "holds {:#x}: the packer overwrote the zero points after one of 0, and they are lost",
+          word));
+    }
   }
 
   // One channel's slot of each word, after adding `addend` to the word.

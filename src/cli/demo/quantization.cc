@@ -39,7 +39,8 @@ Flags QuantizationFlags::flags() {
        }},
       {"--quantization-dtype", "TYPE", "int8 (default) or f8e4m3",
        [&](Text text) {
-         recipe_.rule.code = parse_choice<Code>(text, {{"int8", Code::kUint8}, {"f8e4m3", Code::kE4m3}});
+         recipe_.rule.code =
+             parse_choice<Code>(text, {{"int8", Code::kUint8}, {"f8e4m3", Code::kE4m3}});
        }},
       {"--modules-to-not-convert-file", "FILE", "JSON that lists the modules to leave alone",
        [&](Text text) { recipe_.keep = read_modules(text); }},

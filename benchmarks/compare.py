@@ -51,7 +51,11 @@ class Peer:
     def time(self, test: Test, switches: tuple[str, ...]) -> float:
         """Tokens per second, or zero if this peer does not know the switches."""
         # It runs each combination in turn. The last is timed, and a short one warms it up.
-        lengths = f"-npp {test.prompt} -ntg 1,{test.steps}" if test.steps else f"-npp 16,{test.prompt} -ntg 1"
+        lengths = (
+            f"-npp {test.prompt} -ntg 1,{test.steps}"
+            if test.steps
+            else f"-npp 16,{test.prompt} -ntg 1"
+        )
         shape = f"{lengths} -npl {test.sequences} -c 2048"
         command = [str(self.program), "-m", str(self.model), "-t", str(self.threads)]
         result = subprocess.run(

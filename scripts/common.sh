@@ -64,6 +64,8 @@ use_python_tools() {
     install_packages g++ libpcre2-dev python3 python3-dev python3-venv
     python3 -m venv --clear "$venv"
     "$venv/bin/pip" install --quiet --no-compile --requirement "$requirements" >&2
+    # One of them brings another ninja, and two versions would each rebuild all that the other built.
+    rm -f "$venv/bin/ninja"
     touch "$venv/complete"
   fi
   PATH=$venv/bin:$PATH

@@ -181,7 +181,7 @@ class PlantedFault : public testing::TestWithParam<DType> {
                  "rms_norm + rope + attention; layer 1; " + format + " cache");
   }
   static std::string queries(const std::string& format = "{}") {
-    return named("model.layers.1.self_attn.q_proj", "linear; layer 1; " + format + " weights");
+    return named("model.layers.1.self_attn.q_proj", "linear; layer 1; weights: " + format);
   }
 
   std::string verdict(backends::Backend& backend, Depth depth) {

@@ -115,6 +115,6 @@ def read_gguf(path: Path, model: Any) -> None:
 def quantize_gguf(peer: Path, source: Path, kind: str) -> Path:
     """Runs the llama-quantize in the folder `peer`, and returns the file that it wrote."""
     target = source.with_stem(kind)
-    command = [peer / "llama-quantize", source, target, kind]
+    command: list[Path | str] = [peer / "llama-quantize", source, target, kind]
     subprocess.run(command, cwd=source.parent, check=True, capture_output=True)
     return target

@@ -63,7 +63,7 @@ std::optional<graph::Recipe> recipe_named(std::string_view name) {
 std::optional<graph::Recipe> choose_recipe(const Options& options, const graph::Graph& graph,
                                            const checkpoint::Dialect& dialect) {
   const std::optional<std::string>& name = options.quantization;
-  const std::optional<graph::Recipe> recipe = name ? recipe_named(*name) : options.recipe;
+  std::optional<graph::Recipe> recipe = name ? recipe_named(*name) : options.recipe;
   const bool names_dialect = name && std::ranges::count(dialect.names, *name) > 0;
   for (const graph::Weight& matrix : graph::matrices_of(graph)) {
     if (!matrix.quantization()) continue;

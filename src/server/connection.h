@@ -199,7 +199,7 @@ class Connection final : public Responder, public std::enable_shared_from_this<C
     stream_.cancel();
     if (keep_alive_) return read_header();
     beast::error_code error;
-    stream_.socket().shutdown(asio::socket_base::shutdown_send, error);
+    std::ignore = stream_.socket().shutdown(asio::socket_base::shutdown_send, error);
     stream_.expires_after(kLinger);
     drain(error);
   }

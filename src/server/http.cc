@@ -46,7 +46,7 @@ struct HttpServer::State {
             return;
           }
           accept(service);
-          socket.set_option(tcp::no_delay(true), error);
+          std::ignore = socket.set_option(tcp::no_delay(true), error);
           std::make_shared<Connection>(std::move(socket), service, workers)->start();
         });
   }

@@ -22,7 +22,7 @@ void refuse_unimplemented(const JsonFields& body) {
         "guided_choice", "guided_grammar", "functions", "audio"}) {
     const Json* value = body.find(key);
     const bool harmless =
-        value == nullptr || *value == false || *value == "" || *value == Json::array();
+        value == nullptr || *value == false || *value == Json("") || *value == Json::array();
     if (!harmless) body.reject(key, "is not supported");
   }
   const auto format = body.get<JsonFields>("response_format");
@@ -166,7 +166,7 @@ Json read_tool_call(const JsonFields& call, size_t& parsed) {
   Json result = call.json();
   const auto function = call.require<JsonFields>("function");
   const Json* arguments = function.find("arguments");
-  if (arguments == nullptr || *arguments == "") {
+  if (arguments == nullptr || *arguments == Json("")) {
     result["function"]["arguments"] = Json::object();
   } else if (arguments->is_string()) {
     const auto& text = arguments->get_ref<const std::string&>();

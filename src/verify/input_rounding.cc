@@ -40,7 +40,7 @@ Matrix round_in_runs(const Matrix& x, const backends::Runs& runs, size_t digits)
     std::span columns(&runs.order[run * runs.length], runs.length);
     columns = {columns.begin(), std::ranges::find(columns, backends::Runs::kPadding)};
     for (size_t row = 0; row < x.rows(); ++row) {
-      for (size_t digit = 0; digit < digits; ++digit)
+      for (size_t digit = 0; digit < runs.digits_for(digits); ++digit)
         take_digit(columns, runs.pairs_count, left.row(row), kept.row(row));
     }
   }

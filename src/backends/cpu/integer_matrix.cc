@@ -20,13 +20,13 @@ class IntegerMatrix final : public PackedMatrix {
       : PackedMatrix(weight.rows()),
         stored_(*weight.quantization()),
         form_{{stored_.code, stored_.scale_type, stored_.has_zeros},
-              Runs(stored_, weight.columns()),
-              digits},
+              Runs(stored_, weight.columns())},
         nibbles_(bits_of(stored_.code) == 4),
         groups_(ceil_div(form_.runs.count(), form_.runs.per_group)),
         header_bytes_(kPanelWidth * (size_of(stored_.scale_type) + (stored_.has_zeros ? 1 : 0))),
         run_bytes_(kPanelWidth * form_.runs.length / (nibbles_ ? 2 : 1)),
         stream_bytes_(groups_ * header_bytes_ + form_.runs.count() * run_bytes_) {
+    form_.digits = form_.runs.digits_for(digits);
     panel_bytes_ = stream_bytes_ + (stored_.has_factors ? kPanelWidth * sizeof(float) : 0);
   }
 

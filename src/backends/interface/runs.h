@@ -37,6 +37,8 @@ struct Runs {
   Runs(const checkpoint::Quantization& format, size_t columns);
 
   size_t count() const { return order.size() / length; }
+  // Limiting pairs takes a whole bit from a later digit, so 16 bits then need a third one.
+  size_t digits_for(size_t asked) const { return pairs_count && asked > 1 ? kMaxDigits : asked; }
   bool operator==(const Runs&) const = default;
 
   size_t length;

@@ -72,7 +72,7 @@ Dialect read_dialect(const JsonFields& config, const std::filesystem::path& fold
 Dialect compressed_tensors_dialect(const JsonFields& settings);
 Dialect fp8_dialect(const JsonFields& settings);
 Dialect fbgemm_dialect(const JsonFields& settings);
-Dialect modelopt_dialect(const JsonFields& settings);
+Dialect modelopt_dialect(const JsonFields& outer);
 Dialect gptq_dialect(const JsonFields& settings);
 Dialect awq_dialect(const JsonFields& settings);
 Dialect auto_round_dialect(const JsonFields& settings);

@@ -347,8 +347,8 @@ TEST_P(PlantedFault, InputsRoundedToTheFartherCode) {
 
 TEST_P(PlantedFault, SecondDigitOfOneRunLostInDecodeOnly) {
   FaultyBackend backend(GetParam(), scale_one_input_step, -1, Phase::kDecode, pool_,
-                        {"Int8", {}, 16});
-  expect_caught(backend, queries("int8") + ", in decode");
+                        {"Int4In32", {}, 16});
+  expect_caught(backend, queries("int4 in groups of 32") + ", in decode");
 }
 
 TEST_P(PlantedFault, Float8CacheScaleSlightlyOff) {

@@ -85,6 +85,9 @@ def test_activations_keep_as_many_bits_as_asked(name, bits):
     exact = transformers_logits(twins.plain, actual.tokens)
     rounding = Rounding("float32", integer_layers(twins), bits)
     assert_explained(actual, exact, twins.plain, rounding)
+    if (name, bits) == ("ct-w8a8-dynamic", 16):  # For 8-bit weights, 16 bits take all three digits.
+        assert_identical([actual], [traced(twins.quantized, "--dtype", "float32")])
+        return
     one_bit_more = rounding.errors(twins.plain, actual.tokens, gain=0.5)
     assert errors(actual.rows, exact).mean() > one_bit_more.mean()
 

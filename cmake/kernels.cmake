@@ -15,11 +15,16 @@ function(isoline_add_kernels target)
     list(APPEND instruction_sets neon neon_dot)
   endif()
 
+  # Instrumented, the unrolled tiles take minutes to compile for each set.
+  if(ISOLINE_SANITIZERS AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    set(rolled -fdisable-tree-cunrolli -fdisable-tree-cunroll -fdisable-rtl-loop2_unroll)
+  endif()
+
   set(source ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../src/backends/cpu/kernels/entry_points.cc)
   foreach(isa IN LISTS instruction_sets)
     string(REGEX REPLACE "_.*" "" vector_layer ${isa})
     add_library(kernels_${isa} OBJECT ${source})
-    target_compile_options(kernels_${isa} PRIVATE -O2 ${flags_${isa}})
+    target_compile_options(kernels_${isa} PRIVATE -O2 ${flags_${isa}} ${rolled})
     target_compile_definitions(kernels_${isa} PRIVATE ISOLINE_ISA=${isa}
       ISOLINE_VECTOR_LAYER="backends/cpu/kernels/vec_${vector_layer}.h")
     target_include_directories(kernels_${isa} PRIVATE

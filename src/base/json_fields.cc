@@ -1,5 +1,6 @@
 #include "base/json_fields.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <utility>
@@ -56,6 +57,18 @@ JsonFields JsonFields::read_if_present(const std::filesystem::path& path) {
   return present ? read(path) : JsonFields(Json::object(), path.string());
 }
 
+JsonFields JsonFields::parse(std::string_view text, const std::string& source) {
+  return {parse_json(text, source), source};
+}
+
+JsonFields JsonFields::with(const std::string& key, Json value) const {
+  Json changed = *object_;
+  changed[key] = std::move(value);
+  JsonFields copy(std::move(changed), source_);
+  copy.path_ = path_;
+  return copy;
+}
+
 const Json* JsonFields::find(std::string_view key) const {
   const auto member = object_->find(key);
   return member == object_->end() || member->is_null() ? nullptr : &*member;
@@ -67,6 +80,12 @@ std::vector<std::string> JsonFields::keys() const {
   std::vector<std::string> keys;
   for (const auto& member : object_->items()) keys.push_back(member.key());
   return keys;
+}
+
+void JsonFields::allow_only(std::initializer_list<std::string_view> known) const {
+  for (const std::string& key : keys()) {
+    if (has(key) && std::ranges::count(known, key) == 0) reject(key, "is not supported");
+  }
 }
 
 template <typename T>

@@ -23,12 +23,17 @@ class JsonFields {
   static JsonFields read(const std::filesystem::path& path);
   // An empty object when there is no such file.
   static JsonFields read_if_present(const std::filesystem::path& path);
+  static JsonFields parse(std::string_view text, const std::string& source);
+  // A copy, with one member set.
+  JsonFields with(const std::string& key, Json value) const;
 
   const Json& json() const { return *object_; }
   const Json* find(std::string_view key) const;
   bool has(std::string_view key) const { return find(key) != nullptr; }
   bool is_null(std::string_view key) const;  // Written out as null, rather than left out.
   std::vector<std::string> keys() const;
+  // Refuses any other key as not supported.
+  void allow_only(std::initializer_list<std::string_view> known) const;
 
   template <typename T>
   std::optional<T> get(std::string_view key) const;

@@ -88,6 +88,7 @@ ContainerLimits container_limits(const fs::path& root) {
                                   const std::string& prefix) {
       const std::optional<size_t> limit = number_in(group / limit_file);
       if (!limit) return;
+      lower(limits.memory, *limit);
       const size_t used = number_in(group / usage_file).value_or(0);
       const size_t page_cache =
           entry_in(group / "memory.stat", prefix + "inactive_file").value_or(0) +
@@ -120,6 +121,13 @@ size_t available_memory() {
     lower(bytes, limit - std::min(limit, mapped));
   }
   return bytes.value_or(std::numeric_limits<size_t>::max());
+}
+
+size_t memory_left_in_share(double share) {
+  std::optional<size_t> total = container_limits().memory;
+  if (const auto kib = entry_in("/proc/meminfo", "MemTotal:")) lower(total, *kib * 1024);
+  const auto allowed = static_cast<size_t>(share * static_cast<double>(total.value_or(0)));
+  return allowed - std::min(allowed, entry_in("/proc/self/status", "VmRSS:").value_or(0) * 1024);
 }
 
 }  // namespace isoline

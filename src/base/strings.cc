@@ -8,6 +8,21 @@ std::string_view trim(std::string_view text, std::string_view characters) {
   return text.substr(first, text.find_last_not_of(characters) - first + 1);
 }
 
+std::vector<std::string_view> split(std::string_view text, std::string_view separators) {
+  std::vector<std::string_view> parts;
+  for (size_t start = text.find_first_not_of(separators); start != text.npos;) {
+    const size_t end = text.find_first_of(separators, start);
+    parts.push_back(text.substr(start, end - start));
+    start = text.find_first_not_of(separators, end);
+  }
+  return parts;
+}
+
+bool is_on(std::string_view word) {
+  const std::string lower = ascii_lower(trim(word));
+  return lower == "1" || lower == "on" || lower == "yes" || lower == "true";
+}
+
 std::string ascii_lower(std::string_view text) {
   std::string lowered(text);
   for (char& c : lowered) {

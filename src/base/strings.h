@@ -4,17 +4,22 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace isoline {
 
 inline constexpr std::string_view kAsciiSpace = " \t\n\r\f\v";
 
 std::string_view trim(std::string_view text, std::string_view characters = kAsciiSpace);
+// The stretches between any of the separators, without the empty ones.
+std::vector<std::string_view> split(std::string_view text, std::string_view separators);
 std::string ascii_lower(std::string_view text);
 // `from` must not be empty.
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
 // Whether `part` is one or more whole, consecutive components of a dotted path.
 bool has_dotted_part(std::string_view path, std::string_view part);
+// As a switch in the environment is read: 1, true, yes or on.
+bool is_on(std::string_view word);
 // Makes text safe inside an element or a quoted attribute.
 std::string escape_html(std::string_view text);
 

@@ -1,0 +1,146 @@
+#include "text/grammar/builder.h"
+
+#include "text/grammar/regex.h"
+#include "text/unicode.h"
+
+namespace isoline::grammar {
+
+RuleId Builder::add_rule(Bounds calls) {
+  const auto rule = static_cast<RuleId>(grammar_.rules.size());
+  grammar_.rules.push_back({add_state(rule), calls});
+  return rule;
+}
+
+StateId Builder::add_state(RuleId rule, bool accepting) {
+  constexpr size_t kStepsPerState = 16;
+  budget_.spend(kStepsPerState);
+  grammar_.states.push_back({rule, accepting});
+  return static_cast<StateId>(grammar_.states.size() - 1);
+}
+
+void Builder::add_call(StateId from, RuleId rule, StateId to) {
+  budget_.spend(2);
+  grammar_.states[from].calls.push_back({rule, to});
+}
+
+void Builder::add_skip(StateId from, StateId to) { grammar_.states[from].skips.push_back(to); }
+
+void Builder::add_branch(RuleId rule, RuleId branch) {
+  add_call(start_of(rule), branch, add_state(rule, true));
+}
+
+RuleId Builder::literal(const std::string& text) {
+  if (const auto known = literals_.find(text); known != literals_.end()) return known->second;
+  const RuleId rule = add_rule();
+  StateId at = start_of(rule);
+  for (const char c : text) {
+    const StateId next = add_state(rule);
+    grammar_.states[at].bytes.push_back({static_cast<uint8_t>(c), static_cast<uint8_t>(c), next});
+    at = next;
+  }
+  accept_at(at);
+  return literals_[text] = rule;
+}
+
+RuleId Builder::character(const CharSet& set) {
+  if (const auto known = characters_.find(set); known != characters_.end()) return known->second;
+  const RuleId rule = add_rule();
+  const StateId end = add_state(rule, true);
+  for (const CharSet::Range same_length : {CharSet::Range{0, 0x7F},
+                                           {0x80, 0x7FF},
+                                           {0x800, 0xD7FF},
+                                           {0xE000, 0xFFFF},
+                                           {0x10000, kLastCharacter}}) {
+    const CharSet part = set & CharSet{same_length};
+    for (const CharSet::Range& range : part.ranges()) add_utf8(start_of(rule), range, end);
+  }
+  return characters_[set] = rule;
+}
+
+// Splits the range until each of its bytes varies independently of the others.
+void Builder::add_utf8(StateId from, CharSet::Range range, StateId to) {
+  const std::string first = text::to_utf8(range.first);
+  const std::string last = text::to_utf8(range.last);
+  for (size_t trailing = 1; trailing < first.size(); ++trailing) {
+    const char32_t low_bits = (1U << (6 * trailing)) - 1;
+    if ((range.first | low_bits) == (range.last | low_bits)) break;
+    const bool starts_whole = (range.first & low_bits) == 0;
+    if (starts_whole && (range.last & low_bits) == low_bits) continue;
+    const char32_t cut = starts_whole ? range.last & ~low_bits : (range.first | low_bits) + 1;
+    add_utf8(from, {range.first, cut - 1}, to);
+    add_utf8(from, {cut, range.last}, to);
+    return;
+  }
+  for (size_t i = 0; i < first.size(); ++i) {
+    const StateId next = i + 1 == first.size() ? to : add_state(grammar_.states[to].rule);
+    grammar_.states[from].bytes.push_back(
+        {static_cast<uint8_t>(first[i]), static_cast<uint8_t>(last[i]), next});
+    from = next;
+  }
+}
+
+RuleId Builder::sequence(const std::vector<RuleId>& parts) {
+  if (parts.size() == 1) return parts[0];
+  const RuleId rule = add_rule();
+  StateId at = start_of(rule);
+  for (const RuleId part : parts) {
+    const StateId next = add_state(rule);
+    add_call(at, part, next);
+    at = next;
+  }
+  accept_at(at);
+  return rule;
+}
+
+RuleId Builder::choice(const std::vector<RuleId>& branches) {
+  if (branches.size() == 1) return branches[0];
+  const RuleId rule = add_rule();
+  const StateId end = add_state(rule, true);
+  for (const RuleId branch : branches) add_call(start_of(rule), branch, end);
+  return rule;
+}
+
+RuleId Builder::repeat(RuleId body, Bounds bounds) {
+  const RuleId rule = add_rule(bounds);
+  grammar_.rules[rule].repeats = true;
+  const StateId loop = bounds.least == 0 ? start_of(rule) : add_state(rule);
+  if (bounds.least > 0) add_call(start_of(rule), body, loop);
+  add_call(loop, body, loop);
+  accept_at(loop);
+  return rule;
+}
+
+RuleId Builder::text(const Automaton& automaton, Bounds length, const Speller& spell) {
+  const RuleId rule = add_rule(length);
+  const StateId first = start_of(rule);
+  for (size_t i = 1; i < automaton.states.size(); ++i) add_state(rule);
+  for (StateId i = 0; i < automaton.states.size(); ++i) {
+    if (automaton.states[i].accepting) accept_at(first + i);
+    budget_.spend(automaton.states[i].edges.size());
+    std::map<uint32_t, std::vector<CharSet::Range>> by_target;
+    for (const Automaton::Edge& edge : automaton.states[i].edges) {
+      by_target[edge.target].push_back({edge.first, edge.last});
+    }
+    for (auto& [target, ranges] : by_target) {
+      const CharSet set(std::move(ranges));
+      add_call(first + i, spell ? spell(set) : character(set), first + target);
+    }
+  }
+  return rule;
+}
+
+RuleId Builder::text_without(const std::vector<std::string>& words) {
+  Automaton allowed = Automaton::anything();
+  for (const std::string& word : words) {
+    allowed = subtract(allowed, containing(word, budget_), budget_);
+  }
+  return text(allowed);
+}
+
+std::shared_ptr<const Grammar> Builder::finish(RuleId root) {
+  grammar_.root = root;
+  if (!grammar_.analyze()) reject("cannot be satisfied by any text");
+  return std::make_shared<const Grammar>(std::move(grammar_));
+}
+
+}  // namespace isoline::grammar

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "text/grammar/automaton.h"
+#include "text/grammar/grammar.h"
+
+namespace isoline::grammar {
+
+// Puts a grammar together. Every function throws an InputError once it has grown too large.
+class Builder {
+ public:
+  using Speller = std::function<RuleId(const CharSet&)>;
+
+  Budget& budget() { return budget_; }
+
+  RuleId literal(const std::string& text);
+  RuleId character(const CharSet& set);  // In UTF-8.
+  RuleId sequence(const std::vector<RuleId>& parts);
+  RuleId choice(const std::vector<RuleId>& branches);
+  RuleId repeat(RuleId body, Bounds bounds = {});
+  RuleId optional(RuleId body) { return repeat(body, {.most = 1}); }
+  // The automaton's texts of the given length. `spell` writes a character; by default, as it is.
+  RuleId text(const Automaton& automaton, Bounds length = {}, const Speller& spell = {});
+  // Any text that holds none of `words`.
+  RuleId text_without(const std::vector<std::string>& words);
+
+  // A rule that matches nothing until it is given states and edges, or branches.
+  RuleId add_rule(Bounds calls = {});
+  void add_branch(RuleId rule, RuleId branch);
+  StateId start_of(RuleId rule) const { return grammar_.rules[rule].start; }
+  StateId add_state(RuleId rule, bool accepting = false);
+  void add_call(StateId from, RuleId rule, StateId to);
+  void add_skip(StateId from, StateId to);
+  void accept_at(StateId state) { grammar_.states[state].accepting = true; }
+
+  // Refuses a grammar that nothing matches.
+  std::shared_ptr<const Grammar> finish(RuleId root);
+
+ private:
+  void add_utf8(StateId from, CharSet::Range range, StateId to);
+
+  Grammar grammar_;
+  Budget budget_{kCompileSteps};
+  std::map<std::string, RuleId> literals_;
+  std::map<CharSet, RuleId> characters_;
+};
+
+}  // namespace isoline::grammar

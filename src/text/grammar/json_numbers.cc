@@ -1,0 +1,123 @@
+#include "text/grammar/json_numbers.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "base/strings.h"
+#include "text/grammar/regex.h"
+
+namespace isoline::grammar {
+namespace {
+
+constexpr std::string_view kAlphabet = "-.0123456789";
+// With more, a number just inside an exclusive limit could round onto it when it is parsed.
+constexpr size_t kFractionDigits = 12;
+constexpr uint32_t kMaxDivisor = 100'000;
+
+struct Decimal {
+  explicit Decimal(std::string_view text) : negative(text.starts_with('-')) {
+    text.remove_prefix(negative ? 1 : 0);
+    whole = text.substr(0, text.find('.'));
+    fraction = text.substr(std::min(text.size(), whole.size() + 1));
+    fraction = fraction.substr(0, fraction.find_last_not_of('0') + 1);
+  }
+
+  bool is_zero() const { return whole == "0" && fraction.empty(); }
+
+  bool negative;
+  std::string whole;
+  std::string fraction;
+};
+
+int order_of(auto a, auto b) { return a < b ? -1 : (a > b ? 1 : 0); }
+
+// How much of a number has been read, and how its magnitude compares with a limit's so far.
+struct Comparison {
+  bool negative = false;
+  bool in_fraction = false;
+  size_t digits = 0;  // Of the part being read, up to one more than the limit has.
+  int order = 0;
+
+  auto operator<=>(const Comparison&) const = default;
+
+  Comparison after(char c, const Decimal& limit) const {
+    if (c == '-') return {.negative = true};
+    if (c == '.') return {negative, true, 0, whole_order(limit)};
+    const std::string& part = in_fraction ? limit.fraction : limit.whole;
+    const int next = order != 0 ? order : order_of(c, digits < part.size() ? part[digits] : '0');
+    return {negative, in_fraction, std::min(digits + 1, part.size() + 1), next};
+  }
+
+  int whole_order(const Decimal& limit) const {
+    return digits != limit.whole.size() ? order_of(digits, limit.whole.size()) : order;
+  }
+
+  int signed_order(const Decimal& limit) const {
+    const int sign = negative ? -1 : 1;
+    if (negative != limit.negative && !limit.is_zero()) return sign;
+    const int so_far = in_fraction ? order : whole_order(limit);
+    const bool limit_goes_on = (in_fraction ? digits : 0) < limit.fraction.size();
+    return sign * (so_far == 0 && limit_goes_on ? -1 : so_far);
+  }
+};
+
+Automaton within(const NumberRules::Limit& limit, Budget& budget) {
+  const Decimal value(limit.value);
+  return explore(Comparison{}, budget, [&](const Comparison& read, const auto& add_edge) {
+    for (const char c : kAlphabet) add_edge(c, c, read.after(c, value));
+    const int order = read.signed_order(value);
+    return order == 0 ? !limit.is_exclusive : (order < 0) == limit.is_upper;
+  });
+}
+
+// Scaled by a power of ten, the divisor is whole, and the states are the remainders.
+Automaton multiples_of(const std::string& text, Budget& budget) {
+  const Decimal value(text);
+  const uint32_t divisor = parse_number<uint32_t>(value.whole + value.fraction).value_or(0);
+  if (value.negative || divisor == 0 || divisor > kMaxDivisor) {
+    reject("needs a multipleOf above 0 whose digits come to at most {}", kMaxDivisor);
+  }
+  const size_t scale = value.fraction.size();
+  using Read = std::tuple<uint32_t, bool, size_t>;  // Remainder, past the point, digits past it.
+  return explore(Read{}, budget, [&](const Read& read, const auto& add_edge) {
+    auto [remainder, in_fraction, digits] = read;
+    if (remainder == 0 && !in_fraction) add_edge('-', '-', read);
+    if (!in_fraction) add_edge('.', '.', Read{remainder, true, 0});
+    if (in_fraction && digits == scale) {
+      add_edge('0', '0', read);
+    } else {
+      for (char32_t c = '0'; c <= '9'; ++c) {
+        add_edge(c, c,
+                 Read{(remainder * 10 + (c - '0')) % divisor, in_fraction,
+                      in_fraction ? digits + 1 : 0});
+      }
+    }
+    for (; digits < scale; ++digits) remainder = remainder * 10 % divisor;
+    return remainder == 0;
+  });
+}
+
+}  // namespace
+
+Automaton json_numbers(const NumberRules& rules, Budget& budget) {
+  std::string pattern = R"(-?(0|[1-9]\d*))";
+  if (!rules.integer && rules.limits.empty() && rules.multiples_of.empty()) {
+    pattern += R"((\.\d+)?([eE][+-]?\d\d?)?)";
+  } else if (!rules.integer) {
+    size_t digits = kFractionDigits;
+    for (const NumberRules::Limit& limit : rules.limits) {
+      digits = std::max(digits, Decimal(limit.value).fraction.size() + 1);
+    }
+    pattern += fmt::format(R"((\.\d{{1,{}}})?)", digits);
+  }
+  Automaton result = compile_regex(pattern, Match::kWhole, budget);
+  for (const NumberRules::Limit& limit : rules.limits) {
+    result = intersect(result, within(limit, budget), budget);
+  }
+  for (const std::string& divisor : rules.multiples_of) {
+    result = intersect(result, multiples_of(divisor, budget), budget);
+  }
+  return result;
+}
+
+}  // namespace isoline::grammar

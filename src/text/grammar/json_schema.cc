@@ -1,0 +1,295 @@
+#include "text/grammar/json_schema.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "base/json.h"
+#include "text/grammar/json_strings.h"
+#include "text/grammar/regex.h"
+#include "text/grammar/schema_proofs.h"
+#include "text/grammar/schema_scalars.h"
+#include "text/unicode.h"
+
+namespace isoline::grammar {
+namespace {
+
+// How one value is written.
+struct Form {
+  unsigned types = kAnyType;
+  bool as_parameters = false;
+  // If set, a string goes without quotes, and must not read as a value of these types.
+  std::optional<unsigned> bare_among;
+
+  auto operator<=>(const Form&) const = default;
+};
+
+// A member of an object or an array.
+struct Entry {
+  enum class Presence : uint8_t { kRequired, kOptional, kUnlessEnded };
+
+  RuleId rule;
+  Presence presence;
+};
+using enum Entry::Presence;
+
+class Compiler {
+ public:
+  Compiler(Builder& builder, const JsonStyle& style)
+      : builder_(builder), budget_(builder.budget()), strings_(builder) {
+    padding_ = style.whitespace ? regex(*style.whitespace) : builder_.literal("");
+    const RuleId gap = style.whitespace ? padding_ : builder_.literal(" ");
+    comma_ = builder_.sequence({builder_.literal(","), gap});
+    colon_ = builder_.sequence({builder_.literal(":"), gap});
+  }
+
+  RuleId run(const Schema& schema, const Form& form) {
+    const RuleId root = rule_for(schema, form);
+    for (; !pending_.empty(); pending_.pop_front()) {
+      const Task& task = pending_.front();
+      for (const RuleId branch : branches(task.schema, task.form)) {
+        builder_.add_branch(task.rule, branch);
+      }
+    }
+    return root;
+  }
+
+ private:
+  struct Task {
+    Schema schema;
+    Form form;
+    RuleId rule;
+  };
+
+  // The rule is filled in later, so schemas may refer to themselves, and to any depth.
+  RuleId rule_for(const Schema& schema, const Form& form = {}) {
+    // Which branch of a `oneOf` was taken does not always show in the identity.
+    if (schema.rivals().empty()) {
+      const auto known = rules_.find({schema.identity(), form});
+      if (known != rules_.end()) return known->second;
+    }
+    pending_.push_back({schema, form, builder_.add_rule()});
+    if (schema.rivals().empty()) rules_[{schema.identity(), form}] = pending_.back().rule;
+    return pending_.back().rule;
+  }
+
+  std::vector<RuleId> branches(const Schema& schema, const Form& form) {
+    std::vector<RuleId> rules;
+    const unsigned types = schema.types() & form.types;
+    if (types == 0) return rules;
+    if (const std::optional<Place> options = schema.open_union()) {
+      for (size_t i = 0; i < options->json->size(); ++i) {
+        rules.push_back(rule_for(schema.with_branch(*options, i, budget_), form));
+      }
+      return rules;
+    }
+    check_no_rival_matches(schema, budget_);
+    if (const auto values = valid_literals(schema, budget_)) return {literals(*values, form)};
+
+    if ((types & kNull) != 0) rules.push_back(builder_.literal("null"));
+    if ((types & kBoolean) != 0) rules.push_back(regex("true|false"));
+    if ((types & kInteger) != 0) rules.push_back(builder_.text(numbers_of(schema, budget_)));
+    if ((types & kString) != 0) rules.push_back(string(schema, form));
+    if ((types & kArray) != 0) rules.push_back(array(schema));
+    if ((types & kObject) != 0) rules.push_back(object(schema, form.as_parameters));
+    return rules;
+  }
+
+  RuleId literals(const std::vector<const Json*>& values, const Form& form) {
+    if (form.as_parameters) reject("has constant arguments, which this tool format cannot spell");
+    std::vector<std::string> texts;
+    for (const Json* value : values) {
+      if ((type_of(*value) & form.types) == 0) continue;
+      const bool bare = form.bare_among && value->is_string();
+      texts.push_back(bare ? value->get<std::string>() : to_text(*value));
+    }
+    return builder_.text(Automaton::one_of(texts, budget_));
+  }
+
+  RuleId string(const Schema& schema, const Form& form) {
+    Automaton texts = strings_of(schema, budget_);
+    const Bounds length = bounds_of(schema, "Length");
+    if (!form.bare_among) return strings_.quoted(texts, length);
+    std::string mistakable = "</parameter>";
+    for (const auto& [types, opening] : {std::pair<unsigned, const char*>(kNull, R"(null\s*$)"),
+                                         {kBoolean, R"(([tT]rue|[fF]alse)\s*$)"},
+                                         {kInteger, R"([-+.\deE]+\s*$)"},
+                                         {kArray, R"(\[)"},
+                                         {kObject, R"(\{)"}}) {
+      if ((*form.bare_among & types) != 0) mistakable += fmt::format(R"(|^\s*{})", opening);
+    }
+    texts = subtract(texts, compile_regex(mistakable, Match::kAnywhere, budget_), budget_);
+    return builder_.text(texts, length);
+  }
+
+  RuleId array(const Schema& schema) {
+    const Bounds count = bounds_of(schema, "Items");
+    const size_t prefix = schema.prefix_size();
+    const Schema rest = schema.item(prefix, budget_);
+    std::vector<Entry> entries;
+    for (const Place& unique : schema.all("uniqueItems")) {
+      if (*unique.json != true || count.most <= 1) continue;
+      // Choices that come in the schema's order cannot repeat.
+      const auto choices = valid_literals(rest, budget_);
+      if (!choices || prefix > 0 || rest.open_union()) {
+        unique.reject("is supported only for items from an enum");
+      }
+      std::set<Json> seen;
+      for (const Json* value : *choices) {
+        if (seen.insert(*value).second)
+          entries.push_back({builder_.literal(to_text(*value)), kOptional});
+      }
+      return bracketed("[", list(entries, {}, count, padding_, comma_), "]");
+    }
+    for (size_t i = 0; i < prefix; ++i) {
+      entries.push_back({rule_for(schema.item(i, budget_)), kUnlessEnded});
+    }
+    return bracketed("[", list(entries, {rule_for(rest)}, count, padding_, comma_), "]");
+  }
+
+  RuleId object(const Schema& schema, bool as_parameters) {
+    const std::vector<std::string> names = schema.property_names();
+    const std::set<std::string> required = schema.required_names();
+    const Keys keys = allowed_keys(schema);
+    std::vector<Entry> entries;
+    for (const std::string& name : names) {
+      const Schema value = schema.property(name, budget_);
+      const RuleId key = builder_.literal(as_parameters ? name : to_text(name));
+      entries.push_back({keys.allow(name) ? member(key, value, as_parameters) : builder_.choice({}),
+                         required.contains(name) ? kRequired : kOptional});
+    }
+
+    const std::vector<RuleId> others = other_members(schema, names, keys, as_parameters);
+    const Bounds count = bounds_of(schema, "Properties");
+    if (!others.empty() && count.least > required.size() + 1) {
+      schema.all("minProperties")[0].reject("cannot be enforced on keys that could repeat");
+    }
+    if (!as_parameters) return bracketed("{", list(entries, others, count, padding_, comma_), "}");
+    return list(entries, others, count, builder_.literal(""), builder_.literal(""));
+  }
+
+  struct Keys {
+    Automaton texts;
+    Bounds length;
+
+    bool allow(const std::string& name) const {
+      const size_t characters = text::count_characters(name);
+      return characters >= length.least && characters <= length.most && texts.accepts(name);
+    }
+  };
+
+  Keys allowed_keys(const Schema& schema) {
+    Schema names;
+    for (const Place& place : schema.all("propertyNames")) names.add(place, budget_);
+    if (const auto options = names.open_union()) options->reject("is not supported for keys");
+    if ((names.types() & kString) == 0) return {Automaton::one_of({}, budget_)};
+    const auto values = valid_literals(names, budget_);
+    if (!values) return {strings_of(names, budget_), bounds_of(names, "Length")};
+    std::vector<std::string> texts;
+    for (const Json* value : *values) {
+      if (value->is_string()) texts.push_back(*value);
+    }
+    return {Automaton::one_of(texts, budget_)};
+  }
+
+  // The members that are not named. Each key matches one pattern, or none.
+  std::vector<RuleId> other_members(const Schema& schema, const std::vector<std::string>& names,
+                                    const Keys& keys, bool as_parameters) {
+    if (!invites_other_keys(schema)) return {};
+    const std::set<std::string> patterns = key_patterns(schema);
+    Automaton unnamed = subtract(keys.texts, Automaton::one_of(names, budget_), budget_);
+    if (as_parameters)
+      unnamed = subtract(unnamed, compile_regex("[>\n]", Match::kAnywhere, budget_), budget_);
+
+    std::vector<RuleId> members;
+    const auto add = [&](const std::string* matched) {
+      Automaton texts = unnamed;
+      for (const std::string& pattern : patterns) {
+        Automaton matching = compile_regex(pattern, Match::kAnywhere, budget_);
+        texts = intersect(texts, &pattern == matched ? matching : complement(matching), budget_);
+      }
+      const RuleId key =
+          as_parameters ? builder_.text(texts, keys.length) : strings_.quoted(texts, keys.length);
+      members.push_back(member(key, schema.unnamed_property(matched, budget_), as_parameters));
+    };
+    for (const std::string& pattern : patterns) add(&pattern);
+    if (patterns.empty() || !schema.all("additionalProperties").empty()) add(nullptr);
+    return members;
+  }
+
+  RuleId member(RuleId key, const Schema& value, bool as_parameter) {
+    if (!as_parameter) return builder_.sequence({key, colon_, rule_for(value)});
+    return builder_.sequence({builder_.literal("<parameter="), key, builder_.literal(">\n"),
+                              rule_for(value, {.bare_among = possible_types(value, budget_)}),
+                              builder_.literal("\n</parameter>\n")});
+  }
+
+  // The entries in order, and then any number of `others`. Each is one call, so they are counted.
+  RuleId list(const std::vector<Entry>& entries, const std::vector<RuleId>& others, Bounds count,
+              RuleId before_first, RuleId before_later) {
+    const RuleId rule = builder_.add_rule(count);
+    StateId empty = builder_.start_of(rule);
+    StateId begun = builder_.add_state(rule);
+    const auto add_calls = [&](RuleId entry, StateId to) {
+      builder_.add_call(empty, builder_.sequence({before_first, entry}), to);
+      builder_.add_call(begun, builder_.sequence({before_later, entry}), to);
+    };
+    for (const Entry& entry : entries) {
+      const StateId still_empty = builder_.add_state(rule);
+      const StateId next = builder_.add_state(rule);
+      add_calls(entry.rule, next);
+      for (const auto& [from, to] : {std::pair(empty, still_empty), {begun, next}}) {
+        if (entry.presence == kOptional) builder_.add_skip(from, to);
+        if (entry.presence == kUnlessEnded) builder_.accept_at(from);
+      }
+      empty = still_empty;
+      begun = next;
+    }
+    for (const RuleId other : others) add_calls(other, begun);
+    builder_.accept_at(empty);
+    builder_.accept_at(begun);
+    return rule;
+  }
+
+  RuleId bracketed(const char* opening, RuleId inside, const char* closing) {
+    return builder_.sequence(
+        {builder_.literal(opening), inside, padding_, builder_.literal(closing)});
+  }
+
+  RuleId regex(std::string_view pattern) {
+    return builder_.text(compile_regex(pattern, Match::kWhole, budget_));
+  }
+
+  Builder& builder_;
+  Budget& budget_;
+  JsonStrings strings_;
+  RuleId padding_;
+  RuleId comma_;
+  RuleId colon_;
+  std::map<std::pair<Schema::Identity, Form>, RuleId> rules_;
+  std::deque<Task> pending_;
+};
+
+}  // namespace
+
+RuleId add_json_schema(Builder& builder, const Json& schema, const JsonStyle& style,
+                       Notation notation) {
+  Schema whole;
+  whole.add({&schema, "#", &schema}, builder.budget());
+  return Compiler(builder, style)
+      .run(whole, {.types = notation == Notation::kValue ? kAnyType : kObject,
+                   .as_parameters = notation == Notation::kParameters});
+}
+
+unsigned property_types(const Json& schema, const std::string& name) {
+  constexpr size_t kSteps = 100'000;
+  try {
+    Budget budget(kSteps);
+    Schema whole(Schema::Use::kDescribe);
+    whole.add({&schema, "#", &schema}, budget);
+    return possible_property_types(whole, name, budget);
+  } catch (const InputError&) {
+    return kAnyType;  // A schema that constrains nothing need not be valid.
+  }
+}
+
+}  // namespace isoline::grammar

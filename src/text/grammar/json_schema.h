@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "base/json_fields.h"
+#include "text/grammar/builder.h"
+
+namespace isoline::grammar {
+
+// Bounded, so that a model cannot put a value off for ever.
+inline constexpr const char* kJsonWhitespace = R"(( |\n[ \t]{0,40})?)";
+
+struct JsonStyle {
+  // A regular expression for what may stand around members. None for Python's `{"a": 1, "b": 2}`.
+  std::optional<std::string> whitespace = kJsonWhitespace;
+};
+
+enum class Notation : uint8_t {
+  kValue,
+  kObject,
+  kParameters,  // An object as Qwen3-Coder's `<parameter=NAME>` elements.
+};
+
+// Adds texts that are all valid under a JSON schema, and returns their rule. Properties come in the
+// schema's order, and where some are named, others come only if the schema invites them. Throws an
+// InputError that names the place of a keyword that it cannot enforce.
+RuleId add_json_schema(Builder& builder, const Json& schema, const JsonStyle& style = {},
+                       Notation notation = Notation::kValue);
+
+// The types that a schema allows for one property of an object; see `Types`.
+unsigned property_types(const Json& schema, const std::string& name);
+
+}  // namespace isoline::grammar

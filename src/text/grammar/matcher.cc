@@ -1,0 +1,191 @@
+#include "text/grammar/matcher.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/arithmetic.h"
+
+namespace isoline::grammar {
+namespace {
+
+constexpr size_t kMaxMasks = 64;
+constexpr size_t kSpareSize = size_t{1} << 20U;
+
+}  // namespace
+
+Matcher::Matcher(std::shared_ptr<const Grammar> grammar) : grammar_(std::move(grammar)) {
+  std::array<bool, 257> opens_class{};
+  for (const Grammar::State& state : grammar_->states) {
+    for (const Grammar::ByteEdge& edge : state.bytes) {
+      opens_class[edge.first] = opens_class[edge.last + 1] = true;
+    }
+  }
+  for (size_t byte = 0; byte < class_of_.size(); ++byte) {
+    if (byte == 0 || opens_class[byte]) ++classes_;
+    class_of_[byte] = static_cast<uint8_t>(classes_ - 1);
+  }
+  intern({});
+  current_ = intern(close({{grammar_->rules[grammar_->root].start, kOutside, 0}}));
+}
+
+bool Matcher::advance(std::string_view bytes) {
+  budget_ = Budget(kStepsPerToken);
+  SetId at = current_;
+  for (const char byte : bytes) at = step(at, static_cast<uint8_t>(byte));
+  if (at == kDead) return false;
+  current_ = at;
+  if (size_ > 2 * size_kept_ + kSpareSize) forget_the_past();
+  return true;
+}
+
+const Matcher::Mask& Matcher::allowed_tokens(const TokenTrie& trie) {
+  budget_ = Budget(kStepsPerToken);
+  const SetId start = with_distant_counts_reset(trie.longest_token);
+  if (const auto known = masks_.find(start); known != masks_.end()) return known->second;
+
+  Mask mask(ceil_div(trie.vocabulary_size + 1, 64));
+  std::vector<SetId> path(trie.longest_token + 1, start);
+  for (size_t i = 0; i < trie.nodes.size();) {
+    const TokenTrie::Node node = trie.nodes[i];
+    const SetId next = step(path[node.depth], static_cast<uint8_t>(node.byte));
+    if (next == kDead) {
+      i = node.after;
+      continue;
+    }
+    path[node.depth + 1] = next;
+    mask[node.token / 64] |= uint64_t{1} << (node.token % 64);
+    ++i;
+  }
+  mask[trie.vocabulary_size / 64] &= ~(uint64_t{1} << (trie.vocabulary_size % 64));
+  if (masks_.size() == kMaxMasks) masks_.clear();
+  return masks_[start] = std::move(mask);
+}
+
+Matcher::SetId Matcher::find_transition(SetId from, uint8_t byte) {
+  Items moved;
+  budget_.spend(sets_[from].items->size() / 8 + 1);
+  for (const Item& item : *sets_[from].items) {
+    for (const Grammar::ByteEdge& edge : grammar_->states[item.state].bytes) {
+      if (byte < edge.first || byte > edge.last) continue;
+      moved.push_back({edge.target, item.origin == kHere ? from : item.origin, item.calls});
+    }
+  }
+  const SetId to = moved.empty() ? kDead : intern(close(std::move(moved)));
+  return transitions_[size_t{from} * classes_ + class_of_[byte]] = to;
+}
+
+// Earley's prediction and completion. Only the items that can matter later are kept, which is what
+// makes sets recur.
+Matcher::Items Matcher::close(Items pending) {
+  const auto add = [&](const std::optional<Item>& item) {
+    budget_.spend(1);
+    if (item) pending.push_back(*item);
+  };
+  std::set<Item> seen;
+  while (!pending.empty()) {
+    const Item item = pending.back();
+    pending.pop_back();
+    if (!seen.insert(item).second) continue;
+    const Grammar::State& state = grammar_->states[item.state];
+    for (const StateId target : state.skips) add(Item{target, item.origin, item.calls});
+    for (const Grammar::Call& call : state.calls) {
+      const std::optional<Item> returned = after_call(item, call);
+      if (!returned) continue;
+      add(Item{grammar_->rules[call.rule].start, kHere, 0});
+      if (grammar_->rules[call.rule].nullable && call.target != item.state) add(returned);
+    }
+    if (!is_complete(item) || item.origin == kHere || item.origin == kOutside) continue;
+    for (Item caller : *sets_[item.origin].items) {
+      const std::vector<Grammar::Call>& calls = grammar_->states[caller.state].calls;
+      budget_.spend(calls.size() / 8 + 1);
+      if (caller.origin == kHere) caller.origin = item.origin;
+      for (const Grammar::Call& call : calls) {
+        if (call.rule == state.rule) add(after_call(caller, call));
+      }
+    }
+  }
+
+  Items kept;
+  std::ranges::copy_if(seen, std::back_inserter(kept), [&](const Item& item) {
+    const Grammar::State& state = grammar_->states[item.state];
+    return !state.bytes.empty() || !state.calls.empty() ||
+           (item.origin == kOutside && is_complete(item));
+  });
+  return kept;
+}
+
+// None if the rule could no longer keep to its bounds.
+std::optional<Matcher::Item> Matcher::after_call(Item caller, const Grammar::Call& call) const {
+  const Grammar::State& target = grammar_->states[call.target];
+  const Bounds bounds = grammar_->rules[target.rule].calls;
+  const uint64_t calls = caller.calls + 1;
+  if (calls + target.calls_left.least > bounds.most) return std::nullopt;
+  if (calls + target.calls_left.most < bounds.least) return std::nullopt;
+  // Without an upper bound, counting on would only keep equal sets apart.
+  const uint64_t counted =
+      bounds.most == kUnbounded ? std::min<uint64_t>(calls, bounds.least) : calls;
+  return Item{call.target, caller.origin, static_cast<uint32_t>(counted)};
+}
+
+bool Matcher::is_complete(const Item& item) const {
+  const Grammar::State& state = grammar_->states[item.state];
+  return state.accepting && item.calls >= grammar_->rules[state.rule].calls.least;
+}
+
+Matcher::SetId Matcher::intern(Items items) {
+  const auto [entry, is_new] = ids_.try_emplace(std::move(items), sets_.size());
+  if (!is_new) return entry->second;
+  Set set{.items = &entry->first};
+  for (const Item& item : entry->first) {
+    set.can_end = set.can_end || (item.origin == kOutside && is_complete(item));
+    set.can_continue = set.can_continue || !grammar_->states[item.state].bytes.empty();
+  }
+  sets_.push_back(set);
+  transitions_.resize(sets_.size() * classes_, kUnknown);
+  size_ += entry->first.size() + classes_;
+  return entry->second;
+}
+
+// A set that allows the same tokens as the current one: no token can tell how far off a bound is
+// that lies beyond its own length.
+Matcher::SetId Matcher::with_distant_counts_reset(size_t horizon) {
+  Items items = *sets_[current_].items;
+  for (Item& item : items) {
+    const Grammar::Rule& rule = grammar_->rules[grammar_->states[item.state].rule];
+    if (item.calls + horizon + rule.longest_exit < rule.calls.most) {
+      item.calls = std::min(item.calls, rule.calls.least);
+    }
+  }
+  return intern(std::move(items));
+}
+
+// Keeps only the current set and the origins that it leads back to, which all have lower ids.
+void Matcher::forget_the_past() {
+  const std::map<Items, SetId> old_items = std::exchange(ids_, {});
+  const std::vector<Set> old_sets = std::exchange(sets_, {});
+  std::vector<bool> needed(current_ + 1);
+  needed[kDead] = needed[current_] = true;
+  for (SetId id = current_; id > kDead; --id) {
+    if (!needed[id]) continue;
+    for (const Item& item : *old_sets[id].items) {
+      if (item.origin < kOutside) needed[item.origin] = true;
+    }
+  }
+
+  transitions_.clear();
+  masks_.clear();
+  size_ = 0;
+  std::vector<SetId> renamed(needed.size());
+  for (SetId id = 0; id < needed.size(); ++id) {
+    if (!needed[id]) continue;
+    Items items = *old_sets[id].items;
+    for (Item& item : items) {
+      if (item.origin < kOutside) item.origin = renamed[item.origin];
+    }
+    renamed[id] = intern(std::move(items));
+  }
+  current_ = renamed[current_];
+  size_kept_ = size_;
+}
+
+}  // namespace isoline::grammar

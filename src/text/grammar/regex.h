@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string_view>
+
+#include "text/grammar/automaton.h"
+
+namespace isoline::grammar {
+
+enum class Match : uint8_t { kWhole, kAnywhere };
+
+// The texts that a regular expression matches. What an automaton cannot hold, such as a
+// backreference, is refused with an InputError; lookaheads may only follow a leading ^.
+Automaton compile_regex(std::string_view pattern, Match match, Budget& budget);
+
+// The texts that hold `word`.
+Automaton containing(std::string_view word, Budget& budget);
+
+}  // namespace isoline::grammar

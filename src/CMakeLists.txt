@@ -1,11 +1,12 @@
 include(${PROJECT_SOURCE_DIR}/cmake/kernels.cmake)
 
-isoline_layer(base LIBRARIES PkgConfig::hwloc spdlog::spdlog)
+isoline_layer(base LIBRARIES OpenSSL::Crypto PkgConfig::hwloc spdlog::spdlog)
 target_link_libraries(isoline_base PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 set_property(SOURCE base/version.cc PROPERTY COMPILE_DEFINITIONS
              ISOLINE_VERSION="${PROJECT_VERSION}")
 
-isoline_layer(checkpoint ABOVE base LIBRARIES CURL::libcurl OpenSSL::Crypto PkgConfig::pcre2)
+isoline_layer(checkpoint ABOVE base LIBRARIES CURL::libcurl OpenSSL::Crypto PkgConfig::pcre2
+              PkgConfig::xxhash)
 isoline_layer(text ABOVE base LIBRARIES PkgConfig::pcre2 PkgConfig::utf8proc)
 isoline_layer(graph ABOVE checkpoint)
 isoline_layer(models ABOVE graph)
@@ -16,8 +17,8 @@ isoline_add_kernels(isoline_cpu)
 isoline_layer(verify ABOVE reference)
 isoline_layer(measure ABOVE cpu)
 isoline_layer(engine ABOVE text models verify cpu)
-isoline_layer(server ABOVE engine LIBRARIES Boost::headers)
-isoline_layer(cli ABOVE server measure LIBRARIES CLI11::CLI11)
+isoline_layer(server ABOVE engine LIBRARIES Boost::headers OpenSSL::SSL PkgConfig::prometheus)
+isoline_layer(cli ABOVE server measure LIBRARIES PkgConfig::yaml)
 
 foreach(layer base checkpoint cpu)
   target_compile_options(isoline_${layer} PRIVATE ${ISOLINE_VECTORIZE})

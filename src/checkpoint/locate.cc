@@ -25,6 +25,9 @@ constexpr std::array kSmallFiles{
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
+    "modules.json",
+    "1_Pooling/config.json",
+    "adapter_config.json",
 };
 
 bool is_hub_name(std::string_view name) {

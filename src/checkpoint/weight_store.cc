@@ -6,12 +6,25 @@
 #include "checkpoint/dummy.h"
 
 namespace isoline::checkpoint {
+namespace {
+
+// A model that was saved without its head lacks the prefix too.
+StoredTensors under_model(StoredTensors tensors) {
+  StoredTensors renamed;
+  for (auto& [name, tensor] : tensors) {
+    renamed.emplace(name.starts_with("lm_head.") ? name : "model." + name, std::move(tensor));
+  }
+  return renamed;
+}
+
+}  // namespace
 
 WeightStore WeightStore::open(const Folder& folder, Dialect dialect, Contents contents) {
   StoredTensors tensors = read_checkpoint_tensors(folder);
   if (contents == Contents::kHeaders) {
     for (auto& [name, tensor] : tensors) tensor.file = nullptr;
   }
+  if (tensors.contains("embed_tokens.weight")) tensors = under_model(std::move(tensors));
   WeightStore store;
   store.ledger_ = {folder.path.string(), std::move(tensors)};
   store.dialect_ = std::move(dialect);

@@ -3,8 +3,8 @@
 #include "backends/interface/fixed_batch.h"
 #include "base/json.h"
 #include "base/machine.h"
-#include "cli/engine_flags.h"
-#include "cli/values.h"
+#include "cli/flags/engine_flags.h"
+#include "cli/flags/values.h"
 #include "engine/runtime.h"
 #include "measure/throughput.h"
 
@@ -56,7 +56,6 @@ class Bench final : public Command {
   }
 
   Flags flags() override {
-    using Text = const std::string&;
     const Flags own{
         {"--prompt-tokens", "N", "Tokens to prefill; 0 to skip that (default: 512)",
          [&](Text text) { prompt_tokens_ = parse_size(text, 0, kMaxLength); }},

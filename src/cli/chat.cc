@@ -6,8 +6,8 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/strings.h"
-#include "cli/engine_flags.h"
-#include "cli/values.h"
+#include "cli/flags/engine_flags.h"
+#include "cli/flags/values.h"
 #include "engine/engine.h"
 #include "engine/update_queue.h"
 #include "text/unicode.h"
@@ -46,7 +46,6 @@ class Chat final : public Command {
   std::string summary() const override { return "Talk to a model in the terminal"; }
 
   Flags flags() override {
-    using Text = const std::string&;
     const Flags own{
         {"--system-prompt", "TEXT", "The system message",
          [&](Text text) { system_prompt_ = text; }},

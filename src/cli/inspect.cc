@@ -7,7 +7,7 @@
 #include "base/json.h"
 #include "base/machine.h"
 #include "base/memory.h"
-#include "cli/engine_flags.h"
+#include "cli/flags/engine_flags.h"
 #include "engine/memory_plan.h"
 
 namespace isoline::cli {

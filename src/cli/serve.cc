@@ -1,7 +1,8 @@
 #include "base/log.h"
 #include "base/stopwatch.h"
-#include "cli/engine_flags.h"
-#include "cli/values.h"
+#include "base/version.h"
+#include "cli/command.h"
+#include "cli/flags/server_flags.h"
 #include "server/api.h"
 
 namespace isoline::cli {
@@ -10,35 +11,24 @@ namespace {
 class Serve final : public Command {
  public:
   std::string name() const override { return "serve"; }
-  std::string summary() const override { return "Serve a model over OpenAI's HTTP API"; }
-
-  Flags flags() override {
-    using Text = const std::string&;
-    const Flags own{
-        {"--host", "HOST", "The address to listen on (default: every IPv4 interface)",
-         [&](Text text) { host_ = text; }},
-        {"--port", "PORT", "The port to listen on; 0 takes a free one (default: 8000)",
-         [&](Text text) { port_ = static_cast<uint16_t>(parse_integer(text, 0, UINT16_MAX)); }},
-        {"--served-model-name", "NAME...", "What requests call the model (default: MODEL)",
-         [&](Text text) { model_names_.push_back(text); }},
-        {"--max-logprobs", "N", "Most logprobs per token; -1 for no limit (default: 20)",
-         [&](Text text) { options_.max_logprobs = parse_integer(text, -1); }},
-    };
-    return join({engine_flags(options_), own});
-  }
+  std::string summary() const override { return "Serve a model over HTTP, as vllm serve does"; }
+  Flags flags() override { return options_.flags(); }
 
   int run() override {
-    require_model(options_);
-    if (model_names_.empty()) model_names_.push_back(options_.model);
+    options_.settle();
     const Stopwatch stopwatch;
-    server::HttpServer http(host_, port_);
-    engine::Runtime runtime(options_);
+    server::HttpServer http(options_.http);
+    engine::Runtime runtime(options_.engine);
+    take_fingerprint(runtime);
+    // Replies in flight refer to the service until the engine has ended them.
+    server::HttpService service;
     engine::Engine engine(runtime);
-    http.run(server::openai_api(engine, model_names_), [&] {
-      if (!http.is_loopback()) {
+    service = server::make_api(engine, options_.api);
+    http.run(service, [&] {
+      if (!http.is_loopback() && options_.api.api_keys.empty()) {
         log::warning(
-            "anyone who can reach this machine can use the server; --host 127.0.0.1 keeps it "
-            "local");
+            "anyone who can reach this machine can use the server; set --api-key, or keep it "
+            "local with --host 127.0.0.1");
       }
       log::info("ready in {:.2f} s, listening on {}", stopwatch.seconds(), http.url());
     });
@@ -47,10 +37,14 @@ class Serve final : public Command {
   }
 
  private:
-  engine::Options options_;
-  std::string host_ = "0.0.0.0";
-  uint16_t port_ = 8000;
-  std::vector<std::string> model_names_;
+  void take_fingerprint(engine::Runtime& runtime) {
+    using enum ServeOptions::Fingerprint;
+    if (options_.fingerprint != kFull && options_.fingerprint != kHash) return;
+    const std::string release = options_.fingerprint == kFull ? fmt::format("{}-", version()) : "";
+    options_.api.fingerprint = "isoline-" + release + short_hex(runtime.fingerprint());
+  }
+
+  ServeOptions options_;
 };
 
 }  // namespace

@@ -7,6 +7,8 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/random.h"
+#include "engine/embedding.h"
+#include "engine/generation.h"
 
 namespace isoline::engine {
 namespace {
@@ -30,12 +32,18 @@ void check_a_token_is_left(const SamplingParams& params, const Language& languag
   }
 }
 
+SchedulingRules rules_of(const Options& options) {
+  return {.reuse_unit =
+              options.enable_prefix_caching ? std::optional(options.block_size) : std::nullopt};
+}
+
 }  // namespace
 
 Engine::Engine(Runtime& runtime)
     : runtime_(runtime),
       base_seed_(runtime.options().seed.value_or(std::random_device()())),
-      scheduler_(runtime.plan().capacity, runtime.options().max_num_seqs),
+      scheduler_(runtime.plan().capacity, runtime.options().max_num_seqs,
+                 rules_of(runtime.options())),
       samplers_(runtime.pool().size(), Sampler(backends::cpu::select_kernels())),
       thread_([this] { serve(); }) {}
 
@@ -48,38 +56,109 @@ Engine::~Engine() {
   thread_.join();
 }
 
+Load Engine::load() const {
+  const std::lock_guard lock(mutex_);
+  return load_;
+}
+
 void Engine::validate(const Request& request) const {
+  const Options& options = runtime_.options();
   const size_t limit = runtime_.plan().max_model_len;
-  if (request.prompt.empty()) throw InputError("the prompt is empty", "prompt");
-  if (request.prompt.size() >= limit) {
+  const size_t size = request.prompt.size();
+  const bool replies = !runtime_.source().pooling && !request.params.prompt_only;
+  if (size == 0) throw InputError("the prompt is empty", "prompt");
+  if (size + (replies ? 1 : 0) > limit) {
     throw InputError(
-        fmt::format("This model's maximum context length is {} tokens. The prompt has {} "
-                    "tokens, which leaves no room for a reply.",
-                    limit, request.prompt.size()),
+        fmt::format("This model's maximum context length is {} tokens. The prompt has {} tokens{}.",
+                    limit, size, replies ? ", which leaves no room for a reply" : ""),
         "prompt");
   }
+  if (size > options.max_prompt_length.value_or(limit)) {
+    throw InputError(fmt::format("the prompt has {} tokens, and max_prompt_length is {}", size,
+                                 *options.max_prompt_length),
+                     "prompt");
+  }
   check_token_ids(request.prompt, runtime_.vocabulary_size(), "prompt");
-  request.params.validate(runtime_.vocabulary_size(), runtime_.options().max_logprobs);
+  request.params.validate(runtime_.vocabulary_size(), options.max_logprobs);
   check_a_token_is_left(request.params, runtime_.language(), runtime_.vocabulary_size());
 }
 
-void Engine::submit(Request request, Listener listener, Cancellation cancellation) {
-  validate(request);
-  SamplingParams& params = request.params;
-  const size_t room = runtime_.plan().max_model_len - request.prompt.size();
-  params.max_tokens = std::min(params.max_tokens.value_or(room), room);
-  if (!params.seed) params.seed = static_cast<int64_t>(RandomStream(base_seed_).bits(submitted_++));
+void Engine::check_room(size_t requests) const { check_room(load(), requests); }
 
-  auto job = std::make_unique<Job>(Job{Generation(std::move(request), runtime_.language()),
-                                       std::move(listener), std::move(cancellation)});
+void Engine::check_room(const Load& load, size_t requests) const {
+  const size_t most_requests = runtime_.options().max_num_queued_reqs.value_or(SIZE_MAX);
+  const size_t most_tokens = runtime_.options().max_num_queued_tokens.value_or(SIZE_MAX);
+  if (requests > 1 && requests > most_requests) {
+    reject("the request has {} sequences, and --max-num-queued-reqs is {}", requests,
+           most_requests);
+  }
+  if (load.running + load.waiting + requests > most_requests) {
+    throw Overloaded(
+        fmt::format("the queue is full: {} requests are in flight, and "
+                    "--max-num-queued-reqs is {}",
+                    load.running + load.waiting, most_requests));
+  }
+  if (load.prompt_tokens >= most_tokens) {
+    throw Overloaded(
+        fmt::format("the queue is full: {} prompt tokens are waiting, and "
+                    "--max-num-queued-tokens is {}",
+                    load.prompt_tokens, most_tokens));
+  }
+}
+
+void Engine::submit(Request request, Listener listener, Cancellation cancellation) {
+  std::vector<std::pair<Request, Listener>> requests;
+  requests.emplace_back(std::move(request), std::move(listener));
+  submit_all(std::move(requests), cancellation);
+}
+
+void Engine::submit_all(std::vector<std::pair<Request, Listener>> requests,
+                        const Cancellation& cancellation) {
+  for (const auto& [request, listener] : requests) validate(request);
+  std::vector<Job> jobs;
+  for (auto& [request, listener] : requests) {
+    const size_t prompt_size = request.prompt.size();
+    jobs.push_back({make_work(std::move(request)), std::move(listener), cancellation, prompt_size});
+  }
+
   const std::lock_guard lock(mutex_);
-  arrivals_.push_back(std::move(job));
+  check_room(load_, jobs.size());
+  for (Job& job : jobs) {
+    ++load_.waiting;
+    load_.prompt_tokens += job.unread_prompt;
+    arrivals_.push_back(std::move(job));
+  }
   wake_.notify_one();
+}
+
+std::unique_ptr<Work> Engine::make_work(Request request) {
+  const int64_t priority = runtime_.options().schedule_by_priority ? request.priority : 0;
+  const Digest scope = Hasher().add(request.cache_salt).finish();
+  std::unique_ptr<Work> work;
+  if (const std::optional<models::Pooling>& pooling = runtime_.source().pooling) {
+    work = std::make_unique<Embedding>(std::move(request.prompt), pooling->over);
+  } else {
+    SamplingParams& params = request.params;
+    const size_t room = runtime_.plan().max_model_len - request.prompt.size();
+    params.max_tokens = std::min(params.max_tokens.value_or(room), room);
+    if (!params.seed)
+      params.seed = static_cast<int64_t>(RandomStream(base_seed_).bits(submitted_++));
+    work = std::make_unique<Generation>(std::move(request), runtime_.language(),
+                                        runtime_.options().logprobs_mode);
+  }
+  work->sequence().priority = priority;
+  work->sequence().scope = scope;
+  return work;
+}
+
+void Engine::reset_prefix_cache() {
+  const std::lock_guard lock(mutex_);
+  resetting_ = true;
 }
 
 void Engine::serve() {
   const auto fail_all = [&](const std::string& message) {
-    while (!jobs_.empty()) deliver(jobs_.begin()->first, failure(message));
+    while (!jobs_.empty()) post(jobs_.begin()->first, failure(message));
   };
   while (take_arrivals()) {
     drop_cancelled();
@@ -89,16 +168,19 @@ void Engine::serve() {
       log::error("a step failed: {}", error.what());
       fail_all(error.what());
     }
+    deliver();
   }
   fail_all("the engine is shutting down");
+  deliver();
 }
 
 // Waits for work. Returns false when the engine is to stop.
 bool Engine::take_arrivals() {
   std::unique_lock lock(mutex_);
   wake_.wait(lock, [&] { return stopping_ || !arrivals_.empty() || !jobs_.empty(); });
-  for (std::unique_ptr<Job>& job : arrivals_) {
-    Sequence& sequence = job->generation.sequence();
+  if (std::exchange(resetting_, false)) scheduler_.forget_prefixes();
+  for (Job& job : arrivals_) {
+    Sequence& sequence = job.work->sequence();
     scheduler_.add(sequence);
     jobs_.emplace(&sequence, std::move(job));
   }
@@ -107,18 +189,19 @@ bool Engine::take_arrivals() {
 }
 
 void Engine::drop_cancelled() {
-  std::erase_if(jobs_, [&](const auto& entry) {
-    const bool cancelled = entry.second->cancellation.cancelled();
-    if (cancelled) scheduler_.remove(*entry.first);
-    return cancelled;
-  });
+  for (auto job = jobs_.begin(); job != jobs_.end();) {
+    Job& candidate = job++->second;
+    if (candidate.cancellation.cancelled()) retire(candidate);
+  }
 }
 
 void Engine::run_step() {
   step_.clear();
   outputs_.clear();
+  const Clock::time_point now = Clock::now();
   for (const Slice& slice : scheduler_.plan()) {
     const Sequence& sequence = *slice.sequence;
+    if (auto& started = jobs_.at(slice.sequence).started; !started) started = now;
     step_.add(std::span(sequence.tokens).subspan(slice.first_position, slice.length),
               slice.first_position, sequence.blocks, slice.outputs);
     const size_t end = slice.first_position + slice.length;
@@ -126,19 +209,34 @@ void Engine::run_step() {
       outputs_.push_back({slice.sequence, position});
     }
   }
+  step_.copies.assign(scheduler_.copies().begin(), scheduler_.copies().end());
   report_preemptions();
+  deliver();  // There are no updates yet, but a long step should show in the load.
 
-  const MatrixView logits = runtime_.backend().run(step_, {});
+  const MatrixView rows = runtime_.backend().run(step_, {});
+  scheduler_.commit();
+  read_rows(rows);
+}
+
+void Engine::read_rows(const MatrixView& rows) {
   runtime_.pool().for_each(outputs_.size(), [&](size_t row, size_t thread) {
     Output& output = outputs_[row];
-    const Generation& generation = jobs_.at(output.sequence)->generation;
-    output.reading = generation.read(output.position, logits.row(row), samplers_[thread]);
+    if (samplers_[thread].accepts(rows.row(row))) {
+      const Work& work = *jobs_.at(output.sequence).work;
+      output.reading = work.read(output.position, rows.row(row), samplers_[thread]);
+    } else {
+      output.reading.failure = {
+          Finish::Reason::kError,
+          fmt::format("the model's logits at position {} are not finite", output.position)};
+    }
   });
   for (Output& output : outputs_) {
     const auto job = jobs_.find(output.sequence);
     if (job == jobs_.end()) continue;  // It failed at an earlier position of this step.
-    std::optional<Update> update = job->second->generation.advance(std::move(output.reading));
-    if (update) deliver(output.sequence, *std::move(update));
+    std::optional<Update> update = output.reading.failure
+                                       ? Update{.finish = std::move(output.reading.failure)}
+                                       : job->second.work->advance(std::move(output.reading));
+    if (update) post(output.sequence, *std::move(update));
   }
 }
 
@@ -151,13 +249,35 @@ void Engine::report_preemptions() {
   next_preemption_report_ = 10 * scheduler_.preemptions();
 }
 
-void Engine::deliver(Sequence* sequence, Update update) {
+void Engine::post(Sequence* sequence, Update update) {
+  Job& job = jobs_.at(sequence);
+  prompt_tokens_read_ += std::exchange(job.unread_prompt, 0);
+  update.cached_tokens = sequence->reused.value_or(0);
+  update.made = Clock::now();
+  update.started = job.started.value_or(update.made);
   const bool finished = update.finish.has_value();
-  jobs_.at(sequence)->listener(std::move(update));
-  if (finished) {
-    scheduler_.remove(*sequence);
-    jobs_.erase(sequence);
+  outbox_.emplace_back(job.listener, std::move(update));
+  if (finished) retire(job);
+}
+
+void Engine::retire(Job& job) {
+  prompt_tokens_read_ += job.unread_prompt;
+  Sequence& sequence = job.work->sequence();
+  scheduler_.remove(sequence);
+  jobs_.erase(&sequence);
+}
+
+void Engine::deliver() {
+  {
+    const std::lock_guard lock(mutex_);
+    load_ = {.running = scheduler_.running(),
+             .waiting = scheduler_.waiting() + arrivals_.size(),
+             .prompt_tokens = load_.prompt_tokens - std::exchange(prompt_tokens_read_, 0),
+             .blocks_held = runtime_.plan().capacity.blocks - scheduler_.free_blocks(),
+             .preemptions = scheduler_.preemptions()};
   }
+  for (auto& [listener, update] : outbox_) listener(std::move(update));
+  outbox_.clear();
 }
 
 }  // namespace isoline::engine

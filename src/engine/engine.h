@@ -7,8 +7,8 @@
 #include <thread>
 #include <unordered_map>
 
-#include "engine/generation.h"
 #include "engine/runtime.h"
+#include "engine/work.h"
 
 namespace isoline::engine {
 
@@ -22,6 +22,20 @@ class Cancellation {
   std::shared_ptr<std::atomic<bool>> cancelled_ = std::make_shared<std::atomic<bool>>(false);
 };
 
+// The queue is full. The same request may succeed later.
+class Overloaded : public Error {
+ public:
+  using Error::Error;
+};
+
+struct Load {
+  size_t running = 0;
+  size_t waiting = 0;
+  size_t prompt_tokens = 0;  // Of the requests that have had no update yet.
+  size_t blocks_held = 0;
+  size_t preemptions = 0;  // So far.
+};
+
 // Serves requests from any number of threads, batching them continuously on a thread of its own.
 class Engine {
  public:
@@ -32,48 +46,70 @@ class Engine {
   ~Engine();  // Requests in flight end with an error.
 
   const Runtime& runtime() const { return runtime_; }
+  // Whoever has had a request's last update no longer sees that request here.
+  Load load() const;
 
-  // Throws the InputError that submit would.
+  // These throw what submit would.
   void validate(const Request& request) const;
+  void check_room(size_t requests) const;
 
   // After a cancellation, work stops within a step and the listener hears nothing more.
   void submit(Request request, Listener listener, Cancellation cancellation = {});
+  // Takes all of them, or none.
+  void submit_all(std::vector<std::pair<Request, Listener>> requests,
+                  const Cancellation& cancellation);
+
+  // Requests that are submitted after this find nothing in the prefix cache from before it.
+  void reset_prefix_cache();
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   struct Job {
-    Generation generation;
+    std::unique_ptr<Work> work;
     Listener listener;
     Cancellation cancellation;
+    size_t unread_prompt;  // Its share of Load::prompt_tokens.
+    std::optional<Clock::time_point> started;
   };
 
   struct Output {
     Sequence* sequence;
     size_t position;
-    Generation::Reading reading;
+    Work::Reading reading;
   };
 
+  std::unique_ptr<Work> make_work(Request request);
+  void check_room(const Load& load, size_t requests) const;
   void serve();
   bool take_arrivals();
   void drop_cancelled();
   void run_step();
+  void read_rows(const MatrixView& rows);
   void report_preemptions();
-  void deliver(Sequence* sequence, Update update);
+  void post(Sequence* sequence, Update update);
+  void retire(Job& job);
+  void deliver();
 
   Runtime& runtime_;
   uint64_t base_seed_;
 
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::condition_variable wake_;
-  std::vector<std::unique_ptr<Job>> arrivals_;
+  std::vector<Job> arrivals_;
+  Load load_;
+  bool resetting_ = false;
   bool stopping_ = false;
   std::atomic<uint64_t> submitted_ = 0;
 
   // The engine's thread alone touches these.
   Scheduler scheduler_;
-  std::unordered_map<Sequence*, std::unique_ptr<Job>> jobs_;
+  std::unordered_map<Sequence*, Job> jobs_;
   std::vector<Sampler> samplers_;  // By thread.
   backends::Step step_;
   std::vector<Output> outputs_;
+  std::vector<std::pair<Listener, Update>> outbox_;
+  size_t prompt_tokens_read_ = 0;  // Since load_ was brought up to date.
   size_t next_preemption_report_ = 1;
 
   std::thread thread_;

@@ -6,14 +6,21 @@
 #include "base/error.h"
 
 namespace isoline::engine {
+namespace {
 
-Generation::Generation(Request request, const Language& language)
-    : params_(std::move(request.params)),
-      prompt_size_(request.prompt.size()),
-      sequence_{.tokens = std::move(request.prompt),
-                .first_output = params_.prompt_logprobs ? 0 : prompt_size_ - 1},
+Finish refusal(std::string message) { return {Finish::Reason::kError, std::move(message), true}; }
+
+}  // namespace
+
+Generation::Generation(Request request, const Language& language, LogprobsMode mode)
+    : Work({.tokens = std::move(request.prompt)}),
+      language_(language),
+      params_(std::move(request.params)),
+      mode_(mode),
+      prompt_size_(sequence().tokens.size()),
       stop_tokens_(std::move(params_.stop_token_ids)),
       stop_strings_(params_.stop, params_.include_stop_str_in_output) {
+  if (!params_.prompt_logprobs) sequence().first_output = prompt_size_ - 1;
   const std::vector<TokenId>& end_tokens = language.end_tokens();
   if (!params_.ignore_eos && !end_tokens.empty()) {
     end_of_sequence_ = end_tokens.front();
@@ -21,45 +28,90 @@ Generation::Generation(Request request, const Language& language)
   }
   std::ranges::sort(stop_tokens_);
   if (language.has_tokenizer() || !params_.stop.empty()) {
-    detokenizer_.emplace(language.tokenizer(), params_.skip_special_tokens, sequence_.tokens);
+    detokenizer_.emplace(language.tokenizer(), params_.skip_special_tokens, sequence().tokens);
+  }
+  if (params_.grammar) {
+    language.token_trie();  // It is built here, and not on the engine's thread.
+    matcher_ = std::make_unique<grammar::Matcher>(params_.grammar);
   }
 }
 
-Generation::Reading Generation::read(size_t position, std::span<const float> logits,
-                                     Sampler& sampler) const {
-  if (!sampler.accepts(logits)) return {};
-  const std::span<const TokenId> tokens = sequence_.tokens;
-  const bool in_prompt = position + 1 < prompt_size_;
-  const std::span<const TokenId> stops = stop_tokens_;
-  const TokenId token =
-      in_prompt
-          ? tokens[position + 1]
-          : sampler.choose(logits,
-                           {.params = params_,
-                            .prompt = tokens.first(prompt_size_),
-                            .output = tokens.subspan(prompt_size_),
-                            .forbidden = generated() < params_.min_tokens ? stops : stops.first(0),
-                            .seed = static_cast<uint64_t>(params_.seed.value_or(0))});
-  const std::optional<int64_t> top = in_prompt ? params_.prompt_logprobs : params_.logprobs;
-  return {token, top ? std::optional(sampler.score(logits, token, *top)) : std::nullopt};
+Work::Reading Generation::read(size_t position, std::span<const float> logits,
+                               Sampler& sampler) const {
+  if (position + 1 < prompt_size_) {
+    const TokenId token = sequence().tokens[position + 1];
+    return {token, sampler.score(logits, token, *params_.prompt_logprobs, mode_.as_logits)};
+  }
+  if (params_.prompt_only) return {};
+  try {
+    return sample(logits, sampler);
+  } catch (const InputError& error) {
+    return {.failure = refusal(fmt::format("the structured output {}", error.what()))};
+  }
+}
+
+Work::Reading Generation::sample(std::span<const float> logits, Sampler& sampler) const {
+  const std::span<const TokenId> tokens = sequence().tokens;
+  const std::vector<TokenId> forbidden = forbidden_tokens();
+  const grammar::Matcher::Mask allowed = allowed_tokens();
+  const SamplingContext context{.params = params_,
+                                .prompt = tokens.first(prompt_size_),
+                                .output = tokens.subspan(prompt_size_),
+                                .forbidden = forbidden,
+                                .seed = static_cast<uint64_t>(params_.seed.value_or(0)),
+                                .allowed = allowed};
+  const TokenId token = sampler.choose(logits, context);
+  if (token == Sampler::kNoToken) {
+    return {.failure = refusal(
+                "no token is left that the structured output, allowed_token_ids, bad_words and "
+                "min_tokens all allow")};
+  }
+  if (matcher_ && !is_end_token(token)) matcher_->advance(language_.tokenizer().bytes_of(token));
+  if (!params_.logprobs) return {token};
+  if (mode_.processed) logits = sampler.processed(logits, context);
+  return {token, sampler.score(logits, token, *params_.logprobs, mode_.as_logits)};
+}
+
+std::vector<TokenId> Generation::forbidden_tokens() const {
+  std::vector<TokenId> forbidden;
+  if (generated() < params_.min_tokens) forbidden = stop_tokens_;
+  const auto output = std::span(sequence().tokens).subspan(prompt_size_);
+  for (const std::span<const TokenId> word : params_.bad_words) {
+    const size_t stem = word.size() - 1;
+    if (stem <= output.size() && std::ranges::equal(word.first(stem), output.last(stem))) {
+      forbidden.push_back(word.back());
+    }
+  }
+  return forbidden;
+}
+
+grammar::Matcher::Mask Generation::allowed_tokens() const {
+  if (!matcher_) return {};
+  grammar::Matcher::Mask mask = matcher_->allowed_tokens(language_.token_trie());
+  if (matcher_->can_end()) {
+    for (const TokenId end : language_.end_tokens()) mask[end / 64] |= uint64_t{1} << (end % 64);
+  }
+  return mask;
+}
+
+bool Generation::is_end_token(TokenId token) const {
+  return std::ranges::count(language_.end_tokens(), token) > 0;
 }
 
 std::optional<Update> Generation::advance(Reading reading) {
-  const size_t position = sequence_.first_output++;
-  if (!reading.token) {
-    return Update{.finish = Finish{
-                      Finish::Reason::kError,
-                      fmt::format("the model's logits at position {} are not finite", position)}};
-  }
-  if (position + 1 < prompt_size_) {
-    if (reading.logprobs) prompt_logprobs_.push_back(*std::move(reading.logprobs));
+  if (++sequence().first_output < prompt_size_) {
+    prompt_logprobs_.push_back(*std::move(reading.logprobs));
     return std::nullopt;
   }
-  sequence_.tokens.push_back(*reading.token);
   Update update{.token = reading.token,
                 .logprobs = std::move(reading.logprobs),
-                .prompt_logprobs = std::exchange(prompt_logprobs_, {}),
-                .finish = finish_after(*reading.token)};
+                .prompt_logprobs = std::exchange(prompt_logprobs_, {})};
+  if (!reading.token) {
+    update.finish = Finish{Finish::Reason::kLength};
+    return update;
+  }
+  sequence().tokens.push_back(*reading.token);
+  update.finish = finish_after(*reading.token);
   add_text(*reading.token, update);
   return update;
 }
@@ -67,15 +119,19 @@ std::optional<Update> Generation::advance(Reading reading) {
 std::optional<Finish> Generation::finish_after(TokenId token) const {
   if (token == end_of_sequence_) return Finish{Finish::Reason::kStop};
   if (std::ranges::binary_search(stop_tokens_, token)) return Finish{Finish::Reason::kStop, token};
+  if (matcher_ && matcher_->can_end() && !matcher_->can_continue()) {
+    return Finish{Finish::Reason::kStop};
+  }
   if (generated() == params_.max_tokens) return Finish{Finish::Reason::kLength};
   return std::nullopt;
 }
 
 void Generation::add_text(TokenId token, Update& update) {
   if (!detokenizer_) return;
-  const bool is_stop_token = update.finish && update.finish->reason == Finish::Reason::kStop;
-  std::string text =
-      is_stop_token && !params_.include_stop_str_in_output ? "" : detokenizer_->push(token);
+  const bool is_hidden =
+      (std::ranges::binary_search(stop_tokens_, token) && !params_.include_stop_str_in_output) ||
+      (matcher_ && is_end_token(token));
+  std::string text = is_hidden ? "" : detokenizer_->push(token);
   if (update.finish) text += detokenizer_->finish();
 
   update.text = generated() <= params_.min_tokens ? text : stop_strings_.push(text);

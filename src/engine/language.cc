@@ -11,15 +11,26 @@ namespace isoline::engine {
 
 namespace fs = std::filesystem;
 
-Language::Language(const ModelSource& source, const Options& options) {
-  const fs::path folder =
-      options.tokenizer
-          ? checkpoint::locate(*options.tokenizer, wanted_of(*options.tokenizer, options)).path
-          : source.folder.path;
-  if (fs::exists(folder / "tokenizer.json")) {
+namespace {
+
+fs::path tokenizer_folder(const ModelSource& source, const Options& options) {
+  if (!options.tokenizer && !options.tokenizer_revision) return source.folder.path;
+  const std::string name = options.tokenizer.value_or(options.model);
+  checkpoint::Wanted wanted = wanted_of(name, options);
+  wanted.revision = options.tokenizer_revision.value_or(wanted.revision);
+  return checkpoint::locate(name, wanted).path;
+}
+
+}  // namespace
+
+Language::Language(const ModelSource& source, const Options& options)
+    : token_trie_(
+          [this, size = source.model.graph.vocabulary_size()] { return make_token_trie(size); }) {
+  const fs::path folder = tokenizer_folder(source, options);
+  if (!options.skip_tokenizer_init && fs::exists(folder / "tokenizer.json")) {
     tokenizer_ = std::make_unique<const text::Tokenizer>(folder);
     load_chat_template(folder, options);
-  } else if (!options.dummy_weights || options.tokenizer) {
+  } else if (!options.skip_tokenizer_init && (!options.dummy_weights || options.tokenizer)) {
     fail("{} has no tokenizer.json; name a folder or model that has one with --tokenizer",
          folder.string());
   }
@@ -52,15 +63,22 @@ void Language::load_generation_config(const ModelSource& source, const Options& 
       (own ? source.folder.path : fs::path(options.generation_config)) / "generation_config.json";
   const JsonFields config = own ? JsonFields::read_if_present(path) : JsonFields::read(path);
 
-  if (options.generation_config != "vllm") {
-    default_params_.read_distribution(config);
-    default_params_.max_tokens = config.get<size_t>("max_new_tokens");
+  const auto take_defaults = [&](const JsonFields& fields, const std::string& origin) {
+    default_params_.read_distribution(fields);
+    if (fields.has("max_new_tokens"))
+      default_params_.max_tokens = fields.get<size_t>("max_new_tokens");
     try {
       default_params_.validate(vocabulary_size, 0);
     } catch (const InputError& error) {
-      fail("{}: {}", path.string(), error.what());
+      fail("{}: {}", origin, error.what());
     }
-  }
+  };
+  if (options.generation_config != "vllm") take_defaults(config, path.string());
+  const std::string flag = "--override-generation-config";
+  const JsonFields overrides = JsonFields::parse(options.override_generation_config, flag);
+  overrides.allow_only({"temperature", "top_k", "top_p", "min_p", "repetition_penalty",
+                        "presence_penalty", "frequency_penalty", "max_new_tokens"});
+  take_defaults(overrides, flag);
 
   const auto add_end_token = [&](TokenId id) {
     if (id >= 0 && std::cmp_less(id, vocabulary_size) && std::ranges::count(end_tokens_, id) == 0) {
@@ -72,6 +90,15 @@ void Language::load_generation_config(const ModelSource& source, const Options& 
   }
   const JsonFields& declaring = config.has("eos_token_id") ? config : source.config;
   std::ranges::for_each(declaring.list<TokenId>("eos_token_id"), add_end_token);
+}
+
+grammar::TokenTrie Language::make_token_trie(size_t vocabulary_size) const {
+  std::vector<std::string_view> spellings(vocabulary_size);
+  for (TokenId id = 0; std::cmp_less(id, vocabulary_size); ++id) {
+    if (!tokenizer().is_special(id)) spellings[id] = tokenizer().bytes_of(id);
+  }
+  for (const TokenId id : end_tokens_) spellings[id] = {};
+  return grammar::TokenTrie(spellings);
 }
 
 const text::Tokenizer& Language::tokenizer() const {

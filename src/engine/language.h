@@ -4,9 +4,11 @@
 #include <optional>
 #include <vector>
 
+#include "base/lazy.h"
 #include "engine/model_source.h"
 #include "engine/sampling_params.h"
 #include "text/chat_template.h"
+#include "text/grammar/token_trie.h"
 #include "text/tokenizer.h"
 
 namespace isoline::engine {
@@ -21,6 +23,8 @@ class Language {
   bool has_tokenizer() const { return tokenizer_ != nullptr; }
   const text::Tokenizer& tokenizer() const;
   const text::ChatTemplate& chat_template() const;
+  // The tokens that a grammar can allow: neither special ones nor end tokens. Built on first use.
+  const grammar::TokenTrie& token_trie() const { return token_trie_.get(); }
 
   const SamplingParams& default_params() const { return default_params_; }
   // Each ends a reply. The tokenizer's own comes first.
@@ -28,6 +32,7 @@ class Language {
 
  private:
   void load_chat_template(const std::filesystem::path& folder, const Options& options);
+  grammar::TokenTrie make_token_trie(size_t vocabulary_size) const;
   void load_generation_config(const ModelSource& source, const Options& options);
 
   std::unique_ptr<const text::Tokenizer> tokenizer_;
@@ -35,6 +40,7 @@ class Language {
   std::string why_no_template_ = "this model has no chat template; give one with --chat-template";
   SamplingParams default_params_;
   std::vector<TokenId> end_tokens_;
+  Lazy<grammar::TokenTrie> token_trie_;
 };
 
 }  // namespace isoline::engine

@@ -55,7 +55,12 @@ MemoryPlan::MemoryPlan(const Demand& demand, size_t max_positions, const Options
       footprint(demand.footprint),
       max_model_len(wanted_length(max_positions, options)) {
   const size_t fixed = footprint.weights + footprint.workspace;
-  const size_t least_cache = options.kv_cache_memory_bytes.value_or(2 * footprint.per_block);
+  std::optional<size_t> given_cache = options.kv_cache_memory_bytes;
+  if (options.num_blocks_override) {
+    given_cache = ceil_div(*options.num_blocks_override * options.block_size, kBlockTokens) *
+                  footprint.per_block;
+  }
+  const size_t least_cache = given_cache.value_or(2 * footprint.per_block);
   if (fixed + least_cache > available) {
     fail(
         "not enough memory: {} of weights, {} of working space and {} of cache need {}, and {} is "
@@ -64,10 +69,16 @@ MemoryPlan::MemoryPlan(const Demand& demand, size_t max_positions, const Options
         format_bytes(least_cache), format_bytes(fixed + least_cache), format_bytes(available));
   }
 
-  const size_t cache_bytes = options.kv_cache_memory_bytes.value_or((available - fixed) / 2);
+  // With a share of the memory to fill, a tenth is left for requests and replies.
+  const size_t spare = available - fixed;
+  const size_t cache_bytes =
+      given_cache.value_or(options.memory_utilization ? spare - spare / 10 : spare / 2);
   const size_t blocks_per_sequence = ceil_div(max_model_len, kBlockTokens);
-  capacity.blocks = std::min(
-      {cache_bytes / footprint.per_block, blocks_per_sequence * options.max_num_seqs, kMaxBlocks});
+  capacity.blocks = std::min(cache_bytes / footprint.per_block, kMaxBlocks);
+  // More than the running sequences can fill would hold only prefixes, which takes asking for.
+  if (!options.enable_prefix_caching || (!given_cache && !options.memory_utilization)) {
+    capacity.blocks = std::min(capacity.blocks, blocks_per_sequence * options.max_num_seqs);
+  }
   if (capacity.blocks >= blocks_per_sequence) return;
 
   const std::string shortfall = fmt::format(

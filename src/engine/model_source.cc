@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/log.h"
 
 namespace isoline::engine {
@@ -40,13 +41,57 @@ checkpoint::Dialect supported_dialect(const JsonFields& config,
   return dialect;
 }
 
+// An object that groups settings is merged, so that rope_theta outlives a change of the scaling.
+JsonFields read_config(const std::filesystem::path& folder, const Options& options) {
+  const std::filesystem::path path = folder / "config.json";
+  Json config = JsonFields::read(path).json();
+  const JsonFields overrides = JsonFields::parse(options.hf_overrides, "--hf-overrides");
+  for (const auto& [key, value] : overrides.json().items()) {
+    const bool merges = key == "rope_parameters" || key.ends_with("_config");
+    if (merges && value.is_object() && config[key].is_object()) {
+      config[key].update(value);
+    } else {
+      config[key] = value;
+    }
+    // A nested rope_theta would win over the one given.
+    for (const char* section : {"rope_parameters", "rope_scaling"}) {
+      if (key == "rope_theta" && config.contains(section) && config[section].contains(key))
+        config[section][key] = value;
+    }
+  }
+  return {std::move(config),
+          path.string() + (overrides.json().empty() ? "" : " with --hf-overrides")};
+}
+
+std::optional<models::Pooling> choose_pooling(const JsonFields& config,
+                                              const std::filesystem::path& folder,
+                                              const Options& options) {
+  if (options.pooling == false) return std::nullopt;
+  std::optional<models::Pooling> pooling = models::read_pooling(config, folder);
+  const JsonFields given = JsonFields::parse(options.pooler_config, "--pooler-config");
+  if (!pooling && !options.pooling) {
+    if (!given.json().empty()) fail("--pooler-config needs --runner pooling: this model generates");
+    return std::nullopt;
+  }
+  if (!pooling) pooling.emplace();
+  given.allow_only({"pooling_type", "seq_pooling_type", "normalize", "use_activation"});
+  pooling->normalize = given.get("use_activation", given.get("normalize", pooling->normalize));
+  for (const char* key : {"pooling_type", "seq_pooling_type"}) {
+    const auto type = given.get<std::string>(key);
+    if (type && type != "LAST" && type != "MEAN") given.reject(key, "must be LAST or MEAN");
+    if (type)
+      pooling->over = type == "LAST" ? models::Pooling::Over::kLast : models::Pooling::Over::kMean;
+  }
+  return pooling;
+}
+
 checkpoint::Folder locate_model(const Options& options, checkpoint::Contents contents) {
   checkpoint::Wanted wanted = wanted_of(options.model, options);
   wanted.contents = contents;
   // An unsupported model is refused before gigabytes of it are fetched.
   if (!options.dummy_weights) {
-    wanted.weights_if = [](const std::filesystem::path& folder) {
-      supported_dialect(JsonFields::read(folder / "config.json"), folder);
+    wanted.weights_if = [&](const std::filesystem::path& folder) {
+      supported_dialect(read_config(folder, options), folder);
     };
   }
   return checkpoint::locate(options.model, wanted);
@@ -96,12 +141,13 @@ checkpoint::Wanted wanted_of(const std::string& model, const Options& options) {
 
 ModelSource::ModelSource(const Options& options, checkpoint::Contents contents)
     : folder(locate_model(options, contents)),
-      config(JsonFields::read(folder.path / "config.json")) {
+      config(read_config(folder.path, options)),
+      pooling(choose_pooling(config, folder.path, options)) {
   const checkpoint::Dialect dialect = supported_dialect(config, folder.path);
   auto weights = options.dummy_weights
                      ? checkpoint::WeightStore::dummy(declared_dtype(config), dialect)
                      : checkpoint::WeightStore::open(folder, dialect, contents);
-  model = models::build(config, weights);
+  model = pooling ? models::build_headless(config, weights) : models::build(config, weights);
   set_aside = weights.tensors_set_aside();
   dtype = options.dtype ? *options.dtype : stored_dtype(model.graph, config);
 

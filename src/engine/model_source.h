@@ -7,6 +7,7 @@
 #include "checkpoint/locate.h"
 #include "engine/options.h"
 #include "models/model.h"
+#include "models/pooling.h"
 
 namespace isoline::engine {
 
@@ -22,6 +23,7 @@ struct ModelSource {
   models::Model model;
   std::map<std::string, std::string> set_aside;  // Tensors, with the reason for each.
   DType dtype;                                   // --dtype, with `auto` resolved.
+  std::optional<models::Pooling> pooling;        // If set, the graph ends before the head.
 };
 
 // Where to find `model`, which may be another than options.model, leaving out its weights.

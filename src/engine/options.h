@@ -12,6 +12,12 @@ namespace isoline::engine {
 
 enum class Device : uint8_t { kCpu, kReference };
 
+// What is reported as a token's logprob.
+struct LogprobsMode {
+  bool processed = false;  // After penalties, temperature, top-k and the rest.
+  bool as_logits = false;
+};
+
 // Named after the flags that set them. What is left empty is chosen to suit the model and machine.
 struct Options {
   std::string model;  // A folder, or a name on the hub.
@@ -38,6 +44,23 @@ struct Options {
   std::optional<size_t> kv_cache_memory_bytes;
   int64_t max_logprobs = 20;  // -1 for no limit.
   std::optional<int64_t> seed;
+
+  std::optional<std::string> tokenizer_revision;
+  bool skip_tokenizer_init = false;
+  std::string hf_overrides = "{}";  // These three are JSON objects.
+  std::string override_generation_config = "{}";
+  std::string pooler_config = "{}";
+  std::optional<bool> pooling;  // Whether the model embeds, rather than generates.
+  LogprobsMode logprobs_mode;
+
+  std::optional<double> memory_utilization;  // The process's share of all memory.
+  std::optional<size_t> num_blocks_override;
+  std::optional<size_t> max_prompt_length;
+  bool enable_prefix_caching = true;
+  size_t block_size = 16;  // The unit in which prefixes are reused.
+  bool schedule_by_priority = false;
+  std::optional<size_t> max_num_queued_reqs;  // Waiting or running.
+  std::optional<size_t> max_num_queued_tokens;
 };
 
 }  // namespace isoline::engine

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <optional>
 #include <string>
@@ -14,9 +15,11 @@ namespace isoline::engine {
 struct Request {
   std::vector<TokenId> prompt;
   SamplingParams params;
+  int64_t priority = 0;    // The lowest goes first, if the engine schedules by priority.
+  std::string cache_salt;  // Requests with different salts share no cached prefix.
 };
 
-// Under the model's own distribution, before temperature and penalties.
+// By default under the model's own distribution, before temperature and penalties.
 struct Logprob {
   TokenId token;
   float logprob;
@@ -34,19 +37,25 @@ struct Finish {
   Reason reason;
   // What stopped it, unless that was the tokenizer's own end of sequence; or the error's message.
   std::variant<std::monostate, TokenId, std::string> detail;
+  bool blames_request = false;  // Of an error: the request asked for what cannot be done.
 
   void throw_if_error() const {
     if (reason == Reason::kError) throw Error(std::get<std::string>(detail));
   }
 };
 
-// One token's worth of progress. Only an error comes without a token.
+// One token's worth of progress. Errors, embeddings and `prompt_only` come without a token.
 struct Update {
   std::optional<TokenId> token;
   std::string text;  // Whole characters that cannot be part of a stop string. Often empty.
   std::optional<Logprobs> logprobs;
   std::vector<Logprobs> prompt_logprobs;  // On the first update, from the prompt's second token on.
   std::optional<Finish> finish;           // On the last.
+  std::vector<float> embedding;
+
+  size_t cached_tokens = 0;                       // Of the prompt.
+  std::chrono::steady_clock::time_point started;  // When the request left the queue.
+  std::chrono::steady_clock::time_point made;
 };
 
 // Runs on the engine's thread, so it should only pass the update on. It must not throw.

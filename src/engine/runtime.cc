@@ -5,10 +5,13 @@
 #include <set>
 
 #include "backends/reference/backend.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/memory.h"
 #include "base/stopwatch.h"
+#include "base/version.h"
+#include "checkpoint/content_digest.h"
 #include "verify/self_check.h"
 
 namespace isoline::engine {
@@ -30,6 +33,11 @@ void log_quantization(const graph::Graph& graph, const backends::Rounding& round
   }
 }
 
+size_t usable_memory(const Options& options) {
+  if (!options.memory_utilization || options.kv_cache_memory_bytes) return available_memory();
+  return std::min(available_memory(), memory_left_in_share(*options.memory_utilization));
+}
+
 }  // namespace
 
 Runtime::Runtime(Options options)
@@ -37,7 +45,8 @@ Runtime::Runtime(Options options)
       source_(options_),
       language_(source_, options_),
       pool_(options_.threads ? *options_.threads : usable_cores()),
-      plan_(Demand(source_, options_), source_.model.max_positions, options_, available_memory()) {
+      plan_(Demand(source_, options_), source_.model.max_positions, options_,
+            usable_memory(options_)) {
   const Stopwatch stopwatch;
   const graph::Graph& graph = source_.model.graph;
   const bool reference = options_.device == Device::kReference;
@@ -61,6 +70,24 @@ Runtime::Runtime(Options options)
   if (options_.self_check != verify::Depth::kOff) check_self();
 }
 
+Digest Runtime::fingerprint() {
+  const backends::Rounding rounding = backend_->rounding();
+  Json config = source_.config.json();
+  for (const char* label : {"_name_or_path", "transformers_version"}) config.erase(label);
+  Hasher hasher;
+  hasher.add(version()).add(to_text(config));
+  hasher.add(fmt::format("{} {} {} {} {} {}", options_.device == Device::kReference,
+                         name_of(rounding.operands), name_of(rounding.cache), rounding.digits,
+                         options_.stored_cache_scales, source_.pooling.has_value()));
+  for (const graph::Weight& matrix : graph::matrices_of(source_.model.graph))
+    hasher.add(matrix.format());
+  if (!options_.dummy_weights) {
+    hasher.add(
+        checkpoint::content_digest(checkpoint::read_checkpoint_tensors(source_.folder), pool_));
+  }
+  return hasher.finish();
+}
+
 void Runtime::check_self() {
   const Stopwatch stopwatch;
   std::vector<TokenId> prompt;
@@ -72,11 +99,12 @@ void Runtime::check_self() {
 
   const verify::SelfCheckReport report =
       verify::self_check(*backend_, plan_.capacity, prompt, options_.self_check, pool_);
-  log::info(
-      "self-check: {} passed in {:.2f} s; {} values agree with the reference; perplexity {:.1f}",
-      options_.self_check == verify::Depth::kFull ? "full" : "quick", stopwatch.seconds(),
-      report.values_compared, report.perplexity);
-  if (is_text && verify::is_near_chance(report.perplexity, vocabulary_size())) {
+  const bool predicts = !source_.pooling;
+  log::info("self-check: {} passed in {:.2f} s; {} values agree with the reference{}",
+            options_.self_check == verify::Depth::kFull ? "full" : "quick", stopwatch.seconds(),
+            report.values_compared,
+            predicts ? fmt::format("; perplexity {:.1f}", report.perplexity) : "");
+  if (predicts && is_text && verify::is_near_chance(report.perplexity, vocabulary_size())) {
     log::warning(
         "THIS CHECKPOINT DOES NOT PREDICT ORDINARY TEXT: its perplexity on a plain English "
         "sentence is {:.0f}, where guessing gives {}. Expect gibberish. Its weights are random or "

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "base/digest.h"
 #include "base/thread_pool.h"
 #include "engine/language.h"
 #include "engine/memory_plan.h"
@@ -18,6 +19,9 @@ class Runtime {
   const Language& language() const { return language_; }
   const MemoryPlan& plan() const { return plan_; }
   size_t vocabulary_size() const { return source_.model.graph.vocabulary_size(); }
+
+  // Identifies all that determines the logits' bits. It reads every weight again, on the pool.
+  Digest fingerprint();
 
   ThreadPool& pool() { return pool_; }
   backends::Backend& backend() { return *backend_; }

@@ -1,6 +1,7 @@
 #include "engine/sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 #include <numeric>
 #include <ranges>
@@ -41,6 +42,21 @@ float nucleus_edge(std::span<float> weights, uint64_t wanted) {
   return weights.front();
 }
 
+void exclude_all_but(std::span<const uint64_t> allowed, std::span<float> logits) {
+  for (size_t word = 0; word < allowed.size() && 64 * word < logits.size(); ++word) {
+    const std::span<float> run =
+        logits.subspan(64 * word, std::min<size_t>(64, logits.size() - 64 * word));
+    if (allowed[word] == 0) {
+      std::ranges::fill(run, kExcluded);
+      continue;
+    }
+    for (uint64_t rest = ~allowed[word]; std::cmp_less(std::countr_zero(rest), run.size());
+         rest &= rest - 1) {
+      run[std::countr_zero(rest)] = kExcluded;
+    }
+  }
+}
+
 bool has_penalties(const SamplingParams& params) {
   return params.repetition_penalty != 1 || params.presence_penalty != 0 ||
          params.frequency_penalty != 0;
@@ -56,6 +72,7 @@ TokenId Sampler::choose(std::span<const float> logits, const SamplingContext& co
   const SamplingParams& params = context.params;
   logits = adjust(logits, context);
   const float max = kernels_->maximum(logits.data(), logits.size());
+  if (max == kExcluded) return kNoToken;
   if (params.temperature < kGreedyBelow || params.top_k == 1) {
     return static_cast<TokenId>(std::ranges::find(logits, max) - logits.begin());
   }
@@ -64,11 +81,25 @@ TokenId Sampler::choose(std::span<const float> logits, const SamplingContext& co
               RandomStream(context.seed).uniform(context.output.size()));
 }
 
+std::span<const float> Sampler::processed(std::span<const float> logits,
+                                          const SamplingContext& context) {
+  logits = adjust(logits, context);
+  if (context.params.temperature < kGreedyBelow) return logits;
+  const auto scale = static_cast<float>(1 / context.params.temperature);
+  const float max = kernels_->maximum(logits.data(), logits.size());
+  const float least = cutoff(logits, context.params, exponentiate(logits, max, scale));
+  adjusted_.resize(logits.size());
+  for (size_t i = 0; i < logits.size(); ++i) {
+    adjusted_[i] = weights_[i] >= least ? logits[i] * scale : kExcluded;
+  }
+  return adjusted_;
+}
+
 std::span<const float> Sampler::adjust(std::span<const float> logits,
                                        const SamplingContext& context) {
   const SamplingParams& params = context.params;
   if (params.allowed_token_ids.empty() && context.forbidden.empty() && params.logit_bias.empty() &&
-      !has_penalties(params)) {
+      context.allowed.empty() && !has_penalties(params)) {
     return logits;
   }
   adjusted_.assign(logits.begin(), logits.end());
@@ -80,6 +111,7 @@ std::span<const float> Sampler::adjust(std::span<const float> logits,
     adjusted_.swap(candidates_);
   }
   for (const TokenId token : context.forbidden) adjusted_[token] = kExcluded;
+  exclude_all_but(context.allowed, adjusted_);
   return adjusted_;
 }
 
@@ -155,10 +187,11 @@ TokenId Sampler::draw(float cutoff, double uniform) const {
   return token;
 }
 
-Logprobs Sampler::score(std::span<const float> logits, TokenId token, int64_t top) {
+Logprobs Sampler::score(std::span<const float> logits, TokenId token, int64_t top, bool as_logits) {
   const float max = kernels_->maximum(logits.data(), logits.size());
   const double log_total = portable::log(exponentiate(logits, max, 1));
   const auto logprob = [&](TokenId id) {
+    if (as_logits) return logits[id];
     return static_cast<float>(static_cast<double>(logits[id]) - max - log_total);
   };
   const auto likelier = [&](TokenId a, TokenId b) {

@@ -33,6 +33,8 @@ void SamplingParams::read_distribution(const JsonFields& fields) {
   top_p = fields.get("top_p", top_p);
   min_p = fields.get("min_p", min_p);
   repetition_penalty = fields.get("repetition_penalty", repetition_penalty);
+  presence_penalty = fields.get("presence_penalty", presence_penalty);
+  frequency_penalty = fields.get("frequency_penalty", frequency_penalty);
 }
 
 void SamplingParams::validate(size_t vocabulary_size, int64_t max_logprobs) const {
@@ -43,7 +45,7 @@ void SamplingParams::validate(size_t vocabulary_size, int64_t max_logprobs) cons
   require_between(repetition_penalty, 1e-6, 1e6, "repetition_penalty");
   require_between(presence_penalty, -2, 2, "presence_penalty");
   require_between(frequency_penalty, -2, 2, "frequency_penalty");
-  if (max_tokens) {
+  if (max_tokens && !prompt_only) {
     require(*max_tokens >= 1, "max_tokens", "at least 1", *max_tokens);
     require(min_tokens <= *max_tokens, "min_tokens",
             fmt::format("at most max_tokens ({})", *max_tokens), min_tokens);
@@ -57,6 +59,8 @@ void SamplingParams::validate(size_t vocabulary_size, int64_t max_logprobs) cons
   }
   check_token_ids(stop_token_ids, vocabulary_size, "stop_token_ids");
   check_token_ids(allowed_token_ids, vocabulary_size, "allowed_token_ids");
+  for (const std::vector<TokenId>& word : bad_words)
+    check_token_ids(word, vocabulary_size, "bad_words");
   for (const auto& [token, bias] : logit_bias) {
     check_token_ids({token}, vocabulary_size, "logit_bias");
   }

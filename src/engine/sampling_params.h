@@ -2,12 +2,17 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/json_fields.h"
 #include "base/token.h"
+
+namespace isoline::grammar {
+struct Grammar;
+}
 
 namespace isoline::engine {
 
@@ -38,6 +43,10 @@ struct SamplingParams {
   // How many of the likeliest tokens to report beside the chosen one; -1 for all.
   std::optional<int64_t> logprobs;
   std::optional<int64_t> prompt_logprobs;
+  bool prompt_only = false;  // Nothing is generated.
+
+  std::vector<std::vector<TokenId>> bad_words;  // None is empty, and none may appear in the output.
+  std::shared_ptr<const grammar::Grammar> grammar;
 
   // Overrides the fields that generation_config.json and a request have in common.
   void read_distribution(const JsonFields& fields);

@@ -1,69 +1,173 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/arithmetic.h"
 
 namespace isoline::engine {
+namespace {
 
-Scheduler::Scheduler(const backends::Capacity& capacity, size_t max_running)
-    : capacity_(capacity), max_running_(max_running), free_blocks_(capacity.blocks) {
-  // A stack, so that blocks whose memory is already resident are used again first.
-  std::iota(free_blocks_.rbegin(), free_blocks_.rend(), 0);
+using backends::kBlockTokens;
+
+std::span<const TokenId> tokens_of_block(const Sequence& sequence, size_t block, size_t end) {
+  const size_t first = block * kBlockTokens;
+  return std::span(sequence.tokens).subspan(first, std::min(kBlockTokens, end - first));
 }
 
-void Scheduler::add(Sequence& sequence) { waiting_.push_back(&sequence); }
+const Digest& digest_before(Sequence& sequence, size_t block) {
+  std::vector<Digest>& prefixes = sequence.prefixes;
+  if (prefixes.empty()) prefixes.push_back(sequence.scope);
+  while (prefixes.size() <= block) {
+    const auto tokens = tokens_of_block(sequence, prefixes.size() - 1, sequence.tokens.size());
+    prefixes.push_back(Hasher().add(prefixes.back()).add(std::as_bytes(tokens)).finish());
+  }
+  return prefixes[block];
+}
+
+size_t round_down(size_t count, size_t unit) { return count / unit * unit; }
+
+}  // namespace
+
+Scheduler::Scheduler(const backends::Capacity& capacity, size_t max_running, SchedulingRules rules)
+    : capacity_(capacity), max_running_(max_running), rules_(rules), pool_(capacity.blocks) {}
+
+void Scheduler::add(Sequence& sequence) {
+  sequence.ticket = tickets_++;
+  waiting_.insert(&sequence);
+}
 
 void Scheduler::remove(Sequence& sequence) {
+  if (committed_) publish(sequence, sequence.computed / kBlockTokens);
   release(sequence);
-  if (std::erase(running_, &sequence) == 0) std::erase(waiting_, &sequence);
+  if (running_.erase(&sequence) == 0) waiting_.erase(&sequence);
 }
 
 std::span<const Slice> Scheduler::plan() {
   plan_.clear();
+  copies_.clear();
+  committed_ = false;
   tokens_left_ = capacity_.tokens;
   outputs_left_ = capacity_.outputs;
 
-  // A sequence is admitted only when those before it have finished their prompts, so this order
-  // serves all decoding before any prefill.
-  for (size_t next = 0; next < running_.size() && has_budget();) {
-    if (reserve(*running_[next])) {
-      schedule(*running_[next++]);
-    } else {
-      preempt_newest();
+  // A sequence is admitted only when those before it have finished their prompts, so among equal
+  // priorities this order serves decoding before prefill.
+  for (auto next = running_.begin(); next != running_.end() && has_budget();) {
+    if (reserve(**next)) {
+      schedule(**next++);
+      continue;
     }
+    if (std::next(next) == running_.end()) next = running_.end();
+    preempt_last();
   }
-  while (!waiting_.empty() && running_.size() < max_running_ && has_budget() &&
-         reserve(*waiting_.front())) {
-    running_.push_back(waiting_.front());
-    waiting_.pop_front();
-    schedule(*running_.back());
-  }
+  admit_waiting();
   return plan_;
 }
 
-// All or nothing, and for the whole prompt: one that could not finish would only be preempted.
-bool Scheduler::reserve(Sequence& sequence) {
-  const size_t needed = ceil_div(sequence.tokens.size(), backends::kBlockTokens);
-  if (needed > sequence.blocks.size() + free_blocks_.size()) return false;
-  while (sequence.blocks.size() < needed) {
-    sequence.blocks.push_back(free_blocks_.back());
-    free_blocks_.pop_back();
+void Scheduler::admit_waiting() {
+  size_t deferred = 0;  // They keep their places.
+  for (auto next = waiting_.begin();
+       next != waiting_.end() && running_.size() + deferred < max_running_ && has_budget();) {
+    Sequence& sequence = **next;
+    const Prefix prefix = find_prefix(sequence);
+    if (longer_prefix_is_planned(sequence, prefix.tokens)) {
+      ++deferred;
+      ++next;
+    } else if (start(sequence, prefix)) {
+      running_.insert(waiting_.extract(next++));
+      schedule(sequence);
+    } else {
+      break;
+    }
   }
+}
+
+// A position whose logits are wanted must be computed, so the prefix ends before it.
+Scheduler::Prefix Scheduler::find_prefix(Sequence& sequence) const {
+  Prefix prefix;
+  if (!rules_.reuse_unit) return prefix;
+  const size_t end = round_down(sequence.first_output, *rules_.reuse_unit);
+  for (size_t block = 0; prefix.tokens == block * kBlockTokens && prefix.tokens < end; ++block) {
+    const BlockPool::Match match =
+        pool_.find(digest_before(sequence, block), tokens_of_block(sequence, block, end));
+    prefix.shared.push_back(match.block);
+    prefix.tokens += match.tokens;
+  }
+  prefix.tokens = round_down(prefix.tokens, *rules_.reuse_unit);
+  if (prefix.tokens % kBlockTokens != 0)
+    prefix.partial = prefix.shared[prefix.tokens / kBlockTokens];
+  prefix.shared.resize(prefix.tokens / kBlockTokens);
+  return prefix;
+}
+
+// Of requests that arrive together, the first computes their common prefix while the rest wait.
+bool Scheduler::longer_prefix_is_planned(const Sequence& sequence, size_t found) const {
+  if (!rules_.reuse_unit) return false;
+  const size_t worthwhile = found + std::max<size_t>(*rules_.reuse_unit, 2);
+  if (worthwhile > sequence.first_output) return false;
+  const std::span<const TokenId> wanted = std::span(sequence.tokens).first(worthwhile);
+  return std::ranges::any_of(plan_, [&](const Slice& slice) {
+    const Sequence& other = *slice.sequence;
+    return slice.length > 1 && other.computed >= worthwhile && other.scope == sequence.scope &&
+           std::ranges::equal(wanted, std::span(other.tokens).first(worthwhile));
+  });
+}
+
+// All or nothing, and for the whole prompt: one that could not finish would only be preempted.
+bool Scheduler::start(Sequence& sequence, const Prefix& prefix) {
+  const size_t held = std::ranges::count_if(
+      prefix.shared, [&](backends::BlockId block) { return pool_.is_held(block); });
+  if (ceil_div(sequence.tokens.size(), kBlockTokens) > held + pool_.available()) return false;
+  sequence.blocks = prefix.shared;
+  for (const backends::BlockId block : sequence.blocks) pool_.hold(block);
+  reserve(sequence);
+  // Even if its source has just been given away: copies come before anything is written.
+  if (prefix.tokens % kBlockTokens != 0) {
+    copies_.push_back({prefix.partial, sequence.blocks[prefix.shared.size()]});
+  }
+  sequence.computed = prefix.tokens;
+  if (!sequence.reused) sequence.reused = prefix.tokens;
   return true;
 }
 
+bool Scheduler::reserve(Sequence& sequence) {
+  const size_t needed = ceil_div(sequence.tokens.size(), kBlockTokens);
+  if (needed > sequence.blocks.size() + pool_.available()) return false;
+  while (sequence.blocks.size() < needed) sequence.blocks.push_back(pool_.allocate());
+  return true;
+}
+
+void Scheduler::commit() {
+  committed_ = true;
+  for (const Slice& slice : plan_) {
+    // While it decodes, a sequence's last block is published only when it is full.
+    const size_t computed = slice.sequence->computed;
+    const size_t end =
+        slice.length > 1 ? ceil_div(computed, kBlockTokens) : computed / kBlockTokens;
+    for (size_t block = slice.first_position / kBlockTokens; block < end; ++block) {
+      publish(*slice.sequence, block);
+    }
+  }
+}
+
+void Scheduler::publish(Sequence& sequence, size_t block) {
+  if (!rules_.reuse_unit) return;
+  const size_t end = round_down(sequence.computed, std::min(*rules_.reuse_unit, kBlockTokens));
+  if (end <= block * kBlockTokens) return;
+  pool_.publish(sequence.blocks[block], digest_before(sequence, block),
+                tokens_of_block(sequence, block, end));
+}
+
+// From the end, so that the start of a prefix is the last to be evicted.
 void Scheduler::release(Sequence& sequence) {
-  free_blocks_.insert(free_blocks_.end(), sequence.blocks.rbegin(), sequence.blocks.rend());
-  sequence.blocks.clear();
+  for (; !sequence.blocks.empty(); sequence.blocks.pop_back())
+    pool_.release(sequence.blocks.back());
   sequence.computed = 0;
 }
 
-void Scheduler::preempt_newest() {
-  release(*running_.back());
-  waiting_.push_front(running_.back());
-  running_.pop_back();
+void Scheduler::preempt_last() {
+  const auto last = std::prev(running_.end());
+  release(**last);
+  waiting_.insert(running_.extract(last));
   ++preemptions_;
 }
 

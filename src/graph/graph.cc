@@ -6,6 +6,11 @@
 
 namespace isoline::graph {
 
+size_t Graph::vocabulary_size() const {
+  const auto* embedding = nodes.front().as<Embedding>();
+  return embedding != nullptr ? embedding->table.rows() : values[logits].width;
+}
+
 std::string_view name_of(const Op& op) {
   constexpr std::array kNames{"embedding", "rms_norm", "linear", "rope",
                               "attention", "swiglu",   "add",    "select_outputs"};

@@ -101,7 +101,7 @@ struct Graph {
   std::vector<KvCache> caches;
   ValueId logits = 0;
 
-  size_t vocabulary_size() const { return values[logits].width; }
+  size_t vocabulary_size() const;
 };
 
 // Such as "rms_norm".

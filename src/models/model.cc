@@ -4,6 +4,8 @@
 
 #include <map>
 
+#include "base/json.h"
+
 namespace isoline::models {
 
 // Each family is defined in the file of its name.
@@ -29,9 +31,10 @@ Family* family_of(const JsonFields& config) {
 
 void check_task(const JsonFields& config) {
   for (const std::string& architecture : config.list<std::string>("architectures")) {
-    if (!architecture.ends_with("ForCausalLM")) {
-      config.reject("architectures",
-                    fmt::format("names {}, which does not generate text", architecture));
+    if (!architecture.ends_with("ForCausalLM") && !architecture.ends_with("Model")) {
+      config.reject(
+          "architectures",
+          fmt::format("names {}, which does not generate text or embed it", architecture));
     }
   }
 }
@@ -50,6 +53,17 @@ Model build(const JsonFields& config, checkpoint::WeightStore& weights) {
   Model model = family(config, weights);
   model.family = config.require<std::string>("model_type");
   weights.finish();
+  return model;
+}
+
+Model build_headless(const JsonFields& config, checkpoint::WeightStore& weights) {
+  // A tied head needs no tensor of its own.
+  if (weights.has_matrix("model.embed_tokens"))
+    weights.set_aside("lm_head.weight", "embeddings need no head");
+  Model model = build(config.with("tie_word_embeddings", true), weights);
+  model.graph.logits = model.graph.nodes.back().inputs[0];
+  model.graph.nodes.pop_back();
+  model.graph.values.pop_back();
   return model;
 }
 

@@ -21,4 +21,7 @@ void check_supported(const JsonFields& config, const checkpoint::Dialect& dialec
 // Builds the model that `config` describes, and checks that it accounts for every stored tensor.
 Model build(const JsonFields& config, checkpoint::WeightStore& weights);
 
+// Likewise, for embeddings: in place of logits, the graph gives what the head would be given.
+Model build_headless(const JsonFields& config, checkpoint::WeightStore& weights);
+
 }  // namespace isoline::models

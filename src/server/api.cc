@@ -1,160 +1,151 @@
 #include "server/api.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
-#include <ctime>
-#include <map>
 
 #include "base/json.h"
 #include "base/log.h"
 #include "base/strings.h"
-#include "base/version.h"
+#include "server/access.h"
 #include "server/errors.h"
-#include "server/reply.h"
-#include "text/detokenizer.h"
+#include "server/routes/routes.h"
 
 namespace isoline::server {
 namespace {
 
-using ResponderPtr = std::shared_ptr<Responder>;
+constexpr size_t kMaxIdBytes = 256;  // Every event of a stream repeats it.
+
+// What stands for {id} in the route's path, if `path` is the route's.
+std::optional<std::string> match(std::string_view pattern, std::string_view path) {
+  constexpr std::string_view kHole = "{id}";
+  const size_t hole = pattern.find(kHole);
+  if (hole == pattern.npos) return pattern == path ? std::optional<std::string>("") : std::nullopt;
+  const std::string_view after = pattern.substr(hole + kHole.size());
+  if (path.size() <= hole + after.size() || !path.starts_with(pattern.substr(0, hole)) ||
+      !path.ends_with(after)) {
+    return std::nullopt;
+  }
+  const std::string id(path.substr(hole, path.size() - hole - after.size()));
+  return id.find('/') == id.npos ? std::optional(id) : std::nullopt;
+}
+
+JsonFields read_body(const HttpRequest& request) {
+  // This also keeps a web page from posting a form here on its visitor's behalf.
+  const std::string type =
+      ascii_lower(request.content_type.substr(0, request.content_type.find(';')));
+  if (trim(type) != "application/json") reject("the Content-Type must be application/json");
+  return {parse_json(request.body, "the request body", {.max_values = kMaxRequestValues}), ""};
+}
 
 class Api {
  public:
-  Api(engine::Engine& engine, std::vector<std::string> model_names)
-      : engine_(&engine), model_names_(std::move(model_names)) {}
+  Api(engine::Engine& engine, Settings settings)
+      : service_{engine, std::move(settings)},
+        routes_(routes_of(service_.settings)),
+        keys_(service_.settings.api_keys) {}
 
-  void operator()(const HttpRequest& request, const ResponderPtr& responder) const {
-    try {
-      route(request, responder);
-    } catch (const StatusError& error) {
-      responder->send(error.status(), error_body(error.status(), error.what(), error.field()));
-    } catch (const InputError& error) {
-      responder->send(400, error_body(400, error.what(), error.field()));
-    } catch (const std::exception& error) {
-      log::error("{} failed: {}", request.path, error.what());
-      responder->send(500, error_body(500, error.what()));
-    }
+  // Answers what needs no worker, and refuses what can be refused without reading a body.
+  bool intercept(const HttpRequest& request, const ResponderPtr& responder) {
+    bool answered = true;
+    reporting_errors(request, *responder, [&] {
+      if (apply_cors(service_.settings.cors, request, *responder)) return;
+      const Route& route = find_route(request, *responder);
+      if (route.access == Route::Access::kKeyed && !keys_.admit(request)) {
+        responder->add_header("WWW-Authenticate", "Bearer");
+        throw StatusError(401, "Unauthorized");
+      }
+      if (route.cost == Route::Cost::kModel) service_.engine.check_room(1);
+      if (route.cost == Route::Cost::kQuick) return run(route, request, responder);
+      answered = false;
+    });
+    return answered;
+  }
+
+  void handle(const HttpRequest& request, const ResponderPtr& responder) {
+    reporting_errors(request, *responder,
+                     [&] { run(find_route(request, *responder), request, responder); });
+  }
+
+  void log_activity() {
+    if (service_.settings.log_stats) service_.metrics.log_activity();
   }
 
  private:
-  struct Route {
-    std::string_view method;
-    void (Api::*handle)(const HttpRequest&, const ResponderPtr&) const;
-  };
-
-  void route(const HttpRequest& request, const ResponderPtr& responder) const {
-    static const std::map<std::string, Route> kRoutes{
-        {"/health", {"GET", &Api::health}},
-        {"/version", {"GET", &Api::release}},
-        {"/v1/models", {"GET", &Api::models}},
-        {"/v1/completions", {"POST", &Api::complete}},
-        {"/v1/chat/completions", {"POST", &Api::chat}},
-        {"/tokenize", {"POST", &Api::tokenize}},
-        {"/detokenize", {"POST", &Api::detokenize}},
-    };
-    const auto found = kRoutes.find(request.path);
-    if (found == kRoutes.end()) throw StatusError(404, "there is no such route");
-    const Route& route = found->second;
-    if ((request.method == "HEAD" ? "GET" : request.method) != route.method) {
-      throw StatusError(405, fmt::format("{} takes {} requests", request.path, route.method));
-    }
-    (this->*route.handle)(request, responder);
+  // A proxy may or may not have taken off its prefix.
+  std::string_view path_of(const HttpRequest& request) const {
+    const std::string& root = service_.settings.root_path;
+    return std::string_view(request.path)
+        .substr(request.path.starts_with(root + "/") ? root.size() : 0);
   }
 
-  JsonFields read_body(const HttpRequest& request) const {
-    // This also keeps a web page from posting a form here on its visitor's behalf.
-    const std::string type =
-        ascii_lower(request.content_type.substr(0, request.content_type.find(';')));
-    if (trim(type) != "application/json") reject("the Content-Type must be application/json");
-    JsonFields body(parse_json(request.body, "the request body", {.max_values = kMaxRequestValues}),
-                    "");
+  const Route& find_route(const HttpRequest& request, Responder& responder) const {
+    std::vector<std::string_view> methods;
+    for (const Route& route : routes_) {
+      if (!match(route.path, path_of(request))) continue;
+      if (route.method == (request.method == "HEAD" ? "GET" : request.method)) return route;
+      methods.push_back(route.method);
+    }
+    if (methods.empty()) throw StatusError(404, "there is no such route");
+    responder.add_header("Allow", fmt::format("{}", fmt::join(methods, ", ")));
+    throw StatusError(405, fmt::format("this route takes {} requests", fmt::join(methods, " or ")));
+  }
+
+  void run(const Route& route, const HttpRequest& request, const ResponderPtr& responder) {
+    const auto arrived = std::chrono::steady_clock::now();
+    const JsonFields body =
+        route.body.empty() ? JsonFields(Json::object(), "") : read_body(request);
+    const std::vector<std::string>& names = service_.settings.model_names;
     const auto model = body.get<std::string>("model", "");
-    if (!model.empty() && std::ranges::count(model_names_, model) == 0) {
-      throw StatusError(404, fmt::format("The model `{}` does not exist.", model), "model");
+    if (!model.empty() && std::ranges::count(names, model) == 0) {
+      throw StatusError(404, fmt::format("The model `{:.200}` does not exist.", model), "model");
     }
-    return body;
+    const auto own_id = body.get<std::string>("request_id", request.id);
+    if (own_id.size() > kMaxIdBytes)
+      body.reject("request_id", fmt::format("is longer than {} bytes", kMaxIdBytes));
+    route.handle({service_, responder, body,
+                  request.headers.contains("x-request-id") ? request.id : own_id,
+                  *match(route.path, path_of(request)), names.front(), arrived});
   }
 
-  const engine::Language& language() const { return engine_->runtime().language(); }
-  size_t max_model_len() const { return engine_->runtime().plan().max_model_len; }
-
-  // NOLINTBEGIN(readability-convert-member-functions-to-static): routes share one signature.
-  void health(const HttpRequest& /*request*/, const ResponderPtr& responder) const {
-    responder->send(200, "");
-  }
-
-  void release(const HttpRequest& /*request*/, const ResponderPtr& responder) const {
-    responder->send(200, to_text({{"version", version()}}));
-  }
-  // NOLINTEND(readability-convert-member-functions-to-static)
-
-  void models(const HttpRequest& /*request*/, const ResponderPtr& responder) const {
-    Json cards = Json::array();
-    for (const std::string& name : model_names_) {
-      cards.push_back({{"id", name},
-                       {"object", "model"},
-                       {"created", started_},
-                       {"owned_by", "isoline"},
-                       {"root", engine_->runtime().options().model},
-                       {"parent", nullptr},
-                       {"max_model_len", max_model_len()},
-                       {"permission", Json::array()}});
+  void reporting_errors(const HttpRequest& request, Responder& responder,
+                        const std::function<void()>& action) {
+    const auto refuse = [&](int status, const std::string& message, const std::string& field = {}) {
+      if (path_of(request).starts_with("/v1/messages"))
+        return responder.send(status, anthropic_error_body(status, message));
+      responder.send(status, status == 401 ? to_text({{"error", message}})
+                                           : error_body(status, message, field));
+    };
+    try {
+      action();
+    } catch (const StatusError& error) {
+      refuse(error.status(), error.what(), error.field());
+    } catch (const InputError& error) {
+      refuse(400, error.what(), error.field());
+    } catch (const engine::Overloaded& error) {
+      service_.metrics.record_rejection();
+      responder.add_header("Retry-After", "1");
+      refuse(503, error.what());
+    } catch (const std::exception& error) {
+      log::error("request {} failed: {}", request.id, error.what());
+      refuse(500, error.what());
     }
-    responder->send(200, to_text({{"object", "list"}, {"data", std::move(cards)}}));
   }
 
-  void complete(const HttpRequest& request, const ResponderPtr& responder) const {
-    start_reply(Endpoint::kCompletions, read_completion(read_body(request), language()),
-                model_names_.front(), *engine_, responder);
-  }
-
-  void chat(const HttpRequest& request, const ResponderPtr& responder) const {
-    start_reply(Endpoint::kChat, read_chat_completion(read_body(request), language()),
-                model_names_.front(), *engine_, responder);
-  }
-
-  void tokenize(const HttpRequest& request, const ResponderPtr& responder) const {
-    const JsonFields body = read_body(request);
-    const text::Tokenizer& tokenizer = language().tokenizer();
-    const std::vector<TokenId> tokens =
-        body.has("messages") ? read_conversation(body, language())
-                             : tokenizer.encode(body.require<std::string>("prompt"),
-                                                body.get("add_special_tokens", true));
-    if (tokens.size() > kMaxRequestValues) {
-      reject("the text has {} tokens; the limit is {}", tokens.size(), kMaxRequestValues);
-    }
-    Json names;
-    if (body.get("return_token_strs", false)) {
-      names = Json::array();
-      for (const TokenId token : tokens) names.push_back(tokenizer.name_of(token));
-    }
-    responder->send(200, to_text({{"count", tokens.size()},
-                                  {"max_model_len", max_model_len()},
-                                  {"tokens", tokens},
-                                  {"token_strs", std::move(names)}}));
-  }
-
-  void detokenize(const HttpRequest& request, const ResponderPtr& responder) const {
-    const JsonFields body = read_body(request);
-    if (!body.has("tokens")) body.reject("tokens", "is missing");
-    const auto tokens = body.list<TokenId>("tokens");
-    const text::Tokenizer& tokenizer = language().tokenizer();
-    engine::check_token_ids(
-        tokens, std::max(tokenizer.size(), engine_->runtime().vocabulary_size()), "tokens");
-    responder->send(200, to_text({{"prompt", text::decode(tokenizer, tokens, false)}}));
-  }
-
-  engine::Engine* engine_;
-  std::vector<std::string> model_names_;
-  std::time_t started_ = std::time(nullptr);
+  Service service_;
+  std::vector<Route> routes_;
+  ApiKeys keys_;
 };
 
 }  // namespace
 
-HttpService openai_api(engine::Engine& engine, std::vector<std::string> model_names) {
-  return {.handle = Api(engine, std::move(model_names)),
-          .describe_error = [](int status, const std::string& message) {
-            return error_body(status, message);
-          }};
+HttpService make_api(engine::Engine& engine, Settings settings) {
+  const auto api = std::make_shared<Api>(engine, std::move(settings));
+  return {.handle = std::bind_front(&Api::handle, api),
+          .describe_error = [](int status,
+                               const std::string& message) { return error_body(status, message); },
+          .intercept = std::bind_front(&Api::intercept, api),
+          .every_ten_seconds = std::bind_front(&Api::log_activity, api)};
 }
 
 }  // namespace isoline::server

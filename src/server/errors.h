@@ -20,5 +20,6 @@ class StatusError : public InputError {
 
 // In vLLM's shape.
 std::string error_body(int status, const std::string& message, const std::string& field = {});
+std::string anthropic_error_body(int status, const std::string& message);
 
 }  // namespace isoline::server

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 // HTTP/1.1, with nothing of what is served over it.
@@ -10,12 +13,21 @@ namespace isoline::server {
 
 inline constexpr size_t kMaxHeaderBytes = size_t{64} << 10U;
 inline constexpr size_t kMaxBodyBytes = size_t{32} << 20U;
+inline constexpr size_t kMaxBufferedBodyBytes = size_t{512} << 20U;  // Of all connections.
+inline constexpr size_t kMaxConnections = 8192;
 
 struct HttpRequest {
   std::string method;
   std::string path;  // Without the query.
   std::string content_type;
   std::string body;
+  std::map<std::string, std::string> headers;  // By their names in lower case.
+  std::string id;                              // The client's X-Request-Id, or a random one.
+
+  std::string header(const std::string& name) const {
+    const auto found = headers.find(name);
+    return found != headers.end() ? found->second : "";
+  }
 };
 
 // The way back to the client of one request. Any thread may call it and no call blocks. Once the
@@ -27,30 +39,62 @@ class Responder {
   Responder& operator=(const Responder&) = delete;
   virtual ~Responder() = default;
 
+  virtual void add_header(std::string name, std::string value) = 0;
+
   // Either a whole response...
-  virtual void send(int status, std::string json) = 0;
-  // ...or a stream of server-sent events, which the first one opens.
-  virtual void send_event(std::string data) = 0;
+  virtual void send_as(std::string content_type, int status, std::string body) = 0;
+  void send(int status, std::string json) { send_as("application/json", status, std::move(json)); }
+  // ...or a stream of server-sent events, which opens with the first one or the first heartbeat.
+  virtual void expect_events() = 0;
+  virtual void send_named_event(std::string name, std::string data) = 0;
+  void send_event(std::string data) { send_named_event("", std::move(data)); }
   virtual void end_events() = 0;
+  virtual bool is_streaming() const = 0;  // Only from a task that was posted.
 
   // Called if the client goes before the response is complete, or has gone already.
   virtual void on_disconnect(std::function<void()> callback) = 0;
   // Runs the task on a network thread. One responder's tasks run one at a time, in order.
   virtual void post(std::function<void()> task) = 0;
 };
+using ResponderPtr = std::shared_ptr<Responder>;
 
+// None of these may throw.
 struct HttpService {
-  // Runs on a worker thread and may take its time. It must not throw.
-  std::function<void(const HttpRequest&, const std::shared_ptr<Responder>&)> handle;
+  // Runs on a worker thread and may take its time.
+  std::function<void(const HttpRequest&, const ResponderPtr&)> handle;
   // The body that refuses a request which cannot be read.
   std::function<std::string(int status, const std::string& message)> describe_error;
+  // Sees each request first, on a network thread, and before its body if that is large. Returns
+  // whether it has answered.
+  std::function<bool(const HttpRequest&, const ResponderPtr&)> intercept;
+  std::function<void()> every_ten_seconds;
+};
+
+struct TlsOptions {
+  std::string certificate_file;         // Empty for plain HTTP.
+  std::optional<std::string> key_file;  // Else it is in the certificate's file.
+  std::optional<std::string> ca_file;   // For clients' certificates.
+  std::optional<std::string> ciphers;
+  int client_certificate = 0;  // As in Python's ssl: not asked for, optional, required.
+};
+
+struct HttpOptions {
+  std::string host = "0.0.0.0";
+  uint16_t port = 8000;               // 0 takes any free one.
+  std::optional<std::string> socket;  // A Unix socket, in place of those two.
+  TlsOptions tls;
+  std::chrono::seconds patience{60};    // For a header, a body or a write.
+  std::chrono::seconds keep_alive{60};  // For the next request.
+  std::chrono::seconds heartbeat{0};    // Between comments on a silent stream; 0 for none.
+  std::chrono::seconds drain{30};
 };
 
 class HttpServer {
  public:
-  // Claims the port at once, so that a clash is reported before a model is loaded. Port 0 takes any
-  // free one. The server must outlive everything that holds one of its responders.
-  HttpServer(const std::string& host, uint16_t port);
+  // Claims the address at once, so that a clash is reported before a model is loaded. The server
+  // must outlive everything that holds one of its responders.
+  explicit HttpServer(HttpOptions options);
+  HttpServer(const std::string& host, uint16_t port) : HttpServer(HttpOptions{host, port}) {}
   HttpServer(const HttpServer&) = delete;
   HttpServer& operator=(const HttpServer&) = delete;
   ~HttpServer();
@@ -58,12 +102,16 @@ class HttpServer {
   std::string url() const;
   bool is_loopback() const;
 
-  // Starts to listen, calls `on_ready`, and serves until SIGINT or SIGTERM.
+  // Starts to listen, calls `on_ready`, and serves until SIGINT. SIGTERM first lets the requests in
+  // flight finish, for up to HttpOptions::drain or until another signal.
   void run(const HttpService& service, const std::function<void()>& on_ready);
 
  private:
   struct State;
   std::unique_ptr<State> state_;
 };
+
+// Sixteen random bytes.
+std::string random_hex();
 
 }  // namespace isoline::server

@@ -1,170 +1,163 @@
 #include "server/reply.h"
 
-#include <ctime>
-#include <numeric>
-#include <random>
+#include <algorithm>
 
-#include "base/json.h"
 #include "base/log.h"
-#include "server/choices.h"
-#include "server/errors.h"
+#include "text/detokenizer.h"
+#include "text/unicode.h"
 
 namespace isoline::server {
-namespace {
 
-std::string random_hex() {
-  std::random_device device;
-  return fmt::format("{:08x}{:08x}{:08x}{:08x}", device(), device(), device(), device());
+using Kind = text::ReplyPart::Kind;
+
+std::string Choice::text_of(Kind kind) const {
+  std::string text;
+  for (const text::ReplyPart& part : parts) {
+    if (part.kind == kind) text += part.text;
+  }
+  return text;
 }
 
-// Gathers the updates of one request. They reach it through Responder::post, one at a time.
-class Reply {
- public:
-  Reply(Endpoint endpoint, GenerationRequest request, std::string model_name,
-        const engine::Language& language, std::shared_ptr<Responder> responder)
-      : chat_(endpoint == Endpoint::kChat),
-        request_(std::move(request)),
-        model_name_(std::move(model_name)),
-        id_((chat_ ? "chatcmpl-" : "cmpl-") + request_.id.value_or(random_hex())),
-        writer_(request_, language),
-        responder_(std::move(responder)),
-        choices_(request_.choices()),
-        generated_(choices_.size()),
-        unfinished_(choices_.size()) {
-    for (size_t i = 0; i < choices_.size(); ++i) choices_[i].index = i;
+size_t Choice::calls() const {
+  return earlier_calls + std::ranges::count(parts, Kind::kCall, &text::ReplyPart::kind);
+}
+
+Reply::Reply(const Call& call, GenerationRequest request)
+    : service_(call.service),
+      responder_(call.responder),
+      request_(std::move(request)),
+      id_(call.id),
+      model_(call.model),
+      unfinished_(request_.choices()) {
+  for (size_t i = 0; i < request_.choices(); ++i) {
+    choices_.push_back({.index = i});
+    tracks_.push_back({{call.arrived, request_.prompts[i / request_.n].size()},
+                       text::ReplyParser(request_.format)});
+    if (!request_.echoes.empty())
+      text::append_part(choices_[i].parts, Kind::kContent, request_.echoes[i / request_.n]);
   }
+}
 
-  const GenerationRequest& request() const { return request_; }
-  const engine::Cancellation& cancellation() const { return cancellation_; }
-
-  void take(size_t index, engine::Update update) {
-    if (unfinished_ == 0) return;
-    if (update.finish && update.finish->reason == engine::Finish::Reason::kError) {
-      return abandon(std::get<std::string>(update.finish->detail));
-    }
-    Choice& choice = choices_[index];
-    if (request_.stream && chat_ && choice.is_first_part) stream(choice);  // Announces the role.
-    ++generated_[index];
-    if (update.finish) --unfinished_;
-    choice.add(std::move(update));
-    if (request_.stream) stream(choice);
-    if (unfinished_ == 0) request_.stream ? end_stream() : send_whole();
-  }
-
- private:
-  Json envelope() const {
-    const char* chat_object = request_.stream ? "chat.completion.chunk" : "chat.completion";
-    return {{"id", id_},
-            {"object", chat_ ? chat_object : "text_completion"},
-            {"created", created_},
-            {"model", model_name_}};
-  }
-
-  static Json usage(size_t prompt_tokens, size_t completion_tokens) {
-    return {{"prompt_tokens", prompt_tokens},
-            {"total_tokens", prompt_tokens + completion_tokens},
-            {"completion_tokens", completion_tokens},
-            {"prompt_tokens_details", nullptr}};
-  }
-
-  Json total_usage() const {
-    return usage(request_.prompt_tokens(),
-                 std::accumulate(generated_.begin(), generated_.end(), size_t{0}));
-  }
-
-  void stream(Choice& choice) {
-    Json chunk = envelope();
-    chunk["choices"].push_back(chat_ ? writer_.chat_delta(choice) : writer_.completion(choice));
-    if (chat_ && choice.is_first_part) chunk["prompt_token_ids"] = writer_.prompt_token_ids(choice);
-    if (request_.continuous_usage) {
-      chunk["usage"] =
-          usage(request_.prompts[choice.index / request_.n].size(), generated_[choice.index]);
-    }
-    responder_->send_event(to_text(chunk));
-    writer_.move_past(choice);
-    streaming_ = true;
-  }
-
-  void end_stream() {
-    if (request_.final_usage) {
-      Json chunk = envelope();
-      chunk["choices"] = Json::array();
-      chunk["usage"] = total_usage();
-      responder_->send_event(to_text(chunk));
-    }
-    responder_->send_event("[DONE]");
-    responder_->end_events();
-  }
-
-  void send_whole() {
-    Json body = envelope();
-    for (const char* unused : {"service_tier", "system_fingerprint", "kv_transfer_params"}) {
-      body[unused] = nullptr;
-    }
-    body["usage"] = total_usage();
-    if (chat_) {
-      body["prompt_token_ids"] = writer_.prompt_token_ids(choices_.front());
-      body["prompt_logprobs"] = writer_.prompt_logprobs(choices_.front());
-    }
-    // A tree of logprobs takes many times the memory of its text, so only one exists at a time.
-    std::string text = to_text(body);
-    text.pop_back();
-    text += R"(,"choices":[)";
-    for (const Choice& choice : choices_) {
-      if (choice.index != 0) text += ',';
-      text += to_text(chat_ ? writer_.chat_message(choice) : writer_.completion(choice));
-    }
-    text += "]}";
-    responder_->send(200, std::move(text));
-  }
-
-  void abandon(const std::string& message) {
-    log::error("{} failed: {}", id_, message);
-    unfinished_ = 0;
-    cancellation_.cancel();
-    if (!streaming_) return responder_->send(500, error_body(500, message));
-    responder_->send_event(error_body(500, message));
-    end_stream();
-  }
-
-  bool chat_;
-  GenerationRequest request_;
-  std::string model_name_;
-  std::string id_;
-  std::time_t created_ = std::time(nullptr);
-  ChoiceWriter writer_;
-  std::shared_ptr<Responder> responder_;
-  engine::Cancellation cancellation_;
-  std::vector<Choice> choices_;
-  std::vector<size_t> generated_;  // Tokens, by choice.
-  size_t unfinished_;
-  bool streaming_ = false;
-};
-
-}  // namespace
-
-void start_reply(Endpoint endpoint, GenerationRequest request, const std::string& model_name,
-                 engine::Engine& engine, const std::shared_ptr<Responder>& responder) {
-  for (const std::vector<TokenId>& prompt : request.prompts) {
-    engine.validate({prompt, request.params});
-  }
-
-  const auto reply = std::make_shared<Reply>(endpoint, std::move(request), model_name,
-                                             engine.runtime().language(), responder);
-  responder->on_disconnect([cancellation = reply->cancellation()] { cancellation.cancel(); });
-  const GenerationRequest& wanted = reply->request();
-  for (size_t index = 0; index < wanted.choices(); ++index) {
-    engine::Request choice{wanted.prompts[index / wanted.n], wanted.params};
+void Reply::start(bool detached) {
+  const auto self = shared_from_this();
+  std::vector<std::pair<engine::Request, engine::Listener>> requests;
+  for (size_t index = 0; index < request_.choices(); ++index) {
+    engine::Request choice{request_.prompts[index / request_.n], request_.params, request_.priority,
+                           request_.cache_salt};
     if (auto& seed = choice.params.seed) {
-      seed = static_cast<int64_t>(static_cast<uint64_t>(*seed) + index % wanted.n);
+      seed = static_cast<int64_t>(static_cast<uint64_t>(*seed) + index % request_.n);
     }
-    const auto listener = [reply, responder, index](engine::Update update) {
-      responder->post([reply, index, update = std::move(update)]() mutable {
-        reply->take(index, std::move(update));
+    requests.emplace_back(std::move(choice), [self, index](engine::Update update) {
+      self->responder_->post([self, index, update = std::move(update)]() mutable {
+        self->take(index, std::move(update));
       });
-    };
-    engine.submit(std::move(choice), listener, reply->cancellation());
+    });
   }
+  // First, since the reply may be over, and the connection on its next request, by the time that
+  // submitting returns.
+  if (!detached) {
+    responder_->on_disconnect([weak = weak_from_this()] {
+      if (const auto reply = weak.lock()) reply->cancel();
+    });
+  }
+  if (request_.stream) responder_->expect_events();
+  if (service_.settings.log_requests) log_request();
+  service_.engine.submit_all(std::move(requests), cancellation_);
+}
+
+void Reply::log_request() const {
+  const engine::SamplingParams& params = request_.params;
+  const engine::Language& language = service_.language();
+  for (const std::vector<TokenId>& prompt : request_.prompts) {
+    const std::string text =
+        language.has_tokenizer() ? text::decode(language.tokenizer(), prompt, false) : "";
+    log::info("request {}: n {}, temperature {}, top_p {}, top_k {}, {} prompt tokens: {}", id_,
+              request_.n, params.temperature, params.top_p, params.top_k, prompt.size(),
+              text::repair_utf8(text.substr(0, service_.settings.max_log_len)));
+  }
+}
+
+void Reply::cancel() {
+  cancellation_.cancel();
+  for (; unfinished_ > 0; --unfinished_) service_.metrics.record_abort();
+}
+
+void Reply::take(size_t index, engine::Update update) {
+  if (unfinished_ == 0) return;
+  service_.metrics.record(update, tracks_[index].progress);
+  if (update.finish) --unfinished_;
+  if (update.finish && update.finish->reason == engine::Finish::Reason::kError) {
+    const auto& message = std::get<std::string>(update.finish->detail);
+    log::error("request {} failed: {}", id_, message);
+    cancel();
+    return fail(update.finish->blames_request ? 400 : 500, message);
+  }
+
+  Choice& choice = choices_[index];
+  add(choice, std::move(update));
+  if (request_.stream &&
+      (choice.is_first_part || choice.finish || choice.tokens.size() >= request_.stream_interval)) {
+    stream(choice);
+    choice = {.index = index,
+              .is_first_part = false,
+              .finish = choice.finish,
+              .text_offset = choice.text_offset,
+              .earlier_calls = choice.calls()};
+  }
+  if (unfinished_ == 0) end();
+}
+
+void Reply::add(Choice& choice, engine::Update update) {
+  Track& track = tracks_[choice.index];
+  const bool was_reasoning = track.parser.in_reasoning();
+  track.parser.push(update.text, choice.parts);
+  if (update.finish) track.parser.finish(choice.parts);
+  if (was_reasoning || track.parser.in_reasoning()) ++track.reasoning_tokens;
+  if (!request_.include_reasoning) {
+    std::erase_if(choice.parts,
+                  [](const text::ReplyPart& part) { return part.kind == Kind::kReasoning; });
+  }
+  if (service_.settings.log_outputs) track.logged += update.text;
+
+  if (update.token) choice.tokens.push_back(*update.token);
+  if (update.logprobs) choice.logprobs.push_back(*std::move(update.logprobs));
+  if (!update.prompt_logprobs.empty()) choice.prompt_logprobs = std::move(update.prompt_logprobs);
+  choice.embedding = std::move(update.embedding);
+  choice.finish = std::move(update.finish);
+}
+
+void Reply::end() {
+  size_t longest = 0;
+  for (const Track& track : tracks_) {
+    longest = std::max(longest, track.progress.generated);
+    if (!service_.settings.log_outputs) continue;
+    log::info("reply {}: {}", id_,
+              text::repair_utf8(track.logged.substr(0, service_.settings.max_log_len)));
+  }
+  const size_t room = service_.max_model_len();
+  service_.metrics.record_request(
+      request_.n, std::min(room, request_.params.max_tokens.value_or(room)), longest);
+  finish();
+}
+
+Usage Reply::usage_of(size_t choice) const {
+  const Progress& progress = tracks_[choice].progress;
+  return {progress.prompt_tokens, progress.cached_tokens, progress.generated,
+          tracks_[choice].reasoning_tokens};
+}
+
+// A prompt counts once, however many choices it has.
+Usage Reply::usage() const {
+  Usage total;
+  for (size_t i = 0; i < tracks_.size(); ++i) {
+    const Usage own = usage_of(i);
+    total.generated += own.generated;
+    total.reasoning += own.reasoning;
+    if (i % request_.n != 0) continue;
+    total.prompt += own.prompt;
+    total.cached += own.cached;
+  }
+  return total;
 }
 
 }  // namespace isoline::server

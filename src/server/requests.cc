@@ -5,34 +5,34 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/strings.h"
+#include "server/constraints.h"
+#include "server/conversation.h"
+#include "server/prompts.h"
+#include "text/detokenizer.h"
 
 namespace isoline::server {
 namespace {
 
 constexpr size_t kDefaultCompletionTokens = 16;
 constexpr double kMaxLogitBias = 100;
-constexpr size_t kMaxIdBytes = 256;                          // Every event of a stream repeats it.
-constexpr size_t kMaxPromptTokens = size_t{1} << 24U;        // Of all choices together.
-constexpr size_t kMaxArgumentBytes = 2 * kMaxRequestValues;  // A value and its comma take two.
+constexpr size_t kMaxPromptTokens = size_t{1} << 24U;  // Of all choices together.
+constexpr size_t kMaxSaltBytes = 1024;
+constexpr size_t kMaxBadWords = 1024;
+constexpr size_t kMaxBadWordBytes = 256;
 
 void refuse_unimplemented(const JsonFields& body) {
   for (const char* key :
-       {"echo", "suffix", "use_beam_search", "bad_words", "truncate_prompt_tokens", "prompt_embeds",
-        "logits_processors", "structured_outputs", "structural_tag", "guided_json", "guided_regex",
-        "guided_choice", "guided_grammar", "functions", "audio"}) {
+       {"suffix", "use_beam_search", "prompt_embeds", "logits_processors", "functions", "audio",
+        "logprob_token_ids", "thinking_token_budget", "repetition_detection", "watermarking",
+        "kv_transfer_params", "return_token_offsets", "return_prompt_text"}) {
     const Json* value = body.find(key);
     const bool harmless =
         value == nullptr || *value == false || *value == Json("") || *value == Json::array();
     if (!harmless) body.reject(key, "is not supported");
   }
-  const auto format = body.get<JsonFields>("response_format");
-  if (format && format->require<std::string>("type") != "text") {
-    body.reject("response_format", "is supported only with the type 'text'");
-  }
   if (body.get<size_t>("best_of", 0) > body.get<size_t>("n", 1)) {
     body.reject("best_of", "is not supported");
   }
-  if (body.get<int64_t>("priority", 0) != 0) body.reject("priority", "is not supported");
 }
 
 // Each choice has its own copy of the prompt and the lists, so a small body could fill the memory.
@@ -40,7 +40,8 @@ void limit_copies(const JsonFields& body, const GenerationRequest& request) {
   const engine::SamplingParams& params = request.params;
   for (const auto& [key, size] : {std::pair("logit_bias", params.logit_bias.size()),
                                   {"allowed_token_ids", params.allowed_token_ids.size()},
-                                  {"stop_token_ids", params.stop_token_ids.size()}}) {
+                                  {"stop_token_ids", params.stop_token_ids.size()},
+                                  {"bad_words", params.bad_words.size()}}) {
     if (size * request.choices() <= kMaxRequestValues) continue;
     body.reject(key, fmt::format("has {} entries for each of {} choices; the limit is {} in all",
                                  size, request.choices(), kMaxRequestValues));
@@ -62,10 +63,29 @@ void read_logit_bias(const JsonFields& body, engine::SamplingParams& params) {
   }
 }
 
-engine::SamplingParams read_params(const JsonFields& body, engine::SamplingParams params) {
+// A word is banned both at the start of a text and after a space.
+void read_bad_words(const JsonFields& body, const engine::Language& language,
+                    engine::SamplingParams& params) {
+  const auto words = body.list<std::string>("bad_words");
+  if (words.size() > kMaxBadWords)
+    body.reject("bad_words", fmt::format("lists more than {}", kMaxBadWords));
+  for (const std::string& word : words) {
+    if (word.empty() || word.size() > kMaxBadWordBytes) {
+      body.reject("bad_words", fmt::format("must each be 1 to {} bytes long", kMaxBadWordBytes));
+    }
+    const std::string bare(trim(word).empty() ? word
+                                              : word.substr(word.find_first_not_of(kAsciiSpace)));
+    for (const std::string& spelling : {bare, " " + bare}) {
+      std::vector<TokenId> tokens = language.tokenizer().encode(spelling, false);
+      if (!tokens.empty()) params.bad_words.push_back(std::move(tokens));
+    }
+  }
+}
+
+engine::SamplingParams read_params(const JsonFields& body, const engine::Language& language) {
+  engine::SamplingParams params = language.default_params();
   params.read_distribution(body);
-  params.presence_penalty = body.get("presence_penalty", 0.0);
-  params.frequency_penalty = body.get("frequency_penalty", 0.0);
+  read_bad_words(body, language, params);
   read_logit_bias(body, params);
   params.allowed_token_ids = body.list<TokenId>("allowed_token_ids");
   if (body.has("allowed_token_ids") && params.allowed_token_ids.empty()) {
@@ -85,125 +105,52 @@ engine::SamplingParams read_params(const JsonFields& body, engine::SamplingParam
   return params;
 }
 
-GenerationRequest read_common(const JsonFields& body, const engine::Language& language) {
+GenerationRequest read_common(const JsonFields& body, const Service& service) {
+  const Settings& settings = service.settings;
+  if (service.engine.runtime().source().pooling)
+    reject("this model makes embeddings, and does not generate text");
   refuse_unimplemented(body);
-  GenerationRequest request{.n = body.get<size_t>("n", 1),
-                            .params = read_params(body, language.default_params()),
-                            .id = body.get<std::string>("request_id"),
-                            .stream = body.get("stream", false),
-                            .return_token_ids = body.get("return_token_ids", false),
-                            .tokens_as_ids = body.get("return_tokens_as_token_ids", false)};
+  GenerationRequest request;
+  request.n = body.get<size_t>("n", 1);
+  request.params = read_params(body, service.language());
+  request.stream = body.get("stream", false);
+  request.stream_interval = body.get("stream_interval", settings.stream_interval);
+  request.return_token_ids = body.get("return_token_ids", false);
+  request.tokens_as_ids =
+      body.get("return_tokens_as_token_ids", settings.return_tokens_as_token_ids);
+  read_scheduling(body, request);
   if (request.n < 1 || request.n > kMaxChoices) {
     body.reject("n", fmt::format("must be between 1 and {}", kMaxChoices));
   }
   if (request.n > 1 && request.params.temperature == 0) {
     body.reject("n", "must be 1 when temperature is 0");
   }
-  if (request.id && request.id->size() > kMaxIdBytes) {
-    body.reject("request_id", fmt::format("is longer than {} bytes", kMaxIdBytes));
-  }
   if (const auto options = body.get<JsonFields>("stream_options")) {
     if (!request.stream) body.reject("stream_options", "needs 'stream' to be true");
     request.final_usage = options->get("include_usage", false);
     request.continuous_usage = request.final_usage && options->get("continuous_usage_stats", false);
   }
+  if (settings.force_include_usage) request.final_usage = request.continuous_usage = true;
   if (request.stream && request.params.prompt_logprobs) {
     body.reject("prompt_logprobs", "cannot be streamed");
   }
   return request;
 }
 
-// A text or a list of token ids, or a list of either.
-std::vector<std::vector<TokenId>> read_prompts(const JsonFields& body,
-                                               const engine::Language& language, size_t n) {
-  const Json* field = body.find("prompt");
-  if (field == nullptr) body.reject("prompt", "is missing");
-  const bool add_special = body.get("add_special_tokens", true);
-  const auto read_one = [&](const Json& prompt) {
-    if (prompt.is_string()) {
-      return language.tokenizer().encode(prompt.get_ref<const std::string&>(), add_special);
-    }
-    if (!prompt.is_array()) {
-      body.reject("prompt", "must be a text, a list of token ids, or a list of either");
-    }
-    std::vector<TokenId> tokens;
-    for (const Json& token : prompt) tokens.push_back(body.convert<TokenId>(token, "prompt"));
-    return tokens;
-  };
-  if (!field->is_array() || field->empty() || field->front().is_number()) return {read_one(*field)};
-  if (field->size() * n > kMaxChoices) {
-    body.reject("prompt", fmt::format("asks for {} completions; the limit is {}", field->size() * n,
-                                      kMaxChoices));
+void read_echo(const JsonFields& body, const engine::Language& language,
+               GenerationRequest& request) {
+  engine::SamplingParams& params = request.params;
+  params.prompt_only = params.max_tokens == 0;
+  if (!params.prompt_logprobs) params.prompt_logprobs = params.logprobs;
+  const Json& given = *body.find("prompt");
+  for (size_t i = 0; i < request.prompts.size(); ++i) {
+    const Json& prompt = given.is_array() && !given.empty() ? given[i] : given;
+    std::string& echo = request.echoes.emplace_back();
+    if (request.return_token_ids || !language.has_tokenizer()) continue;
+    const bool is_whole = prompt.is_string() && !body.has("truncate_prompt_tokens");
+    echo = is_whole ? prompt.get<std::string>()
+                    : text::decode(language.tokenizer(), request.prompts[i], false);
   }
-  std::vector<std::vector<TokenId>> prompts;
-  for (const Json& prompt : *field) prompts.push_back(read_one(prompt));
-  return prompts;
-}
-
-std::string read_content(const JsonFields& message) {
-  const Json* content = message.find("content");
-  if (content == nullptr || !content->is_array()) return message.get<std::string>("content", "");
-  std::string text;
-  for (size_t i = 0; i < content->size(); ++i) {
-    if (i != 0) text += '\n';
-    if ((*content)[i].is_string()) {
-      text += (*content)[i].get<std::string>();
-      continue;
-    }
-    const auto part = message.convert<JsonFields>((*content)[i], fmt::format("content[{}]", i));
-    const auto type = part.require<std::string>("type");
-    if (type != "text" && type != "input_text" && type != "output_text" && type != "refusal") {
-      part.reject("type", "is not a kind of text, which is all that this model takes");
-    }
-    text += part.require<std::string>(type == "refusal" ? "refusal" : "text");
-  }
-  return text;
-}
-
-// Templates expect a call's arguments as an object, where the API sends them as JSON text. The
-// limit on a body's values did not see those, so `parsed` counts their bytes over the conversation.
-Json read_tool_call(const JsonFields& call, size_t& parsed) {
-  Json result = call.json();
-  const auto function = call.require<JsonFields>("function");
-  const Json* arguments = function.find("arguments");
-  if (arguments == nullptr || *arguments == Json("")) {
-    result["function"]["arguments"] = Json::object();
-  } else if (arguments->is_string()) {
-    const auto& text = arguments->get_ref<const std::string&>();
-    parsed += text.size();
-    if (parsed > kMaxArgumentBytes) {
-      function.reject("arguments", fmt::format("takes the tool calls over the limit of {} bytes",
-                                               kMaxArgumentBytes));
-    }
-    result["function"]["arguments"] = parse_json(text, "a tool call's 'arguments'");
-  }
-  return result;
-}
-
-Json read_message(const JsonFields& message, size_t& argument_bytes) {
-  Json result = {{"role", message.require<std::string>("role")},
-                 {"content", read_content(message)}};
-  for (const JsonFields& call : message.list<JsonFields>("tool_calls")) {
-    result["tool_calls"].push_back(read_tool_call(call, argument_bytes));
-  }
-  for (const auto& [key, value] : message.json().items()) {
-    if (!value.is_null() && key != "role" && key != "content" && key != "tool_calls") {
-      append_member(result, key, value);
-    }
-  }
-  // Clients and templates each use either name.
-  for (const auto& [from, to] :
-       {std::pair("reasoning", "reasoning_content"), {"reasoning_content", "reasoning"}}) {
-    if (const auto reasoning = message.get<std::string>(from)) result.emplace(to, *reasoning);
-  }
-  return result;
-}
-
-// Null for an empty list too.
-const Json* find_objects(const JsonFields& body, const char* key) {
-  const Json* list = body.find(key);
-  if (list != nullptr && !list->is_array()) body.reject(key, "must be a list");
-  return body.list<JsonFields>(key).empty() ? nullptr : list;
 }
 
 }  // namespace
@@ -214,21 +161,37 @@ size_t GenerationRequest::prompt_tokens() const {
   return count;
 }
 
-GenerationRequest read_completion(const JsonFields& body, const engine::Language& language) {
-  GenerationRequest request = read_common(body, language);
+void read_scheduling(const JsonFields& body, GenerationRequest& request) {
+  request.priority = body.get<int64_t>("priority", 0);
+  request.cache_salt = body.get<std::string>("cache_salt", "");
+  if (body.has("cache_salt") &&
+      (request.cache_salt.empty() || request.cache_salt.size() > kMaxSaltBytes)) {
+    body.reject("cache_salt", fmt::format("must be 1 to {} bytes long", kMaxSaltBytes));
+  }
+}
+
+GenerationRequest read_completion(const JsonFields& body, const Service& service) {
+  GenerationRequest request = read_common(body, service);
   // An explicit null asks for as many tokens as there is room for.
   if (!body.json().contains("max_tokens")) {
     request.params.max_tokens =
         std::min(request.params.max_tokens.value_or(SIZE_MAX), kDefaultCompletionTokens);
   }
   request.params.logprobs = body.get<int64_t>("logprobs");
-  request.prompts = read_prompts(body, language, request.n);
+  request.prompts = PromptReader(body, service, request.params.max_tokens.value_or(1))
+                        .read("prompt", kMaxChoices);
+  if (request.choices() > kMaxChoices) {
+    body.reject("prompt", fmt::format("asks for {} completions; the limit is {}", request.choices(),
+                                      kMaxChoices));
+  }
+  if (body.get("echo", false)) read_echo(body, service.language(), request);
   limit_copies(body, request);
+  read_constraint(body, service, request);
   return request;
 }
 
-GenerationRequest read_chat_completion(const JsonFields& body, const engine::Language& language) {
-  GenerationRequest request = read_common(body, language);
+GenerationRequest read_chat_completion(const JsonFields& body, const Service& service) {
+  GenerationRequest request = read_common(body, service);
   if (const auto limit = body.get<size_t>("max_completion_tokens")) {
     request.params.max_tokens = limit;
   }
@@ -238,45 +201,16 @@ GenerationRequest read_chat_completion(const JsonFields& body, const engine::Lan
   } else if (top != 0) {
     body.reject("top_logprobs", "needs 'logprobs' to be true");
   }
-  const Json* choice = body.find("tool_choice");
-  const bool has_tools = find_objects(body, "tools") != nullptr;
-  if (choice == nullptr ? has_tools : *choice != "none" && (has_tools || *choice != "auto")) {
-    body.reject("tool_choice",
-                "must be \"none\" when there are tools: tool calls are not parsed from replies");
-  }
-  request.prompts = {read_conversation(body, language)};
-  limit_copies(body, request);
-  return request;
-}
+  request.include_reasoning = body.get("include_reasoning", true);
 
-std::vector<TokenId> read_conversation(const JsonFields& body, const engine::Language& language) {
-  if (body.has("chat_template")) {
-    body.reject("chat_template", "is not accepted in a request; use --chat-template");
-  }
-  if (find_objects(body, "messages") == nullptr) body.reject("messages", "is missing or empty");
-  Json messages = Json::array();
-  size_t argument_bytes = 0;
-  for (const JsonFields& message : body.list<JsonFields>("messages")) {
-    messages.push_back(read_message(message, argument_bytes));
-  }
-
-  const auto kwargs = body.get<JsonFields>("chat_template_kwargs");
-  Json variables = kwargs ? kwargs->json() : Json::object();
-  if (const auto effort = body.get<std::string>("reasoning_effort")) {
-    variables.emplace("reasoning_effort", *effort);
-  }
-
-  const text::Tokenizer& tokenizer = language.tokenizer();
-  const std::string prompt = language.chat_template().render({
-      .messages = &messages,
-      .tools = find_objects(body, "tools"),
-      .documents = find_objects(body, "documents"),
-      .variables = &variables,
-      .add_generation_prompt = body.get("add_generation_prompt", true),
-      .continue_final_message = body.get("continue_final_message", false),
-  });
+  const Conversation conversation(body, service);
   // A template writes its own BOS.
-  return tokenizer.encode(prompt, body.get("add_special_tokens", false));
+  request.prompts = {PromptReader(body, service, request.params.max_tokens.value_or(1))
+                         .encode(conversation.prompt, body.get("add_special_tokens", false))};
+  if (body.get("echo", false)) request.echoes = {conversation.last_own_text};
+  limit_copies(body, request);
+  read_chat_constraints(body, service, conversation.reasoning, request);
+  return request;
 }
 
 }  // namespace isoline::server

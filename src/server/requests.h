@@ -4,36 +4,42 @@
 #include <string>
 #include <vector>
 
-#include "engine/language.h"
+#include "server/call.h"
+#include "text/reply_parser.h"
 
 // Reads the bodies of OpenAI's and vLLM's requests. Unknown fields are ignored, as vLLM ignores
 // them; a known field that is not implemented is refused, never dropped.
 namespace isoline::server {
 
-inline constexpr size_t kMaxRequestValues = 2'000'000;  // Of JSON, in one body.
-inline constexpr size_t kMaxChoices = 1024;             // Prompts times n.
+inline constexpr size_t kMaxChoices = 1024;  // Prompts times n.
 
-// What to generate, and how to report it.
+// What to compute, and how to report it.
 struct GenerationRequest {
   std::vector<std::vector<TokenId>> prompts;
   size_t n = 1;
   engine::SamplingParams params;
+  int64_t priority = 0;
+  std::string cache_salt;
 
-  std::optional<std::string> id;
   bool stream = false;
+  size_t stream_interval = 1;
   bool final_usage = false;
   bool continuous_usage = false;
   bool return_token_ids = false;
   bool tokens_as_ids = false;
+  std::vector<std::string> echoes;  // By prompt, if its reply starts with it.
+
+  text::ReplyFormat format;
+  bool include_reasoning = true;
+  bool names_tool = false;  // tool_choice does.
 
   size_t choices() const { return prompts.size() * n; }
   size_t prompt_tokens() const;  // Each prompt counts once.
 };
 
-GenerationRequest read_completion(const JsonFields& body, const engine::Language& language);
-GenerationRequest read_chat_completion(const JsonFields& body, const engine::Language& language);
-
-// The tokens of `messages`, through the chat template.
-std::vector<TokenId> read_conversation(const JsonFields& body, const engine::Language& language);
+GenerationRequest read_completion(const JsonFields& body, const Service& service);
+GenerationRequest read_chat_completion(const JsonFields& body, const Service& service);
+// The fields that bear on the queue and the cache, which embeddings have too.
+void read_scheduling(const JsonFields& body, GenerationRequest& request);
 
 }  // namespace isoline::server

@@ -19,6 +19,7 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder, const JsonFields& file
   entries_.reserve(model_.tokens().size());
   for (const std::string& token : model_.tokens()) {
     entries_.push_back({token, token.empty() ? "" : decoder_(token, false)});
+    longest_name_ = std::max(longest_name_, token.size());
   }
   for (const JsonFields& token : file.list<JsonFields>("added_tokens")) {
     add_token(token, token.require<size_t>("id"));
@@ -74,6 +75,12 @@ void Tokenizer::read_config(const std::filesystem::path& folder) {
 }
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special) const {
+  return *encode_within(text, add_special, SIZE_MAX);
+}
+
+std::optional<std::vector<TokenId>> Tokenizer::encode_within(std::string_view text,
+                                                             bool add_special, size_t limit) const {
+  struct TooMany {};
   if (!is_valid_utf8(text)) reject("the text is not valid UTF-8");
   std::vector<TokenId> tokens;
   if (add_special) tokens = post_processor_.before;
@@ -84,16 +91,23 @@ std::vector<TokenId> Tokenizer::encode(std::string_view text, bool add_special) 
     at_start = false;
   };
   const auto on_normalized = [&](std::string_view stretch) {
-    pre_tokenizer_(stretch, std::exchange(at_start, false),
-                   [&](std::string_view word) { model_.encode(word, tokens); });
+    pre_tokenizer_(stretch, std::exchange(at_start, false), [&](std::string_view word) {
+      if (tokens.size() + word.size() / longest_name_ > limit) throw TooMany{};
+      model_.encode(word, tokens);
+    });
   };
-  raw_tokens_.cut(text, on_token, [&](std::string_view stretch) {
-    normalized_tokens_.cut(normalizer_(stretch), on_token, on_normalized);
-  });
+  try {
+    raw_tokens_.cut(text, on_token, [&](std::string_view stretch) {
+      normalized_tokens_.cut(normalizer_(stretch), on_token, on_normalized);
+    });
+  } catch (const TooMany&) {
+    return std::nullopt;
+  }
 
   if (add_special) {
     tokens.insert(tokens.end(), post_processor_.after.begin(), post_processor_.after.end());
   }
+  if (tokens.size() > limit) return std::nullopt;
   return tokens;
 }
 

@@ -20,6 +20,9 @@ class Tokenizer {
 
   // `add_special` adds what the post-processor puts around a sequence, such as BOS.
   std::vector<TokenId> encode(std::string_view text, bool add_special) const;
+  // Gives up early on a text of more than `limit` tokens.
+  std::optional<std::vector<TokenId>> encode_within(std::string_view text, bool add_special,
+                                                    size_t limit) const;
 
   // One more than the highest id. A model's vocabulary may be larger, and the functions below take
   // the ids beyond as tokens that spell nothing.
@@ -56,6 +59,7 @@ class Tokenizer {
   AddedTokenFinder normalized_tokens_;
   std::map<std::string, TokenId, std::less<>> added_ids_;
   std::vector<Entry> entries_;
+  size_t longest_name_ = 1;
   std::map<std::string, std::string> named_tokens_;
 };
 

@@ -49,11 +49,13 @@ class SelfCheck {
     const FixedBatch::Hooks check{
         .on_logits =
             [&](size_t /*sequence*/, size_t position, std::span<const float> logits) {
-              vocabulary_size_ = logits.size();
-              if (position + 1 < count) total_surprise += surprise(logits, prompt[position + 1]);
+              // A graph without a head predicts nothing.
+              if (position + 1 == count || logits.size() != vocabulary_size_) return;
+              total_surprise += surprise(logits, prompt[position + 1]);
             },
         .on_trace =
             [&](const Trace& trace, const Step& step) {
+              vocabulary_size_ = trace.graph.vocabulary_size();
               hold_to_reference(trace, step);
               if (step.chunks[0].first_position >= first_decoded) remember(trace, step);
             }};

@@ -25,6 +25,7 @@ class CpuBackend final : public Backend {
   }
 
   MatrixView run(const Step& step, const Observer& observer) override {
+    for (const BlockCopy& copy : step.copies) resources_.cache.copy(copy, resources_.pool);
     resources_.angles.prepare(step, resources_.pool);
     for (size_t i = 0; i < stages_.size(); ++i) {
       stages_[i]->run(step);

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "backends/cpu/panels.h"
 #include "backends/interface/step.h"
 #include "base/memory.h"
+#include "base/thread_pool.h"
 #include "graph/graph.h"
 
 namespace isoline::backends::cpu {
@@ -49,6 +51,17 @@ class KvCache {
     result.values.data = result.keys.data + key_bytes;
     result.broken = marks_.as<uint64_t>() + block * heads_ + first_heads_[layer] + head;
     return result;
+  }
+
+  void copy(const BlockCopy& blocks, ThreadPool& pool) const {
+    if (blocks.from == blocks.to) return;
+    pool.for_each(layers_.size(), [&](size_t layer, size_t /*thread*/) {
+      const Head from = at(blocks.from, layer, 0);
+      const Head to = at(blocks.to, layer, 0);
+      const size_t heads = layers_[layer].heads;
+      std::copy_n(from.keys.data, heads * (from.keys.bytes() + from.values.bytes()), to.keys.data);
+      std::copy_n(from.broken, heads, to.broken);
+    });
   }
 
  private:

@@ -13,6 +13,7 @@ void Step::clear() {
   tokens.clear();
   chunks.clear();
   outputs.clear();
+  copies.clear();
 }
 
 }  // namespace isoline::backends

@@ -20,11 +20,17 @@ struct Chunk {
   std::span<const BlockId> blocks;  // Position p lives in blocks[p / kBlockTokens].
 };
 
+struct BlockCopy {
+  BlockId from;
+  BlockId to;
+};
+
 // All that a backend is told about one forward pass.
 struct Step {
   std::vector<TokenId> tokens;  // Those of the first chunk, then of the second, and so on.
   std::vector<Chunk> chunks;
-  std::vector<size_t> outputs;  // Indices into `tokens` whose logits are wanted.
+  std::vector<size_t> outputs;    // Indices into `tokens` whose logits are wanted.
+  std::vector<BlockCopy> copies;  // Made in order, before anything else.
 
   // Adds a chunk, and asks for the logits of its last `wanted` tokens.
   void add(std::span<const TokenId> chunk, size_t first_position, std::span<const BlockId> blocks,

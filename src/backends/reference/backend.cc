@@ -16,6 +16,7 @@ class ReferenceBackend final : public Backend {
         values_(graph_.values.size()) {}
 
   MatrixView run(const Step& step, const Observer& observer) override {
+    for (const BlockCopy& copy : step.copies) evaluator_.copy(copy);
     for (const graph::Node& node : graph_.nodes) {
       std::vector<const Matrix*> inputs;
       inputs.reserve(node.inputs.size());

@@ -99,6 +99,12 @@ Matrix Evaluator::evaluate(const graph::Op& op, std::span<const Matrix* const> i
       op);
 }
 
+void Evaluator::copy(const BlockCopy& blocks) {
+  for (size_t cache = 0; cache < caches_.size(); ++cache) {
+    blocks_[{cache, blocks.to}] = blocks_.at({cache, blocks.from});
+  }
+}
+
 Matrix Evaluator::linear(const graph::Linear& op, const Matrix& x) const {
   constexpr size_t kChannelsAtOnce = 16;
   Matrix y(x.rows(), op.weight.rows());

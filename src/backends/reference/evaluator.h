@@ -19,6 +19,7 @@ class Evaluator {
       : caches_(std::move(caches)), pool_(pool) {}
 
   Matrix evaluate(const graph::Op& op, std::span<const Matrix* const> inputs, const Step& step);
+  void copy(const BlockCopy& blocks);
 
  private:
   struct CacheBlock {

@@ -17,11 +17,6 @@ fs::path expand_home(const std::string& path) {
   return environment({"HOME"}).value_or(".") + path.substr(1);
 }
 
-bool is_on(const std::optional<std::string>& value) {
-  const std::string word = ascii_lower(value.value_or(""));
-  return word == "1" || word == "on" || word == "yes" || word == "true";
-}
-
 std::chrono::seconds timeout_from(const char* variable) {
   constexpr long kOneDay = 86'400;
   const std::string text = environment({variable}).value_or("10");
@@ -31,7 +26,7 @@ std::chrono::seconds timeout_from(const char* variable) {
 }
 
 std::optional<std::string> find_token(const fs::path& home) {
-  if (is_on(environment({"HF_HUB_DISABLE_IMPLICIT_TOKEN"}))) return std::nullopt;
+  if (is_on(environment({"HF_HUB_DISABLE_IMPLICIT_TOKEN"}).value_or(""))) return std::nullopt;
   std::optional<std::string> token = environment({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
   const fs::path file = expand_home(environment({"HF_TOKEN_PATH"}).value_or(home / "token"));
   std::error_code unreadable;
@@ -56,7 +51,7 @@ Settings Settings::from_environment() {
       .cache = expand_home(
           environment({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}).value_or(home / "hub")),
       .token = find_token(home),
-      .offline = is_on(environment({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"})),
+      .offline = is_on(environment({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}).value_or("")),
       .metadata_timeout = timeout_from("HF_HUB_ETAG_TIMEOUT"),
       .stall_timeout = timeout_from("HF_HUB_DOWNLOAD_TIMEOUT"),
       .certificate_file = environment({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}),

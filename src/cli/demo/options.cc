@@ -1,98 +1,13 @@
 #include "cli/demo/options.h"
 
 #include <algorithm>
-#include <ranges>
 
-#include "cli/engine_flags.h"
-#include "cli/values.h"
+#include "cli/flags/engine_flags.h"
+#include "cli/flags/neuron_flags.h"
+#include "cli/flags/values.h"
 
 namespace isoline::cli::demo {
 namespace {
-
-using Text = const std::string&;
-
-// Flags that share a fate. They are separated by spaces; "=" marks one that takes a value, and
-// "=..." one that takes several.
-struct FlagGroup {
-  std::string_view flags;
-  const char* reason;
-};
-
-constexpr std::array kMoot{
-    FlagGroup{"compiled-model-path= skip-compile save-sharded-checkpoint skip-sharding skip-warmup "
-              "hlo-debug",
-              "nothing needs compiling"},
-    FlagGroup{"tp-degree= pp-degree= ep-degree= cp-degree= mlp-cp-degree= attention-dp-degree= "
-              "sampling-dp-degree= moe-tp-degree= moe-ep-degree= world-size= start-rank-id= "
-              "local-ranks-size= vocab-parallel sequence-parallel-enabled flash-decoding-enabled "
-              "weight-gather-seq-len-threshold= enable-torch-dist",
-              kOneProcess},
-    FlagGroup{
-        "enable-bucketing bucket-n-active-tokens context-encoding-buckets=... prefix-buckets=... "
-        "token-generation-buckets=... n-active-tokens= n-positions= pad-token-id= padding-side= "
-        "ctx-batch-size= tkg-batch-size= apply-seq-ids-mask",
-        "shapes are not fixed, so nothing is padded"},
-    FlagGroup{
-        "is-continuous-batching enable-block-kv-layout enable-chunked-prefill async-mode "
-        "enable-prefix-caching pa-num-blocks= pa-block-size= max-num-seqs= kv-cache-batch-size= "
-        "kv-cache-padding-size= disable-kv-cache-tiling k-cache-transposed "
-        "windowed-context-encoding-size=",
-        "batching and the cache's layout cannot change a result"},
-    FlagGroup{"on-cpu on-device-sampling output-logits dynamic global-topk=",
-              "the model and the sampler both run on the CPU, over the whole vocabulary"},
-    FlagGroup{"quantized-mlp-kernel-enabled activation-quantization-type= "
-              "rmsnorm-quantize-kernel-enabled",
-              "activations keep a finer precision than Neuron's kernels give them"},
-    FlagGroup{"rpl-reduce-dtype= cast-type=", "sums and norm weights are always float32"},
-    FlagGroup{
-        "fused-qkv top-k-kernel-enabled qkv-kernel-enabled qkv-nki-kernel-enabled "
-        "qkv-cte-nki-kernel-fuse-rope qkv-kernel-nbsd-layout attn-kernel-enabled "
-        "no-attn-kernel-enabled strided-context-parallel-kernel-enabled mlp-kernel-enabled "
-        "fused-rmsnorm-skip-gamma mlp-kernel-fuse-residual-add qkv-kernel-fuse-residual-add "
-        "attn-block-tkg-nki-kernel-enabled attn-block-tkg-nki-kernel-cascaded-attention "
-        "attn-block-tkg-nki-kernel-cache-update logical-neuron-cores= logical-nc-config= "
-        "cc-pipeline-tiling-factor= enable-spill-reload-dge scratchpad-page-size= "
-        "layer-boundary-markers enable-cte-modular-flow enable-output-completion-notifications",
-        "it tunes Neuron's kernels"},
-};
-
-constexpr const char* kNoSpeculation = "speculation is not supported";
-
-constexpr std::array kRefused{
-    FlagGroup{"quantize-clamp-bound=", "activations are never clamped"},
-    FlagGroup{"enable-lora enable-dynamic-multi-lora max-loras= max-lora-rank= max-cpu-loras= "
-              "target-modules=... lora-ckpt-path= lora-ckpt-path-cpu= lora-ckpt-json= adapter-id=",
-              "LoRA is not supported"},
-    FlagGroup{
-        "draft-model-path= draft-model-tp-degree= compiled-draft-model-path= speculation-length= "
-        "spec-batch-size= enable-fused-speculation enable-eagle-speculation is-eagle3 "
-        "enable-eagle-draft-input-norm is-medusa medusa-speculation-length= num-medusa-heads= "
-        "medusa-tree-json= token-tree-json=",
-        kNoSpeculation},
-    FlagGroup{
-        "capacity-factor= early-expert-affinity-modulation disable-normalize-top-k-affinities "
-        "fused-shared-experts router-act-fn= router-dtype=",
-        "mixtures of experts are not supported"},
-    FlagGroup{"capture-indices=... input-capture-save-dir= input-start-offsets=...",
-              "it debugs Neuron's inputs; --report shows the error of each op"},
-};
-
-// They are many, so the help leaves them out.
-Flags expand(std::span<const FlagGroup> groups,
-             Flag (*make)(Text name, std::string value, Text reason)) {
-  Flags flags;
-  for (const FlagGroup& group : groups) {
-    for (const auto word : std::views::split(group.flags, ' ')) {
-      const std::string spelling(word.begin(), word.end());
-      const size_t equals = spelling.find('=');
-      const std::string value =
-          equals == std::string::npos ? "" : "VALUE" + spelling.substr(equals + 1);
-      flags.push_back(make("--" + spelling.substr(0, equals), value, group.reason));
-      flags.back().help.clear();
-    }
-  }
-  return flags;
-}
 
 Flags model_flags(Options& options) {
   return {
@@ -113,8 +28,11 @@ Flags model_flags(Options& options) {
 
 Flags generation_flags(Options& options) {
   return {
-      {"--prompt", "TEXT", "Once for each row of the batch, or once for all",
-       [&](Text text) { options.prompts.push_back(text); }},
+      {.names = "--prompt",
+       .value = "TEXT",
+       .help = "Once for each row of the batch, or once for all",
+       .set = [&](Text text) { options.prompts.push_back(text); },
+       .repeats = true},
       {"--batch-size", "N", "Rows in the batch (default: 1)",
        [&](Text text) { options.batch_size = parse_size(text, 1, kMaxSequences); }},
       {"--seq-len", "N", "Longest prompt plus output (default: 128)",
@@ -174,7 +92,7 @@ Flags own_flags(Options& options) {
       "--seed",     "--activation-bits"};
   Flags flags = engine_flags(options.engine);
   std::erase_if(flags,
-                [&](const Flag& flag) { return std::ranges::count(kShared, flag.names) == 0; });
+                [&](const Flag& flag) { return std::ranges::count(kShared, flag.name()) == 0; });
   return flags;
 }
 
@@ -182,8 +100,7 @@ Flags own_flags(Options& options) {
 
 Flags flags_of(Options& options) {
   return join({model_flags(options), generation_flags(options), evaluation_flags(options),
-               options.quantization.flags(), own_flags(options), expand(kMoot, moot_flag),
-               expand(kRefused, refused_flag)});
+               options.quantization.flags(), own_flags(options), inert_neuron_flags()});
 }
 
 void Options::validate() const {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cli/command.h"
-#include "cli/demo/quantization.h"
+#include "cli/flags/neuron_quantization.h"
 #include "engine/options.h"
 #include "verify/logit_comparison.h"
 

@@ -1,16 +1,16 @@
-#include "cli/engine_flags.h"
+#include "cli/flags/engine_flags.h"
 
+#include "backends/interface/step.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "checkpoint/safetensors.h"
-#include "cli/values.h"
+#include "cli/flags/neuron_flags.h"
+#include "cli/flags/values.h"
+#include "cli/flags/vllm_flags.h"
 
 namespace isoline::cli {
 namespace {
 
-using Text = const std::string&;
-
-constexpr size_t kMaxThreads = 1024;
 constexpr size_t kMaxBatchedTokens = size_t{1} << 20U;
 constexpr size_t kMaxCacheBytes = size_t{1} << 46U;
 
@@ -24,22 +24,67 @@ Flags model_flags(engine::Options& options) {
       {"--model", "FOLDER|NAME", "The same as MODEL", set_model},
       {"--revision", "REVISION", "The branch, tag or commit on the hub (default: main)",
        [&](Text text) { options.revision = text; }},
+      {"--hf-token", "TOKEN", "For the hub (default: HF_TOKEN, or the saved one)",
+       [](Text text) { ::setenv("HF_TOKEN", text.c_str(), 1); }},
       {"--download-dir", "FOLDER",
        "Where downloads are kept (default: the shared Hugging Face cache)",
        [&](Text text) { options.download_dir = text; }},
-      {"--load-format", "FORMAT", "auto, safetensors, or dummy for random weights",
+      {"--load-format", "FORMAT",
+       "auto or another of vLLM's ways to read safetensors; or dummy for random weights",
        [&](Text text) {
-         options.dummy_weights =
-             parse_choice<bool>(text, {{"auto", false}, {"safetensors", false}, {"dummy", true}});
+         options.dummy_weights = parse_choice<bool>(text, {{"auto", false},
+                                                           {"safetensors", false},
+                                                           {"dummy", true},
+                                                           {"hf", false},
+                                                           {"fastsafetensors", false},
+                                                           {"instanttensor", false},
+                                                           {"runai_streamer", false}});
        }},
       {"--tokenizer", "FOLDER|NAME", "Take the tokenizer and chat template from here",
        [&](Text text) { options.tokenizer = text; }},
+      {"--tokenizer-revision", "REVISION", "Its revision on the hub",
+       [&](Text text) { options.tokenizer_revision = text; }},
+      switch_flag("--skip-tokenizer-init", "Take and give only token ids",
+                  options.skip_tokenizer_init),
       {"--chat-template", "FILE|TEXT", "Use this Jinja template instead of the model's",
        [&](Text text) { options.chat_template = text; }},
       {"--generation-config", "SOURCE",
        "Sampling defaults: auto (the model's), vllm (neutral ones), or a folder",
        [&](Text text) { options.generation_config = text; }},
-      moot_flag("--trust-remote-code", "", "code in a checkpoint is never run"),
+      {"--override-generation-config", "JSON",
+       R"(Changes to those, such as '{"temperature": 0.6}')",
+       [&](Text text) { options.override_generation_config = parse_object(text); }},
+  };
+}
+
+Flags meaning_flags(engine::Options& options) {
+  const auto override_key = [&](const char* key) {
+    return [&, key](Text text) {
+      Json value = parse_json(text, "has a value that");
+      options.hf_overrides =
+          to_text(JsonFields::parse(options.hf_overrides, "").with(key, std::move(value)).json());
+    };
+  };
+  const auto set_task = [&](Text text) {
+    const auto pooling = parse_choice<std::optional<bool>>(text, {{"auto", std::nullopt},
+                                                                  {"none", std::nullopt},
+                                                                  {"generate", false},
+                                                                  {"pooling", true},
+                                                                  {"embed", true},
+                                                                  {"embedding", true}});
+    if (pooling) options.pooling = pooling;
+  };
+  return {
+      {"--hf-overrides", "JSON", "Changes to config.json",
+       [&](Text text) { options.hf_overrides = parse_object(text); }},
+      {"--rope-scaling", "JSON", "The same, for that key", override_key("rope_scaling")},
+      {"--rope-theta", "X", "Likewise", override_key("rope_theta")},
+      {"--task,--runner", "TASK", "auto (default), generate, or pooling or embed for embeddings",
+       set_task},
+      {"--convert", "TASK", "The same", set_task},
+      {"--override-pooler-config,--pooler-config", "JSON",
+       "pooling_type (LAST or MEAN), and use_activation to normalize",
+       [&](Text text) { options.pooler_config = parse_object(text); }},
   };
 }
 
@@ -72,17 +117,55 @@ Flags format_flags(engine::Options& options) {
   };
 }
 
-// Only what is known to leave the results alone is let through.
-void check_additional_config(Text text) {
-  const JsonFields config(parse_json(text, "its value"), "");
-  for (const std::string& key : config.keys()) {
-    if (key != "override_neuron_config") config.reject(key, "is not supported");
-    const auto neuron = config.require<JsonFields>(key);
-    for (const std::string& setting : neuron.keys()) {
-      if (setting != "async_mode") neuron.reject(setting, "is not supported");
-    }
-  }
-  log::info("--additional-config has no effect: it only tunes Neuron's runtime");
+// They come last in the table, since vllm-neuron lets them win over the flags.
+Flags plugin_flags(engine::Options& options) {
+  return {
+      {"--override-neuron-config", "JSON",
+       "NxD Inference's settings: each is honoured, moot or refused",
+       [&](Text text) {
+         apply_neuron_config(JsonFields(parse_json(text, "has a value that"), ""), options);
+       }},
+      {"--additional-config", "JSON",
+       "The same under override_neuron_config, and max_prompt_length",
+       [&](Text text) {
+         const JsonFields config(parse_json(text, "has a value that"), "");
+         config.allow_only({"override_neuron_config", "max_prompt_length"});
+         if (const auto length = config.get<size_t>("max_prompt_length"))
+           options.max_prompt_length = length;
+         if (const auto neuron = config.get<JsonFields>("override_neuron_config"))
+           apply_neuron_config(*neuron, options);
+       }},
+  };
+}
+
+Flags cache_flags(engine::Options& options) {
+  return {
+      {"--kv-cache-memory,--kv-cache-memory-bytes", "BYTES",
+       "Size of the cache (default: half the memory left after loading)",
+       [&](Text text) { options.kv_cache_memory_bytes = parse_size(text, 1, kMaxCacheBytes); }},
+      {"--device-memory-utilization,--gpu-memory-utilization", "SHARE",
+       "Size the cache so that the process stays within this share of the machine's or container's "
+       "memory",
+       [&](Text text) {
+         options.memory_utilization = parse_real(text);
+         if (*options.memory_utilization <= 0 || *options.memory_utilization > 1)
+           reject("must be above 0 and at most 1, not {}", text);
+       }},
+      {"--num-gpu-blocks-override", "N", "Size of the cache, in blocks of --block-size tokens",
+       [&](Text text) { options.num_blocks_override = parse_size(text, 1, kMaxLength); }},
+      switch_flag("--enable-prefix-caching",
+                  "Reuse the prefixes that prompts share (default; --no-enable-prefix-caching "
+                  "turns it off)",
+                  options.enable_prefix_caching),
+      {"--block-size", "N", "Prefixes are reused in multiples of this many tokens (default: 16)",
+       [&](Text text) {
+         options.block_size = parse_size(text, 1, kMaxSequences);
+         if (backends::kBlockTokens % options.block_size != 0 &&
+             options.block_size % backends::kBlockTokens != 0) {
+           reject("must divide {} or be a multiple of it, not {}", backends::kBlockTokens, text);
+         }
+       }},
+  };
 }
 
 Flags runtime_flags(engine::Options& options) {
@@ -90,8 +173,13 @@ Flags runtime_flags(engine::Options& options) {
       {"--device", "DEVICE", "cpu, or reference for plain and slow float32 loops",
        [&](Text text) {
          using enum engine::Device;
-         options.device = parse_choice<engine::Device>(
-             text, {{"auto", kCpu}, {"cpu", kCpu}, {"reference", kReference}});
+         options.device = parse_choice<engine::Device>(text, {{"auto", kCpu},
+                                                              {"cpu", kCpu},
+                                                              {"reference", kReference},
+                                                              {"neuron", kCpu},
+                                                              {"cuda", kCpu}});
+         if (text == "neuron" || text == "cuda")
+           log::info("--device {} has no effect: the model runs on the CPU", text);
        }},
       {"--threads", "N", "Compute threads (default: the physical cores that this process may use)",
        [&](Text text) { options.threads = parse_size(text, 1, kMaxThreads); }},
@@ -115,27 +203,25 @@ Flags runtime_flags(engine::Options& options) {
       {"--max-num-batched-tokens", "N",
        fmt::format("Most tokens in a step (default: {})", options.max_num_batched_tokens),
        [&](Text text) { options.max_num_batched_tokens = parse_size(text, 1, kMaxBatchedTokens); }},
-      {"--kv-cache-memory-bytes", "BYTES",
-       "Size of the cache (default: half the memory left after loading)",
-       [&](Text text) { options.kv_cache_memory_bytes = parse_size(text, 1, kMaxCacheBytes); }},
+      {"--scheduling-policy", "POLICY",
+       "fcfs (default), or priority to let a request's lower priority go first",
+       [&](Text text) {
+         options.schedule_by_priority =
+             parse_choice<bool>(text, {{"fcfs", false}, {"priority", true}});
+       }},
       {"--seed", "N", "Makes requests without a seed repeatable, given the same order of arrival",
        [&](Text text) { options.seed = parse_integer(text); }},
-      {"--tensor-parallel-size", "N", "No effect: " + std::string(kOneProcess),
-       [](Text text) {
-         parse_size(text, 1, kMaxThreads);
-         log::info("--tensor-parallel-size has no effect: {}", kOneProcess);
-       }},
-      {"--additional-config", "JSON",
-       "No effect: only override_neuron_config's async_mode is known", check_additional_config},
-      moot_flag("--enable-prefix-caching", "", "there is no prefix cache"),
-      moot_flag("--no-enable-prefix-caching", "", "there is no prefix cache"),
+      {"--log-level", "LEVEL", "info, warning or error (default: VLLM_LOGGING_LEVEL, or info)",
+       [](Text text) { log::set_threshold(parse_log_level(text)); }},
   };
 }
 
 }  // namespace
 
 Flags engine_flags(engine::Options& options) {
-  return join({model_flags(options), format_flags(options), runtime_flags(options)});
+  return join({model_flags(options), meaning_flags(options), format_flags(options),
+               runtime_flags(options), cache_flags(options), plugin_flags(options),
+               inert_engine_flags()});
 }
 
 void require_model(const engine::Options& options) {
@@ -149,24 +235,6 @@ std::optional<DType> parse_dtype(const std::string& text) {
                                                    {"half", DType::kF16},
                                                    {"float32", DType::kF32},
                                                    {"float", DType::kF32}});
-}
-
-Flag moot_flag(const std::string& name, std::string value, const std::string& reason) {
-  return {name, std::move(value), "No effect: " + reason,
-          [name, reason, said = false](Text) mutable {
-            if (!std::exchange(said, true)) log::info("{} has no effect: {}", name, reason);
-          }};
-}
-
-Flag refused_flag(const std::string& name, std::string value, const std::string& reason) {
-  return {name, std::move(value), "Refused: " + reason,
-          [reason](Text) { reject("is refused: {}", reason); }};
-}
-
-Flags join(std::initializer_list<Flags> tables) {
-  Flags flags;
-  for (const Flags& table : tables) flags.insert(flags.end(), table.begin(), table.end());
-  return flags;
 }
 
 }  // namespace isoline::cli

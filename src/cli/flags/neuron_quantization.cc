@@ -1,15 +1,14 @@
-#include "cli/demo/quantization.h"
+#include "cli/flags/neuron_quantization.h"
 
 #include "base/json_fields.h"
-#include "cli/engine_flags.h"
-#include "cli/values.h"
+#include "cli/flags/engine_flags.h"
+#include "cli/flags/values.h"
 
-namespace isoline::cli::demo {
+namespace isoline::cli {
 namespace {
 
 using checkpoint::Code;
 using checkpoint::Granularity;
-using Text = const std::string&;
 
 constexpr const char* kModules = "modules_to_not_convert";
 
@@ -66,8 +65,9 @@ void QuantizationFlags::apply(engine::Options& options) const {
     if (rule.granularity == Granularity::kTensor) rule.top = 127.5F;
     if (rule.code == Code::kE4m3) rule.top = 240;
   }
-  if (cache_) options.kv_cache_dtype = cache_type_;
+  if (!cache_) return;
+  options.kv_cache_dtype = cache_type_;
   options.stored_cache_scales = !direct_cast_;
 }
 
-}  // namespace isoline::cli::demo
+}  // namespace isoline::cli

@@ -3,7 +3,7 @@
 #include "cli/command.h"
 #include "engine/options.h"
 
-namespace isoline::cli::demo {
+namespace isoline::cli {
 
 // inference_demo's flags for quantization, most of which count only beside their switch.
 class QuantizationFlags {
@@ -19,4 +19,4 @@ class QuantizationFlags {
   DType cache_type_ = DType::kE4m3;
 };
 
-}  // namespace isoline::cli::demo
+}  // namespace isoline::cli

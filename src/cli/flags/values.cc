@@ -1,12 +1,33 @@
-#include "cli/values.h"
+#include "cli/flags/values.h"
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
+#include "base/environment.h"
+#include "base/json_fields.h"
 #include "base/strings.h"
 
 namespace isoline::cli {
 
-size_t parse_size(const std::string& text, size_t least, size_t most) {
+namespace {
+
+size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char c : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      const size_t replaced = diagonal + (c == b[j - 1] ? 0 : 1);
+      diagonal = std::exchange(row[j], std::min({replaced, row[j] + 1, row[j - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::optional<size_t> parse_suffixed(const std::string& text) {
   constexpr std::string_view kSuffixes = "kmgtKMGT";
   const size_t suffix = text.empty() ? std::string_view::npos : kSuffixes.find(text.back());
   double unit = 1;
@@ -17,10 +38,13 @@ size_t parse_size(const std::string& text, size_t least, size_t most) {
   }
   const double exact = parse_number<double>(digits).value_or(-1) * unit;
   const double size = std::round(exact);
-  if (size >= static_cast<double>(least) && size <= static_cast<double>(most) &&
-      std::abs(size - exact) < 1e-3) {
-    return static_cast<size_t>(size);
-  }
+  const bool is_whole = size >= 0 && size <= 0x1p53 && std::abs(size - exact) < 1e-3;
+  return is_whole ? std::optional(static_cast<size_t>(size)) : std::nullopt;
+}
+
+size_t parse_size(const std::string& text, size_t least, size_t most) {
+  const std::optional<size_t> size = parse_suffixed(text);
+  if (size && *size >= least && *size <= most) return *size;
   reject("must be a whole number from {} to {}, not '{}'", least, most, text);
 }
 
@@ -36,6 +60,38 @@ double parse_real(const std::string& text) {
   const std::optional<double> number = parse_number<double>(text);
   if (!number || !std::isfinite(*number)) reject("must be a number, not '{}'", text);
   return *number;
+}
+
+log::Level parse_log_level(const std::string& text) {
+  using enum log::Level;
+  return parse_choice<log::Level>(ascii_lower(text), {{"debug", kInfo},
+                                                      {"info", kInfo},
+                                                      {"warning", kWarning},
+                                                      {"warn", kWarning},
+                                                      {"error", kError},
+                                                      {"critical", kError}});
+}
+
+std::string parse_object(const std::string& text) {
+  JsonFields::parse(text, "has a value that");
+  return text;
+}
+
+void from_variable(const char* name, const std::function<void(const std::string&)>& parse) {
+  try {
+    if (const std::optional<std::string> value = environment({name})) parse(*value);
+  } catch (const InputError& error) {
+    fail("{} {}", name, error.what());
+  }
+}
+
+std::string suggestion(std::string_view typed, const std::vector<std::string>& names) {
+  constexpr size_t kLongest = 100;
+  if (typed.size() > kLongest || names.empty()) return "";
+  const auto distance = [&](const std::string& name) { return edit_distance(typed, name); };
+  const std::string& nearest = *std::ranges::min_element(names, {}, distance);
+  return distance(nearest) <= typed.size() / 3 + 1 ? fmt::format("; did you mean {}?", nearest)
+                                                   : "";
 }
 
 }  // namespace isoline::cli

@@ -3,19 +3,32 @@
 #include <fmt/format.h>
 
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "base/error.h"
+#include "base/log.h"
 
 // Parsers for the values of flags. Each throws an InputError that reads well after a flag's name.
 namespace isoline::cli {
 
 // Takes vLLM's suffixes: 32k is 32,000 and 32K is 32,768; likewise m, g and t. 1.5k is allowed.
 size_t parse_size(const std::string& text, size_t least, size_t most);
+std::optional<size_t> parse_suffixed(const std::string& text);
 int64_t parse_integer(const std::string& text, int64_t least = INT64_MIN, int64_t most = INT64_MAX);
 double parse_real(const std::string& text);
+log::Level parse_log_level(const std::string& text);
+// Gives the text back, if it is a JSON object.
+std::string parse_object(const std::string& text);
+
+// Gives the variable's value to a parser, if it is set, and puts its name on the parser's errors.
+void from_variable(const char* name, const std::function<void(const std::string&)>& parse);
+
+// "; did you mean X?" for the nearest of the names, or nothing if none is near.
+std::string suggestion(std::string_view typed, const std::vector<std::string>& names);
 
 template <typename T>
 T parse_choice(const std::string& text,

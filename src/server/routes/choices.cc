@@ -1,4 +1,4 @@
-#include "server/choices.h"
+#include "server/routes/choices.h"
 
 #include <algorithm>
 #include <unordered_set>
@@ -8,6 +8,8 @@
 
 namespace isoline::server {
 namespace {
+
+using Kind = text::ReplyPart::Kind;
 
 // A float widens to a double exactly, and a double is printed so that it reads back exactly.
 double reported(float logprob) { return std::max(logprob, -9999.0F); }
@@ -23,20 +25,6 @@ std::vector<engine::Logprob> entries_of(const engine::Logprobs& logprobs) {
 
 }  // namespace
 
-void Choice::add(engine::Update update) {
-  text += update.text;
-  if (update.token) tokens.push_back(*update.token);
-  if (update.logprobs) logprobs.push_back(*std::move(update.logprobs));
-  if (!update.prompt_logprobs.empty()) prompt_logprobs = std::move(update.prompt_logprobs);
-  finish = std::move(update.finish);
-}
-
-void ChoiceWriter::move_past(Choice& choice) const {
-  size_t offset = choice.text_offset;
-  for (const TokenId token : choice.tokens) offset += text::count_characters(label(token));
-  choice = {.index = choice.index, .text_offset = offset, .is_first_part = false};
-}
-
 std::string ChoiceWriter::label(TokenId token) const {
   if (request_.tokens_as_ids || !language_.has_tokenizer()) {
     return "token_id:" + std::to_string(token);
@@ -48,8 +36,8 @@ void ChoiceWriter::add_ending(const Choice& choice, Json& json) const {
   json["finish_reason"] = nullptr;
   json["stop_reason"] = nullptr;
   if (choice.finish) {
-    json["finish_reason"] =
-        choice.finish->reason == engine::Finish::Reason::kStop ? "stop" : "length";
+    const bool chose_to_call = choice.calls() > 0 && !request_.names_tool;
+    json["finish_reason"] = !choice.stopped() ? "length" : (chose_to_call ? "tool_calls" : "stop");
     if (const auto* token = std::get_if<TokenId>(&choice.finish->detail)) {
       json["stop_reason"] = *token;
     }
@@ -60,60 +48,99 @@ void ChoiceWriter::add_ending(const Choice& choice, Json& json) const {
   json["token_ids"] = request_.return_token_ids ? Json(choice.tokens) : Json();
 }
 
-Json ChoiceWriter::completion(const Choice& choice) const {
-  Json json = {
-      {"index", choice.index}, {"text", choice.text}, {"logprobs", completion_logprobs(choice)}};
+Json ChoiceWriter::completion(Choice& choice) const {
+  Json json = {{"index", choice.index},
+               {"text", choice.text_of(Kind::kContent)},
+               {"logprobs", completion_logprobs(choice)}};
   add_ending(choice, json);
   json["prompt_token_ids"] = prompt_token_ids(choice);
   if (!request_.stream) json["prompt_logprobs"] = prompt_logprobs(choice);
   return json;
 }
 
-Json ChoiceWriter::completion_logprobs(const Choice& choice) const {
+Json ChoiceWriter::completion_logprobs(Choice& choice) const {
   if (!request_.params.logprobs) return nullptr;
   Json::array_t offsets;
   Json::array_t values;
   Json::array_t labels;
   Json::array_t tops;
-  size_t offset = choice.text_offset;
-  for (const engine::Logprobs& position : choice.logprobs) {
-    const std::string chosen = label(position.chosen.token);
-    offsets.emplace_back(offset);
-    offset += text::count_characters(chosen);
-    values.emplace_back(reported(position.chosen.logprob));
+  const auto add_token = [&](TokenId token, Json logprob) {
+    const std::string chosen = label(token);
+    offsets.emplace_back(choice.text_offset);
+    choice.text_offset += text::count_characters(chosen);
+    values.push_back(std::move(logprob));
     labels.emplace_back(chosen);
-
+  };
+  const auto add_position = [&](const engine::Logprobs& position) {
+    add_token(position.chosen.token, reported(position.chosen.logprob));
     Json& top = tops.emplace_back(Json::object());
     std::unordered_set<std::string> seen;  // Parts of different characters all read U+FFFD.
     for (const engine::Logprob& entry : entries_of(position)) {
       std::string name = label(entry.token);
       if (seen.insert(name).second) append_member(top, std::move(name), reported(entry.logprob));
     }
+  };
+  if (!request_.echoes.empty() && choice.is_first_part) {
+    add_token(request_.prompts[choice.index / request_.n].front(), nullptr);
+    tops.emplace_back();
+    std::ranges::for_each(choice.prompt_logprobs, add_position);
   }
+  std::ranges::for_each(choice.logprobs, add_position);
   return {{"text_offset", std::move(offsets)},
           {"token_logprobs", std::move(values)},
           {"tokens", std::move(labels)},
           {"top_logprobs", std::move(tops)}};
 }
 
+Json ChoiceWriter::tool_calls(const Choice& choice) const {
+  Json calls = Json::array();
+  size_t count = choice.earlier_calls;
+  for (const auto& [kind, text] : choice.parts) {
+    if (kind == Kind::kCall) {
+      ++count;
+      calls.push_back({{"id", "chatcmpl-tool-" + random_hex()},
+                       {"type", "function"},
+                       {"function", {{"name", text}, {"arguments", ""}}}});
+    } else if (kind == Kind::kArguments) {
+      if (calls.empty()) calls.push_back(Json::object());  // It began in an earlier part.
+      calls.back()["function"]["arguments"] = text;
+    } else {
+      continue;
+    }
+    if (request_.stream) calls.back()["index"] = count - 1;
+  }
+  return calls;
+}
+
 Json ChoiceWriter::chat_message(const Choice& choice) const {
+  const std::string content = choice.text_of(Kind::kContent);
+  const std::string reasoning = choice.text_of(Kind::kReasoning);
   return chat(choice, "message",
-              {{"role", "assistant"},
-               {"content", choice.text},
+              {{"role", role_},
+               {"content", content.empty() && !choice.parts.empty() ? Json() : Json(content)},
                {"refusal", nullptr},
                {"annotations", nullptr},
                {"audio", nullptr},
                {"function_call", nullptr},
-               {"tool_calls", Json::array()},
-               {"reasoning", nullptr}});
+               {"tool_calls", tool_calls(choice)},
+               {"reasoning", reasoning.empty() ? Json() : Json(reasoning)}});
+}
+
+Json ChoiceWriter::chat_opening(const Choice& choice) const {
+  return {{"index", choice.index},
+          {"delta", {{"role", role_}, {"content", ""}}},
+          {"logprobs", nullptr},
+          {"finish_reason", nullptr}};
 }
 
 Json ChoiceWriter::chat_delta(const Choice& choice) const {
-  if (!choice.tokens.empty()) return chat(choice, "delta", {{"content", choice.text}});
-  return {{"index", choice.index},
-          {"delta", {{"role", "assistant"}, {"content", ""}}},
-          {"logprobs", nullptr},
-          {"finish_reason", nullptr}};
+  Json delta = Json::object();
+  if (const std::string text = choice.text_of(Kind::kReasoning); !text.empty())
+    delta["reasoning"] = text;
+  if (Json calls = tool_calls(choice); !calls.empty()) delta["tool_calls"] = std::move(calls);
+  if (const std::string text = choice.text_of(Kind::kContent); !text.empty() || delta.empty())
+    delta["content"] = text;
+  return chat(choice, "delta", std::move(delta));
 }
 
 Json ChoiceWriter::chat(const Choice& choice, const char* key, Json body) const {

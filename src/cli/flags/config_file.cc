@@ -1,0 +1,62 @@
+#include "cli/flags/config_file.h"
+
+#include <yaml-cpp/yaml.h>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/json.h"
+#include "base/strings.h"
+
+namespace isoline::cli {
+namespace {
+
+constexpr size_t kMaxFileBytes = size_t{1} << 20U;
+constexpr size_t kMaxValues = 100'000;  // Aliases can make many of few bytes.
+
+Json scalar(const YAML::Node& node) {
+  const std::string& text = node.Scalar();
+  if (node.Tag() != "?") return text;  // It is quoted.
+  const std::string word = ascii_lower(text);
+  if (word == "true" || word == "yes" || word == "on") return true;
+  if (word == "false" || word == "no" || word == "off") return false;
+  // A number that would not be written back as it stands, such as a key 0012, stays a text.
+  const Json number = parse_number<double>(text) ? Json::parse(text, nullptr, false) : Json();
+  const bool keeps_digits = number.is_number_integer() || text.find('.') != text.npos;
+  return number.is_number() && keeps_digits ? number : Json(text);
+}
+
+Json convert(const YAML::Node& node, size_t depth, size_t& values) {
+  if (depth > kMaxJsonDepth) reject("it is nested more than {} levels deep", kMaxJsonDepth);
+  if (++values > kMaxValues) reject("it holds more than {} values", kMaxValues);
+  if (node.IsScalar()) return scalar(node);
+  if (node.IsNull()) return nullptr;
+  Json json = node.IsMap() ? Json::object() : Json::array();
+  for (const auto& entry : node) {
+    if (node.IsSequence()) {
+      json.push_back(convert(entry, depth + 1, values));
+      continue;
+    }
+    const auto key = entry.first.as<std::string>();
+    if (json.contains(key)) reject("it lists '{}' twice", key);
+    json[key] = convert(entry.second, depth + 1, values);
+  }
+  return json;
+}
+
+}  // namespace
+
+Json read_config_file(const std::filesystem::path& path) {
+  if (File(path).size() > kMaxFileBytes) reject("it is over the limit of {} bytes", kMaxFileBytes);
+  try {
+    const std::vector<YAML::Node> documents = YAML::LoadAll(read_text_file(path));
+    if (documents.size() > 1) reject("it holds more than one YAML document");
+    if (documents.empty() || documents[0].IsNull()) return Json::object();
+    if (!documents[0].IsMap()) reject("it must map flags to their values, as in 'port: 8000'");
+    size_t values = 0;
+    return convert(documents[0], 0, values);
+  } catch (const YAML::Exception& error) {
+    reject("it is not valid YAML: line {}: {}", error.mark.line + 1, error.msg);
+  }
+}
+
+}  // namespace isoline::cli

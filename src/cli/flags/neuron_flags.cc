@@ -1,0 +1,143 @@
+#include "cli/flags/neuron_flags.h"
+
+#include <algorithm>
+
+#include "base/json.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "cli/flags/engine_flags.h"
+#include "cli/flags/neuron_quantization.h"
+#include "cli/flags/values.h"
+
+namespace isoline::cli {
+namespace {
+
+constexpr std::array kMoot{
+    FlagGroup{"compiled-model-path= skip-compile save-sharded-checkpoint skip-sharding skip-warmup "
+              "hlo-debug",
+              "nothing needs compiling"},
+    FlagGroup{"tp-degree= pp-degree= ep-degree= cp-degree= mlp-cp-degree= attention-dp-degree= "
+              "sampling-dp-degree= moe-tp-degree= moe-ep-degree= world-size= start-rank-id= "
+              "local-ranks-size= vocab-parallel sequence-parallel-enabled flash-decoding-enabled "
+              "weight-gather-seq-len-threshold= enable-torch-dist",
+              kOneProcess},
+    FlagGroup{
+        "enable-bucketing bucket-n-active-tokens context-encoding-buckets=... prefix-buckets=... "
+        "token-generation-buckets=... n-active-tokens= n-positions= pad-token-id= padding-side= "
+        "ctx-batch-size= tkg-batch-size= apply-seq-ids-mask",
+        "shapes are not fixed, so nothing is padded"},
+    FlagGroup{
+        "is-continuous-batching enable-block-kv-layout enable-chunked-prefill async-mode "
+        "enable-prefix-caching pa-num-blocks= pa-block-size= max-num-seqs= kv-cache-batch-size= "
+        "kv-cache-padding-size= disable-kv-cache-tiling k-cache-transposed "
+        "windowed-context-encoding-size=",
+        "batching and the cache's layout cannot change a result"},
+    FlagGroup{"on-cpu on-device-sampling output-logits dynamic global-topk=",
+              "the model and the sampler both run on the CPU, over the whole vocabulary"},
+    FlagGroup{"quantized-mlp-kernel-enabled activation-quantization-type= "
+              "rmsnorm-quantize-kernel-enabled",
+              "activations keep a finer precision than Neuron's kernels give them"},
+    FlagGroup{"rpl-reduce-dtype= cast-type=", "sums and norm weights are always float32"},
+    FlagGroup{
+        "fused-qkv top-k-kernel-enabled qkv-kernel-enabled qkv-nki-kernel-enabled "
+        "qkv-cte-nki-kernel-fuse-rope qkv-kernel-nbsd-layout attn-kernel-enabled "
+        "no-attn-kernel-enabled strided-context-parallel-kernel-enabled mlp-kernel-enabled "
+        "fused-rmsnorm-skip-gamma mlp-kernel-fuse-residual-add qkv-kernel-fuse-residual-add "
+        "attn-block-tkg-nki-kernel-enabled attn-block-tkg-nki-kernel-cascaded-attention "
+        "attn-block-tkg-nki-kernel-cache-update logical-neuron-cores= logical-nc-config= "
+        "cc-pipeline-tiling-factor= enable-spill-reload-dge scratchpad-page-size= "
+        "layer-boundary-markers enable-cte-modular-flow enable-output-completion-notifications",
+        "it tunes Neuron's kernels"},
+};
+
+constexpr std::array kRefused{
+    FlagGroup{"quantize-clamp-bound=", "activations are never clamped"},
+    FlagGroup{"enable-lora enable-dynamic-multi-lora max-loras= max-lora-rank= max-cpu-loras= "
+              "target-modules=... lora-ckpt-path= lora-ckpt-path-cpu= lora-ckpt-json= adapter-id=",
+              "LoRA is not supported"},
+    FlagGroup{
+        "draft-model-path= draft-model-tp-degree= compiled-draft-model-path= speculation-length= "
+        "spec-batch-size= enable-fused-speculation enable-eagle-speculation is-eagle3 "
+        "enable-eagle-draft-input-norm is-medusa medusa-speculation-length= num-medusa-heads= "
+        "medusa-tree-json= token-tree-json=",
+        kNoSpeculation},
+    FlagGroup{
+        "capacity-factor= early-expert-affinity-modulation disable-normalize-top-k-affinities "
+        "fused-shared-experts router-act-fn= router-dtype=",
+        "mixtures of experts are not supported"},
+    FlagGroup{"capture-indices=... input-capture-save-dir= input-start-offsets=...",
+              "it debugs Neuron's inputs; --report shows the error of each op"},
+};
+
+// These exist only as keys of a config.
+constexpr std::array kMootKeys{
+    FlagGroup{"buckets= vision-neuron-config=", "the supported models take only text"},
+    FlagGroup{
+        "on-device-sampling-config= is-block-kv-layout is-prefix-caching chunked-prefill-config= "
+        "attn-tkg-nki-kernel-enabled attn-tkg-builtin-kernel-enabled",
+        "it tunes Neuron's runtime"},
+};
+
+Flags honoured_keys(engine::Options& options, std::optional<DType>& attention_dtype) {
+  const auto set_batch = [&](Text text) {
+    options.max_num_seqs = parse_size(text, 1, kMaxSequences);
+  };
+  const auto set_length = [&](Text text) {
+    options.max_model_len = parse_size(text, 2, kMaxLength);
+  };
+  const auto dtype = [](Text text) { return parse_dtype(replace_all(text, "torch.", "")); };
+  return {
+      {"--batch-size", "N", "", set_batch},
+      {"--max-batch-size", "N", "", set_batch},
+      {"--seq-len", "N", "", set_length},
+      {"--max-length", "N", "", set_length},
+      {"--max-context-length", "N", "",
+       [&](Text text) { options.max_prompt_length = parse_size(text, 1, kMaxLength); }},
+      {"--torch-dtype", "TYPE", "", [&, dtype](Text text) { options.dtype = dtype(text); }},
+      {"--attention-dtype", "TYPE", "", [&, dtype](Text text) { attention_dtype = dtype(text); }},
+  };
+}
+
+void apply_keys(const JsonFields& config, const Flags& flags) {
+  std::vector<std::string> known;
+  for (const Flag& flag : flags) known.push_back(replace_all(flag.name().substr(2), "-", "_"));
+  for (const auto& [key, value] : config.json().items()) {
+    if (key == "text_neuron_config") {
+      apply_keys(config.require<JsonFields>(key), flags);
+      continue;
+    }
+    const auto found = std::ranges::find(known, key);
+    if (found == known.end()) config.reject(key, "is not a setting" + suggestion(key, known));
+    const Flag& flag = flags[found - known.begin()];
+    if (flag.fate == Flag::Fate::kMoot) {
+      log::info("override_neuron_config's {} has no effect: {}", key, flag.help);
+    } else if (!value.is_null() && value != false &&
+               (value != 0 || flag.fate == Flag::Fate::kHonoured)) {
+      try {
+        flag.set(value.is_string() ? value.get<std::string>() : to_text(value));
+      } catch (const InputError& error) {
+        config.reject(key, error.what());
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Flags inert_neuron_flags() {
+  return join({expand(kMoot, moot_flag), expand(kRefused, refused_flag)});
+}
+
+void apply_neuron_config(const JsonFields& config, engine::Options& options) {
+  QuantizationFlags quantization;
+  std::optional<DType> attention_dtype;
+  apply_keys(config, join({honoured_keys(options, attention_dtype), quantization.flags(),
+                           inert_neuron_flags(), expand(kMootKeys, moot_flag)}));
+  quantization.apply(options);
+  if (attention_dtype && attention_dtype != options.dtype.value_or(*attention_dtype)) {
+    config.reject("attention_dtype", "must be the model's own type");
+  }
+  if (attention_dtype) options.dtype = attention_dtype;
+}
+
+}  // namespace isoline::cli

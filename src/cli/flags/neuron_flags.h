@@ -1,0 +1,17 @@
+#pragma once
+
+#include "base/json_fields.h"
+#include "cli/flags/flag.h"
+#include "engine/options.h"
+
+namespace isoline::cli {
+
+inline constexpr const char* kNoSpeculation = "speculation is not supported";
+
+// Those of NxD Inference's settings that are moot or refused, spelled as inference_demo's flags.
+Flags inert_neuron_flags();
+
+// vllm-neuron's override_neuron_config, whose keys are the same settings.
+void apply_neuron_config(const JsonFields& config, engine::Options& options);
+
+}  // namespace isoline::cli

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+
+#include "cli/flags/flag.h"
+
+namespace isoline::cli {
+
+// Reads a command line as vLLM does, with any --config file, and sets the flags in the table's
+// order. Throws a UsageError.
+void parse_flags(const Flags& flags, std::span<const std::string> arguments);
+
+// Whether one of these arguments, other than a flag's value, is -h, --help or --help=TOPIC. Gives
+// the topic.
+std::optional<std::string> asks_for_help(const Flags& flags,
+                                         std::span<const std::string> arguments);
+
+}  // namespace isoline::cli

@@ -1,0 +1,234 @@
+#include "cli/flags/server_flags.h"
+
+#include "base/environment.h"
+#include "base/json.h"
+#include "base/strings.h"
+#include "cli/flags/engine_flags.h"
+#include "cli/flags/values.h"
+#include "cli/flags/vllm_flags.h"
+
+namespace isoline::cli {
+namespace {
+
+constexpr size_t kDefaultQueuedRequests = 4096;
+constexpr size_t kDefaultQueuedTokens = size_t{1} << 24U;
+
+std::chrono::seconds parse_seconds(Text text, int64_t least) {
+  constexpr int64_t kOneDay = 86'400;
+  return std::chrono::seconds(parse_integer(text, least, kOneDay));
+}
+
+std::vector<std::string> parse_json_list(Text text) {
+  Json list = parse_json(text, "has a value that");
+  return JsonFields(Json{{"value", std::move(list)}}, "").list<std::string>("value");
+}
+
+Flags listener_flags(server::HttpOptions& http) {
+  return {
+      {"--host", "HOST", "The address to listen on (default: every IPv4 interface)",
+       [&](Text text) { http.host = text.empty() ? http.host : text; }},
+      {"--port", "PORT", "The port to listen on; 0 takes a free one (default: 8000)",
+       [&](Text text) { http.port = static_cast<uint16_t>(parse_integer(text, 0, UINT16_MAX)); }},
+      {"--uds", "PATH", "Listen on this Unix socket instead",
+       [&](Text text) { http.socket = text; }},
+      {"--ssl-certfile", "FILE", "Serve HTTPS with this certificate chain",
+       [&](Text text) { http.tls.certificate_file = text; }},
+      {"--ssl-keyfile", "FILE", "Its key, if that is in another file",
+       [&](Text text) { http.tls.key_file = text; }},
+      {"--ssl-ca-certs", "FILE", "The authorities for clients' certificates",
+       [&](Text text) { http.tls.ca_file = text; }},
+      {"--ssl-cert-reqs", "N",
+       "A client's certificate: 0 not asked for (default), 1 optional, 2 required",
+       [&](Text text) {
+         http.tls.client_certificate = static_cast<int>(parse_integer(text, 0, 2));
+       }},
+      {"--ssl-ciphers", "LIST", "OpenSSL's cipher list, for TLS 1.2",
+       [&](Text text) { http.tls.ciphers = text; }},
+      {"--http-timeout", "SECONDS",
+       "Time for a client to send a header or a body, or to take a write (default: 60)",
+       [&](Text text) { http.patience = parse_seconds(text, 1); }},
+      {"--sse-keep-alive-interval", "SECONDS",
+       "Send a comment this often on a silent stream (default: never)",
+       [&](Text text) { http.heartbeat = parse_seconds(text, 0); }},
+      {"--shutdown-timeout", "SECONDS",
+       "Time that requests get to finish after SIGTERM (default: 30)",
+       [&](Text text) { http.drain = parse_seconds(text, 0); }},
+  };
+}
+
+Flags access_flags(server::Settings& api, engine::Options& engine) {
+  return {
+      {"--api-key", "KEY...", "Require one of these keys (default: VLLM_API_KEY)",
+       [&](Text text) {
+         if (trim(text).empty() || trim(text) != text)
+           reject("must not be empty, nor start or end with a space");
+         api.api_keys.push_back(text);
+       }},
+      {"--root-path", "PREFIX", "What a proxy puts before every route",
+       [&](Text text) {
+         api.root_path = trim(text, "/").empty() ? "" : "/" + std::string(trim(text, "/"));
+       }},
+      {"--allowed-origins", "LIST",
+       R"(Sites whose pages may call the server, as JSON: '["*"]' (default: none))",
+       [&](Text text) { api.cors.origins = parse_json_list(text); }},
+      {"--allowed-methods", "LIST", "The methods that they may use (default: all)",
+       [&](Text text) { api.cors.methods = parse_json_list(text); }},
+      {"--allowed-headers", "LIST", "The headers that they may send (default: all)",
+       [&](Text text) { api.cors.headers = parse_json_list(text); }},
+      switch_flag("--allow-credentials", "Let them send cookies", api.cors.credentials),
+      {"--max-num-queued-reqs", "N",
+       fmt::format(
+           "Most sequences waiting or running; more get 503 (default: {} more than --max-num-seqs)",
+           kDefaultQueuedRequests),
+       [&](Text text) { engine.max_num_queued_reqs = parse_size(text, 0, kMaxLength); }},
+      {"--max-num-queued-tokens", "N",
+       "Likewise for prompt tokens that await their first reply token (default: 16M)",
+       [&](Text text) { engine.max_num_queued_tokens = parse_size(text, 0, size_t{1} << 40U); }},
+  };
+}
+
+bool parse_reasoning_parser(Text text) {
+  return parse_choice<bool>(text, {{"qwen3", true}, {"deepseek_r1", true}, {"", false}});
+}
+
+void read_structured_outputs_config(Text text, server::Settings& api) {
+  const JsonFields config = JsonFields::parse(text, "has a value that");
+  config.allow_only({"backend", "disable_fallback", "disable_any_whitespace",
+                     "disable_additional_properties", "reasoning_parser", "enable_in_reasoning"});
+  if (config.get("enable_in_reasoning", false)) reject("cannot constrain reasoning");
+  if (config.has("backend"))
+    log::info("the backend in --structured-outputs-config has no effect: there is only one");
+  api.disable_any_whitespace = config.get("disable_any_whitespace", api.disable_any_whitespace);
+  if (const auto parser = config.get<std::string>("reasoning_parser"))
+    api.parse_reasoning = parse_reasoning_parser(*parser);
+}
+
+Flags chat_flags(server::Settings& api) {
+  using enum text::CallSyntax;
+  return {
+      {"--default-chat-template-kwargs", "JSON",
+       R"(Variables for the template, such as '{"enable_thinking": false}')",
+       [&](Text text) { api.default_chat_template_kwargs = parse_object(text); }},
+      switch_flag("--trust-request-chat-template", "Let a request bring its own template",
+                  api.trust_request_chat_template),
+      switch_flag("--merge-system-messages",
+                  "Join a conversation's system messages into one, at its start",
+                  api.merge_system_messages),
+      {"--response-role", "ROLE", "The role of a reply (default: assistant)",
+       [&](Text text) { api.response_role = text; }},
+      {"--reasoning-parser", "NAME",
+       "qwen3 or deepseek_r1: report what precedes `</think>` as reasoning",
+       [&](Text text) { api.parse_reasoning = parse_reasoning_parser(text); }},
+      {"--tool-call-parser", "NAME",
+       "How the model writes calls: hermes, qwen3_coder, qwen3_xml or llama3_json",
+       [&](Text text) {
+         api.call_syntax = parse_choice<text::CallSyntax>(text, {{"hermes", kHermes},
+                                                                 {"qwen3_coder", kQwenXml},
+                                                                 {"qwen3_xml", kQwenXml},
+                                                                 {"llama3_json", kLlama},
+                                                                 {"llama4_json", kLlama}});
+       }},
+      switch_flag("--enable-auto-tool-choice", "Let the model choose whether to call a tool",
+                  api.enable_auto_tool_choice),
+      switch_flag("--exclude-tools-when-tool-choice-none",
+                  "Leave tools that may not be called out of the prompt",
+                  api.exclude_tools_when_tool_choice_none),
+      {"--tool-strict-level", "LEVEL",
+       "auto (default), or function or parameter to treat every tool as strict",
+       [&](Text text) {
+         api.strict_tools =
+             parse_choice<bool>(text, {{"auto", false}, {"function", true}, {"parameter", true}});
+       }},
+      switch_flag("--guided-decoding-disable-any-whitespace", "Write constrained JSON on one line",
+                  api.disable_any_whitespace),
+      {"--structured-outputs-config", "JSON",
+       "disable_any_whitespace and reasoning_parser, as above",
+       [&](Text text) { read_structured_outputs_config(text, api); }},
+  };
+}
+
+Flags reporting_flags(ServeOptions& options) {
+  using enum ServeOptions::Fingerprint;
+  server::Settings& api = options.api;
+  engine::Options& engine = options.engine;
+  return {
+      {"--served-model-name", "NAME...", "What requests call the model (default: MODEL)",
+       [&](Text text) { api.model_names.push_back(text); }},
+      {"--max-logprobs", "N", "Most logprobs per token; -1 for no limit (default: 20)",
+       [&](Text text) { engine.max_logprobs = parse_integer(text, -1); }},
+      {"--logprobs-mode", "MODE",
+       "raw_logprobs (default), raw_logits, processed_logprobs or processed_logits",
+       [&](Text text) {
+         engine.logprobs_mode =
+             parse_choice<engine::LogprobsMode>(text, {{"raw_logprobs", {false, false}},
+                                                       {"raw_logits", {false, true}},
+                                                       {"processed_logprobs", {true, false}},
+                                                       {"processed_logits", {true, true}}});
+       }},
+      switch_flag("--return-tokens-as-token-ids", "Name tokens in logprobs as token_id:N",
+                  api.return_tokens_as_token_ids),
+      switch_flag("--enable-force-include-usage", "Put usage in every stream",
+                  api.force_include_usage),
+      {"--stream-interval", "N", "Tokens in each event of a stream, after the first (default: 1)",
+       [&](Text text) { api.stream_interval = parse_size(text, 1, kMaxLength); }},
+      {"--fingerprint-mode", "MODE",
+       "system_fingerprint: full (default), hash, custom, or none to skip hashing the weights",
+       [&](Text text) {
+         options.fingerprint = parse_choice<ServeOptions::Fingerprint>(
+             text, {{"full", kFull}, {"hash", kHash}, {"custom", kCustom}, {"none", kNone}});
+       }},
+      {"--fingerprint-value", "TEXT", "The custom one", [&](Text text) { api.fingerprint = text; }},
+      switch_flag("--enable-log-requests", "Log each request, with its prompt", api.log_requests),
+      switch_flag("--enable-log-outputs", "Log each reply", api.log_outputs),
+      {"--max-log-len", "BYTES", "Cut logged prompts and replies to this",
+       [&](Text text) { api.max_log_len = parse_size(text, 0, kMaxLength); }},
+      {"--disable-log-stats", "", "Do not log the throughput every ten seconds",
+       [&](Text) { api.log_stats = false; }},
+  };
+}
+
+}  // namespace
+
+Flags ServeOptions::flags() {
+  return join({engine_flags(engine), listener_flags(http), access_flags(api, engine),
+               chat_flags(api), reporting_flags(*this), inert_server_flags()});
+}
+
+void ServeOptions::settle() {
+  const auto require = [](bool holds, const char* message) {
+    if (!holds) throw UsageError(message);
+  };
+  require_model(engine);
+  const server::TlsOptions& tls = http.tls;
+  require(!tls.certificate_file.empty() ||
+              (!tls.key_file && !tls.ca_file && !tls.ciphers && tls.client_certificate == 0),
+          "the other --ssl flags need --ssl-certfile");
+  require(tls.client_certificate == 0 || tls.ca_file, "--ssl-cert-reqs needs --ssl-ca-certs");
+  require(!api.enable_auto_tool_choice || api.call_syntax,
+          "--enable-auto-tool-choice needs --tool-call-parser");
+  require((fingerprint == Fingerprint::kCustom) == api.fingerprint.has_value(),
+          "--fingerprint-mode custom and --fingerprint-value go together");
+
+  if (api.model_names.empty()) api.model_names.push_back(engine.model);
+  if (!engine.max_num_queued_reqs)
+    engine.max_num_queued_reqs = engine.max_num_seqs + kDefaultQueuedRequests;
+  if (!engine.max_num_queued_tokens) engine.max_num_queued_tokens = kDefaultQueuedTokens;
+  read_environment();
+}
+
+void ServeOptions::read_environment() {
+  const auto key = environment({"VLLM_API_KEY"});
+  if (key && api.api_keys.empty())
+    api.api_keys = {std::string(trim(*key).empty() ? *key : trim(*key))};
+  api.dev_mode = is_on(environment({"VLLM_SERVER_DEV_MODE"}).value_or(""));
+  api.store_responses = is_on(environment({"VLLM_ENABLE_RESPONSES_API_STORE"}).value_or(""));
+  from_variable("VLLM_HTTP_TIMEOUT_KEEP_ALIVE",
+                [&](Text text) { http.keep_alive = parse_seconds(text, 1); });
+  from_variable("VLLM_CPU_KVCACHE_SPACE", [&](Text gibibytes) {
+    if (!engine.kv_cache_memory_bytes && gibibytes != "0")
+      engine.kv_cache_memory_bytes = parse_size(gibibytes, 1, 65'536) << 30U;
+  });
+  report_inert_variables();
+}
+
+}  // namespace isoline::cli

@@ -1,0 +1,164 @@
+#include "cli/flags/vllm_flags.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "base/strings.h"
+#include "cli/flags/engine_flags.h"
+#include "cli/flags/values.h"
+
+namespace isoline::cli {
+namespace {
+
+constexpr const char* kOneMachine = "a model runs on one machine";
+
+constexpr std::array kMootInEngine{
+    FlagGroup{"trust-remote-code code-revision=", "code in a checkpoint is never run"},
+    FlagGroup{
+        "-ep,enable-expert-parallel distributed-executor-backend= master-addr= master-port= "
+        "-dcp,decode-context-parallel-size= -pcp,prefill-context-parallel-size= "
+        "-dpl,data-parallel-size-local= disable-custom-all-reduce all2all-backend= enable-eplb "
+        "eplb-config={} enable-dbo distributed-timeout-seconds= numa-bind",
+        kOneProcess},
+    FlagGroup{
+        "enforce-eager -O,-cc,compilation-config={} optimization-level= performance-mode= "
+        "attention-backend= -ac,attention-config={} kernel-config={} moe-backend= linear-backend= "
+        "cudagraph-capture-sizes=... cuda-graph-sizes=... max-cudagraph-capture-size= "
+        "max-seq-len-to-capture= enable-flashinfer-autotune disable-cascade-attn device-ids= "
+        "model-impl= use-fp64-gumbel",
+        "it tunes GPU kernels and their compilation"},
+    FlagGroup{"swap-space= cpu-offload-gb= kv-offloading-size= kv-offloading-backend= "
+              "enable-cumem-allocator",
+              "everything is in main memory already"},
+    FlagGroup{
+        "enable-chunked-prefill async-scheduling long-prefill-token-threshold= "
+        "max-num-partial-prefills= "
+        "max-long-partial-prefills= num-scheduler-steps= use-v2-block-manager preemption-mode= "
+        "disable-hybrid-kv-cache-manager disable-async-output-proc",
+        "prompts are always cut into chunks, and scheduling cannot change a result"},
+    FlagGroup{"prefix-caching-hash-algo=", "cached blocks are always keyed by SHA-256"},
+    FlagGroup{"-sc,speculative-config={} spec-method= spec-model= spec-tokens= speculative-model= "
+              "num-speculative-tokens=",
+              "there is no speculation, which would not change a result"},
+    FlagGroup{
+        "limit-mm-per-prompt={} mm-processor-kwargs={} language-model-only media-io-kwargs={} "
+        "allowed-local-media-path= allowed-media-domains=... mm-processor-cache-gb= "
+        "mm-processor-cache-type= mm-encoder-tp-mode= skip-mm-profiling disable-chunked-mm-input",
+        "the supported models take only text"},
+    FlagGroup{
+        "safetensors-load-strategy= model-loader-extra-config={} max-parallel-loading-workers= "
+        "use-tqdm-on-load ignore-patterns=... allow-deprecated-quantization",
+        "it tunes vLLM's loader"},
+    FlagGroup{"guided-decoding-backend= guided-decoding-disable-fallback "
+              "guided-decoding-disable-additional-properties",
+              "one engine enforces every constraint"},
+};
+
+constexpr std::array kRefusedInEngine{
+    FlagGroup{"headless -dpa,data-parallel-address= -dpp,data-parallel-rpc-port= "
+              "-dpn,data-parallel-rank= "
+              "-dpr,data-parallel-start-rank= kv-transfer-config={} kv-events-config={}",
+              kOneMachine},
+    FlagGroup{"logits-processors=... worker-cls= worker-extension-cls= scheduler-cls= "
+              "io-processor-plugin=",
+              "no Python is run"},
+    FlagGroup{"calculate-kv-scales", "scales from the first batch would make answers depend on it"},
+    FlagGroup{"disable-sliding-window", "it changes what the checkpoint means; use --hf-overrides"},
+    FlagGroup{"hf-config-path=", "use --hf-overrides to change the config"},
+    FlagGroup{"enable-prompt-embeds enable-mm-embeds", "a prompt is a text or token ids"},
+    FlagGroup{"enable-sleep-mode", "there is no GPU memory to free"},
+};
+
+constexpr std::array kMootInServer{
+    FlagGroup{"enable-prompt-tokens-details enable-request-id-headers enable-server-load-tracking",
+              "it is always on"},
+    FlagGroup{"uvicorn-log-level= disable-uvicorn-access-log disable-access-log-for-endpoints= "
+              "disable-log-requests "
+              "log-error-stack enable-log-deltas",
+              "requests are logged only with --enable-log-requests"},
+    FlagGroup{"disable-fastapi-docs enable-offline-docs -asc,api-server-count= "
+              "disable-frontend-multiprocessing "
+              "h11-max-incomplete-event-size= h11-max-header-count= renderer-num-workers=",
+              "it tunes vLLM's Python server"},
+    FlagGroup{"chat-template-content-format=",
+              "a template is always given a message's text as one string"},
+    FlagGroup{"enable-reasoning", "--reasoning-parser turns it on"},
+    FlagGroup{"show-hidden-metrics-for-version=", "no metric is hidden"},
+};
+
+constexpr std::array kRefusedInServer{
+    FlagGroup{"middleware= tool-parser-plugin= reasoning-parser-plugin=", "no Python is run"},
+    FlagGroup{"tool-server=", "the server runs no tools"},
+    FlagGroup{"otlp-traces-endpoint= collect-detailed-traces= profiler-config={}",
+              "there is no tracing; see /metrics"},
+    FlagGroup{"enable-ssl-refresh", "a new certificate takes a restart"},
+    FlagGroup{"grpc-port=", "only HTTP is served"},
+};
+
+// Moot, once its value is known to be harmless.
+Flag moot_within(Text names, Text reason, const std::function<void(Text)>& check) {
+  Flag flag = moot_flag(names, "VALUE", reason);
+  flag.set = [check, say = flag.set](Text text) {
+    check(text);
+    say(text);
+  };
+  return flag;
+}
+
+}  // namespace
+
+Flags inert_engine_flags() {
+  const auto is_degree = [](Text text) { parse_size(text, 1, kMaxThreads); };
+  const auto only = [](std::string value) {
+    return [value = std::move(value)](Text text) {
+      if (text != value) reject("must be {}: {}", value, kOneMachine);
+    };
+  };
+  const auto is_hugging_face = [](Text text) {
+    parse_choice<bool>(text, {{"auto", true}, {"hf", true}, {"slow", true}});
+  };
+  const Flags checked{
+      moot_within("-tp,--tensor-parallel-size", kOneProcess, is_degree),
+      moot_within("-pp,--pipeline-parallel-size", kOneProcess, is_degree),
+      moot_within("-dp,--data-parallel-size", kOneProcess, is_degree),
+      moot_within("-n,--nnodes", "only one node is taken", only("1")),
+      moot_within("-r,--node-rank", "only one node is taken", only("0")),
+      moot_within("--tokenizer-mode", "only Hugging Face's files are read", is_hugging_face),
+      moot_within("--config-format", "only Hugging Face's files are read", is_hugging_face),
+  };
+  return join({checked, expand(kMootInEngine, moot_flag), expand(kRefusedInEngine, refused_flag)});
+}
+
+Flags inert_server_flags() {
+  return join({expand(kMootInServer, moot_flag), expand(kRefusedInServer, refused_flag)});
+}
+
+void report_inert_variables() {
+  constexpr std::array kHonoured{"VLLM_API_KEY",
+                                 "VLLM_LOGGING_LEVEL",
+                                 "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
+                                 "VLLM_SERVER_DEV_MODE",
+                                 "VLLM_ENABLE_RESPONSES_API_STORE",
+                                 "VLLM_HTTP_TIMEOUT_KEEP_ALIVE",
+                                 "VLLM_CPU_KVCACHE_SPACE"};
+  constexpr std::array kFamilies{"VLLM_", "CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME",
+                                 "PYTORCH_CUDA_ALLOC_CONF", "NEURON_"};
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view setting = *entry;
+    const std::string_view name = setting.substr(0, setting.find('='));
+    const auto is_of = [&](const char* family) { return name.starts_with(family); };
+    if (std::ranges::none_of(kFamilies, is_of) || std::ranges::count(kHonoured, name) > 0) continue;
+    if (name == "VLLM_USE_MODELSCOPE" &&
+        is_on(name.size() < setting.size() ? setting.substr(name.size() + 1) : "")) {
+      fail("VLLM_USE_MODELSCOPE is refused: models come from a folder or the Hugging Face hub");
+    }
+    log::info("{} has no effect: {}", name,
+              name == "VLLM_BATCH_INVARIANT"
+                  ? "answers never depend on the batch"
+                  : "it is for a part of vLLM or its hardware that is not here");
+  }
+}
+
+}  // namespace isoline::cli

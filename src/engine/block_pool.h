@@ -1,0 +1,60 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "backends/interface/step.h"
+#include "base/digest.h"
+
+namespace isoline::engine {
+
+// The cache's blocks: who holds them, and what they are known to contain. A block that nobody holds
+// keeps its contents until it is needed for something else, the least recently used first.
+class BlockPool {
+ public:
+  using BlockId = backends::BlockId;
+
+  explicit BlockPool(size_t size) : size_(size) {}
+
+  size_t available() const { return size_ - blocks_.size() + blank_.size() + idle_.size(); }
+  bool is_held(BlockId block) const { return blocks_[block].holders > 0; }
+
+  BlockId allocate();  // One must be available.
+  void hold(BlockId block);
+  void release(BlockId block);
+
+  // `before` identifies everything that came before the tokens, and shaped their keys and values.
+  // The block must be held. It may go on to take more tokens, and be published again.
+  void publish(BlockId block, const Digest& before, std::span<const TokenId> tokens);
+  void forget_contents();
+
+  struct Match {
+    BlockId block = 0;
+    size_t tokens = 0;
+  };
+  // The block that starts with the most of these tokens.
+  Match find(const Digest& before, std::span<const TokenId> tokens) const;
+
+ private:
+  // In this order, the longest match with a key is one of its two neighbours.
+  using Contents = std::map<std::pair<Digest, std::vector<TokenId>>, BlockId>;
+
+  struct Block {
+    size_t holders = 0;
+    std::optional<Contents::iterator> contents;
+    std::list<BlockId>::iterator idle;
+  };
+
+  void forget(Block& block);
+
+  size_t size_;
+  std::vector<Block> blocks_;   // Those that have ever been used.
+  std::vector<BlockId> blank_;  // A stack, so that memory already resident is used again first.
+  std::list<BlockId> idle_;
+  Contents contents_;
+};
+
+}  // namespace isoline::engine

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "engine/engine.h"
+#include "server/http.h"
+#include "server/metrics.h"
+#include "server/response_store.h"
+#include "server/settings.h"
+
+namespace isoline::server {
+
+inline constexpr size_t kMaxRequestValues = 2'000'000;  // Of JSON, in one body.
+
+// What all requests share.
+struct Service {
+  engine::Engine& engine;
+  Settings settings;
+  Metrics metrics{engine, settings.model_names.front()};
+  ResponseStore responses{};
+
+  const engine::Language& language() const { return engine.runtime().language(); }
+  size_t max_model_len() const { return engine.runtime().plan().max_model_len; }
+};
+
+// One request to a route. A handler answers it, now or later, or throws.
+struct Call {
+  Service& service;
+  ResponderPtr responder;
+  JsonFields body;
+  std::string id;
+  std::string resource;  // What stands for {id} in the route.
+  std::string model;     // The name for the reply.
+  Progress::Time arrived;
+};
+
+}  // namespace isoline::server

@@ -1,0 +1,160 @@
+#include "server/conversation.h"
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/strings.h"
+
+namespace isoline::server {
+namespace {
+
+constexpr size_t kMaxArgumentBytes = 2 * kMaxRequestValues;  // A value and its comma take two.
+
+std::string read_content(const JsonFields& message) {
+  const Json* content = message.find("content");
+  if (content == nullptr || !content->is_array()) return message.get<std::string>("content", "");
+  std::string text;
+  for (size_t i = 0; i < content->size(); ++i) {
+    if (i != 0) text += '\n';
+    if ((*content)[i].is_string()) {
+      text += (*content)[i].get<std::string>();
+      continue;
+    }
+    const auto part = message.convert<JsonFields>((*content)[i], fmt::format("content[{}]", i));
+    const auto type = part.require<std::string>("type");
+    if (type != "text" && type != "input_text" && type != "output_text" && type != "refusal") {
+      part.reject("type", "is not a kind of text, which is all that this model takes");
+    }
+    text += part.require<std::string>(type == "refusal" ? "refusal" : "text");
+  }
+  return text;
+}
+
+// Templates expect a call's arguments as an object, where the API sends them as JSON text. The
+// limit on a body's values did not see those, so `parsed` counts their bytes over the conversation.
+Json read_tool_call(const JsonFields& call, size_t& parsed) {
+  Json result = call.json();
+  const auto function = call.require<JsonFields>("function");
+  const Json* arguments = function.find("arguments");
+  if (arguments == nullptr || *arguments == Json("")) {
+    result["function"]["arguments"] = Json::object();
+  } else if (arguments->is_string()) {
+    const auto& text = arguments->get_ref<const std::string&>();
+    parsed += text.size();
+    if (parsed > kMaxArgumentBytes) {
+      function.reject("arguments", fmt::format("takes the tool calls over the limit of {} bytes",
+                                               kMaxArgumentBytes));
+    }
+    result["function"]["arguments"] = parse_json(text, "a tool call's 'arguments'");
+  }
+  return result;
+}
+
+Json read_message(const JsonFields& message, size_t& argument_bytes) {
+  // Templates know no developer, and some would leave the message out without a word.
+  const auto role = message.require<std::string>("role");
+  Json result = {{"role", role == "developer" ? "system" : role},
+                 {"content", read_content(message)}};
+  for (const JsonFields& call : message.list<JsonFields>("tool_calls")) {
+    result["tool_calls"].push_back(read_tool_call(call, argument_bytes));
+  }
+  for (const auto& [key, value] : message.json().items()) {
+    if (!value.is_null() && key != "role" && key != "content" && key != "tool_calls") {
+      append_member(result, key, value);
+    }
+  }
+  // Clients and templates each use either name.
+  for (const auto& [from, to] :
+       {std::pair("reasoning", "reasoning_content"), {"reasoning_content", "reasoning"}}) {
+    if (const auto reasoning = message.get<std::string>(from)) result.emplace(to, *reasoning);
+  }
+  return result;
+}
+
+Json read_variables(const JsonFields& body, const Settings& settings) {
+  const auto kwargs = body.get<JsonFields>("chat_template_kwargs");
+  Json variables = kwargs ? kwargs->json() : Json::object();
+  if (const auto effort = body.get<std::string>("reasoning_effort")) {
+    variables.emplace("reasoning_effort", *effort);
+    variables.emplace("enable_thinking", *effort != "none");
+  }
+  const Json defaults = parse_json(settings.default_chat_template_kwargs, "the default variables");
+  for (const auto& [name, value] : defaults.items()) variables.emplace(name, Json(value));
+  return variables;
+}
+
+text::Reasoning reasoning_after(std::string_view prompt, const text::ChatInput& input) {
+  if (input.continue_final_message) {
+    const size_t open = prompt.rfind(text::kThinkOpen);
+    const bool is_open = open != prompt.npos && prompt.find(text::kThinkClose, open) == prompt.npos;
+    return is_open ? text::Reasoning::kOpen : text::Reasoning::kNone;
+  }
+  if (trim(prompt).ends_with(text::kThinkOpen)) return text::Reasoning::kOpen;
+  const bool is_off = trim(prompt).ends_with(text::kThinkClose) ||
+                      input.variables->value("enable_thinking", Json()) == false;
+  return is_off ? text::Reasoning::kNone : text::Reasoning::kIfOpened;
+}
+
+std::string render(const JsonFields& body, const Service& service, const text::ChatInput& input) {
+  const auto source = body.get<std::string>("chat_template");
+  if (!source) return service.language().chat_template().render(input);
+  if (!service.settings.trust_request_chat_template) {
+    body.reject("chat_template", "needs --trust-request-chat-template; or use --chat-template");
+  }
+  try {
+    return text::ChatTemplate({{"default", *source}}, service.language().tokenizer().named_tokens())
+        .render(input);
+  } catch (const Error& error) {
+    throw InputError(error.what(), "chat_template");
+  }
+}
+
+}  // namespace
+
+const Json* find_objects(const JsonFields& body, const char* key) {
+  const Json* list = body.find(key);
+  if (list != nullptr && !list->is_array()) body.reject(key, "must be a list");
+  return body.list<JsonFields>(key).empty() ? nullptr : list;
+}
+
+Json merge_system_messages(const Json& messages) {
+  std::optional<std::string> merged;
+  Json rest = Json::array();
+  for (const Json& message : messages) {
+    if (message["role"] == "system" || message["role"] == "developer") {
+      merged = (merged ? *merged + "\n\n" : "") + read_content(JsonFields(message, ""));
+    } else {
+      rest.push_back(message);
+    }
+  }
+  if (merged) rest.insert(rest.begin(), Json{{"role", "system"}, {"content", *merged}});
+  return rest;
+}
+
+Conversation::Conversation(const JsonFields& body, const Service& service) {
+  const Settings& settings = service.settings;
+  if (find_objects(body, "messages") == nullptr) body.reject("messages", "is missing or empty");
+  Json messages = Json::array();
+  size_t argument_bytes = 0;
+  for (const JsonFields& message : body.list<JsonFields>("messages")) {
+    messages.push_back(read_message(message, argument_bytes));
+  }
+  if (messages.back()["role"] == settings.response_role) last_own_text = messages.back()["content"];
+  if (settings.merge_system_messages) messages = merge_system_messages(messages);
+
+  const Json variables = read_variables(body, settings);
+  const bool hides_tools = settings.exclude_tools_when_tool_choice_none &&
+                           body.json().value("tool_choice", Json()) == "none";
+  const text::ChatInput input{
+      .messages = &messages,
+      .tools = hides_tools ? nullptr : find_objects(body, "tools"),
+      .documents = find_objects(body, "documents"),
+      .variables = &variables,
+      .add_generation_prompt =
+          body.get("add_generation_prompt", !service.engine.runtime().source().pooling),
+      .continue_final_message = body.get("continue_final_message", false),
+  };
+  prompt = render(body, service, input);
+  if (settings.parse_reasoning) reasoning = reasoning_after(prompt, input);
+}
+
+}  // namespace isoline::server

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "server/call.h"
+#include "text/reply_parser.h"
+
+namespace isoline::server {
+
+// The `messages` of a request, through the chat template.
+struct Conversation {
+  Conversation(const JsonFields& body, const Service& service);
+
+  std::string prompt;
+  // Where the prompt leaves the reply. With kIfOpened, the model has yet to say whether it thinks.
+  text::Reasoning reasoning = text::Reasoning::kNone;
+  std::string last_own_text;  // The last message's, if it has the reply's role.
+};
+
+// Null for an empty list too.
+const Json* find_objects(const JsonFields& body, const char* key);
+
+// Moves what every system message says into one, at the start.
+Json merge_system_messages(const Json& messages);
+
+}  // namespace isoline::server

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+
+namespace isoline::server {
+
+inline constexpr size_t kMaxStoredBytes = size_t{256} << 20U;
+
+// The responses that /v1/responses keeps, in memory. The oldest make room for new ones.
+class ResponseStore {
+ public:
+  struct Entry {
+    std::string response;          // Both are JSON.
+    std::string items;             // The conversation, up to and with the response's output.
+    std::function<void()> cancel;  // While it runs in the background.
+  };
+
+  void put(const std::string& id, Entry entry) {
+    const std::lock_guard lock(mutex_);
+    if (!drop(id)) order_.push_back(id);
+    bytes_ += size_of(entry);
+    entries_[id] = std::move(entry);
+    for (; bytes_ > kMaxStoredBytes; order_.pop_front()) drop(order_.front());
+  }
+
+  std::optional<Entry> find(const std::string& id) const {
+    const std::lock_guard lock(mutex_);
+    const auto found = entries_.find(id);
+    return found != entries_.end() ? std::optional(found->second) : std::nullopt;
+  }
+
+  void erase(const std::string& id) {
+    const std::lock_guard lock(mutex_);
+    if (drop(id)) std::erase(order_, id);
+  }
+
+ private:
+  static size_t size_of(const Entry& entry) { return entry.response.size() + entry.items.size(); }
+
+  bool drop(const std::string& id) {
+    const auto node = entries_.extract(id);
+    if (node) bytes_ -= size_of(node.mapped());
+    return !node.empty();
+  }
+
+  mutable std::mutex mutex_;
+  std::map<std::string, Entry> entries_;
+  std::deque<std::string> order_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace isoline::server

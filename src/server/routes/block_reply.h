@@ -1,0 +1,52 @@
+#pragma once
+
+#include "server/reply.h"
+
+namespace isoline::server {
+
+// A reply of one choice, as the Responses and Messages APIs see it: a row of blocks, each of
+// reasoning, text or one call. Streamed or whole, it is made by the same calls.
+class BlockReply : public Reply {
+ public:
+  using Reply::Reply;
+
+ protected:
+  using Kind = text::ReplyPart::Kind;
+
+  struct Block {
+    Kind kind;  // A call is kArguments.
+    size_t index;
+    std::string id;
+    std::string tool;
+    std::string text;
+    bool is_cut = false;  // By the limit on tokens.
+  };
+
+  virtual void begin() = 0;
+  virtual void open(const Block& block) = 0;
+  virtual void extend(const Block& block, const std::string& text) = 0;
+  virtual void close(const Block& block) = 0;
+  virtual void end(const Choice& choice) = 0;
+
+  // Sends the event, under its `type`, if the reply is streamed.
+  void emit(const Json& event);
+
+ private:
+  void stream(Choice& choice) final;
+  void finish() final;
+
+  std::optional<Block> block_;
+};
+
+// Reads a request of another API that has been put as a chat completion. Their agents send system
+// messages anywhere, so those are merged if the template refuses them.
+GenerationRequest read_translated(Json chat, const Service& service);
+std::string translated_prompt(Json chat, const Service& service);
+
+// Copies those of the members that are set.
+void copy_members(const JsonFields& from, std::initializer_list<const char*> keys, Json& to);
+
+// A tool as chat completions list it.
+Json function_tool(const JsonFields& tool, const char* schema_key);
+
+}  // namespace isoline::server

@@ -1,0 +1,107 @@
+#include <ctime>
+
+#include "base/json.h"
+#include "server/errors.h"
+#include "server/routes/choices.h"
+#include "server/routes/routes.h"
+
+namespace isoline::server {
+namespace {
+
+Json to_json(const Usage& usage) {
+  return {{"prompt_tokens", usage.prompt},
+          {"total_tokens", usage.prompt + usage.generated},
+          {"completion_tokens", usage.generated},
+          {"prompt_tokens_details", {{"cached_tokens", usage.cached}}}};
+}
+
+class CompletionReply final : public Reply {
+ public:
+  CompletionReply(const Call& call, GenerationRequest wanted, bool chat)
+      : Reply(call, std::move(wanted)), chat_(chat), writer_(request(), service()) {}
+
+ private:
+  Json envelope() const {
+    const char* chat_object = request().stream ? "chat.completion.chunk" : "chat.completion";
+    const std::optional<std::string>& fingerprint = service().settings.fingerprint;
+    return {{"id", (chat_ ? "chatcmpl-" : "cmpl-") + id()},
+            {"object", chat_ ? chat_object : "text_completion"},
+            {"created", created_},
+            {"model", model()},
+            {"system_fingerprint", fingerprint ? Json(*fingerprint) : Json()}};
+  }
+
+  void send_chunk(Json choice, const Usage& so_far, Json prompt_token_ids = {}) {
+    Json chunk = envelope();
+    chunk["choices"].push_back(std::move(choice));
+    if (!prompt_token_ids.is_null()) chunk["prompt_token_ids"] = std::move(prompt_token_ids);
+    if (request().continuous_usage) chunk["usage"] = to_json(so_far);
+    responder().send_event(to_text(chunk));
+  }
+
+  void stream(Choice& choice) override {
+    const Usage so_far = usage_of(choice.index);
+    if (!chat_) return send_chunk(writer_.completion(choice), so_far);
+    if (choice.is_first_part) {
+      send_chunk(writer_.chat_opening(choice), {so_far.prompt, so_far.cached},
+                 writer_.prompt_token_ids(choice));
+    }
+    send_chunk(writer_.chat_delta(choice), so_far);
+  }
+
+  void finish() override { request().stream ? end_stream() : send_whole(); }
+
+  void fail(int status, const std::string& message) override {
+    if (!responder().is_streaming()) return responder().send(status, error_body(status, message));
+    responder().send_event(error_body(status, message));
+    end_stream();
+  }
+
+  void end_stream() {
+    if (request().final_usage) {
+      Json chunk = envelope();
+      chunk["choices"] = Json::array();
+      chunk["usage"] = to_json(usage());
+      responder().send_event(to_text(chunk));
+    }
+    responder().send_event("[DONE]");
+    responder().end_events();
+  }
+
+  void send_whole() {
+    Json body = envelope();
+    for (const char* unused : {"service_tier", "kv_transfer_params"}) body[unused] = nullptr;
+    body["usage"] = to_json(usage());
+    if (chat_) {
+      body["prompt_token_ids"] = writer_.prompt_token_ids(choices().front());
+      body["prompt_logprobs"] = writer_.prompt_logprobs(choices().front());
+    }
+    // A tree of logprobs takes many times the memory of its text, so only one exists at a time.
+    std::string text = to_text(body);
+    text.pop_back();
+    text += R"(,"choices":[)";
+    for (Choice& choice : choices()) {
+      if (choice.index != 0) text += ',';
+      text += to_text(chat_ ? writer_.chat_message(choice) : writer_.completion(choice));
+    }
+    text += "]}";
+    responder().send(200, std::move(text));
+  }
+
+  bool chat_;
+  std::time_t created_ = std::time(nullptr);
+  ChoiceWriter writer_;
+};
+
+}  // namespace
+
+void complete(const Call& call) {
+  std::make_shared<CompletionReply>(call, read_completion(call.body, call.service), false)->start();
+}
+
+void chat(const Call& call) {
+  std::make_shared<CompletionReply>(call, read_chat_completion(call.body, call.service), true)
+      ->start();
+}
+
+}  // namespace isoline::server

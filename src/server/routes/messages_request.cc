@@ -1,0 +1,129 @@
+#include "server/routes/messages_request.h"
+
+#include "base/json.h"
+#include "server/routes/block_reply.h"
+
+namespace isoline::server {
+namespace {
+
+// A plain string is one block of text.
+std::vector<JsonFields> blocks_of(const JsonFields& owner, const char* key) {
+  const Json* content = owner.find(key);
+  if (content == nullptr || !content->is_string()) return owner.list<JsonFields>(key);
+  return {JsonFields(Json{{"type", "text"}, {"text", *content}}, "")};
+}
+
+void add_line(std::optional<std::string>& text, const std::string& line) {
+  text = text ? *std::move(text) + "\n" + line : line;
+}
+
+std::string text_of(const JsonFields& owner, const char* key) {
+  std::optional<std::string> text;
+  for (const JsonFields& block : blocks_of(owner, key)) {
+    if (block.require<std::string>("type") != "text")
+      block.reject("type", "must be text, which is all that this model takes");
+    const auto line = block.require<std::string>("text");
+    // It differs in every request, and would defeat the prefix cache.
+    if (!line.starts_with("x-anthropic-billing-header")) add_line(text, line);
+  }
+  return text.value_or("");
+}
+
+// Each result of a tool becomes a message of its own.
+void add_message(const JsonFields& message, Json& messages) {
+  const auto role = message.require<std::string>("role");
+  if (role != "user" && role != "assistant" && role != "system")
+    message.reject("role", "must be user, assistant or system");
+  if (!message.has("content")) message.reject("content", "is missing");
+  Json own = {{"role", role}};
+  std::optional<std::string> text;
+  std::optional<std::string> reasoning;
+  for (const JsonFields& block : blocks_of(message, "content")) {
+    const auto type = block.require<std::string>("type");
+    if (type == "text") {
+      add_line(text, block.require<std::string>("text"));
+    } else if (type == "thinking") {
+      add_line(reasoning, block.require<std::string>("thinking"));
+    } else if (type == "tool_use") {
+      const auto id = block.require<std::string>("id");
+      const auto name = block.require<std::string>("name");
+      const auto input = block.require<JsonFields>("input");
+      own["tool_calls"].push_back({{"id", id},
+                                   {"type", "function"},
+                                   {"function", {{"name", name}, {"arguments", input.json()}}}});
+    } else if (type == "tool_result") {
+      const auto id = block.require<std::string>("tool_use_id");
+      const std::string result = text_of(block, "content");
+      messages.push_back({{"role", "tool"}, {"tool_call_id", id}, {"content", result}});
+    } else if (type != "redacted_thinking") {
+      block.reject("type", "is not a kind of block that this model takes");
+    }
+  }
+  if (text) own["content"] = *text;
+  if (reasoning) own["reasoning"] = *reasoning;
+  if (own.size() > 1) messages.push_back(std::move(own));
+}
+
+void add_tools(const JsonFields& body, Json& chat) {
+  for (const JsonFields& tool : body.list<JsonFields>("tools")) {
+    if (tool.get<std::string>("type", "custom") != "custom")
+      tool.reject("type", "names a tool that only Anthropic runs");
+    chat["tools"].push_back(function_tool(tool, "input_schema"));
+  }
+  const auto choice = body.get<JsonFields>("tool_choice");
+  if (!choice) return;
+  const auto type = choice->require<std::string>("type");
+  if (type == "tool") {
+    chat["tool_choice"]["function"]["name"] = choice->require<std::string>("name");
+  } else {
+    chat["tool_choice"] = type == "any" ? "required" : type;
+  }
+  chat["parallel_tool_calls"] = !choice->get("disable_parallel_tool_use", false);
+}
+
+void add_output_settings(const JsonFields& body, Json& chat) {
+  if (const auto thinking = body.get<JsonFields>("thinking")) {
+    const bool enabled = thinking->require<std::string>("type") != "disabled";
+    if (!body.get<JsonFields>("chat_template_kwargs"))
+      chat["chat_template_kwargs"] = Json::object();
+    chat["chat_template_kwargs"].emplace("enable_thinking", enabled);
+    chat["include_reasoning"] = thinking->get<std::string>("display") != "omitted";
+  }
+  std::optional<JsonFields> format = body.get<JsonFields>("output_format");  // The older place.
+  if (const auto config = body.get<JsonFields>("output_config")) {
+    if (const auto effort = config->get<std::string>("effort")) chat["reasoning_effort"] = *effort;
+    if (config->has("format")) format = config->get<JsonFields>("format");
+  }
+  if (format) chat["response_format"] = {{"type", "json_schema"}, {"json_schema", format->json()}};
+}
+
+}  // namespace
+
+Json messages_as_chat(const JsonFields& body) {
+  Json messages = Json::array();
+  if (const std::string system = text_of(body, "system"); !system.empty()) {
+    messages.push_back({{"role", "system"}, {"content", system}});
+  }
+  const size_t preamble = messages.size();
+  for (const JsonFields& message : body.list<JsonFields>("messages"))
+    add_message(message, messages);
+  if (messages.size() == preamble) body.reject("messages", "is missing or empty");
+
+  Json chat = Json::object();
+  // A last message of the assistant's is the start of its reply.
+  if (messages.back()["role"] == "assistant" && messages.back().size() == 2 &&
+      messages.back().contains("content")) {
+    chat = {{"add_generation_prompt", false}, {"continue_final_message", true}};
+  }
+  chat["messages"] = std::move(messages);
+  copy_members(body,
+               {"max_tokens", "min_tokens", "temperature", "top_k", "top_p", "seed", "stream",
+                "cache_salt", "priority", "chat_template_kwargs"},
+               chat);
+  chat["stop"] = body.list<std::string>("stop_sequences");
+  add_tools(body, chat);
+  add_output_settings(body, chat);
+  return chat;
+}
+
+}  // namespace isoline::server

@@ -1,0 +1,65 @@
+#include "text/reply_grammar.h"
+
+#include "base/json.h"
+
+namespace isoline::text {
+
+using grammar::RuleId;
+
+namespace {
+
+RuleId add_call(grammar::Builder& builder, CallSyntax syntax, const std::string& name,
+                const Json& parameters, const grammar::JsonStyle& style) {
+  const auto between = [&](const std::string& before, grammar::Notation notation,
+                           const std::string& after) {
+    return builder.sequence({builder.literal(before),
+                             grammar::add_json_schema(builder, parameters, style, notation),
+                             builder.literal(after)});
+  };
+  if (syntax == CallSyntax::kQwenXml) {
+    return between(fmt::format("{}\n<function={}>\n", kCallOpen, name),
+                   grammar::Notation::kParameters, fmt::format("</function>\n{}", kCallClose));
+  }
+  if (syntax == CallSyntax::kHermes) {
+    return between(fmt::format("{}\n{{\"name\": {}, \"arguments\": ", kCallOpen, to_text(name)),
+                   grammar::Notation::kObject, fmt::format("}}\n{}", kCallClose));
+  }
+  return between(fmt::format(R"({{"name": {}, "parameters": )", to_text(name)),
+                 grammar::Notation::kObject, "}");
+}
+
+}  // namespace
+
+RuleId add_calls(grammar::Builder& builder, const Tools& tools, bool single,
+                 const grammar::JsonStyle& style) {
+  std::vector<RuleId> calls;
+  for (const auto& [name, parameters] : tools.parameters) {
+    try {
+      calls.push_back(add_call(builder, tools.syntax, name, *parameters, style));
+    } catch (const InputError& error) {
+      reject("holds '{}', whose schema {}", name, error.what());
+    }
+  }
+  const RuleId call = builder.choice(calls);
+  if (single) return call;
+  const RuleId separator = builder.literal(tools.has_tags() ? "\n" : "; ");
+  return builder.sequence({call, builder.repeat(builder.sequence({separator, call}))});
+}
+
+RuleId add_text_with_calls(grammar::Builder& builder, const Tools& tools, RuleId calls) {
+  const std::string opening(tools.has_tags() ? kCallOpen : R"("name")");
+  return builder.sequence({builder.text_without({opening}), builder.optional(calls)});
+}
+
+RuleId add_reasoning(grammar::Builder& builder, Reasoning reasoning, RuleId answer) {
+  if (reasoning == Reasoning::kNone) return answer;
+  RuleId thought = builder.sequence({builder.text_without({std::string(kThinkClose)}),
+                                     builder.literal(fmt::format("{}{}", kThinkClose, kThinkGap))});
+  if (reasoning == Reasoning::kIfOpened) {
+    thought =
+        builder.optional(builder.sequence({builder.literal(std::string(kThinkOpen)), thought}));
+  }
+  return builder.sequence({thought, answer});
+}
+
+}  // namespace isoline::text

@@ -6,7 +6,7 @@ set_property(SOURCE base/version.cc PROPERTY COMPILE_DEFINITIONS
              ISOLINE_VERSION="${PROJECT_VERSION}")
 
 isoline_layer(checkpoint ABOVE base LIBRARIES CURL::libcurl OpenSSL::Crypto PkgConfig::pcre2
-              PkgConfig::xxhash)
+              PkgConfig::xxhash PkgConfig::zip)
 isoline_layer(text ABOVE base LIBRARIES PkgConfig::pcre2 PkgConfig::utf8proc)
 isoline_layer(graph ABOVE checkpoint)
 isoline_layer(models ABOVE graph)
@@ -20,7 +20,7 @@ isoline_layer(engine ABOVE text models verify cpu)
 isoline_layer(server ABOVE engine LIBRARIES Boost::headers OpenSSL::SSL PkgConfig::prometheus)
 isoline_layer(cli ABOVE server measure LIBRARIES PkgConfig::yaml)
 
-foreach(layer base checkpoint cpu)
+foreach(layer base checkpoint graph cpu)
   target_compile_options(isoline_${layer} PRIVATE ${ISOLINE_VECTORIZE})
 endforeach()
 

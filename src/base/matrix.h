@@ -41,4 +41,13 @@ class Matrix {
   std::vector<float> values_;
 };
 
+inline Matrix transposed(const Matrix& matrix) {
+  Matrix result(matrix.columns(), matrix.rows());
+  for (size_t row = 0; row < matrix.rows(); ++row) {
+    for (size_t column = 0; column < matrix.columns(); ++column)
+      result.row(column)[row] = matrix.row(row)[column];
+  }
+  return result;
+}
+
 }  // namespace isoline

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "checkpoint/adapter/adapter_files.h"
 #include "checkpoint/hub/cache.h"
 #include "checkpoint/safetensors.h"
 
@@ -27,7 +28,6 @@ constexpr std::array kSmallFiles{
     "additional_chat_templates/tool_use.jinja",
     "modules.json",
     "1_Pooling/config.json",
-    "adapter_config.json",
 };
 
 bool is_hub_name(std::string_view name) {
@@ -81,6 +81,11 @@ Folder download(const hub::Client& client, const hub::Cache& cache, const hub::L
     return true;
   };
   fs::create_directories(folder.path);
+  if (wanted.adapter) {
+    if (fetch_if_listed(kAdapterConfigFile) && !fetch_if_listed(kAdapterWeightFile))
+      fetch_if_listed(kAdapterPickleFile);
+    return folder;
+  }
   for (const char* file : kSmallFiles) fetch_if_listed(file);
   if (!wanted.weights_if) return folder;
 
@@ -99,7 +104,9 @@ Folder download(const hub::Client& client, const hub::Cache& cache, const hub::L
 Folder locate(const std::string& model, const Wanted& wanted) {
   if (wanted.weights_if) check_not_gguf(model);
   if (fs::is_directory(model)) return {model};
-  if (fs::exists(model)) fail("{} is a file; give the folder that holds config.json", model);
+  if (fs::exists(model))
+    fail("{} is a file; give the folder that holds {}", model,
+         wanted.adapter ? kAdapterConfigFile : "config.json");
   if (!is_hub_name(model)) fail("{} is not a folder, nor a hub name such as org/model", model);
   if (wanted.revision.empty() || wanted.revision.starts_with('/') ||
       wanted.revision.find("..") != std::string::npos) {

@@ -5,7 +5,7 @@
 #include "base/machine.h"
 #include "cli/flags/engine_flags.h"
 #include "cli/flags/values.h"
-#include "engine/runtime.h"
+#include "cli/loaded_adapters.h"
 #include "measure/throughput.h"
 
 namespace isoline::cli {
@@ -22,6 +22,10 @@ void print_row(const Throughput& result) {
       "{:<36} {:>9.1f} {:>19} {:>9.1f} {:>6.0f}%  {}\n", result.workload.name(), rate.median(),
       fmt::format("{:.1f} to {:.1f}", rate.min(), rate.max()), result.limit.median(),
       100 * rate.median() / result.limit.median(), result.memory_bound ? "memory" : "arithmetic");
+  if (result.adapter_cost.size() > 0) {
+    std::cout << fmt::format("  with adapters: {:+.1f}% time\n",
+                             100 * result.adapter_cost.median());
+  }
   double total = 0;
   for (const measure::OpTime& op : result.profile) total += op.seconds;
   for (const measure::OpTime& op : result.profile) {
@@ -42,6 +46,7 @@ Json to_json(const Throughput& result) {
       {"limit", result.limit.median()},
       {"share_of_limit", rate.median() / result.limit.median()},
       {"bound_by", result.memory_bound ? "memory" : "arithmetic"}};
+  if (result.adapter_cost.size() > 0) json["adapter_cost"] = result.adapter_cost.median();
   for (const measure::OpTime& op : result.profile) {
     json["profile"].push_back({{"name", op.name}, {"ops", op.ops}, {"seconds", op.seconds}});
   }
@@ -91,6 +96,11 @@ class Bench final : public Command {
                                        workload.depth + workload.tokens);
     }
 
+    std::vector<std::string> names;
+    for (const engine::AdapterSource& adapter : options_.lora.adapters)
+      names.push_back(adapter.name);
+    const LoadedAdapters adapters(runtime, names);
+
     const graph::Graph& graph = runtime.source().model.graph;
     const backends::Rounding rounding = runtime.backend().rounding();
     const measure::Cost step(graph, rounding, {Workload::Phase::kDecode, 1, 0, 1});
@@ -119,7 +129,8 @@ class Bench final : public Command {
                                fmt::format("over {} runs", repeats_), "limit", "share", "bound by");
     }
 
-    const measure::ThroughputMeter meter{graph, runtime.backend(), runtime.plan().capacity, probe};
+    const measure::ThroughputMeter meter{graph, runtime.backend(), runtime.plan().capacity, probe,
+                                         adapters.all()};
     for (const Workload& workload : workloads) {
       const Throughput result = meter.measure(workload, repeats_, profile_);
       report["results"].push_back(to_json(result));

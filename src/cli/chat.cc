@@ -56,6 +56,8 @@ class Chat final : public Command {
            temperature_ = parse_real(text);
            if (*temperature_ < 0) reject("must be at least 0, not {}", text);
          }},
+        {"--model-name", "NAME", "Talk to this one of --lora-modules (default: the base model)",
+         [&](Text text) { adapter_name_ = text; }},
         {"--max-tokens", "N", "Longest reply",
          [&](Text text) { max_tokens_ = parse_size(text, 1, kMaxLength); }},
     };
@@ -68,6 +70,9 @@ class Chat final : public Command {
     engine::Runtime runtime(options_);
     runtime.language().chat_template();  // Without one, fail now rather than after a question.
     engine::Engine engine(runtime);
+    if (adapter_name_ && !engine.adapters().find(*adapter_name_))
+      fail("there is no adapter called '{}'", *adapter_name_);
+    if (runtime.source().pooling) fail("this model makes embeddings, and does not generate text");
     start_over();
     int status = 0;
     if (only_message_) {
@@ -116,6 +121,7 @@ class Chat final : public Command {
     const std::string prompt = language.chat_template().render({.messages = &messages});
     engine::Request request{language.tokenizer().encode(prompt, false), language.default_params()};
     request.params.temperature = temperature_.value_or(request.params.temperature);
+    if (adapter_name_) request.adapter = engine.adapters().find(*adapter_name_);
     if (max_tokens_) request.params.max_tokens = max_tokens_;
 
     messages.push_back(
@@ -146,6 +152,7 @@ class Chat final : public Command {
   engine::Options options_;
   std::optional<std::string> system_prompt_;
   std::optional<std::string> only_message_;
+  std::optional<std::string> adapter_name_;
   std::optional<double> temperature_;
   std::optional<size_t> max_tokens_;
   Json messages_;

@@ -32,22 +32,31 @@ void check_a_token_is_left(const SamplingParams& params, const Language& languag
   }
 }
 
-SchedulingRules rules_of(const Options& options) {
-  return {.reuse_unit =
-              options.enable_prefix_caching ? std::optional(options.block_size) : std::nullopt};
-}
-
 }  // namespace
 
 Engine::Engine(Runtime& runtime)
     : runtime_(runtime),
       base_seed_(runtime.options().seed.value_or(std::random_device()())),
-      scheduler_(runtime.plan().capacity, runtime.options().max_num_seqs,
-                 rules_of(runtime.options())),
+      adapters_(runtime,
+                [this] {
+                  const std::lock_guard lock(mutex_);
+                  adapters_changed_ = true;
+                  wake_.notify_one();
+                }),
+      scheduler_(runtime.plan().capacity, runtime.options().max_num_seqs, scheduling_rules()),
       samplers_(runtime.pool().size(), Sampler(backends::cpu::select_kernels())),
       thread_([this] { serve(); }) {}
 
+SchedulingRules Engine::scheduling_rules() {
+  const Options& options = runtime_.options();
+  SchedulingRules rules{.max_adapters = options.lora.per_step()};
+  if (options.enable_prefix_caching) rules.reuse_unit = options.block_size;
+  if (options.lora.enabled) rules.keep_ready = std::bind_front(&Engine::keep_ready, this);
+  return rules;
+}
+
 Engine::~Engine() {
+  adapters_.stop();
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -118,7 +127,9 @@ void Engine::submit_all(std::vector<std::pair<Request, Listener>> requests,
   std::vector<Job> jobs;
   for (auto& [request, listener] : requests) {
     const size_t prompt_size = request.prompt.size();
-    jobs.push_back({make_work(std::move(request)), std::move(listener), cancellation, prompt_size});
+    const AdapterPtr adapter = request.adapter;
+    jobs.push_back(
+        {make_work(std::move(request)), std::move(listener), cancellation, prompt_size, adapter});
   }
 
   const std::lock_guard lock(mutex_);
@@ -133,14 +144,19 @@ void Engine::submit_all(std::vector<std::pair<Request, Listener>> requests,
 
 std::unique_ptr<Work> Engine::make_work(Request request) {
   const int64_t priority = runtime_.options().schedule_by_priority ? request.priority : 0;
-  const Digest scope = Hasher().add(request.cache_salt).finish();
+  const AdapterId adapter = request.adapter ? request.adapter->id : kBaseModel;
+  const Digest scope = Hasher()
+                           .add(request.cache_salt)
+                           .add(request.adapter ? request.adapter->digest : Digest{})
+                           .finish();
   std::unique_ptr<Work> work;
   if (const std::optional<models::Pooling>& pooling = runtime_.source().pooling) {
     work = std::make_unique<Embedding>(std::move(request.prompt), pooling->over);
   } else {
     SamplingParams& params = request.params;
     const size_t room = runtime_.plan().max_model_len - request.prompt.size();
-    params.max_tokens = std::min(params.max_tokens.value_or(room), room);
+    params.max_tokens =
+        std::min({params.max_tokens.value_or(room), room, runtime_.language().longest_reply()});
     if (!params.seed)
       params.seed = static_cast<int64_t>(RandomStream(base_seed_).bits(submitted_++));
     work = std::make_unique<Generation>(std::move(request), runtime_.language(),
@@ -148,6 +164,7 @@ std::unique_ptr<Work> Engine::make_work(Request request) {
   }
   work->sequence().priority = priority;
   work->sequence().scope = scope;
+  work->sequence().adapter = adapter;
   return work;
 }
 
@@ -168,6 +185,8 @@ void Engine::serve() {
       log::error("a step failed: {}", error.what());
       fail_all(error.what());
     }
+    // Else an adapter that is unloaded could stay in memory until the next request.
+    if (jobs_.empty() && !weights_.empty()) weights_ = adapters_.want({});
     deliver();
   }
   fail_all("the engine is shutting down");
@@ -177,7 +196,10 @@ void Engine::serve() {
 // Waits for work. Returns false when the engine is to stop.
 bool Engine::take_arrivals() {
   std::unique_lock lock(mutex_);
-  wake_.wait(lock, [&] { return stopping_ || !arrivals_.empty() || !jobs_.empty(); });
+  wake_.wait(lock, [&] {
+    return stopping_ || adapters_changed_ || !arrivals_.empty() || (!jobs_.empty() && !stalled_);
+  });
+  adapters_changed_ = false;
   if (std::exchange(resetting_, false)) scheduler_.forget_prefixes();
   for (Job& job : arrivals_) {
     Sequence& sequence = job.work->sequence();
@@ -195,24 +217,59 @@ void Engine::drop_cancelled() {
   }
 }
 
-void Engine::run_step() {
+void Engine::keep_ready(std::vector<AdapterId>& adapters) {
+  std::map<AdapterId, AdapterPtr> in_use;
+  for (const auto& [sequence, job] : jobs_) in_use[sequence->adapter] = job.adapter;
+  std::vector<AdapterPtr> wanted;
+  for (const AdapterId id : adapters) wanted.push_back(in_use[id]);
+  weights_ = adapters_.want(wanted);
+  std::erase_if(adapters, [&](AdapterId id) { return !weights_[id].weights; });
+}
+
+void Engine::fail_for_adapters() {
+  for (const auto& [id, state] : weights_) {
+    for (auto job = jobs_.begin(); state.failure && job != jobs_.end();) {
+      Sequence* sequence = job++->first;
+      if (sequence->adapter != id) continue;
+      post(sequence, failure(*state.failure));
+      stalled_ = false;
+    }
+  }
+}
+
+void Engine::plan_step() {
+  const std::span<const Slice> plan = scheduler_.plan();
+  slices_.assign(plan.begin(), plan.end());
+  std::ranges::sort(slices_, {}, [](const Slice& slice) {
+    return std::pair(slice.sequence->adapter, slice.sequence->turn());
+  });
   step_.clear();
   outputs_.clear();
   const Clock::time_point now = Clock::now();
-  for (const Slice& slice : scheduler_.plan()) {
+  for (const Slice& slice : slices_) {
     const Sequence& sequence = *slice.sequence;
     if (auto& started = jobs_.at(slice.sequence).started; !started) started = now;
-    step_.add(std::span(sequence.tokens).subspan(slice.first_position, slice.length),
-              slice.first_position, sequence.blocks, slice.outputs);
+    step_.add(
+        std::span(sequence.tokens).subspan(slice.first_position, slice.length),
+        slice.first_position, sequence.blocks, slice.outputs,
+        sequence.adapter != kBaseModel ? weights_.at(sequence.adapter).weights.get() : nullptr);
     const size_t end = slice.first_position + slice.length;
     for (size_t position = end - slice.outputs; position < end; ++position) {
       outputs_.push_back({slice.sequence, position});
     }
   }
   step_.copies.assign(scheduler_.copies().begin(), scheduler_.copies().end());
-  report_preemptions();
-  deliver();  // There are no updates yet, but a long step should show in the load.
+}
 
+void Engine::run_step() {
+  plan_step();
+  stalled_ = slices_.empty();
+  fail_for_adapters();
+  report_preemptions();
+  if (slices_.empty()) return;
+  deliver();  // A long step should show in the load.
+
+  const std::unique_lock turn = runtime_.take_backend();
   const MatrixView rows = runtime_.backend().run(step_, {});
   scheduler_.commit();
   read_rows(rows);
@@ -268,13 +325,21 @@ void Engine::retire(Job& job) {
 }
 
 void Engine::deliver() {
+  Load now{.running = scheduler_.running(),
+           .blocks_held = runtime_.plan().capacity.blocks - scheduler_.free_blocks(),
+           .preemptions = scheduler_.preemptions()};
+  if (!weights_.empty()) {
+    for (const auto& [sequence, job] : jobs_) {
+      if (job.adapter)
+        (sequence->blocks.empty() ? now.waiting_adapters : now.running_adapters)
+            .insert(job.adapter->source.name);
+    }
+  }
   {
     const std::lock_guard lock(mutex_);
-    load_ = {.running = scheduler_.running(),
-             .waiting = scheduler_.waiting() + arrivals_.size(),
-             .prompt_tokens = load_.prompt_tokens - std::exchange(prompt_tokens_read_, 0),
-             .blocks_held = runtime_.plan().capacity.blocks - scheduler_.free_blocks(),
-             .preemptions = scheduler_.preemptions()};
+    now.waiting = scheduler_.waiting() + arrivals_.size();
+    now.prompt_tokens = load_.prompt_tokens - std::exchange(prompt_tokens_read_, 0);
+    load_ = std::move(now);
   }
   for (auto& [listener, update] : outbox_) listener(std::move(update));
   outbox_.clear();

@@ -7,6 +7,7 @@
 #include <thread>
 #include <unordered_map>
 
+#include "engine/adapter_store.h"
 #include "engine/runtime.h"
 #include "engine/work.h"
 
@@ -34,18 +35,22 @@ struct Load {
   size_t prompt_tokens = 0;  // Of the requests that have had no update yet.
   size_t blocks_held = 0;
   size_t preemptions = 0;  // So far.
+  std::set<std::string> running_adapters;
+  std::set<std::string> waiting_adapters;
 };
 
 // Serves requests from any number of threads, batching them continuously on a thread of its own.
 class Engine {
  public:
-  // The engine has the runtime's backend and threads to itself for as long as it lives.
+  // The engine has the runtime's backend and threads to itself for as long as it lives. It loads
+  // the adapters that the options name.
   explicit Engine(Runtime& runtime);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();  // Requests in flight end with an error.
 
   const Runtime& runtime() const { return runtime_; }
+  AdapterStore& adapters() { return adapters_; }
   // Whoever has had a request's last update no longer sees that request here.
   Load load() const;
 
@@ -70,6 +75,7 @@ class Engine {
     Listener listener;
     Cancellation cancellation;
     size_t unread_prompt;  // Its share of Load::prompt_tokens.
+    AdapterPtr adapter;
     std::optional<Clock::time_point> started;
   };
 
@@ -84,6 +90,10 @@ class Engine {
   void serve();
   bool take_arrivals();
   void drop_cancelled();
+  SchedulingRules scheduling_rules();
+  void keep_ready(std::vector<AdapterId>& adapters);
+  void fail_for_adapters();
+  void plan_step();
   void run_step();
   void read_rows(const MatrixView& rows);
   void report_preemptions();
@@ -98,14 +108,20 @@ class Engine {
   std::condition_variable wake_;
   std::vector<Job> arrivals_;
   Load load_;
+  bool adapters_changed_ = false;
   bool resetting_ = false;
   bool stopping_ = false;
   std::atomic<uint64_t> submitted_ = 0;
 
+  AdapterStore adapters_;
+
   // The engine's thread alone touches these.
   Scheduler scheduler_;
   std::unordered_map<Sequence*, Job> jobs_;
-  std::vector<Sampler> samplers_;  // By thread.
+  std::vector<Sampler> samplers_;                     // By thread.
+  std::map<AdapterId, AdapterStore::State> weights_;  // Of the adapters that have their turn.
+  bool stalled_ = false;                              // All jobs wait for those.
+  std::vector<Slice> slices_;
   backends::Step step_;
   std::vector<Output> outputs_;
   std::vector<std::pair<Listener, Update>> outbox_;

@@ -28,7 +28,8 @@ Generation::Generation(Request request, const Language& language, LogprobsMode m
   }
   std::ranges::sort(stop_tokens_);
   if (language.has_tokenizer() || !params_.stop.empty()) {
-    detokenizer_.emplace(language.tokenizer(), params_.skip_special_tokens, sequence().tokens);
+    detokenizer_.emplace(language.tokenizer(), params_.skip_special_tokens && !params_.grammar,
+                         sequence().tokens);
   }
   if (params_.grammar) {
     language.token_trie();  // It is built here, and not on the engine's thread.

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/log.h"
+#include "text/markers.h"
 
 namespace isoline::engine {
 
@@ -79,6 +80,8 @@ void Language::load_generation_config(const ModelSource& source, const Options& 
   overrides.allow_only({"temperature", "top_k", "top_p", "min_p", "repetition_penalty",
                         "presence_penalty", "frequency_penalty", "max_new_tokens"});
   take_defaults(overrides, flag);
+  if (!own || overrides.has("max_new_tokens"))
+    longest_reply_ = default_params_.max_tokens.value_or(SIZE_MAX);
 
   const auto add_end_token = [&](TokenId id) {
     if (id >= 0 && std::cmp_less(id, vocabulary_size) && std::ranges::count(end_tokens_, id) == 0) {
@@ -95,7 +98,9 @@ void Language::load_generation_config(const ModelSource& source, const Options& 
 grammar::TokenTrie Language::make_token_trie(size_t vocabulary_size) const {
   std::vector<std::string_view> spellings(vocabulary_size);
   for (TokenId id = 0; std::cmp_less(id, vocabulary_size); ++id) {
-    if (!tokenizer().is_special(id)) spellings[id] = tokenizer().bytes_of(id);
+    const std::string_view bytes = tokenizer().bytes_of(id);
+    if (!tokenizer().is_special(id) || std::ranges::count(text::kMarkers, bytes) > 0)
+      spellings[id] = bytes;
   }
   for (const TokenId id : end_tokens_) spellings[id] = {};
   return grammar::TokenTrie(spellings);

@@ -23,10 +23,13 @@ class Language {
   bool has_tokenizer() const { return tokenizer_ != nullptr; }
   const text::Tokenizer& tokenizer() const;
   const text::ChatTemplate& chat_template() const;
-  // The tokens that a grammar can allow: neither special ones nor end tokens. Built on first use.
+  // The tokens that a grammar can allow: no end tokens, and of special ones only markers. Built on
+  // first use.
   const grammar::TokenTrie& token_trie() const { return token_trie_.get(); }
 
   const SamplingParams& default_params() const { return default_params_; }
+  // The operator's max_new_tokens is a limit, where the model's own is only a default.
+  size_t longest_reply() const { return longest_reply_; }
   // Each ends a reply. The tokenizer's own comes first.
   const std::vector<TokenId>& end_tokens() const { return end_tokens_; }
 
@@ -39,6 +42,7 @@ class Language {
   std::optional<text::ChatTemplate> chat_template_;
   std::string why_no_template_ = "this model has no chat template; give one with --chat-template";
   SamplingParams default_params_;
+  size_t longest_reply_ = SIZE_MAX;
   std::vector<TokenId> end_tokens_;
   Lazy<grammar::TokenTrie> token_trie_;
 };

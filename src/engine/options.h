@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -11,6 +12,28 @@
 namespace isoline::engine {
 
 enum class Device : uint8_t { kCpu, kReference };
+
+inline constexpr size_t kMaxAdapterNameBytes = 256;
+
+struct AdapterSource {
+  std::string name;
+  std::string path;                   // A folder, or a name on the hub.
+  std::optional<std::string> parent;  // What the list of models says that it adapts.
+  bool any_rank = false;
+};
+
+struct LoraOptions {
+  bool enabled = false;
+  std::vector<AdapterSource> adapters;
+  size_t max_rank = 16;
+  size_t max_loras = 1;
+  std::optional<size_t> max_cpu_loras;
+  size_t least_per_step = 0;  // These raise those two.
+  size_t least_resident = 0;
+
+  size_t per_step() const { return std::max(max_loras, least_per_step); }
+  size_t resident() const { return std::max(per_step(), max_cpu_loras.value_or(least_resident)); }
+};
 
 // What is reported as a token's logprob.
 struct LogprobsMode {
@@ -61,6 +84,7 @@ struct Options {
   bool schedule_by_priority = false;
   std::optional<size_t> max_num_queued_reqs;  // Waiting or running.
   std::optional<size_t> max_num_queued_tokens;
+  LoraOptions lora;
 };
 
 }  // namespace isoline::engine

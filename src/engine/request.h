@@ -12,11 +12,14 @@
 
 namespace isoline::engine {
 
+struct Adapter;
+
 struct Request {
   std::vector<TokenId> prompt;
   SamplingParams params;
   int64_t priority = 0;    // The lowest goes first, if the engine schedules by priority.
   std::string cache_salt;  // Requests with different salts share no cached prefix.
+  std::shared_ptr<const Adapter> adapter;  // Null for the base model.
 };
 
 // By default under the model's own distribution, before temperature and penalties.

@@ -12,6 +12,8 @@
 #include "base/stopwatch.h"
 #include "base/version.h"
 #include "checkpoint/content_digest.h"
+#include "graph/bind_adapter.h"
+#include "verify/adapter_check.h"
 #include "verify/self_check.h"
 
 namespace isoline::engine {
@@ -50,9 +52,11 @@ Runtime::Runtime(Options options)
   const Stopwatch stopwatch;
   const graph::Graph& graph = source_.model.graph;
   const bool reference = options_.device == Device::kReference;
+  backends::Capacity capacity = plan_.capacity;
+  if (options_.lora.enabled) ++capacity.blocks;  // Adapters are checked in it.
   backend_ = reference ? backends::reference::make_backend(graph, pool_)
                        : backends::cpu::make_backend(
-                             graph, cpu_options(source_, options_, plan_.capacity), pool_);
+                             graph, cpu_options(source_, options_, capacity), pool_);
 
   log::info("model: {} ({}, {}{}), loaded in {:.2f} s", options_.model, source_.model.family,
             name_of(reference ? DType::kF32 : source_.dtype),
@@ -72,10 +76,10 @@ Runtime::Runtime(Options options)
 
 Digest Runtime::fingerprint() {
   const backends::Rounding rounding = backend_->rounding();
-  Json config = source_.config.json();
+  nlohmann::json config = source_.config.json();  // This kind sorts its keys.
   for (const char* label : {"_name_or_path", "transformers_version"}) config.erase(label);
   Hasher hasher;
-  hasher.add(version()).add(to_text(config));
+  hasher.add(version()).add(config.dump());
   hasher.add(fmt::format("{} {} {} {} {} {}", options_.device == Device::kReference,
                          name_of(rounding.operands), name_of(rounding.cache), rounding.digits,
                          options_.stored_cache_scales, source_.pooling.has_value()));
@@ -88,15 +92,57 @@ Digest Runtime::fingerprint() {
   return hasher.finish();
 }
 
-void Runtime::check_self() {
-  const Stopwatch stopwatch;
+std::unique_lock<std::mutex> Runtime::take_backend() {
+  // Whoever waits holds the turnstile, so the one that lets go cannot take the backend right back.
+  const std::lock_guard next(turnstile_);
+  return std::unique_lock(backend_mutex_);
+}
+
+checkpoint::AdapterFiles Runtime::open_adapter(const AdapterSource& source) const {
+  return checkpoint::AdapterFiles(
+      checkpoint::locate(source.path, {.cache = options_.download_dir, .adapter = true}).path);
+}
+
+std::pair<graph::Adapter, Digest> Runtime::read_adapter(
+    const AdapterSource& source, const checkpoint::AdapterFiles& files) const {
+  const auto [tensors, digest] = files.read();
+  ThreadPool pool(files.config().use_dora ? pool_.size() : 1);
+  graph::Adapter adapter = graph::bind_adapter(source_.model.graph, files.config(), tensors, pool);
+  if (adapter.rank() > options_.lora.max_rank && !source.any_rank) {
+    fail("its rank is {}, and --max-lora-rank is {}", adapter.rank(), options_.lora.max_rank);
+  }
+  return {std::move(adapter), digest};
+}
+
+std::shared_ptr<const backends::LoadedAdapter> Runtime::load_adapter(const graph::Adapter& adapter,
+                                                                     bool check) {
+  if (!options_.lora.enabled) fail("adapters need --enable-lora");
+  auto loaded = backend_->load(adapter);
+  if (!check || options_.self_check == verify::Depth::kOff) return loaded;
+  std::unique_lock turn = take_backend();
+  const verify::AdapterCheck record(*backend_, plan_.capacity,
+                                    static_cast<backends::BlockId>(plan_.capacity.blocks), adapter,
+                                    *loaded, check_prompt().first);
+  turn.unlock();
+  ThreadPool alone(1);
+  record.hold_to_reference(options_.self_check, alone);
+  return loaded;
+}
+
+// And whether it is a real text.
+std::pair<std::vector<TokenId>, bool> Runtime::check_prompt() const {
   std::vector<TokenId> prompt;
   if (language_.has_tokenizer()) prompt = language_.tokenizer().encode(verify::kSentence, true);
   const bool is_text = prompt.size() > 1;
   // Any tokens will do for the arithmetic.
   if (!is_text) prompt.assign(verify::kSentence.begin(), verify::kSentence.begin() + 16);
   for (TokenId& token : prompt) token %= static_cast<TokenId>(vocabulary_size());
+  return {prompt, is_text};
+}
 
+void Runtime::check_self() {
+  const Stopwatch stopwatch;
+  const auto [prompt, is_text] = check_prompt();
   const verify::SelfCheckReport report =
       verify::self_check(*backend_, plan_.capacity, prompt, options_.self_check, pool_);
   const bool predicts = !source_.pooling;

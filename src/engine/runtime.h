@@ -4,6 +4,7 @@
 
 #include "base/digest.h"
 #include "base/thread_pool.h"
+#include "checkpoint/adapter/adapter_files.h"
 #include "engine/language.h"
 #include "engine/memory_plan.h"
 
@@ -26,7 +27,20 @@ class Runtime {
   ThreadPool& pool() { return pool_; }
   backends::Backend& backend() { return *backend_; }
 
+  // While several threads use the backend or the pool, each must hold this. It is handed over in
+  // turn.
+  std::unique_lock<std::mutex> take_backend();
+
+  // Any thread may call these three, even while an engine runs.
+  checkpoint::AdapterFiles open_adapter(const AdapterSource& source) const;
+  std::pair<graph::Adapter, Digest> read_adapter(const AdapterSource& source,
+                                                 const checkpoint::AdapterFiles& files) const;
+  // With `check`, it is self-checked as the model was.
+  std::shared_ptr<const backends::LoadedAdapter> load_adapter(const graph::Adapter& adapter,
+                                                              bool check);
+
  private:
+  std::pair<std::vector<TokenId>, bool> check_prompt() const;
   void check_self();
 
   Options options_;
@@ -35,6 +49,8 @@ class Runtime {
   ThreadPool pool_;
   MemoryPlan plan_;
   std::unique_ptr<backends::Backend> backend_;
+  std::mutex turnstile_;
+  std::mutex backend_mutex_;
 };
 
 }  // namespace isoline::engine

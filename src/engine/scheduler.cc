@@ -29,7 +29,11 @@ size_t round_down(size_t count, size_t unit) { return count / unit * unit; }
 }  // namespace
 
 Scheduler::Scheduler(const backends::Capacity& capacity, size_t max_running, SchedulingRules rules)
-    : capacity_(capacity), max_running_(max_running), rules_(rules), pool_(capacity.blocks) {}
+    : capacity_(capacity),
+      max_running_(max_running),
+      rules_(std::move(rules)),
+      pool_(capacity.blocks),
+      turns_(rules_.max_adapters) {}
 
 void Scheduler::add(Sequence& sequence) {
   sequence.ticket = tickets_++;
@@ -59,8 +63,15 @@ std::span<const Slice> Scheduler::plan() {
     if (std::next(next) == running_.end()) next = running_.end();
     preempt_last();
   }
+  choose_adapters();
   admit_waiting();
   return plan_;
+}
+
+void Scheduler::choose_adapters() {
+  if (!rules_.keep_ready) return;
+  ready_ = turns_.assign(running_, waiting_, tickets_);
+  rules_.keep_ready(ready_);
 }
 
 void Scheduler::admit_waiting() {
@@ -68,6 +79,11 @@ void Scheduler::admit_waiting() {
   for (auto next = waiting_.begin();
        next != waiting_.end() && running_.size() + deferred < max_running_ && has_budget();) {
     Sequence& sequence = **next;
+    if (sequence.adapter != kBaseModel &&
+        (!turns_.admits(sequence) || std::ranges::count(ready_, sequence.adapter) == 0)) {
+      ++next;
+      continue;
+    }
     const Prefix prefix = find_prefix(sequence);
     if (longer_prefix_is_planned(sequence, prefix.tokens)) {
       ++deferred;

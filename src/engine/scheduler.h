@@ -1,28 +1,14 @@
 #pragma once
 
-#include <set>
+#include <functional>
 #include <span>
 #include <vector>
 
 #include "backends/interface/backend.h"
+#include "engine/adapter_turns.h"
 #include "engine/block_pool.h"
 
 namespace isoline::engine {
-
-// All that the scheduler knows of a request.
-struct Sequence {
-  std::vector<TokenId> tokens;  // The prompt, then the output so far.
-  size_t computed = 0;          // How many of them are in the cache.
-  size_t first_output = 0;      // Logits are wanted from this position on.
-  std::vector<backends::BlockId> blocks;
-  int64_t priority = 0;  // The lowest goes first.
-  Digest scope{};        // Only sequences of one scope share blocks.
-
-  // The scheduler keeps these.
-  uint64_t ticket = 0;
-  std::optional<size_t> reused;  // Tokens that it found in the cache when it first ran.
-  std::vector<Digest> prefixes;  // For each block, of all that comes before it.
-};
 
 // The part of a sequence that a step computes.
 struct Slice {
@@ -35,6 +21,9 @@ struct Slice {
 struct SchedulingRules {
   // Cached prefixes are reused in multiples of this many tokens. None to reuse nothing.
   std::optional<size_t> reuse_unit;
+  size_t max_adapters = 1;  // In one step.
+  // Is told which adapters have their turn, and leaves in the list those that are ready to run.
+  std::function<void(std::vector<AdapterId>&)> keep_ready;
 };
 
 // Decides what each step computes: by priority and then by arrival, with long prompts cut into
@@ -49,7 +38,7 @@ class Scheduler {
   void remove(Sequence& sequence);
 
   // Plans a step, and counts its tokens as computed. Every sequence must have a token to compute.
-  // The plan is empty only if there are no sequences.
+  // The plan is empty only if there are no sequences, or all wait for adapters to be ready.
   std::span<const Slice> plan();
   // To be made before the planned step runs.
   std::span<const backends::BlockCopy> copies() const { return copies_; }
@@ -63,13 +52,6 @@ class Scheduler {
   size_t waiting() const { return waiting_.size(); }
 
  private:
-  struct ByTurn {
-    bool operator()(const Sequence* a, const Sequence* b) const {
-      return std::pair(a->priority, a->ticket) < std::pair(b->priority, b->ticket);
-    }
-  };
-  using Queue = std::set<Sequence*, ByTurn>;
-
   // Whole blocks are shared. A block that is wanted only in part is copied, as its taker will
   // write to it.
   struct Prefix {
@@ -79,6 +61,7 @@ class Scheduler {
   };
 
   bool has_budget() const { return tokens_left_ > 0 && outputs_left_ > 0; }
+  void choose_adapters();
   void admit_waiting();
   Prefix find_prefix(Sequence& sequence) const;
   bool longer_prefix_is_planned(const Sequence& sequence, size_t found) const;
@@ -95,6 +78,8 @@ class Scheduler {
   Queue waiting_;
   Queue running_;
   BlockPool pool_;
+  AdapterTurns turns_;
+  std::vector<AdapterId> ready_;
   uint64_t tickets_ = 0;
   size_t preemptions_ = 0;
 

@@ -29,9 +29,19 @@ struct Rotary {
   float amplitude = 1;
 };
 
+// What an adapter makes of the product y of an embedding or a linear, before any bias:
+// (y + up * (scale * down(x))) * gains, where `down` is an op of the same kind.
+struct LowRank {
+  Weight down;
+  Weight up;
+  float scale;
+  std::vector<float> gains;  // By channel; empty for ones.
+};
+
 // () -> the table's row for each token
 struct Embedding {
   Weight table;
+  std::optional<LowRank> low_rank;
 };
 
 // (x) -> x / sqrt(mean(x^2) + epsilon) * weight, over each run of weight.columns() elements
@@ -44,6 +54,7 @@ struct RmsNorm {
 struct Linear {
   Weight weight;
   std::optional<Weight> bias;
+  std::optional<LowRank> low_rank;
 };
 
 // (x) -> each head of x, turned by its token's position

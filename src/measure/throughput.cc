@@ -76,7 +76,11 @@ Throughput ThroughputMeter::measure(const Workload& workload, size_t repeats,
     const MachineLimits limits = probe.measure();
     result.limit.add(tokens / cost.seconds(limits));
     result.memory_bound = cost.is_memory_bound(limits);
-    result.tokens_per_second.add(tokens / run({}));
+    batch.use_adapters({});
+    const double seconds = run({});
+    result.tokens_per_second.add(tokens / seconds);
+    batch.use_adapters(adapters);
+    if (!adapters.empty()) result.adapter_cost.add(run({}) / seconds - 1);
   }
   if (with_profile) {
     Profiler profiler;

@@ -17,7 +17,8 @@ struct OpTime {
 struct Throughput {
   Workload workload;
   Samples tokens_per_second;
-  Samples limit;  // In tokens per second, measured before each run.
+  Samples limit;         // In tokens per second, measured before each run.
+  Samples adapter_cost;  // The extra time with adapters, as a share of that of the run before.
   bool memory_bound = false;
   std::vector<OpTime> profile;
 };
@@ -28,6 +29,8 @@ struct ThroughputMeter {
   backends::Backend& backend;
   const backends::Capacity& capacity;
   const LimitProbe& probe;
+  // If there are any, each run is followed by one with these. The profile is then of such a run.
+  std::vector<const backends::LoadedAdapter*> adapters;
 
   // After one run to warm up. A profile takes one run more.
   Throughput measure(const Workload& workload, size_t repeats, bool with_profile) const;

@@ -97,15 +97,16 @@ class Api {
         route.body.empty() ? JsonFields(Json::object(), "") : read_body(request);
     const std::vector<std::string>& names = service_.settings.model_names;
     const auto model = body.get<std::string>("model", "");
-    if (!model.empty() && std::ranges::count(names, model) == 0) {
+    const engine::AdapterPtr adapter = service_.engine.adapters().find(model);
+    if (!adapter && !model.empty() && std::ranges::count(names, model) == 0) {
       throw StatusError(404, fmt::format("The model `{:.200}` does not exist.", model), "model");
     }
     const auto own_id = body.get<std::string>("request_id", request.id);
     if (own_id.size() > kMaxIdBytes)
       body.reject("request_id", fmt::format("is longer than {} bytes", kMaxIdBytes));
-    route.handle({service_, responder, body,
-                  request.headers.contains("x-request-id") ? request.id : own_id,
-                  *match(route.path, path_of(request)), names.front(), arrived});
+    route.handle(
+        {service_, responder, body, request.headers.contains("x-request-id") ? request.id : own_id,
+         *match(route.path, path_of(request)), adapter ? model : names.front(), arrived, adapter});
   }
 
   void reporting_errors(const HttpRequest& request, Responder& responder,

@@ -30,6 +30,7 @@ struct Call {
   std::string resource;  // What stands for {id} in the route.
   std::string model;     // The name for the reply.
   Progress::Time arrived;
+  engine::AdapterPtr adapter;  // Null for the base model.
 };
 
 }  // namespace isoline::server

@@ -8,6 +8,7 @@
 #include "text/grammar/ebnf.h"
 #include "text/grammar/regex.h"
 #include "text/grammar/structural_tag.h"
+#include "text/markers.h"
 #include "text/reply_grammar.h"
 
 namespace isoline::server {
@@ -175,11 +176,10 @@ std::optional<Offer> read_offer(const JsonFields& body, const Settings& settings
 
 // The parser must see its markers, even where the tokenizer counts them as special.
 bool has_special_markers(const text::Tokenizer& tokenizer) {
-  return std::ranges::any_of(std::array{text::kThinkClose, text::kCallOpen},
-                             [&](std::string_view marker) {
-                               const std::optional<TokenId> id = tokenizer.find(marker);
-                               return id && tokenizer.is_special(*id);
-                             });
+  return std::ranges::any_of(text::kMarkers, [&](std::string_view marker) {
+    const std::optional<TokenId> id = tokenizer.find(marker);
+    return id && tokenizer.is_special(*id);
+  });
 }
 
 }  // namespace

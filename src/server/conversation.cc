@@ -135,11 +135,13 @@ Conversation::Conversation(const JsonFields& body, const Service& service) {
   if (find_objects(body, "messages") == nullptr) body.reject("messages", "is missing or empty");
   Json messages = Json::array();
   size_t argument_bytes = 0;
+  bool merges = settings.merge_system_messages;
   for (const JsonFields& message : body.list<JsonFields>("messages")) {
     messages.push_back(read_message(message, argument_bytes));
+    merges = merges || *message.find("role") == "developer";
   }
   if (messages.back()["role"] == settings.response_role) last_own_text = messages.back()["content"];
-  if (settings.merge_system_messages) messages = merge_system_messages(messages);
+  if (merges) messages = merge_system_messages(messages);
 
   const Json variables = read_variables(body, settings);
   const bool hides_tools = settings.exclude_tools_when_tool_choice_none &&

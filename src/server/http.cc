@@ -176,6 +176,7 @@ struct HttpServer::State {
 };
 
 HttpServer::HttpServer(HttpOptions options) : state_(std::make_unique<State>()) {
+  allow_many_sockets();
   const HttpOptions& given = state_->context.options = std::move(options);
   if (!given.tls.certificate_file.empty()) state_->tls = tls_context(given.tls);
   try {
@@ -206,7 +207,6 @@ bool HttpServer::is_loopback() const {
 
 void HttpServer::run(const HttpService& service, const std::function<void()>& on_ready) {
   State& state = *state_;
-  allow_many_sockets();
   error_code error;
   if (state.acceptor.listen(asio::socket_base::max_listen_connections, error)) {
     fail("cannot listen on {}: {}", url(), error.message());

@@ -1,5 +1,6 @@
 #include "server/metrics.h"
 
+#include <fmt/format.h>
 #include <prometheus/counter.h>
 #include <prometheus/gauge.h>
 #include <prometheus/histogram.h>
@@ -129,8 +130,25 @@ struct Metrics::State {
   double reported_prompt = 0;
   double reported_generated = 0;
 
+  prometheus::Family<Gauge>& adapters =
+      gauges("lora_requests_info", "The adapters in use, and the time of this sample.");
+  Gauge* adapter_sample = nullptr;
+
+  void sample_adapters(const engine::Load& load, size_t per_step) {
+    const auto listed = [](const std::set<std::string>& names) {
+      return text::repair_utf8(fmt::format("{}", fmt::join(names, ",")));
+    };
+    if (adapter_sample != nullptr) adapters.Remove(adapter_sample);
+    adapter_sample = &adapters.Add({{"max_lora", std::to_string(per_step)},
+                                    {"running_lora_adapters", listed(load.running_adapters)},
+                                    {"waiting_lora_adapters", listed(load.waiting_adapters)}});
+    adapter_sample->SetToCurrentTime();
+  }
+
   void sample_engine() {
     const engine::Load load = engine.load();
+    const engine::LoraOptions& lora = engine.runtime().options().lora;
+    if (lora.enabled) sample_adapters(load, lora.per_step());
     running.Set(real(load.running));
     waiting.Set(real(load.waiting));
     usage.Set(real(load.blocks_held) / real(engine.runtime().plan().capacity.blocks));

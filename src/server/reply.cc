@@ -28,6 +28,7 @@ Reply::Reply(const Call& call, GenerationRequest request)
       request_(std::move(request)),
       id_(call.id),
       model_(call.model),
+      adapter_(call.adapter),
       unfinished_(request_.choices()) {
   for (size_t i = 0; i < request_.choices(); ++i) {
     choices_.push_back({.index = i});
@@ -43,7 +44,7 @@ void Reply::start(bool detached) {
   std::vector<std::pair<engine::Request, engine::Listener>> requests;
   for (size_t index = 0; index < request_.choices(); ++index) {
     engine::Request choice{request_.prompts[index / request_.n], request_.params, request_.priority,
-                           request_.cache_salt};
+                           request_.cache_salt, adapter_};
     if (auto& seed = choice.params.seed) {
       seed = static_cast<int64_t>(static_cast<uint64_t>(*seed) + index % request_.n);
     }
@@ -138,6 +139,11 @@ void Reply::end() {
   service_.metrics.record_request(
       request_.n, std::min(room, request_.params.max_tokens.value_or(room)), longest);
   finish();
+}
+
+std::optional<std::string> Reply::fingerprint() const {
+  const std::optional<std::string>& base = service_.settings.fingerprint;
+  return base && adapter_ ? *base + "+" + short_hex(adapter_->digest) : base;
 }
 
 Usage Reply::usage_of(size_t choice) const {

@@ -63,6 +63,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
   std::vector<Choice>& choices() { return choices_; }
   const std::string& id() const { return id_; }
   const std::string& model() const { return model_; }
+  std::optional<std::string> fingerprint() const;
 
  private:
   struct Track {
@@ -82,6 +83,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
   GenerationRequest request_;
   std::string id_;
   std::string model_;
+  engine::AdapterPtr adapter_;
   engine::Cancellation cancellation_;
   std::vector<Choice> choices_;
   std::vector<Track> tracks_;

@@ -39,6 +39,7 @@ struct Settings {
   bool return_tokens_as_token_ids = false;
   bool store_responses = false;
   bool dev_mode = false;
+  bool update_adapters = false;
 
   bool log_requests = false;
   bool log_outputs = false;

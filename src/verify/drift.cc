@@ -30,7 +30,7 @@ double worst_relative_error(const Matrix& actual, const Matrix& expected) {
 // Runs the reference beside a backend, on its own activations.
 class Shadow {
  public:
-  explicit Shadow(ThreadPool& pool) : pool_(pool) {}
+  Shadow(ThreadPool& pool, const graph::Adapter* adapter) : pool_(pool), adapter_(adapter) {}
 
   void follow(const backends::Trace& trace, const backends::Step& step) {
     if (!evaluator_) {
@@ -40,7 +40,8 @@ class Shadow {
     for (const graph::Node* node : trace.group.nodes) {
       std::vector<const Matrix*> inputs;
       for (const graph::ValueId input : node->inputs) inputs.push_back(&values_.at(input));
-      values_[node->output] = evaluator_->evaluate(node->op, inputs, step);
+      values_[node->output] = evaluator_->evaluate(
+          adapter_ != nullptr ? adapter_->apply(*node) : node->op, inputs, step);
       reads_left_[node->output] = readers_[node->output].size();
       for (const graph::ValueId input : node->inputs) {
         if (--reads_left_[input] == 0) values_.erase(input);
@@ -52,6 +53,7 @@ class Shadow {
 
  private:
   ThreadPool& pool_;
+  const graph::Adapter* adapter_;
   std::optional<backends::reference::Evaluator> evaluator_;
   std::vector<std::vector<const graph::Node*>> readers_;
   std::map<graph::ValueId, Matrix> values_;
@@ -77,10 +79,11 @@ std::string Drift::explain(double allowed) const {
 }
 
 Drift trace_drift(backends::Backend& backend, const backends::Capacity& capacity,
-                  const std::vector<TokenId>& tokens, ThreadPool& pool) {
+                  const std::vector<TokenId>& tokens, ThreadPool& pool,
+                  const graph::Adapter* adapter) {
   Drift drift;
-  Shadow reference(pool);
-  OpCheck check(backend.rounding(), Depth::kFull, pool);
+  Shadow reference(pool, adapter);
+  OpCheck check(backend.rounding(), Depth::kFull, pool, adapter);
   std::map<graph::ValueId, size_t> index;
   const auto observe = [&](const backends::Trace& trace, const backends::Step& step) {
     if (!drift.fault) drift.fault = check.check(trace, step);
@@ -94,6 +97,8 @@ Drift trace_drift(backends::Backend& backend, const backends::Capacity& capacity
     }
   };
   backends::FixedBatch batch(backend, capacity, 1, tokens.size());
+  const auto loaded = adapter != nullptr ? backend.load(*adapter) : nullptr;
+  batch.use_adapters({loaded.get()});
   const std::vector prefilled(tokens.begin(), tokens.end() - 1);
   for (const std::vector<TokenId>& part : {prefilled, std::vector{tokens.back()}}) {
     batch.append({&part, 1}, backends::FixedBatch::Wanted::kAll, {.on_trace = observe});

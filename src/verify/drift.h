@@ -28,6 +28,7 @@ struct Drift {
 
 // Runs the last token in decode, and those before it in prefill. Overwrites the cache.
 Drift trace_drift(backends::Backend& backend, const backends::Capacity& capacity,
-                  const std::vector<TokenId>& tokens, ThreadPool& pool);
+                  const std::vector<TokenId>& tokens, ThreadPool& pool,
+                  const graph::Adapter* adapter = nullptr);
 
 }  // namespace isoline::verify

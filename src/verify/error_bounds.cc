@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 namespace isoline::verify {
 namespace {
@@ -126,6 +127,39 @@ Bounded BoundedEvaluator::evaluate(const graph::Op& op, std::span<const Bounded*
     y.error = error_like(y.value, [&](size_t i, float size) {
       return inputs[0]->error.values()[i] + inputs[1]->error.values()[i] + 2 * kRoundoff * size;
     });
+  }
+  return y;
+}
+
+Bounded BoundedEvaluator::add_low_rank(Bounded y, Bounded reduced, const graph::LowRank& low_rank,
+                                       const std::optional<graph::Weight>& bias) {
+  for (float& element : reduced.value.values()) element *= low_rank.scale;
+  reduced.error = error_like(reduced.value, [&](size_t i, float size) {
+    return reduced.error.values()[i] * std::abs(low_rank.scale) + 2 * kRoundoff * size;
+  });
+  reduced.round_to(rounding_.operands);
+
+  Matrix sizes = low_rank.up.read_rows(0, low_rank.up.rows());
+  for (float& element : sizes.values()) element = std::abs(element);
+  const Matrix carried =
+      evaluator_.evaluate(graph::Linear{checkpoint::weight_of("", std::move(sizes))},
+                          std::array{&std::as_const(reduced.error)}, {});
+  const Bounded added =
+      evaluate(graph::Linear{low_rank.up}, std::array{&std::as_const(reduced)}, {});
+
+  const size_t width = y.value.columns();
+  const std::vector<float> biases = bias ? bias->read_all() : std::vector<float>(width);
+  // Each of the adapter's terms is rounded into a sum that already holds the op's own product.
+  const float chained = kRoundoff * static_cast<float>(low_rank.up.columns() + 2);
+  for (size_t i = 0; i < y.value.values().size(); ++i) {
+    const float gain = low_rank.gains.empty() ? 1 : low_rank.gains[i % width];
+    float& value = y.value.values()[i];
+    float& error = y.error.values()[i];
+    error += carried.values()[i] + added.error.values()[i] + chained * std::abs(value);
+    value = (value + added.value.values()[i]) * gain;
+    error =
+        error * std::abs(gain) + 4 * kRoundoff * (std::abs(value) + std::abs(biases[i % width]));
+    value += biases[i % width];
   }
   return y;
 }

@@ -36,6 +36,11 @@ class BoundedEvaluator {
   Bounded evaluate(const graph::Op& op, std::span<const Bounded* const> inputs,
                    const backends::Step& step);
 
+  // Finishes an adapted op from its two products: `y` with its own weight, and `reduced` with the
+  // adapter's down projection.
+  Bounded add_low_rank(Bounded y, Bounded reduced, const graph::LowRank& low_rank,
+                       const std::optional<graph::Weight>& bias);
+
  private:
   // For each channel of a cache, the largest that it has held.
   struct Extremes {

@@ -155,17 +155,51 @@ Bounded OpCheck::expect(const backends::Trace& trace, const backends::Step& step
     pointers.push_back(&inputs.emplace_back(expect(trace, step, input, needed)));
   }
 
-  graph::Op op = node->op;
-  if (auto* linear = std::get_if<graph::Linear>(&op)) {
-    const std::optional<checkpoint::Quantization>& format = linear->weight.quantization();
-    if (format && backends::takes_runs(format->code) && rounding_.digits > 0) {
-      Matrix& x = inputs[0].value;
-      x = round_in_runs(x, {*format, x.columns()}, rounding_.digits);
-    }
-    linear->weight = rows_of(linear->weight, channels, rounding_.weights, pool_);
-    if (linear->bias) linear->bias = elements_of(*linear->bias, channels);
-  }
+  const graph::Op op = adapter_ != nullptr ? adapter_->apply(*node) : node->op;
+  if (const auto* linear = std::get_if<graph::Linear>(&op))
+    return expect_product(*linear, inputs[0], step, channels);
+  if (const auto* embedding = std::get_if<graph::Embedding>(&op))
+    return expect_embedding(*embedding, step, channels);
   return evaluator_->evaluate(op, pointers, step);
+}
+
+Bounded OpCheck::expect_product(graph::Linear op, const Bounded& x, const backends::Step& step,
+                                const Channels& channels) {
+  const auto product = [&](const graph::Linear& linear, const Bounded& input) {
+    return evaluator_->evaluate(linear, std::array{&input}, step);
+  };
+  Bounded rounded = x;
+  const std::optional<checkpoint::Quantization>& format = op.weight.quantization();
+  if (format && backends::takes_runs(format->code) && rounding_.digits > 0) {
+    rounded.value = round_in_runs(x.value, {*format, x.value.columns()}, rounding_.digits);
+  }
+  op.weight = rows_of(op.weight, channels, rounding_.weights, pool_);
+  if (op.bias) op.bias = elements_of(*op.bias, channels);
+  if (!op.low_rank) return product(op, rounded);
+
+  // An adapter sees the inputs as they were before any rounding to integers.
+  const Weight& down = op.low_rank->down;
+  Bounded reduced = product({rows_of(down, all_below(down.rows()), rounding_.weights, pool_)}, x);
+  return evaluator_->add_low_rank(product({op.weight}, rounded), std::move(reduced),
+                                  narrowed(*op.low_rank, channels), op.bias);
+}
+
+Bounded OpCheck::expect_embedding(graph::Embedding op, const backends::Step& step,
+                                  const Channels& channels) {
+  const std::optional<graph::LowRank> low_rank = std::exchange(op.low_rank, std::nullopt);
+  Bounded y = evaluator_->evaluate(op, {}, step);
+  if (!low_rank) return y;
+  return evaluator_->add_low_rank(std::move(y),
+                                  evaluator_->evaluate(graph::Embedding{low_rank->down}, {}, step),
+                                  narrowed(*low_rank, channels), std::nullopt);
+}
+
+graph::LowRank OpCheck::narrowed(graph::LowRank low_rank, const Channels& channels) const {
+  low_rank.up = rows_of(low_rank.up, channels, rounding_.weights, pool_);
+  const std::vector<float> gains = std::exchange(low_rank.gains, {});
+  for (size_t i = 0; i < channels.size() && !gains.empty(); ++i)
+    low_rank.gains.push_back(gains[channels[i]]);
+  return low_rank;
 }
 
 }  // namespace isoline::verify

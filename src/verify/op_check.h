@@ -12,8 +12,9 @@ namespace isoline::verify {
 // shows in the op that made it and nowhere else. It follows one sequence from its first token.
 class OpCheck {
  public:
-  OpCheck(const backends::Rounding& rounding, Depth depth, ThreadPool& pool)
-      : rounding_(rounding), depth_(depth), pool_(pool) {}
+  OpCheck(const backends::Rounding& rounding, Depth depth, ThreadPool& pool,
+          const graph::Adapter* adapter = nullptr)
+      : rounding_(rounding), depth_(depth), pool_(pool), adapter_(adapter) {}
 
   // Says what is wrong, if anything is. The step must want the logits of all its tokens.
   std::optional<std::string> check(const backends::Trace& trace, const backends::Step& step);
@@ -32,10 +33,16 @@ class OpCheck {
                                      const Channels& channels);
   Bounded expect(const backends::Trace& trace, const backends::Step& step, graph::ValueId value,
                  const Channels& channels);
+  Bounded expect_product(graph::Linear op, const Bounded& x, const backends::Step& step,
+                         const Channels& channels);
+  Bounded expect_embedding(graph::Embedding op, const backends::Step& step,
+                           const Channels& channels);
+  graph::LowRank narrowed(graph::LowRank low_rank, const Channels& channels) const;
 
   backends::Rounding rounding_;
   Depth depth_;
   ThreadPool& pool_;
+  const graph::Adapter* adapter_;  // The sequence's, or null.
   std::optional<BoundedEvaluator> evaluator_;
   std::vector<std::vector<const graph::Node*>> readers_;
   size_t samples_taken_ = 0;

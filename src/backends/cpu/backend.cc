@@ -19,6 +19,7 @@ class CpuBackend final : public Backend {
                    .activations{graph_, groups_, precision, options.capacity},
                    .cache{graph_.caches, precision.cache, options.capacity.blocks},
                    .angles{graph_, options.capacity.tokens},
+                   .adapted{options.capacity, precision.operands},
                    .thread_scratch{Scratch(pool.size())},
                    .shared_scratch{Scratch(1)}} {
     for (const graph::Group& group : groups_) stages_.push_back(make_stage(group));
@@ -26,6 +27,7 @@ class CpuBackend final : public Backend {
 
   MatrixView run(const Step& step, const Observer& observer) override {
     for (const BlockCopy& copy : step.copies) resources_.cache.copy(copy, resources_.pool);
+    resources_.adapted.prepare(step);
     resources_.angles.prepare(step, resources_.pool);
     for (size_t i = 0; i < stages_.size(); ++i) {
       stages_[i]->run(step);
@@ -37,6 +39,10 @@ class CpuBackend final : public Backend {
     const Activation& logits = resources_.activations[graph_.logits];
     return {logits.floats(0), step.outputs.size(), logits.value.width,
             logits.stride / sizeof(float)};
+  }
+
+  std::shared_ptr<const LoadedAdapter> load(const graph::Adapter& adapter) const override {
+    return std::make_shared<PackedAdapter>(adapter, groups_, resources_.precision);
   }
 
   Rounding rounding() const override { return resources_.precision.rounding(); }

@@ -27,7 +27,7 @@ void multiply_slices(const PanelTask& task, const Panels& part, size_t first, fl
         .depth = std::min(slice, depth - k),
         .sums = sums,
         .sums_stride = kPanelWidth,
-        .accumulate = k != 0,
+        .accumulate = k != 0 || task.accumulate,
         .upcoming = k + slice < depth ? start + part.bytes_for(slice) : upcoming,
     });
   }

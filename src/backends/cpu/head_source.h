@@ -12,11 +12,12 @@ class HeadSource {
  public:
   HeadSource(const graph::Group& group, graph::ValueId value, size_t head_size,
              const Resources& resources)
-      : kernels_(resources.kernels), head_size_(head_size) {
+      : kernels_(resources.kernels), adapted_(resources.adapted), head_size_(head_size) {
     while (const graph::Node* node = group.producer(value)) {
       if (const auto* rope = node->as<graph::Rope>()) angles_ = resources.angles[*rope->rotary];
       if (const auto* norm = node->as<graph::RmsNorm>()) {
         norm_weight_ = norm->weight.read_all();
+        norm_ = node->output;
         epsilon_ = norm->epsilon;
       }
       value = node->inputs[0];
@@ -28,7 +29,9 @@ class HeadSource {
   void read(size_t row, size_t head, float scale, float* temporary, Destination out) const {
     const float* x = input_.floats(row, head * head_size_);
     if (!norm_weight_.empty()) {
-      kernels_.rms_norm(x, norm_weight_.data(), head_size_, epsilon_,
+      const PackedChange* change = adapted_.change_of(graph::Axis::kTokens, row, norm_);
+      kernels_.rms_norm(x, (change != nullptr ? change->norm_weight : norm_weight_).data(),
+                        head_size_, epsilon_,
                         {reinterpret_cast<std::byte*>(temporary), Encoding::kF32});
       x = temporary;
     }
@@ -42,8 +45,10 @@ class HeadSource {
 
  private:
   const Kernels& kernels_;
+  const AdaptedRows& adapted_;
   size_t head_size_;
   Activation input_;
+  graph::ValueId norm_ = 0;
   std::vector<float> norm_weight_;
   float epsilon_ = 0;
   MatrixView angles_;

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "backends/cpu/reduced_inputs.h"
 #include "backends/cpu/rounded_inputs.h"
 #include "backends/cpu/stage.h"
 
@@ -12,12 +13,9 @@ constexpr size_t kMaxTaskRows = 132;
 
 struct Projection {
   const PackedMatrix* weight;
+  graph::ValueId node;
   std::vector<float> bias;  // Empty, or padded to whole panels.
   size_t rounded = 0;       // Where its inputs are in the shared scratch, if it has an input form.
-
-  const float* bias_of(size_t panel) const {
-    return bias.empty() ? nullptr : &bias[panel * kPanelWidth];
-  }
 };
 
 // out = silu(gate(x)) * projection(x) + residual, where the gate and the residual are optional.
@@ -31,8 +29,13 @@ struct Output {
 // Computes one or more outputs from one input. A task is one panel for one block of rows.
 class LinearStage final : public Stage {
  public:
-  LinearStage(const Activation& x, std::vector<Output> outputs, Resources& resources)
-      : x_(x), rounded_(x, resources), outputs_(std::move(outputs)), resources_(resources) {
+  LinearStage(const Activation& x, graph::ValueId group, std::vector<Output> outputs,
+              Resources& resources)
+      : x_(x),
+        rounded_(x, resources),
+        reduced_(x, group, resources),
+        outputs_(std::move(outputs)),
+        resources_(resources) {
     const auto ask_for_inputs = [&](Projection& projection) {
       const InputForm* form = projection.weight->input_form();
       if (form != nullptr) projection.rounded = rounded_.add(*form);
@@ -55,6 +58,7 @@ class LinearStage final : public Stage {
     const size_t rows = x_.rows(step);
     const size_t blocks = ceil_div(rows, kMaxTaskRows);
     rounded_.prepare(rows);
+    reduced_.prepare();
     resources_.pool.for_each(blocks * columns_.size(), [&](size_t task, size_t thread) {
       const size_t block = task / columns_.size();
       const size_t first = rows * block / blocks;
@@ -78,45 +82,79 @@ class LinearStage final : public Stage {
     size_t all;
   };
 
+  PanelTask task_for(const Projection& projection, size_t panel, RowRange rows, float* sums,
+                     size_t thread) const {
+    return {.kernels = resources_.kernels,
+            .x = x_,
+            .rounded = resources_.shared_scratch.at<InputRun>(0, projection.rounded),
+            .all_rows = rows.all,
+            .first_row = rows.first,
+            .rows = rows.count,
+            .panel = panel,
+            .sums = sums,
+            .spare = resources_.thread_scratch.at<float>(thread, at_.spare)};
+  }
+
+  // The base weights are read once for all rows, whatever their adapters.
   void compute(size_t column, RowRange rows, size_t thread) const {
-    const Output& output = *columns_[column].output;
-    const size_t panel = columns_[column].panel;
-    const size_t channel = panel * kPanelWidth;
+    const auto [output, panel] = columns_[column];
     const auto multiply = [&](const Projection& projection, size_t at, const std::byte* upcoming) {
-      auto* sums = resources_.thread_scratch.at<float>(thread, at);
-      projection.weight->multiply(
-          {.kernels = resources_.kernels,
-           .x = x_,
-           .rounded = resources_.shared_scratch.at<InputRun>(0, projection.rounded),
-           .all_rows = rows.all,
-           .first_row = rows.first,
-           .rows = rows.count,
-           .panel = panel,
-           .sums = sums,
-           .spare = resources_.thread_scratch.at<float>(thread, at_.spare),
-           .upcoming = upcoming});
-      return sums;
+      PanelTask task = task_for(projection, columns_[column].panel, rows,
+                                resources_.thread_scratch.at<float>(thread, at), thread);
+      task.upcoming = upcoming;
+      projection.weight->multiply(task);
+    };
+    if (output->gate) multiply(*output->gate, at_.gate, output->projection.weight->panel(panel));
+    multiply(output->projection, at_.sums, columns_[(column + 1) % columns_.size()].first_read());
+
+    const std::vector<AdaptedRows::Stretch>& stretches =
+        resources_.adapted.stretches(x_.value.axis);
+    if (stretches.empty()) return finish(columns_[column], rows, 0, nullptr, thread);
+    for (const AdaptedRows::Stretch& stretch : stretches) {
+      const size_t first = std::max(stretch.first, rows.first);
+      const size_t end = std::min(stretch.first + stretch.count, rows.first + rows.count);
+      if (first < end)
+        finish(columns_[column], {first, end - first, rows.all}, first - rows.first,
+               stretch.adapter, thread);
+    }
+  }
+
+  // For rows with one adapter, whose sums begin `skipped` rows into the task's.
+  void finish(const Column& column, RowRange rows, size_t skipped, const PackedAdapter* adapter,
+              size_t thread) const {
+    const Output& output = *column.output;
+    const size_t channel = column.panel * kPanelWidth;
+    const auto adapted = [&](const Projection& projection, size_t at) {
+      float* sums = resources_.thread_scratch.at<float>(thread, at) + skipped * kPanelWidth;
+      const std::vector<float>* bias = &projection.bias;
+      if (const PackedChange* change =
+              adapter != nullptr ? adapter->change(projection.node) : nullptr) {
+        PanelTask task = task_for(projection, column.panel, rows, sums, thread);
+        if (change->weight != nullptr) {
+          task.upcoming = change->weight->panel(column.panel + 1);
+          change->weight->multiply(task);
+        }
+        resources_.adapted.expand(*change, task);
+        if (!change->bias.empty()) bias = &change->bias;
+      }
+      return std::pair(sums, bias->empty() ? nullptr : &(*bias)[channel]);
     };
 
     Epilogue epilogue{.rows = rows.count,
-                      .bias = output.projection.bias_of(panel),
                       .out = output.out.at(rows.first, channel),
                       .out_stride = output.out.stride};
-    if (output.gate) {
-      epilogue.gate = multiply(*output.gate, at_.gate, output.projection.weight->panel(panel));
-      epilogue.gate_bias = output.gate->bias_of(panel);
-    }
+    std::tie(epilogue.sums, epilogue.bias) = adapted(output.projection, at_.sums);
+    if (output.gate) std::tie(epilogue.gate, epilogue.gate_bias) = adapted(*output.gate, at_.gate);
     if (output.residual) {
       epilogue.residual = output.residual->floats(rows.first, channel);
       epilogue.residual_stride = output.residual->stride / sizeof(float);
     }
-    epilogue.sums = multiply(output.projection, at_.sums,
-                             columns_[(column + 1) % columns_.size()].first_read());
     resources_.kernels.finish(epilogue);
   }
 
   Activation x_;
   RoundedInputs rounded_;
+  ReducedInputs reduced_;
   std::vector<Output> outputs_;
   Resources& resources_;
   std::vector<Column> columns_;
@@ -127,7 +165,7 @@ class LinearStage final : public Stage {
 
 Projection projection_of(const graph::Node& node, const PackedWeights& weights) {
   const auto& op = std::get<graph::Linear>(node.op);
-  Projection projection{&weights[op.weight]};
+  Projection projection{&weights[op.weight], node.output};
   if (op.bias) {
     projection.bias = op.bias->read_all();
     projection.bias.resize(projection.weight->panels() * kPanelWidth);
@@ -159,7 +197,8 @@ std::unique_ptr<Stage> make_linear_stage(const graph::Group& group, Resources& r
       outputs.push_back({.projection = projection(i), .out = activations[group.nodes[i]->output]});
     }
   }
-  return std::make_unique<LinearStage>(activations[first.inputs[0]], std::move(outputs), resources);
+  return std::make_unique<LinearStage>(activations[first.inputs[0]], first.output,
+                                       std::move(outputs), resources);
 }
 
 }  // namespace isoline::backends::cpu

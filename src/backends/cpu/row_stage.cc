@@ -35,22 +35,52 @@ class RowStage final : public Stage {
   Fill fill_;
 };
 
-RowStage::Fill embed(const graph::Embedding& op, const Activation& out, Resources& resources) {
-  resources.thread_scratch.reserve(out.value.width * sizeof(float));
-  return [&resources, out, &table = resources.weights[op.table]](const Step& step, size_t row,
-                                                                 size_t thread) {
+// `values` has room for whole panels.
+void add_low_rank(const PackedAdapter& adapter, graph::ValueId node, TokenId token, size_t row,
+                  float* values, const Resources& resources) {
+  const PackedReduction* reduction = adapter.reduction(node);
+  if (reduction == nullptr) return;
+  const PackedChange& change = *adapter.change(node);
+  const Activation& reduced = resources.adapted.reduced();
+  std::vector<float> directions(reduction->scales.size());
+  reduction->down->read_channel(token, directions);
+  resources.kernels.encode(directions.data(), directions.size(), reduction->scales[0],
+                           reduced.at(row));
+  for (size_t panel = 0; panel < change.up->panels(); ++panel) {
+    resources.adapted.expand(change, {.kernels = resources.kernels,
+                                      .x = reduced,
+                                      .first_row = row,
+                                      .rows = 1,
+                                      .panel = panel,
+                                      .sums = values + panel * kPanelWidth});
+  }
+}
+
+RowStage::Fill embed(const graph::Embedding& op, graph::ValueId node, const Activation& out,
+                     Resources& resources) {
+  resources.thread_scratch.reserve(round_up(out.value.width, kPanelWidth) * sizeof(float));
+  return [&resources, node, out, &own = resources.weights[op.table]](const Step& step, size_t row,
+                                                                     size_t thread) {
     auto* values = resources.thread_scratch.at<float>(thread, 0);
+    const PackedAdapter* adapter = resources.adapted.adapter_of(out.value.axis, row);
+    const PackedChange* change = adapter != nullptr ? adapter->change(node) : nullptr;
+    const PackedMatrix& table =
+        change != nullptr && change->weight != nullptr ? *change->weight : own;
     table.read_channel(step.tokens[row], {values, out.value.width});
+    if (change != nullptr) add_low_rank(*adapter, node, step.tokens[row], row, values, resources);
     resources.kernels.encode(values, out.value.width, 1, out.at(row));
   };
 }
 
-RowStage::Fill normalize(const graph::RmsNorm& op, const Activation& x, const Activation& out,
-                         const Kernels& kernels) {
-  return [&kernels, x, out, weight = op.weight.read_all(), epsilon = op.epsilon](
+RowStage::Fill normalize(const graph::RmsNorm& op, graph::ValueId node, const Activation& x,
+                         const Activation& out, const Resources& resources) {
+  return [&resources, node, x, out, own = op.weight.read_all(), epsilon = op.epsilon](
              const Step& /*step*/, size_t row, size_t /*thread*/) {
+    const PackedChange* change = resources.adapted.change_of(out.value.axis, row, node);
+    const std::vector<float>& weight = change != nullptr ? change->norm_weight : own;
     for (size_t i = 0; i < x.value.width; i += weight.size()) {
-      kernels.rms_norm(x.floats(row, i), weight.data(), weight.size(), epsilon, out.at(row, i));
+      resources.kernels.rms_norm(x.floats(row, i), weight.data(), weight.size(), epsilon,
+                                 out.at(row, i));
     }
   };
 }
@@ -67,9 +97,9 @@ std::unique_ptr<Stage> make_row_stage(const graph::Node& node, Resources& resour
   const Activation& out = resources.activations[node.output];
   RowStage::Fill fill;
   if (const auto* embedding = node.as<graph::Embedding>()) {
-    fill = embed(*embedding, out, resources);
+    fill = embed(*embedding, node.output, out, resources);
   } else if (const auto* norm = node.as<graph::RmsNorm>()) {
-    fill = normalize(*norm, resources.activations[node.inputs[0]], out, resources.kernels);
+    fill = normalize(*norm, node.output, resources.activations[node.inputs[0]], out, resources);
   } else if (node.as<graph::SelectOutputs>() != nullptr) {
     fill = select(resources.activations[node.inputs[0]], out, resources.kernels);
   } else {

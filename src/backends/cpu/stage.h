@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "backends/cpu/activations.h"
+#include "backends/cpu/adapted_rows.h"
 #include "backends/cpu/kv_cache.h"
 #include "backends/cpu/packed_weights.h"
 #include "backends/cpu/rotary_angles.h"
@@ -19,6 +20,7 @@ struct Resources {
   Activations activations;
   KvCache cache;
   RotaryAngles angles;
+  AdaptedRows adapted;
   Scratch thread_scratch;  // A copy for each thread.
   Scratch shared_scratch;  // One copy.
 };

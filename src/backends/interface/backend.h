@@ -5,7 +5,9 @@
 #include <string>
 
 #include "backends/interface/step.h"
+#include "base/error.h"
 #include "base/matrix.h"
+#include "graph/adapter.h"
 #include "graph/fuse.h"
 
 namespace isoline::backends {
@@ -53,6 +55,11 @@ class Backend {
   // Returns a row of logits for each of step.outputs, valid until the next call. `observer` may be
   // empty.
   virtual MatrixView run(const Step& step, const Observer& observer) = 0;
+
+  // Any thread may call this, even during a step.
+  virtual std::shared_ptr<const LoadedAdapter> load(const graph::Adapter& /*adapter*/) const {
+    fail("the {} backend takes no adapters", describe());
+  }
 
   virtual Rounding rounding() const = 0;
 

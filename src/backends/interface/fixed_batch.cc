@@ -43,7 +43,8 @@ void FixedBatch::append(std::span<const std::vector<TokenId>> tokens, Wanted wan
       const size_t end = std::min({count, done + capacity_.tokens - step_.tokens.size(),
                                    output + capacity_.outputs - outputs_.size()});
       step_.add(std::span(tokens[sequence]).subspan(done, end - done), length_ + done,
-                blocks_[sequence], end - std::min(end, output));
+                blocks_[sequence], end - std::min(end, output),
+                adapters_.empty() ? nullptr : adapters_[sequence * adapters_.size() / size()]);
       for (size_t i = output; i < end; ++i) outputs_.emplace_back(sequence, length_ + i);
       done = end;
     }

@@ -28,6 +28,8 @@ class FixedBatch {
 
   size_t size() const { return blocks_.size(); }
   size_t length() const { return length_; }
+  // Shares these out, each to a stretch of the sequences.
+  void use_adapters(std::vector<const LoadedAdapter*> adapters) { adapters_ = std::move(adapters); }
   // Forgets the tokens from `length` on.
   void rewind(size_t length) { length_ = length; }
 
@@ -41,6 +43,7 @@ class FixedBatch {
   Capacity capacity_;
   size_t max_length_;
   std::vector<std::vector<BlockId>> blocks_;
+  std::vector<const LoadedAdapter*> adapters_;
   size_t length_ = 0;
   Step step_;
   std::vector<std::pair<size_t, size_t>> outputs_;  // Sequence and position.

@@ -13,11 +13,21 @@ namespace isoline::backends {
 inline constexpr size_t kBlockTokens = 64;
 using BlockId = uint32_t;
 
+// An adapter, in the form in which one backend runs it.
+class LoadedAdapter {
+ public:
+  LoadedAdapter() = default;
+  LoadedAdapter(const LoadedAdapter&) = delete;
+  LoadedAdapter& operator=(const LoadedAdapter&) = delete;
+  virtual ~LoadedAdapter() = default;
+};
+
 // Consecutive tokens of one sequence. All its earlier tokens are in the cache already.
 struct Chunk {
   size_t first_position = 0;
   size_t length = 0;
-  std::span<const BlockId> blocks;  // Position p lives in blocks[p / kBlockTokens].
+  std::span<const BlockId> blocks;         // Position p lives in blocks[p / kBlockTokens].
+  const LoadedAdapter* adapter = nullptr;  // It is faster if chunks with one adapter are adjacent.
 };
 
 struct BlockCopy {
@@ -34,7 +44,7 @@ struct Step {
 
   // Adds a chunk, and asks for the logits of its last `wanted` tokens.
   void add(std::span<const TokenId> chunk, size_t first_position, std::span<const BlockId> blocks,
-           size_t wanted);
+           size_t wanted, const LoadedAdapter* adapter = nullptr);
   void clear();
 };
 

@@ -7,6 +7,10 @@
 namespace isoline::backends::reference {
 namespace {
 
+struct ReferenceAdapter final : LoadedAdapter {
+  graph::Adapter meaning;
+};
+
 class ReferenceBackend final : public Backend {
  public:
   ReferenceBackend(graph::Graph graph, ThreadPool& pool)
@@ -22,6 +26,7 @@ class ReferenceBackend final : public Backend {
       inputs.reserve(node.inputs.size());
       for (const graph::ValueId input : node.inputs) inputs.push_back(&values_[input]);
       values_[node.output] = evaluator_.evaluate(node.op, inputs, step);
+      adapt(node, inputs, step);
       if (observer) {
         const graph::Group group{
             graph::Group::Pattern::kSingle, {&node}, node.inputs, {node.output}};
@@ -34,10 +39,35 @@ class ReferenceBackend final : public Backend {
     return values_[graph_.logits].view();
   }
 
+  std::shared_ptr<const LoadedAdapter> load(const graph::Adapter& adapter) const override {
+    auto loaded = std::make_shared<ReferenceAdapter>();
+    loaded->meaning = adapter;
+    return loaded;
+  }
+
   Rounding rounding() const override { return {}; }
   std::string describe() const override { return "reference"; }
 
  private:
+  // Runs the node again as each adapter has it, and takes that adapter's rows from the result.
+  void adapt(const graph::Node& node, std::span<const Matrix* const> inputs, const Step& step) {
+    std::vector<const ReferenceAdapter*> by_token;
+    for (const Chunk& chunk : step.chunks) {
+      by_token.insert(by_token.end(), chunk.length,
+                      static_cast<const ReferenceAdapter*>(chunk.adapter));
+    }
+    const bool has_all_tokens = graph_.values[node.output].axis == graph::Axis::kTokens;
+    std::map<const ReferenceAdapter*, Matrix> results;
+    Matrix& y = values_[node.output];
+    for (size_t row = 0; row < y.rows(); ++row) {
+      const ReferenceAdapter* adapter = by_token[has_all_tokens ? row : step.outputs[row]];
+      if (adapter == nullptr || adapter->meaning.find(node) == nullptr) continue;
+      if (!results.contains(adapter))
+        results[adapter] = evaluator_.evaluate(adapter->meaning.apply(node), inputs, step);
+      std::ranges::copy(results[adapter].row(row), y.row(row).begin());
+    }
+  }
+
   graph::Graph graph_;
   std::vector<std::vector<const graph::Node*>> readers_;
   Evaluator evaluator_;

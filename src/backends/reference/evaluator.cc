@@ -25,12 +25,6 @@ float dot(std::span<const float> a, std::span<const float> b) {
   return std::accumulate(sums.begin(), sums.end(), rest);
 }
 
-Matrix embed(const graph::Embedding& op, const Step& step) {
-  Matrix y(0, op.table.columns());
-  for (const TokenId token : step.tokens) y.append(op.table.read_rows(token, 1).row(0));
-  return y;
-}
-
 Matrix rms_norm(const graph::RmsNorm& op, Matrix x) {
   const std::vector<float> weight = op.weight.read_all();
   for (size_t start = 0; start < x.values().size(); start += weight.size()) {
@@ -105,18 +99,38 @@ void Evaluator::copy(const BlockCopy& blocks) {
   }
 }
 
+Matrix Evaluator::embed(const graph::Embedding& op, const Step& step) const {
+  Matrix y(0, op.table.columns());
+  for (const TokenId token : step.tokens) y.append(op.table.read_rows(token, 1).row(0));
+  if (op.low_rank) add_low_rank(*op.low_rank, embed({op.low_rank->down}, step), y);
+  return y;
+}
+
 Matrix Evaluator::linear(const graph::Linear& op, const Matrix& x) const {
-  constexpr size_t kChannelsAtOnce = 16;
-  Matrix y(x.rows(), op.weight.rows());
-  if (x.rows() == 0) return y;
+  Matrix y = product(op.weight, x);
+  if (op.low_rank) add_low_rank(*op.low_rank, product(op.low_rank->down, x), y);
   const std::vector<float> bias = op.bias ? op.bias->read_all() : std::vector<float>(y.columns());
+  for (size_t i = 0; i < y.values().size(); ++i) y.values()[i] += bias[i % y.columns()];
+  return y;
+}
+
+void Evaluator::add_low_rank(const graph::LowRank& low_rank, Matrix reduced, Matrix& y) const {
+  for (float& value : reduced.values()) value *= low_rank.scale;
+  y = combine(std::move(y), product(low_rank.up, reduced), std::plus());
+  for (size_t i = 0; i < y.values().size() && !low_rank.gains.empty(); ++i)
+    y.values()[i] *= low_rank.gains[i % y.columns()];
+}
+
+Matrix Evaluator::product(const graph::Weight& matrix, const Matrix& x) const {
+  constexpr size_t kChannelsAtOnce = 16;
+  Matrix y(x.rows(), matrix.rows());
+  if (x.rows() == 0) return y;
   pool_.for_each(ceil_div(y.columns(), kChannelsAtOnce), [&](size_t part, size_t /*thread*/) {
     const size_t first = part * kChannelsAtOnce;
-    const Matrix weight =
-        op.weight.read_rows(first, std::min(kChannelsAtOnce, y.columns() - first));
+    const Matrix weight = matrix.read_rows(first, std::min(kChannelsAtOnce, y.columns() - first));
     for (size_t row = 0; row < x.rows(); ++row) {
       for (size_t i = 0; i < weight.rows(); ++i) {
-        y.row(row)[first + i] = dot(x.row(row), weight.row(i)) + bias[first + i];
+        y.row(row)[first + i] = dot(x.row(row), weight.row(i));
       }
     }
   });

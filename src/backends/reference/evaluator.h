@@ -28,6 +28,9 @@ class Evaluator {
   };
 
   Matrix linear(const graph::Linear& op, const Matrix& x) const;
+  Matrix embed(const graph::Embedding& op, const Step& step) const;
+  Matrix product(const graph::Weight& matrix, const Matrix& x) const;
+  void add_low_rank(const graph::LowRank& low_rank, Matrix reduced, Matrix& y) const;
   void remember(size_t cache, const Matrix& keys, const Matrix& values, const Step& step);
   Matrix attend(const graph::Attention& op, const Matrix& queries, const Step& step) const;
 

@@ -19,7 +19,7 @@ using verify::ExpectedOutputs;
 using verify::Tokens;
 
 ExpectedOutputs find_expected(engine::Runtime& runtime, const Options& options,
-                              const Tokens& prompt, size_t steps) {
+                              const LoadedAdapters& adapters, const Tokens& prompt, size_t steps) {
   if (options.expected_outputs_path) {
     ExpectedOutputs expected = verify::read_expected_outputs(
         *options.expected_outputs_path, prompt, options.batch_size, runtime.vocabulary_size());
@@ -35,6 +35,8 @@ ExpectedOutputs find_expected(engine::Runtime& runtime, const Options& options,
   const auto reference =
       backends::reference::make_backend(runtime.source().model.graph, runtime.pool());
   backends::FixedBatch batch(*reference, runtime.plan().capacity, 1, prompt.size() + steps);
+  const auto adapter = adapters.first() != nullptr ? reference->load(*adapters.first()) : nullptr;
+  batch.use_adapters({adapter.get()});
   return verify::generate_expected_outputs(batch, prompt, steps, runtime.language().end_tokens(),
                                            options.batch_size);
 }
@@ -62,9 +64,11 @@ void print_outputs(std::string_view side, const engine::Runtime& runtime,
             << std::flush;
 }
 
-verify::Drift trace(engine::Runtime& runtime, const Tokens& tokens) {
+verify::Drift trace(engine::Runtime& runtime, const LoadedAdapters& adapters,
+                    const Tokens& tokens) {
   log::info("comparing each op with the reference backend over {} tokens", tokens.size());
-  return verify::trace_drift(runtime.backend(), runtime.plan().capacity, tokens, runtime.pool());
+  return verify::trace_drift(runtime.backend(), runtime.plan().capacity, tokens, runtime.pool(),
+                             adapters.first());
 }
 
 double tightest(const verify::Tolerances& tolerances) {
@@ -88,7 +92,8 @@ std::string python_list(const std::vector<std::string>& texts) {
   return text::jinja::to_repr(text::jinja::List(texts.begin(), texts.end()));
 }
 
-void check_tokens(engine::Runtime& runtime, const Options& options, const Tokens& prompt) {
+void check_tokens(engine::Runtime& runtime, const Options& options, const Tokens& prompt,
+                  const LoadedAdapters& adapters) {
   std::cout << "\nChecking accuracy by token matching\n";
   const size_t length =
       std::min(options.max_length(), options.num_tokens_to_check.value_or(SIZE_MAX));
@@ -97,9 +102,11 @@ void check_tokens(engine::Runtime& runtime, const Options& options, const Tokens
          length, prompt.size());
   }
   const Tokens& end_tokens = runtime.language().end_tokens();
-  const ExpectedOutputs expected = find_expected(runtime, options, prompt, length - prompt.size());
+  const ExpectedOutputs expected =
+      find_expected(runtime, options, adapters, prompt, length - prompt.size());
   backends::FixedBatch batch(runtime.backend(), runtime.plan().capacity, options.batch_size,
                              length);
+  if (adapters.first() != nullptr) batch.use_adapters({adapters.all().front()});
   std::vector<Tokens> actual =
       verify::generate_greedily(batch, std::vector(batch.size(), prompt), expected.steps, {}, {});
 
@@ -115,22 +122,25 @@ void check_tokens(engine::Runtime& runtime, const Options& options, const Tokens
   for (size_t row = 0; row < batch.size(); ++row) {
     if (actual[row] == wanted[row]) continue;
     const Tokens common(wanted[row].begin(), std::ranges::mismatch(wanted[row], actual[row]).in1);
-    std::cout << fmt::format("Actual: {}\nExpected: {}\n{}\n", actual, wanted,
-                             trace(runtime, common).explain(tightest(options.tolerances)));
+    std::cout << fmt::format(
+        "Actual: {}\nExpected: {}\n{}\n", actual, wanted,
+        trace(runtime, adapters, common).explain(tightest(options.tolerances)));
     fail("token matching failed: batch {} differs at token {}", row, common.size());
   }
   std::cout << "The output from isoline is accurate!\n";
 }
 
-bool check_logits(engine::Runtime& runtime, const Options& options, const Tokens& prompt) {
+bool check_logits(engine::Runtime& runtime, const Options& options, const Tokens& prompt,
+                  const LoadedAdapters& adapters) {
   std::cout << "\nChecking accuracy by logit matching\n";
   const size_t steps =
       std::min(options.seq_len - prompt.size(), options.num_tokens_to_check.value_or(SIZE_MAX));
-  const ExpectedOutputs expected = find_expected(runtime, options, prompt, steps);
+  const ExpectedOutputs expected = find_expected(runtime, options, adapters, prompt, steps);
   print_outputs("Expected", runtime, expected.continuations);
 
   backends::FixedBatch batch(runtime.backend(), runtime.plan().capacity, options.batch_size,
                              prompt.size() + steps);
+  if (adapters.first() != nullptr) batch.use_adapters({adapters.all().front()});
   const verify::LogitMatch match = verify::match_logits(
       batch, prompt, expected, runtime.language().end_tokens(), options.tolerances,
       [&](const std::vector<Tokens>& rows) { print_outputs("Actual", runtime, rows); });
@@ -139,7 +149,8 @@ bool check_logits(engine::Runtime& runtime, const Options& options, const Tokens
   const auto failure = match.first_failure();
   if (!failure && !options.report) return true;
   const auto [row, step] = failure.value_or(verify::LogitMatch::Place{0, expected.steps - 1});
-  const verify::Drift drift = trace(runtime, joined(prompt, expected.continuations[row], step));
+  const verify::Drift drift =
+      trace(runtime, adapters, joined(prompt, expected.continuations[row], step));
   const std::string explanation = failure ? drift.explain(tightest(options.tolerances)) : "";
   if (failure) std::cout << explanation << '\n';
   if (options.report) {

@@ -3,18 +3,21 @@
 #include <string>
 
 #include "cli/demo/options.h"
-#include "engine/runtime.h"
+#include "cli/loaded_adapters.h"
 #include "verify/expected_outputs.h"
 
 namespace isoline::cli::demo {
 
-// Both print what inference_demo prints. A failure also says which op first drifted.
+// Both print what inference_demo prints. A failure also says which op first drifted. As they use
+// only the first prompt, they use only the first adapter.
 
 // Throws an Error if the tokens differ.
-void check_tokens(engine::Runtime& runtime, const Options& options, const verify::Tokens& prompt);
+void check_tokens(engine::Runtime& runtime, const Options& options, const verify::Tokens& prompt,
+                  const LoadedAdapters& adapters);
 
 // Returns whether the logits agree.
-bool check_logits(engine::Runtime& runtime, const Options& options, const verify::Tokens& prompt);
+bool check_logits(engine::Runtime& runtime, const Options& options, const verify::Tokens& prompt,
+                  const LoadedAdapters& adapters);
 
 // Such as ['To be', "it's"].
 std::string python_list(const std::vector<std::string>& texts);

@@ -24,7 +24,8 @@ struct Timings {
 
 // Always to the full length, so that the end of a sequence cannot flatter the figures.
 void generate(engine::Runtime& runtime, const Options& options,
-              const engine::SamplingParams& params, Timings& timings) {
+              const engine::SamplingParams& params, const LoadedAdapters& adapters,
+              Timings& timings) {
   const BenchmarkShape shape(options);
   std::vector<std::vector<TokenId>> inputs(options.batch_size);
   for (size_t row = 0; row < inputs.size(); ++row) {
@@ -48,6 +49,7 @@ void generate(engine::Runtime& runtime, const Options& options,
 
   backends::FixedBatch batch(runtime.backend(), runtime.plan().capacity, inputs.size(),
                              shape.prompt + shape.output);
+  batch.use_adapters(adapters.all());
   const Stopwatch whole;
   for (size_t i = 0; i < shape.output; ++i) {
     const Stopwatch step;
@@ -78,12 +80,12 @@ BenchmarkShape::BenchmarkShape(const Options& options)
                                            : options.max_length() - prompt) {}
 
 void run_benchmark(engine::Runtime& runtime, const Options& options,
-                   const engine::SamplingParams& params) {
+                   const engine::SamplingParams& params, const LoadedAdapters& adapters) {
   Timings warm_up;
   Timings timings;
   std::cout << fmt::format("Starting end-to-end benchmark with {}\n", kRuns) << std::flush;
   for (size_t run = 0; run <= kRuns; ++run) {
-    generate(runtime, options, params, run == 0 ? warm_up : timings);
+    generate(runtime, options, params, adapters, run == 0 ? warm_up : timings);
   }
 
   const size_t batch = options.max_batch_size.value_or(options.batch_size);

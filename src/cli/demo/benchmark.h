@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/demo/options.h"
-#include "engine/runtime.h"
+#include "cli/loaded_adapters.h"
 
 namespace isoline::cli::demo {
 
@@ -15,6 +15,6 @@ struct BenchmarkShape {
 
 // Prints and saves inference_demo's report, with its keys and formulas.
 void run_benchmark(engine::Runtime& runtime, const Options& options,
-                   const engine::SamplingParams& params);
+                   const engine::SamplingParams& params, const LoadedAdapters& adapters);
 
 }  // namespace isoline::cli::demo

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cli/flags/engine_flags.h"
+#include "cli/flags/lora_flags.h"
 #include "cli/flags/neuron_flags.h"
 #include "cli/flags/values.h"
 
@@ -32,6 +33,11 @@ Flags generation_flags(Options& options) {
        .value = "TEXT",
        .help = "Once for each row of the batch, or once for all",
        .set = [&](Text text) { options.prompts.push_back(text); },
+       .repeats = true},
+      {.names = "--adapter-id",
+       .value = "ID",
+       .help = "Once for each prompt, or once for all (default: the base model)",
+       .set = [&](Text text) { options.adapter_ids.push_back(text); },
        .repeats = true},
       {"--batch-size", "N", "Rows in the batch (default: 1)",
        [&](Text text) { options.batch_size = parse_size(text, 1, kMaxSequences); }},
@@ -100,7 +106,14 @@ Flags own_flags(Options& options) {
 
 Flags flags_of(Options& options) {
   return join({model_flags(options), generation_flags(options), evaluation_flags(options),
-               options.quantization.flags(), own_flags(options), inert_neuron_flags()});
+               options.quantization.flags(), neuron_lora_flags(options.engine.lora),
+               own_flags(options), inert_neuron_flags()});
+}
+
+std::vector<std::string> Options::row_adapters() const {
+  std::vector<std::string> names = adapter_ids;
+  if (!names.empty()) names.resize(batch_size, std::string(names.front()));
+  return names;
 }
 
 void Options::validate() const {
@@ -111,6 +124,9 @@ void Options::validate() const {
   require(!prompts.empty(), "--prompt is required");
   require(prompts.size() == 1 || prompts.size() <= batch_size,
           fmt::format("{} prompts do not fit in --batch-size {}", prompts.size(), batch_size));
+  const size_t rows = prompts.size() == 1 ? batch_size : prompts.size();
+  require(adapter_ids.size() <= 1 || adapter_ids.size() == rows,
+          fmt::format("--adapter-id is given {} times, for {} rows", adapter_ids.size(), rows));
   require(max_length() <= seq_len,
           fmt::format("--max-length {} exceeds --seq-len {}", max_length(), seq_len));
   require(max_context_length() <= max_length(),

@@ -20,6 +20,7 @@ struct Options {
   QuantizationFlags quantization;
   std::optional<std::string> model_type;
   std::vector<std::string> prompts;
+  std::vector<std::string> adapter_ids;  // One for each prompt, or one for all; or none.
 
   size_t batch_size = 1;
   std::optional<size_t> max_batch_size;
@@ -51,6 +52,9 @@ struct Options {
   size_t max_new_tokens() const {
     return given_max_new_tokens.value_or(seq_len - max_context_length());
   }
+
+  // For each row of the batch; empty for the base model.
+  std::vector<std::string> row_adapters() const;
 
   // Throws a UsageError if the flags do not go together.
   void validate() const;

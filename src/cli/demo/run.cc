@@ -40,6 +40,7 @@ class Run final : public Command {
     options_.quantization.apply(options_.engine);
     engine::Runtime runtime(options_.engine);
     check_model(runtime.source());
+    const LoadedAdapters adapters(runtime, options_.row_adapters());
     if (options_.compile_only) return 0;
 
     const std::vector<Tokens> prompts =
@@ -48,17 +49,19 @@ class Run final : public Command {
     bool accurate = true;
     switch (options_.check) {
       case Check::kNone: std::cout << "\nSkipping accuracy check\n"; break;
-      case Check::kTokens: check_tokens(runtime, options_, prompts[0]); break;
-      case Check::kLogits: accurate = check_logits(runtime, options_, prompts[0]); break;
+      case Check::kTokens: check_tokens(runtime, options_, prompts[0], adapters); break;
+      case Check::kLogits: accurate = check_logits(runtime, options_, prompts[0], adapters); break;
     }
     generate(runtime, prompts, params);
     if (!accurate) fail("logit matching failed");
-    if (options_.benchmark) run_benchmark(runtime, options_, params);
+    if (options_.benchmark) run_benchmark(runtime, options_, params, adapters);
     return 0;
   }
 
  private:
   void check_model(const engine::ModelSource& source) const {
+    if (source.pooling)
+      fail("{} makes embeddings, and does not generate text", options_.engine.model);
     if (options_.model_type && options_.model_type != source.model.family) {
       fail("--model-type is {}, but {} is a {} model", *options_.model_type, options_.engine.model,
            source.model.family);
@@ -105,10 +108,13 @@ class Run final : public Command {
     std::cout << "\nGenerating outputs...\nPrompts: " << python_list(options_.prompts) << '\n'
               << std::flush;
     engine::Engine engine(runtime);
+    const std::vector<std::string> adapters = options_.row_adapters();
     std::vector<engine::UpdateQueue> queues(prompts.size());
     for (size_t row = 0; row < prompts.size(); ++row) {
       params.max_tokens = options_.max_length() - prompts[row].size();
-      engine.submit({prompts[row], params}, queues[row].listener());
+      engine::Request request{prompts[row], params};
+      if (!adapters.empty()) request.adapter = engine.adapters().find(adapters[row]);
+      engine.submit(std::move(request), queues[row].listener());
     }
     std::cout << "Generated outputs:\n";
     for (size_t row = 0; row < prompts.size(); ++row) {

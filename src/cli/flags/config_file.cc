@@ -16,34 +16,36 @@ constexpr size_t kMaxValues = 100'000;  // Aliases can make many of few bytes.
 Json scalar(const YAML::Node& node) {
   const std::string& text = node.Scalar();
   if (node.Tag() != "?") return text;  // It is quoted.
-  const std::string word = ascii_lower(text);
-  if (word == "true" || word == "yes" || word == "on") return true;
-  if (word == "false" || word == "no" || word == "off") return false;
-  // A number that would not be written back as it stands, such as a key 0012, stays a text.
+  if (const std::optional<bool> truth = as_boolean(text)) return *truth;
   const Json number = parse_number<double>(text) ? Json::parse(text, nullptr, false) : Json();
-  const bool keeps_digits = number.is_number_integer() || text.find('.') != text.npos;
-  return number.is_number() && keeps_digits ? number : Json(text);
+  return number.is_number() ? number : Json(text);
 }
 
-Json convert(const YAML::Node& node, size_t depth, size_t& values) {
+Json convert(const YAML::Node& node, size_t depth, bool typed, size_t& values) {
   if (depth > kMaxJsonDepth) reject("it is nested more than {} levels deep", kMaxJsonDepth);
   if (++values > kMaxValues) reject("it holds more than {} values", kMaxValues);
-  if (node.IsScalar()) return scalar(node);
+  if (node.IsScalar()) return typed ? scalar(node) : Json(node.Scalar());
   if (node.IsNull()) return nullptr;
   Json json = node.IsMap() ? Json::object() : Json::array();
   for (const auto& entry : node) {
     if (node.IsSequence()) {
-      json.push_back(convert(entry, depth + 1, values));
+      json.push_back(convert(entry, depth + 1, typed, values));
       continue;
     }
     const auto key = entry.first.as<std::string>();
     if (json.contains(key)) reject("it lists '{}' twice", key);
-    json[key] = convert(entry.second, depth + 1, values);
+    json[key] = convert(entry.second, depth + 1, depth > 0, values);
   }
   return json;
 }
 
 }  // namespace
+
+std::optional<bool> as_boolean(const std::string& text) {
+  const std::string word = ascii_lower(text);
+  if (word == "true" || word == "yes" || word == "on") return true;
+  return word == "false" || word == "no" || word == "off" ? std::optional(false) : std::nullopt;
+}
 
 Json read_config_file(const std::filesystem::path& path) {
   if (File(path).size() > kMaxFileBytes) reject("it is over the limit of {} bytes", kMaxFileBytes);
@@ -53,7 +55,7 @@ Json read_config_file(const std::filesystem::path& path) {
     if (documents.empty() || documents[0].IsNull()) return Json::object();
     if (!documents[0].IsMap()) reject("it must map flags to their values, as in 'port: 8000'");
     size_t values = 0;
-    return convert(documents[0], 0, values);
+    return convert(documents[0], 0, false, values);
   } catch (const YAML::Exception& error) {
     reject("it is not valid YAML: line {}: {}", error.mark.line + 1, error.msg);
   }

@@ -4,6 +4,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "checkpoint/safetensors.h"
+#include "cli/flags/lora_flags.h"
 #include "cli/flags/neuron_flags.h"
 #include "cli/flags/values.h"
 #include "cli/flags/vllm_flags.h"
@@ -220,12 +221,13 @@ Flags runtime_flags(engine::Options& options) {
 
 Flags engine_flags(engine::Options& options) {
   return join({model_flags(options), meaning_flags(options), format_flags(options),
-               runtime_flags(options), cache_flags(options), plugin_flags(options),
-               inert_engine_flags()});
+               runtime_flags(options), cache_flags(options), vllm_lora_flags(options.lora),
+               plugin_flags(options), inert_engine_flags()});
 }
 
 void require_model(const engine::Options& options) {
   if (options.model.empty()) throw UsageError("name a model: a folder, or a name on the hub");
+  settle_lora(options.lora);
 }
 
 std::optional<DType> parse_dtype(const std::string& text) {

@@ -15,7 +15,7 @@ inline constexpr const char* kOneProcess =
 // The model and how to run it: the flags that every command shares.
 Flags engine_flags(engine::Options& options);
 
-// Fails if the command line named no model.
+// Fails if the command line named no model, or its flags for adapters disagree.
 void require_model(const engine::Options& options);
 
 // Parses --dtype's value. None stands for `auto`.

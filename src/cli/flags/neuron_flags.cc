@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "cli/flags/engine_flags.h"
+#include "cli/flags/lora_flags.h"
 #include "cli/flags/neuron_quantization.h"
 #include "cli/flags/values.h"
 
@@ -52,9 +53,6 @@ constexpr std::array kMoot{
 
 constexpr std::array kRefused{
     FlagGroup{"quantize-clamp-bound=", "activations are never clamped"},
-    FlagGroup{"enable-lora enable-dynamic-multi-lora max-loras= max-lora-rank= max-cpu-loras= "
-              "target-modules=... lora-ckpt-path= lora-ckpt-path-cpu= lora-ckpt-json= adapter-id=",
-              "LoRA is not supported"},
     FlagGroup{
         "draft-model-path= draft-model-tp-degree= compiled-draft-model-path= speculation-length= "
         "spec-batch-size= enable-fused-speculation enable-eagle-speculation is-eagle3 "
@@ -102,7 +100,7 @@ void apply_keys(const JsonFields& config, const Flags& flags) {
   std::vector<std::string> known;
   for (const Flag& flag : flags) known.push_back(replace_all(flag.name().substr(2), "-", "_"));
   for (const auto& [key, value] : config.json().items()) {
-    if (key == "text_neuron_config") {
+    if (key == "text_neuron_config" || key == "lora_config") {
       apply_keys(config.require<JsonFields>(key), flags);
       continue;
     }
@@ -132,7 +130,8 @@ void apply_neuron_config(const JsonFields& config, engine::Options& options) {
   QuantizationFlags quantization;
   std::optional<DType> attention_dtype;
   apply_keys(config, join({honoured_keys(options, attention_dtype), quantization.flags(),
-                           inert_neuron_flags(), expand(kMootKeys, moot_flag)}));
+                           neuron_lora_flags(options.lora), inert_neuron_flags(),
+                           expand(kMootKeys, moot_flag)}));
   quantization.apply(options);
   if (attention_dtype && attention_dtype != options.dtype.value_or(*attention_dtype)) {
     config.reject("attention_dtype", "must be the model's own type");

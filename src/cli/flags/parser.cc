@@ -93,6 +93,11 @@ class Parser {
   }
 
  private:
+  bool is_flag(const std::string& word) const {
+    return word.starts_with('-') &&
+           spellings_.contains(replace_all(word.substr(0, word.find_first_of("=.")), "_", "-"));
+  }
+
   std::string take() {
     std::string word = rest_.front();
     rest_ = rest_.subspan(1);
@@ -139,7 +144,7 @@ class Parser {
     std::vector<std::string> values;
     if (attached != nullptr) {
       values.emplace_back(attached);
-    } else if (!flag.is_list() && !rest_.empty()) {
+    } else if (!flag.is_list() && !rest_.empty() && !is_flag(rest_.front())) {
       values.push_back(take());
     }
     while (attached == nullptr && flag.is_list() && !rest_.empty() &&
@@ -174,8 +179,10 @@ class Parser {
   void read_config(const std::string& path) {
     try {
       const Json config = read_config_file(path);
+      std::set<const Flag*> seen;
       for (const auto& [key, value] : config.items()) {
         const auto [flag, negated] = find("--" + key, false);
+        if (!seen.insert(flag).second) reject("it lists '{}' twice", key);
         if (flag == &kConfig) reject("one config file cannot name another");
         if (value.is_null() || (flag->names == "--model" && settings_.contains(positional_)))
           continue;
@@ -188,8 +195,9 @@ class Parser {
 
   static Setting setting_from(const Flag& flag, bool negated, const Json& value) {
     if (flag.value.empty()) {
-      if (!value.is_boolean()) reject("{} must be true or false", flag.name().substr(2));
-      return {negated == value.get<bool>(), {""}};
+      const auto on = value.is_string() ? as_boolean(value.get<std::string>()) : std::nullopt;
+      if (!on) reject("{} must be true or false", flag.name().substr(2));
+      return {negated == *on, {""}};
     }
     Setting setting;
     const bool is_many = value.is_array() && (flag.is_list() || flag.repeats);

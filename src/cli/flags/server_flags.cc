@@ -210,6 +210,10 @@ void ServeOptions::settle() {
           "--fingerprint-mode custom and --fingerprint-value go together");
 
   if (api.model_names.empty()) api.model_names.push_back(engine.model);
+  for (const engine::AdapterSource& adapter : engine.lora.adapters) {
+    require(std::ranges::count(api.model_names, adapter.name) == 0,
+            "an adapter has a name of the base model");
+  }
   if (!engine.max_num_queued_reqs)
     engine.max_num_queued_reqs = engine.max_num_seqs + kDefaultQueuedRequests;
   if (!engine.max_num_queued_tokens) engine.max_num_queued_tokens = kDefaultQueuedTokens;
@@ -221,6 +225,8 @@ void ServeOptions::read_environment() {
   if (key && api.api_keys.empty())
     api.api_keys = {std::string(trim(*key).empty() ? *key : trim(*key))};
   api.dev_mode = is_on(environment({"VLLM_SERVER_DEV_MODE"}).value_or(""));
+  api.update_adapters =
+      is_on(environment({"VLLM_ALLOW_RUNTIME_LORA_UPDATING"}).value_or("")) && engine.lora.enabled;
   api.store_responses = is_on(environment({"VLLM_ENABLE_RESPONSES_API_STORE"}).value_or(""));
   from_variable("VLLM_HTTP_TIMEOUT_KEEP_ALIVE",
                 [&](Text text) { http.keep_alive = parse_seconds(text, 1); });

@@ -142,7 +142,8 @@ void report_inert_variables() {
                                  "VLLM_SERVER_DEV_MODE",
                                  "VLLM_ENABLE_RESPONSES_API_STORE",
                                  "VLLM_HTTP_TIMEOUT_KEEP_ALIVE",
-                                 "VLLM_CPU_KVCACHE_SPACE"};
+                                 "VLLM_CPU_KVCACHE_SPACE",
+                                 "VLLM_ALLOW_RUNTIME_LORA_UPDATING"};
   constexpr std::array kFamilies{"VLLM_", "CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME",
                                  "PYTORCH_CUDA_ALLOC_CONF", "NEURON_"};
   for (char** entry = environ; *entry != nullptr; ++entry) {

@@ -8,27 +8,29 @@
 namespace isoline::server {
 namespace {
 
-Json to_json(const Usage& usage) {
-  return {{"prompt_tokens", usage.prompt},
-          {"total_tokens", usage.prompt + usage.generated},
-          {"completion_tokens", usage.generated},
-          {"prompt_tokens_details", {{"cached_tokens", usage.cached}}}};
-}
-
 class CompletionReply final : public Reply {
  public:
   CompletionReply(const Call& call, GenerationRequest wanted, bool chat)
       : Reply(call, std::move(wanted)), chat_(chat), writer_(request(), service()) {}
 
  private:
+  Json to_json(const Usage& usage) const {
+    Json json = {{"prompt_tokens", usage.prompt},
+                 {"total_tokens", usage.prompt + usage.generated},
+                 {"completion_tokens", usage.generated},
+                 {"prompt_tokens_details", {{"cached_tokens", usage.cached}}}};
+    if (chat_ && service().settings.parse_reasoning)
+      json["completion_tokens_details"] = {{"reasoning_tokens", usage.reasoning}};
+    return json;
+  }
+
   Json envelope() const {
     const char* chat_object = request().stream ? "chat.completion.chunk" : "chat.completion";
-    const std::optional<std::string>& fingerprint = service().settings.fingerprint;
     return {{"id", (chat_ ? "chatcmpl-" : "cmpl-") + id()},
             {"object", chat_ ? chat_object : "text_completion"},
             {"created", created_},
             {"model", model()},
-            {"system_fingerprint", fingerprint ? Json(*fingerprint) : Json()}};
+            {"system_fingerprint", fingerprint_ ? Json(*fingerprint_) : Json()}};
   }
 
   void send_chunk(Json choice, const Usage& so_far, Json prompt_token_ids = {}) {
@@ -90,6 +92,7 @@ class CompletionReply final : public Reply {
 
   bool chat_;
   std::time_t created_ = std::time(nullptr);
+  std::optional<std::string> fingerprint_ = fingerprint();
   ChoiceWriter writer_;
 };
 

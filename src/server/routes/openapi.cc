@@ -65,6 +65,8 @@ InputTool !name:string description:string input_schema:object strict:boolean
 ToolChoice !type:'none'|'auto'|'any'|'tool' name:string disable_parallel_tool_use:boolean
 Thinking !type:'enabled'|'adaptive'|'disabled' display:string
 OutputSettings effort:string format:FlatFormat
+UnloadAdapter !lora_name:string
+LoadAdapter +UnloadAdapter !lora_path:string load_inplace:boolean
 )";
 
 Json reference(std::string_view name) {

@@ -29,15 +29,21 @@ void load(const Call& call) {
 void models(const Call& call) {
   static const std::time_t kCreated = std::time(nullptr);
   Json cards = Json::array();
-  for (const std::string& name : call.service.settings.model_names) {
+  const auto add = [&](const std::string& name, const std::string& root, const Json& parent) {
     cards.push_back({{"id", name},
                      {"object", "model"},
                      {"created", kCreated},
                      {"owned_by", "isoline"},
-                     {"root", call.service.engine.runtime().options().model},
-                     {"parent", nullptr},
+                     {"root", root},
+                     {"parent", parent},
                      {"max_model_len", call.service.max_model_len()},
                      {"permission", Json::array()}});
+  };
+  const std::vector<std::string>& names = call.service.settings.model_names;
+  for (const std::string& name : names)
+    add(name, call.service.engine.runtime().options().model, nullptr);
+  for (const engine::AdapterPtr& adapter : call.service.engine.adapters().list()) {
+    add(adapter->source.name, adapter->source.path, adapter->source.parent.value_or(names.front()));
   }
   answer(call, {{"object", "list"}, {"data", std::move(cards)}});
 }
@@ -110,6 +116,12 @@ std::vector<Route> routes_of(const Settings& settings) {
       {"POST", "/v1/messages/count_tokens", kKeyed, kText, count_message_tokens,
        "Count a prompt's tokens", "CountTokens"},
   };
+  if (settings.update_adapters) {
+    routes.push_back({"POST", "/v1/load_lora_adapter", kKeyed, kText, load_adapter,
+                      "Load or replace an adapter", "LoadAdapter"});
+    routes.push_back({"POST", "/v1/unload_lora_adapter", kKeyed, kText, unload_adapter,
+                      "Unload an adapter", "UnloadAdapter"});
+  }
   if (settings.dev_mode) {
     routes.push_back({"POST", "/reset_prefix_cache", kKeyed, kQuick, reset_prefix_cache,
                       "Forget every cached prefix"});

@@ -35,6 +35,9 @@ void delete_response(const Call& call);
 void create_message(const Call& call);
 void count_message_tokens(const Call& call);
 
+void load_adapter(const Call& call);
+void unload_adapter(const Call& call);
+
 void describe_api(const Call& call);
 
 }  // namespace isoline::server

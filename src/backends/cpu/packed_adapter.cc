@@ -1,0 +1,75 @@
+#include "backends/cpu/packed_adapter.h"
+
+#include <algorithm>
+
+namespace isoline::backends::cpu {
+namespace {
+
+std::vector<float> padded(std::vector<float> values) {
+  values.resize(round_up(values.size(), kPanelWidth));
+  return values;
+}
+
+}  // namespace
+
+PackedAdapter::PackedAdapter(const graph::Adapter& adapter, const std::vector<graph::Group>& groups,
+                             const Precision& precision)
+    : precision_(precision) {
+  for (const graph::Group& group : groups) add_group(adapter, group);
+  size_t bytes = 0;
+  for (const auto& matrix : matrices_) bytes += matrix->bytes();
+  memory_ = PageBuffer(bytes);
+  std::byte* next = memory_.data();
+  std::vector<std::byte> buffer;
+  for (const auto& [weight, matrix] : std::exchange(pending_, {})) {
+    matrix->place(next);
+    next += matrix->bytes();
+    matrix->pack(weight, 0, weight.rows(), buffer);
+  }
+}
+
+const PackedMatrix* PackedAdapter::add_matrix(const graph::Weight& weight, DType stored) {
+  matrices_.push_back(make_plain_matrix(weight, precision_.weights(stored)));
+  pending_.push_back({weight, matrices_.back().get()});
+  return matrices_.back().get();
+}
+
+void PackedAdapter::add_group(const graph::Adapter& adapter, const graph::Group& group) {
+  Matrix downs;
+  std::optional<DType> stored;
+  PackedReduction reduction;
+  for (const graph::Node* node : group.nodes) {
+    const graph::Change* change = adapter.find(*node);
+    if (change == nullptr) continue;
+    PackedChange& packed = changes_[node->output];
+    if (node->as<graph::RmsNorm>() != nullptr) {
+      packed.norm_weight = change->weight->read_all();
+      continue;
+    }
+    if (change->weight) packed.weight = add_matrix(*change->weight, change->weight->dtype());
+    if (change->bias) packed.bias = padded(change->bias->read_all());
+    if (!change->low_rank) continue;
+
+    const auto& [down, up, scale, gains] = *change->low_rank;
+    packed.up = add_matrix(up, up.dtype());
+    packed.gains = padded(gains);
+    packed.first_direction = reduction.scales.size();
+    // A product reads its inputs in pairs.
+    reduction.scales.resize(packed.first_direction + round_up(up.columns(), 2), scale);
+    if (node->as<graph::Embedding>() != nullptr) {
+      reduction.down = add_matrix(down, down.dtype());
+      continue;
+    }
+    const Matrix rows = down.read_rows(0, down.rows());
+    for (size_t i = 0; i < rows.rows(); ++i) downs.append(rows.row(i));
+    if (rows.rows() % 2 != 0) downs.append(std::vector<float>(rows.columns()));
+    stored = stored.value_or(down.dtype()) == down.dtype() ? down.dtype() : DType::kF32;
+  }
+  if (stored) reduction.down = add_matrix(checkpoint::weight_of("", std::move(downs)), *stored);
+  if (reduction.down == nullptr) return;
+  reduction.scales = padded(std::move(reduction.scales));
+  widest_reduction_ = std::max(widest_reduction_, reduction.scales.size());
+  reductions_[group.nodes.front()->output] = std::move(reduction);
+}
+
+}  // namespace isoline::backends::cpu

@@ -1,0 +1,117 @@
+#include "checkpoint/adapter/peft_config.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/json.h"
+
+namespace isoline::checkpoint {
+namespace {
+
+bool is_set(const Json& value) { return !value.empty() && value != false; }
+
+const JsonFields& supported(const JsonFields& config) {
+  if (config.require<std::string>("peft_type") != "LORA")
+    config.reject("peft_type", "must be LORA");
+  constexpr std::array kChangeMeaning{"alora_invocation_tokens", "layer_replication",
+                                      "target_parameters", "trainable_token_indices",
+                                      "fan_in_fan_out"};
+  constexpr std::array kUnderstood{"use_dora",     "use_rslora",   "eva_config",
+                                   "loftq_config", "corda_config", "runtime_config"};
+  for (const auto& [key, value] : config.json().items()) {
+    // peft names each new variant in one of these two ways.
+    const bool is_variant = key.starts_with("use_") || key.ends_with("_config");
+    if (is_set(value) && (is_variant ? std::ranges::count(kUnderstood, key) == 0
+                                     : std::ranges::count(kChangeMeaning, key) > 0)) {
+      config.reject(key, "is not supported");
+    }
+  }
+  const Json* start = config.find("init_lora_weights");
+  if (start != nullptr && !start->is_boolean() && *start != "gaussian" && *start != "eva" &&
+      *start != "orthogonal") {
+    config.reject("init_lora_weights",
+                  fmt::format("is {:.40}, which alters the base weights; peft can convert such "
+                              "an adapter as it saves it",
+                              to_text(*start)));
+  }
+  return config;
+}
+
+std::vector<std::pair<NamePattern, double>> read_overrides(const JsonFields& config,
+                                                           const char* key) {
+  constexpr size_t kMaxPatterns = 4096;
+  std::vector<std::pair<NamePattern, double>> overrides;
+  const auto patterns = config.get<JsonFields>(key);
+  if (!patterns) return overrides;
+  if (patterns->json().size() > kMaxPatterns)
+    config.reject(key, fmt::format("has more than {} patterns", kMaxPatterns));
+  for (const auto& [pattern, value] : patterns->json().items()) {
+    const auto number = patterns->convert<double>(value, pattern);
+    overrides.emplace_back(
+        NamePattern(fmt::format(R"((.*\.)?({})$)", pattern), NamePattern::Anchor::kStart), number);
+  }
+  return overrides;
+}
+
+double first_match(const std::vector<std::pair<NamePattern, double>>& overrides,
+                   const std::string& module, double fallback) {
+  const auto found = std::ranges::find_if(
+      overrides, [&](const auto& entry) { return entry.first.matches(module); });
+  return found != overrides.end() ? found->second : fallback;
+}
+
+}  // namespace
+
+PeftConfig::Selection::Selection(const JsonFields& config, const char* key) {
+  const Json* value = config.find(key);
+  if (value == nullptr || !value->is_string()) {
+    suffixes = config.list<std::string>(key);
+  } else {
+    const std::string text = *value == "all-linear" ? ".*" : value->get<std::string>();
+    pattern.emplace(fmt::format("(?:{})$", text), NamePattern::Anchor::kStart);
+  }
+}
+
+bool PeftConfig::Selection::holds(const std::string& module) const {
+  if (pattern) return pattern->matches(module);
+  return std::ranges::any_of(suffixes, [&](const std::string& suffix) {
+    return module == suffix || module.ends_with("." + suffix);
+  });
+}
+
+PeftConfig::PeftConfig(const JsonFields& config)
+    : use_dora(supported(config).get("use_dora", false)),
+      lora_bias(config.get("lora_bias", false)),
+      ensure_weight_tying(config.get("ensure_weight_tying", false)),
+      rank_(config.get<size_t>("r", 8)),
+      alpha_(config.get("lora_alpha", 8.0)),
+      use_rslora_(config.get("use_rslora", false)),
+      ranks_(read_overrides(config, "rank_pattern")),
+      alphas_(read_overrides(config, "alpha_pattern")),
+      targeted_(config, "target_modules"),
+      excluded_(config, "exclude_modules"),
+      layers_(config.list<size_t>("layers_to_transform")) {
+  // peft's choice for every supported family.
+  if (!config.has("target_modules")) targeted_.suffixes = {"q_proj", "v_proj"};
+  if (use_dora && lora_bias) config.reject("lora_bias", "cannot be combined with use_dora");
+}
+
+bool PeftConfig::targets(const std::string& module, size_t layer) const {
+  const bool is_named_in_full = std::ranges::count(targeted_.suffixes, module) > 0;
+  const bool in_layer =
+      layers_.empty() || is_named_in_full || std::ranges::count(layers_, layer) > 0;
+  return in_layer && targeted_.holds(module) && !excluded_.holds(module);
+}
+
+size_t PeftConfig::rank(const std::string& module) const {
+  return static_cast<size_t>(
+      std::clamp(first_match(ranks_, module, static_cast<double>(rank_)), 0.0, 1e9));
+}
+
+double PeftConfig::scale(const std::string& module) const {
+  const auto r = static_cast<double>(rank(module));
+  return first_match(alphas_, module, alpha_) / (use_rslora_ ? std::sqrt(r) : r);
+}
+
+}  // namespace isoline::checkpoint

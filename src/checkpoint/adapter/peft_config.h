@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json_fields.h"
+#include "checkpoint/dialects/name_pattern.h"
+
+namespace isoline::checkpoint {
+
+// What adapter_config.json says of each module, as peft reads it.
+class PeftConfig {
+ public:
+  // Refuses any setting that changes an adapter's meaning and is not implemented.
+  explicit PeftConfig(const JsonFields& config);
+
+  // For a linear layer of the decoder.
+  bool targets(const std::string& module, size_t layer) const;
+  size_t rank(const std::string& module) const;
+  double scale(const std::string& module) const;
+
+  bool use_dora;
+  bool lora_bias;
+  bool ensure_weight_tying;
+
+ private:
+  using Overrides = std::vector<std::pair<NamePattern, double>>;
+
+  // A list of dotted suffixes, or one pattern for the whole name.
+  struct Selection {
+    Selection(const JsonFields& config, const char* key);
+    bool holds(const std::string& module) const;
+
+    std::vector<std::string> suffixes;
+    std::optional<NamePattern> pattern;
+  };
+
+  size_t rank_;
+  double alpha_;
+  bool use_rslora_;
+  Overrides ranks_;
+  Overrides alphas_;
+  Selection targeted_;
+  Selection excluded_;
+  std::vector<size_t> layers_;  // Empty for all.
+};
+
+}  // namespace isoline::checkpoint

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "backends/interface/step.h"
+#include "base/digest.h"
+
+namespace isoline::engine {
+
+using AdapterId = uint64_t;
+inline constexpr AdapterId kBaseModel = 0;
+
+// All that the scheduler knows of a request.
+struct Sequence {
+  std::vector<TokenId> tokens;  // The prompt, then the output so far.
+  size_t computed = 0;          // How many of them are in the cache.
+  size_t first_output = 0;      // Logits are wanted from this position on.
+  std::vector<backends::BlockId> blocks;
+  int64_t priority = 0;  // The lowest goes first.
+  Digest scope{};        // Only sequences of one scope share blocks.
+  AdapterId adapter = kBaseModel;
+
+  // The scheduler keeps these.
+  uint64_t ticket = 0;
+  std::optional<size_t> reused;  // Tokens that it found in the cache when it first ran.
+  std::vector<Digest> prefixes;  // For each block, of all that comes before it.
+
+  std::pair<int64_t, uint64_t> turn() const { return {priority, ticket}; }
+};
+
+struct ByTurn {
+  bool operator()(const Sequence* a, const Sequence* b) const { return a->turn() < b->turn(); }
+};
+using Queue = std::set<Sequence*, ByTurn>;
+
+}  // namespace isoline::engine

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <map>
+
+#include "graph/graph.h"
+
+namespace isoline::graph {
+
+// What an adapter does to one embedding, norm or linear.
+struct Change {
+  std::optional<Weight> weight;  // These two stand in for the op's own.
+  std::optional<Weight> bias;
+  std::optional<LowRank> low_rank;
+};
+
+// A variant of a model. It belongs to no family: it names nodes of the graph.
+struct Adapter {
+  std::map<std::string, Change> changes;
+
+  const Change* find(const Node& node) const {
+    const auto found = changes.find(node.name);
+    return found != changes.end() ? &found->second : nullptr;
+  }
+
+  // The node's op, as a sequence with this adapter runs it.
+  Op apply(const Node& node) const;
+  size_t rank() const;  // The largest.
+};
+
+}  // namespace isoline::graph

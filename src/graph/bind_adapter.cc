@@ -1,0 +1,209 @@
+#include "graph/bind_adapter.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "graph/dora.h"
+
+namespace isoline::graph {
+namespace {
+
+using checkpoint::HeldTensor;
+using checkpoint::Shape;
+
+// Wrappers differ between the class that was trained and the one that is served.
+std::string_view without_wrappers(std::string_view path) {
+  for (const std::string_view wrapper : {"model.", "language_model."}) {
+    if (path.starts_with(wrapper)) return without_wrappers(path.substr(wrapper.size()));
+  }
+  return path;
+}
+
+// The tensors of one module, by what follows its name.
+class Module {
+ public:
+  std::string path;  // As the config's patterns know it.
+
+  void add(std::string part, const std::string& name, const HeldTensor& tensor) {
+    const auto [entry, is_new] = parts_.try_emplace(std::move(part), name, &tensor);
+    if (!is_new) fail("its tensors {} and {} mean the same", entry->second.first, name);
+  }
+
+  bool has(const std::string& part) const { return parts_.contains(part); }
+
+  Weight take(const std::string& part, const Shape& shape) {
+    const auto entry = parts_.extract(part);
+    if (!entry) fail("it has no {} for {}", part, path);
+    const auto& [name, tensor] = entry.mapped();
+    if (tensor->shape != shape) {
+      fail("its tensor {} has the shape {}, where this model and the adapter's config call for {}",
+           name, checkpoint::to_string(tensor->shape), checkpoint::to_string(shape));
+    }
+    return tensor->as_weight(name);
+  }
+
+  std::optional<Weight> take_if_present(const std::string& part, const Shape& shape) {
+    return has(part) ? std::optional(take(part, shape)) : std::nullopt;
+  }
+
+  void check_all_taken() const {
+    if (!parts_.empty())
+      fail("its tensor {} has no place in this model", parts_.begin()->second.first);
+  }
+
+ private:
+  std::map<std::string, std::pair<std::string, const HeldTensor*>> parts_;
+};
+
+std::map<std::string, Module, std::less<>> group_by_module(const checkpoint::HeldTensors& tensors) {
+  constexpr std::string_view kPrefix = "base_model.model.";
+  constexpr std::array<std::pair<std::string_view, const char*>, 12> kSuffixes{{
+      {".lora_A.weight", "lora_A"},
+      {".lora_B.weight", "lora_B"},
+      {".lora_B.bias", "lora_B.bias"},
+      {".lora_embedding_A", "lora_A"},
+      {".lora_embedding_B", "lora_B"},
+      {".lora_magnitude_vector", "lora_magnitude_vector"},
+      {".lora_magnitude_vector.weight", "lora_magnitude_vector"},
+      {".base_layer.weight", "base_layer.weight"},
+      {".base_layer.bias", "bias"},
+      {".weight", "weight"},
+      {".bias", "bias"},
+      {"", "anything else"},
+  }};
+  std::map<std::string, Module, std::less<>> modules;
+  for (const auto& [name, tensor] : tensors) {
+    std::string_view path =
+        std::string_view(name).substr(name.starts_with(kPrefix) ? kPrefix.size() : 0);
+    const auto [suffix, part] = *std::ranges::find_if(
+        kSuffixes, [&](const auto& known) { return path.ends_with(known.first); });
+    path.remove_suffix(suffix.size());
+    Module& module = modules[std::string(without_wrappers(path))];
+    module.path = path;
+    module.add(part, name, tensor);
+  }
+  return modules;
+}
+
+class Binder {
+ public:
+  Binder(const Graph& graph, const checkpoint::PeftConfig& config, ThreadPool& pool)
+      : graph_(graph), config_(config), pool_(pool) {}
+
+  Adapter run(const checkpoint::HeldTensors& tensors) {
+    if (tensors.empty()) fail("it holds no tensors");
+    auto modules = group_by_module(tensors);
+    const auto module_of = [&](const Node& node) {
+      const auto found = modules.find(without_wrappers(node.name));
+      return found != modules.end() ? &found->second : nullptr;
+    };
+    // First, since a base weight that is stored for one node also holds for those tied to it.
+    for (const Node& node : graph_.nodes) {
+      if (Module* module = module_of(node)) take_base_weight(node, *module);
+    }
+    std::optional<std::string> unadapted;
+    for (const Node& node : graph_.nodes) {
+      Change change = bind(node, module_of(node));
+      if (change.weight || change.bias || change.low_rank)
+        adapter_.changes.emplace(node.name, change);
+      const bool expects_one =
+          node.as<Linear>() != nullptr && node.layer && !change.weight && !change.low_rank;
+      if (!unadapted && expects_one && config_.targets(node.name, *node.layer))
+        unadapted = node.name;
+    }
+    for (const auto& [name, module] : modules) module.check_all_taken();
+    if (unadapted)
+      fail("its config targets {}, but it has no tensors for that; is it another model's?",
+           *unadapted);
+    if (adapter_.changes.empty()) fail("it changes nothing in this model");
+    check_tying();
+    return std::move(adapter_);
+  }
+
+ private:
+  // peft saves a whole embedding or head beside its adapter, in case the training changed it.
+  void take_base_weight(const Node& node, Module& module) {
+    const Weight* own = matrix_of(node);
+    if (own == nullptr) return;
+    const std::optional<Weight> stored =
+        module.take_if_present("base_layer.weight", {own->rows(), own->columns()});
+    if (stored && !checkpoint::same_values(*stored, *own))
+      base_weights_.insert_or_assign(own->name(), *stored);
+  }
+
+  Change bind(const Node& node, Module* module) {
+    Change change;
+    const Weight* own = matrix_of(node);
+    if (own != nullptr && base_weights_.contains(own->name()))
+      change.weight = base_weights_.at(own->name());
+    if (module == nullptr) return change;
+    if (const auto* norm = node.as<RmsNorm>())
+      change.weight = module->take_if_present("weight", {norm->weight.columns()});
+    if (own == nullptr) return change;
+
+    if (auto saved = module->take_if_present("weight", {own->rows(), own->columns()}))
+      change.weight = std::move(saved);
+    const auto* linear = node.as<Linear>();
+    if (linear != nullptr && linear->bias)
+      change.bias = module->take_if_present("bias", {own->rows()});
+    if (!module->has("lora_A") && !module->has("lora_B")) return change;
+
+    if (node.layer && !config_.targets(module->path, *node.layer)) {
+      fail("it has tensors for {}, which its config does not target", module->path);
+    }
+    change.low_rank = low_rank(change.weight.value_or(*own), linear == nullptr, *module);
+    if (linear != nullptr && config_.lora_bias) {
+      const std::optional<Weight>& base = change.bias ? change.bias : linear->bias;
+      Matrix bias = module->take("lora_B.bias", {own->rows()}).read_rows(0, 1);
+      const std::vector<float> before = base ? base->read_all() : std::vector<float>(own->rows());
+      for (size_t i = 0; i < before.size(); ++i)
+        bias.row(0)[i] = before[i] + change.low_rank->scale * bias.row(0)[i];
+      change.bias = checkpoint::weight_of(node.name + ".bias", std::move(bias));
+    }
+    return change;
+  }
+
+  LowRank low_rank(const Weight& base, bool is_table, Module& module) {
+    const size_t rank = config_.rank(module.path);
+    if (rank == 0) fail("its config gives {} a rank of 0", module.path);
+    const size_t inputs = is_table ? base.rows() : base.columns();
+    const size_t outputs = is_table ? base.columns() : base.rows();
+    Weight down = module.take("lora_A", {rank, inputs});
+    if (is_table) down = checkpoint::weight_of(down.name(), transposed(down.read_rows(0, rank)));
+    const Weight up = module.take("lora_B", {outputs, rank});
+    LowRank result{down, up, static_cast<float>(config_.scale(module.path))};
+    if (config_.use_dora) {
+      result.gains = dora_gains(base, result, is_table,
+                                module.take("lora_magnitude_vector", {outputs}).read_all(), pool_);
+    }
+    return result;
+  }
+
+  // With this setting peft makes the tied head follow the embedding, whether or not it saves both.
+  void check_tying() const {
+    const Node& first = graph_.nodes.front();
+    const Node& last = graph_.nodes.back();
+    if (!config_.ensure_weight_tying || matrix_of(last) == nullptr ||
+        matrix_of(first)->name() != matrix_of(last)->name())
+      return;
+    if ((adapter_.find(first) == nullptr) != (adapter_.find(last) == nullptr)) {
+      fail("ensure_weight_tying is set, but it has tensors for only one of {} and {}", first.name,
+           last.name);
+    }
+  }
+
+  const Graph& graph_;
+  const checkpoint::PeftConfig& config_;
+  ThreadPool& pool_;
+  std::map<std::string, Weight> base_weights_;  // By the name of the one that each replaces.
+  Adapter adapter_;
+};
+
+}  // namespace
+
+Adapter bind_adapter(const Graph& graph, const checkpoint::PeftConfig& config,
+                     const checkpoint::HeldTensors& tensors, ThreadPool& pool) {
+  return Binder(graph, config, pool).run(tensors);
+}
+
+}  // namespace isoline::graph

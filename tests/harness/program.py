@@ -41,6 +41,20 @@ def run(*arguments, env=None, stdin="", cwd=None):
     )
 
 
+def misuse(*flags, env=None):
+    """Expects `isoline serve` to reject its flags before it looks for the model."""
+    result = run("serve", "./absent", "--host", "127.0.0.1", "--port", 0, *flags, env=env)
+    assert (result.returncode, result.stdout) == (2, ""), result.stderr
+    return result.stderr
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
 def refusal(model, *flags, env=None):
     """Expects `isoline serve` to fail before it listens, and returns what it said."""
     try:
@@ -74,13 +88,13 @@ class Server:
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(self._arguments, env=self._env, stderr=log)
         try:
-            self.url = self.wait_for_log(r"listening on (http://\S+)\n")[1]
+            self.url = self.wait_for_log(r"listening on (\S+)\n")[1]
         except BaseException:
             self.process.kill()
             self.process.wait()
             self._folder.cleanup()
             raise
-        self.port = int(self.url.rsplit(":", 1)[1])
+        self.port = None if self.url.startswith("unix:") else int(self.url.rsplit(":", 1)[1])
         self._session = requests.Session()
         self._session.trust_env = False
         return self
@@ -107,14 +121,21 @@ class Server:
             time.sleep(0.005)
         return match
 
+    def sockets(self):
+        """How many the process has open."""
+        return sum(entry.is_socket() for entry in Path(f"/proc/{self.process.pid}/fd").iterdir())
+
     def client(self):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
-    def get(self, path):
-        return self._session.get(self.url + path, timeout=PATIENCE)
+    def request(self, method, path, **options):
+        return self._session.request(method, self.url + path, timeout=PATIENCE, **options)
+
+    def get(self, path, **options):
+        return self.request("GET", path, **options)
 
     def post(self, path, body, **options):
-        return self._session.post(self.url + path, json=body, timeout=PATIENCE, **options)
+        return self.request("POST", path, json=body, **options)
 
     def call(self, path, **body):
         """Posts a request that must succeed, and returns the reply's JSON."""

@@ -23,11 +23,20 @@ def head(first_line, *headers):
     return "\r\n".join([first_line, "Host: 127.0.0.1", *headers, "", ""]).encode()
 
 
+def connect(server):
+    if server.port is not None:
+        return socket.create_connection(("127.0.0.1", server.port), timeout=PATIENCE)
+    local = socket.socket(socket.AF_UNIX)
+    local.settimeout(PATIENCE)
+    local.connect(server.url.removeprefix("unix:"))
+    return local
+
+
 class Connection:
     """Sends any bytes, and reads responses with the standard library's parser."""
 
     def __init__(self, server, data=b""):
-        self.socket = socket.create_connection(("127.0.0.1", server.port), timeout=PATIENCE)
+        self.socket = connect(server)
         # Unbuffered, so that reading one response takes nothing from the next.
         self._input = self.socket.makefile("rb", buffering=0)
         self.send(data)

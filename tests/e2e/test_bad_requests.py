@@ -96,19 +96,14 @@ BAD_VALUES = [
     {"stream_options": {"include_usage": True}},
     {"stream": "yes"},
     {"request_id": "a" * 257},
+    *({"bad_words": value} for value in ([""], ["a" * 257], ["a"] * 1025)),
+    *({"truncate_prompt_tokens": value} for value in (0, -2, 2**40)),
+    {"truncation_side": "middle"},
+    *({"cache_salt": value} for value in ("", "a" * 1025, 5)),
+    *({"priority": value} for value in (0.5, 2**63)),
+    {"echo": "yes"},
 ]
-NOT_IMPLEMENTED = [
-    {"echo": True},
-    {"suffix": "."},
-    {"best_of": 2},
-    {"use_beam_search": True},
-    {"bad_words": ["dog"]},
-    {"truncate_prompt_tokens": 5},
-    {"priority": 1},
-    {"response_format": {"type": "json_object"}},
-    {"structured_outputs": {"regex": "a+"}},
-    {"guided_choice": ["a"]},
-]
+NOT_IMPLEMENTED = [{"suffix": "."}, {"best_of": 2}, {"use_beam_search": True}]
 BAD_PROMPTS = [None, "", [], [[]], ["a", ""], 5, {}, [5, "a"], [-1], [BEYOND], [2**31], [[[5]]]]
 REFUSALS = [
     *((path, fields) for path in (COMPLETE, CHAT) for fields in BAD_VALUES + NOT_IMPLEMENTED),
@@ -122,7 +117,7 @@ REFUSALS = [
     (CHAT, {"chat_template": "{{ 1 }}"}),
     (CHAT, {"chat_template_kwargs": []}),
     (CHAT, {"tool_choice": None, "tools": TOOLS}),
-    (CHAT, {"tool_choice": "required", "tools": TOOLS}),
+    (CHAT, {"tool_choice": "required"}),
     ("/tokenize", {"prompt": [5]}),
     *(("/detokenize", {"tokens": value}) for value in (None, [-1], [BEYOND])),
 ]
@@ -223,7 +218,7 @@ def test_a_body_may_hold_only_so_many_values(server):
         (CHAT, {"n": 1024, "logit_bias": dict.fromkeys(range(2000), 1)}, "logit_bias"),
         (COMPLETE, {"n": 1024, "prompt": [5] * 17_000}, "n"),
         (CHAT, calling(*[" " * 2_000_000 + "{}"] * 2), "[1].function.arguments"),
-        ("/tokenize", {"prompt": "~!" * 1_000_001}, "2000002 tokens"),
+        ("/tokenize", {"prompt": "~!" * 1_000_001}, "2000000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -277,6 +272,7 @@ COMMON = {
     **{"presence_penalty": 1, "frequency_penalty": 1, "logit_bias": {"5": 1}},
     **{"allowed_token_ids": [EOS, 5, 200], "stop": ["ab"], "stop_token_ids": [5]},
     **{"ignore_eos": False, "return_token_ids": True, "response_format": {"type": "text"}},
+    **{"bad_words": ["ab"], "truncate_prompt_tokens": 9, "priority": 1, "cache_salt": "a"},
 }
 CONVERSATION = {
     "messages": [
@@ -290,6 +286,7 @@ STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 VALID = [
     (COMPLETE, {**COMMON, "prompt": ["a", [5, 6]], "logprobs": 2, "prompt_logprobs": 1}),
     (COMPLETE, {**COMMON, **STREAM, "prompt": [5, 6], "logprobs": 2}),
+    (COMPLETE, {**STREAM, "prompt": ["a", [5, 6]], "logprobs": 2, "echo": True, "max_tokens": 0}),
     (CHAT, {**COMMON, **CONVERSATION, "logprobs": True, "top_logprobs": 2, "prompt_logprobs": 1}),
     (CHAT, {**COMMON, **CONVERSATION, **STREAM, "max_completion_tokens": 2}),
     ("/tokenize", {**CONVERSATION, "return_token_strs": True}),

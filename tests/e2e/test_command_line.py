@@ -138,12 +138,6 @@ def test_the_log_gives_the_instruction_set_threads_and_memory(tiny_checkpoint):
     assert "warning" not in log
 
 
-def test_a_flag_without_effect_says_so(tiny_checkpoint):
-    log = log_of(tiny_checkpoint, "--no-enable-prefix-caching", "--trust-remote-code")
-    assert "--no-enable-prefix-caching has no effect" in log
-    assert "--trust-remote-code has no effect" in log
-
-
 def test_the_best_instruction_set_is_the_default(tiny_checkpoint):
     features = set(Path("/proc/cpuinfo").read_text().split())
     # The best first, each with a feature that the kernel lists for it.

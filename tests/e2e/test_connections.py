@@ -6,13 +6,12 @@ import os
 import signal
 import socket
 import struct
-import time
 from pathlib import Path
 
 import pytest
 
 from harness import wire
-from harness.program import PATIENCE, Server, refusal
+from harness.program import PATIENCE, Server, refusal, wait_until
 from harness.steering import save_endless_model, spell
 
 pytestmark = pytest.mark.sanitize
@@ -33,7 +32,8 @@ def server(tiny_checkpoint):
 def endless(tmp_path):
     """A server with one place, so that a request completes only if the last one has let go."""
     flags = ["--load-format", "dummy", "--max-num-seqs", 1, "--max-num-batched-tokens", 16]
-    with Server(save_endless_model(tmp_path), *flags, "--max-logprobs", -1) as server:
+    flags += ["--max-logprobs", -1, "--shutdown-timeout", 0]
+    with Server(save_endless_model(tmp_path), *flags) as server:
         yield server
 
 
@@ -49,13 +49,6 @@ def read_text(connection):
 
 def text_of(events):
     return "".join(chunk["choices"][0]["text"] for chunk in wire.parse_events(events))
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @contextlib.contextmanager
@@ -162,10 +155,7 @@ def test_many_connections_each_get_their_own_reply(server):
 
 
 def test_clients_that_leave_at_any_point_leave_no_socket_behind(endless):
-    def descriptors():
-        return len(os.listdir(f"/proc/{endless.process.pid}/fd"))
-
-    before = descriptors()
+    before = endless.sockets()
     data = wire.request(PATH, DECODING | {"stream": True})
     for size in [*range(0, len(data), 5), *[len(data)] * 20]:
         for reset in (False, True):
@@ -173,7 +163,7 @@ def test_clients_that_leave_at_any_point_leave_no_socket_behind(endless):
                 linger = struct.pack("ii", reset, 0)
                 connection.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
     assert_has_a_free_place(endless)
-    wait_until(lambda: descriptors() == before + 1)  # The one that the harness keeps alive.
+    wait_until(lambda: endless.sockets() == before + 1)  # The one that the harness keeps alive.
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])

@@ -1,0 +1,98 @@
+"""--config: flags in a YAML file."""
+
+import re
+
+import pytest
+
+from harness.program import Server, misuse
+
+pytestmark = pytest.mark.sanitize
+
+CONFIG = """\
+# As vLLM's documentation writes it.
+model: {model}
+served-model-name: [first, "second"]
+max_model_len: 1k
+dtype: float32
+tensor-parallel-size: 4
+trust-remote-code: true
+enable-force-include-usage: false
+revision:
+allowed-origins:
+  - https://app.example
+override-generation-config:
+  max_new_tokens: 3
+  temperature: 0.0
+"""
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(text):
+        path = tmp_path / "config.yaml"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return ["--config", path]
+
+    return write
+
+
+def cards(server):
+    return [(card.id, card.max_model_len) for card in server.client().models.list()]
+
+
+@pytest.mark.parametrize(
+    "save",
+    [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")],
+    ids=["plain", "notepad"],
+)
+def test_a_file_sets_texts_lists_switches_and_json(tiny_checkpoint, config, save):
+    with Server(None, *config(save(CONFIG.format(model=tiny_checkpoint)))) as server:
+        assert cards(server) == [("first", 1000), ("second", 1000)]
+        assert "(qwen3, float32)" in server.log
+        assert "--trust-remote-code has no effect" in server.log
+        body = {"prompt": "a", "ignore_eos": True, "stream": True}
+        response = server.post("/v1/completions", body, headers={"Origin": "https://app.example"})
+        assert response.headers["Access-Control-Allow-Origin"] == "https://app.example"
+        assert (response.text.count('"text"'), response.text.count('"usage"')) == (3, 0)
+
+
+def test_the_command_line_wins_wherever_the_file_is_named(tiny_checkpoint, config):
+    file = config(CONFIG.format(model="./absent"))
+    with Server(tiny_checkpoint, "--max-model-len", 9, *file, "--served-model-name", "x") as server:
+        assert cards(server) == [("x", 9)]
+
+
+def test_a_name_that_looks_like_a_number_is_kept_as_written(tiny_checkpoint, config):
+    names = ["007", "1e3", "3.10", "12"]
+    with Server(tiny_checkpoint, *config(f"served-model-name: [{', '.join(names)}]")) as server:
+        assert [name for name, _ in cards(server)] == names
+
+
+ALIASES = "hf-overrides:\n  a0: &a0 [1, 1]\n" + "".join(
+    f"  a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40)
+)
+BAD_FILES = {
+    "typo": ("max-modle-len: 4", r"did you mean --max-model-len\?"),
+    "bad value": ("max-num-seqs: many", "--max-num-seqs must be a whole number"),
+    "not a switch": ("enforce-eager: 1", "enforce-eager must be true or false"),
+    "refused": ("headless: true", "--headless is refused"),
+    "repeated": ("seed: 1\nseed: 2", "'seed' twice"),
+    "repeated in two spellings": ("max-num-seqs: 1\nmax_num_seqs: 2", "max.num.seqs.* twice"),
+    "a list": ("- seed", "must map flags"),
+    "bad syntax": ("seed: 1\ndtype: [a", "not valid YAML: line"),
+    "two documents": ("seed: 1\n---\nseed: 2", "more than one"),
+    "another file": ("config: other.yaml", "cannot name another"),
+    "deep": ("hf-overrides: " + "[" * 100_000, "config.yaml"),
+    "a cycle": ("hf-overrides: &a [*a]", "nested more than"),
+    "many aliases": (ALIASES, "more than 100000 values"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_bad_file_is_explained(config, name):
+    text, words = BAD_FILES[name]
+    assert re.search(words, misuse(*config(text)))
+
+
+def test_a_missing_file_is_named(tmp_path):
+    assert re.search("absent.yaml.*No such file", misuse("--config", tmp_path / "absent.yaml"))

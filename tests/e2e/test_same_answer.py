@@ -19,6 +19,7 @@ from harness.logits import (
     traces,
 )
 from harness.twins import make_twins
+from harness.watching import metric
 
 # While decoding, these cross the end of a cache block and the split at position 256.
 PROMPTS = [random_prompt(length) for length in (1, 50, 250, 17)]
@@ -47,13 +48,13 @@ MODELS = {
 
 
 class Baseline:
-    """Each prompt's sampled continuation, computed alone on one thread by the portable kernels."""
+    """Each prompt's sampled continuation, computed alone and cold by the portable kernels."""
 
     def __init__(self, folder, flags, small_cache):
         self.folder = folder
         self.flags = flags.split()
         self.small_cache = small_cache
-        with self.serve(isa="portable") as server:
+        with self.serve("--no-enable-prefix-caching", isa="portable") as server:
             self.traces = [sample(server, [prompt])[0] for prompt in PROMPTS]
 
     def serve(self, *flags, isa=None):
@@ -112,6 +113,17 @@ def test_preemption_changes_nothing(baseline):
     with baseline.serve("--kv-cache-memory-bytes", baseline.small_cache) as server:
         assert_identical(traces(server, prompts, 100, **SAMPLING), expected)
         assert "preempted" in server.log
+
+
+def test_a_cached_prefix_changes_nothing(baseline):
+    # Each prompt goes on into its own reply, so it reuses what prefill and decoding have cached.
+    with baseline.serve() as server:
+        sample(server, PROMPTS)
+        for expected in baseline.traces:
+            before = metric(server, "prefix_cache_hits_total")
+            actual = trace(server, expected.tokens[:-1], 1, prompt_logprobs=None)
+            assert metric(server, "prefix_cache_hits_total") > before
+            np.testing.assert_array_equal(actual.rows, expected.rows[-1:])
 
 
 def test_another_seed_samples_differently(baseline):

@@ -3,11 +3,13 @@
 import contextlib
 import os
 import re
+import resource
 from pathlib import Path
 
 import pytest
 
-from harness.program import Server, refusal, run
+from harness import wire
+from harness.program import Server, refusal, run, wait_until
 from harness.steering import save_endless_model
 
 LOCAL = ["--host", "127.0.0.1", "--port", 0]
@@ -166,3 +168,14 @@ def on_one_cpu():
 def test_threads_default_to_the_affinity_mask(tiny_checkpoint):
     with on_one_cpu():
         assert re.search(r"kernels, 1 threads?\n", log_of(tiny_checkpoint))
+
+
+def test_running_out_of_descriptors_harms_no_open_connection(tiny_checkpoint):
+    with Server(tiny_checkpoint) as server, contextlib.ExitStack() as stack:
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (32, 32))
+        connections = [stack.enter_context(wire.Connection(server)) for _ in range(40)]
+        wait_until(lambda: len(os.listdir(f"/proc/{server.process.pid}/fd")) >= 32)
+        for connection in connections:  # Each that closes lets another in.
+            connection.send(wire.request("/health"))
+            assert connection.read_line() == b"HTTP/1.1 200 OK\r\n"
+            connection.close()

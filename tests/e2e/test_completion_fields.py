@@ -107,3 +107,10 @@ def test_an_unusable_request_id_header_is_replaced(server):
         response = server.post(PATH, {"prompt": "a"}, headers={"X-Request-Id": given})
         assert len(response.headers["X-Request-Id"]) == 32
         assert response.json()["id"] == "cmpl-" + response.headers["X-Request-Id"]
+
+
+def test_a_character_that_spans_tokens_is_counted_once(server):
+    echoed = server.call(PATH, prompt="A€B", echo=True, max_tokens=0, logprobs=0)["choices"][0]
+    for choice in (echoed, server.complete([0], logprobs=0, **spell("A", "€", "B"))):
+        assert choice["logprobs"]["text_offset"] == [0, 1, 1, 1, 2]
+        assert choice["logprobs"]["tokens"] == ["A", "", "", "€", "B"]  # As in vLLM.

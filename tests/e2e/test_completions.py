@@ -284,3 +284,8 @@ def test_models_lists_every_served_name(server, tiny_checkpoint):
 def test_health_and_version(server):
     assert server.get("/health?probe=1").status_code == 200
     assert server.get("/version").json() == {"version": run("--version").stdout.split()[1]}
+
+
+def test_a_trailing_slash_is_forgiven(server):
+    assert server.get("/health/").status_code == 200
+    assert server.call(PATH + "/", prompt=[0], **spell("A"))["choices"][0]["text"] == "A"

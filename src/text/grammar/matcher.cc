@@ -25,7 +25,7 @@ Matcher::Matcher(std::shared_ptr<const Grammar> grammar) : grammar_(std::move(gr
     class_of_[byte] = static_cast<uint8_t>(classes_ - 1);
   }
   intern({});
-  current_ = intern(close({{grammar_->rules[grammar_->root].start, kOutside, 0}}));
+  current_ = intern(close({{grammar_->rules[grammar_->root].start, kOutside, 0, grammar_->root}}));
 }
 
 bool Matcher::advance(std::string_view bytes) {
@@ -67,7 +67,8 @@ Matcher::SetId Matcher::find_transition(SetId from, uint8_t byte) {
   for (const Item& item : *sets_[from].items) {
     for (const Grammar::ByteEdge& edge : grammar_->states[item.state].bytes) {
       if (byte < edge.first || byte > edge.last) continue;
-      moved.push_back({edge.target, item.origin == kHere ? from : item.origin, item.calls});
+      moved.push_back(
+          {edge.target, item.origin == kHere ? from : item.origin, item.calls, item.called_as});
     }
   }
   const SetId to = moved.empty() ? kDead : intern(close(std::move(moved)));
@@ -82,35 +83,40 @@ Matcher::Items Matcher::close(Items pending) {
     if (item) pending.push_back(*item);
   };
   std::set<Item> seen;
+  Items kept;
   while (!pending.empty()) {
     const Item item = pending.back();
     pending.pop_back();
     if (!seen.insert(item).second) continue;
     const Grammar::State& state = grammar_->states[item.state];
-    for (const StateId target : state.skips) add(Item{target, item.origin, item.calls});
+    bool matters = !state.bytes.empty() || (item.origin == kOutside && is_complete(item));
+    for (const StateId target : state.skips)
+      add(Item{target, item.origin, item.calls, item.called_as});
     for (const Grammar::Call& call : state.calls) {
       const std::optional<Item> returned = after_call(item, call);
       if (!returned) continue;
-      add(Item{grammar_->rules[call.rule].start, kHere, 0});
-      if (grammar_->rules[call.rule].nullable && call.target != item.state) add(returned);
+      const Grammar::Rule& callee = grammar_->rules[call.rule];
+      // A tail call leaves nothing to come back to, so right recursion is as cheap as a loop.
+      if (is_finished(*returned)) {
+        add(Item{callee.start, item.origin, 0, item.called_as});
+        continue;
+      }
+      matters = true;
+      add(Item{callee.start, kHere, 0, call.rule});
+      if (callee.nullable && call.target != item.state) add(returned);
     }
+    if (matters) kept.push_back(item);
     if (!is_complete(item) || item.origin == kHere || item.origin == kOutside) continue;
     for (Item caller : *sets_[item.origin].items) {
       const std::vector<Grammar::Call>& calls = grammar_->states[caller.state].calls;
       budget_.spend(calls.size() / 8 + 1);
       if (caller.origin == kHere) caller.origin = item.origin;
       for (const Grammar::Call& call : calls) {
-        if (call.rule == state.rule) add(after_call(caller, call));
+        if (call.rule == item.called_as) add(after_call(caller, call));
       }
     }
   }
-
-  Items kept;
-  std::ranges::copy_if(seen, std::back_inserter(kept), [&](const Item& item) {
-    const Grammar::State& state = grammar_->states[item.state];
-    return !state.bytes.empty() || !state.calls.empty() ||
-           (item.origin == kOutside && is_complete(item));
-  });
+  std::ranges::sort(kept);
   return kept;
 }
 
@@ -124,12 +130,19 @@ std::optional<Matcher::Item> Matcher::after_call(Item caller, const Grammar::Cal
   // Without an upper bound, counting on would only keep equal sets apart.
   const uint64_t counted =
       bounds.most == kUnbounded ? std::min<uint64_t>(calls, bounds.least) : calls;
-  return Item{call.target, caller.origin, static_cast<uint32_t>(counted)};
+  return Item{call.target, caller.origin, static_cast<uint32_t>(counted), caller.called_as};
 }
 
 bool Matcher::is_complete(const Item& item) const {
   const Grammar::State& state = grammar_->states[item.state];
   return state.accepting && item.calls >= grammar_->rules[state.rule].calls.least;
+}
+
+// Complete, and with no way to go on.
+bool Matcher::is_finished(const Item& item) const {
+  const Grammar::State& state = grammar_->states[item.state];
+  return is_complete(item) && state.bytes.empty() && state.skips.empty() &&
+         (state.calls.empty() || item.calls == grammar_->rules[state.rule].calls.most);
 }
 
 Matcher::SetId Matcher::intern(Items items) {

@@ -42,6 +42,7 @@ class Matcher {
     StateId state;
     SetId origin;  // Where the rule was called.
     uint32_t calls;
+    RuleId called_as;  // Its own rule, or the one whose place it took by a tail call.
 
     auto operator<=>(const Item&) const = default;
   };
@@ -62,6 +63,7 @@ class Matcher {
   Items close(Items pending);
   std::optional<Item> after_call(Item caller, const Grammar::Call& call) const;
   bool is_complete(const Item& item) const;
+  bool is_finished(const Item& item) const;
   SetId intern(Items items);
   SetId with_distant_counts_reset(size_t horizon);
   void forget_the_past();

@@ -180,5 +180,10 @@ TEST(Matcher, HopelessAmbiguityIsRefused) {
   EXPECT_TRUE(is_refused([&] { matcher.advance(repeated("a", 5000)); }, "too complex"));
 }
 
+TEST(Matcher, FollowsRightRecursionToAnyLength) {
+  expect_to_follow(ebnf("root ::= [ab] root | ''"), "abab", 10'000);
+  expect_to_follow(ebnf("root ::= word (',' root)?  word ::= [ab] word?"), "ab,a", 10'000);
+}
+
 }  // namespace
 }  // namespace isoline::grammar

@@ -67,12 +67,49 @@ Matcher::SetId Matcher::find_transition(SetId from, uint8_t byte) {
   for (const Item& item : *sets_[from].items) {
     for (const Grammar::ByteEdge& edge : grammar_->states[item.state].bytes) {
       if (byte < edge.first || byte > edge.last) continue;
-      moved.push_back(
-          {edge.target, item.origin == kHere ? from : item.origin, item.calls, item.called_as});
+      moved.push_back({edge.target, item.origin, item.calls, item.called_as});
     }
   }
+  name_origins(moved, *sets_[from].items);
   const SetId to = moved.empty() ? kDead : intern(close(std::move(moved)));
   return transitions_[size_t{from} * classes_ + class_of_[byte]] = to;
+}
+
+// An origin holds only the items that a rule can return to, and not all of `from`. Calls that
+// differ only in where they began are then one, and a repeat within a repeat does not pile them up.
+void Matcher::name_origins(Items& moved, const Items& from) {
+  if (std::ranges::count(moved, kHere, &Item::origin) == 0) return;
+  using Caller = std::pair<RuleId, const Item*>;
+  std::vector<Caller> callers;
+  for (const Item& item : from) {
+    for (const Grammar::Call& call : grammar_->states[item.state].calls)
+      callers.emplace_back(call.rule, &item);
+  }
+  budget_.spend(callers.size() / 2);
+  std::ranges::sort(callers);
+
+  std::map<RuleId, SetId> origins;
+  for (Item& item : moved) {
+    if (item.origin != kHere) continue;
+    const auto [origin, is_new] = origins.try_emplace(item.called_as);
+    if (is_new) {
+      std::set<Item> waiting;
+      std::set<RuleId> seen;
+      for (std::vector<RuleId> pending{item.called_as}; !pending.empty();) {
+        const RuleId rule = pending.back();
+        pending.pop_back();
+        if (!seen.insert(rule).second) continue;
+        for (const auto& [called, caller] :
+             std::ranges::equal_range(callers, rule, {}, &Caller::first)) {
+          budget_.spend(1);
+          waiting.insert(*caller);
+          if (caller->origin == kHere) pending.push_back(caller->called_as);
+        }
+      }
+      origin->second = intern({waiting.begin(), waiting.end()});
+    }
+    item.origin = origin->second;
+  }
 }
 
 // Earley's prediction and completion. Only the items that can matter later are kept, which is what
@@ -107,17 +144,26 @@ Matcher::Items Matcher::close(Items pending) {
     }
     if (matters) kept.push_back(item);
     if (!is_complete(item) || item.origin == kHere || item.origin == kOutside) continue;
-    for (Item caller : *sets_[item.origin].items) {
-      const std::vector<Grammar::Call>& calls = grammar_->states[caller.state].calls;
-      budget_.spend(calls.size() / 8 + 1);
-      if (caller.origin == kHere) caller.origin = item.origin;
-      for (const Grammar::Call& call : calls) {
-        if (call.rule == item.called_as) add(after_call(caller, call));
-      }
-    }
+    for (const Item& caller : resumed_by(item)) add(caller);
   }
   std::ranges::sort(kept);
   return kept;
+}
+
+Matcher::Items Matcher::resumed_by(const Item& complete) {
+  const Items& callers = *sets_[complete.origin].items;
+  Items resumed;
+  for (const Item& caller : callers) {
+    const std::vector<Grammar::Call>& calls = grammar_->states[caller.state].calls;
+    budget_.spend(calls.size() / 8 + 1);
+    for (const Grammar::Call& call : calls) {
+      if (call.rule != complete.called_as) continue;
+      if (const std::optional<Item> returned = after_call(caller, call))
+        resumed.push_back(*returned);
+    }
+  }
+  name_origins(resumed, callers);
+  return resumed;
 }
 
 // None if the rule could no longer keep to its bounds.

@@ -40,7 +40,7 @@ class Matcher {
   // A rule in progress.
   struct Item {
     StateId state;
-    SetId origin;  // Where the rule was called.
+    SetId origin;  // The set of its callers.
     uint32_t calls;
     RuleId called_as;  // Its own rule, or the one whose place it took by a tail call.
 
@@ -60,7 +60,9 @@ class Matcher {
   }
 
   SetId find_transition(SetId from, uint8_t byte);
+  void name_origins(Items& moved, const Items& from);
   Items close(Items pending);
+  Items resumed_by(const Item& complete);
   std::optional<Item> after_call(Item caller, const Grammar::Call& call) const;
   bool is_complete(const Item& item) const;
   bool is_finished(const Item& item) const;

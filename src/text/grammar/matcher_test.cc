@@ -185,5 +185,10 @@ TEST(Matcher, FollowsRightRecursionToAnyLength) {
   expect_to_follow(ebnf("root ::= word (',' root)?  word ::= [ab] word?"), "ab,a", 10'000);
 }
 
+TEST(Matcher, FollowsARepeatWithinARepeatToAnyLength) {
+  expect_to_follow(ebnf("root ::= ([ab]+ ','?)+"), "abab", 10'000);
+  expect_to_follow(ebnf("root ::= .* .* 'b'"), "abab", 10'000);
+}
+
 }  // namespace
 }  // namespace isoline::grammar

@@ -10,6 +10,7 @@ namespace {
 
 constexpr size_t kMaxMasks = 64;
 constexpr size_t kSpareSize = size_t{1} << 20U;
+constexpr size_t kMaxSize = size_t{1} << 23U;
 
 }  // namespace
 
@@ -35,6 +36,7 @@ bool Matcher::advance(std::string_view bytes) {
   if (at == kDead) return false;
   current_ = at;
   if (size_ > 2 * size_kept_ + kSpareSize) forget_the_past();
+  if (size_kept_ > kMaxSize) reject("is too complex: it leaves too many rules open");
   return true;
 }
 
@@ -65,6 +67,7 @@ Matcher::SetId Matcher::find_transition(SetId from, uint8_t byte) {
   Items moved;
   budget_.spend(sets_[from].items->size() / 8 + 1);
   for (const Item& item : *sets_[from].items) {
+    budget_.spend(grammar_->states[item.state].bytes.size() / 32);
     for (const Grammar::ByteEdge& edge : grammar_->states[item.state].bytes) {
       if (byte < edge.first || byte > edge.last) continue;
       moved.push_back({edge.target, item.origin, item.calls, item.called_as});
@@ -126,6 +129,7 @@ Matcher::Items Matcher::close(Items pending) {
     pending.pop_back();
     if (!seen.insert(item).second) continue;
     const Grammar::State& state = grammar_->states[item.state];
+    budget_.spend(state.calls.size() / 8);
     bool matters = !state.bytes.empty() || (item.origin == kOutside && is_complete(item));
     for (const StateId target : state.skips)
       add(Item{target, item.origin, item.calls, item.called_as});

@@ -190,5 +190,24 @@ TEST(Matcher, FollowsARepeatWithinARepeatToAnyLength) {
   expect_to_follow(ebnf("root ::= .* .* 'b'"), "abab", 10'000);
 }
 
+TEST(Matcher, TheEdgesOfAHugeClassCountAsSteps) {
+  std::vector<CharSet::Range> ranges;
+  for (char32_t code = 0x800; code < 0xD000; code += 2) ranges.push_back({code, code});
+  Matcher matcher(build([&](Builder& builder) {
+    return builder.repeat(builder.character(CharSet(ranges) | CharSet::of("a")), {.most = 9999});
+  }));
+  EXPECT_TRUE(is_refused([&] { matcher.advance(repeated("a", 5000)); }, "too complex"));
+}
+
+TEST(Matcher, WhatMustBeRememberedIsBounded) {
+  std::string letters;
+  for (char letter = '('; letter <= '~'; ++letter) letters += letter == '\\' ? ' ' : letter;
+  Matcher matcher(ebnf("root ::= 'a' root 'b' | '" + letters + "'"));
+  const auto nest = [&] {
+    for (int i = 0; i < 3000; ++i) matcher.advance(repeated("a", 100));
+  };
+  EXPECT_TRUE(is_refused(nest, "too many rules open"));
+}
+
 }  // namespace
 }  // namespace isoline::grammar

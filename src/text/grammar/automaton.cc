@@ -5,19 +5,29 @@
 #include "text/unicode.h"
 
 namespace isoline::grammar {
+namespace {
+
+char32_t take_character(std::string_view& rest) {
+  const text::Character first = text::first_character(rest);
+  rest.remove_prefix(first.size);
+  return first.code;
+}
+
+}  // namespace
 
 Automaton Automaton::one_of(std::span<const std::string> texts, Budget& budget) {
   Automaton trie{{State{}}};
   for (const std::string& text : texts) {
     budget.spend(text.size());
     uint32_t at = 0;
-    for (const std::string_view character : text::split_characters(text)) {
-      const char32_t code = text::first_character(character).code;
+    for (std::string_view rest = text; !rest.empty();) {
+      const char32_t code = take_character(rest);
       std::vector<Edge>& edges = trie.states[at].edges;
       const auto edge = std::ranges::lower_bound(edges, code, {}, &Edge::first);
       if (edge != edges.end() && edge->first == code) {
         at = edge->target;
       } else {
+        budget.spend(4 + (edges.end() - edge) / 64);  // The later edges must move.
         at = static_cast<uint32_t>(trie.states.size());
         edges.insert(edge, {code, code, at});
         trie.states.emplace_back();
@@ -30,8 +40,8 @@ Automaton Automaton::one_of(std::span<const std::string> texts, Budget& budget) 
 
 bool Automaton::accepts(std::string_view text) const {
   uint32_t at = 0;
-  for (const std::string_view character : text::split_characters(text)) {
-    const char32_t code = text::first_character(character).code;
+  while (!text.empty()) {
+    const char32_t code = take_character(text);
     const auto edge = std::ranges::lower_bound(states[at].edges, code, {}, &Edge::last);
     if (edge == states[at].edges.end() || edge->first > code) return false;
     at = edge->target;

@@ -30,6 +30,7 @@ void Builder::add_branch(RuleId rule, RuleId branch) {
 }
 
 RuleId Builder::literal(const std::string& text) {
+  budget_.spend(text.size() / 8);
   if (const auto known = literals_.find(text); known != literals_.end()) return known->second;
   const RuleId rule = add_rule();
   StateId at = start_of(rule);

@@ -54,7 +54,7 @@ class Parser {
     const bool has_start = lark_ && !rules_.contains("root");
     const RuleId root = reference(has_start ? "start" : "root");
     for (const auto& [rule_name, rule] : rules_) {
-      if (!rule.defined) reject("does not define the rule '{}'", rule_name);
+      if (!rule.defined) reject("does not define the rule '{:.100}'", rule_name);
     }
     return root;
   }
@@ -102,11 +102,11 @@ class Parser {
     const std::string word = name();
     skip_space();
     if (word != "import" || !input_.take("common.")) {
-      input_.reject(fmt::format("uses %{}, which is not supported", word));
+      input_.reject(fmt::format("uses %{:.100}, which is not supported", word));
     }
     const std::string imported = name();
     const std::optional<std::string_view> pattern = common_terminal(imported);
-    if (!pattern) input_.reject(fmt::format("imports {}, which is not supported", imported));
+    if (!pattern) input_.reject(fmt::format("imports {:.100}, which is not supported", imported));
     define(imported, regex(*pattern));
   }
 
@@ -119,7 +119,7 @@ class Parser {
   void define(const std::string& rule_name, RuleId body) {
     builder_.add_branch(reference(rule_name), body);
     if (std::exchange(rules_.at(rule_name).defined, true)) {
-      input_.reject(fmt::format("defines '{}' twice", rule_name));
+      input_.reject(fmt::format("defines '{:.100}' twice", rule_name));
     }
   }
 
@@ -160,7 +160,7 @@ class Parser {
     if (input_.take("(")) return group(depth, ")");
     if (input_.take("[")) {
       return lark_ ? builder_.optional(group(depth, "]"))
-                   : builder_.character(input_.bracketed_class());
+                   : builder_.character(input_.bracketed_class(builder_.budget()));
     }
     if (input_.take("\"")) return quoted("\"");
     if (input_.take("'")) return quoted("'");
@@ -220,6 +220,9 @@ class Parser {
 
 }  // namespace
 
-RuleId add_ebnf(Builder& builder, std::string_view source) { return Parser(builder, source).run(); }
+RuleId add_ebnf(Builder& builder, std::string_view source) {
+  builder.budget().spend(source.size());
+  return Parser(builder, source).run();
+}
 
 }  // namespace isoline::grammar

@@ -35,6 +35,7 @@ class Parser {
  private:
   Expression sequence(size_t depth) {
     constexpr size_t kStepsPerAtom = 16;
+    budget_.spend(kStepsPerAtom);
     Expression result{kSequence};
     while (!input_.rest().empty() && input_.rest()[0] != '|' && input_.rest()[0] != ')') {
       budget_.spend(kStepsPerAtom);
@@ -54,7 +55,7 @@ class Parser {
     if (input_.take("(")) return group(depth + 1);
     if (input_.take("^") || input_.take("\\A")) return {kStart};
     if (input_.take("$") || input_.take("\\Z") || input_.take("\\z")) return {kEnd};
-    if (input_.take("[")) return {kCharacter, input_.bracketed_class()};
+    if (input_.take("[")) return {kCharacter, input_.bracketed_class(budget_)};
     if (input_.take("\\")) return {kCharacter, input_.escape()};
     if (input_.take("."))
       return {kCharacter, ~CharSet{{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}}};
@@ -129,6 +130,7 @@ class Determinizer {
   // Returns the node from which the expression leads to `next`.
   uint32_t compile(const Expression& expression, uint32_t next) {
     const std::vector<Expression>& parts = expression.parts;
+    budget_.spend(parts.size());  // Some, such as a{0}, add no node.
     switch (expression.kind) {
       case kSequence:
         for (size_t i = parts.size(); i-- > 0;) next = compile(parts[i], next);
@@ -219,6 +221,7 @@ class Determinizer {
 }  // namespace
 
 Automaton compile_regex(std::string_view pattern, Match match, Budget& budget) {
+  budget.spend(pattern.size());
   Scanner input(pattern);
   Parser parser(input, budget);
   const bool looks_ahead = pattern.starts_with("^(?=") || pattern.starts_with("^(?!");

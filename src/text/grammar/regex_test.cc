@@ -112,5 +112,20 @@ TEST(CharacterClass, NoClassHoldsABadSequence) {
                    "\xF4\x90\x80\x80", "\xE4\xBD"});
 }
 
+TEST(Regex, WorkThatAddsNoStateStillCounts) {
+  for (const std::string& pattern :
+       {"(" + repeated("a{0}", 10'000) + "){100000}", repeated("|", 600'000),
+        "[" + repeated("\\S", 200'000) + "]", "(?<" + repeated("n", kCompileSteps) + ">a)"}) {
+    EXPECT_TRUE(is_refused([&] { compile(pattern); }, "too complex"));
+  }
+}
+
+TEST(Automaton, ChoicesInTheWorstOrderAreRefused) {
+  Texts choices;
+  for (char32_t code = 0x30000; code > 0x10000; --code) choices.push_back(text::to_utf8(code));
+  Budget budget(kCompileSteps);
+  EXPECT_TRUE(is_refused([&] { Automaton::one_of(choices, budget); }, "too complex"));
+}
+
 }  // namespace
 }  // namespace isoline::grammar

@@ -90,13 +90,14 @@ CharSet Scanner::escape() {
   return only(letter);
 }
 
-CharSet Scanner::bracketed_class() {
+CharSet Scanner::bracketed_class(Budget& budget) {
   const auto member = [&] { return take("\\") ? escape() : only(character()); };
   const bool negated = take("^");
   std::vector<CharSet::Range> ranges;
   while (!take("]")) {
     if (rest_.starts_with("[:")) reject("uses a POSIX class, which is not supported");
     const CharSet low = member();
+    budget.spend(8 * low.ranges().size());
     ranges.insert(ranges.end(), low.ranges().begin(), low.ranges().end());
     if (!is_one_character(low) || rest_.starts_with("-]") || !take("-")) continue;
     const CharSet high = member();

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string_view>
 
+#include "text/grammar/budget.h"
 #include "text/grammar/char_set.h"
 
 namespace isoline::grammar {
@@ -30,7 +31,7 @@ class Scanner {
   // After a backslash: one character, or a class such as \d.
   CharSet escape();
   // After an opening bracket.
-  CharSet bracketed_class();
+  CharSet bracketed_class(Budget& budget);
   // *, +, ?, {n}, {n,}, {,m} or {n,m}, if that comes next.
   std::optional<Bounds> quantifier();
 

@@ -186,6 +186,8 @@ class Parser {
       }
       const CharSet::Range escaped = input_.escape().ranges().front();
       if (escaped.first != escaped.last) input_.reject("has a class inside a string");
+      if (escaped.first >= 0xD800 && escaped.first <= 0xDFFF)
+        input_.reject("has half of a surrogate pair");
       text += text::to_utf8(escaped.first);
     }
     refuse_flags();

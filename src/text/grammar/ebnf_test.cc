@@ -46,5 +46,11 @@ TEST(Ebnf, FaultsAreRefusedByName) {
   }
 }
 
+TEST(Ebnf, EscapesAndCountsThatWouldBeMisreadAreRefused) {
+  EXPECT_TRUE(is_refused([] { ebnf(R"(root ::= "\udc00")"); }, "surrogate"));
+  EXPECT_TRUE(is_refused([] { ebnf(R"(start: /\012/)"); }, "octal"));
+  EXPECT_TRUE(is_refused([] { ebnf("start: /a{ }/"); }, "bad count"));
+}
+
 }  // namespace
 }  // namespace isoline::grammar

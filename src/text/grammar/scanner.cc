@@ -80,6 +80,8 @@ CharSet Scanner::escape() {
   constexpr std::u32string_view kControls(U"\n\r\t\f\v\0", kLetters.size());
   const char32_t letter = character();
   if (const auto named = class_named(letter)) return *named;
+  if (letter == '0' && rest_.substr(0, 1).find_first_of("01234567") == 0)
+    reject("uses an octal escape, which is not supported");
   if (const size_t i = kLetters.find(letter); i != kLetters.npos) return only(kControls[i]);
   if (letter == 'x') return only(hexadecimal(2));
   if (letter == 'u') return only(unicode_escape());
@@ -125,6 +127,7 @@ std::optional<Bounds> Scanner::quantifier() {
     return static_cast<uint32_t>(*number);
   };
   const std::string_view counts = rest_.substr(1, end - 1);
+  if (trim(counts).empty()) reject("has a bad count of repeats");
   const size_t comma = counts.find(',');
   const uint32_t least = count(counts.substr(0, comma), 0);
   const uint32_t most = comma == counts.npos ? least : count(counts.substr(comma + 1), kUnbounded);

@@ -131,11 +131,7 @@ RuleId Builder::text(const Automaton& automaton, Bounds length, const Speller& s
 }
 
 RuleId Builder::text_without(const std::vector<std::string>& words) {
-  Automaton allowed = Automaton::anything();
-  for (const std::string& word : words) {
-    allowed = subtract(allowed, containing(word, budget_), budget_);
-  }
-  return text(allowed);
+  return text(complement(containing(words, budget_)));
 }
 
 std::shared_ptr<const Grammar> Builder::finish(RuleId root) {

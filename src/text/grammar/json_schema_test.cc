@@ -190,5 +190,11 @@ TEST(StructuralTag, FaultsAreRefusedWithTheirPlace) {
                          "'structures[0].begin' starts with no trigger"));
 }
 
+TEST(StructuralTag, ManyWordsCanBeExcluded) {
+  expect_language(tag(R"({"format": {"type": "any_text", "excludes": [)" +
+                      numbered(R"("<word@>")", 50) + "]}}"),
+                  {"a <word50> b"}, {"a <word49> b", "<<word0>"});
+}
+
 }  // namespace
 }  // namespace isoline::grammar

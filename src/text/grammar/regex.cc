@@ -244,14 +244,17 @@ Automaton compile_regex(std::string_view pattern, Match match, Budget& budget) {
   return looks_ahead ? intersect(result, main, budget) : main;
 }
 
-Automaton containing(std::string_view word, Budget& budget) {
-  budget.spend(16 * word.size());
-  Expression sequence{kSequence};
-  for (const std::string_view character : text::split_characters(word)) {
-    const char32_t code = text::first_character(character).code;
-    sequence.parts.push_back({kCharacter, {{code, code}}});
+Automaton containing(std::span<const std::string> words, Budget& budget) {
+  Expression choice{kChoice};
+  for (const std::string& word : words) {
+    budget.spend(16 * word.size());
+    Expression& sequence = choice.parts.emplace_back(Expression{kSequence});
+    for (const std::string_view character : text::split_characters(word)) {
+      const char32_t code = text::first_character(character).code;
+      sequence.parts.push_back({kCharacter, {{code, code}}});
+    }
   }
-  return Determinizer(sequence, true, true, budget).run();
+  return Determinizer(choice, true, true, budget).run();
 }
 
 }  // namespace isoline::grammar

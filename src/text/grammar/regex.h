@@ -12,7 +12,7 @@ enum class Match : uint8_t { kWhole, kAnywhere };
 // backreference, is refused with an InputError; lookaheads may only follow a leading ^.
 Automaton compile_regex(std::string_view pattern, Match match, Budget& budget);
 
-// The texts that hold `word`.
-Automaton containing(std::string_view word, Budget& budget);
+// The texts that hold any of `words`.
+Automaton containing(std::span<const std::string> words, Budget& budget);
 
 }  // namespace isoline::grammar

@@ -196,5 +196,11 @@ TEST(StructuralTag, ManyWordsCanBeExcluded) {
                   {"a <word50> b"}, {"a <word49> b", "<<word0>"});
 }
 
+TEST(StructuralTag, MatchingTagsWithTriggersCountsAsWork) {
+  const std::string text = R"({"triggers": [)" + numbered(R"("a")", 4000) +
+                           R"(], "structures": [)" + numbered(R"({"begin": "a"})", 4000) + "]}";
+  EXPECT_TRUE(is_refused([&] { tag(text); }, "too complex"));
+}
+
 }  // namespace
 }  // namespace isoline::grammar

@@ -35,7 +35,7 @@ class Compiler {
     }
     if (type == "sequence" || type == "or") {
       std::vector<RuleId> parts;
-      for (const JsonFields& element : node.list<JsonFields>("elements")) {
+      for (const JsonFields& element : objects(node, "elements")) {
         parts.push_back(format(element, endings));
       }
       return type == "or" ? builder_.choice(parts) : builder_.sequence(parts);
@@ -51,8 +51,9 @@ class Compiler {
 
   RuleId triggered(const JsonFields& node, const char* key, const Words& endings) {
     const Words triggers = words(node, "triggers");
-    for (const JsonFields& listed : node.list<JsonFields>(key)) {
+    for (const JsonFields& listed : objects(node, key)) {
       const auto begin = listed.require<std::string>("begin");
+      builder_.budget().spend(triggers.size() * (1 + begin.size() / 256));
       const auto opens = [&](const std::string& trigger) { return begin.starts_with(trigger); };
       if (std::ranges::none_of(triggers, opens)) listed.reject("begin", "starts with no trigger");
     }
@@ -69,6 +70,12 @@ class Compiler {
   }
 
  private:
+  // Each comes with a copy of its path, which may be long.
+  std::vector<JsonFields> objects(const JsonFields& node, const char* key) {
+    if (const Json* listed = node.find(key)) builder_.budget().spend(64 * listed->size());
+    return node.list<JsonFields>(key);
+  }
+
   static Words words(const JsonFields& node, const char* key) {
     Words listed = node.list<std::string>(key);
     std::erase(listed, "");
@@ -99,7 +106,7 @@ class Compiler {
 
   RuleId tags(const JsonFields& node, const char* key) {
     std::vector<RuleId> rules;
-    for (const JsonFields& listed : node.list<JsonFields>(key)) rules.push_back(tag(listed));
+    for (const JsonFields& listed : objects(node, key)) rules.push_back(tag(listed));
     return builder_.choice(rules);
   }
 

@@ -67,6 +67,17 @@ Automaton intersect(const Automaton& a, const Automaton& b, Budget& budget) {
   });
 }
 
+Automaton at_least(const Automaton& automaton, uint32_t length, Budget& budget) {
+  using Read = std::pair<uint32_t, uint32_t>;  // A state, and how many characters are still due.
+  return explore(Read{0, length}, budget, [&](const Read& read, const auto& add_edge) {
+    const auto [state, due] = read;
+    for (const Automaton::Edge& edge : automaton.states[state].edges) {
+      add_edge(edge.first, edge.last, Read{edge.target, due > 0 ? due - 1 : 0});
+    }
+    return due == 0 && automaton.states[state].accepting;
+  });
+}
+
 Automaton complement(Automaton automaton) {
   const auto sink = static_cast<uint32_t>(automaton.states.size());
   automaton.states.emplace_back();

@@ -34,6 +34,8 @@ struct Automaton {
 };
 
 Automaton intersect(const Automaton& a, const Automaton& b, Budget& budget);
+// Leaves out the texts of fewer than `length` characters.
+Automaton at_least(const Automaton& automaton, uint32_t length, Budget& budget);
 Automaton complement(Automaton automaton);
 inline Automaton subtract(const Automaton& a, Automaton b, Budget& budget) {
   return intersect(a, complement(std::move(b)), budget);

@@ -112,6 +112,12 @@ RuleId Builder::repeat(RuleId body, Bounds bounds) {
 }
 
 RuleId Builder::text(const Automaton& automaton, Bounds length, const Speller& spell) {
+  // The matcher checks each bound alone, so they must not both fall in a gap between the lengths
+  // that can be reached. No gap is wider than the automaton is large.
+  if (length.least > 0 && length.least <= length.most &&
+      length.most - length.least + 1 < automaton.states.size()) {
+    return text(at_least(automaton, length.least, budget_), {.most = length.most}, spell);
+  }
   const RuleId rule = add_rule(length);
   const StateId first = start_of(rule);
   for (size_t i = 1; i < automaton.states.size(); ++i) add_state(rule);

@@ -202,5 +202,17 @@ TEST(StructuralTag, MatchingTagsWithTriggersCountsAsWork) {
   EXPECT_TRUE(is_refused([&] { tag(text); }, "too complex"));
 }
 
+TEST(JsonSchema, LengthsThatAPatternSkipsAreNoDeadEnd) {
+  const GrammarPointer grammar =
+      schema(R"({"type": "string", "pattern": "^(a(bbb)*|ccc)$", "minLength": 2, "maxLength": 3})");
+  EXPECT_FALSE(Matcher(grammar).advance("\"a"));
+  EXPECT_TRUE(accepts(grammar, R"("ccc")"));
+  EXPECT_TRUE(is_refused(
+      [] { schema(R"({"type": "string", "format": "byte", "minLength": 5, "maxLength": 7})"); },
+      "cannot be satisfied"));
+  expect_values(R"({"type": "string", "format": "email", "minLength": 7, "maxLength": 254})",
+                {R"("ab@c.de")"}, {R"("a@c.de")"});
+}
+
 }  // namespace
 }  // namespace isoline::grammar

@@ -128,17 +128,16 @@ bool empty_rules_that_miss_their_bounds(Grammar& grammar) {
 }  // namespace
 
 bool Grammar::analyze() {
-  // Each round settles one more level of bounds within bounds. Past these, the matcher would meet
-  // the dead end, and report it.
-  constexpr int kMaxRounds = 4;
+  // Each round settles one more level of bounds within bounds.
+  Budget budget(kCompileSteps);
   Arrivals arrivals;
-  for (int round = 1;; ++round) {
+  do {
+    budget.spend(4 * states.size());
     remove_dead_ends(*this);
     arrivals = arrivals_of(*this);
     count_fewest_calls(states, arrivals);
     count_most_calls(states, arrivals);
-    if (round == kMaxRounds || !empty_rules_that_miss_their_bounds(*this)) break;
-  }
+  } while (empty_rules_that_miss_their_bounds(*this));
 
   const std::vector<bool> ends_unread = completable(*this, arrivals, true);
   for (Rule& rule : rules) {

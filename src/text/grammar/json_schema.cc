@@ -141,8 +141,11 @@ class Compiler {
       return bracketed("[", list(entries, {}, count, padding_, comma_), "]");
     }
     for (size_t i = 0; i < prefix; ++i) {
-      entries.push_back({rule_for(schema.item(i, budget_)), kUnlessEnded});
+      entries.push_back(
+          {rule_for(schema.item(i, budget_)), i < count.least ? kRequired : kUnlessEnded});
     }
+    // A count alone would hide that a list which must hold itself can never end.
+    if (count.least > prefix) entries.push_back({rule_for(rest), kRequired});
     return bracketed("[", list(entries, {rule_for(rest)}, count, padding_, comma_), "]");
   }
 
@@ -245,7 +248,7 @@ class Compiler {
       begun = next;
     }
     for (const RuleId other : others) add_calls(other, begun);
-    builder_.accept_at(empty);
+    if (count.least == 0) builder_.accept_at(empty);
     builder_.accept_at(begun);
     return rule;
   }

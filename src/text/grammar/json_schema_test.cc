@@ -214,5 +214,17 @@ TEST(JsonSchema, LengthsThatAPatternSkipsAreNoDeadEnd) {
                 {R"("ab@c.de")"}, {R"("a@c.de")"});
 }
 
+TEST(JsonSchema, CountsThatCanNeverBeMetAreRefused) {
+  const std::string nested =
+      repeated(R"({"type": "object", "minProperties": 2, "properties": {"a": {}, "b":)", 8) +
+      "false" + repeated("}}", 8);
+  for (const std::string& text :
+       Texts{nested, R"({"type": "array", "minItems": 1, "items": {"$ref": "#"}})",
+             R"({"type": "array", "minItems": 2, "prefixItems": [{}], "items": {"$ref": "#"}})",
+             R"({"type": "object", "minProperties": 1, "properties": {"a": {"$ref": "#"}}})"}) {
+    EXPECT_TRUE(is_refused([&] { schema(text); }, "cannot be satisfied")) << text;
+  }
+}
+
 }  // namespace
 }  // namespace isoline::grammar

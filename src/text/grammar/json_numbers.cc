@@ -1,6 +1,9 @@
 #include "text/grammar/json_numbers.h"
 
 #include <algorithm>
+#include <array>
+#include <cfloat>
+#include <cmath>
 #include <tuple>
 
 #include "base/strings.h"
@@ -10,7 +13,6 @@ namespace isoline::grammar {
 namespace {
 
 constexpr std::string_view kAlphabet = "-.0123456789";
-// With more, a number just inside an exclusive limit could round onto it when it is parsed.
 constexpr size_t kFractionDigits = 12;
 constexpr uint32_t kMaxDivisor = 100'000;
 
@@ -70,6 +72,17 @@ Automaton within(const NumberRules::Limit& limit, Budget& budget) {
   });
 }
 
+// A number with more digits than a double holds may be rounded onto an exclusive limit when it is
+// parsed. The next double inside the limit is safe from that.
+NumberRules::Limit safe_from_rounding(const NumberRules::Limit& limit, size_t fraction_digits) {
+  const Decimal value(limit.value);
+  if (!limit.is_exclusive || value.is_zero() || value.whole.size() + fraction_digits <= DBL_DIG)
+    return limit;
+  const double inside = std::nextafter(parse_number<double>(limit.value).value_or(0),
+                                       limit.is_upper ? -DBL_MAX : DBL_MAX);
+  return {as_decimal(inside), limit.is_upper, false};
+}
+
 // Scaled by a power of ten, the divisor is whole, and the states are the remainders.
 Automaton multiples_of(const std::string& text, Budget& budget) {
   const Decimal value(text);
@@ -99,12 +112,18 @@ Automaton multiples_of(const std::string& text, Budget& budget) {
 
 }  // namespace
 
+std::string as_decimal(double number) {
+  std::array<char, 400> digits{};  // Enough for any double.
+  return {digits.data(),
+          std::to_chars(digits.begin(), digits.end(), number, std::chars_format::fixed).ptr};
+}
+
 Automaton json_numbers(const NumberRules& rules, Budget& budget) {
+  size_t digits = kFractionDigits;
   std::string pattern = R"(-?(0|[1-9]\d*))";
   if (!rules.integer && rules.limits.empty() && rules.multiples_of.empty()) {
     pattern += R"((\.\d+)?([eE][+-]?\d\d?)?)";
   } else if (!rules.integer) {
-    size_t digits = kFractionDigits;
     for (const NumberRules::Limit& limit : rules.limits) {
       digits = std::max(digits, Decimal(limit.value).fraction.size() + 1);
     }
@@ -112,7 +131,8 @@ Automaton json_numbers(const NumberRules& rules, Budget& budget) {
   }
   Automaton result = compile_regex(pattern, Match::kWhole, budget);
   for (const NumberRules::Limit& limit : rules.limits) {
-    result = intersect(result, within(limit, budget), budget);
+    result = intersect(
+        result, within(rules.integer ? limit : safe_from_rounding(limit, digits), budget), budget);
   }
   for (const std::string& divisor : rules.multiples_of) {
     result = intersect(result, multiples_of(divisor, budget), budget);

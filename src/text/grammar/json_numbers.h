@@ -20,6 +20,8 @@ struct NumberRules {
   std::vector<std::string> multiples_of;
 };
 
+std::string as_decimal(double number);
+
 // The numbers that keep the rules. Those with a limit or a divisor are written without an exponent.
 Automaton json_numbers(const NumberRules& rules, Budget& budget);
 

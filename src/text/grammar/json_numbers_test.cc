@@ -51,5 +51,15 @@ TEST(JsonNumbers, OnlyJsonsSpellingsAreWritten) {
       {"0", "-1.50", "2e10", "2.5E-3"}, {"", "-", "+1", "01", "1.", ".5", "1e", "1e999", "NaN"});
 }
 
+TEST(JsonNumbers, NoneRoundsOntoAnExclusiveLimit) {
+  Budget budget(kCompileSteps);
+  const Automaton numbers =
+      json_numbers({.limits = {{"-100000", false, true}, {"100000", true, true}}}, budget);
+  for (const std::string sign : {"", "-"}) {
+    EXPECT_TRUE(numbers.accepts(sign + "99999.9999999999"));
+    EXPECT_FALSE(numbers.accepts(sign + "99999.999999999999"));  // As a double, 100000.
+  }
+}
+
 }  // namespace
 }  // namespace isoline::grammar

@@ -24,11 +24,7 @@ Automaton at(const Place& place, const std::function<Automaton()>& compile) {
 }
 
 std::string decimal(const Json& number) {
-  if (!number.is_number_float()) return to_text(number);
-  std::array<char, 400> digits{};  // Enough for any double.
-  return {digits.data(), std::to_chars(digits.begin(), digits.end(), number.get<double>(),
-                                       std::chars_format::fixed)
-                             .ptr};
+  return number.is_number_float() ? as_decimal(number.get<double>()) : to_text(number);
 }
 
 std::string decimal_at(const Place& place) {

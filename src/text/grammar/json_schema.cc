@@ -36,7 +36,7 @@ class Compiler {
  public:
   Compiler(Builder& builder, const JsonStyle& style)
       : builder_(builder), budget_(builder.budget()), strings_(builder) {
-    padding_ = style.whitespace ? regex(*style.whitespace) : builder_.literal("");
+    padding_ = style.whitespace ? whitespace(*style.whitespace) : builder_.literal("");
     const RuleId gap = style.whitespace ? padding_ : builder_.literal(" ");
     comma_ = builder_.sequence({builder_.literal(","), gap});
     colon_ = builder_.sequence({builder_.literal(":"), gap});
@@ -135,6 +135,8 @@ class Compiler {
       }
       std::set<Json> seen;
       for (const Json* value : *choices) {
+        // Equal objects may list their keys in different orders.
+        if (value->is_structured()) unique.reject("is not supported for constant lists or objects");
         if (seen.insert(*value).second)
           entries.push_back({builder_.literal(to_text(*value)), kOptional});
       }
@@ -256,6 +258,12 @@ class Compiler {
   RuleId bracketed(const char* opening, RuleId inside, const char* closing) {
     return builder_.sequence(
         {builder_.literal(opening), inside, padding_, builder_.literal(closing)});
+  }
+
+  // A pattern such as \s* also matches what JSON does not take for white space.
+  RuleId whitespace(const std::string& pattern) {
+    return builder_.text(intersect(compile_regex(pattern, Match::kWhole, budget_),
+                                   compile_regex("[ \t\r\n]*", Match::kWhole, budget_), budget_));
   }
 
   RuleId regex(std::string_view pattern) {

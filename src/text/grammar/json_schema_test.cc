@@ -226,5 +226,17 @@ TEST(JsonSchema, CountsThatCanNeverBeMetAreRefused) {
   }
 }
 
+TEST(JsonSchema, AWhitespacePatternCannotBreakTheJson) {
+  expect_language(schema(R"({"type": "array"})", {R"(\s*|x)"}), {"[ \n1\t]"}, {"[\f1]", "[x1]"});
+}
+
+TEST(JsonSchema, UniqueObjectsAreRefused) {
+  EXPECT_TRUE(is_refused(
+      [] {
+        schema(R"({"uniqueItems": true, "items": {"enum": [{"a": 1, "b": 2}, {"b": 2, "a": 1}]}})");
+      },
+      "#/uniqueItems"));
+}
+
 }  // namespace
 }  // namespace isoline::grammar

@@ -285,7 +285,7 @@ class Compiler {
 RuleId add_json_schema(Builder& builder, const Json& schema, const JsonStyle& style,
                        Notation notation) {
   Schema whole;
-  whole.add({&schema, "#", &schema}, builder.budget());
+  whole.add({&schema, "#", &schema, &builder.budget()}, builder.budget());
   return Compiler(builder, style)
       .run(whole, {.types = notation == Notation::kValue ? kAnyType : kObject,
                    .as_parameters = notation == Notation::kParameters});
@@ -296,7 +296,7 @@ unsigned property_types(const Json& schema, const std::string& name) {
   try {
     Budget budget(kSteps);
     Schema whole(Schema::Use::kDescribe);
-    whole.add({&schema, "#", &schema}, budget);
+    whole.add({&schema, "#", &schema, &budget}, budget);
     return possible_property_types(whole, name, budget);
   } catch (const InputError&) {
     return kAnyType;  // A schema that constrains nothing need not be valid.

@@ -238,5 +238,16 @@ TEST(JsonSchema, UniqueObjectsAreRefused) {
       "#/uniqueItems"));
 }
 
+// Each is compiled once for every branch beside it.
+TEST(JsonSchema, ReadingALargeKeywordAgainCountsAsWork) {
+  const std::string branches = numbered(R"({"type": "null"})", 2000);
+  for (const std::string& keyword :
+       {numbered(R"("x@": 0)", 50'000), R"("type": [)" + numbered(R"("null")", 5000) + "]",
+        R"("const": ")" + repeated("x", 1'000'000) + '"'}) {
+    EXPECT_TRUE(is_refused([&] { schema("{" + keyword + R"(, "anyOf": [)" + branches + "]}"); },
+                           "too complex"));
+  }
+}
+
 }  // namespace
 }  // namespace isoline::grammar

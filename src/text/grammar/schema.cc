@@ -48,7 +48,7 @@ Place resolve(const Place& reference, Budget& budget) {
     const size_t end = std::min(rest.find('/', 1), rest.size());
     const std::string key = unescape(rest.substr(1, end - 1));
     rest.remove_prefix(end);
-    budget.spend(at->size() / 8 + 1);
+    budget.spend(1 + at->size() / 8 * (1 + key.size() / 64));
     if (has_own_base(*at)) root = at;
     const size_t index = parse_number<size_t>(key).value_or(SIZE_MAX);
     if (at->is_array() ? index >= at->size() : !at->contains(key)) {
@@ -56,7 +56,7 @@ Place resolve(const Place& reference, Budget& budget) {
     }
     at = at->is_array() ? &(*at)[index] : &(*at)[key];
   }
-  return {at, target.substr(0, kMaxShownPath), root};
+  return {at, target.substr(0, kMaxShownPath), root, &budget};
 }
 
 unsigned type_named(const Place& name) {
@@ -88,13 +88,28 @@ unsigned type_of(const Json& value) {
   return value.is_null() ? kNull : kBoolean;
 }
 
+size_t weight_of(const Json& value) {
+  if (value.is_string()) return 1 + value.get_ref<const std::string&>().size() / 32;
+  size_t weight = 1;
+  if (value.is_array()) {
+    for (const Json& item : value) weight += weight_of(item);
+  } else if (value.is_object()) {
+    for (const auto& [key, member] : value.get_ref<const Json::object_t&>())
+      weight += key.size() / 32 + weight_of(member);
+  }
+  return weight;
+}
+
 std::optional<Place> Place::find(const std::string& key) const {
+  budget->spend(1 + json->size() / 16 * (1 + key.size() / 64));
   const auto found = json->find(key);
   return found != json->end() ? std::optional(member(key, *found)) : std::nullopt;
 }
 
 Place Place::member(const std::string& key, const Json& value) const {
-  return {&value, (path + "/" + key.substr(0, kMaxShownPath)).substr(0, kMaxShownPath), root};
+  budget->spend(4 + (path.size() + key.size()) / 8);
+  return {&value, (path + "/" + key.substr(0, kMaxShownPath)).substr(0, kMaxShownPath), root,
+          budget};
 }
 
 std::vector<Place> Place::items() const {
@@ -113,6 +128,7 @@ std::vector<std::pair<std::string, Place>> Place::members() const {
 
 const std::string& Place::string() const {
   if (!json->is_string()) reject("must be a string");
+  budget->spend(json->get_ref<const std::string&>().size() / 8);
   return json->get_ref<const std::string&>();
 }
 
@@ -171,9 +187,9 @@ unsigned Schema::types() const {
 std::optional<std::vector<const Json*>> Schema::literals(Budget& budget) const {
   std::optional<std::vector<const Json*>> common;
   const auto keep_only = [&](const std::vector<Place>& listed) {
-    budget.spend(8 * listed.size() + (common ? common->size() * listed.size() : 0));
     std::vector<const Json*> kept;
     for (const Place& value : listed) {
+      budget.spend(weight_of(*value.json) * (4 + (common ? common->size() : 0)));
       const auto is_same = [&](const Json* other) { return *other == *value.json; };
       if (!common || std::ranges::any_of(*common, is_same)) kept.push_back(value.json);
     }
@@ -195,7 +211,7 @@ std::optional<Place> Schema::open_union() const {
 }
 
 Schema Schema::with_branch(const Place& options, size_t index, Budget& budget) const {
-  budget.spend(8 * (parts_.size() + rivals_.size()));
+  budget.spend(8 * (identity_.size() + rivals_.size()));
   Schema narrowed = *this;
   narrowed.identity_.insert(options.json);
   narrowed.add(options.member(std::to_string(index), (*options.json)[index]), budget);
@@ -234,11 +250,11 @@ Schema Schema::property(const std::string& name, Budget& budget) const {
   for (const Place& part : parts_) {
     std::vector<Place> matching;
     if (const auto properties = part.find("properties")) {
-      budget.spend(properties->json->size() / 8 + 1);
       if (const auto own = properties->find(name)) matching.push_back(*own);
     }
     if (const auto patterns = part.find("patternProperties")) {
       for (const auto& [pattern, place] : patterns->members()) {
+        budget.spend(name.size() / 8);
         if (compile_regex(pattern, Match::kAnywhere, budget).accepts(name))
           matching.push_back(place);
       }

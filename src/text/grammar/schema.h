@@ -23,12 +23,15 @@ enum Types : unsigned {
 };
 
 unsigned type_of(const Json& value);
+size_t weight_of(const Json& value);  // The steps that it takes to compare it with another.
 
-// A JSON value inside a schema, and where it is.
+// A JSON value inside a schema, and where it is. References and unions bring one value up many
+// times, so every look at it is charged to the budget.
 struct Place {
   const Json* json;
   std::string path;  // Such as "#/properties/age".
   const Json* root;  // What references resolve against.
+  Budget* budget;
 
   std::optional<Place> find(const std::string& key) const;
   Place member(const std::string& key, const Json& value) const;

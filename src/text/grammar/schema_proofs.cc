@@ -27,7 +27,7 @@ bool never_matches(const Schema& written, const Schema& rival, Budget& budget, s
   if (common == 0) return true;
   const auto ours = written.literals(budget);
   if (const auto theirs = rival.literals(budget); ours && theirs) {
-    budget.spend(ours->size() * theirs->size());
+    for (const Json* value : *ours) budget.spend(weight_of(*value) * theirs->size());
     // Equal objects may list their keys in different orders.
     const auto may_equal = [](const Json* a, const Json* b) {
       return *a == *b || (a->is_structured() && b->is_structured());
@@ -40,7 +40,7 @@ bool never_matches(const Schema& written, const Schema& rival, Budget& budget, s
   const bool closed = !invites_other_keys(written) && !written.open_union();
   std::set<std::string> present = written.required_names();
   for (const std::string& name : rival.required_names()) {
-    budget.spend(names.size() / 8 + 1);
+    budget.spend(1 + names.size() / 8 * (1 + name.size() / 64));
     if (closed && std::ranges::count(names, name) == 0) return true;
     present.insert(name);
   }

@@ -249,5 +249,15 @@ TEST(JsonSchema, ReadingALargeKeywordAgainCountsAsWork) {
   }
 }
 
+TEST(JsonSchema, ADefinitionIsCompiledOnceForAllItsUses) {
+  const std::string uses = numbered(
+      R"("a@": {"$ref": "#/$defs/e", "title": "A"}, "b@": {"anyOf": [{"$ref": "#/$defs/e"}, {"type": "null"}], "default": null})",
+      10);
+  const std::string choices = numbered(R"("@ is one of many choices")", 2000);
+  expect_language(
+      schema(R"({"properties": {)" + uses + R"(}, "$defs": {"e": {"enum": [)" + choices + "]}}}"),
+      {R"({"a1": "7 is one of many choices", "b9": null})"}, {R"({"a1": null})"});
+}
+
 }  // namespace
 }  // namespace isoline::grammar

@@ -37,6 +37,14 @@ bool has_own_base(const Json& schema) {
          !id->get_ref<const std::string&>().starts_with('#');
 }
 
+bool only_points_elsewhere(const Json& schema) {
+  static const std::set<std::string_view> kNeutral{"$ref",  "allOf",       "anyOf",   "oneOf",
+                                                   "title", "description", "default", "examples"};
+  return schema.is_object() &&
+         std::ranges::all_of(schema.get_ref<const Json::object_t&>(),
+                             [](const auto& member) { return kNeutral.contains(member.first); });
+}
+
 Place resolve(const Place& reference, Budget& budget) {
   const std::string& target = reference.string();
   if (target != "#" && !target.starts_with("#/")) {
@@ -144,7 +152,11 @@ void Schema::add(const Place& place, Budget& budget) {
     const Json& json = *part.json;
     if (!json.is_object() && !json.is_boolean()) part.reject("must be a schema");
     budget.spend(kStepsPerPart + 4 * json.size());
-    if (json == true || !identity_.insert(&json).second) continue;
+    if (json == true || !added_.insert(&json).second) continue;
+    if (!only_points_elsewhere(json)) identity_.insert(&json);
+    for (const char* keyword : {"anyOf", "oneOf"}) {
+      if (const auto options = part.find(keyword)) identity_.insert(options->json);
+    }
     const auto negated = json.find("not");
     if (json == false || (negated != json.end() && *negated == Json::object())) {
       impossible_ = true;
@@ -204,16 +216,16 @@ std::optional<Place> Schema::open_union() const {
   for (const char* keyword : {"anyOf", "oneOf"}) {
     for (const Place& options : all(keyword)) {
       if (!options.json->is_array()) options.reject("must be a list");
-      if (!identity_.contains(options.json)) return options;
+      if (identity_.contains(options.json)) return options;
     }
   }
   return std::nullopt;
 }
 
 Schema Schema::with_branch(const Place& options, size_t index, Budget& budget) const {
-  budget.spend(8 * (identity_.size() + rivals_.size()));
+  budget.spend(8 * (added_.size() + rivals_.size()));
   Schema narrowed = *this;
-  narrowed.identity_.insert(options.json);
+  narrowed.identity_.erase(options.json);
   narrowed.add(options.member(std::to_string(index), (*options.json)[index]), budget);
   const auto owns = [&](const Place& one_of) { return one_of.json == options.json; };
   if (std::ranges::any_of(all("oneOf"), owns)) {

@@ -75,7 +75,7 @@ class Schema {
   size_t prefix_size() const;
   Schema item(size_t index, Budget& budget) const;
 
-  // Equal for schemas that are made of the same objects.
+  // Equal for schemas that come to the same objects, by whatever references and branches.
   using Identity = std::set<const Json*>;
   const Identity& identity() const { return identity_; }
 
@@ -83,7 +83,8 @@ class Schema {
   Use use_;
   std::vector<Place> parts_;
   std::vector<Place> rivals_;
-  Identity identity_;  // The parts, and the unions that are settled.
+  std::set<const Json*> added_;
+  Identity identity_;  // The parts that say something themselves, and the unions that are open.
   bool impossible_ = false;
 };
 

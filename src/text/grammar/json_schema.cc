@@ -77,8 +77,11 @@ class Compiler {
     const unsigned types = schema.types() & form.types;
     if (types == 0) return rules;
     if (const std::optional<Place> options = schema.open_union()) {
+      const bool has_rivals = needs_proof_by_pairs(schema, *options, budget_);
       for (size_t i = 0; i < options->json->size(); ++i) {
-        rules.push_back(rule_for(schema.with_branch(*options, i, budget_), form));
+        Schema branch = schema.with_branch(*options, i, budget_);
+        if (has_rivals) branch.add_rivals(*options, i);
+        rules.push_back(rule_for(branch, form));
       }
       return rules;
     }

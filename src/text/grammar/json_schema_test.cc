@@ -259,5 +259,24 @@ TEST(JsonSchema, ADefinitionIsCompiledOnceForAllItsUses) {
       {R"({"a1": "7 is one of many choices", "b9": null})"}, {R"({"a1": null})"});
 }
 
+TEST(JsonSchema, WideUnionsWithTagsFit) {
+  expect_language(schema(R"({"oneOf": [)" + numbered(R"({"const": @, "title": "A"})", 1000) + "]}"),
+                  {"999"}, {"1000"});
+  const std::string branch =
+      R"({"type": "object", "properties": {"a": {}, "kind": {"const": @}}, "required": ["a", "kind"]})";
+  expect_language(schema(R"({"oneOf": [)" + numbered(branch, 300) + "]}"),
+                  {R"({"a": 1, "kind": 299})"}, {R"({"a": 1, "kind": 300})"});
+}
+
+TEST(JsonSchema, TagsThatDoNotTellBranchesApartAreRefused) {
+  for (const std::string& branches :
+       {numbered(R"({"enum": [@, "both"]})", 2), std::string(R"({"const": 1}, {"const": 1.0})"),
+        numbered(R"({"type": "object", "properties": {"kind": {"const": @}}})", 2),
+        numbered(R"({"properties": {"kind": {"const": @}}, "required": ["kind"]})", 2)}) {
+    EXPECT_TRUE(is_refused([&] { schema(R"({"oneOf": [)" + branches + "]}"); }, "may match"))
+        << branches;
+  }
+}
+
 }  // namespace
 }  // namespace isoline::grammar

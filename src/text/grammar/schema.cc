@@ -227,14 +227,13 @@ Schema Schema::with_branch(const Place& options, size_t index, Budget& budget) c
   Schema narrowed = *this;
   narrowed.identity_.erase(options.json);
   narrowed.add(options.member(std::to_string(index), (*options.json)[index]), budget);
-  const auto owns = [&](const Place& one_of) { return one_of.json == options.json; };
-  if (std::ranges::any_of(all("oneOf"), owns)) {
-    for (Place& rival : options.items()) {
-      budget.spend(8);
-      if (rival.json != &(*options.json)[index]) narrowed.rivals_.push_back(std::move(rival));
-    }
-  }
   return narrowed;
+}
+
+void Schema::add_rivals(const Place& options, size_t index) {
+  for (Place& rival : options.items()) {
+    if (rival.json != &(*options.json)[index]) rivals_.push_back(std::move(rival));
+  }
 }
 
 std::vector<std::string> Schema::property_names() const {

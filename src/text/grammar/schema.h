@@ -65,6 +65,7 @@ class Schema {
   std::optional<Place> open_union() const;
   Schema with_branch(const Place& options, size_t index, Budget& budget) const;
   // The other branches of each `oneOf`, which the value must not match.
+  void add_rivals(const Place& options, size_t index);
   const std::vector<Place>& rivals() const { return rivals_; }
 
   std::vector<std::string> property_names() const;  // In order, and those only required too.

@@ -50,6 +50,21 @@ bool never_matches(const Schema& written, const Schema& rival, Budget& budget, s
   });
 }
 
+// Whether each branch has constants of its own: for the whole value, or else for the property
+// `tag`.
+bool differ_in_constants(const std::vector<Schema>& branches, const std::string* tag,
+                         Budget& budget) {
+  std::set<Json> seen;
+  return std::ranges::all_of(branches, [&](const Schema& branch) {
+    if (tag != nullptr && !branch.required_names().contains(*tag)) return false;
+    const auto values =
+        tag != nullptr ? branch.property(*tag, budget).literals(budget) : branch.literals(budget);
+    return values && std::ranges::all_of(*values, [&](const Json* value) {
+             return !value->is_structured() && seen.insert(*value).second;
+           });
+  });
+}
+
 }  // namespace
 
 unsigned possible_types(const Schema& schema, Budget& budget) {
@@ -84,6 +99,21 @@ bool invites_other_keys(const Schema& schema) {
   if (!key_patterns(schema).empty()) return true;
   return additional.empty() ? schema.all("properties").empty()
                             : std::ranges::all_of(additional, is_open);
+}
+
+bool needs_proof_by_pairs(const Schema& schema, const Place& options, Budget& budget) {
+  if (std::ranges::count(schema.all("oneOf"), options.json, &Place::json) == 0) return false;
+  std::vector<Schema> branches;
+  unsigned types = 0;
+  for (const Place& option : options.items()) {
+    branches.emplace_back().add(option, budget);
+    types |= branches.back().types();
+  }
+  if (differ_in_constants(branches, nullptr, budget)) return false;
+  return (types & schema.types()) != kObject ||
+         std::ranges::none_of(branches.front().required_names(), [&](const std::string& tag) {
+           return differ_in_constants(branches, &tag, budget);
+         });
 }
 
 void check_no_rival_matches(const Schema& schema, Budget& budget) {

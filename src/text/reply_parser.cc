@@ -26,6 +26,12 @@ void ReplyParser::push(std::string_view text, std::vector<ReplyPart>& parts) {
 void ReplyParser::finish(std::vector<ReplyPart>& parts) {
   parts_ = &parts;
   while (call_ && !call_is_open_) read(abandon_call());
+  if (call_) {
+    call_->cut_short();
+    if (!format_.single_call || calls_ == 1)
+      append_part(parts, kArguments, call_->take_arguments());
+    call_.reset();
+  }
   pass_on(std::exchange(marker_, {}));
   append_part(parts, channel_, std::exchange(space_, {}));
 }
@@ -51,10 +57,11 @@ bool ReplyParser::looks_for_calls() const {
 }
 
 void ReplyParser::read_text(char byte) {
-  if (gap_left_ > 0) {
+  if (gap_left_ > 0 && byte == kThinkGap[kThinkGap.size() - gap_left_]) {
     --gap_left_;
     return;
   }
+  gap_left_ = 0;
   marker_ += byte;
   while (!marker_.empty()) {
     bool may_be_marker = false;
@@ -103,6 +110,7 @@ bool ReplyParser::read_call(char byte) {
     call_is_open_ = false;
     after_call_ = true;
   }
+  if (status == CallReader::Status::kEndedBefore) read_text(byte);
   return true;
 }
 

@@ -45,7 +45,7 @@ class JsonCallReader final : public CallReader {
 
   Status read(char byte) override {
     if (!skipping_ && !read_structure(byte)) {
-      if (!name() || !tools_.has_tags()) return Status::kEnded;
+      if (!name() || !tools_.has_tags()) return Status::kEndedBefore;
       skipping_ = true;
     }
     if (!skipping_) return expecting_ == Part::kNothing ? Status::kEnded : Status::kReading;

@@ -24,7 +24,11 @@ inline constexpr size_t kMaxToolNameBytes = 256;
 // Reads one call, from just after its opening.
 class CallReader {
  public:
-  enum class Status : uint8_t { kReading, kEnded };
+  enum class Status : uint8_t {
+    kReading,
+    kEnded,
+    kEndedBefore,  // This byte is no part of the call.
+  };
 
   CallReader() = default;
   CallReader(const CallReader&) = delete;
@@ -33,6 +37,8 @@ class CallReader {
 
   // If it ends without a name, this was no call. A name is never taken back.
   virtual Status read(char byte) = 0;
+  // The reply stops within the call: writes what was held back.
+  virtual void cut_short() {}
 
   const std::optional<std::string>& name() const { return name_; }
   std::string take_arguments() { return std::exchange(arguments_, {}); }

@@ -52,6 +52,8 @@ class XmlCallReader final : public CallReader {
     return types_ ? read_value() : read_between_parameters();
   }
 
+  void cut_short() override { write(value_); }
+
  private:
   Status read_name() {
     if (trim(held_).empty()) held_.clear();

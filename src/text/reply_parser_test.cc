@@ -265,5 +265,14 @@ TEST(ReplyParser, NoByteIsLostAroundAMarker) {
                {{"<think></think>你", "say(你)"}});
 }
 
+TEST(ReplyParser, AListMayQuoteTheClosingTag) {
+  expect_parts(
+      format_of(kQwenXml),
+      {{R"(<tool_call><function=f><parameter=list>["</parameter>"]</parameter></function>)",
+        R"(call(f)with({"list": ["</parameter>"]}))"},
+       {R"(<tool_call><function=f><parameter=s>["</parameter></function>)",
+        R"(call(f)with({"s": "[\""}))"}});
+}
+
 }  // namespace
 }  // namespace isoline::text

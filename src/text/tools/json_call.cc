@@ -2,34 +2,10 @@
 #include "base/json.h"
 #include "base/strings.h"
 #include "text/tools/tools.h"
+#include "text/tools/value_scanner.h"
 
 namespace isoline::text {
 namespace {
-
-// Finds where a JSON value ends, without judging it.
-class ValueScanner {
- public:
-  bool in_string() const { return in_string_; }
-  bool is_closed() const { return !in_string_ && depth_ == 0; }
-
-  void read(char byte) {
-    if (in_string_) {
-      in_string_ = escaped_ || byte != '"';
-      escaped_ = !escaped_ && byte == '\\';
-    } else if (byte == '"') {
-      in_string_ = true;
-    } else if (byte == '{' || byte == '[') {
-      ++depth_;
-    } else if ((byte == '}' || byte == ']') && depth_ > 0) {
-      --depth_;
-    }
-  }
-
- private:
-  size_t depth_ = 0;
-  bool in_string_ = false;
-  bool escaped_ = false;
-};
 
 std::optional<std::string> as_string(const std::string& text) {
   const Json value = text.starts_with('"') ? Json::parse(text, nullptr, false) : Json();

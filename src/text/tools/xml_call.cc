@@ -4,6 +4,7 @@
 #include "text/grammar/json_schema.h"
 #include "text/grammar/schema.h"
 #include "text/tools/tools.h"
+#include "text/tools/value_scanner.h"
 
 namespace isoline::text {
 namespace {
@@ -99,13 +100,20 @@ class XmlCallReader final : public CallReader {
     write(fmt::format("{}\"{}\": {}", parameters_++ == 0 ? "" : ", ", escape(key),
                       types_ == grammar::kString ? "\"" : ""));
     at_value_start_ = true;
+    opening_ = 0;
+    scanner_ = {};
   }
 
   // A newline on either side of a value belongs to the tags.
   Status read_value() {
     if (std::exchange(at_value_start_, false) && held_ == "\n") held_.clear();
     const std::string_view unbroken = kParameterClose.substr(1);
-    while (!kParameterClose.starts_with(held_) && !unbroken.starts_with(held_)) {
+    // A list or an object may quote the tag, though never after a raw newline.
+    while (!kParameterClose.starts_with(held_) &&
+           (in_json_string() || !unbroken.starts_with(held_))) {
+      if (opening_ == 0 && kAsciiSpace.find(held_.front()) == std::string_view::npos)
+        opening_ = held_.front();
+      scanner_.read(held_.front());
       value_ += held_.front();
       held_.erase(0, 1);
     }
@@ -119,11 +127,19 @@ class XmlCallReader final : public CallReader {
     return Status::kReading;
   }
 
+  bool in_json_string() const {
+    const unsigned type =
+        opening_ == '[' ? grammar::kArray : (opening_ == '{' ? grammar::kObject : 0U);
+    return (*types_ & type) != 0 && scanner_.in_string();
+  }
+
   const Tools& tools_;
   std::string held_;  // It may be the start of a tag.
   size_t parameters_ = 0;
   std::optional<unsigned> types_;  // Of the parameter that is being read.
   bool at_value_start_ = false;
+  char opening_ = 0;  // The value's first byte that is not white space.
+  ValueScanner scanner_;
   std::string value_;
 };
 

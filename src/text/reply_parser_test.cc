@@ -274,5 +274,11 @@ TEST(ReplyParser, AListMayQuoteTheClosingTag) {
         R"(call(f)with({"s": "[\""}))"}});
 }
 
+TEST(ReplyParser, EndlessNestingBeforeANameIsNoCall) {
+  const std::string text =
+      R"({"parameters": )" + repeated("[", 200) + repeated("]", 200) + R"(, "name": "f"})";
+  expect_parts(format_of(kLlama), {{text, "say(" + text + ")"}});
+}
+
 }  // namespace
 }  // namespace isoline::text

@@ -64,6 +64,8 @@ class JsonCallReader final : public CallReader {
     if (streaming_) write({&byte, 1});
     if (!streaming_ || token_.empty()) token_ += byte;
     scanner_.read(byte);
+    // What is no call is read again, once for each brace that opens within it.
+    if (!name() && scanner_.depth() > kMaxJsonDepth) return false;
     const bool is_delimited = token_.find_first_of("\"{[") == 0;
     return !is_delimited || !scanner_.is_closed() || end_token();
   }

@@ -8,6 +8,7 @@ namespace isoline::text {
 class ValueScanner {
  public:
   bool in_string() const { return in_string_; }
+  size_t depth() const { return depth_; }
   bool is_closed() const { return !in_string_ && depth_ == 0; }
 
   void read(char byte) {

@@ -280,5 +280,18 @@ TEST(ReplyParser, EndlessNestingBeforeANameIsNoCall) {
   expect_parts(format_of(kLlama), {{text, "say(" + text + ")"}});
 }
 
+TEST(ReplyGrammar, ABareValueIsReadAsTheTypeThatWasWritten) {
+  for (
+      const char* parameters :
+      {R"({"properties": {"a": {"maxLength": 1}}, "required": ["a"]})",
+       R"({"properties": {"a": {"enum": ["1", 2.5, "3.5", "</parameter>", "true", false]}}, "required": ["a"]})",
+       R"({"anyOf": [{"properties": {"a": {"type": "string", "maxLength": 1}}}, {"properties": {"a": {"const": 77}}}], "required": ["a"]})",
+       R"({"propertyNames": {"pattern": "^[ a]{2}$"}, "additionalProperties": {"const": 1}, "maxProperties": 1})"}) {
+    expect_valid_calls(kQwenXml, parameters);
+  }
+  EXPECT_TRUE(is_refused([] { calls_of(*format_of(kQwenXml, R"({"required": ["a>b"]})").tools); },
+                         "'a>b', which this tool format cannot spell"));
+}
+
 }  // namespace
 }  // namespace isoline::text

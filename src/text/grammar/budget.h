@@ -16,6 +16,8 @@ class Budget {
     if (spent_ > limit_) reject("is too complex: it takes more than {} steps", limit_);
   }
 
+  size_t spent() const { return spent_; }
+
  private:
   size_t limit_;
   size_t spent_ = 0;

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "base/json.h"
+#include "base/strings.h"
 #include "text/grammar/json_strings.h"
 #include "text/grammar/regex.h"
 #include "text/grammar/schema_proofs.h"
@@ -32,10 +33,41 @@ struct Entry {
 };
 using enum Entry::Presence;
 
+constexpr size_t kStepsToFindTypes = 200'000;
+
+unsigned types_read(const Json& schema, const std::string& name, Budget& budget) {
+  try {
+    Schema whole(Schema::Use::kDescribe);
+    whole.add({&schema, "#", &schema, &budget}, budget);
+    return possible_property_types(whole, name, budget);
+  } catch (const InputError&) {
+    return kAnyType;  // A schema that constrains nothing need not be valid.
+  }
+}
+
+// For a parameter that is read as one of `types` if it can be. One of any type is read as a string.
+Form bare_form(unsigned types) {
+  if (types == kAnyType) types = kString;
+  return {.types = types | kString, .bare_among = types};
+}
+
+// The strings that would not be read back as themselves, as a pattern to be found anywhere.
+std::string mistakable_among(unsigned types) {
+  std::string pattern = "</parameter>";
+  for (const auto& [type, opening] : {std::pair<unsigned, const char*>(kNull, R"(null\s*$)"),
+                                      {kBoolean, R"(([tT]rue|[fF]alse)\s*$)"},
+                                      {kInteger | kFraction, R"([-+.\deE]+\s*$)"},
+                                      {kArray, R"(\[)"},
+                                      {kObject, R"(\{)"}}) {
+    if ((types & type) != 0) pattern += fmt::format(R"(|^\s*{})", opening);
+  }
+  return pattern;
+}
+
 class Compiler {
  public:
-  Compiler(Builder& builder, const JsonStyle& style)
-      : builder_(builder), budget_(builder.budget()), strings_(builder) {
+  Compiler(Builder& builder, const Json& document, const JsonStyle& style)
+      : builder_(builder), budget_(builder.budget()), strings_(builder), document_(document) {
     padding_ = style.whitespace ? whitespace(*style.whitespace) : builder_.literal("");
     const RuleId gap = style.whitespace ? padding_ : builder_.literal(" ");
     comma_ = builder_.sequence({builder_.literal(","), gap});
@@ -43,6 +75,7 @@ class Compiler {
   }
 
   RuleId run(const Schema& schema, const Form& form) {
+    is_union_ = schema.open_union().has_value();
     const RuleId root = rule_for(schema, form);
     for (; !pending_.empty(); pending_.pop_front()) {
       const Task& task = pending_.front();
@@ -100,28 +133,30 @@ class Compiler {
   RuleId literals(const std::vector<const Json*>& values, const Form& form) {
     if (form.as_parameters) reject("has constant arguments, which this tool format cannot spell");
     std::vector<std::string> texts;
+    std::vector<std::string> bare;
     for (const Json* value : values) {
       if ((type_of(*value) & form.types) == 0) continue;
-      const bool bare = form.bare_among && value->is_string();
-      texts.push_back(bare ? value->get<std::string>() : to_text(*value));
+      form.bare_among && value->is_string() ? bare.push_back(*value)
+                                            : texts.push_back(to_text(*value));
     }
-    return builder_.text(Automaton::one_of(texts, budget_));
+    const RuleId rule = builder_.text(Automaton::one_of(texts, budget_));
+    if (bare.empty()) return rule;
+    std::erase_if(
+        bare, [&](const std::string& text) { return mistakable(*form.bare_among).accepts(text); });
+    return builder_.choice({rule, builder_.text(Automaton::one_of(bare, budget_))});
   }
 
   RuleId string(const Schema& schema, const Form& form) {
     Automaton texts = strings_of(schema, budget_);
     const Bounds length = bounds_of(schema, "Length");
     if (!form.bare_among) return strings_.quoted(texts, length);
-    std::string mistakable = "</parameter>";
-    for (const auto& [types, opening] : {std::pair<unsigned, const char*>(kNull, R"(null\s*$)"),
-                                         {kBoolean, R"(([tT]rue|[fF]alse)\s*$)"},
-                                         {kInteger, R"([-+.\deE]+\s*$)"},
-                                         {kArray, R"(\[)"},
-                                         {kObject, R"(\{)"}}) {
-      if ((*form.bare_among & types) != 0) mistakable += fmt::format(R"(|^\s*{})", opening);
-    }
-    texts = subtract(texts, compile_regex(mistakable, Match::kAnywhere, budget_), budget_);
-    return builder_.text(texts, length);
+    return builder_.text(subtract(texts, mistakable(*form.bare_among), budget_), length);
+  }
+
+  const Automaton& mistakable(unsigned among) {
+    if (!mistakable_.contains(among))
+      mistakable_[among] = compile_regex(mistakable_among(among), Match::kAnywhere, budget_);
+    return mistakable_[among];
   }
 
   RuleId array(const Schema& schema) {
@@ -161,8 +196,9 @@ class Compiler {
     std::vector<Entry> entries;
     for (const std::string& name : names) {
       const Schema value = schema.property(name, budget_);
-      const RuleId key = builder_.literal(as_parameters ? name : to_text(name));
-      entries.push_back({keys.allow(name) ? member(key, value, as_parameters) : builder_.choice({}),
+      const RuleId rule = as_parameters ? named_parameter(name, value)
+                                        : member(builder_.literal(to_text(name)), value);
+      entries.push_back({keys.allow(name) ? rule : builder_.choice({}),
                          required.contains(name) ? kRequired : kOptional});
     }
 
@@ -202,11 +238,13 @@ class Compiler {
   // The members that are not named. Each key matches one pattern, or none.
   std::vector<RuleId> other_members(const Schema& schema, const std::vector<std::string>& names,
                                     const Keys& keys, bool as_parameters) {
-    if (!invites_other_keys(schema)) return {};
+    // In a union, another branch could change the type that such a parameter is read as.
+    if (!invites_other_keys(schema) || (as_parameters && is_union_)) return {};
     const std::set<std::string> patterns = key_patterns(schema);
     Automaton unnamed = subtract(keys.texts, Automaton::one_of(names, budget_), budget_);
     if (as_parameters)
-      unnamed = subtract(unnamed, compile_regex("[>\n]", Match::kAnywhere, budget_), budget_);
+      unnamed =
+          subtract(unnamed, compile_regex(R"([>\n]|^\s|\s$)", Match::kAnywhere, budget_), budget_);
 
     std::vector<RuleId> members;
     const auto add = [&](const std::string* matched) {
@@ -215,19 +253,34 @@ class Compiler {
         Automaton matching = compile_regex(pattern, Match::kAnywhere, budget_);
         texts = intersect(texts, &pattern == matched ? matching : complement(matching), budget_);
       }
-      const RuleId key =
-          as_parameters ? builder_.text(texts, keys.length) : strings_.quoted(texts, keys.length);
-      members.push_back(member(key, schema.unnamed_property(matched, budget_), as_parameters));
+      const Schema value = schema.unnamed_property(matched, budget_);
+      members.push_back(as_parameters ? parameter(builder_.text(texts, keys.length), value,
+                                                  possible_types(value, budget_))
+                                      : member(strings_.quoted(texts, keys.length), value));
     };
     for (const std::string& pattern : patterns) add(&pattern);
     if (patterns.empty() || !schema.all("additionalProperties").empty()) add(nullptr);
     return members;
   }
 
-  RuleId member(RuleId key, const Schema& value, bool as_parameter) {
-    if (!as_parameter) return builder_.sequence({key, colon_, rule_for(value)});
+  RuleId member(RuleId key, const Schema& value) {
+    return builder_.sequence({key, colon_, rule_for(value)});
+  }
+
+  // The reader knows the whole schema, and not which of its branches was taken.
+  RuleId named_parameter(const std::string& name, const Schema& value) {
+    if (name.find('>') != std::string::npos || trim(name) != name) {
+      reject("has the property '{:.40}', which this tool format cannot spell", name);
+    }
+    Budget own(kStepsToFindTypes);
+    const unsigned types = types_read(document_, name, own);
+    budget_.spend(own.spent());
+    return parameter(builder_.literal(name), value, types);
+  }
+
+  RuleId parameter(RuleId key, const Schema& value, unsigned read_as) {
     return builder_.sequence({builder_.literal("<parameter="), key, builder_.literal(">\n"),
-                              rule_for(value, {.bare_among = possible_types(value, budget_)}),
+                              rule_for(value, bare_form(read_as)),
                               builder_.literal("\n</parameter>\n")});
   }
 
@@ -276,11 +329,14 @@ class Compiler {
   Builder& builder_;
   Budget& budget_;
   JsonStrings strings_;
+  const Json& document_;
+  bool is_union_ = false;  // At the top.
   RuleId padding_;
   RuleId comma_;
   RuleId colon_;
   std::map<std::pair<Schema::Identity, Form>, RuleId> rules_;
   std::deque<Task> pending_;
+  std::map<unsigned, Automaton> mistakable_;
 };
 
 }  // namespace
@@ -289,21 +345,14 @@ RuleId add_json_schema(Builder& builder, const Json& schema, const JsonStyle& st
                        Notation notation) {
   Schema whole;
   whole.add({&schema, "#", &schema, &builder.budget()}, builder.budget());
-  return Compiler(builder, style)
+  return Compiler(builder, schema, style)
       .run(whole, {.types = notation == Notation::kValue ? kAnyType : kObject,
                    .as_parameters = notation == Notation::kParameters});
 }
 
 unsigned property_types(const Json& schema, const std::string& name) {
-  constexpr size_t kSteps = 100'000;
-  try {
-    Budget budget(kSteps);
-    Schema whole(Schema::Use::kDescribe);
-    whole.add({&schema, "#", &schema, &budget}, budget);
-    return possible_property_types(whole, name, budget);
-  } catch (const InputError&) {
-    return kAnyType;  // A schema that constrains nothing need not be valid.
-  }
+  Budget budget(kStepsToFindTypes);
+  return types_read(schema, name, budget);
 }
 
 }  // namespace isoline::grammar

@@ -293,5 +293,30 @@ TEST(ReplyGrammar, ABareValueIsReadAsTheTypeThatWasWritten) {
                          "'a>b', which this tool format cannot spell"));
 }
 
+TEST(ReplyGrammar, AHundredToolsWithFormatsFit) {
+  const Texts kinds{
+      R"("type": "string", "format": "email")",
+      R"("type": "string", "format": "date-time")",
+      R"("type": "string", "format": "uri", "minLength": 1, "maxLength": 2083)",
+      R"("type": "string", "format": "uuid")",
+      R"("type": "integer", "minimum": -9007199254740991, "maximum": 9007199254740991)",
+      R"("type": "number", "exclusiveMinimum": 0)",
+      R"("anyOf": [{"type": "string"}, {"type": "null"}])",
+      R"("enum": ["low", "high"])",
+      R"("type": "boolean")",
+      R"("type": "array", "items": {"type": "string", "format": "ipv6"})"};
+  Json properties;
+  for (size_t i = 0; i < 20; ++i)
+    properties[fmt::format("property_{}", i)] =
+        parse_json("{" + kinds[i % kinds.size()] + "}", "it");
+  for (const CallSyntax syntax : kSyntaxes) {
+    Tools tools{syntax};
+    for (int i = 0; i < 100; ++i)
+      tools.parameters[fmt::format("tool_{}", i)] =
+          std::make_shared<const Json>(Json{{"properties", properties}});
+    EXPECT_NO_THROW(calls_of(tools));
+  }
+}
+
 }  // namespace
 }  // namespace isoline::text

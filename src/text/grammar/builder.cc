@@ -140,6 +140,13 @@ RuleId Builder::text_without(const std::vector<std::string>& words) {
   return text(complement(containing(words, budget_)));
 }
 
+RuleId Builder::shared(const std::string& key, const std::function<RuleId()>& build) {
+  budget_.spend(key.size() / 4);
+  if (const auto known = shared_.find(key); known != shared_.end()) return known->second;
+  const RuleId rule = build();
+  return shared_[key] = rule;
+}
+
 std::shared_ptr<const Grammar> Builder::finish(RuleId root) {
   grammar_.root = root;
   if (!grammar_.analyze()) reject("cannot be satisfied by any text");

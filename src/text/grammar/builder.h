@@ -28,6 +28,9 @@ class Builder {
   // Any text that holds none of `words`.
   RuleId text_without(const std::vector<std::string>& words);
 
+  // The rule that `build` gave when this key was first seen. Tools have much in common.
+  RuleId shared(const std::string& key, const std::function<RuleId()>& build);
+
   // A rule that matches nothing until it is given states and edges, or branches.
   RuleId add_rule(Bounds calls = {});
   void add_branch(RuleId rule, RuleId branch);
@@ -47,6 +50,7 @@ class Builder {
   Budget budget_{kCompileSteps};
   std::map<std::string, RuleId> literals_;
   std::map<CharSet, RuleId> characters_;
+  std::map<std::string, RuleId> shared_;
 };
 
 }  // namespace isoline::grammar

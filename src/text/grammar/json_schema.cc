@@ -48,7 +48,7 @@ unsigned types_read(const Json& schema, const std::string& name, Budget& budget)
 // For a parameter that is read as one of `types` if it can be. One of any type is read as a string.
 Form bare_form(unsigned types) {
   if (types == kAnyType) types = kString;
-  return {.types = types | kString, .bare_among = types};
+  return {.types = types | kString, .bare_among = types | kString};
 }
 
 // The strings that would not be read back as themselves, as a pattern to be found anywhere.
@@ -122,8 +122,9 @@ class Compiler {
     if (const auto values = valid_literals(schema, budget_)) return {literals(*values, form)};
 
     if ((types & kNull) != 0) rules.push_back(builder_.literal("null"));
-    if ((types & kBoolean) != 0) rules.push_back(regex("true|false"));
-    if ((types & kInteger) != 0) rules.push_back(builder_.text(numbers_of(schema, budget_)));
+    if ((types & kBoolean) != 0)
+      rules.push_back(builder_.choice({builder_.literal("true"), builder_.literal("false")}));
+    if ((types & kInteger) != 0) rules.push_back(number(schema));
     if ((types & kString) != 0) rules.push_back(string(schema, form));
     if ((types & kArray) != 0) rules.push_back(array(schema));
     if ((types & kObject) != 0) rules.push_back(object(schema, form.as_parameters));
@@ -146,11 +147,20 @@ class Compiler {
     return builder_.choice({rule, builder_.text(Automaton::one_of(bare, budget_))});
   }
 
+  RuleId number(const Schema& schema) {
+    return builder_.shared("number " + scalar_keywords(schema),
+                           [&] { return builder_.text(numbers_of(schema, budget_)); });
+  }
+
   RuleId string(const Schema& schema, const Form& form) {
-    Automaton texts = strings_of(schema, budget_);
-    const Bounds length = bounds_of(schema, "Length");
-    if (!form.bare_among) return strings_.quoted(texts, length);
-    return builder_.text(subtract(texts, mistakable(*form.bare_among), budget_), length);
+    const std::string key =
+        fmt::format("string {} {}", form.bare_among.value_or(0), scalar_keywords(schema));
+    return builder_.shared(key, [&] {
+      const Automaton texts = strings_of(schema, budget_);
+      const Bounds length = bounds_of(schema, "Length");
+      if (!form.bare_among) return strings_.quoted(texts, length);
+      return builder_.text(subtract(texts, mistakable(*form.bare_among), budget_), length);
+    });
   }
 
   const Automaton& mistakable(unsigned among) {
@@ -318,12 +328,10 @@ class Compiler {
 
   // A pattern such as \s* also matches what JSON does not take for white space.
   RuleId whitespace(const std::string& pattern) {
-    return builder_.text(intersect(compile_regex(pattern, Match::kWhole, budget_),
-                                   compile_regex("[ \t\r\n]*", Match::kWhole, budget_), budget_));
-  }
-
-  RuleId regex(std::string_view pattern) {
-    return builder_.text(compile_regex(pattern, Match::kWhole, budget_));
+    return builder_.shared("whitespace " + pattern, [&] {
+      return builder_.text(intersect(compile_regex(pattern, Match::kWhole, budget_),
+                                     compile_regex("[ \t\r\n]*", Match::kWhole, budget_), budget_));
+    });
   }
 
   Builder& builder_;

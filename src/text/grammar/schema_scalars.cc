@@ -98,6 +98,19 @@ Automaton numbers_of(const Schema& schema, Budget& budget) {
   return divisors.empty() ? compile() : at(divisors.front(), compile);
 }
 
+std::string scalar_keywords(const Schema& schema) {
+  std::string text = (schema.types() & kFraction) == 0 ? "whole" : "";
+  for (const Place& part : schema.parts()) {
+    for (const char* keyword : {"pattern", "format", "minLength", "maxLength", "minimum", "maximum",
+                                "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}) {
+      if (const auto value = part.find(keyword))
+        text += fmt::format(" {}={}", keyword, to_text(*value->json));
+    }
+    if (!text.ends_with(';')) text += ';';
+  }
+  return text;
+}
+
 std::optional<std::vector<const Json*>> valid_literals(const Schema& schema, Budget& budget) {
   std::optional<std::vector<const Json*>> values = schema.literals(budget);
   if (!values) return values;

@@ -14,6 +14,9 @@ Bounds bounds_of(const Schema& schema, const std::string& what);
 Automaton strings_of(const Schema& schema, Budget& budget);
 Automaton numbers_of(const Schema& schema, Budget& budget);
 
+// Equal for schemas that say the same of strings and numbers.
+std::string scalar_keywords(const Schema& schema);
+
 // The values of `const` and `enum` that the other keywords allow too. None without either.
 std::optional<std::vector<const Json*>> valid_literals(const Schema& schema, Budget& budget);
 

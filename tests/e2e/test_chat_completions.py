@@ -183,6 +183,9 @@ def call_with(arguments):
         ({"reasoning": "Hmm."}, {"reasoning_content": "Hmm."}),
         (call_with('{"z":1,"a":"é"}'), call_with({"z": 1, "a": "é"})),
         (call_with(""), call_with({})),
+        # A model wrote these, and a refusal would end its conversation for good.
+        (call_with('{"cut": "sho'), call_with({})),
+        (call_with("[1]"), call_with({})),
     ],
 )
 def test_a_message_is_put_in_the_form_that_templates_expect(server, sent, seen):

@@ -1,18 +1,18 @@
 """The chat templates of published models, as the `trl` package ships them."""
 
 import copy
-import importlib.metadata
 import json
 
 import jinja2
 import pytest
 
+from harness.scripted import published_template
 from harness.text import Chat
 
-FOLDER = importlib.metadata.distribution("trl").locate_file("trl/chat_templates")
 TEMPLATES = [
     *("qwen2", "qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507", "qwen3_coder"),
     *("qwen3_5_think", "qwen3_5_nothink", "qwen3_vl", "llama3", "llama3_1", "llama3_2", "smollm2"),
+    *("qwen3_v2", "qwen3_coder_v2", "qwen3_coder_next", "qwen3_6", "llama3_1_v2"),
 ]
 
 
@@ -70,6 +70,10 @@ CONVERSATIONS = {
     "continued": {"messages": [QUESTION, ANSWER], "continue_final_message": True, **UNPROMPTED},
     "tools": {"messages": [SYSTEM, QUESTION], "tools": TOOLS},
     "call": {"messages": [QUESTION, CALLING, RESULT, ANSWER, QUESTION], "tools": TOOLS},
+    "call-with-text": {
+        "messages": [SYSTEM, QUESTION, {**CALLING, "content": "One moment. "}, RESULT],
+        "tools": TOOLS,
+    },
     "two-calls": {
         "messages": [
             QUESTION,
@@ -93,8 +97,7 @@ def as_sent(conversation):
 
 @pytest.fixture(scope="module", params=TEMPLATES)
 def chat(request, tmp_path_factory):
-    template = (FOLDER / f"{request.param}.jinja").read_text(encoding="utf-8")
-    with Chat(tmp_path_factory.mktemp("published"), template) as chat:
+    with Chat(tmp_path_factory.mktemp("published"), published_template(request.param)) as chat:
         yield chat
 
 

@@ -1,12 +1,15 @@
 """Servers that are there only for their tokenizer and chat template."""
 
 import json
+import re
 from pathlib import Path
 
 import transformers
 
 from harness.checkpoints import SHAPE, tiny_tokenizer
 from harness.program import Server
+from harness.scripted import published_template
+from harness.tools import parsing
 
 FLAGS = ("--load-format", "dummy", "--threads", 1)
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -75,12 +78,24 @@ class Chat:
         assert ours == theirs, f"\nours:   {ours!r}\ntheirs: {theirs!r}"
         return ours
 
+    def last_prompt(self):
+        """Of any route, given --enable-log-requests."""
+        line = re.findall(r"request .* prompt tokens: (.*)", self.server.log)[-1]
+        return line.replace(r"\x0a", "\n")
+
     def refusal(self, messages=HELLO, variables=None, **fields):
         """The message of the 400 that the server must answer with."""
         body = {"messages": messages, "chat_template_kwargs": variables, **fields}
         response = self.server.post("/tokenize", body)
         assert response.status_code == 400, response.text
         return response.json()["error"]["message"]
+
+
+def observed_chat(folder):
+    """Under Qwen3.5's template, with room for tools, and with `last_prompt`."""
+    config = {**SHAPE, "model_type": "llama", "max_position_embeddings": 4096}
+    flags = ("--enable-log-requests", *parsing("qwen3_coder"))
+    return Chat(folder, published_template("qwen3_5_think"), {"config.json": config}, flags=flags)
 
 
 def one_of(templates):

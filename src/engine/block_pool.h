@@ -25,6 +25,10 @@ class BlockPool {
   BlockId allocate();  // One must be available.
   void hold(BlockId block);
   void release(BlockId block);
+  void touch(BlockId block) {
+    hold(block);
+    release(block);
+  }
 
   // `before` identifies everything that came before the tokens, and shaped their keys and values.
   // The block must be held. It may go on to take more tokens, and be published again.

@@ -135,6 +135,7 @@ bool Scheduler::start(Sequence& sequence, const Prefix& prefix) {
   if (ceil_div(sequence.tokens.size(), kBlockTokens) > held + pool_.available()) return false;
   sequence.blocks = prefix.shared;
   for (const backends::BlockId block : sequence.blocks) pool_.hold(block);
+  if (prefix.tokens % kBlockTokens != 0) pool_.touch(prefix.partial);
   reserve(sequence);
   // Even if its source has just been given away: copies come before anything is written.
   if (prefix.tokens % kBlockTokens != 0) {

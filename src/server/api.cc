@@ -75,7 +75,9 @@ class Api {
   // A proxy may or may not have taken off its prefix.
   std::string_view path_of(const HttpRequest& request) const {
     const std::string& root = service_.settings.root_path;
+    const bool has_slash = request.path.size() > root.size() + 1 && request.path.ends_with('/');
     return std::string_view(request.path)
+        .substr(0, request.path.size() - (has_slash ? 1 : 0))
         .substr(request.path.starts_with(root + "/") ? root.size() : 0);
   }
 

@@ -242,13 +242,11 @@ void Connection::finish_response() {
   reader_.reset();
   context_.buffered_body_bytes -= std::exchange(body_bytes_, 0);
   if (keep_alive_) return await_request(context_.options.keep_alive);
-  if (draining_) return close();
   // Closing with input unread would reset the connection, and the client would lose the response.
   phase_ = Phase::kLingering;
-  transport_->end_output();
   transport_->set(Timer::kRead, kLinger, guarded(&Connection::close));
   input_.clear();
-  read();
+  transport_->end_output(guarded(draining_ ? &Connection::close : &Connection::read));
 }
 
 void Connection::close() {

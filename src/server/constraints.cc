@@ -219,17 +219,21 @@ void read_chat_constraints(const JsonFields& body, const Service& service,
   const bool answers = constraint && !(offer && offer->required);
   grammar::Builder builder;
   std::vector<RuleId> replies;
+  std::optional<RuleId> tagged_calls;
   if (offer) {
     replies.push_back(blaming(body, "tools", [&] {
       const RuleId calls = text::add_calls(builder, offer->enforced, format.single_call, style);
+      if (offer->tools.has_tags()) tagged_calls = calls;
       return offer->required || answers ? calls
                                         : text::add_text_with_calls(builder, offer->tools, calls);
     }));
   }
+  format.content_or_calls = answers;
   request.params.grammar =
       blaming(answers ? constraint->owner : body, answers ? constraint->key : "tools", [&] {
         if (answers) replies.push_back(add_constraint(builder, *constraint, style));
-        return builder.finish(text::add_reasoning(builder, reasoning, builder.choice(replies)));
+        return builder.finish(
+            text::add_reasoning(builder, reasoning, builder.choice(replies), tagged_calls));
       });
 }
 

@@ -44,7 +44,10 @@ Json read_tool_call(const JsonFields& call, size_t& parsed) {
       function.reject("arguments", fmt::format("takes the tool calls over the limit of {} bytes",
                                                kMaxArgumentBytes));
     }
-    result["function"]["arguments"] = parse_json(text, "a tool call's 'arguments'");
+    // A call that the model got wrong comes back with every later turn, and must not block them.
+    const bool is_object = trim(text).starts_with('{') && Json::accept(text);
+    result["function"]["arguments"] =
+        is_object ? parse_json(text, "a tool call's 'arguments'") : Json::object();
   }
   return result;
 }

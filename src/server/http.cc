@@ -109,6 +109,16 @@ struct HttpServer::State {
     }
     acceptor.open(endpoint.protocol());
     acceptor.bind(endpoint);
+    acceptor.listen();  // Else it would look abandoned while the model loads.
+  }
+
+  // The name goes at once, since a successor may take it while this server drains.
+  void stop_listening() {
+    std::error_code ignored;
+    if (acceptor.is_open() && context.options.socket)
+      std::filesystem::remove(*context.options.socket, ignored);
+    error_code error;
+    std::ignore = acceptor.close(error);
   }
 
   void accept() {
@@ -153,7 +163,7 @@ struct HttpServer::State {
       if (signal == SIGINT || std::exchange(draining, true) || connections.empty())
         return network.stop();
       log::info("finishing the requests in flight, for up to {} s", context.options.drain.count());
-      acceptor.close();
+      stop_listening();
       for (const auto& [key, connection] : connections) {
         if (const auto open = connection.lock()) open->drain();
       }
@@ -188,10 +198,7 @@ HttpServer::HttpServer(HttpOptions options) : state_(std::make_unique<State>()) 
   }
 }
 
-HttpServer::~HttpServer() {
-  std::error_code ignored;
-  if (const auto& path = state_->context.options.socket) std::filesystem::remove(*path, ignored);
-}
+HttpServer::~HttpServer() { state_->stop_listening(); }
 
 std::string HttpServer::url() const {
   if (!state_->address) return "unix:" + *state_->context.options.socket;

@@ -42,6 +42,18 @@ double seconds(Progress::Time from, Progress::Time to) {
   return std::chrono::duration<double>(to - from).count();
 }
 
+// vLLM writes le="5.0", and some databases match a label as text.
+std::string with_decimal_bounds(std::string_view text) {
+  constexpr std::string_view kLabel = ",le=\"";
+  std::string result;
+  for (size_t at = text.find(kLabel); at != text.npos; at = text.find(kLabel)) {
+    const size_t end = text.find_first_not_of("0123456789", at + kLabel.size());
+    result.append(text.substr(0, end)).append(text[end] == '"' && text[end - 1] != '"' ? ".0" : "");
+    text.remove_prefix(end);
+  }
+  return result.append(text);
+}
+
 double real(size_t count) { return static_cast<double>(count); }
 
 }  // namespace
@@ -220,7 +232,7 @@ void Metrics::record_rejection() { state_->rejections.Increment(); }
 std::string Metrics::text() {
   const std::lock_guard lock(state_->mutex);
   state_->sample_engine();
-  return prometheus::TextSerializer().Serialize(state_->registry.Collect());
+  return with_decimal_bounds(prometheus::TextSerializer().Serialize(state_->registry.Collect()));
 }
 
 void Metrics::log_activity() {

@@ -103,7 +103,8 @@ void Reply::take(size_t index, engine::Update update) {
               .is_first_part = false,
               .finish = choice.finish,
               .text_offset = choice.text_offset,
-              .earlier_calls = choice.calls()};
+              .earlier_calls = choice.calls(),
+              .unfinished_character = choice.unfinished_character};
   }
   if (unfinished_ == 0) end();
 }

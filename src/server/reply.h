@@ -20,6 +20,7 @@ struct Choice {
   // Of the parts that were streamed before.
   size_t text_offset = 0;  // In characters.
   size_t earlier_calls = 0;
+  std::string unfinished_character;
 
   std::string text_of(text::ReplyPart::Kind kind) const;
   size_t calls() const;  // With the earlier ones.

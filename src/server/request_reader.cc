@@ -1,9 +1,11 @@
 #include "server/request_reader.h"
 
+#include <fmt/format.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
-#include <random>
 
 #include "base/strings.h"
 #include "server/errors.h"
@@ -80,8 +82,9 @@ std::string reason_phrase(int status) {
 }
 
 std::string random_hex() {
-  thread_local std::random_device device("/dev/urandom");
-  return fmt::format("{:08x}{:08x}{:08x}{:08x}", device(), device(), device(), device());
+  std::array<unsigned char, 16> bytes{};
+  if (::getentropy(bytes.data(), bytes.size()) != 0) fail("the system gives no random bytes");
+  return fmt::format("{:02x}", fmt::join(bytes, ""));
 }
 
 }  // namespace isoline::server

@@ -52,7 +52,18 @@ class SocketTransport final : public Transport {
          : asio::async_write(socket_, data, std::move(report));
   }
 
-  void end_output() override { ::shutdown(socket_.native_handle(), SHUT_WR); }
+  void end_output(std::function<void()> done) override {
+    if (!tls_) {
+      ::shutdown(socket_.native_handle(), SHUT_WR);
+      return done();
+    }
+    // The alert is sent without waiting for the client's.
+    SSL_set_shutdown(tls_->native_handle(), SSL_RECEIVED_SHUTDOWN);
+    tls_->async_shutdown([this, done = std::move(done)](error_code /*error*/) {
+      if (socket_.is_open()) ::shutdown(socket_.native_handle(), SHUT_WR);
+      done();
+    });
+  }
 
   void close() override {
     error_code ignored;

@@ -25,7 +25,7 @@ class Transport {
   // Gives 0 at the end of the input, or on an error.
   virtual void read_some(std::span<char> buffer, std::function<void(size_t bytes)> done) = 0;
   virtual void write(std::string_view bytes, std::function<void(bool succeeded)> done) = 0;
-  virtual void end_output() = 0;
+  virtual void end_output(std::function<void()> done) = 0;
   virtual void close() = 0;
 
   // Replaces what the timer was set to do. An empty `action` stops it.

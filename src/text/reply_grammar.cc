@@ -47,19 +47,26 @@ RuleId add_calls(grammar::Builder& builder, const Tools& tools, bool single,
 }
 
 RuleId add_text_with_calls(grammar::Builder& builder, const Tools& tools, RuleId calls) {
-  const std::string opening(tools.has_tags() ? kCallOpen : R"("name")");
-  return builder.sequence({builder.text_without({opening}), builder.optional(calls)});
+  std::vector<std::string> openings{std::string(tools.has_tags() ? kCallOpen : R"("name")")};
+  if (tools.syntax == CallSyntax::kQwenXml) openings.emplace_back(kFunctionOpen);
+  return builder.sequence({builder.text_without(openings), builder.optional(calls)});
 }
 
-RuleId add_reasoning(grammar::Builder& builder, Reasoning reasoning, RuleId answer) {
+RuleId add_reasoning(grammar::Builder& builder, Reasoning reasoning, RuleId answer,
+                     std::optional<RuleId> calls) {
   if (reasoning == Reasoning::kNone) return answer;
-  RuleId thought = builder.sequence({builder.text_without({std::string(kThinkClose)}),
-                                     builder.literal(fmt::format("{}{}", kThinkClose, kThinkGap))});
-  if (reasoning == Reasoning::kIfOpened) {
-    thought =
-        builder.optional(builder.sequence({builder.literal(std::string(kThinkOpen)), thought}));
+  std::vector<std::string> endings{std::string(kThinkClose)};
+  std::vector<RuleId> sequels{
+      builder.sequence({builder.literal(fmt::format("{}{}", kThinkClose, kThinkGap)), answer})};
+  if (calls) {
+    endings.emplace_back(kCallOpen);
+    const RuleId late_close = builder.literal(fmt::format("\n{}", kThinkClose));
+    sequels.push_back(builder.sequence({*calls, builder.optional(late_close)}));
   }
-  return builder.sequence({thought, answer});
+  const RuleId thought = builder.sequence({builder.text_without(endings), builder.choice(sequels)});
+  if (reasoning == Reasoning::kOpen) return thought;
+  return builder.choice(
+      {builder.sequence({builder.literal(std::string(kThinkOpen)), thought}), answer});
 }
 
 }  // namespace isoline::text

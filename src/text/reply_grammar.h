@@ -14,8 +14,9 @@ grammar::RuleId add_calls(grammar::Builder& builder, const Tools& tools, bool si
 grammar::RuleId add_text_with_calls(grammar::Builder& builder, const Tools& tools,
                                     grammar::RuleId calls);
 
-// Free reasoning, and then `answer`.
+// Free reasoning, and then `answer`. If there are `calls` with tags, they may cut it short.
 grammar::RuleId add_reasoning(grammar::Builder& builder, Reasoning reasoning,
-                              grammar::RuleId answer);
+                              grammar::RuleId answer,
+                              std::optional<grammar::RuleId> calls = std::nullopt);
 
 }  // namespace isoline::text

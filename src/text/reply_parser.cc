@@ -50,10 +50,10 @@ void ReplyParser::read(std::string_view text) {
   }
 }
 
-// Some models make a call before they close their reasoning. Under a grammar, only the calls that
-// it governs count.
+// Some models make a call before they close their reasoning.
 bool ReplyParser::looks_for_calls() const {
-  return format_.tools && (!in_reasoning() || (!format_.constrained && format_.tools->has_tags()));
+  if (!format_.tools) return false;
+  return in_reasoning() ? format_.tools->has_tags() : !(format_.content_or_calls && has_content_);
 }
 
 void ReplyParser::read_text(char byte) {
@@ -76,8 +76,11 @@ void ReplyParser::read_text(char byte) {
       channel_ = kContent;
       gap_left_ = format_.constrained ? kThinkGap.size() : 0;
     } else if (looks_for_calls() && is(format_.tools->opening(), true)) {
-      call_ = format_.tools->read_call();
-      unproven_ = marker_;
+      open_call(format_.tools->opening());
+    } else if (looks_for_calls() &&
+               is(kFunctionOpen,
+                  format_.tools->syntax == CallSyntax::kQwenXml && !in_reasoning())) {
+      open_call(kFunctionOpen);  // Qwen3-Coder often leaves out the outer tag.
     } else if (looks_for_calls() && is(format_.tools->filler(after_call_), true)) {
       // It only stands between calls.
     } else if (may_be_marker) {
@@ -92,12 +95,21 @@ void ReplyParser::read_text(char byte) {
   }
 }
 
+void ReplyParser::open_call(std::string_view opening) {
+  call_ = format_.tools->read_call();
+  unproven_ = opening_ = opening;
+  if (opening != kFunctionOpen) return;
+  for (const char byte : opening) call_->read(byte);
+}
+
 // Returns false if what began as a call is none.
 bool ReplyParser::read_call(char byte) {
   const CallReader::Status status = call_->read(byte);
   if (!call_is_open_) {
     unproven_ += byte;
     if (!call_->name()) return status == CallReader::Status::kReading;
+    if (opening_ == kFunctionOpen && !format_.tools->parameters.contains(*call_->name()))
+      return false;
     call_is_open_ = true;
     space_.clear();
     ++calls_;
@@ -117,8 +129,8 @@ bool ReplyParser::read_call(char byte) {
 // Passes on the opening as text, and returns the rest.
 std::string ReplyParser::abandon_call() {
   call_.reset();
-  pass_on(format_.tools->opening());
-  return unproven_.substr(format_.tools->opening().size());
+  pass_on(opening_);
+  return unproven_.substr(opening_.size());
 }
 
 void ReplyParser::pass_on(std::string_view text) {
@@ -130,6 +142,7 @@ void ReplyParser::pass_on(std::string_view text) {
     return;
   }
   after_call_ = false;
+  has_content_ = !in_reasoning();
   append_part(*parts_, channel_, std::exchange(space_, {}).append(text));
 }
 

@@ -43,6 +43,7 @@ struct ReplyFormat {
   bool constrained = false;            // A grammar governs what follows the reasoning.
   std::shared_ptr<const Tools> tools;  // Null if calls are not looked for.
   bool single_call = false;            // Calls after the first are left out.
+  bool content_or_calls = false;       // What follows content is never a call.
 };
 
 // Sorts a model's text into reasoning, content and tool calls as it comes. It reads a byte at a
@@ -60,6 +61,7 @@ class ReplyParser {
  private:
   void read(std::string_view text);
   void read_text(char byte);
+  void open_call(std::string_view opening);
   bool read_call(char byte);
   std::string abandon_call();
   void pass_on(std::string_view text);
@@ -76,6 +78,8 @@ class ReplyParser {
 
   std::unique_ptr<CallReader> call_;
   std::string unproven_;  // The text of what may yet turn out to be no call.
+  std::string_view opening_;
+  bool has_content_ = false;
   bool call_is_open_ = false;
   size_t calls_ = 0;
 };

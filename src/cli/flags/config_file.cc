@@ -50,7 +50,8 @@ std::optional<bool> as_boolean(const std::string& text) {
 Json read_config_file(const std::filesystem::path& path) {
   if (File(path).size() > kMaxFileBytes) reject("it is over the limit of {} bytes", kMaxFileBytes);
   try {
-    const std::vector<YAML::Node> documents = YAML::LoadAll(read_text_file(path));
+    const std::vector<YAML::Node> documents =
+        YAML::LoadAll(replace_all(replace_all(read_text_file(path), "\r\n", "\n"), "\r", "\n"));
     if (documents.size() > 1) reject("it holds more than one YAML document");
     if (documents.empty() || documents[0].IsNull()) return Json::object();
     if (!documents[0].IsMap()) reject("it must map flags to their values, as in 'port: 8000'");

@@ -20,7 +20,8 @@ constexpr std::array kMootInEngine{
         "-ep,enable-expert-parallel distributed-executor-backend= master-addr= master-port= "
         "-dcp,decode-context-parallel-size= -pcp,prefill-context-parallel-size= "
         "-dpl,data-parallel-size-local= disable-custom-all-reduce all2all-backend= enable-eplb "
-        "eplb-config={} enable-dbo distributed-timeout-seconds= numa-bind",
+        "eplb-config={} enable-dbo distributed-timeout-seconds= numa-bind ray-workers-use-nsight "
+        "-dpb,data-parallel-backend=",
         kOneProcess},
     FlagGroup{
         "enforce-eager -O,-cc,compilation-config={} optimization-level= performance-mode= "
@@ -38,6 +39,8 @@ constexpr std::array kMootInEngine{
         "max-long-partial-prefills= num-scheduler-steps= use-v2-block-manager preemption-mode= "
         "disable-hybrid-kv-cache-manager disable-async-output-proc",
         "prompts are always cut into chunks, and scheduling cannot change a result"},
+    FlagGroup{"mamba-cache-dtype= mamba-ssm-cache-dtype= mamba-block-size= kv-sharing-fast-prefill",
+              "no supported model has such layers"},
     FlagGroup{"prefix-caching-hash-algo=", "cached blocks are always keyed by SHA-256"},
     FlagGroup{"-sc,speculative-config={} spec-method= spec-model= spec-tokens= speculative-model= "
               "num-speculative-tokens=",
@@ -45,7 +48,8 @@ constexpr std::array kMootInEngine{
     FlagGroup{
         "limit-mm-per-prompt={} mm-processor-kwargs={} language-model-only media-io-kwargs={} "
         "allowed-local-media-path= allowed-media-domains=... mm-processor-cache-gb= "
-        "mm-processor-cache-type= mm-encoder-tp-mode= skip-mm-profiling disable-chunked-mm-input",
+        "mm-processor-cache-type= interleave-mm-strings "
+        "mm-encoder-tp-mode= skip-mm-profiling disable-chunked-mm-input",
         "the supported models take only text"},
     FlagGroup{
         "safetensors-load-strategy= model-loader-extra-config={} max-parallel-loading-workers= "
@@ -66,6 +70,8 @@ constexpr std::array kRefusedInEngine{
               "no Python is run"},
     FlagGroup{"calculate-kv-scales", "scales from the first batch would make answers depend on it"},
     FlagGroup{"disable-sliding-window", "it changes what the checkpoint means; use --hf-overrides"},
+    FlagGroup{"quantization-config={}", "--quantization has no settings"},
+    FlagGroup{"reasoning-config={}", "reasoning has no budget, and its markers are fixed"},
     FlagGroup{"hf-config-path=", "use --hf-overrides to change the config"},
     FlagGroup{"enable-prompt-embeds enable-mm-embeds", "a prompt is a text or token ids"},
     FlagGroup{"enable-sleep-mode", "there is no GPU memory to free"},

@@ -25,11 +25,18 @@ std::vector<engine::Logprob> entries_of(const engine::Logprobs& logprobs) {
 
 }  // namespace
 
-std::string ChoiceWriter::label(TokenId token) const {
+// A character that spans tokens belongs to the one that completes it.
+std::string ChoiceWriter::label(TokenId token, const std::string& unfinished) const {
   if (request_.tokens_as_ids || !language_.has_tokenizer()) {
     return "token_id:" + std::to_string(token);
   }
-  return text::repair_utf8(language_.tokenizer().bytes_of(token));
+  const std::string bytes = unfinished + std::string(language_.tokenizer().bytes_of(token));
+  return text::repair_utf8(bytes.substr(0, bytes.size() - text::incomplete_suffix(bytes)));
+}
+
+void ChoiceWriter::move_past(TokenId token, std::string& unfinished) const {
+  if (language_.has_tokenizer()) unfinished += language_.tokenizer().bytes_of(token);
+  unfinished.erase(0, unfinished.size() - text::incomplete_suffix(unfinished));
 }
 
 void ChoiceWriter::add_ending(const Choice& choice, Json& json) const {
@@ -65,20 +72,21 @@ Json ChoiceWriter::completion_logprobs(Choice& choice) const {
   Json::array_t labels;
   Json::array_t tops;
   const auto add_token = [&](TokenId token, Json logprob) {
-    const std::string chosen = label(token);
+    const std::string chosen = label(token, choice.unfinished_character);
+    move_past(token, choice.unfinished_character);
     offsets.emplace_back(choice.text_offset);
     choice.text_offset += text::count_characters(chosen);
     values.push_back(std::move(logprob));
     labels.emplace_back(chosen);
   };
   const auto add_position = [&](const engine::Logprobs& position) {
-    add_token(position.chosen.token, reported(position.chosen.logprob));
     Json& top = tops.emplace_back(Json::object());
-    std::unordered_set<std::string> seen;  // Parts of different characters all read U+FFFD.
+    std::unordered_set<std::string> seen;  // Parts of different characters all read alike.
     for (const engine::Logprob& entry : entries_of(position)) {
-      std::string name = label(entry.token);
+      std::string name = label(entry.token, choice.unfinished_character);
       if (seen.insert(name).second) append_member(top, std::move(name), reported(entry.logprob));
     }
+    add_token(position.chosen.token, reported(position.chosen.logprob));
   };
   if (!request_.echoes.empty() && choice.is_first_part) {
     add_token(request_.prompts[choice.index / request_.n].front(), nullptr);
@@ -112,7 +120,7 @@ Json ChoiceWriter::tool_calls(const Choice& choice) const {
   return calls;
 }
 
-Json ChoiceWriter::chat_message(const Choice& choice) const {
+Json ChoiceWriter::chat_message(Choice& choice) const {
   const std::string content = choice.text_of(Kind::kContent);
   const std::string reasoning = choice.text_of(Kind::kReasoning);
   return chat(choice, "message",
@@ -133,7 +141,7 @@ Json ChoiceWriter::chat_opening(const Choice& choice) const {
           {"finish_reason", nullptr}};
 }
 
-Json ChoiceWriter::chat_delta(const Choice& choice) const {
+Json ChoiceWriter::chat_delta(Choice& choice) const {
   Json delta = Json::object();
   if (const std::string text = choice.text_of(Kind::kReasoning); !text.empty())
     delta["reasoning"] = text;
@@ -143,22 +151,24 @@ Json ChoiceWriter::chat_delta(const Choice& choice) const {
   return chat(choice, "delta", std::move(delta));
 }
 
-Json ChoiceWriter::chat(const Choice& choice, const char* key, Json body) const {
+Json ChoiceWriter::chat(Choice& choice, const char* key, Json body) const {
   Json json = {{"index", choice.index}, {key, std::move(body)}};
   add_ending(choice, json);
   Json& logprobs = json["logprobs"];
   for (const engine::Logprobs& position : choice.logprobs) {
-    Json entry = chat_logprob(position.chosen);
+    Json entry = chat_logprob(position.chosen, choice.unfinished_character);
     Json& top = entry["top_logprobs"] = Json::array();
-    for (const engine::Logprob& other : position.top) top.push_back(chat_logprob(other));
+    for (const engine::Logprob& other : position.top)
+      top.push_back(chat_logprob(other, choice.unfinished_character));
+    move_past(position.chosen.token, choice.unfinished_character);
     logprobs["content"].push_back(std::move(entry));
   }
   return json;
 }
 
-Json ChoiceWriter::chat_logprob(const engine::Logprob& entry) const {
+Json ChoiceWriter::chat_logprob(const engine::Logprob& entry, const std::string& unfinished) const {
   const std::string_view bytes = language_.tokenizer().bytes_of(entry.token);
-  return {{"token", label(entry.token)},
+  return {{"token", label(entry.token, unfinished)},
           {"logprob", reported(entry.logprob)},
           {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
 }
@@ -166,14 +176,17 @@ Json ChoiceWriter::chat_logprob(const engine::Logprob& entry) const {
 Json ChoiceWriter::prompt_logprobs(const Choice& choice) const {
   if (!request_.params.prompt_logprobs) return nullptr;
   Json positions = Json::array({nullptr});  // Nothing predicts the first token.
+  std::string unfinished;
+  move_past(request_.prompts[choice.index / request_.n].front(), unfinished);
   for (const engine::Logprobs& position : choice.prompt_logprobs) {
     Json& entries = positions.emplace_back(Json::object());
     for (const engine::Logprob& entry : entries_of(position)) {
       append_member(entries, std::to_string(entry.token),
                     {{"logprob", reported(entry.logprob)},
                      {"rank", entry.rank},
-                     {"decoded_token", label(entry.token)}});
+                     {"decoded_token", label(entry.token, unfinished)}});
     }
+    move_past(position.chosen.token, unfinished);
   }
   return positions;
 }

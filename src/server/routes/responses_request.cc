@@ -69,7 +69,7 @@ void add_tools(const JsonFields& body, Json& chat) {
 }
 
 void refuse_unimplemented(const JsonFields& body) {
-  for (const char* key : {"prompt", "conversation"}) {
+  for (const char* key : {"prompt", "conversation", "max_tool_calls"}) {
     if (body.has(key)) body.reject(key, "is not supported");
   }
   if (std::ranges::count(body.list<std::string>("include"), "message.output_text.logprobs") > 0) {

@@ -53,7 +53,7 @@ Form bare_form(unsigned types) {
 
 // The strings that would not be read back as themselves, as a pattern to be found anywhere.
 std::string mistakable_among(unsigned types) {
-  std::string pattern = "</parameter>";
+  std::string pattern = "</parameter>|\n<parameter=";
   for (const auto& [type, opening] : {std::pair<unsigned, const char*>(kNull, R"(null\s*$)"),
                                       {kBoolean, R"(([tT]rue|[fF]alse)\s*$)"},
                                       {kInteger | kFraction, R"([-+.\deE]+\s*$)"},

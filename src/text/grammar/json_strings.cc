@@ -92,6 +92,10 @@ std::optional<std::string> format_pattern(std::string_view format) {
         {"relative-json-pointer", R"((0|[1-9]\d*)(#|)" + pointer + ")"},
         {"byte", base64},
     };
+    for (int version = 1; version <= 8; ++version) {  // pydantic's.
+      patterns[fmt::format("uuid{}", version)] =
+          fmt::format("{0}{{8}}-{0}{{4}}-{1}{0}{{3}}-[89ab]{0}{{3}}-{0}{{12}}", hex, version);
+    }
     // These say how a string is used, and any string has them.
     for (const char* hint : {"binary", "password", "path", "file-path", "directory-path"}) {
       patterns[hint] = "[^]*";

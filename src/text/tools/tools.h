@@ -19,6 +19,7 @@ enum class CallSyntax : uint8_t {
 
 inline constexpr std::string_view kCallOpen = "<tool_call>";
 inline constexpr std::string_view kCallClose = "</tool_call>";
+inline constexpr std::string_view kFunctionOpen = "<function=";
 inline constexpr size_t kMaxToolNameBytes = 256;
 
 // Reads one call, from just after its opening.

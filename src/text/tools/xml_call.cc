@@ -9,10 +9,10 @@
 namespace isoline::text {
 namespace {
 
-constexpr std::string_view kFunctionOpen = "<function=";
 constexpr std::string_view kFunctionClose = "</function>";
 constexpr std::string_view kParameterOpen = "<parameter=";
 constexpr std::string_view kParameterClose = "\n</parameter>";
+constexpr std::string_view kNextParameter = "\n<parameter=";  // Models forget to close the last.
 
 // Byte by byte, so the pieces need not be whole characters.
 std::string escape(std::string_view text) {
@@ -109,7 +109,7 @@ class XmlCallReader final : public CallReader {
     if (std::exchange(at_value_start_, false) && held_ == "\n") held_.clear();
     const std::string_view unbroken = kParameterClose.substr(1);
     // A list or an object may quote the tag, though never after a raw newline.
-    while (!kParameterClose.starts_with(held_) &&
+    while (!kParameterClose.starts_with(held_) && !kNextParameter.starts_with(held_) &&
            (in_json_string() || !unbroken.starts_with(held_))) {
       if (opening_ == 0 && kAsciiSpace.find(held_.front()) == std::string_view::npos)
         opening_ = held_.front();
@@ -119,9 +119,9 @@ class XmlCallReader final : public CallReader {
     }
     const bool is_string = types_ == grammar::kString;
     if (is_string) write(escape(std::exchange(value_, {})));
-    if (held_.ends_with(unbroken)) {
+    if (held_.ends_with(unbroken) || held_ == kNextParameter) {
       write(is_string ? "\"" : as_json(std::exchange(value_, {}), *types_));
-      held_.clear();
+      held_ = held_ == kNextParameter ? kParameterOpen : "";
       types_.reset();
     }
     return Status::kReading;

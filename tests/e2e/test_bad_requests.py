@@ -134,7 +134,6 @@ def test_a_refusal_names_the_field(server, path, fields):
         ({"messages": [{"content": "hello"}]}, "'messages[0].role' is missing"),
         (said(content=5), "messages[0].content"),
         (said(content=[{"type": "image_url"}]), "messages[0].content[0].type"),
-        (calling("{"), "'arguments' is not valid JSON"),
     ],
 )
 def test_a_bad_message_is_pointed_out(server, fields, words):

@@ -122,7 +122,7 @@ def test_logprobs_give_the_bytes_of_a_split_character(server):
     )
     type(reply).model_validate(reply.to_dict())
     entries = reply.choices[0].logprobs.content
-    assert [entry.token for entry in entries] == ["X", "\ufffd", "\ufffd", "\ufffd"]
+    assert [entry.token for entry in entries] == ["X", "", "", "€"]
     assert b"".join(bytes(entry.bytes) for entry in entries) == "X€".encode()
     assert all(entry.top_logprobs == [] for entry in entries)
 

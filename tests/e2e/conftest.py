@@ -4,6 +4,7 @@ import pytest
 import requests
 import transformers
 
+from harness.adapters import ENDS, PROJECTIONS, save_adapter
 from harness.checkpoints import save_checkpoint
 
 TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,6 +18,21 @@ hypothesis.settings.load_profile("seeded")
 def tiny_checkpoint(tmp_path_factory):
     """A Qwen3 in BF16, with a tokenizer and a chat template. Copy it before changing it."""
     return save_checkpoint(tmp_path_factory.mktemp("qwen3"))
+
+
+@pytest.fixture(scope="session")
+def tiny_adapters(tiny_checkpoint, tmp_path_factory):
+    """Folders by name, of adapters that share no rank or kind. Copy one before changing it."""
+    configs = {
+        "plain": {},
+        "dora": {"r": 16, "use_dora": True, "target_modules": ["k_proj", "up_proj", *ENDS]},
+        "saved": {"r": 3, "target_modules": PROJECTIONS[:3], "modules_to_save": ["norm", *ENDS]},
+    }
+    folder = tmp_path_factory.mktemp("adapters")
+    return {
+        name: save_adapter(folder / name, tiny_checkpoint, seed, **config)
+        for seed, (name, config) in enumerate(configs.items())
+    }
 
 
 @pytest.fixture(scope="session")

@@ -57,9 +57,9 @@ def trace(server, prompt, new_tokens=12, **fields):
     return traces(server, [prompt], new_tokens, **fields)[0]
 
 
-def prefill(server, tokens):
+def prefill(server, tokens, **fields):
     """The rows for these tokens, none of them from a decoding step."""
-    return trace(server, tokens[:-1], new_tokens=1).rows
+    return trace(server, tokens[:-1], new_tokens=1, **fields).rows
 
 
 def _read(choice):

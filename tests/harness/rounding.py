@@ -1,10 +1,12 @@
 """Has transformers round activations and the cache, to learn how much error that explains."""
 
 import dataclasses
+from pathlib import Path
 
 import torch
 import transformers
 
+from harness.adapters import adapted
 from harness.logits import FLOAT32_TOLERANCE, errors
 from harness.quantizers.layers import linears, stored_tensors
 
@@ -24,6 +26,7 @@ class Rounding:
     bits: int = 8
     cache: str = "auto"
     scales: dict = dataclasses.field(default_factory=dict)  # Of keys and of values, by layer.
+    adapter: Path | None = None
 
     def logits(self, folder, tokens, gain=1):
         """The logits that follow each token but the last. `gain` multiplies each rounding error."""
@@ -37,6 +40,9 @@ class Rounding:
             model.get_submodule(name).register_forward_pre_hook(
                 lambda _, inputs: moved(inputs[0], _as_integers(inputs[0].float(), self.bits))
             )
+
+        if self.adapter:  # After the hooks, so that it sees its inputs before they are rounded.
+            model = adapted(model, self.adapter)
 
         cache = transformers.DynamicCache(config=model.config)
         store = cache.update
@@ -57,7 +63,8 @@ class Rounding:
         return output.logits[0].double().numpy()
 
     def errors(self, folder, tokens, gain):
-        return errors(self.logits(folder, tokens, gain), Rounding().logits(folder, tokens))
+        exact = Rounding(adapter=self.adapter).logits(folder, tokens)
+        return errors(self.logits(folder, tokens, gain), exact)
 
 
 def _as_integers(values, bits):
@@ -92,7 +99,7 @@ def assert_explained(actual, exact, folder, rounding):
     At the same width the two errors would be draws from one distribution, and either could win.
     """
     ours = errors(actual.rows, exact)
-    if rounding == Rounding(bits=rounding.bits):
+    if rounding == Rounding(bits=rounding.bits, adapter=rounding.adapter):
         assert ours.max() <= FLOAT32_TOLERANCE
         return
     theirs = rounding.errors(folder, actual.tokens, gain=2)

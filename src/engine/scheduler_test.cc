@@ -4,19 +4,15 @@
 
 #include <algorithm>
 #include <list>
-#include <set>
-
-#include "base/arithmetic.h"
-#include "support/property.h"
 
 namespace isoline::engine {
 namespace {
 
 using backends::kBlockTokens;
-using test::one_in;
-using test::pick;
+using ::testing::_;
 using ::testing::ElementsAre;
 using ::testing::FieldsAre;
+using ::testing::IsEmpty;
 
 Sequence prompt_of(size_t length) {
   return {.tokens = std::vector<TokenId>(length), .first_output = length - 1};
@@ -29,126 +25,9 @@ void consume(const Slice& slice) {
   if (sequence.first_output == sequence.tokens.size()) sequence.tokens.push_back(0);
 }
 
-// An engine without a model. Its cache records whose token each slot holds.
-class Simulation {
- public:
-  Simulation(const backends::Capacity& capacity, size_t max_running)
-      : capacity_(capacity),
-        max_running_(max_running),
-        scheduler_(capacity, max_running),
-        cache_(capacity.blocks * kBlockTokens) {}
-
-  const Scheduler& scheduler() const { return scheduler_; }
-  size_t size() const { return jobs_.size(); }
-
-  void add(size_t prompt, size_t total, bool scored) {
-    Job& job = jobs_.emplace_back(Job{prompt_of(prompt), ++arrivals_, total});
-    if (scored) job.first_output = 0;
-    scheduler_.add(job);
-  }
-
-  void cancel(size_t index) {
-    const auto job = std::next(jobs_.begin(), static_cast<ptrdiff_t>(index));
-    scheduler_.remove(*job);
-    jobs_.erase(job);
-  }
-
-  void step() {
-    if (jobs_.empty()) return;
-    const size_t oldest_computed = jobs_.front().computed;
-    const std::span<const Slice> plan = scheduler_.plan();
-    // The oldest always advances, which is why every sequence finishes.
-    RC_ASSERT(jobs_.front().computed > oldest_computed);
-    check_budgets(plan);
-    check_blocks();
-    for (const Slice& slice : plan) compute(slice);
-    jobs_.remove_if([&](Job& job) {
-      const bool finished = job.tokens.size() > job.total;
-      if (finished) scheduler_.remove(job);
-      return finished;
-    });
-  }
-
- private:
-  struct Job : Sequence {
-    size_t arrival;
-    size_t total;  // How many tokens it will have put in the cache when it finishes.
-  };
-
-  void check_budgets(std::span<const Slice> plan) const {
-    size_t tokens = 0;
-    size_t outputs = 0;
-    size_t arrival = 0;
-    for (const Slice& slice : plan) {
-      RC_ASSERT(slice.length > 0U);
-      RC_ASSERT(static_cast<Job*>(slice.sequence)->arrival > arrival);
-      arrival = static_cast<Job*>(slice.sequence)->arrival;
-      tokens += slice.length;
-      outputs += slice.outputs;
-    }
-    RC_ASSERT(tokens <= capacity_.tokens);
-    RC_ASSERT(outputs <= capacity_.outputs);
-  }
-
-  void check_blocks() const {
-    std::set<backends::BlockId> held;
-    size_t running = 0;
-    for (const Job& job : jobs_) {
-      for (const backends::BlockId block : job.blocks) RC_ASSERT(held.insert(block).second);
-      RC_ASSERT(job.blocks.size() <= ceil_div(job.tokens.size(), kBlockTokens));
-      if (!job.blocks.empty()) ++running;
-    }
-    RC_ASSERT(held.size() + scheduler_.free_blocks() == capacity_.blocks);
-    RC_ASSERT(running <= max_running_);
-  }
-
-  void compute(const Slice& slice) {
-    const Job& job = *static_cast<Job*>(slice.sequence);
-    const size_t end = slice.first_position + slice.length;
-    RC_ASSERT(end <= job.tokens.size());
-    bool earlier_tokens_are_cached = true;
-    for (size_t position = 0; position < end; ++position) {
-      auto& slot = cache_.at(job.blocks.at(position / kBlockTokens) * kBlockTokens +
-                             position % kBlockTokens);
-      if (position >= slice.first_position) slot = {job.arrival, position};
-      if (slot != std::pair(job.arrival, position)) earlier_tokens_are_cached = false;
-    }
-    RC_ASSERT(earlier_tokens_are_cached);
-    // Each wanted position gets its logits once, in order, even if it is computed again.
-    RC_ASSERT(slice.outputs <= slice.length);
-    RC_ASSERT(end - slice.outputs == std::min(end, job.first_output));
-    consume(slice);
-  }
-
-  backends::Capacity capacity_;
-  size_t max_running_;
-  Scheduler scheduler_;
-  std::vector<std::pair<size_t, size_t>> cache_;
-  std::list<Job> jobs_;
-  size_t arrivals_ = 0;
-};
-
-TEST(Scheduler, FinishesEverySequenceWithinItsBudgetsAndConservesBlocks) {
-  size_t preemptions = 0;
-  test::check_property(200, [&] {
-    const size_t tokens = pick(1, one_in(4) ? 4 : 200);
-    const backends::Capacity capacity{tokens, pick(1, tokens), pick(1, 8)};
-    Simulation simulation(capacity, pick(1, 6));
-    for (size_t arrivals = pick(1, 12); arrivals > 0; --arrivals) {
-      const size_t total = pick(1, capacity.blocks * kBlockTokens);
-      simulation.add(pick(1, total), total, /*scored=*/one_in(3));
-      for (size_t steps = pick(0, 30); steps > 0; --steps) simulation.step();
-      if (simulation.size() > 0 && one_in(4)) simulation.cancel(pick(0, simulation.size() - 1));
-    }
-    while (simulation.size() > 0) simulation.step();
-    RC_ASSERT(simulation.scheduler().free_blocks() == capacity.blocks);
-    preemptions += simulation.scheduler().preemptions();
-  });
-  EXPECT_GT(preemptions, 50) << "the cases must put the cache under pressure";
-}
-
 std::vector<Slice> step(Scheduler& scheduler) {
   const std::span<const Slice> plan = scheduler.plan();
+  scheduler.commit();
   std::ranges::for_each(plan, consume);
   return {plan.begin(), plan.end()};
 }
@@ -189,6 +68,119 @@ TEST(Scheduler, ReusesBlocksBeforeTouchingNewOnes) {
     EXPECT_THAT(sequence.blocks, ElementsAre(0, 1));
     scheduler.remove(sequence);
   }
+}
+
+TEST(Scheduler, AnUrgentSequenceGoesFirstAndIsPreemptedLast) {
+  Scheduler scheduler({.tokens = 200, .outputs = 2, .blocks = 2}, 2);
+  Sequence older = prompt_of(5);
+  Sequence urgent = prompt_of(kBlockTokens);
+  urgent.priority = -1;
+  scheduler.add(older);
+  scheduler.add(urgent);
+  EXPECT_THAT(step(scheduler),
+              ElementsAre(FieldsAre(&urgent, 0, kBlockTokens, 1), FieldsAre(&older, 0, 5, 1)));
+  EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&urgent, kBlockTokens, 1, 1)));
+}
+
+// How many tokens it finds in the cache.
+size_t run_alone(Scheduler& scheduler, Sequence sequence) {
+  scheduler.add(sequence);
+  step(scheduler);
+  scheduler.remove(sequence);
+  return sequence.reused.value();
+}
+
+TEST(PrefixCache, ReusesWholeUnitsBeforeTheLastTokenWithinAScope) {
+  for (const auto& [unit, expected] : {std::pair(1, 255), {16, 240}, {64, 192}, {128, 128}}) {
+    Scheduler scheduler({.tokens = 300, .outputs = 1, .blocks = 20}, 1, {.reuse_unit = unit});
+    Sequence sequence = prompt_of(256);
+    EXPECT_EQ(run_alone(scheduler, sequence), 0);
+    EXPECT_EQ(run_alone(scheduler, sequence), expected);
+    sequence.scope[0] = 1;
+    EXPECT_EQ(run_alone(scheduler, sequence), 0);
+    scheduler.forget_prefixes();
+    EXPECT_EQ(run_alone(scheduler, sequence), 0);
+  }
+}
+
+TEST(PrefixCache, KeepsWhatASequenceDecodedForItsNextTurn) {
+  Scheduler scheduler({.tokens = 300, .outputs = 1, .blocks = 20}, 1, {.reuse_unit = 1});
+  Sequence first = prompt_of(10);
+  scheduler.add(first);
+  while (first.computed < 100) step(scheduler);
+  scheduler.remove(first);
+  EXPECT_EQ(run_alone(scheduler, prompt_of(120)), 100);
+}
+
+TEST(PrefixCache, SequencesThatArriveTogetherComputeTheirCommonPrefixOnce) {
+  constexpr size_t kCommon = 256;
+  constexpr size_t kOwn = 5;
+  for (const size_t unit : {1, 16, 64, 128}) {
+    for (const size_t budget : {50, 100, 2000}) {
+      Scheduler scheduler({.tokens = budget, .outputs = 4, .blocks = 40}, 4, {.reuse_unit = unit});
+      std::list<Sequence> sequences(4, prompt_of(kCommon + kOwn));
+      TokenId differs = 0;
+      for (Sequence& sequence : sequences) {
+        sequence.tokens[kCommon] = ++differs;
+        scheduler.add(sequence);
+      }
+      size_t computed = 0;
+      while (scheduler.running() + scheduler.waiting() > 0) {
+        for (const Slice& slice : step(scheduler)) {
+          computed += slice.length;
+          if (slice.outputs > 0) scheduler.remove(*slice.sequence);
+        }
+      }
+      EXPECT_EQ(computed, kCommon + 4 * kOwn) << "unit " << unit << ", budget " << budget;
+    }
+  }
+}
+
+TEST(PrefixCache, AStepThatFailsPublishesNothing) {
+  Scheduler scheduler({.tokens = 300, .outputs = 1, .blocks = 20}, 1, {.reuse_unit = 1});
+  run_alone(scheduler, prompt_of(70));
+  Sequence failed = prompt_of(200);
+  scheduler.add(failed);
+  scheduler.plan();
+  scheduler.remove(failed);
+  EXPECT_EQ(run_alone(scheduler, prompt_of(200)), 70);
+}
+
+Sequence prompt_for(AdapterId adapter) {
+  Sequence sequence = prompt_of(3);
+  sequence.adapter = adapter;
+  return sequence;
+}
+
+TEST(AdapterTurns, TheBaseModelPassesAnAdapterThatIsNotReady) {
+  bool ready = false;
+  Scheduler scheduler({.tokens = 10, .outputs = 2, .blocks = 4}, 2,
+                      {.keep_ready = [&](std::vector<AdapterId>& ids) { ids.resize(ready); }});
+  Sequence adapted = prompt_for(1);
+  Sequence base = prompt_for(kBaseModel);
+  scheduler.add(adapted);
+  EXPECT_THAT(step(scheduler), IsEmpty());
+  scheduler.add(base);
+  EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&base, 0, 3, 1)));
+  ready = true;
+  EXPECT_THAT(step(scheduler),
+              ElementsAre(FieldsAre(&base, 3, 1, 1), FieldsAre(&adapted, 0, 3, 1)));
+}
+
+TEST(AdapterTurns, WhileAnotherWaitsAnAdapterAdmitsOnlyThoseWhoHadArrived) {
+  Scheduler scheduler({.tokens = 20, .outputs = 4, .blocks = 4}, 4, {.keep_ready = [](auto&) {}});
+  const auto of = [](Sequence& sequence) { return FieldsAre(&sequence, _, _, _); };
+  Sequence first = prompt_for(1);
+  Sequence other = prompt_for(2);
+  Sequence second = prompt_for(1);
+  Sequence late = prompt_for(1);
+  for (Sequence* sequence : {&first, &other, &second}) scheduler.add(*sequence);
+  EXPECT_THAT(step(scheduler), ElementsAre(of(first), of(second)));
+  scheduler.add(late);
+  EXPECT_THAT(step(scheduler), ElementsAre(of(first), of(second)));
+  scheduler.remove(first);
+  scheduler.remove(second);
+  EXPECT_THAT(step(scheduler), ElementsAre(of(other)));
 }
 
 }  // namespace

@@ -24,13 +24,18 @@ struct Choice {
   std::vector<TokenId> prompt;
   std::vector<TokenId> output;
   std::vector<TokenId> forbidden;
+  std::vector<uint64_t> mask;
+
+  SamplingContext context(uint64_t seed = 0) const {
+    return {params, prompt, output, forbidden, seed, mask};
+  }
 
   // How often each token is chosen over as many seeds.
   std::vector<size_t> tally(size_t seeds) const {
     Sampler sampler(backends::cpu::select_kernels());
     std::vector<size_t> counts(logits.size());
     for (uint64_t seed = 0; seed < seeds; ++seed) {
-      ++counts.at(sampler.choose(logits, {params, prompt, output, forbidden, seed}));
+      ++counts.at(sampler.choose(logits, context(seed)));
     }
     return counts;
   }
@@ -43,6 +48,7 @@ double adjusted_logit(const Choice& choice, TokenId token) {
   };
   if (!params.allowed_token_ids.empty() && count_in(params.allowed_token_ids) == 0) return -kInf;
   if (count_in(choice.forbidden) > 0) return -kInf;
+  if (!choice.mask.empty() && (choice.mask[token / 64] >> (token % 64) & 1U) == 0) return -kInf;
   double logit = choice.logits[token];
   if (params.logit_bias.contains(token)) logit += params.logit_bias.at(token);
   const double repeats = count_in(choice.output);
@@ -103,7 +109,15 @@ Choice pick_choice() {
   // One token is always left to choose.
   const auto& allowed = choice.params.allowed_token_ids;
   if (one_in(4)) choice.forbidden = tokens(4);
-  std::erase(choice.forbidden, allowed.empty() ? 0 : allowed.front());
+  const TokenId left = allowed.empty() ? 0 : allowed.front();
+  std::erase(choice.forbidden, left);
+  if (one_in(3)) {
+    for (size_t word = 0; 64 * word < size; ++word) {
+      choice.mask.push_back(
+          pick_from<uint64_t>({0, ~uint64_t{0}, 0x8421'F00F'5A5A'C3A5, uint64_t{1} << 63U}));
+    }
+    choice.mask[left / 64] |= uint64_t{1} << (left % 64);
+  }
   return choice;
 }
 
@@ -120,6 +134,41 @@ TEST(Sampler, DrawsFromTheDistributionThatVllmDefines) {
       RC_ASSERT(std::abs(static_cast<double>(counts[token]) - kDraws * p) <= slack);
     }
   });
+}
+
+TEST(Sampler, TheSoftmaxOfTheProcessedLogitsIsThatDistribution) {
+  check_property(400, [] {
+    Choice choice = pick_choice();
+    if (choice.params.temperature == 0) choice.params.temperature = 0.3;
+    const std::vector<double> probabilities = defined_probabilities(choice);
+    Sampler sampler(backends::cpu::select_kernels());
+    const std::span<const float> logits = sampler.processed(choice.logits, choice.context());
+    const double max = std::ranges::max(logits);
+    double total = 0;
+    for (const float logit : logits) total += std::exp(logit - max);
+    for (size_t token = 0; token < probabilities.size(); ++token) {
+      RC_ASSERT(std::abs(std::exp(logits[token] - max) / total - probabilities[token]) < 1e-4);
+    }
+  });
+}
+
+TEST(Sampler, GreedyLeavesTheProcessedLogitsUnscaledAndUncut) {
+  const Choice choice{.logits{1, 5, 3}, .params{.temperature = 0, .top_k = 1}, .forbidden{0}};
+  Sampler sampler(backends::cpu::select_kernels());
+  const std::span<const float> logits = sampler.processed(choice.logits, choice.context());
+  EXPECT_THAT(std::vector(logits.begin(), logits.end()), ElementsAre(-kInf, 5, 3));
+}
+
+TEST(Sampler, ChoosesNoTokenIfTheRulesTogetherLeaveNone) {
+  Sampler sampler(backends::cpu::select_kernels());
+  for (const double temperature : {0, 1}) {
+    Choice choice{
+        .logits{1, 2, 3, 4}, .params{.temperature = temperature}, .forbidden{1}, .mask{0b0111}};
+    choice.params.allowed_token_ids = {0, 1, 3};
+    EXPECT_EQ(sampler.choose(choice.logits, choice.context()), 0);
+    choice.mask = {0b0110};
+    EXPECT_EQ(sampler.choose(choice.logits, choice.context()), Sampler::kNoToken);
+  }
 }
 
 TEST(Sampler, GreedyTakesTheFirstOfEqualTokens) {

@@ -10,6 +10,8 @@ namespace isoline::checkpoint {
 namespace {
 
 constexpr size_t kMaxObjects = 4'000'000;
+// A tensor that is recalled takes a few bytes of the pickle, and kilobytes once it is read.
+constexpr size_t kMaxTensors = 200'000;
 constexpr size_t kMaxNameBytes = 1024;
 constexpr size_t kMaxDimensions = 8;
 
@@ -213,6 +215,7 @@ std::string text_of(const Object* object) {
 std::map<std::string, PickledTensor> read_pickled_tensors(std::string_view pickle) {
   Reader reader(pickle);
   const std::vector<Object*>& members = expect(&reader.run(), kDictionary).items;
+  if (members.size() > 2 * kMaxTensors) fail("its pickle has over {} tensors", kMaxTensors);
   std::map<std::string, PickledTensor> tensors;
   for (size_t i = 0; i < members.size(); i += 2) {
     // (storage, offset, shape, strides, ...), where a storage is ("storage", type, key, ...).

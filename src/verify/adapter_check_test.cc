@@ -1,0 +1,113 @@
+#include "verify/adapter_check.h"
+
+#include <gmock/gmock.h>
+
+#include "backends/cpu/backend.h"
+#include "support/errors.h"
+#include "support/formats.h"
+#include "support/random_adapter.h"
+#include "support/tiny_decoder.h"
+
+namespace isoline::verify {
+namespace {
+
+namespace cpu = backends::cpu;
+using test::AdapterShape;
+using testing::StartsWith;
+
+constexpr backends::Capacity kCapacity{.tokens = 8, .outputs = 8, .blocks = 2};
+constexpr std::array<TokenId, 4> kPrompt{5, 17, 70, 9};
+
+struct Base {
+  DType dtype;
+  const char* format;
+};
+constexpr std::array kBases{Base{DType::kF32, "Plain"}, Base{DType::kBf16, "Plain"},
+                            Base{DType::kBf16, "Int4In32"}, Base{DType::kF32, "Int8"}};
+
+class Model {
+ public:
+  Model(const Base& base, const cpu::Kernels& kernels)
+      : graph_(test::with_formats(test::TinyDecoder::build({.biases = true, .qk_norm = true}),
+                                  {test::format_named(base.format)})),
+        backend_(cpu::make_backend(graph_, {base.dtype, kCapacity, kernels}, pool_)) {}
+
+  graph::Adapter adapter(const AdapterShape& shape) const {
+    return test::random_adapter(graph_, shape);
+  }
+
+  std::string verdict(const graph::Adapter& meant, const graph::Adapter& loaded, Depth depth) {
+    const AdapterCheck check(*backend_, kCapacity, 1, meant, *backend_->load(loaded), kPrompt);
+    return test::error_of([&] { check.hold_to_reference(depth, pool_); });
+  }
+
+ private:
+  ThreadPool pool_{1};
+  graph::Graph graph_;
+  std::unique_ptr<backends::Backend> backend_;
+};
+
+TEST(AdapterCheck, PassesEveryKindOfChangeInEveryFormatWithEveryKernelSet) {
+  // Odd ranks are padded, and the largest takes more than a panel.
+  const std::vector<AdapterShape> shapes{
+      {.rank = 1},
+      {.rank = 8, .stored = DType::kBf16},
+      {.rank = 67, .gains = true, .stored = DType::kF16},
+      {.biases = true},
+      {.weights = true, .stored = DType::kBf16},
+      {.rank = 3, .gains = true, .biases = true, .weights = true}};
+  for (const cpu::Kernels* kernels : cpu::supported_kernels()) {
+    for (const Base& base : kBases) {
+      Model model(base, *kernels);
+      for (size_t i = 0; i < shapes.size(); ++i) {
+        const graph::Adapter adapter = model.adapter(shapes[i]);
+        EXPECT_EQ(model.verdict(adapter, adapter, Depth::kFull), "(no error)")
+            << name_of(base.dtype) << ", " << base.format << ", shape " << i;
+      }
+    }
+  }
+}
+
+// `plant` changes what is loaded for one node, and leaves what is meant.
+void expect_caught(const std::vector<std::string>& nodes, Depth depth,
+                   const std::function<void(graph::Change&)>& plant) {
+  for (const Base& base : kBases) {
+    Model model(base, cpu::select_kernels());
+    const graph::Adapter meant = model.adapter({.rank = 5, .gains = true, .biases = true});
+    for (const std::string& node : nodes) {
+      graph::Adapter loaded = meant;
+      plant(loaded.changes.at(node));
+      EXPECT_THAT(model.verdict(meant, loaded, depth),
+                  StartsWith("self-check failed at " + node + " "))
+          << name_of(base.dtype) << ", " << base.format;
+    }
+  }
+}
+
+const std::vector<std::string> kNodes{"embed", "0.q", "1.v", "1.o", "0.down", "head"};
+
+TEST(AdapterCheck, NamesTheOpWithAWrongScale) {
+  expect_caught(kNodes, Depth::kQuick, [](graph::Change& change) { change.low_rank->scale *= 2; });
+}
+
+TEST(AdapterCheck, NamesTheOpWithoutItsGains) {
+  expect_caught(kNodes, Depth::kQuick, [](graph::Change& change) { change.low_rank->gains = {}; });
+}
+
+TEST(AdapterCheck, NamesTheOpWithoutItsBias) {
+  expect_caught({"0.k", "1.o", "head"}, Depth::kQuick,
+                [](graph::Change& change) { change.bias.reset(); });
+}
+
+// Only two channels are wrong, which a sample may miss.
+TEST(AdapterCheck, NamesTheOpWithSwappedRows) {
+  expect_caught(kNodes, Depth::kFull, [](graph::Change& change) {
+    graph::Weight& up = change.low_rank->up;
+    Matrix rows = up.read_rows(0, up.rows());
+    std::ranges::swap_ranges(rows.row(2), rows.row(3));
+    up = checkpoint::weight_of(up.name(), std::move(rows));
+  });
+}
+
+}  // namespace
+}  // namespace isoline::verify

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "checkpoint/dummy.h"
+#include "graph/adapter.h"
+
+namespace isoline::test {
+
+// What an adapter does, wherever that can be done.
+struct AdapterShape {
+  size_t rank = 0;
+  bool gains = false;
+  bool biases = false;
+  bool weights = false;  // It replaces them, in norms too.
+  DType stored = DType::kF32;
+};
+
+inline graph::Adapter random_adapter(const graph::Graph& graph, const AdapterShape& shape) {
+  graph::Adapter adapter;
+  for (const graph::Node& node : graph.nodes) {
+    const auto random = [&](const char* part, size_t rows, size_t columns) {
+      return checkpoint::random_weight(node.name + part, shape.stored, rows, columns);
+    };
+    if (const auto* norm = node.as<graph::RmsNorm>(); norm != nullptr && shape.weights) {
+      adapter.changes[node.name].weight = random(".new", 1, norm->weight.columns());
+    }
+    const graph::Weight* matrix = graph::matrix_of(node);
+    if (matrix == nullptr) continue;
+    const bool is_linear = node.as<graph::Linear>() != nullptr;
+    const size_t width = graph.values[node.output].width;
+    graph::Change change;
+    if (shape.weights) change.weight = random(".new", matrix->rows(), matrix->columns());
+    if (shape.biases && is_linear) change.bias = random(".new_bias", 1, width);
+    if (shape.rank > 0) {
+      change.low_rank = {is_linear ? random(".down", shape.rank, matrix->columns())
+                                   : random(".down", matrix->rows(), shape.rank),
+                         random(".up", width, shape.rank), 0.7F};
+      if (shape.gains) change.low_rank->gains = random(".gains", 1, width).read_all();
+    }
+    if (change.weight || change.bias || change.low_rank) adapter.changes[node.name] = change;
+  }
+  return adapter;
+}
+
+}  // namespace isoline::test

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import wire
-from harness.program import Server, refusal, run, wait_until
+from harness.program import ROOT, Server, refusal, run, wait_until
 from harness.steering import save_endless_model
 
 LOCAL = ["--host", "127.0.0.1", "--port", 0]
@@ -43,6 +43,13 @@ def test_help(command, words):
     result = run(*command, "--help")
     assert (result.returncode, result.stderr) == (0, "")
     assert [word for word in words if word not in result.stdout] == []
+
+
+def test_the_page_of_flags_is_current():
+    result = run("serve", "--help=markdown")
+    assert (result.returncode, result.stderr) == (0, "")
+    page = (ROOT / "docs/flags.md").read_text(encoding="utf-8")
+    assert page == result.stdout, "run: scripts/run serve --help=markdown > docs/flags.md"
 
 
 @pytest.mark.sanitize

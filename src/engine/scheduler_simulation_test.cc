@@ -6,7 +6,6 @@
 
 #include "base/arithmetic.h"
 #include "engine/scheduler.h"
-#include "support/numbers.h"
 #include "support/property.h"
 
 namespace isoline::engine {
@@ -269,9 +268,9 @@ TEST(AdapterTurns, NobodyStarvesUnderAStreamOfArrivalsForOthers) {
   test::check_property(100, [&] {
     const size_t places = pick(1, 3);
     Simulation simulation({64, 64, 64}, pick(1, 32), {16, places}, pick(0, kDelay), coverage);
-    test::Numbers numbers(pick(0, 1000));
+    size_t arrivals = 0;  // They overlap, so no place falls free by itself.
     const auto arrive_and_step = [&] {
-      simulation.add(job_of({1, 2}, kLength, numbers.below(places + 1)));
+      simulation.add(job_of({1, 2}, kLength, ++arrivals % (places + 1)));
       simulation.step();
     };
     for (size_t steps = 0; steps < kBefore; ++steps) arrive_and_step();

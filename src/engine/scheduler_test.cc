@@ -139,7 +139,7 @@ TEST(PrefixCache, SequencesThatArriveTogetherComputeTheirCommonPrefixOnce) {
 TEST(PrefixCache, AStepThatFailsPublishesNothing) {
   Scheduler scheduler({.tokens = 300, .outputs = 1, .blocks = 20}, 1, {.reuse_unit = 1});
   run_alone(scheduler, prompt_of(70));
-  Sequence failed = prompt_of(200);
+  Sequence failed = prompt_of(100);
   scheduler.add(failed);
   scheduler.plan();
   scheduler.remove(failed);

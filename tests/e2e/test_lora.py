@@ -177,6 +177,6 @@ def test_the_short_config_of_an_old_peft_is_enough(base, tmp_path):
 
 
 @on("bfloat16")
-@pytest.mark.parametrize("start", [False, "gaussian", "orthogonal"])
+@pytest.mark.parametrize("start", [False, "gaussian", "orthogonal", "mica"])
 def test_a_start_that_leaves_the_base_alone_is_accepted(base, start, tmp_path):
     base.assert_matches_peft(save_adapter(tmp_path, base.plain, r=4, init_lora_weights=start))

@@ -125,7 +125,8 @@ def test_moot_flags_say_so_once_and_change_nothing(tiny_checkpoint):
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [
-        (["--lora-ckpt-path", "a:b"], 2, "--lora-ckpt-path is refused: LoRA"),
+        (["--lora-ckpt-path", "a"], 2, "must be NAME:PATH"),
+        (["--adapter-id", "a"], 1, "no adapter called 'a'"),
         (["--draft-model-path", "a"], 2, "--draft-model-path is refused: speculation"),
         (["--check-accuracy-mode", "draft-logit-matching"], 2, "refused: speculation"),
         (["--check-accuracy-mode", "vibes"], 2, "must be one of"),

@@ -7,6 +7,7 @@ import huggingface_hub
 import pytest
 import transformers
 
+from harness.adapters import lora_flags, peft_logits, save_adapter
 from harness.dialects import preset
 from harness.logits import assert_accurate, serve, trace, transformers_logits
 from harness.program import Server
@@ -71,6 +72,13 @@ def test_logits_match_transformers(trained_model, cache, snapshot, dtype):
     with serve(trained_model, "--dtype", dtype, env=offline(cache)) as server:
         actual = trace(server, STORY, new_tokens=4)
     assert_accurate(actual, transformers_logits(snapshot, actual.tokens), snapshot, dtype)
+
+
+def test_an_adapters_logits_match_peft(trained_model, cache, snapshot, tmp_path):
+    flags = ("--dtype", "float32", *lora_flags({"tuned": save_adapter(tmp_path, snapshot, r=16)}))
+    with serve(trained_model, *flags, env=offline(cache)) as server:
+        actual = trace(server, "The keeper climbed", new_tokens=2, model="tuned")
+    assert_accurate(actual, peft_logits(snapshot, tmp_path, actual.tokens), snapshot, "float32")
 
 
 def test_fp8_checkpoint_talks_sense_under_a_command_written_for_neuron(snapshot, tmp_path):

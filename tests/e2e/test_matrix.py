@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from harness import pairwise
+from harness.adapters import ENDS, PROJECTIONS, lora_flags, save_adapter
 from harness.checkpoints import save_checkpoint
 from harness.dialects import DIALECTS
 from harness.logits import (
@@ -45,6 +46,11 @@ STORED_FORMATS = [
     "ct-mxfp4",
 ]
 LOAD_FORMATS = ["fp8", "int8", "int4"]
+ADAPTERS = {
+    "base": None,
+    "lora": {"r": 11, "target_modules": PROJECTIONS + ENDS},
+    "dora": {"use_dora": True, "modules_to_save": ["norm"]},
+}
 
 # These decide the answer.
 MODEL_AXES = {
@@ -59,6 +65,7 @@ MODEL_AXES = {
     "cache": {
         name: Choice(flags=("--kv-cache-dtype", name)) for name in ["auto", "fp8_e4m3", "fp8_e5m2"]
     },
+    "adapter": {name: Choice() for name in ADAPTERS},
 }
 # These must not change a bit of it. The first value of each is the baseline.
 EXECUTION_AXES = {
@@ -103,11 +110,17 @@ def test_cell(tmp_path, cell):
     folder = tmp_path / "model"
     plain, layers = save(folder, cell["format"], run.checkpoint)
     prompts = [random_prompt(length) for length in (70, 5)]
+    adapter, lora, fields = None, (), {}
+    if config := ADAPTERS[cell["adapter"]]:
+        adapter = save_adapter(tmp_path / "adapter", plain, **config)
+        lora, fields = lora_flags({"tuned": adapter}), {"model": "tuned"}
 
-    with serve(folder, *run.flags, env=run.env) as server:
-        together = traces(server, prompts)
-    with serve(folder, *baseline.flags, env=baseline.env) as server:
-        assert_identical(together, [trace(server, prompt) for prompt in prompts])
-    with serve(folder, "--device", "reference", *AXES["format"][cell["format"]].flags) as server:
-        exact = prefill(server, together[0].tokens)
-    assert_explained(together[0], exact, plain, rounding_of(cell, layers))
+    with serve(folder, *run.flags, *lora, env=run.env) as server:
+        together = traces(server, prompts, **fields)
+    with serve(folder, *baseline.flags, *lora, env=baseline.env) as server:
+        assert_identical(together, [trace(server, prompt, **fields) for prompt in prompts])
+    reference = ("--device", "reference", *AXES["format"][cell["format"]].flags)
+    with serve(folder, *reference, *lora) as server:
+        exact = prefill(server, together[0].tokens, **fields)
+    rounding = dataclasses.replace(rounding_of(cell, layers), adapter=adapter)
+    assert_explained(together[0], exact, plain, rounding)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from harness.adapters import ENDS, PROJECTIONS, lora_flags, save_adapter
 from harness.checkpoints import save_checkpoint
 from harness.dialects import DIALECTS
 from harness.logits import (
@@ -44,26 +45,28 @@ MODELS = {
     "int4": (None, "--quantization int4 --kv-cache-dtype fp8_e5m2", 125_000),
     "mixed": ("ct-mixed", "--activation-bits 16", 180_000),
     "nvfp4": ("ct-nvfp4", "", 180_000),
+    "lora": (None, "--quantization int4", 250_000),
 }
+ADAPTER = {"r": 13, "use_dora": True, "target_modules": PROJECTIONS + ENDS}
 
 
 class Baseline:
     """Each prompt's sampled continuation, computed alone and cold by the portable kernels."""
 
-    def __init__(self, folder, flags, small_cache):
+    def __init__(self, folder, flags, small_cache, adapter=None):
         self.folder = folder
-        self.flags = flags.split()
+        self.flags = flags.split() + list(lora_flags({"tuned": adapter}) if adapter else ())
+        self.model = "tuned" if adapter else str(folder)
         self.small_cache = small_cache
         with self.serve("--no-enable-prefix-caching", isa="portable") as server:
-            self.traces = [sample(server, [prompt])[0] for prompt in PROMPTS]
+            self.traces = [self.sample(server, [prompt])[0] for prompt in PROMPTS]
 
     def serve(self, *flags, isa=None):
         flags = (*self.flags, "--threads", 1, *flags)
         return serve(self.folder, *flags, env={"ISOLINE_ISA": isa})
 
-
-def sample(server, prompts, **fields):
-    return traces(server, prompts, NEW_TOKENS, **SAMPLING | fields)
+    def sample(self, server, prompts, new_tokens=NEW_TOKENS, **fields):
+        return traces(server, prompts, new_tokens, model=self.model, **SAMPLING | fields)
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -76,31 +79,33 @@ def baseline(request, tmp_path_factory):
         make_twins(DIALECTS[dialect], folder, **config)
     else:
         save_checkpoint(folder, **config)
-    return Baseline(folder, flags, small_cache)
+    adapter = save_adapter(folder / "tuned", folder, **ADAPTER) if request.param == "lora" else None
+    return Baseline(folder, flags, small_cache, adapter)
 
 
 @pytest.mark.parametrize(("flag", "value"), SETTINGS)
 def test_setting_changes_nothing_in_a_batch(baseline, flag, value):
     with baseline.serve(flag, value) as server:
-        assert_identical(sample(server, PROMPTS), baseline.traces)
+        assert_identical(baseline.sample(server, PROMPTS), baseline.traces)
 
 
 @pytest.mark.parametrize("isa", instruction_sets())
 def test_instruction_set_changes_nothing(baseline, isa):
     with baseline.serve(isa=isa) as server:
         assert re.search(rf"device: .*\b{isa}\b", server.log)
-        assert_identical(sample(server, PROMPTS), baseline.traces)
+        assert_identical(baseline.sample(server, PROMPTS), baseline.traces)
 
 
 def test_prefill_equals_decode(baseline):
     with baseline.serve() as server:
         for expected in baseline.traces:
-            np.testing.assert_array_equal(prefill(server, expected.tokens), expected.rows)
+            actual = prefill(server, expected.tokens, model=baseline.model)
+            np.testing.assert_array_equal(actual, expected.rows)
 
 
 def test_skipping_the_prompts_logits_changes_nothing(baseline):
     with baseline.serve() as server:
-        actual = sample(server, PROMPTS, prompt_logprobs=None)
+        actual = baseline.sample(server, PROMPTS, prompt_logprobs=None)
     for one, expected in zip(actual, baseline.traces, strict=True):
         np.testing.assert_array_equal(one.rows, expected.rows[-NEW_TOKENS:])
 
@@ -109,26 +114,28 @@ def test_preemption_changes_nothing(baseline):
     # The cache admits several sequences while they are short, and cannot hold them as they grow.
     prompts = [random_prompt(length) for length in (3, 9, 14, 20)]
     with baseline.serve() as server:
-        expected = [trace(server, prompt, 100, **SAMPLING) for prompt in prompts]
+        expected = [baseline.sample(server, [prompt], 100)[0] for prompt in prompts]
     with baseline.serve("--kv-cache-memory-bytes", baseline.small_cache) as server:
-        assert_identical(traces(server, prompts, 100, **SAMPLING), expected)
+        assert_identical(baseline.sample(server, prompts, 100), expected)
         assert "preempted" in server.log
 
 
 def test_a_cached_prefix_changes_nothing(baseline):
     # Each prompt goes on into its own reply, so it reuses what prefill and decoding have cached.
     with baseline.serve() as server:
-        sample(server, PROMPTS)
+        baseline.sample(server, PROMPTS)
         for expected in baseline.traces:
             before = metric(server, "prefix_cache_hits_total")
-            actual = trace(server, expected.tokens[:-1], 1, prompt_logprobs=None)
+            actual = trace(
+                server, expected.tokens[:-1], 1, prompt_logprobs=None, model=baseline.model
+            )
             assert metric(server, "prefix_cache_hits_total") > before
             np.testing.assert_array_equal(actual.rows, expected.rows[-1:])
 
 
 def test_another_seed_samples_differently(baseline):
     with baseline.serve() as server:
-        assert sample(server, PROMPTS[:1], seed=8)[0].tokens != baseline.traces[0].tokens
+        assert baseline.sample(server, PROMPTS[:1], seed=8)[0].tokens != baseline.traces[0].tokens
 
 
 @pytest.mark.sanitize

@@ -9,6 +9,7 @@
 #include "support/feed.h"
 #include "support/formats.h"
 #include "support/kernel_calls.h"
+#include "support/random_adapter.h"
 #include "support/tiny_decoder.h"
 
 namespace isoline::test {
@@ -36,18 +37,22 @@ std::string digest_kernels(const Kernels& kernels) {
   return text;
 }
 
+std::string digest_finite(std::string_view name, const Matrix& logits, const Kernels& kernels) {
+  if (!kernels.all_finite(logits.values().data(), logits.values().size())) {
+    fail("the logits are not finite, so their digest would prove nothing");
+  }
+  Digest digest;
+  digest.add(logits.values());
+  return digest.text(name);
+}
+
 std::string digest_logits(std::string_view name, const graph::Graph& graph,
                           backends::cpu::Options options, size_t length, size_t chunk) {
   options.capacity = {chunk, chunk, blocks_for(length)};
   ThreadPool pool(2);
   const Matrix logits = logits_of(*backends::cpu::make_backend(graph, options, pool),
                                   random_tokens(length, graph.vocabulary_size()), chunk);
-  if (!options.kernels.all_finite(logits.values().data(), logits.values().size())) {
-    fail("the logits are not finite, so their digest would prove nothing");
-  }
-  Digest digest;
-  digest.add(logits.values());
-  return digest.text(name);
+  return digest_finite(name, logits, options.kernels);
 }
 
 // As small as it can be, for an emulated CPU without fused multiply-add is very slow. The sequence
@@ -94,6 +99,35 @@ std::string digest_quantized_models(const Kernels& kernels) {
          digest("subnormal_cache", plain, DType::kBf16, DType::kE4m3);
 }
 
+// The second step has a row of the base model beside an adapted row, which goes on in a copied
+// block.
+std::string digest_adapter(const Kernels& kernels, DType dtype) {
+  const graph::Graph graph = TinyDecoder::build({.vocabulary = 23,
+                                                 .hidden = 9,
+                                                 .intermediate = 11,
+                                                 .layers = 1,
+                                                 .heads = 2,
+                                                 .head_size = 6,
+                                                 .qk_norm = true});
+  ThreadPool pool(2);
+  const auto backend = backends::cpu::make_backend(graph, {dtype, {7, 7, 2}, kernels}, pool);
+  const auto adapter = backend->load(
+      random_adapter(graph, {.rank = 3, .gains = true, .biases = true, .weights = true}));
+  const std::vector<TokenId> tokens = random_tokens(7, graph.vocabulary_size());
+  const std::array<backends::BlockId, 2> blocks{0, 1};
+  std::array<backends::Step, 2> steps;
+  steps[0].add(tokens, 0, {&blocks[0], 1}, tokens.size(), adapter.get());
+  steps[1].copies = {{0, 1}};
+  steps[1].add({&tokens[0], 1}, 0, {&blocks[0], 1}, 1);
+  steps[1].add({&tokens[1], 1}, 5, {&blocks[1], 1}, 1, adapter.get());
+  Matrix logits;
+  for (const backends::Step& step : steps) {
+    const MatrixView rows = backend->run(step, {});
+    for (size_t row = 0; row < rows.rows; ++row) logits.append(rows.row(row));
+  }
+  return digest_finite(fmt::format("adapter_{}", name_of(dtype)), logits, kernels);
+}
+
 std::string digest_sampler(const Kernels& kernels) {
   const FlushDenormals flush;
   const engine::SamplingParams params{
@@ -119,6 +153,9 @@ int main() try {
   for (const Kernels* kernels : isoline::backends::cpu::supported_kernels()) {
     std::string line = kernels->name + digest_kernels(*kernels);
     for (const isoline::DType dtype : kDTypes) line += digest_model(*kernels, dtype);
+    for (const auto dtype : {isoline::DType::kF32, isoline::DType::kBf16}) {
+      line += digest_adapter(*kernels, dtype);
+    }
     line += digest_quantized_models(*kernels) + digest_sampler(*kernels);
     std::puts(line.c_str());
   }

@@ -1,3 +1,5 @@
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <csignal>
 #include <iostream>
@@ -15,6 +17,14 @@ namespace {
 
 constexpr int kFailed = 1;
 constexpr int kBadUsage = 2;
+
+// Each connection and each adapter holds one.
+void allow_many_descriptors() {
+  rlimit files{};
+  if (::getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  files.rlim_cur = files.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &files);
+}
 
 // inference_demo takes two flags before its command.
 void move_command_first(std::vector<std::string>& arguments) {
@@ -80,6 +90,7 @@ int dispatch(std::vector<std::string> arguments) {
 
 int run_program(std::vector<std::string> arguments) {
   std::signal(SIGPIPE, SIG_IGN);
+  allow_many_descriptors();
   try {
     from_variable("VLLM_LOGGING_LEVEL",
                   [](Text level) { log::set_threshold(parse_log_level(level)); });

@@ -53,6 +53,8 @@ void AdapterStore::add(const AdapterSource& source, bool replace) {
                     source.name),
         "lora_name");
   }
+  if (find(source.name) == nullptr && list().size() >= kMaxAdapters)
+    reject("there are {} adapters already, which is the limit", kMaxAdapters);
   Weights weights;
   const AdapterPtr adapter = accept(source, true, weights);
   const std::lock_guard lock(mutex_);

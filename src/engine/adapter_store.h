@@ -11,6 +11,8 @@
 
 namespace isoline::engine {
 
+inline constexpr size_t kMaxAdapters = 10'000;  // Beyond these, none is added at run time.
+
 // An adapter that has been accepted. Requests hold it, so it outlives its name.
 struct Adapter {
   AdapterSource source;

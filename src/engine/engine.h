@@ -64,7 +64,7 @@ class Engine {
   void submit_all(std::vector<std::pair<Request, Listener>> requests,
                   const Cancellation& cancellation);
 
-  // Requests that are submitted after this find nothing in the prefix cache from before it.
+  // Forgets the cached prefixes, before any request that is submitted after this runs.
   void reset_prefix_cache();
 
  private:

@@ -35,9 +35,22 @@ void log_quantization(const graph::Graph& graph, const backends::Rounding& round
   }
 }
 
-size_t usable_memory(const Options& options) {
+// If every resident adapter has the highest rank, on every projection.
+size_t adapter_bytes(const ModelSource& source, const LoraOptions& lora) {
+  size_t per_rank = 0;
+  for (const graph::Node& node : source.model.graph.nodes) {
+    const auto* linear = node.as<graph::Linear>();
+    if (linear != nullptr && node.layer)
+      per_rank += linear->weight.rows() + linear->weight.columns();
+  }
+  return lora.enabled ? lora.resident() * lora.max_rank * per_rank * size_of(source.dtype) : 0;
+}
+
+size_t usable_memory(const ModelSource& source, const Options& options) {
   if (!options.memory_utilization || options.kv_cache_memory_bytes) return available_memory();
-  return std::min(available_memory(), memory_left_in_share(*options.memory_utilization));
+  const size_t share =
+      std::min(available_memory(), memory_left_in_share(*options.memory_utilization));
+  return share - std::min(share, adapter_bytes(source, options.lora));
 }
 
 }  // namespace
@@ -48,7 +61,7 @@ Runtime::Runtime(Options options)
       language_(source_, options_),
       pool_(options_.threads ? *options_.threads : usable_cores()),
       plan_(Demand(source_, options_), source_.model.max_positions, options_,
-            usable_memory(options_)) {
+            usable_memory(source_, options_)) {
   const Stopwatch stopwatch;
   const graph::Graph& graph = source_.model.graph;
   const bool reference = options_.device == Device::kReference;

@@ -101,20 +101,18 @@ class Binder {
     for (const Node& node : graph_.nodes) {
       if (Module* module = module_of(node)) take_base_weight(node, *module);
     }
-    std::optional<std::string> unadapted;
     for (const Node& node : graph_.nodes) {
       Change change = bind(node, module_of(node));
       if (change.weight || change.bias || change.low_rank)
         adapter_.changes.emplace(node.name, change);
-      const bool expects_one =
-          node.as<Linear>() != nullptr && node.layer && !change.weight && !change.low_rank;
-      if (!unadapted && expects_one && config_.targets(node.name, *node.layer))
-        unadapted = node.name;
     }
-    for (const auto& [name, module] : modules) module.check_all_taken();
-    if (unadapted)
-      fail("its config targets {}, but it has no tensors for that; is it another model's?",
-           *unadapted);
+    std::string wrappers = "model.";
+    for (const auto& [name, module] : modules) {
+      module.check_all_taken();
+      if (name.starts_with("layers."))
+        wrappers = module.path.substr(0, module.path.size() - name.size());
+    }
+    for (const Node& node : graph_.nodes) check_nothing_is_missing(node, wrappers);
     if (adapter_.changes.empty()) fail("it changes nothing in this model");
     check_tying();
     return std::move(adapter_);
@@ -148,7 +146,7 @@ class Binder {
       change.bias = module->take_if_present("bias", {own->rows()});
     if (!module->has("lora_A") && !module->has("lora_B")) return change;
 
-    if (node.layer && !config_.targets(module->path, *node.layer)) {
+    if (node.layer && !config_.targets(module->path, node.layer)) {
       fail("it has tensors for {}, which its config does not target", module->path);
     }
     change.low_rank = low_rank(change.weight.value_or(*own), linear == nullptr, *module);
@@ -177,6 +175,22 @@ class Binder {
                                 module.take("lora_magnitude_vector", {outputs}).read_all(), pool_);
     }
     return result;
+  }
+
+  // The config's patterns know the names in the class that was trained.
+  void check_nothing_is_missing(const Node& node, const std::string& wrappers) const {
+    const std::string bare(without_wrappers(node.name));
+    const std::string module = bare == node.name ? bare : wrappers + bare;
+    const Change* change = adapter_.find(node);
+    if (change != nullptr && change->weight) return;
+    const bool is_matrix = matrix_of(node) != nullptr;
+    if ((is_matrix || node.as<RmsNorm>() != nullptr) && config_.saves_whole(module)) {
+      fail("its config lists {} in modules_to_save, but it has no tensors for that", module);
+    }
+    if (is_matrix && (change == nullptr || !change->low_rank) &&
+        config_.targets(module, node.layer)) {
+      fail("its config targets {}, but it has no tensors for that; is it another model's?", module);
+    }
   }
 
   // With this setting peft makes the tied head follow the embedding, whether or not it saves both.

@@ -1,7 +1,5 @@
 #include "server/http.h"
 
-#include <sys/resource.h>
-
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/local/stream_protocol.hpp>
@@ -26,13 +24,6 @@ using Protocol = asio::generic::stream_protocol;
 
 // They sleep nearly always. There are several so that one large request delays no other.
 constexpr size_t kWorkers = 8;
-
-void allow_many_sockets() {
-  rlimit files{};
-  if (::getrlimit(RLIMIT_NOFILE, &files) != 0) return;
-  files.rlim_cur = files.rlim_max;
-  ::setrlimit(RLIMIT_NOFILE, &files);
-}
 
 asio::ssl::context tls_context(const TlsOptions& options) {
   using Context = asio::ssl::context;
@@ -123,15 +114,15 @@ struct HttpServer::State {
 
   void accept() {
     if (draining) return;
-    if (connections.size() >= kMaxConnections) return accept_later();
+    if (connections.size() + 1 >= kMaxConnections) return accept_later();
     acceptor.async_accept(
         asio::any_io_executor(asio::make_strand(network)), [this](error_code error, Socket socket) {
           if (error || draining) return accept_later();  // Most likely it is out of descriptors.
           if (address) std::ignore = socket.set_option(tcp::no_delay(true), error);
+          accept();  // First, so that an exception below ends only this connection.
           const auto connection = std::make_shared<Connection>(
               std::make_unique<SocketTransport>(std::move(socket), tls ? &*tls : nullptr), context);
           connections[connection.get()] = connection;
-          accept();
           connection->start();
         });
   }
@@ -153,8 +144,8 @@ struct HttpServer::State {
     ticker.expires_after(std::chrono::seconds(10));
     ticker.async_wait([this](error_code error) {
       if (error || draining) return;
-      context.service->every_ten_seconds();
       tick();
+      context.service->every_ten_seconds();
     });
   }
 
@@ -186,7 +177,6 @@ struct HttpServer::State {
 };
 
 HttpServer::HttpServer(HttpOptions options) : state_(std::make_unique<State>()) {
-  allow_many_sockets();
   const HttpOptions& given = state_->context.options = std::move(options);
   if (!given.tls.certificate_file.empty()) state_->tls = tls_context(given.tls);
   try {

@@ -8,7 +8,16 @@
 
 namespace isoline::server {
 
+namespace {
+
 using Kind = text::ReplyPart::Kind;
+
+std::string too_many_logprobs() {
+  return fmt::format("the reply would hold more than {} logprobs; ask for fewer at once",
+                     kMaxHeldLogprobs);
+}
+
+}  // namespace
 
 std::string Choice::text_of(Kind kind) const {
   std::string text;
@@ -40,6 +49,12 @@ Reply::Reply(const Call& call, GenerationRequest request)
 }
 
 void Reply::start(bool detached) {
+  if (const std::optional<int64_t> top = request_.params.prompt_logprobs) {
+    const size_t vocabulary_size = service_.engine.runtime().vocabulary_size();
+    const size_t each = 1 + std::min<size_t>(*top, vocabulary_size);  // -1 stands for all.
+    logprobs_held_ = request_.n * request_.prompt_tokens() * each;
+    if (logprobs_held_ > kMaxHeldLogprobs) throw InputError(too_many_logprobs(), "prompt_logprobs");
+  }
   const auto self = shared_from_this();
   std::vector<std::pair<engine::Request, engine::Listener>> requests;
   for (size_t index = 0; index < request_.choices(); ++index) {
@@ -92,6 +107,12 @@ void Reply::take(size_t index, engine::Update update) {
     log::error("request {} failed: {}", id_, message);
     cancel();
     return fail(update.finish->blames_request ? 400 : 500, message);
+  }
+
+  if (update.logprobs && !request_.stream) logprobs_held_ += 1 + update.logprobs->top.size();
+  if (logprobs_held_ > kMaxHeldLogprobs) {
+    cancel();
+    return fail(400, too_many_logprobs());
   }
 
   Choice& choice = choices_[index];

@@ -27,6 +27,8 @@ struct Choice {
   bool stopped() const { return finish && finish->reason == engine::Finish::Reason::kStop; }
 };
 
+inline constexpr size_t kMaxHeldLogprobs = size_t{1} << 26U;  // For one reply, until it is sent.
+
 struct Usage {
   size_t prompt = 0;
   size_t cached = 0;
@@ -89,6 +91,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
   std::vector<Choice> choices_;
   std::vector<Track> tracks_;
   size_t unfinished_;
+  size_t logprobs_held_ = 0;
 };
 
 }  // namespace isoline::server

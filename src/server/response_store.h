@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace isoline::server {
 
@@ -20,13 +21,9 @@ class ResponseStore {
     std::function<void()> cancel;  // While it runs in the background.
   };
 
-  void put(const std::string& id, Entry entry) {
-    const std::lock_guard lock(mutex_);
-    if (!drop(id)) order_.push_back(id);
-    bytes_ += size_of(entry);
-    entries_[id] = std::move(entry);
-    for (; bytes_ > kMaxStoredBytes; order_.pop_front()) drop(order_.front());
-  }
+  void put(const std::string& id, Entry entry) { store(id, std::move(entry), false); }
+  // Replaces a response only if it is still running, and says whether it was.
+  bool settle(const std::string& id, Entry entry) { return store(id, std::move(entry), true); }
 
   std::optional<Entry> find(const std::string& id) const {
     const std::lock_guard lock(mutex_);
@@ -41,6 +38,22 @@ class ResponseStore {
 
  private:
   static size_t size_of(const Entry& entry) { return entry.response.size() + entry.items.size(); }
+
+  bool store(const std::string& id, Entry entry, bool only_if_running) {
+    std::unique_lock lock(mutex_);
+    if (only_if_running && (!entries_.contains(id) || !entries_[id].cancel)) return false;
+    if (!drop(id)) order_.push_back(id);
+    bytes_ += size_of(entry);
+    entries_[id] = std::move(entry);
+    std::vector<std::function<void()>> cancellations;
+    for (; bytes_ > kMaxStoredBytes; order_.pop_front()) {
+      if (const auto& cancel = entries_[order_.front()].cancel) cancellations.push_back(cancel);
+      drop(order_.front());
+    }
+    lock.unlock();
+    for (const auto& cancel : cancellations) cancel();
+    return true;
+  }
 
   bool drop(const std::string& id) {
     const auto node = entries_.extract(id);

@@ -29,13 +29,21 @@ const JsonFields& supported(const JsonFields& config) {
   }
   const Json* start = config.find("init_lora_weights");
   if (start != nullptr && !start->is_boolean() && *start != "gaussian" && *start != "eva" &&
-      *start != "orthogonal") {
+      *start != "orthogonal" && *start != "mica") {
     config.reject("init_lora_weights",
                   fmt::format("is {:.40}, which alters the base weights; peft can convert such "
                               "an adapter as it saves it",
                               to_text(*start)));
   }
   return config;
+}
+
+NamePattern pattern_at(const JsonFields& config, const char* key, std::string pattern) {
+  try {
+    return {std::move(pattern), NamePattern::Anchor::kStart};
+  } catch (const Error& error) {
+    config.reject(key, fmt::format("is unusable: {}", error.what()));
+  }
 }
 
 std::vector<std::pair<NamePattern, double>> read_overrides(const JsonFields& config,
@@ -48,8 +56,8 @@ std::vector<std::pair<NamePattern, double>> read_overrides(const JsonFields& con
     config.reject(key, fmt::format("has more than {} patterns", kMaxPatterns));
   for (const auto& [pattern, value] : patterns->json().items()) {
     const auto number = patterns->convert<double>(value, pattern);
-    overrides.emplace_back(
-        NamePattern(fmt::format(R"((.*\.)?({})$)", pattern), NamePattern::Anchor::kStart), number);
+    overrides.emplace_back(pattern_at(config, key, fmt::format(R"((.*\.)?({})$)", pattern)),
+                           number);
   }
   return overrides;
 }
@@ -68,8 +76,9 @@ PeftConfig::Selection::Selection(const JsonFields& config, const char* key) {
   if (value == nullptr || !value->is_string()) {
     suffixes = config.list<std::string>(key);
   } else {
-    const std::string text = *value == "all-linear" ? ".*" : value->get<std::string>();
-    pattern.emplace(fmt::format("(?:{})$", text), NamePattern::Anchor::kStart);
+    all_linear = *value == "all-linear";
+    pattern = pattern_at(config, key,
+                         fmt::format("(?:{})$", all_linear ? ".*" : value->get<std::string>()));
   }
 }
 
@@ -91,17 +100,26 @@ PeftConfig::PeftConfig(const JsonFields& config)
       alphas_(read_overrides(config, "alpha_pattern")),
       targeted_(config, "target_modules"),
       excluded_(config, "exclude_modules"),
+      saved_(config.list<std::string>("modules_to_save")),
       layers_(config.list<size_t>("layers_to_transform")) {
   // peft's choice for every supported family.
   if (!config.has("target_modules")) targeted_.suffixes = {"q_proj", "v_proj"};
   if (use_dora && lora_bias) config.reject("lora_bias", "cannot be combined with use_dora");
 }
 
-bool PeftConfig::targets(const std::string& module, size_t layer) const {
+bool PeftConfig::targets(const std::string& module, std::optional<size_t> layer) const {
+  if (!layer && targeted_.all_linear) return false;
   const bool is_named_in_full = std::ranges::count(targeted_.suffixes, module) > 0;
   const bool in_layer =
-      layers_.empty() || is_named_in_full || std::ranges::count(layers_, layer) > 0;
+      layers_.empty() || is_named_in_full || (layer && std::ranges::count(layers_, *layer) > 0);
   return in_layer && targeted_.holds(module) && !excluded_.holds(module);
+}
+
+// An entry may end the module's name, or that of a module around it, anywhere.
+bool PeftConfig::saves_whole(const std::string& module) const {
+  return std::ranges::any_of(saved_, [&](const std::string& entry) {
+    return (module + ".").find(entry + ".") != module.npos;
+  });
 }
 
 size_t PeftConfig::rank(const std::string& module) const {

@@ -15,8 +15,9 @@ class PeftConfig {
   // Refuses any setting that changes an adapter's meaning and is not implemented.
   explicit PeftConfig(const JsonFields& config);
 
-  // For a linear layer of the decoder.
-  bool targets(const std::string& module, size_t layer) const;
+  // For a linear or an embedding. The embedding and the head are in no layer.
+  bool targets(const std::string& module, std::optional<size_t> layer) const;
+  bool saves_whole(const std::string& module) const;
   size_t rank(const std::string& module) const;
   double scale(const std::string& module) const;
 
@@ -34,6 +35,7 @@ class PeftConfig {
 
     std::vector<std::string> suffixes;
     std::optional<NamePattern> pattern;
+    bool all_linear = false;
   };
 
   size_t rank_;
@@ -43,6 +45,7 @@ class PeftConfig {
   Overrides alphas_;
   Selection targeted_;
   Selection excluded_;
+  std::vector<std::string> saved_;
   std::vector<size_t> layers_;  // Empty for all.
 };
 

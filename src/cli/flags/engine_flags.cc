@@ -105,7 +105,8 @@ Flags format_flags(engine::Options& options) {
        [&](Text text) {
          options.activation_bits = parse_choice<size_t>(text, {{"8", 8}, {"16", 16}});
        }},
-      {"--kv-cache-dtype", "TYPE", "auto (that of --dtype), fp8, fp8_e4m3 or fp8_e5m2",
+      {"--kv-cache-dtype", "TYPE",
+       "auto (that of --dtype), or the same by name, fp8, fp8_e4m3 or fp8_e5m2",
        [&](Text text) {
          options.kv_cache_dtype =
              parse_choice<std::optional<DType>>(text, {{"auto", std::nullopt},
@@ -142,7 +143,8 @@ Flags plugin_flags(engine::Options& options) {
 Flags cache_flags(engine::Options& options) {
   return {
       {"--kv-cache-memory,--kv-cache-memory-bytes", "BYTES",
-       "Size of the cache (default: half the memory left after loading)",
+       "Size of the cache (default: what --max-num-seqs can fill, up to half the memory left after "
+       "loading)",
        [&](Text text) { options.kv_cache_memory_bytes = parse_size(text, 1, kMaxCacheBytes); }},
       {"--device-memory-utilization,--gpu-memory-utilization", "SHARE",
        "Size the cache so that the process stays within this share of the machine's or container's "
@@ -184,7 +186,8 @@ Flags runtime_flags(engine::Options& options) {
        }},
       {"--threads", "N", "Compute threads (default: the physical cores that this process may use)",
        [&](Text text) { options.threads = parse_size(text, 1, kMaxThreads); }},
-      {"--self-check", "DEPTH", "Check the kernels at start: quick (default), full or off",
+      {"--self-check", "DEPTH",
+       "Check the kernels at start, and each adapter: quick (default), full or off",
        [&](Text text) {
          using enum verify::Depth;
          options.self_check =

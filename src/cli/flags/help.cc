@@ -9,6 +9,8 @@ namespace {
 
 using Fate = Flag::Fate;
 
+constexpr const char* kConfigHelp = "Take flags from this YAML file";
+
 // Flags of one fate, by their reasons, in the order in which those first appear.
 std::vector<std::pair<std::string, std::string>> by_reason(const Flags& flags, Fate fate,
                                                            std::string_view quote) {
@@ -27,6 +29,7 @@ std::vector<std::pair<std::string, std::string>> by_reason(const Flags& flags, F
 bool is_listed(const Flag& flag) { return flag.fate == Fate::kHonoured && !flag.help.empty(); }
 
 std::string usage_of(const Flag& flag) {
+  if (!flag.names.starts_with('-')) return flag.names;
   return replace_all(flag.names, ",", ", ") + (flag.value.empty() ? "" : " " + flag.value);
 }
 
@@ -58,7 +61,7 @@ std::string flags_as_help(const Flags& flags, bool all) {
                                    : usage + "\n" + std::string(kColumn, ' ');
     text += wrapped(flag.help, kColumn) + "\n";
   }
-  text += fmt::format("{:{}}Take flags from this YAML file\n", "  --config FILE", kColumn);
+  text += fmt::format("{:{}}{}\n", "  --config FILE", kColumn, kConfigHelp);
   if (!all)
     return text +
            "\n--help=all also lists the flags that have no effect, and those that are refused.\n";
@@ -79,6 +82,7 @@ std::string flags_as_markdown(const Flags& flags) {
   for (const Flag& flag : flags) {
     if (is_listed(flag)) text += row("`" + usage_of(flag) + "`", flag.help);
   }
+  text += row("`--config FILE`", kConfigHelp);
   for (const auto& [fate, heading] :
        {std::pair(Fate::kMoot, "Accepted, with no effect"), {Fate::kRefused, "Refused"}}) {
     text += fmt::format("\n## {}\n\n| Flags | Reason |\n|---|---|\n", heading);

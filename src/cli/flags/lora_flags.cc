@@ -1,5 +1,6 @@
 #include "cli/flags/lora_flags.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <map>
 
@@ -29,7 +30,14 @@ void add(engine::LoraOptions& options, engine::AdapterSource source) {
       source.path.empty()) {
     reject("needs a path, and a name of 1 to {} bytes", engine::kMaxAdapterNameBytes);
   }
-  options.adapters.push_back(std::move(source));
+  // vllm-neuron's users name an adapter both in a flag and in a file.
+  const auto known = std::ranges::find(options.adapters, source.name, &engine::AdapterSource::name);
+  if (known == options.adapters.end()) return options.adapters.push_back(std::move(source));
+  std::error_code unreadable;
+  if (known->path != source.path && !fs::equivalent(known->path, source.path, unreadable)) {
+    fail("two adapters are called '{}'", source.name);
+  }
+  known->any_rank = known->any_rank || source.any_rank;
 }
 
 engine::AdapterSource split_at(Text text, char separator) {

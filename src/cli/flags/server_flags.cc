@@ -82,7 +82,7 @@ Flags access_flags(server::Settings& api, engine::Options& engine) {
            kDefaultQueuedRequests),
        [&](Text text) { engine.max_num_queued_reqs = parse_size(text, 0, kMaxLength); }},
       {"--max-num-queued-tokens", "N",
-       "Likewise for prompt tokens that await their first reply token (default: 16M)",
+       "Most prompt tokens that await a first reply token (default: 16,777,216)",
        [&](Text text) { engine.max_num_queued_tokens = parse_size(text, 0, size_t{1} << 40U); }},
   };
 }
@@ -120,7 +120,7 @@ Flags chat_flags(server::Settings& api) {
        "qwen3 or deepseek_r1: report what precedes `</think>` as reasoning",
        [&](Text text) { api.parse_reasoning = parse_reasoning_parser(text); }},
       {"--tool-call-parser", "NAME",
-       "How the model writes calls: hermes, qwen3_coder, qwen3_xml or llama3_json",
+       "How the model writes calls: hermes, qwen3_coder, qwen3_xml, llama3_json or llama4_json",
        [&](Text text) {
          api.call_syntax = parse_choice<text::CallSyntax>(text, {{"hermes", kHermes},
                                                                  {"qwen3_coder", kQwenXml},
@@ -167,7 +167,7 @@ Flags reporting_flags(ServeOptions& options) {
        }},
       switch_flag("--return-tokens-as-token-ids", "Name tokens in logprobs as token_id:N",
                   api.return_tokens_as_token_ids),
-      switch_flag("--enable-force-include-usage", "Put usage in every stream",
+      switch_flag("--enable-force-include-usage", "Put usage in every chunk of a stream",
                   api.force_include_usage),
       {"--stream-interval", "N", "Tokens in each event of a stream, after the first (default: 1)",
        [&](Text text) { api.stream_interval = parse_size(text, 1, kMaxLength); }},

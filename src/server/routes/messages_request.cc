@@ -116,10 +116,11 @@ Json messages_as_chat(const JsonFields& body) {
     chat = {{"add_generation_prompt", false}, {"continue_final_message", true}};
   }
   chat["messages"] = std::move(messages);
-  copy_members(body,
-               {"max_tokens", "min_tokens", "temperature", "top_k", "top_p", "seed", "stream",
-                "cache_salt", "priority", "chat_template_kwargs"},
-               chat);
+  copy_members(
+      body,
+      {"max_tokens", "min_tokens", "temperature", "top_k", "top_p", "seed", "stream", "cache_salt",
+       "priority", "watermarking", "kv_transfer_params", "chat_template_kwargs"},
+      chat);
   chat["stop"] = body.list<std::string>("stop_sequences");
   add_tools(body, chat);
   add_output_settings(body, chat);

@@ -177,11 +177,14 @@ class ResponseReply final : public BlockReply {
 
   void conclude(const char* status) {
     response_["status"] = status;
-    const auto entry = background_ ? service().responses.find(response_["id"]) : std::nullopt;
-    const bool is_withdrawn = background_ && (!entry || !entry->cancel);
-    if (stores_ && !is_withdrawn) {
+    if (stores_) {
       items_.insert(items_.end(), response_["output"].begin(), response_["output"].end());
-      service().responses.put(response_["id"], {to_text(response_), to_text(items_)});
+      const ResponseStore::Entry entry{to_text(response_), to_text(items_)};
+      if (background_) {
+        service().responses.settle(response_["id"], entry);
+      } else {
+        service().responses.put(response_["id"], entry);
+      }
     }
     announce(status, {{"response", response_}});
   }
@@ -212,11 +215,13 @@ void get_response(const Call& call) {
 
 void cancel_response(const Call& call) {
   ResponseStore::Entry entry = stored(call, call.resource, "id");
-  if (!entry.cancel) reject("only a response that is running in the background can be cancelled");
-  std::exchange(entry.cancel, nullptr)();
+  const std::function<void()> cancel = std::exchange(entry.cancel, nullptr);
   entry.response =
       to_text(JsonFields::parse(entry.response, "").with("status", "cancelled").json());
-  call.service.responses.put(call.resource, entry);
+  if (!call.service.responses.settle(call.resource, entry)) {
+    reject("only a response that is running in the background can be cancelled");
+  }
+  cancel();
   call.responder->send(200, entry.response);
 }
 

@@ -69,7 +69,7 @@ void add_tools(const JsonFields& body, Json& chat) {
 }
 
 void refuse_unimplemented(const JsonFields& body) {
-  for (const char* key : {"prompt", "conversation", "max_tool_calls"}) {
+  for (const char* key : {"prompt", "conversation", "max_tool_calls", "previous_input_messages"}) {
     if (body.has(key)) body.reject(key, "is not supported");
   }
   if (std::ranges::count(body.list<std::string>("include"), "message.output_text.logprobs") > 0) {
@@ -120,6 +120,8 @@ Json response_as_chat(const JsonFields& body, const Json& items) {
                 "parallel_tool_calls",
                 "include_reasoning",
                 "thinking_token_budget",
+                "watermarking",
+                "kv_transfer_params",
                 "chat_template_kwargs"},
                chat);
   if (const auto limit = body.get<size_t>("max_output_tokens")) chat["max_tokens"] = *limit;

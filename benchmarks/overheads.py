@@ -13,7 +13,7 @@ from pathlib import Path
 from serving import BINARY, Server, serve
 
 SHAPE = Path(__file__).parent / "shapes/qwen3-0.6b"
-STEPS = 48
+STEPS = 16
 PREFIX, SUFFIX = 4000, 16
 
 
@@ -54,7 +54,7 @@ def first_token(server: Server, prefix: list[int]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to isoline.")
     parser.add_argument("--shape", type=Path, default=SHAPE, help="a folder with a config.json")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments, flags = parser.parse_known_args()
     flags += ["--load-format", "dummy"]
 

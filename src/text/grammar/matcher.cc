@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "base/arithmetic.h"
-
 namespace isoline::grammar {
 namespace {
 
@@ -45,10 +43,12 @@ const Matcher::Mask& Matcher::allowed_tokens(const TokenTrie& trie) {
   const SetId start = with_distant_counts_reset(trie.longest_token);
   if (const auto known = masks_.find(start); known != masks_.end()) return known->second;
 
-  Mask mask(ceil_div(trie.vocabulary_size + 1, 64));
+  const std::optional<size_t> plain = plain_characters_allowed(start);
+  const std::vector<TokenTrie::Node>& nodes = plain ? trie.unplain_nodes : trie.nodes;
+  Mask mask = trie.plain_within[plain.value_or(0)];
   std::vector<SetId> path(trie.longest_token + 1, start);
-  for (size_t i = 0; i < trie.nodes.size();) {
-    const TokenTrie::Node node = trie.nodes[i];
+  for (size_t i = 0; i < nodes.size();) {
+    const TokenTrie::Node node = nodes[i];
     const SetId next = step(path[node.depth], static_cast<uint8_t>(node.byte));
     if (next == kDead) {
       i = node.after;
@@ -61,6 +61,47 @@ const Matcher::Mask& Matcher::allowed_tokens(const TokenTrie& trie) {
   mask[trie.vocabulary_size / 64] &= ~(uint64_t{1} << (trie.vocabulary_size % 64));
   if (masks_.size() == kMaxMasks) masks_.clear();
   return masks_[start] = std::move(mask);
+}
+
+// None if it depends on which characters they are.
+std::optional<size_t> Matcher::plain_characters_allowed(SetId from) {
+  for (size_t count = 0; count < TokenTrie::kMaxPlainLength; ++count) {
+    const SetId next = after_plain_character(from);
+    if (next == kUnknown) return std::nullopt;
+    if (next == kDead) return count;
+    if (std::exchange(from, next) == next) break;
+  }
+  return TokenTrie::kMaxPlainLength;
+}
+
+// kUnknown unless they all lead to one set.
+Matcher::SetId Matcher::after_plain_character(SetId from) {
+  // Each is the first and last value of every byte of some characters.
+  constexpr std::array<std::string_view, 11> kSpellings{" !",
+                                                        "#[",
+                                                        "]\x7F",
+                                                        "\xC2\xDF\x80\xBF",
+                                                        "\xE0\xE0\xA0\xBF\x80\xBF",
+                                                        "\xE1\xEC\x80\xBF\x80\xBF",
+                                                        "\xED\xED\x80\x9F\x80\xBF",
+                                                        "\xEE\xEF\x80\xBF\x80\xBF",
+                                                        "\xF0\xF0\x90\xBF\x80\xBF\x80\xBF",
+                                                        "\xF1\xF3\x80\xBF\x80\xBF\x80\xBF",
+                                                        "\xF4\xF4\x80\x8F\x80\xBF\x80\xBF"};
+  const SetId common = step(from, ' ');
+  for (const std::string_view ranges : kSpellings) {
+    SetId at = from;
+    for (size_t i = 0; i < ranges.size(); i += 2) {
+      const auto first = static_cast<uint8_t>(ranges[i]);
+      const SetId next = step(at, first);
+      for (auto byte = static_cast<uint8_t>(ranges[i + 1]); byte > first; --byte) {
+        if (step(at, byte) != next) return kUnknown;
+      }
+      at = next;
+    }
+    if (at != common) return kUnknown;
+  }
+  return common;
 }
 
 Matcher::SetId Matcher::find_transition(SetId from, uint8_t byte) {

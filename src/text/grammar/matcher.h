@@ -59,6 +59,8 @@ class Matcher {
     return known != kUnknown ? known : find_transition(from, byte);
   }
 
+  SetId after_plain_character(SetId from);
+  std::optional<size_t> plain_characters_allowed(SetId from);
   SetId find_transition(SetId from, uint8_t byte);
   void name_origins(Items& moved, const Items& from);
   Items close(Items pending);

@@ -2,16 +2,25 @@
 
 #include <algorithm>
 
+#include "text/unicode.h"
+
 namespace isoline::grammar {
 
-TokenTrie::TokenTrie(std::span<const std::string_view> spellings)
-    : vocabulary_size(spellings.size()) {
-  std::vector<std::pair<std::string_view, uint32_t>> tokens;
-  for (uint32_t id = 0; id < spellings.size(); ++id) {
-    if (!spellings[id].empty()) tokens.emplace_back(spellings[id], id);
-  }
-  std::ranges::sort(tokens);
+namespace {
 
+using Tokens = std::vector<std::pair<std::string_view, uint32_t>>;
+
+bool is_plain(std::string_view bytes) {
+  const auto needs_escape = [](unsigned char byte) {
+    return byte < ' ' || byte == '"' || byte == '\\';
+  };
+  return std::ranges::none_of(bytes, needs_escape) && text::is_valid_utf8(bytes) &&
+         text::count_characters(bytes) <= TokenTrie::kMaxPlainLength;
+}
+
+// The tokens must be sorted.
+std::vector<TokenTrie::Node> tree_of(const Tokens& tokens, size_t vocabulary_size) {
+  std::vector<TokenTrie::Node> nodes;
   std::vector<size_t> path;
   const auto climb_to = [&](size_t depth) {
     for (; path.size() > depth; path.pop_back()) {
@@ -30,10 +39,36 @@ TokenTrie::TokenTrie(std::span<const std::string_view> spellings)
       path.push_back(nodes.size() - 1);
     }
     nodes.back().token = id;
-    longest_token = std::max(longest_token, bytes.size());
     previous = bytes;
   }
   climb_to(0);
+  return nodes;
+}
+
+}  // namespace
+
+TokenTrie::TokenTrie(std::span<const std::string_view> spellings)
+    : plain_within(kMaxPlainLength + 1, std::vector<uint64_t>(spellings.size() / 64 + 1)),
+      vocabulary_size(spellings.size()) {
+  Tokens tokens;
+  for (uint32_t id = 0; id < spellings.size(); ++id) {
+    if (!spellings[id].empty()) tokens.emplace_back(spellings[id], id);
+    longest_token = std::max(longest_token, spellings[id].size());
+  }
+  std::ranges::sort(tokens);
+  nodes = tree_of(tokens, vocabulary_size);
+
+  Tokens others;
+  for (const auto& [bytes, id] : tokens) {
+    if (!is_plain(bytes)) {
+      others.emplace_back(bytes, id);
+      continue;
+    }
+    for (size_t length = text::count_characters(bytes); length <= kMaxPlainLength; ++length) {
+      plain_within[length][id / 64] |= uint64_t{1} << (id % 64);
+    }
+  }
+  unplain_nodes = tree_of(others, vocabulary_size);
 }
 
 }  // namespace isoline::grammar

@@ -21,7 +21,14 @@ struct TokenTrie {
   // Tokens that spell nothing are left out.
   explicit TokenTrie(std::span<const std::string_view> spellings);
 
+  // Most tokens are plain: a few whole characters, none of which JSON escapes. Where any such
+  // character may follow any other, they need no walk.
+  static constexpr size_t kMaxPlainLength = 16;
+
   std::vector<Node> nodes;
+  std::vector<Node> unplain_nodes;  // A tree of only the other tokens.
+  std::vector<std::vector<uint64_t>>
+      plain_within;  // By length, a bit for each plain token up to it.
   size_t vocabulary_size;
   size_t longest_token = 0;
 };

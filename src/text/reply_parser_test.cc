@@ -107,8 +107,15 @@ TEST(ReplyParser, ACallMayComeBeforeTheReasoningEnds) {
   expect_parts(format, {{"a" + call + "</think>b", "think(a)call(f)with({})say(b)"},
                         {"<tool_call></think>b", "think(<tool_call>)say(b)"}});
   format.constrained = format.single_call = true;
-  expect_parts(format,
-               {{call + "</think>\n\n" + call + call, "think(" + call + ")call(f)with({})"}});
+  expect_parts(format, {{"a" + call + "\n" + call + "\n</think>", "think(a)call(f)with({})"}});
+}
+
+TEST(ReplyParser, AConstrainedAnswerMayQuoteACall) {
+  const std::string answer = R"(["<tool_call>{\"name\": \"f\"}", <tool_call>{"name": "f"}])";
+  ReplyFormat format = format_of(kHermes);
+  format.constrained = format.content_or_calls = true;
+  expect_parts(format, {{answer, "say(" + answer + ")"},
+                        {R"(<tool_call>{"name": "f"})", "call(f)with({})"}});
 }
 
 TEST(ReplyParser, ArgumentsComeAsTheyAreWritten) {

@@ -126,12 +126,14 @@ TEST(Matcher, AcceptsWhatTheRulesDerive) {
 TEST(Matcher, TheMaskHoldsTheTokensThatAdvanceTakes) {
   Texts tokens = all_texts({"a", "b"}, 3);
   tokens.insert(tokens.end(), {"a", "ab", "ab", "é", "\xC3", "\xA9", "\xA9\x62", "aaaaa", "x"});
+  tokens.insert(tokens.end(), {"a\"", "€🙂", std::string(16, 'x'), std::string(17, 'x')});
   const TokenTrie trie = trie_of(tokens);
   std::mt19937 random(1);
   for (const char* source :
        {"root ::= [aé]{0,30} 'b'", "root ::= [abé]{17,25}", "root ::= ([aé]{2,9} 'b'){3,12}",
         "root ::= root 'a' | root 'b' 'é' | 'b'", "root ::= ('a' | 'ab' | 'b'*)*",
-        "root ::= ('a'? 'b'?){2,14} 'é'", "root ::= 'a' root 'b' | 'é'", "root ::= [ab] root?"}) {
+        "root ::= ('a'? 'b'?){2,14} 'é'", "root ::= 'a' root 'b' | 'é'", "root ::= [ab] root?",
+        R"(root ::= [^"]{0,19} '"' .{3})", R"(root ::= [^"]* '"')", "root ::= [^€]{0,19} 'b'"}) {
     const GrammarPointer grammar = ebnf(source);
     for (int round = 0; round < 6; ++round) {
       Matcher matcher(grammar);

@@ -22,12 +22,13 @@ ContainerLimits limits_of(std::string_view membership,
 }
 
 TEST(ContainerLimits, AreAbsentWhenNoneIsSet) {
-  EXPECT_THAT(container_limits(test::TemporaryFolder().path()), FieldsAre(kNoLimit, kNoLimit));
+  EXPECT_THAT(container_limits(test::TemporaryFolder().path()),
+              FieldsAre(kNoLimit, kNoLimit, kNoLimit));
   EXPECT_THAT(limits_of("0::/\n", {{"cpu.max", "max 100000"}, {"memory.max", "max"}}),
-              FieldsAre(kNoLimit, kNoLimit));
+              FieldsAre(kNoLimit, kNoLimit, kNoLimit));
   EXPECT_THAT(
       limits_of("1:cpu:/\n", {{"cpu/cpu.cfs_quota_us", "-1"}, {"cpu/cpu.cfs_period_us", "100000"}}),
-      FieldsAre(kNoLimit, kNoLimit));
+      FieldsAre(kNoLimit, kNoLimit, kNoLimit));
 }
 
 TEST(ContainerLimits, V2CountsThePageCacheAsFree) {
@@ -35,7 +36,7 @@ TEST(ContainerLimits, V2CountsThePageCacheAsFree) {
                                    {"memory.max", "1000"},
                                    {"memory.current", "700"},
                                    {"memory.stat", "anon 5\ninactive_file 200\nactive_file 30"}}),
-              FieldsAre(1.5, 530));
+              FieldsAre(1.5, 530, 1000));
 }
 
 TEST(ContainerLimits, TheTightestAncestorDecidesAndSiblingsDoNot) {
@@ -45,7 +46,7 @@ TEST(ContainerLimits, TheTightestAncestorDecidesAndSiblingsDoNot) {
                                           {"pod/a:b/cpu.max", "200 100"},
                                           {"pod/a:b/memory.max", "500"},
                                           {"pod/other/cpu.max", "100 100"}}),
-              FieldsAre(2, 100));
+              FieldsAre(2, 100, 500));
 }
 
 // Docker names the host's path to the group, but mounts the group itself at the top.
@@ -56,7 +57,7 @@ TEST(ContainerLimits, V1FindsEachControllerInItsOwnFolder) {
                          {"memory/memory.limit_in_bytes", "8000000000"},
                          {"memory/memory.usage_in_bytes", "3000000000"},
                          {"memory/memory.stat", "inactive_file 1\ntotal_inactive_file 7"}}),
-              FieldsAre(0.5, 5'000'000'007));
+              FieldsAre(0.5, 5'000'000'007, 8'000'000'000));
 }
 
 TEST(ContainerLimits, CountersThatDisagreeDoNotWrapAround) {

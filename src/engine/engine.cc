@@ -115,7 +115,7 @@ void Engine::check_room(const Load& load, size_t requests) const {
   }
 }
 
-void Engine::submit(Request request, Listener listener, Cancellation cancellation) {
+void Engine::submit(Request request, Listener listener, const Cancellation& cancellation) {
   std::vector<std::pair<Request, Listener>> requests;
   requests.emplace_back(std::move(request), std::move(listener));
   submit_all(std::move(requests), cancellation);

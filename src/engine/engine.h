@@ -59,7 +59,7 @@ class Engine {
   void check_room(size_t requests) const;
 
   // After a cancellation, work stops within a step and the listener hears nothing more.
-  void submit(Request request, Listener listener, Cancellation cancellation = {});
+  void submit(Request request, Listener listener, const Cancellation& cancellation = {});
   // Takes all of them, or none.
   void submit_all(std::vector<std::pair<Request, Listener>> requests,
                   const Cancellation& cancellation);

@@ -99,8 +99,8 @@ void Connection::parse() {
         continue;
       }
       body_bytes_ += taken;
-      if ((context_.buffered_body_bytes += taken) > kMaxBufferedBodyBytes &&
-          body_bytes_ > kSmallBodyBytes) {
+      context_.buffered_body_bytes += taken;
+      if (context_.buffered_body_bytes > kMaxBufferedBodyBytes && body_bytes_ > kSmallBodyBytes) {
         add_header("Retry-After", "1");
         return refuse(503, "too many large requests are being read at once");
       }

@@ -11,7 +11,7 @@ namespace {
 
 bool is_set(const Json& value) { return !value.empty() && value != false; }
 
-const JsonFields& supported(const JsonFields& config) {
+JsonFields supported(const JsonFields& config) {
   if (config.require<std::string>("peft_type") != "LORA")
     config.reject("peft_type", "must be LORA");
   constexpr std::array kChangeMeaning{"alora_invocation_tokens", "layer_replication",

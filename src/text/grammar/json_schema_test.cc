@@ -244,8 +244,9 @@ TEST(JsonSchema, ReadingALargeKeywordAgainCountsAsWork) {
   for (const std::string& keyword :
        {numbered(R"("x@": 0)", 50'000), R"("type": [)" + numbered(R"("null")", 5000) + "]",
         R"("const": ")" + repeated("x", 1'000'000) + '"'}) {
-    EXPECT_TRUE(is_refused([&] { schema("{" + keyword + R"(, "anyOf": [)" + branches + "]}"); },
-                           "too complex"));
+    EXPECT_TRUE(
+        is_refused([&] { schema(fmt::format(R"({{{}, "anyOf": [{}]}})", keyword, branches)); },
+                   "too complex"));
   }
 }
 

@@ -58,7 +58,7 @@ FEATURES = {
     "dora": {"use_dora": True, "bias": "lora_only"},
     "all biases": {"bias": "all", "target_modules": ["q_proj", "down_proj"]},
     "lora_bias": {"lora_bias": True, "bias": "lora_only"},
-    "saved norms": {"modules_to_save": ["norm"]},  # It catches q_norm and input_layernorm too.
+    "saved norms": {"modules_to_save": ["norm", "input_layernorm", "k_norm"]},
     "saved q_norm and projection": {
         "modules_to_save": ["q_norm", "k_proj"],
         "target_modules": ["q_proj"],

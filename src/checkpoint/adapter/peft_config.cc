@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/strings.h"
 
 namespace isoline::checkpoint {
 namespace {
@@ -115,11 +116,11 @@ bool PeftConfig::targets(const std::string& module, std::optional<size_t> layer)
   return in_layer && targeted_.holds(module) && !excluded_.holds(module);
 }
 
-// An entry may end the module's name, or that of a module around it, anywhere.
+// An entry names the module, or one around it. Older releases of peft matched any suffix, and so
+// saved more than this asks for.
 bool PeftConfig::saves_whole(const std::string& module) const {
-  return std::ranges::any_of(saved_, [&](const std::string& entry) {
-    return (module + ".").find(entry + ".") != module.npos;
-  });
+  return std::ranges::any_of(
+      saved_, [&](const std::string& entry) { return has_dotted_part(module, entry); });
 }
 
 size_t PeftConfig::rank(const std::string& module) const {

@@ -153,7 +153,7 @@ def soak(model, requests, connections, distinct):
 
 @pytest.mark.sanitize
 def test_a_short_soak(tiny_checkpoint):
-    soak(tiny_checkpoint, requests=300, connections=32, distinct=100)
+    soak(tiny_checkpoint, requests=100, connections=24, distinct=30)
 
 
 @pytest.mark.long

@@ -179,7 +179,8 @@ def test_the_generation_config_may_be_ignored(server, opinionated):
 
 def test_the_generation_config_may_come_from_another_folder(server, tiny_checkpoint, opinionated):
     with Server(tiny_checkpoint, "--dtype", "float32", "--generation-config", opinionated) as own:
-        assert sample(own, seed=1) == sample(server, seed=1, **DEFAULTS)
+        # As in vLLM, the max_new_tokens of a folder that the operator names is a limit.
+        assert sample(own, seed=1) == sample(server, seed=1, max_tokens=7, **DEFAULTS)
 
 
 def test_a_bad_or_missing_generation_config_stops_the_start(tiny_checkpoint, tmp_path):

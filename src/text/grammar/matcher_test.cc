@@ -126,7 +126,7 @@ TEST(Matcher, AcceptsWhatTheRulesDerive) {
 TEST(Matcher, TheMaskHoldsTheTokensThatAdvanceTakes) {
   Texts tokens = all_texts({"a", "b"}, 3);
   tokens.insert(tokens.end(), {"a", "ab", "ab", "é", "\xC3", "\xA9", "\xA9\x62", "aaaaa", "x"});
-  tokens.insert(tokens.end(), {"a\"", "€🙂", std::string(16, 'x'), std::string(17, 'x')});
+  tokens.insert(tokens.end(), {"\"", "a\"", "€🙂", std::string(16, 'x'), std::string(17, 'x')});
   const TokenTrie trie = trie_of(tokens);
   std::mt19937 random(1);
   for (const char* source :

@@ -55,9 +55,9 @@ QuantizedRows random_codes(const RandomStream& random, const Quantization& forma
 
 }  // namespace
 
-Weight random_weight(std::string name, DType dtype, size_t rows, size_t columns) {
+Weight random_weight(std::string name, DType dtype, size_t rows, size_t columns, float gain) {
   const float centre = rows == 1 ? 1.0F : 0.0F;
-  const float reach = rows == 1 ? 0.5F : std::sqrt(3.0F / static_cast<float>(columns));
+  const float reach = rows == 1 ? 0.5F : gain * std::sqrt(3.0F / static_cast<float>(columns));
   std::array<float, 256> values{};
   for (size_t i = 0; i < values.size(); ++i) {
     values[i] = centre + reach * (static_cast<float>(i) - 127.5F) / 128.0F;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace isoline::checkpoint {
 
@@ -17,9 +18,13 @@ StoredTensor Ledger::take(const std::string& name) {
   return std::move(entry.mapped());
 }
 
-void Ledger::set_aside_all(std::string_view suffix, std::string_view reason) {
+void Ledger::relist(const std::string& name, const StoredTensor& part) {
+  if (!unclaimed_.emplace(name, part).second) part.reject("holds what " + name + " does too");
+}
+
+void Ledger::set_aside_all(std::string_view part, std::string_view reason) {
   std::erase_if(unclaimed_, [&](const auto& entry) {
-    return entry.first.ends_with(suffix) && set_aside_.emplace(entry.first, reason).second;
+    return has_dotted_part(entry.first, part) && set_aside_.emplace(entry.first, reason).second;
   });
 }
 

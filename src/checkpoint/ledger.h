@@ -17,12 +17,15 @@ class Ledger {
   // Null unless it is stored and still unclaimed.
   const StoredTensor* find(std::string_view name) const;
   StoredTensor take(const std::string& name);
+  // Lists a part of a tensor that has been taken, to be claimed under a name of its own.
+  void relist(const std::string& name, const StoredTensor& part);
 
   // `name` has been taken, and turns out not to be needed.
   void set_aside(const std::string& name, std::string reason) {
     set_aside_[name] = std::move(reason);
   }
-  void set_aside_all(std::string_view suffix, std::string_view reason);
+  // Every unclaimed tensor whose name has these whole, dotted parts.
+  void set_aside_all(std::string_view part, std::string_view reason);
   // Only if it is unclaimed and holds nothing but zeros, or cannot be read to tell.
   void set_aside_if_zero(const std::string& name);
   // Tensor names, with the reason for each.

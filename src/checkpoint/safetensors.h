@@ -27,6 +27,7 @@ struct StoredTensor {
   size_t bytes = 0;
   std::string type;  // As the header spells it: "BF16", "I64".
   Shape shape;
+  size_t column_stride = 0;  // In elements, for a matrix that is stored column by column.
 
   // None for a type that is not one of the three plain float formats.
   std::optional<DType> float_type() const;

@@ -1,9 +1,12 @@
 #include "checkpoint/weight_store.h"
 
+#include <numeric>
+
 #include "base/error.h"
 #include "checkpoint/dialects/scales.h"
 #include "checkpoint/dialects/stored_matrix.h"
 #include "checkpoint/dummy.h"
+#include "checkpoint/plain_weight.h"
 
 namespace isoline::checkpoint {
 namespace {
@@ -17,6 +20,18 @@ StoredTensors under_model(StoredTensors tensors) {
   return renamed;
 }
 
+// As the class with a vision tower names it if the checkpoint has none, and the other way round.
+Module respelled(Module module) {
+  constexpr std::string_view kBare = "model.";
+  constexpr std::string_view kWrapped = "model.language_model.";
+  if (module.name.starts_with(kWrapped)) {
+    module.name.replace(0, kWrapped.size(), kBare);
+  } else if (module.name.starts_with(kBare)) {
+    module.name.replace(0, kBare.size(), kWrapped);
+  }
+  return module;
+}
+
 }  // namespace
 
 WeightStore WeightStore::open(const Folder& folder, Dialect dialect, Contents contents) {
@@ -24,7 +39,10 @@ WeightStore WeightStore::open(const Folder& folder, Dialect dialect, Contents co
   if (contents == Contents::kHeaders) {
     for (auto& [name, tensor] : tensors) tensor.file = nullptr;
   }
-  if (tensors.contains("embed_tokens.weight")) tensors = under_model(std::move(tensors));
+  if (tensors.contains("embed_tokens.weight") ||
+      tensors.contains("language_model.embed_tokens.weight")) {
+    tensors = under_model(std::move(tensors));
+  }
   WeightStore store;
   store.ledger_ = {folder.path.string(), std::move(tensors)};
   store.dialect_ = std::move(dialect);
@@ -45,11 +63,10 @@ bool WeightStore::has_matrix(const std::string& module) const {
 
 Weight WeightStore::take_matrix(const Module& module) {
   const std::string name = module.name + ".weight";
-  const std::optional<Scheme> scheme =
-      dialect_.scheme_of ? dialect_.scheme_of(module) : unannounced_scheme(ledger_, module);
+  const std::optional<Scheme> scheme = scheme_of(module);
   if (dummy_type_) {
     if (!scheme || scheme->usually_plain) {
-      return random_weight(name, *dummy_type_, module.rows, module.columns);
+      return random_weight(name, *dummy_type_, module.rows, module.columns, module.dummy_gain);
     }
     return random_weight(name, format_of(*scheme, module), module.rows, module.columns);
   }
@@ -61,7 +78,7 @@ Weight WeightStore::take_matrix(const Module& module) {
                                module.name));
   }
   if (!scheme || (is_plain && scheme->may_be_plain)) {
-    return take_plain(name, {module.rows, module.columns});
+    return take_tensor(name, {module.rows, module.columns});
   }
   if (is_plain) {
     stored->reject(fmt::format("is stored as {}, but the config makes it {}", stored->type,
@@ -71,8 +88,16 @@ Weight WeightStore::take_matrix(const Module& module) {
   return take_quantized(ledger_, module, *scheme);
 }
 
-Weight WeightStore::take_vector(const std::string& name, size_t size) {
-  return dummy_type_ ? random_weight(name, *dummy_type_, 1, size) : take_plain(name, {size});
+Weight WeightStore::take_tensor(const std::string& name, const Shape& shape) {
+  if (dummy_type_) {
+    const size_t rows = shape.size() > 1 ? shape.front() : 1;
+    const size_t size = std::reduce(shape.begin(), shape.end(), size_t{1}, std::multiplies());
+    return random_weight(name, *dummy_type_, rows, size / rows);
+  }
+  const StoredTensor tensor = ledger_.take(name);
+  tensor.expect_type({"BF16", "F16", "F32"});
+  tensor.expect_shape({shape});
+  return plain_weight(name, tensor);
 }
 
 CacheScales WeightStore::take_cache_scales(const std::string& attention, size_t heads) {
@@ -80,16 +105,26 @@ CacheScales WeightStore::take_cache_scales(const std::string& attention, size_t 
   return checkpoint::take_cache_scales(ledger_, attention, heads, dialect_.cache_scales);
 }
 
-Weight WeightStore::take_plain(const std::string& name, const Shape& shape) {
-  const StoredTensor tensor = ledger_.take(name);
-  tensor.expect_type({"BF16", "F16", "F32"});
-  tensor.expect_shape({shape});
-  const DType dtype = *tensor.float_type();
-  return {
-      name, dtype, shape.size() == 2 ? shape.front() : 1, shape.back(),
-      [file = tensor.file, offset = tensor.offset, dtype](size_t first, std::span<std::byte> out) {
-        file->read(offset + first * size_of(dtype), out);
-      }};
+void WeightStore::unstack(const ExpertShape& experts) {
+  const std::optional<Scheme> scheme = scheme_of(
+      {experts.module + ".0.gate_proj", Module::Role::kProjection, experts.width, experts.inputs});
+  unstack_experts(ledger_, experts, scheme ? scheme->block_rows : std::nullopt);
+}
+
+std::optional<Scheme> WeightStore::scheme_of(const Module& module) const {
+  if (!dialect_.scheme_of) return unannounced_scheme(ledger_, module);
+  std::optional<Scheme> scheme = dialect_.scheme_of(module);
+  if (module.plain == Module::Plain::kIfListed) return scheme;
+
+  const StoredTensor* stored = find_codes(ledger_, module.name);
+  if (!scheme && stored != nullptr && !stored->float_type()) {
+    scheme = dialect_.scheme_of(respelled(module));
+  }
+  if (scheme) {
+    scheme->may_be_plain = true;
+    scheme->usually_plain |= module.plain == Module::Plain::kUsually;
+  }
+  return scheme;
 }
 
 bool WeightStore::set_aside_if_copy(const Weight& weight, const Weight& original) {

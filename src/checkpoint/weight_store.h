@@ -6,6 +6,7 @@
 
 #include "checkpoint/dialects/dialect.h"
 #include "checkpoint/ledger.h"
+#include "checkpoint/stacked_experts.h"
 #include "checkpoint/weight.h"
 
 namespace isoline::checkpoint {
@@ -23,12 +24,16 @@ class WeightStore {
   bool has_matrix(const std::string& module) const;
   // Each fails unless the tensors exist, and have exactly the shapes and types that it takes.
   Weight take_matrix(const Module& module);
-  Weight take_vector(const std::string& name, size_t size);
+  Weight take_vector(const std::string& name, size_t size) { return take_tensor(name, {size}); }
+  // One that is never quantized, as a matrix whose rows run along its first axis.
+  Weight take_tensor(const std::string& name, const Shape& shape);
   CacheScales take_cache_scales(const std::string& attention, size_t heads);
+  // After this each expert's projections can be taken as modules, however they are stored.
+  void unstack(const ExpertShape& experts);
 
-  // Sets aside every unclaimed tensor whose name ends in `suffix`.
-  void set_aside(std::string_view suffix, std::string_view reason) {
-    ledger_.set_aside_all(suffix, reason);
+  // Sets aside every unclaimed tensor whose name has these whole, dotted parts.
+  void set_aside(std::string_view part, std::string_view reason) {
+    ledger_.set_aside_all(part, reason);
   }
   // Sets aside a weight already taken, if it equals `original`. Headers alone cannot tell, and it
   // is then assumed to.
@@ -41,7 +46,7 @@ class WeightStore {
   void finish();
 
  private:
-  Weight take_plain(const std::string& name, const Shape& shape);
+  std::optional<Scheme> scheme_of(const Module& module) const;
 
   Ledger ledger_;
   Dialect dialect_;

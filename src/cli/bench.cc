@@ -22,6 +22,10 @@ void print_row(const Throughput& result) {
       "{:<36} {:>9.1f} {:>19} {:>9.1f} {:>6.0f}%  {}\n", result.workload.name(), rate.median(),
       fmt::format("{:.1f} to {:.1f}", rate.min(), rate.max()), result.limit.median(),
       100 * rate.median() / result.limit.median(), result.memory_bound ? "memory" : "arithmetic");
+  if (result.distinct_experts) {
+    std::cout << fmt::format("  distinct experts in a layer and step: {:.1f}\n",
+                             *result.distinct_experts);
+  }
   if (result.adapter_cost.size() > 0) {
     std::cout << fmt::format("  with adapters: {:+.1f}% time\n",
                              100 * result.adapter_cost.median());
@@ -46,6 +50,7 @@ Json to_json(const Throughput& result) {
       {"limit", result.limit.median()},
       {"share_of_limit", rate.median() / result.limit.median()},
       {"bound_by", result.memory_bound ? "memory" : "arithmetic"}};
+  if (result.distinct_experts) json["distinct_experts"] = *result.distinct_experts;
   if (result.adapter_cost.size() > 0) json["adapter_cost"] = result.adapter_cost.median();
   for (const measure::OpTime& op : result.profile) {
     json["profile"].push_back({{"name", op.name}, {"ops", op.ops}, {"seconds", op.seconds}});

@@ -1,9 +1,9 @@
 #include <fmt/format.h>
 
 #include <iostream>
+#include <map>
 #include <set>
 
-#include "base/arithmetic.h"
 #include "base/json.h"
 #include "base/machine.h"
 #include "base/memory.h"
@@ -12,6 +12,8 @@
 
 namespace isoline::cli {
 namespace {
+
+constexpr size_t kNamesShown = 8;  // Of the tensors set aside for one reason.
 
 size_t count_parameters(const graph::Graph& graph) {
   size_t count = 0;
@@ -23,6 +25,10 @@ size_t count_parameters(const graph::Graph& graph) {
     if (const auto* linear = node.as<graph::Linear>(); linear != nullptr && linear->bias) {
       count += linear->bias->columns();
     }
+    if (const auto* convolution = node.as<graph::Convolution>()) {
+      count += convolution->taps.rows() * convolution->taps.columns();
+    }
+    if (const auto* delta = node.as<graph::GatedDelta>()) count += 2 * delta->value_heads();
   }
   return count;
 }
@@ -35,7 +41,16 @@ Json describe_sizes(const models::Model& model) {
     if (node.as<graph::Embedding>() != nullptr) {
       sizes["hidden_size"] = graph.values[node.output].width;
     }
-    if (node.as<graph::SwiGlu>() != nullptr) sizes["mlp_size"] = graph.values[node.output].width;
+    if (node.name.ends_with(".mlp.up_proj")) sizes["mlp_size"] = graph.values[node.output].width;
+    if (const auto* route = node.as<graph::Route>()) sizes["experts_per_token"] = route->chosen;
+    if (const auto* dispatch = node.as<graph::Dispatch>()) {
+      sizes["experts"] = dispatch->experts->size();
+      sizes["expert_size"] = matrix_of(dispatch->experts->front())->rows();
+    }
+    if (const auto* delta = node.as<graph::GatedDelta>()) {
+      sizes["recurrent_layers"] = sizes.value("recurrent_layers", 0) + 1;
+      sizes["recurrent_heads"] = delta->value_heads();
+    }
     if (const auto* attention = node.as<graph::Attention>()) {
       sizes["heads"] = attention->heads;
       sizes["kv_heads"] = graph.caches[attention->cache].heads;
@@ -57,7 +72,8 @@ struct Part {
 std::vector<Part> parts_of(const graph::Graph& graph) {
   std::vector<Part> parts;
   std::set<std::string> seen;
-  for (const graph::Node& node : graph.nodes) {
+  for (const graph::Node* each : graph::all_nodes(graph)) {
+    const graph::Node& node = *each;
     const graph::Weight* matrix = graph::matrix_of(node);
     const auto* attention = node.as<graph::Attention>();
     if (matrix == nullptr && (attention == nullptr || !attention->window)) continue;
@@ -96,10 +112,9 @@ Json describe_formats(const graph::Graph& graph) {
 }
 
 Json describe_memory(const engine::ModelSource& source, const engine::Options& options) {
-  const backends::Footprint footprint = engine::Demand(source, options).footprint;
+  const auto [capacity, footprint] = engine::Demand(source, options);
   const size_t length = options.max_model_len.value_or(source.model.max_positions);
-  const size_t cache =
-      options.max_num_seqs * ceil_div(length, backends::kBlockTokens) * footprint.per_block;
+  const size_t cache = options.max_num_seqs * capacity.blocks_for(length) * footprint.per_block;
   const size_t total = footprint.weights + footprint.workspace + cache;
   const size_t available = available_memory();
   return {{"dtype", name_of(source.dtype)},
@@ -127,8 +142,14 @@ void print(const Json& report) {
   std::cout << "\nFormats\n";
   for (const Json& group : report["formats"]) line(text(group["group"]), text(group["format"]));
   std::cout << fmt::format("\nTensors set aside: {}\n", report["set_aside"].size());
+  std::map<std::string, size_t> counts;  // By reason.
   for (const auto& [name, reason] : report["set_aside"].items()) {
-    std::cout << fmt::format("  {}: {}\n", name, text(reason));
+    if (++counts[text(reason)] <= kNamesShown)
+      std::cout << fmt::format("  {}: {}\n", name, text(reason));
+  }
+  for (const auto& [reason, count] : counts) {
+    if (count > kNamesShown)
+      std::cout << fmt::format("  and {} more: {}\n", count - kNamesShown, reason);
   }
 
   const Json& memory = report["memory"];

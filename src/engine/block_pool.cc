@@ -13,7 +13,7 @@ BlockPool::BlockId BlockPool::allocate() {
     blocks_.emplace_back();
   } else {
     block = idle_.front();
-    idle_.pop_front();
+    hold(block);
     forget(blocks_[block]);
   }
   blocks_[block].holders = 1;
@@ -26,7 +26,7 @@ void BlockPool::hold(BlockId block) {
 
 void BlockPool::release(BlockId block) {
   if (--blocks_[block].holders > 0) return;
-  if (blocks_[block].contents) {
+  if (blocks_[block].contents || blocks_[block].state) {
     blocks_[block].idle = idle_.insert(idle_.end(), block);
   } else {
     blank_.push_back(block);
@@ -49,6 +49,35 @@ void BlockPool::forget_contents() {
 void BlockPool::forget(Block& block) {
   if (block.contents) contents_.erase(*block.contents);
   block.contents.reset();
+  if (!block.state) return;
+  const auto state = states_.extract(*block.state);
+  for (const BlockId part : state.mapped()) {
+    blocks_[part].state.reset();
+    if (is_held(part)) continue;
+    idle_.erase(blocks_[part].idle);
+    blank_.push_back(part);
+  }
+}
+
+void BlockPool::publish_state(std::span<const BlockId> blocks, const Digest& before,
+                              std::span<const TokenId> tokens) {
+  const auto [state, is_new] = states_.try_emplace(
+      {before, std::vector(tokens.begin(), tokens.end())}, blocks.begin(), blocks.end());
+  if (!is_new) return;
+  for (const BlockId block : blocks) blocks_[block].state = state;
+}
+
+BlockPool::StateMatch BlockPool::find_state(const Digest& before,
+                                            std::span<const TokenId> tokens) const {
+  // If the key before this one is no start of it, any that is lies within what the two share.
+  for (Key key{before, {tokens.begin(), tokens.end()}}; !key.second.empty();) {
+    const auto next = states_.upper_bound(key);
+    if (next == states_.begin() || std::prev(next)->first.first != before) break;
+    const auto& [found, blocks] = *std::prev(next);
+    key.second.erase(std::ranges::mismatch(key.second, found.second).in1, key.second.end());
+    if (key == found) return {blocks, key.second.size()};
+  }
+  return {};
 }
 
 BlockPool::Match BlockPool::find(const Digest& before, std::span<const TokenId> tokens) const {

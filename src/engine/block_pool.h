@@ -42,13 +42,30 @@ class BlockPool {
   // The block that starts with the most of these tokens.
   Match find(const Digest& before, std::span<const TokenId> tokens) const;
 
+  // The blocks, which must be held, contain the recurrent state after these tokens. When one of
+  // them is needed for something else, all are forgotten.
+  void publish_state(std::span<const BlockId> blocks, const Digest& before,
+                     std::span<const TokenId> tokens);
+  // So that whoever holds its blocks may change them.
+  void forget_state(std::span<const BlockId> blocks) { forget(blocks_[blocks.front()]); }
+
+  struct StateMatch {
+    std::vector<BlockId> blocks;
+    size_t tokens = 0;
+  };
+  // The state after the longest start of these tokens.
+  StateMatch find_state(const Digest& before, std::span<const TokenId> tokens) const;
+
  private:
   // In this order, the longest match with a key is one of its two neighbours.
-  using Contents = std::map<std::pair<Digest, std::vector<TokenId>>, BlockId>;
+  using Key = std::pair<Digest, std::vector<TokenId>>;
+  using Contents = std::map<Key, BlockId>;
+  using States = std::map<Key, std::vector<BlockId>>;
 
   struct Block {
     size_t holders = 0;
     std::optional<Contents::iterator> contents;
+    std::optional<States::iterator> state;
     std::list<BlockId>::iterator idle;
   };
 
@@ -59,6 +76,7 @@ class BlockPool {
   std::vector<BlockId> blank_;  // A stack, so that memory already resident is used again first.
   std::list<BlockId> idle_;
   Contents contents_;
+  States states_;
 };
 
 }  // namespace isoline::engine

@@ -249,10 +249,12 @@ void Engine::plan_step() {
   for (const Slice& slice : slices_) {
     const Sequence& sequence = *slice.sequence;
     if (auto& started = jobs_.at(slice.sequence).started; !started) started = now;
-    step_.add(
+    backends::Chunk& chunk = step_.add(
         std::span(sequence.tokens).subspan(slice.first_position, slice.length),
         slice.first_position, sequence.blocks, slice.outputs,
         sequence.adapter != kBaseModel ? weights_.at(sequence.adapter).weights.get() : nullptr);
+    chunk.state = sequence.state;
+    chunk.snapshots = sequence.snapshots;
     const size_t end = slice.first_position + slice.length;
     for (size_t position = end - slice.outputs; position < end; ++position) {
       outputs_.push_back({slice.sequence, position});

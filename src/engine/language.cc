@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/log.h"
+#include "models/config.h"
 #include "text/markers.h"
 
 namespace isoline::engine {
@@ -91,7 +92,8 @@ void Language::load_generation_config(const ModelSource& source, const Options& 
   if (tokenizer_ && tokenizer_->named_tokens().contains("eos_token")) {
     add_end_token(tokenizer_->find(tokenizer_->named_tokens().at("eos_token")).value_or(-1));
   }
-  const JsonFields& declaring = config.has("eos_token_id") ? config : source.config;
+  JsonFields declaring = config.has("eos_token_id") ? config : source.config;
+  if (!declaring.has("eos_token_id")) declaring = models::text_config(source.config);
   std::ranges::for_each(declaring.list<TokenId>("eos_token_id"), add_end_token);
 }
 

@@ -29,6 +29,64 @@ size_t wanted_length(size_t max_positions, const Options& options) {
   return length;
 }
 
+backends::Footprint footprint_of(const graph::Graph& graph, const ModelSource& source,
+                                 const Options& options, const backends::Capacity& capacity) {
+  return options.device == Device::kReference
+             ? backends::reference::footprint(graph, capacity)
+             : backends::cpu::footprint(graph, cpu_options(source, options, capacity));
+}
+
+std::optional<size_t> given_cache_bytes(const backends::Footprint& footprint,
+                                        const Options& options) {
+  if (!options.num_blocks_override) return options.kv_cache_memory_bytes;
+  return ceil_div(*options.num_blocks_override * options.block_size, kBlockTokens) *
+         footprint.per_block;
+}
+
+size_t least_bytes(const backends::Footprint& footprint, const Options& options) {
+  return footprint.weights + footprint.workspace +
+         given_cache_bytes(footprint, options)
+             .value_or((2 + footprint.state_blocks) * footprint.per_block);
+}
+
+std::string shortage(const backends::Footprint& footprint, const Options& options,
+                     size_t available) {
+  const size_t least = least_bytes(footprint, options);
+  return fmt::format(
+      "not enough memory: {} of weights, {} of working space and {} of cache need {}, and {} is "
+      "available",
+      format_bytes(footprint.weights), format_bytes(footprint.workspace),
+      format_bytes(least - footprint.weights - footprint.workspace), format_bytes(least),
+      format_bytes(available));
+}
+
+// The most precise quantization that fits, else the largest model that would.
+std::string what_would_fit(const ModelSource& source, const Options& options, const Demand& demand,
+                           size_t available) {
+  const graph::Graph& graph = source.model.graph;
+  const std::vector<graph::Weight> matrices = graph::matrices_of(graph);
+  backends::Footprint smallest = demand.footprint;
+  const bool is_quantized = std::ranges::any_of(
+      matrices, [](const graph::Weight& matrix) { return matrix.quantization().has_value(); });
+  for (const char* name : {"int8", "int4"}) {
+    if (is_quantized) break;
+    smallest =
+        footprint_of(graph::quantize(graph, *recipe_named(name)), source, options, demand.capacity);
+    if (least_bytes(smallest, options) > available) continue;
+    return fmt::format("with --quantization {} it would fit, in {}", name,
+                       format_bytes(least_bytes(smallest, options)));
+  }
+  double parameters = 0;
+  for (const graph::Weight& matrix : matrices) {
+    parameters += static_cast<double>(matrix.rows() * matrix.columns());
+  }
+  const double share =
+      static_cast<double>(available) / static_cast<double>(least_bytes(smallest, options));
+  return fmt::format("it has {:.3g} billion parameters, and about {:.2g} billion would fit {}",
+                     parameters / 1e9, parameters * share / 1e9,
+                     is_quantized ? "in this format" : "with --quantization int4");
+}
+
 }  // namespace
 
 backends::cpu::Options cpu_options(const ModelSource& source, const Options& options,
@@ -44,52 +102,56 @@ Demand::Demand(const ModelSource& source, const Options& options)
     : capacity{.tokens = options.max_num_batched_tokens,
                .outputs = std::min(options.max_num_batched_tokens,
                                    std::max(options.max_num_seqs, kMinOutputs))},
-      footprint(options.device == Device::kReference
-                    ? backends::reference::footprint(source.model.graph, capacity)
-                    : backends::cpu::footprint(source.model.graph,
-                                               cpu_options(source, options, capacity))) {}
+      footprint(footprint_of(source.model.graph, source, options, capacity)) {
+  capacity.state_blocks = footprint.state_blocks;
+}
+
+void check_fits(const ModelSource& source, const Options& options, size_t available) {
+  const Demand demand(source, options);
+  if (least_bytes(demand.footprint, options) <= available) return;
+  const bool is_the_cache = demand.footprint.weights + demand.footprint.workspace < available &&
+                            given_cache_bytes(demand.footprint, options);
+  fail("{}; {}", shortage(demand.footprint, options, available),
+       is_the_cache ? "ask for a smaller cache"
+                    : what_would_fit(source, options, demand, available));
+}
 
 MemoryPlan::MemoryPlan(const Demand& demand, size_t max_positions, const Options& options,
                        size_t available)
     : capacity(demand.capacity),
       footprint(demand.footprint),
       max_model_len(wanted_length(max_positions, options)) {
-  const size_t fixed = footprint.weights + footprint.workspace;
-  std::optional<size_t> given_cache = options.kv_cache_memory_bytes;
-  if (options.num_blocks_override) {
-    given_cache = ceil_div(*options.num_blocks_override * options.block_size, kBlockTokens) *
-                  footprint.per_block;
+  if (least_bytes(footprint, options) > available) {
+    fail("{}", shortage(footprint, options, available));
   }
-  const size_t least_cache = given_cache.value_or(2 * footprint.per_block);
-  if (fixed + least_cache > available) {
-    fail(
-        "not enough memory: {} of weights, {} of working space and {} of cache need {}, and {} is "
-        "available",
-        format_bytes(footprint.weights), format_bytes(footprint.workspace),
-        format_bytes(least_cache), format_bytes(fixed + least_cache), format_bytes(available));
-  }
+  const std::optional<size_t> given_cache = given_cache_bytes(footprint, options);
 
   // With a share of the memory to fill, a tenth is left for requests and replies.
-  const size_t spare = available - fixed;
+  const size_t spare = available - footprint.weights - footprint.workspace;
   const size_t cache_bytes =
       given_cache.value_or(options.memory_utilization ? spare - spare / 10 : spare / 2);
-  const size_t blocks_per_sequence = ceil_div(max_model_len, kBlockTokens);
+  const size_t blocks_per_sequence = capacity.blocks_for(max_model_len);
   capacity.blocks = std::min(cache_bytes / footprint.per_block, kMaxBlocks);
-  // More than the running sequences can fill would hold only prefixes, which takes asking for.
+  // More than the running sequences can fill, with a snapshot or two each, would hold only
+  // prefixes, which takes asking for.
   if (!options.enable_prefix_caching || (!given_cache && !options.memory_utilization)) {
-    capacity.blocks = std::min(capacity.blocks, blocks_per_sequence * options.max_num_seqs);
+    const size_t snapshots = options.enable_prefix_caching ? 2 * capacity.state_blocks : 0;
+    capacity.blocks =
+        std::min(capacity.blocks, (blocks_per_sequence + snapshots) * options.max_num_seqs);
   }
   if (capacity.blocks >= blocks_per_sequence) return;
 
+  const size_t longest =
+      (capacity.blocks - std::min(capacity.blocks, capacity.state_blocks)) * kBlockTokens;
   const std::string shortfall = fmt::format(
       "a sequence of {} tokens needs {} of cache, and the {} set aside for it holds {} tokens",
       max_model_len, format_bytes(blocks_per_sequence * footprint.per_block),
-      format_bytes(cache_bytes), capacity.blocks * kBlockTokens);
-  if (options.max_model_len || capacity.blocks == 0) {
+      format_bytes(cache_bytes), longest);
+  if (options.max_model_len || longest == 0) {
     fail("not enough memory: {}; lower --max-model-len or raise --kv-cache-memory-bytes",
          shortfall);
   }
-  max_model_len = capacity.blocks * kBlockTokens;
+  max_model_len = longest;
   log::warning("{}; that is now the longest sequence", shortfall);
 }
 

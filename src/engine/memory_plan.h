@@ -16,6 +16,9 @@ struct Demand {
   backends::Footprint footprint;
 };
 
+// Fails unless the model and the least of caches fit. Gives the size needed, and what would fit.
+void check_fits(const ModelSource& source, const Options& options, size_t available);
+
 // How the available memory is spent.
 struct MemoryPlan {
   // Fails, with the numbers, if the model or the length asked for does not fit.

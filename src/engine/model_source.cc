@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "models/config.h"
 
 namespace isoline::engine {
 namespace {
@@ -15,7 +16,9 @@ namespace {
 using checkpoint::Code;
 using checkpoint::Granularity;
 
-DType declared_dtype(const JsonFields& config) {
+DType declared_dtype(const JsonFields& outer) {
+  const JsonFields config =
+      outer.has("dtype") || outer.has("torch_dtype") ? outer : models::text_config(outer);
   const char* key = config.has("dtype") ? "dtype" : "torch_dtype";
   const auto name = config.get<std::string>(key, "bfloat16");
   for (const DType dtype : {DType::kBf16, DType::kF16, DType::kF32}) {
@@ -27,8 +30,9 @@ DType declared_dtype(const JsonFields& config) {
 // Goes by the tensors rather than the config, so that `auto` never rounds a weight.
 DType stored_dtype(const graph::Graph& graph, const JsonFields& config) {
   std::set<DType> types;
-  for (const graph::Weight& matrix : graph::matrices_of(graph)) {
-    if (!matrix.quantization()) types.insert(matrix.dtype());
+  for (const graph::Node* node : graph::all_nodes(graph)) {
+    const graph::Weight* matrix = graph::matrix_of(*node);
+    if (matrix != nullptr && !matrix->quantization()) types.insert(matrix->dtype());
   }
   if (types.empty()) return declared_dtype(config);
   return types.size() == 1 ? *types.begin() : DType::kF32;
@@ -42,11 +46,15 @@ checkpoint::Dialect supported_dialect(const JsonFields& config,
 }
 
 // An object that groups settings is merged, so that rope_theta outlives a change of the scaling.
-JsonFields read_config(const std::filesystem::path& folder, const Options& options) {
-  const std::filesystem::path path = folder / "config.json";
-  Json config = JsonFields::read(path).json();
-  const JsonFields overrides = JsonFields::parse(options.hf_overrides, "--hf-overrides");
-  for (const auto& [key, value] : overrides.json().items()) {
+// A key that a wrapper does not have is its language model's.
+void override_config(Json& config, const Json& overrides) {
+  for (const auto& [key, value] : overrides.items()) {
+    const bool is_wrapper = config.contains("text_config") && config["text_config"].is_object();
+    if (is_wrapper && key == "text_config" && value.is_object()) {
+      override_config(config[key], value);
+      continue;
+    }
+    if (is_wrapper && !config.contains(key)) override_config(config["text_config"], {{key, value}});
     const bool merges = key == "rope_parameters" || key.ends_with("_config");
     if (merges && value.is_object() && config[key].is_object()) {
       config[key].update(value);
@@ -59,6 +67,13 @@ JsonFields read_config(const std::filesystem::path& folder, const Options& optio
         config[section][key] = value;
     }
   }
+}
+
+JsonFields read_config(const std::filesystem::path& folder, const Options& options) {
+  const std::filesystem::path path = folder / "config.json";
+  Json config = JsonFields::read(path).json();
+  const JsonFields overrides = JsonFields::parse(options.hf_overrides, "--hf-overrides");
+  override_config(config, overrides.json());
   return {std::move(config),
           path.string() + (overrides.json().empty() ? "" : " with --hf-overrides")};
 }
@@ -85,23 +100,18 @@ std::optional<models::Pooling> choose_pooling(const JsonFields& config,
   return pooling;
 }
 
-checkpoint::Folder locate_model(const Options& options, checkpoint::Contents contents) {
+checkpoint::Folder locate_model(const Options& options, checkpoint::Contents contents,
+                                const ModelSource::Veto& veto) {
   checkpoint::Wanted wanted = wanted_of(options.model, options);
   wanted.contents = contents;
   // An unsupported model is refused before gigabytes of it are fetched.
   if (!options.dummy_weights) {
     wanted.weights_if = [&](const std::filesystem::path& folder) {
       supported_dialect(read_config(folder, options), folder);
+      if (veto) veto(folder);
     };
   }
   return checkpoint::locate(options.model, wanted);
-}
-
-std::optional<graph::Recipe> recipe_named(std::string_view name) {
-  if (name == "fp8") return graph::Recipe{{Code::kE4m3, Granularity::kChannel}};
-  if (name == "int8") return graph::Recipe{{Code::kUint8, Granularity::kSmallGroup}, true};
-  if (name == "int4") return graph::Recipe{{Code::kUint4, Granularity::kSmallGroup}, true};
-  return std::nullopt;
 }
 
 // Stored codes are never quantized again, so on such a checkpoint the options can only agree.
@@ -133,14 +143,21 @@ std::optional<graph::Recipe> choose_recipe(const Options& options, const graph::
 
 }  // namespace
 
+std::optional<graph::Recipe> recipe_named(std::string_view name) {
+  if (name == "fp8") return graph::Recipe{{Code::kE4m3, Granularity::kChannel}};
+  if (name == "int8") return graph::Recipe{{Code::kUint8, Granularity::kSmallGroup}, true};
+  if (name == "int4") return graph::Recipe{{Code::kUint4, Granularity::kSmallGroup}, true};
+  return std::nullopt;
+}
+
 checkpoint::Wanted wanted_of(const std::string& model, const Options& options) {
   checkpoint::Wanted wanted{.cache = options.download_dir};
   if (model == options.model) wanted.revision = options.revision;
   return wanted;
 }
 
-ModelSource::ModelSource(const Options& options, checkpoint::Contents contents)
-    : folder(locate_model(options, contents)),
+ModelSource::ModelSource(const Options& options, checkpoint::Contents contents, const Veto& veto)
+    : folder(locate_model(options, contents, veto)),
       config(read_config(folder.path, options)),
       pooling(choose_pooling(config, folder.path, options)) {
   const checkpoint::Dialect dialect = supported_dialect(config, folder.path);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <string>
 
@@ -14,9 +15,13 @@ namespace isoline::engine {
 // A checkpoint that has been found, checked against its config and turned into a graph. Its weights
 // are still on disk.
 struct ModelSource {
+  // Sees the folder of a model on the hub before its weights are there, and refuses by throwing.
+  using Veto = std::function<void(const std::filesystem::path& folder)>;
+
   // Downloads what is missing.
   explicit ModelSource(const Options& options,
-                       checkpoint::Contents contents = checkpoint::Contents::kWeights);
+                       checkpoint::Contents contents = checkpoint::Contents::kWeights,
+                       const Veto& veto = {});
 
   checkpoint::Folder folder;
   JsonFields config;
@@ -25,6 +30,9 @@ struct ModelSource {
   DType dtype;                                   // --dtype, with `auto` resolved.
   std::optional<models::Pooling> pooling;        // If set, the graph ends before the head.
 };
+
+// What --quantization NAME does to a checkpoint that is not quantized.
+std::optional<graph::Recipe> recipe_named(std::string_view name);
 
 // Where to find `model`, which may be another than options.model, leaving out its weights.
 checkpoint::Wanted wanted_of(const std::string& model, const Options& options);

@@ -29,7 +29,7 @@ void log_quantization(const graph::Graph& graph, const backends::Rounding& round
                  (rounds ? fmt::format(", with {}-bit activations", 8 * rounding.digits) : ""));
   }
   if (!parts.empty()) log::info("quantized weights: {}", fmt::join(parts, "; "));
-  if (is_float8(rounding.cache)) {
+  if (is_float8(rounding.cache) && !graph.caches.empty()) {
     log::info("quantized cache: {}, with {}", name_of(rounding.cache),
               graph.caches[0].scales.keys.empty() ? "scales of 1" : "the checkpoint's scales");
   }
@@ -38,9 +38,9 @@ void log_quantization(const graph::Graph& graph, const backends::Rounding& round
 // If every resident adapter has the highest rank, on every projection.
 size_t adapter_bytes(const ModelSource& source, const LoraOptions& lora) {
   size_t per_rank = 0;
-  for (const graph::Node& node : source.model.graph.nodes) {
-    const auto* linear = node.as<graph::Linear>();
-    if (linear != nullptr && node.layer)
+  for (const graph::Node* node : graph::all_nodes(source.model.graph)) {
+    const auto* linear = node->as<graph::Linear>();
+    if (linear != nullptr && node->layer)
       per_rank += linear->weight.rows() + linear->weight.columns();
   }
   return lora.enabled ? lora.resident() * lora.max_rank * per_rank * size_of(source.dtype) : 0;
@@ -53,11 +53,29 @@ size_t usable_memory(const ModelSource& source, const Options& options) {
   return share - std::min(share, adapter_bytes(source, options.lora));
 }
 
+// A model that is too large is refused before it is downloaded. Its config gives an estimate at no
+// cost, and only if that is too large are the headers of its files fetched to be sure.
+ModelSource open_if_it_fits(const Options& options) {
+  const auto veto = [&](const std::filesystem::path& folder) {
+    Options guess = options;
+    guess.model = folder;
+    guess.dummy_weights = true;
+    guess.quantization.reset();
+    guess.recipe.reset();
+    guess.kv_cache_dtype.reset();
+    if (Demand(ModelSource(guess), guess).footprint.weights <= available_memory()) return;
+    check_fits(ModelSource(options, checkpoint::Contents::kHeaders), options, available_memory());
+  };
+  ModelSource source(options, checkpoint::Contents::kWeights, veto);
+  check_fits(source, options, usable_memory(source, options));
+  return source;
+}
+
 }  // namespace
 
 Runtime::Runtime(Options options)
     : options_(std::move(options)),
-      source_(options_),
+      source_(open_if_it_fits(options_)),
       language_(source_, options_),
       pool_(options_.threads ? *options_.threads : usable_cores()),
       plan_(Demand(source_, options_), source_.model.max_positions, options_,
@@ -66,7 +84,7 @@ Runtime::Runtime(Options options)
   const graph::Graph& graph = source_.model.graph;
   const bool reference = options_.device == Device::kReference;
   backends::Capacity capacity = plan_.capacity;
-  if (options_.lora.enabled) ++capacity.blocks;  // Adapters are checked in it.
+  if (options_.lora.enabled) capacity.blocks += capacity.blocks_for(1);  // For checking adapters.
   backend_ = reference ? backends::reference::make_backend(graph, pool_)
                        : backends::cpu::make_backend(
                              graph, cpu_options(source_, options_, capacity), pool_);
@@ -84,6 +102,10 @@ Runtime::Runtime(Options options)
             format_bytes(plan_.footprint.weights),
             format_bytes(plan_.capacity.blocks * plan_.footprint.per_block),
             plan_.capacity.blocks * backends::kBlockTokens, plan_.max_model_len);
+  if (capacity.state_blocks > 0) {
+    log::info("recurrent state: {} of that cache for each sequence, and for each snapshot",
+              format_bytes(capacity.state_blocks * plan_.footprint.per_block));
+  }
   if (options_.self_check != verify::Depth::kOff) check_self();
 }
 

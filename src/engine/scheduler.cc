@@ -1,6 +1,7 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/arithmetic.h"
 
@@ -8,6 +9,10 @@ namespace isoline::engine {
 namespace {
 
 using backends::kBlockTokens;
+
+// A chat template ends a prompt with a few tokens, such as <think>, that it leaves out when the
+// turn becomes history.
+constexpr size_t kTemplateTail = 8;
 
 std::span<const TokenId> tokens_of_block(const Sequence& sequence, size_t block, size_t end) {
   const size_t first = block * kBlockTokens;
@@ -41,7 +46,7 @@ void Scheduler::add(Sequence& sequence) {
 }
 
 void Scheduler::remove(Sequence& sequence) {
-  if (committed_) publish(sequence, sequence.computed / kBlockTokens);
+  if (committed_) publish_end(sequence);
   release(sequence);
   if (running_.erase(&sequence) == 0) waiting_.erase(&sequence);
 }
@@ -65,6 +70,7 @@ std::span<const Slice> Scheduler::plan() {
   }
   choose_adapters();
   admit_waiting();
+  for (const Slice& slice : plan_) plan_snapshots(slice);
   return plan_;
 }
 
@@ -85,7 +91,7 @@ void Scheduler::admit_waiting() {
       continue;
     }
     const Prefix prefix = find_prefix(sequence);
-    if (longer_prefix_is_planned(sequence, prefix.tokens)) {
+    if (wait_for_longer_prefix(sequence, prefix.tokens)) {
       ++deferred;
       ++next;
     } else if (start(sequence, prefix)) {
@@ -101,30 +107,51 @@ void Scheduler::admit_waiting() {
 Scheduler::Prefix Scheduler::find_prefix(Sequence& sequence) const {
   Prefix prefix;
   if (!rules_.reuse_unit) return prefix;
-  const size_t end = round_down(sequence.first_output, *rules_.reuse_unit);
+  const size_t end = round_down(sequence.first_output, matching_unit());
   for (size_t block = 0; prefix.tokens == block * kBlockTokens && prefix.tokens < end; ++block) {
     const BlockPool::Match match =
         pool_.find(digest_before(sequence, block), tokens_of_block(sequence, block, end));
     prefix.shared.push_back(match.block);
     prefix.tokens += match.tokens;
   }
-  prefix.tokens = round_down(prefix.tokens, *rules_.reuse_unit);
+  prefix.common = round_down(prefix.tokens, *rules_.reuse_unit);
+  if (is_recurrent()) {
+    shorten_to_state(sequence, prefix);
+  } else {
+    prefix.tokens = prefix.common;
+  }
   if (prefix.tokens % kBlockTokens != 0)
     prefix.partial = prefix.shared[prefix.tokens / kBlockTokens];
   prefix.shared.resize(prefix.tokens / kBlockTokens);
   return prefix;
 }
 
+void Scheduler::shorten_to_state(Sequence& sequence, Prefix& prefix) const {
+  const size_t end = std::exchange(prefix.tokens, 0);
+  for (size_t block = ceil_div(end, kBlockTokens); block-- > 0 && prefix.state.empty();) {
+    auto [blocks, tokens] =
+        pool_.find_state(digest_before(sequence, block), tokens_of_block(sequence, block, end));
+    if (tokens > 0) prefix.tokens = block * kBlockTokens + tokens;
+    prefix.state = std::move(blocks);
+  }
+}
+
 // Of requests that arrive together, the first computes their common prefix while the rest wait.
-bool Scheduler::longer_prefix_is_planned(const Sequence& sequence, size_t found) const {
+bool Scheduler::wait_for_longer_prefix(const Sequence& sequence, size_t found) const {
   if (!rules_.reuse_unit) return false;
   const size_t worthwhile = found + std::max<size_t>(*rules_.reuse_unit, 2);
-  if (worthwhile > sequence.first_output) return false;
-  const std::span<const TokenId> wanted = std::span(sequence.tokens).first(worthwhile);
+  const std::span<const TokenId> wanted = std::span(sequence.tokens).first(sequence.first_output);
   return std::ranges::any_of(plan_, [&](const Slice& slice) {
-    const Sequence& other = *slice.sequence;
-    return slice.length > 1 && other.computed >= worthwhile && other.scope == sequence.scope &&
-           std::ranges::equal(wanted, std::span(other.tokens).first(worthwhile));
+    Sequence& other = *slice.sequence;
+    if (slice.length == 1 || other.computed < worthwhile || other.scope != sequence.scope) {
+      return false;
+    }
+    const size_t common = std::ranges::mismatch(wanted, other.tokens).in1 - wanted.begin();
+    if (!is_recurrent()) return common >= worthwhile;
+    const size_t branch = round_down(common, *rules_.reuse_unit);
+    if (branch < worthwhile || branch <= slice.first_position) return false;
+    other.landmarks.insert(branch);
+    return true;
   });
 }
 
@@ -132,18 +159,58 @@ bool Scheduler::longer_prefix_is_planned(const Sequence& sequence, size_t found)
 bool Scheduler::start(Sequence& sequence, const Prefix& prefix) {
   const size_t held = std::ranges::count_if(
       prefix.shared, [&](backends::BlockId block) { return pool_.is_held(block); });
-  if (ceil_div(sequence.tokens.size(), kBlockTokens) > held + pool_.available()) return false;
+  if (capacity_.blocks_for(sequence.tokens.size()) > held + pool_.available()) return false;
   sequence.blocks = prefix.shared;
   for (const backends::BlockId block : sequence.blocks) pool_.hold(block);
+  for (const backends::BlockId block : prefix.state) pool_.hold(block);
   if (prefix.tokens % kBlockTokens != 0) pool_.touch(prefix.partial);
   reserve(sequence);
   // Even if its source has just been given away: copies come before anything is written.
   if (prefix.tokens % kBlockTokens != 0) {
     copies_.push_back({prefix.partial, sequence.blocks[prefix.shared.size()]});
   }
+  if (is_recurrent()) start_state(sequence, prefix);
   sequence.computed = prefix.tokens;
   if (!sequence.reused) sequence.reused = prefix.tokens;
   return true;
+}
+
+// The prefix's state is held. Without room for a copy of it, the sequence takes it over.
+void Scheduler::start_state(Sequence& sequence, const Prefix& prefix) {
+  if (pool_.available() < capacity_.state_blocks) {
+    sequence.state = prefix.state;
+    pool_.forget_state(sequence.state);
+  } else {
+    sequence.state = allocate_state();
+    for (size_t i = 0; i < prefix.state.size(); ++i) {
+      copies_.push_back({prefix.state[i], sequence.state[i]});
+      pool_.release(prefix.state[i]);
+    }
+  }
+  if (!rules_.reuse_unit) return;
+  const size_t size = sequence.tokens.size();
+  const size_t unit = *rules_.reuse_unit;
+  for (const size_t length :
+       {prefix.common, round_down(size - std::min(size, kTemplateTail), unit)}) {
+    if (length >= prefix.tokens + unit) sequence.landmarks.insert(length);
+  }
+}
+
+std::vector<backends::BlockId> Scheduler::allocate_state() {
+  std::vector<backends::BlockId> blocks(capacity_.state_blocks);
+  std::ranges::generate(blocks, [&] { return pool_.allocate(); });
+  return blocks;
+}
+
+// Only in blocks that no sequence needs.
+void Scheduler::plan_snapshots(const Slice& slice) {
+  Sequence& sequence = *slice.sequence;
+  std::set<size_t>& landmarks = sequence.landmarks;
+  for (; !landmarks.empty() && *landmarks.begin() <= sequence.computed;
+       landmarks.erase(landmarks.begin())) {
+    if (pool_.available() < capacity_.state_blocks) continue;
+    sequence.snapshots.push_back({*landmarks.begin(), allocate_state()});
+  }
 }
 
 bool Scheduler::reserve(Sequence& sequence) {
@@ -163,26 +230,53 @@ void Scheduler::commit() {
     for (size_t block = slice.first_position / kBlockTokens; block < end; ++block) {
       publish(*slice.sequence, block);
     }
+    for (auto& [length, blocks] : std::exchange(slice.sequence->snapshots, {})) {
+      publish_state(*slice.sequence, length, blocks);
+      release(blocks);
+    }
   }
 }
 
 void Scheduler::publish(Sequence& sequence, size_t block) {
   if (!rules_.reuse_unit) return;
-  const size_t end = round_down(sequence.computed, std::min(*rules_.reuse_unit, kBlockTokens));
+  const size_t end = round_down(sequence.computed, std::min(matching_unit(), kBlockTokens));
   if (end <= block * kBlockTokens) return;
   pool_.publish(sequence.blocks[block], digest_before(sequence, block),
                 tokens_of_block(sequence, block, end));
 }
 
+void Scheduler::publish_state(Sequence& sequence, size_t length,
+                              std::span<const backends::BlockId> blocks) {
+  const size_t block = (length - 1) / kBlockTokens;
+  publish(sequence, block);
+  pool_.publish_state(blocks, digest_before(sequence, block),
+                      tokens_of_block(sequence, block, length));
+}
+
+// A sequence that stops leaves its own state behind as a snapshot.
+void Scheduler::publish_end(Sequence& sequence) {
+  publish(sequence, sequence.computed / kBlockTokens);
+  if (is_recurrent() && sequence.computed >= rules_.reuse_unit.value_or(SIZE_MAX)) {
+    publish_state(sequence, sequence.computed, sequence.state);
+  }
+}
+
 // From the end, so that the start of a prefix is the last to be evicted.
+void Scheduler::release(std::vector<backends::BlockId>& blocks) {
+  for (; !blocks.empty(); blocks.pop_back()) pool_.release(blocks.back());
+}
+
 void Scheduler::release(Sequence& sequence) {
-  for (; !sequence.blocks.empty(); sequence.blocks.pop_back())
-    pool_.release(sequence.blocks.back());
+  for (auto& [length, blocks] : std::exchange(sequence.snapshots, {})) release(blocks);
+  release(sequence.state);
+  release(sequence.blocks);
+  sequence.landmarks.clear();
   sequence.computed = 0;
 }
 
 void Scheduler::preempt_last() {
   const auto last = std::prev(running_.end());
+  publish_end(**last);
   release(**last);
   waiting_.insert(running_.extract(last));
   ++preemptions_;

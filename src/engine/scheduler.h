@@ -29,6 +29,9 @@ struct SchedulingRules {
 // Decides what each step computes: by priority and then by arrival, with long prompts cut into
 // chunks that share their steps with decoding. When the cache runs out, the last sequence in that
 // order gives up its blocks and is computed again later, which gives the same bits.
+//
+// A recurrent state cannot be rewound, so with one a prefix is reused only as far as a snapshot.
+// Those are taken where a sequence stops, near the end of its prompt, and where prompts part ways.
 class Scheduler {
  public:
   Scheduler(const backends::Capacity& capacity, size_t max_running, SchedulingRules rules = {});
@@ -58,14 +61,26 @@ class Scheduler {
     std::vector<backends::BlockId> shared;
     backends::BlockId partial = 0;
     size_t tokens = 0;
+    std::vector<backends::BlockId> state;
+    size_t common = 0;  // The tokens that are in the cache, with or without a state after them.
   };
 
   bool has_budget() const { return tokens_left_ > 0 && outputs_left_ > 0; }
+  bool is_recurrent() const { return capacity_.state_blocks > 0; }
+  // A state may follow any token, and is of no use without the keys and values up to there.
+  size_t matching_unit() const { return is_recurrent() ? 1 : *rules_.reuse_unit; }
   void choose_adapters();
   void admit_waiting();
   Prefix find_prefix(Sequence& sequence) const;
-  bool longer_prefix_is_planned(const Sequence& sequence, size_t found) const;
+  void shorten_to_state(Sequence& sequence, Prefix& prefix) const;
+  bool wait_for_longer_prefix(const Sequence& sequence, size_t found) const;
   bool start(Sequence& sequence, const Prefix& prefix);
+  void start_state(Sequence& sequence, const Prefix& prefix);
+  std::vector<backends::BlockId> allocate_state();
+  void plan_snapshots(const Slice& slice);
+  void publish_state(Sequence& sequence, size_t length, std::span<const backends::BlockId> blocks);
+  void publish_end(Sequence& sequence);
+  void release(std::vector<backends::BlockId>& blocks);
   bool reserve(Sequence& sequence);
   void publish(Sequence& sequence, size_t block);
   void release(Sequence& sequence);

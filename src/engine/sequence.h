@@ -24,8 +24,11 @@ struct Sequence {
 
   // The scheduler keeps these.
   uint64_t ticket = 0;
-  std::optional<size_t> reused;  // Tokens that it found in the cache when it first ran.
-  std::vector<Digest> prefixes;  // For each block, of all that comes before it.
+  std::optional<size_t> reused;          // Tokens that it found in the cache when it first ran.
+  std::vector<Digest> prefixes;          // For each block, of all that comes before it.
+  std::vector<backends::BlockId> state;  // If the model has a recurrent one.
+  std::set<size_t> landmarks;            // Lengths at which that is worth keeping.
+  std::vector<backends::Snapshot> snapshots;  // Those that the planned step will take.
 
   std::pair<int64_t, uint64_t> turn() const { return {priority, ticket}; }
 };

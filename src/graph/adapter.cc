@@ -4,8 +4,14 @@
 
 namespace isoline::graph {
 
+bool Adapter::affects(const Node& node) const {
+  return find(node) != nullptr || std::ranges::any_of(experts_of(node.op), [&](const Node& expert) {
+           return affects(expert);
+         });
+}
+
 Op Adapter::apply(const Node& node) const {
-  Op op = node.op;
+  Op op = with_experts(node.op, [&](Node& expert) { expert.op = apply(expert); });
   const Change* change = find(node);
   if (change == nullptr) return op;
   if (auto* linear = std::get_if<Linear>(&op)) {

@@ -22,6 +22,8 @@ struct Adapter {
     return found != changes.end() ? &found->second : nullptr;
   }
 
+  // The node itself, or any of its experts.
+  bool affects(const Node& node) const;
   // The node's op, as a sequence with this adapter runs it.
   Op apply(const Node& node) const;
   size_t rank() const;  // The largest.

@@ -3,87 +3,15 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "checkpoint/adapter/modules.h"
 #include "graph/dora.h"
+#include "graph/stacked_lora.h"
 
 namespace isoline::graph {
 namespace {
 
-using checkpoint::HeldTensor;
-using checkpoint::Shape;
-
-// Wrappers differ between the class that was trained and the one that is served.
-std::string_view without_wrappers(std::string_view path) {
-  for (const std::string_view wrapper : {"model.", "language_model."}) {
-    if (path.starts_with(wrapper)) return without_wrappers(path.substr(wrapper.size()));
-  }
-  return path;
-}
-
-// The tensors of one module, by what follows its name.
-class Module {
- public:
-  std::string path;  // As the config's patterns know it.
-
-  void add(std::string part, const std::string& name, const HeldTensor& tensor) {
-    const auto [entry, is_new] = parts_.try_emplace(std::move(part), name, &tensor);
-    if (!is_new) fail("its tensors {} and {} mean the same", entry->second.first, name);
-  }
-
-  bool has(const std::string& part) const { return parts_.contains(part); }
-
-  Weight take(const std::string& part, const Shape& shape) {
-    const auto entry = parts_.extract(part);
-    if (!entry) fail("it has no {} for {}", part, path);
-    const auto& [name, tensor] = entry.mapped();
-    if (tensor->shape != shape) {
-      fail("its tensor {} has the shape {}, where this model and the adapter's config call for {}",
-           name, checkpoint::to_string(tensor->shape), checkpoint::to_string(shape));
-    }
-    return tensor->as_weight(name);
-  }
-
-  std::optional<Weight> take_if_present(const std::string& part, const Shape& shape) {
-    return has(part) ? std::optional(take(part, shape)) : std::nullopt;
-  }
-
-  void check_all_taken() const {
-    if (!parts_.empty())
-      fail("its tensor {} has no place in this model", parts_.begin()->second.first);
-  }
-
- private:
-  std::map<std::string, std::pair<std::string, const HeldTensor*>> parts_;
-};
-
-std::map<std::string, Module, std::less<>> group_by_module(const checkpoint::HeldTensors& tensors) {
-  constexpr std::string_view kPrefix = "base_model.model.";
-  constexpr std::array<std::pair<std::string_view, const char*>, 12> kSuffixes{{
-      {".lora_A.weight", "lora_A"},
-      {".lora_B.weight", "lora_B"},
-      {".lora_B.bias", "lora_B.bias"},
-      {".lora_embedding_A", "lora_A"},
-      {".lora_embedding_B", "lora_B"},
-      {".lora_magnitude_vector", "lora_magnitude_vector"},
-      {".lora_magnitude_vector.weight", "lora_magnitude_vector"},
-      {".base_layer.weight", "base_layer.weight"},
-      {".base_layer.bias", "bias"},
-      {".weight", "weight"},
-      {".bias", "bias"},
-      {"", "anything else"},
-  }};
-  std::map<std::string, Module, std::less<>> modules;
-  for (const auto& [name, tensor] : tensors) {
-    std::string_view path =
-        std::string_view(name).substr(name.starts_with(kPrefix) ? kPrefix.size() : 0);
-    const auto [suffix, part] = *std::ranges::find_if(
-        kSuffixes, [&](const auto& known) { return path.ends_with(known.first); });
-    path.remove_suffix(suffix.size());
-    Module& module = modules[std::string(without_wrappers(path))];
-    module.path = path;
-    module.add(part, name, tensor);
-  }
-  return modules;
-}
+using Module = checkpoint::AdapterModule;
+using checkpoint::without_wrappers;
 
 class Binder {
  public:
@@ -92,7 +20,7 @@ class Binder {
 
   Adapter run(const checkpoint::HeldTensors& tensors) {
     if (tensors.empty()) fail("it holds no tensors");
-    auto modules = group_by_module(tensors);
+    auto modules = checkpoint::group_by_module(tensors);
     const auto module_of = [&](const Node& node) {
       const auto found = modules.find(without_wrappers(node.name));
       return found != modules.end() ? &found->second : nullptr;
@@ -101,18 +29,28 @@ class Binder {
     for (const Node& node : graph_.nodes) {
       if (Module* module = module_of(node)) take_base_weight(node, *module);
     }
-    for (const Node& node : graph_.nodes) {
-      Change change = bind(node, module_of(node));
+    for (const Node* node : all_nodes(graph_)) {
+      Change change = bind(*node, module_of(*node));
       if (change.weight || change.bias || change.low_rank)
-        adapter_.changes.emplace(node.name, change);
+        adapter_.changes.emplace(node->name, change);
     }
     std::string wrappers = "model.";
     for (const auto& [name, module] : modules) {
-      module.check_all_taken();
       if (name.starts_with("layers."))
         wrappers = module.path.substr(0, module.path.size() - name.size());
     }
-    for (const Node& node : graph_.nodes) check_nothing_is_missing(node, wrappers);
+    const std::map<std::string, Change> stacked =
+        bind_stacked_experts(graph_, config_, wrappers, modules);
+    for (const auto& [name, module] : modules) module.check_all_taken();
+    for (const Node& node : graph_.nodes) {
+      check_nothing_is_missing(node, wrappers);
+      // To peft, experts are linears only in the releases of transformers that do not stack them.
+      if (!adapter_.affects(node)) continue;
+      for (const Node& expert : experts_of(node.op)) check_nothing_is_missing(expert, wrappers);
+    }
+    for (const auto& [name, change] : stacked) {
+      if (!adapter_.changes.emplace(name, change).second) fail("it adapts {} in two ways", name);
+    }
     if (adapter_.changes.empty()) fail("it changes nothing in this model");
     check_tying();
     return std::move(adapter_);
@@ -146,7 +84,8 @@ class Binder {
       change.bias = module->take_if_present("bias", {own->rows()});
     if (!module->has("lora_A") && !module->has("lora_B")) return change;
 
-    if (node.layer && !config_.targets(module->path, node.layer)) {
+    if (node.layer && !config_.targets(module->path, node.layer) &&
+        !config_.targets_parameter(module->path + ".weight")) {
       fail("it has tensors for {}, which its config does not target", module->path);
     }
     change.low_rank = low_rank(change.weight.value_or(*own), linear == nullptr, *module);
@@ -162,14 +101,16 @@ class Binder {
   }
 
   LowRank low_rank(const Weight& base, bool is_table, Module& module) {
-    const size_t rank = config_.rank(module.path);
+    const std::string parameter = module.path + ".weight";
+    const std::string& key = config_.targets_parameter(parameter) ? parameter : module.path;
+    const size_t rank = config_.rank(key);
     if (rank == 0) fail("its config gives {} a rank of 0", module.path);
     const size_t inputs = is_table ? base.rows() : base.columns();
     const size_t outputs = is_table ? base.columns() : base.rows();
     Weight down = module.take("lora_A", {rank, inputs});
     if (is_table) down = checkpoint::weight_of(down.name(), transposed(down.read_rows(0, rank)));
     const Weight up = module.take("lora_B", {outputs, rank});
-    LowRank result{down, up, static_cast<float>(config_.scale(module.path))};
+    LowRank result{down, up, static_cast<float>(config_.scale(key))};
     if (config_.use_dora) {
       result.gains = dora_gains(base, result, is_table,
                                 module.take("lora_magnitude_vector", {outputs}).read_all(), pool_);
@@ -187,8 +128,11 @@ class Binder {
     if ((is_matrix || node.as<RmsNorm>() != nullptr) && config_.saves_whole(module)) {
       fail("its config lists {} in modules_to_save, but it has no tensors for that", module);
     }
-    if (is_matrix && (change == nullptr || !change->low_rank) &&
-        config_.targets(module, node.layer)) {
+    // In transformers 5 a router is no linear, so target_modules need not have reached it.
+    const bool is_router = module.ends_with(".mlp.gate");
+    const bool is_targeted = config_.targets_parameter(module + ".weight") ||
+                             (!is_router && config_.targets(module, node.layer));
+    if (is_matrix && (change == nullptr || !change->low_rank) && is_targeted) {
       fail("its config targets {}, but it has no tensors for that; is it another model's?", module);
     }
   }

@@ -1,5 +1,6 @@
 #include "graph/builder.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
@@ -39,7 +40,7 @@ ValueId Builder::linear(std::string name, ValueId x, Linear op) {
 ValueId Builder::rope(std::string name, ValueId x, Rope op) {
   check_has_all_tokens(name, x);
   check_divides(name, op.head_size, width(x), "the head size");
-  if (2 * op.rotary->frequencies.size() != op.head_size) {
+  if (2 * op.rotary->frequencies.size() > op.head_size) {
     fail("{}: {} frequencies cannot turn a head of {} elements in pairs", name,
          op.rotary->frequencies.size(), op.head_size);
   }
@@ -65,6 +66,96 @@ ValueId Builder::attention(std::string name, ValueId queries, ValueId keys, Valu
       .window = options.window};
   graph_.caches.push_back({kv_heads, options.head_size, options.cache_scales});
   return append(std::move(name), op, {queries, keys, values}, graph_.values[queries]);
+}
+
+ValueId Builder::convolution(std::string name, ValueId x, Weight taps) {
+  check_has_all_tokens(name, x);
+  if (taps.rows() != width(x)) {
+    fail("{}: there are taps for {} channels, and it is given {}", name, taps.rows(), width(x));
+  }
+  const size_t state = graph_.states.size();
+  graph_.states.push_back({1, taps.columns() - 1, width(x)});
+  return append(std::move(name), Convolution{state, std::move(taps)}, {x}, graph_.values[x]);
+}
+
+ValueId Builder::gated_delta(std::string name, const DeltaInputs& inputs, size_t key_heads,
+                             Weight log_rates, Weight step_biases) {
+  const auto [queries, keys, values, strengths, steps] = inputs;
+  for (const ValueId x : {queries, values, steps}) check_has_all_tokens(name, x);
+  check_alike(name, queries, keys);
+  check_alike(name, strengths, steps);
+  const size_t heads = width(steps);
+  check_divides(name, key_heads, width(keys), "the number of key heads");
+  check_divides(name, key_heads, heads, "the number of key heads");
+  check_divides(name, heads, width(values), "the number of value heads");
+  if (log_rates.columns() != heads || step_biases.columns() != heads) {
+    fail("{}: each of {} heads needs one rate and one bias", name, heads);
+  }
+  GatedDelta op{graph_.states.size(),    key_heads,
+                width(keys) / key_heads, width(values) / heads,
+                std::move(log_rates),    std::move(step_biases)};
+  graph_.states.push_back({heads, op.key_size, op.value_size});
+  return append(std::move(name), std::move(op), {queries, keys, values, strengths, steps},
+                graph_.values[values]);
+}
+
+ValueId Builder::route(std::string name, ValueId logits, Route op) {
+  if (op.chosen == 0 || op.chosen > width(logits)) {
+    fail("{}: cannot choose {} of {} experts", name, op.chosen, width(logits));
+  }
+  return append(std::move(name), op, {logits}, {graph_.values[logits].axis, 2 * op.chosen});
+}
+
+ValueId Builder::dispatch(std::string name, ValueId x, ValueId routes,
+                          std::vector<Expert> experts) {
+  check_same_rows(name, x, routes);
+  Dispatch op{adopt(name, routes, width(x), std::move(experts))};
+  const Value output{graph_.values[x].axis, width(routes) / 2 * width(op.experts->front().output)};
+  return append(std::move(name), std::move(op), {x, routes}, output);
+}
+
+ValueId Builder::combine(std::string name, ValueId x, ValueId routes, std::vector<Expert> experts) {
+  check_same_rows(name, x, routes);
+  const size_t chosen = width(routes) / 2;
+  check_divides(name, chosen, width(x), "the number of a token's experts");
+  Combine op{adopt(name, routes, width(x) / chosen, std::move(experts))};
+  const Value output = graph_.values[op.experts->front().output];
+  return append(std::move(name), std::move(op), {x, routes}, output);
+}
+
+Experts Builder::adopt(const std::string& name, ValueId routes, size_t inputs,
+                       std::vector<Expert> experts) {
+  const auto router = std::ranges::find(graph_.nodes, routes, &Node::output);
+  if (router->as<Route>() == nullptr || width(router->inputs[0]) != experts.size()) {
+    fail("{}: {} does not choose among its {} experts", name, router->name, experts.size());
+  }
+  const Value output{graph_.values[routes].axis, experts.front().weight.rows()};
+  auto nodes = std::make_shared<std::vector<Node>>();
+  nodes->reserve(experts.size());
+  for (auto& [expert, weight] : experts) {
+    if (weight.rows() != output.width || weight.columns() != inputs) {
+      fail("{}: the weight is {} by {}, not {} by {}", expert, weight.rows(), weight.columns(),
+           output.width, inputs);
+    }
+    nodes->push_back(
+        {std::move(expert), Linear{std::move(weight)}, {}, graph_.values.size(), layer_});
+    graph_.values.push_back(output);
+  }
+  return nodes;
+}
+
+ValueId Builder::slice(std::string name, ValueId x, Slice op) {
+  check_divides(name, op.period, width(x), "the period");
+  if (op.count == 0 || op.first + op.count > op.period) {
+    fail("{}: {} columns from {} are not within {}", name, op.count, op.first, op.period);
+  }
+  return append(std::move(name), op, {x}, {graph_.values[x].axis, width(x) / op.period * op.count});
+}
+
+ValueId Builder::sigmoid_gate(std::string name, ValueId gate, ValueId x) {
+  check_same_rows(name, gate, x);
+  if (width(gate) != 1) check_alike(name, gate, x);
+  return append(std::move(name), SigmoidGate{}, {gate, x}, graph_.values[x]);
 }
 
 ValueId Builder::swiglu(std::string name, ValueId gate, ValueId up) {
@@ -97,6 +188,10 @@ ValueId Builder::append(std::string name, Op op, std::vector<ValueId> inputs, Va
 
 void Builder::check_alike(const std::string& name, ValueId a, ValueId b) const {
   if (width(a) != width(b)) fail("{}: widths {} and {} differ", name, width(a), width(b));
+  check_same_rows(name, a, b);
+}
+
+void Builder::check_same_rows(const std::string& name, ValueId a, ValueId b) const {
   if (graph_.values[a].axis != graph_.values[b].axis) fail("{}: the inputs' rows differ", name);
 }
 

@@ -13,6 +13,19 @@ struct AttentionOptions {
   checkpoint::CacheScales cache_scales;
 };
 
+struct DeltaInputs {
+  ValueId queries;
+  ValueId keys;
+  ValueId values;
+  ValueId strengths;  // b
+  ValueId steps;      // a
+};
+
+struct Expert {
+  std::string name;
+  Weight weight;
+};
+
 // Appends ops to a graph, and refuses any whose shapes do not fit.
 class Builder {
  public:
@@ -28,7 +41,16 @@ class Builder {
   // Also declares the cache that the op needs.
   ValueId attention(std::string name, ValueId queries, ValueId keys, ValueId values,
                     const AttentionOptions& options);
+  // These two declare their states.
+  ValueId convolution(std::string name, ValueId x, Weight taps);
+  ValueId gated_delta(std::string name, const DeltaInputs& inputs, size_t key_heads,
+                      Weight log_rates, Weight step_biases);
+  ValueId route(std::string name, ValueId logits, Route op);
+  ValueId dispatch(std::string name, ValueId x, ValueId routes, std::vector<Expert> experts);
+  ValueId combine(std::string name, ValueId x, ValueId routes, std::vector<Expert> experts);
+  ValueId slice(std::string name, ValueId x, Slice op);
   ValueId swiglu(std::string name, ValueId gate, ValueId up);
+  ValueId sigmoid_gate(std::string name, ValueId gate, ValueId x);
   ValueId add(std::string name, ValueId a, ValueId b);
   ValueId select_outputs(std::string name, ValueId x);
 
@@ -36,6 +58,9 @@ class Builder {
 
  private:
   ValueId append(std::string name, Op op, std::vector<ValueId> inputs, Value output);
+  Experts adopt(const std::string& name, ValueId routes, size_t inputs,
+                std::vector<Expert> experts);
+  void check_same_rows(const std::string& name, ValueId a, ValueId b) const;
   void check_alike(const std::string& name, ValueId a, ValueId b) const;
   void check_has_all_tokens(const std::string& name, ValueId x) const;
 

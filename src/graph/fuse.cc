@@ -21,8 +21,15 @@ class Fuser {
   std::vector<Group> run() {
     for (const Node& node : graph_.nodes) {
       if (node.as<Attention>() != nullptr) fuse_attention(node);
-      if (node.as<SwiGlu>() != nullptr) fuse_gate(node);
-      if (node.as<Add>() != nullptr) fuse_residual(node);
+      if (node.as<GatedDelta>() != nullptr) fuse_slices(node);
+      if (node.as<SwiGlu>() != nullptr) {
+        fuse_gate<Linear>(node, Pattern::kGatedLinears);
+        fuse_gate<Dispatch>(node, Pattern::kGatedDispatch);
+      }
+      if (node.as<Add>() != nullptr) {
+        fuse_residual<Combine>(node, Pattern::kCombineAdd);
+        fuse_residual<Linear>(node, Pattern::kLinearAdd);
+      }
     }
     for (const Node& node : graph_.nodes) {
       if (grouped_[node.output]) continue;
@@ -63,18 +70,29 @@ class Fuser {
     emit(attention, Pattern::kAttention, std::move(nodes));
   }
 
-  void fuse_gate(const Node& swiglu) {
-    const Node* gate = private_producer<Linear>(swiglu.inputs[0]);
-    const Node* up = private_producer<Linear>(swiglu.inputs[1]);
+  void fuse_slices(const Node& delta) {
+    std::vector<const Node*> nodes;
+    for (const ValueId input : delta.inputs) {
+      if (const Node* slice = private_producer<Slice>(input)) nodes.push_back(slice);
+    }
+    nodes.push_back(&delta);
+    emit(delta, Pattern::kGatedDelta, std::move(nodes));
+  }
+
+  template <typename Product>
+  void fuse_gate(const Node& swiglu, Pattern pattern) {
+    const Node* gate = private_producer<Product>(swiglu.inputs[0]);
+    const Node* up = private_producer<Product>(swiglu.inputs[1]);
     if (gate != nullptr && up != nullptr && gate->inputs == up->inputs) {
-      emit(swiglu, Pattern::kGatedLinears, {gate, up, &swiglu});
+      emit(swiglu, pattern, {gate, up, &swiglu});
     }
   }
 
-  void fuse_residual(const Node& add) {
-    const Node* linear = private_producer<Linear>(add.inputs[1]);
-    if (linear == nullptr) linear = private_producer<Linear>(add.inputs[0]);
-    if (linear != nullptr) emit(add, Pattern::kLinearAdd, {linear, &add});
+  template <typename Product>
+  void fuse_residual(const Node& add, Pattern pattern) {
+    const Node* product = private_producer<Product>(add.inputs[1]);
+    if (product == nullptr) product = private_producer<Product>(add.inputs[0]);
+    if (product != nullptr && !grouped_[add.output]) emit(add, pattern, {product, &add});
   }
 
   void fuse_siblings(const Node& first) {
@@ -115,7 +133,8 @@ const Node* Group::producer(ValueId value) const {
 }
 
 const Node& Group::principal(ValueId output) const {
-  return pattern == Pattern::kLinearAdd ? *nodes.front() : *producer(output);
+  const bool ends_in_add = pattern == Pattern::kLinearAdd || pattern == Pattern::kCombineAdd;
+  return ends_in_add ? *nodes.front() : *producer(output);
 }
 
 std::string Group::ops() const {

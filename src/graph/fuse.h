@@ -11,11 +11,14 @@ namespace isoline::graph {
 // plain meaning: that of its nodes.
 struct Group {
   enum class Pattern : uint8_t {
-    kSingle,        // Any other node, alone.
-    kLinears,       // One or more linears of the same input.
-    kLinearAdd,     // linear, add
-    kGatedLinears,  // linear (gate), linear (up), swiglu
-    kAttention,     // [rms_norm] [rope] on the queries, the same on the keys, attention
+    kSingle,         // Any other node, alone.
+    kLinears,        // One or more linears of the same input.
+    kLinearAdd,      // linear, add
+    kGatedLinears,   // linear (gate), linear (up), swiglu
+    kAttention,      // [rms_norm] [rope] on the queries, the same on the keys, attention
+    kGatedDelta,     // [slice] on each input, gated_delta
+    kGatedDispatch,  // dispatch (gate), dispatch (up), swiglu
+    kCombineAdd,     // combine, add
   };
 
   Pattern pattern;

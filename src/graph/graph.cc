@@ -6,14 +6,22 @@
 
 namespace isoline::graph {
 
+std::vector<float> RmsNorm::gains() const {
+  std::vector<float> result = weight.read_all();
+  for (float& gain : result) gain += offset;
+  return result;
+}
+
 size_t Graph::vocabulary_size() const {
   const auto* embedding = nodes.front().as<Embedding>();
   return embedding != nullptr ? embedding->table.rows() : values[logits].width;
 }
 
 std::string_view name_of(const Op& op) {
-  constexpr std::array kNames{"embedding", "rms_norm", "linear", "rope",
-                              "attention", "swiglu",   "add",    "select_outputs"};
+  constexpr std::array kNames{"embedding",    "rms_norm",    "linear",        "rope",
+                              "attention",    "convolution", "gated_delta",   "route",
+                              "dispatch",     "combine",     "slice",         "swiglu",
+                              "sigmoid_gate", "add",         "select_outputs"};
   static_assert(kNames.size() == std::variant_size_v<Op>);
   return kNames[op.index()];
 }
@@ -24,11 +32,34 @@ const Weight* matrix_of(const Node& node) {
   return nullptr;
 }
 
+std::span<const Node> experts_of(const Op& op) {
+  if (const auto* dispatch = std::get_if<Dispatch>(&op)) return *dispatch->experts;
+  if (const auto* combine = std::get_if<Combine>(&op)) return *combine->experts;
+  return {};
+}
+
+Op with_experts(Op op, const std::function<void(Node&)>& edit) {
+  const std::span<const Node> own = experts_of(op);
+  if (own.empty()) return op;
+  auto copies = std::make_shared<std::vector<Node>>(own.begin(), own.end());
+  std::ranges::for_each(*copies, edit);
+  return is_one_of<Dispatch>(op) ? Op(Dispatch{copies}) : Op(Combine{copies});
+}
+
+std::vector<const Node*> all_nodes(const Graph& graph) {
+  std::vector<const Node*> nodes;
+  for (const Node& node : graph.nodes) {
+    nodes.push_back(&node);
+    for (const Node& expert : experts_of(node.op)) nodes.push_back(&expert);
+  }
+  return nodes;
+}
+
 std::vector<Weight> matrices_of(const Graph& graph) {
   std::vector<Weight> matrices;
   std::set<std::string_view> seen;
-  for (const Node& node : graph.nodes) {
-    const Weight* weight = matrix_of(node);
+  for (const Node* node : all_nodes(graph)) {
+    const Weight* weight = matrix_of(*node);
     if (weight != nullptr && seen.insert(weight->name()).second) matrices.push_back(*weight);
   }
   return matrices;
@@ -42,9 +73,10 @@ std::vector<std::vector<const Node*>> readers_of(const Graph& graph) {
   return readers;
 }
 
-bool only_enters_products(const std::vector<const Node*>& readers) {
-  return !readers.empty() && std::ranges::all_of(readers, [](const Node* node) {
-    return node->as<Linear>() != nullptr;
+bool only_enters_products(ValueId value, const std::vector<const Node*>& readers) {
+  return !readers.empty() && std::ranges::all_of(readers, [&](const Node* node) {
+    return node->as<Linear>() != nullptr ||
+           (!experts_of(node->op).empty() && node->inputs[0] == value);
   });
 }
 

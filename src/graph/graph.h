@@ -1,7 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -23,10 +25,17 @@ struct Value {
 };
 using ValueId = size_t;
 
-// Element j of a head and element j + frequencies.size() turn by position * frequencies[j].
+struct Node;
+
+// Element j of a head and element j + frequencies.size() turn by position * frequencies[j]. Any
+// elements after those stay as they are.
 struct Rotary {
   std::vector<float> frequencies;
   float amplitude = 1;
+  // Which of a token's coordinates each frequency takes as its position. Empty for the first.
+  std::vector<uint8_t> axes;
+
+  size_t axis_of(size_t frequency) const { return axes.empty() ? 0 : axes[frequency]; }
 };
 
 // What an adapter makes of the product y of an embedding or a linear, before any bias:
@@ -44,10 +53,14 @@ struct Embedding {
   std::optional<LowRank> low_rank;
 };
 
-// (x) -> x / sqrt(mean(x^2) + epsilon) * weight, over each run of weight.columns() elements
+// (x) -> x / sqrt(mean(x^2) + epsilon) * (weight + offset), over each run of weight.columns()
+// elements
 struct RmsNorm {
   Weight weight;
   float epsilon;
+  float offset = 0;
+
+  std::vector<float> gains() const;
 };
 
 // (x) -> x * transpose(weight) + bias
@@ -55,6 +68,7 @@ struct Linear {
   Weight weight;
   std::optional<Weight> bias;
   std::optional<LowRank> low_rank;
+  bool steers = false;  // Its few outputs are gates or routes, and not worth quantizing.
 };
 
 // (x) -> each head of x, turned by its token's position
@@ -75,8 +89,67 @@ struct Attention {
   }
 };
 
+// (x) -> silu of each channel's causal convolution. The last tap meets the token itself.
+struct Convolution {
+  size_t state;  // Index into Graph::states.
+  Weight taps;   // A row for each channel.
+};
+
+// (queries, keys, values, b, a) -> Gated DeltaNet. Each value head has a matrix S, at first zero,
+// and the query q and key k of its group, both scaled to a length of 1. For each token:
+//
+//   S *= exp(-exp(log_rate) * softplus(a + step_bias))
+//   S += k * transpose(sigmoid(b) * (v - transpose(S) * k))
+//   result = transpose(S) * q / sqrt(key_size)
+struct GatedDelta {
+  static constexpr float kEpsilon = 1e-6F;  // Added to a squared length.
+
+  size_t state;
+  size_t key_heads;
+  size_t key_size;
+  size_t value_size;
+  Weight log_rates;  // These two have an element for each value head.
+  Weight step_biases;
+
+  size_t value_heads() const { return log_rates.columns(); }
+  size_t key_head_of(size_t head) const { return head / (value_heads() / key_heads); }
+};
+
+// (logits) -> *routes*: the numbers of the experts with the largest logits, in ascending order, and
+// then their shares of the softmax. Of equal logits the first wins.
+struct Route {
+  size_t chosen;
+  bool renormalize;  // So that the shares add up to 1.
+};
+
+// A linear for each expert. These nodes are not among the graph's own, and have no inputs.
+using Experts = std::shared_ptr<const std::vector<Node>>;
+
+// (x, routes) -> what each of the token's experts makes of x, side by side
+struct Dispatch {
+  Experts experts;
+};
+
+// (x, routes) -> the sum of what each of the token's experts makes of its own part of x, times its
+// share
+struct Combine {
+  Experts experts;
+};
+
+// (x) -> `count` columns of every `period`, from the one at `first`
+struct Slice {
+  size_t period;
+  size_t first;
+  size_t count;
+
+  size_t source_of(size_t column) const { return column / count * period + first + column % count; }
+};
+
 // (gate, up) -> silu(gate) * up
 struct SwiGlu {};
+
+// (gate, x) -> sigmoid(gate) * x. A gate of one column holds for the whole row.
+struct SigmoidGate {};
 
 // (a, b) -> a + b
 struct Add {};
@@ -84,7 +157,8 @@ struct Add {};
 // (x) -> the rows of x whose logits are wanted
 struct SelectOutputs {};
 
-using Op = std::variant<Embedding, RmsNorm, Linear, Rope, Attention, SwiGlu, Add, SelectOutputs>;
+using Op = std::variant<Embedding, RmsNorm, Linear, Rope, Attention, Convolution, GatedDelta, Route,
+                        Dispatch, Combine, Slice, SwiGlu, SigmoidGate, Add, SelectOutputs>;
 
 struct Node {
   std::string name;  // The module's path in the checkpoint, such as model.layers.3.mlp.up_proj.
@@ -106,20 +180,45 @@ struct KvCache {
   checkpoint::CacheScales scales;
 };
 
+// State whose size does not grow with the sequence, and which cannot be rewound: matrices of
+// floats.
+struct RecurrentState {
+  size_t heads;
+  size_t rows;
+  size_t columns;
+
+  size_t bytes() const { return heads * rows * columns * sizeof(float); }
+};
+
 struct Graph {
   std::vector<Value> values;
   std::vector<Node> nodes;  // In the order of execution.
   std::vector<KvCache> caches;
+  std::vector<RecurrentState> states;
   ValueId logits = 0;
 
   size_t vocabulary_size() const;
 };
+
+template <typename... Ops>
+bool is_one_of(const Op& op) {
+  return (std::holds_alternative<Ops>(op) || ...);
+}
 
 // Such as "rms_norm".
 std::string_view name_of(const Op& op);
 
 // The table of an embedding or the weight of a linear, else null.
 const Weight* matrix_of(const Node& node);
+
+// The experts of a dispatch or a combine, else none.
+std::span<const Node> experts_of(const Op& op);
+
+// The same op, with edit(node) applied to a copy of each of its experts.
+Op with_experts(Op op, const std::function<void(Node&)>& edit);
+
+// The graph's nodes, each followed by its experts.
+std::vector<const Node*> all_nodes(const Graph& graph);
 
 // The embedding tables and projections, each once however often it is used.
 std::vector<Weight> matrices_of(const Graph& graph);
@@ -128,6 +227,6 @@ std::vector<Weight> matrices_of(const Graph& graph);
 std::vector<std::vector<const Node*>> readers_of(const Graph& graph);
 
 // Whether a value with these readers only ever enters products, and so may be stored rounded.
-bool only_enters_products(const std::vector<const Node*>& readers);
+bool only_enters_products(ValueId value, const std::vector<const Node*>& readers);
 
 }  // namespace isoline::graph

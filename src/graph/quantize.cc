@@ -11,13 +11,22 @@ using checkpoint::Code;
 using checkpoint::ColumnFactors;
 using checkpoint::Granularity;
 
-// Linears of one input share their factors, so that a backend need round that input only once.
+// Of a dispatch's experts, which all see the same input, this many are enough to judge it by.
+constexpr size_t kSampledExperts = 4;
+
+// Products of one input share their factors, so that a backend need round that input only once.
 // The head is left out: its large columns meet large inputs, and balancing them triples its error.
 std::map<ValueId, ColumnFactors> balance_inputs(const Graph& graph) {
   std::map<ValueId, std::vector<Weight>> readers;
   for (const Node& node : graph.nodes) {
     const auto* linear = node.as<Linear>();
-    if (linear != nullptr && node.layer) readers[node.inputs[0]].push_back(linear->weight);
+    if (linear != nullptr && node.layer && !linear->steers) {
+      readers[node.inputs[0]].push_back(linear->weight);
+    }
+    if (node.as<Dispatch>() == nullptr) continue;
+    for (const Node& expert : experts_of(node.op) | std::views::take(kSampledExperts)) {
+      readers[node.inputs[0]].push_back(*matrix_of(expert));
+    }
   }
   std::map<ValueId, ColumnFactors> factors;
   for (auto& [input, matrices] : readers) {
@@ -26,37 +35,62 @@ std::map<ValueId, ColumnFactors> balance_inputs(const Graph& graph) {
   return factors;
 }
 
-bool is_kept(const Node& node, const Recipe& recipe) {
-  return (!node.layer && !recipe.vocabulary) ||
-         std::ranges::any_of(recipe.keep, [&](const std::string& part) {
-           return node.name.find(part) != std::string::npos;
-         });
-}
+class Quantizer {
+ public:
+  Quantizer(const Graph& graph, const Recipe& recipe)
+      : recipe_(recipe),
+        logits_(graph.logits),
+        balances_(recipe.rule.granularity == Granularity::kSmallGroup) {
+    if (balances_) balance_ = balance_inputs(graph);
+  }
+
+  void apply(Node& node) {
+    const ColumnFactors shared = node.inputs.empty() ? nullptr : balance_[node.inputs[0]];
+    // In a combine each expert has an input of its own.
+    const bool alone = balances_ && node.as<Combine>() != nullptr;
+    node.op = with_experts(std::move(node.op), [&](Node& expert) {
+      replace_matrix(expert, alone ? checkpoint::balance_columns({*matrix_of(expert)}) : shared);
+    });
+    replace_matrix(node, shared);
+  }
+
+ private:
+  bool is_kept(const Node& node) const {
+    const auto* linear = node.as<Linear>();
+    return (linear != nullptr && linear->steers) || (!node.layer && !recipe_.vocabulary) ||
+           std::ranges::any_of(recipe_.keep, [&](const std::string& part) {
+             return node.name.find(part) != std::string::npos;
+           });
+  }
+
+  void replace_matrix(Node& node, const ColumnFactors& factors) {
+    Weight* matrix = nullptr;
+    if (auto* embedding = std::get_if<Embedding>(&node.op)) matrix = &embedding->table;
+    if (auto* linear = std::get_if<Linear>(&node.op)) matrix = &linear->weight;
+    if (matrix == nullptr) return;
+
+    checkpoint::Rule rule = recipe_.rule;
+    // Every error in the head goes straight into a logit, so it keeps 8 bits.
+    if (node.output == logits_ && rule.code == Code::kUint4) {
+      rule = {Code::kUint8, Granularity::kChannel};
+    }
+    const Weight result = is_kept(node) ? *matrix : checkpoint::quantize(*matrix, rule, factors);
+    *matrix = done_.emplace(matrix->name(), result).first->second;
+  }
+
+  const Recipe& recipe_;
+  ValueId logits_;
+  bool balances_;
+  std::map<ValueId, ColumnFactors> balance_;
+  std::map<std::string, Weight> done_;
+};
 
 }  // namespace
 
 Graph quantize(Graph graph, const Recipe& recipe) {
-  std::map<ValueId, ColumnFactors> balance;
-  if (recipe.rule.granularity == Granularity::kSmallGroup) balance = balance_inputs(graph);
-
+  Quantizer quantizer(graph, recipe);
   // The head comes first, so a table that is tied to it follows it.
-  std::map<std::string, Weight> done;
-  for (Node& node : std::views::reverse(graph.nodes)) {
-    Weight* matrix = nullptr;
-    if (auto* embedding = std::get_if<Embedding>(&node.op)) matrix = &embedding->table;
-    if (auto* linear = std::get_if<Linear>(&node.op)) matrix = &linear->weight;
-    if (matrix == nullptr) continue;
-
-    checkpoint::Rule rule = recipe.rule;
-    // Every error in the head goes straight into a logit, so it keeps 8 bits.
-    if (node.output == graph.logits && rule.code == Code::kUint4) {
-      rule = {Code::kUint8, Granularity::kChannel};
-    }
-    const ColumnFactors factors = node.inputs.empty() ? nullptr : balance[node.inputs[0]];
-    const Weight result =
-        is_kept(node, recipe) ? *matrix : checkpoint::quantize(*matrix, rule, factors);
-    *matrix = done.emplace(matrix->name(), result).first->second;
-  }
+  for (Node& node : std::views::reverse(graph.nodes)) quantizer.apply(node);
   return graph;
 }
 

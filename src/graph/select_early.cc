@@ -7,9 +7,8 @@ namespace {
 
 // Whether each output row depends on the same row of the inputs and on nothing else.
 bool is_row_wise(const Node& node) {
-  return node.as<RmsNorm>() != nullptr || node.as<Linear>() != nullptr ||
-         node.as<SwiGlu>() != nullptr || node.as<Add>() != nullptr ||
-         node.as<SelectOutputs>() != nullptr;
+  return is_one_of<RmsNorm, Linear, Route, Dispatch, Combine, Slice, SwiGlu, SigmoidGate, Add,
+                   SelectOutputs>(node.op);
 }
 
 // Puts on the output axis every value that row-wise ops make and only such values depend on.
@@ -30,7 +29,7 @@ std::vector<Value> narrowed_values(const Graph& graph) {
 }  // namespace
 
 Graph select_early(const Graph& graph) {
-  Graph result{.values = narrowed_values(graph), .caches = graph.caches};
+  Graph result{.values = narrowed_values(graph), .caches = graph.caches, .states = graph.states};
   std::map<ValueId, ValueId> replacements;
   const auto selected = [&](ValueId value, const Node& reader) {
     if (replacements.contains(value)) return replacements[value];

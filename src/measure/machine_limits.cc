@@ -31,9 +31,9 @@ double best_rate(double amount, const Work& work) {
 Arithmetic::Arithmetic(const graph::Graph& graph, const backends::Rounding& rounding)
     : operands(rounding.operands) {
   std::map<std::optional<checkpoint::Code>, size_t> weights;
-  for (const graph::Node& node : graph.nodes) {
-    const auto* linear = node.as<graph::Linear>();
-    if (linear == nullptr || !node.layer) continue;
+  for (const graph::Node* node : graph::all_nodes(graph)) {
+    const auto* linear = node->as<graph::Linear>();
+    if (linear == nullptr || !node->layer) continue;
     const auto& format = linear->weight.quantization();
     const bool in_bytes = format && backends::takes_runs(format->code) && rounding.digits == 1;
     weights[in_bytes ? std::optional(format->code) : std::nullopt] +=

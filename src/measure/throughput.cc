@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <set>
+
 #include "backends/interface/fixed_batch.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
@@ -23,6 +25,14 @@ void append_random(FixedBatch& batch, size_t count, size_t vocabulary_size,
     }
   }
   batch.append(tokens, FixedBatch::Wanted::kLast, hooks);
+}
+
+size_t count_distinct_experts(const Matrix& routes) {
+  std::set<float> experts;
+  for (size_t row = 0; row < routes.rows(); ++row) {
+    for (const float expert : routes.row(row).first(routes.columns() / 2)) experts.insert(expert);
+  }
+  return experts.size();
 }
 
 // Charges the time since the last group ended to the one that just has.
@@ -68,10 +78,15 @@ Throughput ThroughputMeter::measure(const Workload& workload, size_t repeats,
     return stopwatch.seconds();
   };
 
-  const Cost cost(graph, backend.rounding(), workload);
-  const auto tokens = static_cast<double>(workload.total_tokens());
   Throughput result{workload};
-  run({});
+  Samples experts;
+  run({.on_trace = [&](const backends::Trace& trace, const backends::Step& /*step*/) {
+    if (trace.group.nodes[0]->as<graph::Route>() == nullptr) return;
+    experts.add(static_cast<double>(count_distinct_experts(trace.read(trace.group.outputs[0]))));
+  }});
+  if (experts.size() > 0) result.distinct_experts = experts.mean();
+  const Cost cost(graph, backend.rounding(), workload, result.distinct_experts);
+  const auto tokens = static_cast<double>(workload.total_tokens());
   for (size_t i = 0; i < repeats; ++i) {
     const MachineLimits limits = probe.measure();
     result.limit.add(tokens / cost.seconds(limits));

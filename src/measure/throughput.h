@@ -19,6 +19,7 @@ struct Throughput {
   Samples tokens_per_second;
   Samples limit;         // In tokens per second, measured before each run.
   Samples adapter_cost;  // The extra time with adapters, as a share of that of the run before.
+  std::optional<double> distinct_experts;  // That one step reads in one layer, on average.
   bool memory_bound = false;
   std::vector<OpTime> profile;
 };

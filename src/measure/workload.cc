@@ -13,8 +13,8 @@ std::string Workload::name() const {
   return text;
 }
 
-Cost::Cost(const graph::Graph& graph, const backends::Rounding& rounding,
-           const Workload& workload) {
+Cost::Cost(const graph::Graph& graph, const backends::Rounding& rounding, const Workload& workload,
+           std::optional<double> distinct_experts) {
   const bool prefill = workload.phase == Workload::Phase::kPrefill;
   const size_t steps = prefill ? 1 : workload.tokens;
   const size_t last = workload.depth + workload.tokens - 1;
@@ -24,13 +24,30 @@ Cost::Cost(const graph::Graph& graph, const backends::Rounding& rounding,
 
   const graph::Graph least = graph::select_early(graph);
   for (const graph::Node& node : least.nodes) {
-    if (const auto* linear = node.as<graph::Linear>()) {
-      const size_t weights = linear->weight.rows() * linear->weight.columns();
-      const bool all_tokens = least.values[node.output].axis == graph::Axis::kTokens;
-      const bool rounded = rounding.weights && !linear->weight.quantization();
+    const bool all_tokens = least.values[node.output].axis == graph::Axis::kTokens;
+    const auto add_products = [&](const graph::Weight& weight, size_t per_row, double per_step) {
+      const size_t count = weight.rows() * weight.columns();
+      const bool rounded = rounding.weights && !weight.quantization();
       bytes +=
-          times(steps, rounded ? weights * size_of(*rounding.weights) : linear->weight.bytes());
-      flops += times(workload.sequences * (all_tokens ? workload.tokens : steps), 2 * weights);
+          per_step * times(steps, rounded ? count * size_of(*rounding.weights) : weight.bytes());
+      flops +=
+          times(workload.sequences * (all_tokens ? workload.tokens : steps), 2 * per_row * count);
+    };
+    const auto add_state = [&](size_t index, size_t operations_per_element) {
+      const size_t size = least.states[index].bytes();
+      bytes += times(workload.sequences * steps, 2 * size);
+      flops += times(workload.total_tokens(), operations_per_element * size / sizeof(float));
+    };
+    if (const auto* linear = node.as<graph::Linear>()) {
+      add_products(linear->weight, 1, 1);
+    } else if (!experts_of(node.op).empty()) {
+      const size_t chosen = least.values[node.inputs[1]].width / 2;
+      add_products(*matrix_of(experts_of(node.op)[0]), chosen,
+                   distinct_experts.value_or(static_cast<double>(chosen)));
+    } else if (const auto* convolution = node.as<graph::Convolution>()) {
+      add_state(convolution->state, 2);
+    } else if (const auto* delta = node.as<graph::GatedDelta>()) {
+      add_state(delta->state, 6);
     } else if (const auto* attention = node.as<graph::Attention>()) {
       const graph::KvCache& cache = least.caches[attention->cache];
       size_t keys_seen = 0;

@@ -23,8 +23,10 @@ struct Workload {
 struct Cost {
   // Counts the weights once for each step, the cache as far as attention sees it, and two
   // operations for each weight and each cached number. After the last attention, only the tokens
-  // whose logits are wanted count.
-  Cost(const graph::Graph& graph, const backends::Rounding& rounding, const Workload& workload);
+  // whose logits are wanted count. Of a layer's experts, a step reads `distinct_experts`, or else
+  // just one token's. A recurrent state is read and written once a step.
+  Cost(const graph::Graph& graph, const backends::Rounding& rounding, const Workload& workload,
+       std::optional<double> distinct_experts = {});
 
   double bytes = 0;
   double flops = 0;

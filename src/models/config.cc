@@ -20,30 +20,37 @@ double positive(const JsonFields& config, std::string_view key, std::optional<do
   return value;
 }
 
-std::vector<std::optional<size_t>> sliding_windows(const JsonFields& config, size_t layers) {
-  std::optional<size_t> window;
-  if (config.get("use_sliding_window", false) && !config.is_null("sliding_window")) {
-    window = dimension(config, "sliding_window", 4096);
-  }
+JsonFields text_config(const JsonFields& config) { return config.get("text_config", config); }
 
-  std::vector<std::optional<size_t>> windows(layers);
-  if (!config.has("layer_types")) {
-    for (size_t i = config.get<size_t>("max_window_layers", 28); i < layers; ++i) {
-      windows[i] = window;
-    }
-    return windows;
-  }
-
+std::optional<std::vector<bool>> layer_types(const JsonFields& config, size_t layers,
+                                             std::string_view type) {
+  if (!config.has("layer_types")) return std::nullopt;
   const auto types = config.list<std::string>("layer_types");
   if (types.size() != layers) {
     config.reject("layer_types", fmt::format("has {} entries for {} layers", types.size(), layers));
   }
-  for (size_t i = 0; i < layers; ++i) {
-    if (types[i] == "full_attention") continue;
-    if (types[i] != "sliding_attention") {
-      config.reject("layer_types", fmt::format("holds '{}', which is not supported", types[i]));
+  std::vector<bool> matches;
+  for (const std::string& each : types) {
+    if (each != type && each != "full_attention") {
+      config.reject("layer_types", fmt::format("holds '{}', which is not supported", each));
     }
-    if (!window) {
+    matches.push_back(each == type);
+  }
+  return matches;
+}
+
+std::optional<size_t> sliding_window(const JsonFields& config) {
+  if (!config.get("use_sliding_window", false) || config.is_null("sliding_window")) return {};
+  return dimension(config, "sliding_window", 4096);
+}
+
+std::vector<std::optional<size_t>> sliding_windows(const JsonFields& config, size_t layers) {
+  const std::optional<size_t> window = sliding_window(config);
+  const auto slides = layer_types(config, layers, "sliding_attention");
+  std::vector<std::optional<size_t>> windows(layers);
+  for (size_t i = 0; i < layers; ++i) {
+    if (slides ? !(*slides)[i] : i < config.get<size_t>("max_window_layers", 28)) continue;
+    if (slides && !window) {
       config.reject("layer_types",
                     "has sliding layers, but use_sliding_window or sliding_window is unset");
     }

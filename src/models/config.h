@@ -20,6 +20,15 @@ size_t dimension(const JsonFields& config, std::string_view key,
 double positive(const JsonFields& config, std::string_view key,
                 std::optional<double> fallback = std::nullopt);
 
+// The part about the language model, which is all of it unless there is a vision tower.
+JsonFields text_config(const JsonFields& config);
+
+// For each layer, whether layer_types calls it `type` and not full_attention. None without the key.
+std::optional<std::vector<bool>> layer_types(const JsonFields& config, size_t layers,
+                                             std::string_view type);
+
+std::optional<size_t> sliding_window(const JsonFields& config);
+
 // For each layer, its sliding window if it has one, as Qwen's configs declare them.
 std::vector<std::optional<size_t>> sliding_windows(const JsonFields& config, size_t layers);
 

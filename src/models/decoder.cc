@@ -2,116 +2,139 @@
 
 #include <fmt/core.h>
 
+#include <cmath>
+
 #include "base/log.h"
-#include "graph/builder.h"
-#include "models/rotary.h"
 
 namespace isoline::models {
 namespace {
 
-using graph::ValueId;
-using graph::Weight;
 using Role = checkpoint::Module::Role;
 
-constexpr const char* kTable = "model.embed_tokens";
 constexpr const char* kHead = "lm_head";
 
-class Network {
+// The config and the tensors need not agree on whether there is a wrapper.
+std::string prefix_of(const Decoder& decoder, const checkpoint::WeightStore& weights) {
+  if (weights.has_matrix("model.embed_tokens")) return "model.";
+  const bool wrapped =
+      decoder.is_wrapped || weights.has_matrix("model.language_model.embed_tokens");
+  return wrapped ? "model.language_model." : "model.";
+}
+
+class Stack {
  public:
-  Network(const Decoder& decoder, graph::Rotary rotary, checkpoint::WeightStore& weights)
+  Stack(const Decoder& decoder, graph::Rotary rotary, checkpoint::WeightStore& weights)
       : decoder_(decoder),
         weights_(weights),
+        prefix_(prefix_of(decoder, weights)),
         rotary_(std::make_shared<graph::Rotary>(std::move(rotary))),
-        epsilon_(static_cast<float>(positive(decoder.config, "rms_norm_eps", 1e-6))),
-        tied_(decoder.config.get("tie_word_embeddings", false)) {}
+        network_{.weights = weights,
+                 .epsilon = static_cast<float>(positive(decoder.config, "rms_norm_eps", 1e-6)),
+                 .norm_offset = decoder.norm_offset,
+                 .plain = decoder.mixture || decoder.delta_net || decoder.is_wrapped
+                              ? Network::Plain::kPossibly
+                              : Network::Plain::kIfListed},
+        graph_(network_.graph) {}
 
   graph::Graph build() {
     const size_t hidden = decoder_.hidden_size;
     const Weight table = embedding_table(dimension(decoder_.config, "vocab_size"), hidden);
-    ValueId x = graph_.embedding(kTable, {table});
+    ValueId x = graph_.embedding(prefix_ + "embed_tokens", {table});
     for (size_t i = 0; i < decoder_.layers; ++i) {
-      const std::string layer = fmt::format("model.layers.{}.", i);
+      const std::string layer = fmt::format("{}layers.{}.", prefix_, i);
       graph_.set_layer(i);
-      ValueId normed = norm(layer + "input_layernorm", x, hidden);
-      x = graph_.add(layer + "self_attn.residual", x,
-                     attention(layer + "self_attn", normed, decoder_.windows[i]));
-      normed = norm(layer + "post_attention_layernorm", x, hidden);
-      x = graph_.add(layer + "mlp.residual", x, mlp(layer + "mlp", normed));
+      ValueId normed = network_.norm(layer + "input_layernorm", x, hidden);
+      x = graph_.add(layer + "self_attn.residual", x, mix_tokens(layer, i, normed));
+      normed = network_.norm(layer + "post_attention_layernorm", x, hidden);
+      x = graph_.add(layer + "mlp.residual", x, mix_channels(layer + "mlp", i, normed));
     }
     graph_.set_layer(std::nullopt);
-    x = norm("model.norm", graph_.select_outputs("model.outputs", x), hidden);
+    x = network_.norm(prefix_ + "norm", graph_.select_outputs(prefix_ + "outputs", x), hidden);
     return graph_.finish(graph_.linear(kHead, x, {head(table)}));
   }
 
  private:
+  ValueId mix_tokens(const std::string& layer, size_t index, ValueId x) {
+    if (decoder_.delta_net && decoder_.delta_net->in_layer[index]) {
+      return decoder_.delta_net->build(network_, layer + "linear_attn", x);
+    }
+    return attention(layer + "self_attn", x, decoder_.windows[index]);
+  }
+
+  ValueId mix_channels(const std::string& name, size_t index, ValueId x) {
+    if (decoder_.mixture && decoder_.mixture->in_layer[index]) {
+      return decoder_.mixture->build(network_, name, x);
+    }
+    return network_.mlp(name, x, dimension(decoder_.config, "intermediate_size"),
+                        decoder_.mlp_bias);
+  }
+
   ValueId attention(const std::string& name, ValueId x, std::optional<size_t> window) {
     const size_t size = decoder_.head_size;
-    ValueId q = linear(name + ".q_proj", x, decoder_.heads * size, decoder_.qkv_bias);
-    ValueId k = linear(name + ".k_proj", x, decoder_.kv_heads * size, decoder_.qkv_bias);
-    const ValueId v = linear(name + ".v_proj", x, decoder_.kv_heads * size, decoder_.qkv_bias);
+    const auto project = [&](const char* part, size_t heads) {
+      return network_.linear(name + part, x, heads * size, decoder_.qkv_bias);
+    };
+    ValueId q = project(".q_proj", (decoder_.gated_attention ? 2 : 1) * decoder_.heads);
+    ValueId k = project(".k_proj", decoder_.kv_heads);
+    const ValueId v = project(".v_proj", decoder_.kv_heads);
+    std::optional<ValueId> gate;
+    if (decoder_.gated_attention) {
+      gate = graph_.slice(name + ".gate", q, {2 * size, size, size});
+      q = graph_.slice(name + ".q", q, {2 * size, 0, size});
+    }
     if (decoder_.qk_norm) {
-      q = norm(name + ".q_norm", q, size);
-      k = norm(name + ".k_norm", k, size);
+      q = network_.norm(name + ".q_norm", q, size);
+      k = network_.norm(name + ".k_norm", k, size);
     }
     q = graph_.rope(name + ".q_rope", q, {rotary_, size});
     k = graph_.rope(name + ".k_rope", k, {rotary_, size});
-    const ValueId mixed =
+    ValueId mixed =
         graph_.attention(name, q, k, v,
                          {.head_size = size,
                           .window = window,
                           .cache_scales = weights_.take_cache_scales(name, decoder_.kv_heads)});
-    return linear(name + ".o_proj", mixed, decoder_.hidden_size, decoder_.output_bias);
-  }
-
-  ValueId mlp(const std::string& name, ValueId x) {
-    const size_t width = dimension(decoder_.config, "intermediate_size");
-    const ValueId gate = linear(name + ".gate_proj", x, width, decoder_.mlp_bias);
-    const ValueId up = linear(name + ".up_proj", x, width, decoder_.mlp_bias);
-    return linear(name + ".down_proj", graph_.swiglu(name + ".gate_up", gate, up),
-                  decoder_.hidden_size, decoder_.mlp_bias);
+    if (gate) mixed = graph_.sigmoid_gate(name + ".gated", *gate, mixed);
+    return network_.linear(name + ".o_proj", mixed, decoder_.hidden_size, decoder_.output_bias);
   }
 
   // A tied checkpoint may keep its one matrix under either name.
   Weight embedding_table(size_t rows, size_t columns) {
-    if (tied_ && !weights_.has_matrix(kTable) && weights_.has_matrix(kHead)) {
+    const std::string name = prefix_ + "embed_tokens";
+    if (decoder_.tied && !weights_.has_matrix(name) && weights_.has_matrix(kHead)) {
       return weights_.take_matrix({kHead, Role::kHead, rows, columns});
     }
-    return weights_.take_matrix({kTable, Role::kEmbedding, rows, columns});
+    checkpoint::Module table{name, Role::kEmbedding, rows, columns};
+    // Random layers make all tokens alike, which would send them to the same few experts and
+    // flatter a benchmark. Embeddings that outweigh the layers keep them apart.
+    if (decoder_.mixture) table.dummy_gain = 32 * std::sqrt(static_cast<float>(columns));
+    return weights_.take_matrix(table);
   }
 
   // A tied checkpoint may store the head as well. As in transformers, a head that differs wins.
   Weight head(const Weight& table) {
-    if (tied_ && !weights_.has_matrix(kHead)) return table;
+    if (decoder_.tied && !weights_.has_matrix(kHead)) return table;
     Weight stored = weights_.take_matrix({kHead, Role::kHead, table.rows(), table.columns()});
-    if (!tied_) return stored;
+    if (!decoder_.tied) return stored;
     if (weights_.set_aside_if_copy(stored, table)) return table;
     log::warning("tie_word_embeddings is set, but {} differs from the embedding; using both",
                  stored.name());
     return stored;
   }
 
-  ValueId linear(const std::string& name, ValueId x, size_t outputs, bool bias) {
-    graph::Linear op{weights_.take_matrix({name, Role::kProjection, outputs, graph_.width(x)})};
-    if (bias) op.bias = weights_.take_vector(name + ".bias", outputs);
-    return graph_.linear(name, x, std::move(op));
-  }
-
-  ValueId norm(const std::string& name, ValueId x, size_t size) {
-    return graph_.rms_norm(name, x, {weights_.take_vector(name + ".weight", size), epsilon_});
-  }
-
   const Decoder& decoder_;
   checkpoint::WeightStore& weights_;
+  std::string prefix_;
   std::shared_ptr<const graph::Rotary> rotary_;
-  float epsilon_;
-  bool tied_;
-  graph::Builder graph_;
+  Network network_;
+  graph::Builder& graph_;
 };
 
 }  // namespace
 
 Decoder::Decoder(const JsonFields& fields)
-    : config(fields),
+    : config(text_config(fields)),
+      is_wrapped(fields.has("text_config")),
+      tied(fields.get("tie_word_embeddings", config.get("tie_word_embeddings", false))),
       layers(dimension(config, "num_hidden_layers")),
       hidden_size(dimension(config, "hidden_size")),
       heads(dimension(config, "num_attention_heads")),
@@ -142,9 +165,9 @@ Decoder::Decoder(const JsonFields& fields)
 }
 
 Model Decoder::build(checkpoint::WeightStore& weights) const {
-  PositionEncoding positions = read_rotary(config, head_size);
-  weights.set_aside(".rotary_emb.inv_freq", "recomputed from the config");
-  return {.graph = Network(*this, std::move(positions.rotary), weights).build(),
+  PositionEncoding positions = read_rotary(config, head_size, rotary);
+  weights.set_aside("rotary_emb.inv_freq", "recomputed from the config");
+  return {.graph = Stack(*this, std::move(positions.rotary), weights).build(),
           .max_positions = positions.max_positions};
 }
 

@@ -4,19 +4,24 @@
 #include <vector>
 
 #include "models/config.h"
+#include "models/delta_net.h"
+#include "models/mixture.h"
 #include "models/model.h"
+#include "models/rotary.h"
 
 namespace isoline::models {
 
-// A pre-norm transformer with rotary positions, grouped-query attention and a SwiGLU MLP. The
-// fields are where its families differ.
+// A pre-norm transformer with rotary positions, grouped-query attention and a SwiGLU MLP, for
+// which some layers may have a DeltaNet or a mixture. The fields are where its families differ.
 struct Decoder {
   // Reads what all the families spell alike.
   explicit Decoder(const JsonFields& fields);
 
   Model build(checkpoint::WeightStore& weights) const;
 
-  JsonFields config;
+  JsonFields config;  // The language model's.
+  bool is_wrapped;    // By a class that has a vision tower too.
+  bool tied;
   size_t layers;
   size_t hidden_size;
   size_t heads;
@@ -26,7 +31,12 @@ struct Decoder {
   bool output_bias = false;
   bool mlp_bias = false;
   bool qk_norm = false;
+  bool gated_attention = false;
+  float norm_offset = 0;
+  RotaryStyle rotary;
   std::vector<std::optional<size_t>> windows;  // By layer.
+  std::optional<DeltaNet> delta_net;
+  std::optional<Mixture> mixture;
 };
 
 }  // namespace isoline::models

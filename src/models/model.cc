@@ -8,9 +8,9 @@
 
 namespace isoline::models {
 
-// Each family is defined in the file of its name.
+// Each is defined in the file of its name, or in hybrids.cc.
 using Family = Model(const JsonFields& config, checkpoint::WeightStore& weights);
-Family llama, qwen2, qwen3;
+Family llama, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, qwen3_5_moe;
 
 namespace {
 
@@ -19,6 +19,12 @@ Family* family_of(const JsonFields& config) {
       {"llama", llama},
       {"qwen2", qwen2},
       {"qwen3", qwen3},
+      {"qwen3_moe", qwen3_moe},
+      {"qwen3_next", qwen3_next},
+      {"qwen3_5", qwen3_5},
+      {"qwen3_5_text", qwen3_5},
+      {"qwen3_5_moe", qwen3_5_moe},
+      {"qwen3_5_moe_text", qwen3_5_moe},
   };
   const auto name = config.require<std::string>("model_type");
   if (kFamilies.contains(name)) return kFamilies.at(name);
@@ -31,7 +37,8 @@ Family* family_of(const JsonFields& config) {
 
 void check_task(const JsonFields& config) {
   for (const std::string& architecture : config.list<std::string>("architectures")) {
-    if (!architecture.ends_with("ForCausalLM") && !architecture.ends_with("Model")) {
+    if (!architecture.ends_with("ForCausalLM") && !architecture.ends_with("Model") &&
+        !architecture.ends_with("ForConditionalGeneration")) {
       config.reject(
           "architectures",
           fmt::format("names {}, which does not generate text or embed it", architecture));
@@ -58,8 +65,10 @@ Model build(const JsonFields& config, checkpoint::WeightStore& weights) {
 
 Model build_headless(const JsonFields& config, checkpoint::WeightStore& weights) {
   // A tied head needs no tensor of its own.
-  if (weights.has_matrix("model.embed_tokens"))
+  if (weights.has_matrix("model.embed_tokens") ||
+      weights.has_matrix("model.language_model.embed_tokens")) {
     weights.set_aside("lm_head.weight", "embeddings need no head");
+  }
   Model model = build(config.with("tie_word_embeddings", true), weights);
   model.graph.logits = model.graph.nodes.back().inputs[0];
   model.graph.nodes.pop_back();

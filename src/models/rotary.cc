@@ -78,12 +78,14 @@ void apply_yarn(const JsonFields& scaling, double trained_length, double factor,
 }
 
 // The objects that may hold a setting, the one that wins first.
-std::vector<JsonFields> sections_of(const JsonFields& config) {
+std::vector<JsonFields> sections_of(const JsonFields& config, const RotaryStyle& style) {
   std::vector<JsonFields> sections;
   for (const char* name : {"rope_scaling", "rope_parameters"}) {
     const std::optional<JsonFields> section = config.get<JsonFields>(name);
     if (!section || section->keys().empty()) continue;
     for (const std::string& key : section->keys()) {
+      if (!style.sections.empty() && (key == "mrope_section" || key == "mrope_interleaved"))
+        continue;
       if (section->has(key) && std::ranges::count(kKnownKeys, key) == 0) {
         section->reject(key, "is not supported");
       }
@@ -94,26 +96,63 @@ std::vector<JsonFields> sections_of(const JsonFields& config) {
   return sections;
 }
 
+// The first of the sections that has the key, else the last.
+const JsonFields& holder_of(const std::vector<JsonFields>& sections, const char* key) {
+  return *std::find_if(sections.begin(), sections.end() - 1,
+                       [&](const JsonFields& section) { return section.has(key); });
+}
+
+size_t turned_size(const std::vector<JsonFields>& sections, size_t head_size,
+                   const RotaryStyle& style) {
+  const char* key = "partial_rotary_factor";
+  if (!style.share) {
+    for (const JsonFields& section : sections) {
+      if (section.get(key, 1.0) != 1.0) section.reject(key, "is supported only as 1");
+    }
+    return head_size;
+  }
+  const JsonFields& holder = holder_of(sections, key);
+  const double share = positive(holder, key, style.share);
+  const auto size = static_cast<size_t>(static_cast<double>(head_size) * std::min(share, 1.0));
+  if (share > 1 || size == 0 || size % 2 != 0) {
+    holder.reject(key, fmt::format("is {}, which is no whole number of pairs in a head of {}",
+                                   share, head_size));
+  }
+  return size;
+}
+
+// The three coordinates take the frequencies in turn, and time takes those that are left.
+std::vector<uint8_t> read_axes(const std::vector<JsonFields>& sections, size_t frequencies,
+                               const RotaryStyle& style) {
+  if (style.sections.empty()) return {};
+  const JsonFields& holder = holder_of(sections, "mrope_section");
+  if (!holder.get("mrope_interleaved", true)) holder.reject("mrope_interleaved", "must be true");
+  const std::vector<size_t> counts =
+      holder.has("mrope_section") ? holder.list<size_t>("mrope_section") : style.sections;
+  if (counts.size() != 3) holder.reject("mrope_section", "must be three numbers");
+  std::vector<uint8_t> axes(frequencies);
+  for (size_t j = 0; j < frequencies; ++j) {
+    if (j / 3 < counts[j % 3]) axes[j] = static_cast<uint8_t>(j % 3);
+  }
+  return axes;
+}
+
 }  // namespace
 
-PositionEncoding read_rotary(const JsonFields& config, size_t head_size) {
+PositionEncoding read_rotary(const JsonFields& config, size_t head_size, const RotaryStyle& style) {
   if (head_size % 2 != 0) {
     config.reject("head_dim", fmt::format("is {}; rotary positions need an even size", head_size));
   }
   if (config.get("rope_interleaved", false)) config.reject("rope_interleaved", "is not supported");
 
-  const std::vector<JsonFields> sections = sections_of(config);
-  std::optional<double> stated_theta;
-  for (const JsonFields& section : sections) {
-    if (!stated_theta && section.has("rope_theta")) stated_theta = positive(section, "rope_theta");
-    if (section.get("partial_rotary_factor", 1.0) != 1.0) {
-      section.reject("partial_rotary_factor", "is supported only as 1");
-    }
-  }
-  const double theta = stated_theta.value_or(10'000);  // Llama 2's configs predate the key.
+  const std::vector<JsonFields> sections = sections_of(config, style);
+  // Llama 2's configs predate the key.
+  const double theta = positive(holder_of(sections, "rope_theta"), "rope_theta", 10'000);
+  const size_t size = turned_size(sections, head_size, style);
   // Not in the initializer: if a later member throws, GCC 12 frees a nested aggregate twice.
-  const size_t max_positions = dimension(config, "max_position_embeddings");
-  PositionEncoding encoding{{base_frequencies(theta, head_size)}, max_positions};
+  PositionEncoding encoding{.max_positions = dimension(config, "max_position_embeddings")};
+  encoding.rotary.frequencies = base_frequencies(theta, size);
+  encoding.rotary.axes = read_axes(sections, size / 2, style);
   if (sections.size() == 1) return encoding;
 
   const JsonFields& scaling = sections.front();

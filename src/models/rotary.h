@@ -10,7 +10,13 @@ struct PositionEncoding {
   size_t max_positions;  // Scaling may stretch it beyond max_position_embeddings.
 };
 
+// The settings that only some families have, with their defaults. The others refuse them.
+struct RotaryStyle {
+  std::optional<double> share;   // Of a head, that is turned.
+  std::vector<size_t> sections;  // How many frequencies follow time, rows and columns.
+};
+
 // Reads the rotary settings as transformers 4 or 5 writes them.
-PositionEncoding read_rotary(const JsonFields& config, size_t head_size);
+PositionEncoding read_rotary(const JsonFields& config, size_t head_size, const RotaryStyle& style);
 
 }  // namespace isoline::models

@@ -1,6 +1,7 @@
 #include "verify/adapter_check.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/error.h"
 #include "verify/op_check.h"
@@ -10,12 +11,13 @@ namespace isoline::verify {
 AdapterCheck::AdapterCheck(backends::Backend& backend, const backends::Capacity& capacity,
                            backends::BlockId spare, const graph::Adapter& adapter,
                            const backends::LoadedAdapter& loaded, std::span<const TokenId> tokens)
-    : adapter_(adapter), rounding_(backend.rounding()), spare_(spare) {
+    : adapter_(adapter), rounding_(backend.rounding()), spare_(capacity.blocks_for(1)) {
   constexpr size_t kTokens = 3;
   tokens = tokens.first(std::min({tokens.size(), kTokens, capacity.tokens, capacity.outputs}));
-  step_.add(tokens, 0, {&spare_, 1}, tokens.size(), &loaded);
+  std::iota(spare_.begin(), spare_.end(), spare);
+  step_.add(tokens, 0, spare_, tokens.size(), &loaded).state = std::span(spare_).subspan(1);
   backend.run(step_, [&](const backends::Trace& trace) {
-    const auto is_changed = [&](const graph::Node* node) { return adapter.find(*node) != nullptr; };
+    const auto is_changed = [&](const graph::Node* node) { return adapter.affects(*node); };
     if (std::ranges::none_of(trace.group.nodes, is_changed)) return;
     graph_ = &trace.graph;
     kernel_ = trace.kernel;

@@ -13,7 +13,8 @@ namespace isoline::verify {
 // service is taken up for only one short step.
 class AdapterCheck {
  public:
-  // Runs the first few of the tokens in the cache's block `spare`, and keeps what those ops saw.
+  // Runs the first few of the tokens in the cache's blocks from `spare` on, and keeps what those
+  // ops saw.
   AdapterCheck(backends::Backend& backend, const backends::Capacity& capacity,
                backends::BlockId spare, const graph::Adapter& adapter,
                const backends::LoadedAdapter& loaded, std::span<const TokenId> tokens);
@@ -29,7 +30,7 @@ class AdapterCheck {
 
   const graph::Adapter& adapter_;
   backends::Rounding rounding_;
-  backends::BlockId spare_;
+  std::vector<backends::BlockId> spare_;
   backends::Step step_;
   const graph::Graph* graph_ = nullptr;
   std::string kernel_;

@@ -34,7 +34,7 @@ class Shadow {
 
   void follow(const backends::Trace& trace, const backends::Step& step) {
     if (!evaluator_) {
-      evaluator_.emplace(trace.graph.caches, pool_);
+      evaluator_.emplace(trace.graph, pool_);
       readers_ = graph::readers_of(trace.graph);
     }
     for (const graph::Node* node : trace.group.nodes) {

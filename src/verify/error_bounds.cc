@@ -5,10 +5,14 @@
 #include <cmath>
 #include <utility>
 
+#include "backends/reference/recurrence.h"
+
 namespace isoline::verify {
 namespace {
 
 constexpr float kRoundoff = 0x1p-24F;  // Of float32, relative to the result.
+
+constexpr float kSteepestSilu = 1.1F;
 
 float roundoff_of(DType dtype) {
   if (dtype == DType::kF32) return kRoundoff;
@@ -45,17 +49,24 @@ Matrix norm_error(const graph::RmsNorm& op, const Matrix& y) {
 }
 
 Matrix rope_error(const graph::Rope& op, const Bounded& x) {
-  const size_t half = op.head_size / 2;
+  const size_t half = op.rotary->frequencies.size();
   const auto from = [&](size_t i) {
     return x.error.values()[i] + 8 * kRoundoff * std::abs(x.value.values()[i]);
   };
   return error_like(x.value, [&](size_t i, float /*size*/) {
+    if (i % op.head_size >= 2 * half) return x.error.values()[i];
     return op.rotary->amplitude * (from(i) + from(i % op.head_size < half ? i + half : i - half));
   });
 }
 
+// The experts' numbers are exact.
+Matrix route_error(const graph::Route& op, const Matrix& logits, const Matrix& y) {
+  const float relative = 32 * kRoundoff + 2 * steady_roundoff(logits.columns());
+  return error_like(
+      y, [&](size_t i, float size) { return i % y.columns() < op.chosen ? 0 : relative * size; });
+}
+
 Matrix swiglu_error(const Bounded& gate, const Bounded& up, const Matrix& y) {
-  constexpr float kSteepestSilu = 1.1F;
   return error_like(y, [&](size_t i, float size) {
     const float up_error = up.error.values()[i];
     return kSteepestSilu * gate.error.values()[i] * (std::abs(up.value.values()[i]) + up_error) +
@@ -93,10 +104,14 @@ void Bounded::round_to(DType dtype, std::span<const float> scales, size_t head_s
   }
 }
 
-BoundedEvaluator::BoundedEvaluator(const std::vector<graph::KvCache>& caches,
-                                   const backends::Rounding& rounding, ThreadPool& pool)
-    : evaluator_(caches, pool), rounding_(rounding), pool_(pool) {
-  for (const graph::KvCache& cache : caches) extremes_.push_back({.shape = cache});
+BoundedEvaluator::BoundedEvaluator(const graph::Graph& graph, const backends::Rounding& rounding,
+                                   ThreadPool& pool)
+    : evaluator_(graph, pool),
+      rounding_(rounding),
+      pool_(pool),
+      state_sizes_(graph.states.size()),
+      state_errors_(graph.states.size()) {
+  for (const graph::KvCache& cache : graph.caches) extremes_.push_back({.shape = cache});
 }
 
 Bounded BoundedEvaluator::evaluate(const graph::Op& op, std::span<const Bounded* const> inputs,
@@ -121,6 +136,14 @@ Bounded BoundedEvaluator::evaluate(const graph::Op& op, std::span<const Bounded*
     y.error = norm_error(*norm, y.value);
   } else if (const auto* rope = std::get_if<graph::Rope>(&op)) {
     y.error = rope_error(*rope, *inputs[0]);
+  } else if (const auto* convolution = std::get_if<graph::Convolution>(&op)) {
+    y.error = convolution_error(*convolution, inputs[0]->value, y.value);
+  } else if (const auto* delta = std::get_if<graph::GatedDelta>(&op)) {
+    y.error = recurrence_error(*delta, values);
+  } else if (const auto* route = std::get_if<graph::Route>(&op)) {
+    y.error = route_error(*route, inputs[0]->value, y.value);
+  } else if (std::holds_alternative<graph::SigmoidGate>(op)) {
+    y.error = error_like(y.value, [](size_t /*i*/, float size) { return 16 * kRoundoff * size; });
   } else if (std::holds_alternative<graph::SwiGlu>(op)) {
     y.error = swiglu_error(*inputs[0], *inputs[1], y.value);
   } else if (std::holds_alternative<graph::Add>(op)) {
@@ -182,6 +205,45 @@ Matrix BoundedEvaluator::linear_error(const graph::Linear& op, const Matrix& x,
            steady_roundoff(x.columns()) * std::abs(y.values()[i] - bias[channel]) +
            2 * kRoundoff * size;
   });
+}
+
+Matrix BoundedEvaluator::convolution_error(const graph::Convolution& op, const Matrix& x,
+                                           const Matrix& y) {
+  std::vector<float>& largest = state_sizes_[op.state];
+  track_largest(x, largest);
+  const Matrix taps = op.taps.read_rows(0, op.taps.rows());
+  const float relative = kSteepestSilu * 2 * kRoundoff * static_cast<float>(taps.columns());
+  return error_like(y, [&](size_t i, float size) {
+    float gain = 0;
+    for (const float tap : taps.row(i % y.columns())) gain += std::abs(tap);
+    return relative * gain * largest[i % y.columns()] + 16 * kRoundoff * size;
+  });
+}
+
+// A token turns each column of the state by a matrix that lengthens nothing, so earlier errors only
+// decay, and a column can grow by no more than the value that is written to it.
+Matrix BoundedEvaluator::recurrence_error(const graph::GatedDelta& op,
+                                          std::span<const Matrix* const> inputs) {
+  Matrix result(inputs[2]->rows(), inputs[2]->columns());
+  std::vector<float>& sizes = state_sizes_[op.state];
+  std::vector<float>& errors = state_errors_[op.state];
+  sizes.resize(result.columns());
+  errors.resize(result.columns());
+  const float relative = 3 * sum_roundoff(op.key_size);
+  const float query_length = 1 / std::sqrt(static_cast<float>(op.key_size));
+  for (size_t row = 0; row < result.rows(); ++row) {
+    size_t i = 0;
+    for (const auto& head : backends::reference::split_heads(op, inputs, row)) {
+      for (const float value : head.value) {
+        const float before = sizes[i];
+        sizes[i] = head.decay * before + head.strength * std::abs(value);
+        errors[i] = head.decay * errors[i] + 16 * kRoundoff * before + relative * sizes[i];
+        result.row(row)[i] = query_length * (errors[i] + relative * sizes[i]);
+        ++i;
+      }
+    }
+  }
+  return result;
 }
 
 Bounded BoundedEvaluator::attend(graph::Attention op, Bounded queries, Bounded keys, Bounded values,

@@ -28,11 +28,11 @@ struct Bounded {
 // have outliers thousands of times the typical size.
 class BoundedEvaluator {
  public:
-  BoundedEvaluator(const std::vector<graph::KvCache>& caches, const backends::Rounding& rounding,
-                   ThreadPool& pool);
+  BoundedEvaluator(const graph::Graph& graph, const backends::Rounding& rounding, ThreadPool& pool);
 
-  // Attention remembers its keys, so the steps must be those of one sequence, in order. A linear or
-  // a norm must have an exact input, as it does at the start of a fused group.
+  // Some ops have state, so the steps must be those of one sequence, in order. Inputs must be
+  // exact, as they are at the start of a fused group, unless the op can be fused behind another.
+  // Experts are left to the caller, as linears.
   Bounded evaluate(const graph::Op& op, std::span<const Bounded* const> inputs,
                    const backends::Step& step);
 
@@ -55,10 +55,17 @@ class BoundedEvaluator {
   Bounded attend(graph::Attention op, Bounded queries, Bounded keys, Bounded values,
                  const backends::Step& step);
 
+  Matrix convolution_error(const graph::Convolution& op, const Matrix& x, const Matrix& y);
+  Matrix recurrence_error(const graph::GatedDelta& op, std::span<const Matrix* const> inputs);
+
   backends::reference::Evaluator evaluator_;
   backends::Rounding rounding_;
   ThreadPool& pool_;
   std::vector<Extremes> extremes_;
+  // By state, for each channel: the largest input of a convolution, or how long a column of a
+  // recurrence's state can be, and its error.
+  std::vector<std::vector<float>> state_sizes_;
+  std::vector<std::vector<float>> state_errors_;
 };
 
 }  // namespace isoline::verify

@@ -37,8 +37,10 @@ Matrix round_in_runs(const Matrix& x, const backends::Runs& runs, size_t digits)
   Matrix left = with_factors(x, std::multiplies());
   Matrix kept(x.rows(), x.columns());
   for (size_t run = 0; run < runs.count(); ++run) {
-    std::span columns(&runs.order[run * runs.length], runs.length);
-    columns = {columns.begin(), std::ranges::find(columns, backends::Runs::kPadding)};
+    std::vector<uint32_t> columns;
+    for (size_t i = 0; i < runs.length; ++i)
+      columns.push_back(runs.column_at(run * runs.length + i));
+    std::erase(columns, backends::Runs::kPadding);
     for (size_t row = 0; row < x.rows(); ++row) {
       for (size_t digit = 0; digit < runs.digits_for(digits); ++digit)
         take_digit(columns, runs.pairs_count, left.row(row), kept.row(row));

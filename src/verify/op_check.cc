@@ -20,7 +20,7 @@ constexpr size_t kRowsInMemory = 512;  // Of a matrix, as floats.
 constexpr float kNegligible = 1e-30F;
 
 bool starts_with_product(const graph::Group& group) {
-  return group.nodes[0]->as<graph::Linear>() != nullptr;
+  return graph::is_one_of<graph::Linear, graph::Dispatch, graph::Combine>(group.nodes[0]->op);
 }
 
 Matrix columns_of(const Matrix& x, const std::vector<size_t>& columns) {
@@ -58,7 +58,7 @@ std::vector<size_t> all_below(size_t count) { return checkpoint::consecutive_row
 std::optional<std::string> OpCheck::check(const backends::Trace& trace,
                                           const backends::Step& step) {
   if (!evaluator_) {
-    evaluator_.emplace(trace.graph.caches, rounding_, pool_);
+    evaluator_.emplace(trace.graph, rounding_, pool_);
     readers_ = graph::readers_of(trace.graph);
   }
   for (const ValueId output : trace.group.outputs) {
@@ -80,19 +80,21 @@ std::optional<std::string> OpCheck::compare(const backends::Trace& trace,
                                             const Matrix& whole, const Channels& channels) {
   const Matrix actual = columns_of(whole, channels);
   Bounded expected = expect(trace, step, output, channels);
-  if (graph::only_enters_products(readers_[output])) expected.round_to(rounding_.operands);
+  if (graph::only_enters_products(output, readers_[output])) expected.round_to(rounding_.operands);
 
-  values_compared_ += actual.values().size();
   for (size_t i = 0; i < actual.values().size(); ++i) {
     const float got = actual.values()[i];
     const float wanted = expected.value.values()[i];
     const float allowed = expected.error.values()[i] + kNegligible;
-    if (std::isfinite(got) && std::abs(got - wanted) <= allowed) continue;
+    const bool is_checked = is_sampled(trace.group, i / channels.size(), actual.rows());
+    if (is_checked) ++values_compared_;
+    if (std::isfinite(got) && (!is_checked || std::abs(got - wanted) <= allowed)) continue;
     const size_t row = i / channels.size();
     const std::string place = fmt::format(
         "{}, in {} at position {}, token {}, channel {}", describe(trace, output),
         step.tokens.size() == 1 ? "decode" : "prefill", step.chunks[0].first_position + row,
         step.tokens[row], channels[i % channels.size()]);
+    if (!is_checked) return fmt::format("{}: it gives {}", place, got);
     if (std::isfinite(wanted)) {
       return fmt::format("{}: it gives {}, and the reference {} within {:.2g}", place, got, wanted,
                          allowed);
@@ -106,8 +108,11 @@ std::optional<std::string> OpCheck::compare(const backends::Trace& trace,
 
 std::string OpCheck::describe(const backends::Trace& trace, ValueId output) const {
   const graph::Node& node = trace.group.principal(output);
-  const Weight* matrix =
-      matrix_of(node) != nullptr ? matrix_of(node) : matrix_of(*trace.group.nodes[0]);
+  const graph::Node& first = *trace.group.nodes[0];
+  const Weight* matrix = matrix_of(node);
+  if (matrix == nullptr) {
+    matrix = matrix_of(experts_of(first.op).empty() ? first : experts_of(first.op)[0]);
+  }
   std::string format = "float32";
   if (matrix != nullptr) {
     const bool rounded = rounding_.weights && !matrix->quantization();
@@ -139,6 +144,15 @@ OpCheck::Channels OpCheck::choose_channels(const graph::Group& group, const Matr
   return channels;
 }
 
+// Each row has experts of its own, whose weights would have to be read for it alone.
+bool OpCheck::is_sampled(const graph::Group& group, size_t row, size_t rows) const {
+  return depth_ == Depth::kFull || experts_of(group.nodes[0]->op).empty() || row + 1 == rows;
+}
+
+graph::Op OpCheck::op_of(const graph::Node& node) const {
+  return adapter_ != nullptr ? adapter_->apply(node) : node.op;
+}
+
 // The chosen channels of `value`, computed from the group's inputs.
 Bounded OpCheck::expect(const backends::Trace& trace, const backends::Step& step, ValueId value,
                         const Channels& channels) {
@@ -155,7 +169,10 @@ Bounded OpCheck::expect(const backends::Trace& trace, const backends::Step& step
     pointers.push_back(&inputs.emplace_back(expect(trace, step, input, needed)));
   }
 
-  const graph::Op op = adapter_ != nullptr ? adapter_->apply(*node) : node->op;
+  if (!experts_of(node->op).empty()) {
+    return expect_experts(trace, step, *node, inputs[0].value, inputs[1].value, channels);
+  }
+  const graph::Op op = op_of(*node);
   if (const auto* linear = std::get_if<graph::Linear>(&op))
     return expect_product(*linear, inputs[0], step, channels);
   if (const auto* embedding = std::get_if<graph::Embedding>(&op))
@@ -182,6 +199,43 @@ Bounded OpCheck::expect_product(graph::Linear op, const Bounded& x, const backen
   Bounded reduced = product({rows_of(down, all_below(down.rows()), rounding_.weights, pool_)}, x);
   return evaluator_->add_low_rank(product({op.weight}, rounded), std::move(reduced),
                                   narrowed(*op.low_rank, channels), op.bias);
+}
+
+Bounded OpCheck::expect_experts(const backends::Trace& trace, const backends::Step& step,
+                                const graph::Node& node, const Matrix& x, const Matrix& routes,
+                                const Channels& channels) {
+  const std::span<const graph::Node> experts = experts_of(node.op);
+  const bool combines = node.as<graph::Combine>() != nullptr;
+  const size_t chosen = routes.columns() / 2;
+  const size_t inputs = matrix_of(experts[0])->columns();
+  const size_t outputs = matrix_of(experts[0])->rows();
+  // Each term of a combine is rounded into the sum, and then carried by the later ones.
+  const float roundoff = combines ? 0x1p-23F * static_cast<float>(chosen + 1) : 0;
+
+  Bounded y = Bounded::exact(Matrix(x.rows(), channels.size()));
+  for (size_t row = 0; row < x.rows(); ++row) {
+    for (size_t slot = 0; slot < chosen && is_sampled(trace.group, row, x.rows()); ++slot) {
+      const size_t origin = combines ? 0 : slot * outputs;
+      const auto first = std::ranges::lower_bound(channels, origin);
+      Channels own(first, std::ranges::lower_bound(channels, origin + outputs));
+      if (own.empty()) continue;
+      for (size_t& channel : own) channel -= origin;
+
+      Matrix input;
+      input.append(x.row(row).subspan(combines ? slot * inputs : 0, inputs));
+      const graph::Op op = op_of(experts[static_cast<size_t>(routes.row(row)[slot])]);
+      const Bounded part =
+          expect_product(std::get<graph::Linear>(op), Bounded::exact(input), step, own);
+      const float share = combines ? routes.row(row)[chosen + slot] : 1;
+      for (size_t i = 0; i < own.size(); ++i) {
+        const size_t at = first - channels.begin() + i;
+        const float value = part.value.values()[i];
+        y.value.row(row)[at] += share * value;
+        y.error.row(row)[at] += share * (part.error.values()[i] + roundoff * std::abs(value));
+      }
+    }
+  }
+  return y;
 }
 
 Bounded OpCheck::expect_embedding(graph::Embedding op, const backends::Step& step,

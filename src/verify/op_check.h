@@ -28,12 +28,17 @@ class OpCheck {
   using Channels = std::vector<size_t>;
 
   Channels choose_channels(const graph::Group& group, const Matrix& output);
+  bool is_sampled(const graph::Group& group, size_t row, size_t rows) const;
+  graph::Op op_of(const graph::Node& node) const;
   std::optional<std::string> compare(const backends::Trace& trace, const backends::Step& step,
                                      graph::ValueId output, const Matrix& whole,
                                      const Channels& channels);
   Bounded expect(const backends::Trace& trace, const backends::Step& step, graph::ValueId value,
                  const Channels& channels);
   Bounded expect_product(graph::Linear op, const Bounded& x, const backends::Step& step,
+                         const Channels& channels);
+  Bounded expect_experts(const backends::Trace& trace, const backends::Step& step,
+                         const graph::Node& node, const Matrix& x, const Matrix& routes,
                          const Channels& channels);
   Bounded expect_embedding(graph::Embedding op, const backends::Step& step,
                            const Channels& channels);

@@ -62,7 +62,7 @@ class SelfCheck {
     if (first_decoded > 0) append(first_decoded, check);
     while (batch.length() < count) append(batch.length() + 1, check);
 
-    batch.rewind(count - std::min(count, kReplayedTokens));
+    batch.rewind(capacity_.state_blocks > 0 ? 0 : count - std::min(count, kReplayedTokens));
     append(count, {.on_trace = [&](const Trace& trace, const Step& step) {
              hold_to_decode(trace, step);
            }});

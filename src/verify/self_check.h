@@ -19,7 +19,7 @@ struct SelfCheckReport {
 
 // Runs the start of `prompt` in prefill and in decode, holds every group to the reference, and
 // holds decode to prefill bit for bit. Fails with the first op, layer, format and kernel that
-// diverged. Overwrites the first block of the cache.
+// diverged. Overwrites the first blocks of the cache.
 SelfCheckReport self_check(backends::Backend& backend, const backends::Capacity& capacity,
                            std::span<const TokenId> prompt, Depth depth, ThreadPool& pool);
 

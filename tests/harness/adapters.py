@@ -7,6 +7,8 @@ import peft
 import torch
 import transformers
 
+from harness.checkpoints import ANY_SIZE
+
 CONFIG = "adapter_config.json"
 TENSORS = "adapter_model.safetensors"
 PICKLE = "adapter_model.bin"
@@ -20,7 +22,9 @@ with mock.patch("importlib.util.find_spec", return_value=None):
 
 
 def base_model(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, **ANY_SIZE
+    )
 
 
 def save_adapter(folder, base, seed=0, dtype=torch.float32, pickled=False, strength=0.3, **config):

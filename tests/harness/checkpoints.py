@@ -21,6 +21,27 @@ SHAPE = {
     "eos_token_id": 2,
 }
 
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 69}
+SHARED_EXPERT = {"shared_expert_intermediate_size": 45}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "partial_rotary_factor": 0.5,
+    "head_dim": 28,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 13,
+    "linear_value_head_dim": 19,
+}
+FAMILY_SHAPES = {
+    "qwen3_moe": EXPERTS,
+    "qwen3_next": HYBRID | EXPERTS | SHARED_EXPERT,
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID | EXPERTS | SHARED_EXPERT,
+}
+
+# transformers' usual product for experts takes only sizes that are whole vectors.
+ANY_SIZE = {"experts_implementation": "eager"}
+
 CHATML = (
     "{% for message in messages %}"
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -55,18 +76,23 @@ def tiny_tokenizer():
 
 def tiny_model(family, seed=0, **config):
     """Matrices of unit gain, uneven norm weights and biases that are not zero."""
-    settings = transformers.AutoConfig.for_model(family, **{**SHAPE, **config})
-    model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
+    shape = SHAPE | FAMILY_SHAPES.get(family, {}) | config
+    settings = transformers.AutoConfig.for_model(family, **shape)
+    model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32, **ANY_SIZE)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             if name.endswith("bias"):
                 parameter.copy_(noise / 2)
-            elif parameter.dim() == 1:
-                parameter.copy_(1 + noise / 3)
+            elif name.endswith("A_log"):  # Slow enough for a state to last tens of tokens.
+                parameter.copy_(noise - 3)
+            elif (
+                parameter.dim() == 1
+            ):  # transformers starts each at the value that gives a gain of 1.
+                parameter.add_(noise / 3)
             else:
-                parameter.copy_(noise / parameter.shape[1] ** 0.5)
+                parameter.copy_(noise / parameter.shape[-1] ** 0.5)
     return model.eval()
 
 

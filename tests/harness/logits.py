@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import transformers
 
+from harness.checkpoints import ANY_SIZE
 from harness.editing import write_config
 from harness.program import Server, refusal
 
@@ -78,7 +79,9 @@ def _read(choice):
 
 def transformers_logits(folder, tokens, dtype="float32"):
     """The logits that follow each token but the last."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=getattr(torch, dtype), **ANY_SIZE
+    )
     with torch.no_grad():
         return model(torch.tensor([tokens[:-1]])).logits[0].double().numpy()
 

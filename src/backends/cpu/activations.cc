@@ -10,9 +10,6 @@ namespace {
 
 using graph::ValueId;
 
-// Keeps the rows of a tile from all falling into one cache set.
-constexpr size_t kRowPadding = 64;
-
 // Numbers the buffers so that a group's outputs share none with any value still to be read.
 std::map<ValueId, size_t> assign_buffers(const std::vector<graph::Group>& groups) {
   std::map<ValueId, const graph::Group*> last_reader;
@@ -54,11 +51,10 @@ Activations::Activations(const graph::Graph& graph, const std::vector<graph::Gro
   for (const auto& [id, buffer] : buffer_of) {
     Activation& activation = values_[id];
     activation.value = graph.values[id];
-    if (graph::only_enters_products(readers[id])) {
+    if (graph::only_enters_products(id, readers[id])) {
       activation.encoding = precision.operands;
     }
-    activation.stride =
-        round_up(activation.value.width, kPanelWidth) * size_of(activation.encoding) + kRowPadding;
+    activation.stride = Activation::stride_for(activation.value.width, activation.encoding);
     activation.most_rows =
         activation.value.axis == graph::Axis::kTokens ? capacity.tokens : capacity.outputs;
     sizes.resize(std::max(sizes.size(), buffer + 1));

@@ -16,6 +16,12 @@ struct Activation {
   graph::Value value;
   size_t most_rows = 0;
 
+  static constexpr size_t stride_for(size_t width, Encoding encoding) {
+    constexpr size_t kPadding =
+        64;  // Keeps the rows of a tile from all falling into one cache set.
+    return round_up(width, kPanelWidth) * size_of(encoding) + kPadding;
+  }
+
   size_t rows(const Step& step) const {
     return value.axis == graph::Axis::kTokens ? step.tokens.size() : step.outputs.size();
   }

@@ -37,6 +37,20 @@ const PackedAdapter* AdaptedRows::adapter_of(graph::Axis axis, size_t row) const
                      : std::prev(std::ranges::upper_bound(all, row, {}, &Stretch::first))->adapter;
 }
 
+void AdaptedRows::reduce(const PackedReduction& reduction, const PanelTask& task) const {
+  const size_t first = task.panel * kPanelWidth;
+  reduction.down->multiply(task);
+  task.kernels.add_scaled({.rows = task.rows,
+                           .parts = task.sums,
+                           .parts_per_row = 1,
+                           .scales = &reduction.scales[first],
+                           .sums = task.sums});
+  task.kernels.finish({.rows = task.rows,
+                       .sums = task.sums,
+                       .out = reduced_.at(task.first_row, first),
+                       .out_stride = reduced_.stride});
+}
+
 void AdaptedRows::expand(const PackedChange& change, const PanelTask& task) const {
   if (change.up == nullptr) return;
   Activation directions = reduced_;

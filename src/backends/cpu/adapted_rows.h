@@ -17,8 +17,9 @@ class AdaptedRows {
     const PackedAdapter* adapter;
   };
 
-  AdaptedRows(const Capacity& capacity, Encoding operands)
-      : reduced_{.encoding = operands, .most_rows = capacity.tokens} {}
+  // A token is a row for each of its experts.
+  AdaptedRows(size_t most_rows, Encoding operands)
+      : reduced_{.encoding = operands, .most_rows = most_rows} {}
 
   void prepare(const Step& step);
 
@@ -36,6 +37,8 @@ class AdaptedRows {
   // Room for each row's inputs, once a stage has reduced them to its adapter's ranks.
   const Activation& reduced() const { return reduced_; }
 
+  // Multiplies some rows by one panel of the down projections and their scales, into reduced().
+  void reduce(const PackedReduction& reduction, const PanelTask& task) const;
   // Adds one panel of a change's up projection to some rows' sums, and applies its gains.
   void expand(const PackedChange& change, const PanelTask& task) const;
 

@@ -130,7 +130,7 @@ class AttentionStage final : public Stage {
     auto* temporary = scratch<float>(thread, at_.head);
     auto* encoded = scratch<std::byte>(thread, at_.encoded);
     for (size_t done = 0; done < task.tokens;) {
-      const KvCache::Head block = block_at(task, task.position + done);
+      const Cache::Head block = block_at(task, task.position + done);
       const size_t slot = (task.position + done) % kBlockTokens;
       const size_t count = std::min(task.tokens - done, kBlockTokens - slot);
       const size_t row = task.step_row + done;
@@ -219,7 +219,7 @@ class AttentionStage final : public Stage {
                     .depth = head_size_,
                     .sums_stride = kSegmentKeys};
     for (size_t key = begin; key < end; key += kBlockTokens) {
-      const KvCache::Head block = block_at(task, key);
+      const Cache::Head block = block_at(task, key);
       product.panel = block.keys.data;
       product.sums = scores + (key - begin);
       product.upcoming = key + kBlockTokens < end ? block_at(task, key + kBlockTokens).keys.data
@@ -313,7 +313,7 @@ class AttentionStage final : public Stage {
   static size_t end_segment(const Task& task) {
     return ceil_div(task.position + task.tokens, kSegmentKeys);
   }
-  KvCache::Head block_at(const Task& task, size_t position) const {
+  Cache::Head block_at(const Task& task, size_t position) const {
     return resources_.cache.at(task.chunk->blocks[position / kBlockTokens], op_.cache,
                                task.kv_head);
   }

@@ -1,10 +1,20 @@
 #include "backends/cpu/backend.h"
 
+#include <algorithm>
+
 #include "backends/cpu/stage.h"
 #include "graph/select_early.h"
 
 namespace isoline::backends::cpu {
 namespace {
+
+size_t most_experts_chosen(const graph::Graph& graph) {
+  size_t most = 1;
+  for (const graph::Node& node : graph.nodes) {
+    if (const auto* route = node.as<graph::Route>()) most = std::max(most, route->chosen);
+  }
+  return most;
+}
 
 class CpuBackend final : public Backend {
  public:
@@ -12,16 +22,17 @@ class CpuBackend final : public Backend {
              ThreadPool& pool)
       : graph_(graph::select_early(graph)),
         groups_(graph::fuse(graph_)),
-        resources_{.kernels = options.kernels,
-                   .pool = pool,
-                   .precision = precision,
-                   .weights{graph_, precision, pool},
-                   .activations{graph_, groups_, precision, options.capacity},
-                   .cache{graph_.caches, precision.cache, options.capacity.blocks},
-                   .angles{graph_, options.capacity.tokens},
-                   .adapted{options.capacity, precision.operands},
-                   .thread_scratch{Scratch(pool.size())},
-                   .shared_scratch{Scratch(1)}} {
+        resources_{
+            .kernels = options.kernels,
+            .pool = pool,
+            .precision = precision,
+            .weights{graph_, precision, pool},
+            .activations{graph_, groups_, precision, options.capacity},
+            .cache{graph_, precision.cache, options.capacity.blocks},
+            .angles{graph_, options.capacity.tokens},
+            .adapted{options.capacity.tokens * most_experts_chosen(graph_), precision.operands},
+            .thread_scratch{Scratch(pool.size())},
+            .shared_scratch{Scratch(1)}} {
     for (const graph::Group& group : groups_) stages_.push_back(make_stage(group));
   }
 
@@ -53,10 +64,15 @@ class CpuBackend final : public Backend {
 
  private:
   std::unique_ptr<Stage> make_stage(const graph::Group& group) {
+    using enum graph::Group::Pattern;
+    const graph::Node& first = *group.nodes[0];
+    if (first.as<graph::Convolution>() != nullptr) return make_recurrent_stage(group, resources_);
+    if (first.as<graph::Combine>() != nullptr) return make_expert_stage(group, resources_);
     switch (group.pattern) {
-      case graph::Group::Pattern::kSingle: return make_row_stage(*group.nodes[0], resources_);
-      case graph::Group::Pattern::kAttention:
-        return make_attention_stage(graph_, group, resources_);
+      case kSingle: return make_row_stage(first, resources_);
+      case kAttention: return make_attention_stage(graph_, group, resources_);
+      case kGatedDelta: return make_recurrent_stage(group, resources_);
+      case kGatedDispatch: return make_expert_stage(group, resources_);
       default: return make_linear_stage(group, resources_);
     }
   }
@@ -72,10 +88,12 @@ class CpuBackend final : public Backend {
 Footprint footprint(const graph::Graph& graph, const Options& options) {
   const Precision precision(options);
   const graph::Graph planned = graph::select_early(graph);
+  const Cache cache(planned, precision.cache, 0);
   return {
       .weights = PackedWeights::bytes_for(planned, precision),
       .workspace = Activations(planned, graph::fuse(planned), precision, options.capacity).bytes(),
-      .per_block = KvCache(planned.caches, precision.cache, 0).block_bytes(),
+      .per_block = cache.block_bytes(),
+      .state_blocks = cache.states().blocks(),
   };
 }
 

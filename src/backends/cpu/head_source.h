@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "backends/cpu/stage.h"
@@ -16,7 +17,7 @@ class HeadSource {
     while (const graph::Node* node = group.producer(value)) {
       if (const auto* rope = node->as<graph::Rope>()) angles_ = resources.angles[*rope->rotary];
       if (const auto* norm = node->as<graph::RmsNorm>()) {
-        norm_weight_ = norm->weight.read_all();
+        norm_weight_ = norm->gains();
         norm_ = node->output;
         epsilon_ = norm->epsilon;
       }
@@ -31,13 +32,14 @@ class HeadSource {
     if (!norm_weight_.empty()) {
       const PackedChange* change = adapted_.change_of(graph::Axis::kTokens, row, norm_);
       kernels_.rms_norm(x, (change != nullptr ? change->norm_weight : norm_weight_).data(),
-                        head_size_, epsilon_,
-                        {reinterpret_cast<std::byte*>(temporary), Encoding::kF32});
+                        head_size_, epsilon_, as_floats(temporary));
       x = temporary;
     }
     if (angles_.data != nullptr) {
       const float* cos = angles_.row(row).data();
-      kernels_.rotate(x, cos, cos + head_size_ / 2, head_size_ / 2, temporary);
+      const size_t turned = angles_.columns;
+      kernels_.rotate(x, cos, cos + turned / 2, turned / 2, temporary);
+      if (x != temporary) std::copy(x + turned, x + head_size_, temporary + turned);
       x = temporary;
     }
     kernels_.encode(x, head_size_, scale, out);

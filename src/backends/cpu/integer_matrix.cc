@@ -34,7 +34,7 @@ class IntegerMatrix final : public PackedMatrix {
             std::vector<std::byte>& buffer) const override {
     constexpr size_t kChannelsAtOnce = 16;  // A cache line of the panel.
     const QuantizedRows rows = weight.read_codes(checkpoint::consecutive_rows(first, count));
-    const size_t places = form_.runs.order.size();
+    const size_t places = form_.runs.places;
     for (size_t done = 0; done < count; done += kChannelsAtOnce) {
       const size_t width = std::min(kChannelsAtOnce, count - done);
       const uint8_t* codes =
@@ -61,7 +61,7 @@ class IntegerMatrix final : public PackedMatrix {
         uint8_t code =
             from[(nibbles_ ? step / 2 : step) * kPanelWidth * kLaneBytes + k % kLaneBytes];
         if (nibbles_) code = step % 2 == 0 ? code & 0x0FU : code >> 4U;
-        const uint32_t column = runs.order[run * runs.length + k];
+        const uint32_t column = runs.column_at(run * runs.length + k);
         if (column != Runs::kPadding) row.codes[column] = code;
       }
     }
@@ -104,7 +104,7 @@ class IntegerMatrix final : public PackedMatrix {
  private:
   const uint8_t* in_run_order(const uint8_t* codes, size_t rows, size_t columns,
                               std::vector<std::byte>& buffer) const {
-    if (form_.runs.is_identity) return codes;
+    if (form_.runs.order.empty()) return codes;
     buffer.resize(rows * form_.runs.order.size());
     auto* out = reinterpret_cast<uint8_t*>(buffer.data());
     for (size_t row = 0; row < rows; ++row, codes += columns) {

@@ -10,12 +10,25 @@ std::vector<float> padded(std::vector<float> values) {
   return values;
 }
 
+std::vector<const graph::Node*> projections_of(const graph::Group& group, size_t expert) {
+  std::vector<const graph::Node*> nodes;
+  for (const graph::Node* node : group.nodes) {
+    if (!experts_of(node->op).empty()) nodes.push_back(&experts_of(node->op)[expert]);
+  }
+  return nodes;
+}
+
 }  // namespace
 
 PackedAdapter::PackedAdapter(const graph::Adapter& adapter, const std::vector<graph::Group>& groups,
                              const Precision& precision)
     : precision_(precision) {
-  for (const graph::Group& group : groups) add_group(adapter, group);
+  for (const graph::Group& group : groups) {
+    add_group(adapter, group.nodes);
+    for (size_t expert = 0; expert < experts_of(group.nodes[0]->op).size(); ++expert) {
+      add_group(adapter, projections_of(group, expert));
+    }
+  }
   size_t bytes = 0;
   for (const auto& matrix : matrices_) bytes += matrix->bytes();
   memory_ = PageBuffer(bytes);
@@ -34,16 +47,17 @@ const PackedMatrix* PackedAdapter::add_matrix(const graph::Weight& weight, DType
   return matrices_.back().get();
 }
 
-void PackedAdapter::add_group(const graph::Adapter& adapter, const graph::Group& group) {
+void PackedAdapter::add_group(const graph::Adapter& adapter,
+                              const std::vector<const graph::Node*>& nodes) {
   Matrix downs;
   std::optional<DType> stored;
   PackedReduction reduction;
-  for (const graph::Node* node : group.nodes) {
+  for (const graph::Node* node : nodes) {
     const graph::Change* change = adapter.find(*node);
     if (change == nullptr) continue;
     PackedChange& packed = changes_[node->output];
     if (node->as<graph::RmsNorm>() != nullptr) {
-      packed.norm_weight = change->weight->read_all();
+      packed.norm_weight = std::get<graph::RmsNorm>(adapter.apply(*node)).gains();
       continue;
     }
     if (change->weight) packed.weight = add_matrix(*change->weight, change->weight->dtype());
@@ -69,7 +83,7 @@ void PackedAdapter::add_group(const graph::Adapter& adapter, const graph::Group&
   if (reduction.down == nullptr) return;
   reduction.scales = padded(std::move(reduction.scales));
   widest_reduction_ = std::max(widest_reduction_, reduction.scales.size());
-  reductions_[group.nodes.front()->output] = std::move(reduction);
+  reductions_[nodes.front()->output] = std::move(reduction);
 }
 
 }  // namespace isoline::backends::cpu

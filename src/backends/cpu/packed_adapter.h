@@ -29,6 +29,7 @@ class PackedAdapter final : public LoadedAdapter {
                 const Precision& precision);
 
   // Each is null if there is none. A node is known by its output, and a group by its first node.
+  // Each expert has groups of its own.
   const PackedChange* change(graph::ValueId node) const { return find(changes_, node); }
   const PackedReduction* reduction(graph::ValueId group) const { return find(reductions_, group); }
   size_t widest_reduction() const { return widest_reduction_; }
@@ -45,7 +46,7 @@ class PackedAdapter final : public LoadedAdapter {
     PackedMatrix* matrix;
   };
 
-  void add_group(const graph::Adapter& adapter, const graph::Group& group);
+  void add_group(const graph::Adapter& adapter, const std::vector<const graph::Node*>& nodes);
   const PackedMatrix* add_matrix(const graph::Weight& weight, DType stored);
 
   Precision precision_;

@@ -25,28 +25,16 @@ void ReducedInputs::prepare() {
   }
   if (tasks_.empty()) return;
 
-  const Kernels& kernels = resources_.kernels;
-  const Activation& out = resources_.adapted.reduced();
   resources_.pool.for_each(tasks_.size(), [&](size_t index, size_t thread) {
     const auto& [reduction, panel, first_row, rows] = tasks_[index];
     const Task& next = tasks_[(index + 1) % tasks_.size()];
-    auto* sums = resources_.thread_scratch.at<float>(thread, 0);
-    reduction->down->multiply({.kernels = kernels,
-                               .x = x_,
-                               .first_row = first_row,
-                               .rows = rows,
-                               .panel = panel,
-                               .sums = sums,
-                               .upcoming = next.reduction->down->panel(next.panel)});
-    kernels.add_scaled({.rows = rows,
-                        .parts = sums,
-                        .parts_per_row = 1,
-                        .scales = &reduction->scales[panel * kPanelWidth],
-                        .sums = sums});
-    kernels.finish({.rows = rows,
-                    .sums = sums,
-                    .out = out.at(first_row, panel * kPanelWidth),
-                    .out_stride = out.stride});
+    resources_.adapted.reduce(*reduction, {.kernels = resources_.kernels,
+                                           .x = x_,
+                                           .first_row = first_row,
+                                           .rows = rows,
+                                           .panel = panel,
+                                           .sums = resources_.thread_scratch.at<float>(thread, 0),
+                                           .upcoming = next.reduction->down->panel(next.panel)});
   });
 }
 

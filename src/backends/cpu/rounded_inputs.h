@@ -6,6 +6,22 @@
 
 namespace isoline::backends::cpu {
 
+// Rounds rows of inputs to one form.
+class RowRounder {
+ public:
+  RowRounder(const InputForm& form, Resources& resources);
+
+  const InputForm& form() const { return *form_; }
+  // Writes its part of `out`, which is [runs][rows][digits]. Uses the thread's scratch.
+  void round(Destination x, size_t row, size_t rows, InputRun* out, size_t thread) const;
+
+ private:
+  const InputForm* form_;
+  const Resources* resources_;
+  const float* factors_ = nullptr;
+  std::vector<float> reordered_factors_;  // In place of those, unless the runs are in order.
+};
+
 // One value, rounded once a step for each form in which integer matrices take it.
 class RoundedInputs {
  public:
@@ -17,12 +33,9 @@ class RoundedInputs {
 
  private:
   struct Entry {
-    const InputForm* form;
+    RowRounder rounder;
     size_t offset;
-    std::vector<float> factors;  // In the order of the runs.
   };
-
-  void round_row(const Entry& entry, size_t row, size_t rows, size_t thread) const;
 
   Activation x_;
   Resources& resources_;

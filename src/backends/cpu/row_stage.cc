@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <functional>
 
@@ -74,7 +75,7 @@ RowStage::Fill embed(const graph::Embedding& op, graph::ValueId node, const Acti
 
 RowStage::Fill normalize(const graph::RmsNorm& op, graph::ValueId node, const Activation& x,
                          const Activation& out, const Resources& resources) {
-  return [&resources, node, x, out, own = op.weight.read_all(), epsilon = op.epsilon](
+  return [&resources, node, x, out, own = op.gains(), epsilon = op.epsilon](
              const Step& /*step*/, size_t row, size_t /*thread*/) {
     const PackedChange* change = resources.adapted.change_of(out.value.axis, row, node);
     const std::vector<float>& weight = change != nullptr ? change->norm_weight : own;
@@ -82,6 +83,70 @@ RowStage::Fill normalize(const graph::RmsNorm& op, graph::ValueId node, const Ac
       resources.kernels.rms_norm(x.floats(row, i), weight.data(), weight.size(), epsilon,
                                  out.at(row, i));
     }
+  };
+}
+
+// Leaves the numbers of the largest logits in `best`, in ascending order. It is ordered by logit
+// until the end, so that most experts are turned down by one comparison.
+void choose_largest(std::span<const float> logits, std::span<uint32_t> best) {
+  size_t count = 0;
+  for (uint32_t expert = 0; expert < logits.size(); ++expert) {
+    if (count == best.size() && !(logits[expert] > logits[best.back()])) continue;
+    count = std::min(count + 1, best.size());
+    size_t place = count - 1;
+    for (; place > 0 && logits[expert] > logits[best[place - 1]]; --place) {
+      best[place] = best[place - 1];
+    }
+    best[place] = expert;
+  }
+  std::ranges::sort(best);
+}
+
+RowStage::Fill route(graph::Route op, const Activation& x, const Activation& out,
+                     Resources& resources) {
+  const size_t experts = x.value.width;
+  resources.thread_scratch.reserve((experts + op.chosen) * sizeof(float));
+  return [&resources, op, x, out, experts](const Step& /*step*/, size_t row, size_t thread) {
+    const Kernels& kernels = resources.kernels;
+    const float* logits = x.floats(row);
+    auto* powers = resources.thread_scratch.at<float>(thread, 0);
+    const std::span best(resources.thread_scratch.at<uint32_t>(thread, experts * sizeof(float)),
+                         op.chosen);
+    choose_largest({logits, experts}, best);
+    float total = kernels.exponentiate(logits, experts, kernels.maximum(logits, experts), 1,
+                                       as_floats(powers));
+    // A NaN must not be lost with an expert that was not chosen.
+    if (op.renormalize && !std::isnan(total)) {
+      total = 0;
+      for (const uint32_t expert : best) total += powers[expert];
+    }
+    for (size_t slot = 0; slot < op.chosen; ++slot) {
+      *out.floats(row, slot) = static_cast<float>(best[slot]);
+      *out.floats(row, op.chosen + slot) = powers[best[slot]] / total;
+    }
+  };
+}
+
+RowStage::Fill slice(graph::Slice op, const Activation& x, const Activation& out,
+                     const Kernels& kernels) {
+  return [&kernels, op, x, out](const Step& /*step*/, size_t row, size_t /*thread*/) {
+    for (size_t i = 0; i < out.value.width; i += op.count) {
+      kernels.encode(x.floats(row, op.source_of(i)), op.count, 1, out.at(row, i));
+    }
+  };
+}
+
+RowStage::Fill gate(Gate kind, const Activation& gates, const Activation& x, const Activation& out,
+                    const Kernels& kernels) {
+  return [&kernels, kind, gates, x, out](const Step& /*step*/, size_t row, size_t /*thread*/) {
+    kernels.gate(kind, gates.floats(row), x.floats(row), x.value.width, out.at(row));
+  };
+}
+
+RowStage::Fill add(const Activation& a, const Activation& b, const Activation& out,
+                   const Kernels& kernels) {
+  return [&kernels, a, b, out](const Step& /*step*/, size_t row, size_t /*thread*/) {
+    kernels.add(a.floats(row), b.floats(row), 1, a.value.width, out.at(row));
   };
 }
 
@@ -95,13 +160,25 @@ RowStage::Fill select(const Activation& x, const Activation& out, const Kernels&
 
 std::unique_ptr<Stage> make_row_stage(const graph::Node& node, Resources& resources) {
   const Activation& out = resources.activations[node.output];
+  const auto input = [&](size_t index) { return resources.activations[node.inputs[index]]; };
   RowStage::Fill fill;
   if (const auto* embedding = node.as<graph::Embedding>()) {
     fill = embed(*embedding, node.output, out, resources);
   } else if (const auto* norm = node.as<graph::RmsNorm>()) {
-    fill = normalize(*norm, node.output, resources.activations[node.inputs[0]], out, resources);
+    fill = normalize(*norm, node.output, input(0), out, resources);
+  } else if (const auto* choice = node.as<graph::Route>()) {
+    fill = route(*choice, input(0), out, resources);
+  } else if (const auto* columns = node.as<graph::Slice>()) {
+    fill = slice(*columns, input(0), out, resources.kernels);
+  } else if (node.as<graph::SwiGlu>() != nullptr) {
+    fill = gate(Gate::kSilu, input(0), input(1), out, resources.kernels);
+  } else if (node.as<graph::SigmoidGate>() != nullptr) {
+    fill = gate(input(0).value.width == 1 ? Gate::kOneSigmoid : Gate::kSigmoid, input(0), input(1),
+                out, resources.kernels);
+  } else if (node.as<graph::Add>() != nullptr) {
+    fill = add(input(0), input(1), out, resources.kernels);
   } else if (node.as<graph::SelectOutputs>() != nullptr) {
-    fill = select(resources.activations[node.inputs[0]], out, resources.kernels);
+    fill = select(input(0), out, resources.kernels);
   } else {
     fail("{}: the CPU backend runs {} only as part of a fused group", node.name,
          graph::name_of(node.op));

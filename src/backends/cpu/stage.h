@@ -4,7 +4,7 @@
 
 #include "backends/cpu/activations.h"
 #include "backends/cpu/adapted_rows.h"
-#include "backends/cpu/kv_cache.h"
+#include "backends/cpu/cache.h"
 #include "backends/cpu/packed_weights.h"
 #include "backends/cpu/rotary_angles.h"
 #include "backends/cpu/scratch.h"
@@ -18,7 +18,7 @@ struct Resources {
   Precision precision;
   PackedWeights weights;
   Activations activations;
-  KvCache cache;
+  Cache cache;
   RotaryAngles angles;
   AdaptedRows adapted;
   Scratch thread_scratch;  // A copy for each thread.
@@ -40,7 +40,11 @@ class Stage {
 std::unique_ptr<Stage> make_linear_stage(const graph::Group& group, Resources& resources);
 std::unique_ptr<Stage> make_attention_stage(const graph::Graph& graph, const graph::Group& group,
                                             Resources& resources);
-// For a node that stands alone.
+// For kGatedDelta, and a convolution.
+std::unique_ptr<Stage> make_recurrent_stage(const graph::Group& group, Resources& resources);
+// For kGatedDispatch, kCombineAdd and a combine.
+std::unique_ptr<Stage> make_expert_stage(const graph::Group& group, Resources& resources);
+// For any other node that stands alone.
 std::unique_ptr<Stage> make_row_stage(const graph::Node& node, Resources& resources);
 
 }  // namespace isoline::backends::cpu

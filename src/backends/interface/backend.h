@@ -5,6 +5,7 @@
 #include <string>
 
 #include "backends/interface/step.h"
+#include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/matrix.h"
 #include "graph/adapter.h"
@@ -17,6 +18,9 @@ struct Capacity {
   size_t tokens = 0;   // In one step.
   size_t outputs = 0;  // In one step.
   size_t blocks = 0;
+  size_t state_blocks = 0;  // How many of them one recurrent state takes, as the Footprint says.
+
+  size_t blocks_for(size_t length) const { return ceil_div(length, kBlockTokens) + state_blocks; }
 };
 
 // The memory that a backend will take, known before it takes any.
@@ -24,6 +28,7 @@ struct Footprint {
   size_t weights = 0;
   size_t workspace = 0;  // At full capacity.
   size_t per_block = 0;
+  size_t state_blocks = 0;
 };
 
 // Where a backend rounds on purpose. The self-check allows for this and for nothing more.

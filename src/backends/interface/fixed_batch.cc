@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <numeric>
 
-#include "base/arithmetic.h"
 #include "base/error.h"
 
 namespace isoline::backends {
 
 void FixedBatch::check_fits(const Capacity& capacity, size_t sequences, size_t max_length) {
-  const size_t blocks = ceil_div(max_length, kBlockTokens);
+  const size_t blocks = capacity.blocks_for(max_length);
   if (sequences * blocks > capacity.blocks) {
     fail("{} sequences of {} tokens need a cache of {} tokens, and it holds {}", sequences,
          max_length, sequences * blocks * kBlockTokens, capacity.blocks * kBlockTokens);
@@ -20,7 +19,7 @@ FixedBatch::FixedBatch(Backend& backend, const Capacity& capacity, size_t sequen
                        size_t max_length)
     : backend_(backend), capacity_(capacity), max_length_(max_length) {
   check_fits(capacity, sequences, max_length);
-  const size_t blocks = ceil_div(max_length, kBlockTokens);
+  const size_t blocks = capacity.blocks_for(max_length);
   for (size_t i = 0; i < sequences; ++i) {
     std::vector<BlockId>& table = blocks_.emplace_back(blocks);
     std::iota(table.begin(), table.end(), static_cast<BlockId>(i * blocks));
@@ -42,9 +41,10 @@ void FixedBatch::append(std::span<const std::vector<TokenId>> tokens, Wanted wan
       const size_t output = std::max(done, first_output);
       const size_t end = std::min({count, done + capacity_.tokens - step_.tokens.size(),
                                    output + capacity_.outputs - outputs_.size()});
-      step_.add(std::span(tokens[sequence]).subspan(done, end - done), length_ + done,
-                blocks_[sequence], end - std::min(end, output),
-                adapters_.empty() ? nullptr : adapters_[sequence * adapters_.size() / size()]);
+      Chunk& chunk = step_.add(std::span(tokens[sequence]).subspan(done, end - done),
+                               length_ + done, blocks_[sequence], end - std::min(end, output));
+      chunk.state = chunk.blocks.last(capacity_.state_blocks);
+      if (!adapters_.empty()) chunk.adapter = adapters_[sequence * adapters_.size() / size()];
       for (size_t i = output; i < end; ++i) outputs_.emplace_back(sequence, length_ + i);
       done = end;
     }

@@ -30,7 +30,8 @@ class FixedBatch {
   size_t length() const { return length_; }
   // Shares these out, each to a stretch of the sequences.
   void use_adapters(std::vector<const LoadedAdapter*> adapters) { adapters_ = std::move(adapters); }
-  // Forgets the tokens from `length` on.
+  // Forgets the tokens from `length` on. A recurrent state forgets all or nothing, so with one,
+  // what follows any other length than 0 is good only for timing.
   void rewind(size_t length) { length_ = length; }
 
   // Appends as many tokens to each sequence, in as few steps as the backend's capacity allows.

@@ -36,7 +36,10 @@ struct Runs {
 
   Runs(const checkpoint::Quantization& format, size_t columns);
 
-  size_t count() const { return order.size() / length; }
+  size_t count() const { return places / length; }
+  uint32_t column_at(size_t place) const {
+    return order.empty() ? static_cast<uint32_t>(place) : order[place];
+  }
   // Limiting pairs takes a whole bit from a later digit, so 16 bits then need a third one.
   size_t digits_for(size_t asked) const { return pairs_count && asked > 1 ? kMaxDigits : asked; }
   bool operator==(const Runs&) const = default;
@@ -44,8 +47,8 @@ struct Runs {
   size_t length;
   size_t per_group;
   bool pairs_count;
-  std::vector<uint32_t> order;  // The column at each place.
-  bool is_identity = true;
+  size_t places;
+  std::vector<uint32_t> order;  // The column at each place. Empty if that is the place itself.
   checkpoint::ColumnFactors factors;
 };
 

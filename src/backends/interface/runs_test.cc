@@ -18,19 +18,18 @@ TEST(Runs, HoldEachColumnOnceAndWithinItsGroup) {
                       .reordered = one_in(3)};
     const checkpoint::Quantization format = kind.for_columns(columns);
     const Runs runs(format, columns);
-    RC_ASSERT(runs.order.size() == runs.count() * runs.length);
+    RC_ASSERT(runs.places == runs.count() * runs.length);
 
     std::vector<size_t> seen;
-    for (size_t place = 0; place < runs.order.size(); ++place) {
-      const size_t column = runs.order[place];
+    for (size_t place = 0; place < runs.places; ++place) {
+      const size_t column = runs.column_at(place);
       if (column == Runs::kPadding) continue;
       seen.push_back(column);
       RC_ASSERT(format.group_of(column) == place / runs.length / runs.per_group);
       // Padding comes last in a run.
-      if (place % runs.length > 0) RC_ASSERT(size_t{runs.order[place - 1]} < column);
+      if (place % runs.length > 0) RC_ASSERT(size_t{runs.column_at(place - 1)} < column);
     }
     const std::vector<size_t> all = checkpoint::consecutive_rows(0, columns);
-    RC_ASSERT(runs.is_identity == std::ranges::equal(runs.order, all));
     std::ranges::sort(seen);
     RC_ASSERT(seen == all);
   });

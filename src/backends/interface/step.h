@@ -10,6 +10,7 @@
 namespace isoline::backends {
 
 // The cache is handed out in blocks, each holding this many tokens of one sequence in every layer.
+// A recurrent state takes a fixed number of the same blocks, so there is one budget for both.
 inline constexpr size_t kBlockTokens = 64;
 using BlockId = uint32_t;
 
@@ -22,12 +23,21 @@ class LoadedAdapter {
   virtual ~LoadedAdapter() = default;
 };
 
+// Asks for a copy of the recurrent state, as it is once the sequence has this length.
+struct Snapshot {
+  size_t length;
+  std::vector<BlockId> blocks;
+};
+
 // Consecutive tokens of one sequence. All its earlier tokens are in the cache already.
 struct Chunk {
   size_t first_position = 0;
   size_t length = 0;
   std::span<const BlockId> blocks;         // Position p lives in blocks[p / kBlockTokens].
   const LoadedAdapter* adapter = nullptr;  // It is faster if chunks with one adapter are adjacent.
+  // The recurrent state after exactly the earlier tokens. At position 0 it may hold anything.
+  std::span<const BlockId> state;
+  std::span<const Snapshot> snapshots;  // By length, each within the chunk or at its end.
 };
 
 struct BlockCopy {
@@ -43,8 +53,8 @@ struct Step {
   std::vector<BlockCopy> copies;  // Made in order, before anything else.
 
   // Adds a chunk, and asks for the logits of its last `wanted` tokens.
-  void add(std::span<const TokenId> chunk, size_t first_position, std::span<const BlockId> blocks,
-           size_t wanted, const LoadedAdapter* adapter = nullptr);
+  Chunk& add(std::span<const TokenId> chunk, size_t first_position, std::span<const BlockId> blocks,
+             size_t wanted, const LoadedAdapter* adapter = nullptr);
   void clear();
 };
 

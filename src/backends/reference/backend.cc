@@ -16,7 +16,7 @@ class ReferenceBackend final : public Backend {
   ReferenceBackend(graph::Graph graph, ThreadPool& pool)
       : graph_(std::move(graph)),
         readers_(graph::readers_of(graph_)),
-        evaluator_(graph_.caches, pool),
+        evaluator_(graph_, pool),
         values_(graph_.values.size()) {}
 
   MatrixView run(const Step& step, const Observer& observer) override {
@@ -61,7 +61,7 @@ class ReferenceBackend final : public Backend {
     Matrix& y = values_[node.output];
     for (size_t row = 0; row < y.rows(); ++row) {
       const ReferenceAdapter* adapter = by_token[has_all_tokens ? row : step.outputs[row]];
-      if (adapter == nullptr || adapter->meaning.find(node) == nullptr) continue;
+      if (adapter == nullptr || !adapter->meaning.affects(node)) continue;
       if (!results.contains(adapter))
         results[adapter] = evaluator_.evaluate(adapter->meaning.apply(node), inputs, step);
       std::ranges::copy(results[adapter].row(row), y.row(row).begin());
@@ -87,6 +87,10 @@ Footprint footprint(const graph::Graph& graph, const Capacity& capacity) {
   for (const graph::KvCache& cache : graph.caches) {
     result.per_block += 2 * kBlockTokens * cache.heads * cache.head_size * sizeof(float);
   }
+  size_t state_bytes = 0;
+  for (const graph::RecurrentState& state : graph.states) state_bytes += state.bytes();
+  if (graph.caches.empty()) result.per_block = std::max<size_t>(state_bytes, 1);
+  if (!graph.states.empty()) result.state_blocks = ceil_div(state_bytes, result.per_block);
   return result;
 }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "backends/reference/recurrence.h"
 #include "base/arithmetic.h"
 #include "base/overloaded.h"
 
@@ -26,7 +27,7 @@ float dot(std::span<const float> a, std::span<const float> b) {
 }
 
 Matrix rms_norm(const graph::RmsNorm& op, Matrix x) {
-  const std::vector<float> weight = op.weight.read_all();
+  const std::vector<float> weight = op.gains();
   for (size_t start = 0; start < x.values().size(); start += weight.size()) {
     const std::span<float> run = x.values().subspan(start, weight.size());
     const float scale = 1 / std::sqrt(dot(run, run) / static_cast<float>(run.size()) + op.epsilon);
@@ -71,6 +72,43 @@ void softmax(std::vector<float>& scores) {
   for (float& score : scores) score /= total;
 }
 
+Matrix slice(const graph::Slice& op, const Matrix& x) {
+  Matrix y(x.rows(), x.columns() / op.period * op.count);
+  for (size_t i = 0; i < y.values().size(); ++i) y.values()[i] = x.values()[op.source_of(i)];
+  return y;
+}
+
+Matrix sigmoid_gate(const Matrix& gate, Matrix x) {
+  const size_t repeats = x.columns() / gate.columns();
+  for (size_t i = 0; i < x.values().size(); ++i) {
+    x.values()[i] /= 1 + std::exp(-gate.values()[i / repeats]);
+  }
+  return x;
+}
+
+Matrix route(const graph::Route& op, const Matrix& logits) {
+  Matrix routes(logits.rows(), 2 * op.chosen);
+  for (size_t row = 0; row < logits.rows(); ++row) {
+    const std::span<const float> own = logits.row(row);
+    std::vector<size_t> experts = checkpoint::consecutive_rows(0, own.size());
+    std::ranges::stable_sort(experts, std::greater(), [&](size_t expert) {
+      return std::isnan(own[expert]) ? -INFINITY : own[expert];
+    });
+    experts.resize(op.chosen);
+    std::ranges::sort(experts);
+
+    std::vector<float> shares(own.begin(), own.end());
+    softmax(shares);
+    float total = 0;
+    for (const size_t expert : experts) total += shares[expert];
+    for (size_t slot = 0; slot < op.chosen; ++slot) {
+      routes.row(row)[slot] = static_cast<float>(experts[slot]);
+      routes.row(row)[op.chosen + slot] = shares[experts[slot]] / (op.renormalize ? total : 1);
+    }
+  }
+  return routes;
+}
+
 }  // namespace
 
 Matrix Evaluator::evaluate(const graph::Op& op, std::span<const Matrix* const> inputs,
@@ -86,6 +124,13 @@ Matrix Evaluator::evaluate(const graph::Op& op, std::span<const Matrix* const> i
             remember(attention.cache, *inputs[1], *inputs[2], step);
             return attend(attention, *inputs[0], step);
           },
+          [&](const graph::Convolution& taps) { return convolve(taps, *inputs[0], step); },
+          [&](const graph::GatedDelta& delta) { return recur(delta, inputs, step); },
+          [&](const graph::Route& choice) { return route(choice, *inputs[0]); },
+          [&](const graph::Dispatch&) { return apply_experts(op, *inputs[0], *inputs[1]); },
+          [&](const graph::Combine&) { return apply_experts(op, *inputs[0], *inputs[1]); },
+          [&](const graph::Slice& columns) { return slice(columns, *inputs[0]); },
+          [&](const graph::SigmoidGate&) { return sigmoid_gate(*inputs[0], *inputs[1]); },
           [&](const graph::SwiGlu&) { return combine(*inputs[0], *inputs[1], swiglu); },
           [&](const graph::Add&) { return combine(*inputs[0], *inputs[1], std::plus()); },
           [&](const graph::SelectOutputs&) { return select_outputs(*inputs[0], step); },
@@ -94,9 +139,14 @@ Matrix Evaluator::evaluate(const graph::Op& op, std::span<const Matrix* const> i
 }
 
 void Evaluator::copy(const BlockCopy& blocks) {
-  for (size_t cache = 0; cache < caches_.size(); ++cache) {
-    blocks_[{cache, blocks.to}] = blocks_.at({cache, blocks.from});
-  }
+  const auto copy_all = [&](auto& contents, size_t count) {
+    for (size_t i = 0; i < count; ++i) {
+      const auto found = contents.find({i, blocks.from});
+      if (found != contents.end()) contents[{i, blocks.to}] = found->second;
+    }
+  };
+  copy_all(blocks_, caches_.size());
+  copy_all(states_, state_shapes_.size());
 }
 
 Matrix Evaluator::embed(const graph::Embedding& op, const Step& step) const {
@@ -133,6 +183,71 @@ Matrix Evaluator::product(const graph::Weight& matrix, const Matrix& x) const {
         y.row(row)[first + i] = dot(x.row(row), weight.row(i));
       }
     }
+  });
+  return y;
+}
+
+Matrix Evaluator::apply_experts(const graph::Op& op, const Matrix& x, const Matrix& routes) const {
+  const std::span<const graph::Node> experts = experts_of(op);
+  const bool combines = graph::is_one_of<graph::Combine>(op);
+  const size_t chosen = routes.columns() / 2;
+  const size_t inputs = matrix_of(experts[0])->columns();
+  const size_t outputs = matrix_of(experts[0])->rows();
+  std::map<size_t, std::vector<std::pair<size_t, size_t>>> takers;  // Rows and slots, by expert.
+  for (size_t row = 0; row < x.rows(); ++row) {
+    for (size_t slot = 0; slot < chosen; ++slot) {
+      takers[static_cast<size_t>(routes.row(row)[slot])].emplace_back(row, slot);
+    }
+  }
+
+  Matrix y(x.rows(), combines ? outputs : chosen * outputs);
+  for (const auto& [expert, picks] : takers) {
+    Matrix gathered;
+    for (const auto& [row, slot] : picks) {
+      gathered.append(x.row(row).subspan(combines ? slot * inputs : 0, inputs));
+    }
+    const Matrix results = linear(std::get<graph::Linear>(experts[expert].op), gathered);
+    for (size_t i = 0; i < picks.size(); ++i) {
+      const auto [row, slot] = picks[i];
+      const float share = combines ? routes.row(row)[chosen + slot] : 1;
+      const std::span<float> out = y.row(row).subspan(combines ? 0 : slot * outputs, outputs);
+      for (size_t j = 0; j < outputs; ++j) out[j] += share * results.row(i)[j];
+    }
+  }
+  return y;
+}
+
+void Evaluator::carry(size_t state, const Step& step,
+                      const std::function<void(size_t row, std::span<float> state)>& advance) {
+  for_each_token(step, [&](size_t row, const Chunk& chunk, size_t position) {
+    std::vector<float>& values = states_[{state, chunk.state.front()}];
+    if (position == 0) values.assign(state_shapes_[state].bytes() / sizeof(float), 0);
+    advance(row, values);
+    for (const Snapshot& snapshot : chunk.snapshots) {
+      if (snapshot.length == position + 1) states_[{state, snapshot.blocks.front()}] = values;
+    }
+  });
+}
+
+Matrix Evaluator::convolve(const graph::Convolution& op, const Matrix& x, const Step& step) {
+  const Matrix taps = op.taps.read_rows(0, op.taps.rows());
+  Matrix y(x.rows(), x.columns());
+  carry(op.state, step, [&](size_t row, std::span<float> state) {
+    reference::convolve(taps, x.row(row), state, y.row(row));
+  });
+  return y;
+}
+
+Matrix Evaluator::recur(const graph::GatedDelta& op, std::span<const Matrix* const> inputs,
+                        const Step& step) {
+  const size_t size = op.key_size * op.value_size;
+  Matrix y(inputs[2]->rows(), inputs[2]->columns());
+  carry(op.state, step, [&](size_t row, std::span<float> state) {
+    const std::vector<DeltaToken> heads = split_heads(op, inputs, row);
+    pool_.for_each(heads.size(), [&](size_t head, size_t /*thread*/) {
+      reference::recur(heads[head], state.subspan(head * size, size),
+                       y.row(row).subspan(head * op.value_size, op.value_size));
+    });
   });
   return y;
 }

@@ -15,8 +15,8 @@ namespace isoline::backends::reference {
 // arithmetic with the CPU backend, which is checked against it.
 class Evaluator {
  public:
-  Evaluator(std::vector<graph::KvCache> caches, ThreadPool& pool)
-      : caches_(std::move(caches)), pool_(pool) {}
+  Evaluator(const graph::Graph& graph, ThreadPool& pool)
+      : caches_(graph.caches), state_shapes_(graph.states), pool_(pool) {}
 
   Matrix evaluate(const graph::Op& op, std::span<const Matrix* const> inputs, const Step& step);
   void copy(const BlockCopy& blocks);
@@ -31,12 +31,21 @@ class Evaluator {
   Matrix embed(const graph::Embedding& op, const Step& step) const;
   Matrix product(const graph::Weight& matrix, const Matrix& x) const;
   void add_low_rank(const graph::LowRank& low_rank, Matrix reduced, Matrix& y) const;
+  Matrix apply_experts(const graph::Op& op, const Matrix& x, const Matrix& routes) const;
+  Matrix convolve(const graph::Convolution& op, const Matrix& x, const Step& step);
+  Matrix recur(const graph::GatedDelta& op, std::span<const Matrix* const> inputs,
+               const Step& step);
+  void carry(size_t state, const Step& step,
+             const std::function<void(size_t row, std::span<float> state)>& advance);
   void remember(size_t cache, const Matrix& keys, const Matrix& values, const Step& step);
   Matrix attend(const graph::Attention& op, const Matrix& queries, const Step& step) const;
 
   std::vector<graph::KvCache> caches_;
+  std::vector<graph::RecurrentState> state_shapes_;
   ThreadPool& pool_;
   std::map<std::pair<size_t, BlockId>, CacheBlock> blocks_;  // By cache and block.
+  // By state, and by the first of a sequence's blocks for them, which stands for all.
+  std::map<std::pair<size_t, BlockId>, std::vector<float>> states_;
 };
 
 }  // namespace isoline::backends::reference

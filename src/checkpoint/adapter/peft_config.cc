@@ -16,8 +16,7 @@ JsonFields supported(const JsonFields& config) {
   if (config.require<std::string>("peft_type") != "LORA")
     config.reject("peft_type", "must be LORA");
   constexpr std::array kChangeMeaning{"alora_invocation_tokens", "layer_replication",
-                                      "target_parameters", "trainable_token_indices",
-                                      "fan_in_fan_out"};
+                                      "trainable_token_indices", "fan_in_fan_out"};
   constexpr std::array kUnderstood{"use_dora",     "use_rslora",   "eva_config",
                                    "loftq_config", "corda_config", "runtime_config"};
   for (const auto& [key, value] : config.json().items()) {
@@ -63,6 +62,14 @@ std::vector<std::pair<NamePattern, double>> read_overrides(const JsonFields& con
   return overrides;
 }
 
+// Such as 18 for 0.18.1. The releases before that did not write theirs.
+size_t minor_release(const JsonFields& config) {
+  const auto version = config.get<std::string>("peft_version", "0.17");
+  const std::vector<std::string_view> parts = split(version, ".");
+  if (parts.size() < 2 || parts[0] != "0") return SIZE_MAX;
+  return parse_number<size_t>(parts[1]).value_or(SIZE_MAX);
+}
+
 double first_match(const std::vector<std::pair<NamePattern, double>>& overrides,
                    const std::string& module, double fallback) {
   const auto found = std::ranges::find_if(
@@ -94,6 +101,7 @@ PeftConfig::PeftConfig(const JsonFields& config)
     : use_dora(supported(config).get("use_dora", false)),
       lora_bias(config.get("lora_bias", false)),
       ensure_weight_tying(config.get("ensure_weight_tying", false)),
+      transposes_experts(minor_release(config) < 19),
       rank_(config.get<size_t>("r", 8)),
       alpha_(config.get("lora_alpha", 8.0)),
       use_rslora_(config.get("use_rslora", false)),
@@ -101,10 +109,13 @@ PeftConfig::PeftConfig(const JsonFields& config)
       alphas_(read_overrides(config, "alpha_pattern")),
       targeted_(config, "target_modules"),
       excluded_(config, "exclude_modules"),
+      parameters_(config, "target_parameters"),
       saved_(config.list<std::string>("modules_to_save")),
       layers_(config.list<size_t>("layers_to_transform")) {
   // peft's choice for every supported family.
-  if (!config.has("target_modules")) targeted_.suffixes = {"q_proj", "v_proj"};
+  if (!config.has("target_modules") && !config.has("target_parameters")) {
+    targeted_.suffixes = {"q_proj", "v_proj"};
+  }
   if (use_dora && lora_bias) config.reject("lora_bias", "cannot be combined with use_dora");
 }
 

@@ -17,6 +17,8 @@ class PeftConfig {
 
   // For a linear or an embedding. The embedding and the head are in no layer.
   bool targets(const std::string& module, std::optional<size_t> layer) const;
+  // For a parameter that is not a linear's to peft: a router's weight, or a stack of experts.
+  bool targets_parameter(const std::string& name) const { return parameters_.holds(name); }
   bool saves_whole(const std::string& module) const;
   size_t rank(const std::string& module) const;
   double scale(const std::string& module) const;
@@ -24,6 +26,7 @@ class PeftConfig {
   bool use_dora;
   bool lora_bias;
   bool ensure_weight_tying;
+  bool transposes_experts;  // Whether the peft that saved it did.
 
  private:
   using Overrides = std::vector<std::pair<NamePattern, double>>;
@@ -45,6 +48,7 @@ class PeftConfig {
   Overrides alphas_;
   Selection targeted_;
   Selection excluded_;
+  Selection parameters_;
   std::vector<std::string> saved_;
   std::vector<size_t> layers_;  // Empty for all.
 };

@@ -30,8 +30,8 @@ Dialect dialect_of(const JsonFields& settings) {
   if (method == "intel/auto-round" || method == "auto_round") return auto_round_dialect(settings);
   if (method == "mxfp4") {
     settings.reject("quant_method",
-                    "is 'mxfp4', which packs only experts, and this model has none; MXFP4 is read "
-                    "in compressed-tensors' format");
+                    "is 'mxfp4', which is defined only for gpt-oss's experts; MXFP4 is read in "
+                    "compressed-tensors' format");
   }
   std::vector<std::string_view> known;
   for (const auto& [name, read] : kMethods) known.push_back(name);
@@ -45,8 +45,10 @@ Dialect read_dialect(const JsonFields& config, const std::filesystem::path& fold
   if (config.has("quantization")) {
     config.reject("quantization", "is set, as MLX does; its checkpoints are not supported");
   }
-  for (const char* key : {"quantization_config", "compression_config"}) {
-    if (config.has(key)) return dialect_of(config.require<JsonFields>(key));
+  for (const JsonFields& section : {config, config.get("text_config", config)}) {
+    for (const char* key : {"quantization_config", "compression_config"}) {
+      if (section.has(key)) return dialect_of(section.require<JsonFields>(key));
+    }
   }
   if (exists(folder / kModelOptFile))
     return modelopt_dialect(JsonFields::read(folder / kModelOptFile));

@@ -15,11 +15,16 @@ namespace isoline::checkpoint {
 // A part of a model that has a matrix.
 struct Module {
   enum class Role : uint8_t { kProjection, kHead, kEmbedding };
+  // When its matrix may be plain in a quantized checkpoint. For mixtures and hybrids the lists in
+  // configs are too often incomplete, or name the modules otherwise, so the tensors decide.
+  enum class Plain : uint8_t { kIfListed, kPossibly, kUsually };
 
   std::string name;  // Such as model.layers.3.mlp.up_proj.
   Role role;
   size_t rows;
   size_t columns;
+  Plain plain = Plain::kIfListed;
+  float dummy_gain = 1;  // Of a plain matrix of random values.
 };
 
 enum class Need : uint8_t { kAbsent, kOptional, kRequired };

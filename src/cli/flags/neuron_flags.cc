@@ -38,9 +38,11 @@ constexpr std::array kMoot{
     FlagGroup{"quantized-mlp-kernel-enabled activation-quantization-type= "
               "rmsnorm-quantize-kernel-enabled",
               "activations keep a finer precision than Neuron's kernels give them"},
-    FlagGroup{"rpl-reduce-dtype= cast-type=", "sums and norm weights are always float32"},
+    FlagGroup{"rpl-reduce-dtype= cast-type= router-dtype=",
+              "sums, routes and norm weights are always float32"},
     FlagGroup{
-        "fused-qkv top-k-kernel-enabled qkv-kernel-enabled qkv-nki-kernel-enabled "
+        "fused-qkv fused-shared-experts top-k-kernel-enabled qkv-kernel-enabled "
+        "qkv-nki-kernel-enabled "
         "qkv-cte-nki-kernel-fuse-rope qkv-kernel-nbsd-layout attn-kernel-enabled "
         "no-attn-kernel-enabled strided-context-parallel-kernel-enabled mlp-kernel-enabled "
         "fused-rmsnorm-skip-gamma mlp-kernel-fuse-residual-add qkv-kernel-fuse-residual-add "
@@ -59,10 +61,9 @@ constexpr std::array kRefused{
         "enable-eagle-draft-input-norm is-medusa medusa-speculation-length= num-medusa-heads= "
         "medusa-tree-json= token-tree-json=",
         kNoSpeculation},
-    FlagGroup{
-        "capacity-factor= early-expert-affinity-modulation disable-normalize-top-k-affinities "
-        "fused-shared-experts router-act-fn= router-dtype=",
-        "mixtures of experts are not supported"},
+    FlagGroup{"capacity-factor=", "dropping tokens would make answers depend on the batch"},
+    FlagGroup{"early-expert-affinity-modulation disable-normalize-top-k-affinities router-act-fn=",
+              "it changes what the checkpoint means, whose config says how tokens are routed"},
     FlagGroup{"capture-indices=... input-capture-save-dir= input-start-offsets=...",
               "it debugs Neuron's inputs; --report shows the error of each op"},
 };

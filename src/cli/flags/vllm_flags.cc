@@ -39,8 +39,12 @@ constexpr std::array kMootInEngine{
         "max-long-partial-prefills= num-scheduler-steps= use-v2-block-manager preemption-mode= "
         "disable-hybrid-kv-cache-manager disable-async-output-proc",
         "prompts are always cut into chunks, and scheduling cannot change a result"},
-    FlagGroup{"mamba-cache-dtype= mamba-ssm-cache-dtype= mamba-block-size= kv-sharing-fast-prefill",
-              "no supported model has such layers"},
+    FlagGroup{"mamba-cache-dtype= mamba-ssm-cache-dtype= mamba-block-size= mamba-cache-mode= "
+              "mamba-backend= mamba-ssu-algorithm= mamba-prefill-backend= gdn-prefill-backend= "
+              "enable-mamba-shared-prefix-checkpoint enable-mamba-cache-stochastic-rounding "
+              "mamba-cache-philox-rounds=",
+              "recurrent state is always float32, and snapshots of it need no setting"},
+    FlagGroup{"kv-sharing-fast-prefill", "no supported model has such layers"},
     FlagGroup{"prefix-caching-hash-algo=", "cached blocks are always keyed by SHA-256"},
     FlagGroup{"-sc,speculative-config={} spec-method= spec-model= spec-tokens= speculative-model= "
               "num-speculative-tokens=",

@@ -3,6 +3,7 @@
 #include "backends/cpu/kernels/integer_product.h"
 #include "backends/cpu/kernels/probes.h"
 #include "backends/cpu/kernels/product.h"
+#include "backends/cpu/kernels/recurrence.h"
 #include "backends/cpu/kernels/round_inputs.h"
 #include "backends/cpu/kernels/rows.h"
 
@@ -25,11 +26,15 @@ extern constinit const Kernels kKernels{
     .finish = finish,
     .encode = encode,
     .rms_norm = rms_norm,
+    .gate = gate,
+    .add = add,
     .rotate = rotate,
     .all_finite = all_finite,
     .maximum = maximum,
     .exponentiate = exponentiate,
     .merge = merge,
+    .convolve = convolve,
+    .recur = recur,
     .probe_memory = probe_memory,
     .probe_arithmetic = probe_arithmetic,
     .probe_integers = probe_integers,

@@ -48,6 +48,10 @@ struct Destination {
   Encoding encoding;
 };
 
+inline Destination as_floats(float* data) {
+  return {reinterpret_cast<std::byte*>(data), Encoding::kF32};
+}
+
 // sums[row][channel] = the sum over k of x[row][k] * panel[k][channel], as a chain of fused
 // multiply-adds. The order is that of k, except that within a pair the odd element goes first.
 struct Product {
@@ -142,6 +146,45 @@ struct Softmax {
   float sum;
 };
 
+// What a gate makes of its input, before multiplying by it.
+enum class Gate : uint8_t {
+  kSilu,
+  kSigmoid,
+  kOneSigmoid,  // Of the first element, for all.
+};
+
+// The columns of a recurrent state are padded to a multiple of this.
+inline constexpr size_t kStateColumnUnit = 32;
+inline constexpr size_t kMaxTaps = 16;
+inline constexpr size_t kMaxRecurrenceTokens = 64;
+
+// See graph::Convolution.
+struct CausalConvolution {
+  size_t rows;
+  size_t channels;
+  size_t length;
+  const float* taps;  // [length][channels]
+  float* history;     // [length - 1][channels]: the inputs before these, and then the latest.
+  const float* x;
+  float* out;
+  size_t stride;  // Of both, in floats.
+};
+
+// Some columns of one head of a graph::GatedDelta.
+struct Recurrence {
+  size_t tokens;
+  size_t key_size;
+  size_t columns;
+  const float* queries;  // [tokens][key_size], already scaled, as are the keys.
+  const float* keys;
+  const float* strengths;  // b
+  const float* steps;      // a + step_bias
+  float rate;
+  float* state;   // key_size * columns, in an order that only this set of kernels knows.
+  float* values;  // Replaced by the results.
+  size_t stride;
+};
+
 struct Kernels {
   const char* name;
   Encoding bf16_operands;  // The form in which `multiply` takes BF16 activations fastest.
@@ -157,6 +200,10 @@ struct Kernels {
   // May work in place.
   void (*rms_norm)(const float* x, const float* weight, size_t count, float epsilon,
                    Destination out);
+  // out = gate(gates) * x
+  void (*gate)(Gate kind, const float* gates, const float* x, size_t count, Destination out);
+  // out = a + b * scale. May work in place.
+  void (*add)(const float* a, const float* b, float scale, size_t count, Destination out);
   // Turns x[j] and x[j + half] by the angle of cos[j] and sin[j]. May work in place.
   void (*rotate)(const float* x, const float* cos, const float* sin, size_t half, float* out);
 
@@ -167,6 +214,9 @@ struct Kernels {
   // Folds the unnormalized attention over some more keys into that over the keys before them.
   void (*merge)(Softmax part, const float* part_values, size_t count, Softmax& total,
                 float* total_values);
+
+  void (*convolve)(const CausalConvolution& convolution);
+  void (*recur)(const Recurrence& recurrence);
 
   // For measuring the machine. The first reads whole pages; the others multiply in registers, and
   // return how many operations that was.

@@ -27,6 +27,27 @@ inline void rms_norm(const float* x, const float* weight, size_t count, float ep
   }
 }
 
+inline void gate(Gate kind, const float* gates, const float* x, size_t count, Destination out) {
+  const auto multiply_by = [&](const auto& factor) {
+    for (size_t i = 0; i < count; i += kLanes) {
+      store(load(x + i, count - i) * factor(i), out, i, count - i);
+    }
+  };
+  if (kind == Gate::kOneSigmoid) {
+    multiply_by([factor = sigmoid(splat(*gates))](size_t /*i*/) { return factor; });
+  } else if (kind == Gate::kSigmoid) {
+    multiply_by([&](size_t i) { return sigmoid(load(gates + i, count - i)); });
+  } else {
+    multiply_by([&](size_t i) { return silu(load(gates + i, count - i)); });
+  }
+}
+
+inline void add(const float* a, const float* b, float scale, size_t count, Destination out) {
+  for (size_t i = 0; i < count; i += kLanes) {
+    store(fma(load(b + i, count - i), splat(scale), load(a + i, count - i)), out, i, count - i);
+  }
+}
+
 inline void rotate(const float* x, const float* cos, const float* sin, size_t half, float* out) {
   for (size_t i = 0; i < half; i += kLanes) {
     const size_t left = half - i;

@@ -169,10 +169,29 @@ inline Floats exp(Floats x) {
   return x < splat(-86) ? Floats{} : series * floats_of(bits_of(shifted) << 23U);
 }
 
-// x * sigmoid(x), arranged so that the exponential cannot overflow.
+// exp(-|x|), on which the next three are built so that nothing can overflow.
+inline Floats decay_of(Floats x) { return exp(floats_of(bits_of(x) | 0x8000'0000U)); }
+
+inline Floats sigmoid(Floats x) {
+  const Floats decay = decay_of(x);
+  return (x < Floats{} ? decay : splat(1)) / (splat(1) + decay);
+}
+
 inline Floats silu(Floats x) {
-  const Floats decay = exp(floats_of(bits_of(x) | 0x8000'0000U));
+  const Floats decay = decay_of(x);
   return (x < Floats{} ? x * decay : x) / (splat(1) + decay);
+}
+
+// log(1 + exp(x)), from log(1 + y) = 2 atanh(s), where s = y / (2 + y) is at most a third.
+inline Floats softplus(Floats x) {
+  const Floats decay = decay_of(x);
+  const Floats s = decay / (splat(2) + decay);
+  Floats series = splat(2.0F / 15);
+#pragma GCC unroll 8
+  for (int power = 13; power > 0; power -= 2) {
+    series = fma(series, s * s, splat(2.0F / static_cast<float>(power)));
+  }
+  return fma(series, s, x > Floats{} ? x : Floats{});
 }
 
 }  // namespace isoline::backends::cpu::ISOLINE_ISA

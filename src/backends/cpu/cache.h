@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backends/cpu/panels.h"
+#include "backends/cpu/state_layout.h"
 #include "backends/interface/step.h"
 #include "base/memory.h"
 #include "base/thread_pool.h"
@@ -14,7 +15,8 @@ namespace isoline::backends::cpu {
 // The paged cache. For each layer and head a block holds two small matrices in the layout of
 // weights, so attention runs on the same product kernel: keys with tokens as channels, and values
 // with tokens as depth. A block is contiguous, so only the blocks in use take memory.
-class KvCache {
+// A block may hold a part of a recurrent state instead.
+class Cache {
  public:
   static_assert(kBlockTokens == kPanelWidth);
 
@@ -28,26 +30,33 @@ class KvCache {
     }
   };
 
-  KvCache(std::vector<graph::KvCache> layers, DType dtype, size_t blocks)
-      : layers_(std::move(layers)), dtype_(dtype) {
+  Cache(const graph::Graph& graph, DType dtype, size_t blocks)
+      : layers_(graph.caches), dtype_(dtype) {
+    size_t bytes = 0;
     for (size_t layer = 0; layer < layers_.size(); ++layer) {
-      offsets_.push_back(block_bytes_);
+      offsets_.push_back(bytes);
       const Head head = shape_of(layer);
       first_heads_.push_back(heads_);
       heads_ += layers_[layer].heads;
-      block_bytes_ += layers_[layer].heads * (head.keys.bytes() + head.values.bytes());
+      bytes += layers_[layer].heads * (head.keys.bytes() + head.values.bytes());
     }
-    memory_ = PageBuffer(blocks * block_bytes_);
+    states_ = StateLayout(graph.states, bytes);
+    memory_ = PageBuffer(blocks * block_bytes());
     marks_ = PageBuffer(blocks * heads_ * sizeof(uint64_t));
   }
 
-  size_t block_bytes() const { return block_bytes_; }
+  size_t block_bytes() const { return states_.block_bytes(); }
+  const StateLayout& states() const { return states_; }
+
+  float* at(std::span<const BlockId> state, const StateLayout::Piece& piece) const {
+    return reinterpret_cast<float*>(start_of(state[piece.block]) + piece.offset);
+  }
 
   Head at(BlockId block, size_t layer, size_t head) const {
     Head result = shape_of(layer);
     const size_t key_bytes = result.keys.bytes();
-    result.keys.data = memory_.data() + block * block_bytes_ + offsets_[layer] +
-                       head * (key_bytes + result.values.bytes());
+    result.keys.data =
+        start_of(block) + offsets_[layer] + head * (key_bytes + result.values.bytes());
     result.values.data = result.keys.data + key_bytes;
     result.broken = marks_.as<uint64_t>() + block * heads_ + first_heads_[layer] + head;
     return result;
@@ -55,16 +64,19 @@ class KvCache {
 
   void copy(const BlockCopy& blocks, ThreadPool& pool) const {
     if (blocks.from == blocks.to) return;
-    pool.for_each(layers_.size(), [&](size_t layer, size_t /*thread*/) {
-      const Head from = at(blocks.from, layer, 0);
-      const Head to = at(blocks.to, layer, 0);
-      const size_t heads = layers_[layer].heads;
-      std::copy_n(from.keys.data, heads * (from.keys.bytes() + from.values.bytes()), to.keys.data);
-      std::copy_n(from.broken, heads, to.broken);
+    constexpr size_t kTaskBytes = size_t{1} << 16U;
+    pool.for_each(ceil_div(block_bytes(), kTaskBytes), [&](size_t task, size_t /*thread*/) {
+      const size_t done = task * kTaskBytes;
+      std::copy_n(start_of(blocks.from) + done, std::min(kTaskBytes, block_bytes() - done),
+                  start_of(blocks.to) + done);
     });
+    auto* marks = marks_.as<uint64_t>();
+    std::copy_n(marks + blocks.from * heads_, heads_, marks + blocks.to * heads_);
   }
 
  private:
+  std::byte* start_of(BlockId block) const { return memory_.data() + block * block_bytes(); }
+
   Head shape_of(size_t layer) const {
     const size_t size = layers_[layer].head_size;
     return {{nullptr, dtype_, kBlockTokens, size}, {nullptr, dtype_, size, kBlockTokens}};
@@ -75,7 +87,7 @@ class KvCache {
   std::vector<size_t> offsets_;  // Of each layer within a block.
   std::vector<size_t> first_heads_;
   size_t heads_ = 0;
-  size_t block_bytes_ = 0;
+  StateLayout states_{{}, 0};
   PageBuffer memory_;
   PageBuffer marks_;
 };

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/cpu/rounded_inputs.h"
+#include "backends/cpu/stage.h"
+
+namespace isoline::backends::cpu {
+
+// The rows of a step, sorted by the experts that they are routed to and gathered in the form that
+// those multiply, so that an expert's weights are read once for all its rows.
+class RoutedRows {
+ public:
+  static constexpr size_t kMaxBatchRows = 132;  // Their inputs and sums stay in L2.
+
+  // A row and one of its experts, which is its `slot`th.
+  struct Pick {
+    uint32_t row;
+    uint32_t slot;
+  };
+
+  // Consecutive picks with one expert, and with one adapter if that changes the expert.
+  struct Batch {
+    size_t expert;
+    size_t first;
+    size_t count;
+    const PackedAdapter* adapter;
+  };
+
+  // The `nodes` are dispatches of one input, or a combine. Each is a *bank* of experts.
+  RoutedRows(std::span<const graph::Node* const> nodes, Resources& resources);
+
+  // How much of the start of each thread's scratch is taken.
+  static constexpr size_t thread_bytes(size_t banks) {
+    return (kMaxDigits + banks) * kMaxBatchRows * kPanelWidth * sizeof(float);
+  }
+
+  size_t rows(const Step& step) const { return x_.rows(step); }
+  // Cuts the rows into this many ranges, and sorts each on its own.
+  void prepare(const Step& step, size_t ranges);
+
+  // By range, and then by expert.
+  std::span<const Batch> batches() const { return batches_; }
+  std::span<const Batch> batches(size_t range) const {
+    return batches().subspan(starts_[range], starts_[range + 1] - starts_[range]);
+  }
+  std::span<const Pick> picks(const Batch& batch) const {
+    return std::span(picks_).subspan(batch.first, batch.count);
+  }
+  float share(Pick pick) const { return *routes_.floats(pick.row, chosen_ + pick.slot); }
+
+  const PackedMatrix& weight(size_t bank, const Batch& batch) const {
+    return *experts_[batch.expert][bank].weight;
+  }
+  // One panel of an expert's results for a batch, [rows][kPanelWidth], in the thread's scratch.
+  // Each bank has its own place there.
+  float* multiply(size_t bank, const Batch& batch, size_t panel, const std::byte* upcoming,
+                  size_t thread) const;
+
+ private:
+  struct Projection {
+    const PackedMatrix* weight;
+    graph::ValueId node;
+    std::optional<RowRounder> rounder;  // None if it takes floats, or an earlier bank's integers.
+    size_t rounded = 0;                 // Where its integers are in the shared scratch.
+  };
+
+  void sort(size_t first_row, size_t end_row);
+  const PackedAdapter* adapter_for(size_t expert, Pick pick) const;
+  void gather(const Batch& batch, size_t thread) const;
+  Activation gathered() const;
+  InputRun* rounded(const Projection& projection, const Batch& batch) const;
+
+  Resources& resources_;
+  Activation x_;
+  Activation routes_;
+  size_t chosen_;
+  size_t width_;                                  // Of an expert's input.
+  size_t slot_step_;                              // Zero if a row's experts share their input.
+  std::vector<std::vector<Projection>> experts_;  // Each with its banks.
+  size_t runs_per_pick_ = 0;
+  size_t floats_at_ = 0;  // In the shared scratch.
+
+  std::vector<Pick> picks_;
+  std::vector<Batch> batches_;
+  std::vector<size_t> starts_;  // Of each range's batches.
+  std::vector<size_t> places_;  // By expert, while sorting.
+};
+
+}  // namespace isoline::backends::cpu

@@ -1,0 +1,35 @@
+#include "models/network.h"
+
+namespace isoline::models {
+
+using Role = checkpoint::Module::Role;
+
+Weight Network::matrix(const std::string& name, size_t rows, size_t columns) const {
+  return weights.take_matrix({name, Role::kProjection, rows, columns, plain});
+}
+
+ValueId Network::linear(const std::string& name, ValueId x, size_t outputs, bool bias) {
+  graph::Linear op{matrix(name, outputs, graph.width(x))};
+  if (bias) op.bias = weights.take_vector(name + ".bias", outputs);
+  return graph.linear(name, x, std::move(op));
+}
+
+ValueId Network::steer(const std::string& name, ValueId x, size_t outputs) {
+  Weight weight =
+      weights.take_matrix({name, Role::kProjection, outputs, graph.width(x), Plain::kUsually});
+  return graph.linear(name, x, {.weight = std::move(weight), .steers = true});
+}
+
+ValueId Network::norm(const std::string& name, ValueId x, size_t size) {
+  return graph.rms_norm(name, x,
+                        {weights.take_vector(name + ".weight", size), epsilon, norm_offset});
+}
+
+ValueId Network::mlp(const std::string& name, ValueId x, size_t width, bool bias) {
+  const ValueId gate = linear(name + ".gate_proj", x, width, bias);
+  const ValueId up = linear(name + ".up_proj", x, width, bias);
+  return linear(name + ".down_proj", graph.swiglu(name + ".gate_up", gate, up), graph.width(x),
+                bias);
+}
+
+}  // namespace isoline::models

@@ -1,0 +1,17 @@
+#include "models/decoder.h"
+
+namespace isoline::models {
+
+Model qwen3_moe(const JsonFields& config, checkpoint::WeightStore& weights) {
+  Decoder decoder(config);
+  decoder.qk_norm = true;
+  decoder.qkv_bias = decoder.output_bias = config.get("attention_bias", false);
+  // Unlike in Qwen3, a window holds for every layer.
+  decoder.windows.assign(decoder.layers, sliding_window(config));
+  Mixture& mixture = decoder.mixture.emplace(config, decoder.layers);
+  mixture.renormalize = config.get("norm_topk_prob", false);
+  mixture.read_dense_layers(config);
+  return decoder.build(weights);
+}
+
+}  // namespace isoline::models

@@ -17,7 +17,7 @@ from serving import Server, serve
 
 SHAPE = Path(__file__).parent / "shapes/qwen3-0.6b"
 # ik_llama.cpp's switches: repacked weights, huge pages, and attention without its fused kernel.
-SETTINGS = [(), ("-thp",), ("-rtr",), ("-rtr", "-thp"), ("-rtr", "-thp", "-no-fa")]
+SETTINGS = ((), ("-thp",), ("-rtr",), ("-rtr", "-thp"), ("-rtr", "-thp", "-no-fa"))
 # Each of our formats, and the peer's that it is held to.
 FORMATS = {"bfloat16": None, "int8": "Q8_0", "int4": "Q4_0"}
 
@@ -47,6 +47,7 @@ class Peer:
     program: Path
     model: Path
     threads: int
+    settings: tuple[tuple[str, ...], ...] = SETTINGS
 
     def time(self, test: Test, switches: tuple[str, ...]) -> float:
         """Tokens per second, or zero if this peer does not know the switches."""
@@ -76,7 +77,7 @@ class Peer:
 
     def fastest_settings(self, test: Test) -> list[tuple[str, ...]]:
         """The best two, since one run is too noisy to tell them apart."""
-        return sorted(SETTINGS, key=lambda switches: -self.time(test, switches))[:2]
+        return sorted(self.settings, key=lambda switches: -self.time(test, switches))[:2]
 
 
 def describe(rates: list[float]) -> str:

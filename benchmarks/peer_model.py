@@ -46,10 +46,7 @@ def _tensor_shapes(config: dict[str, int]) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _write(config: dict[str, Any], tensors: Iterable[tuple[str, Any]], path: Path) -> None:
-    """Takes float32 arrays, and cuts the matrices to BF16."""
-    writer = gguf.GGUFWriter(path, "qwen3")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
+def add_metadata(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -62,6 +59,12 @@ def _write(config: dict[str, Any], tensors: Iterable[tuple[str, Any]], path: Pat
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     _add_vocabulary(writer, config["vocab_size"])
 
+
+def _write(config: dict[str, Any], tensors: Iterable[tuple[str, Any]], path: Path) -> None:
+    """Takes float32 arrays, and cuts the matrices to BF16."""
+    writer = gguf.GGUFWriter(path, "qwen3")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
+    add_metadata(writer, config)
     for name, values in tensors:
         if values.ndim == 1:
             writer.add_tensor(name, values)

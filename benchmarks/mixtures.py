@@ -1,0 +1,70 @@
+"""Compares isoline with a llama.cpp-like peer on a mixture of experts, in 4 bits.
+
+The peer is timed by its llama-bench, which feeds random tokens. Its llama-batched-bench feeds one
+token over and over, which would keep it on the same few experts.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from compare import TESTS, Peer, Test, compare
+from peer_mixture import write_mixture
+from serving import serve
+
+# Repacked weights, huge pages, and the experts' gate and up projections as one.
+SETTINGS = ((), ("-rtr", "1", "-thp", "1"), ("-rtr", "1", "-thp", "1", "-muge", "1"))
+
+
+class RandomTokenPeer(Peer):
+    def time(self, test: Test, switches: tuple[str, ...]) -> float:
+        lengths = f"-p {0 if test.steps else test.prompt} -n {test.steps} -r 1 -o json"
+        command = [str(self.program), "-m", str(self.model), "-t", str(self.threads)]
+        result = subprocess.run(
+            [*command, *lengths.split(), *switches],
+            cwd=self.model.parent,
+            capture_output=True,
+            text=True,
+            check=not switches,
+        )
+        if result.returncode != 0:
+            return 0
+        return float(result.stdout.rpartition('"avg_ts":')[2].partition(",")[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", type=Path, help="the folder of the peer's programs")
+    parser.add_argument("shape", type=Path, help="a folder with the config of a mixture")
+    parser.add_argument("--layers", type=int, help="fewer, so that both engines fit in memory")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    program = arguments.peer.resolve() / "llama-bench"
+    if not program.is_file():
+        parser.error(f"{program} does not exist")
+    config = json.loads((arguments.shape / "config.json").read_text())
+    config["num_hidden_layers"] = arguments.layers or config["num_hidden_layers"]
+
+    print("| Tokens per second | isoline | Peer | Peer's switches | Ratio |")
+    print("|---" * 5 + "|")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(config))
+        write_mixture(config, folder / "model.gguf")
+        os.sync()
+        peer = RandomTokenPeer(program, folder / "model.gguf", arguments.threads, SETTINGS)
+        flags = f"--load-format dummy --quantization int4 --threads {arguments.threads}"
+        with serve(
+            folder, *flags.split(), "--max-model-len", "1024", "--max-num-seqs", "1"
+        ) as ours:
+            for test in TESTS:
+                if test.sequences == 1:
+                    print(compare(test, ours, peer, arguments.rounds), flush=True)
+
+
+if __name__ == "__main__":
+    main()

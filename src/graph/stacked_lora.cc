@@ -28,8 +28,8 @@ Weight strided(const Weight& source, const Matrix& values, size_t rows, size_t c
   return checkpoint::HeldTensor{source.dtype(), {rows, columns}, bytes}.as_weight(source.name());
 }
 
-// lora_A is [experts][rank][inputs], and lora_B is [outputs][rank][experts]. peft before 0.19 took
-// the inputs for the outputs.
+// lora_A is [experts][rank][inputs], and lora_B is [outputs][rank][experts]. peft before 0.19.1
+// took the inputs for the outputs.
 void bind_stack(const Banks& banks, const std::string& parameter,
                 const checkpoint::PeftConfig& config, checkpoint::AdapterModule& module,
                 std::map<std::string, Change>& changes) {

@@ -62,12 +62,15 @@ std::vector<std::pair<NamePattern, double>> read_overrides(const JsonFields& con
   return overrides;
 }
 
-// Such as 18 for 0.18.1. The releases before that did not write theirs.
-size_t minor_release(const JsonFields& config) {
-  const auto version = config.get<std::string>("peft_version", "0.17");
+// Releases before 0.18 did not write theirs.
+std::array<size_t, 3> release_of(const JsonFields& config) {
+  const auto version = config.get<std::string>("peft_version", "0");
   const std::vector<std::string_view> parts = split(version, ".");
-  if (parts.size() < 2 || parts[0] != "0") return SIZE_MAX;
-  return parse_number<size_t>(parts[1]).value_or(SIZE_MAX);
+  std::array<size_t, 3> numbers{};
+  for (size_t i = 0; i < std::min(parts.size(), numbers.size()); ++i) {
+    std::from_chars(parts[i].begin(), parts[i].end(), numbers[i]);
+  }
+  return numbers;
 }
 
 double first_match(const std::vector<std::pair<NamePattern, double>>& overrides,
@@ -101,7 +104,7 @@ PeftConfig::PeftConfig(const JsonFields& config)
     : use_dora(supported(config).get("use_dora", false)),
       lora_bias(config.get("lora_bias", false)),
       ensure_weight_tying(config.get("ensure_weight_tying", false)),
-      transposes_experts(minor_release(config) < 19),
+      transposes_experts(release_of(config) < std::array<size_t, 3>{0, 19, 1}),
       rank_(config.get<size_t>("r", 8)),
       alpha_(config.get("lora_alpha", 8.0)),
       use_rslora_(config.get("use_rslora", false)),

@@ -38,7 +38,8 @@ install_build_packages() {
   install_packages ca-certificates ccache cmake g++ ninja-build pkg-config \
     'libboost1.81-dev|libboost1.83-dev' libcurl4-openssl-dev libfmt-dev libhwloc-dev \
     libpcre2-dev libspdlog-dev libssl-dev libutf8proc-dev libxxhash-dev libyaml-cpp-dev \
-    libzip-dev nlohmann-json3-dev prometheus-cpp-dev
+    libzip-dev nlohmann-json3-dev prometheus-cpp-dev \
+    libavformat-dev libgif-dev libjpeg-dev libspng-dev libswscale-dev libwebp-dev
 }
 
 install_test_packages() {

@@ -8,6 +8,12 @@ set_property(SOURCE base/version.cc PROPERTY COMPILE_DEFINITIONS
 isoline_layer(checkpoint ABOVE base LIBRARIES CURL::libcurl OpenSSL::Crypto PkgConfig::pcre2
               PkgConfig::xxhash PkgConfig::zip)
 isoline_layer(text ABOVE base LIBRARIES PkgConfig::pcre2 PkgConfig::utf8proc)
+isoline_layer(media ABOVE base LIBRARIES CURL::libcurl GIF::GIF JPEG::JPEG PkgConfig::spng
+              PkgConfig::webp ${CMAKE_DL_LIBS})
+if(ISOLINE_VIDEO AND ffmpeg_FOUND)
+  set_source_files_properties(media/video.cc PROPERTIES COMPILE_DEFINITIONS ISOLINE_HAS_FFMPEG
+                              INCLUDE_DIRECTORIES "${ffmpeg_INCLUDE_DIRS}")
+endif()
 isoline_layer(graph ABOVE checkpoint)
 isoline_layer(models ABOVE graph)
 isoline_layer(backend FOLDER backends/interface ABOVE graph)
@@ -16,11 +22,11 @@ isoline_layer(cpu FOLDER backends/cpu ABOVE backend)
 isoline_add_kernels(isoline_cpu)
 isoline_layer(verify ABOVE reference)
 isoline_layer(measure ABOVE cpu)
-isoline_layer(engine ABOVE text models verify cpu)
+isoline_layer(engine ABOVE text media models verify cpu)
 isoline_layer(server ABOVE engine LIBRARIES Boost::headers OpenSSL::SSL PkgConfig::prometheus)
 isoline_layer(cli ABOVE server measure LIBRARIES PkgConfig::yaml)
 
-foreach(layer base checkpoint graph cpu)
+foreach(layer base checkpoint media graph cpu)
   target_compile_options(isoline_${layer} PRIVATE ${ISOLINE_VECTORIZE})
 endforeach()
 

@@ -16,6 +16,10 @@ class Ledger {
 
   // Null unless it is stored and still unclaimed.
   const StoredTensor* find(std::string_view name) const;
+  bool has_prefix(std::string_view prefix) const {
+    const auto next = unclaimed_.lower_bound(prefix);
+    return next != unclaimed_.end() && next->first.starts_with(prefix);
+  }
   StoredTensor take(const std::string& name);
   // Lists a part of a tensor that has been taken, to be claimed under a name of its own.
   void relist(const std::string& name, const StoredTensor& part);

@@ -26,6 +26,9 @@ constexpr std::array kSmallFiles{
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
     "modules.json",
     "1_Pooling/config.json",
 };

@@ -21,6 +21,8 @@ class WeightStore {
   // Holds whatever is asked of it, with random values.
   static WeightStore dummy(DType dtype, Dialect dialect = {});
 
+  bool is_dummy() const { return dummy_type_.has_value(); }
+  bool has_prefix(std::string_view prefix) const { return ledger_.has_prefix(prefix); }
   bool has_matrix(const std::string& module) const;
   // Each fails unless the tensors exist, and have exactly the shapes and types that it takes.
   Weight take_matrix(const Module& module);

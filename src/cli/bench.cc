@@ -1,6 +1,7 @@
 #include <iostream>
 
 #include "backends/interface/fixed_batch.h"
+#include "backends/interface/patch_step.h"
 #include "base/json.h"
 #include "base/machine.h"
 #include "cli/flags/engine_flags.h"
@@ -15,6 +16,7 @@ using measure::Throughput;
 using measure::Workload;
 
 constexpr size_t kMaxProbeBytes = size_t{2} << 30U;
+constexpr std::array kPhases{"prefill", "decode", "tower"};
 
 void print_row(const Throughput& result) {
   const measure::Samples& rate = result.tokens_per_second;
@@ -42,7 +44,7 @@ void print_row(const Throughput& result) {
 Json to_json(const Throughput& result) {
   const measure::Samples& rate = result.tokens_per_second;
   Json json = {
-      {"phase", result.workload.phase == Workload::Phase::kPrefill ? "prefill" : "decode"},
+      {"phase", kPhases[static_cast<size_t>(result.workload.phase)]},
       {"sequences", result.workload.sequences},
       {"depth", result.workload.depth},
       {"tokens", result.workload.tokens},
@@ -76,6 +78,8 @@ class Bench final : public Command {
         {"--depths", "N...",
          "Also measure one sequence this far in; 0 for none (default: 4096, if it fits)",
          [&](Text text) { depths_.push_back(parse_size(text, 0, kMaxLength)); }},
+        {"--image-size", "N", "Also time the vision tower on a square of this many pixels a side",
+         [&](Text text) { image_size_ = parse_size(text, 1, 4096); }},
         {"--repeats", "N", "Timed runs of each test (default: 5)",
          [&](Text text) { repeats_ = parse_size(text, 1, 10'000); }},
         {"--profile", "", "Give the time of each op", [&](Text) { profile_ = true; }},
@@ -89,7 +93,7 @@ class Bench final : public Command {
 
   int run() override {
     require_model(options_);
-    if (prompt_tokens_ == 0 && decode_tokens_ == 0) {
+    if (prompt_tokens_ == 0 && decode_tokens_ == 0 && !image_size_) {
       throw UsageError("there is nothing to measure with no tokens");
     }
     if (batch_sizes_.empty()) batch_sizes_ = {1, 4, 16};
@@ -136,16 +140,33 @@ class Bench final : public Command {
 
     const measure::ThroughputMeter meter{graph, runtime.backend(), runtime.plan().capacity, probe,
                                          adapters.all()};
-    for (const Workload& workload : workloads) {
-      const Throughput result = meter.measure(workload, repeats_, profile_);
+    const auto record = [&](const Throughput& result) {
       report["results"].push_back(to_json(result));
       if (!json_) print_row(result);
-    }
+    };
+    if (image_size_) record(measure_tower(runtime));
+    for (const Workload& workload : workloads) record(meter.measure(workload, repeats_, profile_));
     if (json_) std::cout << to_text(report, 2) << '\n';
     return 0;
   }
 
  private:
+  Throughput measure_tower(engine::Runtime& runtime) const {
+    engine::Vision* vision = runtime.vision();
+    if (vision == nullptr) fail("--image-size needs a model with a vision tower");
+    const size_t side = ceil_div(*image_size_, runtime.source().processor->patching.token_side());
+    if (side * side > vision->max_tokens()) {
+      fail("that image has {} tokens, and there is room for {}", side * side, vision->max_tokens());
+    }
+    const graph::Graph& graph = vision->tower().graph;
+    const measure::LimitProbe probe(*backends::cpu::supported_kernels().back(),
+                                    {graph, vision->backend().rounding()}, kMaxProbeBytes / 8,
+                                    runtime.pool());
+    const size_t patches = backends::PatchStep::capacity_for(graph, side * side).tokens;
+    return measure::ThroughputMeter{graph, vision->backend(), runtime.plan().tower, probe}.measure(
+        {Workload::Phase::kTower, 1, 0, patches}, repeats_, profile_);
+  }
+
   std::vector<Workload> plan(size_t max_model_len) const {
     constexpr size_t kUsualDepth = 4096;
     const size_t longest = std::max(prompt_tokens_, decode_tokens_);
@@ -176,6 +197,7 @@ class Bench final : public Command {
   size_t decode_tokens_ = 32;
   std::vector<size_t> batch_sizes_;
   std::vector<size_t> depths_;
+  std::optional<size_t> image_size_;
   size_t repeats_ = 5;
   bool profile_ = false;
   bool json_ = false;

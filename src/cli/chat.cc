@@ -3,6 +3,7 @@
 #include <csignal>
 #include <iostream>
 
+#include "base/environment.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "base/strings.h"
@@ -10,6 +11,7 @@
 #include "cli/flags/values.h"
 #include "engine/engine.h"
 #include "engine/update_queue.h"
+#include "engine/visual_reader.h"
 #include "text/unicode.h"
 
 namespace isoline::cli {
@@ -73,7 +75,7 @@ class Chat final : public Command {
     if (adapter_name_ && !engine.adapters().find(*adapter_name_))
       fail("there is no adapter called '{}'", *adapter_name_);
     if (runtime.source().pooling) fail("this model makes embeddings, and does not generate text");
-    start_over();
+    start_over(runtime);
     int status = 0;
     if (only_message_) {
       answer(*only_message_, engine);
@@ -88,6 +90,9 @@ class Chat final : public Command {
   int converse(engine::Engine& engine) {
     const bool interactive = ::isatty(STDIN_FILENO) != 0;
     if (interactive) {
+      if (engine.runtime().source().model.tower) {
+        std::cout << "/image FILE or /video FILE adds that to your next message.\n";
+      }
       std::cout << "/clear starts over, /exit or Ctrl-D leaves, and Ctrl-C cuts a reply short.\n";
     }
     int status = 0;
@@ -96,7 +101,10 @@ class Chat final : public Command {
       if (!std::getline(std::cin, line) || trim(line) == "/exit") break;
       try {
         if (trim(line) == "/clear") {
-          start_over();
+          start_over(engine.runtime());
+        } else if (const std::string_view word = trim(line).substr(0, trim(line).find(' '));
+                   word == "/image" || word == "/video") {
+          attach(word.substr(1), trim(trim(trim(line).substr(word.size())), "'\""));
         } else if (!trim(line).empty()) {
           answer(text::repair_utf8(trim(line, "\r")), engine);
         }
@@ -108,7 +116,23 @@ class Chat final : public Command {
     return status;
   }
 
-  void start_over() {
+  // The file is read now, so that a bad one is refused before the message is typed.
+  void attach(std::string_view kind, std::string_view name) {
+    if (name.empty()) reject("/{} needs the name of a file", kind);
+    std::string path(name);
+    if (path.starts_with("~/")) path.replace(0, 1, environment({"HOME"}).value_or("~"));
+    try {
+      pending_->read(kind == "image" ? media::Visual::Kind::kImage : media::Visual::Kind::kVideo,
+                     [&] { return media::read_media_file(path); });
+    } catch (const InputError& error) {
+      reject("{} is refused: {}", name, error.what());
+    }
+    attached_.push_back({{"type", kind}});
+  }
+
+  void start_over(const engine::Runtime& runtime) {
+    pending_ = visuals_.emplace(runtime);
+    attached_ = Json::array();
     messages_ = Json::array();
     if (system_prompt_) messages_.push_back({{"role", "system"}, {"content", *system_prompt_}});
   }
@@ -117,9 +141,15 @@ class Chat final : public Command {
   void answer(const std::string& message, engine::Engine& engine) {
     const engine::Language& language = engine.runtime().language();
     Json messages = messages_;
-    messages.push_back({{"role", "user"}, {"content", message}});
-    const std::string prompt = language.chat_template().render({.messages = &messages});
-    engine::Request request{language.tokenizer().encode(prompt, false), language.default_params()};
+    const engine::VisualReader visuals = *std::exchange(pending_, visuals_);
+    Json parts = std::exchange(attached_, Json::array());
+    if (!parts.empty()) parts.push_back({{"type", "text"}, {"text", message}});
+    messages.push_back({{"role", "user"}, {"content", parts.empty() ? Json(message) : parts}});
+    const engine::VisualText prompt = language.resolve(
+        language.chat_template().render({.messages = &messages}), visuals.visuals());
+    engine::Request request{language.tokenizer().encode(prompt.text, false),
+                            language.default_params()};
+    request.pictures = prompt.expand(request.prompt);
     request.params.temperature = temperature_.value_or(request.params.temperature);
     if (adapter_name_) request.adapter = engine.adapters().find(*adapter_name_);
     if (max_tokens_) request.params.max_tokens = max_tokens_;
@@ -127,6 +157,7 @@ class Chat final : public Command {
     messages.push_back(
         {{"role", "assistant"}, {"content", print_reply(std::move(request), engine)}});
     messages_ = std::move(messages);
+    pending_ = visuals_ = visuals;
   }
 
   static std::string print_reply(engine::Request request, engine::Engine& engine) {
@@ -156,6 +187,9 @@ class Chat final : public Command {
   std::optional<double> temperature_;
   std::optional<size_t> max_tokens_;
   Json messages_;
+  std::optional<engine::VisualReader> visuals_;  // Those of the messages,
+  std::optional<engine::VisualReader> pending_;  // and with those attached to the next one.
+  Json attached_;
 };
 
 }  // namespace

@@ -21,7 +21,8 @@ size_t count_parameters(const graph::Graph& graph) {
     count += matrix.rows() * matrix.columns();
   }
   for (const graph::Node& node : graph.nodes) {
-    if (const auto* norm = node.as<graph::RmsNorm>()) count += norm->weight.columns();
+    if (const auto* norm = node.as<graph::RmsNorm>())
+      count += norm->weight.columns() * (norm->bias ? 2 : 1);
     if (const auto* linear = node.as<graph::Linear>(); linear != nullptr && linear->bias) {
       count += linear->bias->columns();
     }
@@ -57,6 +58,11 @@ Json describe_sizes(const models::Model& model) {
       sizes["head_size"] = graph.caches[attention->cache].head_size;
     }
   }
+  if (model.tower) {
+    const graph::Weight& positions = *model.tower->positions;
+    sizes["vision_parameters"] =
+        count_parameters(model.tower->graph) + positions.rows() * positions.columns();
+  }
   sizes["vocabulary"] = graph.vocabulary_size();
   sizes["positions"] = model.max_positions;
   return sizes;
@@ -91,8 +97,12 @@ std::vector<Part> parts_of(const graph::Graph& graph) {
   return parts;
 }
 
-Json describe_formats(const graph::Graph& graph) {
-  const std::vector<Part> parts = parts_of(graph);
+Json describe_formats(const models::Model& model) {
+  std::vector<Part> parts = parts_of(model.graph);
+  if (model.tower) {
+    Part& tower = parts.emplace_back(Part{"vision tower"});
+    for (Part& part : parts_of(model.tower->graph)) tower.formats.merge(part.formats);
+  }
   Json groups = Json::array();
   for (size_t first = 0, last = 0; first < parts.size(); first = ++last) {
     const Part& part = parts[first];
@@ -112,7 +122,7 @@ Json describe_formats(const graph::Graph& graph) {
 }
 
 Json describe_memory(const engine::ModelSource& source, const engine::Options& options) {
-  const auto [capacity, footprint] = engine::Demand(source, options);
+  const auto [capacity, footprint, tower] = engine::Demand(source, options);
   const size_t length = options.max_model_len.value_or(source.model.max_positions);
   const size_t cache = options.max_num_seqs * capacity.blocks_for(length) * footprint.per_block;
   const size_t total = footprint.weights + footprint.workspace + cache;
@@ -181,7 +191,7 @@ class Inspect final : public Command {
     const Json report = {{"model", options_.model},
                          {"family", source.model.family},
                          {"sizes", describe_sizes(source.model)},
-                         {"formats", describe_formats(source.model.graph)},
+                         {"formats", describe_formats(source.model)},
                          {"set_aside", source.set_aside},
                          {"memory", describe_memory(source, options_)}};
     if (json_) {

@@ -14,7 +14,7 @@ class LoadedAdapters {
   LoadedAdapters(engine::Runtime& runtime, const std::vector<std::string>& names) {
     for (const std::string& name : names) {
       if (!entries_.contains(name)) entries_.emplace(name, load(runtime, name));
-      in_order_.push_back(entries_.at(name).weights.get());
+      in_order_.push_back(entries_.at(name).weights.language.get());
     }
     if (!names.empty()) first_ = &entries_.at(names.front()).meaning;
   }
@@ -28,7 +28,7 @@ class LoadedAdapters {
  private:
   struct Entry {
     graph::Adapter meaning;
-    std::shared_ptr<const backends::LoadedAdapter> weights;
+    engine::AdapterWeights weights;
   };
 
   static Entry load(engine::Runtime& runtime, const std::string& name) {

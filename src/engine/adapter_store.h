@@ -27,7 +27,7 @@ using AdapterPtr = std::shared_ptr<const Adapter>;
 // again when they are wanted, on a thread of its own. Any thread may call it.
 class AdapterStore {
  public:
-  using Weights = std::shared_ptr<const backends::LoadedAdapter>;
+  using Weights = std::optional<AdapterWeights>;
 
   // `on_change` is called when weights that were wanted have come, or have failed to.
   AdapterStore(Runtime& runtime, std::function<void()> on_change);
@@ -44,7 +44,7 @@ class AdapterStore {
   std::vector<AdapterPtr> list() const;
 
   struct State {
-    Weights weights;  // Null until they are in memory.
+    Weights weights;  // None until they are in memory.
     std::optional<std::string> failure;
   };
   // Keeps these in memory, at the cost of the least recently wanted others.

@@ -13,6 +13,9 @@
 namespace isoline::engine {
 namespace {
 
+// A cancellation wakes nobody, so an engine that waits for a picture looks for one this often.
+constexpr std::chrono::milliseconds kCancellationDelay{50};
+
 Update failure(std::string message) {
   return {.finish = Finish{Finish::Reason::kError, std::move(message)}};
 }
@@ -32,17 +35,28 @@ void check_a_token_is_left(const SamplingParams& params, const Language& languag
   }
 }
 
+void check_pictures(const Request& request, size_t most_tokens) {
+  size_t end = 0;
+  for (const auto& [first, picture] : request.pictures) {
+    if (picture->tokens() > most_tokens || first < end ||
+        first + picture->tokens() > request.prompt.size()) {
+      throw InputError("a picture does not fit the model, or its place in the prompt", "prompt");
+    }
+    end = first + picture->tokens();
+  }
+}
+
 }  // namespace
 
 Engine::Engine(Runtime& runtime)
     : runtime_(runtime),
       base_seed_(runtime.options().seed.value_or(std::random_device()())),
-      adapters_(runtime,
-                [this] {
-                  const std::lock_guard lock(mutex_);
-                  adapters_changed_ = true;
-                  wake_.notify_one();
-                }),
+      adapters_(runtime, [this] { nudge(); }),
+      pictures_(runtime.vision() == nullptr
+                    ? nullptr
+                    : std::make_unique<PictureFeed>(*runtime.vision(),
+                                                    runtime.options().media.cache_bytes,
+                                                    [this] { nudge(); })),
       scheduler_(runtime.plan().capacity, runtime.options().max_num_seqs, scheduling_rules()),
       samplers_(runtime.pool().size(), Sampler(backends::cpu::select_kernels())),
       thread_([this] { serve(); }) {}
@@ -52,7 +66,18 @@ SchedulingRules Engine::scheduling_rules() {
   SchedulingRules rules{.max_adapters = options.lora.per_step()};
   if (options.enable_prefix_caching) rules.reuse_unit = options.block_size;
   if (options.lora.enabled) rules.keep_ready = std::bind_front(&Engine::keep_ready, this);
+  rules.ready_until = [this](const Sequence& sequence, size_t end) {
+    const bool adapts = sequence.adapter != kBaseModel;
+    return pictures_->ready_until(sequence, end,
+                                  adapts ? weights_.at(sequence.adapter).weights->tower : nullptr);
+  };
   return rules;
+}
+
+void Engine::nudge() {
+  const std::lock_guard lock(mutex_);
+  nudged_ = true;
+  wake_.notify_one();
 }
 
 Engine::~Engine() {
@@ -88,6 +113,7 @@ void Engine::validate(const Request& request) const {
                      "prompt");
   }
   check_token_ids(request.prompt, runtime_.vocabulary_size(), "prompt");
+  check_pictures(request, runtime_.plan().tower.outputs);
   request.params.validate(runtime_.vocabulary_size(), options.max_logprobs);
   check_a_token_is_left(request.params, runtime_.language(), runtime_.vocabulary_size());
 }
@@ -128,8 +154,9 @@ void Engine::submit_all(std::vector<std::pair<Request, Listener>> requests,
   for (auto& [request, listener] : requests) {
     const size_t prompt_size = request.prompt.size();
     const AdapterPtr adapter = request.adapter;
-    jobs.push_back(
-        {make_work(std::move(request)), std::move(listener), cancellation, prompt_size, adapter});
+    std::vector<PlacedPicture> pictures = std::move(request.pictures);
+    jobs.push_back({make_work(std::move(request)), std::move(listener), cancellation, prompt_size,
+                    adapter, std::move(pictures)});
   }
 
   const std::lock_guard lock(mutex_);
@@ -196,13 +223,20 @@ void Engine::serve() {
 // Waits for work. Returns false when the engine is to stop.
 bool Engine::take_arrivals() {
   std::unique_lock lock(mutex_);
-  wake_.wait(lock, [&] {
-    return stopping_ || adapters_changed_ || !arrivals_.empty() || (!jobs_.empty() && !stalled_);
-  });
-  adapters_changed_ = false;
-  if (std::exchange(resetting_, false)) scheduler_.forget_prefixes();
+  const auto has_news = [&] { return stopping_ || nudged_ || !arrivals_.empty(); };
+  if (jobs_.empty()) {
+    wake_.wait(lock, has_news);
+  } else if (stalled_) {
+    wake_.wait_for(lock, kCancellationDelay, has_news);
+  }
+  nudged_ = false;
+  if (std::exchange(resetting_, false)) {
+    scheduler_.forget_prefixes();
+    if (pictures_) pictures_->encoder().forget_results();
+  }
   for (Job& job : arrivals_) {
     Sequence& sequence = job.work->sequence();
+    if (pictures_) pictures_->add(sequence, job.pictures);
     scheduler_.add(sequence);
     jobs_.emplace(&sequence, std::move(job));
   }
@@ -237,7 +271,17 @@ void Engine::fail_for_adapters() {
   }
 }
 
+void Engine::fail_for_pictures() {
+  if (!pictures_) return;
+  for (const auto& [sequence, message] : pictures_->failures()) {
+    // One that is in the step has its failed picture still ahead, and fails after the step.
+    if (std::ranges::count(slices_, sequence, &Slice::sequence) == 0)
+      post(sequence, failure(message));
+  }
+}
+
 void Engine::plan_step() {
+  if (pictures_) pictures_->release_unneeded();
   const std::span<const Slice> plan = scheduler_.plan();
   slices_.assign(plan.begin(), plan.end());
   std::ranges::sort(slices_, {}, [](const Slice& slice) {
@@ -252,7 +296,8 @@ void Engine::plan_step() {
     backends::Chunk& chunk = step_.add(
         std::span(sequence.tokens).subspan(slice.first_position, slice.length),
         slice.first_position, sequence.blocks, slice.outputs,
-        sequence.adapter != kBaseModel ? weights_.at(sequence.adapter).weights.get() : nullptr);
+        sequence.adapter != kBaseModel ? weights_.at(sequence.adapter).weights->language.get()
+                                       : nullptr);
     chunk.state = sequence.state;
     chunk.snapshots = sequence.snapshots;
     const size_t end = slice.first_position + slice.length;
@@ -261,17 +306,20 @@ void Engine::plan_step() {
     }
   }
   step_.copies.assign(scheduler_.copies().begin(), scheduler_.copies().end());
+  if (pictures_) pictures_->fill(step_, slices_);
 }
 
 void Engine::run_step() {
   plan_step();
   stalled_ = slices_.empty();
   fail_for_adapters();
+  fail_for_pictures();
   report_preemptions();
-  if (slices_.empty()) return;
+  if (slices_.empty() && step_.copies.empty()) return;
   deliver();  // A long step should show in the load.
 
   const std::unique_lock turn = runtime_.take_backend();
+  // The step may hold nothing but the copies for a sequence that waits for a picture.
   const MatrixView rows = runtime_.backend().run(step_, {});
   scheduler_.commit();
   read_rows(rows);
@@ -323,13 +371,15 @@ void Engine::retire(Job& job) {
   prompt_tokens_read_ += job.unread_prompt;
   Sequence& sequence = job.work->sequence();
   scheduler_.remove(sequence);
+  if (pictures_) pictures_->remove(sequence);
   jobs_.erase(&sequence);
 }
 
 void Engine::deliver() {
   Load now{.running = scheduler_.running(),
            .blocks_held = runtime_.plan().capacity.blocks - scheduler_.free_blocks(),
-           .preemptions = scheduler_.preemptions()};
+           .preemptions = scheduler_.preemptions(),
+           .pictures_encoded = pictures_ ? pictures_->encoder().pictures_encoded() : 0};
   if (!weights_.empty()) {
     for (const auto& [sequence, job] : jobs_) {
       if (job.adapter)

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "engine/adapter_store.h"
+#include "engine/picture_feed.h"
 #include "engine/runtime.h"
 #include "engine/work.h"
 
@@ -23,18 +24,13 @@ class Cancellation {
   std::shared_ptr<std::atomic<bool>> cancelled_ = std::make_shared<std::atomic<bool>>(false);
 };
 
-// The queue is full. The same request may succeed later.
-class Overloaded : public Error {
- public:
-  using Error::Error;
-};
-
 struct Load {
   size_t running = 0;
   size_t waiting = 0;
   size_t prompt_tokens = 0;  // Of the requests that have had no update yet.
   size_t blocks_held = 0;
-  size_t preemptions = 0;  // So far.
+  size_t preemptions = 0;       // So far.
+  size_t pictures_encoded = 0;  // Likewise.
   std::set<std::string> running_adapters;
   std::set<std::string> waiting_adapters;
 };
@@ -76,6 +72,7 @@ class Engine {
     Cancellation cancellation;
     size_t unread_prompt;  // Its share of Load::prompt_tokens.
     AdapterPtr adapter;
+    std::vector<PlacedPicture> pictures;
     std::optional<Clock::time_point> started;
   };
 
@@ -92,7 +89,9 @@ class Engine {
   void drop_cancelled();
   SchedulingRules scheduling_rules();
   void keep_ready(std::vector<AdapterId>& adapters);
+  void nudge();
   void fail_for_adapters();
+  void fail_for_pictures();
   void plan_step();
   void run_step();
   void read_rows(const MatrixView& rows);
@@ -108,7 +107,7 @@ class Engine {
   std::condition_variable wake_;
   std::vector<Job> arrivals_;
   Load load_;
-  bool adapters_changed_ = false;
+  bool nudged_ = false;  // An adapter or a picture has come.
   bool resetting_ = false;
   bool stopping_ = false;
   std::atomic<uint64_t> submitted_ = 0;
@@ -116,11 +115,12 @@ class Engine {
   AdapterStore adapters_;
 
   // The engine's thread alone touches these.
+  std::unique_ptr<PictureFeed> pictures_;  // Null without a tower.
   Scheduler scheduler_;
   std::unordered_map<Sequence*, Job> jobs_;
   std::vector<Sampler> samplers_;                     // By thread.
   std::map<AdapterId, AdapterStore::State> weights_;  // Of the adapters that have their turn.
-  bool stalled_ = false;                              // All jobs wait for those.
+  bool stalled_ = false;                              // All jobs wait for those, or for pictures.
   std::vector<Slice> slices_;
   backends::Step step_;
   std::vector<Output> outputs_;

@@ -31,26 +31,54 @@ Language::Language(const ModelSource& source, const Options& options)
   const fs::path folder = tokenizer_folder(source, options);
   if (!options.skip_tokenizer_init && fs::exists(folder / "tokenizer.json")) {
     tokenizer_ = std::make_unique<const text::Tokenizer>(folder);
+    if (source.model.tower) find_placeholders(*source.model.tower);
     load_chat_template(folder, options);
   } else if (!options.skip_tokenizer_init && (!options.dummy_weights || options.tokenizer)) {
     fail("{} has no tokenizer.json; name a folder or model that has one with --tokenizer",
          folder.string());
   }
+  if (!options.media.wants_tower()) {
+    why_no_pictures_ = "--language-model-only or --limit-mm-per-prompt allows only text";
+  }
   load_generation_config(source, options);
+}
+
+void Language::find_placeholders(const models::Tower& tower) {
+  try {
+    placeholders_.emplace(*tokenizer_, tower);
+  } catch (const InputError& error) {
+    why_no_pictures_ = fmt::format("this model takes only text, since {}", error.what());
+    log::warning("{}", why_no_pictures_);
+  }
+}
+
+text::ChatTemplate Language::compile(text::ChatTemplate::Strings sources) const {
+  for (auto& [name, source] : sources) {
+    if (placeholders_) source = placeholders_->mark(source);
+  }
+  return {sources, tokenizer().named_tokens()};
+}
+
+VisualText Language::resolve(std::string rendered, std::span<const media::Visual> visuals) const {
+  return placeholders_ ? placeholders_->resolve(rendered, visuals)
+                       : VisualText{std::move(rendered)};
+}
+
+const Placeholders& Language::placeholders() const {
+  if (!placeholders_) throw InputError(why_no_pictures_);
+  return *placeholders_;
 }
 
 void Language::load_chat_template(const fs::path& folder, const Options& options) {
   if (options.chat_template) {
     const std::string& given = *options.chat_template;
     const bool is_text = given.find_first_of("{}\n") != std::string::npos;
-    chat_template_.emplace(
-        text::ChatTemplate::Strings{{"default", is_text ? given : read_text_file(given)}},
-        tokenizer_->named_tokens());
+    chat_template_.emplace(compile({{"default", is_text ? given : read_text_file(given)}}));
     return;
   }
   const text::ChatTemplate::Strings sources = text::ChatTemplate::find_sources(folder);
   try {
-    if (!sources.empty()) chat_template_.emplace(sources, tokenizer_->named_tokens());
+    if (!sources.empty()) chat_template_.emplace(compile(sources));
   } catch (const Error& error) {
     // Completions do not need it.
     why_no_template_ = fmt::format("this model's template is unusable: {}", error.what());

@@ -6,6 +6,7 @@
 
 #include "base/lazy.h"
 #include "engine/model_source.h"
+#include "engine/placeholders.h"
 #include "engine/sampling_params.h"
 #include "text/chat_template.h"
 #include "text/grammar/token_trie.h"
@@ -23,6 +24,11 @@ class Language {
   bool has_tokenizer() const { return tokenizer_ != nullptr; }
   const text::Tokenizer& tokenizer() const;
   const text::ChatTemplate& chat_template() const;
+  const Placeholders& placeholders() const;  // Likewise, if the model takes only text.
+  // A template of a request's own.
+  text::ChatTemplate compile(text::ChatTemplate::Strings sources) const;
+  // Takes what one of these templates made of messages with these visuals.
+  VisualText resolve(std::string rendered, std::span<const media::Visual> visuals) const;
   // The tokens that a grammar can allow: no end tokens, and of special ones only markers. Built on
   // first use.
   const grammar::TokenTrie& token_trie() const { return token_trie_.get(); }
@@ -34,11 +40,14 @@ class Language {
   const std::vector<TokenId>& end_tokens() const { return end_tokens_; }
 
  private:
+  void find_placeholders(const models::Tower& tower);
   void load_chat_template(const std::filesystem::path& folder, const Options& options);
   grammar::TokenTrie make_token_trie(size_t vocabulary_size) const;
   void load_generation_config(const ModelSource& source, const Options& options);
 
   std::unique_ptr<const text::Tokenizer> tokenizer_;
+  std::optional<Placeholders> placeholders_;
+  std::string why_no_pictures_ = "this model takes only text";
   std::optional<text::ChatTemplate> chat_template_;
   std::string why_no_template_ = "this model has no chat template; give one with --chat-template";
   SamplingParams default_params_;

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 
+#include "backends/interface/patch_step.h"
 #include "backends/reference/backend.h"
 #include "base/arithmetic.h"
 #include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "base/memory.h"
 
 namespace isoline::engine {
@@ -17,6 +19,8 @@ using backends::kBlockTokens;
 // Lets a prompt whose logprobs are wanted advance at a fair pace however few sequences may run.
 constexpr size_t kMinOutputs = 64;
 constexpr size_t kMaxBlocks = size_t{1} << 24U;
+constexpr size_t kMaxPictureTokens = 16'384;  // The published processors' largest.
+constexpr size_t kLeastPictureTokens = 256;
 
 size_t wanted_length(size_t max_positions, const Options& options) {
   const size_t length = options.max_model_len.value_or(max_positions);
@@ -27,6 +31,20 @@ size_t wanted_length(size_t max_positions, const Options& options) {
         length, max_positions);
   }
   return length;
+}
+
+backends::Footprint tower_footprint(const ModelSource& source, const Options& options,
+                                    const backends::Capacity& capacity) {
+  const graph::Graph& graph = source.model.tower->graph;
+  backends::Footprint result =
+      options.device == Device::kReference
+          ? backends::reference::footprint(graph, capacity)
+          : backends::cpu::footprint(graph, tower_options(source, options, capacity));
+  const size_t floats = capacity.tokens * backends::PatchStep::feature_width(graph) +
+                        capacity.outputs * graph.values[graph.logits].width;
+  result.workspace +=
+      capacity.blocks * result.per_block + floats * sizeof(float) + options.media.cache_bytes;
+  return result;
 }
 
 backends::Footprint footprint_of(const graph::Graph& graph, const ModelSource& source,
@@ -70,8 +88,11 @@ std::string what_would_fit(const ModelSource& source, const Options& options, co
       matrices, [](const graph::Weight& matrix) { return matrix.quantization().has_value(); });
   for (const char* name : {"int8", "int4"}) {
     if (is_quantized) break;
-    smallest =
-        footprint_of(graph::quantize(graph, *recipe_named(name)), source, options, demand.capacity);
+    const auto weights_of = [&](const graph::Graph& each) {
+      return footprint_of(each, source, options, demand.capacity).weights;
+    };
+    smallest.weights = demand.footprint.weights - weights_of(graph) +
+                       weights_of(graph::quantize(graph, *recipe_named(name)));
     if (least_bytes(smallest, options) > available) continue;
     return fmt::format("with --quantization {} it would fit, in {}", name,
                        format_bytes(least_bytes(smallest, options)));
@@ -98,12 +119,32 @@ backends::cpu::Options cpu_options(const ModelSource& source, const Options& opt
           .activation_bits = options.activation_bits};
 }
 
+// A tower's keys and values last only for a layer, so FP8 would save nothing.
+backends::cpu::Options tower_options(const ModelSource& source, const Options& options,
+                                     const backends::Capacity& capacity) {
+  backends::cpu::Options result = cpu_options(source, options, capacity);
+  result.cache.reset();
+  return result;
+}
+
 Demand::Demand(const ModelSource& source, const Options& options)
     : capacity{.tokens = options.max_num_batched_tokens,
                .outputs = std::min(options.max_num_batched_tokens,
                                    std::max(options.max_num_seqs, kMinOutputs))},
       footprint(footprint_of(source.model.graph, source, options, capacity)) {
   capacity.state_blocks = footprint.state_blocks;
+  if (!source.model.tower) return;
+  const size_t available = available_memory();
+  backends::Footprint own;
+  const size_t longest = options.max_model_len.value_or(source.model.max_positions);
+  for (size_t tokens = std::min(longest, kMaxPictureTokens);; tokens /= 2) {
+    tower = backends::PatchStep::capacity_for(source.model.tower->graph, tokens);
+    own = tower_footprint(source, options, tower);
+    const size_t needed = footprint.weights + own.weights + 2 * own.workspace;
+    if (needed <= available || tokens / 2 < kLeastPictureTokens) break;
+  }
+  footprint.weights += own.weights;
+  footprint.workspace += own.workspace;
 }
 
 void check_fits(const ModelSource& source, const Options& options, size_t available) {
@@ -120,6 +161,7 @@ MemoryPlan::MemoryPlan(const Demand& demand, size_t max_positions, const Options
                        size_t available)
     : capacity(demand.capacity),
       footprint(demand.footprint),
+      tower(demand.tower),
       max_model_len(wanted_length(max_positions, options)) {
   if (least_bytes(footprint, options) > available) {
     fail("{}", shortage(footprint, options, available));

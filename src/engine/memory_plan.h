@@ -8,12 +8,18 @@ namespace isoline::engine {
 backends::cpu::Options cpu_options(const ModelSource& source, const Options& options,
                                    const backends::Capacity& capacity);
 
+backends::cpu::Options tower_options(const ModelSource& source, const Options& options,
+                                     const backends::Capacity& capacity);
+
 // The backend's needs for this model and these options, with no cache yet.
 struct Demand {
+  // A tower's part is in the footprint. It gets room for the largest picture that the context has,
+  // or for as large a one as takes half the memory that the weights leave.
   Demand(const ModelSource& source, const Options& options);
 
   backends::Capacity capacity;
   backends::Footprint footprint;
+  backends::Capacity tower;
 };
 
 // Fails unless the model and the least of caches fit. Gives the size needed, and what would fit.
@@ -26,6 +32,7 @@ struct MemoryPlan {
 
   backends::Capacity capacity;
   backends::Footprint footprint;
+  backends::Capacity tower;
   size_t max_model_len;
 };
 

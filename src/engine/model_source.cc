@@ -28,13 +28,14 @@ DType declared_dtype(const JsonFields& outer) {
 }
 
 // Goes by the tensors rather than the config, so that `auto` never rounds a weight.
-DType stored_dtype(const graph::Graph& graph, const JsonFields& config) {
+DType stored_dtype(const models::Model& model, const JsonFields& config) {
   std::set<DType> types;
-  for (const graph::Node* node : graph::all_nodes(graph)) {
+  for (const graph::Node* node : graph::all_nodes(model.graph)) {
     const graph::Weight* matrix = graph::matrix_of(*node);
     if (matrix != nullptr && !matrix->quantization()) types.insert(matrix->dtype());
   }
-  if (types.empty()) return declared_dtype(config);
+  if (types.empty()) types = {declared_dtype(config)};
+  if (model.tower) types.insert(model.tower->positions->dtype());
   return types.size() == 1 ? *types.begin() : DType::kF32;
 }
 
@@ -74,6 +75,7 @@ JsonFields read_config(const std::filesystem::path& folder, const Options& optio
   Json config = JsonFields::read(path).json();
   const JsonFields overrides = JsonFields::parse(options.hf_overrides, "--hf-overrides");
   override_config(config, overrides.json());
+  if (!options.media.wants_tower()) config.erase("vision_config");
   return {std::move(config),
           path.string() + (overrides.json().empty() ? "" : " with --hf-overrides")};
 }
@@ -166,7 +168,13 @@ ModelSource::ModelSource(const Options& options, checkpoint::Contents contents, 
                      : checkpoint::WeightStore::open(folder, dialect, contents);
   model = pooling ? models::build_headless(config, weights) : models::build(config, weights);
   set_aside = weights.tensors_set_aside();
-  dtype = options.dtype ? *options.dtype : stored_dtype(model.graph, config);
+  dtype = options.dtype ? *options.dtype : stored_dtype(model, config);
+  if (const std::optional<models::Tower>& tower = model.tower) {
+    processor =
+        media::Processor(folder.path, {tower->patch_side, tower->merge, tower->patch_frames})
+            .with_kwargs(JsonFields::parse(options.media.processor_kwargs, "--mm-processor-kwargs"))
+            .with_io_kwargs(JsonFields::parse(options.media.io_kwargs, "--media-io-kwargs"));
+  }
 
   if (const auto recipe = choose_recipe(options, model.graph, dialect)) {
     model.graph = graph::quantize(std::move(model.graph), *recipe);

@@ -7,6 +7,7 @@
 
 #include "checkpoint/locate.h"
 #include "engine/options.h"
+#include "media/processor.h"
 #include "models/model.h"
 #include "models/pooling.h"
 
@@ -29,6 +30,7 @@ struct ModelSource {
   std::map<std::string, std::string> set_aside;  // Tensors, with the reason for each.
   DType dtype;                                   // --dtype, with `auto` resolved.
   std::optional<models::Pooling> pooling;        // If set, the graph ends before the head.
+  std::optional<media::Processor> processor;     // If the model has a tower.
 };
 
 // What --quantization NAME does to a checkpoint that is not quantized.

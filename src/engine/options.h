@@ -7,6 +7,7 @@
 
 #include "base/dtype.h"
 #include "graph/quantize.h"
+#include "media/fetch.h"
 #include "verify/self_check_depth.h"
 
 namespace isoline::engine {
@@ -33,6 +34,20 @@ struct LoraOptions {
 
   size_t per_step() const { return std::max(max_loras, least_per_step); }
   size_t resident() const { return std::max(per_step(), max_cpu_loras.value_or(least_resident)); }
+};
+
+struct MediaOptions {
+  bool language_model_only = false;
+  size_t max_images = 999;  // In one prompt.
+  size_t max_videos = 999;
+  std::string processor_kwargs = "{}";  // These two are JSON objects.
+  std::string io_kwargs = "{}";
+  size_t cache_bytes = size_t{256} << 20U;
+  media::FetchRules fetch;
+  std::chrono::seconds image_timeout{5};
+  std::chrono::seconds video_timeout{30};
+
+  bool wants_tower() const { return !language_model_only && (max_images > 0 || max_videos > 0); }
 };
 
 // What is reported as a token's logprob.
@@ -85,6 +100,7 @@ struct Options {
   std::optional<size_t> max_num_queued_reqs;  // Waiting or running.
   std::optional<size_t> max_num_queued_tokens;
   LoraOptions lora;
+  MediaOptions media;
 };
 
 }  // namespace isoline::engine

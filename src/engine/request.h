@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -10,9 +11,25 @@
 #include "base/error.h"
 #include "engine/sampling_params.h"
 
+namespace isoline::media {
+struct Picture;
+}  // namespace isoline::media
+
 namespace isoline::engine {
 
 struct Adapter;
+
+// The queue is full. The same request may succeed later.
+class Overloaded : public Error {
+ public:
+  using Error::Error;
+};
+
+// A picture, which takes the place of as many of the prompt's tokens as it has.
+struct PlacedPicture {
+  size_t first;
+  std::shared_ptr<const media::Picture> picture;
+};
 
 struct Request {
   std::vector<TokenId> prompt;
@@ -20,6 +37,7 @@ struct Request {
   int64_t priority = 0;    // The lowest goes first, if the engine schedules by priority.
   std::string cache_salt;  // Requests with different salts share no cached prefix.
   std::shared_ptr<const Adapter> adapter;  // Null for the base model.
+  std::vector<PlacedPicture> pictures;     // In order.
 };
 
 // By default under the model's own distribution, before temperature and penalties.

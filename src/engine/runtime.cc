@@ -10,6 +10,7 @@
 #include "base/machine.h"
 #include "base/memory.h"
 #include "base/stopwatch.h"
+#include "base/strings.h"
 #include "base/version.h"
 #include "checkpoint/content_digest.h"
 #include "graph/bind_adapter.h"
@@ -53,6 +54,15 @@ size_t usable_memory(const ModelSource& source, const Options& options) {
   return share - std::min(share, adapter_bytes(source, options.lora));
 }
 
+checkpoint::HeldTensors extract_visual(checkpoint::HeldTensors& tensors) {
+  checkpoint::HeldTensors visual;
+  for (auto next = tensors.begin(); next != tensors.end();) {
+    const auto tensor = next++;
+    if (has_dotted_part(tensor->first, "visual")) visual.insert(tensors.extract(tensor));
+  }
+  return visual;
+}
+
 // A model that is too large is refused before it is downloaded. Its config gives an estimate at no
 // cost, and only if that is too large are the headers of its files fetched to be sure.
 ModelSource open_if_it_fits(const Options& options) {
@@ -88,6 +98,8 @@ Runtime::Runtime(Options options)
   backend_ = reference ? backends::reference::make_backend(graph, pool_)
                        : backends::cpu::make_backend(
                              graph, cpu_options(source_, options_, capacity), pool_);
+  if (source_.model.tower)
+    vision_ = std::make_unique<Vision>(source_, options_, plan_.tower, pool_.size());
 
   log::info("model: {} ({}, {}{}), loaded in {:.2f} s", options_.model, source_.model.family,
             name_of(reference ? DType::kF32 : source_.dtype),
@@ -102,6 +114,7 @@ Runtime::Runtime(Options options)
             format_bytes(plan_.footprint.weights),
             format_bytes(plan_.capacity.blocks * plan_.footprint.per_block),
             plan_.capacity.blocks * backends::kBlockTokens, plan_.max_model_len);
+  if (vision_) log::info("vision: a picture may have up to {} tokens", vision_->max_tokens());
   if (capacity.state_blocks > 0) {
     log::info("recurrent state: {} of that cache for each sequence, and for each snapshot",
               format_bytes(capacity.state_blocks * plan_.footprint.per_block));
@@ -120,6 +133,13 @@ Digest Runtime::fingerprint() {
                          options_.stored_cache_scales, source_.pooling.has_value()));
   for (const graph::Weight& matrix : graph::matrices_of(source_.model.graph))
     hasher.add(matrix.format());
+  if (const std::optional<media::Processor>& processor = source_.processor) {
+    hasher.add(fmt::format("{} {}", options_.media.processor_kwargs, options_.media.io_kwargs));
+    for (const media::Processor::Settings& each : {processor->image, processor->video}) {
+      hasher.add(fmt::format("{} {} {} {}", each.min_pixels, each.max_pixels,
+                             fmt::join(each.mean, " "), fmt::join(each.deviation, " ")));
+    }
+  }
   if (!options_.dummy_weights) {
     hasher.add(
         checkpoint::content_digest(checkpoint::read_checkpoint_tensors(source_.folder), pool_));
@@ -140,20 +160,41 @@ checkpoint::AdapterFiles Runtime::open_adapter(const AdapterSource& source) cons
 
 std::pair<graph::Adapter, Digest> Runtime::read_adapter(
     const AdapterSource& source, const checkpoint::AdapterFiles& files) const {
-  const auto [tensors, digest] = files.read();
+  auto [tensors, digest] = files.read();
   ThreadPool pool(files.config().use_dora ? pool_.size() : 1);
-  graph::Adapter adapter = graph::bind_adapter(source_.model.graph, files.config(), tensors, pool);
+  // With the tower left out on purpose, its part of the adapter can change no answer.
+  checkpoint::HeldTensors visual;
+  if (source_.model.tower || !options_.media.wants_tower()) visual = extract_visual(tensors);
+  graph::Adapter adapter;
+  if (!tensors.empty() || visual.empty() || !source_.model.tower) {
+    adapter = graph::bind_adapter(source_.model.graph, files.config(), tensors, pool);
+  }
+  if (!visual.empty() && source_.model.tower) {
+    adapter.changes.merge(
+        graph::bind_adapter(source_.model.tower->graph, files.config(), visual, pool).changes);
+  }
   if (adapter.rank() > options_.lora.max_rank && !source.any_rank) {
     fail("its rank is {}, and --max-lora-rank is {}", adapter.rank(), options_.lora.max_rank);
   }
   return {std::move(adapter), digest};
 }
 
-std::shared_ptr<const backends::LoadedAdapter> Runtime::load_adapter(const graph::Adapter& adapter,
-                                                                     bool check) {
+AdapterWeights Runtime::load_adapter(const graph::Adapter& adapter, bool check) {
   if (!options_.lora.enabled) fail("adapters need --enable-lora");
+  check = check && options_.self_check != verify::Depth::kOff;
+  AdapterWeights weights{load_language(adapter, check)};
+  const auto is_changed = [&](const graph::Node& node) { return adapter.affects(node); };
+  if (vision_ && std::ranges::any_of(vision_->tower().graph.nodes, is_changed)) {
+    weights.tower = vision_->backend().load(adapter);
+    if (check) vision_->check(options_.self_check, &adapter, weights.tower.get());
+  }
+  return weights;
+}
+
+std::shared_ptr<const backends::LoadedAdapter> Runtime::load_language(const graph::Adapter& adapter,
+                                                                      bool check) {
   auto loaded = backend_->load(adapter);
-  if (!check || options_.self_check == verify::Depth::kOff) return loaded;
+  if (!check) return loaded;
   std::unique_lock turn = take_backend();
   const verify::AdapterCheck record(*backend_, plan_.capacity,
                                     static_cast<backends::BlockId>(plan_.capacity.blocks), adapter,
@@ -178,8 +219,9 @@ std::pair<std::vector<TokenId>, bool> Runtime::check_prompt() const {
 void Runtime::check_self() {
   const Stopwatch stopwatch;
   const auto [prompt, is_text] = check_prompt();
-  const verify::SelfCheckReport report =
+  verify::SelfCheckReport report =
       verify::self_check(*backend_, plan_.capacity, prompt, options_.self_check, pool_);
+  if (vision_) report.values_compared += vision_->check(options_.self_check);
   const bool predicts = !source_.pooling;
   log::info("self-check: {} passed in {:.2f} s; {} values agree with the reference{}",
             options_.self_check == verify::Depth::kFull ? "full" : "quick", stopwatch.seconds(),

@@ -7,8 +7,15 @@
 #include "checkpoint/adapter/adapter_files.h"
 #include "engine/language.h"
 #include "engine/memory_plan.h"
+#include "engine/vision.h"
 
 namespace isoline::engine {
+
+// An adapter as the backends run it. The second part is null if it leaves the tower alone.
+struct AdapterWeights {
+  std::shared_ptr<const backends::LoadedAdapter> language;
+  std::shared_ptr<const backends::LoadedAdapter> tower;
+};
 
 // A model that is loaded, has passed its self-check and is ready for steps.
 class Runtime {
@@ -26,6 +33,7 @@ class Runtime {
 
   ThreadPool& pool() { return pool_; }
   backends::Backend& backend() { return *backend_; }
+  Vision* vision() { return vision_.get(); }  // Null without a tower.
 
   // While several threads use the backend or the pool, each must hold this. It is handed over in
   // turn.
@@ -36,11 +44,12 @@ class Runtime {
   std::pair<graph::Adapter, Digest> read_adapter(const AdapterSource& source,
                                                  const checkpoint::AdapterFiles& files) const;
   // With `check`, it is self-checked as the model was.
-  std::shared_ptr<const backends::LoadedAdapter> load_adapter(const graph::Adapter& adapter,
-                                                              bool check);
+  AdapterWeights load_adapter(const graph::Adapter& adapter, bool check);
 
  private:
   std::pair<std::vector<TokenId>, bool> check_prompt() const;
+  std::shared_ptr<const backends::LoadedAdapter> load_language(const graph::Adapter& adapter,
+                                                               bool check);
   void check_self();
 
   Options options_;
@@ -49,6 +58,7 @@ class Runtime {
   ThreadPool pool_;
   MemoryPlan plan_;
   std::unique_ptr<backends::Backend> backend_;
+  std::unique_ptr<Vision> vision_;
   std::mutex turnstile_;
   std::mutex backend_mutex_;
 };

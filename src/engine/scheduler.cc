@@ -1,6 +1,7 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -13,10 +14,18 @@ using backends::kBlockTokens;
 // A chat template ends a prompt with a few tokens, such as <think>, that it leaves out when the
 // turn becomes history.
 constexpr size_t kTemplateTail = 8;
+constexpr ptrdiff_t kLookahead = 16;  // Waiting sequences.
 
-std::span<const TokenId> tokens_of_block(const Sequence& sequence, size_t block, size_t end) {
+std::span<const TokenId> keys_of(Sequence& sequence) {
+  std::vector<TokenId>& keys = sequence.keys;
+  if (keys.empty()) return sequence.tokens;
+  keys.insert(keys.end(), sequence.tokens.begin() + std::ssize(keys), sequence.tokens.end());
+  return keys;
+}
+
+std::span<const TokenId> tokens_of_block(Sequence& sequence, size_t block, size_t end) {
   const size_t first = block * kBlockTokens;
-  return std::span(sequence.tokens).subspan(first, std::min(kBlockTokens, end - first));
+  return keys_of(sequence).subspan(first, std::min(kBlockTokens, end - first));
 }
 
 const Digest& digest_before(Sequence& sequence, size_t block) {
@@ -70,6 +79,11 @@ std::span<const Slice> Scheduler::plan() {
   }
   choose_adapters();
   admit_waiting();
+  // Those that the budget kept out may branch off within this step, which cannot be had again.
+  for (Sequence* next : waiting_ | std::views::take(is_recurrent() ? kLookahead : 0)) {
+    wait_for_longer_prefix(*next, 0);
+  }
+  committed_ = plan_.empty() && copies_.empty();
   for (const Slice& slice : plan_) plan_snapshots(slice);
   return plan_;
 }
@@ -137,22 +151,29 @@ void Scheduler::shorten_to_state(Sequence& sequence, Prefix& prefix) const {
 }
 
 // Of requests that arrive together, the first computes their common prefix while the rest wait.
-bool Scheduler::wait_for_longer_prefix(const Sequence& sequence, size_t found) const {
+// With a recurrent state, this also marks where that prefix ends for a snapshot.
+bool Scheduler::wait_for_longer_prefix(Sequence& sequence, size_t found) const {
   if (!rules_.reuse_unit) return false;
   const size_t worthwhile = found + std::max<size_t>(*rules_.reuse_unit, 2);
-  const std::span<const TokenId> wanted = std::span(sequence.tokens).first(sequence.first_output);
-  return std::ranges::any_of(plan_, [&](const Slice& slice) {
-    Sequence& other = *slice.sequence;
-    if (slice.length == 1 || other.computed < worthwhile || other.scope != sequence.scope) {
-      return false;
-    }
-    const size_t common = std::ranges::mismatch(wanted, other.tokens).in1 - wanted.begin();
-    if (!is_recurrent()) return common >= worthwhile;
-    const size_t branch = round_down(common, *rules_.reuse_unit);
-    if (branch < worthwhile || branch <= slice.first_position) return false;
-    other.landmarks.insert(branch);
+  const std::span<const TokenId> wanted = keys_of(sequence).first(sequence.first_output);
+  // `other` has yet to compute its tokens from `first` on.
+  const auto will_help = [&](Sequence& other, size_t first) {
+    if (other.scope != sequence.scope) return false;
+    const size_t common = std::ranges::mismatch(wanted, keys_of(other)).in1 - wanted.begin();
+    const size_t branch = is_recurrent() ? round_down(common, *rules_.reuse_unit) : common;
+    if (branch < worthwhile || branch <= first) return false;
+    if (is_recurrent()) other.landmarks.insert(branch);
     return true;
-  });
+  };
+  const auto is_planned = [&](const Slice& slice) {
+    return slice.length > 1 && slice.sequence->computed >= worthwhile &&
+           will_help(*slice.sequence, slice.first_position);
+  };
+  const auto awaits_picture = [&](Sequence* other) {
+    return !other->keys.empty() && other->computed < other->first_output &&
+           will_help(*other, other->computed);
+  };
+  return std::ranges::any_of(plan_, is_planned) || std::ranges::any_of(running_, awaits_picture);
 }
 
 // All or nothing, and for the whole prompt: one that could not finish would only be preempted.
@@ -285,8 +306,14 @@ void Scheduler::preempt_last() {
 void Scheduler::schedule(Sequence& sequence) {
   const size_t first = sequence.computed;
   const size_t first_output = std::max(first, sequence.first_output);
-  const size_t end =
+  size_t end =
       std::min({sequence.tokens.size(), first + tokens_left_, first_output + outputs_left_});
+  if (!sequence.keys.empty()) {
+    // While it waited for a picture, later sequences began to decode. Each keeps its token.
+    const size_t others = std::min(running_.size() - plan_.size(), tokens_left_) - 1;
+    end = rules_.ready_until(sequence, std::min(end, first + tokens_left_ - others));
+    if (end == first) return;
+  }
   const Slice slice{&sequence, first, end - first, end - std::min(end, first_output)};
   plan_.push_back(slice);
   tokens_left_ -= slice.length;

@@ -24,6 +24,8 @@ struct SchedulingRules {
   size_t max_adapters = 1;  // In one step.
   // Is told which adapters have their turn, and leaves in the list those that are ready to run.
   std::function<void(std::vector<AdapterId>&)> keep_ready;
+  // For a sequence with pictures: how far towards `end` it can be computed, until more are encoded.
+  std::function<size_t(const Sequence&, size_t end)> ready_until;
 };
 
 // Decides what each step computes: by priority and then by arrival, with long prompts cut into
@@ -41,7 +43,7 @@ class Scheduler {
   void remove(Sequence& sequence);
 
   // Plans a step, and counts its tokens as computed. Every sequence must have a token to compute.
-  // The plan is empty only if there are no sequences, or all wait for adapters to be ready.
+  // The plan is empty only if there are no sequences, or all wait for adapters or pictures.
   std::span<const Slice> plan();
   // To be made before the planned step runs.
   std::span<const backends::BlockCopy> copies() const { return copies_; }
@@ -73,7 +75,7 @@ class Scheduler {
   void admit_waiting();
   Prefix find_prefix(Sequence& sequence) const;
   void shorten_to_state(Sequence& sequence, Prefix& prefix) const;
-  bool wait_for_longer_prefix(const Sequence& sequence, size_t found) const;
+  bool wait_for_longer_prefix(Sequence& sequence, size_t found) const;
   bool start(Sequence& sequence, const Prefix& prefix);
   void start_state(Sequence& sequence, const Prefix& prefix);
   std::vector<backends::BlockId> allocate_state();

@@ -21,6 +21,9 @@ struct Sequence {
   int64_t priority = 0;  // The lowest goes first.
   Digest scope{};        // Only sequences of one scope share blocks.
   AdapterId adapter = kBaseModel;
+  // If it has pictures, what the prefix cache knows it by: its tokens, with a stand-in for each
+  // picture's. The scheduler adds those that are generated.
+  std::vector<TokenId> keys;
 
   // The scheduler keeps these.
   uint64_t ticket = 0;

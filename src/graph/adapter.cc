@@ -22,7 +22,9 @@ Op Adapter::apply(const Node& node) const {
     if (change->weight) embedding->table = *change->weight;
     embedding->low_rank = change->low_rank;
   } else {
-    std::get<RmsNorm>(op).weight = *change->weight;
+    auto& norm = std::get<RmsNorm>(op);
+    if (change->weight) norm.weight = *change->weight;
+    if (change->bias) norm.bias = change->bias;
   }
   return op;
 }

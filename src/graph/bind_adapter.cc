@@ -42,10 +42,13 @@ class Binder {
     const std::map<std::string, Change> stacked =
         bind_stacked_experts(graph_, config_, wrappers, modules);
     for (const auto& [name, module] : modules) module.check_all_taken();
+    // To peft, experts are linears only in the releases of transformers that do not stack them.
+    const bool has_single_experts = std::ranges::any_of(graph_.nodes, [&](const Node& node) {
+      return !experts_of(node.op).empty() && adapter_.affects(node);
+    });
     for (const Node& node : graph_.nodes) {
       check_nothing_is_missing(node, wrappers);
-      // To peft, experts are linears only in the releases of transformers that do not stack them.
-      if (!adapter_.affects(node)) continue;
+      if (!has_single_experts) continue;
       for (const Node& expert : experts_of(node.op)) check_nothing_is_missing(expert, wrappers);
     }
     for (const auto& [name, change] : stacked) {
@@ -73,8 +76,10 @@ class Binder {
     if (own != nullptr && base_weights_.contains(own->name()))
       change.weight = base_weights_.at(own->name());
     if (module == nullptr) return change;
-    if (const auto* norm = node.as<RmsNorm>())
+    if (const auto* norm = node.as<RmsNorm>()) {
       change.weight = module->take_if_present("weight", {norm->weight.columns()});
+      if (norm->bias) change.bias = module->take_if_present("bias", {norm->weight.columns()});
+    }
     if (own == nullptr) return change;
 
     if (auto saved = module->take_if_present("weight", {own->rows(), own->columns()}))
@@ -141,7 +146,7 @@ class Binder {
   void check_tying() const {
     const Node& first = graph_.nodes.front();
     const Node& last = graph_.nodes.back();
-    if (!config_.ensure_weight_tying || matrix_of(last) == nullptr ||
+    if (!config_.ensure_weight_tying || matrix_of(first) == nullptr || matrix_of(last) == nullptr ||
         matrix_of(first)->name() != matrix_of(last)->name())
       return;
     if ((adapter_.find(first) == nullptr) != (adapter_.find(last) == nullptr)) {

@@ -21,6 +21,15 @@ ValueId Builder::embedding(std::string name, Embedding op) {
   return append(std::move(name), std::move(op), {}, output);
 }
 
+ValueId Builder::input(std::string name, Input op) {
+  return append(std::move(name), op, {}, {Axis::kTokens, op.width});
+}
+
+ValueId Builder::inject(std::string name, ValueId x, Inject op) {
+  check_has_all_tokens(name, x);
+  return append(std::move(name), op, {x}, graph_.values[x]);
+}
+
 ValueId Builder::rms_norm(std::string name, ValueId x, RmsNorm op) {
   check_divides(name, op.weight.columns(), width(x), "the weight's size");
   return append(std::move(name), std::move(op), {x}, graph_.values[x]);
@@ -59,12 +68,18 @@ ValueId Builder::attention(std::string name, ValueId queries, ValueId keys, Valu
   const size_t kv_heads = width(keys) / options.head_size;
   check_divides(name, kv_heads, heads, "the number of key-value heads");
 
+  // Attention that is not causal needs its keys only while it runs, so the layers share one cache.
+  const bool shares = !options.causal && last_shared_ &&
+                      graph_.caches[*last_shared_].heads == kv_heads &&
+                      graph_.caches[*last_shared_].head_size == options.head_size;
   const Attention op{
-      .cache = graph_.caches.size(),
+      .cache = shares ? *last_shared_ : graph_.caches.size(),
       .heads = heads,
       .scale = static_cast<float>(1 / std::sqrt(static_cast<double>(options.head_size))),
-      .window = options.window};
-  graph_.caches.push_back({kv_heads, options.head_size, options.cache_scales});
+      .window = options.window,
+      .causal = options.causal};
+  if (!options.causal) last_shared_ = op.cache;
+  if (!shares) graph_.caches.push_back({kv_heads, options.head_size, options.cache_scales});
   return append(std::move(name), op, {queries, keys, values}, graph_.values[queries]);
 }
 
@@ -163,6 +178,10 @@ ValueId Builder::swiglu(std::string name, ValueId gate, ValueId up) {
   return append(std::move(name), SwiGlu{}, {gate, up}, graph_.values[gate]);
 }
 
+ValueId Builder::gelu(std::string name, ValueId x, Gelu op) {
+  return append(std::move(name), op, {x}, graph_.values[x]);
+}
+
 ValueId Builder::add(std::string name, ValueId a, ValueId b) {
   check_alike(name, a, b);
   return append(std::move(name), Add{}, {a, b}, graph_.values[a]);
@@ -171,6 +190,20 @@ ValueId Builder::add(std::string name, ValueId a, ValueId b) {
 ValueId Builder::select_outputs(std::string name, ValueId x) {
   check_has_all_tokens(name, x);
   return append(std::move(name), SelectOutputs{}, {x}, {Axis::kOutputs, width(x)});
+}
+
+ValueId Builder::join(std::string name, ValueId x, Join op) {
+  check_has_all_tokens(name, x);
+  return append(std::move(name), op, {x}, {Axis::kOutputs, op.count * width(x)});
+}
+
+ValueId Builder::concat(std::string name, std::vector<ValueId> parts) {
+  Value output{graph_.values[parts.front()].axis};
+  for (const ValueId part : parts) {
+    check_same_rows(name, parts.front(), part);
+    output.width += width(part);
+  }
+  return append(std::move(name), Concat{}, std::move(parts), output);
 }
 
 Graph Builder::finish(ValueId logits) {

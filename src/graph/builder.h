@@ -11,6 +11,7 @@ struct AttentionOptions {
   size_t head_size;
   std::optional<size_t> window;
   checkpoint::CacheScales cache_scales;
+  bool causal = true;
 };
 
 struct DeltaInputs {
@@ -35,6 +36,8 @@ class Builder {
   void set_layer(std::optional<size_t> layer) { layer_ = layer; }
 
   ValueId embedding(std::string name, Embedding op);
+  ValueId input(std::string name, Input op);
+  ValueId inject(std::string name, ValueId x, Inject op);
   ValueId rms_norm(std::string name, ValueId x, RmsNorm op);
   ValueId linear(std::string name, ValueId x, Linear op);
   ValueId rope(std::string name, ValueId x, Rope op);
@@ -51,8 +54,11 @@ class Builder {
   ValueId slice(std::string name, ValueId x, Slice op);
   ValueId swiglu(std::string name, ValueId gate, ValueId up);
   ValueId sigmoid_gate(std::string name, ValueId gate, ValueId x);
+  ValueId gelu(std::string name, ValueId x, Gelu op);
   ValueId add(std::string name, ValueId a, ValueId b);
   ValueId select_outputs(std::string name, ValueId x);
+  ValueId join(std::string name, ValueId x, Join op);
+  ValueId concat(std::string name, std::vector<ValueId> parts);
 
   Graph finish(ValueId logits);
 
@@ -66,6 +72,7 @@ class Builder {
 
   Graph graph_;
   std::optional<size_t> layer_;
+  std::optional<size_t> last_shared_;  // A cache.
 };
 
 }  // namespace isoline::graph

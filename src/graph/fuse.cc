@@ -26,6 +26,7 @@ class Fuser {
         fuse_gate<Linear>(node, Pattern::kGatedLinears);
         fuse_gate<Dispatch>(node, Pattern::kGatedDispatch);
       }
+      if (node.as<Gelu>() != nullptr) fuse_gelu(node);
       if (node.as<Add>() != nullptr) {
         fuse_residual<Combine>(node, Pattern::kCombineAdd);
         fuse_residual<Linear>(node, Pattern::kLinearAdd);
@@ -61,7 +62,8 @@ class Fuser {
       if (rope != nullptr && std::get<Rope>(rope->op).head_size != head_size) continue;
       if (rope != nullptr) value = rope->inputs[0];
       const Node* norm = private_producer<RmsNorm>(value);
-      if (norm != nullptr && std::get<RmsNorm>(norm->op).weight.columns() == head_size) {
+      if (norm != nullptr && !std::get<RmsNorm>(norm->op).bias &&
+          std::get<RmsNorm>(norm->op).weight.columns() == head_size) {
         nodes.push_back(norm);
       }
       if (rope != nullptr) nodes.push_back(rope);
@@ -93,6 +95,11 @@ class Fuser {
     const Node* product = private_producer<Product>(add.inputs[1]);
     if (product == nullptr) product = private_producer<Product>(add.inputs[0]);
     if (product != nullptr && !grouped_[add.output]) emit(add, pattern, {product, &add});
+  }
+
+  void fuse_gelu(const Node& gelu) {
+    const Node* linear = private_producer<Linear>(gelu.inputs[0]);
+    if (linear != nullptr) emit(gelu, Pattern::kLinearGelu, {linear, &gelu});
   }
 
   void fuse_siblings(const Node& first) {

@@ -14,6 +14,7 @@ struct Group {
     kSingle,         // Any other node, alone.
     kLinears,        // One or more linears of the same input.
     kLinearAdd,      // linear, add
+    kLinearGelu,     // linear, gelu
     kGatedLinears,   // linear (gate), linear (up), swiglu
     kAttention,      // [rms_norm] [rope] on the queries, the same on the keys, attention
     kGatedDelta,     // [slice] on each input, gated_delta

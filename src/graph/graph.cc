@@ -18,12 +18,13 @@ size_t Graph::vocabulary_size() const {
 }
 
 std::string_view name_of(const Op& op) {
-  constexpr std::array kNames{"embedding",    "rms_norm",    "linear",        "rope",
-                              "attention",    "convolution", "gated_delta",   "route",
-                              "dispatch",     "combine",     "slice",         "swiglu",
-                              "sigmoid_gate", "add",         "select_outputs"};
+  constexpr std::array kNames{
+      "embedding",    "input",       "inject", "rms_norm",       "linear",  "rope",  "attention",
+      "convolution",  "gated_delta", "route",  "dispatch",       "combine", "slice", "swiglu",
+      "sigmoid_gate", "gelu",        "add",    "select_outputs", "join",    "concat"};
   static_assert(kNames.size() == std::variant_size_v<Op>);
-  return kNames[op.index()];
+  const auto* norm = std::get_if<RmsNorm>(&op);
+  return norm != nullptr && norm->bias ? "layer_norm" : kNames[op.index()];
 }
 
 const Weight* matrix_of(const Node& node) {

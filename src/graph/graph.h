@@ -53,12 +53,26 @@ struct Embedding {
   std::optional<LowRank> low_rank;
 };
 
+// A token may come with *features*: a row of floats, such as a patch's pixels.
+// () -> some of each token's features
+struct Input {
+  size_t first;
+  size_t width;
+};
+
+// (x) -> x, but where a token has features, those from `first` on replace it or are added to it
+struct Inject {
+  size_t first;
+  bool replaces;
+};
+
 // (x) -> x / sqrt(mean(x^2) + epsilon) * (weight + offset), over each run of weight.columns()
 // elements
 struct RmsNorm {
   Weight weight;
   float epsilon;
   float offset = 0;
+  std::optional<Weight> bias;  // With one it is a layer norm, and first takes the mean off x.
 
   std::vector<float> gains() const;
 };
@@ -77,12 +91,13 @@ struct Rope {
   size_t head_size;
 };
 
-// (queries, keys, values) -> causal attention over the sequence so far. Adds to the cache.
+// (queries, keys, values) -> attention over the sequence so far. Adds to the cache.
 struct Attention {
   size_t cache;  // Index into Graph::caches.
   size_t heads;
   float scale;
   std::optional<size_t> window;  // How many keys a token sees, its own included.
+  bool causal = true;  // If not, a token sees all its chunk, which must be the whole sequence.
 
   size_t first_visible(size_t position) const {
     return window && position >= *window ? position + 1 - *window : 0;
@@ -151,14 +166,28 @@ struct SwiGlu {};
 // (gate, x) -> sigmoid(gate) * x. A gate of one column holds for the whole row.
 struct SigmoidGate {};
 
+// (x) -> x * the standard normal distribution's share below x, or an approximation of that
+struct Gelu {
+  bool by_tanh;
+};
+
 // (a, b) -> a + b
 struct Add {};
 
 // (x) -> the rows of x whose logits are wanted
 struct SelectOutputs {};
 
-using Op = std::variant<Embedding, RmsNorm, Linear, Rope, Attention, Convolution, GatedDelta, Route,
-                        Dispatch, Combine, Slice, SwiGlu, SigmoidGate, Add, SelectOutputs>;
+// (x) -> each of those rows, with the `count` - 1 after it at its side
+struct Join {
+  size_t count;
+};
+
+// (a, b, ...) -> all of them, side by side
+struct Concat {};
+
+using Op = std::variant<Embedding, Input, Inject, RmsNorm, Linear, Rope, Attention, Convolution,
+                        GatedDelta, Route, Dispatch, Combine, Slice, SwiGlu, SigmoidGate, Gelu, Add,
+                        SelectOutputs, Join, Concat>;
 
 struct Node {
   std::string name;  // The module's path in the checkpoint, such as model.layers.3.mlp.up_proj.

@@ -7,8 +7,8 @@ namespace {
 
 // Whether each output row depends on the same row of the inputs and on nothing else.
 bool is_row_wise(const Node& node) {
-  return is_one_of<RmsNorm, Linear, Route, Dispatch, Combine, Slice, SwiGlu, SigmoidGate, Add,
-                   SelectOutputs>(node.op);
+  return is_one_of<RmsNorm, Linear, Route, Dispatch, Combine, Slice, SwiGlu, SigmoidGate, Gelu, Add,
+                   Concat, SelectOutputs>(node.op);
 }
 
 // Puts on the output axis every value that row-wise ops make and only such values depend on.
@@ -41,7 +41,7 @@ Graph select_early(const Graph& graph) {
   };
 
   for (Node node : graph.nodes) {
-    if (result.values[node.output].axis == Axis::kOutputs) {
+    if (is_row_wise(node) && result.values[node.output].axis == Axis::kOutputs) {
       for (ValueId& input : node.inputs) input = selected(input, node);
     }
     if (node.as<SelectOutputs>() != nullptr) {

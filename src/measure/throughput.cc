@@ -2,9 +2,11 @@
 
 #include <fmt/core.h>
 
+#include <cmath>
 #include <set>
 
 #include "backends/interface/fixed_batch.h"
+#include "backends/interface/patch_step.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
 #include "base/strings.h"
@@ -69,9 +71,21 @@ Throughput ThroughputMeter::measure(const Workload& workload, size_t repeats,
                                     bool with_profile) const {
   FixedBatch batch(backend, capacity, workload.sequences, workload.depth + workload.tokens);
   if (workload.depth > 0) append_random(batch, workload.depth, graph.vocabulary_size(), {});
+  std::optional<backends::PatchStep> picture;
+  if (workload.phase == Workload::Phase::kTower) {
+    const size_t tokens = workload.tokens / backends::PatchStep::capacity_for(graph, 1).tokens;
+    const auto side = static_cast<size_t>(std::sqrt(tokens));
+    picture.emplace(graph, side, side).fill_at_random();
+  }
   const auto run = [&](const FixedBatch::Hooks& hooks) {
-    const size_t at_once = workload.phase == Workload::Phase::kPrefill ? workload.tokens : 1;
     const Stopwatch stopwatch;
+    if (picture) {
+      backend.run(picture->step(), [&](const backends::Trace& trace) {
+        if (hooks.on_trace) hooks.on_trace(trace, picture->step());
+      });
+      return stopwatch.seconds();
+    }
+    const size_t at_once = workload.phase == Workload::Phase::kPrefill ? workload.tokens : 1;
     for (batch.rewind(workload.depth); batch.length() < workload.depth + workload.tokens;) {
       append_random(batch, at_once, graph.vocabulary_size(), hooks);
     }

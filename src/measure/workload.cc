@@ -7,6 +7,7 @@
 namespace isoline::measure {
 
 std::string Workload::name() const {
+  if (phase == Phase::kTower) return fmt::format("tower, {} patches", tokens);
   std::string text = phase == Phase::kPrefill ? fmt::format("prefill {}", tokens) : "decode";
   if (sequences > 1) text += fmt::format(", {} sequences", sequences);
   if (depth > 0) text += fmt::format(" at depth {}", depth);
@@ -15,8 +16,9 @@ std::string Workload::name() const {
 
 Cost::Cost(const graph::Graph& graph, const backends::Rounding& rounding, const Workload& workload,
            std::optional<double> distinct_experts) {
-  const bool prefill = workload.phase == Workload::Phase::kPrefill;
+  const bool prefill = workload.phase != Workload::Phase::kDecode;
   const size_t steps = prefill ? 1 : workload.tokens;
+  size_t outputs = steps;
   const size_t last = workload.depth + workload.tokens - 1;
   const auto times = [](size_t a, size_t b) {
     return static_cast<double>(a) * static_cast<double>(b);
@@ -31,7 +33,7 @@ Cost::Cost(const graph::Graph& graph, const backends::Rounding& rounding, const 
       bytes +=
           per_step * times(steps, rounded ? count * size_of(*rounding.weights) : weight.bytes());
       flops +=
-          times(workload.sequences * (all_tokens ? workload.tokens : steps), 2 * per_row * count);
+          times(workload.sequences * (all_tokens ? workload.tokens : outputs), 2 * per_row * count);
     };
     const auto add_state = [&](size_t index, size_t operations_per_element) {
       const size_t size = least.states[index].bytes();
@@ -44,6 +46,8 @@ Cost::Cost(const graph::Graph& graph, const backends::Rounding& rounding, const 
       const size_t chosen = least.values[node.inputs[1]].width / 2;
       add_products(*matrix_of(experts_of(node.op)[0]), chosen,
                    distinct_experts.value_or(static_cast<double>(chosen)));
+    } else if (const auto* join = node.as<graph::Join>()) {
+      outputs = workload.tokens / join->count;
     } else if (const auto* convolution = node.as<graph::Convolution>()) {
       add_state(convolution->state, 2);
     } else if (const auto* delta = node.as<graph::GatedDelta>()) {
@@ -52,7 +56,7 @@ Cost::Cost(const graph::Graph& graph, const backends::Rounding& rounding, const 
       const graph::KvCache& cache = least.caches[attention->cache];
       size_t keys_seen = 0;
       for (size_t position = workload.depth; position <= last; ++position) {
-        keys_seen += position + 1 - attention->first_visible(position);
+        keys_seen += (attention->causal ? position : last) + 1 - attention->first_visible(position);
       }
       const size_t keys_read =
           prefill ? last + 1 - attention->first_visible(workload.depth) : keys_seen;

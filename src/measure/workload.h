@@ -8,12 +8,13 @@
 namespace isoline::measure {
 
 struct Workload {
-  enum class Phase : uint8_t { kPrefill, kDecode };
+  enum class Phase : uint8_t { kPrefill, kDecode, kTower };
 
   Phase phase;
   size_t sequences;
   size_t depth;   // Tokens that each sequence has in the cache to begin with.
   size_t tokens;  // New ones for each sequence: all at once in prefill, one a step in decode.
+                  // For a vision tower they are patches, in a square.
 
   size_t total_tokens() const { return sequences * tokens; }
   std::string name() const;

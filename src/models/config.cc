@@ -12,6 +12,12 @@ size_t dimension(const JsonFields& config, std::string_view key, std::optional<s
   return value;
 }
 
+size_t at_most(const JsonFields& config, std::string_view key, size_t fallback, size_t limit) {
+  const size_t value = dimension(config, key, fallback);
+  if (value > limit) config.reject(key, fmt::format("is {}; the limit is {}", value, limit));
+  return value;
+}
+
 double positive(const JsonFields& config, std::string_view key, std::optional<double> fallback) {
   const double value = fallback ? config.get(key, *fallback) : config.require<double>(key);
   if (value < 1e-30 || value > 1e30) {

@@ -16,6 +16,9 @@ inline constexpr size_t kMaxLayers = 1024;
 size_t dimension(const JsonFields& config, std::string_view key,
                  std::optional<size_t> fallback = std::nullopt);
 
+// The same, with a tighter limit.
+size_t at_most(const JsonFields& config, std::string_view key, size_t fallback, size_t limit);
+
 // A number above zero, likewise.
 double positive(const JsonFields& config, std::string_view key,
                 std::optional<double> fallback = std::nullopt);

@@ -17,7 +17,7 @@ constexpr const char* kHead = "lm_head";
 std::string prefix_of(const Decoder& decoder, const checkpoint::WeightStore& weights) {
   if (weights.has_matrix("model.embed_tokens")) return "model.";
   const bool wrapped =
-      decoder.is_wrapped || weights.has_matrix("model.language_model.embed_tokens");
+      decoder.is_wrapped() || weights.has_matrix("model.language_model.embed_tokens");
   return wrapped ? "model.language_model." : "model.";
 }
 
@@ -31,15 +31,16 @@ class Stack {
         network_{.weights = weights,
                  .epsilon = static_cast<float>(positive(decoder.config, "rms_norm_eps", 1e-6)),
                  .norm_offset = decoder.norm_offset,
-                 .plain = decoder.mixture || decoder.delta_net || decoder.is_wrapped
+                 .plain = decoder.mixture || decoder.delta_net || decoder.is_wrapped()
                               ? Network::Plain::kPossibly
                               : Network::Plain::kIfListed},
         graph_(network_.graph) {}
 
-  graph::Graph build() {
+  graph::Graph build(const std::optional<Tower>& tower) {
     const size_t hidden = decoder_.hidden_size;
     const Weight table = embedding_table(dimension(decoder_.config, "vocab_size"), hidden);
     ValueId x = graph_.embedding(prefix_ + "embed_tokens", {table});
+    if (tower) x = graph_.inject(prefix_ + "pictures", x, {.first = 0, .replaces = true});
     for (size_t i = 0; i < decoder_.layers; ++i) {
       const std::string layer = fmt::format("{}layers.{}.", prefix_, i);
       graph_.set_layer(i);
@@ -47,6 +48,9 @@ class Stack {
       x = graph_.add(layer + "self_attn.residual", x, mix_tokens(layer, i, normed));
       normed = network_.norm(layer + "post_attention_layernorm", x, hidden);
       x = graph_.add(layer + "mlp.residual", x, mix_channels(layer + "mlp", i, normed));
+      if (tower && i < tower->deep_outputs) {
+        x = graph_.inject(layer + "deepstack", x, {.first = (i + 1) * hidden, .replaces = false});
+      }
     }
     graph_.set_layer(std::nullopt);
     x = network_.norm(prefix_ + "norm", graph_.select_outputs(prefix_ + "outputs", x), hidden);
@@ -132,8 +136,8 @@ class Stack {
 }  // namespace
 
 Decoder::Decoder(const JsonFields& fields)
-    : config(text_config(fields)),
-      is_wrapped(fields.has("text_config")),
+    : outer(fields),
+      config(text_config(fields)),
       tied(fields.get("tie_word_embeddings", config.get("tie_word_embeddings", false))),
       layers(dimension(config, "num_hidden_layers")),
       hidden_size(dimension(config, "hidden_size")),
@@ -167,8 +171,10 @@ Decoder::Decoder(const JsonFields& fields)
 Model Decoder::build(checkpoint::WeightStore& weights) const {
   PositionEncoding positions = read_rotary(config, head_size, rotary);
   weights.set_aside("rotary_emb.inv_freq", "recomputed from the config");
-  return {.graph = Stack(*this, std::move(positions.rotary), weights).build(),
-          .max_positions = positions.max_positions};
+  Model model{.max_positions = positions.max_positions};
+  if (tower) model.tower = build_tower(outer, weights, hidden_size, *tower);
+  model.graph = Stack(*this, std::move(positions.rotary), weights).build(model.tower);
+  return model;
 }
 
 }  // namespace isoline::models

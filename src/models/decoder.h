@@ -19,8 +19,8 @@ struct Decoder {
 
   Model build(checkpoint::WeightStore& weights) const;
 
-  JsonFields config;  // The language model's.
-  bool is_wrapped;    // By a class that has a vision tower too.
+  JsonFields outer;
+  JsonFields config;  // The language model's part of that.
   bool tied;
   size_t layers;
   size_t hidden_size;
@@ -37,6 +37,9 @@ struct Decoder {
   std::vector<std::optional<size_t>> windows;  // By layer.
   std::optional<DeltaNet> delta_net;
   std::optional<Mixture> mixture;
+  std::optional<TowerStyle> tower;  // If the family may have one.
+
+  bool is_wrapped() const { return outer.has("text_config"); }
 };
 
 }  // namespace isoline::models

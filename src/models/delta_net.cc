@@ -7,12 +7,6 @@
 namespace isoline::models {
 namespace {
 
-size_t at_most(const JsonFields& config, const char* key, size_t fallback, size_t limit) {
-  const size_t value = dimension(config, key, fallback);
-  if (value > limit) config.reject(key, fmt::format("is {}; the limit is {}", value, limit));
-  return value;
-}
-
 // The columns of the queries, keys and values of one stretch of key heads, which are side by side.
 struct Stretch {
   size_t keys;

@@ -28,7 +28,7 @@ Mixture& add_mixture(Decoder& decoder) {
 Decoder qwen3_5_decoder(const JsonFields& config, checkpoint::WeightStore& weights) {
   Decoder decoder = hybrid(config, weights);
   decoder.rotary.sections = {11, 11, 10};
-  weights.set_aside("visual", "only text is served");
+  decoder.tower = {.deep_stack = false, .start_token = 248'053};
   return decoder;
 }
 

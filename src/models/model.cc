@@ -8,9 +8,9 @@
 
 namespace isoline::models {
 
-// Each is defined in the file of its name, or in hybrids.cc.
+// Each is defined in the file of its name, or of its nearest kin.
 using Family = Model(const JsonFields& config, checkpoint::WeightStore& weights);
-Family llama, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, qwen3_5_moe;
+Family llama, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, qwen3_5_moe, qwen3_vl, qwen3_vl_moe;
 
 namespace {
 
@@ -25,6 +25,8 @@ Family* family_of(const JsonFields& config) {
       {"qwen3_5_text", qwen3_5},
       {"qwen3_5_moe", qwen3_5_moe},
       {"qwen3_5_moe_text", qwen3_5_moe},
+      {"qwen3_vl", qwen3_vl},
+      {"qwen3_vl_moe", qwen3_vl_moe},
   };
   const auto name = config.require<std::string>("model_type");
   if (kFamilies.contains(name)) return kFamilies.at(name);

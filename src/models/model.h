@@ -5,6 +5,7 @@
 #include "base/json_fields.h"
 #include "checkpoint/weight_store.h"
 #include "graph/graph.h"
+#include "models/tower.h"
 
 namespace isoline::models {
 
@@ -12,6 +13,7 @@ struct Model {
   std::string family;  // config.json's model_type.
   graph::Graph graph;
   size_t max_positions = 0;
+  std::optional<Tower> tower;
 };
 
 // Refuses a config that `build` would refuse whatever the weights, so it can run before they are

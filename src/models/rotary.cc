@@ -146,8 +146,7 @@ PositionEncoding read_rotary(const JsonFields& config, size_t head_size, const R
   if (config.get("rope_interleaved", false)) config.reject("rope_interleaved", "is not supported");
 
   const std::vector<JsonFields> sections = sections_of(config, style);
-  // Llama 2's configs predate the key.
-  const double theta = positive(holder_of(sections, "rope_theta"), "rope_theta", 10'000);
+  const double theta = positive(holder_of(sections, "rope_theta"), "rope_theta", style.theta);
   const size_t size = turned_size(sections, head_size, style);
   // Not in the initializer: if a later member throws, GCC 12 frees a nested aggregate twice.
   PositionEncoding encoding{.max_positions = dimension(config, "max_position_embeddings")};
@@ -185,6 +184,20 @@ PositionEncoding read_rotary(const JsonFields& config, size_t head_size, const R
   encoding.max_positions = static_cast<size_t>(
       std::clamp(stretched_length, declared_length, static_cast<double>(kMaxDimension)));
   return encoding;
+}
+
+graph::Rotary read_axial_rotary(const JsonFields& config, size_t head_size) {
+  const JsonFields own = config.get("rope_parameters", config);
+  const auto type = own.get<std::string>("rope_type", "axial");
+  if (type != "axial" && type != "default") own.reject("rope_type", "must be axial");
+  graph::Rotary rotary;
+  for (uint8_t axis = 1; axis <= 2; ++axis) {
+    for (const float each : base_frequencies(positive(own, "rope_theta", 10'000), head_size / 2)) {
+      rotary.frequencies.push_back(each);
+      rotary.axes.push_back(axis);
+    }
+  }
+  return rotary;
 }
 
 }  // namespace isoline::models

@@ -7,14 +7,18 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "base/task_queue.h"
 #include "server/access.h"
 #include "server/errors.h"
+#include "server/media_parts.h"
 #include "server/routes/routes.h"
 
 namespace isoline::server {
 namespace {
 
 constexpr size_t kMaxIdBytes = 256;  // Every event of a stream repeats it.
+constexpr size_t kMediaWorkers = 4;
+constexpr size_t kMaxWaitingForMedia = 128;
 
 // What stands for {id} in the route's path, if `path` is the route's.
 std::optional<std::string> match(std::string_view pattern, std::string_view path) {
@@ -67,6 +71,8 @@ class Api {
                      [&] { run(find_route(request, *responder), request, responder); });
   }
 
+  void stop() { media_workers_.stop(); }
+
   void log_activity() {
     if (service_.settings.log_stats) service_.metrics.log_activity();
   }
@@ -106,9 +112,25 @@ class Api {
     const auto own_id = body.get<std::string>("request_id", request.id);
     if (own_id.size() > kMaxIdBytes)
       body.reject("request_id", fmt::format("is longer than {} bytes", kMaxIdBytes));
-    route.handle(
-        {service_, responder, body, request.headers.contains("x-request-id") ? request.id : own_id,
-         *match(route.path, path_of(request)), adapter ? model : names.front(), arrived, adapter});
+    const Call call{service_,
+                    responder,
+                    body,
+                    request.headers.contains("x-request-id") ? request.id : own_id,
+                    *match(route.path, path_of(request)),
+                    adapter ? model : names.front(),
+                    arrived,
+                    adapter};
+    if (!service_.engine.runtime().source().model.tower || !mentions_media(body.json())) {
+      return route.handle(call);
+    }
+    const auto task = [this, &route, call,
+                       brief = HttpRequest{.path = request.path, .id = request.id}] {
+      reporting_errors(brief, *call.responder, [&] { route.handle(call); });
+    };
+    if (!media_workers_.try_post(task)) {
+      throw engine::Overloaded(fmt::format(
+          "the queue is full: {} requests wait for their media to be read", kMaxWaitingForMedia));
+    }
   }
 
   void reporting_errors(const HttpRequest& request, Responder& responder,
@@ -138,6 +160,8 @@ class Api {
   Service service_;
   std::vector<Route> routes_;
   ApiKeys keys_;
+  // Fetching and decoding can take long, and must not use up the workers that text needs.
+  TaskQueue media_workers_{kMediaWorkers, kMaxWaitingForMedia};
 };
 
 }  // namespace
@@ -148,7 +172,8 @@ HttpService make_api(engine::Engine& engine, Settings settings) {
           .describe_error = [](int status,
                                const std::string& message) { return error_body(status, message); },
           .intercept = std::bind_front(&Api::intercept, api),
-          .every_ten_seconds = std::bind_front(&Api::log_activity, api)};
+          .every_ten_seconds = std::bind_front(&Api::log_activity, api),
+          .on_stop = std::bind_front(&Api::stop, api)};
 }
 
 }  // namespace isoline::server

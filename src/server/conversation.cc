@@ -3,30 +3,40 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/strings.h"
+#include "server/media_parts.h"
 
 namespace isoline::server {
 namespace {
 
 constexpr size_t kMaxArgumentBytes = 2 * kMaxRequestValues;  // A value and its comma take two.
 
-std::string read_content(const JsonFields& message) {
+// One text; or, with images or videos, a list of parts as the templates of such models take them.
+Json read_content(const JsonFields& message, MediaParts& media) {
   const Json* content = message.find("content");
   if (content == nullptr || !content->is_array()) return message.get<std::string>("content", "");
+  const size_t visuals_before = media.visuals().size();
+  Json parts = Json::array();
   std::string text;
+  const auto add_text = [&](const std::string& more) {
+    text.append(parts.empty() ? "" : "\n").append(more);
+    parts.push_back({{"type", "text"}, {"text", more}});
+  };
   for (size_t i = 0; i < content->size(); ++i) {
-    if (i != 0) text += '\n';
     if ((*content)[i].is_string()) {
-      text += (*content)[i].get<std::string>();
+      add_text((*content)[i].get<std::string>());
       continue;
     }
     const auto part = message.convert<JsonFields>((*content)[i], fmt::format("content[{}]", i));
     const auto type = part.require<std::string>("type");
-    if (type != "text" && type != "input_text" && type != "output_text" && type != "refusal") {
-      part.reject("type", "is not a kind of text, which is all that this model takes");
+    if (type == "text" || type == "input_text" || type == "output_text" || type == "refusal") {
+      add_text(part.require<std::string>(type == "refusal" ? "refusal" : "text"));
+    } else if (std::optional<Json> visual = media.read(part, type)) {
+      parts.push_back(*std::move(visual));
+    } else {
+      part.reject("type", "is not a kind of text, image or video");
     }
-    text += part.require<std::string>(type == "refusal" ? "refusal" : "text");
   }
-  return text;
+  return media.visuals().size() > visuals_before ? parts : Json(text);
 }
 
 // Templates expect a call's arguments as an object, where the API sends them as JSON text. The
@@ -52,11 +62,11 @@ Json read_tool_call(const JsonFields& call, size_t& parsed) {
   return result;
 }
 
-Json read_message(const JsonFields& message, size_t& argument_bytes) {
+Json read_message(const JsonFields& message, MediaParts& media, size_t& argument_bytes) {
   // Templates know no developer, and some would leave the message out without a word.
   const auto role = message.require<std::string>("role");
   Json result = {{"role", role == "developer" ? "system" : role},
-                 {"content", read_content(message)}};
+                 {"content", read_content(message, media)}};
   for (const JsonFields& call : message.list<JsonFields>("tool_calls")) {
     result["tool_calls"].push_back(read_tool_call(call, argument_bytes));
   }
@@ -71,6 +81,18 @@ Json read_message(const JsonFields& message, size_t& argument_bytes) {
     if (const auto reasoning = message.get<std::string>(from)) result.emplace(to, *reasoning);
   }
   return result;
+}
+
+std::string text_of(const JsonFields& system) {
+  const Json* content = system.find("content");
+  if (content == nullptr || !content->is_array()) return system.get<std::string>("content", "");
+  std::string text;
+  for (size_t i = 0; const Json& part : *content) {
+    if (i++ != 0) text += '\n';
+    if (part.is_object() && !part.contains("text")) reject("a system message can hold only text");
+    text += system.convert<std::string>(part.is_object() ? part["text"] : part, "content");
+  }
+  return text;
 }
 
 Json read_variables(const JsonFields& body, const Settings& settings) {
@@ -104,8 +126,7 @@ std::string render(const JsonFields& body, const Service& service, const text::C
     body.reject("chat_template", "needs --trust-request-chat-template; or use --chat-template");
   }
   try {
-    return text::ChatTemplate({{"default", *source}}, service.language().tokenizer().named_tokens())
-        .render(input);
+    return service.language().compile({{"default", *source}}).render(input);
   } catch (const Error& error) {
     throw InputError(error.what(), "chat_template");
   }
@@ -124,7 +145,7 @@ Json merge_system_messages(const Json& messages) {
   Json rest = Json::array();
   for (const Json& message : messages) {
     if (message["role"] == "system" || message["role"] == "developer") {
-      merged = (merged ? *merged + "\n\n" : "") + read_content(JsonFields(message, ""));
+      merged = (merged ? *merged + "\n\n" : "") + text_of(JsonFields(message, ""));
     } else {
       rest.push_back(message);
     }
@@ -137,13 +158,16 @@ Conversation::Conversation(const JsonFields& body, const Service& service) {
   const Settings& settings = service.settings;
   if (find_objects(body, "messages") == nullptr) body.reject("messages", "is missing or empty");
   Json messages = Json::array();
+  MediaParts media(body, service.engine.runtime());
   size_t argument_bytes = 0;
   bool merges = settings.merge_system_messages;
   for (const JsonFields& message : body.list<JsonFields>("messages")) {
-    messages.push_back(read_message(message, argument_bytes));
+    messages.push_back(read_message(message, media, argument_bytes));
     merges = merges || *message.find("role") == "developer";
   }
-  if (messages.back()["role"] == settings.response_role) last_own_text = messages.back()["content"];
+  if (messages.back()["role"] == settings.response_role && messages.back()["content"].is_string()) {
+    last_own_text = messages.back()["content"];
+  }
   if (merges) messages = merge_system_messages(messages);
 
   const Json variables = read_variables(body, settings);
@@ -158,8 +182,17 @@ Conversation::Conversation(const JsonFields& body, const Service& service) {
           body.get("add_generation_prompt", !service.engine.runtime().source().pooling),
       .continue_final_message = body.get("continue_final_message", false),
   };
-  prompt = render(body, service, input);
-  if (settings.parse_reasoning) reasoning = reasoning_after(prompt, input);
+  prompt = service.language().resolve(render(body, service, input), media.visuals());
+  if (settings.parse_reasoning) reasoning = reasoning_after(prompt.text, input);
+}
+
+std::vector<TokenId> all_tokens(const engine::VisualText& prompt, const Service& service,
+                                bool add_special) {
+  std::optional<std::vector<TokenId>> tokens =
+      service.language().tokenizer().encode_within(prompt.text, add_special, kMaxRequestValues);
+  if (!tokens) reject("the text has more tokens than the limit of {}", kMaxRequestValues);
+  prompt.expand(*tokens);
+  return *std::move(tokens);
 }
 
 }  // namespace isoline::server

@@ -226,6 +226,7 @@ void HttpServer::run(const HttpService& service, const std::function<void()>& on
   second.join();
   state.workers.stop();
   state.workers.join();
+  if (service.on_stop) service.on_stop();
 }
 
 }  // namespace isoline::server

@@ -68,6 +68,7 @@ struct HttpService {
   // whether it has answered.
   std::function<bool(const HttpRequest&, const ResponderPtr&)> intercept;
   std::function<void()> every_ten_seconds;
+  std::function<void()> on_stop;  // Once no handler runs any more.
 };
 
 struct TlsOptions {

@@ -106,6 +106,8 @@ struct Metrics::State {
   Counter& generated = counter("generation_tokens", "Tokens generated.");
   Counter& queries = counter("prefix_cache_queries", "Tokens looked up in the prefix cache.");
   Counter& hits = counter("prefix_cache_hits", "Tokens found in the prefix cache.");
+  Counter& pictures =
+      counter("pictures_encoded", "Images and pairs of frames that the tower encoded.");
   Counter& preemptions = counter("num_preemptions", "Times that a sequence gave up its cache.");
   Counter& rejections = counter("admission_rejections", "Requests refused by a full queue.");
   std::array<Counter*, 3> endings{&ended("stop"), &ended("length"), &ended("error")};  // By reason.
@@ -165,6 +167,7 @@ struct Metrics::State {
     waiting.Set(real(load.waiting));
     usage.Set(real(load.blocks_held) / real(engine.runtime().plan().capacity.blocks));
     old_usage.Set(usage.Value());
+    pictures.Increment(real(load.pictures_encoded) - pictures.Value());
     preemptions.Increment(real(load.preemptions) - preemptions.Value());
   }
 };

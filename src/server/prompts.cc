@@ -39,6 +39,16 @@ std::vector<TokenId> PromptReader::encode(std::string_view text, bool add_specia
   return truncated(*std::move(tokens), unlike.first - frame.rbegin());
 }
 
+void PromptReader::read_into(const engine::VisualText& prompt, GenerationRequest& request) const {
+  // A template writes its own BOS.
+  std::vector<TokenId> tokens = encode(prompt.text, body_.get("add_special_tokens", false));
+  request.pictures = prompt.expand(tokens);
+  if (tokens.size() > limit_.value_or(SIZE_MAX)) {
+    body_.reject("truncate_prompt_tokens", "cannot shorten a prompt that has images or videos");
+  }
+  request.prompts = {std::move(tokens)};
+}
+
 std::vector<TokenId> PromptReader::truncated(std::vector<TokenId> tokens,
                                              size_t kept_at_end) const {
   if (!limit_ || tokens.size() <= *limit_) return tokens;

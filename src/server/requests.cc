@@ -204,9 +204,8 @@ GenerationRequest read_chat_completion(const JsonFields& body, const Service& se
   request.include_reasoning = body.get("include_reasoning", true);
 
   const Conversation conversation(body, service);
-  // A template writes its own BOS.
-  request.prompts = {PromptReader(body, service, request.params.max_tokens.value_or(1))
-                         .encode(conversation.prompt, body.get("add_special_tokens", false))};
+  PromptReader(body, service, request.params.max_tokens.value_or(1))
+      .read_into(conversation.prompt, request);
   if (body.get("echo", false)) request.echoes = {conversation.last_own_text};
   limit_copies(body, request);
   read_chat_constraints(body, service, conversation.reasoning, request);

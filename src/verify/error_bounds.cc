@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "backends/reference/recurrence.h"
@@ -42,10 +43,34 @@ Matrix error_like(const Matrix& y, const Error& error) {
   return result;
 }
 
-Matrix norm_error(const graph::RmsNorm& op, const Matrix& y) {
+Matrix norm_error(const graph::RmsNorm& op, const Matrix& x, const Matrix& y) {
   // The squares all have one sign, so their roundoff can add up rather than wander.
   const float relative = kRoundoff * (16 + static_cast<float>(op.weight.columns()) / 16);
-  return error_like(y, [&](size_t /*i*/, float size) { return relative * size; });
+  if (!op.bias) return error_like(y, [&](size_t /*i*/, float size) { return relative * size; });
+
+  // An error in the mean moves every element, and is magnified as they are.
+  const std::vector<float> gains = op.gains();
+  const std::vector<float> bias = op.bias->read_all();
+  const auto count = static_cast<double>(gains.size());
+  float shift = 0;
+  return error_like(y, [&](size_t i, float size) {
+    const size_t channel = i % gains.size();
+    if (channel == 0) {
+      const std::span<const float> run = x.values().subspan(i, gains.size());
+      const double mean = std::accumulate(run.begin(), run.end(), 0.0) / count;
+      const double square = std::pow(length_of(run), 2) / count;
+      shift = static_cast<float>(
+          std::sqrt(square / (std::max(square - mean * mean, 0.0) + op.epsilon)));
+    }
+    return relative * (size + std::abs(bias[channel]) + shift * std::abs(gains[channel]));
+  });
+}
+
+Matrix gelu_error(const Bounded& x) {
+  constexpr float kSteepestGelu = 1.13F;
+  return error_like(x.value, [&](size_t i, float size) {
+    return kSteepestGelu * x.error.values()[i] + 16 * kRoundoff * size;
+  });
 }
 
 Matrix rope_error(const graph::Rope& op, const Bounded& x) {
@@ -133,7 +158,9 @@ Bounded BoundedEvaluator::evaluate(const graph::Op& op, std::span<const Bounded*
       y.error = error_like(y.value, [](size_t /*i*/, float size) { return 8 * kRoundoff * size; });
     }
   } else if (const auto* norm = std::get_if<graph::RmsNorm>(&op)) {
-    y.error = norm_error(*norm, y.value);
+    y.error = norm_error(*norm, inputs[0]->value, y.value);
+  } else if (std::holds_alternative<graph::Gelu>(op)) {
+    y.error = gelu_error(*inputs[0]);
   } else if (const auto* rope = std::get_if<graph::Rope>(&op)) {
     y.error = rope_error(*rope, *inputs[0]);
   } else if (const auto* convolution = std::get_if<graph::Convolution>(&op)) {
@@ -255,6 +282,7 @@ Bounded BoundedEvaluator::attend(graph::Attention op, Bounded queries, Bounded k
   op.scale = 1;
   queries.round_to(rounding_.operands);
   Extremes& most = extremes_[op.cache];
+  if (!op.causal) most = {.shape = most.shape};  // Those were another layer's.
   const size_t size = most.shape.head_size;
   keys.round_to(rounding_.cache, most.shape.scales.keys, size);
   values.round_to(rounding_.cache, most.shape.scales.values, size);
@@ -265,28 +293,28 @@ Bounded BoundedEvaluator::attend(graph::Attention op, Bounded queries, Bounded k
   track_largest(keys.error, most.key_error);
   track_largest(values.value, most.value);
   track_largest(values.error, most.value_error);
-  backends::for_each_token(
-      step, [&](size_t row, const backends::Chunk& /*chunk*/, size_t position) {
-        for (size_t head = 0; head < op.heads; ++head) {
-          const size_t own = head * size;
-          const size_t shared = head / (op.heads / most.shape.heads) * size;
-          float score_error = 0;
-          for (size_t i = 0; i < size; ++i) {
-            const float query = std::abs(queries.value.row(row)[own + i]);
-            const float query_error = queries.error.row(row)[own + i];
-            score_error += (query_error + sum_roundoff(size) * query) * most.key[shared + i] +
-                           (query + query_error) * most.key_error[shared + i];
-          }
-          // The result is an average of values, so it moves by no more than its weights do.
-          const float weight_error =
-              std::min(2.0F, std::expm1(2 * score_error)) + 2 * roundoff_of(rounding_.operands) +
-              2 * (sum_roundoff(position + 1) + steady_roundoff(position + 1));
-          for (size_t i = 0; i < size; ++i) {
-            y.error.row(row)[own + i] =
-                weight_error * most.value[shared + i] + most.value_error[shared + i];
-          }
-        }
-      });
+  backends::for_each_token(step, [&](size_t row, const backends::Chunk& chunk, size_t position) {
+    const size_t seen = op.causal ? position + 1 : chunk.length;
+    for (size_t head = 0; head < op.heads; ++head) {
+      const size_t own = head * size;
+      const size_t shared = head / (op.heads / most.shape.heads) * size;
+      float score_error = 0;
+      for (size_t i = 0; i < size; ++i) {
+        const float query = std::abs(queries.value.row(row)[own + i]);
+        const float query_error = queries.error.row(row)[own + i];
+        score_error += (query_error + sum_roundoff(size) * query) * most.key[shared + i] +
+                       (query + query_error) * most.key_error[shared + i];
+      }
+      // The result is an average of values, so it moves by no more than its weights do.
+      const float weight_error = std::min(2.0F, std::expm1(2 * score_error)) +
+                                 2 * roundoff_of(rounding_.operands) +
+                                 2 * (sum_roundoff(seen) + steady_roundoff(seen));
+      for (size_t i = 0; i < size; ++i) {
+        y.error.row(row)[own + i] =
+            weight_error * most.value[shared + i] + most.value_error[shared + i];
+      }
+    }
+  });
   return y;
 }
 

@@ -159,8 +159,7 @@ Bounded OpCheck::expect(const backends::Trace& trace, const backends::Step& step
   const graph::Node* node = trace.group.producer(value);
   if (node == nullptr) return Bounded::exact(columns_of(trace.read(value), channels));
 
-  const bool per_channel =
-      node->as<graph::SwiGlu>() != nullptr || node->as<graph::Add>() != nullptr;
+  const bool per_channel = graph::is_one_of<graph::SwiGlu, graph::Gelu, graph::Add>(node->op);
   std::vector<Bounded> inputs;
   inputs.reserve(node->inputs.size());
   std::vector<const Bounded*> pointers;

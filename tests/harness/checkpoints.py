@@ -75,10 +75,14 @@ def tiny_tokenizer():
 
 
 def tiny_model(family, seed=0, **config):
-    """Matrices of unit gain, uneven norm weights and biases that are not zero."""
     shape = SHAPE | FAMILY_SHAPES.get(family, {}) | config
     settings = transformers.AutoConfig.for_model(family, **shape)
     model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32, **ANY_SIZE)
+    return randomize(model, seed)
+
+
+def randomize(model, seed=0):
+    """Matrices of unit gain, uneven norm weights and biases that are not zero."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
@@ -91,6 +95,8 @@ def tiny_model(family, seed=0, **config):
                 parameter.dim() == 1
             ):  # transformers starts each at the value that gives a gain of 1.
                 parameter.add_(noise / 3)
+            elif "patch_embed" in name:
+                parameter.copy_(noise / parameter[0].numel() ** 0.5)
             else:
                 parameter.copy_(noise / parameter.shape[-1] ** 0.5)
     return model.eval()

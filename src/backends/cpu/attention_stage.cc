@@ -204,9 +204,8 @@ class AttentionStage final : public Stage {
   void attend(const Task& task, size_t segment, size_t thread, Partial part) const {
     const size_t origin = segment * kSegmentKeys;
     const size_t first_key = op_.first_visible(task.position) / kBlockTokens * kBlockTokens;
-    const size_t last_key = task.position + task.tokens - 1;
     const size_t begin = std::max(origin, first_key);
-    const size_t end = std::min(origin + kSegmentKeys, last_key + 1);
+    const size_t end = std::min(origin + kSegmentKeys, end_of_keys(task));
     const Encoding encoding = resources_.precision.operands;
     auto* scores = scratch<float>(thread, at_.scores);
     auto* weights = scratch<std::byte>(thread, at_.weights);
@@ -237,8 +236,8 @@ class AttentionStage final : public Stage {
       const size_t position = task.position + row / rows_per_token_;
       part.softmax[row] = weigh(scores + row * kSegmentKeys, gain_ * scales_.key(task.kv_head),
                                 std::clamp(op_.first_visible(position), begin, end) - begin,
-                                std::clamp(position + 1, begin, end) - begin, end - begin,
-                                {weights + row * product.x_stride, encoding});
+                                std::clamp(op_.causal ? position + 1 : end, begin, end) - begin,
+                                end - begin, {weights + row * product.x_stride, encoding});
     }
 
     product.sums_stride = value_stride_;
@@ -261,7 +260,7 @@ class AttentionStage final : public Stage {
 
   // The keys that this thread will most likely want once the task has reached `position`.
   const std::byte* keys_after(const Task& task, size_t position) const {
-    if (position < task.position + task.tokens) return block_at(task, position).keys.data;
+    if (position < end_of_keys(task)) return block_at(task, position).keys.data;
     const Task& next = &task == &tasks_.back() ? task : (&task)[1];
     return block_at(next, op_.first_visible(next.position)).keys.data;
   }
@@ -310,9 +309,11 @@ class AttentionStage final : public Stage {
   size_t first_segment(const Task& task) const {
     return op_.first_visible(task.position) / kSegmentKeys;
   }
-  static size_t end_segment(const Task& task) {
-    return ceil_div(task.position + task.tokens, kSegmentKeys);
+  size_t end_of_keys(const Task& task) const {
+    return op_.causal ? task.position + task.tokens
+                      : task.chunk->first_position + task.chunk->length;
   }
+  size_t end_segment(const Task& task) const { return ceil_div(end_of_keys(task), kSegmentKeys); }
   Cache::Head block_at(const Task& task, size_t position) const {
     return resources_.cache.at(task.chunk->blocks[position / kBlockTokens], op_.cache,
                                task.kv_head);

@@ -18,12 +18,14 @@ struct Projection {
   size_t rounded = 0;       // Where its inputs are in the shared scratch, if it has an input form.
 };
 
-// out = silu(gate(x)) * projection(x) + residual, where the gate and the residual are optional.
+// out = silu(gate(x)) * curve(projection(x)) + residual, where the gate and the residual are
+// optional.
 struct Output {
   Projection projection;
   std::optional<Projection> gate;
   std::optional<Activation> residual;
   Activation out;
+  Curve curve = Curve::kNone;
 };
 
 // Computes one or more outputs from one input. A task is one panel for one block of rows.
@@ -142,7 +144,8 @@ class LinearStage final : public Stage {
 
     Epilogue epilogue{.rows = rows.count,
                       .out = output.out.at(rows.first, channel),
-                      .out_stride = output.out.stride};
+                      .out_stride = output.out.stride,
+                      .curve = output.curve};
     std::tie(epilogue.sums, epilogue.bias) = adapted(output.projection, at_.sums);
     if (output.gate) std::tie(epilogue.gate, epilogue.gate_bias) = adapted(*output.gate, at_.gate);
     if (output.residual) {
@@ -187,6 +190,10 @@ std::unique_ptr<Stage> make_linear_stage(const graph::Group& group, Resources& r
   if (group.pattern == graph::Group::Pattern::kGatedLinears) {
     outputs.push_back(
         {.projection = projection(1), .gate = projection(0), .out = activations[last.output]});
+  } else if (const auto* gelu = last.as<graph::Gelu>()) {
+    outputs.push_back({.projection = projection(0),
+                       .out = activations[last.output],
+                       .curve = gelu->by_tanh ? Curve::kGeluByTanh : Curve::kGelu});
   } else if (group.pattern == graph::Group::Pattern::kLinearAdd) {
     const graph::ValueId residual = last.inputs[last.inputs[0] == first.output ? 1 : 0];
     outputs.push_back({.projection = projection(0),

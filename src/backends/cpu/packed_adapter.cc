@@ -57,7 +57,9 @@ void PackedAdapter::add_group(const graph::Adapter& adapter,
     if (change == nullptr) continue;
     PackedChange& packed = changes_[node->output];
     if (node->as<graph::RmsNorm>() != nullptr) {
-      packed.norm_weight = std::get<graph::RmsNorm>(adapter.apply(*node)).gains();
+      const auto norm = std::get<graph::RmsNorm>(adapter.apply(*node));
+      packed.norm_weight = norm.gains();
+      if (norm.bias) packed.bias = norm.bias->read_all();
       continue;
     }
     if (change->weight) packed.weight = add_matrix(*change->weight, change->weight->dtype());

@@ -21,7 +21,8 @@ void RotaryAngles::prepare(const Step& step, ThreadPool& pool) {
       const size_t half = rotary->frequencies.size();
       for (size_t j = 0; j < half; ++j) {
         // The angle is rounded to float32, as it was in training.
-        const float angle = static_cast<float>(positions_[row]) * rotary->frequencies[j];
+        const size_t position = step.coordinate(row, rotary->axis_of(j), positions_[row]);
+        const float angle = static_cast<float>(position) * rotary->frequencies[j];
         const auto [sin, cos] = isoline::portable::sincos(angle);
         table.row(row)[j] = static_cast<float>(cos) * rotary->amplitude;
         table.row(row)[half + j] = static_cast<float>(sin) * rotary->amplitude;

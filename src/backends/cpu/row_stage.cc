@@ -5,6 +5,7 @@
 
 #include "backends/cpu/stage.h"
 #include "base/error.h"
+#include "base/overloaded.h"
 
 namespace isoline::backends::cpu {
 namespace {
@@ -75,13 +76,21 @@ RowStage::Fill embed(const graph::Embedding& op, graph::ValueId node, const Acti
 
 RowStage::Fill normalize(const graph::RmsNorm& op, graph::ValueId node, const Activation& x,
                          const Activation& out, const Resources& resources) {
-  return [&resources, node, x, out, own = op.gains(), epsilon = op.epsilon](
-             const Step& /*step*/, size_t row, size_t /*thread*/) {
+  PackedChange own{.norm_weight = op.gains()};
+  if (op.bias) own.bias = op.bias->read_all();
+  return [&resources, node, x, out, own, epsilon = op.epsilon](const Step& /*step*/, size_t row,
+                                                               size_t /*thread*/) {
     const PackedChange* change = resources.adapted.change_of(out.value.axis, row, node);
-    const std::vector<float>& weight = change != nullptr ? change->norm_weight : own;
-    for (size_t i = 0; i < x.value.width; i += weight.size()) {
-      resources.kernels.rms_norm(x.floats(row, i), weight.data(), weight.size(), epsilon,
-                                 out.at(row, i));
+    const PackedChange& norm = change != nullptr ? *change : own;
+    const size_t size = norm.norm_weight.size();
+    for (size_t i = 0; i < x.value.width; i += size) {
+      if (norm.bias.empty()) {
+        resources.kernels.rms_norm(x.floats(row, i), norm.norm_weight.data(), size, epsilon,
+                                   out.at(row, i));
+      } else {
+        resources.kernels.layer_norm(x.floats(row, i), norm.norm_weight.data(), norm.bias.data(),
+                                     size, epsilon, out.at(row, i));
+      }
     }
   };
 }
@@ -150,40 +159,74 @@ RowStage::Fill add(const Activation& a, const Activation& b, const Activation& o
   };
 }
 
-RowStage::Fill select(const Activation& x, const Activation& out, const Kernels& kernels) {
+RowStage::Fill join(const Activation& x, const Activation& out, const Kernels& kernels) {
   return [&kernels, x, out](const Step& step, size_t row, size_t /*thread*/) {
-    kernels.encode(x.floats(step.outputs[row]), x.value.width, 1, out.at(row));
+    const size_t width = x.value.width;
+    for (size_t i = 0; i < out.value.width / width; ++i) {
+      kernels.encode(x.floats(step.outputs[row] + i), width, 1, out.at(row, i * width));
+    }
+  };
+}
+
+RowStage::Fill concat(const std::vector<Activation>& parts, const Activation& out,
+                      const Kernels& kernels) {
+  return [&kernels, parts, out](const Step& /*step*/, size_t row, size_t /*thread*/) {
+    size_t column = 0;
+    for (const Activation& part : parts) {
+      kernels.encode(part.floats(row), part.value.width, 1, out.at(row, column));
+      column += part.value.width;
+    }
+  };
+}
+
+RowStage::Fill take_features(graph::Input op, const Activation& out, const Kernels& kernels) {
+  return [&kernels, op, out](const Step& step, size_t row, size_t /*thread*/) {
+    kernels.encode(step.features[row] + op.first, op.width, 1, out.at(row));
+  };
+}
+
+RowStage::Fill inject(graph::Inject op, const Activation& x, const Activation& out,
+                      const Kernels& kernels) {
+  return [&kernels, op, x, out](const Step& step, size_t row, size_t /*thread*/) {
+    const float* features = step.features_of(row);
+    if (features != nullptr && !op.replaces) {
+      return kernels.add(x.floats(row), features + op.first, 1, x.value.width, out.at(row));
+    }
+    kernels.encode(features != nullptr ? features + op.first : x.floats(row), x.value.width, 1,
+                   out.at(row));
   };
 }
 
 }  // namespace
 
 std::unique_ptr<Stage> make_row_stage(const graph::Node& node, Resources& resources) {
+  const Kernels& kernels = resources.kernels;
   const Activation& out = resources.activations[node.output];
-  const auto input = [&](size_t index) { return resources.activations[node.inputs[index]]; };
-  RowStage::Fill fill;
-  if (const auto* embedding = node.as<graph::Embedding>()) {
-    fill = embed(*embedding, node.output, out, resources);
-  } else if (const auto* norm = node.as<graph::RmsNorm>()) {
-    fill = normalize(*norm, node.output, input(0), out, resources);
-  } else if (const auto* choice = node.as<graph::Route>()) {
-    fill = route(*choice, input(0), out, resources);
-  } else if (const auto* columns = node.as<graph::Slice>()) {
-    fill = slice(*columns, input(0), out, resources.kernels);
-  } else if (node.as<graph::SwiGlu>() != nullptr) {
-    fill = gate(Gate::kSilu, input(0), input(1), out, resources.kernels);
-  } else if (node.as<graph::SigmoidGate>() != nullptr) {
-    fill = gate(input(0).value.width == 1 ? Gate::kOneSigmoid : Gate::kSigmoid, input(0), input(1),
-                out, resources.kernels);
-  } else if (node.as<graph::Add>() != nullptr) {
-    fill = add(input(0), input(1), out, resources.kernels);
-  } else if (node.as<graph::SelectOutputs>() != nullptr) {
-    fill = select(input(0), out, resources.kernels);
-  } else {
-    fail("{}: the CPU backend runs {} only as part of a fused group", node.name,
-         graph::name_of(node.op));
-  }
-  return std::make_unique<RowStage>(out, resources.pool, std::move(fill));
+  std::vector<Activation> in;
+  in.reserve(node.inputs.size());
+  for (const graph::ValueId input : node.inputs) in.push_back(resources.activations[input]);
+  const Overloaded fill_for{
+      [&](const graph::Embedding& op) { return embed(op, node.output, out, resources); },
+      [&](const graph::Input& op) { return take_features(op, out, kernels); },
+      [&](const graph::Inject& op) { return inject(op, in[0], out, kernels); },
+      [&](const graph::RmsNorm& op) { return normalize(op, node.output, in[0], out, resources); },
+      [&](const graph::Route& op) { return route(op, in[0], out, resources); },
+      [&](const graph::Slice& op) { return slice(op, in[0], out, kernels); },
+      [&](const graph::SwiGlu&) { return gate(Gate::kSilu, in[0], in[1], out, kernels); },
+      [&](const graph::SigmoidGate&) {
+        const Gate kind = in[0].value.width == 1 ? Gate::kOneSigmoid : Gate::kSigmoid;
+        return gate(kind, in[0], in[1], out, kernels);
+      },
+      [&](const graph::Add&) { return add(in[0], in[1], out, kernels); },
+      [&](const graph::SelectOutputs&) { return join(in[0], out, kernels); },
+      [&](const graph::Join&) { return join(in[0], out, kernels); },
+      [&](const graph::Concat&) { return concat(in, out, kernels); },
+      [&](const auto& /*other*/) -> RowStage::Fill {
+        fail("{}: the CPU backend runs {} only as part of a fused group", node.name,
+             graph::name_of(node.op));
+      },
+  };
+  return std::make_unique<RowStage>(out, resources.pool, std::visit(fill_for, node.op));
 }
 
 }  // namespace isoline::backends::cpu

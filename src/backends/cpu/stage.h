@@ -36,7 +36,7 @@ class Stage {
   virtual void run(const Step& step) = 0;
 };
 
-// For kLinears, kLinearAdd and kGatedLinears.
+// For kLinears, kLinearAdd, kLinearGelu and kGatedLinears.
 std::unique_ptr<Stage> make_linear_stage(const graph::Group& group, Resources& resources);
 std::unique_ptr<Stage> make_attention_stage(const graph::Graph& graph, const graph::Group& group,
                                             Resources& resources);

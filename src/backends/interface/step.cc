@@ -15,6 +15,8 @@ void Step::clear() {
   chunks.clear();
   outputs.clear();
   copies.clear();
+  features.clear();
+  coordinates.clear();
 }
 
 }  // namespace isoline::backends

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -51,6 +52,14 @@ struct Step {
   std::vector<Chunk> chunks;
   std::vector<size_t> outputs;    // Indices into `tokens` whose logits are wanted.
   std::vector<BlockCopy> copies;  // Made in order, before anything else.
+  // These two are by token, or empty. A token may lack features; see graph::Input.
+  std::vector<const float*> features;
+  std::vector<std::array<size_t, 3>> coordinates;  // Time, row and column, for rotary encoding.
+
+  const float* features_of(size_t row) const { return features.empty() ? nullptr : features[row]; }
+  size_t coordinate(size_t row, size_t axis, size_t position) const {
+    return coordinates.empty() ? position : coordinates[row][axis];
+  }
 
   // Adds a chunk, and asks for the logits of its last `wanted` tokens.
   Chunk& add(std::span<const TokenId> chunk, size_t first_position, std::span<const BlockId> blocks,

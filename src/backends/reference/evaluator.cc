@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 #include "backends/reference/recurrence.h"
@@ -28,10 +29,14 @@ float dot(std::span<const float> a, std::span<const float> b) {
 
 Matrix rms_norm(const graph::RmsNorm& op, Matrix x) {
   const std::vector<float> weight = op.gains();
+  const std::vector<float> bias = op.bias ? op.bias->read_all() : std::vector<float>(weight.size());
   for (size_t start = 0; start < x.values().size(); start += weight.size()) {
     const std::span<float> run = x.values().subspan(start, weight.size());
+    const double total = op.bias ? std::accumulate(run.begin(), run.end(), 0.0) : 0;
+    for (float& element : run)
+      element -= static_cast<float>(total / static_cast<double>(run.size()));
     const float scale = 1 / std::sqrt(dot(run, run) / static_cast<float>(run.size()) + op.epsilon);
-    for (size_t i = 0; i < run.size(); ++i) run[i] = run[i] * scale * weight[i];
+    for (size_t i = 0; i < run.size(); ++i) run[i] = run[i] * scale * weight[i] + bias[i];
   }
   return x;
 }
@@ -40,7 +45,8 @@ Matrix rope(const graph::Rope& op, Matrix x, const Step& step) {
   const size_t half = op.rotary->frequencies.size();
   for_each_token(step, [&](size_t row, const Chunk& /*chunk*/, size_t position) {
     for (size_t j = 0; j < half; ++j) {
-      const float angle = static_cast<float>(position) * op.rotary->frequencies[j];
+      const size_t coordinate = step.coordinate(row, op.rotary->axis_of(j), position);
+      const float angle = static_cast<float>(coordinate) * op.rotary->frequencies[j];
       const float cos = std::cos(angle) * op.rotary->amplitude;
       const float sin = std::sin(angle) * op.rotary->amplitude;
       for (size_t head = 0; head < x.columns(); head += op.head_size) {
@@ -59,10 +65,47 @@ Matrix combine(Matrix a, const Matrix& b, const Function& function) {
   return a;
 }
 
-Matrix select_outputs(const Matrix& x, const Step& step) {
-  Matrix y(0, x.columns());
-  for (const size_t row : step.outputs) y.append(x.row(row));
+Matrix join(size_t count, const Matrix& x, const Step& step) {
+  Matrix y(0, count * x.columns());
+  for (const size_t row : step.outputs)
+    y.append(x.values().subspan(row * x.columns(), y.columns()));
   return y;
+}
+
+Matrix concat(std::span<const Matrix* const> parts) {
+  size_t width = 0;
+  for (const Matrix* part : parts) width += part->columns();
+  Matrix y(parts[0]->rows(), width);
+  auto out = y.values().begin();
+  for (size_t row = 0; row < y.rows(); ++row) {
+    for (const Matrix* part : parts) out = std::ranges::copy(part->row(row), out).out;
+  }
+  return y;
+}
+
+Matrix inject(const graph::Inject& op, Matrix x, const Step& step) {
+  for (size_t row = 0; row < x.rows(); ++row) {
+    const float* features = step.features_of(row);
+    for (size_t i = 0; features != nullptr && i < x.columns(); ++i) {
+      x.row(row)[i] = features[op.first + i] + (op.replaces ? 0 : x.row(row)[i]);
+    }
+  }
+  return x;
+}
+
+Matrix input(const graph::Input& op, const Step& step) {
+  return inject({op.first, true}, Matrix(step.tokens.size(), op.width), step);
+}
+
+Matrix gelu(const graph::Gelu& op, Matrix x) {
+  for (float& element : x.values()) {
+    const double z = element;
+    const double slope = std::sqrt(2 / std::numbers::pi);
+    const double sign = op.by_tanh ? std::tanh(slope * (z + 0.044715 * z * z * z))
+                                   : std::erf(z / std::numbers::sqrt2);
+    element = static_cast<float>(z * (1 + sign) / 2);
+  }
+  return x;
 }
 
 void softmax(std::vector<float>& scores) {
@@ -133,7 +176,12 @@ Matrix Evaluator::evaluate(const graph::Op& op, std::span<const Matrix* const> i
           [&](const graph::SigmoidGate&) { return sigmoid_gate(*inputs[0], *inputs[1]); },
           [&](const graph::SwiGlu&) { return combine(*inputs[0], *inputs[1], swiglu); },
           [&](const graph::Add&) { return combine(*inputs[0], *inputs[1], std::plus()); },
-          [&](const graph::SelectOutputs&) { return select_outputs(*inputs[0], step); },
+          [&](const graph::SelectOutputs&) { return join(1, *inputs[0], step); },
+          [&](const graph::Join& rows) { return join(rows.count, *inputs[0], step); },
+          [&](const graph::Concat&) { return concat(inputs); },
+          [&](const graph::Input& columns) { return input(columns, step); },
+          [&](const graph::Inject& columns) { return inject(columns, *inputs[0], step); },
+          [&](const graph::Gelu& kind) { return gelu(kind, *inputs[0]); },
       },
       op);
 }
@@ -269,7 +317,8 @@ Matrix Evaluator::attend(const graph::Attention& op, const Matrix& queries,
   for_each_token(step, [&](size_t row, const Chunk& chunk, size_t position) {
     std::vector<std::span<const float>> keys;
     std::vector<std::span<const float>> values;
-    for (size_t seen = op.first_visible(position); seen <= position; ++seen) {
+    const size_t end = op.causal ? position + 1 : chunk.first_position + chunk.length;
+    for (size_t seen = op.first_visible(position); seen < end; ++seen) {
       const CacheBlock& block = blocks_.at({op.cache, chunk.blocks[seen / kBlockTokens]});
       keys.push_back(block.keys.row(seen % kBlockTokens));
       values.push_back(block.values.row(seen % kBlockTokens));

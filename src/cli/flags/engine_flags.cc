@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "checkpoint/safetensors.h"
 #include "cli/flags/lora_flags.h"
+#include "cli/flags/media_flags.h"
 #include "cli/flags/neuron_flags.h"
 #include "cli/flags/values.h"
 #include "cli/flags/vllm_flags.h"
@@ -225,7 +226,7 @@ Flags runtime_flags(engine::Options& options) {
 Flags engine_flags(engine::Options& options) {
   return join({model_flags(options), meaning_flags(options), format_flags(options),
                runtime_flags(options), cache_flags(options), vllm_lora_flags(options.lora),
-               plugin_flags(options), inert_engine_flags()});
+               media_flags(options.media), plugin_flags(options), inert_engine_flags()});
 }
 
 void require_model(const engine::Options& options) {

@@ -4,6 +4,7 @@
 #include "base/json.h"
 #include "base/strings.h"
 #include "cli/flags/engine_flags.h"
+#include "cli/flags/media_flags.h"
 #include "cli/flags/values.h"
 #include "cli/flags/vllm_flags.h"
 
@@ -234,6 +235,7 @@ void ServeOptions::read_environment() {
     if (!engine.kv_cache_memory_bytes && gibibytes != "0")
       engine.kv_cache_memory_bytes = parse_size(gibibytes, 1, 65'536) << 30U;
   });
+  read_media_environment(engine.media);
   report_inert_variables();
 }
 

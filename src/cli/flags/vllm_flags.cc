@@ -49,12 +49,10 @@ constexpr std::array kMootInEngine{
     FlagGroup{"-sc,speculative-config={} spec-method= spec-model= spec-tokens= speculative-model= "
               "num-speculative-tokens=",
               "there is no speculation, which would not change a result"},
-    FlagGroup{
-        "limit-mm-per-prompt={} mm-processor-kwargs={} language-model-only media-io-kwargs={} "
-        "allowed-local-media-path= allowed-media-domains=... mm-processor-cache-gb= "
-        "mm-processor-cache-type= interleave-mm-strings "
-        "mm-encoder-tp-mode= skip-mm-profiling disable-chunked-mm-input",
-        "the supported models take only text"},
+    FlagGroup{"mm-processor-cache-type= mm-encoder-tp-mode= mm-encoder-attn-backend= "
+              "skip-mm-profiling disable-chunked-mm-input disable-mm-preprocessor-cache",
+              "how pictures are encoded, cached and chunked cannot change a result"},
+    FlagGroup{"interleave-mm-strings", "pictures always keep their places in a message"},
     FlagGroup{
         "safetensors-load-strategy= model-loader-extra-config={} max-parallel-loading-workers= "
         "use-tqdm-on-load ignore-patterns=... allow-deprecated-quantization",
@@ -74,6 +72,7 @@ constexpr std::array kRefusedInEngine{
               "no Python is run"},
     FlagGroup{"calculate-kv-scales", "scales from the first batch would make answers depend on it"},
     FlagGroup{"disable-sliding-window", "it changes what the checkpoint means; use --hf-overrides"},
+    FlagGroup{"video-pruning-rate=", "every token of a video is kept"},
     FlagGroup{"quantization-config={}", "--quantization has no settings"},
     FlagGroup{"reasoning-config={}", "reasoning has no budget, and its markers are fixed"},
     FlagGroup{"hf-config-path=", "use --hf-overrides to change the config"},
@@ -93,7 +92,7 @@ constexpr std::array kMootInServer{
               "h11-max-incomplete-event-size= h11-max-header-count= renderer-num-workers=",
               "it tunes vLLM's Python server"},
     FlagGroup{"chat-template-content-format=",
-              "a template is always given a message's text as one string"},
+              "a template is given a message as one string, or as parts if it has pictures"},
     FlagGroup{"enable-reasoning", "--reasoning-parser turns it on"},
     FlagGroup{"show-hidden-metrics-for-version=", "no metric is hidden"},
 };
@@ -153,7 +152,10 @@ void report_inert_variables() {
                                  "VLLM_ENABLE_RESPONSES_API_STORE",
                                  "VLLM_HTTP_TIMEOUT_KEEP_ALIVE",
                                  "VLLM_CPU_KVCACHE_SPACE",
-                                 "VLLM_ALLOW_RUNTIME_LORA_UPDATING"};
+                                 "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
+                                 "VLLM_IMAGE_FETCH_TIMEOUT",
+                                 "VLLM_VIDEO_FETCH_TIMEOUT",
+                                 "VLLM_MEDIA_URL_ALLOW_REDIRECTS"};
   constexpr std::array kFamilies{"VLLM_", "CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME",
                                  "PYTORCH_CUDA_ALLOC_CONF", "NEURON_"};
   for (char** entry = environ; *entry != nullptr; ++entry) {

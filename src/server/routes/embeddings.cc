@@ -99,8 +99,7 @@ void embed(const Call& call) {
   read_scheduling(call.body, request);
   const PromptReader reader(call.body, call.service, 0);
   if (call.body.has("messages")) {
-    request.prompts = {reader.encode(Conversation(call.body, call.service).prompt,
-                                     call.body.get("add_special_tokens", false))};
+    reader.read_into(Conversation(call.body, call.service).prompt, request);
   } else {
     request.prompts = reader.read("input", kMaxInputs);
   }

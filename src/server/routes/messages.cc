@@ -1,4 +1,5 @@
 #include "base/json.h"
+#include "server/conversation.h"
 #include "server/errors.h"
 #include "server/routes/block_reply.h"
 #include "server/routes/messages_request.h"
@@ -107,11 +108,9 @@ void create_message(const Call& call) {
 }
 
 void count_message_tokens(const Call& call) {
-  const std::string prompt = translated_prompt(messages_as_chat(call.body), call.service);
-  const auto tokens =
-      call.service.language().tokenizer().encode_within(prompt, false, kMaxRequestValues);
-  if (!tokens) reject("the text has more tokens than the limit of {}", kMaxRequestValues);
-  call.responder->send(200, to_text({{"input_tokens", tokens->size()}}));
+  const engine::VisualText prompt = translated_prompt(messages_as_chat(call.body), call.service);
+  call.responder->send(200,
+                       to_text({{"input_tokens", all_tokens(prompt, call.service, false).size()}}));
 }
 
 }  // namespace isoline::server

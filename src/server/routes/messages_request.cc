@@ -20,13 +20,25 @@ void add_line(std::optional<std::string>& text, const std::string& line) {
 std::string text_of(const JsonFields& owner, const char* key) {
   std::optional<std::string> text;
   for (const JsonFields& block : blocks_of(owner, key)) {
-    if (block.require<std::string>("type") != "text")
-      block.reject("type", "must be text, which is all that this model takes");
+    if (block.require<std::string>("type") != "text") block.reject("type", "must be text");
     const auto line = block.require<std::string>("text");
     // It differs in every request, and would defeat the prefix cache.
     if (!line.starts_with("x-anthropic-billing-header")) add_line(text, line);
   }
   return text.value_or("");
+}
+
+// A text or an image, as a chat completion has it.
+Json part_of(const JsonFields& block) {
+  const auto type = block.require<std::string>("type");
+  if (type == "text") return {{"type", "text"}, {"text", block.require<std::string>("text")}};
+  if (type != "image") block.reject("type", "must be text or image");
+  const auto source = block.require<JsonFields>("source");
+  const auto kind = source.require<std::string>("type");
+  if (kind != "url" && kind != "base64") source.reject("type", "must be base64 or url");
+  const std::string url = kind == "url" ? source.require<std::string>("url")
+                                        : "data:;base64," + source.require<std::string>("data");
+  return {{"type", "image_url"}, {"image_url", url}};
 }
 
 // Each result of a tool becomes a message of its own.
@@ -36,12 +48,11 @@ void add_message(const JsonFields& message, Json& messages) {
     message.reject("role", "must be user, assistant or system");
   if (!message.has("content")) message.reject("content", "is missing");
   Json own = {{"role", role}};
-  std::optional<std::string> text;
   std::optional<std::string> reasoning;
   for (const JsonFields& block : blocks_of(message, "content")) {
     const auto type = block.require<std::string>("type");
-    if (type == "text") {
-      add_line(text, block.require<std::string>("text"));
+    if (type == "text" || type == "image") {
+      own["content"].push_back(part_of(block));
     } else if (type == "thinking") {
       add_line(reasoning, block.require<std::string>("thinking"));
     } else if (type == "tool_use") {
@@ -53,13 +64,13 @@ void add_message(const JsonFields& message, Json& messages) {
                                    {"function", {{"name", name}, {"arguments", input.json()}}}});
     } else if (type == "tool_result") {
       const auto id = block.require<std::string>("tool_use_id");
-      const std::string result = text_of(block, "content");
+      Json result = Json::array();
+      for (const JsonFields& each : blocks_of(block, "content")) result.push_back(part_of(each));
       messages.push_back({{"role", "tool"}, {"tool_call_id", id}, {"content", result}});
     } else if (type != "redacted_thinking") {
       block.reject("type", "is not a kind of block that this model takes");
     }
   }
-  if (text) own["content"] = *text;
   if (reasoning) own["reasoning"] = *reasoning;
   if (own.size() > 1) messages.push_back(std::move(own));
 }
@@ -116,11 +127,11 @@ Json messages_as_chat(const JsonFields& body) {
     chat = {{"add_generation_prompt", false}, {"continue_final_message", true}};
   }
   chat["messages"] = std::move(messages);
-  copy_members(
-      body,
-      {"max_tokens", "min_tokens", "temperature", "top_k", "top_p", "seed", "stream", "cache_salt",
-       "priority", "watermarking", "kv_transfer_params", "chat_template_kwargs"},
-      chat);
+  copy_members(body,
+               {"max_tokens", "min_tokens", "temperature", "top_k", "top_p", "seed", "stream",
+                "cache_salt", "priority", "watermarking", "kv_transfer_params",
+                "chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs"},
+               chat);
   chat["stop"] = body.list<std::string>("stop_sequences");
   add_tools(body, chat);
   add_output_settings(body, chat);

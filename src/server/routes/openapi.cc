@@ -28,11 +28,14 @@ NamedSchema name:string !schema:object strict:boolean
 Completion +Generated !prompt:string|string[]|integer[]|integer[][] logprobs:integer
 Templated tools:Tool[] documents:object[] chat_template:string chat_template_kwargs:object
   add_generation_prompt:boolean continue_final_message:boolean reasoning_effort:string
+  mm_processor_kwargs:object media_io_kwargs:object
 Chat +Generated +Templated !messages:Turn[] max_completion_tokens:integer logprobs:boolean
   top_logprobs:integer tool_choice:'none'|'auto'|'required'|Tool parallel_tool_calls:boolean
   include_reasoning:boolean
-Turn !role:'system'|'developer'|'user'|'assistant'|'tool' content:string|Text[] reasoning:string
+Turn !role:'system'|'developer'|'user'|'assistant'|'tool' content:string|Part[] reasoning:string
   tool_calls:ToolCall[] tool_call_id:string
+Part !type:'text'|'image_url'|'video_url' text:string image_url:Link video_url:Link
+Link !url:string
 Text !type:'text' !text:string
 Tool type:'function' !function:Function
 Function !name:string description:string parameters:object strict:boolean

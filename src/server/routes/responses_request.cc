@@ -122,7 +122,9 @@ Json response_as_chat(const JsonFields& body, const Json& items) {
                 "thinking_token_budget",
                 "watermarking",
                 "kv_transfer_params",
-                "chat_template_kwargs"},
+                "chat_template_kwargs",
+                "mm_processor_kwargs",
+                "media_io_kwargs"},
                chat);
   if (const auto limit = body.get<size_t>("max_output_tokens")) chat["max_tokens"] = *limit;
   if (body.get<std::string>("truncation") == "auto") chat["truncate_prompt_tokens"] = -1;

@@ -52,18 +52,18 @@ void tokenize(const Call& call) {
   const JsonFields& body = call.body;
   const text::Tokenizer& tokenizer = call.service.language().tokenizer();
   const bool is_chat = body.has("messages");
-  const auto tokens = tokenizer.encode_within(
-      is_chat ? Conversation(body, call.service).prompt : body.require<std::string>("prompt"),
-      body.get("add_special_tokens", !is_chat), kMaxRequestValues);
-  if (!tokens) reject("the text has more tokens than the limit of {}", kMaxRequestValues);
+  const std::vector<TokenId> tokens =
+      all_tokens(is_chat ? Conversation(body, call.service).prompt
+                         : engine::VisualText{body.require<std::string>("prompt")},
+                 call.service, body.get("add_special_tokens", !is_chat));
   Json names;
   if (body.get("return_token_strs", false)) {
     names = Json::array();
-    for (const TokenId token : *tokens) names.push_back(tokenizer.name_of(token));
+    for (const TokenId token : tokens) names.push_back(tokenizer.name_of(token));
   }
-  answer(call, {{"count", tokens->size()},
+  answer(call, {{"count", tokens.size()},
                 {"max_model_len", call.service.max_model_len()},
-                {"tokens", *tokens},
+                {"tokens", tokens},
                 {"token_strs", std::move(names)}});
 }
 

@@ -26,6 +26,7 @@ extern constinit const Kernels kKernels{
     .finish = finish,
     .encode = encode,
     .rms_norm = rms_norm,
+    .layer_norm = layer_norm,
     .gate = gate,
     .add = add,
     .rotate = rotate,

@@ -126,7 +126,9 @@ struct ScaledSums {
   bool accumulate;
 };
 
-// Turns the sums of one panel into results: out = silu(gate + gate_bias) * (sums + bias) +
+enum class Curve : uint8_t { kNone, kGelu, kGeluByTanh };
+
+// Turns the sums of one panel into results: out = silu(gate + gate_bias) * curve(sums + bias) +
 // residual. Any pointer but `sums` and `out` may be null, which drops its part of the formula.
 struct Epilogue {
   size_t rows;
@@ -138,6 +140,7 @@ struct Epilogue {
   size_t residual_stride;  // In floats.
   Destination out;
   size_t out_stride;  // In bytes.
+  Curve curve;
 };
 
 // The denominator of a softmax over some keys is sum * exp(max). No keys at all have a sum of zero.
@@ -200,6 +203,8 @@ struct Kernels {
   // May work in place.
   void (*rms_norm)(const float* x, const float* weight, size_t count, float epsilon,
                    Destination out);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, size_t count,
+                     float epsilon, Destination out);
   // out = gate(gates) * x
   void (*gate)(Gate kind, const float* gates, const float* x, size_t count, Destination out);
   // out = a + b * scale. May work in place.

@@ -236,6 +236,7 @@ inline void finish(const Epilogue& epilogue) {
         return bias != nullptr ? sum + load(bias + i) : sum;
       };
       Floats y = biased(e.sums, e.bias);
+      if (e.curve != Curve::kNone) y = e.curve == Curve::kGelu ? gelu(y) : gelu_by_tanh(y);
       if (e.gate != nullptr) y *= silu(biased(e.gate, e.gate_bias));
       if (e.residual != nullptr) y += load(e.residual + row * e.residual_stride + i);
       store(y, out, i, kLanes);

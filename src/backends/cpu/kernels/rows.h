@@ -27,6 +27,22 @@ inline void rms_norm(const float* x, const float* weight, size_t count, float ep
   }
 }
 
+inline void layer_norm(const float* x, const float* weight, const float* bias, size_t count,
+                       float epsilon, Destination out) {
+  Sum total;
+  for (size_t i = 0; i < count; i += kLanes) total.add(i, load(x + i, count - i));
+  const float mean = total.total() / static_cast<float>(count);
+  const auto centred = [&](size_t i) { return load(x + i, count - i, mean) - splat(mean); };
+  Sum squares;
+  for (size_t i = 0; i < count; i += kLanes) squares.add(i, centred(i) * centred(i));
+  const float variance = squares.total() / static_cast<float>(count);
+  const Floats scale = splat(1 / __builtin_sqrtf(variance + epsilon));
+  for (size_t i = 0; i < count; i += kLanes) {
+    const size_t left = count - i;
+    store(fma(centred(i) * scale, load(weight + i, left), load(bias + i, left)), out, i, left);
+  }
+}
+
 inline void gate(Gate kind, const float* gates, const float* x, size_t count, Destination out) {
   const auto multiply_by = [&](const auto& factor) {
     for (size_t i = 0; i < count; i += kLanes) {

@@ -182,6 +182,23 @@ inline Floats silu(Floats x) {
   return (x < Floats{} ? x * decay : x) / (splat(1) + decay);
 }
 
+// (1 + tanh(z)) / 2 is sigmoid(2z).
+inline Floats gelu_by_tanh(Floats x) {
+  return x * sigmoid(x * fma(x * x, splat(1.5957691F * 0.044715F), splat(1.5957691F)));
+}
+
+// The normal distribution's tail, by Abramowitz and Stegun's 26.2.17, which is within 1e-7.
+inline Floats gelu(Floats x) {
+  const Floats t =
+      splat(1) / fma(floats_of(bits_of(x) & 0x7FFF'FFFFU), splat(0.2316419F), splat(1));
+  Floats series = fma(splat(1.330274429F), t, splat(-1.821255978F));
+  series = fma(series, t, splat(1.781477937F));
+  series = fma(series, t, splat(-0.356563782F));
+  series = fma(series, t, splat(0.319381530F));
+  const Floats tail = series * t * splat(0.39894228F) * exp(x * x * splat(-0.5F));
+  return x * (x < Floats{} ? tail : splat(1) - tail);
+}
+
 // log(1 + exp(x)), from log(1 + y) = 2 atanh(s), where s = y / (2 + y) is at most a third.
 inline Floats softplus(Floats x) {
   const Floats decay = decay_of(x);

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "engine/request.h"
+#include "media/picture.h"
+#include "models/tower.h"
+#include "text/tokenizer.h"
+
+namespace isoline::engine {
+
+// A prompt as text, with one placeholder token for each picture.
+struct VisualText {
+  struct Slot {
+    size_t index;  // Among all the placeholder tokens in the text, those that users typed too.
+    std::shared_ptr<const media::Picture> picture;
+  };
+
+  std::string text;
+  std::vector<Slot> slots;
+  size_t placeholders = 0;
+  std::array<TokenId, 2> tokens{};
+
+  // Repeats each picture's placeholder in the tokens of the text, once for each of its own.
+  std::vector<PlacedPicture> expand(std::vector<TokenId>& prompt) const;
+};
+
+// Finds where a chat template put images and videos. Users can type the same placeholders, so in
+// the template's source they are swapped for marks that nobody can guess. What users type stays an
+// ordinary token.
+class Placeholders {
+ public:
+  // Throws an InputError if the tokenizer lacks the tower's tokens.
+  Placeholders(const text::Tokenizer& tokenizer, const models::Tower& tower);
+
+  std::string mark(std::string_view source) const;
+  // `rendered` comes from a marked template, which was given these visuals in this order.
+  VisualText resolve(std::string_view rendered, std::span<const media::Visual> visuals) const;
+
+ private:
+  struct Kind {
+    TokenId token;
+    std::string name;
+    std::string mark;
+  };
+
+  std::array<Kind, 2> kinds_;  // By media::Visual::Kind.
+  std::string start_;
+  std::string end_;
+};
+
+}  // namespace isoline::engine

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "media/image.h"
+
+// One decoder for each format. Each makes its Image from the header, which refuses too many pixels
+// before any is decoded.
+namespace isoline::media {
+
+Image decode_jpeg(std::string_view bytes);
+Image decode_png(std::string_view bytes, Colour background);
+Image decode_webp(std::string_view bytes, Colour background);
+Image decode_gif(std::string_view bytes, Colour background);
+Image decode_bmp(std::string_view bytes, Colour background);
+
+// From EXIF data, with or without its "Exif" prefix. Upright, if it is damaged or does not say.
+unsigned exif_orientation(std::string_view exif);
+
+// a * b / 255, to the nearest level.
+constexpr uint8_t scale_level(unsigned a, unsigned b) {
+  return static_cast<uint8_t>((a * b + 127) / 255);
+}
+
+// Fills the image from as many pixels with alpha.
+inline void composite(const uint8_t* rgba, Colour background, Image& image) {
+  for (size_t i = 0; i < image.pixels.size(); i += 3, rgba += 4) {
+    for (size_t c = 0; c < 3; ++c) {
+      const unsigned mix = rgba[c] * rgba[3] + background[c] * (255U - rgba[3]);
+      image.pixels[i + c] = scale_level(mix, 1);
+    }
+  }
+}
+
+}  // namespace isoline::media

@@ -1,0 +1,232 @@
+#include "media/video.h"
+
+#include "base/error.h"
+
+#if defined(ISOLINE_HAS_FFMPEG)
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+
+#include "media/formats/ffmpeg.h"
+
+namespace isoline::media {
+namespace {
+
+// None of these names other files or addresses to read, as a playlist does.
+constexpr const char* kContainers = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif";
+constexpr int kBufferBytes = 1 << 16;
+
+template <typename T>
+using Owned = std::unique_ptr<T, std::function<void(T*)>>;
+
+template <typename T>
+Owned<T> own(T* object, void (*release)(T**)) {
+  if (object == nullptr) throw std::bad_alloc();
+  return {object, [release](T* held) { release(&held); }};
+}
+
+// The best video stream of a file in memory.
+class Demuxer {
+ public:
+  explicit Demuxer(std::string_view bytes) : bytes_(bytes) {
+    io_ = {av.avio_alloc_context(static_cast<uint8_t*>(av.av_malloc(kBufferBytes)), kBufferBytes, 0,
+                                 this, read, nullptr, seek),
+           [this](AVIOContext* io) {
+             av.av_free(io->buffer);
+             av.avio_context_free(&io);
+           }};
+    AVFormatContext* format = av.avformat_alloc_context();
+    if (!io_ || format == nullptr) throw std::bad_alloc();
+    format->pb = io_.get();
+    format->format_whitelist = av.av_strdup(kContainers);
+    format->protocol_whitelist = av.av_strdup("none");
+    if (av.avformat_open_input(&format, nullptr, nullptr, nullptr) < 0) {
+      reject("it is not a whole MP4, MOV, WebM, Matroska, AVI, MPEG, FLV, Ogg, WMV or GIF video");
+    }
+    format_ = own(format, av.avformat_close_input);
+    probe();
+    const int index = av.av_find_best_stream(format, AVMEDIA_TYPE_VIDEO, -1, -1, &codec, 0);
+    check(index);
+    stream = format->streams[index];
+  }
+  Demuxer(const Demuxer&) = delete;
+  Demuxer& operator=(const Demuxer&) = delete;
+  ~Demuxer() = default;
+
+  // Null at the end.
+  const AVPacket* next() {
+    do {
+      av.av_packet_unref(packet_.get());
+      if (av.av_read_frame(format_.get(), packet_.get()) < 0) return nullptr;
+    } while (packet_->stream_index != stream->index);
+    return packet_.get();
+  }
+
+  // As EXIF would say it. Phones store a portrait video on its side.
+  unsigned orientation() const {
+#if LIBAVFORMAT_VERSION_MAJOR < 61
+    const uint8_t* matrix = av.stream_side_data(stream, AV_PKT_DATA_DISPLAYMATRIX, nullptr);
+#else
+    const AVPacketSideData* side =
+        av.av_packet_side_data_get(stream->codecpar->coded_side_data,
+                                   stream->codecpar->nb_coded_side_data, AV_PKT_DATA_DISPLAYMATRIX);
+    const uint8_t* matrix = side != nullptr ? side->data : nullptr;
+#endif
+    if (matrix == nullptr) return 1;
+    const double degrees = av.av_display_rotation_get(reinterpret_cast<const int32_t*>(matrix));
+    constexpr std::array kByQuarterTurns{1U, 8U, 3U, 6U};  // Anticlockwise.
+    return std::isfinite(degrees) ? kByQuarterTurns[(std::lround(degrees / 90) + 4) % 4] : 1;
+  }
+
+  void check(int status) const {
+    if (status >= 0) return;
+    std::array<char, AV_ERROR_MAX_STRING_SIZE> message{};
+    av.av_strerror(status, message.data(), message.size());
+    reject("it is a damaged or unsupported video: {}", message.data());
+  }
+
+  const Ffmpeg& av = Ffmpeg::load();
+  const AVStream* stream = nullptr;
+  const AVCodec* codec = nullptr;
+
+ private:
+  // This may decode a frame or two, so the limit on their size holds here as well.
+  void probe() {
+    std::vector<AVDictionary*> options(format_->nb_streams);
+    for (AVDictionary*& each : options) av.av_dict_set_int(&each, "max_pixels", kMaxPixels, 0);
+    const int status = av.avformat_find_stream_info(format_.get(), options.data());
+    for (AVDictionary*& each : options) av.av_dict_free(&each);
+    check(status);
+  }
+
+  static int read(void* opaque, uint8_t* out, int wanted) {
+    auto& self = *static_cast<Demuxer*>(opaque);
+    const size_t count = self.bytes_.copy(reinterpret_cast<char*>(out), wanted, self.position_);
+    self.position_ += count;
+    return count > 0 ? static_cast<int>(count) : AVERROR_EOF;
+  }
+
+  static int64_t seek(void* opaque, int64_t offset, int whence) {
+    auto& self = *static_cast<Demuxer*>(opaque);
+    if (whence == AVSEEK_SIZE) return std::ssize(self.bytes_);
+    if (whence != SEEK_SET || offset < 0 || offset > std::ssize(self.bytes_)) return -1;
+    self.position_ = offset;
+    return offset;
+  }
+
+  std::string_view bytes_;
+  size_t position_ = 0;
+  Owned<AVIOContext> io_;
+  Owned<AVFormatContext> format_;
+  Owned<AVPacket> packet_ = own(av.av_packet_alloc(), av.av_packet_free);
+};
+
+// With the flags that make it the same on every CPU.
+Image to_image(const Demuxer& demuxer, const AVFrame& frame) {
+  constexpr int kUnit = 1 << 16;
+  constexpr size_t kSlack = 64;  // Its vector code may write past the last pixel.
+  const Ffmpeg& av = demuxer.av;
+  Image image({static_cast<size_t>(frame.width), static_cast<size_t>(frame.height)});
+  const Owned<SwsContext> converter(
+      av.sws_getContext(frame.width, frame.height, static_cast<AVPixelFormat>(frame.format),
+                        frame.width, frame.height, AV_PIX_FMT_RGB24,
+                        SWS_BICUBIC | SWS_ACCURATE_RND | SWS_BITEXACT | SWS_FULL_CHR_H_INT, nullptr,
+                        nullptr, nullptr),
+      av.sws_freeContext);
+  if (!converter) reject("its kind of pixels is not supported");
+  const int* matrix = av.sws_getCoefficients(frame.colorspace);
+  av.sws_setColorspaceDetails(converter.get(), matrix,
+                              frame.color_range == AVCOL_RANGE_JPEG ? 1 : 0, matrix, 1, 0, kUnit,
+                              kUnit);
+  image.pixels.resize(image.pixels.size() + kSlack);
+  const std::array<uint8_t*, 4> planes{image.pixels.data()};
+  const std::array<int, 4> strides{3 * frame.width};
+  demuxer.check(av.sws_scale(converter.get(), frame.data, frame.linesize, 0, frame.height,
+                             planes.data(), strides.data()));
+  image.pixels.resize(image.pixels.size() - kSlack);
+  return upright(std::move(image), demuxer.orientation());
+}
+
+void check_effort(size_t frames, size_t pixels) {
+  if (frames > kMaxVideoFrames || pixels > kMaxVideoPixels) {
+    reject("it is too long: the limits are {} frames, and {} pixels in all of them",
+           kMaxVideoFrames, kMaxVideoPixels);
+  }
+}
+
+}  // namespace
+
+VideoInfo inspect_video(std::string_view bytes) {
+  Demuxer demuxer(bytes);
+  const AVStream& stream = *demuxer.stream;
+  const AVRational rate =
+      stream.avg_frame_rate.num > 0 ? stream.avg_frame_rate : stream.r_frame_rate;
+  VideoInfo info{.size = {static_cast<size_t>(stream.codecpar->width),
+                          static_cast<size_t>(stream.codecpar->height)},
+                 .frames = 0,
+                 .frames_per_second = av_q2d(rate)};
+  if (info.size.area() == 0 || info.size.area() > kMaxPixels) {
+    reject("its frames are of no known size, or have more than {} pixels", kMaxPixels);
+  }
+  if (demuxer.orientation() >= 5) std::swap(info.size.width, info.size.height);
+  while (const AVPacket* packet = demuxer.next()) {
+    if ((packet->flags & AV_PKT_FLAG_DISCARD) == 0) ++info.frames;
+    check_effort(info.frames, info.frames * info.size.area());
+  }
+  if (info.frames == 0) reject("it has no frames");
+  if (!std::isnormal(info.frames_per_second) || info.frames_per_second < 0) {
+    reject("it has no frame rate");
+  }
+  return info;
+}
+
+std::optional<size_t> decode_video(std::string_view bytes, std::span<const size_t> wanted,
+                                   const std::function<void(const Image&)>& take) {
+  Demuxer demuxer(bytes);
+  const Ffmpeg& av = demuxer.av;
+  const auto decoder = own(av.avcodec_alloc_context3(demuxer.codec), av.avcodec_free_context);
+  demuxer.check(av.avcodec_parameters_to_context(decoder.get(), demuxer.stream->codecpar));
+  decoder->max_pixels = kMaxPixels;
+  decoder->flags |= AV_CODEC_FLAG_BITEXACT;
+  demuxer.check(av.avcodec_open2(decoder.get(), demuxer.codec, nullptr));
+
+  const auto frame = own(av.av_frame_alloc(), av.av_frame_free);
+  size_t frames = 0;
+  size_t packets = 0;
+  size_t pixels = 0;  // Counted again, since the size can change on the way.
+  while (!wanted.empty()) {
+    const int status = av.avcodec_receive_frame(decoder.get(), frame.get());
+    if (status == AVERROR_EOF) return frames;
+    if (status == AVERROR(EAGAIN)) {
+      pixels += static_cast<size_t>(decoder->width) * decoder->height;
+      check_effort(packets++, pixels);
+      demuxer.check(av.avcodec_send_packet(decoder.get(), demuxer.next()));
+      continue;
+    }
+    demuxer.check(status);
+    if (wanted.front() != frames++) continue;
+    const Image image = to_image(demuxer, *frame);
+    for (; !wanted.empty() && wanted.front() < frames; wanted = wanted.subspan(1)) take(image);
+  }
+  return std::nullopt;
+}
+
+}  // namespace isoline::media
+
+#else
+
+namespace isoline::media {
+
+constexpr const char* kNoFfmpeg = "video needs FFmpeg's libraries, and this build is without them";
+
+VideoInfo inspect_video(std::string_view /*bytes*/) { reject(kNoFfmpeg); }
+
+std::optional<size_t> decode_video(std::string_view /*bytes*/, std::span<const size_t> /*wanted*/,
+                                   const std::function<void(const Image&)>& /*take*/) {
+  reject(kNoFfmpeg);
+}
+
+}  // namespace isoline::media
+
+#endif

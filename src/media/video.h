@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+
+#include "media/image.h"
+
+namespace isoline::media {
+
+// Every frame has to be decoded to find the few that are wanted. This is 16 minutes of 1080p at 30
+// frames a second.
+inline constexpr size_t kMaxVideoPixels = 60'000'000'000;
+inline constexpr size_t kMaxVideoFrames = 200'000;
+
+struct VideoInfo {
+  Size size;  // Upright.
+  size_t frames;
+  double frames_per_second;
+};
+
+// Decodes nothing but what it takes to tell. Refuses a video beyond the limits, and any video if
+// FFmpeg's libraries were not there to build with or are not there now.
+VideoInfo inspect_video(std::string_view bytes);
+
+// Calls take(frame) for each of the `wanted` frames, whose numbers ascend and may repeat. Returns
+// how many frames there really are if that is too few, since a file can list more than it shows.
+std::optional<size_t> decode_video(std::string_view bytes, std::span<const size_t> wanted,
+                                   const std::function<void(const Image&)>& take);
+
+}  // namespace isoline::media

@@ -40,6 +40,7 @@ def main() -> None:
     parser.add_argument("peer", type=Path, help="the folder of the peer's programs")
     parser.add_argument("shape", type=Path, help="a folder with the config of a mixture")
     parser.add_argument("--layers", type=int, help="fewer, so that both engines fit in memory")
+    parser.add_argument("--vocabulary", type=int, help="fewer, to keep the head's share of a step")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
@@ -48,6 +49,7 @@ def main() -> None:
         parser.error(f"{program} does not exist")
     config = json.loads((arguments.shape / "config.json").read_text())
     config["num_hidden_layers"] = arguments.layers or config["num_hidden_layers"]
+    config["vocab_size"] = arguments.vocabulary or config["vocab_size"]
 
     print("| Tokens per second | isoline | Peer | Peer's switches | Ratio |")
     print("|---" * 5 + "|")

@@ -20,10 +20,12 @@ class Server:
     port: int
     seconds_to_ready: float
 
-    def post(self, body: Mapping[str, object]) -> http.client.HTTPResponse:
+    def post(
+        self, body: Mapping[str, object], path: str = "/v1/completions"
+    ) -> http.client.HTTPResponse:
         connection = http.client.HTTPConnection("127.0.0.1", self.port)
         headers = {"Content-Type": "application/json", "Connection": "close"}
-        connection.request("POST", "/v1/completions", json.dumps(body), headers)
+        connection.request("POST", path, json.dumps(body), headers)
         return connection.getresponse()
 
     def token_times(self, sequences: int, prompt: int, reply: int) -> list[list[float]]:

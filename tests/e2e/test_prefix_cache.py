@@ -1,19 +1,13 @@
 """Prompts reuse what others have computed, say how much, and get the bits of a cold run."""
 
-import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness.prefixes import CHAT, COLD, FIELDS, cached_in, reused, token_source
 from harness.program import Server
 from harness.watching import metric
 from harness.wire import stream
-
-PATH, CHAT = "/v1/completions", "/v1/chat/completions"
-COLD = "--no-enable-prefix-caching"
-# Exact logprobs of a sampled reply show any change in the cache.
-FIELDS = {"temperature": 1, "seed": 1, "max_tokens": 6, "ignore_eos": True, "logprobs": 3}
-FIELDS |= {"return_token_ids": True}
 
 
 @pytest.fixture(scope="module")
@@ -31,20 +25,7 @@ def warm(tiny_checkpoint):
 @pytest.fixture
 def tokens(request):
     """Makes tokens that no other test has sent."""
-    generator = random.Random(request.node.name)
-    return lambda count: generator.choices(range(5, 300), k=count)
-
-
-def cached_in(reply):
-    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
-def reused(warm, cold, prompt, **fields):
-    """How many tokens came from the cache, once the reply is known to be that of a cold run."""
-    actual, expected = (s.call(PATH, prompt=prompt, **FIELDS | fields) for s in (warm, cold))
-    assert actual["choices"] == expected["choices"]
-    assert cached_in(expected) == 0
-    return cached_in(actual)
+    return token_source(request.node.name)
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,6 @@ def test_another_models_adapter(refused, tmp_path, model, options, named):
         ("peft_type", "IA3"),
         ("alora_invocation_tokens", [5]),
         ("layer_replication", [[0, 2], [1, 2]]),
-        ("target_parameters", ["mlp.experts.down_proj"]),
         ("trainable_token_indices", [0]),
         ("use_qalora", True),
         ("fan_in_fan_out", True),
@@ -91,6 +90,7 @@ def test_another_models_adapter(refused, tmp_path, model, options, named):
         ("lora_alpha", "much"),
         ("rank_pattern", {"(": 5}),
         ("target_modules", "("),
+        ("target_parameters", "("),
     ],
 )
 def test_a_setting_that_cannot_be_honoured(refused, draft, key, value):
@@ -107,6 +107,7 @@ def test_a_setting_that_cannot_be_honoured(refused, draft, key, value):
         ({"lora_bias": True}, "lora_B.bias"),
         ({"target_modules": ["q_proj"]}, "k_proj"),
         ({"layers_to_transform": [0, 1]}, "layers.2."),
+        ({"target_parameters": ["lm_head.weight"]}, "lm_head"),
         # peft too fails on this one, whose tensor was lost in saving.
         ({"modules_to_save": ["lm_head"]}, "lm_head"),
     ],

@@ -55,6 +55,7 @@ FEATURES = {
     "excluded by regex": {"exclude_modules": r".*\.[01]\.self_attn\..*"},
     "regex": {"target_modules": r".*\.[12]\.(mlp\.gate|self_attn\.v)_proj|lm_head"},
     "all-linear": {"target_modules": "all-linear"},
+    "a weight as a parameter": {"target_modules": [], "target_parameters": ["up_proj.weight"]},
     "dora": {"use_dora": True, "bias": "lora_only"},
     "all biases": {"bias": "all", "target_modules": ["q_proj", "down_proj"]},
     "lora_bias": {"lora_bias": True, "bias": "lora_only"},

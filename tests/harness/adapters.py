@@ -21,18 +21,20 @@ with mock.patch("importlib.util.find_spec", return_value=None):
     peft.import_utils.is_gptqmodel_available()
 
 
-def base_model(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, **ANY_SIZE
-    )
+def base_model(folder, kind=None):
+    """`kind` is the class that loads it, if not the one for text alone."""
+    kind = kind or transformers.AutoModelForCausalLM
+    return kind.from_pretrained(folder, dtype=torch.float32, **ANY_SIZE)
 
 
-def save_adapter(folder, base, seed=0, dtype=torch.float32, pickled=False, strength=0.3, **config):
+def save_adapter(
+    folder, base, seed=0, dtype=torch.float32, pickled=False, strength=0.3, kind=None, **config
+):
     """Everything that training could change is changed. `config` is for peft.LoraConfig."""
     settings = {"r": 5, "lora_alpha": 7, "target_modules": PROJECTIONS, "task_type": "CAUSAL_LM"}
     generator = torch.Generator().manual_seed(seed)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        model = peft.get_peft_model(base_model(base), peft.LoraConfig(**settings | config))
+        model = peft.get_peft_model(base_model(base, kind), peft.LoraConfig(**settings | config))
         for name, parameter in model.named_parameters():
             if not parameter.requires_grad:
                 continue
@@ -55,11 +57,11 @@ def adapted(model, adapter):
         return peft.PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False).eval()
 
 
-def peft_logits(base, adapter, tokens):
+def peft_logits(base, adapter, tokens, kind=None):
     """The logits that follow each token but the last."""
     with torch.no_grad():
         return (
-            adapted(base_model(base), adapter)(torch.tensor([tokens[:-1]]))
+            adapted(base_model(base, kind), adapter)(torch.tensor([tokens[:-1]]))
             .logits[0]
             .double()
             .numpy()

@@ -1,17 +1,16 @@
 """`isoline inspect`."""
 
-import json
 import math
 import re
-import struct
 
 import pytest
 import torch
 import transformers
 
-from harness.checkpoints import SHAPE, save_checkpoint
+from harness.checkpoints import SHAPE, save_checkpoint, skeleton
 from harness.dialects import twins_of
 from harness.editing import editing_tensors
+from harness.hollow import plain_tensors, save_hollow
 from harness.inspecting import formats_of, inspect, report_of
 from harness.program import Server, run
 from harness.quantizers.layers import stored_tensors
@@ -22,26 +21,6 @@ def with_tensors(checkpoint, folder, changes):
     with editing_tensors(variant(checkpoint, folder, {}) / "model.safetensors") as tensors:
         tensors.update(changes)
     return folder
-
-
-def skeleton(config):
-    with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config)
-
-
-def save_hollow_checkpoint(folder, config):
-    """A header and then a hole, which takes no room on disk. Returns the size of the hole."""
-    config.save_pretrained(folder)
-    header = {}
-    end = 0
-    for name, tensor in skeleton(config).state_dict().items():
-        start, end = end, end + 2 * tensor.numel()
-        header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(file.tell() + end)
-    return end
 
 
 @pytest.mark.sanitize
@@ -180,7 +159,8 @@ def test_a_checkpoint_of_hundreds_of_gigabytes_is_measured_from_its_header(tmp_p
         num_key_value_heads=8,
         max_position_embeddings=131072,
     )
-    size = save_hollow_checkpoint(tmp_path, config)
+    config.save_pretrained(tmp_path)
+    size = save_hollow(tmp_path / "model.safetensors", plain_tensors(skeleton(config)))
     flags = ["--max-model-len", 131072, "--max-num-seqs", 4096]
     report = report_of(tmp_path, *flags)
     text = inspect(tmp_path, *flags)

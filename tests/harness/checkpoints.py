@@ -38,6 +38,15 @@ FAMILY_SHAPES = {
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": HYBRID | EXPERTS | SHARED_EXPERT,
 }
+WRAPPERS = {"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+TOWER = {
+    "depth": 1,
+    "hidden_size": 24,
+    "intermediate_size": 37,
+    "num_heads": 2,
+    "patch_size": 2,
+    "num_position_embeddings": 9,
+}
 
 # transformers' usual product for experts takes only sizes that are whole vectors.
 ANY_SIZE = {"experts_implementation": "eager"}
@@ -74,10 +83,38 @@ def tiny_tokenizer():
     )
 
 
+def tiny_config(family, **config):
+    """A wrapper takes `tie_word_embeddings`, and its language model the other keys."""
+    if family not in WRAPPERS:
+        shape = SHAPE | FAMILY_SHAPES.get(family, {}) | config
+        return transformers.AutoConfig.for_model(family, **shape)
+    tied = config.pop("tie_word_embeddings", False)
+    text = tiny_config(WRAPPERS[family], **config)
+    tower = TOWER | {"out_hidden_size": text.hidden_size}
+    return transformers.AutoConfig.for_model(
+        family, text_config=text, vision_config=tower, tie_word_embeddings=tied
+    )
+
+
+def model_class(config):
+    if config.model_type in WRAPPERS:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def load_model(folder, dtype=torch.float32):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return model_class(config).from_pretrained(folder, dtype=dtype, **ANY_SIZE)
+
+
+def skeleton(config):
+    with torch.device("meta"):
+        return model_class(config).from_config(config)
+
+
 def tiny_model(family, seed=0, **config):
-    shape = SHAPE | FAMILY_SHAPES.get(family, {}) | config
-    settings = transformers.AutoConfig.for_model(family, **shape)
-    model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32, **ANY_SIZE)
+    settings = tiny_config(family, **config)
+    model = model_class(settings).from_config(settings, dtype=torch.float32, **ANY_SIZE)
     return randomize(model, seed)
 
 

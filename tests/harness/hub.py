@@ -16,6 +16,7 @@ import subprocess
 import sys
 import threading
 import urllib.parse
+from pathlib import Path
 
 from harness.program import PATIENCE, environment
 
@@ -149,9 +150,10 @@ class Storage(_Service):
 
         status, headers = 200, {}
         if "Range" in handler.headers and not fault.ignore_range:
-            first = int(re.fullmatch(r"bytes=(\d+)-", handler.headers["Range"])[1])
-            status, headers = 206, {"Content-Range": f"bytes {first}-{len(body) - 1}/{len(body)}"}
-            body = body[first:]
+            first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", handler.headers["Range"]).groups()
+            first, last = int(first), int(last or len(body) - 1)
+            status, headers = 206, {"Content-Range": f"bytes {first}-{last}/{len(body)}"}
+            body = body[first : last + 1]
         handler.begin(status, len(body), headers)
         handler.wfile.write(body[: fault.stop_after])
         if fault.until and fault.until.wait(PATIENCE):
@@ -178,11 +180,11 @@ class Hub(_Service):
         self._commits = {}
         self._refs = {}
 
-    def publish(self, folder, revision="main"):
+    def publish(self, folder, revision="main", read=Path.read_bytes):
         """Commits the folder's files, and returns the commit's hash."""
         commit = hashlib.sha1(b"%d" % len(self._commits)).hexdigest()
         self._commits[commit] = {
-            path.relative_to(folder).as_posix(): path.read_bytes()
+            path.relative_to(folder).as_posix(): read(path)
             for path in folder.rglob("*")
             if path.is_file()
         }

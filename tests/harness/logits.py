@@ -9,9 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import transformers
 
-from harness.checkpoints import ANY_SIZE
+from harness.checkpoints import load_model
 from harness.editing import write_config
 from harness.program import Server, refusal
 
@@ -79,9 +78,7 @@ def _read(choice):
 
 def transformers_logits(folder, tokens, dtype="float32"):
     """The logits that follow each token but the last."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=getattr(torch, dtype), **ANY_SIZE
-    )
+    model = load_model(folder, getattr(torch, dtype))
     with torch.no_grad():
         return model(torch.tensor([tokens[:-1]])).logits[0].double().numpy()
 

@@ -10,8 +10,8 @@ def pairs_in(cell):
     return set(itertools.combinations(cell.items(), 2))
 
 
-def cover(axes, impossible):
-    """Cells, each a value for every axis. `impossible` lists pairs that no cell may hold."""
+def cover(axes, impossible, needless=()):
+    """Cells, each a value for every axis. None holds an `impossible` pair, or need a `needless`."""
 
     def is_possible(cell):
         return not any(pair.items() <= cell.items() for pair in impossible)
@@ -20,7 +20,7 @@ def cover(axes, impossible):
         ((a, x), (b, y))
         for a, b in itertools.combinations(axes, 2)
         for x, y in itertools.product(axes[a], axes[b])
-        if is_possible({a: x, b: y})
+        if is_possible({a: x, b: y}) and {a: x, b: y} not in needless
     ]
     generator = random.Random(0)
     cells = []

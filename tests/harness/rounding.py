@@ -1,14 +1,18 @@
 """Has transformers round activations and the cache, to learn how much error that explains."""
 
 import dataclasses
+import re
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
 
 from harness.adapters import adapted
+from harness.checkpoints import load_model, skeleton
 from harness.logits import FLOAT32_TOLERANCE, errors
-from harness.quantizers.layers import linears, stored_tensors
+from harness.mixtures import ROUTER
+from harness.quantizers.layers import stored_tensors
 
 RUN = 32  # Activations that share a scale.
 CACHE_TYPES = {
@@ -31,15 +35,23 @@ class Rounding:
     def logits(self, folder, tokens, gain=1):
         """The logits that follow each token but the last. `gain` multiplies each rounding error."""
         dtype = getattr(torch, self.dtype)
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        model = load_model(folder, dtype)
 
         def moved(exact, rounded):
             return torch.lerp(exact.float(), rounded, gain).to(dtype)
 
+        def as_input(values):
+            return moved(values, _as_integers(values.float(), self.bits))
+
+        def product(values, weight, linear=torch.nn.functional.linear):
+            return linear(as_input(values), weight)
+
         for name in self.layers:
-            model.get_submodule(name).register_forward_pre_hook(
-                lambda _, inputs: moved(inputs[0], _as_integers(inputs[0].float(), self.bits))
-            )
+            layer = model.get_submodule(name)
+            if name.endswith(".experts"):  # One module makes all their products.
+                layer.forward = mock.patch("torch.nn.functional.linear", product)(layer.forward)
+            else:
+                layer.register_forward_pre_hook(lambda _, inputs: as_input(inputs[0]))
 
         if self.adapter:  # After the hooks, so that it sees its inputs before they are rounded.
             model = adapted(model, self.adapter)
@@ -79,16 +91,22 @@ def _as_floats(values, cache):
 
 
 def linear_names(folder):
-    config = transformers.AutoConfig.from_pretrained(folder)
-    with torch.device("meta"):
-        return tuple(linears(transformers.AutoModelForCausalLM.from_config(config), skip=()))
+    return tuple(
+        name
+        for name, module in skeleton(
+            transformers.AutoConfig.from_pretrained(folder)
+        ).named_modules()
+        if isinstance(module, torch.nn.Linear) or name.endswith((ROUTER, ".experts"))
+    )
 
 
 def integer_layers(twins):
     """The layers whose weights are integers or FP4. Only their inputs may be rounded."""
     tensors = stored_tensors(twins.quantized)
     owners = {
-        name.rpartition(".")[0] for name, one in tensors.items() if not one.is_floating_point()
+        re.sub(r"(?<=experts)\..*", "", name.rpartition(".")[0])
+        for name, one in tensors.items()
+        if not one.is_floating_point()
     }
     return tuple(name for name in linear_names(twins.plain) if name in owners)
 

@@ -6,7 +6,7 @@ import shutil
 import torch
 import transformers
 
-from harness.checkpoints import tiny_tokenizer
+from harness.checkpoints import load_model, tiny_tokenizer
 
 EOS = 2
 
@@ -34,7 +34,7 @@ def spell(*pieces):
 
 
 def load_reference(checkpoint):
-    return transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    return load_model(checkpoint)
 
 
 @torch.no_grad()

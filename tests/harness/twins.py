@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 from harness.checkpoints import tiny_model, tiny_tokenizer
+from harness.mixtures import ROUTER, SHARED_GATE, with_linear_layers
 from harness.quantizers.layers import WEIGHTS, linears, stored_tensors
 
 
@@ -36,16 +37,16 @@ class Twins:
     plain: Path
 
 
-def uneven_model(family="qwen3", dtype=torch.bfloat16, **config):
+def uneven_model(family="qwen3", dtype=torch.bfloat16, spared=(ROUTER, SHARED_GATE), **config):
     """Rows and columns differ in size, so that a neighbour's scale is plainly the wrong one."""
-    model = tiny_model(family, **config).requires_grad_(False)
+    model = with_linear_layers(tiny_model(family, **config), spared).requires_grad_(False)
     generator = torch.Generator().manual_seed(1)
     for linear in linears(model, skip=()).values():
         rows, columns = (0.4 + torch.rand(n, generator=generator) for n in linear.weight.shape)
         linear.weight *= rows[:, None] * columns
         # Rows of one sign have the least and greatest zero points, at both ends of a packed word.
         for row, sign in [(0, 1), (3, 1), (4, 1), (5, -1), (15, 1)]:
-            linear.weight[row] = sign * linear.weight[row].abs()
+            linear.weight[row : row + 1] = sign * linear.weight[row : row + 1].abs()
     return model.to(dtype)
 
 

@@ -1,0 +1,111 @@
+"""Experts may be stored one by one, stacked, or stacked and transposed."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+from harness.checkpoints import tiny_model, tiny_tokenizer
+from harness.editing import editing_json, editing_tensors
+from harness.logits import SMALL_VOCABULARY, assert_identical, random_prompt, serve, trace
+from harness.program import refusal
+from harness.quantizers.layers import WEIGHTS, stored_tensors
+from harness.steering import variant
+
+EXPERTS = "model.layers.1.mlp.experts"
+GATE_UP, DOWN = f"{EXPERTS}.gate_up_proj", f"{EXPERTS}.down_proj"
+STACKS = ("experts.gate_up_proj", "experts.down_proj")
+
+
+def traced(folder, *flags):
+    with serve(folder, *flags) as server:
+        return [trace(server, random_prompt(21), new_tokens=3)]
+
+
+def save(folder, stacked, dtype=torch.bfloat16, **config):
+    model = tiny_model("qwen3_5_moe_text", vocab_size=SMALL_VOCABULARY, **config).to(dtype)
+    model.save_pretrained(folder, save_original_format=not stacked)
+    tiny_tokenizer().save_pretrained(folder)
+    assert (GATE_UP in stored_tensors(folder)) == stacked
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"),
+    [pytest.param(69, "bfloat16", marks=pytest.mark.sanitize), (39, "float32"), (78, "float16")],
+    ids=["oblong", "square gate and up", "square down"],
+)
+def test_layout_changes_nothing(tmp_path, width, dtype):
+    config = {"moe_intermediate_size": width, "dtype": getattr(torch, dtype)}
+    apart, stacked = (save(tmp_path / str(one), one, **config) for one in (False, True))
+    with editing_tensors(variant(stacked, tmp_path / "turned", {}) / WEIGHTS) as tensors:
+        tensors |= {n: one.mT.contiguous() for n, one in tensors.items() if n.endswith(STACKS)}
+    for flags in [(), ("--quantization", "int4"), ("--device", "reference")]:
+        expected = traced(apart, *flags)
+        for folder in [stacked, tmp_path / "turned"]:
+            assert_identical(traced(folder, *flags), expected)
+
+
+def save_stacked_fp8(folder, block):
+    """Returns a twin of it. Only the experts are quantized, as no other size suits the blocks."""
+    twin = save(folder / "twin", True, torch.float32, moe_intermediate_size=66)
+    config = FineGrainedFP8Config(weight_block_size=block)
+    quantizer = SimpleNamespace(quantization_config=config)
+    with editing_json(variant(twin, folder / "fp8", {}) / "config.json") as stored:
+        stored["quantization_config"] = config.to_dict()
+    with editing_tensors(twin / WEIGHTS) as plain, editing_tensors(folder / "fp8" / WEIGHTS) as fp8:
+        for name in [name for name in plain if name.endswith(STACKS)]:
+            fp8 |= Fp8Quantize(quantizer).convert({name: plain[name]})
+            codes, scales = fp8[name], fp8[f"{name}_scale_inv"]
+            plain[name] = Fp8Dequantize(quantizer)._dequantize_one(codes, scales, torch.float32)
+    return folder / "fp8", twin
+
+
+@pytest.mark.parametrize("block", [(3, 6), None], ids=["blocks", "a scale for each expert"])
+def test_stacked_fp8_is_exactly_transformers(tmp_path, block):
+    assert_identical(
+        *(traced(f, "--device", "reference") for f in save_stacked_fp8(tmp_path, block))
+    )
+
+
+@pytest.fixture(scope="module")
+def stacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stacked")
+    return dict(zip(["fp8", "plain"], save_stacked_fp8(folder, (3, 6)), strict=True))
+
+
+SCALES = f"{GATE_UP}_scale_inv"
+# The tensor, what becomes of it, and what the message holds.
+DAMAGE = {
+    "no down": ("plain", DOWN, None, DOWN),
+    "no gate and up": ("plain", GATE_UP, None, EXPERTS),
+    "an expert short": ("plain", DOWN, lambda one: one[:-1], DOWN),
+    "a row short": ("plain", GATE_UP, lambda one: one[:, :-1], GATE_UP),
+    "only one transposed": ("plain", GATE_UP, lambda one: one.mT, GATE_UP),
+    "flat": ("plain", DOWN, lambda one: one.flatten(0, 1), DOWN),
+    "integers": ("plain", DOWN, lambda one: one.int(), DOWN),
+    "stored twice": ("plain", f"{EXPERTS}.2.up_proj.weight", lambda _: torch.ones(66, 78), GATE_UP),
+    "stray scales": ("plain", SCALES, lambda _: torch.ones(7, 44, 13), EXPERTS),
+    "no scales": ("fp8", SCALES, None, EXPERTS),
+    "scales an expert short": ("fp8", SCALES, lambda one: one[:-1], SCALES),
+    "scales a row short": ("fp8", SCALES, lambda one: one[:, :-1], SCALES),
+    "scales transposed": ("fp8", SCALES, lambda one: one.mT, SCALES),
+}
+
+
+@pytest.mark.parametrize(("kind", "name", "change", "named"), DAMAGE.values(), ids=DAMAGE)
+def test_broken_stack_is_refused_by_name(stacked, tmp_path, kind, name, change, named):
+    with editing_tensors(variant(stacked[kind], tmp_path, {}) / WEIGHTS) as tensors:
+        original = tensors.pop(name, None)
+        if change:
+            tensors[name] = change(original).contiguous()
+    assert named in refusal(tmp_path)
+
+
+def test_block_that_spans_gate_and_up_is_refused(tmp_path):
+    folder, _ = save_stacked_fp8(tmp_path, (2, 6))
+    with editing_json(folder / "config.json") as config:
+        config["quantization_config"]["weight_block_size"] = [4, 6]
+    assert "gate_up_proj_scale_inv has a block of 4 rows that spans" in refusal(folder)

@@ -7,7 +7,7 @@ import torch
 
 from harness import pairwise
 from harness.adapters import ENDS, PROJECTIONS, lora_flags, save_adapter
-from harness.checkpoints import save_checkpoint
+from harness.checkpoints import FAMILY_SHAPES, save_checkpoint
 from harness.dialects import DIALECTS
 from harness.logits import (
     assert_identical,
@@ -18,6 +18,7 @@ from harness.logits import (
     trace,
     traces,
 )
+from harness.mixtures import MIXTURES, STEERING, choose_all_experts, sizes_for
 from harness.rounding import Rounding, assert_explained, integer_layers, linear_names
 from harness.twins import make_twins
 
@@ -54,7 +55,9 @@ ADAPTERS = {
 
 # These decide the answer.
 MODEL_AXES = {
-    "family": {name: Choice({"family": name}) for name in ["llama", "qwen2", "qwen3"]},
+    "family": {
+        name: Choice({"family": name}) for name in ["llama", "qwen2", "qwen3", *FAMILY_SHAPES]
+    },
     "stored": {name: Choice({"dtype": getattr(torch, name)}) for name in DTYPES},
     "dtype": {name: Choice(flags=("--dtype", name)) for name in DTYPES},
     "head": {"own": Choice(), "tied": Choice({"tie_word_embeddings": True})},
@@ -73,10 +76,19 @@ EXECUTION_AXES = {
     "threads": {count: Choice(flags=("--threads", count)) for count in [1, 2, 3]},
     "chunk": {size: Choice(flags=("--max-num-batched-tokens", size)) for size in [512, 13]},
 }
-IMPOSSIBLE = [{"family": "llama", "attention": "window"}]
+IMPOSSIBLE = [
+    {"family": name, "attention": "window"}
+    for name in ["llama", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
+]
+# Qwen3.5's mixture meets every format, and has every kind of matrix that these have.
+NEEDLESS = [
+    {"family": family, "format": name}
+    for family in ["qwen3_moe", "qwen3_next", "qwen3_5_text"]
+    for name in MODEL_AXES["format"]
+]
 
 AXES = MODEL_AXES | EXECUTION_AXES
-CELLS = pairwise.cover({axis: list(values) for axis, values in AXES.items()}, IMPOSSIBLE)
+CELLS = pairwise.cover({axis: list(values) for axis, values in AXES.items()}, IMPOSSIBLE, NEEDLESS)
 BASELINE = {axis: next(iter(values)) for axis, values in EXECUTION_AXES.items()}
 
 
@@ -92,10 +104,14 @@ def combine(cell):
 def save(folder, weights, checkpoint):
     """Returns a checkpoint that transformers can run, and the layers with integer weights."""
     if weights in STORED_FORMATS:
-        twins = make_twins(DIALECTS[weights], folder, **{"tie_word_embeddings": False} | checkpoint)
+        changes = {"tie_word_embeddings": False} | checkpoint
+        if checkpoint["family"] in FAMILY_SHAPES:
+            changes |= sizes_for(DIALECTS[weights])
+        twins = make_twins(DIALECTS[weights], folder, **changes)
         return twins.plain, integer_layers(twins)
     save_checkpoint(folder, **checkpoint)
-    return folder, linear_names(folder) if weights.startswith("int") else ()
+    layers = linear_names(folder) if weights.startswith("int") else ()
+    return folder, tuple(name for name in layers if not name.endswith(STEERING))
 
 
 def rounding_of(cell, layers):
@@ -112,13 +128,20 @@ def test_cell(tmp_path, cell):
     prompts = [random_prompt(length) for length in (70, 5)]
     adapter, lora, fields = None, (), {}
     if config := ADAPTERS[cell["adapter"]]:
+        if cell["adapter"] == "dora" and cell["family"] in MIXTURES:  # peft has none for experts.
+            config = config | {"target_modules": PROJECTIONS[:4]}
         adapter = save_adapter(tmp_path / "adapter", plain, **config)
         lora, fields = lora_flags({"tuned": adapter}), {"model": "tuned"}
+        lora += ("--max-lora-rank", 32)  # peft doubles the rank where it stacks gate and up.
 
     with serve(folder, *run.flags, *lora, env=run.env) as server:
         together = traces(server, prompts, **fields)
     with serve(folder, *baseline.flags, *lora, env=baseline.env) as server:
         assert_identical(together, [trace(server, prompt, **fields) for prompt in prompts])
+    if cell["family"] in MIXTURES:
+        choose_all_experts(folder, plain)
+        with serve(folder, *run.flags, *lora, env=run.env) as server:
+            together = traces(server, prompts, **fields)
     reference = ("--device", "reference", *AXES["format"][cell["format"]].flags)
     with serve(folder, *reference, *lora) as server:
         exact = prefill(server, together[0].tokens, **fields)

@@ -46,6 +46,7 @@ MODELS = {
     "mixed": ("ct-mixed", "--activation-bits 16", 180_000),
     "nvfp4": ("ct-nvfp4", "", 180_000),
     "lora": (None, "--quantization int4", 250_000),
+    "hybrid": (None, "--quantization int4 --kv-cache-dtype fp8_e4m3", 150_000),
 }
 ADAPTER = {"r": 13, "use_dora": True, "target_modules": PROJECTIONS + ENDS}
 
@@ -72,7 +73,8 @@ class Baseline:
 @pytest.fixture(scope="module", params=MODELS)
 def baseline(request, tmp_path_factory):
     window = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 2}
-    config = {"vocab_size": SMALL_VOCABULARY, "attention_bias": True, **window}
+    config = {"vocab_size": SMALL_VOCABULARY, "attention_bias": True}
+    config |= {"family": "qwen3_5_moe"} if request.param == "hybrid" else window
     folder = tmp_path_factory.mktemp("model")
     dialect, flags, small_cache = MODELS[request.param]
     if dialect:
@@ -124,7 +126,10 @@ def test_a_cached_prefix_changes_nothing(baseline):
     # Each prompt goes on into its own reply, so it reuses what prefill and decoding have cached.
     with baseline.serve() as server:
         baseline.sample(server, PROMPTS)
-        for expected in baseline.traces:
+        # A recurrent state is reused only from a snapshot, which the short prompts do not get.
+        for expected in (
+            baseline.traces[1:3] if "recurrent state" in server.log else baseline.traces
+        ):
             before = metric(server, "prefix_cache_hits_total")
             actual = trace(
                 server, expected.tokens[:-1], 1, prompt_logprobs=None, model=baseline.model

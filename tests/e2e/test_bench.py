@@ -62,7 +62,7 @@ def test_json(tiny_checkpoint):
         assert rate["median"] == pytest.approx((rate["min"] + rate["max"]) / 2)
         assert result["share_of_limit"] == pytest.approx(rate["median"] / result["limit"])
         assert result["bound_by"] in ["memory", "arithmetic"]
-        assert "profile" not in result
+        assert not {"profile", "distinct_experts"} & set(result)
 
 
 @pytest.mark.sanitize
@@ -79,6 +79,18 @@ def test_text(tiny_checkpoint):
         "prefill 20 at depth 70",
         "decode at depth 70",
     ]
+
+
+def test_distinct_experts_are_counted_for_each_step(tmp_path):
+    write_config(tmp_path, "qwen3_next", num_experts=40)
+    flags = ["--load-format", "dummy", "--batch-sizes", 1, 4]
+    counts = [result["distinct_experts"] for result in report_of(tmp_path, *flags)["results"]]
+    # Each token takes 3. Dummy weights must spread them evenly, or they would flatter the speed.
+    twenty, four = (40 * (1 - (37 / 40) ** tokens) for tokens in (20, 4))
+    prefill = (twenty + twenty + 3) / 3  # The last layer routes only the last token.
+    assert counts == pytest.approx([prefill, 3, four], rel=0.15)
+    assert counts[1] == 3
+    assert "distinct experts in a layer and step: 3.0\n" in bench(tmp_path, *flags)
 
 
 def test_profile_counts_all_layers_together_and_puts_the_longest_first(tiny_checkpoint):

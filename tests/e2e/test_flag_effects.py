@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from harness.checkpoints import save_checkpoint
+from harness.editing import write_config
 from harness.logits import assert_accurate, serve, trace, transformers_logits
 from harness.program import Server, refusal
 from harness.steering import encode, load_reference, logits_of, spell
@@ -35,6 +36,17 @@ def total_memory():
 def test_gpu_memory_utilization_is_a_share_of_the_machines_memory(tiny_checkpoint):
     with Server(tiny_checkpoint, "--gpu-memory-utilization", 0.1) as server:
         assert 0.07 < cache_bytes(server) / total_memory() < 0.1
+
+
+@pytest.mark.parametrize(("experts", "method"), [(70, "int8"), (110, "int4")])
+def test_a_model_beyond_the_share_names_the_quantization_that_fits(tmp_path, experts, method):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256}  # 1.2 MB for each expert.
+    write_config(tmp_path, "qwen3_moe", num_experts=experts, **sizes)
+    flags = ["--load-format", "dummy", "--gpu-memory-utilization", 80e6 / total_memory()]
+    flags += ["--max-num-batched-tokens", 16, "--max-model-len", 64]
+    assert f"with --quantization {method} it would fit, in " in refusal(tmp_path, *flags)
+    with Server(tmp_path, *flags, "--quantization", method) as server:
+        assert server.complete([1, 2], max_tokens=1)["token_ids"]
 
 
 def test_a_share_that_is_too_small_is_refused_unless_the_cache_is_sized(tiny_checkpoint):

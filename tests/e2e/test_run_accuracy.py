@@ -20,6 +20,7 @@ from harness.demo import (
     top_k_error,
     worst_errors,
 )
+from harness.logits import FLOAT32_TOLERANCE
 from harness.steering import EOS, encode, load_reference
 
 PROMPT_LENGTH = len(encode(PROMPT))
@@ -62,6 +63,20 @@ def test_logits_match_the_reference_backend_by_default(checkpoint, truth, dtype)
     continuation = truth["sequences"][0, PROMPT_LENGTH:].tolist()
     assert f"{[continuation] * 2}\nExpected Logits Shape: torch.Size([{STEPS}, 2, 1100])" in output
     assert "Test passes logit validation." in output
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe"])
+def test_hybrid_matches_again_after_each_divergence(tmp_path, family):
+    """A recurrent state cannot be wound back, so going on from the expected token is harder."""
+    folder = save_checkpoint(tmp_path / "model", family)
+    model = load_reference(folder)
+    flags = [*expecting(tmp_path, greedy_outputs(model, runner_up_at=(2, 9))), *LOGITS]
+    output = demo(folder, *flags, "--divergence-difference-tol", 100).stdout
+    assert len(lines_starting("Divergence at", output)) == 2
+    assert worst_errors(output)[None]["error"] < FLOAT32_TOLERANCE
+
+    output = demo(folder, *LOGITS, "--torch-dtype", "float32", "--batch-size", 2).stdout
+    assert worst_errors(output)[None]["error"] < FLOAT32_TOLERANCE
 
 
 def test_errors_follow_the_rule(checkpoint, truth, tmp_path):

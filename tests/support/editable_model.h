@@ -12,6 +12,21 @@
 
 namespace isoline::test {
 
+// Changes that make a mixture of experts with Gated DeltaNet in all but the second layer.
+inline Json hybrid_config() {
+  return {{"model_type", "qwen3_next"},
+          {"head_dim", 24},
+          {"full_attention_interval", 2},
+          {"linear_num_key_heads", 2},
+          {"linear_num_value_heads", 4},
+          {"linear_key_head_dim", 7},
+          {"linear_value_head_dim", 11},
+          {"num_experts", 5},
+          {"num_experts_per_tok", 2},
+          {"moe_intermediate_size", 35},
+          {"shared_expert_intermediate_size", 19}};
+}
+
 // A model of a real family, on random weights that can be changed at any time.
 class EditableModel {
  public:
@@ -27,14 +42,7 @@ class EditableModel {
     config.update(changes);
     auto weights = checkpoint::WeightStore::dummy(stored);
     graph_ = models::build(JsonFields(config, ""), weights).graph;
-    for (graph::Node& node : graph_.nodes) {
-      if (auto* embedding = std::get_if<graph::Embedding>(&node.op)) adopt(embedding->table);
-      if (auto* norm = std::get_if<graph::RmsNorm>(&node.op)) adopt(norm->weight);
-      if (auto* linear = std::get_if<graph::Linear>(&node.op)) {
-        adopt(linear->weight);
-        if (linear->bias) adopt(*linear->bias);
-      }
-    }
+    for (graph::Node& node : graph_.nodes) adopt(node);
   }
 
   const graph::Graph& graph() const { return graph_; }
@@ -47,6 +55,21 @@ class EditableModel {
   }
 
  private:
+  void adopt(graph::Node& node) {
+    if (auto* embedding = std::get_if<graph::Embedding>(&node.op)) adopt(embedding->table);
+    if (auto* norm = std::get_if<graph::RmsNorm>(&node.op)) adopt(norm->weight);
+    if (auto* linear = std::get_if<graph::Linear>(&node.op)) {
+      adopt(linear->weight);
+      if (linear->bias) adopt(*linear->bias);
+    }
+    if (auto* convolution = std::get_if<graph::Convolution>(&node.op)) adopt(convolution->taps);
+    if (auto* delta = std::get_if<graph::GatedDelta>(&node.op)) {
+      adopt(delta->log_rates);
+      adopt(delta->step_biases);
+    }
+    node.op = with_experts(node.op, [&](graph::Node& expert) { adopt(expert); });
+  }
+
   void adopt(graph::Weight& weight) {
     std::shared_ptr<Matrix>& values = values_[weight.name()];
     if (!values) values = std::make_shared<Matrix>(weight.read_rows(0, weight.rows()));

@@ -99,6 +99,8 @@ graph::Graph with_matrices(graph::Graph graph, const Replace& replace) {
   for (graph::Node& node : graph.nodes) {
     if (auto* embedding = std::get_if<graph::Embedding>(&node.op)) visit(embedding->table);
     if (auto* linear = std::get_if<graph::Linear>(&node.op)) visit(linear->weight);
+    node.op = with_experts(
+        node.op, [&](graph::Node& expert) { visit(std::get<graph::Linear>(expert.op).weight); });
   }
   return graph;
 }

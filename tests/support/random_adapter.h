@@ -12,11 +12,14 @@ struct AdapterShape {
   bool biases = false;
   bool weights = false;  // It replaces them, in norms too.
   DType stored = DType::kF32;
+  size_t expert_stride = 1;  // Only one in so many of the experts' matrices is changed.
 };
 
 inline graph::Adapter random_adapter(const graph::Graph& graph, const AdapterShape& shape) {
   graph::Adapter adapter;
-  for (const graph::Node& node : graph.nodes) {
+  size_t experts_seen = 0;
+  for (const graph::Node* each : graph::all_nodes(graph)) {
+    const graph::Node& node = *each;
     const auto random = [&](const char* part, size_t rows, size_t columns) {
       return checkpoint::random_weight(node.name + part, shape.stored, rows, columns);
     };
@@ -26,6 +29,7 @@ inline graph::Adapter random_adapter(const graph::Graph& graph, const AdapterSha
     const graph::Weight* matrix = graph::matrix_of(node);
     if (matrix == nullptr) continue;
     const bool is_linear = node.as<graph::Linear>() != nullptr;
+    if (is_linear && node.inputs.empty() && ++experts_seen % shape.expert_stride != 0) continue;
     const size_t width = graph.values[node.output].width;
     graph::Change change;
     if (shape.weights) change.weight = random(".new", matrix->rows(), matrix->columns());

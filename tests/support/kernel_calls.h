@@ -10,6 +10,7 @@
 #include "base/flush_denormals.h"
 #include "support/integer_calls.h"
 #include "support/numbers.h"
+#include "support/recurrent_calls.h"
 
 // The kernels, called on vectors. Each buffer has its exact size, for the address sanitizer.
 namespace isoline::test {
@@ -196,6 +197,19 @@ inline Results exercise(const Kernels& kernels, uint64_t seed) {
   results["merge"] = rows[1];
   kernels.merge({maxima[1], 1.7F}, x, count, total, results["merge"].data());
   results["merge_sum"] = {total.sum};
+
+  results[format + "gate"] = written(count, encoding, [&](Destination out) {
+    kernels.gate(static_cast<backends::cpu::Gate>(seed % 3), x, rows[1].data(), count, out);
+  });
+  results[format + "add"] = written(
+      count, encoding, [&](Destination out) { kernels.add(x, rows[1].data(), 0.3F, count, out); });
+  constexpr size_t kColumns = backends::cpu::kStateColumnUnit;
+  results["convolve"] =
+      ConvolutionCall::random(4, kColumns, 1 + seed % 4, draw).run(kernels, 1 + seed % 3);
+  // Now and then more tokens than a vector has lanes.
+  const size_t tokens = seed % 7 == 0 ? 19 : 3;
+  results["recur"] = RecurrenceCall::random(numbers, tokens, 1 + seed % 3, kColumns, draw)
+                         .run(kernels, tokens - 1);
   return results;
 }
 

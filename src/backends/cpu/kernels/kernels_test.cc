@@ -167,6 +167,35 @@ TEST_P(KernelTest, SiluIsAccurateAndDoesNotOverflow) {
   }
 }
 
+// To the same tolerance as that.
+TEST_P(KernelTest, GatesFollowTheirFormulas) {
+  for (const Gate kind : {Gate::kSilu, Gate::kSigmoid, Gate::kOneSigmoid}) {
+    for (size_t count = 1; count <= kLongestRow; ++count) {
+      std::vector<float> gates = numbers.ordinary(kind == Gate::kOneSigmoid ? 1 : count, 30);
+      if (count % 5 == 0) gates.back() *= 1e36F;
+      const std::vector<float> x = numbers.ordinary(count);
+      const std::vector<float> y = written(count, Encoding::kF32, [&](Destination out) {
+        kernels.gate(kind, gates.data(), x.data(), count, out);
+      });
+      for (size_t i = 0; i < count; ++i) {
+        const double gate = gates[i % gates.size()];
+        const double exact = x[i] * (kind == Gate::kSilu ? gate : 1) / (1 + std::exp(-gate));
+        ASSERT_NEAR(y[i], exact, 15 * kRounding * std::abs(exact)) << gate;
+      }
+    }
+  }
+}
+
+TEST_P(KernelTest, AddIsOneFusedMultiplyAddInPlace) {
+  for (size_t count = 1; count <= kLongestRow; ++count) {
+    const std::vector<float> a = numbers.ordinary(count);
+    const std::vector<float> b = numbers.ordinary(count);
+    std::vector<float> y = a;
+    kernels.add(y.data(), b.data(), 0.3F, count, as_floats(y.data()));
+    for (size_t i = 0; i < count; ++i) ASSERT_EQ(y[i], std::fma(b[i], 0.3F, a[i]));
+  }
+}
+
 TEST_P(KernelTest, FinishAddsTheBiasAndThenTheResidual) {
   constexpr size_t kRows = 3;
   constexpr size_t kStride = kPanelWidth + 5;

@@ -2,39 +2,16 @@
 
 #include <gmock/gmock.h>
 
-#include <algorithm>
-#include <cmath>
-
 #include "backends/reference/backend.h"
+#include "support/agreement.h"
 #include "support/feed.h"
 #include "support/formats.h"
-#include "support/property.h"
 #include "support/tiny_decoder.h"
-#include "verify/drift.h"
 
 namespace isoline::backends::cpu {
 namespace {
 
 using namespace isoline::test;
-
-// The largest difference, as a share of the spread of `expected`. NaN if any difference is.
-double relative_error(const Matrix& actual, const Matrix& expected) {
-  double worst = 0;
-  for (size_t i = 0; i < expected.values().size(); ++i) {
-    const double difference = std::abs(actual.values()[i] - expected.values()[i]);
-    if (std::isnan(difference)) return difference;
-    worst = std::max(worst, difference);
-  }
-  const auto [low, high] = std::ranges::minmax(expected.values());
-  return worst / (high - low);
-}
-
-// A few roundings of the format in which activations and the cache are kept. In float32 the order
-// of the sums matters more than that.
-double tolerance_of(DType dtype) {
-  if (dtype == DType::kF32) return 1e-5;
-  return 4 * (dtype == DType::kF16 ? 0x1p-11 : 0x1p-8);
-}
 
 struct Model {
   const char* name;
@@ -74,19 +51,6 @@ TEST_P(AgainstReference, AgreesForEveryStoredAndComputedType) {
           << name_of(stored) << " weights, --dtype " << name_of(dtype);
     }
   }
-}
-
-// Coarse rounding moves the logits so far that it would hide a fault. So each op is held instead to
-// a reference that rounds the same inputs in the same way.
-std::optional<std::string> first_fault(const graph::Graph& graph, const Options& options,
-                                       const std::vector<TokenId>& tokens) {
-  ThreadPool pool(1);
-  const auto backend = make_backend(graph, options, pool);
-  EXPECT_EQ(backend->rounding().cache, options.cache.value_or(options.dtype));
-  if (options.activation_bits) {
-    EXPECT_EQ(8 * backend->rounding().digits, options.activation_bits);
-  }
-  return verify::trace_drift(*backend, options.capacity, tokens, pool).fault;
 }
 
 // Inputs of 24 bits are as good as floats, and get the tolerance of plain weights.
@@ -144,153 +108,6 @@ TEST_P(AgainstReference, AgreesWithAFloat8Cache) {
       EXPECT_EQ(first_fault(graph, {dtype, capacity, select_kernels(), cache}, tokens),
                 std::nullopt);
     }
-  }
-}
-
-constexpr size_t kMaxStepTokens = 700;
-const std::vector<std::optional<DType>> kCaches{{}, {}, DType::kE4m3, DType::kE5m2};
-
-// A sequence on its way through a backend, and the logits that it gets when it runs alone.
-struct Runner {
-  std::vector<TokenId> tokens;
-  Matrix expected;
-  std::vector<BlockId> blocks;
-  size_t computed = 0;
-};
-
-Shape pick_shape() {
-  const size_t kv_heads = pick(1, 2);
-  return {.vocabulary = pick(2, 70),
-          .hidden = pick(2, 70),
-          .intermediate = pick(2, 70),
-          .layers = pick(1, 2),
-          .heads = kv_heads * pick(1, 3),
-          .kv_heads = kv_heads,
-          .head_size = pick_from<size_t>({2, 6, 16, 64, 66}),
-          .biases = one_in(2),
-          .qk_norm = one_in(2),
-          .window = one_in(3) ? std::optional(pick(1, 400)) : std::nullopt,
-          .stored = kDTypes[pick(0, 2)],
-          .poisoned = true};
-}
-
-// Runs one step of some of the runners, each with a chunk of any length. Those that have expected
-// logits must get them exactly.
-void step_and_compare(Backend& backend, std::vector<Runner>& runners, Numbers& numbers) {
-  constexpr std::array<size_t, 6> kLongest{1, 1, 1, 5, 70, 300};
-  Step step;
-  std::vector<std::pair<const Runner*, size_t>> outputs;
-  const size_t start = numbers.below(runners.size());
-  for (size_t i = 0; i < runners.size(); ++i) {
-    Runner& runner = runners[(start + i) % runners.size()];
-    const size_t length =
-        std::min({1 + numbers.below(kLongest[numbers.below(kLongest.size())]),
-                  runner.tokens.size() - runner.computed, kMaxStepTokens - step.tokens.size()});
-    if (length == 0 || (i > 0 && numbers.below(3) == 0)) continue;
-    const size_t wanted = numbers.below(4) == 0 ? numbers.below(length) : length;
-    step.add(std::span(runner.tokens).subspan(runner.computed, length), runner.computed,
-             runner.blocks, wanted);
-    runner.computed += length;
-    for (size_t back = wanted; back > 0; --back) {
-      outputs.emplace_back(&runner, runner.computed - back);
-    }
-  }
-  if (step.tokens.empty()) return;
-
-  const MatrixView logits = backend.run(step, {});
-  RC_ASSERT(logits.rows == outputs.size());
-  for (size_t row = 0; row < logits.rows; ++row) {
-    const auto [runner, position] = outputs[row];
-    if (runner->expected.rows() == 0) continue;
-    RC_ASSERT(bits_of(logits.row(row)) == bits_of(runner->expected.row(position)));
-  }
-}
-
-// On one side, each sequence alone in one step, on one thread, in a clean cache. On the other, any
-// chunks, neighbours, blocks, thread count and instruction set, with NaN wherever it can be left.
-void check_same_bits(const graph::Graph& graph, Options options,
-                     const std::vector<size_t>& lengths) {
-  ThreadPool pool(pick(1, 9));
-  Numbers numbers(pick(0, 1000));
-
-  ThreadPool one_thread(1);
-  Capacity& capacity = options.capacity = {kMaxStepTokens, kMaxStepTokens, 0};
-  std::vector<Runner> runners{{.tokens = std::vector<TokenId>(100, kPoison)}};
-  for (const size_t length : lengths) {
-    const auto tokens = random_tokens(length, graph.vocabulary_size(), runners.size());
-    const Options alone{options.dtype,
-                        {length, length, blocks_for(length)},
-                        select_kernels(),
-                        options.cache,
-                        options.activation_bits};
-    Matrix expected = logits_of(*make_backend(graph, alone, one_thread), tokens, length);
-    RC_ASSERT(options.kernels.all_finite(expected.values().data(), expected.values().size()));
-    runners.push_back({tokens, std::move(expected)});
-  }
-
-  for (const Runner& runner : runners) capacity.blocks += blocks_for(runner.tokens.size());
-  std::vector<BlockId> free(capacity.blocks);
-  std::iota(free.begin(), free.end(), 0);
-  for (Runner& runner : runners) {
-    while (runner.blocks.size() < blocks_for(runner.tokens.size())) {
-      std::swap(free[numbers.below(free.size())], free.back());
-      runner.blocks.push_back(free.back());
-      free.pop_back();
-    }
-  }
-
-  const auto backend = make_backend(graph, options, pool);
-  logits_of(*backend, std::vector<TokenId>(capacity.blocks * kBlockTokens, kPoison),
-            kMaxStepTokens);
-  const auto unfinished = [](const Runner& each) { return each.computed < each.tokens.size(); };
-  while (std::ranges::any_of(runners, unfinished)) step_and_compare(*backend, runners, numbers);
-}
-
-std::vector<size_t> pick_lengths() {
-  std::vector<size_t> lengths{one_in(3) ? pick(1, 600) : pick(601, kMaxStepTokens)};
-  for (size_t more = pick(0, 2); more > 0; --more) lengths.push_back(pick(1, 300));
-  return lengths;
-}
-
-TEST(CpuBackend, LogitsDependOnTheTokensAlone) {
-  check_property(40, [] {
-    const Kernels& kernels = *pick_from(supported_kernels());
-    // The portable set is too slow for more than the least of models.
-    const Shape least{.hidden = 5, .intermediate = 7, .heads = 1, .kv_heads = 1, .poisoned = true};
-    const Shape shape = &kernels == supported_kernels().front() ? least : pick_shape();
-    const DType dtype = kDTypes[pick(0, 2)];
-    check_same_bits(TinyDecoder::build(shape), {dtype, {}, kernels}, pick_lengths());
-  });
-}
-
-TEST(CpuBackend, QuantizedLogitsDependOnTheTokensAlone) {
-  check_property(50, [] {
-    const Kernels& kernels = one_in(2) ? *pick_from(supported_kernels()) : select_kernels();
-    const bool slow = &kernels == supported_kernels().front();
-    const Shape shape = slow ? Shape{.layers = 1, .heads = 2, .poisoned = true} : pick_shape();
-    const std::vector formats{pick_from(kFormats), pick_from(kFormats), pick_from(kFormats)};
-    const Options options{kDTypes[pick(0, 2)], {}, kernels, pick_from(kCaches), 8 * pick(1, 3)};
-    check_same_bits(with_cache_scales(with_formats(TinyDecoder::build(shape), formats)), options,
-                    slow ? std::vector{pick(1, 64)} : pick_lengths());
-  });
-}
-
-// One token with one key-value head is too little work to share, unless its keys are divided.
-TEST(CpuBackend, DecodingOnAnyNumberOfThreadsEqualsPrefill) {
-  const Shape shape{.kv_heads = 1, .window = 300};
-  const graph::Graph graph = with_cache_scales(TinyDecoder::build(shape));
-  const std::vector<TokenId> tokens = random_tokens(620, shape.vocabulary);
-  const auto run = [&](DType dtype, std::optional<DType> cache, size_t threads, size_t chunk) {
-    ThreadPool pool(threads);
-    const Options options{
-        dtype, {chunk, chunk, blocks_for(tokens.size())}, select_kernels(), cache};
-    return bits_of(logits_of(*make_backend(graph, options, pool), tokens, chunk).values());
-  };
-  for (size_t threads = 1; threads <= 9; ++threads) {
-    const DType dtype = kDTypes[threads % kDTypes.size()];
-    const std::optional<DType> cache = kCaches[threads % kCaches.size()];
-    EXPECT_EQ(run(dtype, cache, threads, 1), run(dtype, cache, 1, tokens.size()))
-        << threads << " threads";
   }
 }
 

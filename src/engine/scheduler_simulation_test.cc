@@ -33,10 +33,14 @@ struct Coverage {
   size_t shares = 0;
   size_t copies = 0;
   size_t stalls = 0;
+  size_t snapshots = 0;
+  size_t restored = 0;    // Sequences that started from a copy of a state.
+  size_t taken_over = 0;  // Those that had no room for one.
+  size_t failed_snapshots = 0;
 };
 
 // An engine without a model. Each slot of its cache holds a hash of the scope and the tokens that
-// led to it, as keys and values depend on both.
+// led to it, as keys and values depend on both. So does each block of a recurrent state.
 class Simulation {
  public:
   // Adapters are ready once they have had their turn for `delay` steps. None are served without it.
@@ -65,6 +69,10 @@ class Simulation {
     const Job& first = *std::ranges::min_element(jobs_, {}, &Job::turn);
     const bool first_runs = !first.blocks.empty();
     const size_t first_computed = first.computed;
+    std::set<const Sequence*> waiting;
+    for (const Job& job : jobs_) {
+      if (job.blocks.empty()) waiting.insert(&job);
+    }
     const std::span<const Slice> plan = scheduler_.plan();
     // Once it runs, the first in line always advances, which is why every sequence finishes.
     if (first_runs) RC_ASSERT(first.computed > first_computed);
@@ -73,8 +81,12 @@ class Simulation {
     check_blocks();
     for (const auto [from, to] : scheduler_.copies()) cache_.at(to) = cache_.at(from);
     coverage_.copies += scheduler_.copies().size();
+    for (const Slice& slice : plan) {
+      if (waiting.contains(slice.sequence)) count_start(slice);
+    }
     // As in a backend, all of a step's writes come before its reads.
     for (const Slice& slice : plan) write(slice);
+    for (const Slice& slice : plan) carry_state(slice);
     if (!plan.empty()) scheduler_.commit();
     for (const Slice& slice : plan) read(slice);
     jobs_.remove_if([&](Job& job) {
@@ -88,6 +100,9 @@ class Simulation {
   void fail_step() {
     for (const Slice& slice : scheduler_.plan()) {
       for (size_t i = 0; i < slice.length; ++i) slot(*slice.sequence, slice.first_position + i) = 0;
+      store_state(slice.sequence->state, 0);
+      for (const auto& [length, blocks] : slice.sequence->snapshots) store_state(blocks, 0);
+      coverage_.failed_snapshots += slice.sequence->snapshots.size();
     }
     while (!jobs_.empty()) cancel(0);
   }
@@ -147,8 +162,16 @@ class Simulation {
     size_t running = 0;
     for (const Job& job : jobs_) {
       for (const backends::BlockId block : job.blocks) ++holders_.at(block);
+      for (const backends::BlockId block : job.state) ++holders_.at(block);
+      for (const backends::Snapshot& snapshot : job.snapshots) {
+        for (const backends::BlockId block : snapshot.blocks) ++holders_.at(block);
+      }
+      RC_ASSERT(job.state.size() == (job.blocks.empty() ? 0 : capacity_.state_blocks));
       RC_ASSERT(job.blocks.size() <= ceil_div(job.tokens.size(), kBlockTokens));
-      RC_ASSERT(job.reused.value_or(0) % rules_.reuse_unit.value_or(SIZE_MAX) == 0U);
+      // A state may follow any token.
+      if (capacity_.state_blocks == 0 || !rules_.reuse_unit) {
+        RC_ASSERT(job.reused.value_or(0) % rules_.reuse_unit.value_or(SIZE_MAX) == 0U);
+      }
       if (!job.blocks.empty()) ++running;
     }
     RC_ASSERT(std::cmp_equal(std::ranges::count(holders_, 0), scheduler_.free_blocks()));
@@ -178,6 +201,39 @@ class Simulation {
       writes_to_shared_block |= holders_[slice.sequence->blocks[position / kBlockTokens]] > 1;
     }
     RC_ASSERT(!writes_to_shared_block);
+  }
+
+  void store_state(std::span<const backends::BlockId> blocks, uint64_t hash) {
+    for (const backends::BlockId block : blocks) cache_.at(block).fill(hash++);
+  }
+
+  // A snapshot that had changed since it was taken would show here, when it is used.
+  void carry_state(const Slice& slice) {
+    const Sequence& sequence = *slice.sequence;
+    const std::vector<uint64_t> hashes = histories(slice);
+    for (size_t i = 0; i < sequence.state.size(); ++i) {
+      RC_ASSERT(holders_[sequence.state[i]] == 1);
+      if (slice.first_position == 0) continue;
+      const auto [low, high] = std::ranges::minmax(cache_[sequence.state[i]]);
+      RC_ASSERT(low == high && low == hashes[slice.first_position - 1] + i);
+    }
+    size_t done = slice.first_position;
+    for (const auto& [length, blocks] : sequence.snapshots) {
+      RC_ASSERT(length > std::exchange(done, length));
+      RC_ASSERT(length <= hashes.size() && blocks.size() == capacity_.state_blocks);
+      for (const backends::BlockId block : blocks) RC_ASSERT(holders_[block] == 1);
+      store_state(blocks, hashes[length - 1]);
+      ++coverage_.snapshots;
+    }
+    store_state(sequence.state, hashes.back());
+  }
+
+  void count_start(const Slice& slice) {
+    const std::vector<backends::BlockId>& state = slice.sequence->state;
+    if (state.empty() || slice.first_position == 0) return;
+    const bool copied =
+        std::ranges::count(scheduler_.copies(), state[0], &backends::BlockCopy::to) > 0;
+    ++(copied ? coverage_.restored : coverage_.taken_over);
   }
 
   void read(const Slice& slice) {
@@ -220,15 +276,21 @@ Job pick_job(size_t longest, size_t adapters) {
   return job;
 }
 
-Coverage simulate(int cases, const std::vector<std::optional<size_t>>& units, size_t adapters) {
+Coverage simulate(int cases, const std::vector<std::optional<size_t>>& units, size_t adapters,
+                  bool recurrent = false) {
   Coverage coverage;
   test::check_property(cases, [&] {
     const size_t tokens = pick(1, one_in(4) ? 4 : 200);
-    const backends::Capacity capacity{tokens, pick(1, tokens), pick(1, 8)};
+    backends::Capacity capacity{tokens, pick(1, tokens), pick(1, 8)};
+    const size_t longest = capacity.blocks * kBlockTokens;
+    if (recurrent) {
+      capacity.state_blocks = pick(1, 3);
+      capacity.blocks += capacity.state_blocks * pick(1, 5);
+    }
     Simulation simulation(capacity, pick(1, 6), {pick_from(units), pick(1, 2)},
                           adapters > 0 ? std::optional(pick(0, 4)) : std::nullopt, coverage);
     for (size_t arrivals = pick(1, 12); arrivals > 0; --arrivals) {
-      simulation.add(pick_job(capacity.blocks * kBlockTokens, adapters));
+      simulation.add(pick_job(longest, adapters));
       for (size_t steps = one_in(2) ? 0 : pick(0, 30); steps > 0; --steps) simulation.step();
       const size_t size = simulation.jobs().size();
       if (size > 0 && one_in(5)) simulation.cancel(pick(0, size - 1));
@@ -251,6 +313,16 @@ TEST(PrefixCache, EverySequenceReadsWhatItWouldHaveComputed) {
   EXPECT_GT(coverage.preemptions, 50);
   EXPECT_GT(coverage.shares, 50);
   EXPECT_GT(coverage.copies, 50);
+}
+
+TEST(RecurrentState, EverySequenceStartsFromExactlyTheStateOfItsTokens) {
+  const Coverage coverage = simulate(600, {std::nullopt, 1, 1, 16, 16, 64, 128}, 0, true);
+  EXPECT_GT(coverage.preemptions, 30);
+  EXPECT_GT(coverage.shares, 50);
+  EXPECT_GT(coverage.snapshots, 500);
+  EXPECT_GT(coverage.restored, 100);
+  EXPECT_GT(coverage.taken_over, 30);
+  EXPECT_GT(coverage.failed_snapshots, 10);
 }
 
 TEST(AdapterTurns, AStepHasOnlyAFewAdaptersAndAllAreReady) {

@@ -146,6 +146,80 @@ TEST(PrefixCache, AStepThatFailsPublishesNothing) {
   EXPECT_EQ(run_alone(scheduler, prompt_of(200)), 70);
 }
 
+constexpr backends::Capacity kRecurrent{
+    .tokens = 2000, .outputs = 4, .blocks = 60, .state_blocks = 2};
+
+// It parts from prompt_of's at `position`.
+Sequence fork_of(size_t length, size_t position, TokenId token) {
+  Sequence sequence = prompt_of(length);
+  sequence.tokens[position] = token;
+  return sequence;
+}
+
+// The lengths at which it takes snapshots.
+std::vector<size_t> snapshots_of(Scheduler& scheduler, Sequence sequence) {
+  scheduler.add(sequence);
+  std::vector<size_t> lengths;
+  while (sequence.computed < sequence.tokens.size()) {
+    scheduler.plan();
+    for (const backends::Snapshot& snapshot : sequence.snapshots)
+      lengths.push_back(snapshot.length);
+    scheduler.commit();
+  }
+  scheduler.remove(sequence);
+  return lengths;
+}
+
+TEST(Snapshots, OneIsTakenBeforeThePromptsLastTokensAndOneIsLeftAtItsEnd) {
+  Scheduler scheduler(kRecurrent, 1, {.reuse_unit = 16});
+  EXPECT_THAT(snapshots_of(scheduler, prompt_of(103)), ElementsAre(80));
+  EXPECT_EQ(run_alone(scheduler, prompt_of(120)), 103);
+  EXPECT_EQ(run_alone(scheduler, fork_of(120, 102, 1)), 80);
+  EXPECT_EQ(run_alone(scheduler, fork_of(120, 79, 1)), 0);
+  scheduler.forget_prefixes();
+  EXPECT_EQ(run_alone(scheduler, prompt_of(130)), 0);
+}
+
+TEST(Snapshots, OneIsTakenWherePromptsPartWays) {
+  backends::Capacity capacity = kRecurrent;
+  capacity.tokens = 48;
+  Scheduler scheduler(capacity, 1, {.reuse_unit = 16});
+  EXPECT_THAT(snapshots_of(scheduler, prompt_of(200)), ElementsAre(192));
+  EXPECT_THAT(snapshots_of(scheduler, fork_of(200, 100, 1)), ElementsAre(96, 192));
+  EXPECT_EQ(run_alone(scheduler, fork_of(200, 100, 2)), 96);
+}
+
+TEST(Snapshots, TheLatestOnASequencesOwnWayIsFoundAmongOthersInItsBlock) {
+  Scheduler scheduler(kRecurrent, 1, {.reuse_unit = 4});
+  run_alone(scheduler, prompt_of(20));
+  run_alone(scheduler, fork_of(40, 22, 1));
+  EXPECT_EQ(run_alone(scheduler, fork_of(40, 22, 2)), 20);
+}
+
+TEST(Snapshots, SequencesThatArriveTogetherWaitForOneWhereTheyPart) {
+  Scheduler scheduler(kRecurrent, 4, {.reuse_unit = 16});
+  Sequence first = fork_of(200, 100, 1);
+  Sequence second = fork_of(200, 100, 2);
+  scheduler.add(first);
+  scheduler.add(second);
+  EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&first, 0, 200, 1)));
+  EXPECT_THAT(step(scheduler), ElementsAre(_, FieldsAre(&second, 96, 104, 1)));
+}
+
+TEST(Snapshots, WithoutRoomNoneIsTakenAndOneThatIsLeftIsTakenOver) {
+  Scheduler scheduler({.tokens = 200, .outputs = 1, .blocks = 5, .state_blocks = 2}, 1,
+                      {.reuse_unit = 16});
+  EXPECT_THAT(snapshots_of(scheduler, prompt_of(100)), IsEmpty());
+  EXPECT_EQ(run_alone(scheduler, prompt_of(120)), 100);
+  EXPECT_EQ(run_alone(scheduler, prompt_of(110)), 0);
+}
+
+TEST(Snapshots, NoneIsTakenWithoutAPrefixCache) {
+  Scheduler scheduler(kRecurrent, 1);
+  EXPECT_THAT(snapshots_of(scheduler, prompt_of(100)), IsEmpty());
+  EXPECT_EQ(run_alone(scheduler, prompt_of(120)), 0);
+}
+
 Sequence prompt_for(AdapterId adapter) {
   Sequence sequence = prompt_of(3);
   sequence.adapter = adapter;

@@ -48,8 +48,8 @@ TEST(Builder, RefusesAnOpThatDoesNotFitByName) {
       {[&] { s.linear("op", x, {weight(3, 8)}); }, "the weight takes 8 inputs, and is given 12"},
       {[&] { s.linear("op", x, {weight(3, 12), weight(1, 4)}); }, "4 biases for 3 outputs"},
       {[&] { s.rope("op", x, rope_of(8)); }, "the head size (8) does not divide 12"},
-      {[&] { s.rope("op", x, rope_of(3)); },
-       "1 frequencies cannot turn a head of 3 elements in pairs"},
+      {[&] { s.rope("op", x, {rope_of(4).rotary, 3}); },
+       "2 frequencies cannot turn a head of 3 elements in pairs"},
       {[&] { s.attention("op", x, x, eight, {4}); }, "widths 12 and 8 differ"},
       {[&] { s.attention("op", x, eight, eight, {6}); }, "the head size (6) does not divide 8"},
       {[&] { s.attention("op", x, x, x, {0}); }, "the head size (0) does not divide 12"},
@@ -65,6 +65,57 @@ TEST(Builder, RefusesAnOpThatDoesNotFitByName) {
   };
   for (const auto& [build, problem] : cases) EXPECT_EQ(test::error_of(build), "op: " + problem);
   EXPECT_EQ(test::error_of([&] { s.finish(x); }), "the logits must follow select_outputs");
+}
+
+TEST(Builder, RefusesExpertsAndRecurrencesThatDoNotFit) {
+  Sketch s;
+  const ValueId x = s.x;
+  const ValueId four = s.project("four", x, 4);
+  const ValueId five = s.project("five", x, 5);
+  const ValueId selected = s.select_outputs("selected", x);
+  const ValueId routes = s.route("route", four, {2, true});
+  const auto experts = [](size_t count, size_t columns) {
+    return std::vector(count, Expert{"op", weight(3, columns)});
+  };
+  const auto delta = [&](const DeltaInputs& inputs, size_t key_heads, size_t rates = 4) {
+    s.gated_delta("op", inputs, key_heads, weight(1, rates), weight(1, 4));
+  };
+  const std::vector<std::pair<std::function<void()>, std::string>> cases{
+      {[&] { s.route("op", four, {0, true}); }, "cannot choose 0 of 4 experts"},
+      {[&] { s.route("op", four, {5, true}); }, "cannot choose 5 of 4 experts"},
+      {[&] { s.dispatch("op", x, routes, experts(3, 12)); },
+       "route does not choose among its 3 experts"},
+      {[&] { s.dispatch("op", x, four, experts(12, 12)); },
+       "four does not choose among its 12 experts"},
+      {[&] { s.dispatch("op", x, routes, experts(4, 6)); }, "the weight is 3 by 6, not 3 by 12"},
+      {[&] { s.dispatch("op", selected, routes, experts(4, 12)); }, "the inputs' rows differ"},
+      {[&] { s.combine("op", x, routes, experts(4, 12)); }, "the weight is 3 by 12, not 3 by 6"},
+      {[&] { s.combine("op", five, routes, experts(4, 2)); },
+       "the number of a token's experts (2) does not divide 5"},
+      {[&] { s.slice("op", x, {5, 0, 1}); }, "the period (5) does not divide 12"},
+      {[&] { s.slice("op", x, {6, 4, 3}); }, "3 columns from 4 are not within 6"},
+      {[&] { s.sigmoid_gate("op", four, x); }, "widths 4 and 12 differ"},
+      {[&] { s.convolution("op", x, weight(8, 4)); },
+       "there are taps for 8 channels, and it is given 12"},
+      {[&] { s.convolution("op", selected, weight(12, 4)); }, "cannot follow select_outputs"},
+      {[&] { delta({x, x, selected, four, four}, 2); }, "cannot follow select_outputs"},
+      {[&] { delta({x, four, x, four, four}, 2); }, "widths 12 and 4 differ"},
+      {[&] { delta({x, x, x, five, four}, 2); }, "widths 5 and 4 differ"},
+      {[&] { delta({x, x, x, four, four}, 3); }, "the number of key heads (3) does not divide 4"},
+      {[&] { delta({five, five, x, four, four}, 2); },
+       "the number of key heads (2) does not divide 5"},
+      {[&] { delta({x, x, five, four, four}, 2); },
+       "the number of value heads (4) does not divide 5"},
+      {[&] { delta({x, x, x, four, four}, 2, 3); }, "each of 4 heads needs one rate and one bias"},
+  };
+  for (const auto& [build, problem] : cases) EXPECT_EQ(test::error_of(build), "op: " + problem);
+}
+
+TEST(Builder, ADeltaNetLayerDeclaresTwoStatesAndNoCache) {
+  using ::testing::FieldsAre;
+  const Graph graph = TinyDecoder::build({.delta = {0b01}});
+  EXPECT_THAT(graph.states, ElementsAre(FieldsAre(1, 3, 72), FieldsAre(4, 7, 11)));
+  EXPECT_EQ(graph.caches.size(), 1);
 }
 
 TEST(Builder, EachAttentionDeclaresItsOwnCache) {
@@ -114,6 +165,17 @@ TEST(Fuse, ALayerBecomesSevenGroups) {
                           Pattern::kGatedLinears, Pattern::kLinearAdd, Pattern::kLinears));
 }
 
+TEST(Fuse, ARecurrenceTakesInItsSlicesAndExpertsTheirGateAndSum) {
+  const Graph graph =
+      TinyDecoder::build({.layers = 1, .mixture = {.experts = 3, .shared = true}, .delta = {0b1}});
+  EXPECT_THAT(
+      fused(graph),
+      ElementsAre("embed", "0.norm1", "0.qkv 0.z 0.ba", "0.convolve", "0.q 0.k 0.v 0.b 0.a 0.recur",
+                  "0.head_norm", "0.gated", "0.o 0.add1", "0.norm2", "0.router 0.share", "0.route",
+                  "0.gates 0.ups 0.acts", "0.gate 0.up 0.act", "0.down", "0.shared",
+                  "0.downs 0.sum", "0.add2", "outputs", "norm", "head"));
+}
+
 TEST(Fuse, AttentionTakesInOnlyWhatWorksOnItsOwnHeads) {
   Sketch s;
   const ValueId q = s.rope("wide_rope", s.x, rope_of(12));
@@ -138,12 +200,19 @@ Graph pick_graph() {
   for (size_t left = test::pick(0, 14); left > 0; --left) {
     const std::string name = std::to_string(last + 1);
     const std::array in{input(), input(), input()};
-    switch (test::pick(0, 7)) {
+    switch (test::pick(0, 11)) {
       case 0: last = s.rms_norm(name, in[0], {weight(1, 4), 0}); break;
       case 1: last = s.rope(name, in[0], rope_of(4)); break;
       case 2: last = s.attention(name, in[0], in[1], in[2], {4}); break;
       case 3: last = s.swiglu(name, in[0], in[1]); break;
       case 4: last = s.add(name, in[0], in[1]); break;
+      case 5: last = s.convolution(name, in[0], weight(12, 2)); break;
+      case 6: last = s.slice(name, in[0], {4, 0, 4}); break;
+      case 7: last = s.sigmoid_gate(name, in[0], in[1]); break;
+      case 8:
+        last = s.gated_delta(name, {in[0], in[1], in[2], in[2], in[2]}, 2, weight(1, 12),
+                             weight(1, 12));
+        break;
       default: last = s.project(name, in[0]);
     }
   }
@@ -170,9 +239,9 @@ TEST(SelectEarly, KeepsTheMeaningOfAnyGraph) {
     const auto has_all_tokens = [&](ValueId id) { return graph.values[id].axis == Axis::kTokens; };
     RC_ASSERT(!has_all_tokens(graph.logits));
     for (const Node& node : graph.nodes) {
-      const bool needs_all_tokens = node.as<Rope>() != nullptr || node.as<Attention>() != nullptr ||
-                                    node.as<SelectOutputs>() != nullptr ||
-                                    has_all_tokens(node.output);
+      const bool needs_all_tokens =
+          is_one_of<Rope, Attention, Convolution, GatedDelta, SelectOutputs>(node.op) ||
+          has_all_tokens(node.output);
       for (const ValueId input : node.inputs) RC_ASSERT(has_all_tokens(input) == needs_all_tokens);
     }
   });

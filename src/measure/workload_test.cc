@@ -39,6 +39,31 @@ TEST(Cost, CountsOnlyTheKeysInAWindowAndWeightsAsTheyAreStored) {
   EXPECT_EQ(cost.flops, 2 * kWeights + (8 + 101) * kFlopsPerKey);
 }
 
+TEST(Cost, MultipliesByTheChosenExpertsAndReadsThoseThatAStepMeets) {
+  constexpr double kExpert = 3 * 37 * 13;
+  constexpr double kOthers = kQkv + 40 * 37 + 5 * 37 + kHead;
+  const graph::Graph graph = test::TinyDecoder::build({.layers = 1, .mixture = {5, 2}});
+  const Workload workload{kDecode, 3, 0, 1};
+  const Cost cost(graph, kBf16, workload);
+  EXPECT_EQ(cost.bytes, 2 * (kOthers + 2 * kExpert + 3 * kCachedPerKey));
+  EXPECT_EQ(cost.flops, 3 * (2 * (kOthers + 2 * kExpert) + kFlopsPerKey));
+  const Cost spread(graph, kBf16, workload, 4.5);
+  EXPECT_EQ(spread.bytes, cost.bytes + 2 * 2.5 * kExpert);
+  EXPECT_EQ(spread.flops, cost.flops);
+}
+
+// Its 2 + 2 heads of 7 and 4 heads of 11 make 72 channels, of which 3 tokens are kept.
+TEST(Cost, AStateIsReadAndWrittenOnceAStepAtAnyDepth) {
+  constexpr double kHistory = 3 * 72;
+  constexpr double kState = 4 * 7 * 11;
+  constexpr double kOwn = 37 * (72 + 44 + 8) + 44 * 37 + 3 * 37 * 75 + kHead;
+  const graph::Graph graph = test::TinyDecoder::build({.layers = 1, .delta = {0b1}});
+  const Cost decode(graph, kBf16, {kDecode, 3, 1000, 2});
+  EXPECT_EQ(decode.bytes, 2 * (2 * kOwn + 3 * 2 * 4 * (kHistory + kState)));
+  EXPECT_EQ(decode.flops, 3 * 2 * (2 * kOwn + 2 * kHistory + 6 * kState));
+  EXPECT_EQ(Cost(graph, kBf16, {kPrefill, 3, 0, 50}).bytes, decode.bytes / 2);
+}
+
 TEST(Cost, TakesAsLongAsTheScarcerResource) {
   const Cost cost(test::TinyDecoder::build({}), kBf16, {kDecode, 1, 0, 1});
   const MachineLimits slow_memory{.bytes_per_second = cost.bytes / 4, .flops = cost.flops};

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "backends/cpu/backend.h"
+#include "support/cpu_capacity.h"
 #include "support/errors.h"
 #include "support/formats.h"
 #include "support/random_adapter.h"
@@ -97,6 +98,24 @@ TEST(AdapterCheck, NamesTheOpWithoutItsGains) {
 TEST(AdapterCheck, NamesTheOpWithoutItsBias) {
   expect_caught({"0.k", "1.o", "head"}, Depth::kQuick,
                 [](graph::Change& change) { change.bias.reset(); });
+}
+
+TEST(AdapterCheck, NamesTheExpertsOfAHybridWithAWrongScale) {
+  const graph::Graph graph = test::TinyDecoder::build({.mixture = {2, 2}, .delta = {0b01}});
+  const cpu::Options options =
+      test::sized_for(graph, {DType::kBf16, {}, cpu::select_kernels()}, 8, 8);
+  ThreadPool pool(1);
+  const auto backend = cpu::make_backend(graph, options, pool);
+  const graph::Adapter meant = test::random_adapter(graph, {.rank = 5});
+  const auto verdict = [&](const std::string& node, float factor) {
+    graph::Adapter loaded = meant;
+    loaded.changes.at(node).low_rank->scale *= factor;
+    const AdapterCheck check(*backend, options.capacity, 0, meant, *backend->load(loaded), kPrompt);
+    return test::error_of([&] { check.hold_to_reference(Depth::kQuick, pool); });
+  };
+  EXPECT_EQ(verdict("0.expert1.up", 1), "(no error)");
+  EXPECT_THAT(verdict("0.expert1.up", 2), StartsWith("self-check failed at 0.acts "));
+  EXPECT_THAT(verdict("1.expert0.down", 2), StartsWith("self-check failed at 1.downs "));
 }
 
 // Only two channels are wrong, which a sample may miss.

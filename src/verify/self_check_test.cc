@@ -10,6 +10,7 @@
 #include "backends/reference/backend.h"
 #include "base/random.h"
 #include "graph/quantize.h"
+#include "support/cpu_capacity.h"
 #include "support/editable_model.h"
 #include "support/errors.h"
 #include "support/formats.h"
@@ -172,6 +173,35 @@ TEST_P(NoFalseAlarm, InAnyQuantizationActivationWidthOrCache) {
     const auto backend = cpu::make_backend(draw_quantization(model.graph()), options, pool_);
     const auto check = [&] { self_check(*backend, options.capacity, prompt, Depth::kFull, pool_); };
     EXPECT_EQ(test::error_of(check), "(no error)") << "round " << round << ": " << config.dump();
+  }
+}
+
+TEST_P(NoFalseAlarm, InAnyMixtureOrHybrid) {
+  for (size_t round = 0; round < 6; ++round) {
+    Json config = test::hybrid_config();
+    config.update({{"model_type", pick<std::string>({"qwen3_next", "qwen3_5_moe_text"})},
+                   {"num_hidden_layers", 2},
+                   {"hidden_size", pick<int>({9, 64})},
+                   {"linear_key_head_dim", pick<int>({1, 7, 64})},
+                   {"linear_conv_kernel_dim", pick<int>({1, 4})},
+                   {"num_experts_per_tok", pick<int>({1, 2, 5})}});
+    std::vector<TokenId> prompt(pick<size_t>({1, 3, 24}));
+    const size_t kinds = pick<size_t>({1, 211});  // A repeated token fills the state fastest.
+    for (TokenId& token : prompt) token = static_cast<TokenId>(random_() % kinds);
+
+    EditableModel model(config, DType::kBf16);
+    model.edit("A_log", times(pick<float>({-20, -3, 3})));
+    model.edit("mlp.gate.weight", times(pick<float>({1, 100})));
+    GetParam().shape(model);
+    const graph::Graph graph = round < 4 ? model.graph() : draw_quantization(model.graph());
+    const cpu::Options options = test::sized_for(
+        graph, {round % 2 == 0 ? DType::kF32 : DType::kBf16, {}, cpu::select_kernels()},
+        prompt.size(), pick<size_t>({2, 64}));
+    const auto backend = cpu::make_backend(graph, options, pool_);
+    const Depth depth = pick<Depth>({Depth::kQuick, Depth::kFull});
+    EXPECT_EQ(test::error_of([&] { self_check(*backend, options.capacity, prompt, depth, pool_); }),
+              "(no error)")
+        << "round " << round << ": " << config.dump();
   }
 }
 

@@ -6,6 +6,7 @@
 #include "backends/cpu/backend.h"
 #include "engine/sampler.h"
 #include "graph/quantize.h"
+#include "support/cpu_capacity.h"
 #include "support/feed.h"
 #include "support/formats.h"
 #include "support/kernel_calls.h"
@@ -47,11 +48,12 @@ std::string digest_finite(std::string_view name, const Matrix& logits, const Ker
 }
 
 std::string digest_logits(std::string_view name, const graph::Graph& graph,
-                          backends::cpu::Options options, size_t length, size_t chunk) {
-  options.capacity = {chunk, chunk, blocks_for(length)};
+                          const backends::cpu::Options& unsized, size_t length, size_t chunk) {
+  const backends::cpu::Options options = sized_for(graph, unsized, length, chunk);
   ThreadPool pool(2);
   const Matrix logits = logits_of(*backends::cpu::make_backend(graph, options, pool),
-                                  random_tokens(length, graph.vocabulary_size()), chunk);
+                                  random_tokens(length, graph.vocabulary_size()), chunk,
+                                  options.capacity.state_blocks);
   return digest_finite(name, logits, options.kernels);
 }
 
@@ -72,6 +74,21 @@ std::string digest_model(const Kernels& kernels, DType dtype) {
                     .stored = dtype};
   return digest_logits(name_of(dtype), TinyDecoder::build(shape), {dtype, {}, kernels},
                        3 * kChunk + 1, kChunk);
+}
+
+std::string digest_hybrid_mixture(const Kernels& kernels, DType dtype) {
+  const Shape shape{.vocabulary = 23,
+                    .hidden = 9,
+                    .intermediate = 5,
+                    .heads = 2,
+                    .head_size = 6,
+                    .gated_attention = true,
+                    .turned = 2,
+                    .norm_offset = 1,
+                    .mixture = {.experts = 3, .width = 5, .shared = true},
+                    .delta = {0b01, 1, 2, 3, 5}};
+  return digest_logits(fmt::format("hybrid_{}", name_of(dtype)), TinyDecoder::build(shape),
+                       {dtype, {}, kernels}, 8, 7);
 }
 
 // Names start with "subnormal" where those of FP8 or float16 cannot be kept out.
@@ -154,7 +171,7 @@ int main() try {
     std::string line = kernels->name + digest_kernels(*kernels);
     for (const isoline::DType dtype : kDTypes) line += digest_model(*kernels, dtype);
     for (const auto dtype : {isoline::DType::kF32, isoline::DType::kBf16}) {
-      line += digest_adapter(*kernels, dtype);
+      line += digest_adapter(*kernels, dtype) + digest_hybrid_mixture(*kernels, dtype);
     }
     line += digest_quantized_models(*kernels) + digest_sampler(*kernels);
     std::puts(line.c_str());

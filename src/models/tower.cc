@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <utility>
 
 #include "base/log.h"
 #include "models/config.h"
@@ -167,18 +166,10 @@ std::optional<Tower> build_tower(const JsonFields& config, checkpoint::WeightSto
     return std::nullopt;
   }
   Tower tower = TowerBuilder(*own, *prefix, weights, output_size).build(style.deep_stack);
-  const size_t vocabulary = dimension(text_config(config), "vocab_size");
-  const auto token = [&](const char* key, TokenId offset) {
-    const TokenId id = config.get(key, style.start_token + offset);
-    if (id < 0 || std::cmp_greater_equal(id, vocabulary)) {
-      config.reject(key, fmt::format("is {}, and there are {} tokens", id, vocabulary));
-    }
-    return id;
-  };
-  tower.start_token = token("vision_start_token_id", 0);
-  tower.end_token = token("vision_end_token_id", 1);
-  tower.image_token = token("image_token_id", 3);
-  tower.video_token = token("video_token_id", 4);
+  tower.start_token = config.get("vision_start_token_id", style.start_token);
+  tower.end_token = config.get("vision_end_token_id", style.start_token + 1);
+  tower.image_token = config.get("image_token_id", style.start_token + 3);
+  tower.video_token = config.get("video_token_id", style.start_token + 4);
   return tower;
 }
 

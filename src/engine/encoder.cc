@@ -40,6 +40,12 @@ std::shared_ptr<const Encoder::Encoding> Encoder::request(
   return encoding;
 }
 
+bool Encoder::knows(const Digest& key) {
+  const std::lock_guard lock(mutex_);
+  const auto found = known_.find(key);
+  return found != known_.end() && !found->second.expired();
+}
+
 void Encoder::forget_results() {
   const std::lock_guard lock(mutex_);
   kept_.clear();

@@ -31,6 +31,7 @@ class Encoder {
   std::shared_ptr<const Encoding> request(const Digest& key,
                                           std::shared_ptr<const media::Picture> picture,
                                           std::shared_ptr<const backends::LoadedAdapter> adapter);
+  bool knows(const Digest& key);  // Then a request for it costs nothing.
   void forget_results();
   size_t pictures_encoded() const { return encoded_; }
 

@@ -51,6 +51,7 @@ void PictureFeed::release(Entry& entry) {
 }
 
 void PictureFeed::release_unneeded() {
+  first_in_line_ = true;
   for (auto& [sequence, entries] : entries_) {
     for (Entry& entry : entries) {
       if (sequence->blocks.empty() || entry.end() <= sequence->computed) release(entry);
@@ -65,7 +66,9 @@ size_t PictureFeed::ready_until(const Sequence& sequence, size_t end,
     if (entry.end() <= sequence.computed) continue;
     if (entry.placed.first >= end) break;
     const size_t tokens = entry.placed.picture->tokens();
-    if (!entry.encoding && (held_ == 0 || held_ + tokens <= budget_)) {
+    // The first in line goes whatever the budget, so that every sequence gets its turn.
+    const bool is_first = std::exchange(first_in_line_, false);
+    if (!entry.encoding && (is_first || held_ + tokens <= budget_ || encoder_.knows(entry.key))) {
       entry.encoding = encoder_.request(entry.key, entry.placed.picture, adapter);
       held_ += tokens;
     }

@@ -52,6 +52,7 @@ class PictureFeed {
   Encoder encoder_;
   size_t budget_;  // In tokens, as is the next.
   size_t held_ = 0;
+  bool first_in_line_ = true;  // No sequence has come to a picture yet in this plan.
   std::map<Sequence*, std::vector<Entry>, std::less<>> entries_;
   std::map<Digest, TokenId> stand_ins_;
   uint32_t stand_ins_made_ = 0;

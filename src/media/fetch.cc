@@ -64,7 +64,7 @@ class Url {
   explicit Url(const std::string& text) {
     if (text.find('\0') != std::string::npos ||
         curl_url_set(get(), CURLUPART_URL, text.c_str(),
-                     CURLU_NON_SUPPORT_SCHEME | CURLU_ALLOW_SPACE) != CURLUE_OK) {
+                     CURLU_NON_SUPPORT_SCHEME | CURLU_ALLOW_SPACE | CURLU_URLENCODE) != CURLUE_OK) {
       reject("it is not a valid data, http, https or file URL");
     }
   }

@@ -33,15 +33,17 @@ std::optional<Visual> try_video(std::string_view bytes, VideoInfo& info, const P
   Visual video{Visual::Kind::kVideo};
   std::vector<Image> frames;
   size_t taken = 0;
-  const std::optional<size_t> found = decode_video(bytes, wanted, [&](const Image& frame) {
-    frames.push_back(resize(frame, size));
-    if (++taken % depth != 0 && taken < wanted.size()) return;
-    const auto time_of = [&](size_t i) {
-      return static_cast<double>(wanted[i]) / info.frames_per_second;
-    };
-    video.seconds.push_back((time_of(taken - frames.size()) + time_of(taken - 1)) / 2);
-    video.pictures.push_back(
-        std::make_shared<Picture>(std::exchange(frames, {}), processor.video, processor.patching));
+  const auto time_of = [&](size_t i) {
+    return static_cast<double>(wanted[i]) / info.frames_per_second;
+  };
+  const std::optional<size_t> found = decode_video(bytes, wanted, [&](Image frame, size_t repeats) {
+    for (frame = resize(std::move(frame), size); repeats > 0; --repeats) {
+      frames.push_back(frame);
+      if (++taken % depth != 0 && taken < wanted.size()) continue;
+      video.seconds.push_back((time_of(taken - frames.size()) + time_of(taken - 1)) / 2);
+      video.pictures.push_back(std::make_shared<Picture>(std::exchange(frames, {}), processor.video,
+                                                         processor.patching));
+    }
   });
   if (!found) return video;
   info.frames = *found;

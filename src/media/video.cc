@@ -57,9 +57,12 @@ class Demuxer {
   // Null at the end.
   const AVPacket* next() {
     do {
+      if (std::chrono::steady_clock::now() > deadline_) {
+        reject("it takes more than {} s to read", kMaxVideoTime.count());
+      }
       av.av_packet_unref(packet_.get());
       if (av.av_read_frame(format_.get(), packet_.get()) < 0) return nullptr;
-    } while (packet_->stream_index != stream->index);
+    } while (packet_->stream_index != stream->index || packet_->size == 0);
     return packet_.get();
   }
 
@@ -74,9 +77,12 @@ class Demuxer {
     const uint8_t* matrix = side != nullptr ? side->data : nullptr;
 #endif
     if (matrix == nullptr) return 1;
-    const double degrees = av.av_display_rotation_get(reinterpret_cast<const int32_t*>(matrix));
-    constexpr std::array kByQuarterTurns{1U, 8U, 3U, 6U};  // Anticlockwise.
-    return std::isfinite(degrees) ? kByQuarterTurns[(std::lround(degrees / 90) + 4) % 4] : 1;
+    // It takes (x, y) to (ax + cy, bx + dy).
+    const auto* m = reinterpret_cast<const int32_t*>(matrix);
+    const std::array<int64_t, 4> entries{m[0], m[1], m[3], m[4]};
+    const auto [a, b, c, d] = entries;
+    if (std::abs(a) >= std::abs(b)) return a < 0 ? (d < 0 ? 3 : 2) : (d < 0 ? 4 : 1);
+    return b < 0 ? (c < 0 ? 7 : 8) : (c < 0 ? 6 : 5);
   }
 
   void check(int status) const {
@@ -117,6 +123,8 @@ class Demuxer {
 
   std::string_view bytes_;
   size_t position_ = 0;
+  std::chrono::steady_clock::time_point deadline_ =
+      std::chrono::steady_clock::now() + kMaxVideoTime;
   Owned<AVIOContext> io_;
   Owned<AVFormatContext> format_;
   Owned<AVPacket> packet_ = own(av.av_packet_alloc(), av.av_packet_free);
@@ -182,7 +190,7 @@ VideoInfo inspect_video(std::string_view bytes) {
 }
 
 std::optional<size_t> decode_video(std::string_view bytes, std::span<const size_t> wanted,
-                                   const std::function<void(const Image&)>& take) {
+                                   const std::function<void(Image, size_t)>& take) {
   Demuxer demuxer(bytes);
   const Ffmpeg& av = demuxer.av;
   const auto decoder = own(av.avcodec_alloc_context3(demuxer.codec), av.avcodec_free_context);
@@ -206,8 +214,9 @@ std::optional<size_t> decode_video(std::string_view bytes, std::span<const size_
     }
     demuxer.check(status);
     if (wanted.front() != frames++) continue;
-    const Image image = to_image(demuxer, *frame);
-    for (; !wanted.empty() && wanted.front() < frames; wanted = wanted.subspan(1)) take(image);
+    const auto repeats = static_cast<size_t>(std::ranges::count(wanted, wanted.front()));
+    take(to_image(demuxer, *frame), repeats);
+    wanted = wanted.subspan(repeats);
   }
   return std::nullopt;
 }
@@ -223,7 +232,7 @@ constexpr const char* kNoFfmpeg = "video needs FFmpeg's libraries, and this buil
 VideoInfo inspect_video(std::string_view /*bytes*/) { reject(kNoFfmpeg); }
 
 std::optional<size_t> decode_video(std::string_view /*bytes*/, std::span<const size_t> /*wanted*/,
-                                   const std::function<void(const Image&)>& /*take*/) {
+                                   const std::function<void(Image, size_t)>& /*take*/) {
   reject(kNoFfmpeg);
 }
 

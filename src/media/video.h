@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <optional>
 #include <span>
@@ -12,6 +13,7 @@ namespace isoline::media {
 // frames a second.
 inline constexpr size_t kMaxVideoPixels = 60'000'000'000;
 inline constexpr size_t kMaxVideoFrames = 200'000;
+inline constexpr std::chrono::seconds kMaxVideoTime{300};  // For one pass over a file.
 
 struct VideoInfo {
   Size size;  // Upright.
@@ -23,9 +25,9 @@ struct VideoInfo {
 // FFmpeg's libraries were not there to build with or are not there now.
 VideoInfo inspect_video(std::string_view bytes);
 
-// Calls take(frame) for each of the `wanted` frames, whose numbers ascend and may repeat. Returns
+// Calls take(frame, repeats) for the `wanted` frames, whose numbers ascend and may repeat. Returns
 // how many frames there really are if that is too few, since a file can list more than it shows.
 std::optional<size_t> decode_video(std::string_view bytes, std::span<const size_t> wanted,
-                                   const std::function<void(const Image&)>& take);
+                                   const std::function<void(Image, size_t)>& take);
 
 }  // namespace isoline::media

@@ -8,7 +8,8 @@ namespace isoline::server {
 
 inline constexpr std::chrono::seconds kMaxMediaTime{120};  // No part is begun after this.
 
-// Whether there is an image or a video anywhere in a request, of any of the APIs.
+// Whether there is an image or a video anywhere in a request, of any of the APIs, or may be one in
+// the response that it continues.
 bool mentions_media(const Json& body);
 
 // Fetches and decodes the parts of a chat request that are images or videos.

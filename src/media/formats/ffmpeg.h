@@ -3,7 +3,6 @@
 extern "C" {
 #include <libavcodec/avcodec.h>
 #include <libavformat/avformat.h>
-#include <libavutil/display.h>
 #include <libswscale/swscale.h>
 }
 
@@ -48,7 +47,6 @@ class Ffmpeg {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member.
 #define ISOLINE_FUNCTION(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(find(#name))
-  ISOLINE_FUNCTION(av_display_rotation_get);
   ISOLINE_FUNCTION(av_find_best_stream);
   ISOLINE_FUNCTION(av_frame_alloc);
   ISOLINE_FUNCTION(av_frame_free);

@@ -5,6 +5,7 @@
 #include <jerror.h>
 // clang-format on
 
+#include <algorithm>
 #include <csetjmp>
 
 #include "base/error.h"
@@ -60,10 +61,20 @@ class Decoder {
   std::jmp_buf escape_{};
 };
 
-unsigned orientation_of(const jpeg_decompress_struct& info) {
-  for (jpeg_saved_marker_ptr marker = info.marker_list; marker != nullptr; marker = marker->next) {
-    const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
-    if (data.starts_with("Exif")) return exif_orientation(data);
+// libjpeg could keep the segments for us, but in time quadratic in their number.
+unsigned orientation_of(std::string_view bytes) {
+  constexpr uint8_t kStartOfScan = 0xDA;
+  const auto byte = [&](size_t at) { return static_cast<uint8_t>(bytes[at]); };
+  for (size_t at = 2; at + 4 <= bytes.size();) {
+    if (byte(at) != 0xFF || byte(at + 1) == 0xFF) {
+      ++at;
+      continue;
+    }
+    if (byte(at + 1) == kStartOfScan) break;
+    const size_t length = std::max(byte(at + 2) * 256 + byte(at + 3), 2);
+    const std::string_view data = bytes.substr(at + 4, length - 2);
+    if (byte(at + 1) == JPEG_APP0 + 1 && data.starts_with("Exif")) return exif_orientation(data);
+    at += 2 + length;
   }
   return 1;
 }
@@ -75,11 +86,9 @@ Image decode_jpeg(std::string_view bytes) {
   jpeg_decompress_struct& info = decoder.info;
   decoder.call([&] {
     jpeg_mem_src(&info, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
-    jpeg_save_markers(&info, JPEG_APP0 + 1, 0xFFFF);
     jpeg_read_header(&info, TRUE);
   });
   Image image({info.image_width, info.image_height});
-  const unsigned orientation = orientation_of(info);
   const bool has_inks = info.num_components == 4;
   info.out_color_space = has_inks ? JCS_CMYK : JCS_RGB;
   decoder.call([&] { jpeg_start_decompress(&info); });
@@ -94,7 +103,7 @@ Image decode_jpeg(std::string_view bytes) {
         image.at(x, y)[c] = scale_level(inks[4 * x + c], inks[4 * x + 3]);
     }
   }
-  return upright(std::move(image), orientation);
+  return upright(std::move(image), orientation_of(bytes));
 }
 
 }  // namespace isoline::media

@@ -12,6 +12,7 @@
 #include "support/kernel_calls.h"
 #include "support/random_adapter.h"
 #include "support/tiny_decoder.h"
+#include "support/tiny_tower.h"
 
 namespace isoline::test {
 namespace {
@@ -145,6 +146,15 @@ std::string digest_adapter(const Kernels& kernels, DType dtype) {
   return digest_finite(fmt::format("adapter_{}", name_of(dtype)), logits, kernels);
 }
 
+std::string digest_tower(const Kernels& kernels, DType dtype) {
+  const graph::Graph tower = tiny_tower(6);
+  ThreadPool pool(2);
+  const auto backend = backends::cpu::make_backend(
+      tower, {dtype, backends::PatchStep::capacity_for(tower, 2), kernels}, pool);
+  return digest_finite(fmt::format("tower_{}", name_of(dtype)), features_of(*backend, tower, 1, 2),
+                       kernels);
+}
+
 std::string digest_sampler(const Kernels& kernels) {
   const FlushDenormals flush;
   const engine::SamplingParams params{
@@ -171,7 +181,8 @@ int main() try {
     std::string line = kernels->name + digest_kernels(*kernels);
     for (const isoline::DType dtype : kDTypes) line += digest_model(*kernels, dtype);
     for (const auto dtype : {isoline::DType::kF32, isoline::DType::kBf16}) {
-      line += digest_adapter(*kernels, dtype) + digest_hybrid_mixture(*kernels, dtype);
+      line += digest_adapter(*kernels, dtype) + digest_hybrid_mixture(*kernels, dtype) +
+              digest_tower(*kernels, dtype);
     }
     line += digest_quantized_models(*kernels) + digest_sampler(*kernels);
     std::puts(line.c_str());

@@ -133,7 +133,8 @@ def test_a_refusal_names_the_field(server, path, fields):
     [
         ({"messages": [{"content": "hello"}]}, "'messages[0].role' is missing"),
         (said(content=5), "messages[0].content"),
-        (said(content=[{"type": "image_url"}]), "messages[0].content[0].type"),
+        (said(content=[{"type": "input_audio"}]), "messages[0].content[0].type"),
+        (said(content=[{"type": "image_url"}]), "'messages[0].content[0].image_url' is missing"),
     ],
 )
 def test_a_bad_message_is_pointed_out(server, fields, words):

@@ -13,8 +13,7 @@ from harness.watching import samples
 MOOT = """
     --trust-remote-code; --swap-space 4; --cpu-offload-gb 0; --enable-chunked-prefill;
     --async-scheduling; --enforce-eager; --compilation-config {}; --attention-backend FLASH_ATTN;
-    --limit-mm-per-prompt {"image":0}; --mm-processor-kwargs {}; --language-model-only;
-    --allowed-local-media-path /media; --allowed-media-domains a.example b.example;
+    --mm-processor-cache-type shm; --mm-encoder-tp-mode data; --interleave-mm-strings;
     --speculative-config {"method":"ngram"}; --enable-prompt-tokens-details;
     --tensor-parallel-size 4; --pipeline-parallel-size 2; --data-parallel-size 2;
     --enable-expert-parallel; --distributed-executor-backend ray; --nnodes 1; --node-rank 0;
@@ -30,6 +29,9 @@ HONOURED = """
     --chat-template {{1}} --default-chat-template-kwargs {} --enable-auto-tool-choice
     --tool-call-parser hermes --reasoning-parser qwen3 --structured-outputs-config {}
     --additional-config {} --enable-force-include-usage --enable-log-requests --disable-log-stats
+    --limit-mm-per-prompt {"image":0} --mm-processor-kwargs {} --language-model-only
+    --allowed-local-media-path . --allowed-media-domains a.example b.example
+    --media-io-kwargs {} --mm-processor-cache-gb 0
 """
 # The published recipe for four DGX Sparks, less its model and its address.
 DGX_SPARK = """

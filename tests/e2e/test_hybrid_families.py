@@ -86,9 +86,10 @@ def test_as_stored_errs_no_more_than_transformers(saved, tmp_path, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_tensor_is_counted_or_set_aside(saved, family):
     report, tensors = report_of(saved[family]), stored_tensors(saved[family])
-    unused = {name for name in tensors if name.startswith(("model.visual.", "mtp."))}
+    unused = {name for name in tensors if name.startswith("mtp.")}
     assert (report["family"], set(report["set_aside"])) == (family, unused)
-    assert report["sizes"]["parameters"] == sum(tensors[n].numel() for n in set(tensors) - unused)
+    counted = report["sizes"]["parameters"] + report["sizes"].get("vision_parameters", 0)
+    assert counted == sum(tensors[name].numel() for name in set(tensors) - unused)
 
 
 # Keys as transformers 4 spells them. These need no other tensors.

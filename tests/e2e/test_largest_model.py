@@ -50,7 +50,7 @@ AUTO_ROUND = {
     "extra_config": {".*shared_expert_gate": {"bits": 16, "data_type": "fp"}},
 }
 SHARDS = 40
-UNUSED = ("model.visual.", "mtp.")
+TOWER, UNUSED = "model.visual.", "mtp."
 
 
 def as_exported(name, dtype, shape):
@@ -107,7 +107,7 @@ def save(folder, layers):
     config.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     parameters = sum(
-        math.prod(one[1]) for name, one in plain.items() if not name.startswith(UNUSED)
+        math.prod(one[1]) for name, one in plain.items() if not name.startswith((TOWER, UNUSED))
     )
     return Hollow(folder, parameters, {name for name in shard_of if name.startswith(UNUSED)}, size)
 

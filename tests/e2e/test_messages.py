@@ -208,7 +208,8 @@ def test_a_late_system_message_is_merged_if_the_template_refuses_it(chat):
     [
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0].role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "content[0].type"),
+        ({"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "content[0].type"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "content[0].source"),
         ({"messages": [{"role": "user", "content": "x" * 5000}]}, "4096"),
         ({"max_tokens": None}, "max_tokens"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),

@@ -2,8 +2,11 @@
 
 import base64
 import copy
+import functools
 import io
+from unittest import mock
 
+import av
 import numpy as np
 import torch
 import transformers
@@ -42,6 +45,7 @@ TEXT_SHAPES = {
 }
 
 
+@functools.cache
 def tiny_processor():
     tokenizer = copy.deepcopy(tiny_tokenizer())
     tokenizer.add_special_tokens({"extra_special_tokens": [START, END, IMAGE, VIDEO]})
@@ -56,6 +60,10 @@ def tiny_processor():
         ),
         chat_template=TEMPLATE,
     )
+
+
+def token_of(name):
+    return tiny_processor().tokenizer.convert_tokens_to_ids(name)
 
 
 def save_vision_checkpoint(folder, family="qwen3_vl", dtype=torch.float32, tower=None, **outer):
@@ -91,6 +99,18 @@ def data_url(contents):
     return "data:application/octet-stream;base64," + base64.b64encode(contents).decode()
 
 
+def video(frames, rate):
+    """A part that holds these images without loss."""
+    file = io.BytesIO()
+    with av.open(file, "w", "matroska") as container:
+        stream = container.add_stream("ffv1", rate=rate)
+        (stream.width, stream.height), stream.pix_fmt = frames[0].size, "bgr0"
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        container.mux(stream.encode())
+    return {"type": "video_url", "video_url": {"url": data_url(file.getvalue())}}
+
+
 def user(*parts):
     """A message of texts, images, and parts that are ready."""
 
@@ -109,6 +129,7 @@ def chat_trace(server, messages, new_tokens=6, **fields):
         "max_tokens": new_tokens,
         "temperature": 0,
         "ignore_eos": True,
+        "logit_bias": {token_of(IMAGE): -100, token_of(VIDEO): -100},  # transformers refuses them.
         "logprobs": True,
         "top_logprobs": -1,
         "prompt_logprobs": -1,
@@ -130,6 +151,12 @@ def chat_trace(server, messages, new_tokens=6, **fields):
     )
 
 
+def _width_then_height(image, size, *arguments, resize=Image.Image.resize, **options):
+    """The order of torchvision. For some shapes, Pillow takes the other and rounds differently."""
+    wide = resize(image, (size[0], image.height), *arguments, **options)
+    return resize(wide, size, *arguments, **options)
+
+
 def processed(messages, **media):
     """The processor's inputs for messages in the API's form, given their images= and videos=."""
     plain = copy.deepcopy(messages)
@@ -140,7 +167,8 @@ def processed(messages, **media):
     text = processor.tokenizer.apply_chat_template(
         plain, chat_template=TEMPLATE, tokenize=False, add_generation_prompt=True
     )
-    return dict(processor(text=[text], return_tensors="pt", **media))
+    with mock.patch.object(Image.Image, "resize", _width_then_height):
+        return dict(processor(text=[text], return_tensors="pt", **media))
 
 
 def vision_model(folder, dtype="float32"):

@@ -12,6 +12,7 @@ from typing import Any
 
 import gguf
 import numpy as np
+
 from peer_model import add_metadata
 
 Kind = gguf.GGMLQuantizationType
@@ -22,7 +23,7 @@ EMBEDDING_SIZE = 32  # As in isoline's dummy weights: it keeps the tokens' route
 @dataclass(frozen=True)
 class Tensor:
     shape: tuple[int, ...]
-    kind: Kind = Kind.Q4_0
+    kind: gguf.GGMLQuantizationType = Kind.Q4_0
     size: float | None = None  # The root mean square; by default, that of unit gain.
 
     def draw(self) -> Any:

@@ -29,7 +29,7 @@ std::string decode_base64(std::string_view text) {
   constexpr std::string_view kDigits =
       "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
   std::array<uint8_t, 256> values{};  // Plus one.
-  for (uint8_t i = 0; i < kDigits.size(); ++i) values[static_cast<uint8_t>(kDigits[i])] = i + 1;
+  for (uint8_t next = 1; const char digit : kDigits) values[static_cast<uint8_t>(digit)] = next++;
   values['-'] = values['+'];
   values['_'] = values['/'];
 

@@ -39,7 +39,8 @@ std::optional<Visual> try_video(std::string_view bytes, VideoInfo& info, const P
   const std::optional<size_t> found = decode_video(bytes, wanted, [&](Image frame, size_t repeats) {
     for (frame = resize(std::move(frame), size); repeats > 0; --repeats) {
       frames.push_back(frame);
-      if (++taken % depth != 0 && taken < wanted.size()) continue;
+      ++taken;
+      if (taken % depth != 0 && taken < wanted.size()) continue;
       video.seconds.push_back((time_of(taken - frames.size()) + time_of(taken - 1)) / 2);
       video.pictures.push_back(std::make_shared<Picture>(std::exchange(frames, {}), processor.video,
                                                          processor.patching));

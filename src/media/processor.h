@@ -38,7 +38,7 @@ class Processor {
 
   Size image_size(Size stored) const;
   Size frame_size(Size stored, size_t frames) const;
-  std::vector<size_t> sample_frames(const VideoInfo& video) const;
+  std::vector<size_t> sample_frames(const VideoInfo& stored) const;
 
   Patching patching;
   Settings image{65'536, 16'777'216};

@@ -147,7 +147,7 @@ class TowerBuilder {
 };
 
 std::optional<std::string> find_prefix(const checkpoint::WeightStore& weights) {
-  for (const std::string prefix : {"model.visual.", "visual.", "model.language_model.visual."}) {
+  for (const char* prefix : {"model.visual.", "visual.", "model.language_model.visual."}) {
     if (weights.is_dummy() || weights.has_prefix(prefix)) return prefix;
   }
   return std::nullopt;

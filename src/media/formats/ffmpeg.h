@@ -44,9 +44,10 @@ class Ffmpeg {
                                   open("libswscale.so." AV_STRINGIFY(LIBSWSCALE_VERSION_MAJOR))};
 
  public:
-// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member.
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares a member.
 #define ISOLINE_FUNCTION(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(find(#name))
+  // NOLINTEND(bugprone-macro-parentheses)
   ISOLINE_FUNCTION(av_find_best_stream);
   ISOLINE_FUNCTION(av_frame_alloc);
   ISOLINE_FUNCTION(av_frame_free);

@@ -32,7 +32,7 @@ struct TowerStyle {
   TokenId start_token;  // The default. The other three follow it.
 };
 
-// None unless both the config and the checkpoint have one. Its tensors are then set aside.
+// None unless both the config and the checkpoint have one. Without it, its tensors are set aside.
 std::optional<Tower> build_tower(const JsonFields& config, checkpoint::WeightStore& weights,
                                  size_t output_size, const TowerStyle& style);
 

@@ -70,7 +70,7 @@ class Bitmap {
       pixel = number(kFileHeaderBytes + header_ + size_t{pixel} * (is_old_ ? 3 : 4), 3);
     uint8_t* out = &rgba_[4 * ((height_ < 0 ? row : rows - 1 - row) * width_ + x)];
     for (const uint32_t mask : masks_) {
-      *out++ = mask == 0 ? 255 : static_cast<uint8_t>(uint64_t{pixel & mask} * 255 / mask);
+      *out++ = static_cast<uint8_t>(mask == 0 ? 255 : uint64_t{pixel & mask} * 255 / mask);
     }
   }
 

@@ -45,7 +45,10 @@ class Demuxer {
       reject("it is not a whole MP4, MOV, WebM, Matroska, AVI, MPEG, FLV, Ogg, WMV or GIF video");
     }
     format_ = own(format, av.avformat_close_input);
-    probe();
+    // Probing would run decoders, and cannot give a limit on pixels to those of streams that it
+    // finds on the way, as in FLV and MPEG. So it is allowed none.
+    format->codec_whitelist = av.av_strdup("none");
+    check(av.avformat_find_stream_info(format, nullptr));
     const int index = av.av_find_best_stream(format, AVMEDIA_TYPE_VIDEO, -1, -1, &codec, 0);
     check(index);
     stream = format->streams[index];
@@ -97,15 +100,6 @@ class Demuxer {
   const AVCodec* codec = nullptr;
 
  private:
-  // This may decode a frame or two, so the limit on their size holds here as well.
-  void probe() {
-    std::vector<AVDictionary*> options(format_->nb_streams);
-    for (AVDictionary*& each : options) av.av_dict_set_int(&each, "max_pixels", kMaxPixels, 0);
-    const int status = av.avformat_find_stream_info(format_.get(), options.data());
-    for (AVDictionary*& each : options) av.av_dict_free(&each);
-    check(status);
-  }
-
   static int read(void* opaque, uint8_t* out, int wanted) {
     auto& self = *static_cast<Demuxer*>(opaque);
     const size_t count = self.bytes_.copy(reinterpret_cast<char*>(out), wanted, self.position_);
@@ -163,20 +157,70 @@ void check_effort(size_t frames, size_t pixels) {
   }
 }
 
+// The only place where frames are decoded, so the limits hold for all of them.
+class Decoder {
+ public:
+  explicit Decoder(std::string_view bytes) : demuxer(bytes) {
+    demuxer.check(av_.avcodec_parameters_to_context(context_.get(), demuxer.stream->codecpar));
+    context_->max_pixels = kMaxPixels;
+    context_->flags |= AV_CODEC_FLAG_BITEXACT;
+    // Else it guesses how far frames are reordered if the stream does not say, and may drop one.
+    if (demuxer.codec->id == AV_CODEC_ID_H264) {
+      context_->strict_std_compliance = FF_COMPLIANCE_STRICT;
+    }
+    demuxer.check(av_.avcodec_open2(context_.get(), demuxer.codec, nullptr));
+  }
+
+  // Decodes the next frame. Returns FFmpeg's status, which is AVERROR_EOF after the last.
+  int advance() {
+    while (true) {
+      const int received = av_.avcodec_receive_frame(context_.get(), frame_.get());
+      if (received != AVERROR(EAGAIN)) return received;
+      pixels_ += static_cast<size_t>(context_->width) * context_->height;
+      check_effort(packets_++, pixels_);
+      const int sent = av_.avcodec_send_packet(context_.get(), demuxer.next());
+      if (sent < 0) return sent;
+    }
+  }
+
+  const AVFrame& frame() const { return *frame_; }
+  AVRational rate() const { return context_->framerate; }
+
+  Demuxer demuxer;
+
+ private:
+  const Ffmpeg& av_ = demuxer.av;
+  Owned<AVCodecContext> context_ =
+      own(av_.avcodec_alloc_context3(demuxer.codec), av_.avcodec_free_context);
+  Owned<AVFrame> frame_ = own(av_.av_frame_alloc(), av_.av_frame_free);
+  size_t packets_ = 0;
+  size_t pixels_ = 0;  // Counted again, since the size can change on the way.
+};
+
+// The size and the rate, for which a frame is decoded: a header may have neither.
+VideoInfo describe(std::string_view bytes) {
+  Decoder decoder(bytes);
+  if (decoder.advance() < 0) {
+    reject("its first frame is missing or damaged, or has more than {} pixels", kMaxPixels);
+  }
+  const AVStream& stream = *decoder.demuxer.stream;
+  AVRational rate = stream.avg_frame_rate;
+  if (rate.num <= 0) rate = decoder.rate().num > 0 ? decoder.rate() : stream.r_frame_rate;
+  const AVFrame& frame = decoder.frame();
+  return {.size = {static_cast<size_t>(frame.width), static_cast<size_t>(frame.height)},
+          .frames = 0,
+          .frames_per_second = av_q2d(rate)};
+}
+
 }  // namespace
 
 VideoInfo inspect_video(std::string_view bytes) {
   Demuxer demuxer(bytes);
-  const AVStream& stream = *demuxer.stream;
-  const AVRational rate =
-      stream.avg_frame_rate.num > 0 ? stream.avg_frame_rate : stream.r_frame_rate;
-  VideoInfo info{.size = {static_cast<size_t>(stream.codecpar->width),
-                          static_cast<size_t>(stream.codecpar->height)},
-                 .frames = 0,
-                 .frames_per_second = av_q2d(rate)};
-  if (info.size.area() == 0 || info.size.area() > kMaxPixels) {
-    reject("its frames are of no known size, or have more than {} pixels", kMaxPixels);
+  const AVCodecParameters& header = *demuxer.stream->codecpar;
+  if (static_cast<size_t>(header.width) * header.height > kMaxPixels) {
+    reject("its frames have more than {} pixels", kMaxPixels);
   }
+  VideoInfo info = describe(bytes);
   if (demuxer.orientation() >= 5) std::swap(info.size.width, info.size.height);
   while (const AVPacket* packet = demuxer.next()) {
     if ((packet->flags & AV_PKT_FLAG_DISCARD) == 0) ++info.frames;
@@ -191,31 +235,15 @@ VideoInfo inspect_video(std::string_view bytes) {
 
 std::optional<size_t> decode_video(std::string_view bytes, std::span<const size_t> wanted,
                                    const std::function<void(Image, size_t)>& take) {
-  Demuxer demuxer(bytes);
-  const Ffmpeg& av = demuxer.av;
-  const auto decoder = own(av.avcodec_alloc_context3(demuxer.codec), av.avcodec_free_context);
-  demuxer.check(av.avcodec_parameters_to_context(decoder.get(), demuxer.stream->codecpar));
-  decoder->max_pixels = kMaxPixels;
-  decoder->flags |= AV_CODEC_FLAG_BITEXACT;
-  demuxer.check(av.avcodec_open2(decoder.get(), demuxer.codec, nullptr));
-
-  const auto frame = own(av.av_frame_alloc(), av.av_frame_free);
+  Decoder decoder(bytes);
   size_t frames = 0;
-  size_t packets = 0;
-  size_t pixels = 0;  // Counted again, since the size can change on the way.
   while (!wanted.empty()) {
-    const int status = av.avcodec_receive_frame(decoder.get(), frame.get());
+    const int status = decoder.advance();
     if (status == AVERROR_EOF) return frames;
-    if (status == AVERROR(EAGAIN)) {
-      pixels += static_cast<size_t>(decoder->width) * decoder->height;
-      check_effort(packets++, pixels);
-      demuxer.check(av.avcodec_send_packet(decoder.get(), demuxer.next()));
-      continue;
-    }
-    demuxer.check(status);
+    decoder.demuxer.check(status);
     if (wanted.front() != frames++) continue;
     const auto repeats = static_cast<size_t>(std::ranges::count(wanted, wanted.front()));
-    take(to_image(demuxer, *frame), repeats);
+    take(to_image(decoder.demuxer, decoder.frame()), repeats);
     wanted = wanted.subspan(repeats);
   }
   return std::nullopt;

@@ -1,8 +1,11 @@
 """Bad media gets a 400 that names the part and the cause, and the server goes on."""
 
 import random
+import re
 import struct
+from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -120,6 +123,21 @@ def test_a_video_with_too_many_pixels_is_refused_from_the_header(server):
     huge = avi.replace(struct.pack("<II", 32, 24), struct.pack("<II", 8193, 8192))
     assert ask(server, avi, "video").status_code == 200
     assert "more than 67108864 pixels" in why_refused(server, huge, "video")
+
+
+@pytest.mark.parametrize("container", ["flv", "mpeg"])
+def test_too_many_pixels_are_not_decoded_from_a_stream_that_no_header_declares(server, container):
+    def peak_bytes():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())[1])
+
+    process, codec = Path(f"/proc/{server.process.pid}"), (container, "libx264", "yuv420p")
+    frame = av.VideoFrame.from_ndarray(np.zeros((8192 * 3 // 2, 8208), "u1"), "yuv420p")
+    huge = video([frame], codec, options={"preset": "ultrafast"})
+    assert ask(server, video(frames_of_noise(5), codec), "video").status_code == 200
+    (process / "clear_refs").write_text("5")  # Resets the peak.
+    before = peak_bytes()
+    assert "more than 67108864 pixels" in why_refused(server, huge, "video")
+    assert peak_bytes() - before < frame.width * frame.height
 
 
 def test_pictures_beyond_the_context_are_refused_before_they_are_resized(server):

@@ -95,6 +95,39 @@ def test_a_lossy_video_gives_the_frames_that_pyav_decodes(server, codec):
     assert np.array_equal(seen(server, file), seen(server, lossless))
 
 
+@pytest.mark.parametrize("rate", [25, Fraction(30000, 1001)], ids=str)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "flv flv",
+        "flv libx264",
+        "mpeg mpeg1video",
+        "mpeg mpeg2video",
+        "mpeg libx264",
+        "mpegts mpeg2video",
+        "mpegts mpeg4",
+        "mpegts libx264",
+        "mp4 mpeg4",
+        "asf wmv2",
+    ],
+)
+def test_size_rate_and_length_are_found_where_no_header_has_them(server, kind, rate):
+    file = video(frames_of_noise(70, 48, 32), (*kind.split(), "yuv420p"), rate)
+    with av.open(io.BytesIO(file)) as container:
+        frames = np.stack([each.to_ndarray(format="rgb24") for each in container.decode(video=0)])
+    _, inputs = conversation(frames, rate, fps=12)
+    messages = [user(part(file, "video"), "what")]
+    reply = server.call("/tokenize", messages=messages, mm_processor_kwargs={"fps": 12})
+    assert reply["tokens"] == inputs["input_ids"][0].tolist()
+
+
+def test_a_video_too_short_to_time_has_the_rate_that_its_codec_names(server):
+    frames = frames_of_noise(2)
+    messages = [user(part(video(frames, ("mpegts", "libx264", "yuv420p"), 2), "video"), "what")]
+    _, inputs = conversation(frames, 2)
+    assert server.call("/tokenize", messages=messages)["tokens"] == inputs["input_ids"][0].tolist()
+
+
 def test_colours_follow_the_matrix_and_range_that_a_video_names(server):
     planes = np.random.default_rng(0).integers(90, 166, (4, 3, 24, 32), "u1")
     luma, blue, red = planes.transpose(1, 0, 2, 3).astype(float)

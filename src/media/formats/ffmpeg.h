@@ -60,8 +60,6 @@ class Ffmpeg {
   ISOLINE_FUNCTION(av_read_frame);
   ISOLINE_FUNCTION(av_strdup);
   ISOLINE_FUNCTION(av_strerror);
-  ISOLINE_FUNCTION(av_dict_free);
-  ISOLINE_FUNCTION(av_dict_set_int);
   ISOLINE_FUNCTION(avcodec_alloc_context3);
   ISOLINE_FUNCTION(avcodec_free_context);
   ISOLINE_FUNCTION(avcodec_open2);

@@ -104,6 +104,21 @@ def test_execution_changes_nothing_in_a_batch(models, cell):
         assert list(pool.map(sample, CONVERSATIONS)) == model.alone
 
 
+@pytest.mark.sanitize
+def test_requests_whose_pictures_exceed_the_room_for_encodings_all_finish(tmp_path):
+    # There is room for some of the small pictures, and not for the large one.
+    flags = ["--mm-processor-cache-gb", 5e-5, "--max-num-batched-tokens", 32, "--threads", 2]
+    clip, large = video([noise(16, 16, seed) for seed in range(4)], 2), noise(96, 64)
+    conversations = [[user(noise(32, 24, seed), large, "a", clip)] for seed in range(6)]
+    with Server(save_vision_checkpoint(tmp_path), *flags) as server, ThreadPoolExecutor(6) as pool:
+
+        def sample(messages):
+            return server.call(CHAT, messages=messages, **FIELDS | CHAT_FIELDS)["choices"]
+
+        together = list(pool.map(sample, conversations))
+        assert together == [sample(each) for each in conversations]
+
+
 @pytest.mark.parametrize(
     "flags", [(), (COLD, "--mm-processor-cache-gb", 0)], ids=["cached", "encoded again"]
 )

@@ -4,7 +4,9 @@ import copy
 import dataclasses
 import importlib
 import json
+import os
 from pathlib import Path
+from unittest import mock
 
 import safetensors.torch
 import torch
@@ -23,6 +25,8 @@ class Recipe:
         self.model = model or {}  # Arguments of uneven_model.
         self.options = options
 
+    # GPTQModel sets HF_HUB_CACHE as it is imported, which every later server would inherit.
+    @mock.patch.dict(os.environ)
     def apply(self, model, folder):
         quantize = getattr(importlib.import_module(self.module), self.function)
         torch.set_num_threads(1)  # Some tools change it.

@@ -140,7 +140,7 @@ Json describe_memory(const engine::ModelSource& source, const engine::Options& o
 
 void print(const Json& report) {
   const auto line = [](std::string_view name, const auto& value) {
-    std::cout << fmt::format("  {:<24}{}\n", name, value);
+    std::cout << fmt::format("  {:<23} {}\n", name, value);
   };
   const auto text = [](const Json& value) { return value.get<std::string>(); };
   std::cout << fmt::format("{}\n", text(report["model"]));

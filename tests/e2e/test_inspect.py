@@ -15,6 +15,7 @@ from harness.inspecting import formats_of, inspect, report_of
 from harness.program import Server, run
 from harness.quantizers.layers import stored_tensors
 from harness.steering import load_reference, variant
+from harness.vision import save_vision_checkpoint
 
 
 def with_tensors(checkpoint, folder, changes):
@@ -58,6 +59,10 @@ def test_text_says_what_json_says(tiny_checkpoint):
     assert "Memory for 1 x 1024 tokens in bfloat16" in lines
     assert f"cache {report['memory']['cache'] / 2**20:.2f} MiB" in lines
     assert lines[-1] == "It fits on this machine."
+
+
+def test_a_long_name_is_set_apart_from_its_format(tmp_path):
+    assert "language_model.embed_tokens float32\n" in inspect(save_vision_checkpoint(tmp_path))
 
 
 def test_layers_are_grouped_by_format(tiny_checkpoint, tmp_path):

@@ -126,7 +126,9 @@ def test_the_oddities_of_real_models_are_read(model, subtests):
             assert model.hear(script) == expected
 
 
-@pytest.mark.parametrize("fields", [{"tool_choice": "none"}, {"tools": openai.omit}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{"tool_choice": "none"}, {"tools": openai.omit}], ids=["choice", "no tools"]
+)
 def test_a_call_is_mere_text_where_none_is_wanted(model, fields):
     assert model.hear(model.write(*OSLO), **fields) == (model.write(*OSLO), [], "stop")
 

@@ -1,6 +1,5 @@
 #include "base/machine.h"
 
-#include <hwloc.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -10,6 +9,8 @@
 #include <string>
 #include <thread>
 #include <vector>
+
+#include "base/topology.h"
 
 namespace isoline {
 namespace {
@@ -57,24 +58,6 @@ void lower(std::optional<T>& limit, T value) {
   limit = std::min(limit.value_or(value), value);
 }
 
-size_t cores_in_affinity_mask() {
-  size_t count = 0;
-  hwloc_topology_t topology = nullptr;
-  hwloc_bitmap_t mask = hwloc_bitmap_alloc();
-  if (hwloc_topology_init(&topology) == 0) {
-    if (hwloc_topology_load(topology) == 0 &&
-        hwloc_get_cpubind(topology, mask, HWLOC_CPUBIND_THREAD) == 0) {
-      hwloc_obj_t core = nullptr;
-      while ((core = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_CORE, core)) != nullptr) {
-        if (hwloc_bitmap_intersects(core->cpuset, mask) != 0) ++count;
-      }
-    }
-    hwloc_topology_destroy(topology);
-  }
-  hwloc_bitmap_free(mask);
-  return count != 0 ? count : std::thread::hardware_concurrency();
-}
-
 }  // namespace
 
 ContainerLimits container_limits(const fs::path& root) {
@@ -104,7 +87,8 @@ ContainerLimits container_limits(const fs::path& root) {
 }
 
 size_t usable_cores() {
-  size_t cores = cores_in_affinity_mask();
+  size_t cores = cores_in_affinity_mask().size();
+  if (cores == 0) cores = std::thread::hardware_concurrency();
   if (const std::optional<double> quota = container_limits().cpus) {
     cores = std::min(cores, static_cast<size_t>(std::lround(*quota)));
   }

@@ -1,12 +1,12 @@
 #include "base/thread_pool.h"
 
 #include <algorithm>
-#include <chrono>
 #include <system_error>
 #include <utility>
 
 #include "base/error.h"
 #include "base/flush_denormals.h"
+#include "base/spin.h"
 
 namespace isoline {
 namespace {
@@ -15,26 +15,7 @@ constexpr uint64_t kOpen = uint64_t{1} << 23U;
 constexpr uint64_t kVisitorMask = kOpen - 1;
 constexpr uint64_t kEpochStep = kOpen << 1U;
 
-// Longer than the pause between two steps, far shorter than the pause between two requests.
-constexpr std::chrono::microseconds kSpinTime{1000};
-
 uint64_t epoch_of(uint64_t gate) { return gate / kEpochStep; }
-
-// Polls for a few microseconds, then offers the core to any thread that is waiting for it.
-template <typename Condition>
-bool spin_briefly(const Condition& holds) {
-  constexpr int kPolls = 128;
-  for (int i = 0; i < kPolls; ++i) {
-    if (holds()) return true;
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#else
-    asm volatile("yield");
-#endif
-  }
-  std::this_thread::yield();
-  return false;
-}
 
 }  // namespace
 
@@ -116,10 +97,7 @@ bool ThreadPool::await_loop_after(uint64_t epoch) {
     const uint64_t gate = gate_;
     return epoch_of(gate) != epoch && (gate & kOpen) != 0;
   };
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  while (std::chrono::steady_clock::now() < deadline) {
-    if (spin_briefly(started)) return true;
-  }
+  if (spin_before_sleeping(started)) return true;
   std::unique_lock lock(mutex_);
   ++sleepers_;
   wake_.wait(lock, [&] { return stopping_ || epoch_of(gate_) != epoch; });

@@ -3,6 +3,7 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <array>
 
 namespace isoline::checkpoint {
 
@@ -24,6 +25,22 @@ Digest content_digest(const StoredTensors& tensors, ThreadPool& pool) {
     hashes[i] = XXH3_64bits(piece.data(), piece.size());
   });
   return hasher.add(std::as_bytes(std::span(hashes))).finish();
+}
+
+Digest sampled_digest(const StoredTensors& tensors) {
+  constexpr size_t kSamples = 4096;
+  const size_t stride = 1 + tensors.size() / kSamples;
+  Hasher hasher;
+  std::array<std::byte, 256> buffer{};
+  size_t index = 0;
+  for (const auto& [name, tensor] : tensors) {
+    hasher.add(name).add(tensor.type).add(to_string(tensor.shape));
+    if (index++ % stride != 0) continue;
+    const auto sample = std::span(buffer).first(std::min(buffer.size(), tensor.bytes));
+    tensor.file->read(tensor.offset + (tensor.bytes - sample.size()) / 2, sample);
+    hasher.add(sample);
+  }
+  return hasher.finish();
 }
 
 }  // namespace isoline::checkpoint

@@ -10,4 +10,8 @@ namespace isoline::checkpoint {
 // them all. The bulk goes through xxHash, which tells honest files apart but not crafted ones.
 Digest content_digest(const StoredTensors& tensors, ThreadPool& pool);
 
+// Of all names and shapes, and a few bytes of up to some thousand tensors. It tells one training
+// run from another in an instant, and does not find damage.
+Digest sampled_digest(const StoredTensors& tensors);
+
 }  // namespace isoline::checkpoint

@@ -1,5 +1,7 @@
 #include "checkpoint/weight.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -45,6 +47,44 @@ Matrix Weight::read_rows(Rows rows) const {
 std::vector<float> Weight::read_all() const {
   const Matrix matrix = read_rows(0, rows_);
   return {matrix.values().begin(), matrix.values().end()};
+}
+
+Weight Weight::select_rows(const Selection& rows) const {
+  if (rows->size() == rows_) return *this;
+  size_t hash = 0;
+  for (const size_t row : *rows) hash = 31 * hash + row + 1;
+  std::string name =
+      fmt::format("{}[{} rows from {}, {:x}]", name_, rows->size(), rows->front(), hash);
+  if (quantization_) {
+    return {std::move(name), *quantization_, rows->size(), columns_,
+            [read = code_reader_, rows](Rows own) {
+              std::vector<size_t> stored;
+              for (const size_t row : own) stored.push_back((*rows)[row]);
+              return read(stored);
+            }};
+  }
+  const size_t row_bytes = columns_ * size_of(dtype_);
+  return {
+      std::move(name), dtype_, rows->size(), columns_,
+      [read = reader_, rows, row_bytes, width = columns_](size_t first, std::span<std::byte> out) {
+        const auto stored = std::span(*rows).subspan(first / width, out.size() / row_bytes);
+        for (size_t begin = 0, end = 1; begin < stored.size(); begin = end++) {
+          while (end < stored.size() && stored[end] == stored[end - 1] + 1) ++end;
+          read(stored[begin] * width, out.subspan(begin * row_bytes, (end - begin) * row_bytes));
+        }
+      }};
+}
+
+Weight Weight::select_elements(const Selection& elements) const {
+  return {name_, dtype_, 1, elements->size(),
+          [whole = *this, elements](size_t /*first*/, std::span<std::byte> out) {
+            const size_t size = size_of(whole.dtype());
+            std::vector<std::byte> stored;
+            whole.read_rows(0, 1, whole.dtype(), stored);
+            for (size_t i = 0; i < elements->size(); ++i) {
+              std::memcpy(&out[i * size], &stored[(*elements)[i] * size], size);
+            }
+          }};
 }
 
 bool same_values(const Weight& a, const Weight& b) {

@@ -12,11 +12,14 @@
 
 namespace isoline::checkpoint {
 
+// Some rows or elements, in ascending order.
+using Selection = std::shared_ptr<const std::vector<size_t>>;
+
 // A named matrix of a checkpoint, read on demand. A vector is a matrix of one row. Copies are
 // cheap, and any number of threads may read at once.
 class Weight {
  public:
-  // Fills `out` with stored elements, starting from element `first` in row-major order.
+  // Fills `out` with whole stored rows, starting from element `first` in row-major order.
   using Reader = std::function<void(size_t first, std::span<std::byte> out)>;
   using CodeReader = std::function<QuantizedRows(Rows rows)>;
 
@@ -49,6 +52,11 @@ class Weight {
   // Some dialects store rows as columns, so reading many at once is much faster than one by one.
   Matrix read_rows(Rows rows) const;
   std::vector<float> read_all() const;
+
+  // A view that reads nothing else. Its name says which rows it has, so no other view shares it.
+  Weight select_rows(const Selection& rows) const;
+  // The same, of a vector.
+  Weight select_elements(const Selection& elements) const;
 
   // Only if quantized.
   QuantizedRows read_codes(Rows rows) const { return code_reader_(rows); }

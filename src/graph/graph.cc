@@ -19,9 +19,9 @@ size_t Graph::vocabulary_size() const {
 
 std::string_view name_of(const Op& op) {
   constexpr std::array kNames{
-      "embedding",    "input",       "inject", "rms_norm",       "linear",  "rope",  "attention",
-      "convolution",  "gated_delta", "route",  "dispatch",       "combine", "slice", "swiglu",
-      "sigmoid_gate", "gelu",        "add",    "select_outputs", "join",    "concat"};
+      "embedding",    "input",       "inject", "rms_norm",       "linear",  "rope",   "attention",
+      "convolution",  "gated_delta", "route",  "dispatch",       "combine", "slice",  "swiglu",
+      "sigmoid_gate", "gelu",        "add",    "select_outputs", "join",    "concat", "gather"};
   static_assert(kNames.size() == std::variant_size_v<Op>);
   const auto* norm = std::get_if<RmsNorm>(&op);
   return norm != nullptr && norm->bias ? "layer_norm" : kNames[op.index()];

@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/range.h"
 #include "checkpoint/weight.h"
 
 // What a model computes, with nothing of how: no batch, number format, layout or device.
@@ -51,6 +52,7 @@ struct LowRank {
 struct Embedding {
   Weight table;
   std::optional<LowRank> low_rank;
+  size_t first_token = 0;  // A shard has only some tokens. The rows of the others are undefined.
 };
 
 // A token may come with *features*: a row of floats, such as a patch's pixels.
@@ -185,9 +187,19 @@ struct Join {
 // (a, b, ...) -> all of them, side by side
 struct Concat {};
 
+// (this rank's share, if it has one) -> the whole value; or no columns, on a rank that is not `to`
+struct Gather {
+  Range from;  // These two are ranks.
+  Range to;
+  std::vector<Range> shares;  // Each sender's columns of every `period`.
+  size_t period;
+  bool by_token;  // The shares are tokens instead, and a row comes whole from its token's rank.
+  bool enters_products;  // And nothing else, in the whole graph.
+};
+
 using Op = std::variant<Embedding, Input, Inject, RmsNorm, Linear, Rope, Attention, Convolution,
                         GatedDelta, Route, Dispatch, Combine, Slice, SwiGlu, SigmoidGate, Gelu, Add,
-                        SelectOutputs, Join, Concat>;
+                        SelectOutputs, Join, Concat, Gather>;
 
 struct Node {
   std::string name;  // The module's path in the checkpoint, such as model.layers.3.mlp.up_proj.

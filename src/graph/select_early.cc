@@ -1,13 +1,15 @@
 #include "graph/select_early.h"
 
+#include <algorithm>
 #include <map>
 
 namespace isoline::graph {
 namespace {
 
-// Whether each output row depends on the same row of the inputs and on nothing else.
+// Whether each output row depends on the same row of the inputs and on nothing else. A slice is
+// left out, since selecting before it would copy columns that nothing reads, and no rank makes.
 bool is_row_wise(const Node& node) {
-  return is_one_of<RmsNorm, Linear, Route, Dispatch, Combine, Slice, SwiGlu, SigmoidGate, Gelu, Add,
+  return is_one_of<RmsNorm, Linear, Route, Dispatch, Combine, SwiGlu, SigmoidGate, Gelu, Add,
                    Concat, SelectOutputs>(node.op);
 }
 
@@ -29,6 +31,10 @@ std::vector<Value> narrowed_values(const Graph& graph) {
 }  // namespace
 
 Graph select_early(const Graph& graph) {
+  // All shards must agree on each value's rows, so that was settled before they were cut.
+  const auto gathers = [](const Node& node) { return node.as<Gather>() != nullptr; };
+  if (std::ranges::any_of(graph.nodes, gathers)) return graph;
+
   Graph result{.values = narrowed_values(graph), .caches = graph.caches, .states = graph.states};
   std::map<ValueId, ValueId> replacements;
   const auto selected = [&](ValueId value, const Node& reader) {

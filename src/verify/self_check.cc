@@ -105,8 +105,8 @@ class SelfCheck {
   void check_every_embedding() {
     struct Enough {};
     const FixedBatch::Hooks check{.on_trace = [&](const Trace& trace, const Step& step) {
-      if (trace.group.nodes[0]->as<graph::Embedding>() == nullptr) throw Enough{};
       hold_to_reference(trace, step);
+      throw Enough{};
     }};
     const size_t at_once = std::min({backends::kBlockTokens, capacity_.tokens, capacity_.outputs});
     for (size_t first = 0; first < vocabulary_size_; first += at_once) {

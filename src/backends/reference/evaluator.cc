@@ -8,6 +8,7 @@
 
 #include "backends/reference/recurrence.h"
 #include "base/arithmetic.h"
+#include "base/error.h"
 #include "base/overloaded.h"
 
 namespace isoline::backends::reference {
@@ -182,6 +183,7 @@ Matrix Evaluator::evaluate(const graph::Op& op, std::span<const Matrix* const> i
           [&](const graph::Input& columns) { return input(columns, step); },
           [&](const graph::Inject& columns) { return inject(columns, *inputs[0], step); },
           [&](const graph::Gelu& kind) { return gelu(kind, *inputs[0]); },
+          [](const graph::Gather&) -> Matrix { fail("the reference runs only whole graphs"); },
       },
       op);
 }

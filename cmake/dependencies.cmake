@@ -24,6 +24,11 @@ if(ISOLINE_VIDEO)
   pkg_check_modules(ffmpeg libavformat>=59 libavcodec libavutil libswscale)
 endif()
 
+option(ISOLINE_MPI "Run across machines, if Open MPI's headers are there" ON)
+if(ISOLINE_MPI)
+  pkg_check_modules(mpi ompi-c>=4)
+endif()
+
 if(ISOLINE_TESTS)
   find_package(GTest REQUIRED)
   find_package(rapidcheck REQUIRED)

@@ -39,12 +39,13 @@ install_build_packages() {
     'libboost1.81-dev|libboost1.83-dev' libcurl4-openssl-dev libfmt-dev libhwloc-dev \
     libpcre2-dev libspdlog-dev libssl-dev libutf8proc-dev libxxhash-dev libyaml-cpp-dev \
     libzip-dev nlohmann-json3-dev prometheus-cpp-dev \
-    libavformat-dev libgif-dev libjpeg-dev libspng-dev libswscale-dev libwebp-dev
+    libavformat-dev libgif-dev libjpeg-dev libspng-dev libswscale-dev libwebp-dev \
+    libopenmpi-dev openmpi-bin
 }
 
 install_test_packages() {
   install_build_packages
-  install_packages libgmock-dev libgtest-dev librapidcheck-dev openssl qemu-user
+  install_packages iproute2 libgmock-dev libgtest-dev librapidcheck-dev openssl qemu-user
   [[ $(uname -m) == aarch64 ]] || install_packages g++-aarch64-linux-gnu libsimde-dev
 }
 

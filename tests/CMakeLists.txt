@@ -11,5 +11,8 @@ if(NOT ISOLINE_SANITIZERS)
   add_subdirectory(portability)
 endif()
 
+# Shards are run on the CPU backend, and put through the self-check.
+target_link_libraries(sharded_test PRIVATE isoline_cpu isoline_verify)
+
 # The self-check is tried on real families and on the CPU backend.
 target_link_libraries(verify_test PRIVATE isoline_cpu isoline_models)

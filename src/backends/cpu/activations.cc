@@ -11,7 +11,7 @@ namespace {
 using graph::ValueId;
 
 // Numbers the buffers so that a group's outputs share none with any value still to be read.
-std::map<ValueId, size_t> assign_buffers(const std::vector<graph::Group>& groups) {
+std::map<ValueId, size_t> assign_buffers(const std::vector<graph::Group>& groups, ValueId logits) {
   std::map<ValueId, const graph::Group*> last_reader;
   for (const graph::Group& group : groups) {
     for (const ValueId input : group.inputs) last_reader[input] = &group;
@@ -28,8 +28,23 @@ std::map<ValueId, size_t> assign_buffers(const std::vector<graph::Group>& groups
     for (const ValueId input : group.inputs) {
       if (last_reader[input] == &group) free.push_back(buffers[input]);
     }
+    for (const ValueId output : group.outputs) {
+      if (output != logits && !last_reader.contains(output)) free.push_back(buffers[output]);
+    }
   }
   return buffers;
+}
+
+std::vector<bool> rounded_values(const graph::Graph& graph) {
+  const auto readers = graph::readers_of(graph);
+  std::vector<bool> rounded(graph.values.size(), false);
+  for (const graph::Node& node : graph.nodes) {
+    const auto* gather = node.as<graph::Gather>();
+    rounded[node.output] = gather != nullptr
+                               ? gather->enters_products
+                               : graph::only_enters_products(node.output, readers[node.output]);
+  }
+  return rounded;
 }
 
 }  // namespace
@@ -44,16 +59,14 @@ Matrix Activation::copy(const Step& step) const {
 Activations::Activations(const graph::Graph& graph, const std::vector<graph::Group>& groups,
                          const Precision& precision, const Capacity& capacity)
     : values_(graph.values.size()) {
-  const auto readers = graph::readers_of(graph);
-  const std::map<ValueId, size_t> buffer_of = assign_buffers(groups);
+  const std::vector<bool> rounded = rounded_values(graph);
+  const std::map<ValueId, size_t> buffer_of = assign_buffers(groups, graph.logits);
 
   std::vector<size_t> sizes;
   for (const auto& [id, buffer] : buffer_of) {
     Activation& activation = values_[id];
     activation.value = graph.values[id];
-    if (graph::only_enters_products(id, readers[id])) {
-      activation.encoding = precision.operands;
-    }
+    if (rounded[id]) activation.encoding = precision.operands;
     activation.stride = Activation::stride_for(activation.value.width, activation.encoding);
     activation.most_rows =
         activation.value.axis == graph::Axis::kTokens ? capacity.tokens : capacity.outputs;

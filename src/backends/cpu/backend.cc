@@ -25,10 +25,11 @@ class CpuBackend final : public Backend {
         resources_{
             .kernels = options.kernels,
             .pool = pool,
+            .link = options.link,
             .precision = precision,
             .weights{graph_, precision, pool},
             .activations{graph_, groups_, precision, options.capacity},
-            .cache{graph_, precision.cache, options.capacity.blocks},
+            .cache{graph_, precision.cache, options.capacity.blocks, options.capacity.state_blocks},
             .angles{graph_, options.capacity.tokens},
             .adapted{options.capacity.tokens * most_experts_chosen(graph_), precision.operands},
             .thread_scratch{Scratch(pool.size())},
@@ -68,6 +69,7 @@ class CpuBackend final : public Backend {
     const graph::Node& first = *group.nodes[0];
     if (first.as<graph::Convolution>() != nullptr) return make_recurrent_stage(group, resources_);
     if (first.as<graph::Combine>() != nullptr) return make_expert_stage(group, resources_);
+    if (first.as<graph::Gather>() != nullptr) return make_gather_stage(first, resources_);
     switch (group.pattern) {
       case kSingle: return make_row_stage(first, resources_);
       case kAttention: return make_attention_stage(graph_, group, resources_);
@@ -88,7 +90,7 @@ class CpuBackend final : public Backend {
 Footprint footprint(const graph::Graph& graph, const Options& options) {
   const Precision precision(options);
   const graph::Graph planned = graph::select_early(graph);
-  const Cache cache(planned, precision.cache, 0);
+  const Cache cache(planned, precision.cache, 0, options.capacity.state_blocks);
   return {
       .weights = PackedWeights::bytes_for(planned, precision),
       .workspace = Activations(planned, graph::fuse(planned), precision, options.capacity).bytes(),

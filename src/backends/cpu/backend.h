@@ -5,6 +5,7 @@
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/interface/backend.h"
 #include "base/thread_pool.h"
+#include "collective/link.h"
 
 // The fast path: packed weights, fused groups and a paged cache. A sequence's logits depend on its
 // tokens and on the number formats, and on nothing else here.
@@ -17,6 +18,7 @@ struct Options {
   std::optional<DType> cache;  // An FP8 type, in place of `dtype`.
   // 8, 16 or 24, for the inputs of integer weights. By default 8, or 24 in float32.
   std::optional<size_t> activation_bits;
+  collective::Link* link = nullptr;  // To the other ranks, if the graph is a shard.
 };
 
 // Does not depend on options.capacity.blocks.

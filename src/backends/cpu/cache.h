@@ -30,7 +30,9 @@ class Cache {
     }
   };
 
-  Cache(const graph::Graph& graph, DType dtype, size_t blocks)
+  // A recurrent state takes at most `state_blocks`, unless that is 0. Ranks share their block
+  // tables, so one with a large part of the state and few keys needs larger blocks, and not more.
+  Cache(const graph::Graph& graph, DType dtype, size_t blocks, size_t state_blocks)
       : layers_(graph.caches), dtype_(dtype) {
     size_t bytes = 0;
     for (size_t layer = 0; layer < layers_.size(); ++layer) {
@@ -41,6 +43,9 @@ class Cache {
       bytes += layers_[layer].heads * (head.keys.bytes() + head.values.bytes());
     }
     states_ = StateLayout(graph.states, bytes);
+    while (state_blocks > 0 && states_.blocks() > state_blocks) {
+      states_ = StateLayout(graph.states, round_up(block_bytes() + block_bytes() / 32 + 1, 64));
+    }
     memory_ = PageBuffer(blocks * block_bytes());
     marks_ = PageBuffer(blocks * heads_ * sizeof(uint64_t));
   }

@@ -38,7 +38,7 @@ class RowStage final : public Stage {
 };
 
 // `values` has room for whole panels.
-void add_low_rank(const PackedAdapter& adapter, graph::ValueId node, TokenId token, size_t row,
+void add_low_rank(const PackedAdapter& adapter, graph::ValueId node, size_t token, size_t row,
                   float* values, const Resources& resources) {
   const PackedReduction* reduction = adapter.reduction(node);
   if (reduction == nullptr) return;
@@ -61,15 +61,18 @@ void add_low_rank(const PackedAdapter& adapter, graph::ValueId node, TokenId tok
 RowStage::Fill embed(const graph::Embedding& op, graph::ValueId node, const Activation& out,
                      Resources& resources) {
   resources.thread_scratch.reserve(round_up(out.value.width, kPanelWidth) * sizeof(float));
-  return [&resources, node, out, &own = resources.weights[op.table]](const Step& step, size_t row,
-                                                                     size_t thread) {
+  const Range held{op.first_token, op.table.rows()};
+  return [&resources, node, out, held, &own = resources.weights[op.table]](
+             const Step& step, size_t row, size_t thread) {
+    if (!held.contains(step.tokens[row])) return;
+    const size_t token = step.tokens[row] - held.first;
     auto* values = resources.thread_scratch.at<float>(thread, 0);
     const PackedAdapter* adapter = resources.adapted.adapter_of(out.value.axis, row);
     const PackedChange* change = adapter != nullptr ? adapter->change(node) : nullptr;
     const PackedMatrix& table =
         change != nullptr && change->weight != nullptr ? *change->weight : own;
-    table.read_channel(step.tokens[row], {values, out.value.width});
-    if (change != nullptr) add_low_rank(*adapter, node, step.tokens[row], row, values, resources);
+    table.read_channel(token, {values, out.value.width});
+    if (change != nullptr) add_low_rank(*adapter, node, token, row, values, resources);
     resources.kernels.encode(values, out.value.width, 1, out.at(row));
   };
 }

@@ -15,6 +15,7 @@ namespace isoline::backends::cpu {
 struct Resources {
   const Kernels& kernels;
   ThreadPool& pool;
+  collective::Link* link;
   Precision precision;
   PackedWeights weights;
   Activations activations;
@@ -44,6 +45,7 @@ std::unique_ptr<Stage> make_attention_stage(const graph::Graph& graph, const gra
 std::unique_ptr<Stage> make_recurrent_stage(const graph::Group& group, Resources& resources);
 // For kGatedDispatch, kCombineAdd and a combine.
 std::unique_ptr<Stage> make_expert_stage(const graph::Group& group, Resources& resources);
+std::unique_ptr<Stage> make_gather_stage(const graph::Node& node, Resources& resources);
 // For any other node that stands alone.
 std::unique_ptr<Stage> make_row_stage(const graph::Node& node, Resources& resources);
 

@@ -61,6 +61,12 @@ class Backend {
   // empty.
   virtual MatrixView run(const Step& step, const Observer& observer) = 0;
 
+  // Likewise, for a `watcher` that only times the step, or ends it by throwing. It may be shown
+  // only this process's share of the work, which spares gathering every value from every rank.
+  virtual MatrixView run_watched(const Step& step, const Observer& watcher) {
+    return run(step, watcher);
+  }
+
   // Any thread may call this, even during a step.
   virtual std::shared_ptr<const LoadedAdapter> load(const graph::Adapter& /*adapter*/) const {
     fail("the {} backend takes no adapters", describe());

@@ -56,7 +56,8 @@ void FixedBatch::append(std::span<const std::vector<TokenId>> tokens, Wanted wan
 void FixedBatch::run_step(const Hooks& hooks) {
   Observer observer;
   if (hooks.on_trace) observer = [&](const Trace& trace) { hooks.on_trace(trace, step_); };
-  const MatrixView logits = backend_.run(step_, observer);
+  const MatrixView logits =
+      hooks.only_watches ? backend_.run_watched(step_, observer) : backend_.run(step_, observer);
   for (size_t row = 0; row < outputs_.size() && hooks.on_logits; ++row) {
     hooks.on_logits(outputs_[row].first, outputs_[row].second, logits.row(row));
   }

@@ -18,6 +18,7 @@ class FixedBatch {
   struct Hooks {
     std::function<void(size_t sequence, size_t position, std::span<const float> logits)> on_logits;
     std::function<void(const Trace& trace, const Step& step)> on_trace;
+    bool only_watches = false;  // See Backend::run_watched.
   };
 
   // Fails if the cache cannot hold the sequences at their full length.

@@ -1,5 +1,7 @@
 #include "backends/interface/step.h"
 
+#include <algorithm>
+
 namespace isoline::backends {
 
 Chunk& Step::add(std::span<const TokenId> chunk, size_t first_position,
@@ -17,6 +19,36 @@ void Step::clear() {
   copies.clear();
   features.clear();
   coordinates.clear();
+}
+
+void Step::assign_part(const Step& whole, Range rows) {
+  const auto copy_rows = [&](const auto& from, auto& to) {
+    if (!from.empty()) to.assign(from.data() + rows.first, from.data() + rows.end());
+  };
+  clear();
+  copy_rows(whole.tokens, tokens);
+  copy_rows(whole.features, features);
+  copy_rows(whole.coordinates, coordinates);
+  if (rows.first == 0) copies = whole.copies;
+  for (const size_t row : whole.outputs) {
+    if (rows.contains(row)) outputs.push_back(row - rows.first);
+  }
+
+  size_t row = 0;
+  for (Chunk chunk : whole.chunks) {
+    const size_t skipped = std::max(row, rows.first) - row;
+    const size_t end = std::clamp(rows.end(), row, row + chunk.length) - row;
+    row += chunk.length;
+    if (skipped >= end) continue;
+    const auto after = [&](size_t done) {
+      return std::ranges::upper_bound(chunk.snapshots, chunk.first_position + done, {},
+                                      &Snapshot::length);
+    };
+    chunk.snapshots = {after(skipped), after(end)};
+    chunk.first_position += skipped;
+    chunk.length = end - skipped;
+    chunks.push_back(chunk);
+  }
 }
 
 }  // namespace isoline::backends

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "base/range.h"
 #include "base/token.h"
 
 namespace isoline::backends {
@@ -65,6 +66,8 @@ struct Step {
   Chunk& add(std::span<const TokenId> chunk, size_t first_position, std::span<const BlockId> blocks,
              size_t wanted, const LoadedAdapter* adapter = nullptr);
   void clear();
+  // Becomes these rows of another step. Its parts, run in order, do what the whole does.
+  void assign_part(const Step& whole, Range rows);
 };
 
 // Calls visit(row, chunk, position) for each token of the step.

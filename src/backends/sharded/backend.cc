@@ -1,0 +1,112 @@
+#include "backends/sharded/backend.h"
+
+#include "backends/sharded/crew.h"
+#include "backends/sharded/whole_trace.h"
+#include "graph/select_early.h"
+
+namespace isoline::backends::sharded {
+namespace {
+
+// Adapters whose handles are gone. The ranks hear of them with the next step or load, so that
+// letting go of one never waits.
+class Forgotten {
+ public:
+  void add(AdapterId id) {
+    const std::lock_guard lock(mutex_);
+    ids_.push_back(id);
+  }
+
+  std::vector<AdapterId> take() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(ids_, {});
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<AdapterId> ids_;
+};
+
+class ShardedBackend final : public Backend {
+ public:
+  ShardedBackend(const graph::Graph& graph, const Team& team)
+      : graph_(graph::select_early(graph)),
+        groups_(graph::fuse(graph_)),
+        feature_width_(feature_width(graph_)),
+        layout_(team.layout),
+        crew_(std::make_unique<Crew>(graph_, team)),
+        kernel_(fmt::format("{} ranks'", layout_.ranks())) {}
+
+  MatrixView run(const Step& step, const Observer& observer) override {
+    if (!observer) return run_under(Scrutiny::kNone, step, {});
+    WholeTrace trace(graph_, groups_, rounding().operands, kernel_, observer);
+    const MatrixView logits = run_under(Scrutiny::kAllValues, step,
+                                        {.take_values = std::bind_front(&WholeTrace::add, &trace)});
+    trace.finish();
+    return logits;
+  }
+
+  MatrixView run_watched(const Step& step, const Observer& watcher) override {
+    return run_under(Scrutiny::kLeadersGroups, step, {.see_group = watcher});
+  }
+
+  std::shared_ptr<const LoadedAdapter> load(const graph::Adapter& adapter) const override {
+    const std::shared_ptr<AdapterHandle> handle(new AdapterHandle,
+                                                [forgotten = forgotten_](AdapterHandle* gone) {
+                                                  forgotten->add(gone->id);
+                                                  delete gone;
+                                                });
+    handle->id = ++last_id_;
+    crew_->load(handle->id, adapter, forgotten_->take());
+    return handle;
+  }
+
+  Rounding rounding() const override { return crew_->leader().backend().rounding(); }
+
+  std::string describe() const override {
+    return fmt::format("{}, {} ranks{}", crew_->leader().backend().describe(), layout_.ranks(),
+                       layout_.pipeline > 1 ? fmt::format(" in {} stages", layout_.pipeline) : "");
+  }
+
+ private:
+  MatrixView run_under(Scrutiny scrutiny, const Step& step, const Rank::Audience& audience) {
+    order_.clear();
+    write_step(step, feature_width_, order_.put(scrutiny).put_all(forgotten_->take()));
+    return side_by_side(crew_->run(order_.bytes(), audience), step.outputs.size());
+  }
+
+  MatrixView side_by_side(Messages shares, size_t rows) {
+    const size_t width = graph_.values[graph_.logits].width;
+    size_t bytes = 0;
+    for (const collective::Bytes share : shares) bytes += share.size();
+    if (bytes != rows * width * sizeof(float)) fail("the ranks' logits do not add up");
+
+    logits_.resize(std::max(logits_.size(), rows * width));
+    auto out = std::as_writable_bytes(std::span(logits_)).begin();
+    for (size_t row = 0; row < rows; ++row) {
+      for (const collective::Bytes share : shares) {
+        const size_t size = share.size() / rows;
+        out = std::ranges::copy(share.subspan(row * size, size), out).out;
+      }
+    }
+    return {logits_.data(), rows, width, width};
+  }
+
+  graph::Graph graph_;
+  std::vector<graph::Group> groups_;
+  size_t feature_width_;
+  graph::Layout layout_;
+  std::unique_ptr<Crew> crew_;
+  std::string kernel_;
+  std::shared_ptr<Forgotten> forgotten_ = std::make_shared<Forgotten>();
+  mutable std::atomic<AdapterId> last_id_ = kNoAdapter;
+  collective::Writer order_;
+  std::vector<float> logits_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const graph::Graph& graph, const Team& team) {
+  return std::make_unique<ShardedBackend>(graph, team);
+}
+
+}  // namespace isoline::backends::sharded

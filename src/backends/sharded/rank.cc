@@ -1,0 +1,127 @@
+#include "backends/sharded/rank.h"
+
+#include <algorithm>
+
+#include "backends/sharded/whole_trace.h"
+
+namespace isoline::backends::sharded {
+namespace {
+
+using collective::kLeader;
+
+// Each part of a step reads the weights again, which fewer tokens would not pay for.
+constexpr size_t kLeastPartTokens = 64;
+constexpr size_t kPartsPerStage = 2;
+
+}  // namespace
+
+Rank::Rank(const graph::Graph& graph, const Team& team, const Place& place, collective::Link& link)
+    : group_(team.group),
+      layout_(team.layout),
+      overlaps_(team.overlaps && layout_.pipeline > 1),
+      place_(place),
+      link_(link),
+      shard_(graph::shard(graph, layout_, link.rank())),
+      pool_(place.threads),
+      backend_(team.make_backend(shard_.graph, pool_, link)) {}
+
+void Rank::load(AdapterId id, const graph::Adapter& adapter) {
+  const Binding binding(place_);
+  auto loaded = backend_->load(shard_.share_of(adapter));
+  const std::lock_guard lock(mutex_);
+  adapters_[id] = std::move(loaded);
+}
+
+void Rank::forget(std::span<const AdapterId> ids) {
+  const std::lock_guard lock(mutex_);
+  for (const AdapterId id : ids) adapters_.erase(id);
+}
+
+Messages Rank::run(collective::Bytes order, const Audience& audience) {
+  try {
+    order_.assign(order.begin(), order.end());
+    collective::Reader in(order_);
+    const auto scrutiny = in.get<Scrutiny>();
+    forget(in.get_all<AdapterId>());
+    const Step& step = received_.read(in, [&](AdapterId id) {
+      const std::lock_guard lock(mutex_);
+      return adapters_.at(id).get();
+    });
+    if (scrutiny == Scrutiny::kNone) {
+      run_in_parts(step);
+    } else {
+      run_under(scrutiny, step, audience);
+    }
+    return link_.exchange(layout_.stage(layout_.pipeline - 1), kLeader);
+  } catch (const GivenUp&) {
+    if (objection_) std::rethrow_exception(std::exchange(objection_, nullptr));
+    return {};
+  } catch (const std::exception& error) {
+    group_.abort(fmt::format("rank {} failed: {}", link_.rank(), error.what()));
+    throw Error(*group_.failure());
+  }
+}
+
+// While a later stage has one part, an earlier one can have the next.
+void Rank::run_in_parts(const Step& step) {
+  const Range rows{0, step.tokens.size()};
+  const size_t parts = std::min(rows.count / kLeastPartTokens, kPartsPerStage * layout_.pipeline);
+  if (!overlaps_ || parts <= 1) return post(backend_->run(step, {}));
+
+  logits_.clear();
+  size_t width = 0;
+  for (size_t part = 0; part < parts; ++part) {
+    part_.assign_part(step, rows.part(part, parts));
+    const MatrixView logits = backend_->run(part_, {});
+    width = logits.columns;
+    for (size_t row = 0; row < logits.rows; ++row) {
+      logits_.insert(logits_.end(), logits.row(row).begin(), logits.row(row).end());
+    }
+  }
+  post({logits_.data(), step.outputs.size(), width, width});
+}
+
+void Rank::run_under(Scrutiny scrutiny, const Step& step, const Audience& audience) {
+  values_.clear();
+  const MatrixView logits = backend_->run(step, [&](const Trace& trace) {
+    if (scrutiny == Scrutiny::kAllValues) WholeTrace::record(shard_, trace, values_);
+    if (audience.see_group) show([&] { audience.see_group(trace); });
+    if (trace.group.nodes[0]->as<graph::Gather>() != nullptr) confer(scrutiny, audience);
+  });
+  confer(scrutiny, audience);
+  post(logits);
+}
+
+// Every rank comes by every gather, so those are where they can agree to stop.
+void Rank::confer(Scrutiny scrutiny, const Audience& audience) {
+  const Range all{0, layout_.ranks()};
+  if (scrutiny == Scrutiny::kAllValues) {
+    const Messages values = exchange(link_, values_.bytes(), all, kLeader);
+    values_.clear();
+    if (audience.take_values) show([&] { audience.take_values(values); });
+  }
+  const std::byte stop{objection_ != nullptr};
+  if (exchange(link_, {&stop, 1}, kLeader, all, collective::Wait::kUnbounded)[0][0] !=
+      std::byte{}) {
+    throw GivenUp{};
+  }
+}
+
+void Rank::show(const std::function<void()>& action) {
+  if (objection_) return;
+  try {
+    action();
+  } catch (...) {
+    objection_ = std::current_exception();
+  }
+}
+
+void Rank::post(MatrixView logits) {
+  if (!layout_.stage(layout_.pipeline - 1).contains(link_.rank())) return;
+  auto out = link_.outbox(logits.rows * logits.columns * sizeof(float)).begin();
+  for (size_t row = 0; row < logits.rows; ++row) {
+    out = std::ranges::copy(std::as_bytes(logits.row(row)), out).out;
+  }
+}
+
+}  // namespace isoline::backends::sharded

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "collective/link.h"
+
+namespace isoline::collective {
+
+inline constexpr size_t kMaxRanks = 256;
+inline constexpr Range kLeader{0, 1};
+
+// Ranks that work together, and fail together. It must outlive its links.
+class Group {
+ public:
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  virtual ~Group() = default;
+
+  Range all() const { return all_; }
+  Range own() const { return own_; }  // Those in this process.
+
+  // A new channel, with an end for each of those. All processes ask for theirs in the same order.
+  virtual std::vector<std::unique_ptr<Link>> connect() = 0;
+
+  // Ends all exchanges for good. The first reason stands. Any thread may call these.
+  void abort(const std::string& reason);
+  std::optional<std::string> failure() const;
+  void throw_if_failed() const;
+  // False if it was asked to stop first.
+  bool await_failure(const std::stop_token& stop) const;
+
+ protected:
+  Group(Range all, Range own) : all_(all), own_(own) {}
+
+  virtual void on_abort() {}
+
+ private:
+  Range all_;
+  Range own_;
+  mutable std::mutex mutex_;
+  mutable std::condition_variable_any changed_;
+  std::string reason_;  // It does not change once the flag is set.
+  std::atomic<bool> failed_ = false;
+};
+
+// Ranks that are threads of this process. They read each other's messages in place.
+std::unique_ptr<Group> make_local_group(size_t ranks);
+
+}  // namespace isoline::collective

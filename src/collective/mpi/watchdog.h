@@ -1,0 +1,133 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <csignal>
+#include <cstdlib>
+#include <functional>
+#include <thread>
+
+#include "base/log.h"
+#include "collective/group.h"
+#include "collective/mpi/library.h"
+
+namespace isoline::collective {
+
+// Tells every other rank that this one lives, or why the group has failed, and listens for the
+// same. Time is counted in ticks, so a rank that was itself suspended does not blame the others.
+class Watchdog {
+ public:
+  static constexpr int kTag = 0;
+
+  Watchdog(Group& group, std::chrono::seconds timeout)
+      : group_(group),
+        timeout_(timeout),
+        silences_(group.all().count),
+        heard_(group.all().count, false),
+        backstop_(std::bind_front(&Watchdog::see_to_the_end, this)),
+        messenger_(std::bind_front(&Watchdog::keep_in_touch, this)) {}
+
+ private:
+  using Duration = std::chrono::milliseconds;
+
+  static constexpr Duration kTick{100};
+  static constexpr std::chrono::seconds kTimeToExit{10};
+  static constexpr size_t kMaxNoticeBytes = 2000;  // Every transport sends that much at once.
+
+  // When a rank dies, the launcher sends the others SIGCONT and kills them two seconds later. To
+  // name the dead one and tell the clients before that, they look for it in a hurry.
+  static constexpr Duration kHurriedTimeout{600};
+  static constexpr int kHurriedTicks = 20;
+  static inline std::atomic<int> hurried_ticks_left = 0;
+
+  // A beat is an empty message.
+  void keep_in_touch(const std::stop_token& stop) {
+    std::signal(SIGCONT, [](int /*signal*/) { hurried_ticks_left = kHurriedTicks; });
+    while (!group_.failure()) {
+      if (stop.stop_requested()) return;
+      tell_all({});
+      std::this_thread::sleep_for(kTick);
+      listen();
+      count_silences();
+    }
+    // It must stay in place for as long as MPI might send it.
+    static const std::string kNotice = group_.failure()->substr(0, kMaxNoticeBytes);
+    tell_all(kNotice);
+    for (listen(); !stop.stop_requested(); listen()) std::this_thread::sleep_for(kTick);
+  }
+
+  // This thread never calls MPI, which can block for good when a peer goes.
+  void see_to_the_end(const std::stop_token& stop) {
+    while (!group_.failure()) {
+      if (stop.stop_requested()) return;
+      std::this_thread::sleep_for(kTick);
+      if (++ticks_since_listening_ * kTick <= timeout_) continue;
+      group_.abort(fmt::format("rank {} has been stuck in MPI for {} s", group_.own().first,
+                               timeout_.count()));
+    }
+    log::error("the ranks are stopping: {}", *group_.failure());
+    for (Duration waited{}; waited < kTimeToExit; waited += kTick) {
+      if (stop.stop_requested()) return;
+      std::this_thread::sleep_for(kTick);
+    }
+    std::_Exit(EXIT_FAILURE);
+  }
+
+  void count_silences() {
+    const bool hurries = hurried_ticks_left > 0 && hurried_ticks_left-- > 0;
+    const Duration limit = hurries ? kHurriedTimeout : timeout_;
+    for (size_t rank = 0; rank < silences_.size(); ++rank) {
+      if (group_.own().contains(rank) || (silences_[rank] += kTick) <= limit) continue;
+      group_.abort(fmt::format("rank {} has died or stalled: it has been silent for {:g} s", rank,
+                               std::chrono::duration<double>(limit).count()));
+    }
+  }
+
+  void tell_all(std::string_view text) const {
+    for (size_t rank = 0; rank < silences_.size(); ++rank) {
+      MPI_Request request = nullptr;
+      if (!group_.own().contains(rank) &&
+          mpi_.Isend(text.data(), static_cast<int>(text.size()), mpi_.byte, static_cast<int>(rank),
+                     kTag, mpi_.world, &request) == MPI_SUCCESS) {
+        mpi_.Request_free(&request);
+      }
+    }
+  }
+
+  // A probe looks before it lets messages in, so it takes two in vain to know that none is there.
+  void listen() {
+    for (int misses = 0; misses < 2;) {
+      int found = 0;
+      MPI_Message message = nullptr;
+      MPI_Status status{};
+      mpi_.Improbe(MPI_ANY_SOURCE, kTag, mpi_.world, &found, &message, &status);
+      misses = found != 0 ? 0 : misses + 1;
+      if (found == 0) continue;
+      int size = 0;
+      mpi_.Get_count(&status, mpi_.byte, &size);
+      hear_from(status.MPI_SOURCE);
+      std::string notice(size, ' ');
+      mpi_.Mrecv(notice.data(), size, mpi_.byte, &message, &status);
+      if (!notice.empty()) group_.abort(notice);
+    }
+    ticks_since_listening_ = 0;
+  }
+
+  void hear_from(size_t rank) {
+    silences_[rank] = {};
+    if (heard_[rank]) return;
+    heard_[rank] = true;
+    if (std::ranges::count(heard_, false) == 1) mpi_.give_no_more_advice();
+  }
+
+  const Mpi& mpi_ = Mpi::load();
+  Group& group_;
+  std::chrono::seconds timeout_;
+  std::vector<Duration> silences_;  // These two are by rank.
+  std::vector<bool> heard_;
+  std::atomic<int> ticks_since_listening_ = 0;
+  std::jthread backstop_;  // It outlasts the other.
+  std::jthread messenger_;
+};
+
+}  // namespace isoline::collective

@@ -7,6 +7,7 @@
 #include "cli/flags/engine_flags.h"
 #include "cli/flags/values.h"
 #include "cli/loaded_adapters.h"
+#include "engine/follower.h"
 #include "measure/throughput.h"
 
 namespace isoline::cli {
@@ -98,6 +99,7 @@ class Bench final : public Command {
     }
     if (batch_sizes_.empty()) batch_sizes_ = {1, 4, 16};
     options_.max_num_seqs = std::ranges::max(batch_sizes_);
+    if (engine::is_follower()) return engine::follow(options_);
     engine::Runtime runtime(options_);
     const std::vector<Workload> workloads = plan(runtime.plan().max_model_len);
     for (const Workload& workload : workloads) {

@@ -10,6 +10,7 @@
 #include "cli/flags/engine_flags.h"
 #include "cli/flags/values.h"
 #include "engine/engine.h"
+#include "engine/follower.h"
 #include "engine/update_queue.h"
 #include "engine/visual_reader.h"
 #include "text/unicode.h"
@@ -69,6 +70,7 @@ class Chat final : public Command {
 
   int run() override {
     require_model(options_);
+    if (engine::is_follower()) return engine::follow(options_);
     engine::Runtime runtime(options_);
     runtime.language().chat_template();  // Without one, fail now rather than after a question.
     engine::Engine engine(runtime);

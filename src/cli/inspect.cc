@@ -4,11 +4,13 @@
 #include <map>
 #include <set>
 
+#include "backends/cpu/precision.h"
 #include "base/json.h"
 #include "base/machine.h"
 #include "base/memory.h"
 #include "cli/flags/engine_flags.h"
 #include "engine/memory_plan.h"
+#include "measure/traffic.h"
 
 namespace isoline::cli {
 namespace {
@@ -122,7 +124,8 @@ Json describe_formats(const models::Model& model) {
 }
 
 Json describe_memory(const engine::ModelSource& source, const engine::Options& options) {
-  const auto [capacity, footprint, tower] = engine::Demand(source, options);
+  const auto [capacity, footprint, tower] =
+      engine::Demand(source, options, engine::Portion::whole(options));
   const size_t length = options.max_model_len.value_or(source.model.max_positions);
   const size_t cache = options.max_num_seqs * capacity.blocks_for(length) * footprint.per_block;
   const size_t total = footprint.weights + footprint.workspace + cache;
@@ -136,6 +139,24 @@ Json describe_memory(const engine::ModelSource& source, const engine::Options& o
           {"total", total},
           {"available", available},
           {"fits", total <= available}};
+}
+
+// As if each were a process, on a machine of its own.
+Json describe_ranks(const engine::ModelSource& source, const engine::Options& options) {
+  const graph::Layout layout = engine::Portion::whole(options).layout;
+  const backends::Rounding rounding =
+      backends::cpu::Precision(engine::cpu_options(source, options, {})).rounding();
+  Json ranks = Json::array();
+  for (size_t rank = 0; rank < layout.ranks() && layout.ranks() > 1; ++rank) {
+    const backends::Footprint own = engine::Demand(source, options, {layout, {rank, 1}}).footprint;
+    const measure::Traffic traffic(source.model.graph, layout, rank, rounding);
+    ranks.push_back({{"weights", own.weights},
+                     {"cache_per_token", own.per_block / backends::kBlockTokens},
+                     {"exchanges_per_token", traffic.exchanges},
+                     {"read_per_token", traffic.bytes_read},
+                     {"bytes_per_token", traffic.bytes_sent}});
+  }
+  return ranks;
 }
 
 void print(const Json& report) {
@@ -160,6 +181,15 @@ void print(const Json& report) {
   for (const auto& [reason, count] : counts) {
     if (count > kNamesShown)
       std::cout << fmt::format("  and {} more: {}\n", count - kNamesShown, reason);
+  }
+
+  if (!report["ranks"].empty()) std::cout << "\nRanks\n";
+  for (size_t rank = 0; const Json& own : report["ranks"]) {
+    const auto bytes = [&](const char* key) { return format_bytes(own[key].get<size_t>()); };
+    line(std::to_string(rank++),
+         fmt::format("{} of weights; a token takes {} of cache and {} exchanges, and it sends {}",
+                     bytes("weights"), bytes("cache_per_token"),
+                     to_text(own["exchanges_per_token"]), bytes("bytes_per_token")));
   }
 
   const Json& memory = report["memory"];
@@ -193,6 +223,7 @@ class Inspect final : public Command {
                          {"sizes", describe_sizes(source.model)},
                          {"formats", describe_formats(source.model)},
                          {"set_aside", source.set_aside},
+                         {"ranks", describe_ranks(source, options_)},
                          {"memory", describe_memory(source, options_)}};
     if (json_) {
       std::cout << to_text(report, 2) << '\n';

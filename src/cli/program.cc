@@ -11,6 +11,7 @@
 #include "cli/flags/help.h"
 #include "cli/flags/parser.h"
 #include "cli/flags/values.h"
+#include "engine/follower.h"
 
 namespace isoline::cli {
 namespace {
@@ -94,6 +95,7 @@ int run_program(std::vector<std::string> arguments) {
   try {
     from_variable("VLLM_LOGGING_LEVEL",
                   [](Text level) { log::set_threshold(parse_log_level(level)); });
+    if (engine::is_follower()) log::set_threshold(log::Level::kWarning);  // The leader says it all.
     return dispatch(std::move(arguments));
   } catch (const UsageError& error) {
     log::error("{} (see --help)", error.what());

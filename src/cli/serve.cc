@@ -1,12 +1,18 @@
+#include <thread>
+
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "base/version.h"
 #include "cli/command.h"
 #include "cli/flags/server_flags.h"
+#include "engine/follower.h"
 #include "server/api.h"
 
 namespace isoline::cli {
 namespace {
+
+// After a rank has failed: long enough for the errors to reach clients, and a probe to see it.
+constexpr std::chrono::seconds kTimeToReport{3};
 
 class Serve final : public Command {
  public:
@@ -16,6 +22,7 @@ class Serve final : public Command {
 
   int run() override {
     options_.settle();
+    if (engine::is_follower()) return engine::follow(options_.engine);
     const Stopwatch stopwatch;
     server::HttpServer http(options_.http);
     engine::Runtime runtime(options_.engine);
@@ -24,6 +31,11 @@ class Serve final : public Command {
     server::HttpService service;
     engine::Engine engine(runtime);
     service = server::make_api(engine, options_.api);
+    const std::jthread watcher([&](const std::stop_token& stop) {
+      if (!runtime.ranks().await_failure(stop)) return;
+      std::this_thread::sleep_for(kTimeToReport);
+      http.stop();
+    });
     http.run(service, [&] {
       if (!http.is_loopback() && options_.api.api_keys.empty()) {
         log::warning(
@@ -32,6 +44,7 @@ class Serve final : public Command {
       }
       log::info("ready in {:.2f} s, listening on {}", stopwatch.seconds(), http.url());
     });
+    runtime.ranks().throw_if_failed();
     log::info("stopping");
     return 0;
   }

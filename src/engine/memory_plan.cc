@@ -10,6 +10,8 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/memory.h"
+#include "graph/select_early.h"
+#include "graph/shard.h"
 
 namespace isoline::engine {
 namespace {
@@ -33,25 +35,48 @@ size_t wanted_length(size_t max_positions, const Options& options) {
   return length;
 }
 
+// Of those of `ranks` that the layout has.
+backends::Footprint footprint_of(const graph::Graph& graph, Device device,
+                                 backends::cpu::Options options, const graph::Layout& layout,
+                                 Range ranks) {
+  if (device == Device::kReference) return backends::reference::footprint(graph, options.capacity);
+  const backends::Footprint whole = backends::cpu::footprint(graph, options);
+  if (layout.ranks() == 1 && ranks.first == 0) return whole;
+
+  // The logits pass through the ranks' outboxes to the leader's matrix.
+  const size_t logits = options.capacity.outputs * graph.values[graph.logits].width * sizeof(float);
+  backends::Footprint total{.workspace = 3 * logits, .state_blocks = whole.state_blocks};
+  options.capacity.state_blocks = whole.state_blocks;
+  const graph::Graph planned = graph::select_early(graph);
+  for (size_t rank = ranks.first; rank < std::min(ranks.end(), layout.ranks()); ++rank) {
+    const backends::Footprint own =
+        backends::cpu::footprint(graph::shard(planned, layout, rank).graph, options);
+    total.weights += own.weights;
+    total.workspace += own.workspace;
+    total.per_block += own.per_block;
+  }
+  total.per_block = std::max<size_t>(total.per_block, 1);  // A rank may have no heads.
+  return total;
+}
+
+backends::Footprint language_footprint(const graph::Graph& graph, const ModelSource& source,
+                                       const Options& options, const Portion& portion,
+                                       const backends::Capacity& capacity) {
+  return footprint_of(graph, options.device, cpu_options(source, options, capacity), portion.layout,
+                      portion.ranks);
+}
+
 backends::Footprint tower_footprint(const ModelSource& source, const Options& options,
-                                    const backends::Capacity& capacity) {
+                                    const Portion& portion, const backends::Capacity& capacity) {
   const graph::Graph& graph = source.model.tower->graph;
   backends::Footprint result =
-      options.device == Device::kReference
-          ? backends::reference::footprint(graph, capacity)
-          : backends::cpu::footprint(graph, tower_options(source, options, capacity));
+      footprint_of(graph, options.device, tower_options(source, options, capacity),
+                   portion.tower_layout(), portion.ranks);
   const size_t floats = capacity.tokens * backends::PatchStep::feature_width(graph) +
                         capacity.outputs * graph.values[graph.logits].width;
   result.workspace +=
       capacity.blocks * result.per_block + floats * sizeof(float) + options.media.cache_bytes;
   return result;
-}
-
-backends::Footprint footprint_of(const graph::Graph& graph, const ModelSource& source,
-                                 const Options& options, const backends::Capacity& capacity) {
-  return options.device == Device::kReference
-             ? backends::reference::footprint(graph, capacity)
-             : backends::cpu::footprint(graph, cpu_options(source, options, capacity));
 }
 
 std::optional<size_t> given_cache_bytes(const backends::Footprint& footprint,
@@ -79,8 +104,8 @@ std::string shortage(const backends::Footprint& footprint, const Options& option
 }
 
 // The most precise quantization that fits, else the largest model that would.
-std::string what_would_fit(const ModelSource& source, const Options& options, const Demand& demand,
-                           size_t available) {
+std::string what_would_fit(const ModelSource& source, const Options& options,
+                           const Portion& portion, const Demand& demand, size_t available) {
   const graph::Graph& graph = source.model.graph;
   const std::vector<graph::Weight> matrices = graph::matrices_of(graph);
   backends::Footprint smallest = demand.footprint;
@@ -89,7 +114,7 @@ std::string what_would_fit(const ModelSource& source, const Options& options, co
   for (const char* name : {"int8", "int4"}) {
     if (is_quantized) break;
     const auto weights_of = [&](const graph::Graph& each) {
-      return footprint_of(each, source, options, demand.capacity).weights;
+      return language_footprint(each, source, options, portion, demand.capacity).weights;
     };
     smallest.weights = demand.footprint.weights - weights_of(graph) +
                        weights_of(graph::quantize(graph, *recipe_named(name)));
@@ -127,19 +152,19 @@ backends::cpu::Options tower_options(const ModelSource& source, const Options& o
   return result;
 }
 
-Demand::Demand(const ModelSource& source, const Options& options)
+Demand::Demand(const ModelSource& source, const Options& options, const Portion& portion)
     : capacity{.tokens = options.max_num_batched_tokens,
                .outputs = std::min(options.max_num_batched_tokens,
                                    std::max(options.max_num_seqs, kMinOutputs))},
-      footprint(footprint_of(source.model.graph, source, options, capacity)) {
+      footprint(language_footprint(source.model.graph, source, options, portion, capacity)) {
   capacity.state_blocks = footprint.state_blocks;
   if (!source.model.tower) return;
-  const size_t available = available_memory();
+  const size_t available = available_memory() / portion.neighbours;
   backends::Footprint own;
   const size_t longest = options.max_model_len.value_or(source.model.max_positions);
   for (size_t tokens = std::min(longest, kMaxPictureTokens);; tokens /= 2) {
     tower = backends::PatchStep::capacity_for(source.model.tower->graph, tokens);
-    own = tower_footprint(source, options, tower);
+    own = tower_footprint(source, options, portion, tower);
     const size_t needed = footprint.weights + own.weights + 2 * own.workspace;
     if (needed <= available || tokens / 2 < kLeastPictureTokens) break;
   }
@@ -147,14 +172,31 @@ Demand::Demand(const ModelSource& source, const Options& options)
   footprint.workspace += own.workspace;
 }
 
-void check_fits(const ModelSource& source, const Options& options, size_t available) {
-  const Demand demand(source, options);
+void check_fits(const ModelSource& source, const Options& options, const Portion& portion,
+                size_t available) {
+  const Demand demand(source, options, portion);
   if (least_bytes(demand.footprint, options) <= available) return;
   const bool is_the_cache = demand.footprint.weights + demand.footprint.workspace < available &&
                             given_cache_bytes(demand.footprint, options);
-  fail("{}; {}", shortage(demand.footprint, options, available),
+  const bool expects_machines =
+      portion.is_whole() && (options.parallel.names_ray || options.parallel.nodes > 1);
+  fail("{}; {}{}", shortage(demand.footprint, options, available),
        is_the_cache ? "ask for a smaller cache"
-                    : what_would_fit(source, options, demand, available));
+                    : what_would_fit(source, options, portion, demand, available),
+       expects_machines
+           ? "; only this machine is in use, so to use the others run: " + launch_line(options)
+           : "");
+}
+
+// The other flags are not repeated, since they may hold keys.
+std::string launch_line(const Options& options) {
+  const ParallelOptions& parallel = options.parallel;
+  const size_t tensor = parallel.tensor.value_or(ceil_div(parallel.nodes, parallel.pipeline));
+  return fmt::format(
+      "mpirun -np {} --hostfile HOSTS --map-by node --bind-to none isoline serve {} "
+      "--tensor-parallel-size {}{} [OTHER FLAGS]",
+      tensor * parallel.pipeline, options.model, tensor,
+      parallel.pipeline > 1 ? fmt::format(" --pipeline-parallel-size {}", parallel.pipeline) : "");
 }
 
 MemoryPlan::MemoryPlan(const Demand& demand, size_t max_positions, const Options& options,

@@ -2,6 +2,7 @@
 
 #include "backends/cpu/backend.h"
 #include "engine/model_source.h"
+#include "engine/portion.h"
 
 namespace isoline::engine {
 
@@ -11,11 +12,11 @@ backends::cpu::Options cpu_options(const ModelSource& source, const Options& opt
 backends::cpu::Options tower_options(const ModelSource& source, const Options& options,
                                      const backends::Capacity& capacity);
 
-// The backend's needs for this model and these options, with no cache yet.
+// What one process needs for this model and these options, with no cache yet.
 struct Demand {
   // A tower's part is in the footprint. It gets room for the largest picture that the context has,
   // or for as large a one as takes half the memory that the weights leave.
-  Demand(const ModelSource& source, const Options& options);
+  Demand(const ModelSource& source, const Options& options, const Portion& portion = {});
 
   backends::Capacity capacity;
   backends::Footprint footprint;
@@ -23,7 +24,11 @@ struct Demand {
 };
 
 // Fails unless the model and the least of caches fit. Gives the size needed, and what would fit.
-void check_fits(const ModelSource& source, const Options& options, size_t available);
+void check_fits(const ModelSource& source, const Options& options, const Portion& portion,
+                size_t available);
+
+// The command that spreads the model over the machines that the options imply.
+std::string launch_line(const Options& options);
 
 // How the available memory is spent.
 struct MemoryPlan {

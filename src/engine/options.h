@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -50,6 +51,16 @@ struct MediaOptions {
   bool wants_tower() const { return !language_model_only && (max_images > 0 || max_videos > 0); }
 };
 
+struct ParallelOptions {
+  std::optional<size_t> tensor;
+  size_t pipeline = 1;
+  std::chrono::seconds timeout{30};
+  // These are vLLM's ways to reach other machines. Only a launcher does that here.
+  size_t nodes = 1;
+  bool is_extra_node = false;
+  bool names_ray = false;
+};
+
 // What is reported as a token's logprob.
 struct LogprobsMode {
   bool processed = false;  // After penalties, temperature, top-k and the rest.
@@ -74,6 +85,7 @@ struct Options {
   std::optional<DType> kv_cache_dtype;
   bool stored_cache_scales = true;
   std::optional<size_t> threads;
+  ParallelOptions parallel;
   verify::Depth self_check = verify::Depth::kQuick;
 
   std::optional<size_t> max_model_len;

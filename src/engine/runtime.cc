@@ -4,15 +4,14 @@
 
 #include <set>
 
-#include "backends/reference/backend.h"
-#include "base/json.h"
 #include "base/log.h"
-#include "base/machine.h"
 #include "base/memory.h"
 #include "base/stopwatch.h"
 #include "base/strings.h"
 #include "base/version.h"
 #include "checkpoint/content_digest.h"
+#include "engine/groundwork.h"
+#include "engine/identity.h"
 #include "graph/bind_adapter.h"
 #include "verify/adapter_check.h"
 #include "verify/self_check.h"
@@ -36,24 +35,6 @@ void log_quantization(const graph::Graph& graph, const backends::Rounding& round
   }
 }
 
-// If every resident adapter has the highest rank, on every projection.
-size_t adapter_bytes(const ModelSource& source, const LoraOptions& lora) {
-  size_t per_rank = 0;
-  for (const graph::Node* node : graph::all_nodes(source.model.graph)) {
-    const auto* linear = node->as<graph::Linear>();
-    if (linear != nullptr && node->layer)
-      per_rank += linear->weight.rows() + linear->weight.columns();
-  }
-  return lora.enabled ? lora.resident() * lora.max_rank * per_rank * size_of(source.dtype) : 0;
-}
-
-size_t usable_memory(const ModelSource& source, const Options& options) {
-  if (!options.memory_utilization || options.kv_cache_memory_bytes) return available_memory();
-  const size_t share =
-      std::min(available_memory(), memory_left_in_share(*options.memory_utilization));
-  return share - std::min(share, adapter_bytes(source, options.lora));
-}
-
 checkpoint::HeldTensors extract_visual(checkpoint::HeldTensors& tensors) {
   checkpoint::HeldTensors visual;
   for (auto next = tensors.begin(); next != tensors.end();) {
@@ -63,43 +44,22 @@ checkpoint::HeldTensors extract_visual(checkpoint::HeldTensors& tensors) {
   return visual;
 }
 
-// A model that is too large is refused before it is downloaded. Its config gives an estimate at no
-// cost, and only if that is too large are the headers of its files fetched to be sure.
-ModelSource open_if_it_fits(const Options& options) {
-  const auto veto = [&](const std::filesystem::path& folder) {
-    Options guess = options;
-    guess.model = folder;
-    guess.dummy_weights = true;
-    guess.quantization.reset();
-    guess.recipe.reset();
-    guess.kv_cache_dtype.reset();
-    if (Demand(ModelSource(guess), guess).footprint.weights <= available_memory()) return;
-    check_fits(ModelSource(options, checkpoint::Contents::kHeaders), options, available_memory());
-  };
-  ModelSource source(options, checkpoint::Contents::kWeights, veto);
-  check_fits(source, options, usable_memory(source, options));
-  return source;
-}
-
 }  // namespace
 
 Runtime::Runtime(Options options)
     : options_(std::move(options)),
-      source_(open_if_it_fits(options_)),
+      ranks_(options_),
+      source_(open_if_it_fits(options_, ranks_.portion())),
       language_(source_, options_),
-      pool_(options_.threads ? *options_.threads : usable_cores()),
-      plan_(Demand(source_, options_), source_.model.max_positions, options_,
-            usable_memory(source_, options_)) {
+      pool_(ranks_.threads()),
+      plan_(plan_memory(source_, options_, ranks_)) {
   const Stopwatch stopwatch;
   const graph::Graph& graph = source_.model.graph;
   const bool reference = options_.device == Device::kReference;
-  backends::Capacity capacity = plan_.capacity;
-  if (options_.lora.enabled) capacity.blocks += capacity.blocks_for(1);  // For checking adapters.
-  backend_ = reference ? backends::reference::make_backend(graph, pool_)
-                       : backends::cpu::make_backend(
-                             graph, cpu_options(source_, options_, capacity), pool_);
+  backend_ =
+      ranks_.load(graph, ranks_.portion().layout, planned_options(source_, options_, plan_), pool_);
   if (source_.model.tower)
-    vision_ = std::make_unique<Vision>(source_, options_, plan_.tower, pool_.size());
+    vision_ = std::make_unique<Vision>(source_, options_, plan_.tower, ranks_);
 
   log::info("model: {} ({}, {}{}), loaded in {:.2f} s", options_.model, source_.model.family,
             name_of(reference ? DType::kF32 : source_.dtype),
@@ -115,19 +75,17 @@ Runtime::Runtime(Options options)
             format_bytes(plan_.capacity.blocks * plan_.footprint.per_block),
             plan_.capacity.blocks * backends::kBlockTokens, plan_.max_model_len);
   if (vision_) log::info("vision: a picture may have up to {} tokens", vision_->max_tokens());
-  if (capacity.state_blocks > 0) {
+  if (plan_.capacity.state_blocks > 0) {
     log::info("recurrent state: {} of that cache for each sequence, and for each snapshot",
-              format_bytes(capacity.state_blocks * plan_.footprint.per_block));
+              format_bytes(plan_.capacity.state_blocks * plan_.footprint.per_block));
   }
   if (options_.self_check != verify::Depth::kOff) check_self();
 }
 
 Digest Runtime::fingerprint() {
   const backends::Rounding rounding = backend_->rounding();
-  nlohmann::json config = source_.config.json();  // This kind sorts its keys.
-  for (const char* label : {"_name_or_path", "transformers_version"}) config.erase(label);
   Hasher hasher;
-  hasher.add(version()).add(config.dump());
+  hasher.add(version()).add(meaning_of_config(source_));
   hasher.add(fmt::format("{} {} {} {} {} {}", options_.device == Device::kReference,
                          name_of(rounding.operands), name_of(rounding.cache), rounding.digits,
                          options_.stored_cache_scales, source_.pooling.has_value()));

@@ -6,7 +6,7 @@
 #include "base/thread_pool.h"
 #include "checkpoint/adapter/adapter_files.h"
 #include "engine/language.h"
-#include "engine/memory_plan.h"
+#include "engine/ranks.h"
 #include "engine/vision.h"
 
 namespace isoline::engine {
@@ -27,6 +27,8 @@ class Runtime {
   const Language& language() const { return language_; }
   const MemoryPlan& plan() const { return plan_; }
   size_t vocabulary_size() const { return source_.model.graph.vocabulary_size(); }
+  // Once a rank has failed, so does every step.
+  const collective::Group& ranks() const { return ranks_.group(); }
 
   // Identifies all that determines the logits' bits. It reads every weight again, on the pool.
   Digest fingerprint();
@@ -53,6 +55,7 @@ class Runtime {
   void check_self();
 
   Options options_;
+  Ranks ranks_;
   ModelSource source_;
   Language language_;
   ThreadPool pool_;

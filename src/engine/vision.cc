@@ -4,8 +4,6 @@
 #include <cmath>
 
 #include "backends/interface/patch_step.h"
-#include "backends/reference/backend.h"
-#include "engine/memory_plan.h"
 #include "verify/op_check.h"
 
 namespace isoline::engine {
@@ -27,16 +25,14 @@ struct Neighbours {
 }  // namespace
 
 Vision::Vision(const ModelSource& source, const Options& options,
-               const backends::Capacity& capacity, size_t threads)
+               const backends::Capacity& capacity, const Ranks& ranks)
     : tower_(*source.model.tower),
       patching_(source.processor->patching),
       capacity_(capacity),
       positions_(tower_.positions->read_rows(0, tower_.positions->rows())),
-      pool_(threads),
-      backend_(options.device == Device::kReference
-                   ? backends::reference::make_backend(tower_.graph, pool_)
-                   : backends::cpu::make_backend(
-                         tower_.graph, tower_options(source, options, capacity), pool_)) {}
+      pool_(ranks.threads()),
+      backend_(ranks.load(tower_.graph, ranks.portion().tower_layout(),
+                          tower_options(source, options, capacity), pool_)) {}
 
 Matrix Vision::encode(const media::Picture& picture, const backends::LoadedAdapter* adapter,
                       const std::function<void()>& go_on) {
@@ -52,7 +48,8 @@ Matrix Vision::encode(const media::Picture& picture, const backends::LoadedAdapt
     add_position(size, row, column, features.subspan(patching_.patch_values()));
   });
 
-  const MatrixView rows = backend_->run(step, [&](const backends::Trace& /*trace*/) { go_on(); });
+  const MatrixView rows =
+      backend_->run_watched(step, [&](const backends::Trace& /*trace*/) { go_on(); });
   Matrix result(rows.rows, rows.columns);
   for (size_t row = 0; row < rows.rows; ++row)
     std::ranges::copy(rows.row(row), result.row(row).begin());

@@ -6,7 +6,7 @@
 
 #include "backends/interface/backend.h"
 #include "base/thread_pool.h"
-#include "engine/model_source.h"
+#include "engine/ranks.h"
 #include "media/picture.h"
 
 namespace isoline::engine {
@@ -18,7 +18,7 @@ class Vision {
  public:
   // `capacity` is that for the largest picture.
   Vision(const ModelSource& source, const Options& options, const backends::Capacity& capacity,
-         size_t threads);
+         const Ranks& ranks);
 
   const models::Tower& tower() const { return tower_; }
   size_t max_tokens() const { return capacity_.outputs; }  // Of one picture.

@@ -80,7 +80,7 @@ Throughput ThroughputMeter::measure(const Workload& workload, size_t repeats,
   const auto run = [&](const FixedBatch::Hooks& hooks) {
     const Stopwatch stopwatch;
     if (picture) {
-      backend.run(picture->step(), [&](const backends::Trace& trace) {
+      backend.run_watched(picture->step(), [&](const backends::Trace& trace) {
         if (hooks.on_trace) hooks.on_trace(trace, picture->step());
       });
       return stopwatch.seconds();
@@ -94,10 +94,11 @@ Throughput ThroughputMeter::measure(const Workload& workload, size_t repeats,
 
   Throughput result{workload};
   Samples experts;
-  run({.on_trace = [&](const backends::Trace& trace, const backends::Step& /*step*/) {
+  const auto count = [&](const backends::Trace& trace, const backends::Step& /*step*/) {
     if (trace.group.nodes[0]->as<graph::Route>() == nullptr) return;
     experts.add(static_cast<double>(count_distinct_experts(trace.read(trace.group.outputs[0]))));
-  }});
+  };
+  run({.on_trace = count, .only_watches = true});
   if (experts.size() > 0) result.distinct_experts = experts.mean();
   const Cost cost(graph, backend.rounding(), workload, result.distinct_experts);
   const auto tokens = static_cast<double>(workload.total_tokens());
@@ -113,9 +114,10 @@ Throughput ThroughputMeter::measure(const Workload& workload, size_t repeats,
   }
   if (with_profile) {
     Profiler profiler;
-    run({.on_trace = [&](const backends::Trace& trace, const backends::Step& /*step*/) {
+    const auto record = [&](const backends::Trace& trace, const backends::Step& /*step*/) {
       profiler.record(trace.group);
-    }});
+    };
+    run({.on_trace = record, .only_watches = true});
     result.profile = profiler.longest_first();
   }
   return result;

@@ -202,6 +202,8 @@ bool HttpServer::is_loopback() const {
   return !state_->address || state_->address->address().is_loopback();
 }
 
+void HttpServer::stop() { state_->network.stop(); }
+
 void HttpServer::run(const HttpService& service, const std::function<void()>& on_ready) {
   State& state = *state_;
   error_code error;

@@ -106,6 +106,8 @@ class HttpServer {
   // Starts to listen, calls `on_ready`, and serves until SIGINT. SIGTERM first lets the requests in
   // flight finish, for up to HttpOptions::drain or until another signal.
   void run(const HttpService& service, const std::function<void()>& on_ready);
+  // Has the effect of SIGINT. Any thread may call it.
+  void stop();
 
  private:
   struct State;

@@ -5,6 +5,7 @@
 #include "cli/flags/engine_flags.h"
 #include "cli/flags/lora_flags.h"
 #include "cli/flags/neuron_flags.h"
+#include "cli/flags/parallel_flags.h"
 #include "cli/flags/values.h"
 
 namespace isoline::cli::demo {
@@ -92,10 +93,17 @@ Flags evaluation_flags(Options& options) {
 }
 
 Flags own_flags(Options& options) {
-  constexpr std::array kShared{
-      "--revision", "--download-dir",   "--load-format", "--tokenizer",
-      "--device",   "--threads",        "--self-check",  "--kv-cache-memory-bytes",
-      "--seed",     "--activation-bits"};
+  constexpr std::array kShared{"--revision",
+                               "--download-dir",
+                               "--load-format",
+                               "--tokenizer",
+                               "--device",
+                               "--threads",
+                               "--self-check",
+                               "--kv-cache-memory-bytes",
+                               "--seed",
+                               "--activation-bits",
+                               "--distributed-timeout-seconds"};
   Flags flags = engine_flags(options.engine);
   std::erase_if(flags,
                 [&](const Flag& flag) { return std::ranges::count(kShared, flag.name()) == 0; });
@@ -107,7 +115,8 @@ Flags own_flags(Options& options) {
 Flags flags_of(Options& options) {
   return join({model_flags(options), generation_flags(options), evaluation_flags(options),
                options.quantization.flags(), neuron_lora_flags(options.engine.lora),
-               own_flags(options), inert_neuron_flags()});
+               neuron_parallel_flags(options.engine.parallel), own_flags(options),
+               inert_neuron_flags()});
 }
 
 std::vector<std::string> Options::row_adapters() const {

@@ -7,6 +7,7 @@
 #include "cli/flags/lora_flags.h"
 #include "cli/flags/media_flags.h"
 #include "cli/flags/neuron_flags.h"
+#include "cli/flags/parallel_flags.h"
 #include "cli/flags/values.h"
 #include "cli/flags/vllm_flags.h"
 
@@ -185,7 +186,9 @@ Flags runtime_flags(engine::Options& options) {
          if (text == "neuron" || text == "cuda")
            log::info("--device {} has no effect: the model runs on the CPU", text);
        }},
-      {"--threads", "N", "Compute threads (default: the physical cores that this process may use)",
+      {"--threads", "N",
+       "Compute threads, which its ranks share (default: the physical cores that this process may "
+       "use)",
        [&](Text text) { options.threads = parse_size(text, 1, kMaxThreads); }},
       {"--self-check", "DEPTH",
        "Check the kernels at start, and each adapter: quick (default), full or off",
@@ -225,8 +228,9 @@ Flags runtime_flags(engine::Options& options) {
 
 Flags engine_flags(engine::Options& options) {
   return join({model_flags(options), meaning_flags(options), format_flags(options),
-               runtime_flags(options), cache_flags(options), vllm_lora_flags(options.lora),
-               media_flags(options.media), plugin_flags(options), inert_engine_flags()});
+               runtime_flags(options), vllm_parallel_flags(options.parallel), cache_flags(options),
+               vllm_lora_flags(options.lora), media_flags(options.media), plugin_flags(options),
+               inert_engine_flags()});
 }
 
 void require_model(const engine::Options& options) {

@@ -9,8 +9,9 @@ inline constexpr size_t kMaxLength = size_t{1} << 24U;
 inline constexpr size_t kMaxThreads = 1024;
 inline constexpr size_t kMaxSequences = size_t{1} << 16U;
 
-inline constexpr const char* kOneProcess =
-    "one process uses all the cores, and the split cannot change a result";
+inline constexpr const char* kOneWayToSplit =
+    "ranks always share heads and channels, in every expert too, and the split cannot change a "
+    "result";
 
 // The model and how to run it: the flags that every command shares.
 Flags engine_flags(engine::Options& options);

@@ -8,6 +8,7 @@
 #include "cli/flags/engine_flags.h"
 #include "cli/flags/lora_flags.h"
 #include "cli/flags/neuron_quantization.h"
+#include "cli/flags/parallel_flags.h"
 #include "cli/flags/values.h"
 
 namespace isoline::cli {
@@ -17,11 +18,11 @@ constexpr std::array kMoot{
     FlagGroup{"compiled-model-path= skip-compile save-sharded-checkpoint skip-sharding skip-warmup "
               "hlo-debug",
               "nothing needs compiling"},
-    FlagGroup{"tp-degree= pp-degree= ep-degree= cp-degree= mlp-cp-degree= attention-dp-degree= "
+    FlagGroup{"ep-degree= cp-degree= mlp-cp-degree= attention-dp-degree= "
               "sampling-dp-degree= moe-tp-degree= moe-ep-degree= world-size= start-rank-id= "
               "local-ranks-size= vocab-parallel sequence-parallel-enabled flash-decoding-enabled "
               "weight-gather-seq-len-threshold= enable-torch-dist",
-              kOneProcess},
+              kOneWayToSplit},
     FlagGroup{
         "enable-bucketing bucket-n-active-tokens context-encoding-buckets=... prefix-buckets=... "
         "token-generation-buckets=... n-active-tokens= n-positions= pad-token-id= padding-side= "
@@ -70,7 +71,8 @@ constexpr std::array kRefused{
 
 // These exist only as keys of a config.
 constexpr std::array kMootKeys{
-    FlagGroup{"buckets= vision-neuron-config=", "the supported models take only text"},
+    FlagGroup{"buckets= vision-neuron-config=",
+              "shapes are not fixed, and the tower has the settings of the language model"},
     FlagGroup{
         "on-device-sampling-config= is-block-kv-layout is-prefix-caching chunked-prefill-config= "
         "attn-tkg-nki-kernel-enabled attn-tkg-builtin-kernel-enabled",
@@ -131,8 +133,8 @@ void apply_neuron_config(const JsonFields& config, engine::Options& options) {
   QuantizationFlags quantization;
   std::optional<DType> attention_dtype;
   apply_keys(config, join({honoured_keys(options, attention_dtype), quantization.flags(),
-                           neuron_lora_flags(options.lora), inert_neuron_flags(),
-                           expand(kMootKeys, moot_flag)}));
+                           neuron_lora_flags(options.lora), neuron_parallel_flags(options.parallel),
+                           inert_neuron_flags(), expand(kMootKeys, moot_flag)}));
   quantization.apply(options);
   if (attention_dtype && attention_dtype != options.dtype.value_or(*attention_dtype)) {
     config.reject("attention_dtype", "must be the model's own type");

@@ -12,17 +12,18 @@
 namespace isoline::cli {
 namespace {
 
-constexpr const char* kOneMachine = "a model runs on one machine";
+constexpr const char* kOneEngine = "a server has one engine, which batches all requests";
 
 constexpr std::array kMootInEngine{
     FlagGroup{"trust-remote-code code-revision=", "code in a checkpoint is never run"},
-    FlagGroup{
-        "-ep,enable-expert-parallel distributed-executor-backend= master-addr= master-port= "
-        "-dcp,decode-context-parallel-size= -pcp,prefill-context-parallel-size= "
-        "-dpl,data-parallel-size-local= disable-custom-all-reduce all2all-backend= enable-eplb "
-        "eplb-config={} enable-dbo distributed-timeout-seconds= numa-bind ray-workers-use-nsight "
-        "-dpb,data-parallel-backend=",
-        kOneProcess},
+    FlagGroup{"-ep,enable-expert-parallel -dcp,decode-context-parallel-size= "
+              "-pcp,prefill-context-parallel-size= disable-custom-all-reduce all2all-backend= "
+              "enable-eplb eplb-config={} enable-dbo",
+              kOneWayToSplit},
+    FlagGroup{"master-addr= master-port= ray-workers-use-nsight",
+              "Open MPI connects the processes"},
+    FlagGroup{"numa-bind", "ranks are always bound to NUMA nodes"},
+    FlagGroup{"-dpl,data-parallel-size-local= -dpb,data-parallel-backend=", kOneEngine},
     FlagGroup{
         "enforce-eager -O,-cc,compilation-config={} optimization-level= performance-mode= "
         "attention-backend= -ac,attention-config={} kernel-config={} moe-backend= linear-backend= "
@@ -63,10 +64,10 @@ constexpr std::array kMootInEngine{
 };
 
 constexpr std::array kRefusedInEngine{
-    FlagGroup{"headless -dpa,data-parallel-address= -dpp,data-parallel-rpc-port= "
+    FlagGroup{"-dpa,data-parallel-address= -dpp,data-parallel-rpc-port= "
               "-dpn,data-parallel-rank= "
               "-dpr,data-parallel-start-rank= kv-transfer-config={} kv-events-config={}",
-              kOneMachine},
+              kOneEngine},
     FlagGroup{"logits-processors=... worker-cls= worker-extension-cls= scheduler-cls= "
               "io-processor-plugin=",
               "no Python is run"},
@@ -120,20 +121,11 @@ Flag moot_within(Text names, Text reason, const std::function<void(Text)>& check
 
 Flags inert_engine_flags() {
   const auto is_degree = [](Text text) { parse_size(text, 1, kMaxThreads); };
-  const auto only = [](std::string value) {
-    return [value = std::move(value)](Text text) {
-      if (text != value) reject("must be {}: {}", value, kOneMachine);
-    };
-  };
   const auto is_hugging_face = [](Text text) {
     parse_choice<bool>(text, {{"auto", true}, {"hf", true}, {"slow", true}});
   };
   const Flags checked{
-      moot_within("-tp,--tensor-parallel-size", kOneProcess, is_degree),
-      moot_within("-pp,--pipeline-parallel-size", kOneProcess, is_degree),
-      moot_within("-dp,--data-parallel-size", kOneProcess, is_degree),
-      moot_within("-n,--nnodes", "only one node is taken", only("1")),
-      moot_within("-r,--node-rank", "only one node is taken", only("0")),
+      moot_within("-dp,--data-parallel-size", kOneEngine, is_degree),
       moot_within("--tokenizer-mode", "only Hugging Face's files are read", is_hugging_face),
       moot_within("--config-format", "only Hugging Face's files are read", is_hugging_face),
   };

@@ -13,7 +13,13 @@ namespace {
 
 void answer(const Call& call, const Json& body) { call.responder->send(200, to_text(body)); }
 
-void health(const Call& call) { call.responder->send(200, ""); }
+void health(const Call& call) {
+  if (const auto failure = call.service.engine.runtime().ranks().failure()) {
+    throw StatusError(503, *failure);
+  }
+  call.responder->send(200, "");
+}
+
 void release(const Call& call) { answer(call, {{"version", version()}}); }
 
 void metrics(const Call& call) {

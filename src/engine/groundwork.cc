@@ -1,0 +1,63 @@
+#include "engine/groundwork.h"
+
+#include "base/machine.h"
+
+namespace isoline::engine {
+namespace {
+
+// If every resident adapter has the highest rank, on every projection. Each rank of a stage holds
+// all of its down projections.
+size_t adapter_bytes(const ModelSource& source, const LoraOptions& lora, const Portion& portion) {
+  size_t per_rank = 0;
+  for (const graph::Node* node : graph::all_nodes(source.model.graph)) {
+    const auto* linear = node->as<graph::Linear>();
+    if (linear != nullptr && node->layer)
+      per_rank += linear->weight.rows() + portion.layout.tensor * linear->weight.columns();
+  }
+  per_rank = per_rank * portion.ranks.count / portion.layout.ranks();
+  return lora.enabled ? lora.resident() * lora.max_rank * per_rank * size_of(source.dtype) : 0;
+}
+
+size_t usable_memory(const ModelSource& source, const Options& options, const Portion& portion) {
+  const size_t available = available_memory() / portion.neighbours;
+  if (!options.memory_utilization || options.kv_cache_memory_bytes) return available;
+  const double own = *options.memory_utilization / static_cast<double>(portion.neighbours);
+  const size_t share = std::min(available, memory_left_in_share(own));
+  return share - std::min(share, adapter_bytes(source, options.lora, portion));
+}
+
+}  // namespace
+
+// The config gives an estimate at no cost, and only if that is too large are the headers of the
+// files fetched to be sure.
+ModelSource open_if_it_fits(const Options& options, const Portion& portion) {
+  const auto veto = [&](const std::filesystem::path& folder) {
+    Options guess = options;
+    guess.model = folder;
+    guess.dummy_weights = true;
+    guess.quantization.reset();
+    guess.recipe.reset();
+    guess.kv_cache_dtype.reset();
+    const size_t available = available_memory() / portion.neighbours;
+    if (Demand(ModelSource(guess), guess, portion).footprint.weights <= available) return;
+    check_fits(ModelSource(options, checkpoint::Contents::kHeaders), options, portion, available);
+  };
+  ModelSource source(options, checkpoint::Contents::kWeights, veto);
+  check_fits(source, options, portion, usable_memory(source, options, portion));
+  return source;
+}
+
+MemoryPlan plan_memory(const ModelSource& source, const Options& options, Ranks& ranks) {
+  ranks.check_alike(source, options);
+  return ranks.agree_on({Demand(source, options, ranks.portion()), source.model.max_positions,
+                         options, usable_memory(source, options, ranks.portion())});
+}
+
+backends::cpu::Options planned_options(const ModelSource& source, const Options& options,
+                                       const MemoryPlan& plan) {
+  backends::Capacity capacity = plan.capacity;
+  if (options.lora.enabled) capacity.blocks += capacity.blocks_for(1);
+  return cpu_options(source, options, capacity);
+}
+
+}  // namespace isoline::engine

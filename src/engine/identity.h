@@ -1,0 +1,20 @@
+#pragma once
+
+#include "engine/model_source.h"
+
+// What tells one served model from another.
+namespace isoline::engine {
+
+struct Trait {
+  const char* name;
+  std::string value;
+};
+
+// What the processes of one model must have in common. The checkpoint's tensors are only sampled,
+// since no rank should have to read them all.
+std::vector<Trait> traits_of(const ModelSource& source, const Options& options);
+
+// The config, without what says only where it came from.
+std::string meaning_of_config(const ModelSource& source);
+
+}  // namespace isoline::engine

@@ -15,8 +15,7 @@ MOOT = """
     --async-scheduling; --enforce-eager; --compilation-config {}; --attention-backend FLASH_ATTN;
     --mm-processor-cache-type shm; --mm-encoder-tp-mode data; --interleave-mm-strings;
     --speculative-config {"method":"ngram"}; --enable-prompt-tokens-details;
-    --tensor-parallel-size 4; --pipeline-parallel-size 2; --data-parallel-size 2;
-    --enable-expert-parallel; --distributed-executor-backend ray; --nnodes 1; --node-rank 0;
+    --data-parallel-size 2; --enable-expert-parallel; --distributed-executor-backend ray;
     --master-addr 127.0.0.1; --master-port 29501; --disable-log-requests
 """
 HONOURED = """
@@ -31,7 +30,8 @@ HONOURED = """
     --additional-config {} --enable-force-include-usage --enable-log-requests --disable-log-stats
     --limit-mm-per-prompt {"image":0} --mm-processor-kwargs {} --language-model-only
     --allowed-local-media-path . --allowed-media-domains a.example b.example
-    --media-io-kwargs {} --mm-processor-cache-gb 0
+    --media-io-kwargs {} --mm-processor-cache-gb 0 --tensor-parallel-size 4
+    --pipeline-parallel-size 2 --nnodes 1 --node-rank 0 --distributed-timeout-seconds 9
 """
 # The published recipe for four DGX Sparks, less its model and its address.
 DGX_SPARK = """
@@ -67,8 +67,7 @@ def test_honoured_flags_go_together_and_none_is_called_moot(tiny_checkpoint):
     ("flags", "words"),
     [
         ("--headless", "--headless is refused: .*one machine"),
-        ("--nnodes 2", "--nnodes must be 1: .*one machine"),
-        ("-r 1", "--node-rank must be 0"),
+        ("--distributed-executor-backend spark", "--distributed-executor-backend must be one of"),
         ("--kv-transfer-config.kv_role kv_both", "--kv-transfer-config is refused"),
         ("--middleware a.b", "--middleware is refused: .*Python"),
         ("--calculate-kv-scales", "--calculate-kv-scales is refused"),
@@ -109,14 +108,12 @@ def test_short_names_prefixes_and_negations(tiny_checkpoint):
     flags = "-tp 2 -pp=2 -dp 2 -ep -n 1 -O3 --no-async_scheduling --no-headless --max-model-l 99"
     with Server(tiny_checkpoint, *flags.split()) as server:
         assert length_of(server) == 99
+        assert "4 ranks in 2 stages" in server.log
         assert [name for name in without_effect(server) if name.startswith("-")] == [
             "--compilation-config",
             "--data-parallel-size",
             "--enable-expert-parallel",
-            "--nnodes",
             "--no-async-scheduling",
-            "--pipeline-parallel-size",
-            "--tensor-parallel-size",
         ]
 
 
@@ -156,7 +153,7 @@ def test_the_dgx_spark_command_line_works_as_typed(tiny_checkpoint, tmp_path):
     with Server(*model, *DGX_SPARK.split(), env=env) as server:
         assert length_of(server) == 32768
         assert len(server.complete("hello", ignore_eos=True)["token_ids"]) == 16
-        moot = {"--tensor-parallel-size", "--distributed-executor-backend", "--trust-remote-code"}
+        moot = {"--distributed-executor-backend", "--trust-remote-code"}
         assert moot | env.keys() <= set(without_effect(server))
 
 
@@ -167,7 +164,8 @@ def test_override_neuron_config_wins_over_the_flags(tiny_checkpoint):
     with Server(tiny_checkpoint, "--additional-config", config, "--max-model-len", 99) as server:
         assert length_of(server) == 40
         assert "(qwen3, float32)" in server.log
-        assert {"tp_degree", "context_encoding_buckets"} <= set(without_effect(server))
+        assert ", 32 ranks" in server.log
+        assert "context_encoding_buckets" in without_effect(server)
         replies = [server.post("/v1/completions", {"prompt": [5] * size}) for size in (10, 11)]
         assert [reply.status_code for reply in replies] == [200, 400]
 

@@ -75,6 +75,10 @@ EXECUTION_AXES = {
     "isa": {name: Choice(env={"ISOLINE_ISA": name}) for name in instruction_sets()},
     "threads": {count: Choice(flags=("--threads", count)) for count in [1, 2, 3]},
     "chunk": {size: Choice(flags=("--max-num-batched-tokens", size)) for size in [512, 13]},
+    "ranks": {
+        f"{tensor}x{pipeline}": Choice(flags=("-tp", tensor, "-pp", pipeline))
+        for tensor, pipeline in [(1, 1), (3, 1), (2, 2)]
+    },
 }
 IMPOSSIBLE = [
     {"family": name, "attention": "window"}

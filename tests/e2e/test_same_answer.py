@@ -35,6 +35,8 @@ SETTINGS = [
     ("--max-num-seqs", 3),
     ("--threads", 2),
     ("--threads", 5),
+    ("--tensor-parallel-size", 4),
+    ("--pipeline-parallel-size", 2),
 ]
 
 # The dialect, the flags, and a size of cache that holds some 500 tokens.

@@ -38,6 +38,7 @@ AXES = {
     "threads": [1, 2, 3],
     "chunk": [1, 13, 512],
     "cache": [0, 1],
+    "ranks": [1, 2, 5],
 }
 
 
@@ -98,7 +99,7 @@ def encodings(server, *parts, **fields):
 def test_execution_changes_nothing_in_a_batch(models, cell):
     model = models(cell["model"])
     flags = ["--threads", cell["threads"], "--max-num-batched-tokens", cell["chunk"]]
-    flags += ["--mm-processor-cache-gb", cell["cache"]]
+    flags += ["--mm-processor-cache-gb", cell["cache"], "-tp", cell["ranks"]]
     with model.serve(*flags, isa=cell["isa"]) as server, ThreadPoolExecutor(3) as pool:
         sample = functools.partial(model.sample, server, prompt_logprobs=1)
         assert list(pool.map(sample, CONVERSATIONS)) == model.alone

@@ -6,7 +6,7 @@ import random
 import re
 import subprocess
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ class Server:
     pid: int
     port: int
     seconds_to_ready: float
+    log: str  # Up to then.
 
     def post(
         self, body: Mapping[str, object], path: str = "/v1/completions"
@@ -64,8 +65,9 @@ class Server:
 
 
 @contextmanager
-def serve(model: Path, *flags: str) -> Iterator[Server]:
-    command = [str(BINARY), "serve", str(model), "--host", "127.0.0.1", "--port", "0", *flags]
+def serve(model: Path, *flags: str, launcher: Sequence[str] = ()) -> Iterator[Server]:
+    command = [*launcher, str(BINARY), "serve", str(model), "--host", "127.0.0.1", "--port", "0"]
+    command += flags
     start = time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -73,7 +75,7 @@ def serve(model: Path, *flags: str) -> Iterator[Server]:
             for line in process.stderr or ():
                 log += line
                 if ready := re.search(r"listening on http://127\.0\.0\.1:(\d+)", line):
-                    yield Server(process.pid, int(ready[1]), time.perf_counter() - start)
+                    yield Server(process.pid, int(ready[1]), time.perf_counter() - start, log)
                     return
             raise RuntimeError(f"the server did not start:\n{log}")
         finally:

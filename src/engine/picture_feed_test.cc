@@ -72,8 +72,10 @@ class Pictures : public ::testing::Test {
   test::TemporaryFolder folder_;
   Options options_ = options_in(folder_);
   ModelSource source_{options_};
+  Ranks ranks_{options_};
   Vision vision_{source_, options_,
-                 backends::PatchStep::capacity_for(source_.model.tower->graph, 2 * kBudget), 1};
+                 backends::PatchStep::capacity_for(source_.model.tower->graph, 2 * kBudget),
+                 ranks_};
   PictureFeed feed_{vision_, sizeof(float) * kBudget* kWidth, [] {}};
   uint8_t made_ = 0;
 };

@@ -11,6 +11,16 @@
 #include "base/error.h"
 
 namespace isoline {
+namespace {
+
+struct stat status_of(const File& file) {
+  struct stat status{};
+  if (::fstat(file.descriptor(), &status) == 0) return status;
+  const std::string cause = std::generic_category().message(errno);
+  fail("cannot examine {}: {}", file.path().string(), cause);
+}
+
+}  // namespace
 
 File::File(std::filesystem::path path, Mode mode)
     : path_(std::move(path)),
@@ -29,10 +39,16 @@ File::File(std::filesystem::path path, Mode mode)
 
 File::~File() { ::close(descriptor_); }
 
-size_t File::size() const {
-  struct stat status{};
-  if (::fstat(descriptor_, &status) != 0) fail_to("examine");
-  return static_cast<size_t>(status.st_size);
+size_t File::size() const { return static_cast<size_t>(status_of(*this).st_size); }
+
+int64_t File::modified() const {
+  const timespec time = status_of(*this).st_mtim;
+  return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+}
+
+bool File::is_deleted() const {
+  struct stat named{};
+  return ::stat(path_.c_str(), &named) != 0 || named.st_ino != status_of(*this).st_ino;
 }
 
 void File::read(size_t offset, std::span<std::byte> out) const {
@@ -62,6 +78,8 @@ void File::clear() {
 void File::sync() {
   if (::fdatasync(descriptor_) != 0) fail_to("write");
 }
+
+void File::start_sync() const { ::sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE); }
 
 bool File::try_lock() {
   if (::flock(descriptor_, LOCK_EX | LOCK_NB) == 0) return true;

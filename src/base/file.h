@@ -22,12 +22,17 @@ class File {
   ~File();
 
   const std::filesystem::path& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
   size_t size() const;
+  int64_t modified() const;  // In nanoseconds.
+  bool is_deleted() const;
   void read(size_t offset, std::span<std::byte> out) const;
 
   void append(std::string_view bytes);
   void clear();
   void sync();
+  // Has the disk begin on what is written, without waiting for it.
+  void start_sync() const;
 
   // Advisory locks, held until the file closes.
   bool try_lock();

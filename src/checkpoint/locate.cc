@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "checkpoint/adapter/adapter_files.h"
+#include "checkpoint/file_names.h"
 #include "checkpoint/hub/cache.h"
 #include "checkpoint/safetensors.h"
 
@@ -14,24 +14,6 @@ namespace isoline::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::array kSmallFiles{
-    "config.json",
-    kModelOptFile,
-    kGptqFile,
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/tool_use.jinja",
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "modules.json",
-    "1_Pooling/config.json",
-};
 
 bool is_hub_name(std::string_view name) {
   const auto allowed = [](char c) {
@@ -67,6 +49,24 @@ void check_not_gguf(const fs::path& model) {
   if (const auto gguf = lone_gguf(files)) refuse_gguf(*gguf);
 }
 
+void download_compiled(const hub::Client& client, const hub::Cache& cache,
+                       const hub::Listing& listing, const Wanted& wanted) {
+  for (const std::string& file : listing.files) {
+    if (belongs_to_compiled_model(file) && !holds_packed_weights(file)) {
+      cache.fetch(client, listing.commit, file);
+    }
+  }
+  if (wanted.contents == Contents::kHeaders) return;
+  wanted.weights_if(cache.snapshot(listing.commit));
+  for (const std::string& file : listing.files) {
+    if (holds_packed_weights(file)) cache.fetch(client, listing.commit, file);
+  }
+}
+
+bool is_revision(const std::string& text) {
+  return !text.empty() && !text.starts_with('/') && text.find("..") == std::string::npos;
+}
+
 Folder download(const hub::Client& client, const hub::Cache& cache, const hub::Listing& listing,
                 const Wanted& wanted) {
   const std::string& commit = listing.commit;
@@ -89,11 +89,17 @@ Folder download(const hub::Client& client, const hub::Cache& cache, const hub::L
       fetch_if_listed(kAdapterPickleFile);
     return folder;
   }
-  for (const char* file : kSmallFiles) fetch_if_listed(file);
+  for (const char* file : kSettingsFiles) fetch_if_listed(file);
+  for (const char* file : kTokenizerFiles) fetch_if_listed(file);
+  if (fetch_if_listed(kManifestFile) && wanted.weights_if) {
+    download_compiled(client, cache, listing, wanted);
+    return folder;
+  }
   if (!wanted.weights_if) return folder;
 
   if (const auto gguf = lone_gguf(listing.files)) refuse_gguf(*gguf);
   wanted.weights_if(folder.path);
+  fetch_if_listed("neuron_config.json");  // So that a lack of weights can be explained.
   const bool has_single = fetch_if_listed(kSingleWeightFile, wanted.contents);
   if (!fetch_if_listed(kWeightIndexFile)) return folder;
   const std::vector<std::string> shards = shards_listed_in(folder.path / kWeightIndexFile);
@@ -104,6 +110,33 @@ Folder download(const hub::Client& client, const hub::Cache& cache, const hub::L
 
 }  // namespace
 
+std::optional<fs::path> find_compiled(const std::string& model, const Wanted& wanted) {
+  const auto if_compiled = [](const fs::path& folder) {
+    return fs::exists(folder / kManifestFile) ? std::optional(folder) : std::nullopt;
+  };
+  if (fs::exists(model)) return if_compiled(model);
+  if (!is_hub_name(model) || !is_revision(wanted.revision)) return std::nullopt;
+  const hub::Settings settings = hub::Settings::from_environment();
+  const hub::Cache cache(wanted.cache.value_or(settings.cache), model);
+  const auto if_cached = [&] {
+    const std::optional<std::string> commit = cache.recall(wanted.revision);
+    return commit ? if_compiled(cache.snapshot(*commit)) : std::nullopt;
+  };
+  if (settings.offline) return if_cached();
+
+  const hub::Client client(settings, model);
+  hub::Listing listing;
+  try {
+    listing = client.list(wanted.revision);
+  } catch (const Error&) {
+    return if_cached();  // `locate` will say what is wrong.
+  }
+  if (std::ranges::count(listing.files, kManifestFile) == 0) return std::nullopt;
+  fs::create_directories(cache.snapshot(listing.commit));
+  cache.fetch(client, listing.commit, kManifestFile);
+  return cache.snapshot(listing.commit);
+}
+
 Folder locate(const std::string& model, const Wanted& wanted) {
   if (wanted.weights_if) check_not_gguf(model);
   if (fs::is_directory(model)) return {model};
@@ -111,10 +144,7 @@ Folder locate(const std::string& model, const Wanted& wanted) {
     fail("{} is a file; give the folder that holds {}", model,
          wanted.adapter ? kAdapterConfigFile : "config.json");
   if (!is_hub_name(model)) fail("{} is not a folder, nor a hub name such as org/model", model);
-  if (wanted.revision.empty() || wanted.revision.starts_with('/') ||
-      wanted.revision.find("..") != std::string::npos) {
-    fail("'{}' is not a branch, tag or commit", wanted.revision);
-  }
+  if (!is_revision(wanted.revision)) fail("'{}' is not a branch, tag or commit", wanted.revision);
 
   const hub::Settings settings = hub::Settings::from_environment();
   const fs::path root = wanted.cache.value_or(settings.cache);

@@ -24,4 +24,7 @@ struct Wanted {
 // cache lacks, and makes do with the cache when the hub is out of reach.
 Folder locate(const std::string& model, const Wanted& wanted);
 
+// The folder that `locate` will give, if `model` is a compiled one. Only its manifest is fetched.
+std::optional<std::filesystem::path> find_compiled(const std::string& model, const Wanted& wanted);
+
 }  // namespace isoline::checkpoint

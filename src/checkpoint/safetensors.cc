@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "checkpoint/file_names.h"
 
 namespace isoline::checkpoint {
 namespace {
@@ -211,6 +212,15 @@ StoredTensors read_checkpoint_tensors(const Folder& checkpoint) {
   const fs::path single = folder / kSingleWeightFile;
   const bool has_single = remote.contains(single) || fs::exists(fs::symlink_status(single));
   if (!fs::exists(index)) {
+    if (!has_single && has_neuron_artifacts(folder)) {
+      fail(
+          "{} holds Neuron's own compiled artifacts, which have no weights that isoline can read; "
+          "name the checkpoint that they were compiled from",
+          folder.string());
+    }
+    if (!has_single && fs::exists(folder / kLayoutsFile)) {
+      fail("{} is damaged: it is missing", (folder / kManifestFile).string());
+    }
     if (!has_single) explain_missing_weights(folder);
     return read(single);
   }

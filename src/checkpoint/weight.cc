@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "checkpoint/packing.h"
+
 namespace isoline::checkpoint {
 
 size_t Weight::bytes() const {
@@ -49,8 +51,37 @@ std::vector<float> Weight::read_all() const {
   return {matrix.values().begin(), matrix.values().end()};
 }
 
+Weight Weight::rounded_to(DType dtype) const {
+  if (quantization_ || dtype == dtype_) return *this;
+  return {name_, dtype, rows_, columns_,
+          [whole = *this, dtype](size_t first, std::span<std::byte> out) {
+            const size_t count = out.size() / size_of(dtype) / whole.columns();
+            narrow(whole.read_rows(first / whole.columns(), count).values(), dtype, out.data());
+          }};
+}
+
+Weight Weight::packed_as(const Packing& packing) const {
+  Weight weight = *this;
+  weight.packing_ = std::make_shared<const Packing>(packing);
+  return weight;
+}
+
 Weight Weight::select_rows(const Selection& rows) const {
   if (rows->size() == rows_) return *this;
+  Weight view = view_of(rows);
+  if (!packing_) return view;
+  const size_t panel = packing_->layout->panel_rows;
+  const size_t end = rows->back() + 1;
+  if (end - rows->front() != rows->size() || rows->front() % panel != 0 ||
+      (end % panel != 0 && end != rows_)) {
+    return view;
+  }
+  Packing part = *packing_;
+  part.data += rows->front() / panel * part.layout->panel_bytes;
+  return view.packed_as(part);
+}
+
+Weight Weight::view_of(const Selection& rows) const {
   size_t hash = 0;
   for (const size_t row : *rows) hash = 31 * hash + row + 1;
   std::string name =

@@ -12,6 +12,8 @@
 
 namespace isoline::checkpoint {
 
+struct Packing;
+
 // Some rows or elements, in ascending order.
 using Selection = std::shared_ptr<const std::vector<size_t>>;
 
@@ -58,10 +60,19 @@ class Weight {
   // The same, of a vector.
   Weight select_elements(const Selection& elements) const;
 
+  // A quantized weight stays as it is.
+  Weight rounded_to(DType dtype) const;
+
+  // Null unless it comes from a compiled model. A view of whole panels keeps it.
+  const Packing* packing() const { return packing_.get(); }
+  Weight packed_as(const Packing& packing) const;
+
   // Only if quantized.
   QuantizedRows read_codes(Rows rows) const { return code_reader_(rows); }
 
  private:
+  Weight view_of(const Selection& rows) const;
+
   std::string name_;
   DType dtype_ = DType::kF32;
   size_t rows_;
@@ -69,6 +80,7 @@ class Weight {
   Reader reader_;
   std::optional<Quantization> quantization_;
   CodeReader code_reader_;
+  std::shared_ptr<const Packing> packing_;
 };
 
 // Whether two weights have the same shape and values. Reads both in full if they do.

@@ -50,6 +50,15 @@ WeightStore WeightStore::open(const Folder& folder, Dialect dialect, Contents co
   return store;
 }
 
+WeightStore WeightStore::of(Catalog catalog, const std::string& source) {
+  StoredTensors names;
+  for (const auto& [name, weight] : catalog.weights) names[name] = {name, source};
+  WeightStore store;
+  store.ledger_ = {source, std::move(names)};
+  store.catalog_ = std::move(catalog);
+  return store;
+}
+
 WeightStore WeightStore::dummy(DType dtype, Dialect dialect) {
   WeightStore store;
   store.dialect_ = std::move(dialect);
@@ -62,6 +71,35 @@ bool WeightStore::has_matrix(const std::string& module) const {
 }
 
 Weight WeightStore::take_matrix(const Module& module) {
+  return record(catalog_ ? take_listed(module.name + ".weight", module.rows, module.columns)
+                         : read_matrix(module));
+}
+
+Weight WeightStore::take_tensor(const std::string& name, const Shape& shape) {
+  if (!catalog_ && !dummy_type_) return record(read_tensor(name, shape));
+  const size_t rows = shape.size() > 1 ? shape.front() : 1;
+  const size_t columns =
+      std::reduce(shape.begin(), shape.end(), size_t{1}, std::multiplies()) / rows;
+  if (dummy_type_) return record(random_weight(name, *dummy_type_, rows, columns));
+  Weight weight = take_listed(name, rows, columns);
+  if (weight.quantization()) fail("tensor {} must not be quantized", name);
+  return record(std::move(weight));
+}
+
+Weight WeightStore::take_listed(const std::string& name, size_t rows, size_t columns) {
+  StoredTensor listed = ledger_.take(name);
+  const Weight& weight = catalog_->weights.at(name);
+  listed.shape = {weight.rows(), weight.columns()};
+  listed.expect_shape({{rows, columns}});
+  return weight;
+}
+
+Weight WeightStore::record(Weight weight) {
+  taken_.weights.insert_or_assign(weight.name(), weight);
+  return weight;
+}
+
+Weight WeightStore::read_matrix(const Module& module) {
   const std::string name = module.name + ".weight";
   const std::optional<Scheme> scheme = scheme_of(module);
   if (dummy_type_) {
@@ -78,7 +116,7 @@ Weight WeightStore::take_matrix(const Module& module) {
                                module.name));
   }
   if (!scheme || (is_plain && scheme->may_be_plain)) {
-    return take_tensor(name, {module.rows, module.columns});
+    return read_tensor(name, {module.rows, module.columns});
   }
   if (is_plain) {
     stored->reject(fmt::format("is stored as {}, but the config makes it {}", stored->type,
@@ -88,12 +126,7 @@ Weight WeightStore::take_matrix(const Module& module) {
   return take_quantized(ledger_, module, *scheme);
 }
 
-Weight WeightStore::take_tensor(const std::string& name, const Shape& shape) {
-  if (dummy_type_) {
-    const size_t rows = shape.size() > 1 ? shape.front() : 1;
-    const size_t size = std::reduce(shape.begin(), shape.end(), size_t{1}, std::multiplies());
-    return random_weight(name, *dummy_type_, rows, size / rows);
-  }
+Weight WeightStore::read_tensor(const std::string& name, const Shape& shape) {
   const StoredTensor tensor = ledger_.take(name);
   tensor.expect_type({"BF16", "F16", "F32"});
   tensor.expect_shape({shape});
@@ -101,11 +134,21 @@ Weight WeightStore::take_tensor(const std::string& name, const Shape& shape) {
 }
 
 CacheScales WeightStore::take_cache_scales(const std::string& attention, size_t heads) {
-  if (dummy_type_) return {};
-  return checkpoint::take_cache_scales(ledger_, attention, heads, dialect_.cache_scales);
+  if (dummy_type_ || (catalog_ && !catalog_->cache_scales.contains(attention))) return {};
+  CacheScales scales =
+      catalog_ ? catalog_->cache_scales.at(attention)
+               : checkpoint::take_cache_scales(ledger_, attention, heads, dialect_.cache_scales);
+  for (const std::vector<float>* each : {&scales.keys, &scales.values}) {
+    if (each->empty()) continue;
+    if (each->size() != heads)
+      fail("the cache scales of {} are not for {} heads", attention, heads);
+    taken_.cache_scales[attention] = scales;
+  }
+  return scales;
 }
 
 void WeightStore::unstack(const ExpertShape& experts) {
+  if (catalog_) return;
   const std::optional<Scheme> scheme = scheme_of(
       {experts.module + ".0.gate_proj", Module::Role::kProjection, experts.width, experts.inputs});
   unstack_experts(ledger_, experts, scheme ? scheme->block_rows : std::nullopt);
@@ -131,6 +174,7 @@ bool WeightStore::set_aside_if_copy(const Weight& weight, const Weight& original
   const bool assumed = contents_ == Contents::kHeaders;
   if (weight.quantization() && weight.format() != original.format()) return false;
   if (!assumed && !same_values(weight, original)) return false;
+  taken_.weights.erase(weight.name());
   ledger_.set_aside(weight.name(),
                     fmt::format("{} copy of {}", assumed ? "presumably a" : "a", original.name()));
   return true;

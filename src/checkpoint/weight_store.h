@@ -13,11 +13,19 @@ namespace isoline::checkpoint {
 
 enum class Contents : uint8_t { kWeights, kHeaders };
 
+// Weights in the form in which a family takes them, with no dialect left to read.
+struct Catalog {
+  std::map<std::string, Weight> weights;
+  std::map<std::string, CacheScales> cache_scales;  // By attention, where there are any.
+};
+
 // Hands out a checkpoint's weights, however they are stored, and accounts for every tensor.
 class WeightStore {
  public:
   // With kHeaders, the weights can be counted and measured but not read.
   static WeightStore open(const Folder& folder, Dialect dialect, Contents contents);
+  // `source` names it in messages.
+  static WeightStore of(Catalog catalog, const std::string& source);
   // Holds whatever is asked of it, with random values.
   static WeightStore dummy(DType dtype, Dialect dialect = {});
 
@@ -44,16 +52,24 @@ class WeightStore {
     return ledger_.tensors_set_aside();
   }
 
+  const Catalog& taken() const { return taken_; }
+
   // Fails if a tensor was neither taken nor set aside.
   void finish();
 
  private:
+  Weight read_matrix(const Module& module);
+  Weight read_tensor(const std::string& name, const Shape& shape);
+  Weight take_listed(const std::string& name, size_t rows, size_t columns);
+  Weight record(Weight weight);
   std::optional<Scheme> scheme_of(const Module& module) const;
 
   Ledger ledger_;
   Dialect dialect_;
   Contents contents_ = Contents::kWeights;
   std::optional<DType> dummy_type_;
+  std::optional<Catalog> catalog_;
+  Catalog taken_;
   std::vector<std::string> quantized_modules_;
 };
 

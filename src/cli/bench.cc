@@ -4,6 +4,7 @@
 #include "backends/interface/patch_step.h"
 #include "base/json.h"
 #include "base/machine.h"
+#include "cli/flags/compiled_flags.h"
 #include "cli/flags/engine_flags.h"
 #include "cli/flags/values.h"
 #include "cli/loaded_adapters.h"
@@ -99,6 +100,7 @@ class Bench final : public Command {
     }
     if (batch_sizes_.empty()) batch_sizes_ = {1, 4, 16};
     options_.max_num_seqs = std::ranges::max(batch_sizes_);
+    settle_compiled_folder(options_);
     if (engine::is_follower()) return engine::follow(options_);
     engine::Runtime runtime(options_);
     const std::vector<Workload> workloads = plan(runtime.plan().max_model_len);

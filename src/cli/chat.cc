@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "cli/flags/compiled_flags.h"
 #include "cli/flags/engine_flags.h"
 #include "cli/flags/values.h"
 #include "engine/engine.h"
@@ -70,6 +71,7 @@ class Chat final : public Command {
 
   int run() override {
     require_model(options_);
+    settle_compiled_folder(options_);
     if (engine::is_follower()) return engine::follow(options_);
     engine::Runtime runtime(options_);
     runtime.language().chat_template();  // Without one, fail now rather than after a question.

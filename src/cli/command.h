@@ -27,6 +27,7 @@ std::unique_ptr<Command> chat_command();
 std::unique_ptr<Command> run_command();
 std::unique_ptr<Command> inspect_command();
 std::unique_ptr<Command> bench_command();
+std::unique_ptr<Command> compile_command();
 
 // The whole program, for the arguments after its name. Returns the exit status.
 int run_program(std::vector<std::string> arguments);

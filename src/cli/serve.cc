@@ -4,6 +4,7 @@
 #include "base/stopwatch.h"
 #include "base/version.h"
 #include "cli/command.h"
+#include "cli/flags/compiled_flags.h"
 #include "cli/flags/server_flags.h"
 #include "engine/follower.h"
 #include "server/api.h"
@@ -22,9 +23,18 @@ class Serve final : public Command {
 
   int run() override {
     options_.settle();
-    if (engine::is_follower()) return engine::follow(options_.engine);
     const Stopwatch stopwatch;
-    server::HttpServer http(options_.http);
+    if (engine::is_follower()) {
+      settle_compiled_folder(options_.engine);
+      return engine::follow(options_.engine);
+    }
+    if (options_.engine.compile.only) {
+      settle_compiled_folder(options_.engine);
+      const engine::Runtime checked(options_.engine);
+      return 0;
+    }
+    server::HttpServer http(options_.http);  // A port that is taken should not wait for a compiler.
+    settle_compiled_folder(options_.engine);
     engine::Runtime runtime(options_.engine);
     take_fingerprint(runtime);
     // Replies in flight refer to the service until the engine has ended them.

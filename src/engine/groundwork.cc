@@ -1,6 +1,7 @@
 #include "engine/groundwork.h"
 
 #include "base/machine.h"
+#include "checkpoint/file_names.h"
 
 namespace isoline::engine {
 namespace {
@@ -20,6 +21,7 @@ size_t adapter_bytes(const ModelSource& source, const LoraOptions& lora, const P
 
 size_t usable_memory(const ModelSource& source, const Options& options, const Portion& portion) {
   const size_t available = available_memory() / portion.neighbours;
+  if (options.may_outgrow_memory) return available + Demand(source, options).footprint.weights;
   if (!options.memory_utilization || options.kv_cache_memory_bytes) return available;
   const double own = *options.memory_utilization / static_cast<double>(portion.neighbours);
   const size_t share = std::min(available, memory_left_in_share(own));
@@ -32,14 +34,18 @@ size_t usable_memory(const ModelSource& source, const Options& options, const Po
 // files fetched to be sure.
 ModelSource open_if_it_fits(const Options& options, const Portion& portion) {
   const auto veto = [&](const std::filesystem::path& folder) {
+    const size_t available = available_memory() / portion.neighbours;
     Options guess = options;
     guess.model = folder;
     guess.dummy_weights = true;
     guess.quantization.reset();
     guess.recipe.reset();
     guess.kv_cache_dtype.reset();
-    const size_t available = available_memory() / portion.neighbours;
-    if (Demand(ModelSource(guess), guess, portion).footprint.weights <= available) return;
+    // A compiled model's config does not say how it is quantized.
+    if (!exists(folder / checkpoint::kManifestFile) &&
+        Demand(ModelSource(guess), guess, portion).footprint.weights <= available) {
+      return;
+    }
     check_fits(ModelSource(options, checkpoint::Contents::kHeaders), options, portion, available);
   };
   ModelSource source(options, checkpoint::Contents::kWeights, veto);

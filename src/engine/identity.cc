@@ -4,6 +4,29 @@
 #include "checkpoint/content_digest.h"
 
 namespace isoline::engine {
+namespace {
+
+constexpr const char* kDummy = "dummy weights";
+
+// Enough to tell checkpoints apart that are not meant to be the same.
+std::string glance_at_weights(const ModelSource& source, const Options& options) {
+  if (options.dummy_weights) return kDummy;
+  if (source.compiled) return "compiled " + source.compiled->origin.weights;
+  return short_hex(checkpoint::sampled_digest(checkpoint::read_checkpoint_tensors(source.folder)));
+}
+
+}  // namespace
+
+bool is_dummy(const ModelSource& source, const Options& options) {
+  return options.dummy_weights || (source.compiled && source.compiled->origin.weights == kDummy);
+}
+
+std::string identify_weights(const ModelSource& source, const Options& options, ThreadPool& pool) {
+  if (options.dummy_weights) return kDummy;
+  if (source.compiled) return source.compiled->origin.weights;
+  return short_hex(
+      checkpoint::content_digest(checkpoint::read_checkpoint_tensors(source.folder), pool));
+}
 
 std::string meaning_of_config(const ModelSource& source) {
   nlohmann::json config = source.config.json();  // This kind sorts its keys.
@@ -20,13 +43,9 @@ std::vector<Trait> traits_of(const ModelSource& source, const Options& options) 
   for (const graph::Weight& matrix : graph::matrices_of(source.model.graph)) {
     formats.add(matrix.format());
   }
-  const std::string tensors = options.dummy_weights
-                                  ? "dummy weights"
-                                  : short_hex(checkpoint::sampled_digest(
-                                        checkpoint::read_checkpoint_tensors(source.folder)));
   return {
       {"their config", short_hex(Hasher().add(meaning_of_config(source)).finish())},
-      {"their checkpoint's tensors", tensors},
+      {"their checkpoint's tensors", glance_at_weights(source, options)},
       {"their quantization", short_hex(formats.finish())},
       {"--dtype", std::string(name_of(source.dtype))},
       {"--kv-cache-dtype", std::string(name_of(options.kv_cache_dtype.value_or(source.dtype)))},

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/thread_pool.h"
 #include "engine/model_source.h"
 
 // What tells one served model from another.
@@ -16,5 +17,11 @@ std::vector<Trait> traits_of(const ModelSource& source, const Options& options);
 
 // The config, without what says only where it came from.
 std::string meaning_of_config(const ModelSource& source);
+
+// Whether its weights are random, or were when it was compiled.
+bool is_dummy(const ModelSource& source, const Options& options);
+
+// A digest of the checkpoint's tensors, which reads them all. A compiled model remembers it.
+std::string identify_weights(const ModelSource& source, const Options& options, ThreadPool& pool);
 
 }  // namespace isoline::engine

@@ -6,14 +6,13 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/log.h"
+#include "engine/identity.h"
 #include "models/config.h"
 #include "text/markers.h"
 
 namespace isoline::engine {
 
 namespace fs = std::filesystem;
-
-namespace {
 
 fs::path tokenizer_folder(const ModelSource& source, const Options& options) {
   if (!options.tokenizer && !options.tokenizer_revision) return source.folder.path;
@@ -23,7 +22,9 @@ fs::path tokenizer_folder(const ModelSource& source, const Options& options) {
   return checkpoint::locate(name, wanted).path;
 }
 
-}  // namespace
+std::string read_given_template(const std::string& given) {
+  return given.find_first_of("{}\n") != std::string::npos ? given : read_text_file(given);
+}
 
 Language::Language(const ModelSource& source, const Options& options)
     : token_trie_(
@@ -33,7 +34,7 @@ Language::Language(const ModelSource& source, const Options& options)
     tokenizer_ = std::make_unique<const text::Tokenizer>(folder);
     if (source.model.tower) find_placeholders(*source.model.tower);
     load_chat_template(folder, options);
-  } else if (!options.skip_tokenizer_init && (!options.dummy_weights || options.tokenizer)) {
+  } else if (!options.skip_tokenizer_init && (!is_dummy(source, options) || options.tokenizer)) {
     fail("{} has no tokenizer.json; name a folder or model that has one with --tokenizer",
          folder.string());
   }
@@ -71,9 +72,7 @@ const Placeholders& Language::placeholders() const {
 
 void Language::load_chat_template(const fs::path& folder, const Options& options) {
   if (options.chat_template) {
-    const std::string& given = *options.chat_template;
-    const bool is_text = given.find_first_of("{}\n") != std::string::npos;
-    chat_template_.emplace(compile({{"default", is_text ? given : read_text_file(given)}}));
+    chat_template_.emplace(compile({{"default", read_given_template(*options.chat_template)}}));
     return;
   }
   const text::ChatTemplate::Strings sources = text::ChatTemplate::find_sources(folder);
@@ -88,7 +87,7 @@ void Language::load_chat_template(const fs::path& folder, const Options& options
 
 void Language::load_generation_config(const ModelSource& source, const Options& options) {
   const size_t vocabulary_size = source.model.graph.vocabulary_size();
-  const bool own = options.generation_config == "auto" || options.generation_config == "vllm";
+  const bool own = options.has_own_generation_config();
   const fs::path path =
       (own ? source.folder.path : fs::path(options.generation_config)) / "generation_config.json";
   const JsonFields config = own ? JsonFields::read_if_present(path) : JsonFields::read(path);

@@ -56,4 +56,9 @@ class Language {
   Lazy<grammar::TokenTrie> token_trie_;
 };
 
+std::filesystem::path tokenizer_folder(const ModelSource& source, const Options& options);
+
+// --chat-template takes a file, or the text itself.
+std::string read_given_template(const std::string& given);
+
 }  // namespace isoline::engine

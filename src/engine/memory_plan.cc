@@ -24,17 +24,6 @@ constexpr size_t kMaxBlocks = size_t{1} << 24U;
 constexpr size_t kMaxPictureTokens = 16'384;  // The published processors' largest.
 constexpr size_t kLeastPictureTokens = 256;
 
-size_t wanted_length(size_t max_positions, const Options& options) {
-  const size_t length = options.max_model_len.value_or(max_positions);
-  if (length > max_positions && environment({"VLLM_ALLOW_LONG_MAX_MODEL_LEN"}) != "1") {
-    fail(
-        "a length of {} is asked for, but the model has only {} positions; set "
-        "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go beyond them",
-        length, max_positions);
-  }
-  return length;
-}
-
 // Of those of `ranks` that the layout has.
 backends::Footprint footprint_of(const graph::Graph& graph, Device device,
                                  backends::cpu::Options options, const graph::Layout& layout,
@@ -150,6 +139,17 @@ backends::cpu::Options tower_options(const ModelSource& source, const Options& o
   backends::cpu::Options result = cpu_options(source, options, capacity);
   result.cache.reset();
   return result;
+}
+
+size_t wanted_length(size_t max_positions, const Options& options) {
+  const size_t length = options.max_model_len.value_or(max_positions);
+  if (length > max_positions && environment({"VLLM_ALLOW_LONG_MAX_MODEL_LEN"}) != "1") {
+    fail(
+        "a length of {} is asked for, but the model has only {} positions; set "
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go beyond them",
+        length, max_positions);
+  }
+  return length;
 }
 
 Demand::Demand(const ModelSource& source, const Options& options, const Portion& portion)

@@ -12,6 +12,9 @@ backends::cpu::Options cpu_options(const ModelSource& source, const Options& opt
 backends::cpu::Options tower_options(const ModelSource& source, const Options& options,
                                      const backends::Capacity& capacity);
 
+// The longest sequence. Fails if more is asked for than the model has.
+size_t wanted_length(size_t max_positions, const Options& options);
+
 // What one process needs for this model and these options, with no cache yet.
 struct Demand {
   // A tower's part is in the footprint. It gets room for the largest picture that the context has,

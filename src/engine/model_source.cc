@@ -1,13 +1,17 @@
 #include "engine/model_source.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <set>
 
+#include "artifact/compiled_model.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "base/machine.h"
+#include "base/topology.h"
+#include "checkpoint/file_names.h"
 #include "models/config.h"
 
 namespace isoline::engine {
@@ -82,11 +86,11 @@ JsonFields read_config(const std::filesystem::path& folder, const Options& optio
 
 std::optional<models::Pooling> choose_pooling(const JsonFields& config,
                                               const std::filesystem::path& folder,
-                                              const Options& options) {
+                                              const Options& options, bool compiled_to_pool) {
   if (options.pooling == false) return std::nullopt;
   std::optional<models::Pooling> pooling = models::read_pooling(config, folder);
   const JsonFields given = JsonFields::parse(options.pooler_config, "--pooler-config");
-  if (!pooling && !options.pooling) {
+  if (!pooling && !options.pooling && !compiled_to_pool) {
     if (!given.json().empty()) fail("--pooler-config needs --runner pooling: this model generates");
     return std::nullopt;
   }
@@ -109,11 +113,40 @@ checkpoint::Folder locate_model(const Options& options, checkpoint::Contents con
   // An unsupported model is refused before gigabytes of it are fetched.
   if (!options.dummy_weights) {
     wanted.weights_if = [&](const std::filesystem::path& folder) {
-      supported_dialect(read_config(folder, options), folder);
+      if (!exists(folder / checkpoint::kManifestFile))
+        supported_dialect(read_config(folder, options), folder);
       if (veto) veto(folder);
     };
   }
   return checkpoint::locate(options.model, wanted);
+}
+
+// The kernel places mapped pages as it likes, so only a copy can be on each rank's own node.
+bool maps_weights(const Options& options) {
+  return options.map_weights ? *options.map_weights : count_nodes(cores_of_machine()) <= 1;
+}
+
+// Checks every file, so this comes before any is read.
+std::optional<artifact::Manifest> open_compiled(const std::filesystem::path& folder,
+                                                const Options& options,
+                                                checkpoint::Contents contents,
+                                                checkpoint::Catalog& catalog) {
+  std::optional<artifact::Manifest> manifest = artifact::Manifest::read(folder);
+  if (!manifest || options.dummy_weights) return std::nullopt;
+  const artifact::Origin& origin = manifest->origin;
+  if (origin.rounded && options.dtype.value_or(origin.dtype) != origin.dtype) {
+    fail("{} was rounded to {} when it was compiled, so it cannot give the checkpoint's {}",
+         options.model, name_of(origin.dtype), name_of(*options.dtype));
+  }
+  const std::string asked = quantization_asked(options);
+  if (!origin.quantization.empty() && !asked.empty() && asked != origin.quantization) {
+    fail("{} was compiled with the quantization {}, and {} is asked for", options.model,
+         origin.quantization, asked);
+  }
+  ThreadPool pool(options.threads.value_or(usable_cores()));
+  catalog =
+      artifact::CompiledModel(folder, *manifest, contents, pool).catalog(maps_weights(options));
+  return manifest;
 }
 
 // Stored codes are never quantized again, so on such a checkpoint the options can only agree.
@@ -152,6 +185,14 @@ std::optional<graph::Recipe> recipe_named(std::string_view name) {
   return std::nullopt;
 }
 
+std::string quantization_asked(const Options& options) {
+  if (options.quantization || !options.recipe) return options.quantization.value_or("");
+  const auto& [rule, vocabulary, keep] = *options.recipe;
+  return fmt::format("{} per {}{}{}", rule.code == Code::kE4m3 ? "f8e4m3" : "int8",
+                     rule.granularity == Granularity::kTensor ? "tensor" : "channel",
+                     keep.empty() ? "" : " but for ", fmt::join(keep, ", "));
+}
+
 checkpoint::Wanted wanted_of(const std::string& model, const Options& options) {
   checkpoint::Wanted wanted{.cache = options.download_dir};
   if (model == options.model) wanted.revision = options.revision;
@@ -160,15 +201,24 @@ checkpoint::Wanted wanted_of(const std::string& model, const Options& options) {
 
 ModelSource::ModelSource(const Options& options, checkpoint::Contents contents, const Veto& veto)
     : folder(locate_model(options, contents, veto)),
+      compiled(open_compiled(folder.path, options, contents, taken)),
       config(read_config(folder.path, options)),
-      pooling(choose_pooling(config, folder.path, options)) {
+      pooling(choose_pooling(config, folder.path, options, compiled && compiled->origin.pooling)) {
+  using checkpoint::WeightStore;
   const checkpoint::Dialect dialect = supported_dialect(config, folder.path);
-  auto weights = options.dummy_weights
-                     ? checkpoint::WeightStore::dummy(declared_dtype(config), dialect)
-                     : checkpoint::WeightStore::open(folder, dialect, contents);
+  WeightStore weights;
+  if (compiled) {
+    weights = WeightStore::of(std::move(taken), folder.path / checkpoint::kLayoutsFile);
+  } else {
+    weights = options.dummy_weights ? WeightStore::dummy(declared_dtype(config), dialect)
+                                    : WeightStore::open(folder, dialect, contents);
+  }
   model = pooling ? models::build_headless(config, weights) : models::build(config, weights);
   set_aside = weights.tensors_set_aside();
-  dtype = options.dtype ? *options.dtype : stored_dtype(model, config);
+  taken = weights.taken();
+  const std::optional<DType> given =
+      compiled && !options.dtype ? compiled->origin.dtype : options.dtype;
+  dtype = given ? *given : stored_dtype(model, config);
   if (const std::optional<models::Tower>& tower = model.tower) {
     processor =
         media::Processor(folder.path, {tower->patch_side, tower->merge, tower->patch_frames})
@@ -176,8 +226,10 @@ ModelSource::ModelSource(const Options& options, checkpoint::Contents contents, 
             .with_io_kwargs(JsonFields::parse(options.media.io_kwargs, "--media-io-kwargs"));
   }
 
-  if (const auto recipe = choose_recipe(options, model.graph, dialect)) {
+  const bool is_done = compiled && !compiled->origin.quantization.empty();
+  if (const auto recipe = is_done ? std::nullopt : choose_recipe(options, model.graph, dialect)) {
     model.graph = graph::quantize(std::move(model.graph), *recipe);
+    quantized_at_load = true;
   }
   if (!options.stored_cache_scales) {
     for (graph::KvCache& cache : model.graph.caches) cache.scales = {};

@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 
+#include "artifact/manifest.h"
 #include "checkpoint/locate.h"
 #include "engine/options.h"
 #include "media/processor.h"
@@ -13,8 +14,8 @@
 
 namespace isoline::engine {
 
-// A checkpoint that has been found, checked against its config and turned into a graph. Its weights
-// are still on disk.
+// A checkpoint or a compiled model that has been found, checked against its config and turned into
+// a graph. Its weights are still on disk.
 struct ModelSource {
   // Sees the folder of a model on the hub before its weights are there, and refuses by throwing.
   using Veto = std::function<void(const std::filesystem::path& folder)>;
@@ -25,8 +26,11 @@ struct ModelSource {
                        const Veto& veto = {});
 
   checkpoint::Folder folder;
+  checkpoint::Catalog taken;  // What the family took, before any quantizing.
+  std::optional<artifact::Manifest> compiled;
   JsonFields config;
   models::Model model;
+  bool quantized_at_load = false;
   std::map<std::string, std::string> set_aside;  // Tensors, with the reason for each.
   DType dtype;                                   // --dtype, with `auto` resolved.
   std::optional<models::Pooling> pooling;        // If set, the graph ends before the head.
@@ -35,6 +39,9 @@ struct ModelSource {
 
 // What --quantization NAME does to a checkpoint that is not quantized.
 std::optional<graph::Recipe> recipe_named(std::string_view name);
+
+// The options' quantization, in words that tell any two apart. Empty for none.
+std::string quantization_asked(const Options& options);
 
 // Where to find `model`, which may be another than options.model, leaving out its weights.
 checkpoint::Wanted wanted_of(const std::string& model, const Options& options);

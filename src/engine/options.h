@@ -22,6 +22,7 @@ struct AdapterSource {
   std::string path;                   // A folder, or a name on the hub.
   std::optional<std::string> parent;  // What the list of models says that it adapts.
   bool any_rank = false;
+  bool is_default = false;  // It came with a compiled model, and gives way to a namesake.
 };
 
 struct LoraOptions {
@@ -59,6 +60,13 @@ struct ParallelOptions {
   size_t nodes = 1;
   bool is_extra_node = false;
   bool names_ray = false;
+  bool ignores_launcher = false;
+};
+
+struct CompileOptions {
+  std::optional<std::string> folder;  // Where the compiled model is, or is to be.
+  bool skip = false;
+  bool only = false;
 };
 
 // What is reported as a token's logprob.
@@ -76,6 +84,9 @@ struct Options {
   std::optional<std::string> chat_template;  // A file, or the text itself.
   std::string generation_config = "auto";    // Or "vllm" to ignore it, or a folder.
   bool dummy_weights = false;
+  CompileOptions compile;
+  std::optional<bool> map_weights;  // Of a compiled model.
+  bool may_outgrow_memory = false;  // Mapped weights then come from the disk in every step.
 
   Device device = Device::kCpu;
   std::optional<DType> dtype;
@@ -113,6 +124,10 @@ struct Options {
   std::optional<size_t> max_num_queued_tokens;
   LoraOptions lora;
   MediaOptions media;
+
+  bool has_own_generation_config() const {
+    return generation_config == "auto" || generation_config == "vllm";
+  }
 };
 
 }  // namespace isoline::engine

@@ -56,7 +56,8 @@ void warn_of_idle_cores(const std::set<unsigned>& cpus_in_use) {
 }  // namespace
 
 Ranks::Ranks(const Options& options) : device_(options.device) {
-  const std::optional<collective::Launch> launch = collective::find_launch();
+  const std::optional<collective::Launch> launch =
+      options.parallel.ignores_launcher ? std::nullopt : collective::find_launch();
   const size_t asked = options.parallel.tensor.value_or(1) * options.parallel.pipeline;
   if (const size_t ranks = launch ? launch->ranks : asked; ranks > collective::kMaxRanks) {
     fail("{} ranks are asked for, and the limit is {}", ranks, collective::kMaxRanks);

@@ -2,18 +2,22 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
 #include <set>
 
+#include "backends/cpu/packed_weights.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/stopwatch.h"
 #include "base/strings.h"
 #include "base/version.h"
-#include "checkpoint/content_digest.h"
+#include "checkpoint/packing.h"
+#include "engine/compiled_inputs.h"
 #include "engine/groundwork.h"
 #include "engine/identity.h"
 #include "graph/bind_adapter.h"
 #include "verify/adapter_check.h"
+#include "verify/probe.h"
 #include "verify/self_check.h"
 
 namespace isoline::engine {
@@ -33,6 +37,31 @@ void log_quantization(const graph::Graph& graph, const backends::Rounding& round
     log::info("quantized cache: {}, with {}", name_of(rounding.cache),
               graph.caches[0].scales.keys.empty() ? "scales of 1" : "the checkpoint's scales");
   }
+}
+
+void log_mapping(const ModelSource& source, bool is_sharded) {
+  size_t repacked = 0;
+  bool in_place = false;
+  const std::vector<graph::Weight> matrices = all_matrices(source);
+  for (const graph::Weight& matrix : matrices) {
+    const checkpoint::Packing* packing = matrix.packing();
+    const DType dtype = rounding_of(source).value_or(matrix.dtype());
+    if (packing == nullptr || *packing->layout != backends::cpu::layout_of(matrix, dtype)) {
+      ++repacked;
+    } else {
+      in_place = packing->in_place;
+    }
+  }
+  if (repacked > 0) {
+    log::info(
+        "repacking {} of {} matrices, whose layout does not suit these kernels or flags; compiling "
+        "the folder again would spare that",
+        repacked, matrices.size());
+  }
+  if (repacked == matrices.size()) return;
+  log::info("compiled by isoline {}; its weights are {}{}", source.compiled->release,
+            in_place ? "mapped" : "copied",
+            in_place && is_sharded ? ", but for shares that are not whole panels" : "");
 }
 
 checkpoint::HeldTensors extract_visual(checkpoint::HeldTensors& tensors) {
@@ -63,7 +92,8 @@ Runtime::Runtime(Options options)
 
   log::info("model: {} ({}, {}{}), loaded in {:.2f} s", options_.model, source_.model.family,
             name_of(reference ? DType::kF32 : source_.dtype),
-            options_.dummy_weights ? ", dummy weights" : "", stopwatch.seconds());
+            is_dummy(source_, options_) ? ", dummy weights" : "", stopwatch.seconds());
+  if (source_.compiled && !reference) log_mapping(source_, ranks_.portion().layout.tensor > 1);
   log_quantization(graph, backend_->rounding());
   if (!source_.set_aside.empty()) {
     const auto& [name, reason] = *source_.set_aside.begin();
@@ -79,7 +109,8 @@ Runtime::Runtime(Options options)
     log::info("recurrent state: {} of that cache for each sequence, and for each snapshot",
               format_bytes(plan_.capacity.state_blocks * plan_.footprint.per_block));
   }
-  if (options_.self_check != verify::Depth::kOff) check_self();
+  if (options_.self_check != verify::Depth::kOff && !repeats_saved_results()) check_self();
+  warn_if_near_chance();
 }
 
 Digest Runtime::fingerprint() {
@@ -89,8 +120,17 @@ Digest Runtime::fingerprint() {
   hasher.add(fmt::format("{} {} {} {} {} {}", options_.device == Device::kReference,
                          name_of(rounding.operands), name_of(rounding.cache), rounding.digits,
                          options_.stored_cache_scales, source_.pooling.has_value()));
-  for (const graph::Weight& matrix : graph::matrices_of(source_.model.graph))
-    hasher.add(matrix.format());
+  for (const graph::Weight& matrix : graph::matrices_of(source_.model.graph)) {
+    const bool is_rounded = rounding.weights && !matrix.quantization();
+    hasher.add(is_rounded ? std::string(name_of(*rounding.weights)) : matrix.format());
+  }
+  const artifact::Origin origin = source_.compiled ? source_.compiled->origin : artifact::Origin{};
+  hasher.add(source_.quantized_at_load ? quantization_asked(options_) : origin.quantization);
+  // Another release may have quantized otherwise, and rounded weights are not the checkpoint's.
+  if (!origin.quantization.empty() && source_.compiled->release != version()) {
+    hasher.add(source_.compiled->release);
+  }
+  if (origin.rounded && (source_.quantized_at_load || !rounding.weights)) hasher.add("rounded");
   if (const std::optional<media::Processor>& processor = source_.processor) {
     hasher.add(fmt::format("{} {}", options_.media.processor_kwargs, options_.media.io_kwargs));
     for (const media::Processor::Settings& each : {processor->image, processor->video}) {
@@ -98,11 +138,13 @@ Digest Runtime::fingerprint() {
                              fmt::join(each.mean, " "), fmt::join(each.deviation, " ")));
     }
   }
-  if (!options_.dummy_weights) {
-    hasher.add(
-        checkpoint::content_digest(checkpoint::read_checkpoint_tensors(source_.folder), pool_));
-  }
-  return hasher.finish();
+  return hasher.add(identify_weights(source_, options_, pool_)).finish();
+}
+
+artifact::Results Runtime::results() {
+  artifact::Results results{short_hex(fingerprint()), {}, perplexity_};
+  results.logits = verify::probe(*backend_, plan_.capacity, vocabulary_size());
+  return results;
 }
 
 std::unique_lock<std::mutex> Runtime::take_backend() {
@@ -123,13 +165,15 @@ std::pair<graph::Adapter, Digest> Runtime::read_adapter(
   // With the tower left out on purpose, its part of the adapter can change no answer.
   checkpoint::HeldTensors visual;
   if (source_.model.tower || !options_.media.wants_tower()) visual = extract_visual(tensors);
+  const std::optional<DType> rounding = backend_->rounding().weights;
   graph::Adapter adapter;
   if (!tensors.empty() || visual.empty() || !source_.model.tower) {
-    adapter = graph::bind_adapter(source_.model.graph, files.config(), tensors, pool);
+    adapter = graph::bind_adapter(source_.model.graph, files.config(), tensors, pool, rounding);
   }
   if (!visual.empty() && source_.model.tower) {
     adapter.changes.merge(
-        graph::bind_adapter(source_.model.tower->graph, files.config(), visual, pool).changes);
+        graph::bind_adapter(source_.model.tower->graph, files.config(), visual, pool, rounding)
+            .changes);
   }
   if (adapter.rank() > options_.lora.max_rank && !source.any_rank) {
     fail("its rank is {}, and --max-lora-rank is {}", adapter.rank(), options_.lora.max_rank);
@@ -185,12 +229,33 @@ void Runtime::check_self() {
             options_.self_check == verify::Depth::kFull ? "full" : "quick", stopwatch.seconds(),
             report.values_compared,
             predicts ? fmt::format("; perplexity {:.1f}", report.perplexity) : "");
-  if (predicts && is_text && verify::is_near_chance(report.perplexity, vocabulary_size())) {
+  // Rounded, since the C library's last bits would otherwise reach a compiled model.
+  if (predicts && is_text) perplexity_ = std::round(std::min(report.perplexity, 1e12));
+}
+
+bool Runtime::repeats_saved_results() {
+  if (!source_.compiled || options_.self_check != verify::Depth::kQuick) return false;
+  const std::optional<artifact::Results>& saved = source_.compiled->results;
+  if (!saved || saved->fingerprint != short_hex(fingerprint())) return false;
+  const Stopwatch stopwatch;
+  if (verify::probe(*backend_, plan_.capacity, vocabulary_size()) != saved->logits) {
+    log::warning("the logits are not those saved with the compiled model; checking each op");
+    return false;
+  }
+  if (vision_) vision_->check(options_.self_check);
+  perplexity_ = saved->perplexity;
+  log::info("self-check: quick passed in {:.2f} s; the logits have the bits saved when compiling",
+            stopwatch.seconds());
+  return true;
+}
+
+void Runtime::warn_if_near_chance() const {
+  if (verify::is_near_chance(perplexity_, vocabulary_size())) {
     log::warning(
         "THIS CHECKPOINT DOES NOT PREDICT ORDINARY TEXT: its perplexity on a plain English "
         "sentence is {:.0f}, where guessing gives {}. Expect gibberish. Its weights are random or "
         "damaged, or do not belong with its config or tokenizer.",
-        report.perplexity, vocabulary_size());
+        perplexity_, vocabulary_size());
   }
 }
 

@@ -30,8 +30,10 @@ class Runtime {
   // Once a rank has failed, so does every step.
   const collective::Group& ranks() const { return ranks_.group(); }
 
-  // Identifies all that determines the logits' bits. It reads every weight again, on the pool.
+  // Identifies all that determines the logits' bits. It reads a checkpoint again, on the pool.
   Digest fingerprint();
+  // What a compiled model keeps, to stand in for the self-check that has just passed.
+  artifact::Results results();
 
   ThreadPool& pool() { return pool_; }
   backends::Backend& backend() { return *backend_; }
@@ -53,6 +55,8 @@ class Runtime {
   std::shared_ptr<const backends::LoadedAdapter> load_language(const graph::Adapter& adapter,
                                                                bool check);
   void check_self();
+  bool repeats_saved_results();
+  void warn_if_near_chance() const;
 
   Options options_;
   Ranks ranks_;
@@ -62,6 +66,7 @@ class Runtime {
   MemoryPlan plan_;
   std::unique_ptr<backends::Backend> backend_;
   std::unique_ptr<Vision> vision_;
+  double perplexity_ = 0;  // Of a real text, if the self-check had one.
   std::mutex turnstile_;
   std::mutex backend_mutex_;
 };

@@ -15,8 +15,9 @@ using checkpoint::without_wrappers;
 
 class Binder {
  public:
-  Binder(const Graph& graph, const checkpoint::PeftConfig& config, ThreadPool& pool)
-      : graph_(graph), config_(config), pool_(pool) {}
+  Binder(const Graph& graph, const checkpoint::PeftConfig& config, ThreadPool& pool,
+         std::optional<DType> rounding)
+      : graph_(graph), config_(config), pool_(pool), rounding_(rounding) {}
 
   Adapter run(const checkpoint::HeldTensors& tensors) {
     if (tensors.empty()) fail("it holds no tensors");
@@ -117,7 +118,7 @@ class Binder {
     const Weight up = module.take("lora_B", {outputs, rank});
     LowRank result{down, up, static_cast<float>(config_.scale(key))};
     if (config_.use_dora) {
-      result.gains = dora_gains(base, result, is_table,
+      result.gains = dora_gains(rounding_ ? base.rounded_to(*rounding_) : base, result, is_table,
                                 module.take("lora_magnitude_vector", {outputs}).read_all(), pool_);
     }
     return result;
@@ -158,6 +159,7 @@ class Binder {
   const Graph& graph_;
   const checkpoint::PeftConfig& config_;
   ThreadPool& pool_;
+  std::optional<DType> rounding_;
   std::map<std::string, Weight> base_weights_;  // By the name of the one that each replaces.
   Adapter adapter_;
 };
@@ -165,8 +167,9 @@ class Binder {
 }  // namespace
 
 Adapter bind_adapter(const Graph& graph, const checkpoint::PeftConfig& config,
-                     const checkpoint::HeldTensors& tensors, ThreadPool& pool) {
-  return Binder(graph, config, pool).run(tensors);
+                     const checkpoint::HeldTensors& tensors, ThreadPool& pool,
+                     std::optional<DType> rounding) {
+  return Binder(graph, config, pool, rounding).run(tensors);
 }
 
 }  // namespace isoline::graph

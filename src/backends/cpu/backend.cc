@@ -48,6 +48,7 @@ class CpuBackend final : public Backend {
                   [&](graph::ValueId id) { return resources_.activations[id].copy(step); }});
       }
     }
+    resources_.weights.check_unchanged();
     const Activation& logits = resources_.activations[graph_.logits];
     return {logits.floats(0), step.outputs.size(), logits.value.width,
             logits.stride / sizeof(float)};

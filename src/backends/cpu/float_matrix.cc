@@ -33,6 +33,15 @@ void multiply_slices(const PanelTask& task, const Panels& part, size_t first, fl
   }
 }
 
+checkpoint::PanelLayout layout_of_panels(DType dtype, size_t panel_bytes) {
+  const size_t bits = 8 * size_of(dtype);
+  const size_t interleave = interleave_of(dtype);
+  checkpoint::PanelLayout layout{kPanelWidth, panel_bytes};
+  layout.values.by_row = {{0, interleave * bits}};
+  layout.values.by_index = {{interleave, bits}, {0, kPanelWidth * interleave * bits}};
+  return layout;
+}
+
 class PlainMatrix final : public PackedMatrix {
  public:
   PlainMatrix(const graph::Weight& weight, DType dtype)
@@ -48,6 +57,8 @@ class PlainMatrix final : public PackedMatrix {
       view((first + done) / kPanelWidth).write_channels(0, width, buffer.data());
     }
   }
+
+  checkpoint::PanelLayout layout() const override { return layout_of_panels(dtype_, panel_bytes_); }
 
   void read_channel(size_t channel, std::span<float> out) const override {
     view(channel / kPanelWidth).read_channel(channel % kPanelWidth, out);
@@ -89,6 +100,15 @@ class Fp8Matrix final : public PackedMatrix {
         }
       }
     }
+  }
+
+  checkpoint::PanelLayout layout() const override {
+    checkpoint::PanelLayout layout = layout_of_panels(kType, panel_bytes_);
+    layout.group_places = group_;
+    layout.scales = {8 * code_bytes_, {{0, 32}}, {{0, 32 * kPanelWidth}}};
+    layout.wide_scales = true;
+    layout.scale_gain = static_cast<size_t>(gain_of(kType));
+    return layout;
   }
 
   void read_channel(size_t channel, std::span<float> out) const override {

@@ -49,6 +49,24 @@ class IntegerMatrix final : public PackedMatrix {
     for (size_t i = 0; i < count; ++i) write_scales(rows, i, first + i);
   }
 
+  checkpoint::PanelLayout layout() const override {
+    constexpr size_t kLaneBits = 8 * kLaneBytes;
+    const size_t places = form_.runs.per_group * form_.runs.length;
+    const checkpoint::Digit group{0, 8 * (header_bytes_ + form_.runs.per_group * run_bytes_)};
+    checkpoint::PanelLayout layout{kPanelWidth, panel_bytes_, places};
+    const size_t per_byte = nibbles_ ? 2 : 1;
+    layout.values = {8 * header_bytes_, {{0, kLaneBits}}};
+    layout.values.by_index = {{kLaneBytes, 8},
+                              {per_byte, 4},
+                              {places / kLaneBytes / per_byte, kPanelWidth * kLaneBits},
+                              group};
+    layout.scales = {0, {{0, 8 * size_of(stored_.scale_type)}}, {group}};
+    if (stored_.scale_type == DType::kE4m3) layout.scales.by_row = {{kPanelWidth / 2, 16}, {0, 8}};
+    if (stored_.has_zeros) layout.zeros = {8 * (header_bytes_ - kPanelWidth), {{0, 8}}, {group}};
+    if (stored_.has_factors) layout.factors = {8 * stream_bytes_, {{0, 32}}};
+    return layout;
+  }
+
   void read_channel(size_t channel, std::span<float> out) const override {
     const Runs& runs = form_.runs;
     const size_t groups = stored_.groups(out.size());

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backends/cpu/activations.h"
+#include "checkpoint/packing.h"
 
 namespace isoline::backends::cpu {
 
@@ -45,12 +46,13 @@ class PackedMatrix {
   size_t panels() const { return panels_; }
   size_t bytes() const { return panels_ * panel_bytes_; }
   std::byte* panel(size_t index) const { return data_ + index * panel_bytes_; }
-  // `memory` is zeroed, and outlives the matrix.
+  // `memory` outlives the matrix. For `pack` it must be zeroed.
   void place(std::byte* memory) { data_ = memory; }
 
   // Reads channels from the start of a panel on. `buffer` is the calling thread's.
   virtual void pack(const graph::Weight& weight, size_t first, size_t count,
                     std::vector<std::byte>& buffer) const = 0;
+  virtual checkpoint::PanelLayout layout() const = 0;
   virtual void read_channel(size_t channel, std::span<float> out) const = 0;
   virtual void multiply(const PanelTask& task) const = 0;
   virtual const InputForm* input_form() const { return nullptr; }

@@ -13,8 +13,6 @@ namespace {
 
 Flags model_flags(Options& options) {
   return {
-      {"--model-path", "FOLDER|NAME", "A checkpoint folder, or a name on the Hugging Face hub",
-       [&](Text text) { options.engine.model = text; }},
       {"--model-type", "FAMILY", "Must be the checkpoint's",
        [&](Text text) { options.model_type = text; }},
       {"--task-type", "TASK", "causal-lm",
@@ -23,8 +21,10 @@ Flags model_flags(Options& options) {
        [&](Text text) { options.engine.dtype = parse_dtype(text); }},
       {"--attention-dtype", "TYPE", "Must be the same",
        [&](Text text) { options.attention_dtype = parse_dtype(text); }},
-      {"--compile-only,--compile-dry-run", "", "Load and self-check the model, and stop",
-       [&](Text) { options.compile_only = true; }},
+      {"--compile-only", "", "Stop once the model is compiled and self-checked",
+       [&](Text) { options.engine.compile.only = true; }},
+      {"--compile-dry-run", "", "Load and self-check the checkpoint, write nothing, and stop",
+       [&](Text) { options.dry_run = true; }},
   };
 }
 
@@ -93,8 +93,11 @@ Flags evaluation_flags(Options& options) {
 }
 
 Flags own_flags(Options& options) {
-  constexpr std::array kShared{"--revision",
+  constexpr std::array kShared{"",  // A compiled model's defaults.
+                               "--revision",
                                "--download-dir",
+                               "--compiled-model-path",
+                               "--skip-compile",
                                "--load-format",
                                "--tokenizer",
                                "--device",
@@ -113,9 +116,17 @@ Flags own_flags(Options& options) {
 }  // namespace
 
 Flags flags_of(Options& options) {
-  return join({model_flags(options), generation_flags(options), evaluation_flags(options),
-               options.quantization.flags(), neuron_lora_flags(options.engine.lora),
-               neuron_parallel_flags(options.engine.parallel), own_flags(options),
+  const Flag model{"--model-path", "FOLDER|NAME",
+                   "A checkpoint or a compiled model: a folder, or a name on the Hugging Face hub",
+                   [&](Text text) { options.engine.model = text; }};
+  return join({{model},
+               own_flags(options),
+               model_flags(options),
+               generation_flags(options),
+               evaluation_flags(options),
+               options.quantization.flags(),
+               neuron_lora_flags(options.engine.lora),
+               neuron_parallel_flags(options.engine.parallel),
                inert_neuron_flags()});
 }
 

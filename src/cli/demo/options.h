@@ -30,7 +30,7 @@ struct Options {
   std::optional<size_t> given_max_new_tokens;
   bool allow_input_truncation = false;
   std::optional<DType> attention_dtype;
-  bool compile_only = false;
+  bool dry_run = false;
 
   bool do_sample = false;
   int64_t top_k = 1;

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "cli/demo/accuracy.h"
 #include "cli/demo/benchmark.h"
+#include "cli/flags/compiled_flags.h"
 #include "engine/engine.h"
 #include "engine/follower.h"
 #include "engine/update_queue.h"
@@ -39,11 +40,12 @@ class Run final : public Command {
         std::max(options_.seq_len, options_.benchmark ? shape.prompt + shape.output : 0);
     options_.engine.max_num_seqs = options_.batch_size;
     options_.quantization.apply(options_.engine);
+    if (!options_.dry_run) settle_compiled_folder(options_.engine);
     if (engine::is_follower()) return engine::follow(options_.engine);
     engine::Runtime runtime(options_.engine);
     check_model(runtime.source());
     const LoadedAdapters adapters(runtime, options_.row_adapters());
-    if (options_.compile_only) return 0;
+    if (options_.dry_run || options_.engine.compile.only) return 0;
 
     const std::vector<Tokens> prompts =
         encode_prompts(runtime.language().tokenizer(), runtime.vocabulary_size());

@@ -4,6 +4,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "checkpoint/safetensors.h"
+#include "cli/flags/compiled_flags.h"
 #include "cli/flags/lora_flags.h"
 #include "cli/flags/media_flags.h"
 #include "cli/flags/neuron_flags.h"
@@ -23,7 +24,8 @@ Flags model_flags(engine::Options& options) {
     options.model = text;
   };
   return {
-      {"MODEL", "FOLDER|NAME", "A checkpoint folder, or a name on the Hugging Face hub", set_model},
+      {"MODEL", "FOLDER|NAME", "A checkpoint or a compiled model: a folder, or a name on the hub",
+       set_model},
       {"--model", "FOLDER|NAME", "The same as MODEL", set_model},
       {"--revision", "REVISION", "The branch, tag or commit on the hub (default: main)",
        [&](Text text) { options.revision = text; }},
@@ -32,6 +34,9 @@ Flags model_flags(engine::Options& options) {
       {"--download-dir", "FOLDER",
        "Where downloads are kept (default: the shared Hugging Face cache)",
        [&](Text text) { options.download_dir = text; }},
+      {"--log-level", "LEVEL", "info, warning or error (default: VLLM_LOGGING_LEVEL, or info)",
+       [](Text text) { log::set_threshold(parse_log_level(text)); }},
+      saved_defaults(options),
       {"--load-format", "FORMAT",
        "auto or another of vLLM's ways to read safetensors; or dummy for random weights",
        [&](Text text) {
@@ -118,6 +123,10 @@ Flags format_flags(engine::Options& options) {
                                                        {"bfloat16", DType::kBf16},
                                                        {"float16", DType::kF16}});
        }},
+      switch_flag("--kv-cache-scales",
+                  "An FP8 cache uses the checkpoint's scales (default; --no-kv-cache-scales casts "
+                  "directly)",
+                  options.stored_cache_scales),
   };
 }
 
@@ -219,21 +228,19 @@ Flags runtime_flags(engine::Options& options) {
        }},
       {"--seed", "N", "Makes requests without a seed repeatable, given the same order of arrival",
        [&](Text text) { options.seed = parse_integer(text); }},
-      {"--log-level", "LEVEL", "info, warning or error (default: VLLM_LOGGING_LEVEL, or info)",
-       [](Text text) { log::set_threshold(parse_log_level(text)); }},
   };
 }
 
 }  // namespace
 
 Flags engine_flags(engine::Options& options) {
-  return join({model_flags(options), meaning_flags(options), format_flags(options),
-               runtime_flags(options), vllm_parallel_flags(options.parallel), cache_flags(options),
-               vllm_lora_flags(options.lora), media_flags(options.media), plugin_flags(options),
-               inert_engine_flags()});
+  return join({model_flags(options), compile_flags(options), meaning_flags(options),
+               format_flags(options), runtime_flags(options), vllm_parallel_flags(options.parallel),
+               cache_flags(options), vllm_lora_flags(options.lora), media_flags(options.media),
+               plugin_flags(options), inert_engine_flags()});
 }
 
-void require_model(const engine::Options& options) {
+void require_model(engine::Options& options) {
   if (options.model.empty()) throw UsageError("name a model: a folder, or a name on the hub");
   settle_lora(options.lora);
 }

@@ -17,7 +17,7 @@ inline constexpr const char* kOneWayToSplit =
 Flags engine_flags(engine::Options& options);
 
 // Fails if the command line named no model, or its flags for adapters disagree.
-void require_model(const engine::Options& options);
+void require_model(engine::Options& options);
 
 // Parses --dtype's value. None stands for `auto`.
 std::optional<DType> parse_dtype(const std::string& text);

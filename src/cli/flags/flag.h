@@ -22,7 +22,9 @@ using Text = const std::string&;
 struct Flag {
   enum class Fate : uint8_t { kHonoured, kMoot, kRefused };
 
-  std::string names;  // "--port" or "-q,--quantization"; without dashes, a positional argument.
+  // "--port" or "-q,--quantization"; without dashes, a positional argument. A row with no name is
+  // set whatever the command line says, when its turn comes.
+  std::string names;
   // What the help calls the value. Empty for a switch; ending in "..." for a list. "JSON" may also
   // be given a key at a time, as --flag.key VALUE.
   std::string value;

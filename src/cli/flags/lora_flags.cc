@@ -15,14 +15,13 @@ namespace fs = std::filesystem;
 
 constexpr std::array kMoot{
     FlagGroup{"fully-sharded-loras specialize-active-lora enable-lora-embedding-modules "
-              "lora-extra-vocab-size=",
+              "enable-tower-connector-lora lora-extra-vocab-size=",
               "every adapter runs whole, in one way"},
 };
 
 constexpr std::array kRefused{
     FlagGroup{"lora-target-modules=...", "an adapter is applied whole, or not at all"},
-    FlagGroup{"default-mm-loras={} enable-tower-connector-lora",
-              "the supported models take only text"},
+    FlagGroup{"default-mm-loras={}", "a request gets only the adapter that it names"},
 };
 
 void add(engine::LoraOptions& options, engine::AdapterSource source) {
@@ -33,6 +32,10 @@ void add(engine::LoraOptions& options, engine::AdapterSource source) {
   // vllm-neuron's users name an adapter both in a flag and in a file.
   const auto known = std::ranges::find(options.adapters, source.name, &engine::AdapterSource::name);
   if (known == options.adapters.end()) return options.adapters.push_back(std::move(source));
+  if (known->is_default) {
+    *known = std::move(source);
+    return;
+  }
   std::error_code unreadable;
   if (known->path != source.path && !fs::equivalent(known->path, source.path, unreadable)) {
     fail("two adapters are called '{}'", source.name);
@@ -131,7 +134,9 @@ Flags neuron_lora_flags(engine::LoraOptions& options) {
   return join({limits(options), own});
 }
 
-void settle_lora(const engine::LoraOptions& options) {
+void settle_lora(engine::LoraOptions& options) {
+  if (!options.enabled)
+    std::erase_if(options.adapters, std::mem_fn(&engine::AdapterSource::is_default));
   if (!options.enabled && !options.adapters.empty())
     throw UsageError("--lora-modules needs --enable-lora");
   if (options.max_cpu_loras && *options.max_cpu_loras < options.max_loras) {

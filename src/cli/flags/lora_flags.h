@@ -10,6 +10,6 @@ Flags vllm_lora_flags(engine::LoraOptions& options);
 Flags neuron_lora_flags(engine::LoraOptions& options);
 
 // Checks them against each other.
-void settle_lora(const engine::LoraOptions& options);
+void settle_lora(engine::LoraOptions& options);
 
 }  // namespace isoline::cli

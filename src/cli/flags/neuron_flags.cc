@@ -15,9 +15,8 @@ namespace isoline::cli {
 namespace {
 
 constexpr std::array kMoot{
-    FlagGroup{"compiled-model-path= skip-compile save-sharded-checkpoint skip-sharding skip-warmup "
-              "hlo-debug",
-              "nothing needs compiling"},
+    FlagGroup{"save-sharded-checkpoint skip-sharding skip-warmup hlo-debug",
+              "a compiled model always holds its weights, and suits every degree"},
     FlagGroup{"ep-degree= cp-degree= mlp-cp-degree= attention-dp-degree= "
               "sampling-dp-degree= moe-tp-degree= moe-ep-degree= world-size= start-rank-id= "
               "local-ranks-size= vocab-parallel sequence-parallel-enabled flash-decoding-enabled "

@@ -67,7 +67,7 @@ class Parser {
   explicit Parser(const Flags& flags) : flags_(flags) {
     spellings_["--config"] = {&kConfig};
     for (const Flag& flag : flags) {
-      if (!flag.names.starts_with('-')) positional_ = &flag;
+      if (!flag.names.empty() && !flag.names.starts_with('-')) positional_ = &flag;
       for (const std::string_view name : split(flag.names, ",")) {
         spellings_[std::string(name)] = {&flag};
         if (!flag.value.empty() || !name.starts_with("--")) continue;
@@ -87,6 +87,7 @@ class Parser {
       read_config(config->second.values.front());
     }
     for (const Flag& flag : flags_) {
+      if (flag.names.empty()) flag.set("");
       if (const auto given = settings_.find(&flag); given != settings_.end())
         apply(flag, given->second);
     }

@@ -191,8 +191,15 @@ Flags reporting_flags(ServeOptions& options) {
 }  // namespace
 
 Flags ServeOptions::flags() {
-  return join({engine_flags(engine), listener_flags(http), access_flags(api, engine),
-               chat_flags(api), reporting_flags(*this), inert_server_flags()});
+  const Flag compile_only = switch_flag(
+      "--compile-only", "Stop once the model is compiled and self-checked", engine.compile.only);
+  return join({engine_flags(engine),
+               {compile_only},
+               listener_flags(http),
+               access_flags(api, engine),
+               chat_flags(api),
+               reporting_flags(*this),
+               inert_server_flags()});
 }
 
 void ServeOptions::settle() {

@@ -54,10 +54,9 @@ constexpr std::array kMootInEngine{
               "skip-mm-profiling disable-chunked-mm-input disable-mm-preprocessor-cache",
               "how pictures are encoded, cached and chunked cannot change a result"},
     FlagGroup{"interleave-mm-strings", "pictures always keep their places in a message"},
-    FlagGroup{
-        "safetensors-load-strategy= model-loader-extra-config={} max-parallel-loading-workers= "
-        "use-tqdm-on-load ignore-patterns=... allow-deprecated-quantization",
-        "it tunes vLLM's loader"},
+    FlagGroup{"model-loader-extra-config={} max-parallel-loading-workers= "
+              "use-tqdm-on-load ignore-patterns=... allow-deprecated-quantization",
+              "it tunes vLLM's loader"},
     FlagGroup{"guided-decoding-backend= guided-decoding-disable-fallback "
               "guided-decoding-disable-additional-properties",
               "one engine enforces every constraint"},

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/dtype.h"
+
+// Compiled models on disk. docs/compiled-models.md describes the format.
+namespace isoline::artifact {
+
+inline constexpr size_t kFormatVersion = 1;
+inline constexpr const char* kFirstReleaseOfFormat = "0.1.0";
+
+struct FileRecord {
+  size_t bytes;
+  std::string checksum;
+
+  bool operator==(const FileRecord&) const = default;
+};
+using FileRecords = std::map<std::string, FileRecord>;
+
+// What was fixed in making the weights.
+struct Origin {
+  std::string weights;       // Identifies the checkpoint's tensors.
+  std::string quantization;  // As the flags asked for it; or empty.
+  DType dtype = DType::kBf16;
+  bool rounded = false;  // Whether some matrix lost bits to `dtype`.
+  bool pooling = false;
+};
+
+// From a run that had just passed the self-check.
+struct Results {
+  std::string fingerprint;  // They hold only for a run with the same one.
+  std::string logits;
+  double perplexity;  // Zero if there is none.
+};
+
+struct Manifest {
+  // None if the folder has no manifest. Fails if it is damaged, or of a newer format.
+  static std::optional<Manifest> read(const std::filesystem::path& folder);
+  std::string text() const;
+
+  std::string release;
+  Origin origin;
+  std::map<std::string, std::string> defaults;  // By flag.
+  std::vector<std::string> adapters;            // Names. Each is in the folder of its index.
+  FileRecords files;
+  std::optional<Results> results;
+};
+
+std::string adapter_folder(size_t index);
+
+}  // namespace isoline::artifact

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "checkpoint/adapter/adapter_files.h"
+#include "checkpoint/dialects/dialect.h"
+
+// The files of a model, apart from a checkpoint's weights.
+namespace isoline::checkpoint {
+
+inline constexpr std::array kTokenizerFiles{
+    "tokenizer.json",      "tokenizer_config.json", "special_tokens_map.json",
+    "chat_template.jinja", "chat_template.json",    "additional_chat_templates/tool_use.jinja",
+};
+
+inline constexpr std::array kSettingsFiles{
+    "config.json",
+    kModelOptFile,
+    kGptqFile,
+    "generation_config.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "modules.json",
+    "1_Pooling/config.json",
+};
+
+inline constexpr std::array kAdapterFiles{kAdapterConfigFile, kAdapterWeightFile,
+                                          kAdapterPickleFile};
+
+inline constexpr const char* kManifestFile = "isoline.json";
+inline constexpr const char* kLayoutsFile = "weights.json";
+
+// weights-N.bin
+bool holds_packed_weights(std::string_view file);
+// Whether a compiled model's manifest may list it. No such name leads out of the folder.
+bool belongs_to_compiled_model(std::string_view file);
+
+// Whether it holds what NxD Inference compiles.
+bool has_neuron_artifacts(const std::filesystem::path& folder);
+
+}  // namespace isoline::checkpoint

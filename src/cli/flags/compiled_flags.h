@@ -1,0 +1,22 @@
+#pragma once
+
+#include "cli/flags/flag.h"
+#include "engine/compile.h"
+
+namespace isoline::cli {
+
+// Those of the options that a compiled model keeps, where they are not the program's own defaults.
+// What suits only one machine, or grants access to anything, is never among them.
+engine::Defaults defaults_to_save(const engine::Options& options);
+
+// Takes the defaults and adapters of the model, if it is a compiled one. Its place in a table is
+// after the flags that find the model, and before those that may override it.
+Flag saved_defaults(engine::Options& options);
+
+// --compiled-model-path and its kin.
+Flags compile_flags(engine::Options& options);
+
+// Honours those, and NEURON_COMPILED_ARTIFACTS.
+void settle_compiled_folder(engine::Options& options);
+
+}  // namespace isoline::cli

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "artifact/manifest.h"
+#include "base/thread_pool.h"
+#include "engine/model_source.h"
+
+namespace isoline::engine {
+
+// All that goes into a compiled model, apart from its weights' own bytes.
+struct CompiledInputs {
+  // Reads every weight once, to identify them.
+  CompiledInputs(const ModelSource& source, const Options& options, ThreadPool& pool);
+
+  // What a model that was compiled with this manifest has otherwise. Empty if it will do.
+  std::vector<std::string> differences(const artifact::Manifest& manifest) const;
+
+  artifact::Origin origin;
+  std::map<std::string, std::string> files;  // Contents, by name.
+  std::vector<std::string> adapters;
+};
+
+// The type that `source` rounds its plain matrices to, if any.
+std::optional<DType> rounding_of(const ModelSource& source);
+
+// Those of the language model, and then those of any tower.
+std::vector<graph::Weight> all_matrices(const ModelSource& source);
+
+}  // namespace isoline::engine

@@ -8,6 +8,7 @@ import torch
 from harness import pairwise
 from harness.adapters import ENDS, PROJECTIONS, lora_flags, save_adapter
 from harness.checkpoints import FAMILY_SHAPES, save_checkpoint
+from harness.compiled import compile_model
 from harness.dialects import DIALECTS
 from harness.logits import (
     assert_identical,
@@ -79,6 +80,7 @@ EXECUTION_AXES = {
         f"{tensor}x{pipeline}": Choice(flags=("-tp", tensor, "-pp", pipeline))
         for tensor, pipeline in [(1, 1), (3, 1), (2, 2)]
     },
+    "source": {name: Choice() for name in ["checkpoint", "compiled"]},
 }
 IMPOSSIBLE = [
     {"family": name, "attention": "window"}
@@ -138,7 +140,11 @@ def test_cell(tmp_path, cell):
         lora, fields = lora_flags({"tuned": adapter}), {"model": "tuned"}
         lora += ("--max-lora-rank", 32)  # peft doubles the rank where it stacks gate and up.
 
-    with serve(folder, *run.flags, *lora, env=run.env) as server:
+    model = [folder, *run.flags, *lora]
+    if cell["source"] == "compiled":  # It keeps all that decides the answer.
+        execution = combine({axis: cell[axis] for axis in EXECUTION_AXES})
+        model = [compile_model(folder, tmp_path / "compiled", *model[1:]), *execution.flags]
+    with serve(*model, env=run.env) as server:
         together = traces(server, prompts, **fields)
     with serve(folder, *baseline.flags, *lora, env=baseline.env) as server:
         assert_identical(together, [trace(server, prompt, **fields) for prompt in prompts])

@@ -59,10 +59,11 @@ def test_inference_demos_command_works_as_typed(tiny_checkpoint, tmp_path):
         "Generated tokens per second: ",
     ]
     assert re.search(".*^".join(map(re.escape, in_order)), result.stdout, re.S | re.M)
-    for flag in ["--compiled-model-path", "--enable-bucketing", "--pad-token-id"]:
+    for flag in ["--enable-bucketing", "--pad-token-id"]:
         assert f"{flag} has no effect: " in result.stderr
     assert ", 8 ranks" in result.stderr
-    assert {path.name for path in tmp_path.iterdir()} == {"model", "benchmark_report.json"}
+    assert "using the compiled model in out" in result.stderr
+    assert {path.name for path in tmp_path.iterdir()} == {"model", "out", "benchmark_report.json"}
 
 
 @pytest.mark.sanitize

@@ -1,0 +1,131 @@
+"""Compiles models, and reads and rewrites their files by docs/compiled-models.md alone."""
+
+import contextlib
+import json
+import struct
+
+import numpy as np
+import xxhash
+
+from harness.program import run
+
+MANIFEST, INDEX, WEIGHTS = "isoline.json", "weights.json", "weights-0.bin"
+BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "uint8": 8, "e4m3": 8, "uint4": 4, "e2m1": 4}
+PIECE = 2 << 20
+
+
+def compile_model(model, folder, *flags, env=None):
+    result = run("compile", model, "-o", folder, *flags, env=env)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+    return folder
+
+
+def compile_refusal(model, folder, *flags):
+    result = run("compile", model, "-o", folder, *flags)
+    assert result.returncode == 1, result.stderr
+    return result.stderr
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def checksum(data):
+    hashes = [xxhash.xxh3_64_intdigest(data[i : i + PIECE]) for i in range(0, len(data), PIECE)]
+    return xxhash.xxh3_64_hexdigest(struct.pack(f"<{len(hashes)}Q", *hashes))
+
+
+@contextlib.contextmanager
+def resealing(folder):
+    """Yields the manifest. Afterwards its checksums are those of the files as they then are."""
+    manifest = json.loads((folder / MANIFEST).read_text())
+    yield manifest
+    for record in manifest["files"]:
+        if (path := folder / record["name"]).exists():
+            record |= {"bytes": path.stat().st_size, "checksum": checksum(path.read_bytes())}
+    del manifest["checksum"]
+    text = json.dumps(manifest)[:-1] + ', "checksum": "'
+    (folder / MANIFEST).write_text(text + checksum(text.encode()) + '"\n}\n')
+
+
+def _offsets(indices, digits):
+    total = np.zeros_like(indices)
+    for digit in digits:
+        indices, rest = np.divmod(indices, digit["radix"] or 2**62)
+        total += rest * digit["stride"]
+    return total
+
+
+def _fields(form, groups=None):
+    """The indices of each field's elements in a row, and their bits."""
+    columns = np.arange(form["columns"])
+    if "code" not in form:
+        return {"values": (columns, BITS[form["type"]])}
+    groups = columns // form["group"] if groups is None else groups
+    within = np.array([np.sum(groups[:k] == groups[k]) for k in columns])
+    each_group = np.arange(-(-form["columns"] // form["group"]))
+    fields = {
+        "values": (groups * form["group_places"] + within, BITS[form["code"]]),
+        "scales": (each_group, 32 if form["wide_scales"] else BITS[form["scale_type"]]),
+        "zeros": (each_group, 8),
+        "factors": (np.arange(1), 32),
+    }
+    return {name: field for name, field in fields.items() if name in form}
+
+
+def _addresses(form, rows, name, indices, bits):
+    """Of each bit: [row, element, bit]."""
+    panel, row = np.divmod(np.arange(rows), form["panel_rows"])
+    field = form[name]
+    starts = 8 * panel * form["panel_bytes"] + field["first"] + _offsets(row, field["by_row"])
+    return (starts[:, None] + _offsets(indices, field["by_index"]))[..., None] + np.arange(bits)
+
+
+class Weights:
+    """A compiled model of one file of weights."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.index = json.loads((folder / INDEX).read_text())
+        self.data = (folder / WEIGHTS).read_bytes()
+        self._bits = np.unpackbits(np.frombuffer(self.data, "u1"), bitorder="little")
+
+    def _groups(self, entry):
+        if "groups" not in entry:
+            return None
+        count = self.index["forms"][entry["form"]]["columns"]
+        return np.frombuffer(self.data, "<u4", count, entry["groups"][1]).astype(int)
+
+    def bits_of(self, entry):
+        form = self.index["forms"][entry["form"]]
+        return {
+            name: self._bits[8 * entry["at"][1] + _addresses(form, entry["rows"], name, *field)]
+            for name, field in _fields(form, self._groups(entry)).items()
+        }
+
+    def lay_out_otherwise(self):
+        """As a release with other kernels might: in panels of 5 rows, interleaved by element."""
+        forms = []
+        for old in self.index["forms"]:
+            form, end = old | {"panel_rows": 5}, 0
+            if "code" in form:
+                form["group_places"] = form["group"] + 3
+            for name, (indices, bits) in reversed(_fields(form).items()):
+                step = max(bits, 8)
+                by_row, by_index = ([{"radix": 0, "stride": n * step}] for n in (1, 5))
+                form[name] = {"first": end, "by_row": by_row, "by_index": by_index}
+                end += 5 * step * (int(indices.max()) + 1 + form.get("group", 0))
+            forms.append(form | {"panel_bytes": end // 8})
+
+        data = bytearray(self.data)  # The tables by column stay where they are.
+        for entry in self.index["weights"]:
+            form, stored = forms[entry["form"]], self.bits_of(entry)
+            bits = np.zeros(-(-entry["rows"] // 5) * form["panel_bytes"] * 8, "u1")
+            for name, field in _fields(form, self._groups(entry)).items():
+                bits[_addresses(form, entry["rows"], name, *field)] = stored[name]
+            data += bytes(-len(data) % 64)
+            entry["at"] = [0, len(data)]
+            data += np.packbits(bits, bitorder="little").tobytes()
+        with resealing(self.folder):
+            (self.folder / WEIGHTS).write_bytes(data)
+            (self.folder / INDEX).write_text(json.dumps(self.index | {"forms": forms}))

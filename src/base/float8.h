@@ -42,7 +42,8 @@ uint8_t to_float8(float value) {
 
   const auto bits = std::bit_cast<uint32_t>(value);
   const uint32_t magnitude = bits & 0x7FFF'FFFFU;
-  const uint32_t held = magnitude < kMax ? magnitude : kMax;
+  const uint32_t is_large = magnitude > kMax ? ~0U : 0;
+  const uint32_t held = (kMax & is_large) | (magnitude & ~is_large);
   const uint32_t subnormal =
       std::bit_cast<uint32_t>(std::bit_cast<float>(held) + std::bit_cast<float>(kShifter)) -
       kShifter;

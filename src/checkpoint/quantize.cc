@@ -26,20 +26,14 @@ constexpr std::array kByteTrials{1.0F, 1.007F, 1.014F, 1.021F};
 // Adding this rounds a float to a whole number, which the low bits then hold.
 constexpr float kShifter = 0x1.8p23F;
 
-// The vectors that every CPU has.
-constexpr size_t kLanes = 4;
-using Floats = float __attribute__((vector_size(kLanes * sizeof(float))));
-using Group = std::array<Floats, kGroup / kLanes>;
+// Groups are worked on side by side, so that the compiler can give each a lane of a vector.
+constexpr size_t kLanes = 8;
+using Lanes = std::array<float, kLanes>;
+using Groups = std::array<Lanes, kGroup>;
 
-template <typename T>
-T larger(T a, T b) {
-  return a > b ? a : b;
-}
-
-template <typename T>
-T smaller(T a, T b) {
-  return a < b ? a : b;
-}
+// Unlike std::max and std::min, these become one instruction.
+float larger(float a, float b) { return a > b ? a : b; }
+float smaller(float a, float b) { return a < b ? a : b; }
 
 // Compared as integers, a NaN is the largest of all.
 float largest_size(std::span<const float> values) {
@@ -57,42 +51,59 @@ float shifted_level(float steps, int32_t middle) {
   return std::bit_cast<float>(std::min(std::max(level, kZero - middle), kZero + middle - 1));
 }
 
-void write_integers(std::span<const float> values, float scale, int32_t middle, uint8_t* codes) {
-  const float inverse = scale == 0 ? 0 : 1 / scale;
-  for (size_t i = 0; i < values.size(); ++i) {
-    const float level = shifted_level(values[i] * inverse, middle);
-    codes[i] = static_cast<uint8_t>(std::bit_cast<int32_t>(level) + middle);
-  }
+// Of a scale that is zero or far from the ends of the range.
+float inverse_of(float scale) {
+  const uint32_t is_some = std::bit_cast<uint32_t>(scale) << 1U != 0 ? ~0U : 0;
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(1 / scale) & is_some);
 }
 
-// The value that is furthest from zero.
-float extreme_of(const Group& values) {
-  Floats low{};
-  Floats high{};
-  for (const Floats& part : values) {
-    low = smaller(low, part);
-    high = larger(high, part);
+uint8_t code_of(float steps, int32_t middle) {
+  return static_cast<uint8_t>(std::bit_cast<int32_t>(shifted_level(steps, middle)) + middle);
+}
+
+// As round_to does for E4M3 or float16, within their range, but without a branch.
+float round_scale(float scale, DType type) {
+  const float smallest_normal = type == DType::kE4m3 ? 0x1p-6F : 0x1p-14F;
+  const float dropped = type == DType::kE4m3 ? 0x1p20F : 0x1p13F;
+  const auto power = std::bit_cast<float>(std::bit_cast<uint32_t>(scale) & 0x7F80'0000U);
+  const float shifter = larger(power, smallest_normal) * dropped;
+  return std::copysign((std::abs(scale) + shifter) - shifter, scale);
+}
+
+// Each group's value that is furthest from zero.
+Lanes extremes_of(const Groups& values) {
+  Lanes low{};
+  Lanes high{};
+  for (const Lanes& part : values) {
+    for (size_t g = 0; g < kLanes; ++g) {
+      low[g] = smaller(low[g], part[g]);
+      high[g] = larger(high[g], part[g]);
+    }
   }
-  const float least = std::min({low[0], low[1], low[2], low[3]});
-  const float most = std::max({high[0], high[1], high[2], high[3]});
-  return most >= -least ? most : least;
+  for (size_t g = 0; g < kLanes; ++g) high[g] = high[g] >= -low[g] ? high[g] : low[g];
+  return high;
 }
 
 // The values are at most one in size. Large ones count for more: clipping them costs a model more
 // than their share of the error suggests.
-float weighted_error(const Group& values, float extreme, float scale, int32_t middle) {
-  const float inverse = scale == 0 ? 0 : 1 / scale;
-  const Floats lowest = Floats{} - static_cast<float>(middle);
-  const Floats highest = -lowest - 1;
-  const float least_weight = extreme * extreme / 6;
-  Floats sums{};
-#pragma GCC unroll 8
-  for (const Floats& part : values) {
-    const Floats steps = smaller(larger(part * inverse, lowest), highest);
-    const Floats error = part - ((steps + kShifter) - kShifter) * scale;
-    sums += error * error * (part * part + least_weight);
+Lanes weighted_errors(const Groups& values, const Lanes& extremes, const Lanes& steps,
+                      int32_t middle) {
+  constexpr size_t kSums = 4;
+  Lanes errors{};
+  for (size_t g = 0; g < kLanes; ++g) {
+    const float inverse = inverse_of(steps[g]);
+    const float least_weight = extremes[g] * extremes[g] / 6;
+    std::array<float, kSums> sums{};
+#pragma GCC unroll 32
+    for (size_t i = 0; i < kGroup; ++i) {
+      const float value = values[i][g];
+      const float level = shifted_level(value * inverse, middle) - kShifter;
+      const float error = value - level * steps[g];
+      sums[i % kSums] += error * error * (value * value + least_weight);
+    }
+    errors[g] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  return errors;
 }
 
 // Returns the row's factor, which brings the largest scale near the top of E4M3's range.
@@ -105,21 +116,43 @@ float quantize_groups(std::span<const float> row, float largest, const Quantizat
   std::span<const float> trials = kByteTrials;
   if (format.code == Code::kUint4) trials = kNibbleTrials;
 
-  for (size_t g = 0; g < scales.size(); ++g) {
-    const size_t count = std::min(kGroup, row.size() - g * kGroup);
-    std::array<float, kGroup> normalized{};
-    for (size_t i = 0; i < count; ++i) normalized[i] = row[g * kGroup + i] * normalizer;
-    const auto values = std::bit_cast<Group>(normalized);
-    const float extreme = extreme_of(values);
-
-    float least = INFINITY;
-    for (const float trial : trials) {
-      const float scale = round_to(format.scale_type, -extreme * kLargestScale * trial);
-      const float error = weighted_error(values, extreme, scale * unit, middle);
-      scales[g] = error < least ? scale : scales[g];
-      least = std::min(least, error);
+  for (size_t first = 0; first < scales.size(); first += kLanes) {
+    const size_t start = first * kGroup;
+    const size_t count = std::min(kLanes * kGroup, row.size() - start);
+    std::array<float, kLanes * kGroup> normalized{};
+    for (size_t i = 0; i < count; ++i) normalized[i] = row[start + i] * normalizer;
+    Groups values;
+    for (size_t i = 0; i < kGroup; ++i) {
+#pragma GCC unroll 8
+      for (size_t g = 0; g < kLanes; ++g) values[i][g] = normalized[g * kGroup + i];
     }
-    write_integers({normalized.data(), count}, scales[g] * unit, middle, codes + g * kGroup);
+    const Lanes extremes = extremes_of(values);
+
+    Lanes best{};
+    Lanes least;
+    least.fill(INFINITY);
+    for (const float trial : trials) {
+      Lanes tried;
+      Lanes steps;
+      for (size_t g = 0; g < kLanes; ++g) {
+        tried[g] = round_scale(-extremes[g] * kLargestScale * trial, format.scale_type);
+        steps[g] = tried[g] * unit;
+      }
+      const Lanes errors = weighted_errors(values, extremes, steps, middle);
+      for (size_t g = 0; g < kLanes; ++g) {
+        best[g] = errors[g] < least[g] ? tried[g] : best[g];
+        least[g] = smaller(errors[g], least[g]);
+      }
+    }
+
+    std::array<uint8_t, kLanes * kGroup> own{};
+    for (size_t g = 0; g < kLanes; ++g) {
+      const float inverse = inverse_of(best[g] * unit);
+      for (size_t i = g * kGroup; i < (g + 1) * kGroup; ++i)
+        own[i] = code_of(normalized[i] * inverse, middle);
+    }
+    std::copy_n(own.begin(), count, codes + start);
+    std::copy_n(best.begin(), std::min(kLanes, scales.size() - first), &scales[first]);
   }
   return largest * unit;
 }
@@ -132,7 +165,9 @@ float quantize_whole(std::span<const float> row, float largest, const Rule& rule
     return scale;
   }
   const float scale = largest / rule.top.value_or(middle_of(rule.code) - 1);
-  write_integers(row, scale, middle_of(rule.code), codes);
+  const float inverse = inverse_of(scale);
+  const int32_t middle = middle_of(rule.code);
+  for (size_t k = 0; k < row.size(); ++k) codes[k] = code_of(row[k] * inverse, middle);
   return scale;
 }
 
@@ -190,28 +225,45 @@ class Quantizer {
     QuantizedRows out;
     out.codes.resize(rows.size() * columns);
     out.scales = Matrix(rows.size(), format_.groups(columns));
+    auto convert = &Quantizer::convert_row;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2")) convert = &Quantizer::convert_row_with_avx2;
+#endif
     Matrix some;
     for (size_t i = 0; i < rows.size(); ++i) {
       if (i % kRowsAtOnce == 0) {
         some = source_.read_rows(rows.subspan(i, std::min(kRowsAtOnce, rows.size() - i)));
       }
-      const std::span<float> row = some.row(i % kRowsAtOnce);
-      if (format_.column_factors) {
-        std::ranges::transform(row, format_.column_factors->get(), row.begin(), std::divides());
-      }
-      const float largest =
-          rule_.granularity == Granularity::kTensor ? reach_.get() : reach_of(row, source_);
-      uint8_t* codes = &out.codes[i * columns];
-      if (rule_.granularity == Granularity::kSmallGroup) {
-        out.factors.push_back(quantize_groups(row, largest, format_, out.scales.row(i), codes));
-      } else {
-        out.scales.row(i)[0] = quantize_whole(row, largest, rule_, codes);
-      }
+      const float factor =
+          (this->*convert)(some.row(i % kRowsAtOnce), out.scales.row(i), &out.codes[i * columns]);
+      if (format_.has_factors) out.factors.push_back(factor);
     }
     return out;
   }
 
  private:
+  // Returns the row's factor, if it has one.
+  [[gnu::flatten]] float convert_row(std::span<float> row, std::span<float> scales,
+                                     uint8_t* codes) const {
+    if (format_.column_factors) {
+      std::ranges::transform(row, format_.column_factors->get(), row.begin(), std::divides());
+    }
+    const float largest =
+        rule_.granularity == Granularity::kTensor ? reach_.get() : reach_of(row, source_);
+    if (format_.has_factors) return quantize_groups(row, largest, format_, scales, codes);
+    scales[0] = quantize_whole(row, largest, rule_, codes);
+    return 1;
+  }
+
+#ifdef __x86_64__
+  // The same operations on wider vectors, and so the same bits.
+  [[gnu::target("avx2"), gnu::flatten]] float convert_row_with_avx2(std::span<float> row,
+                                                                    std::span<float> scales,
+                                                                    uint8_t* codes) const {
+    return convert_row(row, scales, codes);
+  }
+#endif
+
   Weight source_;
   Quantization format_;
   Rule rule_;

@@ -29,6 +29,12 @@ if(ISOLINE_MPI)
   pkg_check_modules(mpi ompi-c>=4)
 endif()
 
+# scripts/common.sh unpacks OpenXLA's wheel there.
+find_path(ISOLINE_PJRT_HEADERS pjrt_c_api.h
+          PATHS $ENV{XDG_CACHE_HOME} $ENV{HOME}/.cache
+          PATH_SUFFIXES isoline/pjrt-0.0.1/xla_plugins/xla_cpu_pjrt/include
+          DOC "The folder of pjrt_c_api.h. Without it, no accelerator can be used")
+
 if(ISOLINE_TESTS)
   find_package(GTest REQUIRED)
   find_package(rapidcheck REQUIRED)

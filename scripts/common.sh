@@ -41,6 +41,20 @@ install_build_packages() {
     libzip-dev nlohmann-json3-dev prometheus-cpp-dev \
     libavformat-dev libgif-dev libjpeg-dev libspng-dev libswscale-dev libwebp-dev \
     libopenmpi-dev openmpi-bin
+  install_pjrt || echo "OpenXLA's wheel cannot be had, so this build will use no accelerator" >&2
+}
+
+# OpenXLA's wheel has PJRT's header, which serves every architecture, and a CPU plug-in for x86-64.
+install_pjrt() {
+  local folder=$cache/pjrt-0.0.1
+  local hash=55837b6b7b47daa717f2d9a5a03563ea0ceaa338d06a81a1e2d3f060d960decc
+  [[ -d $folder ]] && return
+  install_packages python3 python3-pip
+  mkdir -p "$cache"
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --no-deps \
+    --only-binary :all: --platform manylinux_2_27_x86_64 \
+    --target "$folder.$$" --requirement <(echo "xla-cpu-pjrt==0.0.1 --hash=sha256:$hash") >&2 &&
+    mv -T "$folder.$$" "$folder"
 }
 
 install_test_packages() {
@@ -53,6 +67,7 @@ install_test_packages() {
 configure() {
   local folder=$root/build/$1
   if [[ ! -f $folder/build.ninja ]] ||
+    { [[ -d $cache/pjrt-0.0.1 ]] && grep -q PJRT_HEADERS-NOTFOUND "$folder/CMakeCache.txt"; } ||
     { [[ -n ${2-} ]] && ! grep -qx "${2%=*}:[A-Z]*=${2#*=}" "$folder/CMakeCache.txt"; }; then
     (cd "$root" && cmake --preset "$1" ${2:+"-D$2"} --log-level=WARNING >&2)
   fi

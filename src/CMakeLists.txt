@@ -26,10 +26,16 @@ isoline_layer(reference FOLDER backends/reference ABOVE backend)
 isoline_layer(cpu FOLDER backends/cpu ABOVE backend collective)
 isoline_add_kernels(isoline_cpu)
 isoline_layer(sharded FOLDER backends/sharded ABOVE backend collective)
+isoline_layer(pjrt FOLDER backends/pjrt ABOVE backend collective LIBRARIES PkgConfig::xxhash
+              ${CMAKE_DL_LIBS})
+if(ISOLINE_PJRT_HEADERS)
+  set_source_files_properties(backends/pjrt/device/client.cc PROPERTIES COMPILE_DEFINITIONS
+                              ISOLINE_HAS_PJRT COMPILE_OPTIONS "-isystem;${ISOLINE_PJRT_HEADERS}")
+endif()
 isoline_layer(artifact ABOVE cpu LIBRARIES PkgConfig::xxhash)
 isoline_layer(verify ABOVE reference)
 isoline_layer(measure ABOVE cpu)
-isoline_layer(engine ABOVE text media models verify artifact sharded)
+isoline_layer(engine ABOVE text media models verify artifact sharded pjrt)
 isoline_layer(server ABOVE engine LIBRARIES Boost::headers OpenSSL::SSL PkgConfig::prometheus)
 isoline_layer(cli ABOVE server measure LIBRARIES PkgConfig::yaml)
 

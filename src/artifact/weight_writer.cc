@@ -25,6 +25,8 @@ constexpr double kSecondsBetweenReports = 10;
 struct Job {
   size_t bytes;
   std::function<void(std::byte* out)> fill;
+  const Weight* begins = nullptr;  // The matrix that it is the first job of,
+  const Weight* ends = nullptr;    // or the last.
 };
 
 Job copy_of(std::function<std::span<const std::byte>()> source, size_t bytes) {
@@ -62,6 +64,7 @@ class Planner {
                         backends::cpu::pack_rows(matrix, dtype, {first, count}, out);
                       }});
     }
+    jobs.front().begins = jobs.back().ends = &matrix;
     Entry entry{matrix.name(), form_of(matrix, dtype, layout), matrix.rows(), place(jobs)};
     if (const auto& format = matrix.quantization()) {
       const size_t size = matrix.columns() * sizeof(float);
@@ -125,8 +128,8 @@ class Planner {
 };
 
 // One thread writes a batch while the others fill the next.
-FileRecord write_file(std::span<const Job> jobs, FileWriter writer, ThreadPool& pool,
-                      const std::function<void(size_t bytes)>& on_progress) {
+FileRecord write_file(const PackingPlan& plan, std::span<const Job> jobs, FileWriter writer,
+                      ThreadPool& pool, const std::function<void(size_t bytes)>& on_progress) {
   std::vector<std::byte> filling;
   std::vector<std::byte> filled;
   std::span<const std::byte> ready;
@@ -136,15 +139,22 @@ FileRecord write_file(std::span<const Job> jobs, FileWriter writer, ThreadPool& 
       starts.push_back(starts.back() + jobs[starts.size() - 1].bytes);
     }
     if (filling.size() < starts.back()) filling.resize(starts.back());
+    const std::span<const Job> batch = jobs.first(starts.size() - 1);
+    for (const Job& job : batch) {
+      if (job.begins != nullptr && plan.before_reading) plan.before_reading(*job.begins);
+    }
     pool.for_each(starts.size(), [&](size_t task, size_t /*thread*/) {
       if (task == 0) return writer.append(ready);
       const Job& job = jobs[task - 1];
       std::memset(&filling[starts[task - 1]], 0, job.bytes);
       job.fill(&filling[starts[task - 1]]);
     });
+    for (const Job& job : batch) {
+      if (job.ends != nullptr && plan.after_reading) plan.after_reading(*job.ends);
+    }
     std::swap(filling, filled);
     ready = std::span(filled).first(starts.back());
-    jobs = jobs.subspan(starts.size() - 1);
+    jobs = jobs.subspan(batch.size());
     on_progress(ready.size());
   }
   writer.append(ready);
@@ -170,7 +180,7 @@ FileRecords write_weights(const PackingPlan& plan, const Draft& draft, ThreadPoo
   FileRecords records;
   for (size_t i = 0; i < planner.files.size(); ++i) {
     records[weight_file(i)] =
-        write_file(planner.files[i], FileWriter(draft.create(weight_file(i))), pool, report);
+        write_file(plan, planner.files[i], FileWriter(draft.create(weight_file(i))), pool, report);
   }
 
   for (size_t i = 0; i < plan.matrices.size(); ++i) {

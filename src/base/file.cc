@@ -62,6 +62,12 @@ void File::read(size_t offset, std::span<std::byte> out) const {
   }
 }
 
+void File::evict(size_t offset, size_t bytes) const {
+  if (bytes == 0) return;  // That would mean all the rest.
+  ::posix_fadvise(descriptor_, static_cast<off_t>(offset), static_cast<off_t>(bytes),
+                  POSIX_FADV_DONTNEED);
+}
+
 void File::append(std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());

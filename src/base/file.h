@@ -27,6 +27,8 @@ class File {
   int64_t modified() const;  // In nanoseconds.
   bool is_deleted() const;
   void read(size_t offset, std::span<std::byte> out) const;
+  // Lets the page cache drop this part.
+  void evict(size_t offset, size_t bytes) const;
 
   void append(std::string_view bytes);
   void clear();

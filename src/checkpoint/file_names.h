@@ -31,9 +31,12 @@ inline constexpr std::array kAdapterFiles{kAdapterConfigFile, kAdapterWeightFile
 
 inline constexpr const char* kManifestFile = "isoline.json";
 inline constexpr const char* kLayoutsFile = "weights.json";
+inline constexpr std::string_view kProgramsFolder = "programs/";
 
 // weights-N.bin
 bool holds_packed_weights(std::string_view file);
+// An executable for an accelerator.
+bool holds_program(std::string_view file);
 // Whether a compiled model's manifest may list it. No such name leads out of the folder.
 bool belongs_to_compiled_model(std::string_view file);
 

@@ -100,7 +100,7 @@ class Bench final : public Command {
     }
     if (batch_sizes_.empty()) batch_sizes_ = {1, 4, 16};
     options_.max_num_seqs = std::ranges::max(batch_sizes_);
-    settle_compiled_folder(options_);
+    prepare_model(options_);
     if (engine::is_follower()) return engine::follow(options_);
     engine::Runtime runtime(options_);
     const std::vector<Workload> workloads = plan(runtime.plan().max_model_len);

@@ -71,7 +71,7 @@ class Chat final : public Command {
 
   int run() override {
     require_model(options_);
-    settle_compiled_folder(options_);
+    prepare_model(options_);
     if (engine::is_follower()) return engine::follow(options_);
     engine::Runtime runtime(options_);
     runtime.language().chat_template();  // Without one, fail now rather than after a question.

@@ -2,6 +2,7 @@
 
 #include "cli/flags/compiled_flags.h"
 #include "cli/flags/engine_flags.h"
+#include "engine/device_choice.h"
 
 namespace isoline::cli {
 namespace {
@@ -24,6 +25,8 @@ class Compile final : public Command {
     if (options_.compile.folder.value_or("").empty()) {
       throw UsageError("name the folder to write, with -o");
     }
+    options_.compile.only = true;
+    engine::choose_device(options_);
     engine::compile(options_, defaults_to_save(options_), *options_.compile.folder);
     return 0;
   }

@@ -25,16 +25,16 @@ class Serve final : public Command {
     options_.settle();
     const Stopwatch stopwatch;
     if (engine::is_follower()) {
-      settle_compiled_folder(options_.engine);
+      prepare_model(options_.engine);
       return engine::follow(options_.engine);
     }
     if (options_.engine.compile.only) {
-      settle_compiled_folder(options_.engine);
+      prepare_model(options_.engine);
       const engine::Runtime checked(options_.engine);
       return 0;
     }
     server::HttpServer http(options_.http);  // A port that is taken should not wait for a compiler.
-    settle_compiled_folder(options_.engine);
+    prepare_model(options_.engine);
     engine::Runtime runtime(options_.engine);
     take_fingerprint(runtime);
     // Replies in flight refer to the service until the engine has ended them.

@@ -14,8 +14,11 @@
 #include "base/memory.h"
 #include "base/stopwatch.h"
 #include "base/version.h"
+#include "checkpoint/content_digest.h"
 #include "checkpoint/file_names.h"
+#include "collective/world.h"
 #include "engine/compiled_inputs.h"
+#include "engine/identity.h"
 #include "engine/runtime.h"
 
 namespace isoline::engine {
@@ -61,7 +64,7 @@ class Compiler {
     // Flags that no server would accept are refused before the work.
     const Language language(source_, options);
     wanted_length(source_.model.max_positions, options);
-    inputs_.emplace(source_, options, pool_);
+    inputs_.emplace(source_, options);
   }
 
   // Why the folder will not do, if it will not.
@@ -69,6 +72,8 @@ class Compiler {
     try {
       const std::optional<Manifest> manifest = Manifest::read(folder);
       if (!manifest) return folder.string() + " holds no compiled model";
+      std::string& weights = inputs_->origin.weights;
+      if (weights.empty()) weights = identify_weights(source_, options_, pool_);
       if (const auto found = inputs_->differences(*manifest); !found.empty()) {
         return fmt::format("{} is stale: {}", folder.string(), fmt::join(found, "; "));
       }
@@ -82,14 +87,19 @@ class Compiler {
   void write(artifact::Draft& draft, const Defaults& defaults, const fs::path& target) {
     artifact::PackingPlan plan{all_matrices(source_), rounding_of(source_), source_.taken};
     for (const graph::Weight& matrix : plan.matrices) plan.rest.weights.erase(matrix.name());
-    Manifest manifest{std::string(version()), inputs_->origin, defaults, inputs_->adapters};
-    manifest.files = artifact::write_weights(plan, draft, pool_);
-    for (const auto& [name, contents] : inputs_->files) {
-      draft.create(name)->append(contents);
-      manifest.files[name] = {contents.size(), artifact::checksum_of(contents)};
-    }
+    const artifact::FileRecords records = write_weights(plan, draft);
+    Manifest manifest{std::string(version()), inputs_->origin, defaults, inputs_->adapters,
+                      records};
+    const auto add_files = [&](const std::map<std::string, std::string>& files) {
+      for (const auto& [name, contents] : files) {
+        draft.create(name)->append(contents);
+        manifest.files[name] = {contents.size(), artifact::checksum_of(contents)};
+      }
+    };
+    add_files(inputs_->files);
     draft.create(checkpoint::kManifestFile)->append(manifest.text());
     manifest.results = check(plan, draft.folder());
+    add_files(programs(draft.folder()));
     draft.create(checkpoint::kManifestFile)->append(manifest.text());
     draft.create(artifact::kCardFile)->append(model_card(source_, manifest));
     draft.commit();
@@ -101,6 +111,32 @@ class Compiler {
   }
 
  private:
+  // Identifies the checkpoint on the way, unless that is done.
+  artifact::FileRecords write_weights(artifact::PackingPlan plan, const artifact::Draft& draft) {
+    std::string& identity = inputs_->origin.weights;
+    if (source_.compiled || options_.dummy_weights)
+      identity = identify_weights(source_, options_, pool_);
+    if (!identity.empty()) return artifact::write_weights(plan, draft, pool_);
+
+    checkpoint::ContentDigest digest(checkpoint::read_checkpoint_tensors(source_.folder));
+    const auto module_of = [](const graph::Weight& matrix) {
+      return matrix.name().substr(0, matrix.name().rfind('.') + 1);
+    };
+    plan.before_reading = [&](const graph::Weight& matrix) {
+      digest.read(module_of(matrix), pool_);
+    };
+    // Where the page cache cannot hold both, it should keep what the checks are about to read.
+    size_t bytes = 0;
+    for (const auto& [name, weight] : source_.taken.weights) bytes += weight.bytes();
+    for (const graph::Weight& matrix : plan.matrices) bytes += matrix.bytes();
+    if (bytes > available_memory()) {
+      plan.after_reading = [&](const graph::Weight& matrix) { digest.evict(module_of(matrix)); };
+    }
+    artifact::FileRecords records = artifact::write_weights(plan, draft, pool_);
+    identity = short_hex(digest.finish(pool_));
+    return records;
+  }
+
   // The weights are held to the checkpoint, and then the kernels to the weights.
   artifact::Results check(const artifact::PackingPlan& plan, const fs::path& folder) {
     Options trial = pointed_at(options_, folder);
@@ -127,6 +163,19 @@ class Compiler {
       }
     }
     return runtime.results();
+  }
+
+  // A server that is about to start will compile them anyway, and keep them in its cache.
+  std::map<std::string, std::string> programs(const fs::path& folder) const {
+    std::map<std::string, std::string> files;
+    if (options_.device != Device::kPjrt || !options_.compile.only || collective::find_launch()) {
+      return files;
+    }
+    const Runtime runtime(pointed_at(options_, folder));
+    for (auto& [name, contents] : runtime.accelerator()->export_files()) {
+      files[std::string(checkpoint::kProgramsFolder) + name] = std::move(contents);
+    }
+    return files;
   }
 
   Stopwatch stopwatch_;

@@ -7,9 +7,8 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "checkpoint/file_names.h"
-#include "engine/identity.h"
+#include "engine/backend_spec.h"
 #include "engine/language.h"
-#include "engine/memory_plan.h"
 
 namespace isoline::engine {
 namespace {
@@ -44,10 +43,9 @@ Files model_files(const ModelSource& source, const Options& options) {
 
 }  // namespace
 
-CompiledInputs::CompiledInputs(const ModelSource& source, const Options& options, ThreadPool& pool)
+CompiledInputs::CompiledInputs(const ModelSource& source, const Options& options)
     : files(model_files(source, options)) {
   const artifact::Origin earlier = source.compiled ? source.compiled->origin : artifact::Origin{};
-  origin.weights = identify_weights(source, options, pool);
   origin.quantization =
       source.quantized_at_load ? quantization_asked(options) : earlier.quantization;
   origin.dtype = source.dtype;
@@ -93,7 +91,8 @@ std::vector<std::string> CompiledInputs::differences(const artifact::Manifest& m
     }
   }
   for (const auto& [name, record] : manifest.files) {
-    const bool is_made = name == checkpoint::kLayoutsFile || checkpoint::holds_packed_weights(name);
+    const bool is_made = name == checkpoint::kLayoutsFile ||
+                         checkpoint::holds_packed_weights(name) || checkpoint::holds_program(name);
     if (!is_made && !files.contains(name)) found.push_back(name + " is no longer wanted");
   }
   return found;

@@ -4,15 +4,14 @@
 #include <string>
 
 #include "artifact/manifest.h"
-#include "base/thread_pool.h"
 #include "engine/model_source.h"
 
 namespace isoline::engine {
 
 // All that goes into a compiled model, apart from its weights' own bytes.
 struct CompiledInputs {
-  // Reads every weight once, to identify them.
-  CompiledInputs(const ModelSource& source, const Options& options, ThreadPool& pool);
+  // Leaves origin.weights empty, since it takes reading them all.
+  CompiledInputs(const ModelSource& source, const Options& options);
 
   // What a model that was compiled with this manifest has otherwise. Empty if it will do.
   std::vector<std::string> differences(const artifact::Manifest& manifest) const;

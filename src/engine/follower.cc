@@ -19,10 +19,11 @@ void obey(const Options& options, Ranks& ranks) {
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_IGN);
 
   const Crew language(graph::select_early(source.model.graph),
-                      ranks.team(portion.layout, planned_options(source, options, plan)));
+                      ranks.team(portion.layout, planned_spec(source, options, plan)));
   if (!source.model.tower || portion.tower_layout().ranks() == 1) return;
-  const Crew tower(graph::select_early(source.model.tower->graph),
-                   ranks.team(portion.tower_layout(), tower_options(source, options, plan.tower)));
+  const Crew tower(
+      graph::select_early(source.model.tower->graph),
+      ranks.team(portion.tower_layout(), BackendSpec::tower(source, options, plan.tower)));
 }
 
 }  // namespace

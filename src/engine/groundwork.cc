@@ -1,5 +1,6 @@
 #include "engine/groundwork.h"
 
+#include "base/log.h"
 #include "base/machine.h"
 #include "checkpoint/file_names.h"
 
@@ -20,12 +21,27 @@ size_t adapter_bytes(const ModelSource& source, const LoraOptions& lora, const P
 }
 
 size_t usable_memory(const ModelSource& source, const Options& options, const Portion& portion) {
-  const size_t available = available_memory() / portion.neighbours;
+  const size_t available = portion.available_memory();
   if (options.may_outgrow_memory) return available + Demand(source, options).footprint.weights;
   if (!options.memory_utilization || options.kv_cache_memory_bytes) return available;
-  const double own = *options.memory_utilization / static_cast<double>(portion.neighbours);
-  const size_t share = std::min(available, memory_left_in_share(own));
+  const double asked = *options.memory_utilization;
+  const size_t share = std::min(
+      available, portion.devices
+                     ? static_cast<size_t>(asked * static_cast<double>(portion.devices->total))
+                     : memory_left_in_share(asked / static_cast<double>(portion.neighbours)));
   return share - std::min(share, adapter_bytes(source, options.lora, portion));
+}
+
+// An executable is code, so one from the hub needs the user's trust.
+void offer_programs(const ModelSource& source, const Options& options,
+                    backends::pjrt::Accelerator& accelerator) {
+  const std::filesystem::path folder = source.folder.path / checkpoint::kProgramsFolder;
+  if (!source.compiled || !exists(folder)) return;
+  if (options.accelerator.trusts_hub || source.folder.path == options.model) {
+    accelerator.also_look_in(folder);
+  } else {
+    log::info("the model's own executables are not used without --trust-remote-code");
+  }
 }
 
 }  // namespace
@@ -34,7 +50,7 @@ size_t usable_memory(const ModelSource& source, const Options& options, const Po
 // files fetched to be sure.
 ModelSource open_if_it_fits(const Options& options, const Portion& portion) {
   const auto veto = [&](const std::filesystem::path& folder) {
-    const size_t available = available_memory() / portion.neighbours;
+    const size_t available = portion.available_memory();
     Options guess = options;
     guess.model = folder;
     guess.dummy_weights = true;
@@ -55,15 +71,16 @@ ModelSource open_if_it_fits(const Options& options, const Portion& portion) {
 
 MemoryPlan plan_memory(const ModelSource& source, const Options& options, Ranks& ranks) {
   ranks.check_alike(source, options);
+  if (ranks.accelerator() != nullptr) offer_programs(source, options, *ranks.accelerator());
   return ranks.agree_on({Demand(source, options, ranks.portion()), source.model.max_positions,
                          options, usable_memory(source, options, ranks.portion())});
 }
 
-backends::cpu::Options planned_options(const ModelSource& source, const Options& options,
-                                       const MemoryPlan& plan) {
+BackendSpec planned_spec(const ModelSource& source, const Options& options,
+                         const MemoryPlan& plan) {
   backends::Capacity capacity = plan.capacity;
   if (options.lora.enabled) capacity.blocks += capacity.blocks_for(1);
-  return cpu_options(source, options, capacity);
+  return BackendSpec::language(source, options, capacity, plan.max_model_len);
 }
 
 }  // namespace isoline::engine

@@ -11,7 +11,6 @@ ModelSource open_if_it_fits(const Options& options, const Portion& portion);
 MemoryPlan plan_memory(const ModelSource& source, const Options& options, Ranks& ranks);
 
 // For the language model. Its cache has spare blocks at the end, in which adapters are checked.
-backends::cpu::Options planned_options(const ModelSource& source, const Options& options,
-                                       const MemoryPlan& plan);
+BackendSpec planned_spec(const ModelSource& source, const Options& options, const MemoryPlan& plan);
 
 }  // namespace isoline::engine

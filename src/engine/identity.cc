@@ -1,5 +1,7 @@
 #include "engine/identity.h"
 
+#include <fmt/format.h>
+
 #include "base/json.h"
 #include "checkpoint/content_digest.h"
 
@@ -15,6 +17,14 @@ std::string glance_at_weights(const ModelSource& source, const Options& options)
   return short_hex(checkpoint::sampled_digest(checkpoint::read_checkpoint_tensors(source.folder)));
 }
 
+std::string describe_buckets(const Options& options) {
+  const auto& [enabled, prefill, contexts, patches, batch, patches_enabled] =
+      options.accelerator.buckets;
+  return fmt::format("{} [{}] [{}] {} {} [{}] {}", enabled, fmt::join(prefill, " "),
+                     fmt::join(contexts, " "), batch.value_or(0), patches_enabled,
+                     fmt::join(patches, " "), options.max_prompt_length.value_or(0));
+}
+
 }  // namespace
 
 bool is_dummy(const ModelSource& source, const Options& options) {
@@ -25,7 +35,7 @@ std::string identify_weights(const ModelSource& source, const Options& options, 
   if (options.dummy_weights) return kDummy;
   if (source.compiled) return source.compiled->origin.weights;
   return short_hex(
-      checkpoint::content_digest(checkpoint::read_checkpoint_tensors(source.folder), pool));
+      checkpoint::ContentDigest(checkpoint::read_checkpoint_tensors(source.folder)).finish(pool));
 }
 
 std::string meaning_of_config(const ModelSource& source) {
@@ -57,6 +67,8 @@ std::vector<Trait> traits_of(const ModelSource& source, const Options& options) 
       {"--max-num-seqs", number(options.max_num_seqs)},
       {"--max-num-batched-tokens", number(options.max_num_batched_tokens)},
       {"--enable-lora", flag(options.lora.enabled)},
+      {"--device", options.device == Device::kPjrt ? "an accelerator" : "the CPU"},
+      {"their buckets", options.device == Device::kPjrt ? describe_buckets(options) : ""},
   };
 }
 

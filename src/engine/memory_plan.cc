@@ -1,9 +1,9 @@
 #include "engine/memory_plan.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "backends/interface/patch_step.h"
-#include "backends/reference/backend.h"
 #include "base/arithmetic.h"
 #include "base/environment.h"
 #include "base/error.h"
@@ -25,21 +25,19 @@ constexpr size_t kMaxPictureTokens = 16'384;  // The published processors' large
 constexpr size_t kLeastPictureTokens = 256;
 
 // Of those of `ranks` that the layout has.
-backends::Footprint footprint_of(const graph::Graph& graph, Device device,
-                                 backends::cpu::Options options, const graph::Layout& layout,
-                                 Range ranks) {
-  if (device == Device::kReference) return backends::reference::footprint(graph, options.capacity);
-  const backends::Footprint whole = backends::cpu::footprint(graph, options);
+backends::Footprint footprint_of(const graph::Graph& graph, BackendSpec spec,
+                                 const graph::Layout& layout, Range ranks) {
+  const backends::Footprint whole = spec.footprint(graph);
   if (layout.ranks() == 1 && ranks.first == 0) return whole;
 
   // The logits pass through the ranks' outboxes to the leader's matrix.
-  const size_t logits = options.capacity.outputs * graph.values[graph.logits].width * sizeof(float);
+  const size_t logits =
+      spec.cpu.capacity.outputs * graph.values[graph.logits].width * sizeof(float);
   backends::Footprint total{.workspace = 3 * logits, .state_blocks = whole.state_blocks};
-  options.capacity.state_blocks = whole.state_blocks;
+  spec.cpu.capacity.state_blocks = whole.state_blocks;
   const graph::Graph planned = graph::select_early(graph);
   for (size_t rank = ranks.first; rank < std::min(ranks.end(), layout.ranks()); ++rank) {
-    const backends::Footprint own =
-        backends::cpu::footprint(graph::shard(planned, layout, rank).graph, options);
+    const backends::Footprint own = spec.footprint(graph::shard(planned, layout, rank).graph);
     total.weights += own.weights;
     total.workspace += own.workspace;
     total.per_block += own.per_block;
@@ -51,17 +49,17 @@ backends::Footprint footprint_of(const graph::Graph& graph, Device device,
 backends::Footprint language_footprint(const graph::Graph& graph, const ModelSource& source,
                                        const Options& options, const Portion& portion,
                                        const backends::Capacity& capacity) {
-  return footprint_of(graph, options.device, cpu_options(source, options, capacity), portion.layout,
-                      portion.ranks);
+  const size_t length = options.max_model_len.value_or(source.model.max_positions);
+  return footprint_of(graph, BackendSpec::language(source, options, capacity, length),
+                      portion.layout, portion.ranks);
 }
 
 backends::Footprint tower_footprint(const ModelSource& source, const Options& options,
                                     const Portion& portion, const backends::Capacity& capacity) {
   const graph::Graph& graph = source.model.tower->graph;
-  backends::Footprint result =
-      footprint_of(graph, options.device, tower_options(source, options, capacity),
-                   portion.tower_layout(), portion.ranks);
-  const size_t floats = capacity.tokens * backends::PatchStep::feature_width(graph) +
+  backends::Footprint result = footprint_of(graph, BackendSpec::tower(source, options, capacity),
+                                            portion.tower_layout(), portion.ranks);
+  const size_t floats = capacity.tokens * graph::feature_width(graph) +
                         capacity.outputs * graph.values[graph.logits].width;
   result.workspace +=
       capacity.blocks * result.per_block + floats * sizeof(float) + options.media.cache_bytes;
@@ -124,23 +122,7 @@ std::string what_would_fit(const ModelSource& source, const Options& options,
 
 }  // namespace
 
-backends::cpu::Options cpu_options(const ModelSource& source, const Options& options,
-                                   const backends::Capacity& capacity) {
-  return {.dtype = source.dtype,
-          .capacity = capacity,
-          .kernels = backends::cpu::select_kernels(),
-          .cache = options.kv_cache_dtype,
-          .activation_bits = options.activation_bits};
-}
-
 // A tower's keys and values last only for a layer, so FP8 would save nothing.
-backends::cpu::Options tower_options(const ModelSource& source, const Options& options,
-                                     const backends::Capacity& capacity) {
-  backends::cpu::Options result = cpu_options(source, options, capacity);
-  result.cache.reset();
-  return result;
-}
-
 size_t wanted_length(size_t max_positions, const Options& options) {
   const size_t length = options.max_model_len.value_or(max_positions);
   if (length > max_positions && environment({"VLLM_ALLOW_LONG_MAX_MODEL_LEN"}) != "1") {
@@ -159,9 +141,14 @@ Demand::Demand(const ModelSource& source, const Options& options, const Portion&
       footprint(language_footprint(source.model.graph, source, options, portion, capacity)) {
   capacity.state_blocks = footprint.state_blocks;
   if (!source.model.tower) return;
-  const size_t available = available_memory() / portion.neighbours;
+  const size_t available = portion.available_memory();
   backends::Footprint own;
-  const size_t longest = options.max_model_len.value_or(source.model.max_positions);
+  size_t longest = options.max_model_len.value_or(source.model.max_positions);
+  const std::vector<size_t>& patches = options.accelerator.buckets.patches;
+  if (options.device == Device::kPjrt && !patches.empty()) {
+    const size_t merge = source.model.tower->merge;
+    longest = std::min(longest, ceil_div(std::ranges::max(patches), merge * merge));
+  }
   for (size_t tokens = std::min(longest, kMaxPictureTokens);; tokens /= 2) {
     tower = backends::PatchStep::capacity_for(source.model.tower->graph, tokens);
     own = tower_footprint(source, options, portion, tower);
@@ -216,6 +203,12 @@ MemoryPlan::MemoryPlan(const Demand& demand, size_t max_positions, const Options
       given_cache.value_or(options.memory_utilization ? spare - spare / 10 : spare / 2);
   const size_t blocks_per_sequence = capacity.blocks_for(max_model_len);
   capacity.blocks = std::min(cache_bytes / footprint.per_block, kMaxBlocks);
+  // The number is part of an accelerator's programs, so it should not follow every change in the
+  // free memory.
+  if (options.device == Device::kPjrt && !given_cache) {
+    const size_t unit = std::max<size_t>(std::bit_floor(capacity.blocks) / 4, 1);
+    capacity.blocks -= capacity.blocks % unit;
+  }
   // More than the running sequences can fill, with a snapshot or two each, would hold only
   // prefixes, which takes asking for.
   if (!options.enable_prefix_caching || (!given_cache && !options.memory_utilization)) {

@@ -1,16 +1,9 @@
 #pragma once
 
-#include "backends/cpu/backend.h"
-#include "engine/model_source.h"
+#include "engine/backend_spec.h"
 #include "engine/portion.h"
 
 namespace isoline::engine {
-
-backends::cpu::Options cpu_options(const ModelSource& source, const Options& options,
-                                   const backends::Capacity& capacity);
-
-backends::cpu::Options tower_options(const ModelSource& source, const Options& options,
-                                     const backends::Capacity& capacity);
 
 // The longest sequence. Fails if more is asked for than the model has.
 size_t wanted_length(size_t max_positions, const Options& options);

@@ -4,8 +4,10 @@
 #include <chrono>
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 
+#include "backends/pjrt/bucket_settings.h"
 #include "base/dtype.h"
 #include "graph/quantize.h"
 #include "media/fetch.h"
@@ -13,7 +15,7 @@
 
 namespace isoline::engine {
 
-enum class Device : uint8_t { kCpu, kReference };
+enum class Device : uint8_t { kCpu, kReference, kPjrt };
 
 inline constexpr size_t kMaxAdapterNameBytes = 256;
 
@@ -63,6 +65,16 @@ struct ParallelOptions {
   bool ignores_launcher = false;
 };
 
+struct AcceleratorOptions {
+  bool is_automatic = true;  // No device was named.
+  std::string vendor;
+  std::optional<std::string> plugin;
+  std::optional<std::string> cache;  // Of executables.
+  bool trusts_hub = false;           // To supply executables.
+  backends::pjrt::BucketSettings buckets;
+  std::set<std::string> flags_given;  // Those that mean nothing to the CPU.
+};
+
 struct CompileOptions {
   std::optional<std::string> folder;  // Where the compiled model is, or is to be.
   bool skip = false;
@@ -89,6 +101,7 @@ struct Options {
   bool may_outgrow_memory = false;  // Mapped weights then come from the disk in every step.
 
   Device device = Device::kCpu;
+  AcceleratorOptions accelerator;
   std::optional<DType> dtype;
   std::optional<std::string> quantization;  // fp8, int8, int4, or the checkpoint's own method.
   std::optional<graph::Recipe> recipe;      // In place of a name.

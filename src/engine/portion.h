@@ -1,6 +1,8 @@
 #pragma once
 
 #include "backends/cpu/kernels/kernels.h"
+#include "backends/pjrt/device/client.h"
+#include "base/machine.h"
 #include "engine/options.h"
 #include "graph/division.h"
 
@@ -19,10 +21,15 @@ struct Portion {
   // A tower runs before the first stage, on the same ranks.
   graph::Layout tower_layout() const { return {layout.tensor, 1, layout.unit}; }
   bool is_whole() const { return ranks.count == layout.ranks(); }
+  size_t available_memory() const {
+    return devices ? devices->free : isoline::available_memory() / neighbours;
+  }
 
   graph::Layout layout;
   Range ranks{0, 1};
   size_t neighbours = 1;  // Processes that share this machine's memory, itself included.
+  // Of all its ranks together, where they have memory of their own.
+  std::optional<backends::pjrt::DeviceMemory> devices;
 };
 
 }  // namespace isoline::engine

@@ -14,7 +14,6 @@
 #include "base/memory.h"
 #include "base/version.h"
 #include "collective/message.h"
-#include "collective/world.h"
 #include "engine/identity.h"
 
 namespace isoline::engine {
@@ -62,21 +61,25 @@ Ranks::Ranks(const Options& options) : device_(options.device) {
   if (const size_t ranks = launch ? launch->ranks : asked; ranks > collective::kMaxRanks) {
     fail("{} ranks are asked for, and the limit is {}", ranks, collective::kMaxRanks);
   }
-  if (!launch) {
+  if (launch) {
+    join(*launch, options);
+  } else {
     start_alone(options);
-    return;
   }
+  if (device_ == Device::kPjrt) open_accelerator(options.accelerator);
+}
+
+void Ranks::join(const collective::Launch& launch, const Options& options) {
   if (device_ == Device::kReference) fail("--device reference runs in one process");
-  portion_ =
-      Portion::whole(options, std::max<size_t>(launch->ranks / options.parallel.pipeline, 1));
-  if (portion_.layout.ranks() != launch->ranks) {
+  portion_ = Portion::whole(options, std::max<size_t>(launch.ranks / options.parallel.pipeline, 1));
+  if (portion_.layout.ranks() != launch.ranks) {
     fail(
         "the launcher has started {} processes, but --tensor-parallel-size {} and "
         "--pipeline-parallel-size {} make {} ranks",
-        launch->ranks, portion_.layout.tensor, portion_.layout.pipeline, portion_.layout.ranks());
+        launch.ranks, portion_.layout.tensor, portion_.layout.pipeline, portion_.layout.ranks());
   }
-  portion_.ranks = {launch->rank, 1};
-  group_ = collective::join_world(*launch, options.parallel.timeout);
+  portion_.ranks = {launch.rank, 1};
+  group_ = collective::join_world(launch, options.parallel.timeout);
   link_ = std::move(group_->connect()[0]);
   share_machine(options);
 }
@@ -97,7 +100,8 @@ void Ranks::start_alone(const Options& options) {
 
   const std::vector<Core> cores = cores_in_affinity_mask();
   threads_ = options.threads ? *options.threads : usable_cores();
-  portion_ = Portion::whole(options, std::clamp<size_t>(count_nodes(cores), 1, threads_));
+  const size_t nodes = device_ == Device::kCpu ? count_nodes(cores) : 1;
+  portion_ = Portion::whole(options, std::clamp<size_t>(nodes, 1, threads_));
   group_ = collective::make_local_group(portion_.layout.ranks());
   // The stages take turns, so each has all the cores.
   const std::vector<Place> stage = share_out(cores, threads_, portion_.layout.tensor);
@@ -132,6 +136,7 @@ void Ranks::share_machine(const Options& options) {
   }
   if (neighbours[0] == link_->rank()) warn_of_idle_cores(in_use);
   portion_.neighbours = neighbours.size();
+  first_device_ = std::ranges::find(neighbours, link_->rank()) - neighbours.begin();
   const size_t index = std::ranges::find(sharers, link_->rank()) - sharers.begin();
   places_ = {share_out(cores, usable_cores(), sharers.size())[index]};
   threads_ = places_[0].threads = options.threads.value_or(places_[0].threads);
@@ -170,10 +175,31 @@ MemoryPlan Ranks::agree_on(MemoryPlan plan) {
   return plan;
 }
 
-backends::sharded::Team Ranks::team(const graph::Layout& layout,
-                                    const backends::cpu::Options& options) const {
-  const auto make = [options](const graph::Graph& shard, ThreadPool& pool, collective::Link& link) {
-    backends::cpu::Options own = options;
+void Ranks::open_accelerator(const AcceleratorOptions& options) {
+  const size_t wanted = portion_.ranks.count;
+  accelerator_ =
+      std::make_unique<backends::pjrt::Accelerator>(options.plugin.value(), wanted, options.cache);
+  const backends::pjrt::Client& client = accelerator_->client();
+  if (client.devices() < wanted) {
+    fail("{} ranks need a device each, and {} has {}", wanted, *options.plugin, client.devices());
+  }
+  first_device_ %= client.devices();
+  for (size_t device = first_device_; device < first_device_ + wanted; ++device) {
+    const std::optional<backends::pjrt::DeviceMemory> memory = client.memory(device);
+    if (!memory || (portion_.devices && portion_.devices->free < wanted * memory->free)) continue;
+    portion_.devices = {wanted * memory->total, wanted * memory->free};
+  }
+}
+
+backends::sharded::Team Ranks::team(const graph::Layout& layout, const BackendSpec& spec) const {
+  const auto make = [this, spec](const graph::Graph& shard, ThreadPool& pool,
+                                 collective::Link& link) {
+    if (accelerator_) {
+      const size_t device = link_ ? first_device_ : link.rank();
+      return backends::pjrt::make_backend(shard, spec.pjrt(),
+                                          {*accelerator_, device, &link, !link_});
+    }
+    backends::cpu::Options own = spec.cpu;
     own.link = &link;
     return backends::cpu::make_backend(shard, own, pool);
   };
@@ -181,12 +207,12 @@ backends::sharded::Team Ranks::team(const graph::Layout& layout,
 }
 
 std::unique_ptr<backends::Backend> Ranks::load(const graph::Graph& graph,
-                                               const graph::Layout& layout,
-                                               const backends::cpu::Options& options,
+                                               const graph::Layout& layout, const BackendSpec& spec,
                                                ThreadPool& pool) const {
   if (device_ == Device::kReference) return backends::reference::make_backend(graph, pool);
-  if (layout.ranks() == 1) return backends::cpu::make_backend(graph, options, pool);
-  return backends::sharded::make_backend(graph, team(layout, options));
+  if (layout.ranks() > 1) return backends::sharded::make_backend(graph, team(layout, spec));
+  if (!accelerator_) return backends::cpu::make_backend(graph, spec.cpu, pool);
+  return backends::pjrt::make_backend(graph, spec.pjrt(), {*accelerator_, first_device_});
 }
 
 }  // namespace isoline::engine

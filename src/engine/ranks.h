@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/sharded/team.h"
+#include "collective/world.h"
 #include "engine/memory_plan.h"
 
 namespace isoline::engine {
@@ -14,6 +15,7 @@ class Ranks {
   const Portion& portion() const { return portion_; }
   size_t threads() const { return threads_; }  // Of this process.
   collective::Group& group() const { return *group_; }
+  backends::pjrt::Accelerator* accelerator() const { return accelerator_.get(); }  // May be null.
 
   // All processes call these two, in this order, before any loads its weights.
   // Fails unless they hold the same checkpoint and settings.
@@ -21,18 +23,20 @@ class Ranks {
   // Lowers the plan to what the one with the least memory can hold.
   MemoryPlan agree_on(MemoryPlan plan);
 
-  backends::sharded::Team team(const graph::Layout& layout,
-                               const backends::cpu::Options& options) const;
+  backends::sharded::Team team(const graph::Layout& layout, const BackendSpec& spec) const;
   // In the leader's process. A lone rank runs on `pool`.
   std::unique_ptr<backends::Backend> load(const graph::Graph& graph, const graph::Layout& layout,
-                                          const backends::cpu::Options& options,
-                                          ThreadPool& pool) const;
+                                          const BackendSpec& spec, ThreadPool& pool) const;
 
  private:
+  void join(const collective::Launch& launch, const Options& options);
   void start_alone(const Options& options);
   void share_machine(const Options& options);
+  void open_accelerator(const AcceleratorOptions& options);
 
   Device device_;
+  std::unique_ptr<backends::pjrt::Accelerator> accelerator_;
+  size_t first_device_ = 0;  // Under a launcher, those on one machine take a device each.
   std::unique_ptr<collective::Group> group_;
   std::unique_ptr<collective::Link> link_;  // Between processes; null if there is one.
   Portion portion_;

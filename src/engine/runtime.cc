@@ -86,20 +86,27 @@ Runtime::Runtime(Options options)
   const graph::Graph& graph = source_.model.graph;
   const bool reference = options_.device == Device::kReference;
   backend_ =
-      ranks_.load(graph, ranks_.portion().layout, planned_options(source_, options_, plan_), pool_);
+      ranks_.load(graph, ranks_.portion().layout, planned_spec(source_, options_, plan_), pool_);
+  plan_.capacity = backend_->adjust(plan_.capacity);
   if (source_.model.tower)
     vision_ = std::make_unique<Vision>(source_, options_, plan_.tower, ranks_);
 
   log::info("model: {} ({}, {}{}), loaded in {:.2f} s", options_.model, source_.model.family,
             name_of(reference ? DType::kF32 : source_.dtype),
             is_dummy(source_, options_) ? ", dummy weights" : "", stopwatch.seconds());
-  if (source_.compiled && !reference) log_mapping(source_, ranks_.portion().layout.tensor > 1);
+  if (source_.compiled && options_.device == Device::kCpu)
+    log_mapping(source_, ranks_.portion().layout.tensor > 1);
   log_quantization(graph, backend_->rounding());
   if (!source_.set_aside.empty()) {
     const auto& [name, reason] = *source_.set_aside.begin();
     log::info("tensors set aside: {}, such as {} ({})", source_.set_aside.size(), name, reason);
   }
   log::info("device: {}, {} threads", backend_->describe(), pool_.size());
+  if (accelerator() != nullptr) {
+    const auto [compiled, cached] = accelerator()->counts();
+    log::info("programs: {} compiled and {} found, for plug-in {}", compiled, cached,
+              accelerator()->identity());
+  }
   log::info("memory: {} of weights; the cache may grow to {} ({} tokens); longest sequence {}",
             format_bytes(plan_.footprint.weights),
             format_bytes(plan_.capacity.blocks * plan_.footprint.per_block),
@@ -117,6 +124,7 @@ Digest Runtime::fingerprint() {
   const backends::Rounding rounding = backend_->rounding();
   Hasher hasher;
   hasher.add(version()).add(meaning_of_config(source_));
+  if (accelerator() != nullptr) hasher.add(accelerator()->identity());
   hasher.add(fmt::format("{} {} {} {} {} {}", options_.device == Device::kReference,
                          name_of(rounding.operands), name_of(rounding.cache), rounding.digits,
                          options_.stored_cache_scales, source_.pooling.has_value()));

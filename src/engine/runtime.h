@@ -30,6 +30,10 @@ class Runtime {
   // Once a rank has failed, so does every step.
   const collective::Group& ranks() const { return ranks_.group(); }
 
+  const backends::pjrt::Accelerator* accelerator() const {
+    return ranks_.accelerator();
+  }  // Or null.
+
   // Identifies all that determines the logits' bits. It reads a checkpoint again, on the pool.
   Digest fingerprint();
   // What a compiled model keeps, to stand in for the self-check that has just passed.

@@ -32,7 +32,7 @@ Vision::Vision(const ModelSource& source, const Options& options,
       positions_(tower_.positions->read_rows(0, tower_.positions->rows())),
       pool_(ranks.threads()),
       backend_(ranks.load(tower_.graph, ranks.portion().tower_layout(),
-                          tower_options(source, options, capacity), pool_)) {}
+                          BackendSpec::tower(source, options, capacity), pool_)) {}
 
 Matrix Vision::encode(const media::Picture& picture, const backends::LoadedAdapter* adapter,
                       const std::function<void()>& go_on) {
@@ -71,14 +71,23 @@ void Vision::add_position(media::Size patches, size_t row, size_t column,
 size_t Vision::check(verify::Depth depth, const graph::Adapter* adapter,
                      const backends::LoadedAdapter* loaded) {
   const std::lock_guard lock(mutex_);
-  backends::PatchStep patches(tower_.graph, 1, std::min<size_t>(2, max_tokens()), loaded);
-  patches.fill_at_random();
-  verify::OpCheck ops(backend_->rounding(), depth, pool_, adapter);
-  backend_->run(patches.step(), [&](const backends::Trace& trace) {
-    if (const auto fault = ops.check(trace, patches.step()))
-      fail("self-check failed at {}", *fault);
-  });
-  return ops.values_compared();
+  const auto check_in = [&](std::optional<size_t> bucket, size_t tokens, const std::string& where) {
+    backends::PatchStep patches(tower_.graph, 1, std::min(tokens, max_tokens()), loaded);
+    patches.fill_at_random();
+    patches.use_bucket(bucket);
+    verify::OpCheck ops(backend_->rounding(), depth, pool_, adapter);
+    backend_->run(patches.step(), [&](const backends::Trace& trace) {
+      if (const auto fault = ops.check(trace, patches.step()))
+        fail("self-check failed {}at {}", where, *fault);
+    });
+    return ops.values_compared();
+  };
+  size_t compared = check_in(std::nullopt, 2, "");
+  const std::vector<std::string> buckets = backend_->buckets();
+  for (size_t i = 0; i < buckets.size() && adapter == nullptr; ++i) {
+    compared += check_in(i, 1, "in the tower's program for " + buckets[i] + ", ");
+  }
+  return compared;
 }
 
 }  // namespace isoline::engine

@@ -74,6 +74,16 @@ std::vector<std::vector<const Node*>> readers_of(const Graph& graph) {
   return readers;
 }
 
+size_t feature_width(const Graph& graph) {
+  size_t width = 0;
+  for (const Node& node : graph.nodes) {
+    const size_t own = graph.values[node.output].width;
+    if (const auto* input = node.as<Input>()) width = std::max(width, input->first + own);
+    if (const auto* inject = node.as<Inject>()) width = std::max(width, inject->first + own);
+  }
+  return width;
+}
+
 bool only_enters_products(ValueId value, const std::vector<const Node*>& readers) {
   return !readers.empty() && std::ranges::all_of(readers, [&](const Node* node) {
     return node->as<Linear>() != nullptr ||

@@ -267,6 +267,9 @@ std::vector<Weight> matrices_of(const Graph& graph);
 // For each value, the nodes that read it.
 std::vector<std::vector<const Node*>> readers_of(const Graph& graph);
 
+// How many of a token's features the graph reads.
+size_t feature_width(const Graph& graph);
+
 // Whether a value with these readers only ever enters products, and so may be stored rounded.
 bool only_enters_products(ValueId value, const std::vector<const Node*>& readers);
 

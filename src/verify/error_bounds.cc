@@ -113,6 +113,19 @@ Bounded Bounded::exact(Matrix value) {
   return {std::move(value), std::move(error)};
 }
 
+Bounded Bounded::recomputed(Matrix value) {
+  Bounded result = exact(std::move(value));
+  const Matrix& x = result.value;
+  for (size_t row = 0; row < x.rows(); ++row) {
+    // Where terms cancel, the roundoff is that of the terms.
+    const float typical = length_of(x.row(row)) / std::sqrt(static_cast<float>(x.columns()));
+    std::ranges::transform(x.row(row), result.error.row(row).begin(), [&](float element) {
+      return 4 * kRoundoff * (std::abs(element) + typical);
+    });
+  }
+  return result;
+}
+
 void Bounded::round_to(DType dtype) { round_to(dtype, {}, 0); }
 
 void Bounded::round_to(DType dtype, std::span<const float> scales, size_t head_size) {
@@ -181,6 +194,13 @@ Bounded BoundedEvaluator::evaluate(const graph::Op& op, std::span<const Bounded*
   return y;
 }
 
+Matrix BoundedEvaluator::carried_through(const graph::Weight& weight, const Matrix& error) {
+  Matrix sizes = weight.read_rows(0, weight.rows());
+  for (float& element : sizes.values()) element = std::abs(element);
+  return evaluator_.evaluate(graph::Linear{checkpoint::weight_of("", std::move(sizes))},
+                             std::array{&error}, {});
+}
+
 Bounded BoundedEvaluator::add_low_rank(Bounded y, Bounded reduced, const graph::LowRank& low_rank,
                                        const std::optional<graph::Weight>& bias) {
   for (float& element : reduced.value.values()) element *= low_rank.scale;
@@ -189,11 +209,7 @@ Bounded BoundedEvaluator::add_low_rank(Bounded y, Bounded reduced, const graph::
   });
   reduced.round_to(rounding_.operands);
 
-  Matrix sizes = low_rank.up.read_rows(0, low_rank.up.rows());
-  for (float& element : sizes.values()) element = std::abs(element);
-  const Matrix carried =
-      evaluator_.evaluate(graph::Linear{checkpoint::weight_of("", std::move(sizes))},
-                          std::array{&std::as_const(reduced.error)}, {});
+  const Matrix carried = carried_through(low_rank.up, reduced.error);
   const Bounded added =
       evaluate(graph::Linear{low_rank.up}, std::array{&std::as_const(reduced)}, {});
 

@@ -15,6 +15,8 @@ struct Bounded {
   Matrix error;
 
   static Bounded exact(Matrix value);
+  // What the same few elementwise ops give in another order.
+  static Bounded recomputed(Matrix value);
 
   // Most elements come out of this with no error at all: it remains only where a correct backend
   // could round the other way.
@@ -40,6 +42,9 @@ class BoundedEvaluator {
   // adapter's down projection.
   Bounded add_low_rank(Bounded y, Bounded reduced, const graph::LowRank& low_rank,
                        const std::optional<graph::Weight>& bias);
+
+  // How far errors in the inputs of a product can move its outputs.
+  Matrix carried_through(const graph::Weight& weight, const Matrix& error);
 
  private:
   // For each channel of a cache, the largest that it has held.

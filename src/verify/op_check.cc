@@ -80,7 +80,8 @@ std::optional<std::string> OpCheck::compare(const backends::Trace& trace,
                                             const Matrix& whole, const Channels& channels) {
   const Matrix actual = columns_of(whole, channels);
   Bounded expected = expect(trace, step, output, channels);
-  if (graph::only_enters_products(output, readers_[output])) expected.round_to(rounding_.operands);
+  if (graph::only_enters_products(output, readers_[output]))
+    expected.round_to(rounding_.traced_operands());
 
   for (size_t i = 0; i < actual.values().size(); ++i) {
     const float got = actual.values()[i];
@@ -179,10 +180,21 @@ Bounded OpCheck::expect(const backends::Trace& trace, const backends::Step& step
   return evaluator_->evaluate(op, pointers, step);
 }
 
-Bounded OpCheck::expect_product(graph::Linear op, const Bounded& x, const backends::Step& step,
+Bounded OpCheck::expect_product(graph::Linear op, Bounded x, const backends::Step& step,
                                 const Channels& channels) {
+  // The product may have had a copy of its own, which rounded the other way at a tie.
+  const bool rounds_here = rounding_.operands != rounding_.traced_operands();
+  if (rounds_here) {
+    x = Bounded::recomputed(std::move(x.value));
+    x.round_to(rounding_.operands);
+  }
   const auto product = [&](const graph::Linear& linear, const Bounded& input) {
-    return evaluator_->evaluate(linear, std::array{&input}, step);
+    Bounded y = evaluator_->evaluate(linear, std::array{&input}, step);
+    if (!rounds_here) return y;
+    const Matrix carried = evaluator_->carried_through(linear.weight, input.error);
+    std::ranges::transform(y.error.values(), carried.values(), y.error.values().begin(),
+                           std::plus());
+    return y;
   };
   Bounded rounded = x;
   const std::optional<checkpoint::Quantization>& format = op.weight.quantization();

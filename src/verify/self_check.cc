@@ -7,6 +7,8 @@
 
 #include "backends/interface/fixed_batch.h"
 #include "base/error.h"
+#include "base/log.h"
+#include "base/stopwatch.h"
 #include "verify/op_check.h"
 
 namespace isoline::verify {
@@ -19,6 +21,8 @@ using backends::Trace;
 constexpr size_t kMaxTokens = 24;
 constexpr size_t kDecodeSteps = 2;  // One for each half of a BF16 pair in the cache.
 constexpr size_t kReplayedTokens = 4;
+constexpr size_t kBucketTokens = 3;
+constexpr double kSecondsBetweenReports = 5;
 
 double surprise(std::span<const float> logits, TokenId token) {
   const float largest = std::ranges::max(logits);
@@ -34,6 +38,7 @@ class SelfCheck {
       : backend_(backend),
         capacity_(capacity),
         depth_(depth),
+        pool_(pool),
         ops_(backend.rounding(), depth, pool) {}
 
   SelfCheckReport run(std::span<const TokenId> prompt) {
@@ -62,18 +67,48 @@ class SelfCheck {
     if (first_decoded > 0) append(first_decoded, check);
     while (batch.length() < count) append(batch.length() + 1, check);
 
-    batch.rewind(capacity_.state_blocks > 0 ? 0 : count - std::min(count, kReplayedTokens));
-    append(count, {.on_trace = [&](const Trace& trace, const Step& step) {
-             hold_to_decode(trace, step);
-           }});
+    if (backend_.rounding().keeps_bits) {
+      batch.rewind(capacity_.state_blocks > 0 ? 0 : count - std::min(count, kReplayedTokens));
+      append(count, {.on_trace = [&](const Trace& trace, const Step& step) {
+               hold_to_decode(trace, step);
+             }});
+    }
+    const size_t in_buckets = check_buckets(prompt);
     if (depth_ == Depth::kFull) check_every_embedding();
-    return {ops_.values_compared(),
+    return {ops_.values_compared() + in_buckets,
             std::exp(total_surprise / static_cast<double>(std::max<size_t>(count - 1, 1)))};
   }
 
  private:
   void hold_to_reference(const Trace& trace, const Step& step) {
     if (const auto fault = ops_.check(trace, step)) fail("self-check failed at {}", *fault);
+  }
+
+  // In two steps, so that the second reads what the first has kept.
+  size_t check_buckets(std::span<const TokenId> prompt) {
+    const std::vector<std::string> names = backend_.buckets();
+    const std::span<const TokenId> start = prompt.first(std::min(prompt.size(), kBucketTokens));
+    size_t compared = 0;
+    Stopwatch silence;
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (silence.seconds() > kSecondsBetweenReports) {
+        log::info("checking bucket {} of {}: {}", i + 1, names.size(), names[i]);
+        silence = {};
+      }
+      OpCheck ops(backend_.rounding(), depth_, pool_);
+      const auto check = [&](const Trace& trace, const Step& step) {
+        if (const auto fault = ops.check(trace, step)) {
+          fail("self-check failed in the program for {}, at {}", names[i], *fault);
+        }
+      };
+      FixedBatch batch(backend_, capacity_, 1, start.size());
+      for (const auto part : {start.first(start.size() - 1), start.last(1)}) {
+        const std::vector tokens(part.begin(), part.end());
+        batch.append({&tokens, 1}, FixedBatch::Wanted::kAll, {.on_trace = check, .bucket = i});
+      }
+      compared += ops.values_compared();
+    }
+    return compared;
   }
 
   static size_t hash_of(std::span<const float> row) {
@@ -124,6 +159,7 @@ class SelfCheck {
   backends::Backend& backend_;
   backends::Capacity capacity_;
   Depth depth_;
+  ThreadPool& pool_;
   OpCheck ops_;
   size_t vocabulary_size_ = 0;
   std::map<std::pair<graph::ValueId, size_t>, size_t> decoded_;  // Hashes, by value and position.

@@ -18,7 +18,8 @@ struct SelfCheckReport {
 };
 
 // Runs the start of `prompt` in prefill and in decode, holds every group to the reference, and
-// holds decode to prefill bit for bit. Fails with the first op, layer, format and kernel that
+// holds decode to prefill bit for bit where the backend promises that. Each bucket is then held to
+// the reference too. Fails with the first op, layer, format and kernel that
 // diverged. Overwrites the first blocks of the cache.
 SelfCheckReport self_check(backends::Backend& backend, const backends::Capacity& capacity,
                            std::span<const TokenId> prompt, Depth depth, ThreadPool& pool);

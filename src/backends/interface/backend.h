@@ -38,6 +38,11 @@ struct Rounding {
   DType operands = DType::kF32;
   DType cache = DType::kF32;  // FP8 holds keys and values over their scales.
   size_t digits = 0;          // Of the inputs of integer weights, if rounded; see runs.h.
+  // Whatever the batch or the chunking. If not, a compiler orders the arithmetic, and may even
+  // compute a value twice. A trace then shows the inputs of products before they are rounded.
+  bool keeps_bits = true;
+
+  DType traced_operands() const { return keeps_bits ? operands : DType::kF32; }
 };
 
 // A group of nodes that has just run.
@@ -71,6 +76,11 @@ class Backend {
   virtual std::shared_ptr<const LoadedAdapter> load(const graph::Adapter& /*adapter*/) const {
     fail("the {} backend takes no adapters", describe());
   }
+
+  // The limits within which steps should be planned, given those that it was made for.
+  virtual Capacity adjust(const Capacity& planned) const { return planned; }
+  // Names its static shapes, if it has any. Each has programs of its own, to be checked.
+  virtual std::vector<std::string> buckets() const { return {}; }
 
   virtual Rounding rounding() const = 0;
 

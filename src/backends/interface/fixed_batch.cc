@@ -54,6 +54,7 @@ void FixedBatch::append(std::span<const std::vector<TokenId>> tokens, Wanted wan
 }
 
 void FixedBatch::run_step(const Hooks& hooks) {
+  step_.bucket = hooks.bucket;
   Observer observer;
   if (hooks.on_trace) observer = [&](const Trace& trace) { hooks.on_trace(trace, step_); };
   const MatrixView logits =

@@ -18,7 +18,8 @@ class FixedBatch {
   struct Hooks {
     std::function<void(size_t sequence, size_t position, std::span<const float> logits)> on_logits;
     std::function<void(const Trace& trace, const Step& step)> on_trace;
-    bool only_watches = false;  // See Backend::run_watched.
+    bool only_watches = false;     // See Backend::run_watched.
+    std::optional<size_t> bucket;  // See Step::bucket.
   };
 
   // Fails if the cache cannot hold the sequences at their full length.

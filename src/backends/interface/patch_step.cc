@@ -21,16 +21,6 @@ Capacity PatchStep::capacity_for(const graph::Graph& tower, size_t tokens) {
   return {.tokens = patches, .outputs = tokens, .blocks = ceil_div(patches, kBlockTokens)};
 }
 
-size_t PatchStep::feature_width(const graph::Graph& tower) {
-  size_t width = 0;
-  for (const graph::Node& node : tower.nodes) {
-    if (const auto* input = node.as<graph::Input>()) {
-      width = std::max(width, input->first + input->width);
-    }
-  }
-  return width;
-}
-
 PatchStep::PatchStep(const graph::Graph& tower, size_t rows, size_t columns,
                      const LoadedAdapter* adapter) {
   const Capacity size = capacity_for(tower, rows * columns);

@@ -18,11 +18,10 @@ class PatchStep {
   PatchStep& operator=(const PatchStep&) = delete;
   ~PatchStep() = default;
 
-  static size_t feature_width(const graph::Graph& tower);
-
   const Step& step() const { return step_; }
   std::span<float> features(size_t patch) { return features_.row(patch); }
-  // For checks and benchmarks.
+  // These two are for checks and benchmarks.
+  void use_bucket(std::optional<size_t> bucket) { step_.bucket = bucket; }
   void fill_at_random();
 
  private:

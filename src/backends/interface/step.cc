@@ -19,6 +19,7 @@ void Step::clear() {
   copies.clear();
   features.clear();
   coordinates.clear();
+  bucket.reset();
 }
 
 void Step::assign_part(const Step& whole, Range rows) {
@@ -26,6 +27,7 @@ void Step::assign_part(const Step& whole, Range rows) {
     if (!from.empty()) to.assign(from.data() + rows.first, from.data() + rows.end());
   };
   clear();
+  bucket = whole.bucket;
   copy_rows(whole.tokens, tokens);
   copy_rows(whole.features, features);
   copy_rows(whole.coordinates, coordinates);

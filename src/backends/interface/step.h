@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -56,6 +57,7 @@ struct Step {
   // These two are by token, or empty. A token may lack features; see graph::Input.
   std::vector<const float*> features;
   std::vector<std::array<size_t, 3>> coordinates;  // Time, row and column, for rotary encoding.
+  std::optional<size_t> bucket;  // For a check: the one of Backend::buckets() that must run it.
 
   const float* features_of(size_t row) const { return features.empty() ? nullptr : features[row]; }
   size_t coordinate(size_t row, size_t axis, size_t position) const {

@@ -38,7 +38,7 @@ class ShardedBackend final : public Backend {
 
   MatrixView run(const Step& step, const Observer& observer) override {
     if (!observer) return run_under(Scrutiny::kNone, step, {});
-    WholeTrace trace(graph_, groups_, rounding().operands, kernel_, observer);
+    WholeTrace trace(graph_, groups_, rounding().traced_operands(), kernel_, observer);
     const MatrixView logits = run_under(Scrutiny::kAllValues, step,
                                         {.take_values = std::bind_front(&WholeTrace::add, &trace)});
     trace.finish();
@@ -60,6 +60,10 @@ class ShardedBackend final : public Backend {
     return handle;
   }
 
+  Capacity adjust(const Capacity& planned) const override {
+    return crew_->leader().backend().adjust(planned);
+  }
+  std::vector<std::string> buckets() const override { return crew_->leader().backend().buckets(); }
   Rounding rounding() const override { return crew_->leader().backend().rounding(); }
 
   std::string describe() const override {

@@ -31,19 +31,9 @@ std::optional<Weight> read_weight(Reader& in) {
 
 }  // namespace
 
-size_t feature_width(const graph::Graph& graph) {
-  size_t width = 0;
-  for (const graph::Node& node : graph.nodes) {
-    const size_t own = graph.values[node.output].width;
-    if (const auto* input = node.as<graph::Input>()) width = std::max(width, input->first + own);
-    if (const auto* inject = node.as<graph::Inject>()) width = std::max(width, inject->first + own);
-  }
-  return width;
-}
-
 void write_step(const Step& step, size_t feature_width, Writer& out) {
   out.put_all(step.tokens).put_all(step.outputs).put_all(step.copies).put_all(step.coordinates);
-  out.put(step.features.size());
+  out.put(step.bucket.value_or(SIZE_MAX)).put(step.features.size());
   for (const float* features : step.features) {
     out.put_all(std::span(features, features != nullptr ? feature_width : 0));
   }
@@ -61,6 +51,8 @@ const Step& ReceivedStep::read(Reader& in, const Find& find) {
   in.get_all(step_.outputs);
   in.get_all(step_.copies);
   in.get_all(step_.coordinates);
+  const auto bucket = in.get<size_t>();
+  step_.bucket = bucket != SIZE_MAX ? std::optional(bucket) : std::nullopt;
   step_.features.resize(in.get<size_t>());
   for (const float*& features : step_.features) {
     const std::span<const float> found = in.get_all<float>();

@@ -18,9 +18,6 @@ struct AdapterHandle : LoadedAdapter {
 // What is shown of a step as it runs.
 enum class Scrutiny : uint8_t { kNone, kLeadersGroups, kAllValues };
 
-// How many of a token's features the graph reads.
-size_t feature_width(const graph::Graph& graph);
-
 void write_step(const Step& step, size_t feature_width, collective::Writer& out);
 
 class ReceivedStep {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cli/flags/device_flags.h"
 #include "cli/flags/engine_flags.h"
 #include "cli/flags/lora_flags.h"
 #include "cli/flags/neuron_flags.h"
@@ -21,6 +22,8 @@ Flags model_flags(Options& options) {
        [&](Text text) { options.engine.dtype = parse_dtype(text); }},
       {"--attention-dtype", "TYPE", "Must be the same",
        [&](Text text) { options.attention_dtype = parse_dtype(text); }},
+      {"--on-cpu", "", "The same as --device cpu",
+       [&](Text) { options.engine.accelerator.is_automatic = false; }},
       {"--compile-only", "", "Stop once the model is compiled and self-checked",
        [&](Text) { options.engine.compile.only = true; }},
       {"--compile-dry-run", "", "Load and self-check the checkpoint, write nothing, and stop",
@@ -101,6 +104,8 @@ Flags own_flags(Options& options) {
                                "--load-format",
                                "--tokenizer",
                                "--device",
+                               "--pjrt-plugin",
+                               "--program-cache",
                                "--threads",
                                "--self-check",
                                "--kv-cache-memory-bytes",
@@ -116,6 +121,7 @@ Flags own_flags(Options& options) {
 }  // namespace
 
 Flags flags_of(Options& options) {
+  options.engine.accelerator.buckets.enabled = false;
   const Flag model{"--model-path", "FOLDER|NAME",
                    "A checkpoint or a compiled model: a folder, or a name on the Hugging Face hub",
                    [&](Text text) { options.engine.model = text; }};
@@ -127,6 +133,7 @@ Flags flags_of(Options& options) {
                options.quantization.flags(),
                neuron_lora_flags(options.engine.lora),
                neuron_parallel_flags(options.engine.parallel),
+               bucket_flags(options.engine.accelerator),
                inert_neuron_flags()});
 }
 

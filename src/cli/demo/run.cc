@@ -4,6 +4,7 @@
 #include "cli/demo/accuracy.h"
 #include "cli/demo/benchmark.h"
 #include "cli/flags/compiled_flags.h"
+#include "engine/device_choice.h"
 #include "engine/engine.h"
 #include "engine/follower.h"
 #include "engine/update_queue.h"
@@ -40,7 +41,7 @@ class Run final : public Command {
         std::max(options_.seq_len, options_.benchmark ? shape.prompt + shape.output : 0);
     options_.engine.max_num_seqs = options_.batch_size;
     options_.quantization.apply(options_.engine);
-    if (!options_.dry_run) settle_compiled_folder(options_.engine);
+    options_.dry_run ? engine::choose_device(options_.engine) : prepare_model(options_.engine);
     if (engine::is_follower()) return engine::follow(options_.engine);
     engine::Runtime runtime(options_.engine);
     check_model(runtime.source());

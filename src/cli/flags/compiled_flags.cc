@@ -1,5 +1,7 @@
 #include "cli/flags/compiled_flags.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "artifact/manifest.h"
@@ -8,6 +10,7 @@
 #include "base/log.h"
 #include "cli/flags/engine_flags.h"
 #include "cli/flags/values.h"
+#include "engine/device_choice.h"
 #include "engine/model_source.h"
 
 namespace isoline::cli {
@@ -39,6 +42,10 @@ std::map<std::string, Value> spell_out(const engine::Options& options) {
   const auto type = [](std::optional<DType> dtype) {
     return dtype && is_float8(*dtype) ? Value(name_of(*dtype)) : std::nullopt;
   };
+  const auto list = [](const std::vector<size_t>& sizes) {
+    return fmt::format("{}", fmt::join(sizes, " "));
+  };
+  const backends::pjrt::BucketSettings& buckets = options.accelerator.buckets;
   const engine::LoraOptions& lora = options.lora;
   const engine::MediaOptions& media = options.media;
   return {
@@ -60,6 +67,11 @@ std::map<std::string, Value> spell_out(const engine::Options& options) {
       {"--generation-config", options.generation_config == "vllm" ? "vllm" : "auto"},
       {"--override-generation-config", generation_overrides(options)},
       {"--pooler-config", options.pooler_config},
+      {"--enable-bucketing", on(buckets.enabled)},
+      {"--context-encoding-buckets", list(buckets.prefill)},
+      {"--token-generation-buckets", list(buckets.contexts)},
+      {"--vision-buckets", list(buckets.patches)},
+      {"--tkg-batch-size", number(buckets.decode_batch)},
       {"--enable-lora", on(lora.enabled)},
       {"--max-loras", std::to_string(lora.per_step())},
       {"--max-cpu-loras",
@@ -142,7 +154,8 @@ Flags compile_flags(engine::Options& options) {
   };
 }
 
-void settle_compiled_folder(engine::Options& options) {
+void prepare_model(engine::Options& options) {
+  engine::choose_device(options);
   engine::CompileOptions& compile = options.compile;
   if (!compile.folder) compile.folder = environment({"NEURON_COMPILED_ARTIFACTS"});
   if (compile.skip && !compile.folder) log::info("--skip-compile has no effect without a folder");

@@ -16,7 +16,7 @@ Flag saved_defaults(engine::Options& options);
 // --compiled-model-path and its kin.
 Flags compile_flags(engine::Options& options);
 
-// Honours those, and NEURON_COMPILED_ARTIFACTS.
-void settle_compiled_folder(engine::Options& options);
+// Chooses the device, and then honours those and NEURON_COMPILED_ARTIFACTS.
+void prepare_model(engine::Options& options);
 
 }  // namespace isoline::cli

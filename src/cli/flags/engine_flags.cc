@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "checkpoint/safetensors.h"
 #include "cli/flags/compiled_flags.h"
+#include "cli/flags/device_flags.h"
 #include "cli/flags/lora_flags.h"
 #include "cli/flags/media_flags.h"
 #include "cli/flags/neuron_flags.h"
@@ -184,17 +185,6 @@ Flags cache_flags(engine::Options& options) {
 
 Flags runtime_flags(engine::Options& options) {
   return {
-      {"--device", "DEVICE", "cpu, or reference for plain and slow float32 loops",
-       [&](Text text) {
-         using enum engine::Device;
-         options.device = parse_choice<engine::Device>(text, {{"auto", kCpu},
-                                                              {"cpu", kCpu},
-                                                              {"reference", kReference},
-                                                              {"neuron", kCpu},
-                                                              {"cuda", kCpu}});
-         if (text == "neuron" || text == "cuda")
-           log::info("--device {} has no effect: the model runs on the CPU", text);
-       }},
       {"--threads", "N",
        "Compute threads, which its ranks share (default: the physical cores that this process may "
        "use)",
@@ -235,9 +225,10 @@ Flags runtime_flags(engine::Options& options) {
 
 Flags engine_flags(engine::Options& options) {
   return join({model_flags(options), compile_flags(options), meaning_flags(options),
-               format_flags(options), runtime_flags(options), vllm_parallel_flags(options.parallel),
-               cache_flags(options), vllm_lora_flags(options.lora), media_flags(options.media),
-               plugin_flags(options), inert_engine_flags()});
+               format_flags(options), device_flags(options), runtime_flags(options),
+               vllm_parallel_flags(options.parallel), cache_flags(options),
+               vllm_lora_flags(options.lora), media_flags(options.media), plugin_flags(options),
+               inert_engine_flags()});
 }
 
 void require_model(engine::Options& options) {

@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "cli/flags/device_flags.h"
 #include "cli/flags/engine_flags.h"
 #include "cli/flags/lora_flags.h"
 #include "cli/flags/neuron_quantization.h"
@@ -23,18 +24,17 @@ constexpr std::array kMoot{
               "weight-gather-seq-len-threshold= enable-torch-dist",
               kOneWayToSplit},
     FlagGroup{
-        "enable-bucketing bucket-n-active-tokens context-encoding-buckets=... prefix-buckets=... "
-        "token-generation-buckets=... n-active-tokens= n-positions= pad-token-id= padding-side= "
-        "ctx-batch-size= tkg-batch-size= apply-seq-ids-mask",
-        "shapes are not fixed, so nothing is padded"},
+        "bucket-n-active-tokens prefix-buckets=... n-active-tokens= n-positions= pad-token-id= "
+        "padding-side= ctx-batch-size= apply-seq-ids-mask",
+        "prompts are prefilled one by one, and padding never reaches a result"},
     FlagGroup{
         "is-continuous-batching enable-block-kv-layout enable-chunked-prefill async-mode "
         "enable-prefix-caching pa-num-blocks= pa-block-size= max-num-seqs= kv-cache-batch-size= "
         "kv-cache-padding-size= disable-kv-cache-tiling k-cache-transposed "
         "windowed-context-encoding-size=",
         "batching and the cache's layout cannot change a result"},
-    FlagGroup{"on-cpu on-device-sampling output-logits dynamic global-topk=",
-              "the model and the sampler both run on the CPU, over the whole vocabulary"},
+    FlagGroup{"on-device-sampling output-logits dynamic global-topk=",
+              "the sampler runs on the CPU, over the whole vocabulary"},
     FlagGroup{"quantized-mlp-kernel-enabled activation-quantization-type= "
               "rmsnorm-quantize-kernel-enabled",
               "activations keep a finer precision than Neuron's kernels give them"},
@@ -70,8 +70,7 @@ constexpr std::array kRefused{
 
 // These exist only as keys of a config.
 constexpr std::array kMootKeys{
-    FlagGroup{"buckets= vision-neuron-config=",
-              "shapes are not fixed, and the tower has the settings of the language model"},
+    FlagGroup{"buckets= on-cpu", "other settings choose the buckets and the device"},
     FlagGroup{
         "on-device-sampling-config= is-block-kv-layout is-prefix-caching chunked-prefill-config= "
         "attn-tkg-nki-kernel-enabled attn-tkg-builtin-kernel-enabled",
@@ -98,6 +97,20 @@ Flags honoured_keys(engine::Options& options, std::optional<DType>& attention_dt
   };
 }
 
+// The tower has the other settings of the language model.
+void apply_vision_keys(const JsonFields& config, engine::AcceleratorOptions& options) {
+  for (const std::string& key : config.keys()) {
+    if (key == "enable_bucketing") {
+      options.buckets.patches_enabled = config.get(key, true);
+    } else if (key == "buckets" && config.has(key)) {
+      const Flags flags = bucket_flags(options);
+      std::ranges::find(flags, "--vision-buckets", &Flag::names)->set(to_text(*config.find(key)));
+    } else {
+      log::info("vision_neuron_config's {} has no effect: the language model's settings hold", key);
+    }
+  }
+}
+
 void apply_keys(const JsonFields& config, const Flags& flags) {
   std::vector<std::string> known;
   for (const Flag& flag : flags) known.push_back(replace_all(flag.name().substr(2), "-", "_"));
@@ -106,11 +119,14 @@ void apply_keys(const JsonFields& config, const Flags& flags) {
       apply_keys(config.require<JsonFields>(key), flags);
       continue;
     }
+    if (key == "vision_neuron_config") continue;
     const auto found = std::ranges::find(known, key);
     if (found == known.end()) config.reject(key, "is not a setting" + suggestion(key, known));
     const Flag& flag = flags[found - known.begin()];
     if (flag.fate == Flag::Fate::kMoot) {
       log::info("override_neuron_config's {} has no effect: {}", key, flag.help);
+    } else if (value == false && flag.unset) {
+      flag.unset();
     } else if (!value.is_null() && value != false &&
                (value != 0 || flag.fate == Flag::Fate::kHonoured)) {
       try {
@@ -133,7 +149,11 @@ void apply_neuron_config(const JsonFields& config, engine::Options& options) {
   std::optional<DType> attention_dtype;
   apply_keys(config, join({honoured_keys(options, attention_dtype), quantization.flags(),
                            neuron_lora_flags(options.lora), neuron_parallel_flags(options.parallel),
-                           inert_neuron_flags(), expand(kMootKeys, moot_flag)}));
+                           bucket_flags(options.accelerator), inert_neuron_flags(),
+                           expand(kMootKeys, moot_flag)}));
+  if (const auto vision = config.get<JsonFields>("vision_neuron_config")) {
+    apply_vision_keys(*vision, options.accelerator);
+  }
   quantization.apply(options);
   if (attention_dtype && attention_dtype != options.dtype.value_or(*attention_dtype)) {
     config.reject("attention_dtype", "must be the model's own type");

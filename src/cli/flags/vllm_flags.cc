@@ -15,7 +15,7 @@ namespace {
 constexpr const char* kOneEngine = "a server has one engine, which batches all requests";
 
 constexpr std::array kMootInEngine{
-    FlagGroup{"trust-remote-code code-revision=", "code in a checkpoint is never run"},
+    FlagGroup{"code-revision=", "code in a checkpoint is never run"},
     FlagGroup{"-ep,enable-expert-parallel -dcp,decode-context-parallel-size= "
               "-pcp,prefill-context-parallel-size= disable-custom-all-reduce all2all-backend= "
               "enable-eplb eplb-config={} enable-dbo",

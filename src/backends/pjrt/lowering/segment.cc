@@ -1,0 +1,169 @@
+#include "backends/pjrt/lowering/segment.h"
+
+#include "base/overloaded.h"
+
+namespace isoline::backends::pjrt {
+namespace {
+
+using enum Feed::Kind;
+
+Tensor lower_norm(Scope& scope, const graph::RmsNorm& op, const NodeParameters& own,
+                  const Tensor& x) {
+  const size_t size = op.weight.columns();
+  const auto count = static_cast<double>(size);
+  Tensor runs = reshape(x, {x.type.count() / size, size});
+  if (own.bias) runs = runs - sum(runs, 1) / count;
+  const Tensor scale = 1 / unary("sqrt", sum(runs * runs, 1) / count + op.epsilon);
+  runs = runs * scale;
+  runs = runs * scope.parameter(own.first);
+  return reshape(own.bias ? runs + scope.parameter(own.bias) : runs, x.dims());
+}
+
+Tensor lower_rope(Scope& scope, const graph::Rope& op, const Tensor& x) {
+  const size_t rows = x.dim(0);
+  const size_t half = op.rotary->frequencies.size();
+  const Tensor turns = scope.feed(kTurns, op.rotary.get());
+  const Tensor cos = reshape(slice(turns, 0, {0, 1}), {rows, 1, half});
+  const Tensor sin = reshape(slice(turns, 0, {1, 1}), {rows, 1, half});
+  const Tensor heads = reshape(x, {rows, x.dim(1) / op.head_size, op.head_size});
+  const Tensor a = slice(heads, 2, {0, half});
+  const Tensor b = slice(heads, 2, {half, half});
+  Tensors parts{a * cos - b * sin, b * cos + a * sin};
+  if (2 * half < op.head_size)
+    parts.push_back(slice(heads, 2, {2 * half, op.head_size - 2 * half}));
+  return reshape(concat(parts, 2), x.dims());
+}
+
+Tensor lower_inject(Scope& scope, const graph::Inject& op, const Tensor& x) {
+  const Tensor features = scope.feed(kFeatures);
+  const Tensor own = slice(features, 1, {1 + op.first, x.dim(1)});
+  return select(compare(slice(features, 1, {0, 1}), "GT", 0), op.replaces ? own : own + x, x);
+}
+
+Tensor lower_slice(const graph::Slice& op, const Tensor& x) {
+  const size_t periods = x.dim(1) / op.period;
+  const Tensor part = slice(reshape(x, {x.dim(0), periods, op.period}), 2, {op.first, op.count});
+  return reshape(part, {x.dim(0), periods * op.count});
+}
+
+Tensor lower_gate(const Tensor& gate, const Tensor& x) {
+  const Tensor runs = reshape(x, {x.dim(0), gate.dim(1), x.dim(1) / gate.dim(1)});
+  return reshape(runs * reshape(sigmoid(gate), {x.dim(0), gate.dim(1), 1}), x.dims());
+}
+
+Tensor lower_join(Scope& scope, size_t count, const Tensor& x) {
+  const size_t outputs = scope.shape.outputs;
+  const Tensor firsts = reshape(scope.feed(kOutputs), {outputs, 1});
+  return reshape(take(x, firsts + iota(scope.program, {outputs, count}, 1)),
+                 {outputs, count * x.dim(1)});
+}
+
+Tensor lower_node(Scope& scope, const graph::Node& node, const NodeParameters& own) {
+  Tensors x;
+  for (const graph::ValueId input : node.inputs) x.push_back(scope.value(input));
+  const Overloaded visitor{
+      [&](const graph::Embedding& op) { return lower_embedding(scope, op, own); },
+      [&](const graph::Input& op) {
+        return slice(scope.feed(kFeatures), 1, {1 + op.first, op.width});
+      },
+      [&](const graph::Inject& op) { return lower_inject(scope, op, x[0]); },
+      [&](const graph::RmsNorm& op) { return lower_norm(scope, op, own, x[0]); },
+      [&](const graph::Linear&) { return lower_linear(scope, own, x[0]); },
+      [&](const graph::Rope& op) { return lower_rope(scope, op, x[0]); },
+      [&](const graph::Attention& op) { return lower_attention(scope, op, own, x); },
+      [&](const graph::Convolution& op) { return lower_convolution(scope, op, own, x[0]); },
+      [&](const graph::GatedDelta& op) { return lower_gated_delta(scope, op, own, x); },
+      [&](const graph::Route& op) { return lower_route(op, x[0]); },
+      [&](const graph::Dispatch&) { return lower_experts(scope, own, x, false); },
+      [&](const graph::Combine&) { return lower_experts(scope, own, x, true); },
+      [&](const graph::Slice& op) { return lower_slice(op, x[0]); },
+      [&](const graph::SwiGlu&) { return silu(x[0]) * x[1]; },
+      [&](const graph::SigmoidGate&) { return lower_gate(x[0], x[1]); },
+      [&](const graph::Gelu& op) { return gelu(x[0], op.by_tanh); },
+      [&](const graph::Add&) { return x[0] + x[1]; },
+      [&](const graph::SelectOutputs&) { return lower_join(scope, 1, x[0]); },
+      [&](const graph::Join& op) { return lower_join(scope, op.count, x[0]); },
+      [&](const graph::Concat&) { return concat(x, 1); },
+      [](const graph::Gather&) -> Tensor { fail("a gather is no part of a program"); },
+  };
+  return std::visit(visitor, node.op);
+}
+
+}  // namespace
+
+std::vector<Segment> cut_into_segments(const graph::Graph& graph,
+                                       std::span<const graph::Group> groups) {
+  // What a program's text depends on, and where it must end.
+  const auto kind_of = [&](const graph::Group& group) {
+    const graph::Node& node = *group.nodes.back();
+    return std::tuple(node.layer, graph.values[node.output].axis,
+                      node.as<graph::Gather>() != nullptr,
+                      graph::is_one_of<graph::SelectOutputs, graph::Join>(node.op));
+  };
+  std::vector<Segment> segments;
+  for (size_t first = 0, end = 1; first < groups.size(); ++end) {
+    const graph::Group& last = groups[end - 1];
+    if (end < groups.size() && kind_of(groups[end]) == kind_of(last) &&
+        !graph::is_one_of<graph::Attention, graph::GatedDelta, graph::Gather>(
+            last.nodes.back()->op)) {
+      continue;
+    }
+    segments.push_back(groups.subspan(first, end - first));
+    first = end;
+  }
+  return segments;
+}
+
+Lowered lower(const Target& target, Segment segment, const Shape& shape,
+              const Parameters& parameters) {
+  Scope scope(target, shape);
+  std::vector<graph::ValueId> values;
+  for (const graph::Group& group : segment) {
+    for (const graph::Node* node : group.nodes) {
+      scope.define(node->output, lower_node(scope, *node, *parameters.at(node)));
+    }
+    values.insert(values.end(), group.outputs.begin(), group.outputs.end());
+  }
+  return scope.finish(std::move(values));
+}
+
+Tensor Scope::declare(Argument argument, TensorType type) {
+  result_.arguments.push_back(argument);
+  return program.argument(std::move(type));
+}
+
+Tensor Scope::value(graph::ValueId id) {
+  const auto [axis, width] = target.graph.values[id];
+  if (!values_.contains(id)) {
+    values_[id] = declare(ValueArgument{id}, {Element::kF32, {shape.rows(axis), width}});
+  }
+  return values_[id];
+}
+
+Tensor Scope::feed(Feed::Kind kind, const graph::Rotary* rotary) {
+  const Feed key{kind, rotary};
+  if (!feeds_.contains(key)) feeds_[key] = declare(key, target.geometry.type_of(key, shape));
+  return feeds_[key];
+}
+
+Tensor Scope::parameter(const Parameter& stored) { return declare(&stored, stored.type); }
+
+Tensor& Scope::store(size_t index) {
+  if (!stores_.contains(index)) {
+    stores_[index] = declare(StoreArgument{index}, target.stores.types[index]);
+    program.donate(stores_[index], result_.stores.size());
+    result_.stores.push_back(index);
+  }
+  return stores_[index];
+}
+
+Lowered Scope::finish(std::vector<graph::ValueId> values) {
+  Tensors results;
+  for (const size_t index : result_.stores) results.push_back(stores_[index]);
+  for (const graph::ValueId id : values) results.push_back(values_[id]);
+  result_.values = std::move(values);
+  result_.text = program.finish(results);
+  return std::move(result_);
+}
+
+}  // namespace isoline::backends::pjrt

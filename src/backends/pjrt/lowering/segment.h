@@ -1,0 +1,91 @@
+#pragma once
+
+#include <variant>
+
+#include "backends/pjrt/lowering/ops.h"
+#include "backends/pjrt/parameters.h"
+#include "backends/pjrt/passes.h"
+#include "backends/pjrt/stores.h"
+
+namespace isoline::backends::pjrt {
+
+// Consecutive groups that are one program, or a gather by itself.
+using Segment = std::span<const graph::Group>;
+
+// A layer is cut after its attention or recurrence. The rest of it then depends only on the number
+// of rows, and so is compiled once for all contexts.
+std::vector<Segment> cut_into_segments(const graph::Graph& graph,
+                                       std::span<const graph::Group> groups);
+
+// What all the programs of one backend have in common.
+struct Target {
+  const graph::Graph& graph;
+  Rounding rounding;
+  Geometry geometry;
+  Stores stores;
+};
+
+struct ValueArgument {
+  graph::ValueId value;
+};
+struct StoreArgument {
+  size_t store;
+};
+using Argument = std::variant<ValueArgument, StoreArgument, Feed, const Parameter*>;
+
+// Its results are the stores that it takes, in their order, and then `values`. Those are the
+// outputs of all its groups, so the self-check sees into the very programs that serve.
+struct Lowered {
+  std::string text;
+  std::vector<Argument> arguments;
+  std::vector<size_t> stores;
+  std::vector<graph::ValueId> values;
+};
+
+Lowered lower(const Target& target, Segment segment, const Shape& shape,
+              const Parameters& parameters);
+
+// One program as it is being written. Whatever is first asked for becomes an argument.
+class Scope {
+ public:
+  Scope(const Target& common, const Shape& sizes) : target(common), shape(sizes) {}
+
+  Tensor value(graph::ValueId id);
+  Tensor feed(Feed::Kind kind, const graph::Rotary* rotary = nullptr);
+  Tensor parameter(const Parameter& stored);
+  // Assigning to it updates the store.
+  Tensor& store(size_t index);
+
+  void define(graph::ValueId id, Tensor tensor) { values_[id] = std::move(tensor); }
+  Lowered finish(std::vector<graph::ValueId> values);
+
+  const Target& target;
+  Shape shape;
+  Program program;
+
+ private:
+  Tensor declare(Argument argument, TensorType type);
+
+  Lowered result_;
+  std::map<graph::ValueId, Tensor> values_;
+  std::map<Feed, Tensor> feeds_;
+  std::map<size_t, Tensor> stores_;
+};
+
+// These take a node's inputs as [rows, width], and give its output likewise.
+
+// products.cc
+Tensor lower_embedding(Scope& scope, const graph::Embedding& op, const NodeParameters& own);
+Tensor lower_linear(Scope& scope, const NodeParameters& own, const Tensor& x);
+Tensor lower_route(const graph::Route& op, const Tensor& logits);
+Tensor lower_experts(Scope& scope, const NodeParameters& own, const Tensors& inputs, bool combines);
+
+// sequences.cc
+Tensor lower_attention(Scope& scope, const graph::Attention& op, const NodeParameters& own,
+                       const Tensors& inputs);
+Tensor lower_convolution(Scope& scope, const graph::Convolution& op, const NodeParameters& own,
+                         const Tensor& x);
+Tensor lower_gated_delta(Scope& scope, const graph::GatedDelta& op, const NodeParameters& own,
+                         const Tensors& inputs);
+
+}  // namespace isoline::backends::pjrt

@@ -1,0 +1,86 @@
+#include "cli/flags/device_flags.h"
+
+#include <memory>
+
+#include "base/strings.h"
+#include "cli/flags/engine_flags.h"
+#include "cli/flags/values.h"
+
+namespace isoline::cli {
+namespace {
+
+constexpr size_t kMaxBuckets = 64;
+
+// It takes numbers, or a list in JSON, in place of any that came before this table.
+Flag list_flag(const char* name, const char* help, std::vector<size_t>& sizes) {
+  const auto is_first = std::make_shared<bool>(true);
+  return {name, "N...", help, [&sizes, is_first](Text text) {
+            if (std::exchange(*is_first, false)) sizes.clear();
+            for (const std::string_view size : split(text, "[], ")) {
+              sizes.push_back(parse_size(std::string(size), 1, kMaxLength));
+            }
+            if (sizes.size() > kMaxBuckets) reject("has more than {} buckets", kMaxBuckets);
+          }};
+}
+
+Flags noted(Flags flags, engine::AcceleratorOptions& options) {
+  for (Flag& flag : flags) {
+    flag.set = [&options, name = flag.name(), set = flag.set](Text text) {
+      options.flags_given.insert(name);
+      set(text);
+    };
+  }
+  return flags;
+}
+
+}  // namespace
+
+Flags device_flags(engine::Options& options) {
+  engine::AcceleratorOptions& accelerator = options.accelerator;
+  const Flags own{
+      {"--device", "DEVICE",
+       "cpu, neuron, cuda, pjrt, or reference for plain and slow float32 loops (default: auto, an "
+       "accelerator whose plug-in is installed, and else the CPU)",
+       [&](Text text) {
+         using enum engine::Device;
+         options.device = parse_choice<engine::Device>(text, {{"auto", kCpu},
+                                                              {"cpu", kCpu},
+                                                              {"reference", kReference},
+                                                              {"pjrt", kPjrt},
+                                                              {"neuron", kPjrt},
+                                                              {"cuda", kPjrt}});
+         accelerator.vendor = text;
+         accelerator.is_automatic = text == "auto";
+       }},
+      {"--pjrt-plugin", "FILE", "The plug-in's library",
+       [&](Text text) { accelerator.plugin = text; }},
+      switch_flag("--trust-remote-code",
+                  "Run the accelerator's executables that a compiled model on the hub holds. A "
+                  "checkpoint's Python is never run",
+                  accelerator.trusts_hub),
+  };
+  const Flag cache{"--program-cache", "FOLDER",
+                   "Where an accelerator's executables are kept, or off (default: "
+                   "~/.cache/isoline/programs)",
+                   [&](Text text) { accelerator.cache = text; }};
+  return join({own, noted({cache}, accelerator), bucket_flags(accelerator)});
+}
+
+Flags bucket_flags(engine::AcceleratorOptions& options) {
+  backends::pjrt::BucketSettings& buckets = options.buckets;
+  const Flags flags{
+      switch_flag(
+          "--enable-bucketing",
+          "Compile for several sizes, and not only the largest (default, but for isoline run)",
+          buckets.enabled),
+      list_flag("--context-encoding-buckets", "Tokens in a pass of prefill", buckets.prefill),
+      list_flag("--token-generation-buckets", "Lengths of context", buckets.contexts),
+      list_flag("--vision-buckets", "Patches of a picture; the last is also the most",
+                buckets.patches),
+      {"--tkg-batch-size", "N", "Sequences in a pass of decoding (default: 1, 4, 16 and 64)",
+       [&](Text text) { buckets.decode_batch = parse_size(text, 1, kMaxSequences); }},
+  };
+  return noted(flags, options);
+}
+
+}  // namespace isoline::cli

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "cli/flags/flag.h"
+#include "engine/options.h"
+
+namespace isoline::cli {
+
+// --device, and what goes with an accelerator.
+Flags device_flags(engine::Options& options);
+
+// NxD Inference's names. They are keys of its config too.
+Flags bucket_flags(engine::AcceleratorOptions& options);
+
+}  // namespace isoline::cli

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "backends/cpu/backend.h"
+#include "backends/pjrt/backend.h"
+#include "engine/model_source.h"
+
+namespace isoline::engine {
+
+backends::cpu::Options cpu_options(const ModelSource& source, const Options& options,
+                                   const backends::Capacity& capacity);
+
+// All that it takes to make a backend for one graph, on the options' device.
+struct BackendSpec {
+  static BackendSpec language(const ModelSource& source, const Options& options,
+                              const backends::Capacity& capacity, size_t max_length);
+  static BackendSpec tower(const ModelSource& source, const Options& options,
+                           const backends::Capacity& capacity);
+
+  backends::pjrt::Options pjrt() const {
+    return {cpu.dtype, cpu.cache, cpu.capacity, buckets, adapter_rank};
+  }
+  backends::Footprint footprint(const graph::Graph& graph) const;
+
+  Device device;
+  backends::cpu::Options cpu;
+  backends::pjrt::Buckets buckets;
+  size_t adapter_rank;
+};
+
+}  // namespace isoline::engine

@@ -153,7 +153,7 @@ def test_the_dgx_spark_command_line_works_as_typed(tiny_checkpoint, tmp_path):
     with Server(*model, *DGX_SPARK.split(), env=env) as server:
         assert length_of(server) == 32768
         assert len(server.complete("hello", ignore_eos=True)["token_ids"]) == 16
-        moot = {"--distributed-executor-backend", "--trust-remote-code"}
+        moot = {"--distributed-executor-backend"}
         assert moot | env.keys() <= set(without_effect(server))
 
 
@@ -165,7 +165,7 @@ def test_override_neuron_config_wins_over_the_flags(tiny_checkpoint):
         assert length_of(server) == 40
         assert "(qwen3, float32)" in server.log
         assert ", 32 ranks" in server.log
-        assert "context_encoding_buckets" in without_effect(server)
+        assert "--context-encoding-buckets" in without_effect(server)
         replies = [server.post("/v1/completions", {"prompt": [5] * size}) for size in (10, 11)]
         assert [reply.status_code for reply in replies] == [200, 400]
 

@@ -26,8 +26,6 @@ from harness.hub import (
 )
 from harness.program import PATIENCE, Server, command, environment, refusal
 
-pytestmark = pytest.mark.sanitize
-
 NAME = "some-org/tiny.model"
 FOLDER = "models--some-org--tiny.model"
 WEIGHTS = "model.safetensors"
@@ -164,6 +162,7 @@ def test_download_dir_places_the_cache(env, tiny_checkpoint, tmp_path):
     assert list(tmp_path.rglob("refs")) == [tmp_path / "mes modèles" / FOLDER / "refs"]
 
 
+@pytest.mark.sanitize
 def test_only_needed_files_are_fetched_and_each_shows_progress(hub, env, sharded, tmp_path):
     crowded = shutil.copytree(sharded, tmp_path / "crowded")
     for name in ["README.md", "pytorch_model.bin", "consolidated.safetensors", "model.py"]:
@@ -207,6 +206,7 @@ def test_unsupported_model_is_refused_before_its_weights(hub, env, draft, key, v
     assert hub.storage.requests == []
 
 
+@pytest.mark.sanitize
 def test_index_cannot_write_outside_the_cache(hub, env, sharded, tmp_path):
     folder = shutil.copytree(sharded, tmp_path / "draft")
     with editing_json(folder / "model.safetensors.index.json") as index:
@@ -227,12 +227,14 @@ def test_index_cannot_write_outside_the_cache(hub, env, sharded, tmp_path):
     ],
     ids=["cut", "range ignored", "outage", "rate limit", "many cuts"],
 )
+@pytest.mark.sanitize
 def test_interrupted_download_goes_on(storage, env, tiny_checkpoint, faults, first_bytes):
     storage.faults.extend(faults)
     assert_serves(tiny_checkpoint, env=env)
     assert storage.ranges_asked() == [f"bytes={first}-" if first else None for first in first_bytes]
 
 
+@pytest.mark.sanitize
 def test_download_that_never_advances_is_given_up(storage, env):
     storage.faults.extend([Fault(status=503)] * 10)
     message = refusal(NAME, env=env).splitlines()[-1]
@@ -257,6 +259,7 @@ def test_damaged_partial_file_is_fetched_afresh(env, cache, tiny_checkpoint, siz
     assert_serves(tiny_checkpoint, env=env)
 
 
+@pytest.mark.sanitize
 def test_wrong_checksum_is_refused_and_not_kept(storage, env, cache, tiny_checkpoint):
     storage.faults.append(Fault(corrupt=True))
     assert f"{WEIGHTS} arrived damaged" in refusal(NAME, env=env)
@@ -270,6 +273,7 @@ def test_deleted_blobs_are_fetched_again(env, cache, tiny_checkpoint):
     assert_serves(tiny_checkpoint, env=env)
 
 
+@pytest.mark.sanitize
 def test_two_processes_share_one_download(storage, env, cache):
     arguments = command("chat", NAME)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
@@ -300,6 +304,7 @@ def test_token_can_be_withheld(hub, env, tiny_checkpoint):
     assert {request.headers["Authorization"] for request in hub.requests} == {None}
 
 
+@pytest.mark.sanitize
 def test_private_model_asks_for_a_token(hub, env):
     hub.token = TOKEN
     message = refusal(NAME, env=env)
@@ -339,6 +344,7 @@ def test_failed_update_leaves_the_cached_model_usable(hub, env, tiny_checkpoint,
     assert_serves(tiny_checkpoint, env=env | {"HF_HUB_OFFLINE": 1})
 
 
+@pytest.mark.sanitize
 def test_offline_sends_nothing(hub, env, tiny_checkpoint):
     offline = env | {"HF_HUB_OFFLINE": "True"}
     assert "HF_HUB_OFFLINE" in refusal(NAME, env=offline)

@@ -1,0 +1,159 @@
+"""Finding a plug-in, compiling for it, keeping the executables, and refusing wrong ones."""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness.accelerator import (
+    FAULTY_PLUGIN,
+    ONE_OF_EACH,
+    PLUGIN,
+    breaches,
+    counts,
+    needs_plugin,
+    on_device,
+)
+from harness.checkpoints import save_checkpoint
+from harness.compiled import compile_model
+from harness.hub import Hub, Storage, client_environment
+from harness.program import BINARY, Server, command, environment, refusal, run
+from harness.vision import save_vision_checkpoint
+
+pytestmark = needs_plugin
+
+WRAPPING = {"WRAPPED_PLUGIN": PLUGIN}
+NO_PYTHON = {"PATH": "/nowhere", "PYTHONPATH": None, "VIRTUAL_ENV": None, "CONDA_PREFIX": None}
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("programs")
+
+
+def log_of(*arguments, env=None):
+    """Starts a model, checks it, and stops."""
+    result = run("serve", *arguments, "--compile-only", env=env)
+    assert result.returncode == 0, result.stderr
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    ("marker", "old", "new", "message"),
+    [
+        ("tensor<24x", "stablehlo.subtract", "stablehlo.add", "program for prefill of 24 tokens"),
+        ("x192xf32", "direction GE", "direction GT", "in a context of 192.*self_attn"),
+        ("tensor<3x1xi32>", "direction LT", "direction GT", "program for decode of 3 sequences"),
+    ],
+)
+def test_a_miscompiled_bucket_is_refused(tiny_checkpoint, marker, old, new, message):
+    """No fault is in a bucket that the self-check's own sentence takes."""
+    flags = "--context-encoding-buckets 23 24 --token-generation-buckets 64 --max-model-len 192"
+    env = WRAPPING | {"MISCOMPILE_IF": marker, "MISCOMPILE_FROM": old, "MISCOMPILE_TO": new}
+    device = on_device("off", FAULTY_PLUGIN)
+    found = refusal(tiny_checkpoint, *device, *flags.split(), "--max-num-seqs", 3, env=env)
+    assert re.search(f"self-check failed .*{message}", found)
+
+
+def test_so_is_one_of_the_tower(tmp_path):
+    env = WRAPPING | {"MISCOMPILE_IF": "tensor<44x", "MISCOMPILE_FROM": "stablehlo.subtract"}
+    flags = [*on_device("off", FAULTY_PLUGIN), *ONE_OF_EACH, "--vision-buckets", 8, 44]
+    found = refusal(
+        save_vision_checkpoint(tmp_path), *flags, env=env | {"MISCOMPILE_TO": "stablehlo.add"}
+    )
+    assert "self-check failed in the tower's program for prefill of 44 tokens" in found
+
+
+def test_executables_are_kept_and_layers_share_them(tiny_checkpoint, tmp_path):
+    flags = [*on_device(tmp_path / "programs"), *ONE_OF_EACH]
+    compiled, found = counts(log_of(tiny_checkpoint, *flags))
+    assert found == 0
+    deeper = save_checkpoint(tmp_path / "deeper", num_hidden_layers=9)
+    assert counts(log_of(deeper, *flags)) == (0, compiled)
+
+    damaged = next((tmp_path / "programs").glob("*.bin"))
+    damaged.write_bytes(damaged.read_bytes()[:-1])
+    log = log_of(tiny_checkpoint, *flags)
+    assert counts(log) == (1, compiled - 1)
+    assert f"{damaged} is of no use, and is compiled again" in log
+    assert "tf.aliasing_output" in "".join(map(Path.read_text, damaged.parent.glob("*.mlir")))
+
+
+def test_a_compiled_model_carries_its_executables(tiny_checkpoint, tmp_path, cache):
+    folder = compile_model(tiny_checkpoint, tmp_path / "model", *on_device(cache), *ONE_OF_EACH)
+    assert counts(log_of(folder, *on_device("off")))[0] == 0
+    assert counts(log_of(folder, *on_device("off", FAULTY_PLUGIN), env=WRAPPING))[1] == 0
+    assert "bits saved when compiling" in log_of(folder)
+    with Storage() as storage, Hub("some-org/compiled", storage) as hub:
+        hub.publish(folder)
+        env = client_environment(hub.url, tmp_path / "home")
+        assert "not used without --trust-remote-code" in log_of(
+            hub.repository, *on_device(cache), env=env
+        )
+        assert (
+            counts(log_of(hub.repository, *on_device("off"), "--trust-remote-code", env=env))[0]
+            == 0
+        )
+
+
+def test_the_cache_is_sized_by_the_devices_memory(tiny_checkpoint):
+    flags = [*on_device("off", FAULTY_PLUGIN), "--no-enable-bucketing", "--max-model-len", 64]
+    assert "977.0 KiB is available" in refusal(
+        tiny_checkpoint, *flags, env=WRAPPING | {"DEVICE_BYTES": 1000448}
+    )
+
+
+def test_what_cannot_be_used_is_named(tiny_checkpoint, tmp_path):
+    def message(*flags):
+        return refusal(tiny_checkpoint, *flags, env=NO_PYTHON | {"HOME": tmp_path})
+
+    assert "needs --pjrt-plugin" in message("--device", "pjrt")
+    assert "pip install 'jax[cuda13]'" in message("--device", "cuda")
+    assert "install libneuronxla 3" in message("--device", "neuron")
+    assert "cannot load the PJRT plug-in" in message("--pjrt-plugin", tmp_path / "absent.so")
+    library = re.search(r"=> (\S+libm\.so\S*)", subprocess.check_output(["ldd", BINARY], text=True))
+    assert "is not a PJRT plug-in" in message("--pjrt-plugin", library[1])
+    assert "does not go with" in message("--device", "cpu", "--pjrt-plugin", PLUGIN)
+    flags = ["--max-model-len", 100, "--token-generation-buckets", 101]
+    assert "a bucket of 101 is longer than" in message(*on_device("off"), *flags)
+
+
+def test_a_vendors_plug_in_is_found_and_given_what_it_needs(tiny_checkpoint, tmp_path, cache):
+    """The CPU's plug-in stands in for Neuron's, and an empty file for the hardware."""
+
+    def with_hardware(*flags):
+        start = command("serve", tiny_checkpoint, "--program-cache", cache, *ONE_OF_EACH, *flags)
+        script = "/bin/mount -t tmpfs none /dev && : > /dev/neuron0 && " + shlex.join(start)
+        arguments = ["/usr/bin/unshare", "-mr", "/bin/sh", "-c", script + " --compile-only"]
+        return subprocess.run(
+            arguments, env=environment(env), capture_output=True, text=True, check=True
+        ).stderr
+
+    env = NO_PYTHON | {"HOME": tmp_path, "VIRTUAL_ENV": tmp_path / "venv"}
+    assert "but not its plug-in, so THE CPU IS SERVING; install libneuronxla" in with_hardware()
+    package = tmp_path / "venv/lib/python3.12/site-packages/libneuronxla"
+    package.mkdir(parents=True)
+    (package / "libneuronpjrt.so").symlink_to(PLUGIN)
+    assert "device: PJRT" in with_hardware()
+    assert "device: cpu" in with_hardware("--device", "cpu")
+    with Server(tiny_checkpoint, env=env) as server:
+        assert "device: cpu" in server.log
+    named = ["--device", "neuron", "--program-cache", cache, *ONE_OF_EACH]
+    assert counts(log_of(tiny_checkpoint, *named, env=env))[0] == 0
+    assert counts(log_of(tiny_checkpoint, *named, env=env | {"NEURON_CC_FLAGS": "-O1"}))[1] == 0
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '%1 = "stablehlo.sort"(%0) : (tensor<4xf32>) -> (tensor<4xf32>)',
+        '%1 = "stablehlo.convert"(%0) : (tensor<4xf32>) -> (tensor<4xi32>)',
+        '%1 = "stablehlo.abs"(%0) : (tensor<?xf32>) -> (tensor<?xf32>)',
+        '%1 = "stablehlo.convert"(%0) : (tensor<4xf8E4M3FN>) -> (tensor<4xf32>)',
+        '%1 = "stablehlo.while"(%0) ({',
+    ],
+)
+def test_the_rules_for_neuron_can_be_broken(line):
+    assert breaches(line)

@@ -14,7 +14,8 @@ ROOT = Path(__file__).resolve().parent.parent
 # The flags are GCC's, and libstdc++ 12 calls its own deprecated functions.
 WAIVED = ["unknown-warning-option", "deprecated-declarations"]
 GCC_ONLY = "-fvect-cost-model=dynamic"
-TIDY = ["clang-tidy-19", "--quiet", *(f"--extra-arg=-Wno-{warning}" for warning in WAIVED)]
+# Since release 22 it skips the system's headers, which takes a third of the time.
+TIDY = ["clang-tidy-22", "--quiet", *(f"--extra-arg=-Wno-{warning}" for warning in WAIVED)]
 
 
 def fingerprint(entry: dict[str, str], settings: bytes) -> str:

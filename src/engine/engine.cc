@@ -1,5 +1,7 @@
 #include "engine/engine.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <random>
 #include <set>
@@ -201,6 +203,7 @@ void Engine::reset_prefix_cache() {
 }
 
 void Engine::serve() {
+  ::pthread_setname_np(::pthread_self(), "isoline-engine");  // For profilers.
   const auto fail_all = [&](const std::string& message) {
     while (!jobs_.empty()) post(jobs_.begin()->first, failure(message));
   };

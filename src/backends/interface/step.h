@@ -52,7 +52,7 @@ struct BlockCopy {
 struct Step {
   std::vector<TokenId> tokens;  // Those of the first chunk, then of the second, and so on.
   std::vector<Chunk> chunks;
-  std::vector<size_t> outputs;    // Indices into `tokens` whose logits are wanted.
+  std::vector<size_t> outputs;    // Ascending indices into `tokens` whose logits are wanted.
   std::vector<BlockCopy> copies;  // Made in order, before anything else.
   // These two are by token, or empty. A token may lack features; see graph::Input.
   std::vector<const float*> features;

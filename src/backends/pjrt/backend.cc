@@ -89,8 +89,7 @@ class PjrtBackend final : public Backend {
         for (const graph::ValueId id : last_reads_[i]) run.values[id].reset();
       }
     }
-    logits_ = frame.read(graph_.logits);
-    return logits_.view();
+    return read_logits(frame);
   }
 
   std::shared_ptr<const LoadedAdapter> load(const graph::Adapter& adapter) const override {
@@ -122,6 +121,16 @@ class PjrtBackend final : public Backend {
   }
 
  private:
+  MatrixView read_logits(const Frame& frame) {
+    const size_t width = graph_.values[graph_.logits].width;
+    if (frame.runs.size() != 1 || width == 0) return (logits_ = frame.read(graph_.logits)).view();
+    // A lone pass has its outputs in order, with the padding after them.
+    const Frame::Run& run = frame.runs[0];
+    if (logits_.rows() != run.pass.shape.outputs) logits_ = Matrix(run.pass.shape.outputs, width);
+    client_.download(run.values[graph_.logits], std::as_writable_bytes(logits_.values()));
+    return {logits_.values().data(), frame.step().outputs.size(), width, width};
+  }
+
   void make_stores() {
     for (const TensorType& type : target_.stores.types) {
       Program zeros;

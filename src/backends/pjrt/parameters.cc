@@ -165,7 +165,9 @@ MatrixStack ParameterLoader::stack(const std::vector<Weight>& weights) {
 
 MatrixStack ParameterLoader::stack_plain(const Weights& weights, size_t rows, size_t columns,
                                          DType dtype) {
-  const TensorType type{storage_of(dtype), {weights.size(), rows, columns}};
+  // A product takes bfloat16 as it is, and a cast would be a copy.
+  const Element element = dtype == DType::kBf16 ? Element::kBf16 : storage_of(dtype);
+  const TensorType type{element, {weights.size(), rows, columns}};
   const auto fill = [&](std::span<std::byte> out) {
     std::vector<std::byte> some;
     const size_t row_bytes = columns * size_of(dtype);

@@ -8,8 +8,8 @@
 
 namespace isoline::backends::pjrt {
 
-// Only types that every accelerator has. Narrow floats are stored as their bits, since a compiler
-// may otherwise widen a whole cache to update one row of it.
+// Only types that every accelerator has. A cache holds narrow floats as their bits, since a
+// compiler may otherwise widen all of it to update one row of it.
 enum class Element : uint8_t { kBool, kU8, kU16, kU32, kI32, kF16, kBf16, kF32 };
 
 constexpr size_t size_of(Element element) {

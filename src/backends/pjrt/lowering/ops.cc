@@ -179,6 +179,11 @@ Tensor take(const Tensor& table, const Tensor& indices) {
 }
 
 Tensor put(const Tensor& table, const Tensor& indices, const Tensor& rows) {
+  // XLA makes another op of a scatter of one row, and then copies the table for each of its
+  // readers.
+  if (indices.type.count() == 1) {
+    return put(table, concat({indices, indices}, 0), concat({rows, rows}, 0));
+  }
   const TensorType scalar{table.element(), {}};
   return table.program->op_with_regions(
       "scatter", {table, indices, rows}, {table.type},

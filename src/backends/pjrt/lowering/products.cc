@@ -33,7 +33,7 @@ class Multiplier {
   // [matrices, rows, columns], in float32.
   Tensor values_of(const MatrixStack& stack) {
     Tensor values = picked_rows(stack.values);
-    if (!stack.format) return decode(values, stack.dtype);
+    if (!stack.format) return decode(bitcast(values, storage_of(stack.dtype)), stack.dtype);
     const checkpoint::Code code = stack.format->code;
     if (bits_of(code) == 4) {
       values = slice(concat({values & 0x0F, values >> 4}, 2), 2, {0, stack.columns});
@@ -54,14 +54,8 @@ class Multiplier {
  private:
   Tensor times(const Tensor& x, const MatrixStack& stack) {
     const DType operands = scope_.target.rounding.operands;
-    // As a sum, the decoding of the weights is fused into it. A product would store them first.
-    if (x.dim(1) == 1) {
-      const Tensor inputs = rounded(x, operands);
-      const Tensor sums = sum(inputs * values_of(stack), 2);
-      return reshape(sums, {sums.dim(0), 1, sums.dim(1)});
-    }
     const bool is_native = !stack.format && stack.dtype == DType::kBf16 && operands == stack.dtype;
-    const Tensor weights = is_native ? bitcast(picked(stack.values), kBf16) : values_of(stack);
+    const Tensor weights = is_native ? picked(stack.values) : values_of(stack);
     const Tensor inputs = is_native ? bitcast(encode(x, operands), kBf16) : rounded(x, operands);
     const size_t count = weights.dim(0);
     if (x.dim(0) == count) return product(inputs, weights);

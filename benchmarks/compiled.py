@@ -49,10 +49,11 @@ def write_checkpoint(shape: Path, folder: Path) -> None:
     write_tokenizer(config.vocab_size, folder / "tokenizer.json")
 
 
-def timed(script: str, output: Path) -> float:
-    """Until all is on the disk."""
+def timed(script: str, source: Path, output: Path) -> float:
+    """From a source that has just been read, until all is on the disk."""
     shutil.rmtree(output, ignore_errors=True)
     os.sync()
+    subprocess.run(["cat", *source.iterdir()], stdout=subprocess.DEVNULL, check=True)
     start = time.perf_counter()
     subprocess.run(script.split(), check=True)
     os.sync()
@@ -86,10 +87,11 @@ def main() -> None:
         source, output = Path(name, "source"), Path(name, "output")
         source.mkdir()
         write_checkpoint(arguments.shape, source)
-        copying = timed(f"cp -r --reflink=never {source} {output}", output)
+        copying = timed(f"cp -r --reflink=never {source} {output}", source, output)
         print(f"Copying takes {copying:.1f} s", flush=True)
         for quantization in ["none", "int4", "fp8"]:
-            seconds = timed(f"{BINARY} compile {source} -o {output} -q {quantization}", output)
+            command = f"{BINARY} compile {source} -o {output} -q {quantization}"
+            seconds = timed(command, source, output)
             print(f"-q {quantization}: {seconds:.1f} s, {seconds / copying:.2f} times that")
             report_serving(output, arguments.rounds)
             size = sum(path.stat().st_size for path in output.iterdir())

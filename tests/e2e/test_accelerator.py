@@ -1,5 +1,6 @@
 """What a plug-in computes is what the checkpoint means. `scripts/test --plugin FILE` runs this."""
 
+import contextlib
 import dataclasses
 import itertools
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,7 @@ from harness.adapters import (
 )
 from harness.checkpoints import save_checkpoint
 from harness.demo import FLOAT32, LOGITS, demo, lines_starting
-from harness.dialects import twins_of
+from harness.dialects import UNEVEN_EXPERTS, twins_of
 from harness.editing import editing_tensors
 from harness.logits import (
     FLOAT32_TOLERANCE,
@@ -32,11 +33,12 @@ from harness.logits import (
     transformers_logits,
 )
 from harness.matrix import IMPOSSIBLE, MODEL_AXES, combine, prepare
-from harness.mixtures import MIXTURES, choose_all_experts
+from harness.mixtures import MIXTURES, choose_all_experts, sizes_for
 from harness.prefixes import cached_in
-from harness.program import Server
+from harness.program import Server, StartupFailed
 from harness.ranks import Cluster, mpirun
 from harness.rounding import Rounding, assert_explained
+from harness.twins import make_twins
 from harness.vision import (
     chat_trace,
     noise,
@@ -75,7 +77,19 @@ PAIRS = [pytest.param(cell, marks=pytest.mark.long) for cell in pairwise.cover(A
 def device(tmp_path):
     """The flags for the plug-in. Whatever it is given to compile must suit Neuron too."""
     yield on_device(tmp_path / "programs")
-    assert_neuron_could_take(tmp_path / "programs")
+    if (tmp_path / "programs").exists():  # Or the test was skipped.
+        assert_neuron_could_take(tmp_path / "programs")
+
+
+@contextlib.contextmanager
+def serve_ranks(*arguments):
+    try:
+        with serve(*arguments) as server:
+            yield server
+    except StartupFailed as failure:
+        if "ranks need a device each" not in failure.log:
+            raise
+        pytest.skip("the plug-in has too few devices")
 
 
 def assert_exact(actual, exact):
@@ -99,7 +113,7 @@ def test_cell(tmp_path, device, cell):
         "-pp",
         pipeline,
     ]
-    with serve(model.folder, *flags) as server:
+    with serve_ranks(model.folder, *flags) as server:
         actual = traces(server, [random_prompt(70), random_prompt(5)], 6, **model.fields)
     reference = ("--device", "reference", *MODEL_AXES["format"][cell["format"]].flags)
     with serve(model.folder, *reference, *model.lora) as server:
@@ -164,6 +178,14 @@ def test_four_processes_with_a_device_each(tmp_path, device):
     assert_exact(one, peft_logits(twins.plain, adapter, one.tokens))
 
 
+def test_experts_of_several_formats(tmp_path, device):
+    sizes = sizes_for(UNEVEN_EXPERTS) | {"num_hidden_layers": 1}
+    twins = make_twins(UNEVEN_EXPERTS, tmp_path / "model", family="qwen3_moe", **sizes)
+    with serve(twins.quantized, *EXACT, *device, *ONE_OF_EACH) as server:
+        one = trace(server, random_prompt(12), 4)
+    assert_exact(one, transformers_logits(twins.plain, one.tokens))
+
+
 def test_stored_scales_of_an_fp8_cache(device):
     """The self-check holds the cache's rounding to the reference, and so to the stored scales."""
     twins = twins_of("ct-kv-head")
@@ -181,7 +203,7 @@ def test_pictures(tmp_path, device, family, ranks):
     messages = [user(images[0], "and", images[1], "?")]
     config = '{"vision_neuron_config": {"buckets": [48, 96]}}'
     flags = [*device, *ONE_OF_EACH, "--override-neuron-config", config, "-tp", ranks]
-    with serve(folder, *flags) as server:
+    with serve_ranks(folder, *flags) as server:
         assert "a picture may have up to 24 tokens" in server.log
         one = chat_trace(server, messages, 3)
     assert_exact(

@@ -3,7 +3,15 @@
 import pytest
 
 from harness.checkpoints import save_checkpoint
-from harness.dialects import DIALECTS, MODELOPT, WORDS, compressed, floats, integers, scheme
+from harness.dialects import (
+    DIALECTS,
+    MODELOPT,
+    UNEVEN_EXPERTS,
+    WORDS,
+    compressed,
+    integers,
+    scheme,
+)
 from harness.editing import editing_json
 from harness.logits import (
     SMALL_VOCABULARY,
@@ -32,15 +40,6 @@ SMALL = {
 }
 # What each tool's packer cannot take, for want of rows.
 TOO_NARROW = {"compressed_tensors": (), "ourselves": (), "transformers": STEERING}
-UNEVEN_EXPERTS = compressed(
-    WORDS,
-    groups={
-        "by_class": scheme(integers(4, 32)),
-        "one_expert": scheme(integers(8, 48, False), targets=[r"re:.*experts\.1\."]),
-        "one_matrix": scheme(floats("channel"), targets=[r"re:.*experts\.0\.up_proj"]),
-    },
-    ignore=["lm_head", r"re:.*experts\.2\.(gate|down)_proj"],
-)
 
 
 def traced(folder, *flags):

@@ -208,6 +208,16 @@ OURS = {
 }
 
 DIALECTS = COMPRESSED_TENSORS | MODELOPT | TRANSFORMERS | GPTQ | AWQ | AUTO_ROUND | OURS
+# For a mixture of at least three experts.
+UNEVEN_EXPERTS = compressed(
+    WORDS,
+    groups={
+        "by_class": scheme(integers(4, 32)),
+        "one_expert": scheme(integers(8, 48, False), targets=[r"re:.*experts\.1\."]),
+        "one_matrix": scheme(floats("channel"), targets=[r"re:.*experts\.0\.up_proj"]),
+    },
+    ignore=["lm_head", r"re:.*experts\.2\.(gate|down)_proj"],
+)
 
 
 _SCRATCH = tempfile.TemporaryDirectory()

@@ -36,7 +36,7 @@ def write_checkpoint(shape: Path, folder: Path) -> None:
         if 2 * sum(size.numel() for size in shards[-1].values()) > SHARD_BYTES:
             shards.append({})
         shards[-1][name] = tensor.shape
-    places = {}
+    places: dict[str, str] = {}
     for index, sizes in enumerate(shards):
         tensors = {
             name: pool.repeat(size.numel() // len(pool) + 1)[: size.numel()].view(size)

@@ -171,9 +171,14 @@ float quantize_whole(std::span<const float> row, float largest, const Rule& rule
   return scale;
 }
 
+// Kept out of the functions that inline all they call.
+[[noreturn, gnu::noinline]] void refuse_infinite(const Weight& source) {
+  fail("tensor {} is not finite", source.name());
+}
+
 float reach_of(std::span<const float> values, const Weight& source) {
   const float largest = largest_size(values);
-  if (!std::isfinite(largest)) fail("tensor {} is not finite", source.name());
+  if (!std::isfinite(largest)) refuse_infinite(source);
   return std::max(largest, kNegligible);
 }
 

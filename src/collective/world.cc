@@ -54,7 +54,7 @@ class World final : public Group {
       if (own() != kLeader) std::this_thread::sleep_for(kFollowersLinger);
     }
     watchdog_.reset();
-    if (!failure()) Mpi::load().Finalize();
+    if (!failure()) mpi_.Finalize();
   }
 
   std::vector<std::unique_ptr<Link>> connect() override {
@@ -70,6 +70,7 @@ class World final : public Group {
                                      kTimeoutsPerStep * timeout_, buffers);
   }
 
+  const Mpi& mpi_ = Mpi::load();
   std::chrono::seconds timeout_;
   std::deque<MpiLink::Buffers> buffers_;
   std::unique_ptr<Link> farewell_;

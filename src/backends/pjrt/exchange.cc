@@ -51,18 +51,6 @@ std::string gather_program(const Gather& op, size_t rows, size_t width) {
   return program.finish({reshape(concat(parts, 2), {rows, width})}, op.from.count);
 }
 
-template <typename T>
-void post(collective::Link& link, const T& value) {
-  std::memcpy(link.outbox(sizeof value).data(), static_cast<const void*>(&value), sizeof value);
-}
-
-template <typename T>
-T received(Bytes message) {
-  T value{};
-  std::memcpy(static_cast<void*>(&value), message.data(), sizeof value);
-  return value;
-}
-
 }  // namespace
 
 bool Exchange::stays_on_devices(const Gather& op) const {
@@ -117,13 +105,17 @@ Buffer Exchange::gather_on_devices(const graph::Node& node, Frame& frame, Frame:
   if (op.by_token) offer_.tokens = frame.feed(run, {Feed::Kind::kTokens});
 
   const Range first{op.from.first, 1};
-  post(*link_, &offer_);
+  struct Handle {
+    Offer* offer;
+  } handle{&offer_};
+  std::memcpy(link_->outbox(sizeof handle).data(), &handle, sizeof handle);
   const std::span<const Bytes> messages = link_->exchange(op.from, first);
   if (programs.gather) {
     std::vector<Offer*> offers;
     std::vector<void*> arguments;
     for (const Bytes message : messages) {
-      const Offer* offer = offers.emplace_back(received<Offer*>(message));
+      std::memcpy(&handle, message.data(), sizeof handle);
+      const Offer* offer = offers.emplace_back(handle.offer);
       arguments.push_back(offer->share.get());
       if (op.by_token) arguments.push_back(offer->tokens.get());
     }

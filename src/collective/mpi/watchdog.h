@@ -74,10 +74,12 @@ class Watchdog {
   }
 
   void count_silences() {
-    const bool hurries = hurried_ticks_left > 0 && hurried_ticks_left-- > 0;
+    const bool hurries = hurried_ticks_left > 0;
+    if (hurries) --hurried_ticks_left;
     const Duration limit = hurries ? kHurriedTimeout : timeout_;
     for (size_t rank = 0; rank < silences_.size(); ++rank) {
-      if (group_.own().contains(rank) || (silences_[rank] += kTick) <= limit) continue;
+      silences_[rank] += kTick;
+      if (group_.own().contains(rank) || silences_[rank] <= limit) continue;
       group_.abort(fmt::format("rank {} has died or stalled: it has been silent for {:g} s", rank,
                                std::chrono::duration<double>(limit).count()));
     }

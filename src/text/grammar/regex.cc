@@ -232,7 +232,8 @@ Automaton compile_regex(std::string_view pattern, Match match, Budget& budget) {
     input.skip(3);
     Automaton ahead = Determinizer(parser.choice(1), false, true, budget).run();
     input.expect(")");
-    result = intersect(result, positive ? std::move(ahead) : complement(std::move(ahead)), budget);
+    if (!positive) ahead = complement(std::move(ahead));
+    result = intersect(result, ahead, budget);
   }
 
   const Expression rest = parser.choice(0);

@@ -48,7 +48,7 @@ void round_runs(const InputRounding& rounding) {
         x[v] -= (shifted - shifter) * splat(step);
       }
       // With an infinite scale, the sums would depend on how each CPU treats the codes.
-      out.scale = step + (step - step);
+      out.scale = step + (step - step);  // NOLINT(misc-redundant-expression)
       out.start = 0 - zero * across_lanes(sum, [](Words a, Words b) { return a + b; })[0];
     }
   }

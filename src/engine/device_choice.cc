@@ -63,6 +63,9 @@ void choose_device(Options& options) {
     for (const std::string& flag : accelerator.flags_given) {
       log::info("{} has no effect: on the CPU shapes are not fixed, and nothing is compiled", flag);
     }
+    if (accelerator.trusts_hub) {
+      log::info("--trust-remote-code has no effect: code in a checkpoint is never run");
+    }
     return;
   }
   options.device = Device::kPjrt;

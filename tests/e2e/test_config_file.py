@@ -75,7 +75,7 @@ BAD_FILES = {
     "typo": ("max-modle-len: 4", r"did you mean --max-model-len\?"),
     "bad value": ("max-num-seqs: many", "--max-num-seqs must be a whole number"),
     "not a switch": ("enforce-eager: 1", "enforce-eager must be true or false"),
-    "refused": ("headless: true", "--headless is refused"),
+    "refused": ("calculate-kv-scales: true", "--calculate-kv-scales is refused"),
     "repeated": ("seed: 1\nseed: 2", "'seed' twice"),
     "repeated in two spellings": ("max-num-seqs: 1\nmax_num_seqs: 2", "max.num.seqs.* twice"),
     "a list": ("- seed", "must map flags"),

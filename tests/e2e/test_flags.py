@@ -66,7 +66,6 @@ def test_honoured_flags_go_together_and_none_is_called_moot(tiny_checkpoint):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--headless", "--headless is refused: .*one machine"),
         ("--distributed-executor-backend spark", "--distributed-executor-backend must be one of"),
         ("--kv-transfer-config.kv_role kv_both", "--kv-transfer-config is refused"),
         ("--middleware a.b", "--middleware is refused: .*Python"),
@@ -153,7 +152,7 @@ def test_the_dgx_spark_command_line_works_as_typed(tiny_checkpoint, tmp_path):
     with Server(*model, *DGX_SPARK.split(), env=env) as server:
         assert length_of(server) == 32768
         assert len(server.complete("hello", ignore_eos=True)["token_ids"]) == 16
-        moot = {"--distributed-executor-backend"}
+        moot = {"--distributed-executor-backend", "--trust-remote-code"}
         assert moot | env.keys() <= set(without_effect(server))
 
 

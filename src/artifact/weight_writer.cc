@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <future>
 
 #include "artifact/file_writer.h"
 #include "artifact/weight_index.h"
@@ -127,34 +128,44 @@ class Planner {
   std::map<checkpoint::ColumnFactors, Address> tables_;
 };
 
-// One thread writes a batch while the others fill the next.
+std::span<const Job> first_batch(std::span<const Job> jobs, size_t threads) {
+  size_t count = 0;
+  for (size_t bytes = 0; count < jobs.size() && bytes < threads * kBatchBytesPerThread; ++count) {
+    bytes += jobs[count].bytes;
+  }
+  return jobs.first(count);
+}
+
+// While a batch is filled, the one before it is written and the one after it is announced.
 FileRecord write_file(const PackingPlan& plan, std::span<const Job> jobs, FileWriter writer,
                       ThreadPool& pool, const std::function<void(size_t bytes)>& on_progress) {
+  const auto announce = [&] {
+    for (const Job& job : first_batch(jobs, pool.size())) {
+      if (job.begins != nullptr && plan.before_reading) plan.before_reading(*job.begins);
+    }
+  };
   std::vector<std::byte> filling;
   std::vector<std::byte> filled;
   std::span<const std::byte> ready;
-  while (!jobs.empty()) {
+  for (announce(); !jobs.empty();) {
+    const std::span<const Job> batch = first_batch(jobs, pool.size());
+    jobs = jobs.subspan(batch.size());
     std::vector<size_t> starts{0};
-    while (starts.size() <= jobs.size() && starts.back() < pool.size() * kBatchBytesPerThread) {
-      starts.push_back(starts.back() + jobs[starts.size() - 1].bytes);
-    }
+    for (const Job& job : batch) starts.push_back(starts.back() + job.bytes);
     if (filling.size() < starts.back()) filling.resize(starts.back());
-    const std::span<const Job> batch = jobs.first(starts.size() - 1);
-    for (const Job& job : batch) {
-      if (job.begins != nullptr && plan.before_reading) plan.before_reading(*job.begins);
-    }
+
+    std::future<void> ahead = std::async(std::launch::async, announce);
     pool.for_each(starts.size(), [&](size_t task, size_t /*thread*/) {
       if (task == 0) return writer.append(ready);
-      const Job& job = jobs[task - 1];
-      std::memset(&filling[starts[task - 1]], 0, job.bytes);
-      job.fill(&filling[starts[task - 1]]);
+      std::memset(&filling[starts[task - 1]], 0, batch[task - 1].bytes);
+      batch[task - 1].fill(&filling[starts[task - 1]]);
     });
+    ahead.get();
     for (const Job& job : batch) {
       if (job.ends != nullptr && plan.after_reading) plan.after_reading(*job.ends);
     }
     std::swap(filling, filled);
     ready = std::span(filled).first(starts.back());
-    jobs = jobs.subspan(batch.size());
     on_progress(ready.size());
   }
   writer.append(ready);

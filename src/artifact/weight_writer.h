@@ -11,7 +11,7 @@ struct PackingPlan {
   std::optional<DType> rounding;             // Of the plain ones.
   checkpoint::Catalog rest;                  // Stored row by row.
   size_t file_bytes = size_t{4} << 30U;      // A file is larger only if one matrix is.
-  // Each is called for every matrix, if it is set, while the pool is free.
+  // Each is called for every matrix, if it is set, one call at a time. The pool may be busy.
   std::function<void(const checkpoint::Weight&)> before_reading;
   std::function<void(const checkpoint::Weight&)> after_reading;
 };

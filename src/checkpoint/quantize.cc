@@ -251,7 +251,8 @@ class Quantizer {
   [[gnu::flatten]] float convert_row(std::span<float> row, std::span<float> scales,
                                      uint8_t* codes) const {
     if (format_.column_factors) {
-      std::ranges::transform(row, format_.column_factors->get(), row.begin(), std::divides());
+      const std::span<const float> factors = format_.column_factors->get();
+      for (size_t k = 0; k < row.size(); ++k) row[k] /= factors[k];
     }
     const float largest =
         rule_.granularity == Granularity::kTensor ? reach_.get() : reach_of(row, source_);

@@ -122,8 +122,9 @@ class Compiler {
     const auto module_of = [](const graph::Weight& matrix) {
       return matrix.name().substr(0, matrix.name().rfind('.') + 1);
     };
+    ThreadPool alone(1);
     plan.before_reading = [&](const graph::Weight& matrix) {
-      digest.read(module_of(matrix), pool_);
+      digest.read(module_of(matrix), alone);
     };
     // Where the page cache cannot hold both, it should keep what the checks are about to read.
     size_t bytes = 0;

@@ -178,9 +178,10 @@ def test_a_full_disk_leaves_what_was_there(tiny_checkpoint, tmp_path, target):
 
 def test_a_model_larger_than_memory_is_compiled(large, tmp_path):
     """The limit is on the memory that no file backs, and is less than half of the weights."""
-    limited = ["prlimit", f"--data={90 << 20}", *command("compile", large, "-o", tmp_path, *DUMMY)]
-    subprocess.run([*limited, "--threads", "1"], check=True, timeout=PATIENCE)
-    assert (tmp_path / WEIGHTS).stat().st_size > 180 << 20
+    flags = [*DUMMY, "--threads", 1, "--hf-overrides", '{"num_hidden_layers": 6}']
+    compiler = command("compile", large, "-o", tmp_path, *flags)
+    subprocess.run(["prlimit", f"--data={150 << 20}", *compiler], check=True, timeout=PATIENCE)
+    assert (tmp_path / WEIGHTS).stat().st_size > 350 << 20
 
 
 def test_only_its_own_folders_are_overwritten(tiny_checkpoint, folder, tmp_path):

@@ -15,6 +15,7 @@ from harness.adapters import lora_flags, peft_logits, save_adapter
 from harness.checkpoints import save_checkpoint
 from harness.compiled import MANIFEST, compile_model
 from harness.dialects import DIALECTS
+from harness.editing import editing_json
 from harness.logits import (
     FLOAT32_TOLERANCE,
     errors,
@@ -66,6 +67,8 @@ def add_current_format(scratch):
         "base": transformers_logits(source, TOKENS),
         "tuned": peft_logits(source, adapter, TOKENS),
     }
+    with editing_json(adapter / "adapter_config.json") as config:
+        config["base_model_name_or_path"] = None
     keep("bfloat16", source, logits, *lora_flags({"tuned": adapter}))
     with serve(source, *EXACT, "-q", "int4", "--device", "reference") as server:
         keep("int4", source, {"base": prefill(server, TOKENS)}, "-q", "int4")

@@ -1,11 +1,13 @@
 """Compares isoline with a llama.cpp-like peer, on one shape and random weights.
 
 isoline is timed through its HTTP server, sampling included. The peer is timed inside its own
-llama-batched-bench, without sampling, at whichever of its settings is fastest for each test.
+benchmarks, without sampling, at whichever of its settings is fastest for each test.
 """
 
 import argparse
 import os
+import random
+import shlex
 import statistics
 import subprocess
 import tempfile
@@ -20,6 +22,7 @@ SHAPE = Path(__file__).parent / "shapes/qwen3-0.6b"
 SETTINGS = ((), ("-thp",), ("-rtr",), ("-rtr", "-thp"), ("-rtr", "-thp", "-no-fa"))
 # Each of our formats, and the peer's that it is held to.
 FORMATS = {"bfloat16": None, "int8": "Q8_0", "int4": "Q4_0"}
+DEPTH, CHUNK, STEPS_AT_DEPTH = 4096, 512, 8
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class Test:
 
 TESTS = [
     Test("prefill 512", sequences=1, prompt=512, steps=0),
-    Test("decode", sequences=1, prompt=16, steps=64),
+    Test("decode", sequences=1, prompt=16, steps=32),
+    Test("decode, 4 sequences", sequences=4, prompt=16, steps=32),
     Test("decode, 16 sequences", sequences=16, prompt=16, steps=32),
 ]
 
@@ -57,8 +61,19 @@ class Peer:
             if test.steps
             else f"-npp 16,{test.prompt} -ntg 1"
         )
-        shape = f"{lengths} -npl {test.sequences} -c 2048"
-        command = [str(self.program), "-m", str(self.model), "-t", str(self.threads)]
+        row = self.last_row(self.program, f"{lengths} -npl {test.sequences} -c 2048", switches)
+        return float(row[8 if test.steps else 6]) if row else 0
+
+    def time_at_depth(self, switches: tuple[str, ...]) -> tuple[float, float]:
+        """The rates of prefill and of decoding."""
+        shape = f"-c {DEPTH + CHUNK} -ub {CHUNK} -n {STEPS_AT_DEPTH}"
+        row = self.last_row(self.program.with_name("llama-sweep-bench"), shape, switches)
+        if int(row[3]) != DEPTH:
+            raise RuntimeError(f"the peer stopped at a depth of {row[3]}")
+        return float(row[5]), float(row[7])
+
+    def last_row(self, program: Path, shape: str, switches: tuple[str, ...]) -> list[str]:
+        command = [str(program), "-m", str(self.model), "-t", str(self.threads)]
         result = subprocess.run(
             [*command, *shape.split(), *switches],
             cwd=self.model.parent,  # It leaves a log there.
@@ -70,13 +85,15 @@ class Peer:
         )
         rows = [line.split("|") for line in result.stdout.splitlines() if line.startswith("|")]
         if result.returncode == 0 and rows:
-            return float(rows[-1][8 if test.steps else 6])
+            return rows[-1]
         if not switches:
             raise RuntimeError(f"the peer failed:\n{result.stdout[-2000:]}")
-        return 0
+        return []
 
     def fastest_settings(self, test: Test) -> list[tuple[str, ...]]:
         """The best two, since one run is too noisy to tell them apart."""
+        if len(self.settings) <= 2:
+            return list(self.settings)
         return sorted(self.settings, key=lambda switches: -self.time(test, switches))[:2]
 
 
@@ -93,8 +110,30 @@ def compare(test: Test, server: Server, peer: Peer, rounds: int) -> str:
         for switches, rates in theirs.items():
             rates.append(peer.time(test, switches))
     best = max(theirs, key=lambda switches: statistics.median(theirs[switches]))
-    ratio = statistics.median(ours) / statistics.median(theirs[best])
-    cells = [test.name, describe(ours), describe(theirs[best]), " ".join(best), f"{ratio:.2f}"]
+    return row_of(test.name, ours, theirs[best], best)
+
+
+def compare_at_depth(server: Server, peer: Peer, rounds: int) -> list[str]:
+    """isoline finds the first tokens in its cache, and the peer computes them in every round."""
+    prefix = random.choices(range(1000), k=DEPTH)
+    server.token_times(1, 1, 1, prefix)
+    switches = peer.fastest_settings(TESTS[0])[0]
+    prefills, decodes = [], []
+    for _ in range(rounds):
+        prefill = CHUNK / server.token_times(1, CHUNK, 1, prefix)[0][0]
+        (times,) = server.token_times(1, 1, STEPS_AT_DEPTH + 1, prefix)
+        theirs = peer.time_at_depth(switches)
+        prefills.append((prefill, theirs[0]))
+        decodes.append((STEPS_AT_DEPTH / (times[-1] - times[0]), theirs[1]))
+    return [
+        row_of(f"{name} at {DEPTH}", [a for a, _ in pairs], [b for _, b in pairs], switches)
+        for name, pairs in (("prefill", prefills), ("decode", decodes))
+    ]
+
+
+def row_of(name: str, ours: list[float], theirs: list[float], switches: tuple[str, ...]) -> str:
+    ratio = statistics.median(ours) / statistics.median(theirs)
+    cells = [name, describe(ours), describe(theirs), " ".join(switches), f"{ratio:.2f}"]
     return f"| {' | '.join(cells)} |"
 
 
@@ -105,10 +144,14 @@ def compare_format(name: str, arguments: argparse.Namespace, folder: Path) -> No
         flags += ["--quantization", name]
         model = quantize_gguf(arguments.peer, model, kind)
     os.sync()
-    peer = Peer(arguments.peer / "llama-batched-bench", model, arguments.threads)
+    settings = tuple(tuple(shlex.split(each)) for each in arguments.switches) or SETTINGS
+    peer = Peer(arguments.peer / "llama-batched-bench", model, arguments.threads, settings)
     with serve(arguments.shape, *flags) as server:
         for test in TESTS:
             print(f"| {name} {compare(test, server, peer, arguments.rounds)}", flush=True)
+        if arguments.depth_rounds:
+            for row in compare_at_depth(server, peer, arguments.depth_rounds):
+                print(f"| {name} {row}", flush=True)
 
 
 def main() -> None:
@@ -118,9 +161,13 @@ def main() -> None:
     parser.add_argument("--shape", type=Path, default=SHAPE, help="a folder with a Qwen3 config")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--depth-rounds", type=int, default=3, help="0 to leave that test out")
+    parser.add_argument(
+        "--switches", action="append", default=[], help="one setting of the peer's, in place of all"
+    )
     arguments = parser.parse_args()
     arguments.peer = arguments.peer.resolve()
-    for program in ("llama-batched-bench", "llama-quantize"):
+    for program in ("llama-batched-bench", "llama-quantize", "llama-sweep-bench"):
         if not (arguments.peer / program).is_file():
             parser.error(f"{arguments.peer / program} does not exist")
 

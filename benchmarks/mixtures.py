@@ -43,7 +43,11 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=int, help="fewer, to keep the head's share of a step")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--switches", action="append", default=[], help="one setting of the peer's, in place of all"
+    )
     arguments = parser.parse_args()
+    settings = tuple(tuple(each.split()) for each in arguments.switches) or SETTINGS
     program = arguments.peer.resolve() / "llama-bench"
     if not program.is_file():
         parser.error(f"{program} does not exist")
@@ -58,7 +62,7 @@ def main() -> None:
         (folder / "config.json").write_text(json.dumps(config))
         write_mixture(config, folder / "model.gguf")
         os.sync()
-        peer = RandomTokenPeer(program, folder / "model.gguf", arguments.threads, SETTINGS)
+        peer = RandomTokenPeer(program, folder / "model.gguf", arguments.threads, settings)
         flags = f"--load-format dummy --quantization int4 --threads {arguments.threads}"
         with serve(
             folder, *flags.split(), "--max-model-len", "1024", "--max-num-seqs", "1"

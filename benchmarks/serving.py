@@ -29,10 +29,12 @@ class Server:
         connection.request("POST", path, json.dumps(body), headers)
         return connection.getresponse()
 
-    def token_times(self, sequences: int, prompt: int, reply: int) -> list[list[float]]:
+    def token_times(
+        self, sequences: int, prompt: int, reply: int, prefix: Sequence[int] = ()
+    ) -> list[list[float]]:
         """Streams random prompts, and returns when each token of each reply came."""
         body = {
-            "prompt": [random.choices(range(1000), k=prompt) for _ in range(sequences)],
+            "prompt": [[*prefix, *random.choices(range(1000), k=prompt)] for _ in range(sequences)],
             "max_tokens": reply,
             "temperature": 0,
             "ignore_eos": True,
@@ -67,6 +69,8 @@ class Server:
 @contextmanager
 def serve(model: Path, *flags: str, launcher: Sequence[str] = ()) -> Iterator[Server]:
     command = [*launcher, str(BINARY), "serve", str(model), "--host", "127.0.0.1", "--port", "0"]
+    if "dummy" in flags:  # Random weights repeat themselves, which would flatter speculation.
+        command += ["--spec-method", "none"]
     command += flags
     start = time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

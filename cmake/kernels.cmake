@@ -7,12 +7,13 @@ function(isoline_add_kernels target)
   set(flags_avx512_bf16 ${flags_avx512_vnni} -mavx512vbmi -mavx512bf16)
   set(flags_neon "")
   set(flags_neon_dot -march=armv8.2-a+dotprod)
+  set(flags_neon_i8mm -march=armv8.2-a+dotprod+i8mm)
 
   set(instruction_sets portable)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     list(APPEND instruction_sets avx2 avx512 avx512_vnni avx512_bf16)
   elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-    list(APPEND instruction_sets neon neon_dot)
+    list(APPEND instruction_sets neon neon_dot neon_i8mm)
   endif()
 
   # Instrumented, the unrolled tiles take minutes to compile for each set.

@@ -55,3 +55,5 @@ add_digest_test(aarch64 "portable;neon"
                 "${QEMU_AARCH64};-cpu;cortex-a53;${CMAKE_CURRENT_BINARY_DIR}/aarch64/digest")
 add_digest_test(aarch64_dot "portable;neon;neon_dot"
                 "${QEMU_AARCH64};-cpu;cortex-a76;${CMAKE_CURRENT_BINARY_DIR}/aarch64/digest")
+add_digest_test(aarch64_i8mm "portable;neon;neon_dot;neon_i8mm"
+                "${QEMU_AARCH64};-cpu;max,sve=off;${CMAKE_CURRENT_BINARY_DIR}/aarch64/digest")

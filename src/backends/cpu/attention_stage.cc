@@ -17,7 +17,9 @@ namespace isoline::backends::cpu {
 namespace {
 
 constexpr size_t kSegmentKeys = 4 * kBlockTokens;
-constexpr size_t kTargetTaskRows = 48;
+constexpr size_t kScoreUnit = 16;
+constexpr size_t kScoreStride = kSegmentKeys + kScoreUnit;  // Keeps rows out of one cache set.
+constexpr size_t kTargetTaskRows = 24;                      // Their scores stay in L1.
 constexpr size_t kSplitBytes = size_t{32} << 20U;
 
 // Consecutive tokens of one chunk, with all the query heads that share one key-value head. Each
@@ -60,8 +62,8 @@ class AttentionStage final : public Stage {
     ScratchLayout layout;
     at_ = {.head = layout.add<float>(head_size_),
            .encoded = layout.add<float>(std::max(rows, kBlockTokens) * head_size_),
-           .scores = layout.add<float>(rows * kSegmentKeys),
-           .weights = layout.add<float>(rows * kSegmentKeys),
+           .scores = layout.add<float>(rows * kScoreStride),
+           .weights = layout.add<float>(rows * kScoreStride),
            .part = layout.add<std::byte>(partial_bytes(rows)),
            .total = layout.add<std::byte>(partial_bytes(rows))};
     resources.thread_scratch.reserve(layout.bytes());
@@ -144,6 +146,7 @@ class AttentionStage final : public Stage {
         const bool bad_key = loses_nan(value);
         values_.read(row + i, task.kv_head, 1 / scales_.value(task.kv_head), temporary,
                      {value, encoding});
+        block.values.prefetch_across(std::min(slot + i + 8, slot + count - 1));
         block.values.write_across(slot + i, value);
         if (marks_nan_) block.mark(slot + i, bad_key || loses_nan(value));
       }
@@ -216,7 +219,7 @@ class AttentionStage final : public Stage {
                     .rows = rows_of(task),
                     .panel_type = resources_.precision.cache,
                     .depth = head_size_,
-                    .sums_stride = kSegmentKeys};
+                    .sums_stride = kScoreStride};
     for (size_t key = begin; key < end; key += kBlockTokens) {
       const Cache::Head block = block_at(task, key);
       product.panel = block.keys.data;
@@ -226,19 +229,21 @@ class AttentionStage final : public Stage {
       kernels_.multiply(product);
       for (uint64_t bad = marks_nan_ ? *block.broken : 0; bad != 0; bad &= bad - 1) {
         for (size_t row = 0; row < product.rows; ++row) {
-          product.sums[row * kSegmentKeys + std::countr_zero(bad)] = NAN;
+          product.sums[row * kScoreStride + std::countr_zero(bad)] = NAN;
         }
       }
     }
 
-    product.x_stride = kSegmentKeys * size_of(encoding);
-    for (size_t row = 0; row < product.rows; ++row) {
-      const size_t position = task.position + row / rows_per_token_;
-      part.softmax[row] = weigh(scores + row * kSegmentKeys, gain_ * scales_.key(task.kv_head),
-                                std::clamp(op_.first_visible(position), begin, end) - begin,
-                                std::clamp(op_.causal ? position + 1 : end, begin, end) - begin,
-                                end - begin, {weights + row * product.x_stride, encoding});
-    }
+    product.x_stride = kSegmentKeys * size_of(encoding) + kScoreUnit * sizeof(float);
+    mask(task, {begin, end - begin}, scores);
+    kernels_.weigh({.rows = product.rows,
+                    .scores = scores,
+                    .stride = kScoreStride,
+                    .count = round_up(end - begin, kScoreUnit),
+                    .scale = gain_ * scales_.key(task.kv_head),
+                    .out = {weights, encoding},
+                    .out_stride = product.x_stride,
+                    .softmax = part.softmax});
 
     product.sums_stride = value_stride_;
     for (size_t key = begin; key < end; key += kBlockTokens) {
@@ -265,20 +270,20 @@ class AttentionStage final : public Stage {
     return block_at(next, op_.first_visible(next.position)).keys.data;
   }
 
-  // Turns `count` scores, times `scale`, into weights. Those outside [first, end) get exactly zero,
-  // which leaves every sum as it would be without them.
-  Softmax weigh(float* scores, float scale, size_t first, size_t end, size_t count,
-                Destination out) const {
+  // Hides from each row the keys that it may not see, and those that pad them to whole vectors.
+  void mask(const Task& task, Range keys, float* scores) const {
     constexpr float kHidden = -std::numeric_limits<float>::infinity();
-    const size_t padded = round_up(count, 16);
-    if (first >= end) {
-      std::memset(out.data, 0, padded * size_of(out.encoding));
-      return {kHidden, 0};
+    const auto place = [&](size_t key) {
+      return std::clamp(key, keys.first, keys.end()) - keys.first;
+    };
+    for (size_t position = task.position; position < task.position + task.tokens; ++position) {
+      const size_t first = place(op_.first_visible(position));
+      const size_t end = op_.causal ? place(position + 1) : keys.count;
+      for (size_t i = 0; i < rows_per_token_; ++i, scores += kScoreStride) {
+        std::fill(scores, scores + first, kHidden);
+        std::fill(scores + end, scores + round_up(keys.count, kScoreUnit), kHidden);
+      }
     }
-    std::fill(scores, scores + first, kHidden);
-    std::fill(scores + end, scores + padded, kHidden);
-    const float max = kernels_.maximum(scores, padded);
-    return {max * scale, kernels_.exponentiate(scores, padded, max, scale, out)};
   }
 
   // Merges the task's segments in order, and writes the result.

@@ -29,6 +29,9 @@ class HeadSource {
   // Writes the head times `scale`. `temporary` has room for one head.
   void read(size_t row, size_t head, float scale, float* temporary, Destination out) const {
     const float* x = input_.floats(row, head * head_size_);
+    // Rows are pages apart, so the processor would not look ahead by itself.
+    const float* later = input_.floats(std::min(row + 4, input_.most_rows - 1), head * head_size_);
+    for (size_t i = 0; i < head_size_; i += 16) __builtin_prefetch(later + i);
     if (!norm_weight_.empty()) {
       const PackedChange* change = adapted_.change_of(graph::Axis::kTokens, row, norm_);
       kernels_.rms_norm(x, (change != nullptr ? change->norm_weight : norm_weight_).data(),

@@ -9,7 +9,7 @@ namespace isoline::backends::cpu {
 namespace {
 
 // A task's inputs and sums stay in L2. Tiles of 4 and of 6 rows both divide it.
-constexpr size_t kMaxTaskRows = 132;
+constexpr size_t kMaxTaskRows = 264;
 
 struct Projection {
   const PackedMatrix* weight;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 
 namespace isoline::backends::cpu {
 namespace {
@@ -29,13 +30,14 @@ void transpose(const std::byte* rows, size_t count, size_t row_bytes, std::byte*
 
 template <typename Element, typename Pair>
 void write_half_of_pairs(const std::byte* elements, size_t count, bool odd, std::byte* pairs) {
+  const auto kept = static_cast<Pair>(odd ? std::numeric_limits<Element>::max() : 0);
+  const unsigned shift = odd ? 8 * sizeof(Element) : 0;
   for (size_t i = 0; i < count; ++i) {
     Element element = 0;
     Pair pair = 0;
     std::memcpy(&element, elements + i * sizeof element, sizeof element);
-    if (odd) std::memcpy(&pair, pairs + i * sizeof pair, sizeof pair);
-    constexpr size_t kBits = 8 * sizeof element;
-    pair = odd ? static_cast<Pair>(static_cast<Element>(pair) | Pair{element} << kBits) : element;
+    std::memcpy(&pair, pairs + i * sizeof pair, sizeof pair);
+    pair = static_cast<Pair>((pair & kept) | Pair{element} << shift);
     std::memcpy(pairs + i * sizeof pair, &pair, sizeof pair);
   }
 }
@@ -60,6 +62,14 @@ void Panels::write_across(size_t k, const std::byte* elements) const {
       write_half_of_pairs<uint8_t, uint16_t>(from, width, k % 2 == 1, to);
     } else {
       std::memcpy(to, from, width * size_of(dtype));
+    }
+  }
+}
+
+void Panels::prefetch_across(size_t k) const {
+  for (size_t index = 0; index < count(); ++index) {
+    for (size_t at = bytes_for(k); at < bytes_for(k + 1); at += 64) {
+      __builtin_prefetch(panel(index) + at, 1);
     }
   }
 }

@@ -27,6 +27,7 @@ struct Panels {
   // Stores element k of every channel. Clears k + 1 too if it shares a pair with k and so would be
   // read with it: zero times a stale NaN is not zero.
   void write_across(size_t k, const std::byte* elements) const;
+  void prefetch_across(size_t k) const;
 
   void read_channel(size_t channel, std::span<float> out) const;
 };

@@ -64,10 +64,20 @@ inline __m512 dot_pairs(__m512 sum, __m512bh a, __m512bh b) {
   return sum;
 }
 
+inline auto to_bf16_lanes(__m512 x) {
+  uint16_t __attribute__((vector_size(32))) bits{};
+  for (size_t i = 0; i < 16; ++i) {
+    const float flushed = std::abs(x[i]) < 0x1p-126F ? std::copysign(0.0F, x[i]) : x[i];
+    bits[i] = std::bit_cast<uint16_t>(to_bf16(flushed));
+  }
+  return bits;
+}
+
 }  // namespace isoline::test::simulated
 
 // Depending on its version, SIMDe lacks these or gets them wrong.
 #undef _mm256_storeu_epi16
+#undef _mm512_cvtneps_pbh
 #undef _mm512_dpbf16_ps
 #undef _mm512_fmadd_ps
 #undef _mm512_madd_epi16
@@ -77,6 +87,7 @@ inline __m512 dot_pairs(__m512 sum, __m512bh a, __m512bh b) {
 #undef _mm512_maskz_cvtps_ph
 #define __mmask16 simde__mmask16
 #define _mm256_storeu_epi16 simde_mm256_storeu_si256
+#define _mm512_cvtneps_pbh test::simulated::to_bf16_lanes
 #define _mm512_dpbf16_ps test::simulated::dot_pairs
 #define _mm512_fmadd_ps test::simulated::fma
 #define _mm512_madd_epi16 simde_mm512_madd_epi16

@@ -20,6 +20,7 @@ namespace avx512_vnni { extern const Kernels kKernels; }
 namespace avx512_bf16 { extern const Kernels kKernels; }
 namespace neon { extern const Kernels kKernels; }
 namespace neon_dot { extern const Kernels kKernels; }
+namespace neon_i8mm { extern const Kernels kKernels; }
 // clang-format on
 
 #if defined(__x86_64__)
@@ -57,7 +58,9 @@ std::vector<const Kernels*> supported_kernels() {
 std::vector<const Kernels*> supported_kernels() {
   // NEON is part of every AArch64 processor.
   std::vector<const Kernels*> sets{&portable::kKernels, &neon::kKernels};
-  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) sets.push_back(&neon_dot::kKernels);
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) == 0) return sets;
+  sets.push_back(&neon_dot::kKernels);
+  if ((getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0) sets.push_back(&neon_i8mm::kKernels);
   return sets;
 }
 

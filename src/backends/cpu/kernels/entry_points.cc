@@ -14,11 +14,7 @@ namespace isoline::backends::cpu::ISOLINE_ISA {
 
 extern constinit const Kernels kKernels{
     .name = ISOLINE_NAME_OF(ISOLINE_ISA),
-#if defined(ISOLINE_HAS_BF16_DOT)
-    .bf16_operands = Encoding::kBf16,
-#else
-    .bf16_operands = Encoding::kBf16InF32,
-#endif
+    .bf16_operands = kBf16Operands,
     .multiply = multiply,
     .round_inputs = round_inputs,
     .multiply_integers = multiply_integers,
@@ -33,6 +29,7 @@ extern constinit const Kernels kKernels{
     .all_finite = all_finite,
     .maximum = maximum,
     .exponentiate = exponentiate,
+    .weigh = weigh,
     .merge = merge,
     .convolve = convolve,
     .recur = recur,

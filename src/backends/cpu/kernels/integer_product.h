@@ -7,11 +7,6 @@
 // Products of integer weights and rounded inputs.
 namespace isoline::backends::cpu::ISOLINE_ISA {
 
-inline constexpr size_t kRunsAhead = 2 * kStreamBytes;
-
-template <Code kCode>
-inline constexpr size_t kTileRows = kMaxTileRows * Dot<kCode>::kTileSums / kAccumulators;
-
 // Otherwise the compiler keeps what it has loaded for later, and pushes the sums out of registers.
 [[gnu::always_inline]] inline void forget_loads() { asm volatile("" ::: "memory"); }
 
@@ -55,26 +50,87 @@ template <Code kCode, bool kZeros>
   return stored + kPanelWidth;
 }
 
+// Adds one or two steps from `w` on, which meet the inputs from `at` on.
+template <Code kCode, size_t kSteps, size_t kRows, size_t kVectors>
+[[gnu::always_inline]] inline void take_steps(const std::byte* w, const InputRun* x, size_t at,
+                                              Words (&dots)[kRows][kVectors]) {
+  using Step = Dot<kCode>;
+#if defined(ISOLINE_HAS_MATRIX_DOT)
+  static_assert(kSteps == 2);
+  if constexpr (kRows % 2 == 0) {
+#pragma GCC unroll 16
+    for (size_t i = 0; i < kRows / 2 * kVectors; ++i) {
+      const size_t r = i % (kRows / 2) * 2;
+      const size_t v = i / (kRows / 2);
+      const std::byte* own = w + v * sizeof(Words);
+      dot_squares(Step::weights(own, 0), Step::weights(own, 1), x[r].codes + at,
+                  x[r + 1].codes + at, dots[r][v], dots[r + 1][v]);
+    }
+    return forget_loads();
+  }
+#endif
+#pragma GCC unroll 2
+  for (size_t step = 0; step < kSteps; ++step) {
+#pragma GCC unroll 32
+    for (size_t i = 0; i < kRows * kVectors; ++i) {
+      const auto [r, v] = place_in_tile<kRows, kVectors>(i);
+      dots[r][v] = Step::accumulate(Step::weights(w + v * sizeof(Words), step),
+                                    splat_word(x[r].codes + at + step * kStepLength), dots[r][v]);
+    }
+    forget_loads();
+  }
+}
+
+// Puts the sums in the order in which those steps want them, or back.
+template <size_t kRows, size_t kVectors>
+[[gnu::always_inline]] inline void reorder([[maybe_unused]] Words (&dots)[kRows][kVectors]) {
+#if defined(ISOLINE_HAS_MATRIX_DOT)
+  if constexpr (kRows % 2 == 0) {
+#pragma GCC unroll 16
+    for (size_t i = 0; i < kRows / 2 * kVectors; ++i) {
+      exchange_halves(dots[i / kVectors * 2][i % kVectors],
+                      dots[i / kVectors * 2 + 1][i % kVectors]);
+    }
+  }
+#endif
+}
+
 // Adds one run to kRows by kVectors of sums, starting from `channel`.
 template <Code kCode, bool kZeros, size_t kRows, size_t kVectors>
 [[gnu::always_inline]] inline void add_tile(const std::byte* run, const GroupScales& group,
-                                            const InputRun* x, size_t channel, float* sums) {
+                                            const InputRun* x, size_t channel, float* sums,
+                                            Prefetcher& prefetcher) {
   using Step = Dot<kCode>;
+  constexpr bool kStreams = kVectors * kLanes == kPanelWidth;
+  constexpr size_t kSteps = kStreams && !Step::kNibbles ? 1 : 2;
+  constexpr size_t kParts = Step::kLength / kStepLength / kSteps;
+  constexpr size_t kPartBytes = Step::kRunBytes / kParts;
   const auto start = [&](size_t r) {
     return kZeros || Step::kZero == 0 ? Words{} : splat_word(&x[r].start);
   };
   Words dots[kRows][kVectors];
-#pragma GCC unroll 8
-  for (size_t step = 0; step < Step::kLength / kStepLength; ++step) {
 #pragma GCC unroll 32
-    for (size_t i = 0; i < kRows * kVectors; ++i) {
-      const auto [r, v] = place_in_tile<kRows, kVectors>(i);
-      dots[r][v] = Step::accumulate(Step::weights(run + (channel + v * kLanes) * kStepLength, step),
-                                    splat_word(x[r].codes + step * kStepLength),
-                                    step == 0 ? Step::begin(start(r)) : dots[r][v]);
-    }
-    forget_loads();
+  for (size_t i = 0; i < kRows * kVectors; ++i) {
+    dots[i / kVectors][i % kVectors] = Step::begin(start(i / kVectors));
   }
+  reorder(dots);
+  const auto take_part = [&](size_t part) __attribute__((always_inline)) {
+    constexpr size_t kBytesRead = kPartBytes * kVectors * kLanes / kPanelWidth;
+    kStreams || kBytesRead <= kCacheLine ? prefetcher.keep_up<kBytesRead>()
+                                         : prefetcher.keep_up_sparingly<kBytesRead>();
+    take_steps<kCode, kSteps>(run + part * kPartBytes + channel * kStepLength, x,
+                              kSteps * part * kStepLength, dots);
+  };
+  // A tile as wide as the panel reads from memory. Unrolled, each of its loads would advance by a
+  // whole run, which misleads the processor's own prefetcher and costs a sixth of the bandwidth.
+  if constexpr (kStreams) {
+#pragma GCC unroll 1
+    for (size_t part = 0; part < kParts; ++part) take_part(part);
+  } else {
+#pragma GCC unroll 4
+    for (size_t part = 0; part < kParts; ++part) take_part(part);
+  }
+  reorder(dots);
 
 #pragma GCC unroll 8
   for (size_t r = 0; r < kRows; ++r) {
@@ -94,40 +150,39 @@ template <Code kCode, bool kZeros, size_t kRows, size_t kVectors>
 }
 
 // Adds one run to `rows` rows of sums: in tiles of kRows, and then one of what is left.
-template <Code kCode, bool kZeros, size_t kRows = kTileRows<kCode>>
+template <Code kCode, bool kZeros, size_t kSums, size_t kRows>
 [[gnu::always_inline]] inline void add_run(const std::byte* run, const GroupScales& group,
                                            const InputRun* x, size_t rows, float* sums,
                                            Prefetcher& prefetcher) {
-  constexpr size_t kVectors = tile_vectors(kRows, Dot<kCode>::kTileSums);
+  constexpr size_t kVectors = tile_vectors(kRows, kSums);
   for (; rows >= kRows; rows -= kRows, x += kRows, sums += kRows * kPanelWidth) {
 #pragma GCC unroll 1
     for (size_t channel = 0; channel < kPanelWidth; channel += kVectors * kLanes) {
-      prefetcher.keep_up<Dot<kCode>::kRunBytes * kVectors * kLanes / kPanelWidth>();
-      add_tile<kCode, kZeros, kRows, kVectors>(run, group, x, channel, sums);
+      add_tile<kCode, kZeros, kRows, kVectors>(run, group, x, channel, sums, prefetcher);
     }
   }
   if constexpr (kRows > 1) {
-    if (rows > 0) add_run<kCode, kZeros, kRows - 1>(run, group, x, rows, sums, prefetcher);
+    if (rows > 0) add_run<kCode, kZeros, kSums, kRows - 1>(run, group, x, rows, sums, prefetcher);
   }
 }
 
 // The sums start again with every run, so they live in memory whatever the order of the loops. With
 // runs outermost, the weights and the inputs are each one stream, read once.
-template <Code kCode, bool kZeros>
+template <Code kCode, bool kZeros, size_t kSums, size_t kRows>
 [[gnu::noinline]] void multiply_runs(const IntegerProduct& product) {
   using Step = Dot<kCode>;
   const IntegerProduct p = product;  // A copy, which the stores below cannot alias.
   const std::byte* const end = p.panel + p.panel_bytes;
-  Prefetcher prefetcher(p.panel, (p.rows + kTileRows<kCode> - 1) / kTileRows<kCode>);
+  Prefetcher prefetcher(p.panel, (p.rows + kRows - 1) / kRows);
+  const size_t lead = (p.rows > kRows ? 4 : 2) * kStreamBytes;
   GroupScales group;
   __builtin_memset(p.sums, 0, p.rows * kPanelWidth * sizeof(float));
 
   const std::byte* w = p.panel;
   for (size_t run = 0, left_in_group = 0; run < p.runs; ++run, --left_in_group) {
     const auto left = static_cast<size_t>(end - w);
-    const uintptr_t ahead = left > kRunsAhead
-                                ? reinterpret_cast<uintptr_t>(w) + kRunsAhead
-                                : reinterpret_cast<uintptr_t>(p.upcoming) + kRunsAhead - left;
+    const uintptr_t ahead = left > lead ? reinterpret_cast<uintptr_t>(w) + lead
+                                        : reinterpret_cast<uintptr_t>(p.upcoming) + lead - left;
     size_t header = 0;
     if (left_in_group == 0) {
       const std::byte* codes = read_group<kCode, kZeros>(w, p.format.scale_type, group);
@@ -135,20 +190,33 @@ template <Code kCode, bool kZeros>
       left_in_group = p.runs_per_group;
     }
     prefetcher.restart(ahead + header);
-    add_run<kCode, kZeros>(w, group, p.x + run * p.x_stride, p.rows, p.sums, prefetcher);
+    add_run<kCode, kZeros, kSums, kRows>(w, group, p.x + run * p.x_stride, p.rows, p.sums,
+                                         prefetcher);
     w += Step::kRunBytes;
   }
 }
 
+template <Code kCode, bool kZeros>
+void multiply_codes(const IntegerProduct& product) {
+  constexpr size_t kSums = Dot<kCode>::kTileSums;
+  constexpr size_t kRows = kMaxTileRows * kSums / kAccumulators;
+  // The scaling of a small tile overlaps the products of the next. With AVX-512's dot product
+  // that gains a fifth, once there are too many rows to take the weights in one pass.
+  if constexpr (kLanes == 16) {
+    if (product.rows > kRows) return multiply_runs<kCode, kZeros, 8, 4>(product);
+  }
+  multiply_runs<kCode, kZeros, kSums, kRows>(product);
+}
+
 inline void multiply_integers(const IntegerProduct& product) {
   const bool zeros = product.format.has_zeros;
-  if (product.format.code == Code::kE2m1) return multiply_runs<Code::kE2m1, false>(product);
+  if (product.format.code == Code::kE2m1) return multiply_codes<Code::kE2m1, false>(product);
   if (product.format.code == Code::kUint4) {
-    return zeros ? multiply_runs<Code::kUint4, true>(product)
-                 : multiply_runs<Code::kUint4, false>(product);
+    return zeros ? multiply_codes<Code::kUint4, true>(product)
+                 : multiply_codes<Code::kUint4, false>(product);
   }
-  return zeros ? multiply_runs<Code::kUint8, true>(product)
-               : multiply_runs<Code::kUint8, false>(product);
+  return zeros ? multiply_codes<Code::kUint8, true>(product)
+               : multiply_codes<Code::kUint8, false>(product);
 }
 
 }  // namespace isoline::backends::cpu::ISOLINE_ISA

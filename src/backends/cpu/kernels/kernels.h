@@ -149,6 +149,19 @@ struct Softmax {
   float sum;
 };
 
+// Turns rows of scores, times `scale`, into unnormalized weights. A score of minus infinity gets
+// exactly zero, which leaves every sum as it would be without it.
+struct Weighing {
+  size_t rows;
+  const float* scores;
+  size_t stride;  // In floats.
+  size_t count;
+  float scale;
+  Destination out;
+  size_t out_stride;  // In bytes.
+  Softmax* softmax;   // By row.
+};
+
 // What a gate makes of its input, before multiplying by it.
 enum class Gate : uint8_t {
   kSilu,
@@ -216,6 +229,7 @@ struct Kernels {
   float (*maximum)(const float* x, size_t count);
   // out = exp((x - max) * scale), where no x exceeds max. Returns the sum of what it wrote.
   float (*exponentiate)(const float* x, size_t count, float max, float scale, Destination out);
+  void (*weigh)(const Weighing& weighing);
   // Folds the unnormalized attention over some more keys into that over the keys before them.
   void (*merge)(Softmax part, const float* part_values, size_t count, Softmax& total,
                 float* total_values);

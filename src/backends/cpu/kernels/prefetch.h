@@ -35,6 +35,15 @@ class Prefetcher {
     }
   }
 
+  // The same, for a tile that has no loads to spare. When many tiles share out the lines, one at a
+  // time is enough.
+  template <size_t kBytesRead>
+  [[gnu::always_inline]] void keep_up_sparingly() {
+    if (advance_ * kBytesRead > (kCacheLine << 8U) * kCacheLine) return keep_up<kBytesRead>();
+    prefetch(address_ >> 8U);
+    address_ += advance_ * kBytesRead / kCacheLine;
+  }
+
  private:
   uintptr_t address_ = 0;  // In 256ths of a byte.
   uintptr_t advance_;

@@ -226,22 +226,40 @@ inline void add_scaled(const ScaledSums& scaled) {
   }
 }
 
-inline void finish(const Epilogue& epilogue) {
+[[gnu::flatten]] inline void finish(const Epilogue& epilogue) {
+  // Each row is in another page, where the processor would not look ahead by itself.
+  constexpr size_t kRowsAhead = 8;
   const Epilogue e = epilogue;  // A copy, which the stores below cannot alias.
-  for (size_t row = 0; row < e.rows; ++row) {
-    const Destination out{e.out.data + row * e.out_stride, e.out.encoding};
-    for (size_t i = 0; i < kPanelWidth; i += kLanes) {
-      const auto biased = [&](const float* sums, const float* bias) {
-        const Floats sum = load(sums + row * kPanelWidth + i);
-        return bias != nullptr ? sum + load(bias + i) : sum;
-      };
-      Floats y = biased(e.sums, e.bias);
-      if (e.curve != Curve::kNone) y = e.curve == Curve::kGelu ? gelu(y) : gelu_by_tanh(y);
-      if (e.gate != nullptr) y *= silu(biased(e.gate, e.gate_bias));
-      if (e.residual != nullptr) y += load(e.residual + row * e.residual_stride + i);
-      store(y, out, i, kLanes);
+  const size_t out_bytes = kPanelWidth * (e.out.encoding == Encoding::kBf16 ? 2 : 4);
+  const auto for_each_row = [&](const auto& result) {
+    for (size_t row = 0; row < e.rows; ++row) {
+      const Destination out{e.out.data + row * e.out_stride, e.out.encoding};
+      for (size_t at = 0; row + kRowsAhead < e.rows && at < out_bytes; at += kCacheLine) {
+        __builtin_prefetch(out.data + kRowsAhead * e.out_stride + at, 1);
+        if (e.residual == nullptr) continue;
+        __builtin_prefetch(e.residual + (row + kRowsAhead) * e.residual_stride + at / 4);
+      }
+      fill(out, kPanelWidth, [&](size_t i, size_t /*left*/) { return result(row, i); });
     }
+  };
+  const auto biased = [](const float* sums, const float* bias, size_t row, size_t i) {
+    const Floats sum = load(sums + row * kPanelWidth + i);
+    return bias != nullptr ? sum + load(bias + i) : sum;
+  };
+  const auto with_residual = [&](Floats y, size_t row, size_t i) {
+    return e.residual != nullptr ? y + load(e.residual + row * e.residual_stride + i) : y;
+  };
+  if (e.curve == Curve::kNone && e.gate == nullptr) {
+    return for_each_row([&](size_t row, size_t i) {
+      return with_residual(biased(e.sums, e.bias, row, i), row, i);
+    });
   }
+  for_each_row([&](size_t row, size_t i) {
+    Floats y = biased(e.sums, e.bias, row, i);
+    if (e.curve != Curve::kNone) y = e.curve == Curve::kGelu ? gelu(y) : gelu_by_tanh(y);
+    if (e.gate != nullptr) y *= silu(biased(e.gate, e.gate_bias, row, i));
+    return with_residual(y, row, i);
+  });
 }
 
 }  // namespace isoline::backends::cpu::ISOLINE_ISA

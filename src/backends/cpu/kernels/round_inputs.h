@@ -37,6 +37,7 @@ void round_runs(const InputRounding& rounding) {
       const Floats inverse = splat(largest < kNegligibleInput ? 0 : kLargestInputCode / largest);
 
       InputRun& out = job.out[run * job.out_stride + digit];
+      __builtin_prefetch(&out + 2, 1);  // For a later row. The runs of one are far apart.
       Words sum{};
 #pragma GCC unroll 8
       for (size_t v = 0; v < kVectors; ++v) {

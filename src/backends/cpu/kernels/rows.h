@@ -5,26 +5,23 @@
 // Kernels that work on one row. A row's tail goes through the same vector code as its body.
 namespace isoline::backends::cpu::ISOLINE_ISA {
 
-inline void encode(const float* x, size_t count, float scale, Destination out) {
+[[gnu::flatten]] inline void encode(const float* x, size_t count, float scale, Destination out) {
   if (out.encoding == Encoding::kE4m3) return encode_float8<E4m3>(x, count, scale, out.data);
   if (out.encoding == Encoding::kE5m2) return encode_float8<E5m2>(x, count, scale, out.data);
-  for (size_t i = 0; i < count; i += kLanes) {
-    store(load(x + i, count - i) * splat(scale), out, i, count - i);
-  }
+  fill(out, count, [&](size_t i, size_t left) { return load(x + i, left) * splat(scale); });
 }
 
-inline void rms_norm(const float* x, const float* weight, size_t count, float epsilon,
-                     Destination out) {
+[[gnu::flatten]] inline void rms_norm(const float* x, const float* weight, size_t count,
+                                      float epsilon, Destination out) {
   Sum squares;
-  for (size_t i = 0; i < count; i += kLanes) {
-    const Floats value = load(x + i, count - i);
+  for_each_vector(count, [&](size_t i, size_t left) {
+    const Floats value = load(x + i, left);
     squares.add(i, value * value);
-  }
+  });
   const float mean = squares.total() / static_cast<float>(count);
   const Floats scale = splat(1 / __builtin_sqrtf(mean + epsilon));
-  for (size_t i = 0; i < count; i += kLanes) {
-    store(load(x + i, count - i) * scale * load(weight + i, count - i), out, i, count - i);
-  }
+  fill(out, count,
+       [&](size_t i, size_t left) { return load(x + i, left) * scale * load(weight + i, left); });
 }
 
 inline void layer_norm(const float* x, const float* weight, const float* bias, size_t count,
@@ -58,73 +55,90 @@ inline void gate(Gate kind, const float* gates, const float* x, size_t count, De
   }
 }
 
-inline void add(const float* a, const float* b, float scale, size_t count, Destination out) {
-  for (size_t i = 0; i < count; i += kLanes) {
-    store(fma(load(b + i, count - i), splat(scale), load(a + i, count - i)), out, i, count - i);
-  }
+[[gnu::flatten]] inline void add(const float* a, const float* b, float scale, size_t count,
+                                 Destination out) {
+  fill(out, count, [&](size_t i, size_t left) {
+    return fma(load(b + i, left), splat(scale), load(a + i, left));
+  });
 }
 
-inline void rotate(const float* x, const float* cos, const float* sin, size_t half, float* out) {
-  for (size_t i = 0; i < half; i += kLanes) {
-    const size_t left = half - i;
+[[gnu::flatten]] inline void rotate(const float* x, const float* cos, const float* sin, size_t half,
+                                    float* out) {
+  for_each_vector(half, [&](size_t i, size_t left) {
     const Floats a = load(x + i, left);
     const Floats b = load(x + half + i, left);
     const Floats c = load(cos + i, left);
     const Floats s = load(sin + i, left);
     store(fma(a, c, -(b * s)), out + i, left);
     store(fma(b, c, a * s), out + half + i, left);
-  }
+  });
 }
 
-inline bool all_finite(const float* x, size_t count) {
+[[gnu::flatten]] inline bool all_finite(const float* x, size_t count) {
   Words seen{};  // The top bit is set once an exponent of all ones has carried into it.
-  for (size_t i = 0; i < count; i += kLanes) {
-    seen |= (bits_of(load(x + i, count - i)) & 0x7F80'0000U) + 0x0080'0000U;
-  }
-  uint32_t any = 0;
-  for (size_t lane = 0; lane < kLanes; ++lane) any |= seen[lane];
-  return (any >> 31U) == 0;
+  for_each_vector(count, [&](size_t i, size_t left) {
+    seen |= (bits_of(load(x + i, left)) & 0x7F80'0000U) + 0x0080'0000U;
+  });
+  return (across_lanes(seen, [](Words a, Words b) { return a | b; })[0] >> 31U) == 0;
 }
 
 // Passes over a NaN, which the exponential that follows will carry on.
-inline float maximum(const float* x, size_t count) {
-  Floats best = splat(-kInfinity);
-  for (size_t i = 0; i < count; i += kLanes) {
-    const Floats value = load(x + i, count - i, -kInfinity);
-    best = value > best ? value : best;
+[[gnu::flatten]] inline float maximum(const float* x, size_t count) {
+  const auto larger = [](Floats value, Floats best) { return value > best ? value : best; };
+  Floats even = splat(-kInfinity);
+  Floats odd = even;
+  size_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    even = larger(load(x + i), even);
+    odd = larger(load(x + i + kLanes), odd);
   }
-  float result = best[0];
-#pragma GCC unroll 16
-  for (size_t lane = 1; lane < kLanes; ++lane) result = best[lane] > result ? best[lane] : result;
-  return result;
+  for (; i < count; i += kLanes) even = larger(load(x + i, count - i, -kInfinity), even);
+  return across_lanes(larger(even, odd), larger)[0];
 }
 
-inline float exponentiate(const float* x, size_t count, float max, float scale, Destination out) {
+[[gnu::flatten]] inline float exponentiate(const float* x, size_t count, float max, float scale,
+                                           Destination out) {
   Sum sum;
-  for (size_t i = 0; i < count; i += kLanes) {
-    const Floats power = (load(x + i, count - i, -kInfinity) - splat(max)) * splat(scale);
-    sum.add(i, store(exp(power), out, i, count - i));
-  }
+  const auto run = [&](Encoding encoding) {
+    for_each_vector(count, [&](size_t i, size_t left) {
+      const Floats power = (load(x + i, left, -kInfinity) - splat(max)) * splat(scale);
+      sum.add(i, store(exp(power), {out.data, encoding}, i, left));
+    });
+  };
+  out.encoding == kBf16Operands ? run(kBf16Operands) : run(out.encoding);
   return sum.total();
 }
 
-inline void merge(Softmax part, const float* part_values, size_t count, Softmax& total,
-                  float* total_values) {
+// All the maxima come first, so that no row's exponentials wait for its own.
+[[gnu::flatten]] inline void weigh(const Weighing& weighing) {
+  const Weighing w = weighing;  // A copy, which the stores below cannot alias.
+  for (size_t row = 0; row < w.rows; ++row) {
+    w.softmax[row].max = maximum(w.scores + row * w.stride, w.count);
+  }
+  for (size_t row = 0; row < w.rows; ++row) {
+    const float max = w.softmax[row].max;
+    const Destination out{w.out.data + row * w.out_stride, w.out.encoding};
+    w.softmax[row] = {max * w.scale, exponentiate(w.scores + row * w.stride, w.count,
+                                                  max == -kInfinity ? 0 : max, w.scale, out)};
+  }
+}
+
+[[gnu::flatten]] inline void merge(Softmax part, const float* part_values, size_t count,
+                                   Softmax& total, float* total_values) {
   if (part.sum == 0) return;
   if (total.sum == 0) {
     total = part;
-    __builtin_memcpy(total_values, part_values, count * sizeof(float));
-    return;
+    return fill({reinterpret_cast<std::byte*>(total_values), Encoding::kF32}, count,
+                [&](size_t i, size_t left) { return load(part_values + i, left); });
   }
   const float max = part.max > total.max ? part.max : total.max;
   const Floats kept = exp(splat(total.max - max));
   const Floats added = exp(splat(part.max - max));
   total = {max, fma(splat(part.sum), added, splat(total.sum) * kept)[0]};
-  for (size_t i = 0; i < count; i += kLanes) {
-    const size_t left = count - i;
+  for_each_vector(count, [&](size_t i, size_t left) {
     store(fma(load(part_values + i, left), added, load(total_values + i, left) * kept),
           total_values + i, left);
-  }
+  });
 }
 
 }  // namespace isoline::backends::cpu::ISOLINE_ISA

@@ -8,6 +8,7 @@
 //   look_up_nibbles           replaces each byte by an entry of a table of 16
 //   dot_bytes                 adds a lane's four products of weights, which are signed only if
 //                             kSignedWeights, and inputs from -127 to 127
+//   dot_squares               where there is a matrix instruction: the same for two rows at once
 //   dot_in_pairs, add_pairs   where that has no instruction: the same as two sums of 16 bits
 //
 // Kernel code calls no inline function from outside its own namespace: the linker could keep this
@@ -25,6 +26,11 @@ using HalfWords = uint16_t __attribute__((vector_size(sizeof(Floats) / 2)));
 
 inline constexpr float kInfinity = __builtin_inff();
 inline constexpr size_t kMaxTileRows = 6;
+#if defined(ISOLINE_HAS_BF16_DOT)
+inline constexpr Encoding kBf16Operands = Encoding::kBf16;
+#else
+inline constexpr Encoding kBf16Operands = Encoding::kBf16InF32;
+#endif
 
 // The widest power of two that divides the panel and leaves the sums in registers.
 constexpr size_t tile_vectors(size_t rows, size_t sums = kAccumulators) {
@@ -63,9 +69,9 @@ template <size_t kDistance, typename Vector>
   }(std::make_index_sequence<kLanes>());
 }
 
-// Combines all the lanes, into every lane. The order must not matter to `combine`.
-template <size_t kDistance = kLanes / 2, typename Combine>
-[[gnu::always_inline]] inline Words across_lanes(Words x, const Combine& combine) {
+// Combines all the lanes into every lane, folding them in halves.
+template <size_t kDistance = kLanes / 2, typename Vector, typename Combine>
+[[gnu::always_inline]] inline Vector across_lanes(Vector x, const Combine& combine) {
   x = combine(x, swap_lanes<kDistance>(x));
   if constexpr (kDistance > 1) x = across_lanes<kDistance / 2>(x, combine);
   return x;
@@ -83,7 +89,7 @@ inline Floats load(const Bf16* from) { return floats_of(load_shorts(from) << 16U
 inline Words splat_word(const void* from) { return Words{} + load_raw<uint32_t>(from); }
 
 // Lanes from `count` on hold `filler`, and their memory is not read.
-inline Floats load(const float* from, size_t count, float filler = 0) {
+[[gnu::always_inline]] inline Floats load(const float* from, size_t count, float filler = 0) {
   if (count >= kLanes) [[likely]] {
     return load(from);
   }
@@ -112,6 +118,13 @@ inline Floats round_to_bf16(Floats x) {
       __builtin_memcpy(out.data + index * kSize, &spilled, count * kSize);
     }
   };
+#if defined(ISOLINE_HAS_BF16_DOT)
+  if (out.encoding == Encoding::kBf16) {
+    const auto halves = reinterpret_cast<HalfWords>(narrow_to_bf16(x));
+    copy(halves);
+    return floats_of(load_shorts(&halves) << 16U);
+  }
+#endif
   if (out.encoding == Encoding::kBf16 || out.encoding == Encoding::kBf16InF32) x = round_to_bf16(x);
   if (out.encoding == Encoding::kBf16) {
     copy(__builtin_convertvector(bits_of(x) >> 16U, HalfWords));
@@ -129,6 +142,28 @@ inline void store(Floats x, float* to, size_t count = kLanes) {
   store(x, {reinterpret_cast<std::byte*>(to), Encoding::kF32}, 0, count);
 }
 
+// Calls body(index, left) for each vector of `count` elements. In all but the tail, the compiler
+// then knows that no lane is left over.
+template <typename Body>
+[[gnu::always_inline]] inline void for_each_vector(size_t count, const Body& body) {
+  size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(i, kLanes);
+  if (i < count) body(i, count - i);
+}
+
+// Writes make(index, left) for each vector. The usual encodings have a loop of their own.
+template <typename Make>
+[[gnu::always_inline]] inline void fill(Destination out, size_t count, const Make& make) {
+  size_t i = 0;
+  const auto fill_as = [&](Encoding encoding) __attribute__((always_inline)) {
+    for (; i + kLanes <= count; i += kLanes)
+      store(make(i, kLanes), {out.data, encoding}, i, kLanes);
+  };
+  if (out.encoding == Encoding::kF32) fill_as(Encoding::kF32);
+  if (out.encoding == kBf16Operands) fill_as(kBf16Operands);
+  for (; i < count; i += kLanes) store(make(i, count - i), out, i, count - i);
+}
+
 // Sums element i into lane i % 16 and then folds the lanes in halves, at any vector width.
 class Sum {
  public:
@@ -136,14 +171,11 @@ class Sum {
   void add(size_t index, Floats x) { parts_[index / kLanes % kParts] += x; }
 
   float total() const {
-    float lanes[kVirtualLanes];
-    __builtin_memcpy(lanes, parts_, sizeof lanes);
-#pragma GCC unroll 4
-    for (size_t half = kVirtualLanes / 2; half > 0; half /= 2) {
-#pragma GCC unroll 8
-      for (size_t i = 0; i < half; ++i) lanes[i] += lanes[i + half];
-    }
-    return lanes[0];
+    Floats all = parts_[0];
+    if constexpr (kParts == 2) all += parts_[kParts / 2];
+    if constexpr (kParts == 4)
+      all = (all + parts_[kParts / 2]) + (parts_[kParts / 4] + parts_[kParts - 1]);
+    return across_lanes(all, [](Floats a, Floats b) { return a + b; })[0];
   }
 
  private:
@@ -153,7 +185,7 @@ class Sum {
 };
 
 // For x <= 0, within 3 units in the last place. Zero below -86; a NaN stays a NaN.
-inline Floats exp(Floats x) {
+[[gnu::always_inline]] inline Floats exp(Floats x) {
   // Adding this rounds to a whole number n and leaves n + 127 in the low bits.
   const Floats shifter = splat(0x1.8p23F + 127);
   const Floats shifted = fma(x, splat(0x1.715476p0F), shifter);

@@ -78,6 +78,9 @@ inline Floats dot_pairs(Floats a, Floats b, Floats sum) {
   return _mm512_dpbf16_ps(sum, reinterpret_cast<__m512bh>(a), reinterpret_cast<__m512bh>(b));
 }
 
+// To nearest, ties to even. It takes a denormal for zero, as all the other arithmetic does.
+inline auto narrow_to_bf16(Floats x) { return _mm512_cvtneps_pbh(x); }
+
 // Widens one half of 64 bytes to 16 bits each. A byte's sign is kept, and its other seven bits pick
 // the result's high and low byte from tables of 128.
 inline Words look_up_halves(Words bytes, const uint8_t* high, const uint8_t* low, size_t half) {

@@ -55,4 +55,27 @@ inline Words dot_bytes(Words w, Words x, Words sum) {
 #endif
 }
 
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+#define ISOLINE_HAS_MATRIX_DOT
+
+// Turns two rows of four sums into two squares of four, or back.
+inline void exchange_halves(Words& a, Words& b) {
+  const Words low = __builtin_shufflevector(a, b, 0, 1, 4, 5);
+  b = __builtin_shufflevector(a, b, 2, 3, 6, 7);
+  a = low;
+}
+
+// Adds two steps of weights, times eight inputs of each of two rows, to those squares.
+inline void dot_squares(Words w0, Words w1, const int8_t* x0, const int8_t* x1, Words& a,
+                        Words& b) {
+  const int8x16_t x = vcombine_s8(vld1_s8(x0), vld1_s8(x1));
+  const auto add = [&](Words sums, Words w) {
+    return vreinterpretq_u32_s32(
+        vmmlaq_s32(vreinterpretq_s32_u32(sums), x, vreinterpretq_s8_u32(w)));
+  };
+  a = add(a, vzip1q_u32(w0, w1));
+  b = add(b, vzip2q_u32(w0, w1));
+}
+#endif
+
 }  // namespace isoline::backends::cpu::ISOLINE_ISA

@@ -22,7 +22,7 @@ from startup import write_tokenizer
 
 SHAPE = Path(__file__).parent / "shapes/qwen3-8b"
 SHARD_BYTES = 2 << 30
-SHORT = ["--max-model-len", "4096"]
+SHORT = ["--max-model-len", "4096", "--spec-method", "none"]
 
 
 def write_checkpoint(shape: Path, folder: Path) -> None:

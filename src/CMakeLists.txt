@@ -1,3 +1,4 @@
+include(${PROJECT_SOURCE_DIR}/cmake/embed.cmake)
 include(${PROJECT_SOURCE_DIR}/cmake/kernels.cmake)
 
 isoline_layer(base LIBRARIES OpenSSL::Crypto PkgConfig::hwloc spdlog::spdlog)
@@ -37,7 +38,9 @@ isoline_layer(verify ABOVE reference)
 isoline_layer(measure ABOVE cpu)
 isoline_layer(engine ABOVE text media models verify artifact sharded pjrt)
 isoline_layer(server ABOVE engine LIBRARIES Boost::headers OpenSSL::SSL PkgConfig::prometheus)
+isoline_embed(isoline_server server/page)
 isoline_layer(cli ABOVE server measure LIBRARIES PkgConfig::yaml)
+isoline_layer(library ABOVE cli)
 
 foreach(layer base checkpoint media graph cpu)
   target_compile_options(isoline_${layer} PRIVATE ${ISOLINE_VECTORIZE})
@@ -45,3 +48,13 @@ endforeach()
 
 add_executable(isoline cli/main.cc)
 target_link_libraries(isoline PRIVATE isoline_cli)
+
+if(SKBUILD OR (ISOLINE_TESTS AND NOT ISOLINE_SANITIZERS))
+  add_subdirectory(python)
+endif()
+if(NOT SKBUILD AND NOT ISOLINE_SANITIZERS)
+  add_library(isoline_shared SHARED library/main.cc)
+  target_link_libraries(isoline_shared PRIVATE isoline_library)
+  target_include_directories(isoline_shared PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  include(${PROJECT_SOURCE_DIR}/cmake/install.cmake)
+endif()

@@ -29,6 +29,9 @@ std::unique_ptr<Command> inspect_command();
 std::unique_ptr<Command> bench_command();
 std::unique_ptr<Command> compile_command();
 
+// Applies VLLM_LOGGING_LEVEL.
+void read_log_level();
+
 // The whole program, for the arguments after its name. Returns the exit status.
 int run_program(std::vector<std::string> arguments);
 

@@ -47,6 +47,12 @@ void print_help(const Command& command, const Flags& flags, const std::string& t
         "# Flags of `isoline {0}`\n\nThis page is the output of `isoline {0} "
         "--help=markdown`.\n\n{1}",
         command.name(), flags_as_markdown(flags));
+  } else if (topic == "names") {  // For shell completions.
+    std::cout << "--config\n--help\n";
+    for (const Flag& flag : flags) {
+      const bool is_offered = flag.fate == Flag::Fate::kHonoured && flag.names.starts_with('-');
+      if (is_offered) std::cout << flag.name() << '\n';
+    }
   } else {
     std::cout << fmt::format("{}\n\nUsage: isoline {} [FLAGS]\n\n{}", command.summary(),
                              command.name(), flags_as_help(flags, !topic.empty()));
@@ -89,12 +95,16 @@ int dispatch(std::vector<std::string> arguments) {
 
 }  // namespace
 
+void read_log_level() {
+  from_variable("VLLM_LOGGING_LEVEL",
+                [](Text level) { log::set_threshold(parse_log_level(level)); });
+}
+
 int run_program(std::vector<std::string> arguments) {
   std::signal(SIGPIPE, SIG_IGN);
   allow_many_descriptors();
   try {
-    from_variable("VLLM_LOGGING_LEVEL",
-                  [](Text level) { log::set_threshold(parse_log_level(level)); });
+    read_log_level();
     if (engine::is_follower()) log::set_threshold(log::Level::kWarning);  // The leader says it all.
     return dispatch(std::move(arguments));
   } catch (const UsageError& error) {

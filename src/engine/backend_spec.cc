@@ -24,6 +24,11 @@ backends::cpu::Options cpu_options(const ModelSource& source, const Options& opt
           .activation_bits = options.activation_bits};
 }
 
+backends::cpu::Options cpu_options(const DraftSource& draft, backends::Capacity capacity) {
+  capacity.state_blocks = 0;
+  return {.dtype = draft.dtype, .capacity = capacity, .kernels = backends::cpu::select_kernels()};
+}
+
 BackendSpec BackendSpec::language(const ModelSource& source, const Options& options,
                                   const backends::Capacity& capacity, size_t max_length) {
   BackendSpec spec = spec_of(source, options, capacity);

@@ -9,6 +9,9 @@ namespace isoline::engine {
 backends::cpu::Options cpu_options(const ModelSource& source, const Options& options,
                                    const backends::Capacity& capacity);
 
+// The draft gets as many blocks as the model.
+backends::cpu::Options cpu_options(const DraftSource& draft, backends::Capacity capacity);
+
 // All that it takes to make a backend for one graph, on the options' device.
 struct BackendSpec {
   static BackendSpec language(const ModelSource& source, const Options& options,

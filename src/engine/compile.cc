@@ -148,6 +148,8 @@ class Compiler {
     trial.skip_tokenizer_init |= !inputs_->files.contains("tokenizer.json");
     trial.max_model_len = std::min(backends::kBlockTokens, source_.model.max_positions);
     trial.max_num_seqs = 1;
+    trial.speculation = {};
+    if (source_.model.predictor) trial.speculation = options_.speculation;
     trial.max_num_batched_tokens = backends::kBlockTokens;
     trial.memory_utilization.reset();
     trial.kv_cache_memory_bytes = trial.num_blocks_override = std::nullopt;

@@ -107,6 +107,10 @@ std::vector<graph::Weight> all_matrices(const ModelSource& source) {
   if (const auto& tower = source.model.tower) {
     std::ranges::copy(graph::matrices_of(tower->graph), std::back_inserter(matrices));
   }
+  if (const auto& predictor = source.model.predictor) {
+    std::ranges::copy_if(graph::matrices_of(*predictor), std::back_inserter(matrices),
+                         [](const graph::Weight& each) { return each.name().starts_with("mtp."); });
+  }
   return matrices;
 }
 

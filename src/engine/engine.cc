@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/random.h"
+#include "base/stopwatch.h"
 #include "engine/embedding.h"
 #include "engine/generation.h"
 
@@ -17,10 +18,6 @@ namespace {
 
 // A cancellation wakes nobody, so an engine that waits for a picture looks for one this often.
 constexpr std::chrono::milliseconds kCancellationDelay{50};
-
-Update failure(std::string message) {
-  return {.finish = Finish{Finish::Reason::kError, std::move(message)}};
-}
 
 // min_tokens forbids the stop tokens for a while, and something must be left to choose.
 void check_a_token_is_left(const SamplingParams& params, const Language& language,
@@ -60,6 +57,7 @@ Engine::Engine(Runtime& runtime)
                                                     runtime.options().media.cache_bytes,
                                                     [this] { nudge(); })),
       scheduler_(runtime.plan().capacity, runtime.options().max_num_seqs, scheduling_rules()),
+      speculator_(Speculator::make(runtime)),
       samplers_(runtime.pool().size(), Sampler(backends::cpu::select_kernels())),
       thread_([this] { serve(); }) {}
 
@@ -205,7 +203,7 @@ void Engine::reset_prefix_cache() {
 void Engine::serve() {
   ::pthread_setname_np(::pthread_self(), "isoline-engine");  // For profilers.
   const auto fail_all = [&](const std::string& message) {
-    while (!jobs_.empty()) post(jobs_.begin()->first, failure(message));
+    while (!jobs_.empty()) end_with_error(jobs_.begin()->first, message);
   };
   while (take_arrivals()) {
     drop_cancelled();
@@ -268,7 +266,7 @@ void Engine::fail_for_adapters() {
     for (auto job = jobs_.begin(); state.failure && job != jobs_.end();) {
       Sequence* sequence = job++->first;
       if (sequence->adapter != id) continue;
-      post(sequence, failure(*state.failure));
+      end_with_error(sequence, *state.failure);
       stalled_ = false;
     }
   }
@@ -279,7 +277,7 @@ void Engine::fail_for_pictures() {
   for (const auto& [sequence, message] : pictures_->failures()) {
     // One that is in the step has its failed picture still ahead, and fails after the step.
     if (std::ranges::count(slices_, sequence, &Slice::sequence) == 0)
-      post(sequence, failure(message));
+      end_with_error(sequence, message);
   }
 }
 
@@ -296,17 +294,23 @@ void Engine::plan_step() {
   for (const Slice& slice : slices_) {
     const Sequence& sequence = *slice.sequence;
     if (auto& started = jobs_.at(slice.sequence).started; !started) started = now;
-    backends::Chunk& chunk = step_.add(
-        std::span(sequence.tokens).subspan(slice.first_position, slice.length),
-        slice.first_position, sequence.blocks, slice.outputs,
-        sequence.adapter != kBaseModel ? weights_.at(sequence.adapter).weights->language.get()
-                                       : nullptr);
+    const size_t end = slice.end_of_tokens();
+    const auto drafts = std::span(sequence.drafts).first(slice.drafts);
+    for (size_t position = end + slice.drafts - slice.outputs, row = step_.outputs.size();
+         position < end; ++position) {
+      outputs_.push_back({slice.sequence, position, row++});
+    }
+    if (slice.drafts > 0) outputs_.back().drafts = drafts;
+
+    std::vector<TokenId> tokens(&sequence.tokens[slice.first_position],
+                                sequence.tokens.data() + end);
+    tokens.insert(tokens.end(), drafts.begin(), drafts.end());
+    backends::Chunk& chunk = step_.add(tokens, slice.first_position, sequence.blocks, slice.outputs,
+                                       sequence.adapter != kBaseModel
+                                           ? weights_.at(sequence.adapter).weights->language.get()
+                                           : nullptr);
     chunk.state = sequence.state;
     chunk.snapshots = sequence.snapshots;
-    const size_t end = slice.first_position + slice.length;
-    for (size_t position = end - slice.outputs; position < end; ++position) {
-      outputs_.push_back({slice.sequence, position});
-    }
   }
   step_.copies.assign(scheduler_.copies().begin(), scheduler_.copies().end());
   if (pictures_) pictures_->fill(step_, slices_);
@@ -322,32 +326,57 @@ void Engine::run_step() {
   deliver();  // A long step should show in the load.
 
   const std::unique_lock turn = runtime_.take_backend();
+  const Stopwatch stopwatch;
   // The step may hold nothing but the copies for a sequence that waits for a picture.
   const MatrixView rows = runtime_.backend().run(step_, {});
   scheduler_.commit();
   read_rows(rows);
+  scheduler_.settle_drafts();
+  if (speculator_) speculate(stopwatch.seconds());
+  for (const Slice& slice : slices_) {
+    if (Job& job = jobs_.at(slice.sequence); job.ended) retire(job);
+  }
 }
 
+// The row of a draft is read only once the row before it has chosen that token, so each token is
+// chosen just as it would be in a step of its own.
 void Engine::read_rows(const MatrixView& rows) {
-  runtime_.pool().for_each(outputs_.size(), [&](size_t row, size_t thread) {
-    Output& output = outputs_[row];
-    if (samplers_[thread].accepts(rows.row(row))) {
-      const Work& work = *jobs_.at(output.sequence).work;
-      output.reading = work.read(output.position, rows.row(row), samplers_[thread]);
-    } else {
-      output.reading.failure = {
-          Finish::Reason::kError,
-          fmt::format("the model's logits at position {} are not finite", output.position)};
+  while (!outputs_.empty()) {
+    runtime_.pool().for_each(outputs_.size(), [&](size_t index, size_t thread) {
+      Output& output = outputs_[index];
+      if (samplers_[thread].accepts(rows.row(output.row))) {
+        const Work& work = *jobs_.at(output.sequence).work;
+        output.reading = work.read(output.position, rows.row(output.row), samplers_[thread]);
+      } else {
+        output.reading.failure = {
+            Finish::Reason::kError,
+            fmt::format("the model's logits at position {} are not finite", output.position)};
+      }
+    });
+    for (auto& [sequence, position, row, drafts, reading] : std::exchange(outputs_, {})) {
+      const Job& job = jobs_.at(sequence);
+      if (job.ended) continue;  // It failed at an earlier position of this step.
+      std::optional<Update> update = reading.failure ? Update{.finish = std::move(reading.failure)}
+                                                     : job.work->advance(std::move(reading));
+      if (!update) continue;
+      if (!update->finish && !drafts.empty() && update->token == drafts.front()) {
+        outputs_.push_back({sequence, position + 1, row + 1, drafts.subspan(1)});
+      }
+      post(sequence, *std::move(update));
     }
-  });
-  for (Output& output : outputs_) {
-    const auto job = jobs_.find(output.sequence);
-    if (job == jobs_.end()) continue;  // It failed at an earlier position of this step.
-    std::optional<Update> update = output.reading.failure
-                                       ? Update{.finish = std::move(output.reading.failure)}
-                                       : job->second.work->advance(std::move(output.reading));
-    if (update) post(output.sequence, *std::move(update));
   }
+}
+
+void Engine::speculate(double seconds) {
+  std::vector<Ask> asks;
+  size_t row = 0;
+  for (const Slice& slice : slices_) {
+    const Job& job = jobs_.at(slice.sequence);
+    const bool goes_on = !job.ended && slice.outputs > 0;
+    asks.push_back({job.work.get(), slice, row, goes_on ? job.work->room_for_drafts() : 0});
+    row += slice.length;
+  }
+  speculator_->follow(step_, seconds, asks);
 }
 
 void Engine::report_preemptions() {
@@ -365,9 +394,14 @@ void Engine::post(Sequence* sequence, Update update) {
   update.cached_tokens = sequence->reused.value_or(0);
   update.made = Clock::now();
   update.started = job.started.value_or(update.made);
-  const bool finished = update.finish.has_value();
+  job.ended = update.finish.has_value();
   outbox_.emplace_back(job.listener, std::move(update));
-  if (finished) retire(job);
+}
+
+void Engine::end_with_error(Sequence* sequence, std::string message) {
+  Job& job = jobs_.at(sequence);
+  if (!job.ended) post(sequence, {.finish = Finish{Finish::Reason::kError, std::move(message)}});
+  retire(job);
 }
 
 void Engine::retire(Job& job) {
@@ -375,6 +409,7 @@ void Engine::retire(Job& job) {
   Sequence& sequence = job.work->sequence();
   scheduler_.remove(sequence);
   if (pictures_) pictures_->remove(sequence);
+  if (speculator_) speculator_->forget(sequence);
   jobs_.erase(&sequence);
 }
 
@@ -383,6 +418,7 @@ void Engine::deliver() {
            .blocks_held = runtime_.plan().capacity.blocks - scheduler_.free_blocks(),
            .preemptions = scheduler_.preemptions(),
            .pictures_encoded = pictures_ ? pictures_->encoder().pictures_encoded() : 0};
+  if (speculator_) now.drafts = speculator_->counts();
   if (!weights_.empty()) {
     for (const auto& [sequence, job] : jobs_) {
       if (job.adapter)

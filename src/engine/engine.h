@@ -10,6 +10,7 @@
 #include "engine/adapter_store.h"
 #include "engine/picture_feed.h"
 #include "engine/runtime.h"
+#include "engine/speculation/speculator.h"
 #include "engine/work.h"
 
 namespace isoline::engine {
@@ -31,6 +32,7 @@ struct Load {
   size_t blocks_held = 0;
   size_t preemptions = 0;       // So far.
   size_t pictures_encoded = 0;  // Likewise.
+  DraftCounts drafts;           // Likewise.
   std::set<std::string> running_adapters;
   std::set<std::string> waiting_adapters;
 };
@@ -74,11 +76,14 @@ class Engine {
     AdapterPtr adapter;
     std::vector<PlacedPicture> pictures;
     std::optional<Clock::time_point> started;
+    bool ended = false;  // It has had its last update.
   };
 
   struct Output {
     Sequence* sequence;
     size_t position;
+    size_t row;
+    std::span<const TokenId> drafts;  // The next rows are theirs.
     Work::Reading reading;
   };
 
@@ -95,8 +100,10 @@ class Engine {
   void plan_step();
   void run_step();
   void read_rows(const MatrixView& rows);
+  void speculate(double seconds);
   void report_preemptions();
   void post(Sequence* sequence, Update update);
+  void end_with_error(Sequence* sequence, std::string message);
   void retire(Job& job);
   void deliver();
 
@@ -117,6 +124,7 @@ class Engine {
   // The engine's thread alone touches these.
   std::unique_ptr<PictureFeed> pictures_;  // Null without a tower.
   Scheduler scheduler_;
+  std::unique_ptr<Speculator> speculator_;  // May be null.
   std::unordered_map<Sequence*, Job> jobs_;
   std::vector<Sampler> samplers_;                     // By thread.
   std::map<AdapterId, AdapterStore::State> weights_;  // Of the adapters that have their turn.

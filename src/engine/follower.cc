@@ -10,8 +10,10 @@
 namespace isoline::engine {
 namespace {
 
-void obey(const Options& options, Ranks& ranks) {
+void obey(Options options, Ranks& ranks) {
   using backends::sharded::Crew;
+  // A draft model need be on the leader's machine alone.
+  if (options.speculates_by(SpeculationOptions::Method::kDraftModel)) options.speculation = {};
   const Portion& portion = ranks.portion();
   const ModelSource source = open_if_it_fits(options, portion);
   const MemoryPlan plan = plan_memory(source, options, ranks);

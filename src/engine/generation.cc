@@ -73,6 +73,24 @@ Work::Reading Generation::sample(std::span<const float> logits, Sampler& sampler
   return {token, sampler.score(logits, token, *params_.logprobs, mode_.as_logits)};
 }
 
+// The first token should not wait for a drafter to read the prompt.
+size_t Generation::room_for_drafts() const {
+  return generated() <= 1 ? 0 : std::max<size_t>(*params_.max_tokens - generated(), 1) - 1;
+}
+
+// It draws the random number that the real choice will, so the two agree as far as their
+// distributions do. A grammar is left out, since its matcher cannot go back.
+std::optional<TokenId> Generation::guess(std::span<const float> logits, Sampler& sampler) const {
+  const std::span<const TokenId> tokens = sequence().tokens;
+  std::vector<TokenId> output(tokens.begin() + static_cast<ptrdiff_t>(prompt_size_), tokens.end());
+  output.insert(output.end(), sequence().drafts.begin(), sequence().drafts.end());
+  if (!sampler.accepts(logits)) return std::nullopt;
+  return sampler.choose(logits, {.params = params_,
+                                 .prompt = tokens.first(prompt_size_),
+                                 .output = output,
+                                 .seed = static_cast<uint64_t>(params_.seed.value_or(0))});
+}
+
 std::vector<TokenId> Generation::forbidden_tokens() const {
   std::vector<TokenId> forbidden;
   if (generated() < params_.min_tokens) forbidden = stop_tokens_;

@@ -18,6 +18,8 @@ class Generation final : public Work {
 
   Reading read(size_t position, std::span<const float> logits, Sampler& sampler) const override;
   std::optional<Update> advance(Reading reading) override;
+  size_t room_for_drafts() const override;
+  std::optional<TokenId> guess(std::span<const float> logits, Sampler& sampler) const override;
 
  private:
   size_t generated() const { return sequence().tokens.size() - prompt_size_; }
@@ -38,7 +40,7 @@ class Generation final : public Work {
   std::optional<text::Detokenizer> detokenizer_;
   text::StopStrings stop_strings_;
   std::vector<Logprobs> prompt_logprobs_;
-  // A step samples at most one token of a sequence, so one thread at a time uses it.
+  // A sequence's tokens are sampled one after another, so one thread at a time uses it.
   std::unique_ptr<grammar::Matcher> matcher_;
 };
 

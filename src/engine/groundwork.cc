@@ -57,6 +57,7 @@ ModelSource open_if_it_fits(const Options& options, const Portion& portion) {
     guess.quantization.reset();
     guess.recipe.reset();
     guess.kv_cache_dtype.reset();
+    guess.speculation = {};
     // A compiled model's config does not say how it is quantized.
     if (!exists(folder / checkpoint::kManifestFile) &&
         Demand(ModelSource(guess), guess, portion).footprint.weights <= available) {

@@ -66,6 +66,7 @@ std::vector<Trait> traits_of(const ModelSource& source, const Options& options) 
       {"--max-model-len", number(options.max_model_len)},
       {"--max-num-seqs", number(options.max_num_seqs)},
       {"--max-num-batched-tokens", number(options.max_num_batched_tokens)},
+      {"speculation by mtp", flag(source.model.predictor.has_value())},
       {"--enable-lora", flag(options.lora.enabled)},
       {"--device", options.device == Device::kPjrt ? "an accelerator" : "the CPU"},
       {"their buckets", options.device == Device::kPjrt ? describe_buckets(options) : ""},

@@ -140,6 +140,13 @@ Demand::Demand(const ModelSource& source, const Options& options, const Portion&
                                    std::max(options.max_num_seqs, kMinOutputs))},
       footprint(language_footprint(source.model.graph, source, options, portion, capacity)) {
   capacity.state_blocks = footprint.state_blocks;
+  if (source.draft && portion.ranks.first == 0) {
+    const backends::Footprint own =
+        backends::cpu::footprint(source.draft->graph, cpu_options(*source.draft, capacity));
+    footprint.weights += own.weights;
+    footprint.workspace += own.workspace;
+    footprint.per_block += own.per_block;
+  }
   if (!source.model.tower) return;
   const size_t available = portion.available_memory();
   backends::Footprint own;

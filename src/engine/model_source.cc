@@ -176,6 +176,32 @@ std::optional<graph::Recipe> choose_recipe(const Options& options, const graph::
   return recipe;
 }
 
+// Its guesses are checked, so it can have fewer bits than the model.
+graph::Graph lightened(graph::Graph predictor, std::optional<graph::Recipe> recipe, DType dtype) {
+  const auto is_quantized = [](const graph::Weight& each) {
+    return each.quantization().has_value();
+  };
+  if (std::ranges::any_of(graph::matrices_of(predictor), is_quantized)) return predictor;
+  if (!recipe && dtype != DType::kF32) recipe = recipe_named("int8");
+  return recipe ? graph::quantize(std::move(predictor), *recipe) : predictor;
+}
+
+DraftSource open_draft_model(const Options& target, size_t vocabulary_size) {
+  Options options{.model = target.speculation.model,
+                  .revision = target.speculation.revision,
+                  .download_dir = target.download_dir,
+                  .dummy_weights = target.dummy_weights,
+                  .quantization = target.speculation.quantization,
+                  .pooling = false};
+  options.media.language_model_only = true;
+  ModelSource source(options);
+  if (const size_t size = source.model.graph.vocabulary_size(); size != vocabulary_size) {
+    fail("the draft model {} has a vocabulary of {} tokens, and the model has {}", options.model,
+         size, vocabulary_size);
+  }
+  return {std::move(source.model.graph), source.dtype, source.model.max_positions};
+}
+
 }  // namespace
 
 std::optional<graph::Recipe> recipe_named(std::string_view name) {
@@ -213,7 +239,9 @@ ModelSource::ModelSource(const Options& options, checkpoint::Contents contents, 
     weights = options.dummy_weights ? WeightStore::dummy(declared_dtype(config), dialect)
                                     : WeightStore::open(folder, dialect, contents);
   }
-  model = pooling ? models::build_headless(config, weights) : models::build(config, weights);
+  using enum SpeculationOptions::Method;
+  const auto build = options.speculates_by(kMtp) ? models::build_with_predictor : models::build;
+  model = pooling ? models::build_headless(config, weights) : build(config, weights);
   set_aside = weights.tensors_set_aside();
   taken = weights.taken();
   const std::optional<DType> given =
@@ -227,9 +255,13 @@ ModelSource::ModelSource(const Options& options, checkpoint::Contents contents, 
   }
 
   const bool is_done = compiled && !compiled->origin.quantization.empty();
-  if (const auto recipe = is_done ? std::nullopt : choose_recipe(options, model.graph, dialect)) {
-    model.graph = graph::quantize(std::move(model.graph), *recipe);
-    quantized_at_load = true;
+  const auto recipe = is_done ? std::nullopt : choose_recipe(options, model.graph, dialect);
+  if (recipe) model.graph = graph::quantize(std::move(model.graph), *recipe);
+  quantized_at_load = recipe.has_value();
+  if (model.predictor) {
+    draft = {lightened(*model.predictor, recipe, dtype), dtype, model.max_positions};
+  } else if (options.speculates_by(kDraftModel) && !pooling) {
+    draft = open_draft_model(options, model.graph.vocabulary_size());
   }
   if (!options.stored_cache_scales) {
     for (graph::KvCache& cache : model.graph.caches) cache.scales = {};

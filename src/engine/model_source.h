@@ -14,6 +14,13 @@
 
 namespace isoline::engine {
 
+// A network that guesses the model's next tokens. It runs whole, on the leader's CPU.
+struct DraftSource {
+  graph::Graph graph;
+  DType dtype;
+  size_t max_positions;
+};
+
 // A checkpoint or a compiled model that has been found, checked against its config and turned into
 // a graph. Its weights are still on disk.
 struct ModelSource {
@@ -35,6 +42,7 @@ struct ModelSource {
   DType dtype;                                   // --dtype, with `auto` resolved.
   std::optional<models::Pooling> pooling;        // If set, the graph ends before the head.
   std::optional<media::Processor> processor;     // If the model has a tower.
+  std::optional<DraftSource> draft;              // A draft model, or the model's own predictor.
 };
 
 // What --quantization NAME does to a checkpoint that is not quantized.

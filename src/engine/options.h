@@ -81,6 +81,22 @@ struct CompileOptions {
   bool only = false;
 };
 
+struct SpeculationOptions {
+  enum class Method : uint8_t { kNone, kNgram, kDraftModel, kMtp };
+  static constexpr size_t kMaxDrafts = 64;
+
+  Method method = Method::kNgram;
+  std::optional<size_t> drafts;  // The most, for one sequence in one step.
+  bool adaptive = true;          // Else always the most.
+  size_t shortest_match = 2;
+  size_t longest_match = 8;  // Of matches this long, the latest is taken.
+  std::string model;         // These three are of a draft model.
+  std::string revision = "main";
+  std::optional<std::string> quantization;
+
+  size_t most_drafts() const { return drafts.value_or(method == Method::kNgram ? 16 : 4); }
+};
+
 // What is reported as a token's logprob.
 struct LogprobsMode {
   bool processed = false;  // After penalties, temperature, top-k and the rest.
@@ -137,7 +153,12 @@ struct Options {
   std::optional<size_t> max_num_queued_tokens;
   LoraOptions lora;
   MediaOptions media;
+  SpeculationOptions speculation;
 
+  // An accelerator's programs do not keep the bits, so speculation would change its replies.
+  bool speculates_by(SpeculationOptions::Method method) const {
+    return speculation.method == method && device != Device::kPjrt;
+  }
   bool has_own_generation_config() const {
     return generation_config == "auto" || generation_config == "vllm";
   }

@@ -64,6 +64,15 @@ Placeholders::Placeholders(const text::Tokenizer& tokenizer, const models::Tower
   end_ = name_of(tokenizer, tower.end_token);
 }
 
+std::vector<Visual::Kind> Placeholders::kinds_in(std::string_view text) const {
+  std::vector<Visual::Kind> kinds;
+  for (; !text.empty(); text.remove_prefix(1)) {
+    if (text.starts_with(kinds_[0].name)) kinds.push_back(Visual::Kind::kImage);
+    if (text.starts_with(kinds_[1].name)) kinds.push_back(Visual::Kind::kVideo);
+  }
+  return kinds;
+}
+
 std::string Placeholders::mark(std::string_view source) const {
   const auto& [image, video] = kinds_;
   return replace_all(replace_all(source, image.name, image.mark), video.name, video.mark);

@@ -34,6 +34,8 @@ class Placeholders {
   // Throws an InputError if the tokenizer lacks the tower's tokens.
   Placeholders(const text::Tokenizer& tokenizer, const models::Tower& tower);
 
+  // Of the placeholders in a text, in order.
+  std::vector<media::Visual::Kind> kinds_in(std::string_view text) const;
   std::string mark(std::string_view source) const;
   // `rendered` comes from a marked template, which was given these visuals in this order.
   VisualText resolve(std::string_view rendered, std::span<const media::Visual> visuals) const;

@@ -64,6 +64,19 @@ void log_mapping(const ModelSource& source, bool is_sharded) {
             in_place && is_sharded ? ", but for shares that are not whole panels" : "");
 }
 
+void log_speculation(const Options& options) {
+  using enum SpeculationOptions::Method;
+  const SpeculationOptions& speculation = options.speculation;
+  if (speculation.method == kNone || (speculation.method == kNgram && !speculation.drafts)) return;
+  if (!options.speculates_by(speculation.method)) {
+    log::info("speculation has no effect: an accelerator's replies would change with it");
+    return;
+  }
+  const std::string own = speculation.method == kMtp ? "mtp" : "ngram";
+  log::info("speculation: up to {} drafts from {}", speculation.most_drafts(),
+            speculation.method == kDraftModel ? speculation.model : own);
+}
+
 checkpoint::HeldTensors extract_visual(checkpoint::HeldTensors& tensors) {
   checkpoint::HeldTensors visual;
   for (auto next = tensors.begin(); next != tensors.end();) {
@@ -90,6 +103,9 @@ Runtime::Runtime(Options options)
   plan_.capacity = backend_->adjust(plan_.capacity);
   if (source_.model.tower)
     vision_ = std::make_unique<Vision>(source_, options_, plan_.tower, ranks_);
+  if (const std::optional<DraftSource>& draft = source_.draft) {
+    draft_ = backends::cpu::make_backend(draft->graph, cpu_options(*draft, plan_.capacity), pool_);
+  }
 
   log::info("model: {} ({}, {}{}), loaded in {:.2f} s", options_.model, source_.model.family,
             name_of(reference ? DType::kF32 : source_.dtype),
@@ -101,7 +117,7 @@ Runtime::Runtime(Options options)
     const auto& [name, reason] = *source_.set_aside.begin();
     log::info("tensors set aside: {}, such as {} ({})", source_.set_aside.size(), name, reason);
   }
-  log::info("device: {}, {} threads", backend_->describe(), pool_.size());
+  log::info("device: {}", device());
   if (accelerator() != nullptr) {
     const auto [compiled, cached] = accelerator()->counts();
     log::info("programs: {} compiled and {} found, for plug-in {}", compiled, cached,
@@ -116,8 +132,13 @@ Runtime::Runtime(Options options)
     log::info("recurrent state: {} of that cache for each sequence, and for each snapshot",
               format_bytes(plan_.capacity.state_blocks * plan_.footprint.per_block));
   }
+  log_speculation(options_);
   if (options_.self_check != verify::Depth::kOff && !repeats_saved_results()) check_self();
   warn_if_near_chance();
+}
+
+std::string Runtime::device() const {
+  return fmt::format("{}, {} threads", backend_->describe(), pool_.size());
 }
 
 Digest Runtime::fingerprint() {
@@ -233,10 +254,10 @@ void Runtime::check_self() {
       verify::self_check(*backend_, plan_.capacity, prompt, options_.self_check, pool_);
   if (vision_) report.values_compared += vision_->check(options_.self_check);
   const bool predicts = !source_.pooling;
-  log::info("self-check: {} passed in {:.2f} s; {} values agree with the reference{}",
-            options_.self_check == verify::Depth::kFull ? "full" : "quick", stopwatch.seconds(),
-            report.values_compared,
-            predicts ? fmt::format("; perplexity {:.1f}", report.perplexity) : "");
+  pass(fmt::format("{} passed in {:.2f} s; {} values agree with the reference{}",
+                   options_.self_check == verify::Depth::kFull ? "full" : "quick",
+                   stopwatch.seconds(), report.values_compared,
+                   predicts ? fmt::format("; perplexity {:.1f}", report.perplexity) : ""));
   // Rounded, since the C library's last bits would otherwise reach a compiled model.
   if (predicts && is_text) perplexity_ = std::round(std::min(report.perplexity, 1e12));
 }
@@ -252,13 +273,19 @@ bool Runtime::repeats_saved_results() {
   }
   if (vision_) vision_->check(options_.self_check);
   perplexity_ = saved->perplexity;
-  log::info("self-check: quick passed in {:.2f} s; the logits have the bits saved when compiling",
-            stopwatch.seconds());
+  pass(fmt::format("quick passed in {:.2f} s; the logits have the bits saved when compiling",
+                   stopwatch.seconds()));
   return true;
 }
 
-void Runtime::warn_if_near_chance() const {
-  if (verify::is_near_chance(perplexity_, vocabulary_size())) {
+void Runtime::pass(std::string summary) {
+  log::info("self-check: {}", summary);
+  verdict_.summary = std::move(summary);
+}
+
+void Runtime::warn_if_near_chance() {
+  verdict_.near_chance = verify::is_near_chance(perplexity_, vocabulary_size());
+  if (verdict_.near_chance) {
     log::warning(
         "THIS CHECKPOINT DOES NOT PREDICT ORDINARY TEXT: its perplexity on a plain English "
         "sentence is {:.0f}, where guessing gives {}. Expect gibberish. Its weights are random or "

@@ -20,6 +20,11 @@ struct AdapterWeights {
 // A model that is loaded, has passed its self-check and is ready for steps.
 class Runtime {
  public:
+  struct Verdict {
+    std::optional<std::string> summary;  // None if the self-check is off.
+    bool near_chance = false;            // At predicting ordinary text.
+  };
+
   explicit Runtime(Options options);
 
   const Options& options() const { return options_; }
@@ -27,6 +32,8 @@ class Runtime {
   const Language& language() const { return language_; }
   const MemoryPlan& plan() const { return plan_; }
   size_t vocabulary_size() const { return source_.model.graph.vocabulary_size(); }
+  const Verdict& verdict() const { return verdict_; }
+  std::string device() const;
   // Once a rank has failed, so does every step.
   const collective::Group& ranks() const { return ranks_.group(); }
 
@@ -41,7 +48,8 @@ class Runtime {
 
   ThreadPool& pool() { return pool_; }
   backends::Backend& backend() { return *backend_; }
-  Vision* vision() { return vision_.get(); }  // Null without a tower.
+  Vision* vision() { return vision_.get(); }           // Null without a tower.
+  backends::Backend* draft() { return draft_.get(); }  // Null unless the source has one.
 
   // While several threads use the backend or the pool, each must hold this. It is handed over in
   // turn.
@@ -60,7 +68,8 @@ class Runtime {
                                                                bool check);
   void check_self();
   bool repeats_saved_results();
-  void warn_if_near_chance() const;
+  void pass(std::string summary);
+  void warn_if_near_chance();
 
   Options options_;
   Ranks ranks_;
@@ -70,7 +79,9 @@ class Runtime {
   MemoryPlan plan_;
   std::unique_ptr<backends::Backend> backend_;
   std::unique_ptr<Vision> vision_;
+  std::unique_ptr<backends::Backend> draft_;
   double perplexity_ = 0;  // Of a real text, if the self-check had one.
+  Verdict verdict_;
   std::mutex turnstile_;
   std::mutex backend_mutex_;
 };

@@ -85,6 +85,7 @@ std::span<const Slice> Scheduler::plan() {
   }
   committed_ = plan_.empty() && copies_.empty();
   for (const Slice& slice : plan_) plan_snapshots(slice);
+  for (Slice& slice : plan_) add_drafts(slice);
   return plan_;
 }
 
@@ -234,8 +235,8 @@ void Scheduler::plan_snapshots(const Slice& slice) {
   }
 }
 
-bool Scheduler::reserve(Sequence& sequence) {
-  const size_t needed = ceil_div(sequence.tokens.size(), kBlockTokens);
+bool Scheduler::reserve(Sequence& sequence, size_t drafts) {
+  const size_t needed = ceil_div(sequence.tokens.size() + drafts, kBlockTokens);
   if (needed > sequence.blocks.size() + pool_.available()) return false;
   while (sequence.blocks.size() < needed) sequence.blocks.push_back(pool_.allocate());
   return true;
@@ -245,16 +246,53 @@ void Scheduler::commit() {
   committed_ = true;
   for (const Slice& slice : plan_) {
     // While it decodes, a sequence's last block is published only when it is full.
-    const size_t computed = slice.sequence->computed;
-    const size_t end =
-        slice.length > 1 ? ceil_div(computed, kBlockTokens) : computed / kBlockTokens;
+    Sequence& sequence = *slice.sequence;
+    const size_t end = slice.length - slice.drafts > 1 ? ceil_div(sequence.computed, kBlockTokens)
+                                                       : sequence.computed / kBlockTokens;
     for (size_t block = slice.first_position / kBlockTokens; block < end; ++block) {
-      publish(*slice.sequence, block);
+      publish(sequence, block);
     }
-    for (auto& [length, blocks] : std::exchange(slice.sequence->snapshots, {})) {
-      publish_state(*slice.sequence, length, blocks);
+    if (is_recurrent() && slice.drafts > 0) {
+      sequence.ahead = std::exchange(sequence.state, std::move(sequence.snapshots.back().blocks));
+      sequence.snapshots.pop_back();
+    }
+    for (auto& [length, blocks] : std::exchange(sequence.snapshots, {})) {
+      publish_state(sequence, length, blocks);
       release(blocks);
     }
+  }
+}
+
+// Drafts take only what the tokens have left, and preempt nobody.
+void Scheduler::add_drafts(Slice& slice) {
+  Sequence& sequence = *slice.sequence;
+  const size_t size = sequence.tokens.size();
+  if (sequence.computed < size || pool_.available() < capacity_.state_blocks) return;
+  const size_t room =
+      (sequence.blocks.size() + pool_.available() - capacity_.state_blocks) * kBlockTokens - size;
+  slice.drafts = std::min({sequence.drafts.size(), tokens_left_, outputs_left_, room});
+  if (slice.drafts == 0) return;
+  reserve(sequence, slice.drafts);
+  if (is_recurrent()) sequence.snapshots.push_back({size, allocate_state()});
+  slice.length += slice.drafts;
+  slice.outputs += slice.drafts;
+  tokens_left_ -= slice.drafts;
+  outputs_left_ -= slice.drafts;
+}
+
+void Scheduler::settle_drafts() {
+  for (const Slice& slice : plan_) {
+    if (slice.drafts == 0) continue;
+    Sequence& sequence = *slice.sequence;
+    const size_t first = sequence.computed;
+    const size_t taken = std::max(sequence.tokens.size() - 1, first) - first;
+    if (taken == slice.drafts) sequence.state.swap(sequence.ahead);
+    if (taken == slice.drafts || !is_recurrent()) sequence.computed += taken;
+    for (size_t block = first / kBlockTokens; block < sequence.computed / kBlockTokens; ++block) {
+      publish(sequence, block);
+    }
+    release(sequence.ahead);
+    sequence.drafts.clear();
   }
 }
 
@@ -289,6 +327,7 @@ void Scheduler::release(std::vector<backends::BlockId>& blocks) {
 
 void Scheduler::release(Sequence& sequence) {
   for (auto& [length, blocks] : std::exchange(sequence.snapshots, {})) release(blocks);
+  release(sequence.ahead);
   release(sequence.state);
   release(sequence.blocks);
   sequence.landmarks.clear();
@@ -305,6 +344,7 @@ void Scheduler::preempt_last() {
 
 void Scheduler::schedule(Sequence& sequence) {
   const size_t first = sequence.computed;
+  if (first == sequence.tokens.size()) return;
   const size_t first_output = std::max(first, sequence.first_output);
   size_t end =
       std::min({sequence.tokens.size(), first + tokens_left_, first_output + outputs_left_});

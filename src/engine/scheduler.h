@@ -15,7 +15,10 @@ struct Slice {
   Sequence* sequence;
   size_t first_position;
   size_t length;
-  size_t outputs;  // Logits are computed for this many of its last tokens.
+  size_t outputs;     // Logits are computed for this many of its last tokens.
+  size_t drafts = 0;  // This many of those are the sequence's drafts.
+
+  size_t end_of_tokens() const { return first_position + length - drafts; }
 };
 
 struct SchedulingRules {
@@ -34,6 +37,7 @@ struct SchedulingRules {
 //
 // A recurrent state cannot be rewound, so with one a prefix is reused only as far as a snapshot.
 // Those are taken where a sequence stops, near the end of its prompt, and where prompts part ways.
+// One more is taken before drafts. If any is wrong, those that were right are computed again.
 class Scheduler {
  public:
   Scheduler(const backends::Capacity& capacity, size_t max_running, SchedulingRules rules = {});
@@ -42,13 +46,16 @@ class Scheduler {
   void add(Sequence& sequence);
   void remove(Sequence& sequence);
 
-  // Plans a step, and counts its tokens as computed. Every sequence must have a token to compute.
-  // The plan is empty only if there are no sequences, or all wait for adapters or pictures.
+  // Plans a step, and counts its tokens as computed, but not its drafts. The plan is empty only if
+  // no sequence has a token to compute, or all that have wait for adapters or pictures.
   std::span<const Slice> plan();
   // To be made before the planned step runs.
   std::span<const backends::BlockCopy> copies() const { return copies_; }
   // The planned step has run, so others may reuse what it computed.
   void commit();
+  // After that, and before any sequence is removed: drops the drafts, and counts as computed those
+  // that the sequence has since taken and gone beyond.
+  void settle_drafts();
   void forget_prefixes() { pool_.forget_contents(); }
 
   size_t free_blocks() const { return pool_.available(); }
@@ -83,11 +90,12 @@ class Scheduler {
   void publish_state(Sequence& sequence, size_t length, std::span<const backends::BlockId> blocks);
   void publish_end(Sequence& sequence);
   void release(std::vector<backends::BlockId>& blocks);
-  bool reserve(Sequence& sequence);
+  bool reserve(Sequence& sequence, size_t drafts = 0);
   void publish(Sequence& sequence, size_t block);
   void release(Sequence& sequence);
   void preempt_last();
   void schedule(Sequence& sequence);
+  void add_drafts(Slice& slice);
 
   backends::Capacity capacity_;
   size_t max_running_;

@@ -18,6 +18,7 @@ using test::pick_from;
 
 struct Job : Sequence {
   size_t total;  // How many tokens it will have put in the cache when it finishes.
+  size_t most_drafts = 0;
 };
 
 Job job_of(std::vector<TokenId> prompt, size_t total, AdapterId adapter = kBaseModel) {
@@ -37,6 +38,8 @@ struct Coverage {
   size_t restored = 0;    // Sequences that started from a copy of a state.
   size_t taken_over = 0;  // Those that had no room for one.
   size_t failed_snapshots = 0;
+  size_t drafts_taken = 0;
+  size_t drafts_refused = 0;
 };
 
 // An engine without a model. Each slot of its cache holds a hash of the scope and the tokens that
@@ -89,6 +92,8 @@ class Simulation {
     for (const Slice& slice : plan) carry_state(slice);
     if (!plan.empty()) scheduler_.commit();
     for (const Slice& slice : plan) read(slice);
+    scheduler_.settle_drafts();
+    for (const Slice& slice : plan) draft(static_cast<Job&>(*slice.sequence));
     jobs_.remove_if([&](Job& job) {
       const bool finished = job.tokens.size() > job.total;
       if (finished) scheduler_.remove(job);
@@ -167,7 +172,8 @@ class Simulation {
         for (const backends::BlockId block : snapshot.blocks) ++holders_.at(block);
       }
       RC_ASSERT(job.state.size() == (job.blocks.empty() ? 0 : capacity_.state_blocks));
-      RC_ASSERT(job.blocks.size() <= ceil_div(job.tokens.size(), kBlockTokens));
+      RC_ASSERT(job.blocks.size() <= ceil_div(job.tokens.size() + job.most_drafts, kBlockTokens));
+      RC_ASSERT(job.ahead.empty());
       // A state may follow any token.
       if (capacity_.state_blocks == 0 || !rules_.reuse_unit) {
         RC_ASSERT(job.reused.value_or(0) % rules_.reuse_unit.value_or(SIZE_MAX) == 0U);
@@ -188,7 +194,9 @@ class Simulation {
     uint64_t hash = 1 + sequence.scope[0] + 256 * sequence.scope[1];
     std::vector<uint64_t> hashes(slice.first_position + slice.length);
     for (size_t i = 0; i < hashes.size(); ++i) {
-      hashes[i] = hash = (hash ^ hash >> 29U) * 0x9E37'79B9'7F4A'7C15 + sequence.tokens.at(i);
+      const size_t end = slice.end_of_tokens();
+      const TokenId token = i < end ? sequence.tokens.at(i) : sequence.drafts.at(i - end);
+      hashes[i] = hash = (hash ^ hash >> 29U) * 0x9E37'79B9'7F4A'7C15 + token;
     }
     return hashes;
   }
@@ -219,7 +227,7 @@ class Simulation {
     }
     size_t done = slice.first_position;
     for (const auto& [length, blocks] : sequence.snapshots) {
-      RC_ASSERT(length > std::exchange(done, length));
+      RC_ASSERT(length > std::exchange(done, length) || length == slice.end_of_tokens());
       RC_ASSERT(length <= hashes.size() && blocks.size() == capacity_.state_blocks);
       for (const backends::BlockId block : blocks) RC_ASSERT(holders_[block] == 1);
       store_state(blocks, hashes[length - 1]);
@@ -246,9 +254,21 @@ class Simulation {
     // Each wanted position gets its logits once, in order, even if it is computed again.
     RC_ASSERT(slice.outputs <= slice.length);
     RC_ASSERT(end - slice.outputs == std::min(end, sequence.first_output));
-    sequence.first_output += slice.outputs;
+    const auto drafts = std::span(sequence.drafts).first(slice.drafts);
+    const size_t taken = std::ranges::find(drafts, 1) - drafts.begin();
+    coverage_.drafts_taken += taken;
+    coverage_.drafts_refused += slice.drafts - taken;
+    sequence.first_output += slice.outputs - slice.drafts + taken;
     // Zeros, as in most of a prompt, so that prompts match what others have decoded.
-    if (sequence.first_output == sequence.tokens.size()) sequence.tokens.push_back(0);
+    sequence.tokens.resize(std::max(sequence.tokens.size(), sequence.first_output + 1));
+  }
+
+  // All are right but one, which may lie beyond them.
+  static void draft(Job& job) {
+    const size_t size = job.tokens.size();
+    if (job.first_output + 1 < size || size > job.total) return;
+    job.drafts.assign(std::min(job.most_drafts, job.total - size), 0);
+    if (size * size % 13 < job.drafts.size()) job.drafts[size * size % 13] = 1;
   }
 
   backends::Capacity capacity_;
@@ -273,6 +293,7 @@ Job pick_job(size_t longest, size_t adapters) {
   job.scope[0] = one_in(6) ? 1 : 0;
   if (one_in(4)) job.priority = pick_from<int64_t>({-1, 1});
   if (one_in(5)) job.first_output = 0;
+  if (one_in(3)) job.most_drafts = pick(1, 9);
   return job;
 }
 
@@ -313,6 +334,7 @@ TEST(PrefixCache, EverySequenceReadsWhatItWouldHaveComputed) {
   EXPECT_GT(coverage.preemptions, 50);
   EXPECT_GT(coverage.shares, 50);
   EXPECT_GT(coverage.copies, 50);
+  EXPECT_GT(std::min(coverage.drafts_taken, coverage.drafts_refused), 1000);
 }
 
 TEST(RecurrentState, EverySequenceStartsFromExactlyTheStateOfItsTokens) {
@@ -323,6 +345,7 @@ TEST(RecurrentState, EverySequenceStartsFromExactlyTheStateOfItsTokens) {
   EXPECT_GT(coverage.restored, 100);
   EXPECT_GT(coverage.taken_over, 30);
   EXPECT_GT(coverage.failed_snapshots, 10);
+  EXPECT_GT(std::min(coverage.drafts_taken, coverage.drafts_refused), 1000);
 }
 
 TEST(AdapterTurns, AStepHasOnlyAFewAdaptersAndAllAreReady) {

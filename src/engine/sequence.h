@@ -24,12 +24,14 @@ struct Sequence {
   // If it has pictures, what the prefix cache knows it by: its tokens, with a stand-in for each
   // picture's. The scheduler adds those that are generated.
   std::vector<TokenId> keys;
+  std::vector<TokenId> drafts;  // Guesses at the next tokens, to be computed if there is room.
 
   // The scheduler keeps these.
   uint64_t ticket = 0;
   std::optional<size_t> reused;          // Tokens that it found in the cache when it first ran.
   std::vector<Digest> prefixes;          // For each block, of all that comes before it.
   std::vector<backends::BlockId> state;  // If the model has a recurrent one.
+  std::vector<backends::BlockId> ahead;  // That after its drafts, until they are settled.
   std::set<size_t> landmarks;            // Lengths at which that is worth keeping.
   std::vector<backends::Snapshot> snapshots;  // Those that the planned step will take.
 

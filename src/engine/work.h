@@ -32,6 +32,14 @@ class Work {
   // Takes the reading of the next position. Inside the prompt there is nothing to tell yet.
   virtual std::optional<Update> advance(Reading reading) = 0;
 
+  // How many tokens may still follow the next one. None until its reply has begun.
+  virtual size_t room_for_drafts() const { return 0; }
+  // What `read` would choose after the sequence's drafts, if the model gave these logits.
+  virtual std::optional<TokenId> guess(std::span<const float> /*logits*/,
+                                       Sampler& /*sampler*/) const {
+    return std::nullopt;
+  }
+
  private:
   Sequence sequence_;
 };

@@ -38,6 +38,7 @@ Division::Division(const Graph& graph, const Layout& layout)
         input.gathering.insert(stage);
     }
   }
+  if (graph.hidden) values_[*graph.hidden].gathering.insert(0);  // For the leader.
 }
 
 bool Division::reads_whole(const Node& node, size_t input) const {

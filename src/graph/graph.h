@@ -237,6 +237,7 @@ struct Graph {
   std::vector<KvCache> caches;
   std::vector<RecurrentState> states;
   ValueId logits = 0;
+  std::optional<ValueId> hidden;  // A second result, which keeps its rows.
 
   size_t vocabulary_size() const;
 };

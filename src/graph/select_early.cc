@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
+#include <utility>
 
 namespace isoline::graph {
 namespace {
@@ -15,15 +17,28 @@ bool is_row_wise(const Node& node) {
 
 // Puts on the output axis every value that row-wise ops make and only such values depend on.
 std::vector<Value> narrowed_values(const Graph& graph) {
-  std::vector<Value> values = graph.values;
-  std::vector<bool> all_rows_needed(values.size(), false);
-  for (size_t i = graph.nodes.size(); i-- > 0;) {
-    const Node& node = graph.nodes[i];
-    if (is_row_wise(node) && !all_rows_needed[node.output]) {
-      values[node.output].axis = Axis::kOutputs;
-    } else {
-      for (const ValueId input : node.inputs) all_rows_needed[input] = true;
+  const auto readers = readers_of(graph);
+  std::vector<bool> kept_whole(graph.values.size(), false);
+  if (graph.hidden) kept_whole[*graph.hidden] = true;
+  for (bool again = true; std::exchange(again, false);) {
+    for (const Node& node : std::views::reverse(graph.nodes)) {
+      const bool is_narrow = graph.values[node.output].axis == Axis::kOutputs;
+      if (is_row_wise(node) && (is_narrow || !kept_whole[node.output])) continue;
+      kept_whole[node.output] = true;
+      for (const ValueId input : node.inputs) {
+        kept_whole[input] = true;
+        // Selecting for some of its products would leave it unrounded for the others.
+        if (!only_enters_products(input, readers[input])) continue;
+        for (const Node* product : readers[input]) {
+          again |= !kept_whole[product->output];
+          kept_whole[product->output] = true;
+        }
+      }
     }
+  }
+  std::vector<Value> values = graph.values;
+  for (const Node& node : graph.nodes) {
+    if (!kept_whole[node.output]) values[node.output].axis = Axis::kOutputs;
   }
   return values;
 }
@@ -35,7 +50,10 @@ Graph select_early(const Graph& graph) {
   const auto gathers = [](const Node& node) { return node.as<Gather>() != nullptr; };
   if (std::ranges::any_of(graph.nodes, gathers)) return graph;
 
-  Graph result{.values = narrowed_values(graph), .caches = graph.caches, .states = graph.states};
+  Graph result{.values = narrowed_values(graph),
+               .caches = graph.caches,
+               .states = graph.states,
+               .hidden = graph.hidden};
   std::map<ValueId, ValueId> replacements;
   const auto selected = [&](ValueId value, const Node& reader) {
     if (replacements.contains(value)) return replacements[value];

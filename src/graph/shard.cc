@@ -84,6 +84,7 @@ class Sharder {
     const Columns logits = needs_.share_of(whole_.logits);
     result_.graph.logits = logits.empty() ? add_value({Axis::kOutputs, 0}, {})
                                           : take(whole_.nodes.back(), whole_.logits, logits);
+    if (whole_.hidden && stage_ == 0) result_.graph.hidden = gathered_.at(*whole_.hidden);
     return std::move(result_);
   }
 

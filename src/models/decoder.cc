@@ -44,29 +44,60 @@ class Stack {
     for (size_t i = 0; i < decoder_.layers; ++i) {
       const std::string layer = fmt::format("{}layers.{}.", prefix_, i);
       graph_.set_layer(i);
-      ValueId normed = network_.norm(layer + "input_layernorm", x, hidden);
-      x = graph_.add(layer + "self_attn.residual", x, mix_tokens(layer, i, normed));
-      normed = network_.norm(layer + "post_attention_layernorm", x, hidden);
-      x = graph_.add(layer + "mlp.residual", x, mix_channels(layer + "mlp", i, normed));
+      x = block(layer, i, x);
       if (tower && i < tower->deep_outputs) {
         x = graph_.inject(layer + "deepstack", x, {.first = (i + 1) * hidden, .replaces = false});
       }
     }
     graph_.set_layer(std::nullopt);
-    x = network_.norm(prefix_ + "norm", graph_.select_outputs(prefix_ + "outputs", x), hidden);
-    return graph_.finish(graph_.linear(kHead, x, {head(table)}));
+    const auto select = [&](ValueId all) {
+      return graph_.select_outputs(prefix_ + "outputs", all);
+    };
+    // A predictor wants the last norm of every token.
+    const bool of_all = decoder_.with_predictor;
+    const ValueId normed = network_.norm(prefix_ + "norm", of_all ? x : select(x), hidden);
+    x = of_all ? select(normed) : normed;
+    graph::Graph graph = graph_.finish(graph_.linear(kHead, x, {head(table)}));
+    if (of_all) graph.hidden = normed;
+    return graph;
+  }
+
+  // It shares the embedding and the head of the model that `main` is.
+  graph::Graph build_predictor(const graph::Graph& main) {
+    const size_t hidden = decoder_.hidden_size;
+    const ValueId token = network_.norm(
+        "mtp.pre_fc_norm_embedding",
+        graph_.embedding("mtp.embed_tokens", {*matrix_of(main.nodes.front())}), hidden);
+    const ValueId state =
+        network_.norm("mtp.pre_fc_norm_hidden", graph_.input("mtp.hidden", {0, hidden}), hidden);
+    graph_.set_layer(0);
+    ValueId x = network_.linear("mtp.fc", graph_.concat("mtp.both", {token, state}), hidden);
+    x = block("mtp.layers.0.", std::nullopt, x);
+    graph_.set_layer(std::nullopt);
+    x = network_.norm("mtp.norm", graph_.select_outputs("mtp.outputs", x), hidden);
+    graph::Graph graph = graph_.finish(graph_.linear(kHead, x, {*matrix_of(main.nodes.back())}));
+    graph.hidden = x;
+    return graph;
   }
 
  private:
-  ValueId mix_tokens(const std::string& layer, size_t index, ValueId x) {
-    if (decoder_.delta_net && decoder_.delta_net->in_layer[index]) {
-      return decoder_.delta_net->build(network_, layer + "linear_attn", x);
-    }
-    return attention(layer + "self_attn", x, decoder_.windows[index]);
+  // Without an index it has full attention, and a mixture if any layer has.
+  ValueId block(const std::string& layer, std::optional<size_t> index, ValueId x) {
+    ValueId normed = network_.norm(layer + "input_layernorm", x, decoder_.hidden_size);
+    x = graph_.add(layer + "self_attn.residual", x, mix_tokens(layer, index, normed));
+    normed = network_.norm(layer + "post_attention_layernorm", x, decoder_.hidden_size);
+    return graph_.add(layer + "mlp.residual", x, mix_channels(layer + "mlp", index, normed));
   }
 
-  ValueId mix_channels(const std::string& name, size_t index, ValueId x) {
-    if (decoder_.mixture && decoder_.mixture->in_layer[index]) {
+  ValueId mix_tokens(const std::string& layer, std::optional<size_t> index, ValueId x) {
+    if (index && decoder_.delta_net && decoder_.delta_net->in_layer[*index]) {
+      return decoder_.delta_net->build(network_, layer + "linear_attn", x);
+    }
+    return attention(layer + "self_attn", x, index ? decoder_.windows[*index] : std::nullopt);
+  }
+
+  ValueId mix_channels(const std::string& name, std::optional<size_t> index, ValueId x) {
+    if (decoder_.mixture && (!index || decoder_.mixture->in_layer[*index])) {
       return decoder_.mixture->build(network_, name, x);
     }
     return network_.mlp(name, x, dimension(decoder_.config, "intermediate_size"),
@@ -173,7 +204,10 @@ Model Decoder::build(checkpoint::WeightStore& weights) const {
   weights.set_aside("rotary_emb.inv_freq", "recomputed from the config");
   Model model{.max_positions = positions.max_positions};
   if (tower) model.tower = build_tower(outer, weights, hidden_size, *tower);
-  model.graph = Stack(*this, std::move(positions.rotary), weights).build(model.tower);
+  model.graph = Stack(*this, positions.rotary, weights).build(model.tower);
+  if (with_predictor) {
+    model.predictor = Stack(*this, positions.rotary, weights).build_predictor(model.graph);
+  }
   return model;
 }
 

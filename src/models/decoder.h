@@ -32,6 +32,7 @@ struct Decoder {
   bool mlp_bias = false;
   bool qk_norm = false;
   bool gated_attention = false;
+  bool with_predictor = false;
   float norm_offset = 0;
   RotaryStyle rotary;
   std::vector<std::optional<size_t>> windows;  // By layer.

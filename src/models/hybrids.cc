@@ -1,5 +1,6 @@
 // Qwen3-Next and Qwen3.5, in which most layers have Gated DeltaNet in place of attention.
 
+#include "base/error.h"
 #include "models/decoder.h"
 
 namespace isoline::models {
@@ -15,7 +16,14 @@ Decoder hybrid(const JsonFields& outer, checkpoint::WeightStore& weights) {
   decoder.norm_offset = 1;
   decoder.rotary.share = 0.25;
   decoder.delta_net.emplace(config, decoder.layers);
-  weights.set_aside("mtp", "it is for speculation");
+  decoder.with_predictor = outer.get(kWantsPredictor, false);
+  if (!decoder.with_predictor) {
+    weights.set_aside("mtp", "it is for speculation");
+  } else if (!weights.is_dummy() && !weights.has_prefix("mtp.")) {
+    fail(
+        "speculation by mtp needs the mtp tensors, which this model lacks: transformers drops them "
+        "when it saves, and so does compiling without this flag");
+  }
   return decoder;
 }
 

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "base/error.h"
 #include "base/json.h"
 
 namespace isoline::models {
@@ -62,6 +63,14 @@ Model build(const JsonFields& config, checkpoint::WeightStore& weights) {
   Model model = family(config, weights);
   model.family = config.require<std::string>("model_type");
   weights.finish();
+  return model;
+}
+
+Model build_with_predictor(const JsonFields& config, checkpoint::WeightStore& weights) {
+  Model model = build(config.with(kWantsPredictor, true), weights);
+  if (!model.predictor) {
+    fail("speculation by mtp needs a model with such a head, and {} has none", model.family);
+  }
   return model;
 }
 

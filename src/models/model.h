@@ -9,11 +9,17 @@
 
 namespace isoline::models {
 
+// How build_with_predictor tells a family.
+inline constexpr const char* kWantsPredictor = "isoline_predictor";
+
 struct Model {
   std::string family;  // config.json's model_type.
   graph::Graph graph;
   size_t max_positions = 0;
   std::optional<Tower> tower;
+  // Multi-token prediction. From a token, with the hidden state before it as features, it gives
+  // logits for the next and a hidden state to go on from.
+  std::optional<graph::Graph> predictor;
 };
 
 // Refuses a config that `build` would refuse whatever the weights, so it can run before they are
@@ -22,6 +28,9 @@ void check_supported(const JsonFields& config, const checkpoint::Dialect& dialec
 
 // Builds the model that `config` describes, and checks that it accounts for every stored tensor.
 Model build(const JsonFields& config, checkpoint::WeightStore& weights);
+
+// Likewise, with the predictor. The graph then gives every token's hidden state too.
+Model build_with_predictor(const JsonFields& config, checkpoint::WeightStore& weights);
 
 // Likewise, for embeddings: in place of logits, the graph gives what the head would be given.
 Model build_headless(const JsonFields& config, checkpoint::WeightStore& weights);

@@ -109,6 +109,9 @@ struct Metrics::State {
   Counter& pictures =
       counter("pictures_encoded", "Images and pairs of frames that the tower encoded.");
   Counter& preemptions = counter("num_preemptions", "Times that a sequence gave up its cache.");
+  Counter& draft_rounds = counter("spec_decode_num_drafts", "Times that drafts were checked.");
+  Counter& drafts = counter("spec_decode_num_draft_tokens", "Drafts that were checked.");
+  Counter& drafts_taken = counter("spec_decode_num_accepted_tokens", "Drafts that spared a step.");
   Counter& rejections = counter("admission_rejections", "Requests refused by a full queue.");
   std::array<Counter*, 3> endings{&ended("stop"), &ended("length"), &ended("error")};  // By reason.
   Counter& aborted = ended("abort");
@@ -167,8 +170,12 @@ struct Metrics::State {
     waiting.Set(real(load.waiting));
     usage.Set(real(load.blocks_held) / real(engine.runtime().plan().capacity.blocks));
     old_usage.Set(usage.Value());
-    pictures.Increment(real(load.pictures_encoded) - pictures.Value());
-    preemptions.Increment(real(load.preemptions) - preemptions.Value());
+    const auto raise = [](Counter& sum, size_t count) { sum.Increment(real(count) - sum.Value()); };
+    raise(pictures, load.pictures_encoded);
+    raise(preemptions, load.preemptions);
+    raise(draft_rounds, load.drafts.rounds);
+    raise(drafts, load.drafts.checked);
+    raise(drafts_taken, load.drafts.taken);
   }
 };
 

@@ -58,16 +58,7 @@ void Reply::start(bool detached) {
   const auto self = shared_from_this();
   std::vector<std::pair<engine::Request, engine::Listener>> requests;
   for (size_t index = 0; index < request_.choices(); ++index) {
-    engine::Request choice{request_.prompts[index / request_.n],
-                           request_.params,
-                           request_.priority,
-                           request_.cache_salt,
-                           adapter_,
-                           request_.pictures};
-    if (auto& seed = choice.params.seed) {
-      seed = static_cast<int64_t>(static_cast<uint64_t>(*seed) + index % request_.n);
-    }
-    requests.emplace_back(std::move(choice), [self, index](engine::Update update) {
+    requests.emplace_back(request_.choice(index, adapter_), [self, index](engine::Update update) {
       self->responder_->post([self, index, update = std::move(update)]() mutable {
         self->take(index, std::move(update));
       });

@@ -161,6 +161,15 @@ size_t GenerationRequest::prompt_tokens() const {
   return count;
 }
 
+engine::Request GenerationRequest::choice(size_t index, engine::AdapterPtr adapter) const {
+  engine::Request request{prompts[index / n], params,  priority, cache_salt,
+                          std::move(adapter), pictures};
+  if (auto& seed = request.params.seed) {
+    seed = static_cast<int64_t>(static_cast<uint64_t>(*seed) + index % n);
+  }
+  return request;
+}
+
 void read_scheduling(const JsonFields& body, GenerationRequest& request) {
   request.priority = body.get<int64_t>("priority", 0);
   request.cache_salt = body.get<std::string>("cache_salt", "");

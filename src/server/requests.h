@@ -36,6 +36,7 @@ struct GenerationRequest {
 
   size_t choices() const { return prompts.size() * n; }
   size_t prompt_tokens() const;  // Each prompt counts once.
+  engine::Request choice(size_t index, engine::AdapterPtr adapter) const;
 };
 
 GenerationRequest read_completion(const JsonFields& body, const Service& service);

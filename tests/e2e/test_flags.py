@@ -14,7 +14,7 @@ MOOT = """
     --trust-remote-code; --swap-space 4; --cpu-offload-gb 0; --enable-chunked-prefill;
     --async-scheduling; --enforce-eager; --compilation-config {}; --attention-backend FLASH_ATTN;
     --mm-processor-cache-type shm; --mm-encoder-tp-mode data; --interleave-mm-strings;
-    --speculative-config {"method":"ngram"}; --enable-prompt-tokens-details;
+    --enable-prompt-tokens-details;
     --data-parallel-size 2; --enable-expert-parallel; --distributed-executor-backend ray;
     --master-addr 127.0.0.1; --master-port 29501; --disable-log-requests
 """
@@ -91,7 +91,7 @@ def test_honoured_flags_go_together_and_none_is_called_moot(tiny_checkpoint):
         ("--zzzzzzzzzzzz", r"no flag --z+ \(see"),
         ("--additional-config.override_neuron_confg.seq_len 9", "override_neuron_confg"),
         ("--additional-config.override_neuron_config.seq_lem 9", r"did you mean seq_len\?"),
-        ("--override-neuron-config.speculation_length 4", "speculation_length.* is refused"),
+        ("--override-neuron-config.is_medusa true", "is_medusa.* is refused"),
     ],
 )
 def test_a_refusal_gives_the_flag_and_the_reason(flags, words):

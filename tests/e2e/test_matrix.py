@@ -18,6 +18,7 @@ from harness.logits import (
 from harness.matrix import IMPOSSIBLE, MODEL_AXES, Choice, combine, prepare
 from harness.mixtures import MIXTURES, choose_all_experts
 from harness.rounding import Rounding, assert_explained
+from harness.speculation import speculating
 
 # These must not change a bit of it. The first value of each is the baseline.
 EXECUTION_AXES = {
@@ -28,6 +29,7 @@ EXECUTION_AXES = {
         f"{tensor}x{pipeline}": Choice(flags=("-tp", tensor, "-pp", pipeline))
         for tensor, pipeline in [(1, 1), (3, 1), (2, 2)]
     },
+    "drafts": {n: Choice(flags=speculating(n, prompt_lookup_min=1)) for n in ["none", "ngram"]},
     "source": {name: Choice() for name in ["checkpoint", "compiled"]},
 }
 # Qwen3.5's mixture meets every format, and has every kind of matrix that these have.

@@ -129,8 +129,8 @@ def test_moot_flags_say_so_once_and_change_nothing(tiny_checkpoint):
     [
         (["--lora-ckpt-path", "a"], 2, "must be NAME:PATH"),
         (["--adapter-id", "a"], 1, "no adapter called 'a'"),
-        (["--draft-model-path", "a"], 2, "--draft-model-path is refused: speculation"),
-        (["--check-accuracy-mode", "draft-logit-matching"], 2, "refused: speculation"),
+        (["--is-medusa"], 2, "--is-medusa is refused: EAGLE, Medusa"),
+        (["--check-accuracy-mode", "draft-logit-matching"], 2, "refused: drafts cannot change"),
         (["--check-accuracy-mode", "vibes"], 2, "must be one of"),
         (["--no-such-flag"], 2, "--no-such-flag"),
         (["--task-type", "image-to-text"], 2, "causal-lm"),

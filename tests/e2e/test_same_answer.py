@@ -19,6 +19,7 @@ from harness.logits import (
     trace,
     traces,
 )
+from harness.speculation import OFF, speculating
 from harness.twins import make_twins
 from harness.watching import metric
 
@@ -37,6 +38,7 @@ SETTINGS = [
     ("--threads", 5),
     ("--tensor-parallel-size", 4),
     ("--pipeline-parallel-size", 2),
+    speculating("ngram", prompt_lookup_min=1),
 ]
 
 # The dialect, the flags, and a size of cache that holds some 500 tokens.
@@ -61,7 +63,7 @@ class Baseline:
         self.flags = flags.split() + list(lora_flags({"tuned": adapter}) if adapter else ())
         self.model = "tuned" if adapter else str(folder)
         self.small_cache = small_cache
-        with self.serve("--no-enable-prefix-caching", isa="portable") as server:
+        with self.serve("--no-enable-prefix-caching", *OFF, isa="portable") as server:
             self.traces = [self.sample(server, [prompt])[0] for prompt in PROMPTS]
 
     def serve(self, *flags, isa=None):

@@ -11,11 +11,13 @@ namespace {
 using graph::ValueId;
 
 // Numbers the buffers so that a group's outputs share none with any value still to be read.
-std::map<ValueId, size_t> assign_buffers(const std::vector<graph::Group>& groups, ValueId logits) {
+std::map<ValueId, size_t> assign_buffers(const graph::Graph& graph,
+                                         const std::vector<graph::Group>& groups) {
   std::map<ValueId, const graph::Group*> last_reader;
   for (const graph::Group& group : groups) {
     for (const ValueId input : group.inputs) last_reader[input] = &group;
   }
+  last_reader[graph.logits] = last_reader[graph.hidden.value_or(graph.logits)] = nullptr;
   std::map<ValueId, size_t> buffers;
   std::vector<size_t> free;
   size_t count = 0;
@@ -29,7 +31,7 @@ std::map<ValueId, size_t> assign_buffers(const std::vector<graph::Group>& groups
       if (last_reader[input] == &group) free.push_back(buffers[input]);
     }
     for (const ValueId output : group.outputs) {
-      if (output != logits && !last_reader.contains(output)) free.push_back(buffers[output]);
+      if (!last_reader.contains(output)) free.push_back(buffers[output]);
     }
   }
   return buffers;
@@ -60,7 +62,7 @@ Activations::Activations(const graph::Graph& graph, const std::vector<graph::Gro
                          const Precision& precision, const Capacity& capacity)
     : values_(graph.values.size()) {
   const std::vector<bool> rounded = rounded_values(graph);
-  const std::map<ValueId, size_t> buffer_of = assign_buffers(groups, graph.logits);
+  const std::map<ValueId, size_t> buffer_of = assign_buffers(graph, groups);
 
   std::vector<size_t> sizes;
   for (const auto& [id, buffer] : buffer_of) {

@@ -54,6 +54,10 @@ class CpuBackend final : public Backend {
             logits.stride / sizeof(float)};
   }
 
+  Matrix hidden(const Step& step) const override {
+    return resources_.activations[graph_.hidden.value()].copy(step);
+  }
+
   std::shared_ptr<const LoadedAdapter> load(const graph::Adapter& adapter) const override {
     return std::make_shared<PackedAdapter>(adapter, groups_, resources_.precision);
   }

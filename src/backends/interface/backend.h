@@ -72,6 +72,11 @@ class Backend {
     return run(step, watcher);
   }
 
+  // The graph's second result, for the step that has just run.
+  virtual Matrix hidden(const Step& /*step*/) const {
+    fail("the {} backend gives no hidden states", describe());
+  }
+
   // Any thread may call this, even during a step.
   virtual std::shared_ptr<const LoadedAdapter> load(const graph::Adapter& /*adapter*/) const {
     fail("the {} backend takes no adapters", describe());

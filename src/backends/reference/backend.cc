@@ -33,11 +33,13 @@ class ReferenceBackend final : public Backend {
         observer({graph_, group, "reference", [&](graph::ValueId id) { return values_[id]; }});
       }
       for (const graph::ValueId input : node.inputs) {
-        if (readers_[input].back() == &node) values_[input] = {};
+        if (readers_[input].back() == &node && input != graph_.hidden) values_[input] = {};
       }
     }
     return values_[graph_.logits].view();
   }
+
+  Matrix hidden(const Step& /*step*/) const override { return values_[graph_.hidden.value()]; }
 
   std::shared_ptr<const LoadedAdapter> load(const graph::Adapter& adapter) const override {
     auto loaded = std::make_shared<ReferenceAdapter>();

@@ -49,6 +49,8 @@ class ShardedBackend final : public Backend {
     return run_under(Scrutiny::kLeadersGroups, step, {.see_group = watcher});
   }
 
+  Matrix hidden(const Step& step) const override { return crew_->leader().backend().hidden(step); }
+
   std::shared_ptr<const LoadedAdapter> load(const graph::Adapter& adapter) const override {
     const std::shared_ptr<AdapterHandle> handle(new AdapterHandle,
                                                 [forgotten = forgotten_](AdapterHandle* gone) {

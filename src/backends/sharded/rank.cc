@@ -18,7 +18,8 @@ constexpr size_t kPartsPerStage = 2;
 Rank::Rank(const graph::Graph& graph, const Team& team, const Place& place, collective::Link& link)
     : group_(team.group),
       layout_(team.layout),
-      overlaps_(team.overlaps && layout_.pipeline > 1),
+      // The first stage would wait for each part's hidden states.
+      overlaps_(team.overlaps && layout_.pipeline > 1 && !graph.hidden),
       place_(place),
       link_(link),
       shard_(graph::shard(graph, layout_, link.rank())),

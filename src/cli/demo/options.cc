@@ -7,6 +7,7 @@
 #include "cli/flags/lora_flags.h"
 #include "cli/flags/neuron_flags.h"
 #include "cli/flags/parallel_flags.h"
+#include "cli/flags/speculation_flags.h"
 #include "cli/flags/values.h"
 
 namespace isoline::cli::demo {
@@ -67,7 +68,9 @@ Flags evaluation_flags(Options& options) {
       {"--check-accuracy-mode", "MODE",
        "skip-accuracy-check (default), token-matching or logit-matching",
        [&](Text text) {
-         if (text == "draft-logit-matching") reject("{} is refused: {}", text, kNoSpeculation);
+         if (text == "draft-logit-matching") {
+           reject("{} is refused: drafts cannot change a result, so use logit-matching", text);
+         }
          options.check = parse_choice<Check>(text, {{"skip-accuracy-check", Check::kNone},
                                                     {"token-matching", Check::kTokens},
                                                     {"logit-matching", Check::kLogits}});
@@ -133,6 +136,7 @@ Flags flags_of(Options& options) {
                options.quantization.flags(),
                neuron_lora_flags(options.engine.lora),
                neuron_parallel_flags(options.engine.parallel),
+               neuron_speculation_flags(options.engine.speculation),
                bucket_flags(options.engine.accelerator),
                inert_neuron_flags()});
 }

@@ -10,6 +10,7 @@
 #include "cli/flags/media_flags.h"
 #include "cli/flags/neuron_flags.h"
 #include "cli/flags/parallel_flags.h"
+#include "cli/flags/speculation_flags.h"
 #include "cli/flags/values.h"
 #include "cli/flags/vllm_flags.h"
 
@@ -224,16 +225,17 @@ Flags runtime_flags(engine::Options& options) {
 }  // namespace
 
 Flags engine_flags(engine::Options& options) {
-  return join({model_flags(options), compile_flags(options), meaning_flags(options),
-               format_flags(options), device_flags(options), runtime_flags(options),
-               vllm_parallel_flags(options.parallel), cache_flags(options),
-               vllm_lora_flags(options.lora), media_flags(options.media), plugin_flags(options),
-               inert_engine_flags()});
+  return join(
+      {model_flags(options), compile_flags(options), meaning_flags(options), format_flags(options),
+       device_flags(options), runtime_flags(options), vllm_parallel_flags(options.parallel),
+       cache_flags(options), vllm_lora_flags(options.lora), media_flags(options.media),
+       vllm_speculation_flags(options.speculation), plugin_flags(options), inert_engine_flags()});
 }
 
 void require_model(engine::Options& options) {
   if (options.model.empty()) throw UsageError("name a model: a folder, or a name on the hub");
   settle_lora(options.lora);
+  check_speculation(options);
 }
 
 std::optional<DType> parse_dtype(const std::string& text) {

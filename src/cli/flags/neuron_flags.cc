@@ -10,6 +10,7 @@
 #include "cli/flags/lora_flags.h"
 #include "cli/flags/neuron_quantization.h"
 #include "cli/flags/parallel_flags.h"
+#include "cli/flags/speculation_flags.h"
 #include "cli/flags/values.h"
 
 namespace isoline::cli {
@@ -33,6 +34,9 @@ constexpr std::array kMoot{
         "kv-cache-padding-size= disable-kv-cache-tiling k-cache-transposed "
         "windowed-context-encoding-size=",
         "batching and the cache's layout cannot change a result"},
+    FlagGroup{"draft-model-tp-degree= compiled-draft-model-path= spec-batch-size= "
+              "enable-fused-speculation",
+              "a draft model runs whole, on the CPU, and cannot change a result"},
     FlagGroup{"on-device-sampling output-logits dynamic global-topk=",
               "the sampler runs on the CPU, over the whole vocabulary"},
     FlagGroup{"quantized-mlp-kernel-enabled activation-quantization-type= "
@@ -55,12 +59,9 @@ constexpr std::array kMoot{
 
 constexpr std::array kRefused{
     FlagGroup{"quantize-clamp-bound=", "activations are never clamped"},
-    FlagGroup{
-        "draft-model-path= draft-model-tp-degree= compiled-draft-model-path= speculation-length= "
-        "spec-batch-size= enable-fused-speculation enable-eagle-speculation is-eagle3 "
-        "enable-eagle-draft-input-norm is-medusa medusa-speculation-length= num-medusa-heads= "
-        "medusa-tree-json= token-tree-json=",
-        kNoSpeculation},
+    FlagGroup{"enable-eagle-speculation is-eagle3 enable-eagle-draft-input-norm is-medusa "
+              "medusa-speculation-length= num-medusa-heads= medusa-tree-json= token-tree-json=",
+              "EAGLE, Medusa and trees of drafts are not implemented"},
     FlagGroup{"capacity-factor=", "dropping tokens would make answers depend on the batch"},
     FlagGroup{"early-expert-affinity-modulation disable-normalize-top-k-affinities router-act-fn=",
               "it changes what the checkpoint means, whose config says how tokens are routed"},
@@ -147,10 +148,11 @@ Flags inert_neuron_flags() {
 void apply_neuron_config(const JsonFields& config, engine::Options& options) {
   QuantizationFlags quantization;
   std::optional<DType> attention_dtype;
-  apply_keys(config, join({honoured_keys(options, attention_dtype), quantization.flags(),
-                           neuron_lora_flags(options.lora), neuron_parallel_flags(options.parallel),
-                           bucket_flags(options.accelerator), inert_neuron_flags(),
-                           expand(kMootKeys, moot_flag)}));
+  apply_keys(config,
+             join({honoured_keys(options, attention_dtype), quantization.flags(),
+                   neuron_lora_flags(options.lora), neuron_parallel_flags(options.parallel),
+                   bucket_flags(options.accelerator), neuron_speculation_flags(options.speculation),
+                   inert_neuron_flags(), expand(kMootKeys, moot_flag)}));
   if (const auto vision = config.get<JsonFields>("vision_neuron_config")) {
     apply_vision_keys(*vision, options.accelerator);
   }

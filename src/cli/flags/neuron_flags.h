@@ -6,8 +6,6 @@
 
 namespace isoline::cli {
 
-inline constexpr const char* kNoSpeculation = "speculation is not supported";
-
 // Those of NxD Inference's settings that are moot or refused, spelled as inference_demo's flags.
 Flags inert_neuron_flags();
 

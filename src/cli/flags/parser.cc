@@ -93,6 +93,19 @@ class Parser {
     }
   }
 
+  // What was given before wins.
+  void read_members(const Json& object, bool may_name_config) {
+    std::set<const Flag*> seen;
+    for (const auto& [key, value] : object.items()) {
+      const auto [flag, negated] = find("--" + key, false);
+      if (!seen.insert(flag).second) reject("it lists '{}' twice", key);
+      if (flag == &kConfig && !may_name_config) reject("one config file cannot name another");
+      if (value.is_null() || (flag->names == "--model" && settings_.contains(positional_)))
+        continue;
+      settings_.emplace(flag, setting_from(*flag, negated, value));
+    }
+  }
+
  private:
   bool is_flag(const std::string& word) const {
     return word.starts_with('-') &&
@@ -179,16 +192,7 @@ class Parser {
   // The command line wins over the file.
   void read_config(const std::string& path) {
     try {
-      const Json config = read_config_file(path);
-      std::set<const Flag*> seen;
-      for (const auto& [key, value] : config.items()) {
-        const auto [flag, negated] = find("--" + key, false);
-        if (!seen.insert(flag).second) reject("it lists '{}' twice", key);
-        if (flag == &kConfig) reject("one config file cannot name another");
-        if (value.is_null() || (flag->names == "--model" && settings_.contains(positional_)))
-          continue;
-        settings_.emplace(flag, setting_from(*flag, negated, value));
-      }
+      read_members(read_config_file(path), /*may_name_config=*/false);
     } catch (const Error& error) {
       throw UsageError(fmt::format("--config {}: {}", path, error.what()));
     }
@@ -196,7 +200,7 @@ class Parser {
 
   static Setting setting_from(const Flag& flag, bool negated, const Json& value) {
     if (flag.value.empty()) {
-      const auto on = value.is_string() ? as_boolean(value.get<std::string>()) : std::nullopt;
+      const auto on = as_boolean(value.is_string() ? value.get<std::string>() : to_text(value));
       if (!on) reject("{} must be true or false", flag.name().substr(2));
       return {negated == *on, {""}};
     }
@@ -229,6 +233,12 @@ class Parser {
 
 void parse_flags(const Flags& flags, std::span<const std::string> arguments) {
   Parser(flags).run(arguments);
+}
+
+void parse_keywords(const Flags& flags, const Json& keywords) {
+  Parser parser(flags);
+  parser.read_members(keywords, /*may_name_config=*/true);
+  parser.run({});
 }
 
 std::optional<std::string> asks_for_help(const Flags& flags,

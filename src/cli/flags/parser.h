@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "base/json_fields.h"
 #include "cli/flags/flag.h"
 
 namespace isoline::cli {
@@ -9,6 +10,9 @@ namespace isoline::cli {
 // Reads a command line as vLLM does, with any --config file, and sets the flags in the table's
 // order. Throws a UsageError.
 void parse_flags(const Flags& flags, std::span<const std::string> arguments);
+
+// Likewise, for the members of an object, as a config file has them.
+void parse_keywords(const Flags& flags, const Json& keywords);
 
 // Whether one of these arguments, other than a flag's value, is -h, --help or --help=TOPIC. Gives
 // the topic.

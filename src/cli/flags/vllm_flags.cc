@@ -47,9 +47,6 @@ constexpr std::array kMootInEngine{
               "recurrent state is always float32, and snapshots of it need no setting"},
     FlagGroup{"kv-sharing-fast-prefill", "no supported model has such layers"},
     FlagGroup{"prefix-caching-hash-algo=", "cached blocks are always keyed by SHA-256"},
-    FlagGroup{"-sc,speculative-config={} spec-method= spec-model= spec-tokens= speculative-model= "
-              "num-speculative-tokens=",
-              "there is no speculation, which would not change a result"},
     FlagGroup{"mm-processor-cache-type= mm-encoder-tp-mode= mm-encoder-attn-backend= "
               "skip-mm-profiling disable-chunked-mm-input disable-mm-preprocessor-cache",
               "how pictures are encoded, cached and chunked cannot change a result"},

@@ -100,12 +100,15 @@ std::vector<Route> routes_of(const Settings& settings) {
   using enum Route::Access;
   using enum Route::Cost;
   std::vector<Route> routes{
+      {"GET", "/", kOpen, kQuick, send_page_file, "A page to chat in"},
+      {"GET", "/page/{id}", kOpen, kQuick, send_page_file, "A file of that page"},
       {"GET", "/health", kOpen, kQuick, health, "200 while the server takes requests"},
       {"GET", "/ping", kOpen, kQuick, health, "The same as /health"},
       {"POST", "/ping", kOpen, kQuick, health, "The same as /health"},
       {"GET", "/metrics", kOpen, kQuick, metrics, "Prometheus metrics"},
       {"GET", "/openapi.json", kOpen, kQuick, describe_api, "This description"},
       {"GET", "/version", kKeyed, kQuick, release, "The release"},
+      {"GET", "/about", kKeyed, kQuick, describe_engine, "The device and the self-check's result"},
       {"GET", "/load", kKeyed, kQuick, load, "How many sequences are in flight"},
       {"GET", "/v1/models", kKeyed, kQuick, models, "The names that requests may use"},
       {"POST", "/tokenize", kKeyed, kText, tokenize, "Turn text into tokens", "Tokenize"},

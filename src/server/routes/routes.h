@@ -39,5 +39,7 @@ void load_adapter(const Call& call);
 void unload_adapter(const Call& call);
 
 void describe_api(const Call& call);
+void describe_engine(const Call& call);
+void send_page_file(const Call& call);
 
 }  // namespace isoline::server

@@ -1,0 +1,100 @@
+#include <unordered_map>
+
+#include "engine/speculation/draft_network.h"
+
+namespace isoline::engine {
+namespace {
+
+backends::Capacity capacity_of_draft(const Runtime& runtime) {
+  const DraftSource& draft = *runtime.source().draft;
+  backends::Capacity capacity = runtime.plan().capacity;
+  capacity.state_blocks =
+      backends::cpu::footprint(draft.graph, cpu_options(draft, capacity)).state_blocks;
+  return capacity;
+}
+
+SchedulingRules rules_of_draft(const Options& options) {
+  if (!options.enable_prefix_caching) return {};
+  return {.reuse_unit = options.block_size};
+}
+
+// A smaller model with a scheduler of its own. It follows each sequence with a *shadow*, which
+// catches up only when drafts are wanted, and knows nothing of adapters or pictures.
+class DraftModel final : public DraftNetwork {
+ public:
+  explicit DraftModel(Runtime& runtime)
+      : DraftNetwork(runtime),
+        capacity_(capacity_of_draft(runtime)),
+        scheduler_(capacity_, runtime.options().max_num_seqs, rules_of_draft(runtime.options())) {}
+
+  void draft(const backends::Step& /*step*/, std::span<const Ask> asks) override {
+    std::unordered_map<const Sequence*, const Ask*> asked;  // By shadow.
+    for (const Ask& ask : asks) {
+      if (ask.drafts > 0 && fits(ask)) asked[&catch_up(ask)] = &ask;
+    }
+    if (asked.empty()) return;
+
+    const std::span<const Slice> plan = scheduler_.plan();
+    const auto is_ready = [&](const Slice& slice) {
+      return asked.contains(slice.sequence) &&
+             slice.end_of_tokens() == slice.sequence->tokens.size();
+    };
+    step_.clear();
+    step_.copies.assign(scheduler_.copies().begin(), scheduler_.copies().end());
+    for (const Slice& slice : plan) {
+      const Sequence& shadow = *slice.sequence;
+      backends::Chunk& chunk = step_.add(
+          std::span(shadow.tokens).subspan(slice.first_position, slice.length - slice.drafts),
+          slice.first_position, shadow.blocks, is_ready(slice) ? 1 : 0);
+      chunk.state = shadow.state;
+      chunk.snapshots = shadow.snapshots;
+    }
+    const MatrixView logits = network_.run(step_, {});
+    scheduler_.commit();
+
+    std::vector<Line> lines;
+    for (const Slice& slice : plan) {
+      if (!is_ready(slice)) continue;
+      const Sequence& shadow = *slice.sequence;
+      lines.push_back({asked[&shadow]->work, slice.drafts + 1, shadow.tokens.size(), shadow.blocks,
+                       shadow.ahead});
+    }
+    draft_from(logits, std::move(lines));
+    scheduler_.settle_drafts();
+  }
+
+  void forget(const Sequence& sequence) override {
+    if (auto shadow = shadows_.extract(&sequence)) scheduler_.remove(shadow.mapped());
+  }
+
+ private:
+  bool fits(const Ask& ask) const {
+    const size_t length = ask.sequence().tokens.size() + ask.drafts;
+    return length <= runtime_.source().draft->max_positions &&
+           capacity_.blocks_for(length) <= capacity_.blocks;
+  }
+
+  Sequence& catch_up(const Ask& ask) {
+    const Sequence& sequence = ask.sequence();
+    const auto [entry, is_new] = shadows_.try_emplace(&sequence, Sequence{.scope = sequence.scope});
+    Sequence& shadow = entry->second;
+    shadow.tokens.insert(shadow.tokens.end(), sequence.tokens.begin() + std::ssize(shadow.tokens),
+                         sequence.tokens.end());
+    shadow.first_output = shadow.tokens.size() - 1;
+    shadow.drafts.resize(ask.drafts - 1);  // Only to reserve their room. The last is never run.
+    if (is_new) scheduler_.add(shadow);
+    return shadow;
+  }
+
+  backends::Capacity capacity_;
+  Scheduler scheduler_;
+  std::unordered_map<const Sequence*, Sequence> shadows_;
+};
+
+}  // namespace
+
+std::unique_ptr<Drafter> make_draft_model(Runtime& runtime) {
+  return std::make_unique<DraftModel>(runtime);
+}
+
+}  // namespace isoline::engine

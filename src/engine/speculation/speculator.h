@@ -1,0 +1,51 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "engine/speculation/drafter.h"
+#include "engine/speculation/economy.h"
+
+namespace isoline::engine {
+
+struct DraftCounts {
+  size_t rounds = 0;  // Times that a sequence had drafts checked.
+  size_t checked = 0;
+  size_t taken = 0;
+};
+
+// Decides after each step how many drafts each sequence should have, and has them made.
+class Speculator {
+ public:
+  // Null if the options ask for no speculation.
+  static std::unique_ptr<Speculator> make(Runtime& runtime);
+  Speculator(SpeculationOptions options, std::unique_ptr<Drafter> drafter)
+      : options_(std::move(options)), drafter_(std::move(drafter)) {}
+
+  // The step took `seconds`. Each ask comes with the most drafts that its sequence has room for.
+  void follow(const backends::Step& step, double seconds, std::span<Ask> asks);
+  void forget(const Sequence& sequence);
+  const DraftCounts& counts() const { return counts_; }
+
+ private:
+  struct Track {
+    Odds odds;
+    std::vector<TokenId> drafts;  // The latest, checked or not.
+    size_t position = 0;          // Of the first of them.
+    size_t evidence = 0;
+    size_t worthwhile = 0;
+  };
+
+  void take_stock(double seconds, std::span<const Ask> asks);
+  size_t decide(const Ask& ask, std::optional<double> price);
+
+  SpeculationOptions options_;
+  std::unique_ptr<Drafter> drafter_;
+  Prices prices_;
+  Odds usual_odds_;  // Of all sequences. A new one starts from them.
+  std::unordered_map<const Sequence*, Track> tracks_;
+  double drafting_seconds_ = 0;  // For the step that comes next.
+  double savings_ = 0;           // Towards a draft that is made only to learn from.
+  DraftCounts counts_;
+};
+
+}  // namespace isoline::engine

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+
+#include "cli/flags/server_flags.h"
+#include "library/inbox.h"
+#include "server/requests.h"
+
+// The engine inside another program. It takes the flags of `isoline serve` and the bodies of its
+// requests, so each of those means here what it means there.
+namespace isoline::library {
+
+// A request that is in flight. Letting go of it cancels it.
+class Ticket {
+ public:
+  explicit Ticket(std::vector<TokenId> tokens) : prompt(std::move(tokens)) {}
+  Ticket(const Ticket&) = delete;
+  Ticket& operator=(const Ticket&) = delete;
+  ~Ticket() { cancellation.cancel(); }
+
+  std::vector<TokenId> prompt;
+  engine::Cancellation cancellation;
+};
+
+// A loaded model and its engine. Any thread may call it.
+class Session {
+ public:
+  // The options have been filled from their flags.
+  explicit Session(cli::ServeOptions options);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
+
+  const engine::Runtime& runtime() const { return *runtime_; }
+  engine::Engine& engine() { return *engine_; }
+  server::Metrics& metrics() { return service_->metrics; }
+
+  // Loads the adapter unless one has that name. Without a path, one must have.
+  void provide_adapter(const std::string& name, const std::string& path, bool replace);
+
+  // What the chat template makes of the body's `messages`.
+  std::string render(const JsonFields& body) const;
+
+  // `body` has `messages`, one `prompt`, or one `input` to embed. Its `model` may name an adapter.
+  // A prompt may hold placeholders for its `images` and `videos`, which are URLs.
+  std::unique_ptr<Ticket> submit(const JsonFields& body, const std::shared_ptr<Inbox>& inbox,
+                                 size_t tag);
+
+ private:
+  server::GenerationRequest read(const JsonFields& body) const;
+  engine::VisualText with_visuals(const JsonFields& body) const;
+
+  std::unique_ptr<engine::Runtime> runtime_;
+  std::unique_ptr<server::Service> service_;  // It hears of the last updates as the engine ends.
+  std::unique_ptr<engine::Engine> engine_;
+  std::mutex adapters_mutex_;
+};
+
+}  // namespace isoline::library

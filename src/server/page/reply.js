@@ -1,0 +1,91 @@
+import { element, fromTemplate } from "./dom.js";
+
+const ODDS = [0.1, 0.3, 0.6, 0.9];
+const OPEN = "<think>";
+const CLOSE = "</think>";
+
+const percent = (logprob) => `${(100 * Math.exp(logprob)).toFixed(1)}%`;
+
+// One reply, as it streams in.
+export class Reply {
+  node = fromTemplate("reply");
+  #reasoning = this.node.querySelector(".reasoning");
+  #thoughts = this.#reasoning.querySelector("p");
+  #content = this.node.querySelector(".content");
+  #inThought = false;
+  #partialTag = "";
+  #held = []; // The tokens whose text the server has yet to send.
+  #started = performance.now();
+  #firstToken;
+  #usage;
+  #reachedLimit = false;
+
+  get text() {
+    return this.#content.textContent;
+  }
+
+  add({ choices: [choice], usage }) {
+    this.#usage = usage ?? this.#usage;
+    if (!choice || choice.delta.role) return;
+    this.#firstToken ??= performance.now();
+    this.#reachedLimit = choice.finish_reason === "length";
+    this.#held.push(...(choice.logprobs?.content ?? []));
+    const { reasoning, content } = choice.delta;
+    if (reasoning) this.#write(this.#thoughts, reasoning);
+    if (content) this.#addContent(content);
+    if (reasoning || content) this.#held = [];
+  }
+
+  end(error) {
+    const footer = this.node.querySelector("footer");
+    this.node.removeAttribute("aria-busy");
+    this.#write(this.#inThought ? this.#thoughts : this.#content, this.#partialTag);
+    if (error) {
+      footer.classList.toggle("failed", error.name !== "AbortError");
+      footer.textContent = error.name === "AbortError" ? "Stopped" : error.message;
+      return;
+    }
+    const tokens = this.#usage.completion_tokens;
+    const rate = (1000 * (tokens - 1)) / Math.max(performance.now() - this.#firstToken, 1);
+    footer.textContent =
+      `${tokens} tokens${this.#reachedLimit ? " (the limit)" : ""} · ${rate.toFixed(1)} a second · ` +
+      `the first after ${((this.#firstToken - this.#started) / 1000).toFixed(2)} s`;
+  }
+
+  // A server without a reasoning parser leaves the tags in the content.
+  #addContent(more) {
+    let text = this.#partialTag + more;
+    const tail = text.slice(Math.max(text.lastIndexOf("<"), 0));
+    const isPartial = [OPEN, CLOSE].some((tag) => tag !== tail && tag.startsWith(tail));
+    this.#partialTag = isPartial ? tail : "";
+    text = text.slice(0, text.length - this.#partialTag.length);
+    if (!this.#inThought && !this.text && text.trimStart().startsWith(OPEN)) {
+      this.#inThought = true;
+      text = text.trimStart().slice(OPEN.length);
+    }
+    const end = this.#thoughts.hasChildNodes() && !this.#inThought ? -1 : text.indexOf(CLOSE);
+    if (end < 0) return this.#write(this.#inThought ? this.#thoughts : this.#content, text);
+    // The prompt may have opened it, and then all so far was reasoning.
+    this.#thoughts.append(...this.#content.childNodes);
+    this.#write(this.#thoughts, text.slice(0, end));
+    this.#inThought = false;
+    this.#write(this.#content, text.slice(end + CLOSE.length));
+  }
+
+  #write(paragraph, text) {
+    if (!paragraph.hasChildNodes()) text = text.replace(/^\n+/, "");
+    if (text) paragraph.append(this.#held.length ? this.#coloured(text) : text);
+    this.#reasoning.hidden = !this.#thoughts.hasChildNodes();
+  }
+
+  #coloured(text) {
+    const token = this.#held.reduce((a, b) => (b.logprob < a.logprob ? b : a));
+    const rivals = token.top_logprobs.filter((each) => each.token !== token.token);
+    const title = [token, ...rivals]
+      .map((each) => `${percent(each.logprob)} ${JSON.stringify(each.token)}`)
+      .join("\n");
+    const span = element("span", { title }, text);
+    span.dataset.odds = ODDS.filter((least) => Math.exp(token.logprob) > least).length;
+    return span;
+  }
+}

@@ -44,7 +44,7 @@ def load_vllm(folder: Path, weights: str) -> Generate:
     if weights != "bfloat16":
         raise ValueError("vLLM does not quantize to integers as it loads")
     vllm = importlib.import_module("vllm")
-    llm = vllm.LLM(str(folder), max_model_len=1024, skip_tokenizer_init=True)
+    llm = vllm.LLM(str(folder), max_model_len=1024, skip_tokenizer_init=True, enforce_eager=True)
 
     def generate(prompts: list[list[int]], tokens: int) -> object:
         params = vllm.SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)

@@ -66,7 +66,9 @@ def main() -> None:
         for name, prompt, fields, users in tests:
             gains = []
             for _ in range(arguments.rounds):
-                (fast, said), (plain, expected) = (reply(s, prompt, fields, users) for s in (on, off))
+                (fast, said), (plain, expected) = (
+                    reply(s, prompt, fields, users) for s in (on, off)
+                )
                 if said != expected:
                     raise RuntimeError(f"speculation changed the reply in '{name}'")
                 gains.append(fast / plain)

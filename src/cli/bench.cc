@@ -51,6 +51,8 @@ Json to_json(const Throughput& result) {
       {"depth", result.workload.depth},
       {"tokens", result.workload.tokens},
       {"tokens_per_second", {{"median", rate.median()}, {"min", rate.min()}, {"max", rate.max()}}},
+      {"flops_per_token", result.flops_per_token},
+      {"bytes_per_token", result.bytes_per_token},
       {"limit", result.limit.median()},
       {"share_of_limit", rate.median() / result.limit.median()},
       {"bound_by", result.memory_bound ? "memory" : "arithmetic"}};

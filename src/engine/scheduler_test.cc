@@ -39,11 +39,11 @@ TEST(Scheduler, DecodingSharesItsStepsWithTheChunksOfALongPrompt) {
   scheduler.add(brief);
   scheduler.add(lengthy);
   EXPECT_THAT(step(scheduler),
-              ElementsAre(FieldsAre(&brief, 0, 3, 1), FieldsAre(&lengthy, 0, 7, 0)));
+              ElementsAre(FieldsAre(&brief, 0, 3, 1, 0), FieldsAre(&lengthy, 0, 7, 0, 0)));
   EXPECT_THAT(step(scheduler),
-              ElementsAre(FieldsAre(&brief, 3, 1, 1), FieldsAre(&lengthy, 7, 9, 0)));
+              ElementsAre(FieldsAre(&brief, 3, 1, 1, 0), FieldsAre(&lengthy, 7, 9, 0, 0)));
   EXPECT_THAT(step(scheduler),
-              ElementsAre(FieldsAre(&brief, 4, 1, 1), FieldsAre(&lengthy, 16, 4, 1)));
+              ElementsAre(FieldsAre(&brief, 4, 1, 1, 0), FieldsAre(&lengthy, 16, 4, 1, 0)));
 }
 
 TEST(Scheduler, AFullCachePreemptsTheNewestWhichLaterStartsAgain) {
@@ -53,10 +53,10 @@ TEST(Scheduler, AFullCachePreemptsTheNewestWhichLaterStartsAgain) {
   scheduler.add(older);
   scheduler.add(newer);
   EXPECT_EQ(step(scheduler).size(), 2);
-  EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&older, kBlockTokens, 1, 1)));
+  EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&older, kBlockTokens, 1, 1, 0)));
   EXPECT_EQ(scheduler.preemptions(), 1);
   scheduler.remove(older);
-  EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&newer, 0, 6, 1)));
+  EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&newer, 0, 6, 1, 0)));
 }
 
 TEST(Scheduler, ReusesBlocksBeforeTouchingNewOnes) {
@@ -77,9 +77,9 @@ TEST(Scheduler, AnUrgentSequenceGoesFirstAndIsPreemptedLast) {
   urgent.priority = -1;
   scheduler.add(older);
   scheduler.add(urgent);
-  EXPECT_THAT(step(scheduler),
-              ElementsAre(FieldsAre(&urgent, 0, kBlockTokens, 1), FieldsAre(&older, 0, 5, 1)));
-  EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&urgent, kBlockTokens, 1, 1)));
+  EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&urgent, 0, kBlockTokens, 1, 0),
+                                           FieldsAre(&older, 0, 5, 1, 0)));
+  EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&urgent, kBlockTokens, 1, 1, 0)));
 }
 
 // How many tokens it finds in the cache.
@@ -202,8 +202,8 @@ TEST(Snapshots, SequencesThatArriveTogetherWaitForOneWhereTheyPart) {
   Sequence second = fork_of(200, 100, 2);
   scheduler.add(first);
   scheduler.add(second);
-  EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&first, 0, 200, 1)));
-  EXPECT_THAT(step(scheduler), ElementsAre(_, FieldsAre(&second, 96, 104, 1)));
+  EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&first, 0, 200, 1, 0)));
+  EXPECT_THAT(step(scheduler), ElementsAre(_, FieldsAre(&second, 96, 104, 1, 0)));
 }
 
 TEST(Snapshots, WithoutRoomNoneIsTakenAndOneThatIsLeftIsTakenOver) {
@@ -235,15 +235,15 @@ TEST(AdapterTurns, TheBaseModelPassesAnAdapterThatIsNotReady) {
   scheduler.add(adapted);
   EXPECT_THAT(step(scheduler), IsEmpty());
   scheduler.add(base);
-  EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&base, 0, 3, 1)));
+  EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&base, 0, 3, 1, 0)));
   ready = true;
   EXPECT_THAT(step(scheduler),
-              ElementsAre(FieldsAre(&base, 3, 1, 1), FieldsAre(&adapted, 0, 3, 1)));
+              ElementsAre(FieldsAre(&base, 3, 1, 1, 0), FieldsAre(&adapted, 0, 3, 1, 0)));
 }
 
 TEST(AdapterTurns, WhileAnotherWaitsAnAdapterAdmitsOnlyThoseWhoHadArrived) {
   Scheduler scheduler({.tokens = 20, .outputs = 4, .blocks = 4}, 4, {.keep_ready = [](auto&) {}});
-  const auto of = [](Sequence& sequence) { return FieldsAre(&sequence, _, _, _); };
+  const auto of = [](Sequence& sequence) { return FieldsAre(&sequence, _, _, _, 0); };
   Sequence first = prompt_for(1);
   Sequence other = prompt_for(2);
   Sequence second = prompt_for(1);

@@ -102,6 +102,8 @@ Throughput ThroughputMeter::measure(const Workload& workload, size_t repeats,
   if (experts.size() > 0) result.distinct_experts = experts.mean();
   const Cost cost(graph, backend.rounding(), workload, result.distinct_experts);
   const auto tokens = static_cast<double>(workload.total_tokens());
+  result.flops_per_token = cost.flops / tokens;
+  result.bytes_per_token = cost.bytes / tokens;
   for (size_t i = 0; i < repeats; ++i) {
     const MachineLimits limits = probe.measure();
     result.limit.add(tokens / cost.seconds(limits));

@@ -20,6 +20,8 @@ struct Throughput {
   Samples limit;         // In tokens per second, measured before each run.
   Samples adapter_cost;  // The extra time with adapters, as a share of that of the run before.
   std::optional<double> distinct_experts;  // That one step reads in one layer, on average.
+  double flops_per_token = 0;
+  double bytes_per_token = 0;
   bool memory_bound = false;
   std::vector<OpTime> profile;
 };

@@ -66,9 +66,10 @@ void scale_norms(cpu::Kernels& kernels) {
 
 // A factor on the result would cancel in the softmax, so this one is on the exponent.
 void scale_exponents(cpu::Kernels& kernels) {
-  kernels.exponentiate = [](const float* x, size_t count, float max, float scale,
-                            cpu::Destination out) {
-    return fault.real.exponentiate(x, count, max, scale * gain(), out);
+  kernels.weigh = [](const backends::cpu::Weighing& weighing) {
+    backends::cpu::Weighing wrong = weighing;
+    wrong.scale *= gain();
+    fault.real.weigh(wrong);
   };
 }
 

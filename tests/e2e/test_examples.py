@@ -49,7 +49,7 @@ def test_openai_client(trained_model):
 
 
 def test_lora(tiny_checkpoint, tiny_adapters):
-    base, tuned = example("lora", tiny_checkpoint, tiny_adapters["plain"]).splitlines()
+    base, tuned = example("adapter", tiny_checkpoint, tiny_adapters["plain"]).splitlines()
     assert base.removeprefix("base:") != tuned.removeprefix("tuned:")
 
 

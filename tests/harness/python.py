@@ -49,7 +49,8 @@ llm = LLM(model={model!r}, trust_remote_code=True, dtype="bfloat16", tensor_para
           enable_chunked_prefill=False)
 params = SamplingParams(top_k=1, max_tokens=256, temperature=0.0)
 adapter = [LoRARequest("adapter_a", lora_int_id=1, lora_path=" ")]
-outputs = [llm.generate([{{"prompt": "Hello"}}], params, lora_request=each) for each in (adapter, None)]
+prompts = [{{"prompt": "Hello"}}]
+outputs = [llm.generate(prompts, params, lora_request=each) for each in (adapter, None)]
 print(json.dumps([each[0].outputs[0].text for each in outputs]))
 """
 

@@ -31,7 +31,7 @@ class Predictor:
 
     def __init__(self, family, **config):
         one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
-        self.whole = tiny_model(WRAPPERS.get(family, family), seed=5, **config | one_layer)
+        self.whole = tiny_model(WRAPPERS.get(family, family), seed=7, **config | one_layer)
         width = self.whole.config.hidden_size
         generator = torch.Generator().manual_seed(6)
         self.own = {
@@ -59,7 +59,7 @@ class Predictor:
 
     @torch.no_grad()
     def guesser(self, tokens, allowed):
-        """Gives a function from a length and a count to the greedy drafts after that many tokens."""
+        """Gives a function from a length and a count to the greedy drafts after that length."""
         model = load_model(self.folder)
         states = model.model(torch.tensor([tokens])).last_hidden_state[0]
         table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight

@@ -152,8 +152,8 @@ class LLM:
         params = _for_each(sampling_params, count, "sampling_params")
         adapters: list[LoRARequest | None] = _for_each(lora_request, count, "lora_request")
         priorities = _for_each(priority, count, "priority")
-        for adapter in dict.fromkeys(filter(None, adapters)):
-            provide_adapter(session, adapter)
+        for distinct in dict.fromkeys(filter(None, adapters)):
+            provide_adapter(session, distinct)
 
         requests: dict[int, Request] = {}
         make_bar = use_tqdm if callable(use_tqdm) else tqdm

@@ -21,5 +21,6 @@ if(ISOLINE_PJRT_HEADERS)
   add_library(faulty_plugin MODULE plugin/faulty_plugin.cc)
   target_include_directories(faulty_plugin SYSTEM PRIVATE ${ISOLINE_PJRT_HEADERS})
   target_link_libraries(faulty_plugin PRIVATE ${CMAKE_DL_LIBS})
-  set_target_properties(faulty_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
+  set_target_properties(faulty_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}
+                                                 CXX_VISIBILITY_PRESET default)
 endif()

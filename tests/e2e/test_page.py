@@ -146,8 +146,13 @@ def test_an_image(browser, tmp_path):
 
 def test_by_keyboard_alone_with_a_key_and_live_charts(browser, tiny_checkpoint, tmp_path):
     flags = ["--load-format", "dummy", "--tokenizer", tiny_checkpoint, "--api-key", "k"]
-    flags += ["--override-generation-config", '{"temperature": 0}']
     with Server(save_endless_model(tmp_path), *flags) as server, visit(browser, server) as page:
+        page.route(
+            server.url + CHAT,
+            lambda route: route.continue_(
+                post_data=route.request.post_data_json | {"ignore_eos": True}
+            ),
+        )
         for key, notice in [("wrong", "does not know that key"), ("k", "^$")]:
             expect(page.get_by_label("needs an API key")).to_be_focused()
             page.keyboard.press("ControlOrMeta+a")

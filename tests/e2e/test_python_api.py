@@ -255,7 +255,10 @@ def test_deleting_an_engine_frees_its_memory_and_threads(endless):
     wait_until(lambda: status("Threads") <= threads + 1)  # tqdm keeps one.
 
 
-def test_ctrl_c_cancels_while_other_threads_run(endless):
+def test_ctrl_c_cancels_while_other_threads_run(endless, request):
+    # A job in the background inherits a SIGINT that is ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     llm = LLM(endless, load_format="dummy")
 
     def interrupt():

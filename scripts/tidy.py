@@ -59,7 +59,8 @@ def main() -> int:
     database.mkdir(exist_ok=True)
     (database / "compile_commands.json").write_text(commands.replace(GCC_ONLY, ""))
     for entry in json.loads(commands):
-        files.setdefault(entry["file"], []).append(entry)
+        if Path(entry["file"]).resolve().is_relative_to(ROOT):  # Not nanobind's.
+            files.setdefault(entry["file"], []).append(entry)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         passed = list(
             pool.map(lambda each: check(each, database, arguments.cache, settings), files.values())

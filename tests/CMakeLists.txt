@@ -11,6 +11,12 @@ if(NOT ISOLINE_SANITIZERS)
   add_subdirectory(portability)
 endif()
 
+# Only for clang-tidy. The tests build it against an installed copy.
+if(TARGET isoline_shared)
+  add_executable(example_chat EXCLUDE_FROM_ALL ../examples/cpp/chat.cc)
+  target_link_libraries(example_chat PRIVATE isoline_shared)
+endif()
+
 # Shards are run on the CPU backend, and put through the self-check.
 target_link_libraries(sharded_test PRIVATE isoline_cpu isoline_verify)
 

@@ -24,7 +24,9 @@ using library::Session;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 nb::object text_of(std::string_view bytes) {
-  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
+  const auto size = static_cast<Py_ssize_t>(bytes.size());
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size goes along.
+  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), size, "replace"));
 }
 
 void translate(const std::exception_ptr& exception, void* /*payload*/) {

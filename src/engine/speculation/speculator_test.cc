@@ -20,7 +20,8 @@ class Script final : public Work {
   std::optional<Update> advance(Reading /*reading*/) override { return {}; }
 };
 
-std::vector<TokenId> looked_up(std::vector<TokenId> tokens, SpeculationOptions options = {}) {
+std::vector<TokenId> looked_up(std::vector<TokenId> tokens,
+                               const SpeculationOptions& options = {}) {
   Script work(std::move(tokens));
   const Ask ask{.work = &work, .drafts = 3};
   make_lookup(options)->draft({}, {&ask, 1});

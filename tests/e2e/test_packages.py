@@ -16,7 +16,7 @@ from harness.python import ModuleServer, vllm_script
 
 pytestmark = pytest.mark.long
 # With the options of the usual build, the compiler's cache serves this one too.
-LIKE_RELEASE = {"SKBUILD_CMAKE_DEFINE": "CMAKE_COMPILE_WARNING_AS_ERROR=ON"}
+LIKE_RELEASE = {"SKBUILD_CMAKE_DEFINE": "CMAKE_COMPILE_WARNING_AS_ERROR=ON", "CXX": "/usr/bin/c++"}
 
 
 def output_of(*command, **options):

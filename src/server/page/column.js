@@ -10,6 +10,7 @@ export class Column {
   #models = this.node.querySelector("select");
   #turns = this.node.querySelector(".turns");
   #history = [];
+  #following = false;
   #server;
   #about;
 
@@ -74,11 +75,18 @@ export class Column {
     if (reply.text) history.push(asked, { role: "assistant", content: reply.text });
   }
 
-  // Keeps to the end, unless the reader has scrolled away from it.
+  // Keeps to the end, unless the reader has scrolled away from it. Measuring lays the text out
+  // again, so it is done once a frame and not once a token.
   #follow(change) {
     const turns = this.#turns;
-    const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+    if (!this.#following) {
+      this.#following = true;
+      const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+      requestAnimationFrame(() => {
+        if (atEnd) turns.scrollTop = turns.scrollHeight;
+        this.#following = false;
+      });
+    }
     change();
-    if (atEnd) turns.scrollTop = turns.scrollHeight;
   }
 }

@@ -33,7 +33,7 @@ def bearer(key):
     return {"Authorization": f"Bearer {key}"}
 
 
-def test_a_key_guards_every_route_but_health_metrics_and_the_description(server):
+def test_a_key_guards_every_route_but_health_metrics_the_description_and_the_page(server):
     described = server.get("/openapi.json").json()["paths"]
     routes = {(method.upper(), path) for path in described for method in described[path]}
     routes |= {("POST", "/invocations"), ("POST", "/tokenize"), ("POST", "/reset_prefix_cache")}
@@ -43,7 +43,8 @@ def test_a_key_guards_every_route_but_health_metrics_and_the_description(server)
             for method, path in routes
             if server.request(method, prefix + path, json=SAYS_AB).status_code != 401
         }
-        assert unguarded - {"/openapi.json"} == {"/health", "/ping", "/metrics"}
+        page = {"/", "/page/{id}"}  # It must load before it can ask for a key.
+        assert unguarded - {"/openapi.json"} == {"/health", "/ping", "/metrics", *page}
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,8 @@ class Stack {
         prefix_(prefix_of(decoder, weights)),
         rotary_(std::make_shared<graph::Rotary>(std::move(rotary))),
         network_{.weights = weights,
-                 .epsilon = static_cast<float>(positive(decoder.config, "rms_norm_eps", 1e-6)),
+                 .epsilon = static_cast<float>(
+                     positive(decoder.config, "rms_norm_eps", decoder.default_epsilon)),
                  .norm_offset = decoder.norm_offset,
                  .plain = decoder.mixture || decoder.delta_net || decoder.is_wrapped()
                               ? Network::Plain::kPossibly
@@ -100,18 +101,23 @@ class Stack {
     if (decoder_.mixture && (!index || decoder_.mixture->in_layer[*index])) {
       return decoder_.mixture->build(network_, name, x);
     }
+    if (decoder_.mlp) return decoder_.mlp(network_, name, x);
     return network_.mlp(name, x, dimension(decoder_.config, "intermediate_size"),
                         decoder_.mlp_bias);
   }
 
+  Projections project(const std::string& name, ValueId x) {
+    if (decoder_.projections) return decoder_.projections(network_, name, x);
+    const auto linear = [&](const char* part, size_t heads) {
+      return network_.linear(name + part, x, heads * decoder_.head_size, decoder_.qkv_bias);
+    };
+    return {linear(".q_proj", (decoder_.gated_attention ? 2 : 1) * decoder_.heads),
+            linear(".k_proj", decoder_.kv_heads), linear(".v_proj", decoder_.kv_heads)};
+  }
+
   ValueId attention(const std::string& name, ValueId x, std::optional<size_t> window) {
     const size_t size = decoder_.head_size;
-    const auto project = [&](const char* part, size_t heads) {
-      return network_.linear(name + part, x, heads * size, decoder_.qkv_bias);
-    };
-    ValueId q = project(".q_proj", (decoder_.gated_attention ? 2 : 1) * decoder_.heads);
-    ValueId k = project(".k_proj", decoder_.kv_heads);
-    const ValueId v = project(".v_proj", decoder_.kv_heads);
+    auto [q, k, v] = project(name, x);
     std::optional<ValueId> gate;
     if (decoder_.gated_attention) {
       gate = graph_.slice(name + ".gate", q, {2 * size, size, size});

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -10,6 +11,16 @@
 #include "models/rotary.h"
 
 namespace isoline::models {
+
+struct Projections {
+  ValueId queries;
+  ValueId keys;
+  ValueId values;
+};
+
+// Adds the ops of the module `name`, whose input is `x`, to the network.
+template <typename Result>
+using Part = std::function<Result(Network& network, const std::string& name, ValueId x)>;
 
 // A pre-norm transformer with rotary positions, grouped-query attention and a SwiGLU MLP, for
 // which some layers may have a DeltaNet or a mixture. The fields are where its families differ.
@@ -33,12 +44,16 @@ struct Decoder {
   bool qk_norm = false;
   bool gated_attention = false;
   bool with_predictor = false;
+  double default_epsilon = 1e-6;
   float norm_offset = 0;
   RotaryStyle rotary;
   std::vector<std::optional<size_t>> windows;  // By layer.
   std::optional<DeltaNet> delta_net;
   std::optional<Mixture> mixture;
   std::optional<TowerStyle> tower;  // If the family may have one.
+  // For a family that stores these otherwise than as a linear for each of their projections.
+  Part<Projections> projections;
+  Part<ValueId> mlp;
 
   bool is_wrapped() const { return outer.has("text_config"); }
 };

@@ -11,13 +11,16 @@ namespace isoline::models {
 
 // Each is defined in the file of its name, or of its nearest kin.
 using Family = Model(const JsonFields& config, checkpoint::WeightStore& weights);
-Family llama, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, qwen3_5_moe, qwen3_vl, qwen3_vl_moe;
+Family llama, mistral, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, qwen3_5_moe, qwen3_vl,
+    qwen3_vl_moe;
 
 namespace {
 
 Family* family_of(const JsonFields& config) {
   static const std::map<std::string, Family*> kFamilies{
       {"llama", llama},
+      {"ministral", mistral},
+      {"mistral", mistral},
       {"qwen2", qwen2},
       {"qwen3", qwen3},
       {"qwen3_moe", qwen3_moe},

@@ -11,7 +11,7 @@ namespace isoline::models {
 
 // Each is defined in the file of its name, or of its nearest kin.
 using Family = Model(const JsonFields& config, checkpoint::WeightStore& weights);
-Family llama, mistral, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, qwen3_5_moe, qwen3_vl,
+Family llama, mistral, phi3, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, qwen3_5_moe, qwen3_vl,
     qwen3_vl_moe;
 
 namespace {
@@ -21,6 +21,7 @@ Family* family_of(const JsonFields& config) {
       {"llama", llama},
       {"ministral", mistral},
       {"mistral", mistral},
+      {"phi3", phi3},
       {"qwen2", qwen2},
       {"qwen3", qwen3},
       {"qwen3_moe", qwen3_moe},

@@ -77,6 +77,29 @@ void apply_yarn(const JsonFields& scaling, double trained_length, double factor,
   rotary.amplitude = static_cast<float>(positive(scaling, "attention_factor", suggested));
 }
 
+// Past its trained length LongRoPE takes other factors, for the earlier tokens too. A token's
+// result would then depend on what follows it, so the model ends at that length.
+void apply_longrope(const JsonFields& scaling, double trained_length, PositionEncoding& encoding) {
+  std::vector<float>& frequencies = encoding.rotary.frequencies;
+  const auto factors = scaling.list<double>("short_factor");
+  if (factors.size() != frequencies.size() || std::ranges::min(factors) < 1e-3) {
+    scaling.reject("short_factor", fmt::format("must be {} positive numbers", frequencies.size()));
+  }
+  for (size_t j = 0; j < factors.size(); ++j) slow_down(frequencies[j], factors[j], 1);
+
+  const auto declared_length = static_cast<double>(encoding.max_positions);
+  const double factor =
+      std::max(positive(scaling, "factor", declared_length / trained_length), 1.0);
+  const double gain =
+      std::sqrt(1 + portable::log(factor) / portable::log(std::max(trained_length, 2.0)));
+  encoding.rotary.amplitude = static_cast<float>(positive(scaling, "attention_factor", gain));
+  encoding.max_positions = static_cast<size_t>(std::min(trained_length, declared_length));
+}
+
+bool is_longrope(const JsonFields& scaling) {
+  return scaling.get("rope_type", scaling.get<std::string>("type", "")) == "longrope";
+}
+
 // The objects that may hold a setting, the one that wins first.
 std::vector<JsonFields> sections_of(const JsonFields& config, const RotaryStyle& style) {
   std::vector<JsonFields> sections;
@@ -86,6 +109,7 @@ std::vector<JsonFields> sections_of(const JsonFields& config, const RotaryStyle&
     for (const std::string& key : section->keys()) {
       if (!style.sections.empty() && (key == "mrope_section" || key == "mrope_interleaved"))
         continue;
+      if (is_longrope(*section) && (key == "short_factor" || key == "long_factor")) continue;
       if (section->has(key) && std::ranges::count(kKnownKeys, key) == 0) {
         section->reject(key, "is not supported");
       }
@@ -165,6 +189,10 @@ PositionEncoding read_rotary(const JsonFields& config, size_t head_size, const R
   const auto trained_length = static_cast<double>(
       dimension(config.has(trained_key) ? config : scaling, trained_key, encoding.max_positions));
   double stretched_length = 0;
+  if (type == "longrope") {
+    apply_longrope(scaling, trained_length, encoding);
+    return encoding;
+  }
   if (type == "llama3") {
     apply_llama3(scaling, trained_length, encoding.rotary);
   } else if (type == "yarn") {
@@ -179,7 +207,8 @@ PositionEncoding read_rotary(const JsonFields& config, size_t head_size, const R
   } else if (type != "default") {
     scaling.reject(
         type_key,
-        fmt::format("is '{}'; the supported types are default, linear, llama3 and yarn", type));
+        fmt::format("is '{}'; the supported types are default, linear, llama3, longrope and yarn",
+                    type));
   }
   encoding.max_positions = static_cast<size_t>(
       std::clamp(stretched_length, declared_length, static_cast<double>(kMaxDimension)));

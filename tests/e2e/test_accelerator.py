@@ -63,6 +63,8 @@ CELLS = """
     qwen2             float32  bfloat16 own  full   ct-w8a8-asymmetric  auto     base 2x2
     llama             float16  float32  own  full   ct-nvfp4            auto     base 1x1
     llama             bfloat16 float32  own  full   ct-mxfp4            auto     base 1x1
+    mistral           bfloat16 float32  own  window ct-w4-128           auto     lora 2x1
+    phi3              bfloat16 float32  tied window ct-fp8-block        auto     lora 4x1
     qwen3_moe         bfloat16 float32  own  window fp8                 auto     lora 2x1
     qwen3_moe         bfloat16 float32  own  full   ct-w4-group-order   auto     base 1x1
     qwen3_next        bfloat16 float32  own  full   int8                auto     base 1x1

@@ -67,7 +67,7 @@ def pickle_instead(folder, **more):
         ({"vocab_size": 333}, {"target_modules": ["embed_tokens"]}, "333"),
         ({"vocab_size": 333}, {"modules_to_save": ["lm_head"]}, "333"),
         ({"attention_bias": True}, {"bias": "all"}, "bias"),
-        ({"family": "phi3", "pad_token_id": 0}, {"target_modules": ["qkv_proj"]}, "qkv_proj"),
+        ({"family": "phi3"}, {"target_modules": ["qkv_proj"]}, "qkv_proj"),
     ],
 )
 def test_another_models_adapter(refused, tmp_path, model, options, named):

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from harness.checkpoints import save_checkpoint
+from harness.checkpoints import DENSE_FAMILIES, save_checkpoint
 from harness.editing import editing_json, editing_tensors, write_config
 from harness.logits import (
     FLOAT32_TOLERANCE,
@@ -21,8 +21,8 @@ from harness.logits import (
     trace,
     transformers_logits,
 )
+from harness.program import refusal
 
-FAMILIES = ["llama", "qwen2", "qwen3"]
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 PLAINLY_DIFFERENT = 100 * FLOAT32_TOLERANCE
@@ -36,6 +36,12 @@ LLAMA3 = {
     "original_max_position_embeddings": 128,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+LONGROPE = {
+    "type": "longrope",
+    "short_factor": [1 + pair / 3 for pair in range(11)],
+    "long_factor": [9.0] * 11,
+}
+PHI = {"original_max_position_embeddings": 512, "hidden_size": 132}
 WINDOW = {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 0}
 
 
@@ -79,6 +85,15 @@ DETAILS = {
     "window wider than a split": Detail("qwen3", {"sliding_window": 259}, base=WINDOW),
     "window from a layer on": Detail("qwen2", {"max_window_layers": 2}, base=WINDOW),
     "window switched off": Detail("qwen2", {"use_sliding_window": False}, base=WINDOW),
+    "mistral window": Detail("mistral", {"sliding_window": 37}, base={"sliding_window": None}),
+    "ministral's layers": Detail(
+        "ministral",
+        {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+        base={"sliding_window": 37},
+    ),
+    "phi3 window": Detail("phi3", {"sliding_window": 37}),
+    "phi3 partial rotary": Detail("phi3", {"partial_rotary_factor": 0.75}, base={"head_dim": 24}),
+    "longrope": Detail("phi3", {"rope_scaling": LONGROPE}, base=PHI),
     "window by layer type": Detail(
         "qwen3",
         {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
@@ -109,7 +124,7 @@ def short_trace(folder):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DENSE_FAMILIES)
 def test_family_matches_transformers(tmp_path, family, dtype):
     save_checkpoint(tmp_path, family, getattr(torch, dtype))
     assert_matches_transformers(tmp_path, LONG, dtype)
@@ -158,17 +173,25 @@ def test_shape_matches_transformers(tmp_path, shape):
     ("family", "implied"),
     [
         ("llama", {"head_dim": 14, "num_key_value_heads": 6, "rms_norm_eps": 1e-6}),
+        ("mistral", {"num_key_value_heads": 8, "sliding_window": 4096}),
+        ("phi3", {"head_dim": 14, "num_key_value_heads": 6, "rms_norm_eps": 1e-5}),
         ("qwen2", {"head_dim": 14, "tie_word_embeddings": False, "hidden_act": "silu"}),
         ("qwen3", {"head_dim": 128, "attention_bias": False, "rope_parameters": None}),
     ],
-    ids=FAMILIES,
+    ids=DENSE_FAMILIES,
 )
 def test_absent_keys_take_transformers_defaults(tmp_path, family, implied):
-    save_checkpoint(tmp_path, family, hidden_size=84, **implied)
+    heads = {"hidden_size": 96, "num_attention_heads": 16} if family == "mistral" else {}
+    save_checkpoint(tmp_path, family, **{"hidden_size": 84} | heads | implied)
     with editing_json(tmp_path / "config.json") as config:
         for key in implied:
             del config[key]
     assert_matches_transformers(tmp_path, SHORT)
+
+
+def test_longrope_ends_where_its_factors_would_change(tmp_path):
+    save_checkpoint(tmp_path, "phi3", rope_scaling=dict(LONGROPE), **PHI)
+    assert "512" in refusal(tmp_path, "--max-model-len", 513)
 
 
 def test_scaling_added_to_a_transformers_5_config_keeps_its_theta(tmp_path):
@@ -180,7 +203,7 @@ def test_scaling_added_to_a_transformers_5_config_keeps_its_theta(tmp_path):
     assert_identical(short_trace(both), short_trace(merged))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DENSE_FAMILIES)
 def test_tied_head_matches_transformers(tmp_path, family):
     save_checkpoint(tmp_path, family, tie_word_embeddings=True)
     with editing_tensors(tmp_path / "model.safetensors") as tensors:

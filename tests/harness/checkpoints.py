@@ -19,8 +19,10 @@ SHAPE = {
     "rms_norm_eps": 1e-2,
     "bos_token_id": None,
     "eos_token_id": 2,
+    "pad_token_id": None,
 }
 
+DENSE_FAMILIES = ["llama", "mistral", "phi3", "qwen2", "qwen3"]
 EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 69}
 SHARED_EXPERT = {"shared_expert_intermediate_size": 45}
 HYBRID = {

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from harness.adapters import ENDS, PROJECTIONS, lora_flags, save_adapter
-from harness.checkpoints import FAMILY_SHAPES, save_checkpoint
+from harness.checkpoints import DENSE_FAMILIES, FAMILY_SHAPES, save_checkpoint
 from harness.dialects import DIALECTS
 from harness.mixtures import MIXTURES, STEERING, sizes_for
 from harness.rounding import integer_layers, linear_names
@@ -45,9 +45,7 @@ ADAPTERS = {
 
 # These decide the answer.
 MODEL_AXES = {
-    "family": {
-        name: Choice({"family": name}) for name in ["llama", "qwen2", "qwen3", *FAMILY_SHAPES]
-    },
+    "family": {name: Choice({"family": name}) for name in [*DENSE_FAMILIES, *FAMILY_SHAPES]},
     "stored": {name: Choice({"dtype": getattr(torch, name)}) for name in DTYPES},
     "dtype": {name: Choice(flags=("--dtype", name)) for name in DTYPES},
     "head": {"own": Choice(), "tied": Choice({"tie_word_embeddings": True})},
@@ -107,6 +105,9 @@ def prepare(scratch, cell):
     if config := ADAPTERS[cell["adapter"]]:
         if cell["adapter"] == "dora" and cell["family"] in MIXTURES:  # peft has none for experts.
             config = config | {"target_modules": PROJECTIONS[:4]}
+        if cell["family"] == "phi3":
+            targets = config.get("target_modules", PROJECTIONS)
+            config = config | {"target_modules": [*targets, "qkv_proj", "gate_up_proj"]}
         model.adapter = save_adapter(scratch / "adapter", model.plain, **config)
         # peft doubles the rank where it stacks gate and up.
         model.lora = (*lora_flags({"tuned": model.adapter}), "--max-lora-rank", 32)

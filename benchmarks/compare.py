@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from peer_model import quantize_gguf, write_gguf
-from serving import Server, serve
+from serving import Server, describe, serve
 
 SHAPE = Path(__file__).parent / "shapes/qwen3-0.6b"
 # ik_llama.cpp's switches: repacked weights, huge pages, and attention without its fused kernel.
@@ -95,10 +95,6 @@ class Peer:
         if len(self.settings) <= 2:
             return list(self.settings)
         return sorted(self.settings, key=lambda switches: -self.time(test, switches))[:2]
-
-
-def describe(rates: list[float]) -> str:
-    return f"{statistics.median(rates):.1f} ({min(rates):.1f} to {max(rates):.1f})"
 
 
 def compare(test: Test, server: Server, peer: Peer, rounds: int) -> str:

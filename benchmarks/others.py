@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from serving import serve
+from serving import describe, serve
 from startup import SHAPE, write_checkpoint
 
 Generate = Callable[[list[list[int]], int], object]
@@ -30,12 +30,19 @@ def load_openvino(folder: Path, weights: str) -> Generate:
     kind = {"bfloat16": "fp16"}.get(weights, weights)
     command = [str(Path(sys.executable).with_name("optimum-cli")), "export", "openvino"]
     command += ["--task", "text-generation-with-past", "--weight-format", kind]
-    subprocess.run([*command, "-m", str(folder), str(exported)], check=True)
-    pipeline = genai.LLMPipeline(str(exported), "CPU")
+    if not (exported / "openvino_model.bin").exists():
+        subprocess.run([*command, "-m", str(folder), str(exported)], check=True)
+    alone = genai.LLMPipeline(str(exported), "CPU")
+    scheduling = genai.SchedulerConfig()
+    scheduling.cache_size, scheduling.max_num_batched_tokens = 2, 512
+    batching = genai.ContinuousBatchingPipeline(str(exported), scheduling, "CPU")
 
     def generate(prompts: list[list[int]], tokens: int) -> object:
-        inputs = openvino.Tensor(numpy.array(prompts, dtype=numpy.int64))
-        return pipeline.generate(inputs, max_new_tokens=tokens, ignore_eos=True)
+        inputs = [openvino.Tensor(numpy.array([each], dtype=numpy.int64)) for each in prompts]
+        config = genai.GenerationConfig(max_new_tokens=tokens, ignore_eos=True)
+        if len(inputs) == 1:
+            return alone.generate(inputs[0], config)
+        return batching.generate(inputs, [config] * len(inputs))
 
     return generate
 
@@ -44,7 +51,7 @@ def load_vllm(folder: Path, weights: str) -> Generate:
     if weights != "bfloat16":
         raise ValueError("vLLM does not quantize to integers as it loads")
     vllm = importlib.import_module("vllm")
-    llm = vllm.LLM(str(folder), max_model_len=1024, skip_tokenizer_init=True, enforce_eager=True)
+    llm = vllm.LLM(str(folder), max_model_len=1024, enforce_eager=True)
 
     def generate(prompts: list[list[int]], tokens: int) -> object:
         params = vllm.SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
@@ -78,7 +85,8 @@ def compare(generate: Generate, folder: Path, weights: str, rounds: int) -> None
                     else server.prefill_rate(prompt)
                 )
             a, b = statistics.median(ours[1:]), statistics.median(theirs[1:])
-            print(f"| {weights} | {name} | {a:.1f} | {b:.1f} | {a / b:.2f} |", flush=True)
+            cells = [weights, name, describe(ours[1:]), describe(theirs[1:]), f"{a / b:.2f}"]
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -86,15 +94,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=engines)
     parser.add_argument("--formats", nargs="+", default=["bfloat16"])
+    parser.add_argument("--keep", type=Path, help="a folder for the models, to use them again")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
     os.environ.setdefault("VLLM_CPU_NUM_OF_RESERVED_CPU", "0")  # Else it leaves a core unused.
     with tempfile.TemporaryDirectory() as name:
-        write_checkpoint(SHAPE, Path(name))
+        folder = arguments.keep or Path(name)
+        if not (folder / "tokenizer.json").exists():
+            folder.mkdir(exist_ok=True)
+            write_checkpoint(SHAPE, folder)
         for weights in arguments.formats:
-            generate = engines[arguments.engine](Path(name), weights)
-            compare(generate, Path(name), weights, arguments.rounds)
+            compare(engines[arguments.engine](folder, weights), folder, weights, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -44,6 +44,7 @@ def write_checkpoint(shape: Path, folder: Path) -> None:
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     save_file(tensors, folder / "model.safetensors")
+    config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     write_tokenizer(config.vocab_size, folder / "tokenizer.json")
     os.sync()

@@ -69,6 +69,22 @@ def test_a_run_of_millions_meets_no_limit_of_the_regex_engine(tmp_path):
 
 
 @pytest.mark.sanitize
+def test_patterns_mean_what_they_do_to_the_library(tmp_path):
+    texts = {
+        r"\p{N}{1,3}+": "1234567",
+        r"\p{Han}+": "日本、語。",
+        r"[\p{Katakana}\p{Greek}]+": "ラーメン",
+        r"\x{3000}+": "\u3000\u3000",
+        r"x{2,3}?": "xxxxx",
+        r"(?i)q|[{,2}]": "Qq{,}",
+        r"(?:\r?\n)+": "\n" * 100_000,
+    }
+    tokenizer = normalized(*(normalizers.Replace(Regex(pattern), "_") for pattern in texts))
+    with serve_tokenizer(tmp_path, tokenizer) as server:
+        check(server, tokenizer, texts.values())
+
+
+@pytest.mark.sanitize
 def test_tokens_that_spell_broken_characters_decode_alike(tmp_path):
     tokenizer = qwen()
     choices = random.Random(0).choices
@@ -190,6 +206,13 @@ REFUSED = {
     r"\h": {"pre_tokenizer": split_at(r"\h+")},
     r"\w": {"pre_tokenizer": split_at(r"\w+")},
     r"\P{L}": {"pre_tokenizer": split_at(r"[a\P{L}]")},
+    r"\pL": {"pre_tokenizer": split_at(r"\pL")},
+    r"\xC3": {"pre_tokenizer": split_at(r"\xC3\xA9")},
+    "{2,3}+": {"pre_tokenizer": split_at("a{2,3}+")},
+    "{2}?": {"pre_tokenizer": split_at("a{2}?")},
+    "{,2}": {"pre_tokenizer": split_at("a{,2}")},
+    "(?m:": {"pre_tokenizer": split_at("(?m:.)")},
+    "(?i)": {"pre_tokenizer": split_at("a(?i)b|c")},
     "&&": {"pre_tokenizer": split_at("[a-z&&b]")},
     "[a[b]]": {"pre_tokenizer": split_at("[a[b]]")},
     "Unigram": {"model": {"type": "Unigram"}},

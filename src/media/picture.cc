@@ -47,7 +47,7 @@ std::optional<Visual> try_video(std::string_view bytes, VideoInfo& info, const P
     }
   });
   if (!found) return video;
-  info.frames = *found;
+  info.set_frames(*found);
   return std::nullopt;
 }
 

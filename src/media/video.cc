@@ -1,11 +1,25 @@
 #include "media/video.h"
 
+#include <cmath>
+
 #include "base/error.h"
+
+namespace isoline::media {
+
+void VideoInfo::set_frames(size_t count) {
+  constexpr double kSlackFrames = 1.5;
+  frames = count;
+  if (frames_per_second > 0 && frames_per_second == stated_rate) return;
+  const auto total = static_cast<double>(count);
+  const bool fits = seconds <= 0 || std::abs(stated_rate * seconds - total) <= kSlackFrames;
+  frames_per_second = fits ? stated_rate : total / seconds;
+}
+
+}  // namespace isoline::media
 
 #if defined(ISOLINE_HAS_FFMPEG)
 
 #include <algorithm>
-#include <cmath>
 #include <memory>
 
 #include "media/formats/ffmpeg.h"
@@ -69,6 +83,8 @@ class Demuxer {
     return packet_.get();
   }
 
+  bool may_restart_its_clock() const { return (format_->iformat->flags & AVFMT_TS_DISCONT) != 0; }
+
   // As EXIF would say it. Phones store a portrait video on its side.
   unsigned orientation() const {
 #if LIBAVFORMAT_VERSION_MAJOR < 61
@@ -122,6 +138,50 @@ class Demuxer {
   Owned<AVIOContext> io_;
   Owned<AVFormatContext> format_;
   Owned<AVPacket> packet_ = own(av.av_packet_alloc(), av.av_packet_free);
+};
+
+// Measures a stream's length from its packets. They are not in the order in which they are shown,
+// and some have no time.
+class Timeline {
+ public:
+  explicit Timeline(const Demuxer& demuxer)
+      : tick_(av_q2d(demuxer.stream->time_base)), may_restart_(demuxer.may_restart_its_clock()) {}
+
+  void add(const AVPacket& packet) {
+    constexpr double kLongestPause = 10;
+    ++packets_;
+    const int64_t ticks = may_restart_ || packet.pts == AV_NOPTS_VALUE ? packet.dts : packet.pts;
+    if (ticks == AV_NOPTS_VALUE) return;
+    const double time = static_cast<double>(ticks) * tick_;
+    if (last_timed_ == 0 || (may_restart_ && (time < latest_ || time > latest_ + kLongestPause))) {
+      earliest_ = latest_ = time;
+    } else {
+      steps_ += packets_ - last_timed_;
+      span_ += std::max({time - latest_, earliest_ - time, 0.0});
+    }
+    if (time >= latest_) last_duration_ = static_cast<double>(packet.duration) * tick_;
+    earliest_ = std::min(earliest_, time);
+    latest_ = std::max(latest_, time);
+    last_timed_ = packets_;
+  }
+
+  // Zero if it cannot be told.
+  double seconds() const {
+    if (span_ <= 0) return 0;
+    const double step = span_ / static_cast<double>(steps_);
+    return step * static_cast<double>(packets_ - 1) + std::max(step, last_duration_);
+  }
+
+ private:
+  double tick_;
+  bool may_restart_;
+  size_t packets_ = 0;
+  size_t last_timed_ = 0;  // Counting from one.
+  double earliest_ = 0;    // These two are since the clock last started.
+  double latest_ = 0;
+  double last_duration_ = 0;
+  double span_ = 0;
+  size_t steps_ = 0;  // From one packet to the next, within the span.
 };
 
 // With the flags that make it the same on every CPU.
@@ -208,8 +268,7 @@ VideoInfo describe(std::string_view bytes) {
   if (rate.num <= 0) rate = decoder.rate().num > 0 ? decoder.rate() : stream.r_frame_rate;
   const AVFrame& frame = decoder.frame();
   return {.size = {static_cast<size_t>(frame.width), static_cast<size_t>(frame.height)},
-          .frames = 0,
-          .frames_per_second = av_q2d(rate)};
+          .stated_rate = av_q2d(rate)};
 }
 
 }  // namespace
@@ -222,11 +281,17 @@ VideoInfo inspect_video(std::string_view bytes) {
   }
   VideoInfo info = describe(bytes);
   if (demuxer.orientation() >= 5) std::swap(info.size.width, info.size.height);
+  Timeline timeline(demuxer);
+  size_t frames = 0;
   while (const AVPacket* packet = demuxer.next()) {
-    if ((packet->flags & AV_PKT_FLAG_DISCARD) == 0) ++info.frames;
-    check_effort(info.frames, info.frames * info.size.area());
+    if ((packet->flags & AV_PKT_FLAG_DISCARD) != 0) continue;
+    timeline.add(*packet);
+    ++frames;
+    check_effort(frames, frames * info.size.area());
   }
-  if (info.frames == 0) reject("it has no frames");
+  if (frames == 0) reject("it has no frames");
+  info.seconds = timeline.seconds();
+  info.set_frames(frames);
   if (!std::isnormal(info.frames_per_second) || info.frames_per_second < 0) {
     reject("it has no frame rate");
   }

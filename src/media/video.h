@@ -17,8 +17,13 @@ inline constexpr std::chrono::seconds kMaxVideoTime{300};  // For one pass over 
 
 struct VideoInfo {
   Size size;  // Upright.
-  size_t frames;
-  double frames_per_second;
+  double stated_rate = 0;
+  double seconds = 0;  // By its timestamps, if it has any.
+  size_t frames = 0;
+  double frames_per_second = 0;
+
+  // Also settles the rate: the stated one, unless that would give the frames another length.
+  void set_frames(size_t count);
 };
 
 // Decodes nothing but what it takes to tell. Refuses a video beyond the limits, and any video if

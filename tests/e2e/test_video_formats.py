@@ -128,6 +128,28 @@ def test_a_video_too_short_to_time_has_the_rate_that_its_codec_names(server):
     assert server.call("/tokenize", messages=messages)["tokens"] == inputs["input_ids"][0].tolist()
 
 
+@pytest.mark.parametrize(
+    "kind", ["webm libvpx", "matroska libx264", "flv libx264", "mpegts libx264", "asf wmv2"]
+)
+def test_uneven_frames_have_their_average_rate(server, kind):
+    pixels, tick = frames_of_noise(61, 32, 32), Fraction(1, 1000)
+    frames = [av.VideoFrame.from_ndarray(each, "rgb24") for each in pixels]
+    for index, frame in enumerate(frames):
+        frame.pts, frame.time_base = 200 * index + index * (60 - index) * 47 % 173, tick
+    file = video(frames, (*kind.split(), "yuv420p"), 30, time_base=tick, max_b_frames=0)
+    _, inputs = conversation(pixels, 5)
+    reply = server.call("/tokenize", messages=[user(part(file, "video"), "what")])
+    assert reply["tokens"] == inputs["input_ids"][0].tolist()
+
+
+def test_a_clock_that_starts_again_does_not_change_the_rate(server):
+    frames = frames_of_noise(30, 32, 32)
+    file = 2 * video(frames, ("mpegts", "libx264", "yuv420p"), 10)
+    _, inputs = conversation(np.concatenate([frames, frames]), 10)
+    reply = server.call("/tokenize", messages=[user(part(file, "video"), "what")])
+    assert reply["tokens"] == inputs["input_ids"][0].tolist()
+
+
 def test_colours_follow_the_matrix_and_range_that_a_video_names(server):
     planes = np.random.default_rng(0).integers(90, 166, (4, 3, 24, 32), "u1")
     luma, blue, red = planes.transpose(1, 0, 2, 3).astype(float)

@@ -9,7 +9,7 @@ import zlib
 
 import av
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from harness.program import PATIENCE
 from harness.vision import chat_trace, data_url, encoded, noise, user
@@ -65,6 +65,12 @@ def exif(orientation):
     return tags.tobytes()
 
 
+def png_text(keyword, text):
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add_text(keyword, text, zip=True)
+    return chunks
+
+
 def png(width, height, depth=8, colour=2, rows=b"", interlaced=False):
     def chunk(name, data):
         return struct.pack(">I", len(data)) + name + data + zlib.crc32(name + data).to_bytes(4)
@@ -108,9 +114,16 @@ def images():
     inks = Image.frombytes("CMYK", rgba.size, rgba.tobytes())
     grey, palette, raw = rgb.convert("L"), rgb.quantize(16), rng.bytes(4 * WIDTH * HEIGHT)
     animated = {"save_all": True, "append_images": [other]}
+    xmp, digits = b'<rdf:Description tiff:Orientation="6"/>', exif(8).hex()
+    element = PngImagePlugin.iTXt("<tiff:Orientation>5</tiff:Orientation>", "", "")
+    profile = f"\nexif\n{len(digits) // 2:8}\n{digits[:40]}\n{digits[40:]}\n"
+    turned = encoded(rgb, "JPEG", exif=exif(6))
     return {
         **{f"jpeg-subsampling-{n}": encoded(rgb, "JPEG", subsampling=n) for n in range(3)},
         **{f"jpeg-orientation-{n}": encoded(rgb, "JPEG", exif=exif(n)) for n in range(1, 9)},
+        "jpeg-xmp": encoded(rgb, "JPEG", xmp=xmp),
+        "jpeg-exif-over-xmp": encoded(rgb, "JPEG", xmp=xmp, exif=exif(1)),
+        "jpeg-stray-bytes": turned.replace(b"\xff\xe1", b"\xff\0stray\xff\xe1", 1),
         "jpeg-progressive": encoded(rgb, "JPEG", progressive=True),
         "jpeg-grey": encoded(grey, "JPEG"),
         "jpeg-cmyk": encoded(inks, "JPEG"),
@@ -122,6 +135,9 @@ def images():
         "png-interlaced": interlaced_png(np.array(rgb)),
         "png-16-bits": interlaced_png(rng.integers(0, 65536, (HEIGHT, WIDTH, 4), "u2")),
         "png-orientation": encoded(rgb, exif=exif(6)),
+        "png-xmp": encoded(rgb, pnginfo=png_text("XML:com.adobe.xmp", element)),
+        "png-exif-as-text": encoded(rgb, pnginfo=png_text("Raw profile type exif", profile)),
+        "webp-xmp": encoded(rgb, "WEBP", xmp=xmp),
         "webp-lossy": encoded(rgb, "WEBP"),
         "webp-lossy-alpha": encoded(rgba, "WEBP"),
         "webp-lossless": encoded(rgb, "WEBP", lossless=True),

@@ -1,8 +1,11 @@
+#include <optional>
+
 #include "media/formats/formats.h"
 
 namespace isoline::media {
+namespace {
 
-unsigned exif_orientation(std::string_view exif) {
+std::optional<unsigned> exif_orientation(std::string_view exif) {
   constexpr std::string_view kPrefix{"Exif\0\0", 6};
   constexpr size_t kOrientationTag = 0x0112;
   constexpr size_t kEntryBytes = 12;
@@ -16,7 +19,7 @@ unsigned exif_orientation(std::string_view exif) {
     }
     return value;
   };
-  if (number(2, 2) != 42) return 1;
+  if (number(2, 2) != 42) return std::nullopt;
   const size_t directory = number(4, 4);
   for (size_t i = 0; i < number(directory, 2); ++i) {
     const size_t entry = directory + 2 + i * kEntryBytes;
@@ -24,7 +27,23 @@ unsigned exif_orientation(std::string_view exif) {
     const bool is_long = number(entry + 2, 2) == 4;
     return static_cast<unsigned>(number(entry + 8, is_long ? 4 : 2));
   }
+  return std::nullopt;
+}
+
+// It is an attribute or an element.
+unsigned xmp_orientation(std::string_view xmp) {
+  for (const std::string_view start : {"tiff:Orientation=\"", "tiff:Orientation>"}) {
+    const size_t at = xmp.find(start);
+    if (at == std::string_view::npos || at + start.size() == xmp.size()) continue;
+    return static_cast<unsigned>(xmp[at + start.size()] - '0');
+  }
   return 1;
+}
+
+}  // namespace
+
+unsigned orientation_in(std::string_view exif, std::string_view xmp) {
+  return exif_orientation(exif).value_or(xmp_orientation(xmp));
 }
 
 }  // namespace isoline::media

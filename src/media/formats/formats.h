@@ -12,8 +12,8 @@ Image decode_webp(std::string_view bytes, Colour background);
 Image decode_gif(std::string_view bytes, Colour background);
 Image decode_bmp(std::string_view bytes, Colour background);
 
-// From EXIF data, with or without its "Exif" prefix. Upright, if it is damaged or does not say.
-unsigned exif_orientation(std::string_view exif);
+// From EXIF data, with or without its "Exif" prefix; or else from XMP. Upright, if neither says.
+unsigned orientation_in(std::string_view exif, std::string_view xmp);
 
 // a * b / 255, to the nearest level.
 constexpr uint8_t scale_level(unsigned a, unsigned b) {

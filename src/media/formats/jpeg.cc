@@ -65,18 +65,23 @@ class Decoder {
 unsigned orientation_of(std::string_view bytes) {
   constexpr uint8_t kStartOfScan = 0xDA;
   const auto byte = [&](size_t at) { return static_cast<uint8_t>(bytes[at]); };
+  std::string_view exif;
+  std::string_view xmp;
   for (size_t at = 2; at + 4 <= bytes.size();) {
-    if (byte(at) != 0xFF || byte(at + 1) == 0xFF) {
+    if (byte(at) != 0xFF || byte(at + 1) == 0xFF || byte(at + 1) == 0) {
       ++at;
       continue;
     }
     if (byte(at + 1) == kStartOfScan) break;
     const size_t length = std::max(byte(at + 2) * 256 + byte(at + 3), 2);
     const std::string_view data = bytes.substr(at + 4, length - 2);
-    if (byte(at + 1) == JPEG_APP0 + 1 && data.starts_with("Exif")) return exif_orientation(data);
+    if (byte(at + 1) == JPEG_APP0 + 1) {
+      if (exif.empty() && data.starts_with("Exif")) exif = data;
+      if (data.starts_with("http://ns.adobe.com/xap/1.0/")) xmp = data;
+    }
     at += 2 + length;
   }
-  return 1;
+  return orientation_in(exif, xmp);
 }
 
 }  // namespace

@@ -28,14 +28,16 @@ Image decode_webp(std::string_view bytes, Colour background) {
   }
   composite(rgba, background, image);
 
-  WebPChunkIterator exif{};
-  if (WebPDemuxGetChunk(WebPAnimDecoderGetDemuxer(decoder.get()), "EXIF", 1, &exif) == 0) {
-    return image;
-  }
-  const unsigned orientation =
-      exif_orientation({reinterpret_cast<const char*>(exif.chunk.bytes), exif.chunk.size});
-  WebPDemuxReleaseChunkIterator(&exif);
-  return upright(std::move(image), orientation);
+  const auto chunk = [&](const char* name) -> std::string_view {
+    WebPChunkIterator found{};
+    if (WebPDemuxGetChunk(WebPAnimDecoderGetDemuxer(decoder.get()), name, 1, &found) == 0) {
+      return {};
+    }
+    const WebPData contents = found.chunk;  // It lies in `bytes`.
+    WebPDemuxReleaseChunkIterator(&found);
+    return {reinterpret_cast<const char*>(contents.bytes), contents.size};
+  };
+  return upright(std::move(image), orientation_in(chunk("EXIF"), chunk("XMP ")));
 }
 
 }  // namespace isoline::media

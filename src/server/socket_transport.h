@@ -63,6 +63,8 @@ class SocketTransport final : public Transport {
       if (socket_.is_open()) ::shutdown(socket_.native_handle(), SHUT_WR);
       done();
     });
+    // Else every read would report the end of the input, while the client may still be sending.
+    SSL_set_shutdown(tls_->native_handle(), SSL_SENT_SHUTDOWN);
   }
 
   void close() override {

@@ -179,6 +179,18 @@ def test_tls_is_closed_properly_so_that_a_client_can_tell_the_end(tiny_checkpoin
         assert b"".join(iter(lambda: client.recv(4096), b"")).endswith(b"data: [DONE]\n\n")
 
 
+@pytest.mark.parametrize("version", ["TLSv1_2", "TLSv1_3"])
+def test_a_refused_client_may_finish_sending_over_tls(tiny_checkpoint, certificates, version):
+    context = ssl.create_default_context(cafile=certificates[0][0])
+    context.maximum_version = ssl.TLSVersion[version]
+    with (
+        Server(tiny_checkpoint, *tls_flags(*certificates[0]), "--api-key", KEYS[0]) as server,
+        context.wrap_socket(wire.connect(server), server_hostname="127.0.0.1") as client,
+    ):
+        client.sendall(wire.request(PATH, b" " * 2**24))  # More than the sockets' buffers hold.
+        assert client.recv(4096).startswith(b"HTTP/1.1 401 ")
+
+
 @pytest.mark.parametrize(("demand", "admitted"), [(1, [1, 1, 0]), (2, [1, 0, 0])])
 def test_a_clients_certificate_is_checked(tiny_checkpoint, certificates, demand, admitted):
     ours, client, stranger = certificates

@@ -14,6 +14,20 @@ namespace isoline::server {
 
 namespace http = boost::beast::http;
 
+namespace {
+
+// Beast passes over any other coding, and would take the body for the next request.
+void check_coding(const http::fields& fields) {
+  for (const auto& field : fields) {
+    if (field.name() == http::field::transfer_encoding &&
+        !boost::beast::iequals(field.value(), "chunked")) {
+      throw StatusError(400, "the only Transfer-Encoding that is read is chunked");
+    }
+  }
+}
+
+}  // namespace
+
 struct RequestReader::Parser : http::request_parser<http::string_body> {};
 
 RequestReader::RequestReader() : parser_(std::make_unique<Parser>()) {
@@ -27,6 +41,7 @@ size_t RequestReader::read(std::string& input) {
   // Some clients end a body with a line break that they do not count.
   if (!parser_->got_some()) input.erase(0, input.find_first_not_of("\r\n"));
   if (input.empty()) return 0;
+  const bool in_header = !has_header();
   boost::beast::error_code error;
   const size_t taken = parser_->put(boost::asio::const_buffer(input.data(), input.size()), error);
   input.erase(0, taken);
@@ -34,14 +49,17 @@ size_t RequestReader::read(std::string& input) {
     throw StatusError(413,
                       fmt::format("the request body is over the limit of {} bytes", kMaxBodyBytes));
   }
-  // Nothing else bounds a chunk's size line or the trailer.
+  // Beast's limit leaves out the lines that it has taken, a chunk's size line and the trailer.
+  header_bytes_ = in_header ? header_bytes_ + taken : 0;
   const bool is_incomplete = error == http::error::need_more;
-  if (error == http::error::header_limit || (is_incomplete && input.size() >= kMaxHeaderBytes)) {
+  const size_t least_bytes = header_bytes_ + (is_incomplete ? input.size() + 1 : 0);
+  if (error == http::error::header_limit || least_bytes > kMaxHeaderBytes) {
     throw StatusError(
         431, fmt::format("the request header is over the limit of {} bytes", kMaxHeaderBytes));
   }
   if (error && !is_incomplete)
     throw StatusError(400, "the request is not valid HTTP: " + error.message());
+  if (in_header && has_header()) check_coding(parser_->get());
   return taken;
 }
 

@@ -31,6 +31,7 @@ class RequestReader {
  private:
   struct Parser;
   std::unique_ptr<Parser> parser_;
+  size_t header_bytes_ = 0;
 };
 
 std::string reason_phrase(int status);

@@ -185,10 +185,13 @@ MALFORMED = {
     "long body": (wire.post_head(COMPLETE, f"Content-Length: {2**25 + 1}"), 413, str(2**25)),
     "long chunk": (CHUNKED + b"2000001\r\n", 413, str(2**25)),
     "long header": (wire.request("/health", headers=[f"X: {LONG}"]), 431, "65536"),
+    "many headers": (wire.request("/health", headers=["X: " + "a" * 95] * 656), 431, "65536"),
     "long path": (wire.request(f"/{LONG}"), 431, "65536"),
     "long trailer": (CHUNKED + f"2\r\n{{}}\r\n0\r\nX: {LONG}\r\n\r\n".encode(), 431, "65536"),
     "long chunk extension": (CHUNKED + f"2;{LONG}\r\n{{}}\r\n0\r\n\r\n".encode(), 431, "65536"),
     "bad chunk size": (CHUNKED + b"xyz\r\n", 400, "not valid HTTP"),
+    "unknown coding": (wire.post_head(COMPLETE, "Transfer-Encoding: gzip"), 400, "chunked"),
+    "two codings": (wire.post_head(COMPLETE, "Transfer-Encoding: gzip, chunked"), 400, "chunked"),
     "negative length": (wire.post_head(COMPLETE, "Content-Length: -1"), 400, "not valid HTTP"),
     "two lengths": (wire.request(COMPLETE, {}, headers=["Content-Length: 3"]), 400, "valid HTTP"),
     "garbage": (bytes(range(256)) + b"\r\n\r\n", 400, "not valid HTTP"),
@@ -200,6 +203,13 @@ MALFORMED = {
 def test_a_malformed_request_is_explained(server, name):
     data, status, words = MALFORMED[name]
     assert words in refuse_bytes(server, data, status)
+
+
+@pytest.mark.parametrize(("size", "status"), [(2**16, 200), (2**16 + 1, 431)])
+def test_a_header_may_reach_its_limit(server, size, status):
+    padding = "a" * (size - len(wire.request("/health", headers=["X: "])))
+    with wire.Connection(server, wire.request("/health", headers=[f"X: {padding}"])) as connection:
+        assert connection.read_json()[0] == status
 
 
 def test_a_client_that_sends_all_of_a_long_body_still_gets_its_answer(server):

@@ -71,6 +71,14 @@ class Api {
                      [&] { run(find_route(request, *responder), request, responder); });
   }
 
+  void send_error(const HttpRequest& request, Responder& responder, int status,
+                  const std::string& message, const std::string& field = {}) const {
+    if (path_of(request).starts_with("/v1/messages"))
+      return responder.send(status, anthropic_error_body(status, message));
+    responder.send(
+        status, status == 401 ? to_text({{"error", message}}) : error_body(status, message, field));
+  }
+
   void stop() { media_workers_.stop(); }
 
   void log_activity() {
@@ -136,10 +144,7 @@ class Api {
   void reporting_errors(const HttpRequest& request, Responder& responder,
                         const std::function<void()>& action) {
     const auto refuse = [&](int status, const std::string& message, const std::string& field = {}) {
-      if (path_of(request).starts_with("/v1/messages"))
-        return responder.send(status, anthropic_error_body(status, message));
-      responder.send(status, status == 401 ? to_text({{"error", message}})
-                                           : error_body(status, message, field));
+      send_error(request, responder, status, message, field);
     };
     try {
       action();
@@ -168,9 +173,12 @@ class Api {
 
 HttpService make_api(engine::Engine& engine, Settings settings) {
   const auto api = std::make_shared<Api>(engine, std::move(settings));
+  const auto refuse = [api](const HttpRequest& request, Responder& responder, int status,
+                            const std::string& message) {
+    api->send_error(request, responder, status, message);
+  };
   return {.handle = std::bind_front(&Api::handle, api),
-          .describe_error = [](int status,
-                               const std::string& message) { return error_body(status, message); },
+          .refuse = refuse,
           .intercept = std::bind_front(&Api::intercept, api),
           .every_ten_seconds = std::bind_front(&Api::log_activity, api),
           .on_stop = std::bind_front(&Api::stop, api)};

@@ -145,10 +145,14 @@ void Connection::hand_over() {
 }
 
 void Connection::refuse(int status, const std::string& message) {
+  if (phase_ == Phase::kHeader) {
+    request_ = reader_->head();
+    add_header("X-Request-Id", request_.id);
+  }
   phase_ = Phase::kAnswering;
   keep_alive_ = false;
   transport_->set(Timer::kRead, {}, nullptr);
-  send(status, context_.service->describe_error(status, message));
+  context_.service->refuse(request_, *this, status, message);
 }
 
 void Connection::time_out() {

@@ -62,8 +62,9 @@ using ResponderPtr = std::shared_ptr<Responder>;
 struct HttpService {
   // Runs on a worker thread and may take its time.
   std::function<void(const HttpRequest&, const ResponderPtr&)> handle;
-  // The body that refuses a request which cannot be read.
-  std::function<std::string(int status, const std::string& message)> describe_error;
+  // Answers a request which cannot be read, and of which only a part may be known.
+  std::function<void(const HttpRequest&, Responder&, int status, const std::string& message)>
+      refuse;
   // Sees each request first, on a network thread, and before its body if that is large. Returns
   // whether it has answered.
   std::function<bool(const HttpRequest&, const ResponderPtr&)> intercept;

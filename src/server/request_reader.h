@@ -20,8 +20,9 @@ class RequestReader {
   bool has_header() const;
   bool is_done() const;
 
-  // These need the header.
+  // As much of it as has been read.
   HttpRequest head() const;
+  // These need the header.
   std::optional<size_t> announced_length() const;
   bool is_http_11() const;
   bool keeps_alive() const;

@@ -216,6 +216,16 @@ def test_a_client_that_sends_all_of_a_long_body_still_gets_its_answer(server):
     refuse_bytes(server, posted(b" " * (2**25 + 1)), 413)
 
 
+def test_an_unreadable_request_gets_an_id_and_the_error_of_its_api(server):
+    data = wire.post_head("/v1/messages", "X-Request-Id: mine", f"Content-Length: {2**25 + 1}")
+    with wire.Connection(server, data) as connection:
+        head, body = connection.read_to_end().split(b"\r\n\r\n")
+    assert b"\r\nX-Request-Id: mine\r\n" in head
+    assert json.loads(body)["type"] == "error"
+    with wire.Connection(server, b"\0\r\n\r\n") as connection:
+        assert b"\r\nX-Request-Id: " in connection.read_to_end()
+
+
 def test_a_body_may_hold_only_so_many_values(server):
     assert "2000000 JSON values" in refuse_bytes(server, posted({"prompt": [5] * 2_000_000}))
 

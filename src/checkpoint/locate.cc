@@ -67,6 +67,12 @@ bool is_revision(const std::string& text) {
   return !text.empty() && !text.starts_with('/') && text.find("..") == std::string::npos;
 }
 
+// Nobody is kept waiting who has a copy, or who mistyped a folder and has no network.
+hub::Listing list(const hub::Client& client, const hub::Cache& cache, const std::string& revision) {
+  const auto ask = [&] { return client.list(revision); };
+  return cache.recall(revision) ? ask() : hub::with_retries<hub::Busy>(ask);
+}
+
 Folder download(const hub::Client& client, const hub::Cache& cache, const hub::Listing& listing,
                 const Wanted& wanted) {
   const std::string& commit = listing.commit;
@@ -127,7 +133,7 @@ std::optional<fs::path> find_compiled(const std::string& model, const Wanted& wa
   const hub::Client client(settings, model);
   hub::Listing listing;
   try {
-    listing = client.list(wanted.revision);
+    listing = list(client, cache, wanted.revision);
   } catch (const Error&) {
     return if_cached();  // `locate` will say what is wrong.
   }
@@ -159,7 +165,7 @@ Folder locate(const std::string& model, const Wanted& wanted) {
   const hub::Client client(settings, model);
   hub::Listing listing;
   try {
-    listing = client.list(wanted.revision);
+    listing = list(client, cache, wanted.revision);
   } catch (const Error& error) {
     if (!cached) fail("{} is not a folder, and {}", model, error.what());
     log::warning("{}; using the cached copy", error.what());

@@ -24,7 +24,7 @@ from harness.hub import (
     make_certificate,
     with_huggingface_hub,
 )
-from harness.program import PATIENCE, Server, command, environment, refusal
+from harness.program import PATIENCE, Server, command, environment, refusal, run
 
 NAME = "some-org/tiny.model"
 FOLDER = "models--some-org--tiny.model"
@@ -240,6 +240,38 @@ def test_download_that_never_advances_is_given_up(storage, env):
     message = refusal(NAME, env=env).splitlines()[-1]
     assert WEIGHTS in message
     assert "503" in message
+
+
+@pytest.mark.parametrize(
+    ("request_line", "headers"),
+    [
+        ("GET /api", {"RateLimit": '"api";r=0;t=1'}),
+        ("HEAD .*/config.json", {"RateLimit": '"resolvers"; r=0; t=1', "Retry-After": 999}),
+        (f"GET .*/{WEIGHTS}", {"RateLimit": '"resolvers";r=5;t=999', "Retry-After": 1}),
+    ],
+)
+def test_rate_limit_is_waited_out(hub, env, request_line, headers):
+    hub.refusals[request_line] = (429, headers)
+    result = run("inspect", NAME, env=env)
+    assert result.returncode == 0, result.stderr
+    assert "asks to wait 1 s; trying again" in result.stderr
+
+
+def test_rate_limit_that_lasts_too_long_is_named(hub, env):
+    hub.refusals[f"GET .*/{WEIGHTS}"] = (429, {"Retry-After": 301})
+    assert "asks to wait 301 s" in refusal(NAME, env=env)
+
+
+def test_gated_model_is_refused_in_the_hubs_words(hub, env):
+    reason = "Your request to access this model awaits a review"
+    hub.refusals["/resolve/"] = (403, {"X-Error-Code": "GatedRepo", "X-Error-Message": reason})
+    assert reason in refusal(NAME, env=env)
+
+
+def test_storage_need_not_answer_head(storage, env, tiny_checkpoint, tmp_path):
+    storage.head_status = 403
+    snapshot_download(env | {"HF_HOME": tmp_path / "theirs"})
+    assert_serves(tiny_checkpoint, env=env)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM], ids=lambda stop: stop.name)

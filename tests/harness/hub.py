@@ -134,6 +134,7 @@ class Storage(_Service):
         super().__init__(certificate)
         self.blobs = {}
         self.faults = collections.deque()  # Each download takes the next.
+        self.head_status = 200
 
     def ranges_asked(self):
         return [request.headers["Range"] for request in self.requests if request.method == "GET"]
@@ -141,7 +142,7 @@ class Storage(_Service):
     def respond(self, handler):
         body = self.blobs[handler.path]
         if handler.command == "HEAD":
-            return handler.reply(200, body, {"ETag": '"not-the-checksum"'})
+            return handler.reply(self.head_status, body, {"ETag": '"not-the-checksum"'})
         fault = self.faults.popleft() if self.faults else Fault()
         if fault.status:
             return handler.reply(fault.status)
@@ -177,6 +178,7 @@ class Hub(_Service):
         self.storage = storage
         self.token = None  # If set, the repository is private.
         self.outage = None  # If set, the status of every reply.
+        self.refusals = {}  # A status and headers, for the first request that matches a pattern.
         self._commits = {}
         self._refs = {}
 
@@ -202,6 +204,10 @@ class Hub(_Service):
         match = re.fullmatch(
             r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve|small)/([^/]+)/?(.*))?", path
         )
+        for pattern in list(self.refusals):
+            if re.search(pattern, f"{handler.command} {path}"):
+                status, headers = self.refusals.pop(pattern)
+                return handler.reply(status, headers=headers)
         if self.outage or not match:
             return handler.reply(self.outage or 404)
         repository, action, revision, name = map(urllib.parse.unquote, match.groups(""))

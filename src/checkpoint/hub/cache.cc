@@ -4,7 +4,6 @@
 
 #include <array>
 #include <memory>
-#include <thread>
 #include <vector>
 
 #include "base/file.h"
@@ -19,8 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kSha1Digits = 40;
-constexpr int kAttempts = 4;  // In a row without progress.
-constexpr std::chrono::milliseconds kFirstPause{250};
 
 // The hash of the file, of the same kind as `etag`.
 std::string hash_like(const std::string& etag, const File& file) {
@@ -46,23 +43,6 @@ std::string hash_like(const std::string& etag, const File& file) {
   std::string hex;
   for (unsigned i = 0; i < length; ++i) hex += fmt::format("{:02x}", digest[i]);
   return hex;
-}
-
-// Calls `action` until the hub answers. `progress` tells whether a failed call achieved anything.
-template <typename Action, typename Progress>
-auto with_retries(const Action& action, const Progress& progress) {
-  size_t furthest = progress();
-  for (int failures = 0;;) {
-    try {
-      return action();
-    } catch (const Unreachable& error) {
-      if (progress() > furthest) failures = 0;
-      furthest = std::max(furthest, progress());
-      if (++failures == kAttempts) throw;
-      log::warning("{}; trying again", error.what());
-      std::this_thread::sleep_for(kFirstPause * (1 << (failures - 1)));
-    }
-  }
 }
 
 struct Download {
@@ -141,8 +121,7 @@ void Cache::remember(const std::string& revision, const std::string& commit) con
 void Cache::fetch(const Client& client, const std::string& commit, const std::string& file) const {
   const fs::path link = snapshot(commit) / file;
   if (fs::exists(link)) return;
-  const RemoteFile remote =
-      with_retries([&] { return client.describe(commit, file); }, [] { return size_t{0}; });
+  const RemoteFile remote = client.describe(commit, file);
   const fs::path blob = folder_ / "blobs" / remote.etag;
   for (const fs::path& folder : {locks_, blob.parent_path(), link.parent_path()}) {
     fs::create_directories(folder);

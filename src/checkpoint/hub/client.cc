@@ -73,16 +73,9 @@ class Transfer {
     const CURLcode result = curl_easy_perform(curl_.get());
     if (failure_) std::rethrow_exception(failure_);
     if (result == CURLE_OK) return;
-    if (result != CURLE_HTTP_RETURNED_ERROR || status() == 408 || status() == 429 ||
-        status() >= 500) {
-      throw Unreachable(fmt::format("cannot reach {}: {}", url_,
-                                    error_[0] != 0 ? error_.data() : curl_easy_strerror(result)));
-    }
-    const std::string code = header("X-Error-Code").value_or("");
-    fail("the hub answered {}{} for {}{}", status(), code.empty() ? "" : " (" + code + ")", subject,
-         status() == 401 || status() == 403
-             ? "; check the name, and set HF_TOKEN if the model is private or gated"
-             : "");
+    if (result == CURLE_HTTP_RETURNED_ERROR) report_status(subject);
+    throw Unreachable(fmt::format("cannot reach {}: {}", url_,
+                                  error_[0] != 0 ? error_.data() : curl_easy_strerror(result)));
   }
 
   long status() const {
@@ -98,15 +91,40 @@ class Transfer {
     return found->value;
   }
 
-  // The hub describes a large file in `linked`, on the redirect that leads to its storage.
-  std::string linked_header(const char* linked, const char* plain) const {
+  // The hub describes a large file on the redirect that leads to its storage.
+  std::optional<std::string> linked_header(const char* name) const {
     for (int hop = 0; hop <= kMaxRedirects; ++hop) {
-      if (const std::optional<std::string> value = header(linked, hop)) return *value;
+      if (std::optional<std::string> value = header(name, hop)) return value;
     }
-    return header(plain).value_or("");
+    return std::nullopt;
   }
 
  private:
+  [[noreturn]] void report_status(std::string_view subject) const {
+    std::string message = fmt::format("the hub answered {}", status());
+    if (const auto code = header("X-Error-Code")) message += " (" + *code + ")";
+    message += fmt::format(" for {}", subject);
+    if (const auto reason = header("X-Error-Message"))
+      message += fmt::format(": {}", trim(*reason, ". "));
+    if (status() == 401 || status() == 403)
+      fail("{}; check the name, and set HF_TOKEN if the model is private or gated", message);
+    if (status() != 408 && status() != 429 && status() < 500) throw Error(message);
+    const std::chrono::seconds pause = asked_pause();
+    if (pause.count() > 0) message += fmt::format(", and asks to wait {} s", pause.count());
+    throw Busy(message, pause);
+  }
+
+  std::chrono::seconds asked_pause() const {
+    // As in "api";r=0;t=55: the requests that remain, and the seconds until there are more.
+    constexpr std::string_view kSpent = ";r=0;t=";
+    const std::string limit = replace_all(header("RateLimit").value_or(""), " ", "");
+    curl_off_t seconds = 0;
+    curl_easy_getinfo(curl_.get(), CURLINFO_RETRY_AFTER, &seconds);
+    if (const size_t at = limit.find(kSpent); at != limit.npos)
+      std::from_chars(limit.data() + at + kSpent.size(), limit.data() + limit.size(), seconds);
+    return std::chrono::seconds(seconds);
+  }
+
   void add_header(const std::string& line) {
     headers_.reset(curl_slist_append(headers_.release(), line.c_str()));
   }
@@ -159,15 +177,25 @@ Listing Client::list(const std::string& revision) const {
 
 RemoteFile Client::describe(const std::string& commit, const std::string& file) const {
   const std::string url = url_of(commit, file);
-  Transfer transfer(settings_, url);
-  transfer.set(CURLOPT_NOBODY, 1L);
-  transfer.set(CURLOPT_TIMEOUT, settings_.metadata_timeout.count());
-  transfer.perform(fmt::format("{} of {}", file, repository_));
-
-  const std::string etag(trim(transfer.linked_header("X-Linked-Etag", "ETag"), "W/\""));
-  const auto size = parse_number<size_t>(transfer.linked_header("X-Linked-Size", "Content-Length"));
-  if (!is_hash(etag) || !size) fail("{} did not give the file's hash and size", url);
-  return {etag, *size};
+  return with_retries([&] {
+    Transfer transfer(settings_, url);
+    transfer.set(CURLOPT_NOBODY, 1L);
+    transfer.set(CURLOPT_TIMEOUT, settings_.metadata_timeout.count());
+    try {
+      transfer.perform(fmt::format("{} of {}", file, repository_));
+    } catch (const Error&) {
+      // The storage's answer is not needed then, and its address may be signed for GET alone.
+      if (!transfer.linked_header("X-Linked-Etag") || !transfer.linked_header("X-Linked-Size"))
+        throw;
+    }
+    const auto field = [&](const char* linked, const char* plain) {
+      return transfer.linked_header(linked).value_or(transfer.header(plain).value_or(""));
+    };
+    const std::string etag(trim(field("X-Linked-Etag", "ETag"), "W/\""));
+    const auto size = parse_number<size_t>(field("X-Linked-Size", "Content-Length"));
+    if (!is_hash(etag) || !size) fail("{} did not give the file's hash and size", url);
+    return RemoteFile{etag, *size};
+  });
 }
 
 void Client::download(const std::string& commit, const std::string& file, size_t offset,
@@ -186,11 +214,14 @@ std::string Client::read(const std::string& commit, const std::string& file, siz
                          size_t count) const {
   struct Enough {};
   std::string start;  // From the first byte, which also suits a server that ignores ranges.
-  Transfer transfer(settings_, url_of(commit, file));
-  transfer.set(CURLOPT_RANGE, fmt::format("0-{}", offset + count - 1).c_str());
   try {
-    transfer.perform(fmt::format("{} of {}", file, repository_), [&](std::string_view bytes) {
-      if (start.append(bytes).size() >= offset + count) throw Enough{};
+    with_retries([&] {
+      start.clear();
+      Transfer transfer(settings_, url_of(commit, file));
+      transfer.set(CURLOPT_RANGE, fmt::format("0-{}", offset + count - 1).c_str());
+      transfer.perform(fmt::format("{} of {}", file, repository_), [&](std::string_view bytes) {
+        if (start.append(bytes).size() >= offset + count) throw Enough{};
+      });
     });
   } catch (const Enough&) {
     return start.substr(offset, count);

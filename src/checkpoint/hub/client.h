@@ -4,16 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "base/error.h"
+#include "checkpoint/hub/retry.h"
 #include "checkpoint/hub/settings.h"
 
 namespace isoline::hub {
-
-// The hub did not answer, or answered that it is in trouble. Trying again may help.
-class Unreachable : public Error {
- public:
-  using Error::Error;
-};
 
 struct Listing {
   std::string commit;
@@ -25,7 +19,7 @@ struct RemoteFile {
   size_t size = 0;
 };
 
-// The hub's HTTP protocol, for one repository.
+// The hub's HTTP protocol, for one repository. Only `describe` and `read` try again themselves.
 class Client {
  public:
   // Receives bytes along with their offset in the file.

@@ -148,6 +148,7 @@ def test_what_huggingface_hub_fetched_is_not_fetched_again(hub, env, tiny_checkp
         ({"HUGGINGFACE_HUB_CACHE": "~/b", "HF_HOME": "~/c"}, "b"),
         ({"HF_HOME": "~/c", "XDG_CACHE_HOME": "~/d"}, "c/hub"),
         ({"XDG_CACHE_HOME": "~/d"}, "d/huggingface/hub"),
+        ({"HF_HOME": "$HOME/${E}s/$E.$NOT_SET/${E/$", "E": "e"}, "es/e.$NOT_SET/${E/$/hub"),
         ({}, ".cache/huggingface/hub"),
     ],
 )
@@ -334,6 +335,12 @@ def test_token_can_be_withheld(hub, env, tiny_checkpoint):
     env |= {"HF_TOKEN": TOKEN, "HF_HUB_DISABLE_IMPLICIT_TOKEN": 1}
     assert_serves(tiny_checkpoint, env=env)
     assert {request.headers["Authorization"] for request in hub.requests} == {None}
+
+
+def test_token_on_the_command_line_is_not_withheld(hub, env, tiny_checkpoint):
+    hub.token = TOKEN
+    env |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": 1}
+    assert_serves(tiny_checkpoint, "--hf-token", TOKEN, env=env)
 
 
 @pytest.mark.sanitize

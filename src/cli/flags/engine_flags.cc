@@ -32,7 +32,10 @@ Flags model_flags(engine::Options& options) {
       {"--revision", "REVISION", "The branch, tag or commit on the hub (default: main)",
        [&](Text text) { options.revision = text; }},
       {"--hf-token", "TOKEN", "For the hub (default: HF_TOKEN, or the saved one)",
-       [](Text text) { ::setenv("HF_TOKEN", text.c_str(), 1); }},
+       [](Text text) {
+         ::setenv("HF_TOKEN", text.c_str(), 1);
+         ::unsetenv("HF_HUB_DISABLE_IMPLICIT_TOKEN");  // This one is explicit.
+       }},
       {"--download-dir", "FOLDER",
        "Where downloads are kept (default: the shared Hugging Face cache)",
        [&](Text text) { options.download_dir = text; }},

@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/strings.h"
@@ -107,6 +108,9 @@ class Transfer {
     set(CURLOPT_PROXY, "");  // Behind a proxy, the address that it reaches could not be checked.
     set(CURLOPT_NOSIGNAL, 1L);
     set(CURLOPT_TIMEOUT_MS, std::max(milliseconds, 1L));
+    set(CURLOPT_QUICK_EXIT, 1L);  // Else a timeout still waits for the name to be resolved.
+    if (const auto file = environment({"SSL_CERT_FILE"})) set(CURLOPT_CAINFO, file->c_str());
+    if (const auto folder = environment({"SSL_CERT_DIR"})) set(CURLOPT_CAPATH, folder->c_str());
     set(CURLOPT_MAXFILESIZE_LARGE, curl_off_t{kMaxFetchedBytes});
     set(CURLOPT_OPENSOCKETFUNCTION, &Transfer::open_socket);
     set(CURLOPT_OPENSOCKETDATA, this);

@@ -2,10 +2,12 @@
 
 import concurrent.futures
 import os
+import subprocess
 
 import numpy as np
 import pytest
 
+from harness.hub import make_certificate
 from harness.logits import serve
 from harness.media import CHAT, Site, ask, frames_of_noise, logprobs, video, why_refused
 from harness.program import wait_until
@@ -16,6 +18,18 @@ LIMIT = 128 << 20
 TOO_LARGE = f"it is larger than the limit of {LIMIT} bytes"
 OUTSIDE = "there is no such file under --allowed-local-media-path"
 MEDIA_THREADS = 4
+SILENT_RESOLVER = """
+#include <dlfcn.h>
+#include <netdb.h>
+#include <string.h>
+#include <unistd.h>
+
+int getaddrinfo(const char* name, const char* port, const struct addrinfo* hints,
+                struct addrinfo** found) {
+  while (name && strcmp(name, "127.0.0.1") != 0) pause();
+  return ((typeof(&getaddrinfo))dlsym(RTLD_NEXT, "getaddrinfo"))(name, port, hints, found);
+}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +147,25 @@ def test_the_environment_sets_the_timeout_and_forbids_redirects(model, site):
         cause = why_refused(server, f"{site.url}/hops/1", "video")
         assert "VLLM_MEDIA_URL_ALLOW_REDIRECTS" in cause
     assert "/hops/0" not in site.paths
+
+
+def test_the_timeout_covers_a_name_that_is_never_resolved(model, tmp_path):
+    library = tmp_path / "resolver.so"
+    compiler = ["gcc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-xc", "-", "-o", library]
+    subprocess.run(compiler, input=SILENT_RESOLVER, text=True, check=True)
+    with serve(model, env={"LD_PRELOAD": library, "VLLM_IMAGE_FETCH_TIMEOUT": 1}) as server:
+        assert "Timeout" in why_refused(server, "http://silent.invalid/a.png")
+
+
+def test_https_needs_a_trusted_certificate(server, model, tmp_path):
+    certificate = make_certificate(tmp_path)
+    env = {"SSL_CERT_FILE": certificate[0]}
+    with (
+        Site(PICTURE, certificate=certificate) as site,
+        serve(model, "--allow-private-media-addresses", env=env) as trusting,
+    ):
+        assert "certificate" in why_refused(server, site.url)
+        assert is_picture(trusting, site.url)
 
 
 def test_slow_fetches_do_not_hold_up_text(server, site):

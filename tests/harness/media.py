@@ -3,6 +3,7 @@
 import collections
 import http.server
 import io
+import ssl
 import struct
 import threading
 import zlib
@@ -182,10 +183,14 @@ def video(frames, codec=CODECS["lossless"], rate=6, display=None, **tags):
 class Site(http.server.ThreadingHTTPServer):
     """Serves `contents` on a loopback address, and misbehaves as a path asks."""
 
-    def __init__(self, contents, host="127.0.0.1"):
+    def __init__(self, contents, host="127.0.0.1", certificate=None):
         super().__init__((host, 0), _Handler)
         self.contents = contents
-        self.url = f"http://{host}:{self.server_port}"
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*certificate)
+            self.socket = context.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if certificate else 'http'}://{host}:{self.server_port}"
         self.connections = 0
         self.paths = []
         self.gates = collections.defaultdict(threading.Event)

@@ -2,10 +2,13 @@
 
 #include <yaml-cpp/yaml.h>
 
+#include <set>
+
 #include "base/error.h"
 #include "base/file.h"
 #include "base/json.h"
 #include "base/strings.h"
+#include "text/unicode.h"
 
 namespace isoline::cli {
 namespace {
@@ -24,17 +27,26 @@ Json scalar(const YAML::Node& node) {
 Json convert(const YAML::Node& node, size_t depth, bool typed, size_t& values) {
   if (depth > kMaxJsonDepth) reject("it is nested more than {} levels deep", kMaxJsonDepth);
   if (++values > kMaxValues) reject("it holds more than {} values", kMaxValues);
+  if (node.IsScalar() && !text::is_valid_utf8(node.Scalar())) {
+    reject("line {} is not valid UTF-8; save the file as UTF-8", node.Mark().line + 1);
+  }
   if (node.IsScalar()) return typed ? scalar(node) : Json(node.Scalar());
   if (node.IsNull()) return nullptr;
   Json json = node.IsMap() ? Json::object() : Json::array();
+  std::set<std::string> keys;
   for (const auto& entry : node) {
     if (node.IsSequence()) {
       json.push_back(convert(entry, depth + 1, typed, values));
       continue;
     }
     const auto key = entry.first.as<std::string>();
-    if (json.contains(key)) reject("it lists '{}' twice", key);
-    json[key] = convert(entry.second, depth + 1, depth > 0, values);
+    if (!keys.insert(key).second) reject("it lists '{}' twice", key);
+    // To YAML, {a: 0,6} is a zero and then a key without a value.
+    if (entry.second.IsNull() && parse_number<double>(key)) {
+      reject("line {} has a comma in a number, before '{}'; decimals take a point",
+             entry.first.Mark().line + 1, key);
+    }
+    append_member(json, key, convert(entry.second, depth + 1, depth > 0, values));
   }
   return json;
 }

@@ -104,6 +104,10 @@ void File::fail_to(std::string_view action) const {
   fail("cannot {} {}: {}", action, path_.string(), cause);
 }
 
+bool is_utf16(std::string_view text) {
+  return text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF");
+}
+
 std::string read_text_file(const std::filesystem::path& path) {
   const File file(path);
   const size_t size = file.size();
@@ -112,9 +116,7 @@ std::string read_text_file(const std::filesystem::path& path) {
   }
   std::string text(size, '\0');
   file.read(0, std::as_writable_bytes(std::span(text)));
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    fail("{} is saved as UTF-16; save it as UTF-8", path.string());
-  }
+  if (is_utf16(text)) fail("{} is saved as UTF-16; save it as UTF-8", path.string());
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   return text;
 }

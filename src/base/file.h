@@ -49,6 +49,9 @@ class File {
 
 inline constexpr size_t kMaxTextFileBytes = size_t{256} << 20U;
 
+// By its byte-order mark.
+bool is_utf16(std::string_view text);
+
 // The contents, without a UTF-8 byte-order mark. UTF-16 is refused by name.
 std::string read_text_file(const std::filesystem::path& path);
 

@@ -1,19 +1,33 @@
 #include "base/json.h"
 
+#include <algorithm>
 #include <unordered_map>
 #include <vector>
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/strings.h"
 
 namespace isoline {
 namespace {
+
+// What an editor or its user may have done, where the library's message would not say.
+std::string_view slip_at(std::string_view text, size_t offset) {
+  if (is_utf16(text)) return "; it is UTF-16, and must be UTF-8";
+  const std::string_view rest = text.substr(std::min(offset, text.size()));
+  if (rest.starts_with("//") || rest.starts_with("/*")) return "; JSON has no comments";
+  const bool closes = rest.starts_with('}') || rest.starts_with(']');
+  return closes && trim(text.substr(0, offset)).ends_with(',')
+             ? "; no comma may follow the last item"
+             : "";
+}
 
 // The library's own builder searches an ordered object on every insertion, which is quadratic, and
 // bounds neither depth nor size.
 class Builder final : public Json::json_sax_t {
  public:
-  Builder(std::string_view source, const JsonRules& rules) : source_(source), rules_(rules) {}
+  Builder(std::string_view text, std::string_view source, const JsonRules& rules)
+      : text_(text), source_(source), rules_(rules) {}
 
   Json take_result() { return std::move(values_.front()); }
 
@@ -58,12 +72,13 @@ class Builder final : public Json::json_sax_t {
     return close(std::move(object));
   }
 
-  bool parse_error(size_t /*position*/, const std::string& /*token*/,
+  bool parse_error(size_t position, const std::string& /*token*/,
                    const Json::exception& error) override {
     constexpr size_t kMaxShown = 200;
     std::string_view message = error.what();
     message.remove_prefix(message.find("] ") + 2);
-    reject("{} is not valid JSON: {}", source_, message.substr(0, kMaxShown));
+    reject("{} is not valid JSON: {}{}", source_, message.substr(0, kMaxShown),
+           slip_at(text_, position - 1));
   }
 
  private:
@@ -89,6 +104,7 @@ class Builder final : public Json::json_sax_t {
     return add(std::move(container));
   }
 
+  std::string_view text_;
   std::string_view source_;
   JsonRules rules_;
   size_t count_ = 0;
@@ -100,7 +116,7 @@ class Builder final : public Json::json_sax_t {
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view source, const JsonRules& rules) {
-  Builder builder(source, rules);
+  Builder builder(text, source, rules);
   Json::sax_parse(text, &builder);
   // The library takes a NUL for the end of the text, and would drop whatever follows it.
   if (const size_t nul = text.find('\0'); nul != std::string_view::npos) {

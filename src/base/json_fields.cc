@@ -83,8 +83,8 @@ std::vector<std::string> JsonFields::keys() const {
 }
 
 void JsonFields::allow_only(std::initializer_list<std::string_view> known) const {
-  for (const std::string& key : keys()) {
-    if (has(key) && std::ranges::count(known, key) == 0) reject(key, "is not supported");
+  for (const auto& [key, value] : object_->get_ref<const Json::object_t&>()) {
+    if (!value.is_null() && std::ranges::count(known, key) == 0) reject(key, "is not supported");
   }
 }
 

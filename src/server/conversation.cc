@@ -145,7 +145,8 @@ Json merge_system_messages(const Json& messages) {
   Json rest = Json::array();
   for (const Json& message : messages) {
     if (message["role"] == "system" || message["role"] == "developer") {
-      merged = (merged ? *merged + "\n\n" : "") + text_of(JsonFields(message, ""));
+      std::string& text = merged ? merged->append("\n\n") : merged.emplace();
+      text += text_of(JsonFields(message, ""));
     } else {
       rest.push_back(message);
     }

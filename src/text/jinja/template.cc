@@ -52,11 +52,15 @@ bool looks_ahead(const Expression& expression) {
                              [](const Expression& part) { return looks_ahead(part); });
 }
 
-bool looks_ahead(const std::vector<Statement>& body) {
-  const auto looks = [](const auto& part) { return looks_ahead(part); };
+bool names_loop(const Expression& expression) {
+  return expression.name == "loop" || std::ranges::any_of(expression.operands, names_loop);
+}
+
+bool any_expression(const std::vector<Statement>& body, bool (*test)(const Expression&)) {
+  const auto holds_one = [&](const auto& inner) { return any_expression(inner, test); };
   return std::ranges::any_of(body, [&](const Statement& statement) {
-    return std::ranges::any_of(statement.expressions, looks) ||
-           std::ranges::any_of(statement.bodies, looks);
+    return std::ranges::any_of(statement.expressions, test) ||
+           std::ranges::any_of(statement.bodies, holds_one);
   });
 }
 
@@ -155,7 +159,9 @@ class Interpreter {
     const Expression& condition = loop.expressions[2];
     const List candidates = evaluate(loop.expressions[1]).items();
     // The body can change what the condition reads, so it is tested as late as possible.
-    const bool lazy = condition.kind != Expression::Kind::kLiteral && !looks_ahead(loop.bodies[0]);
+    const bool lazy = condition.kind != Expression::Kind::kLiteral &&
+                      !any_expression(loop.bodies[0], looks_ahead);
+    const bool reads_loop = any_expression(loop.bodies[0], names_loop);  // It is costly to make.
     List items;
     auto next = candidates.begin();
     const auto has_item = [&](size_t index) {
@@ -172,7 +178,7 @@ class Interpreter {
     for (size_t index = 0; has_item(index); ++index) {
       const Flow flow = within(scope_, [&] {
         assign(target, items[index]);
-        scope_->variables["loop"] = loop_variable(items, index);
+        if (reads_loop) scope_->variables["loop"] = loop_variable(items, index);
         return run(loop.bodies[0]);
       });
       if (flow == Flow::kBreak) break;

@@ -59,7 +59,8 @@ install_pjrt() {
 
 install_test_packages() {
   install_build_packages
-  install_packages chromium iproute2 libgmock-dev libgtest-dev librapidcheck-dev openssl qemu-user
+  install_packages chromium iproute2 libgmock-dev libgtest-dev librapidcheck-dev locales openssl \
+    qemu-user
   [[ $(uname -m) == aarch64 ]] || install_packages g++-aarch64-linux-gnu libsimde-dev
 }
 

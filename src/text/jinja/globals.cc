@@ -1,4 +1,5 @@
 #include <array>
+#include <clocale>
 #include <ctime>
 
 #include "base/error.h"
@@ -52,7 +53,10 @@ Value strftime_now(const Arguments& arguments) {
   localtime_r(&now, &local);
   std::array<char, 1024> text{};
   const std::string& format = arguments.require(0, "format").string();
-  return std::string(text.data(), std::strftime(text.data(), text.size(), format.c_str(), &local));
+  // A program that embeds the engine may have set another.
+  static auto* const kEnglish = ::newlocale(LC_ALL_MASK, "C", nullptr);
+  return std::string(text.data(),
+                     ::strftime_l(text.data(), text.size(), format.c_str(), &local, kEnglish));
 }
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "engine/adapter_store.h"
 #include "engine/picture_feed.h"
 #include "engine/runtime.h"
+#include "engine/scheduler.h"
 #include "engine/speculation/speculator.h"
 #include "engine/work.h"
 

@@ -4,7 +4,7 @@
 
 #include "engine/encoder.h"
 #include "engine/request.h"
-#include "engine/scheduler.h"
+#include "engine/sequence.h"
 
 namespace isoline::engine {
 

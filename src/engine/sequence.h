@@ -26,7 +26,7 @@ struct Sequence {
   std::vector<TokenId> keys;
   std::vector<TokenId> drafts;  // Guesses at the next tokens, to be computed if there is room.
 
-  // The scheduler keeps these.
+  // The scheduler and its block manager keep these.
   uint64_t ticket = 0;
   std::optional<size_t> reused;          // Tokens that it found in the cache when it first ran.
   std::vector<Digest> prefixes;          // For each block, of all that comes before it.
@@ -36,6 +36,18 @@ struct Sequence {
   std::vector<backends::Snapshot> snapshots;  // Those that the planned step will take.
 
   std::pair<int64_t, uint64_t> turn() const { return {priority, ticket}; }
+  bool has_pictures() const { return !keys.empty(); }
+};
+
+// The part of a sequence that a step computes.
+struct Slice {
+  Sequence* sequence;
+  size_t first_position;
+  size_t length;
+  size_t outputs;     // Logits are computed for this many of its last tokens.
+  size_t drafts = 0;  // This many of those are the sequence's drafts.
+
+  size_t end_of_tokens() const { return first_position + length - drafts; }
 };
 
 struct ByTurn {

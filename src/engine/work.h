@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "engine/sampler.h"
-#include "engine/scheduler.h"
+#include "engine/sequence.h"
 
 namespace isoline::engine {
 

@@ -1,30 +1,17 @@
 #pragma once
 
-#include <atomic>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
 #include <thread>
-#include <unordered_map>
 
-#include "engine/adapter_store.h"
+#include "engine/admission.h"
+#include "engine/batch.h"
 #include "engine/picture_feed.h"
-#include "engine/runtime.h"
 #include "engine/scheduler.h"
 #include "engine/speculation/speculator.h"
-#include "engine/work.h"
 
 namespace isoline::engine {
-
-// Shared between whoever waits for requests and the engine that runs them. Copies are one.
-class Cancellation {
- public:
-  void cancel() const { *cancelled_ = true; }
-  bool cancelled() const { return *cancelled_; }
-
- private:
-  std::shared_ptr<std::atomic<bool>> cancelled_ = std::make_shared<std::atomic<bool>>(false);
-};
 
 struct Load {
   size_t running = 0;
@@ -36,6 +23,8 @@ struct Load {
   DraftCounts drafts;           // Likewise.
   std::set<std::string> running_adapters;
   std::set<std::string> waiting_adapters;
+
+  size_t in_flight() const { return running + waiting; }
 };
 
 // Serves requests from any number of threads, batching them continuously on a thread of its own.
@@ -53,8 +42,7 @@ class Engine {
   // Whoever has had a request's last update no longer sees that request here.
   Load load() const;
 
-  // These throw what submit would.
-  void validate(const Request& request) const;
+  // Throws what submitting this many would.
   void check_room(size_t requests) const;
 
   // After a cancellation, work stops within a step and the listener hears nothing more.
@@ -67,41 +55,14 @@ class Engine {
   void reset_prefix_cache();
 
  private:
-  using Clock = std::chrono::steady_clock;
-
-  struct Job {
-    std::unique_ptr<Work> work;
-    Listener listener;
-    Cancellation cancellation;
-    size_t unread_prompt;  // Its share of Load::prompt_tokens.
-    AdapterPtr adapter;
-    std::vector<PlacedPicture> pictures;
-    std::optional<Clock::time_point> started;
-    bool ended = false;  // It has had its last update.
-  };
-
-  struct Output {
-    Sequence* sequence;
-    size_t position;
-    size_t row;
-    std::span<const TokenId> drafts;  // The next rows are theirs.
-    Work::Reading reading;
-  };
-
-  std::unique_ptr<Work> make_work(Request request);
-  void check_room(const Load& load, size_t requests) const;
+  SchedulingRules scheduling_rules();
+  void nudge();
   void serve();
   bool take_arrivals();
   void drop_cancelled();
-  SchedulingRules scheduling_rules();
-  void keep_ready(std::vector<AdapterId>& adapters);
-  void nudge();
-  void fail_for_adapters();
-  void fail_for_pictures();
-  void plan_step();
   void run_step();
-  void read_rows(const MatrixView& rows);
-  void speculate(double seconds);
+  void plan_step();
+  void end_failed(const Failures& failures);
   void report_preemptions();
   void post(Sequence* sequence, Update update);
   void end_with_error(Sequence* sequence, std::string message);
@@ -109,7 +70,7 @@ class Engine {
   void deliver();
 
   Runtime& runtime_;
-  uint64_t base_seed_;
+  Admission admission_;
 
   mutable std::mutex mutex_;
   std::condition_variable wake_;
@@ -118,21 +79,17 @@ class Engine {
   bool nudged_ = false;  // An adapter or a picture has come.
   bool resetting_ = false;
   bool stopping_ = false;
-  std::atomic<uint64_t> submitted_ = 0;
 
   AdapterStore adapters_;
 
   // The engine's thread alone touches these.
+  AdapterFeed adapter_feed_;
   std::unique_ptr<PictureFeed> pictures_;  // Null without a tower.
   Scheduler scheduler_;
   std::unique_ptr<Speculator> speculator_;  // May be null.
-  std::unordered_map<Sequence*, Job> jobs_;
-  std::vector<Sampler> samplers_;                     // By thread.
-  std::map<AdapterId, AdapterStore::State> weights_;  // Of the adapters that have their turn.
-  bool stalled_ = false;                              // All jobs wait for those, or for pictures.
-  std::vector<Slice> slices_;
-  backends::Step step_;
-  std::vector<Output> outputs_;
+  Jobs jobs_;
+  Batch batch_;
+  bool stalled_ = false;  // All jobs wait for adapters or pictures.
   std::vector<std::pair<Listener, Update>> outbox_;
   size_t prompt_tokens_read_ = 0;  // Since load_ was brought up to date.
   size_t next_preemption_report_ = 1;

@@ -80,8 +80,8 @@ size_t PictureFeed::ready_until(const Sequence& sequence, size_t end,
   return ready;
 }
 
-std::vector<std::pair<Sequence*, std::string>> PictureFeed::failures() const {
-  std::vector<std::pair<Sequence*, std::string>> failed;
+Failures PictureFeed::failures() const {
+  Failures failed;
   for (const auto& [sequence, entries] : entries_) {
     const auto found = std::ranges::find_if(entries, [](const Entry& entry) {
       return entry.encoding && entry.encoding->done && entry.encoding->failure;

@@ -25,7 +25,7 @@ class PictureFeed {
 
   // How far towards `end` the sequence can be computed now. Asks for what it lacks.
   size_t ready_until(const Sequence& sequence, size_t end, const AdapterWeights& adapter);
-  std::vector<std::pair<Sequence*, std::string>> failures() const;
+  Failures failures() const;
   // `slices` are the step's chunks.
   void fill(backends::Step& step, std::span<const Slice> slices) const;
 

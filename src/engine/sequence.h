@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "backends/interface/step.h"
@@ -49,6 +50,9 @@ struct Slice {
 
   size_t end_of_tokens() const { return first_position + length - drafts; }
 };
+
+// Sequences that cannot go on, each with the reason.
+using Failures = std::vector<std::pair<Sequence*, std::string>>;
 
 struct ByTurn {
   bool operator()(const Sequence* a, const Sequence* b) const { return a->turn() < b->turn(); }

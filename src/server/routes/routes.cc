@@ -28,8 +28,7 @@ void metrics(const Call& call) {
 }
 
 void load(const Call& call) {
-  const engine::Load now = call.service.engine.load();
-  answer(call, {{"server_load", now.running + now.waiting}});
+  answer(call, {{"server_load", call.service.engine.load().in_flight()}});
 }
 
 void models(const Call& call) {

@@ -1,0 +1,126 @@
+#include "engine/admission.h"
+
+#include <algorithm>
+#include <random>
+#include <set>
+
+#include "base/random.h"
+#include "engine/adapter_store.h"
+#include "engine/embedding.h"
+#include "engine/generation.h"
+
+namespace isoline::engine {
+namespace {
+
+// min_tokens forbids the stop tokens for a while, and something must be left to choose.
+void check_a_token_is_left(const SamplingParams& params, const Language& language,
+                           size_t vocabulary_size) {
+  if (params.min_tokens == 0) return;
+  std::set<TokenId> stops(params.stop_token_ids.begin(), params.stop_token_ids.end());
+  if (!params.ignore_eos) stops.insert(language.end_tokens().begin(), language.end_tokens().end());
+  const bool none_left = params.allowed_token_ids.empty()
+                             ? stops.size() == vocabulary_size
+                             : std::ranges::all_of(params.allowed_token_ids,
+                                                   [&](TokenId id) { return stops.contains(id); });
+  if (none_left) {
+    throw InputError("min_tokens cannot be met: every allowed token stops the reply", "min_tokens");
+  }
+}
+
+void check_pictures(const Request& request, size_t most_tokens) {
+  size_t end = 0;
+  for (const auto& [first, picture] : request.pictures) {
+    if (picture->tokens() > most_tokens || first < end ||
+        first + picture->tokens() > request.prompt.size()) {
+      throw InputError("a picture does not fit the model, or its place in the prompt", "prompt");
+    }
+    end = first + picture->tokens();
+  }
+}
+
+}  // namespace
+
+Admission::Admission(const Runtime& runtime)
+    : runtime_(runtime), base_seed_(runtime.options().seed.value_or(std::random_device()())) {}
+
+void Admission::validate(const Request& request) const {
+  const Options& options = runtime_.options();
+  const size_t limit = runtime_.plan().max_model_len;
+  const size_t size = request.prompt.size();
+  const bool replies = !runtime_.source().pooling && !request.params.prompt_only;
+  if (size == 0) throw InputError("the prompt is empty", "prompt");
+  if (size + (replies ? 1 : 0) > limit) {
+    throw InputError(
+        fmt::format("This model's maximum context length is {} tokens. The prompt has {} tokens{}.",
+                    limit, size, replies ? ", which leaves no room for a reply" : ""),
+        "prompt");
+  }
+  if (size > options.max_prompt_length.value_or(limit)) {
+    throw InputError(fmt::format("the prompt has {} tokens, and max_prompt_length is {}", size,
+                                 *options.max_prompt_length),
+                     "prompt");
+  }
+  check_token_ids(request.prompt, runtime_.vocabulary_size(), "prompt");
+  check_pictures(request, runtime_.plan().tower.outputs);
+  request.params.validate(runtime_.vocabulary_size(), options.max_logprobs);
+  check_a_token_is_left(request.params, runtime_.language(), runtime_.vocabulary_size());
+}
+
+void Admission::check_room(size_t requests, size_t in_flight, size_t prompt_tokens) const {
+  const size_t most_requests = runtime_.options().max_num_queued_reqs.value_or(SIZE_MAX);
+  const size_t most_tokens = runtime_.options().max_num_queued_tokens.value_or(SIZE_MAX);
+  if (requests > 1 && requests > most_requests) {
+    reject("the request has {} sequences, and --max-num-queued-reqs is {}", requests,
+           most_requests);
+  }
+  if (in_flight + requests > most_requests) {
+    throw Overloaded(
+        fmt::format("the queue is full: {} requests are in flight, and "
+                    "--max-num-queued-reqs is {}",
+                    in_flight, most_requests));
+  }
+  if (prompt_tokens >= most_tokens) {
+    throw Overloaded(
+        fmt::format("the queue is full: {} prompt tokens are waiting, and "
+                    "--max-num-queued-tokens is {}",
+                    prompt_tokens, most_tokens));
+  }
+}
+
+Job Admission::make_job(Request request, Listener listener, const Cancellation& cancellation) {
+  Job job{.listener = std::move(listener),
+          .cancellation = cancellation,
+          .unread_prompt = request.prompt.size(),
+          .adapter = request.adapter,
+          .pictures = std::move(request.pictures)};
+  job.work = make_work(std::move(request));
+  return job;
+}
+
+std::unique_ptr<Work> Admission::make_work(Request request) {
+  const int64_t priority = runtime_.options().schedule_by_priority ? request.priority : 0;
+  const AdapterId adapter = request.adapter ? request.adapter->id : kBaseModel;
+  const Digest scope = Hasher()
+                           .add(request.cache_salt)
+                           .add(request.adapter ? request.adapter->digest : Digest{})
+                           .finish();
+  std::unique_ptr<Work> work;
+  if (const std::optional<models::Pooling>& pooling = runtime_.source().pooling) {
+    work = std::make_unique<Embedding>(std::move(request.prompt), pooling->over);
+  } else {
+    SamplingParams& params = request.params;
+    const size_t room = runtime_.plan().max_model_len - request.prompt.size();
+    params.max_tokens =
+        std::min({params.max_tokens.value_or(room), room, runtime_.language().longest_reply()});
+    if (!params.seed)
+      params.seed = static_cast<int64_t>(RandomStream(base_seed_).bits(submitted_++));
+    work = std::make_unique<Generation>(std::move(request), runtime_.language(),
+                                        runtime_.options().logprobs_mode);
+  }
+  work->sequence().priority = priority;
+  work->sequence().scope = scope;
+  work->sequence().adapter = adapter;
+  return work;
+}
+
+}  // namespace isoline::engine

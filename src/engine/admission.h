@@ -1,0 +1,30 @@
+#pragma once
+
+#include <atomic>
+
+#include "engine/job.h"
+#include "engine/runtime.h"
+
+namespace isoline::engine {
+
+// Decides which requests the engine takes, and makes jobs of them. It runs on the callers' threads.
+class Admission {
+ public:
+  explicit Admission(const Runtime& runtime);
+
+  // Throws an InputError if the model can never serve it.
+  void validate(const Request& request) const;
+  // Throws Overloaded if this many cannot join those in flight, and their prompts' unread tokens.
+  void check_room(size_t requests, size_t in_flight, size_t prompt_tokens) const;
+  // The request must be valid.
+  Job make_job(Request request, Listener listener, const Cancellation& cancellation);
+
+ private:
+  std::unique_ptr<Work> make_work(Request request);
+
+  const Runtime& runtime_;
+  uint64_t base_seed_;
+  std::atomic<uint64_t> submitted_ = 0;
+};
+
+}  // namespace isoline::engine

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+
+#include "engine/adapter_feed.h"
+#include "engine/job.h"
+#include "engine/speculation/drafter.h"
+
+namespace isoline::engine {
+
+// Turns the scheduler's plan into a backend's step, and that step's rows into updates.
+class Batch {
+ public:
+  // Takes an update, and marks its job as ended if it is the last.
+  using Post = std::function<void(Sequence*, Update)>;
+
+  Batch(const Jobs& jobs, const AdapterFeed& adapters, ThreadPool& pool);
+
+  void assign(std::span<const Slice> plan, std::span<const backends::BlockCopy> copies);
+  std::span<const Slice> slices() const { return slices_; }  // In the order of the step's chunks.
+  backends::Step& step() { return step_; }
+
+  void read_rows(const MatrixView& rows, const Post& post);
+  // After that: how many drafts each sequence has room for.
+  std::vector<Ask> asks() const;
+
+ private:
+  struct Output {
+    Sequence* sequence;
+    size_t position;
+    size_t row;
+    std::span<const TokenId> drafts;  // The next rows are theirs.
+    Work::Reading reading;
+  };
+
+  void add(const Slice& slice);
+
+  const Jobs& jobs_;
+  const AdapterFeed& adapters_;
+  ThreadPool& pool_;
+  std::vector<Sampler> samplers_;  // By thread.
+  std::vector<Slice> slices_;
+  backends::Step step_;
+  std::vector<Output> outputs_;
+};
+
+}  // namespace isoline::engine

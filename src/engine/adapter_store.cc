@@ -32,12 +32,13 @@ void AdapterStore::stop() {
 
 AdapterPtr AdapterStore::accept(const AdapterSource& source, bool loads, Weights& weights) {
   try {
-    checkpoint::AdapterFiles files = runtime_.open_adapter(source);
-    const auto [meaning, digest] = runtime_.read_adapter(source, files);
-    if (loads) weights = runtime_.load_adapter(meaning, /*check=*/true);
-    if (loads)
+    checkpoint::AdapterFiles files(locate_adapter(source, runtime_.options()));
+    const auto [meaning, digest] = read_adapter(runtime_, source, files);
+    if (loads) {
+      weights = load_adapter(runtime_, meaning, /*check=*/true);
       log::info("adapter {}: rank {}, {} modules, from {}", source.name, meaning.rank(),
                 meaning.changes.size(), source.path);
+    }
     return AdapterPtr(new Adapter{source, next_id_++, std::move(files), digest, loads});
   } catch (const std::runtime_error& error) {
     throw InputError(fmt::format("the adapter '{}' is refused: {}", source.name, error.what()),
@@ -124,9 +125,9 @@ void AdapterStore::load_wanted() {
     lock.unlock();
     State state;
     try {
-      const auto [meaning, digest] = runtime_.read_adapter(adapter->source, adapter->files);
+      const auto [meaning, digest] = read_adapter(runtime_, adapter->source, adapter->files);
       if (digest != adapter->digest) fail("its file has changed since it was loaded");
-      state.weights = runtime_.load_adapter(meaning, !adapter->checked);
+      state.weights = load_adapter(runtime_, meaning, !adapter->checked);
       adapter->checked = true;
     } catch (const std::exception& error) {
       state.failure =

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "engine/runtime.h"
+#include "engine/adapter_loading.h"
 #include "engine/sequence.h"
 
 namespace isoline::engine {

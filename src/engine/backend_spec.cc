@@ -1,5 +1,6 @@
 #include "engine/backend_spec.h"
 
+#include "backends/cpu/precision.h"
 #include "backends/reference/backend.h"
 
 namespace isoline::engine {
@@ -43,6 +44,7 @@ BackendSpec BackendSpec::language(const ModelSource& source, const Options& opti
 BackendSpec BackendSpec::tower(const ModelSource& source, const Options& options,
                                const backends::Capacity& capacity) {
   BackendSpec spec = spec_of(source, options, capacity);
+  // A tower's keys and values last only for a layer, so FP8 would save nothing.
   spec.cpu.cache.reset();
   if (spec.device == Device::kPjrt) {
     spec.buckets = Buckets::for_pictures(options.accelerator.buckets, capacity);
@@ -56,6 +58,10 @@ backends::Footprint BackendSpec::footprint(const graph::Graph& graph) const {
     case Device::kPjrt: return backends::pjrt::footprint(graph, pjrt());
     default: return backends::cpu::footprint(graph, cpu);
   }
+}
+
+std::optional<DType> rounding_of(const ModelSource& source) {
+  return backends::cpu::Precision(cpu_options(source, {}, {})).rounding().weights;
 }
 
 }  // namespace isoline::engine

@@ -30,4 +30,7 @@ struct BackendSpec {
   size_t adapter_rank;
 };
 
+// The type that `source` rounds its plain matrices to, if any.
+std::optional<DType> rounding_of(const ModelSource& source);
+
 }  // namespace isoline::engine

@@ -17,6 +17,7 @@
 #include "checkpoint/content_digest.h"
 #include "checkpoint/file_names.h"
 #include "collective/world.h"
+#include "engine/adapter_loading.h"
 #include "engine/compiled_inputs.h"
 #include "engine/identity.h"
 #include "engine/runtime.h"
@@ -158,12 +159,7 @@ class Compiler {
     for (size_t i = 0; i < trial.lora.adapters.size(); ++i) {
       AdapterSource adapter = trial.lora.adapters[i];
       adapter.path = folder / artifact::adapter_folder(i);
-      try {
-        runtime.load_adapter(runtime.read_adapter(adapter, runtime.open_adapter(adapter)).first,
-                             /*check=*/true);
-      } catch (const Error& error) {
-        fail("the adapter '{}' is refused: {}", adapter.name, error.what());
-      }
+      const CheckedAdapter checked(runtime, adapter);
     }
     return runtime.results();
   }

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "artifact/checksum.h"
-#include "backends/cpu/precision.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "checkpoint/file_names.h"
+#include "engine/adapter_loading.h"
 #include "engine/backend_spec.h"
 #include "engine/language.h"
 
@@ -57,8 +57,7 @@ CompiledInputs::CompiledInputs(const ModelSource& source, const Options& options
 
   for (const AdapterSource& adapter : options.lora.adapters) {
     const std::string prefix = artifact::adapter_folder(adapters.size()) + "/";
-    const fs::path folder =
-        checkpoint::locate(adapter.path, {.cache = options.download_dir, .adapter = true}).path;
+    const fs::path folder = locate_adapter(adapter, options);
     const checkpoint::AdapterFiles readable(folder);
     const bool needs_pickle = !exists(folder / checkpoint::kAdapterWeightFile);
     add_present(files, folder, std::span(checkpoint::kAdapterFiles).first(needs_pickle ? 3 : 2),
@@ -96,22 +95,6 @@ std::vector<std::string> CompiledInputs::differences(const artifact::Manifest& m
     if (!is_made && !files.contains(name)) found.push_back(name + " is no longer wanted");
   }
   return found;
-}
-
-std::optional<DType> rounding_of(const ModelSource& source) {
-  return backends::cpu::Precision(cpu_options(source, {}, {})).rounding().weights;
-}
-
-std::vector<graph::Weight> all_matrices(const ModelSource& source) {
-  std::vector<graph::Weight> matrices = graph::matrices_of(source.model.graph);
-  if (const auto& tower = source.model.tower) {
-    std::ranges::copy(graph::matrices_of(tower->graph), std::back_inserter(matrices));
-  }
-  if (const auto& predictor = source.model.predictor) {
-    std::ranges::copy_if(graph::matrices_of(*predictor), std::back_inserter(matrices),
-                         [](const graph::Weight& each) { return each.name().starts_with("mtp."); });
-  }
-  return matrices;
 }
 
 }  // namespace isoline::engine

@@ -21,10 +21,4 @@ struct CompiledInputs {
   std::vector<std::string> adapters;
 };
 
-// The type that `source` rounds its plain matrices to, if any.
-std::optional<DType> rounding_of(const ModelSource& source);
-
-// Those of the language model, and then those of any tower.
-std::vector<graph::Weight> all_matrices(const ModelSource& source);
-
 }  // namespace isoline::engine

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/json.h"
+#include "base/version.h"
 #include "checkpoint/content_digest.h"
 
 namespace isoline::engine {
@@ -25,6 +26,13 @@ std::string describe_buckets(const Options& options) {
                      fmt::join(patches, " "), options.max_prompt_length.value_or(0));
 }
 
+// The config, without what says only where it came from.
+std::string meaning_of_config(const ModelSource& source) {
+  nlohmann::json config = source.config.json();  // This kind sorts its keys.
+  for (const char* label : {"_name_or_path", "transformers_version"}) config.erase(label);
+  return config.dump();
+}
+
 }  // namespace
 
 bool is_dummy(const ModelSource& source, const Options& options) {
@@ -36,12 +44,6 @@ std::string identify_weights(const ModelSource& source, const Options& options, 
   if (source.compiled) return source.compiled->origin.weights;
   return short_hex(
       checkpoint::ContentDigest(checkpoint::read_checkpoint_tensors(source.folder)).finish(pool));
-}
-
-std::string meaning_of_config(const ModelSource& source) {
-  nlohmann::json config = source.config.json();  // This kind sorts its keys.
-  for (const char* label : {"_name_or_path", "transformers_version"}) config.erase(label);
-  return config.dump();
 }
 
 std::vector<Trait> traits_of(const ModelSource& source, const Options& options) {
@@ -71,6 +73,36 @@ std::vector<Trait> traits_of(const ModelSource& source, const Options& options) 
       {"--device", options.device == Device::kPjrt ? "an accelerator" : "the CPU"},
       {"their buckets", options.device == Device::kPjrt ? describe_buckets(options) : ""},
   };
+}
+
+Digest fingerprint_of(const ModelSource& source, const Options& options,
+                      const backends::Rounding& rounding, const std::optional<std::string>& plugin,
+                      ThreadPool& pool) {
+  Hasher hasher;
+  hasher.add(version()).add(meaning_of_config(source));
+  if (plugin) hasher.add(*plugin);
+  hasher.add(fmt::format("{} {} {} {} {} {}", options.device == Device::kReference,
+                         name_of(rounding.operands), name_of(rounding.cache), rounding.digits,
+                         options.stored_cache_scales, source.pooling.has_value()));
+  for (const graph::Weight& matrix : graph::matrices_of(source.model.graph)) {
+    const bool is_rounded = rounding.weights && !matrix.quantization();
+    hasher.add(is_rounded ? std::string(name_of(*rounding.weights)) : matrix.format());
+  }
+  const artifact::Origin origin = source.compiled ? source.compiled->origin : artifact::Origin{};
+  hasher.add(source.quantized_at_load ? quantization_asked(options) : origin.quantization);
+  // Another release may have quantized otherwise, and rounded weights are not the checkpoint's.
+  if (!origin.quantization.empty() && source.compiled->release != version()) {
+    hasher.add(source.compiled->release);
+  }
+  if (origin.rounded && (source.quantized_at_load || !rounding.weights)) hasher.add("rounded");
+  if (const std::optional<media::Processor>& processor = source.processor) {
+    hasher.add(fmt::format("{} {}", options.media.processor_kwargs, options.media.io_kwargs));
+    for (const media::Processor::Settings& each : {processor->image, processor->video}) {
+      hasher.add(fmt::format("{} {} {} {}", each.min_pixels, each.max_pixels,
+                             fmt::join(each.mean, " "), fmt::join(each.deviation, " ")));
+    }
+  }
+  return hasher.add(identify_weights(source, options, pool)).finish();
 }
 
 }  // namespace isoline::engine

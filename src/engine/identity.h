@@ -1,5 +1,7 @@
 #pragma once
 
+#include "backends/interface/backend.h"
+#include "base/digest.h"
 #include "base/thread_pool.h"
 #include "engine/model_source.h"
 
@@ -15,13 +17,15 @@ struct Trait {
 // since no rank should have to read them all.
 std::vector<Trait> traits_of(const ModelSource& source, const Options& options);
 
-// The config, without what says only where it came from.
-std::string meaning_of_config(const ModelSource& source);
-
 // Whether its weights are random, or were when it was compiled.
 bool is_dummy(const ModelSource& source, const Options& options);
 
 // A digest of the checkpoint's tensors, which reads them all. A compiled model remembers it.
 std::string identify_weights(const ModelSource& source, const Options& options, ThreadPool& pool);
+
+// Of all that determines the logits' bits. `plugin` identifies an accelerator's, if there is one.
+Digest fingerprint_of(const ModelSource& source, const Options& options,
+                      const backends::Rounding& rounding, const std::optional<std::string>& plugin,
+                      ThreadPool& pool);
 
 }  // namespace isoline::engine

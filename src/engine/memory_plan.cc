@@ -122,7 +122,6 @@ std::string what_would_fit(const ModelSource& source, const Options& options,
 
 }  // namespace
 
-// A tower's keys and values last only for a layer, so FP8 would save nothing.
 size_t wanted_length(size_t max_positions, const Options& options) {
   const size_t length = options.max_model_len.value_or(max_positions);
   if (length > max_positions && environment({"VLLM_ALLOW_LONG_MAX_MODEL_LEN"}) != "1") {

@@ -273,4 +273,16 @@ ModelSource::ModelSource(const Options& options, checkpoint::Contents contents, 
   }
 }
 
+std::vector<graph::Weight> all_matrices(const ModelSource& source) {
+  std::vector<graph::Weight> matrices = graph::matrices_of(source.model.graph);
+  if (const auto& tower = source.model.tower) {
+    std::ranges::copy(graph::matrices_of(tower->graph), std::back_inserter(matrices));
+  }
+  if (const auto& predictor = source.model.predictor) {
+    std::ranges::copy_if(graph::matrices_of(*predictor), std::back_inserter(matrices),
+                         [](const graph::Weight& each) { return each.name().starts_with("mtp."); });
+  }
+  return matrices;
+}
+
 }  // namespace isoline::engine

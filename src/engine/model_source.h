@@ -54,4 +54,7 @@ std::string quantization_asked(const Options& options);
 // Where to find `model`, which may be another than options.model, leaving out its weights.
 checkpoint::Wanted wanted_of(const std::string& model, const Options& options);
 
+// Those of the language model, and then those of any tower and any predictor.
+std::vector<graph::Weight> all_matrices(const ModelSource& source);
+
 }  // namespace isoline::engine

@@ -4,18 +4,11 @@
 
 #include "base/digest.h"
 #include "base/thread_pool.h"
-#include "checkpoint/adapter/adapter_files.h"
 #include "engine/language.h"
 #include "engine/ranks.h"
 #include "engine/vision.h"
 
 namespace isoline::engine {
-
-// An adapter as the backends run it. The second part is null if it leaves the tower alone.
-struct AdapterWeights {
-  std::shared_ptr<const backends::LoadedAdapter> language;
-  std::shared_ptr<const backends::LoadedAdapter> tower;
-};
 
 // A model that is loaded, has passed its self-check and is ready for steps.
 class Runtime {
@@ -23,6 +16,11 @@ class Runtime {
   struct Verdict {
     std::optional<std::string> summary;  // None if the self-check is off.
     bool near_chance = false;            // At predicting ordinary text.
+  };
+
+  struct CheckPrompt {
+    std::vector<TokenId> tokens;
+    bool is_text;  // Else there is no tokenizer, and they mean nothing.
   };
 
   explicit Runtime(Options options);
@@ -33,13 +31,13 @@ class Runtime {
   const MemoryPlan& plan() const { return plan_; }
   size_t vocabulary_size() const { return source_.model.graph.vocabulary_size(); }
   const Verdict& verdict() const { return verdict_; }
+  CheckPrompt check_prompt() const;
   std::string device() const;
   // Once a rank has failed, so does every step.
   const collective::Group& ranks() const { return ranks_.group(); }
-
-  const backends::pjrt::Accelerator* accelerator() const {
-    return ranks_.accelerator();
-  }  // Or null.
+  const Portion& portion() const { return ranks_.portion(); }
+  // Null on the CPU.
+  const backends::pjrt::Accelerator* accelerator() const { return ranks_.accelerator(); }
 
   // Identifies all that determines the logits' bits. It reads a checkpoint again, on the pool.
   Digest fingerprint();
@@ -55,17 +53,7 @@ class Runtime {
   // turn.
   std::unique_lock<std::mutex> take_backend();
 
-  // Any thread may call these three, even while an engine runs.
-  checkpoint::AdapterFiles open_adapter(const AdapterSource& source) const;
-  std::pair<graph::Adapter, Digest> read_adapter(const AdapterSource& source,
-                                                 const checkpoint::AdapterFiles& files) const;
-  // With `check`, it is self-checked as the model was.
-  AdapterWeights load_adapter(const graph::Adapter& adapter, bool check);
-
  private:
-  std::pair<std::vector<TokenId>, bool> check_prompt() const;
-  std::shared_ptr<const backends::LoadedAdapter> load_language(const graph::Adapter& adapter,
-                                                               bool check);
   void check_self();
   bool repeats_saved_results();
   void pass(std::string summary);

@@ -9,6 +9,7 @@
 #include "engine/adapter_loading.h"
 #include "engine/backend_spec.h"
 #include "engine/language.h"
+#include "engine/quantization_choice.h"
 
 namespace isoline::engine {
 namespace {

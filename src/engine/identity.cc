@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "base/version.h"
 #include "checkpoint/content_digest.h"
+#include "engine/quantization_choice.h"
 
 namespace isoline::engine {
 namespace {

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/memory.h"
+#include "engine/quantization_choice.h"
 #include "graph/select_early.h"
 #include "graph/shard.h"
 

@@ -43,13 +43,11 @@ struct ModelSource {
   std::optional<models::Pooling> pooling;        // If set, the graph ends before the head.
   std::optional<media::Processor> processor;     // If the model has a tower.
   std::optional<DraftSource> draft;              // A draft model, or the model's own predictor.
+
+ private:
+  struct Found;
+  ModelSource(Found found, const Options& options, checkpoint::Contents contents);
 };
-
-// What --quantization NAME does to a checkpoint that is not quantized.
-std::optional<graph::Recipe> recipe_named(std::string_view name);
-
-// The options' quantization, in words that tell any two apart. Empty for none.
-std::string quantization_asked(const Options& options);
 
 // Where to find `model`, which may be another than options.model, leaving out its weights.
 checkpoint::Wanted wanted_of(const std::string& model, const Options& options);

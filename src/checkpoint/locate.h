@@ -6,7 +6,7 @@
 #include <string>
 
 #include "base/json_fields.h"
-#include "checkpoint/weight_store.h"
+#include "checkpoint/folder.h"
 
 namespace isoline::checkpoint {
 

@@ -4,11 +4,9 @@
 
 #include <algorithm>
 #include <cstring>
-#include <set>
 
 #include "base/error.h"
 #include "base/json.h"
-#include "checkpoint/file_names.h"
 
 namespace isoline::checkpoint {
 namespace {
@@ -89,39 +87,6 @@ void check_tiling(const StoredTensors& tensors, const std::string& path, size_t 
   if (end != data_bytes) fail("{} has {} bytes after its last tensor", path, data_bytes - end);
 }
 
-StoredTensors read_tensors(const std::string& path, const HeaderSource& file) {
-  const std::string text = read_header(path, file);
-  const std::string source = fmt::format("the header of {}", path);
-  const JsonFields header(parse_json(text, source, {.allow_repeated_keys = false}), source);
-
-  StoredTensors tensors;
-  for (const auto& [name, entry] : header.json().items()) {
-    if (name != "__metadata__") {
-      tensors[name] = parse_entry(header.convert<JsonFields>(entry, name));
-    }
-  }
-  const size_t data_start = kLengthBytes + text.size();
-  check_tiling(tensors, path, file.size - data_start);
-  for (auto& [name, tensor] : tensors) {
-    tensor.name = name;
-    tensor.path = path;
-    tensor.offset += data_start;
-  }
-  return tensors;
-}
-
-[[noreturn]] void explain_missing_weights(const fs::path& folder) {
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    const fs::path extension = entry.path().extension();
-    if (extension == ".safetensors") {
-      fail("{} has no {} to go with {}", folder.string(), kWeightIndexFile,
-           entry.path().filename().string());
-    }
-  }
-  fail("{} has neither {} nor {}; weights in other formats (.bin, .pth) are not read",
-       folder.string(), kSingleWeightFile, kWeightIndexFile);
-}
-
 }  // namespace
 
 std::string to_string(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
@@ -158,6 +123,11 @@ void StoredTensor::expect_type(std::initializer_list<std::string_view> types) co
   reject(fmt::format("is stored as {}, but must be {}", type, fmt::join(types, " or ")));
 }
 
+DType StoredTensor::expect_floats() const {
+  expect_type({"BF16", "F16", "F32"});
+  return *float_type();
+}
+
 void StoredTensor::expect_shape(const std::vector<Shape>& shapes) const {
   if (std::ranges::count(shapes, shape) > 0) return;
   reject(fmt::format("has shape {}, but config.json calls for {}", to_string(shape),
@@ -171,6 +141,27 @@ void refuse_gguf(const std::string& place) {
       place);
 }
 
+StoredTensors read_tensors(const std::string& path, const HeaderSource& file) {
+  const std::string text = read_header(path, file);
+  const std::string source = fmt::format("the header of {}", path);
+  const JsonFields header(parse_json(text, source, {.allow_repeated_keys = false}), source);
+
+  StoredTensors tensors;
+  for (const auto& [name, entry] : header.json().items()) {
+    if (name != "__metadata__") {
+      tensors[name] = parse_entry(header.convert<JsonFields>(entry, name));
+    }
+  }
+  const size_t data_start = kLengthBytes + text.size();
+  check_tiling(tensors, path, file.size - data_start);
+  for (auto& [name, tensor] : tensors) {
+    tensor.name = name;
+    tensor.path = path;
+    tensor.offset += data_start;
+  }
+  return tensors;
+}
+
 StoredTensors read_safetensors(const fs::path& path) {
   const auto file = std::make_shared<const File>(path);
   StoredTensors tensors =
@@ -180,69 +171,6 @@ StoredTensors read_safetensors(const fs::path& path) {
                             return bytes;
                           }});
   for (auto& [name, tensor] : tensors) tensor.file = file;
-  return tensors;
-}
-
-std::vector<std::string> shards_listed_in(const fs::path& index) {
-  const auto weight_map = JsonFields::read(index).require<JsonFields>("weight_map");
-  std::set<std::string> shards;
-  for (const auto& [name, value] : weight_map.json().items()) {
-    const auto shard = weight_map.convert<std::string>(value, name);
-    const fs::path normal = fs::path(shard).lexically_normal();
-    if (normal.empty() || normal.is_absolute() || *normal.begin() == "..") {
-      weight_map.reject(name, fmt::format("points outside the checkpoint, to '{}'", shard));
-    }
-    shards.insert(shard);
-  }
-  return {shards.begin(), shards.end()};
-}
-
-bool single_file_replaces(const std::vector<std::string>& shards) {
-  return std::ranges::count(shards, kSingleWeightFile) == 0;
-}
-
-StoredTensors read_checkpoint_tensors(const Folder& checkpoint) {
-  const auto& [folder, remote] = checkpoint;
-  const auto read = [&checkpoint](const fs::path& path) {
-    const auto found = checkpoint.remote_files.find(path);
-    return found != checkpoint.remote_files.end() ? read_tensors(path, found->second)
-                                                  : read_safetensors(path);
-  };
-  const fs::path index = folder / kWeightIndexFile;
-  const fs::path single = folder / kSingleWeightFile;
-  const bool has_single = remote.contains(single) || fs::exists(fs::symlink_status(single));
-  if (!fs::exists(index)) {
-    if (!has_single && has_neuron_artifacts(folder)) {
-      fail(
-          "{} holds Neuron's own compiled artifacts, which have no weights that isoline can read; "
-          "name the checkpoint that they were compiled from",
-          folder.string());
-    }
-    if (!has_single && fs::exists(folder / kLayoutsFile)) {
-      fail("{} is damaged: it is missing", (folder / kManifestFile).string());
-    }
-    if (!has_single) explain_missing_weights(folder);
-    return read(single);
-  }
-  const std::vector<std::string> shards = shards_listed_in(index);
-  if (has_single && single_file_replaces(shards)) return read(single);
-
-  StoredTensors tensors;
-  for (const std::string& shard : shards) {
-    StoredTensors part = read(folder / shard);
-    tensors.merge(part);
-    if (!part.empty()) {
-      const std::string& name = part.begin()->first;
-      fail("tensor {} is in both {} and {}", name, tensors[name].path, shard);
-    }
-  }
-  const auto weight_map = JsonFields::read(index).require<JsonFields>("weight_map");
-  for (const auto& [name, shard] : weight_map.json().items()) {
-    if (!tensors.contains(name)) {
-      fail("{} places tensor {} in {}, which does not hold it", index.string(), name,
-           shard.get<std::string>());
-    }
-  }
   return tensors;
 }
 

@@ -39,27 +39,12 @@ struct StoredTensor {
   // Throws "PATH: tensor NAME PROBLEM".
   [[noreturn]] void reject(std::string_view problem) const;
   void expect_type(std::initializer_list<std::string_view> types) const;
+  DType expect_floats() const;  // One of those three.
   // The first shape is the one to report.
   void expect_shape(const std::vector<Shape>& shapes) const;
 };
 
 using StoredTensors = std::map<std::string, StoredTensor, std::less<>>;
-
-// Reads and checks the header: the tensors must tile the rest of the file exactly.
-StoredTensors read_safetensors(const std::filesystem::path& path);
-
-inline constexpr const char* kSingleWeightFile = "model.safetensors";
-inline constexpr const char* kWeightIndexFile = "model.safetensors.index.json";
-
-// Says that `place` is or holds a GGUF file, and what to use instead.
-[[noreturn]] void refuse_gguf(const std::string& place);
-
-// The distinct file names in a weight index, sorted.
-std::vector<std::string> shards_listed_in(const std::filesystem::path& index);
-
-// Whether model.safetensors, if there is one, replaces these shards. An index that does not mention
-// it is left over from an earlier save.
-bool single_file_replaces(const std::vector<std::string>& shards);
 
 // A file whose header can be read, wherever it is.
 struct HeaderSource {
@@ -67,14 +52,12 @@ struct HeaderSource {
   std::function<std::string(size_t offset, size_t count)> read;
 };
 
-// A checkpoint folder. Weight files that were left on the hub are listed by the path they would
-// have.
-struct Folder {
-  std::filesystem::path path;
-  std::map<std::filesystem::path, HeaderSource> remote_files;
-};
+// Reads and checks the header: the tensors must tile the rest of the file exactly.
+StoredTensors read_safetensors(const std::filesystem::path& path);
+// Likewise, for tensors that are not to be read.
+StoredTensors read_tensors(const std::string& path, const HeaderSource& file);
 
-// The tensors of a checkpoint, sharded or not.
-StoredTensors read_checkpoint_tensors(const Folder& checkpoint);
+// Says that `place` is or holds a GGUF file, and what to use instead.
+[[noreturn]] void refuse_gguf(const std::string& place);
 
 }  // namespace isoline::checkpoint

@@ -26,7 +26,7 @@ class Unstacker {
     const size_t height = stack.projections.size() * stack.rows;
     weights.expect_shape({transposed_ ? Shape{experts_.count, stack.columns, height}
                                       : Shape{experts_.count, height, stack.columns}});
-    if (transposed_) weights.expect_type({"BF16", "F16", "F32"});
+    if (transposed_) weights.expect_floats();
     share_out(weights, stack, "weight", true);
 
     if (ledger_.find(name + "_scale_inv") != nullptr) {

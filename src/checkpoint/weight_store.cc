@@ -128,7 +128,7 @@ Weight WeightStore::read_matrix(const Module& module) {
 
 Weight WeightStore::read_tensor(const std::string& name, const Shape& shape) {
   const StoredTensor tensor = ledger_.take(name);
-  tensor.expect_type({"BF16", "F16", "F32"});
+  tensor.expect_floats();
   tensor.expect_shape({shape});
   return plain_weight(name, tensor);
 }

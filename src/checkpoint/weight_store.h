@@ -5,13 +5,12 @@
 #include <string>
 
 #include "checkpoint/dialects/dialect.h"
+#include "checkpoint/folder.h"
 #include "checkpoint/ledger.h"
 #include "checkpoint/stacked_experts.h"
 #include "checkpoint/weight.h"
 
 namespace isoline::checkpoint {
-
-enum class Contents : uint8_t { kWeights, kHeaders };
 
 // Weights in the form in which a family takes them, with no dialect left to read.
 struct Catalog {

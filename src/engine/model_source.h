@@ -7,6 +7,7 @@
 
 #include "artifact/manifest.h"
 #include "checkpoint/locate.h"
+#include "checkpoint/weight_store.h"
 #include "engine/options.h"
 #include "media/processor.h"
 #include "models/model.h"

@@ -50,8 +50,7 @@ AdapterFiles::Contents AdapterFiles::read() const {
   Contents contents;
   if (pickle_) contents.tensors = read_torch_archive(*pickle_, room - bytes);
   for (const auto& [name, tensor] : stored_) {
-    tensor.expect_type({"BF16", "F16", "F32"});
-    HeldTensor& held = contents.tensors[name] = {*tensor.float_type(), tensor.shape};
+    HeldTensor& held = contents.tensors[name] = {tensor.expect_floats(), tensor.shape};
     held.bytes = std::make_shared<const std::vector<std::byte>>(tensor.read());
   }
 

@@ -32,10 +32,10 @@ std::string scale_name(const Ledger& ledger, const Module& module, const Scheme&
 
 // One for each head, or one for all. Ones, if the tensor cannot be read.
 std::vector<float> read_positive(const StoredTensor& tensor, size_t heads) {
-  tensor.expect_type({"BF16", "F16", "F32"});
+  const DType dtype = tensor.expect_floats();
   tensor.expect_shape({{1}, {}, {1, 1}, {heads, 1, 1}, {heads}});
-  std::vector<float> values(tensor.bytes / size_of(*tensor.float_type()), 1);
-  if (tensor.file) widen(*tensor.float_type(), tensor.read().data(), values);
+  std::vector<float> values(tensor.bytes / size_of(dtype), 1);
+  if (tensor.file) widen(dtype, tensor.read().data(), values);
   for (const float value : values) {
     if (!std::isnormal(value) || value < 0) {
       tensor.reject(fmt::format("holds {}, and a scale must be finite and above zero", value));
@@ -86,8 +86,7 @@ StoredScales::StoredScales(Ledger& ledger, const Module& module, const Scheme& s
   if (kind_ == Scales::kExponents) {
     tensor.expect_type({"U8", "F8_E8M0"});
   } else if (kind_ == Scales::kFloats) {
-    tensor.expect_type({"BF16", "F16", "F32"});
-    type_ = *tensor.float_type();
+    type_ = tensor.expect_floats();
   } else {
     tensor.expect_type({"F8_E4M3"});
     type_ = DType::kE4m3;

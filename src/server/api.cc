@@ -120,14 +120,14 @@ class Api {
     const auto own_id = body.get<std::string>("request_id", request.id);
     if (own_id.size() > kMaxIdBytes)
       body.reject("request_id", fmt::format("is longer than {} bytes", kMaxIdBytes));
-    const Call call{service_,
-                    responder,
-                    body,
-                    request.headers.contains("x-request-id") ? request.id : own_id,
-                    *match(route.path, path_of(request)),
-                    adapter ? model : names.front(),
-                    arrived,
-                    adapter};
+    const Call call{.service = service_,
+                    .responder = responder,
+                    .body = body,
+                    .id = request.headers.contains("x-request-id") ? request.id : own_id,
+                    .resource = *match(route.path, path_of(request)),
+                    .model = adapter ? model : names.front(),
+                    .arrived = arrived,
+                    .adapter = adapter};
     if (!service_.engine.runtime().source().model.tower || !mentions_media(body.json())) {
       return route.handle(call);
     }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/json.h"
 #include "engine/engine.h"
 #include "server/http.h"
 #include "server/metrics.h"
@@ -31,6 +32,8 @@ struct Call {
   std::string model;     // The name for the reply.
   Progress::Time arrived;
   engine::AdapterPtr adapter;  // Null for the base model.
+
+  void answer(const Json& json) const { responder->send(200, to_text(json)); }
 };
 
 }  // namespace isoline::server

@@ -5,8 +5,6 @@
 // What a request allows the model to say: its tools, and its structured output in any spelling.
 namespace isoline::server {
 
-inline constexpr size_t kMaxTools = 1024;
-
 // For a completion, which has neither reasoning nor tools.
 void read_constraint(const JsonFields& body, const Service& service, GenerationRequest& request);
 

@@ -41,8 +41,8 @@ Reply::Reply(const Call& call, GenerationRequest request)
       unfinished_(request_.choices()) {
   for (size_t i = 0; i < request_.choices(); ++i) {
     choices_.push_back({.index = i});
-    tracks_.push_back({{call.arrived, request_.prompts[i / request_.n].size()},
-                       text::ReplyParser(request_.format)});
+    tracks_.push_back(
+        {{call.arrived, request_.prompt_of(i).size()}, text::ReplyParser(request_.format)});
     if (!request_.echoes.empty())
       text::append_part(choices_[i].parts, Kind::kContent, request_.echoes[i / request_.n]);
   }

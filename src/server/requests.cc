@@ -162,8 +162,12 @@ size_t GenerationRequest::prompt_tokens() const {
 }
 
 engine::Request GenerationRequest::choice(size_t index, engine::AdapterPtr adapter) const {
-  engine::Request request{prompts[index / n], params,  priority, cache_salt,
-                          std::move(adapter), pictures};
+  engine::Request request{.prompt = prompt_of(index),
+                          .params = params,
+                          .priority = priority,
+                          .cache_salt = cache_salt,
+                          .adapter = std::move(adapter),
+                          .pictures = pictures};
   if (auto& seed = request.params.seed) {
     seed = static_cast<int64_t>(static_cast<uint64_t>(*seed) + index % n);
   }

@@ -35,6 +35,7 @@ struct GenerationRequest {
   bool names_tool = false;  // tool_choice does.
 
   size_t choices() const { return prompts.size() * n; }
+  const std::vector<TokenId>& prompt_of(size_t choice) const { return prompts[choice / n]; }
   size_t prompt_tokens() const;  // Each prompt counts once.
   engine::Request choice(size_t index, engine::AdapterPtr adapter) const;
 };

@@ -38,15 +38,4 @@ class BlockReply : public Reply {
   std::optional<Block> block_;
 };
 
-// Reads a request of another API that has been put as a chat completion. Their agents send system
-// messages anywhere, so those are merged if the template refuses them.
-GenerationRequest read_translated(Json chat, const Service& service);
-engine::VisualText translated_prompt(Json chat, const Service& service);
-
-// Copies those of the members that are set.
-void copy_members(const JsonFields& from, std::initializer_list<const char*> keys, Json& to);
-
-// A tool as chat completions list it.
-Json function_tool(const JsonFields& tool, const char* schema_key);
-
 }  // namespace isoline::server

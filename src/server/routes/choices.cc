@@ -89,7 +89,7 @@ Json ChoiceWriter::completion_logprobs(Choice& choice) const {
     add_token(position.chosen.token, reported(position.chosen.logprob));
   };
   if (!request_.echoes.empty() && choice.is_first_part) {
-    add_token(request_.prompts[choice.index / request_.n].front(), nullptr);
+    add_token(request_.prompt_of(choice.index).front(), nullptr);
     tops.emplace_back();
     std::ranges::for_each(choice.prompt_logprobs, add_position);
   }
@@ -177,7 +177,7 @@ Json ChoiceWriter::prompt_logprobs(const Choice& choice) const {
   if (!request_.params.prompt_logprobs) return nullptr;
   Json positions = Json::array({nullptr});  // Nothing predicts the first token.
   std::string unfinished;
-  move_past(request_.prompts[choice.index / request_.n].front(), unfinished);
+  move_past(request_.prompt_of(choice.index).front(), unfinished);
   for (const engine::Logprobs& position : choice.prompt_logprobs) {
     Json& entries = positions.emplace_back(Json::object());
     for (const engine::Logprob& entry : entries_of(position)) {
@@ -193,7 +193,7 @@ Json ChoiceWriter::prompt_logprobs(const Choice& choice) const {
 
 Json ChoiceWriter::prompt_token_ids(const Choice& choice) const {
   if (!request_.return_token_ids || !choice.is_first_part) return nullptr;
-  return request_.prompts[choice.index / request_.n];
+  return request_.prompt_of(choice.index);
 }
 
 }  // namespace isoline::server

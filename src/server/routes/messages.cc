@@ -4,6 +4,7 @@
 #include "server/routes/block_reply.h"
 #include "server/routes/messages_request.h"
 #include "server/routes/routes.h"
+#include "server/routes/translation.h"
 
 namespace isoline::server {
 namespace {
@@ -109,8 +110,7 @@ void create_message(const Call& call) {
 
 void count_message_tokens(const Call& call) {
   const engine::VisualText prompt = translated_prompt(messages_as_chat(call.body), call.service);
-  call.responder->send(200,
-                       to_text({{"input_tokens", all_tokens(prompt, call.service, false).size()}}));
+  call.answer({{"input_tokens", all_tokens(prompt, call.service, false).size()}});
 }
 
 }  // namespace isoline::server

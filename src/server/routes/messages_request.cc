@@ -1,7 +1,7 @@
 #include "server/routes/messages_request.h"
 
 #include "base/json.h"
-#include "server/routes/block_reply.h"
+#include "server/routes/translation.h"
 
 namespace isoline::server {
 namespace {

@@ -141,7 +141,7 @@ void describe_api(const Call& call) {
       {"schemas", schemas()},
       {"securitySchemes", {{"key", {{"type", "http"}, {"scheme", "bearer"}}}}}};
   api["components"] = kComponents;
-  call.responder->send(200, to_text(api));
+  call.answer(api);
 }
 
 }  // namespace isoline::server

@@ -1,8 +1,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/json.h"
-#include "base/version.h"
 #include "server/errors.h"
 #include "server/routes/routes.h"
 
@@ -34,25 +32,6 @@ void send_page_file(const Call& call) {
   call.responder->add_header("X-Content-Type-Options", "nosniff");
   call.responder->add_header("Cache-Control", "no-cache");
   call.responder->send_as(type_of(name), 200, std::string(file->second));
-}
-
-void describe_engine(const Call& call) {
-  const engine::Runtime& runtime = call.service.engine.runtime();
-  const engine::SamplingParams& params = runtime.language().default_params();
-  const engine::Runtime::Verdict& verdict = runtime.verdict();
-  const Json self_check = {{"passed", verdict.summary ? Json(true) : Json()},
-                           {"summary", verdict.summary.value_or("off")},
-                           {"predicts_text", !verdict.near_chance}};
-  call.responder->send(200, to_text({{"version", version()},
-                                     {"device", runtime.device()},
-                                     {"self_check", self_check},
-                                     {"generates", !runtime.source().pooling},
-                                     {"takes_images", runtime.source().model.tower.has_value()},
-                                     {"max_logprobs", runtime.options().max_logprobs},
-                                     {"sampling",
-                                      {{"temperature", params.temperature},
-                                       {"top_p", params.top_p},
-                                       {"top_k", params.top_k}}}}));
 }
 
 }  // namespace isoline::server

@@ -5,6 +5,7 @@
 #include "server/routes/block_reply.h"
 #include "server/routes/responses_request.h"
 #include "server/routes/routes.h"
+#include "server/routes/translation.h"
 
 namespace isoline::server {
 namespace {
@@ -228,8 +229,7 @@ void cancel_response(const Call& call) {
 void delete_response(const Call& call) {
   if (const auto cancel = stored(call, call.resource, "id").cancel) cancel();
   call.service.responses.erase(call.resource);
-  call.responder->send(200,
-                       to_text({{"id", call.resource}, {"object", "response"}, {"deleted", true}}));
+  call.answer({{"id", call.resource}, {"object", "response"}, {"deleted", true}});
 }
 
 }  // namespace isoline::server

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/json.h"
-#include "server/routes/block_reply.h"
+#include "server/routes/translation.h"
 
 namespace isoline::server {
 namespace {

@@ -38,8 +38,18 @@ void count_message_tokens(const Call& call);
 void load_adapter(const Call& call);
 void unload_adapter(const Call& call);
 
-void describe_api(const Call& call);
+void tokenize(const Call& call);
+void detokenize(const Call& call);
+
+void report_health(const Call& call);
+void report_release(const Call& call);
+void report_metrics(const Call& call);
+void report_load(const Call& call);
+void list_models(const Call& call);
 void describe_engine(const Call& call);
+void reset_prefix_cache(const Call& call);
+
+void describe_api(const Call& call);
 void send_page_file(const Call& call);
 
 }  // namespace isoline::server

@@ -1,0 +1,36 @@
+#include "server/conversation.h"
+#include "server/routes/routes.h"
+#include "text/detokenizer.h"
+
+namespace isoline::server {
+
+void tokenize(const Call& call) {
+  const JsonFields& body = call.body;
+  const text::Tokenizer& tokenizer = call.service.language().tokenizer();
+  const bool is_chat = body.has("messages");
+  const std::vector<TokenId> tokens =
+      all_tokens(is_chat ? Conversation(body, call.service).prompt
+                         : engine::VisualText{body.require<std::string>("prompt")},
+                 call.service, body.get("add_special_tokens", !is_chat));
+  Json names;
+  if (body.get("return_token_strs", false)) {
+    names = Json::array();
+    for (const TokenId token : tokens) names.push_back(tokenizer.name_of(token));
+  }
+  call.answer({{"count", tokens.size()},
+               {"max_model_len", call.service.max_model_len()},
+               {"tokens", tokens},
+               {"token_strs", std::move(names)}});
+}
+
+void detokenize(const Call& call) {
+  if (!call.body.has("tokens")) call.body.reject("tokens", "is missing");
+  const auto tokens = call.body.list<TokenId>("tokens");
+  const text::Tokenizer& tokenizer = call.service.language().tokenizer();
+  engine::check_token_ids(
+      tokens, std::max(tokenizer.size(), call.service.engine.runtime().vocabulary_size()),
+      "tokens");
+  call.answer({{"prompt", text::decode(tokenizer, tokens, false)}});
+}
+
+}  // namespace isoline::server

@@ -4,6 +4,7 @@
 #include "backends/interface/patch_step.h"
 #include "base/json.h"
 #include "base/machine.h"
+#include "cli/command.h"
 #include "cli/flags/compiled_flags.h"
 #include "cli/flags/engine_flags.h"
 #include "cli/flags/values.h"

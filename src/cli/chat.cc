@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "cli/command.h"
 #include "cli/flags/compiled_flags.h"
 #include "cli/flags/engine_flags.h"
 #include "cli/flags/values.h"

@@ -1,5 +1,6 @@
 #include "engine/compile.h"
 
+#include "cli/command.h"
 #include "cli/flags/compiled_flags.h"
 #include "cli/flags/engine_flags.h"
 #include "engine/device_choice.h"

@@ -24,18 +24,18 @@ class Serve final : public Command {
   int run() override {
     options_.settle();
     const Stopwatch stopwatch;
-    if (engine::is_follower()) {
-      prepare_model(options_.engine);
-      return engine::follow(options_.engine);
-    }
-    if (options_.engine.compile.only) {
-      prepare_model(options_.engine);
-      const engine::Runtime checked(options_.engine);
-      return 0;
-    }
-    server::HttpServer http(options_.http);  // A port that is taken should not wait for a compiler.
+    // A port that is taken should not wait for a compiler.
+    std::optional<server::HttpServer> http;
+    if (!engine::is_follower() && !options_.engine.compile.only) http.emplace(options_.http);
     prepare_model(options_.engine);
+    if (engine::is_follower()) return engine::follow(options_.engine);
     engine::Runtime runtime(options_.engine);
+    if (http) serve(runtime, *http, stopwatch);
+    return 0;
+  }
+
+ private:
+  void serve(engine::Runtime& runtime, server::HttpServer& http, const Stopwatch& stopwatch) {
     take_fingerprint(runtime);
     // Replies in flight refer to the service until the engine has ended them.
     server::HttpService service;
@@ -56,10 +56,8 @@ class Serve final : public Command {
     });
     runtime.ranks().throw_if_failed();
     log::info("stopping");
-    return 0;
   }
 
- private:
   void take_fingerprint(engine::Runtime& runtime) {
     using enum ServeOptions::Fingerprint;
     if (options_.fingerprint != kFull && options_.fingerprint != kHash) return;

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/command.h"
+#include "cli/flags/flag.h"
 #include "cli/flags/neuron_quantization.h"
 #include "engine/options.h"
 #include "verify/logit_comparison.h"

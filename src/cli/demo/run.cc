@@ -1,6 +1,7 @@
 #include <iostream>
 
 #include "base/log.h"
+#include "cli/command.h"
 #include "cli/demo/accuracy.h"
 #include "cli/demo/benchmark.h"
 #include "cli/flags/compiled_flags.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cli/command.h"
+#include "cli/flags/flag.h"
 #include "engine/options.h"
 
 namespace isoline::cli {

@@ -1,0 +1,170 @@
+#include "cli/model_report.h"
+
+#include <fmt/format.h>
+
+#include <set>
+
+#include "backends/cpu/precision.h"
+#include "base/json.h"
+#include "base/machine.h"
+#include "engine/memory_plan.h"
+#include "measure/traffic.h"
+
+namespace isoline::cli {
+namespace {
+
+size_t count_parameters(const graph::Graph& graph) {
+  size_t count = 0;
+  for (const graph::Weight& matrix : graph::matrices_of(graph)) {
+    count += matrix.rows() * matrix.columns();
+  }
+  for (const graph::Node& node : graph.nodes) {
+    if (const auto* norm = node.as<graph::RmsNorm>())
+      count += norm->weight.columns() * (norm->bias ? 2 : 1);
+    if (const auto* linear = node.as<graph::Linear>(); linear != nullptr && linear->bias) {
+      count += linear->bias->columns();
+    }
+    if (const auto* convolution = node.as<graph::Convolution>()) {
+      count += convolution->taps.rows() * convolution->taps.columns();
+    }
+    if (const auto* delta = node.as<graph::GatedDelta>()) count += 2 * delta->value_heads();
+  }
+  return count;
+}
+
+Json describe_sizes(const models::Model& model) {
+  const graph::Graph& graph = model.graph;
+  Json sizes = {{"parameters", count_parameters(graph)}};
+  for (const graph::Node& node : graph.nodes) {
+    if (node.layer) sizes["layers"] = *node.layer + 1;
+    if (node.as<graph::Embedding>() != nullptr) {
+      sizes["hidden_size"] = graph.values[node.output].width;
+    }
+    if (node.name.ends_with(".mlp.up_proj")) sizes["mlp_size"] = graph.values[node.output].width;
+    if (const auto* route = node.as<graph::Route>()) sizes["experts_per_token"] = route->chosen;
+    if (const auto* dispatch = node.as<graph::Dispatch>()) {
+      sizes["experts"] = dispatch->experts->size();
+      sizes["expert_size"] = matrix_of(dispatch->experts->front())->rows();
+    }
+    if (const auto* delta = node.as<graph::GatedDelta>()) {
+      sizes["recurrent_layers"] = sizes.value("recurrent_layers", 0) + 1;
+      sizes["recurrent_heads"] = delta->value_heads();
+    }
+    if (const auto* attention = node.as<graph::Attention>()) {
+      sizes["heads"] = attention->heads;
+      sizes["kv_heads"] = graph.caches[attention->cache].heads;
+      sizes["head_size"] = graph.caches[attention->cache].head_size;
+    }
+  }
+  if (model.tower) {
+    const graph::Weight& positions = *model.tower->positions;
+    sizes["vision_parameters"] =
+        count_parameters(model.tower->graph) + positions.rows() * positions.columns();
+  }
+  sizes["vocabulary"] = graph.vocabulary_size();
+  sizes["positions"] = model.max_positions;
+  return sizes;
+}
+
+// Each layer, or each matrix outside the layers, with how it is stored.
+struct Part {
+  std::string name;
+  std::optional<size_t> layer;
+  std::set<std::string> formats;
+};
+
+std::vector<Part> parts_of(const graph::Graph& graph) {
+  std::vector<Part> parts;
+  std::set<std::string> seen;
+  for (const graph::Node* each : graph::all_nodes(graph)) {
+    const graph::Node& node = *each;
+    const graph::Weight* matrix = graph::matrix_of(node);
+    const auto* attention = node.as<graph::Attention>();
+    if (matrix == nullptr && (attention == nullptr || !attention->window)) continue;
+    if (parts.empty() || !node.layer || parts.back().layer != node.layer) {
+      parts.push_back({node.name, node.layer});
+    }
+    std::set<std::string>& formats = parts.back().formats;
+    if (matrix == nullptr) {
+      formats.insert(fmt::format("sliding window of {}", *attention->window));
+    } else {
+      formats.insert(matrix->format());
+      if (!seen.insert(matrix->name()).second) formats.insert("tied to " + matrix->name());
+    }
+  }
+  return parts;
+}
+
+Json describe_formats(const models::Model& model) {
+  std::vector<Part> parts = parts_of(model.graph);
+  if (model.tower) {
+    Part& tower = parts.emplace_back(Part{"vision tower"});
+    for (Part& part : parts_of(model.tower->graph)) tower.formats.merge(part.formats);
+  }
+  Json groups = Json::array();
+  for (size_t first = 0, last = 0; first < parts.size(); first = ++last) {
+    const Part& part = parts[first];
+    while (part.layer && last + 1 < parts.size() && parts[last + 1].layer &&
+           parts[last + 1].formats == part.formats) {
+      ++last;
+    }
+    std::string name = part.name;
+    if (part.layer) {
+      name = last == first ? fmt::format("layer {}", *part.layer)
+                           : fmt::format("layers {}-{}", *part.layer, *parts[last].layer);
+    }
+    groups.push_back(
+        {{"group", name}, {"format", fmt::format("{}", fmt::join(part.formats, ", "))}});
+  }
+  return groups;
+}
+
+Json describe_memory(const engine::ModelSource& source, const engine::Options& options) {
+  const auto [capacity, footprint, tower] =
+      engine::Demand(source, options, engine::Portion::whole(options));
+  const size_t length = options.max_model_len.value_or(source.model.max_positions);
+  const size_t cache = options.max_num_seqs * capacity.blocks_for(length) * footprint.per_block;
+  const size_t total = footprint.weights + footprint.workspace + cache;
+  const size_t available = available_memory();
+  return {{"dtype", name_of(source.dtype)},
+          {"length", length},
+          {"sequences", options.max_num_seqs},
+          {"weights", footprint.weights},
+          {"workspace", footprint.workspace},
+          {"cache", cache},
+          {"total", total},
+          {"available", available},
+          {"fits", total <= available}};
+}
+
+// As if each were a process, on a machine of its own.
+Json describe_ranks(const engine::ModelSource& source, const engine::Options& options) {
+  const graph::Layout layout = engine::Portion::whole(options).layout;
+  const backends::Rounding rounding =
+      backends::cpu::Precision(engine::cpu_options(source, options, {})).rounding();
+  Json ranks = Json::array();
+  for (size_t rank = 0; rank < layout.ranks() && layout.ranks() > 1; ++rank) {
+    const backends::Footprint own = engine::Demand(source, options, {layout, {rank, 1}}).footprint;
+    const measure::Traffic traffic(source.model.graph, layout, rank, rounding);
+    ranks.push_back({{"weights", own.weights},
+                     {"cache_per_token", own.per_block / backends::kBlockTokens},
+                     {"exchanges_per_token", traffic.exchanges},
+                     {"read_per_token", traffic.bytes_read},
+                     {"bytes_per_token", traffic.bytes_sent}});
+  }
+  return ranks;
+}
+
+}  // namespace
+
+Json describe_model(const engine::ModelSource& source, const engine::Options& options) {
+  return {{"model", options.model},
+          {"family", source.model.family},
+          {"sizes", describe_sizes(source.model)},
+          {"formats", describe_formats(source.model)},
+          {"set_aside", source.set_aside},
+          {"ranks", describe_ranks(source, options)},
+          {"memory", describe_memory(source, options)}};
+}
+
+}  // namespace isoline::cli

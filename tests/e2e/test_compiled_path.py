@@ -26,6 +26,7 @@ def start(source, folder, *flags):
     """Returns the log and a reply."""
     with Server(source, *flags, env={"NEURON_COMPILED_ARTIFACTS": folder}) as server:
         assert served_names(server) == [str(source)]
+        assert "NEURON_COMPILED_ARTIFACTS" not in server.log
         return server.log, server.complete([5, 6], logprobs=2)
 
 

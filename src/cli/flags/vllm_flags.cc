@@ -143,7 +143,8 @@ void report_inert_variables() {
                                  "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
                                  "VLLM_IMAGE_FETCH_TIMEOUT",
                                  "VLLM_VIDEO_FETCH_TIMEOUT",
-                                 "VLLM_MEDIA_URL_ALLOW_REDIRECTS"};
+                                 "VLLM_MEDIA_URL_ALLOW_REDIRECTS",
+                                 "NEURON_COMPILED_ARTIFACTS"};
   constexpr std::array kFamilies{"VLLM_", "CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME",
                                  "PYTORCH_CUDA_ALLOC_CONF", "NEURON_"};
   for (char** entry = environ; *entry != nullptr; ++entry) {
@@ -154,6 +155,10 @@ void report_inert_variables() {
     if (name == "VLLM_USE_MODELSCOPE" &&
         is_on(name.size() < setting.size() ? setting.substr(name.size() + 1) : "")) {
       fail("VLLM_USE_MODELSCOPE is refused: models come from a folder or the Hugging Face hub");
+    }
+    if (name.starts_with("NEURON_") || name == "CUDA_VISIBLE_DEVICES") {
+      log::info("{} is left to an accelerator's plug-in, and has no effect on the CPU", name);
+      continue;
     }
     log::info("{} has no effect: {}", name,
               name == "VLLM_BATCH_INVARIANT"

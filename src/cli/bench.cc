@@ -9,7 +9,7 @@
 #include "cli/flags/engine_flags.h"
 #include "cli/flags/values.h"
 #include "cli/loaded_adapters.h"
-#include "engine/follower.h"
+#include "engine/loading/follower.h"
 #include "measure/throughput.h"
 
 namespace isoline::cli {

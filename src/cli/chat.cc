@@ -12,9 +12,9 @@
 #include "cli/flags/engine_flags.h"
 #include "cli/flags/values.h"
 #include "engine/engine.h"
-#include "engine/follower.h"
+#include "engine/loading/follower.h"
+#include "engine/pictures/visual_reader.h"
 #include "engine/update_queue.h"
-#include "engine/visual_reader.h"
 #include "text/unicode.h"
 
 namespace isoline::cli {

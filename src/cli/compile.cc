@@ -1,9 +1,9 @@
-#include "engine/compile.h"
+#include "engine/compiling/compile.h"
 
 #include "cli/command.h"
 #include "cli/flags/compiled_flags.h"
 #include "cli/flags/engine_flags.h"
-#include "engine/device_choice.h"
+#include "engine/loading/device_choice.h"
 
 namespace isoline::cli {
 namespace {

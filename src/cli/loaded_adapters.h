@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "engine/adapter_loading.h"
+#include "engine/adapters/adapter_loading.h"
 
 namespace isoline::cli {
 

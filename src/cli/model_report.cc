@@ -7,7 +7,7 @@
 #include "backends/cpu/precision.h"
 #include "base/json.h"
 #include "base/machine.h"
-#include "engine/memory_plan.h"
+#include "engine/loading/memory_plan.h"
 #include "measure/traffic.h"
 
 namespace isoline::cli {

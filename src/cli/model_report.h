@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/model_source.h"
+#include "engine/loading/model_source.h"
 
 namespace isoline::cli {
 

@@ -11,7 +11,7 @@
 #include "cli/flags/help.h"
 #include "cli/flags/parser.h"
 #include "cli/flags/values.h"
-#include "engine/follower.h"
+#include "engine/loading/follower.h"
 
 namespace isoline::cli {
 namespace {

@@ -6,7 +6,7 @@
 #include "cli/command.h"
 #include "cli/flags/compiled_flags.h"
 #include "cli/flags/server_flags.h"
-#include "engine/follower.h"
+#include "engine/loading/follower.h"
 #include "server/api.h"
 
 namespace isoline::cli {

@@ -5,9 +5,9 @@
 #include <set>
 
 #include "base/random.h"
-#include "engine/adapter_store.h"
-#include "engine/embedding.h"
-#include "engine/generation.h"
+#include "engine/adapters/adapter_store.h"
+#include "engine/work/embedding.h"
+#include "engine/work/generation.h"
 
 namespace isoline::engine {
 namespace {

@@ -3,7 +3,7 @@
 #include <atomic>
 
 #include "engine/job.h"
-#include "engine/runtime.h"
+#include "engine/loading/runtime.h"
 
 namespace isoline::engine {
 

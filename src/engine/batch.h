@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "engine/adapter_feed.h"
+#include "engine/adapters/adapter_feed.h"
 #include "engine/job.h"
 #include "engine/speculation/drafter.h"
 

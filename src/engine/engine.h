@@ -7,8 +7,8 @@
 
 #include "engine/admission.h"
 #include "engine/batch.h"
-#include "engine/picture_feed.h"
-#include "engine/scheduler.h"
+#include "engine/pictures/picture_feed.h"
+#include "engine/scheduling/scheduler.h"
 #include "engine/speculation/speculator.h"
 
 namespace isoline::engine {

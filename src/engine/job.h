@@ -5,7 +5,7 @@
 #include <memory>
 #include <unordered_map>
 
-#include "engine/work.h"
+#include "engine/work/work.h"
 
 namespace isoline::engine {
 

@@ -4,9 +4,9 @@
 
 #include "base/json.h"
 #include "cli/flags/compiled_flags.h"
-#include "server/conversation.h"
-#include "server/media_parts.h"
-#include "server/prompts.h"
+#include "server/requests/conversation.h"
+#include "server/requests/media_parts.h"
+#include "server/requests/prompts.h"
 
 namespace isoline::library {
 

@@ -4,7 +4,7 @@
 
 #include "cli/flags/server_flags.h"
 #include "library/inbox.h"
-#include "server/requests.h"
+#include "server/requests/requests.h"
 
 // The engine inside another program. It takes the flags of `isoline serve` and the bodies of its
 // requests, so each of those means here what it means there.

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/strings.h"
-#include "server/errors.h"
+#include "server/http/errors.h"
 
 namespace isoline::server {
 namespace {

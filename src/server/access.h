@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/digest.h"
-#include "server/http.h"
+#include "server/http/http.h"
 #include "server/settings.h"
 
 // Who may call the server.

@@ -9,8 +9,8 @@
 #include "base/strings.h"
 #include "base/task_queue.h"
 #include "server/access.h"
-#include "server/errors.h"
-#include "server/media_parts.h"
+#include "server/http/errors.h"
+#include "server/requests/media_parts.h"
 #include "server/routes/routes.h"
 
 namespace isoline::server {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/engine.h"
-#include "server/http.h"
+#include "server/http/http.h"
 #include "server/settings.h"
 
 namespace isoline::server {

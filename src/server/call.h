@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "engine/engine.h"
-#include "server/http.h"
+#include "server/http/http.h"
 #include "server/metrics.h"
 #include "server/response_store.h"
 #include "server/settings.h"

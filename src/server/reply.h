@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "server/requests.h"
+#include "server/requests/requests.h"
 
 namespace isoline::server {
 

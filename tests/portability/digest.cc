@@ -4,7 +4,7 @@
 #include <cstdio>
 
 #include "backends/cpu/backend.h"
-#include "engine/sampler.h"
+#include "engine/work/sampler.h"
 #include "graph/quantize.h"
 #include "support/cpu_capacity.h"
 #include "support/feed.h"

@@ -7,7 +7,7 @@
 #include "base/json.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
-#include "engine/sampler.h"
+#include "engine/work/sampler.h"
 #include "measure/statistics.h"
 
 namespace isoline::cli::demo {

@@ -5,9 +5,9 @@
 #include "cli/demo/accuracy.h"
 #include "cli/demo/benchmark.h"
 #include "cli/flags/compiled_flags.h"
-#include "engine/device_choice.h"
 #include "engine/engine.h"
-#include "engine/follower.h"
+#include "engine/loading/device_choice.h"
+#include "engine/loading/follower.h"
 #include "engine/update_queue.h"
 #include "text/detokenizer.h"
 

@@ -10,8 +10,8 @@
 #include "base/log.h"
 #include "cli/flags/engine_flags.h"
 #include "cli/flags/values.h"
-#include "engine/device_choice.h"
-#include "engine/model_source.h"
+#include "engine/loading/device_choice.h"
+#include "engine/loading/model_source.h"
 
 namespace isoline::cli {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/flags/flag.h"
-#include "engine/compile.h"
+#include "engine/compiling/compile.h"
 
 namespace isoline::cli {
 

@@ -2,7 +2,7 @@
 
 #include "cli/flags/flag.h"
 #include "engine/options.h"
-#include "server/http.h"
+#include "server/http/http.h"
 #include "server/settings.h"
 
 namespace isoline::cli {

@@ -1,6 +1,6 @@
 #include <unordered_map>
 
-#include "engine/scheduler.h"
+#include "engine/scheduling/scheduler.h"
 #include "engine/speculation/draft_network.h"
 
 namespace isoline::engine {

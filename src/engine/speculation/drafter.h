@@ -3,8 +3,8 @@
 #include <memory>
 #include <span>
 
-#include "engine/runtime.h"
-#include "engine/work.h"
+#include "engine/loading/runtime.h"
+#include "engine/work/work.h"
 
 namespace isoline::engine {
 

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "server/errors.h"
+#include "server/http/errors.h"
 #include "server/routes/routes.h"
 
 namespace isoline::server {

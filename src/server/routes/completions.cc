@@ -1,7 +1,7 @@
 #include <ctime>
 
 #include "base/json.h"
-#include "server/errors.h"
+#include "server/http/errors.h"
 #include "server/routes/choices.h"
 #include "server/routes/routes.h"
 

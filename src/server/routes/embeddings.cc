@@ -4,10 +4,10 @@
 #include <ctime>
 
 #include "base/json.h"
-#include "server/conversation.h"
-#include "server/errors.h"
-#include "server/prompts.h"
+#include "server/http/errors.h"
 #include "server/reply.h"
+#include "server/requests/conversation.h"
+#include "server/requests/prompts.h"
 #include "server/routes/routes.h"
 
 namespace isoline::server {

@@ -1,6 +1,6 @@
 #include "base/json.h"
-#include "server/conversation.h"
-#include "server/errors.h"
+#include "server/http/errors.h"
+#include "server/requests/conversation.h"
 #include "server/routes/block_reply.h"
 #include "server/routes/messages_request.h"
 #include "server/routes/routes.h"

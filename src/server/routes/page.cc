@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "server/errors.h"
+#include "server/http/errors.h"
 #include "server/routes/routes.h"
 
 namespace isoline::server {

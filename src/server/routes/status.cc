@@ -3,7 +3,7 @@
 #include <ctime>
 
 #include "base/version.h"
-#include "server/errors.h"
+#include "server/http/errors.h"
 #include "server/routes/routes.h"
 
 namespace isoline::server {

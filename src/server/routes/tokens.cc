@@ -1,4 +1,4 @@
-#include "server/conversation.h"
+#include "server/requests/conversation.h"
 #include "server/routes/routes.h"
 #include "text/detokenizer.h"
 

@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "server/conversation.h"
+#include "server/requests/conversation.h"
 
 namespace isoline::server {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/requests.h"
+#include "server/requests/requests.h"
 
 // What the APIs that are put as chat completions have in common.
 namespace isoline::server {

@@ -1,0 +1,109 @@
+#include "engine/loading/identity.h"
+
+#include <fmt/format.h>
+
+#include "base/json.h"
+#include "base/version.h"
+#include "checkpoint/content_digest.h"
+#include "engine/loading/quantization_choice.h"
+
+namespace isoline::engine {
+namespace {
+
+constexpr const char* kDummy = "dummy weights";
+
+// Enough to tell checkpoints apart that are not meant to be the same.
+std::string glance_at_weights(const ModelSource& source, const Options& options) {
+  if (options.dummy_weights) return kDummy;
+  if (source.compiled) return "compiled " + source.compiled->origin.weights;
+  return short_hex(checkpoint::sampled_digest(checkpoint::read_checkpoint_tensors(source.folder)));
+}
+
+std::string describe_buckets(const Options& options) {
+  const auto& [enabled, prefill, contexts, patches, batch, patches_enabled] =
+      options.accelerator.buckets;
+  return fmt::format("{} [{}] [{}] {} {} [{}] {}", enabled, fmt::join(prefill, " "),
+                     fmt::join(contexts, " "), batch.value_or(0), patches_enabled,
+                     fmt::join(patches, " "), options.max_prompt_length.value_or(0));
+}
+
+// The config, without what says only where it came from.
+std::string meaning_of_config(const ModelSource& source) {
+  nlohmann::json config = source.config.json();  // This kind sorts its keys.
+  for (const char* label : {"_name_or_path", "transformers_version"}) config.erase(label);
+  return config.dump();
+}
+
+}  // namespace
+
+bool is_dummy(const ModelSource& source, const Options& options) {
+  return options.dummy_weights || (source.compiled && source.compiled->origin.weights == kDummy);
+}
+
+std::string identify_weights(const ModelSource& source, const Options& options, ThreadPool& pool) {
+  if (options.dummy_weights) return kDummy;
+  if (source.compiled) return source.compiled->origin.weights;
+  return short_hex(
+      checkpoint::ContentDigest(checkpoint::read_checkpoint_tensors(source.folder)).finish(pool));
+}
+
+std::vector<Trait> traits_of(const ModelSource& source, const Options& options) {
+  const auto number = [](std::optional<size_t> value) {
+    return value ? std::to_string(*value) : "auto";
+  };
+  const auto flag = [](bool is_on) { return is_on ? "on" : "off"; };
+  Hasher formats;
+  for (const graph::Weight& matrix : graph::matrices_of(source.model.graph)) {
+    formats.add(matrix.format());
+  }
+  return {
+      {"their config", short_hex(Hasher().add(meaning_of_config(source)).finish())},
+      {"their checkpoint's tensors", glance_at_weights(source, options)},
+      {"their quantization", short_hex(formats.finish())},
+      {"--dtype", std::string(name_of(source.dtype))},
+      {"--kv-cache-dtype", std::string(name_of(options.kv_cache_dtype.value_or(source.dtype)))},
+      {"the use of the cache's scales", flag(options.stored_cache_scales)},
+      {"--activation-bits", number(options.activation_bits)},
+      {"--runner", source.pooling ? "pooling" : "generate"},
+      {"--pipeline-parallel-size", number(options.parallel.pipeline)},
+      {"--max-model-len", number(options.max_model_len)},
+      {"--max-num-seqs", number(options.max_num_seqs)},
+      {"--max-num-batched-tokens", number(options.max_num_batched_tokens)},
+      {"speculation by mtp", flag(source.model.predictor.has_value())},
+      {"--enable-lora", flag(options.lora.enabled)},
+      {"--device", options.device == Device::kPjrt ? "an accelerator" : "the CPU"},
+      {"their buckets", options.device == Device::kPjrt ? describe_buckets(options) : ""},
+  };
+}
+
+Digest fingerprint_of(const ModelSource& source, const Options& options,
+                      const backends::Rounding& rounding, const std::optional<std::string>& plugin,
+                      ThreadPool& pool) {
+  Hasher hasher;
+  hasher.add(version()).add(meaning_of_config(source));
+  if (plugin) hasher.add(*plugin);
+  hasher.add(fmt::format("{} {} {} {} {} {}", options.device == Device::kReference,
+                         name_of(rounding.operands), name_of(rounding.cache), rounding.digits,
+                         options.stored_cache_scales, source.pooling.has_value()));
+  for (const graph::Weight& matrix : graph::matrices_of(source.model.graph)) {
+    const bool is_rounded = rounding.weights && !matrix.quantization();
+    hasher.add(is_rounded ? std::string(name_of(*rounding.weights)) : matrix.format());
+  }
+  const artifact::Origin origin = source.compiled ? source.compiled->origin : artifact::Origin{};
+  hasher.add(source.quantized_at_load ? quantization_asked(options) : origin.quantization);
+  // Another release may have quantized otherwise, and rounded weights are not the checkpoint's.
+  if (!origin.quantization.empty() && source.compiled->release != version()) {
+    hasher.add(source.compiled->release);
+  }
+  if (origin.rounded && (source.quantized_at_load || !rounding.weights)) hasher.add("rounded");
+  if (const std::optional<media::Processor>& processor = source.processor) {
+    hasher.add(fmt::format("{} {}", options.media.processor_kwargs, options.media.io_kwargs));
+    for (const media::Processor::Settings& each : {processor->image, processor->video}) {
+      hasher.add(fmt::format("{} {} {} {}", each.min_pixels, each.max_pixels,
+                             fmt::join(each.mean, " "), fmt::join(each.deviation, " ")));
+    }
+  }
+  return hasher.add(identify_weights(source, options, pool)).finish();
+}
+
+}  // namespace isoline::engine

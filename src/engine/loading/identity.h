@@ -1,0 +1,31 @@
+#pragma once
+
+#include "backends/interface/backend.h"
+#include "base/digest.h"
+#include "base/thread_pool.h"
+#include "engine/loading/model_source.h"
+
+// What tells one served model from another.
+namespace isoline::engine {
+
+struct Trait {
+  const char* name;
+  std::string value;
+};
+
+// What the processes of one model must have in common. The checkpoint's tensors are only sampled,
+// since no rank should have to read them all.
+std::vector<Trait> traits_of(const ModelSource& source, const Options& options);
+
+// Whether its weights are random, or were when it was compiled.
+bool is_dummy(const ModelSource& source, const Options& options);
+
+// A digest of the checkpoint's tensors, which reads them all. A compiled model remembers it.
+std::string identify_weights(const ModelSource& source, const Options& options, ThreadPool& pool);
+
+// Of all that determines the logits' bits. `plugin` identifies an accelerator's, if there is one.
+Digest fingerprint_of(const ModelSource& source, const Options& options,
+                      const backends::Rounding& rounding, const std::optional<std::string>& plugin,
+                      ThreadPool& pool);
+
+}  // namespace isoline::engine

@@ -1,0 +1,148 @@
+#include "engine/loading/language.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/log.h"
+#include "engine/loading/identity.h"
+#include "models/config.h"
+#include "text/markers.h"
+
+namespace isoline::engine {
+
+namespace fs = std::filesystem;
+
+fs::path tokenizer_folder(const ModelSource& source, const Options& options) {
+  if (!options.tokenizer && !options.tokenizer_revision) return source.folder.path;
+  const std::string name = options.tokenizer.value_or(options.model);
+  checkpoint::Wanted wanted = wanted_of(name, options);
+  wanted.revision = options.tokenizer_revision.value_or(wanted.revision);
+  return checkpoint::locate(name, wanted).path;
+}
+
+std::string read_given_template(const std::string& given) {
+  return given.find_first_of("{}\n") != std::string::npos ? given : read_text_file(given);
+}
+
+Language::Language(const ModelSource& source, const Options& options)
+    : token_trie_(
+          [this, size = source.model.graph.vocabulary_size()] { return make_token_trie(size); }) {
+  const fs::path folder = tokenizer_folder(source, options);
+  if (!options.skip_tokenizer_init && fs::exists(folder / "tokenizer.json")) {
+    tokenizer_ = std::make_unique<const text::Tokenizer>(folder);
+    if (source.model.tower) find_placeholders(*source.model.tower);
+    load_chat_template(folder, options);
+  } else if (!options.skip_tokenizer_init && (!is_dummy(source, options) || options.tokenizer)) {
+    fail("{} has no tokenizer.json; name a folder or model that has one with --tokenizer",
+         folder.string());
+  }
+  if (!options.media.wants_tower()) {
+    why_no_pictures_ = "--language-model-only or --limit-mm-per-prompt allows only text";
+  }
+  load_generation_config(source, options);
+}
+
+void Language::find_placeholders(const models::Tower& tower) {
+  try {
+    placeholders_.emplace(*tokenizer_, tower);
+  } catch (const InputError& error) {
+    why_no_pictures_ = fmt::format("this model takes only text, since {}", error.what());
+    log::warning("{}", why_no_pictures_);
+  }
+}
+
+text::ChatTemplate Language::compile(text::ChatTemplate::Strings sources) const {
+  for (auto& [name, source] : sources) {
+    if (placeholders_) source = placeholders_->mark(source);
+  }
+  return {sources, tokenizer().named_tokens()};
+}
+
+VisualText Language::resolve(std::string rendered, std::span<const media::Visual> visuals) const {
+  return placeholders_ ? placeholders_->resolve(rendered, visuals)
+                       : VisualText{std::move(rendered)};
+}
+
+const Placeholders& Language::placeholders() const {
+  if (!placeholders_) throw InputError(why_no_pictures_);
+  return *placeholders_;
+}
+
+void Language::load_chat_template(const fs::path& folder, const Options& options) {
+  if (options.chat_template) {
+    chat_template_.emplace(compile({{"default", read_given_template(*options.chat_template)}}));
+    return;
+  }
+  const text::ChatTemplate::Strings sources = text::ChatTemplate::find_sources(folder);
+  try {
+    if (!sources.empty()) chat_template_.emplace(compile(sources));
+  } catch (const Error& error) {
+    // Completions do not need it.
+    why_no_template_ = fmt::format("this model's template is unusable: {}", error.what());
+    log::warning("{}; chat requests will be refused", why_no_template_);
+  }
+}
+
+void Language::load_generation_config(const ModelSource& source, const Options& options) {
+  const size_t vocabulary_size = source.model.graph.vocabulary_size();
+  const bool own = options.has_own_generation_config();
+  const fs::path path =
+      (own ? source.folder.path : fs::path(options.generation_config)) / "generation_config.json";
+  const JsonFields config = own ? JsonFields::read_if_present(path) : JsonFields::read(path);
+
+  const auto take_defaults = [&](const JsonFields& fields, const std::string& origin) {
+    default_params_.read_distribution(fields);
+    if (fields.has("max_new_tokens"))
+      default_params_.max_tokens = fields.get<size_t>("max_new_tokens");
+    try {
+      default_params_.validate(vocabulary_size, 0);
+    } catch (const InputError& error) {
+      fail("{}: {}", origin, error.what());
+    }
+  };
+  if (options.generation_config != "vllm") take_defaults(config, path.string());
+  const std::string flag = "--override-generation-config";
+  const JsonFields overrides = JsonFields::parse(options.override_generation_config, flag);
+  overrides.allow_only({"temperature", "top_k", "top_p", "min_p", "repetition_penalty",
+                        "presence_penalty", "frequency_penalty", "max_new_tokens"});
+  take_defaults(overrides, flag);
+  if (!own || overrides.has("max_new_tokens"))
+    longest_reply_ = default_params_.max_tokens.value_or(SIZE_MAX);
+
+  const auto add_end_token = [&](TokenId id) {
+    if (id >= 0 && std::cmp_less(id, vocabulary_size) && std::ranges::count(end_tokens_, id) == 0) {
+      end_tokens_.push_back(id);
+    }
+  };
+  if (tokenizer_ && tokenizer_->named_tokens().contains("eos_token")) {
+    add_end_token(tokenizer_->find(tokenizer_->named_tokens().at("eos_token")).value_or(-1));
+  }
+  JsonFields declaring = config.has("eos_token_id") ? config : source.config;
+  if (!declaring.has("eos_token_id")) declaring = models::text_config(source.config);
+  std::ranges::for_each(declaring.list<TokenId>("eos_token_id"), add_end_token);
+}
+
+grammar::TokenTrie Language::make_token_trie(size_t vocabulary_size) const {
+  std::vector<std::string_view> spellings(vocabulary_size);
+  for (TokenId id = 0; std::cmp_less(id, vocabulary_size); ++id) {
+    const std::string_view bytes = tokenizer().bytes_of(id);
+    if (!tokenizer().is_special(id) || std::ranges::count(text::kMarkers, bytes) > 0)
+      spellings[id] = bytes;
+  }
+  for (const TokenId id : end_tokens_) spellings[id] = {};
+  return grammar::TokenTrie(spellings);
+}
+
+const text::Tokenizer& Language::tokenizer() const {
+  if (!tokenizer_) reject("this model has no tokenizer, so it takes only token ids");
+  return *tokenizer_;
+}
+
+const text::ChatTemplate& Language::chat_template() const {
+  if (!chat_template_) throw InputError(why_no_template_);
+  return *chat_template_;
+}
+
+}  // namespace isoline::engine

@@ -1,0 +1,242 @@
+#include "engine/loading/memory_plan.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "backends/interface/patch_step.h"
+#include "base/arithmetic.h"
+#include "base/environment.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/memory.h"
+#include "engine/loading/quantization_choice.h"
+#include "graph/select_early.h"
+#include "graph/shard.h"
+
+namespace isoline::engine {
+namespace {
+
+using backends::kBlockTokens;
+
+// Lets a prompt whose logprobs are wanted advance at a fair pace however few sequences may run.
+constexpr size_t kMinOutputs = 64;
+constexpr size_t kMaxBlocks = size_t{1} << 24U;
+constexpr size_t kMaxPictureTokens = 16'384;  // The published processors' largest.
+constexpr size_t kLeastPictureTokens = 256;
+
+// Of those of `ranks` that the layout has.
+backends::Footprint footprint_of(const graph::Graph& graph, BackendSpec spec,
+                                 const graph::Layout& layout, Range ranks) {
+  const backends::Footprint whole = spec.footprint(graph);
+  if (layout.ranks() == 1 && ranks.first == 0) return whole;
+
+  // The logits pass through the ranks' outboxes to the leader's matrix.
+  const size_t logits =
+      spec.cpu.capacity.outputs * graph.values[graph.logits].width * sizeof(float);
+  backends::Footprint total{.workspace = 3 * logits, .state_blocks = whole.state_blocks};
+  spec.cpu.capacity.state_blocks = whole.state_blocks;
+  const graph::Graph planned = graph::select_early(graph);
+  for (size_t rank = ranks.first; rank < std::min(ranks.end(), layout.ranks()); ++rank) {
+    const backends::Footprint own = spec.footprint(graph::shard(planned, layout, rank).graph);
+    total.weights += own.weights;
+    total.workspace += own.workspace;
+    total.per_block += own.per_block;
+  }
+  total.per_block = std::max<size_t>(total.per_block, 1);  // A rank may have no heads.
+  return total;
+}
+
+backends::Footprint language_footprint(const graph::Graph& graph, const ModelSource& source,
+                                       const Options& options, const Portion& portion,
+                                       const backends::Capacity& capacity) {
+  const size_t length = options.max_model_len.value_or(source.model.max_positions);
+  return footprint_of(graph, BackendSpec::language(source, options, capacity, length),
+                      portion.layout, portion.ranks);
+}
+
+backends::Footprint tower_footprint(const ModelSource& source, const Options& options,
+                                    const Portion& portion, const backends::Capacity& capacity) {
+  const graph::Graph& graph = source.model.tower->graph;
+  backends::Footprint result = footprint_of(graph, BackendSpec::tower(source, options, capacity),
+                                            portion.tower_layout(), portion.ranks);
+  const size_t floats = capacity.tokens * graph::feature_width(graph) +
+                        capacity.outputs * graph.values[graph.logits].width;
+  result.workspace +=
+      capacity.blocks * result.per_block + floats * sizeof(float) + options.media.cache_bytes;
+  return result;
+}
+
+std::optional<size_t> given_cache_bytes(const backends::Footprint& footprint,
+                                        const Options& options) {
+  if (!options.num_blocks_override) return options.kv_cache_memory_bytes;
+  return ceil_div(*options.num_blocks_override * options.block_size, kBlockTokens) *
+         footprint.per_block;
+}
+
+size_t least_bytes(const backends::Footprint& footprint, const Options& options) {
+  return footprint.weights + footprint.workspace +
+         given_cache_bytes(footprint, options)
+             .value_or((2 + footprint.state_blocks) * footprint.per_block);
+}
+
+std::string shortage(const backends::Footprint& footprint, const Options& options,
+                     size_t available) {
+  const size_t least = least_bytes(footprint, options);
+  return fmt::format(
+      "not enough memory: {} of weights, {} of working space and {} of cache need {}, and {} is "
+      "available",
+      format_bytes(footprint.weights), format_bytes(footprint.workspace),
+      format_bytes(least - footprint.weights - footprint.workspace), format_bytes(least),
+      format_bytes(available));
+}
+
+// The most precise quantization that fits, else the largest model that would.
+std::string what_would_fit(const ModelSource& source, const Options& options,
+                           const Portion& portion, const Demand& demand, size_t available) {
+  const graph::Graph& graph = source.model.graph;
+  const std::vector<graph::Weight> matrices = graph::matrices_of(graph);
+  backends::Footprint smallest = demand.footprint;
+  const bool is_quantized = std::ranges::any_of(
+      matrices, [](const graph::Weight& matrix) { return matrix.quantization().has_value(); });
+  for (const char* name : {"int8", "int4"}) {
+    if (is_quantized) break;
+    const auto weights_of = [&](const graph::Graph& each) {
+      return language_footprint(each, source, options, portion, demand.capacity).weights;
+    };
+    smallest.weights = demand.footprint.weights - weights_of(graph) +
+                       weights_of(graph::quantize(graph, *recipe_named(name)));
+    if (least_bytes(smallest, options) > available) continue;
+    return fmt::format("with --quantization {} it would fit, in {}", name,
+                       format_bytes(least_bytes(smallest, options)));
+  }
+  double parameters = 0;
+  for (const graph::Weight& matrix : matrices) {
+    parameters += static_cast<double>(matrix.rows() * matrix.columns());
+  }
+  const double share =
+      static_cast<double>(available) / static_cast<double>(least_bytes(smallest, options));
+  return fmt::format("it has {:.3g} billion parameters, and about {:.2g} billion would fit {}",
+                     parameters / 1e9, parameters * share / 1e9,
+                     is_quantized ? "in this format" : "with --quantization int4");
+}
+
+}  // namespace
+
+size_t wanted_length(size_t max_positions, const Options& options) {
+  const size_t length = options.max_model_len.value_or(max_positions);
+  if (length > max_positions && environment({"VLLM_ALLOW_LONG_MAX_MODEL_LEN"}) != "1") {
+    fail(
+        "a length of {} is asked for, but the model has only {} positions; set "
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go beyond them",
+        length, max_positions);
+  }
+  return length;
+}
+
+Demand::Demand(const ModelSource& source, const Options& options, const Portion& portion)
+    : capacity{.tokens = options.max_num_batched_tokens,
+               .outputs = std::min(options.max_num_batched_tokens,
+                                   std::max(options.max_num_seqs, kMinOutputs))},
+      footprint(language_footprint(source.model.graph, source, options, portion, capacity)) {
+  capacity.state_blocks = footprint.state_blocks;
+  if (source.draft && portion.ranks.first == 0) {
+    const backends::Footprint own =
+        backends::cpu::footprint(source.draft->graph, cpu_options(*source.draft, capacity));
+    footprint.weights += own.weights;
+    footprint.workspace += own.workspace;
+    footprint.per_block += own.per_block;
+  }
+  if (!source.model.tower) return;
+  const size_t available = portion.available_memory();
+  backends::Footprint own;
+  size_t longest = options.max_model_len.value_or(source.model.max_positions);
+  const std::vector<size_t>& patches = options.accelerator.buckets.patches;
+  if (options.device == Device::kPjrt && !patches.empty()) {
+    const size_t merge = source.model.tower->merge;
+    longest = std::min(longest, ceil_div(std::ranges::max(patches), merge * merge));
+  }
+  for (size_t tokens = std::min(longest, kMaxPictureTokens);; tokens /= 2) {
+    tower = backends::PatchStep::capacity_for(source.model.tower->graph, tokens);
+    own = tower_footprint(source, options, portion, tower);
+    const size_t needed = footprint.weights + own.weights + 2 * own.workspace;
+    if (needed <= available || tokens / 2 < kLeastPictureTokens) break;
+  }
+  footprint.weights += own.weights;
+  footprint.workspace += own.workspace;
+}
+
+void check_fits(const ModelSource& source, const Options& options, const Portion& portion,
+                size_t available) {
+  const Demand demand(source, options, portion);
+  if (least_bytes(demand.footprint, options) <= available) return;
+  const bool is_the_cache = demand.footprint.weights + demand.footprint.workspace < available &&
+                            given_cache_bytes(demand.footprint, options);
+  const bool expects_machines =
+      portion.is_whole() && (options.parallel.names_ray || options.parallel.nodes > 1);
+  fail("{}; {}{}", shortage(demand.footprint, options, available),
+       is_the_cache ? "ask for a smaller cache"
+                    : what_would_fit(source, options, portion, demand, available),
+       expects_machines
+           ? "; only this machine is in use, so to use the others run: " + launch_line(options)
+           : "");
+}
+
+// The other flags are not repeated, since they may hold keys.
+std::string launch_line(const Options& options) {
+  const ParallelOptions& parallel = options.parallel;
+  const size_t tensor = parallel.tensor.value_or(ceil_div(parallel.nodes, parallel.pipeline));
+  return fmt::format(
+      "mpirun -np {} --hostfile HOSTS --map-by node --bind-to none isoline serve {} "
+      "--tensor-parallel-size {}{} [OTHER FLAGS]",
+      tensor * parallel.pipeline, options.model, tensor,
+      parallel.pipeline > 1 ? fmt::format(" --pipeline-parallel-size {}", parallel.pipeline) : "");
+}
+
+MemoryPlan::MemoryPlan(const Demand& demand, size_t max_positions, const Options& options,
+                       size_t available)
+    : capacity(demand.capacity),
+      footprint(demand.footprint),
+      tower(demand.tower),
+      max_model_len(wanted_length(max_positions, options)) {
+  if (least_bytes(footprint, options) > available) {
+    fail("{}", shortage(footprint, options, available));
+  }
+  const std::optional<size_t> given_cache = given_cache_bytes(footprint, options);
+
+  // With a share of the memory to fill, a tenth is left for requests and replies.
+  const size_t spare = available - footprint.weights - footprint.workspace;
+  const size_t cache_bytes =
+      given_cache.value_or(options.memory_utilization ? spare - spare / 10 : spare / 2);
+  const size_t blocks_per_sequence = capacity.blocks_for(max_model_len);
+  capacity.blocks = std::min(cache_bytes / footprint.per_block, kMaxBlocks);
+  // The number is part of an accelerator's programs, so it should not follow every change in the
+  // free memory.
+  if (options.device == Device::kPjrt && !given_cache) {
+    const size_t unit = std::max<size_t>(std::bit_floor(capacity.blocks) / 4, 1);
+    capacity.blocks -= capacity.blocks % unit;
+  }
+  // More than the running sequences can fill, with a snapshot or two each, would hold only
+  // prefixes, which takes asking for.
+  if (!options.enable_prefix_caching || (!given_cache && !options.memory_utilization)) {
+    const size_t snapshots = options.enable_prefix_caching ? 2 * capacity.state_blocks : 0;
+    capacity.blocks =
+        std::min(capacity.blocks, (blocks_per_sequence + snapshots) * options.max_num_seqs);
+  }
+  if (capacity.blocks >= blocks_per_sequence) return;
+
+  const size_t longest =
+      (capacity.blocks - std::min(capacity.blocks, capacity.state_blocks)) * kBlockTokens;
+  const std::string shortfall = fmt::format(
+      "a sequence of {} tokens needs {} of cache, and the {} set aside for it holds {} tokens",
+      max_model_len, format_bytes(blocks_per_sequence * footprint.per_block),
+      format_bytes(cache_bytes), longest);
+  if (options.max_model_len || longest == 0) {
+    fail("not enough memory: {}; lower --max-model-len or raise --kv-cache-memory-bytes",
+         shortfall);
+  }
+  max_model_len = longest;
+  log::warning("{}; that is now the longest sequence", shortfall);
+}
+
+}  // namespace isoline::engine

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "engine/loading/backend_spec.h"
+#include "engine/loading/portion.h"
+
+namespace isoline::engine {
+
+// The longest sequence. Fails if more is asked for than the model has.
+size_t wanted_length(size_t max_positions, const Options& options);
+
+// What one process needs for this model and these options, with no cache yet.
+struct Demand {
+  // A tower's part is in the footprint. It gets room for the largest picture that the context has,
+  // or for as large a one as takes half the memory that the weights leave.
+  Demand(const ModelSource& source, const Options& options, const Portion& portion = {});
+
+  backends::Capacity capacity;
+  backends::Footprint footprint;
+  backends::Capacity tower;
+};
+
+// Fails unless the model and the least of caches fit. Gives the size needed, and what would fit.
+void check_fits(const ModelSource& source, const Options& options, const Portion& portion,
+                size_t available);
+
+// The command that spreads the model over the machines that the options imply.
+std::string launch_line(const Options& options);
+
+// How the available memory is spent.
+struct MemoryPlan {
+  // Fails, with the numbers, if the model or the length asked for does not fit.
+  MemoryPlan(const Demand& demand, size_t max_positions, const Options& options, size_t available);
+
+  backends::Capacity capacity;
+  backends::Footprint footprint;
+  backends::Capacity tower;
+  size_t max_model_len;
+};
+
+}  // namespace isoline::engine

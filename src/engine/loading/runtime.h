@@ -1,0 +1,77 @@
+#pragma once
+
+#include <memory>
+
+#include "base/digest.h"
+#include "base/thread_pool.h"
+#include "engine/loading/language.h"
+#include "engine/loading/ranks.h"
+#include "engine/loading/vision.h"
+
+namespace isoline::engine {
+
+// A model that is loaded, has passed its self-check and is ready for steps.
+class Runtime {
+ public:
+  struct Verdict {
+    std::optional<std::string> summary;  // None if the self-check is off.
+    bool near_chance = false;            // At predicting ordinary text.
+  };
+
+  struct CheckPrompt {
+    std::vector<TokenId> tokens;
+    bool is_text;  // Else there is no tokenizer, and they mean nothing.
+  };
+
+  explicit Runtime(Options options);
+
+  const Options& options() const { return options_; }
+  const ModelSource& source() const { return source_; }
+  const Language& language() const { return language_; }
+  const MemoryPlan& plan() const { return plan_; }
+  size_t vocabulary_size() const { return source_.model.graph.vocabulary_size(); }
+  const Verdict& verdict() const { return verdict_; }
+  CheckPrompt check_prompt() const;
+  std::string device() const;
+  // Once a rank has failed, so does every step.
+  const collective::Group& ranks() const { return ranks_.group(); }
+  const Portion& portion() const { return ranks_.portion(); }
+  // Null on the CPU.
+  const backends::pjrt::Accelerator* accelerator() const { return ranks_.accelerator(); }
+
+  // Identifies all that determines the logits' bits. It reads a checkpoint again, on the pool.
+  Digest fingerprint();
+  // What a compiled model keeps, to stand in for the self-check that has just passed.
+  artifact::Results results();
+
+  ThreadPool& pool() { return pool_; }
+  backends::Backend& backend() { return *backend_; }
+  Vision* vision() { return vision_.get(); }           // Null without a tower.
+  backends::Backend* draft() { return draft_.get(); }  // Null unless the source has one.
+
+  // While several threads use the backend or the pool, each must hold this. It is handed over in
+  // turn.
+  std::unique_lock<std::mutex> take_backend();
+
+ private:
+  void check_self();
+  bool repeats_saved_results();
+  void pass(std::string summary);
+  void warn_if_near_chance();
+
+  Options options_;
+  Ranks ranks_;
+  ModelSource source_;
+  Language language_;
+  ThreadPool pool_;
+  MemoryPlan plan_;
+  std::unique_ptr<backends::Backend> backend_;
+  std::unique_ptr<Vision> vision_;
+  std::unique_ptr<backends::Backend> draft_;
+  double perplexity_ = 0;  // Of a real text, if the self-check had one.
+  Verdict verdict_;
+  std::mutex turnstile_;
+  std::mutex backend_mutex_;
+};
+
+}  // namespace isoline::engine

@@ -1,0 +1,104 @@
+#include "engine/loading/startup_log.h"
+
+#include <fmt/format.h>
+
+#include <set>
+
+#include "backends/cpu/packed_weights.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "checkpoint/packing.h"
+#include "engine/loading/identity.h"
+
+namespace isoline::engine {
+namespace {
+
+void log_quantization(const graph::Graph& graph, const backends::Rounding& rounding) {
+  std::set<std::string> parts;
+  for (const graph::Weight& matrix : graph::matrices_of(graph)) {
+    if (!matrix.quantization()) continue;
+    const bool rounds = rounding.digits > 0 && backends::takes_runs(matrix.quantization()->code);
+    parts.insert(matrix.format() +
+                 (rounds ? fmt::format(", with {}-bit activations", 8 * rounding.digits) : ""));
+  }
+  if (!parts.empty()) log::info("quantized weights: {}", fmt::join(parts, "; "));
+  if (is_float8(rounding.cache) && !graph.caches.empty()) {
+    log::info("quantized cache: {}, with {}", name_of(rounding.cache),
+              graph.caches[0].scales.keys.empty() ? "scales of 1" : "the checkpoint's scales");
+  }
+}
+
+void log_mapping(const ModelSource& source, bool is_sharded) {
+  size_t repacked = 0;
+  bool in_place = false;
+  const std::vector<graph::Weight> matrices = all_matrices(source);
+  for (const graph::Weight& matrix : matrices) {
+    const checkpoint::Packing* packing = matrix.packing();
+    const DType dtype = rounding_of(source).value_or(matrix.dtype());
+    if (packing == nullptr || *packing->layout != backends::cpu::layout_of(matrix, dtype)) {
+      ++repacked;
+    } else {
+      in_place = packing->in_place;
+    }
+  }
+  if (repacked > 0) {
+    log::info(
+        "repacking {} of {} matrices, whose layout does not suit these kernels or flags; compiling "
+        "the folder again would spare that",
+        repacked, matrices.size());
+  }
+  if (repacked == matrices.size()) return;
+  log::info("compiled by isoline {}; its weights are {}{}", source.compiled->release,
+            in_place ? "mapped" : "copied",
+            in_place && is_sharded ? ", but for shares that are not whole panels" : "");
+}
+
+void log_speculation(const Options& options) {
+  using enum SpeculationOptions::Method;
+  const SpeculationOptions& speculation = options.speculation;
+  if (speculation.method == kNone || (speculation.method == kNgram && !speculation.drafts)) return;
+  if (!options.speculates_by(speculation.method)) {
+    log::info("speculation has no effect: an accelerator's replies would change with it");
+    return;
+  }
+  const std::string own = speculation.method == kMtp ? "mtp" : "ngram";
+  log::info("speculation: up to {} drafts from {}", speculation.most_drafts(),
+            speculation.method == kDraftModel ? speculation.model : own);
+}
+
+}  // namespace
+
+void log_startup(Runtime& runtime, double seconds) {
+  const Options& options = runtime.options();
+  const ModelSource& source = runtime.source();
+  const MemoryPlan& plan = runtime.plan();
+  log::info("model: {} ({}, {}{}), loaded in {:.2f} s", options.model, source.model.family,
+            name_of(options.device == Device::kReference ? DType::kF32 : source.dtype),
+            is_dummy(source, options) ? ", dummy weights" : "", seconds);
+  if (source.compiled && options.device == Device::kCpu)
+    log_mapping(source, runtime.portion().layout.tensor > 1);
+  log_quantization(source.model.graph, runtime.backend().rounding());
+  if (!source.set_aside.empty()) {
+    const auto& [name, reason] = *source.set_aside.begin();
+    log::info("tensors set aside: {}, such as {} ({})", source.set_aside.size(), name, reason);
+  }
+  log::info("device: {}", runtime.device());
+  if (runtime.accelerator() != nullptr) {
+    const auto [compiled, cached] = runtime.accelerator()->counts();
+    log::info("programs: {} compiled and {} found, for plug-in {}", compiled, cached,
+              runtime.accelerator()->identity());
+  }
+  log::info("memory: {} of weights; the cache may grow to {} ({} tokens); longest sequence {}",
+            format_bytes(plan.footprint.weights),
+            format_bytes(plan.capacity.blocks * plan.footprint.per_block),
+            plan.capacity.blocks * backends::kBlockTokens, plan.max_model_len);
+  if (const Vision* vision = runtime.vision())
+    log::info("vision: a picture may have up to {} tokens", vision->max_tokens());
+  if (plan.capacity.state_blocks > 0) {
+    log::info("recurrent state: {} of that cache for each sequence, and for each snapshot",
+              format_bytes(plan.capacity.state_blocks * plan.footprint.per_block));
+  }
+  log_speculation(options);
+}
+
+}  // namespace isoline::engine

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+
+#include "engine/loading/runtime.h"
+
+namespace isoline::engine {
+
+inline constexpr size_t kMaxHeldPixelBytes = size_t{2} << 30U;  // Of all requests, once resized.
+
+// Decodes the images and videos of one prompt, within the limits on their number and size. Throws
+// an InputError that says what is wrong with "it", or Overloaded.
+class VisualReader {
+ public:
+  explicit VisualReader(const Runtime& runtime);
+
+  // A request's mm_processor_kwargs and media_io_kwargs.
+  void adjust(const std::optional<JsonFields>& kwargs, const std::optional<JsonFields>& io_kwargs);
+  // `fetch` is called only if there is room for one more.
+  void read(media::Visual::Kind kind, const std::function<std::string()>& fetch);
+
+  const std::vector<media::Visual>& visuals() const { return visuals_; }
+
+ private:
+  const Runtime* runtime_;
+  std::optional<media::Processor> processor_;
+  std::vector<media::Visual> visuals_;
+  size_t tokens_ = 0;
+};
+
+}  // namespace isoline::engine

@@ -1,0 +1,232 @@
+#include "engine/scheduling/block_manager.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/arithmetic.h"
+
+namespace isoline::engine {
+namespace {
+
+using backends::kBlockTokens;
+
+// A chat template ends a prompt with a few tokens, such as <think>, that it leaves out when the
+// turn becomes history.
+constexpr size_t kTemplateTail = 8;
+
+std::span<const TokenId> keys_of(Sequence& sequence) {
+  std::vector<TokenId>& keys = sequence.keys;
+  if (!sequence.has_pictures()) return sequence.tokens;
+  keys.insert(keys.end(), sequence.tokens.begin() + std::ssize(keys), sequence.tokens.end());
+  return keys;
+}
+
+std::span<const TokenId> tokens_of_block(Sequence& sequence, size_t block, size_t end) {
+  const size_t first = block * kBlockTokens;
+  return keys_of(sequence).subspan(first, std::min(kBlockTokens, end - first));
+}
+
+const Digest& digest_before(Sequence& sequence, size_t block) {
+  std::vector<Digest>& prefixes = sequence.prefixes;
+  if (prefixes.empty()) prefixes.push_back(sequence.scope);
+  while (prefixes.size() <= block) {
+    const auto tokens = tokens_of_block(sequence, prefixes.size() - 1, sequence.tokens.size());
+    prefixes.push_back(Hasher().add(prefixes.back()).add(std::as_bytes(tokens)).finish());
+  }
+  return prefixes[block];
+}
+
+size_t round_down(size_t count, size_t unit) { return count / unit * unit; }
+
+}  // namespace
+
+// A position whose logits are wanted must be computed, so the prefix ends before it.
+BlockManager::Prefix BlockManager::find_prefix(Sequence& sequence) const {
+  Prefix prefix;
+  if (!reuse_unit_) return prefix;
+  const size_t end = round_down(sequence.first_output, matching_unit());
+  for (size_t block = 0; prefix.tokens == block * kBlockTokens && prefix.tokens < end; ++block) {
+    const BlockPool::Match match =
+        pool_.find(digest_before(sequence, block), tokens_of_block(sequence, block, end));
+    prefix.shared.push_back(match.block);
+    prefix.tokens += match.tokens;
+  }
+  prefix.common = round_down(prefix.tokens, *reuse_unit_);
+  if (is_recurrent()) {
+    shorten_to_state(sequence, prefix);
+  } else {
+    prefix.tokens = prefix.common;
+  }
+  if (prefix.tokens % kBlockTokens != 0)
+    prefix.partial = prefix.shared[prefix.tokens / kBlockTokens];
+  prefix.shared.resize(prefix.tokens / kBlockTokens);
+  return prefix;
+}
+
+void BlockManager::shorten_to_state(Sequence& sequence, Prefix& prefix) const {
+  const size_t end = std::exchange(prefix.tokens, 0);
+  for (size_t block = ceil_div(end, kBlockTokens); block-- > 0 && prefix.state.empty();) {
+    auto [blocks, tokens] =
+        pool_.find_state(digest_before(sequence, block), tokens_of_block(sequence, block, end));
+    if (tokens > 0) prefix.tokens = block * kBlockTokens + tokens;
+    prefix.state = std::move(blocks);
+  }
+}
+
+bool BlockManager::promise_prefix(Sequence& sequence, Sequence& other, size_t least) const {
+  if (other.scope != sequence.scope) return false;
+  const std::span<const TokenId> wanted = keys_of(sequence).first(sequence.first_output);
+  const size_t common = std::ranges::mismatch(wanted, keys_of(other)).in1 - wanted.begin();
+  const size_t branch = is_recurrent() ? round_down(common, *reuse_unit_) : common;
+  if (branch < least) return false;
+  if (is_recurrent()) other.landmarks.insert(branch);
+  return true;
+}
+
+// All or nothing, and for the whole prompt: one that could not finish would only be preempted.
+bool BlockManager::start(Sequence& sequence, const Prefix& prefix) {
+  const size_t held = std::ranges::count_if(
+      prefix.shared, [&](backends::BlockId block) { return pool_.is_held(block); });
+  if (capacity_.blocks_for(sequence.tokens.size()) > held + pool_.available()) return false;
+  sequence.blocks = prefix.shared;
+  for (const backends::BlockId block : sequence.blocks) pool_.hold(block);
+  for (const backends::BlockId block : prefix.state) pool_.hold(block);
+  if (prefix.tokens % kBlockTokens != 0) pool_.touch(prefix.partial);
+  reserve(sequence);
+  // Even if its source has just been given away: copies come before anything is written.
+  if (prefix.tokens % kBlockTokens != 0) {
+    copies_.push_back({prefix.partial, sequence.blocks[prefix.shared.size()]});
+  }
+  if (is_recurrent()) start_state(sequence, prefix);
+  sequence.computed = prefix.tokens;
+  if (!sequence.reused) sequence.reused = prefix.tokens;
+  return true;
+}
+
+// The prefix's state is held. Without room for a copy of it, the sequence takes it over.
+void BlockManager::start_state(Sequence& sequence, const Prefix& prefix) {
+  if (pool_.available() < capacity_.state_blocks) {
+    sequence.state = prefix.state;
+    pool_.forget_state(sequence.state);
+  } else {
+    sequence.state = allocate_state();
+    for (size_t i = 0; i < prefix.state.size(); ++i) {
+      copies_.push_back({prefix.state[i], sequence.state[i]});
+      pool_.release(prefix.state[i]);
+    }
+  }
+  if (!reuse_unit_) return;
+  const size_t size = sequence.tokens.size();
+  const size_t unit = *reuse_unit_;
+  for (const size_t length :
+       {prefix.common, round_down(size - std::min(size, kTemplateTail), unit)}) {
+    if (length >= prefix.tokens + unit) sequence.landmarks.insert(length);
+  }
+}
+
+std::vector<backends::BlockId> BlockManager::allocate_state() {
+  std::vector<backends::BlockId> blocks(capacity_.state_blocks);
+  std::ranges::generate(blocks, [&] { return pool_.allocate(); });
+  return blocks;
+}
+
+bool BlockManager::reserve(Sequence& sequence, size_t drafts) {
+  const size_t needed = ceil_div(sequence.tokens.size() + drafts, kBlockTokens);
+  if (needed > sequence.blocks.size() + pool_.available()) return false;
+  while (sequence.blocks.size() < needed) sequence.blocks.push_back(pool_.allocate());
+  return true;
+}
+
+// Only in blocks that no sequence needs.
+void BlockManager::plan_snapshots(Sequence& sequence) {
+  std::set<size_t>& landmarks = sequence.landmarks;
+  for (; !landmarks.empty() && *landmarks.begin() <= sequence.computed;
+       landmarks.erase(landmarks.begin())) {
+    if (pool_.available() < capacity_.state_blocks) continue;
+    sequence.snapshots.push_back({*landmarks.begin(), allocate_state()});
+  }
+}
+
+size_t BlockManager::reserve_drafts(Sequence& sequence, size_t most) {
+  if (pool_.available() < capacity_.state_blocks) return 0;
+  const size_t size = sequence.tokens.size();
+  const size_t room =
+      (sequence.blocks.size() + pool_.available() - capacity_.state_blocks) * kBlockTokens - size;
+  const size_t drafts = std::min(most, room);
+  if (drafts == 0) return 0;
+  reserve(sequence, drafts);
+  if (is_recurrent()) sequence.snapshots.push_back({size, allocate_state()});
+  return drafts;
+}
+
+void BlockManager::commit(const Slice& slice) {
+  // While it decodes, a sequence's last block is published only when it is full.
+  Sequence& sequence = *slice.sequence;
+  const size_t end = slice.length - slice.drafts > 1 ? ceil_div(sequence.computed, kBlockTokens)
+                                                     : sequence.computed / kBlockTokens;
+  for (size_t block = slice.first_position / kBlockTokens; block < end; ++block) {
+    publish(sequence, block);
+  }
+  if (is_recurrent() && slice.drafts > 0) {
+    sequence.ahead = std::exchange(sequence.state, std::move(sequence.snapshots.back().blocks));
+    sequence.snapshots.pop_back();
+  }
+  for (auto& [length, blocks] : std::exchange(sequence.snapshots, {})) {
+    publish_state(sequence, length, blocks);
+    release(blocks);
+  }
+}
+
+void BlockManager::settle_drafts(const Slice& slice) {
+  if (slice.drafts == 0) return;
+  Sequence& sequence = *slice.sequence;
+  const size_t first = sequence.computed;
+  const size_t taken = std::max(sequence.tokens.size() - 1, first) - first;
+  if (taken == slice.drafts) sequence.state.swap(sequence.ahead);
+  if (taken == slice.drafts || !is_recurrent()) sequence.computed += taken;
+  for (size_t block = first / kBlockTokens; block < sequence.computed / kBlockTokens; ++block) {
+    publish(sequence, block);
+  }
+  release(sequence.ahead);
+  sequence.drafts.clear();
+}
+
+void BlockManager::publish(Sequence& sequence, size_t block) {
+  if (!reuse_unit_) return;
+  const size_t end = round_down(sequence.computed, std::min(matching_unit(), kBlockTokens));
+  if (end <= block * kBlockTokens) return;
+  pool_.publish(sequence.blocks[block], digest_before(sequence, block),
+                tokens_of_block(sequence, block, end));
+}
+
+void BlockManager::publish_state(Sequence& sequence, size_t length,
+                                 std::span<const backends::BlockId> blocks) {
+  const size_t block = (length - 1) / kBlockTokens;
+  publish(sequence, block);
+  pool_.publish_state(blocks, digest_before(sequence, block),
+                      tokens_of_block(sequence, block, length));
+}
+
+// A sequence that stops leaves its own state behind as a snapshot.
+void BlockManager::publish_end(Sequence& sequence) {
+  publish(sequence, sequence.computed / kBlockTokens);
+  if (is_recurrent() && sequence.computed >= reuse_unit_.value_or(SIZE_MAX)) {
+    publish_state(sequence, sequence.computed, sequence.state);
+  }
+}
+
+// From the end, so that the start of a prefix is the last to be evicted.
+void BlockManager::release(std::vector<backends::BlockId>& blocks) {
+  for (; !blocks.empty(); blocks.pop_back()) pool_.release(blocks.back());
+}
+
+void BlockManager::release(Sequence& sequence) {
+  for (auto& [length, blocks] : std::exchange(sequence.snapshots, {})) release(blocks);
+  release(sequence.ahead);
+  release(sequence.state);
+  release(sequence.blocks);
+  sequence.landmarks.clear();
+  sequence.computed = 0;
+}
+
+}  // namespace isoline::engine

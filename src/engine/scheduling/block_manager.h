@@ -1,0 +1,75 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "backends/interface/backend.h"
+#include "engine/scheduling/block_pool.h"
+#include "engine/scheduling/sequence.h"
+
+namespace isoline::engine {
+
+// Gives sequences their blocks and recurrent states, and lets them reuse what others have computed.
+//
+// A recurrent state cannot be rewound, so with one a prefix is reused only as far as a snapshot.
+// Those are taken where a sequence stops, near the end of its prompt, and where prompts part ways.
+// One more is taken before drafts. If any is wrong, those that were right are computed again.
+class BlockManager {
+ public:
+  // Whole blocks are shared. A block that is wanted only in part is copied, as its taker will
+  // write to it.
+  struct Prefix {
+    std::vector<backends::BlockId> shared;
+    backends::BlockId partial = 0;
+    size_t tokens = 0;
+    std::vector<backends::BlockId> state;
+    size_t common = 0;  // The tokens that are in the cache, with or without a state after them.
+  };
+
+  // Prefixes are reused in multiples of `reuse_unit` tokens, or without one not at all.
+  BlockManager(const backends::Capacity& capacity, std::optional<size_t> reuse_unit)
+      : capacity_(capacity), reuse_unit_(reuse_unit), pool_(capacity.blocks) {}
+
+  size_t available() const { return pool_.available(); }
+  bool is_recurrent() const { return capacity_.state_blocks > 0; }
+  void forget_prefixes() { pool_.forget_contents(); }
+
+  Prefix find_prefix(Sequence& sequence) const;
+  // Whether `other` will leave a prefix of at least `least` tokens that `sequence` can reuse. With
+  // a recurrent state, this also marks where that prefix ends for a snapshot.
+  bool promise_prefix(Sequence& sequence, Sequence& other, size_t least) const;
+
+  // These plan a step. Those that return false have found no room, and changed nothing.
+  void begin_step() { copies_.clear(); }
+  bool start(Sequence& sequence, const Prefix& prefix);
+  bool reserve(Sequence& sequence, size_t drafts = 0);
+  void plan_snapshots(Sequence& sequence);
+  size_t reserve_drafts(Sequence& sequence, size_t most);  // Returns how many there is room for.
+  std::span<const backends::BlockCopy> copies() const { return copies_; }
+
+  // These follow it, as the scheduler's of the same names do.
+  void commit(const Slice& slice);
+  void settle_drafts(const Slice& slice);
+
+  // For a sequence that stops. The first needs all that it counts as computed to have run.
+  void publish_end(Sequence& sequence);
+  void release(Sequence& sequence);
+
+ private:
+  // A state may follow any token, and is of no use without the keys and values up to there.
+  size_t matching_unit() const { return is_recurrent() ? 1 : *reuse_unit_; }
+  void shorten_to_state(Sequence& sequence, Prefix& prefix) const;
+  void start_state(Sequence& sequence, const Prefix& prefix);
+  std::vector<backends::BlockId> allocate_state();
+  void publish(Sequence& sequence, size_t block);
+  void publish_state(Sequence& sequence, size_t length, std::span<const backends::BlockId> blocks);
+  void release(std::vector<backends::BlockId>& blocks);
+
+  backends::Capacity capacity_;
+  std::optional<size_t> reuse_unit_;
+  BlockPool pool_;
+  std::vector<backends::BlockCopy> copies_;
+};
+
+}  // namespace isoline::engine

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "backends/interface/backend.h"
+#include "engine/scheduling/adapter_turns.h"
+#include "engine/scheduling/block_manager.h"
+
+namespace isoline::engine {
+
+struct SchedulingRules {
+  // Cached prefixes are reused in multiples of this many tokens. None to reuse nothing.
+  std::optional<size_t> reuse_unit;
+  size_t max_adapters = 1;  // In one step.
+  // Is told which adapters have their turn, and leaves in the list those that are ready to run.
+  std::function<void(std::vector<AdapterId>&)> keep_ready;
+  // For a sequence with pictures: how far towards `end` it can be computed, until more are encoded.
+  std::function<size_t(const Sequence&, size_t end)> ready_until;
+};
+
+// Decides what each step computes: by priority and then by arrival, with long prompts cut into
+// chunks that share their steps with decoding. When the cache runs out, the last sequence in that
+// order gives up its blocks and is computed again later, which gives the same bits.
+class Scheduler {
+ public:
+  Scheduler(const backends::Capacity& capacity, size_t max_running, SchedulingRules rules = {});
+
+  // The sequence must stay in place until it is removed, and never outgrow the whole cache.
+  void add(Sequence& sequence);
+  void remove(Sequence& sequence);
+
+  // Plans a step, and counts its tokens as computed, but not its drafts. The plan is empty only if
+  // no sequence has a token to compute, or all that have wait for adapters or pictures.
+  std::span<const Slice> plan();
+  // To be made before the planned step runs.
+  std::span<const backends::BlockCopy> copies() const { return blocks_.copies(); }
+  // The planned step has run, so others may reuse what it computed.
+  void commit();
+  // After that, and before any sequence is removed: drops the drafts, and counts as computed those
+  // that the sequence has since taken and gone beyond.
+  void settle_drafts();
+  void forget_prefixes() { blocks_.forget_prefixes(); }
+
+  size_t free_blocks() const { return blocks_.available(); }
+  size_t preemptions() const { return preemptions_; }
+  size_t running() const { return running_.size(); }
+  size_t waiting() const { return waiting_.size(); }
+
+ private:
+  bool has_budget() const { return tokens_left_ > 0 && outputs_left_ > 0; }
+  void continue_running();
+  void preempt_last();
+  void choose_adapters();
+  bool has_its_adapter(const Sequence& sequence) const;
+  void admit_waiting();
+  bool wait_for_longer_prefix(Sequence& sequence, size_t found) const;
+  void schedule(Sequence& sequence);
+  void add_drafts(Slice& slice);
+
+  backends::Capacity capacity_;
+  size_t max_running_;
+  SchedulingRules rules_;
+  Queue waiting_;
+  Queue running_;
+  BlockManager blocks_;
+  AdapterTurns turns_;
+  std::vector<AdapterId> ready_;
+  uint64_t tickets_ = 0;
+  size_t preemptions_ = 0;
+
+  std::vector<Slice> plan_;
+  bool committed_ = true;
+  size_t tokens_left_ = 0;
+  size_t outputs_left_ = 0;
+};
+
+}  // namespace isoline::engine

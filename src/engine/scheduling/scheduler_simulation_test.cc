@@ -1,0 +1,381 @@
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <list>
+#include <set>
+
+#include "base/arithmetic.h"
+#include "engine/scheduling/scheduler.h"
+#include "support/property.h"
+
+namespace isoline::engine {
+namespace {
+
+using backends::kBlockTokens;
+using test::one_in;
+using test::pick;
+using test::pick_from;
+
+struct Job : Sequence {
+  size_t total;  // How many tokens it will have put in the cache when it finishes.
+  size_t most_drafts = 0;
+};
+
+Job job_of(std::vector<TokenId> prompt, size_t total, AdapterId adapter = kBaseModel) {
+  const size_t last = prompt.size() - 1;
+  Job job{{.tokens = std::move(prompt), .first_output = last, .adapter = adapter}, total};
+  job.scope[1] = static_cast<unsigned char>(adapter);
+  return job;
+}
+
+// How often the cases met what they are meant to try.
+struct Coverage {
+  size_t preemptions = 0;
+  size_t shares = 0;
+  size_t copies = 0;
+  size_t stalls = 0;
+  size_t snapshots = 0;
+  size_t restored = 0;    // Sequences that started from a copy of a state.
+  size_t taken_over = 0;  // Those that had no room for one.
+  size_t failed_snapshots = 0;
+  size_t drafts_taken = 0;
+  size_t drafts_refused = 0;
+};
+
+// An engine without a model. Each slot of its cache holds a hash of the scope and the tokens that
+// led to it, as keys and values depend on both. So does each block of a recurrent state.
+class Simulation {
+ public:
+  // Adapters are ready once they have had their turn for `delay` steps. None are served without it.
+  Simulation(const backends::Capacity& capacity, size_t max_running, SchedulingRules rules,
+             std::optional<size_t> delay, Coverage& coverage)
+      : capacity_(capacity),
+        max_running_(max_running),
+        rules_(std::move(rules)),
+        scheduler_(capacity, max_running, with_loader(rules_, delay)),
+        cache_(capacity.blocks),
+        coverage_(coverage) {}
+
+  Scheduler& scheduler() { return scheduler_; }
+  const std::list<Job>& jobs() const { return jobs_; }
+
+  void add(Job job) { scheduler_.add(jobs_.emplace_back(std::move(job))); }
+
+  void cancel(size_t index) {
+    const auto job = std::next(jobs_.begin(), static_cast<ptrdiff_t>(index));
+    scheduler_.remove(*job);
+    jobs_.erase(job);
+  }
+
+  void step() {
+    if (jobs_.empty()) return;
+    const Job& first = *std::ranges::min_element(jobs_, {}, &Job::turn);
+    const bool first_runs = !first.blocks.empty();
+    const size_t first_computed = first.computed;
+    std::set<const Sequence*> waiting;
+    for (const Job& job : jobs_) {
+      if (job.blocks.empty()) waiting.insert(&job);
+    }
+    const std::span<const Slice> plan = scheduler_.plan();
+    // Once it runs, the first in line always advances, which is why every sequence finishes.
+    if (first_runs) RC_ASSERT(first.computed > first_computed);
+    if (plan.empty()) check_stall();
+    check_budgets(plan);
+    check_blocks();
+    for (const auto [from, to] : scheduler_.copies()) cache_.at(to) = cache_.at(from);
+    coverage_.copies += scheduler_.copies().size();
+    for (const Slice& slice : plan) {
+      if (waiting.contains(slice.sequence)) count_start(slice);
+    }
+    // As in a backend, all of a step's writes come before its reads.
+    for (const Slice& slice : plan) write(slice);
+    for (const Slice& slice : plan) carry_state(slice);
+    if (!plan.empty()) scheduler_.commit();
+    for (const Slice& slice : plan) read(slice);
+    scheduler_.settle_drafts();
+    for (const Slice& slice : plan) draft(static_cast<Job&>(*slice.sequence));
+    jobs_.remove_if([&](Job& job) {
+      const bool finished = job.tokens.size() > job.total;
+      if (finished) scheduler_.remove(job);
+      return finished;
+    });
+  }
+
+  // The backend throws after spoiling what it was to write, and every job fails.
+  void fail_step() {
+    for (const Slice& slice : scheduler_.plan()) {
+      for (size_t i = 0; i < slice.length; ++i) slot(*slice.sequence, slice.first_position + i) = 0;
+      store_state(slice.sequence->state, 0);
+      for (const auto& [length, blocks] : slice.sequence->snapshots) store_state(blocks, 0);
+      coverage_.failed_snapshots += slice.sequence->snapshots.size();
+    }
+    while (!jobs_.empty()) cancel(0);
+  }
+
+  void finish() {
+    for (size_t steps = 0; !jobs_.empty(); ++steps) {
+      RC_ASSERT(steps < 100'000U);
+      step();
+    }
+    RC_ASSERT(scheduler_.free_blocks() == capacity_.blocks);
+    coverage_.preemptions += scheduler_.preemptions();
+  }
+
+ private:
+  SchedulingRules with_loader(SchedulingRules rules, std::optional<size_t> delay) {
+    if (!delay) return rules;
+    rules.keep_ready = [this, delay = *delay](std::vector<AdapterId>& adapters) {
+      std::map<AdapterId, size_t> before = std::exchange(waited_, {});
+      for (const AdapterId id : adapters) waited_[id] = before[id] + 1;
+      loading_ = std::erase_if(adapters, [&](AdapterId id) { return waited_[id] <= delay; }) > 0;
+      ready_ = adapters;
+    };
+    return rules;
+  }
+
+  // The engine sleeps on an empty plan, and only the loader is sure to wake it.
+  void check_stall() {
+    RC_ASSERT(loading_);
+    RC_ASSERT(std::ranges::count(jobs_, kBaseModel, &Job::adapter) == 0);
+    ++coverage_.stalls;
+  }
+
+  void check_budgets(std::span<const Slice> plan) const {
+    size_t tokens = 0;
+    size_t outputs = 0;
+    std::set<const Sequence*> planned;
+    for (const Slice& slice : plan) {
+      const AdapterId adapter = slice.sequence->adapter;
+      RC_ASSERT(slice.length > 0U && planned.insert(slice.sequence).second);
+      RC_ASSERT(adapter == kBaseModel || std::ranges::count(ready_, adapter) == 1);
+      tokens += slice.length;
+      outputs += slice.outputs;
+    }
+    RC_ASSERT(ready_.size() <= rules_.max_adapters);
+    RC_ASSERT(tokens <= capacity_.tokens && outputs <= capacity_.outputs);
+    // With nothing to make one wait for another, equals are served as they arrived.
+    if (rules_.reuse_unit || !waited_.empty()) return;
+    for (size_t i = 1; i < plan.size(); ++i) {
+      const Sequence& a = *plan[i - 1].sequence;
+      const Sequence& b = *plan[i].sequence;
+      RC_ASSERT(a.priority != b.priority || a.ticket < b.ticket);
+    }
+  }
+
+  void check_blocks() {
+    holders_.assign(capacity_.blocks, 0);
+    size_t running = 0;
+    for (const Job& job : jobs_) {
+      for (const backends::BlockId block : job.blocks) ++holders_.at(block);
+      for (const backends::BlockId block : job.state) ++holders_.at(block);
+      for (const backends::Snapshot& snapshot : job.snapshots) {
+        for (const backends::BlockId block : snapshot.blocks) ++holders_.at(block);
+      }
+      RC_ASSERT(job.state.size() == (job.blocks.empty() ? 0 : capacity_.state_blocks));
+      RC_ASSERT(job.blocks.size() <= ceil_div(job.tokens.size() + job.most_drafts, kBlockTokens));
+      RC_ASSERT(job.ahead.empty());
+      // A state may follow any token.
+      if (capacity_.state_blocks == 0 || !rules_.reuse_unit) {
+        RC_ASSERT(job.reused.value_or(0) % rules_.reuse_unit.value_or(SIZE_MAX) == 0U);
+      }
+      if (!job.blocks.empty()) ++running;
+    }
+    RC_ASSERT(std::cmp_equal(std::ranges::count(holders_, 0), scheduler_.free_blocks()));
+    RC_ASSERT(running == scheduler_.running() && running <= max_running_);
+    if (std::ranges::max(holders_) > 1) ++coverage_.shares;
+  }
+
+  uint64_t& slot(const Sequence& sequence, size_t position) {
+    return cache_.at(sequence.blocks.at(position / kBlockTokens))[position % kBlockTokens];
+  }
+
+  static std::vector<uint64_t> histories(const Slice& slice) {
+    const Sequence& sequence = *slice.sequence;
+    uint64_t hash = 1 + sequence.scope[0] + 256 * sequence.scope[1];
+    std::vector<uint64_t> hashes(slice.first_position + slice.length);
+    for (size_t i = 0; i < hashes.size(); ++i) {
+      const size_t end = slice.end_of_tokens();
+      const TokenId token = i < end ? sequence.tokens.at(i) : sequence.drafts.at(i - end);
+      hashes[i] = hash = (hash ^ hash >> 29U) * 0x9E37'79B9'7F4A'7C15 + token;
+    }
+    return hashes;
+  }
+
+  void write(const Slice& slice) {
+    const std::vector<uint64_t> hashes = histories(slice);
+    bool writes_to_shared_block = false;
+    for (size_t position = slice.first_position; position < hashes.size(); ++position) {
+      slot(*slice.sequence, position) = hashes[position];
+      writes_to_shared_block |= holders_[slice.sequence->blocks[position / kBlockTokens]] > 1;
+    }
+    RC_ASSERT(!writes_to_shared_block);
+  }
+
+  void store_state(std::span<const backends::BlockId> blocks, uint64_t hash) {
+    for (const backends::BlockId block : blocks) cache_.at(block).fill(hash++);
+  }
+
+  // A snapshot that had changed since it was taken would show here, when it is used.
+  void carry_state(const Slice& slice) {
+    const Sequence& sequence = *slice.sequence;
+    const std::vector<uint64_t> hashes = histories(slice);
+    for (size_t i = 0; i < sequence.state.size(); ++i) {
+      RC_ASSERT(holders_[sequence.state[i]] == 1);
+      if (slice.first_position == 0) continue;
+      const auto [low, high] = std::ranges::minmax(cache_[sequence.state[i]]);
+      RC_ASSERT(low == high && low == hashes[slice.first_position - 1] + i);
+    }
+    size_t done = slice.first_position;
+    for (const auto& [length, blocks] : sequence.snapshots) {
+      RC_ASSERT(length > std::exchange(done, length) || length == slice.end_of_tokens());
+      RC_ASSERT(length <= hashes.size() && blocks.size() == capacity_.state_blocks);
+      for (const backends::BlockId block : blocks) RC_ASSERT(holders_[block] == 1);
+      store_state(blocks, hashes[length - 1]);
+      ++coverage_.snapshots;
+    }
+    store_state(sequence.state, hashes.back());
+  }
+
+  void count_start(const Slice& slice) {
+    const std::vector<backends::BlockId>& state = slice.sequence->state;
+    if (state.empty() || slice.first_position == 0) return;
+    const bool copied =
+        std::ranges::count(scheduler_.copies(), state[0], &backends::BlockCopy::to) > 0;
+    ++(copied ? coverage_.restored : coverage_.taken_over);
+  }
+
+  void read(const Slice& slice) {
+    Sequence& sequence = *slice.sequence;
+    const std::vector<uint64_t> hashes = histories(slice);
+    const size_t end = hashes.size();
+    size_t intact = 0;
+    while (intact < end && slot(sequence, intact) == hashes[intact]) ++intact;
+    RC_ASSERT(intact == end);
+    // Each wanted position gets its logits once, in order, even if it is computed again.
+    RC_ASSERT(slice.outputs <= slice.length);
+    RC_ASSERT(end - slice.outputs == std::min(end, sequence.first_output));
+    const auto drafts = std::span(sequence.drafts).first(slice.drafts);
+    const size_t taken = std::ranges::find(drafts, 1) - drafts.begin();
+    coverage_.drafts_taken += taken;
+    coverage_.drafts_refused += slice.drafts - taken;
+    sequence.first_output += slice.outputs - slice.drafts + taken;
+    // Zeros, as in most of a prompt, so that prompts match what others have decoded.
+    sequence.tokens.resize(std::max(sequence.tokens.size(), sequence.first_output + 1));
+  }
+
+  // All are right but one, which may lie beyond them.
+  static void draft(Job& job) {
+    const size_t size = job.tokens.size();
+    if (job.first_output + 1 < size || size > job.total) return;
+    job.drafts.assign(std::min(job.most_drafts, job.total - size), 0);
+    if (size * size % 13 < job.drafts.size()) job.drafts[size * size % 13] = 1;
+  }
+
+  backends::Capacity capacity_;
+  size_t max_running_;
+  SchedulingRules rules_;
+  Scheduler scheduler_;
+  std::vector<std::array<uint64_t, kBlockTokens>> cache_;
+  Coverage& coverage_;
+  std::list<Job> jobs_;
+  std::vector<int> holders_;  // By block.
+  std::map<AdapterId, size_t> waited_;
+  std::vector<AdapterId> ready_;
+  bool loading_ = false;
+};
+
+// Prompts part ways anywhere in a block, and may then go on alike.
+Job pick_job(size_t longest, size_t adapters) {
+  const size_t total = pick(1, longest);
+  std::vector<TokenId> prompt(one_in(2) ? total - pick(0, total / 8) : pick(1, total));
+  for (size_t forks = pick(0, 2); forks > 0; --forks) ++prompt[pick(0, prompt.size() - 1)];
+  Job job = job_of(std::move(prompt), total, pick(0, adapters));
+  job.scope[0] = one_in(6) ? 1 : 0;
+  if (one_in(4)) job.priority = pick_from<int64_t>({-1, 1});
+  if (one_in(5)) job.first_output = 0;
+  if (one_in(3)) job.most_drafts = pick(1, 9);
+  return job;
+}
+
+Coverage simulate(int cases, const std::vector<std::optional<size_t>>& units, size_t adapters,
+                  bool recurrent = false) {
+  Coverage coverage;
+  test::check_property(cases, [&] {
+    const size_t tokens = pick(1, one_in(4) ? 4 : 200);
+    backends::Capacity capacity{tokens, pick(1, tokens), pick(1, 8)};
+    const size_t longest = capacity.blocks * kBlockTokens;
+    if (recurrent) {
+      capacity.state_blocks = pick(1, 3);
+      capacity.blocks += capacity.state_blocks * pick(1, 5);
+    }
+    Simulation simulation(capacity, pick(1, 6), {pick_from(units), pick(1, 2)},
+                          adapters > 0 ? std::optional(pick(0, 4)) : std::nullopt, coverage);
+    for (size_t arrivals = pick(1, 12); arrivals > 0; --arrivals) {
+      simulation.add(pick_job(longest, adapters));
+      for (size_t steps = one_in(2) ? 0 : pick(0, 30); steps > 0; --steps) simulation.step();
+      const size_t size = simulation.jobs().size();
+      if (size > 0 && one_in(5)) simulation.cancel(pick(0, size - 1));
+      if (one_in(12)) simulation.fail_step();
+      if (one_in(20)) simulation.scheduler().forget_prefixes();
+    }
+    simulation.finish();
+  });
+  return coverage;
+}
+
+TEST(Scheduler, FinishesEverySequenceWithinItsBudgetsAndConservesBlocks) {
+  const Coverage coverage = simulate(200, {std::nullopt}, 0);
+  EXPECT_GT(coverage.preemptions, 30) << "the cases must put the cache under pressure";
+  EXPECT_EQ(coverage.shares + coverage.copies, 0);
+}
+
+TEST(PrefixCache, EverySequenceReadsWhatItWouldHaveComputed) {
+  const Coverage coverage = simulate(500, {1, 16, 64, 128}, 0);
+  EXPECT_GT(coverage.preemptions, 50);
+  EXPECT_GT(coverage.shares, 50);
+  EXPECT_GT(coverage.copies, 50);
+  EXPECT_GT(std::min(coverage.drafts_taken, coverage.drafts_refused), 1000);
+}
+
+TEST(RecurrentState, EverySequenceStartsFromExactlyTheStateOfItsTokens) {
+  const Coverage coverage = simulate(600, {std::nullopt, 1, 1, 16, 16, 64, 128}, 0, true);
+  EXPECT_GT(coverage.preemptions, 30);
+  EXPECT_GT(coverage.shares, 50);
+  EXPECT_GT(coverage.snapshots, 500);
+  EXPECT_GT(coverage.restored, 100);
+  EXPECT_GT(coverage.taken_over, 30);
+  EXPECT_GT(coverage.failed_snapshots, 10);
+  EXPECT_GT(std::min(coverage.drafts_taken, coverage.drafts_refused), 1000);
+}
+
+TEST(AdapterTurns, AStepHasOnlyAFewAdaptersAndAllAreReady) {
+  const Coverage coverage = simulate(300, {std::nullopt, 1, 16, 128}, 3);
+  EXPECT_GT(coverage.preemptions, 20);
+  EXPECT_GT(coverage.stalls, 50);
+}
+
+TEST(AdapterTurns, NobodyStarvesUnderAStreamOfArrivalsForOthers) {
+  constexpr AdapterId kRare = 9;
+  constexpr size_t kLength = 6;
+  constexpr size_t kBefore = 5;
+  constexpr size_t kDelay = 3;
+  Coverage coverage;
+  test::check_property(100, [&] {
+    const size_t places = pick(1, 3);
+    Simulation simulation({64, 64, 64}, pick(1, 32), {16, places}, pick(0, kDelay), coverage);
+    size_t arrivals = 0;  // They overlap, so no place falls free by itself.
+    const auto arrive_and_step = [&] {
+      simulation.add(job_of({1, 2}, kLength, ++arrivals % (places + 1)));
+      simulation.step();
+    };
+    for (size_t steps = 0; steps < kBefore; ++steps) arrive_and_step();
+    simulation.add(job_of({1, 2}, kLength, kRare));
+    // At worst it and those before it are loaded and run one at a time, behind one that passed.
+    for (size_t steps = 0; steps < (kBefore + 1) * (2 * kLength + kDelay); ++steps)
+      arrive_and_step();
+    RC_ASSERT(std::ranges::count(simulation.jobs(), kRare, &Job::adapter) == 0);
+  });
+}
+
+}  // namespace
+}  // namespace isoline::engine

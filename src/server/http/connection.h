@@ -1,0 +1,92 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+
+#include "server/http/http.h"
+#include "server/http/request_reader.h"
+#include "server/http/transport.h"
+
+namespace isoline::server {
+
+class Connection;
+
+// What the connections of one server share.
+struct ConnectionContext {
+  HttpOptions options;
+  const HttpService* service = nullptr;
+  std::function<void(std::function<void()>)> run_on_worker;
+  std::function<void(Connection*)> on_closed;
+  std::atomic<size_t> buffered_body_bytes = 0;
+};
+
+// One client: reads a request, lets a worker handle it, writes the response, and starts over. All
+// its state is touched through its transport's callbacks.
+class Connection final : public Responder, public std::enable_shared_from_this<Connection> {
+ public:
+  Connection(std::unique_ptr<Transport> transport, ConnectionContext& context)
+      : transport_(std::move(transport)), context_(context) {}
+
+  void start();
+  // Closes once the request in progress, if there is one, is answered.
+  void drain();
+
+  void add_header(std::string name, std::string value) override;
+  void send_as(std::string content_type, int status, std::string body) override;
+  void expect_events() override;
+  void send_named_event(std::string name, std::string data) override;
+  void end_events() override;
+  bool is_streaming() const override { return streaming_; }
+  void on_disconnect(std::function<void()> callback) override;
+  void post(std::function<void()> task) override;
+
+ private:
+  enum class Phase : uint8_t { kIdle, kHeader, kBody, kAnswering, kLingering, kClosed };
+
+  template <typename... Args>
+  auto guarded(void (Connection::*step)(Args...));
+
+  void await_request(std::chrono::seconds patience);
+  void on_handshake(bool succeeded);
+  void read();
+  void on_read(size_t bytes);
+  void parse();
+  void on_header();
+  bool intercept();
+  void hand_over();
+  void refuse(int status, const std::string& message);
+  void time_out();
+
+  std::string response_head(int status, const std::string& fields) const;
+  void write_event(const std::string& event);
+  void send_heartbeat();
+  void write(std::string bytes, bool is_last);
+  void flush(bool succeeded);
+  void finish_response();
+  void close();
+
+  std::unique_ptr<Transport> transport_;
+  ConnectionContext& context_;
+  Phase phase_ = Phase::kIdle;
+  bool draining_ = false;
+
+  std::array<char, size_t{16} << 10U> received_;
+  bool reading_ = false;
+  std::string input_;
+  std::optional<RequestReader> reader_;
+  HttpRequest request_;
+  size_t body_bytes_ = 0;  // This connection's share of the buffered bytes.
+  bool intercepted_ = false;
+
+  std::string headers_;
+  std::string writing_;  // In the transport's hands.
+  std::string queued_;
+  std::function<void()> on_disconnect_;
+  bool keep_alive_ = false;
+  bool chunked_ = false;
+  bool head_only_ = false;
+  bool streaming_ = false;
+  bool finished_ = false;  // The response's last byte is queued.
+};
+
+}  // namespace isoline::server

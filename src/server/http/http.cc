@@ -1,0 +1,234 @@
+#include "server/http/http.h"
+
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/local/stream_protocol.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/signal_set.hpp>
+#include <boost/asio/strand.hpp>
+#include <boost/asio/thread_pool.hpp>
+#include <filesystem>
+#include <thread>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/log.h"
+#include "server/http/connection.h"
+#include "server/http/socket_transport.h"
+
+namespace isoline::server {
+namespace {
+
+using asio::ip::tcp;
+using Protocol = asio::generic::stream_protocol;
+
+// They sleep nearly always. There are several so that one large request delays no other.
+constexpr size_t kWorkers = 8;
+
+asio::ssl::context tls_context(const TlsOptions& options) {
+  using Context = asio::ssl::context;
+  Context context(Context::tls_server);
+  const auto load = [](const std::string& path, const auto& use) {
+    const std::string pem = read_text_file(path);
+    try {
+      use(asio::buffer(pem));
+    } catch (const boost::system::system_error& error) {
+      fail("cannot use {} for TLS: {}", path, error.code().message());
+    }
+  };
+  // Else OpenSSL would ask at the terminal.
+  context.set_password_callback([](size_t /*size*/, auto /*purpose*/) { return std::string(); });
+  load(options.certificate_file, [&](auto pem) { context.use_certificate_chain(pem); });
+  const std::string key_file = options.key_file.value_or(options.certificate_file);
+  load(key_file, [&](auto pem) { context.use_private_key(pem, Context::pem); });
+  if (options.ca_file)
+    load(*options.ca_file, [&](auto pem) { context.add_certificate_authority(pem); });
+
+  SSL_CTX* native = context.native_handle();
+  if (SSL_CTX_check_private_key(native) != 1) fail("{} is not the certificate's key", key_file);
+  if (options.ciphers && SSL_CTX_set_cipher_list(native, options.ciphers->c_str()) != 1) {
+    fail("--ssl-ciphers names no cipher that OpenSSL knows");
+  }
+  SSL_CTX_set_min_proto_version(native, TLS1_2_VERSION);
+  // A client that resumes a session is refused if its certificate is wanted and this is not set.
+  SSL_CTX_set_session_id_context(native, reinterpret_cast<const unsigned char*>("isoline"), 7);
+  constexpr std::array kModes{SSL_VERIFY_NONE, SSL_VERIFY_PEER,
+                              SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT};
+  context.set_verify_mode(kModes.at(options.client_certificate));
+  return context;
+}
+
+}  // namespace
+
+struct HttpServer::State {
+  ConnectionContext context;
+  std::optional<asio::ssl::context> tls;
+  asio::io_context network;
+  // Everything below is touched on this strand.
+  asio::any_io_executor control = asio::make_strand(network);
+  asio::basic_socket_acceptor<Protocol> acceptor{control};
+  std::optional<tcp::endpoint> address;
+  std::map<Connection*, std::weak_ptr<Connection>> connections;
+  asio::steady_timer pause{control};
+  asio::steady_timer ticker{control};
+  asio::signal_set signals{control};
+  bool draining = false;
+  asio::thread_pool workers{kWorkers};
+
+  void bind_port(const std::string& host, uint16_t port) {
+    const auto addresses =
+        tcp::resolver(network).resolve(host, std::to_string(port), tcp::resolver::passive);
+    // Of a name with both kinds of address, such as localhost, IPv4 is the one every client tries.
+    address = *addresses.begin();
+    for (const tcp::endpoint candidate : addresses) {
+      if (candidate.address().is_v4() && !address->address().is_v4()) address = candidate;
+    }
+    acceptor.open(Protocol::endpoint(*address).protocol());
+    acceptor.set_option(asio::socket_base::reuse_address(true));
+    acceptor.bind(*address);
+    const Protocol::endpoint bound = acceptor.local_endpoint();
+    std::memcpy(address->data(), bound.data(), bound.size());
+  }
+
+  void bind_socket(const std::string& path) {
+    const Protocol::endpoint endpoint = asio::local::stream_protocol::endpoint(path);
+    // One that nothing listens on was left by a server that was killed.
+    error_code error;
+    if (std::filesystem::is_socket(path) &&
+        Socket(network).connect(endpoint, error) == asio::error::connection_refused) {
+      std::filesystem::remove(path);
+    }
+    acceptor.open(endpoint.protocol());
+    acceptor.bind(endpoint);
+    acceptor.listen();  // Else it would look abandoned while the model loads.
+  }
+
+  // The name goes at once, since a successor may take it while this server drains.
+  void stop_listening() {
+    std::error_code ignored;
+    if (acceptor.is_open() && context.options.socket)
+      std::filesystem::remove(*context.options.socket, ignored);
+    error_code error;
+    std::ignore = acceptor.close(error);
+  }
+
+  void accept() {
+    if (draining) return;
+    if (connections.size() + 1 >= kMaxConnections) return accept_later();
+    acceptor.async_accept(
+        asio::any_io_executor(asio::make_strand(network)), [this](error_code error, Socket socket) {
+          if (error || draining) return accept_later();  // Most likely it is out of descriptors.
+          if (address) std::ignore = socket.set_option(tcp::no_delay(true), error);
+          accept();  // First, so that an exception below ends only this connection.
+          const auto connection = std::make_shared<Connection>(
+              std::make_unique<SocketTransport>(std::move(socket), tls ? &*tls : nullptr), context);
+          connections[connection.get()] = connection;
+          connection->start();
+        });
+  }
+
+  void accept_later() {
+    pause.expires_after(std::chrono::milliseconds(50));
+    pause.async_wait([this](error_code /*error*/) { accept(); });
+  }
+
+  void forget(Connection* connection) {
+    // It is held until then, so that no new one can take its address.
+    asio::post(control, [this, closed = connection->shared_from_this()] {
+      connections.erase(closed.get());
+      if (draining && connections.empty()) network.stop();
+    });
+  }
+
+  void tick() {
+    ticker.expires_after(std::chrono::seconds(10));
+    ticker.async_wait([this](error_code error) {
+      if (error || draining) return;
+      tick();
+      context.service->every_ten_seconds();
+    });
+  }
+
+  void await_signal() {
+    signals.async_wait([this](error_code /*error*/, int signal) {
+      if (signal == SIGINT || std::exchange(draining, true) || connections.empty())
+        return network.stop();
+      log::info("finishing the requests in flight, for up to {} s", context.options.drain.count());
+      stop_listening();
+      for (const auto& [key, connection] : connections) {
+        if (const auto open = connection.lock()) open->drain();
+      }
+      ticker.expires_after(context.options.drain);
+      ticker.async_wait([this](error_code /*error*/) { network.stop(); });
+      await_signal();
+    });
+  }
+
+  // An exception unwinds the handler that holds its connection, and must end nothing more.
+  void run_network() {
+    while (!network.stopped()) {
+      try {
+        network.run();
+      } catch (const std::exception& error) {
+        log::error("dropping a connection: {}", error.what());
+      }
+    }
+  }
+};
+
+HttpServer::HttpServer(HttpOptions options) : state_(std::make_unique<State>()) {
+  const HttpOptions& given = state_->context.options = std::move(options);
+  if (!given.tls.certificate_file.empty()) state_->tls = tls_context(given.tls);
+  try {
+    given.socket ? state_->bind_socket(*given.socket) : state_->bind_port(given.host, given.port);
+  } catch (const boost::system::system_error& error) {
+    fail("cannot listen on {}: {}",
+         given.socket.value_or(fmt::format("{} port {}", given.host, given.port)),
+         error.code().message());
+  }
+}
+
+HttpServer::~HttpServer() { state_->stop_listening(); }
+
+std::string HttpServer::url() const {
+  if (!state_->address) return "unix:" + *state_->context.options.socket;
+  const asio::ip::address host = state_->address->address();
+  return fmt::format("{}://{}:{}", state_->tls ? "https" : "http",
+                     host.is_v6() ? "[" + host.to_string() + "]" : host.to_string(),
+                     state_->address->port());
+}
+
+bool HttpServer::is_loopback() const {
+  return !state_->address || state_->address->address().is_loopback();
+}
+
+void HttpServer::stop() { state_->network.stop(); }
+
+void HttpServer::run(const HttpService& service, const std::function<void()>& on_ready) {
+  State& state = *state_;
+  error_code error;
+  if (state.acceptor.listen(asio::socket_base::max_listen_connections, error)) {
+    fail("cannot listen on {}: {}", url(), error.message());
+  }
+  state.context.service = &service;
+  state.context.run_on_worker = [&](std::function<void()> task) {
+    asio::post(state.workers, std::move(task));
+  };
+  state.context.on_closed = [&](Connection* connection) { state.forget(connection); };
+  state.signals.add(SIGINT);
+  state.signals.add(SIGTERM);
+  state.await_signal();
+  if (service.every_ten_seconds) state.tick();
+  state.accept();
+  on_ready();
+
+  // A second thread keeps streams flowing while the first formats a large response.
+  std::thread second([&] { state.run_network(); });
+  state.run_network();
+  second.join();
+  state.workers.stop();
+  state.workers.join();
+  if (service.on_stop) service.on_stop();
+}
+
+}  // namespace isoline::server

@@ -163,7 +163,10 @@ void Engine::run_step() {
   scheduler_.commit();
   batch_.read_rows(rows, std::bind_front(&Engine::post, this));
   scheduler_.settle_drafts();
-  if (speculator_) speculator_->follow(batch_.step(), stopwatch.seconds(), batch_.asks());
+  if (speculator_) {
+    std::vector<Ask> asks = batch_.asks();
+    speculator_->follow(batch_.step(), stopwatch.seconds(), asks);
+  }
   for (const Slice& slice : batch_.slices()) {
     if (Job& job = jobs_.at(slice.sequence); job.ended) retire(job);
   }

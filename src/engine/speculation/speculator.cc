@@ -24,7 +24,7 @@ std::unique_ptr<Speculator> Speculator::make(Runtime& runtime) {
   return std::make_unique<Speculator>(options.speculation, std::move(drafter));
 }
 
-void Speculator::follow(const backends::Step& step, double seconds, std::vector<Ask> asks) {
+void Speculator::follow(const backends::Step& step, double seconds, std::span<Ask> asks) {
   take_stock(seconds + drafting_seconds_, asks);
   const Stopwatch stopwatch;
   const std::optional<double> price = prices_.quote(asks.size());

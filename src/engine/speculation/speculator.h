@@ -22,7 +22,7 @@ class Speculator {
       : options_(std::move(options)), drafter_(std::move(drafter)) {}
 
   // The step took `seconds`. Each ask comes with the most drafts that its sequence has room for.
-  void follow(const backends::Step& step, double seconds, std::vector<Ask> asks);
+  void follow(const backends::Step& step, double seconds, std::span<Ask> asks);
   void forget(const Sequence& sequence);
   const DraftCounts& counts() const { return counts_; }
 

@@ -108,6 +108,14 @@ def test_a_text_to_truncate(server):
     assert str(limit) in why(server.post(COMPLETE, body | {"prompt": "~" * (limit + 1)}))
 
 
+def test_a_body_full_of_system_messages_or_keys_is_read_in_linear_time(server):
+    """In quadratic time, each would outlast the harness's patience."""
+    messages = [{"role": "developer", "content": "a" * 64}] * 300_000
+    assert "context length" in why(server.post(CHAT, {"messages": messages}))
+    unset = dict.fromkeys(map(str, range(1_000_000)))
+    server.call(COMPLETE, prompt="a", max_tokens=1, **constraint(**unset, regex="a"))
+
+
 def test_the_logprobs_of_one_reply(server):
     body = {"prompt": [5] * 198, "n": 1024, "prompt_logprobs": -1}  # Of 331, and the chosen one.
     assert str(2**26) in why(server.post(COMPLETE, body))

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -82,13 +81,17 @@ def test_utf_16_is_refused_with_the_file_s_name(tiny_checkpoint, folder, name):
     assert f"{name} is saved as UTF-16" in why_not_started(tiny_checkpoint, folder)
 
 
-@pytest.mark.parametrize("ending", [",\n}", "\n// note\n}", ',\n"top_p": 0,9}'])
-def test_a_slip_in_json_is_refused_with_its_line(tiny_checkpoint, folder, ending):
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [(",\n}", "no comma may"), ("\n// note\n}", "no comments"), (',\n"top_p": 0,9}', "number")],
+)
+def test_a_slip_in_json_is_refused_with_its_line(tiny_checkpoint, folder, ending, cause):
     path = folder / "generation_config.json"
     path.write_text('{"top_k": 5' + ending)
     message = why_not_started(tiny_checkpoint, folder)
     assert f"{path} is not valid JSON" in message
     assert "line 2" in message
+    assert cause in message
 
 
 def test_a_decimal_comma_in_yaml_is_not_read_as_another_number(tiny_checkpoint, folder):
@@ -109,6 +112,11 @@ def test_a_body_saved_on_windows_gets_the_same_reply(plain):
     assert post_file(plain, "utf-8-sig")["choices"] == plain.call(CHAT, **BODY)["choices"]
 
 
+@pytest.mark.parametrize(("encoding", "cause"), [("utf-16", "is UTF-16"), ("latin-1", "UTF-8")])
+def test_a_body_in_another_encoding_is_told_so(plain, encoding, cause):
+    assert cause in post_file(plain, encoding)["error"]["message"]
+
+
 IN_GERMAN = """
 import json, locale, sys
 locale.setlocale(locale.LC_ALL, "de_DE.UTF-8")
@@ -124,14 +132,12 @@ print(json.dumps([output.prompt_token_ids, logprobs]))
 """
 
 
-@pytest.mark.skipif(
-    not Path("/usr/share/i18n/locales/de_DE").exists(), reason="needs the package locales"
-)
 def test_a_process_with_a_decimal_comma_gets_the_server_s_reply(tiny_checkpoint, tmp_path):
     subprocess.run(
         ["localedef", "-i", "de_DE", "-f", "UTF-8", tmp_path / "de_DE.UTF-8"], check=True
     )
     template = "{{ 1234.5 * 2.5 }} {{ '0.5' | float }} {{ [0.25] | tojson }}" + CHATML
+    template += "{{ strftime_now('%p') | length }}"  # German has no AM or PM.
     config = tmp_path / "serve.yaml"
     config.write_text("hf-overrides:\n  rms_norm_eps: 0.5")
     output = subprocess.check_output(

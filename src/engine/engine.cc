@@ -112,11 +112,17 @@ void Engine::serve() {
       log::error("a step failed: {}", error.what());
       fail_all(error.what());
     }
-    if (jobs_.empty()) adapter_feed_.release_all();
+    if (jobs_.empty()) rest();
     deliver();
   }
   fail_all("the engine is shutting down");
   deliver();
+}
+
+void Engine::rest() {
+  adapter_feed_.release_all();
+  const size_t held = runtime_.plan().capacity.blocks - scheduler_.free_blocks();
+  if (held > 0) log::error("{} blocks of the cache are held by no request, which is a bug", held);
 }
 
 // Waits for work. Returns false when the engine is to stop.

@@ -58,6 +58,7 @@ class Engine {
   SchedulingRules scheduling_rules();
   void nudge();
   void serve();
+  void rest();
   bool take_arrivals();
   void drop_cancelled();
   void run_step();

@@ -16,7 +16,6 @@
 namespace isoline::server {
 namespace {
 
-constexpr size_t kMaxIdBytes = 256;  // Every event of a stream repeats it.
 constexpr size_t kMediaWorkers = 4;
 constexpr size_t kMaxWaitingForMedia = 128;
 
@@ -36,8 +35,8 @@ std::optional<std::string> match(std::string_view pattern, std::string_view path
 
 JsonFields read_body(const HttpRequest& request) {
   // This also keeps a web page from posting a form here on its visitor's behalf.
-  const std::string type =
-      ascii_lower(request.content_type.substr(0, request.content_type.find(';')));
+  const std::string given(request.header("content-type"));
+  const std::string type = ascii_lower(given.substr(0, given.find(';')));
   if (trim(type) != "application/json") reject("the Content-Type must be application/json");
   return {parse_json(request.body, "the request body", {.max_values = kMaxRequestValues}), ""};
 }

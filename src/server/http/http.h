@@ -15,11 +15,11 @@ inline constexpr size_t kMaxHeaderBytes = size_t{64} << 10U;
 inline constexpr size_t kMaxBodyBytes = size_t{32} << 20U;
 inline constexpr size_t kMaxBufferedBodyBytes = size_t{512} << 20U;  // Of all connections.
 inline constexpr size_t kMaxConnections = 8192;
+inline constexpr size_t kMaxIdBytes = 256;  // Every event of a stream repeats it.
 
 struct HttpRequest {
   std::string method;
   std::string path;  // Without the query.
-  std::string content_type;
   std::string body;
   std::map<std::string, std::string> headers;  // By their names in lower case.
   std::string id;                              // The client's X-Request-Id, or a random one.
@@ -96,7 +96,6 @@ class HttpServer {
   // Claims the address at once, so that a clash is reported before a model is loaded. The server
   // must outlive everything that holds one of its responders.
   explicit HttpServer(HttpOptions options);
-  HttpServer(const std::string& host, uint16_t port) : HttpServer(HttpOptions{host, port}) {}
   HttpServer(const HttpServer&) = delete;
   HttpServer& operator=(const HttpServer&) = delete;
   ~HttpServer();

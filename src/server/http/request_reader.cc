@@ -75,7 +75,6 @@ std::optional<size_t> RequestReader::announced_length() const {
 }
 
 HttpRequest RequestReader::head() const {
-  constexpr size_t kMaxIdBytes = 256;
   const auto& message = parser_->get();
   const std::string target(message.target());
   HttpRequest request{.method = std::string(message.method_string()),
@@ -84,7 +83,6 @@ HttpRequest RequestReader::head() const {
     request.headers.emplace(ascii_lower(std::string(field.name_string())),
                             std::string(field.value()));
   }
-  request.content_type = request.header("content-type");
   request.id = request.header("x-request-id");
   const auto is_printable = [](char c) { return c >= ' ' && c <= '~'; };
   if (request.id.empty() || request.id.size() > kMaxIdBytes ||

@@ -74,8 +74,11 @@ void add_flag(const char* variable, const std::string& flag) {
 }
 
 void prepare_neuron(const fs::path& packages) {
+  // The plug-in speaks a range of versions, and is told which. Its runtime wants a port of its own.
   ::setenv("NEURON_INTERNAL_PJRT_C_API_VERSION", kApiVersion, 0);
   ::setenv("NEURON_RT_ROOT_COMM_ID", fmt::format("localhost:{}", free_port()).c_str(), 0);
+  // As NxD Inference compiles. With casts, float32 products would be rounded and fail the
+  // self-check.
   add_flag("NEURON_CC_FLAGS", "--model-type=transformer");
   add_flag("NEURON_CC_FLAGS", "--auto-cast=none");
   // The plug-in runs the compiler, which is in the same environment.

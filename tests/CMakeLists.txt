@@ -6,6 +6,8 @@ target_link_libraries(isoline_test_support INTERFACE GTest::gmock GTest::gtest_m
 # The CPU backend is held to the reference, as a whole and op by op. It may not otherwise see these.
 target_link_libraries(cpu_test PRIVATE isoline_reference isoline_verify)
 
+add_subdirectory(fuzz)
+
 # A sanitized program cannot run under emulation.
 if(NOT ISOLINE_SANITIZERS)
   add_subdirectory(portability)

@@ -5,6 +5,7 @@
 #include <map>
 #include <utility>
 
+#include "base/error.h"
 #include "base/strings.h"
 #include "text/tokenizer/byte_level.h"
 #include "text/tokenizer/pattern.h"
@@ -16,6 +17,8 @@ namespace {
 using Sink = PreTokenizer::Sink;
 
 constexpr size_t kMaxSteps = 64;
+constexpr size_t kMaxInsertedBytes = 64;
+constexpr size_t kMaxGrowth = 32;
 constexpr std::string_view kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 // The library's Digits step follows Unicode 17, a version ahead of its patterns.
@@ -25,6 +28,22 @@ std::string type_of(const JsonFields& step) { return step.require<std::string>("
 
 [[noreturn]] void reject_type(const JsonFields& step) {
   step.reject("type", fmt::format("is '{}', which is not supported", type_of(step)));
+}
+
+// What a step puts into the text, perhaps for each of its characters.
+std::string inserted(const JsonFields& step, const char* key) {
+  auto text = step.require<std::string>(key);
+  if (text.size() > kMaxInsertedBytes)
+    step.reject(key, fmt::format("is longer than {} bytes", kMaxInsertedBytes));
+  return text;
+}
+
+// Steps that each lengthen the last one's result would soon fill the memory.
+size_t room_for(std::string_view text) { return kMaxGrowth * (text.size() + 8); }
+
+void check_growth(size_t bytes, size_t room, const char* stage) {
+  if (bytes > room)
+    reject("tokenizer.json: '{}' makes a text over {} times as long", stage, kMaxGrowth);
 }
 
 // The steps under `key`, with each Sequence replaced by the steps under its `members`.
@@ -91,7 +110,7 @@ Matches read_behavior(const JsonFields& step) {
 
 struct Metaspace {
   explicit Metaspace(const JsonFields& step)
-      : marker(step.require<std::string>("replacement")),
+      : marker(inserted(step, "replacement")),
         scheme(step.get("add_prefix_space", true)
                    ? step.get<std::string>("prepend_scheme", "always")
                    : "never") {
@@ -131,13 +150,12 @@ Normalizer::Normalizer(const JsonFields& file) {
       steps_.emplace_back(
           [form = kForms.at(type)](std::string_view text) { return normalize(text, form); });
     } else if (type == "Prepend") {
-      steps_.emplace_back([prefix = step.require<std::string>("prepend")](std::string_view text) {
+      steps_.emplace_back([prefix = inserted(step, "prepend")](std::string_view text) {
         return text.empty() ? "" : prefix + std::string(text);
       });
     } else if (type == "Replace") {
-      steps_.emplace_back(std::bind_front(replace,
-                                          Pattern::read(step.require<JsonFields>("pattern")),
-                                          step.require<std::string>("content")));
+      steps_.emplace_back(std::bind_front(
+          replace, Pattern::read(step.require<JsonFields>("pattern")), inserted(step, "content")));
     } else {
       reject_type(step);
     }
@@ -146,7 +164,10 @@ Normalizer::Normalizer(const JsonFields& file) {
 
 std::string Normalizer::operator()(std::string_view text) const {
   std::string result(text);
-  for (const auto& step : steps_) result = step(result);
+  for (const auto& step : steps_) {
+    result = step(result);
+    check_growth(result.size(), room_for(text), "normalizer");
+  }
   return result;
 }
 
@@ -185,15 +206,18 @@ PreTokenizer::PreTokenizer(const JsonFields& file) {
 }
 
 void PreTokenizer::operator()(std::string_view text, bool at_start, const Sink& sink) const {
-  run_from(0, text, at_start, sink);
+  size_t room = steps_.size() * room_for(text);
+  run_from(0, text, at_start, room, sink);
 }
 
-void PreTokenizer::run_from(size_t step, std::string_view text, bool at_start,
+void PreTokenizer::run_from(size_t step, std::string_view text, bool at_start, size_t& room,
                             const Sink& sink) const {
   if (step == steps_.size()) return sink(text);
   bool first = at_start;
   steps_[step](text, at_start, [&](std::string_view word) {
-    run_from(step + 1, word, std::exchange(first, false), sink);
+    check_growth(word.size(), room, "pre_tokenizer");
+    room -= word.size();
+    run_from(step + 1, word, std::exchange(first, false), room, sink);
   });
 }
 
@@ -235,8 +259,9 @@ TokenDecoder::TokenDecoder(const JsonFields& file) {
       const auto from = step.require<JsonFields>("pattern").require<std::string>("String");
       if (from.empty()) step.reject("pattern", "is empty");
       steps_.emplace_back(
-          [from, to = step.require<std::string>("content")](
-              const std::string& token, bool /*first*/) { return replace_all(token, from, to); });
+          [from, to = inserted(step, "content")](const std::string& token, bool /*first*/) {
+            return replace_all(token, from, to);
+          });
     } else if (type == "Metaspace" && !fused) {
       steps_.emplace_back([metaspace = Metaspace(step)](const std::string& token, bool first) {
         return replace_all(token, metaspace.marker,
@@ -253,7 +278,11 @@ TokenDecoder::TokenDecoder(const JsonFields& file) {
 }
 
 std::string TokenDecoder::operator()(std::string token, bool first) const {
-  for (const auto& step : steps_) token = step(token, first);
+  const size_t room = room_for(token);
+  for (const auto& step : steps_) {
+    token = step(token, first);
+    check_growth(token.size(), room, "decoder");
+  }
   if (first && strips_leading_space_ && token.starts_with(' ')) token.erase(0, 1);
   return token;
 }

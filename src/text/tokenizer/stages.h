@@ -32,7 +32,9 @@ class PreTokenizer {
   void operator()(std::string_view text, bool at_start, const Sink& sink) const;
 
  private:
-  void run_from(size_t step, std::string_view text, bool at_start, const Sink& sink) const;
+  // `room` is how many more bytes the steps may pass on, all together.
+  void run_from(size_t step, std::string_view text, bool at_start, size_t& room,
+                const Sink& sink) const;
 
   std::vector<Step> steps_;
 };

@@ -33,6 +33,7 @@ std::string as_json(const std::string& text, unsigned types) {
   std::string_view spelling = trim(text);
   const bool may_be_text = spelling == "None" && (types & grammar::kString) != 0;
   if (kPython.contains(spelling) && !may_be_text) spelling = kPython.at(spelling);
+  if (spelling.starts_with("\xEF\xBB\xBF")) return to_text(text);  // Only the parser skips that.
   try {
     const Json value = parse_json(spelling, "a parameter");
     if (!value.is_string() && (grammar::type_of(value) & types) != 0) return std::string(spelling);

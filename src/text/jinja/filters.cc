@@ -25,6 +25,7 @@ Value follow(Value value, const Value& path) {
 }
 
 Arguments without_first(Arguments arguments, size_t count) {
+  if (arguments.positional.size() < count) fail("the first argument cannot be given by name");
   arguments.positional.erase(arguments.positional.begin(),
                              arguments.positional.begin() + static_cast<ptrdiff_t>(count));
   return arguments;

@@ -45,7 +45,7 @@ std::vector<std::string_view> split(std::string_view text,
                                     Side from) {
   if (separator && separator->empty()) fail("the separator is empty");
   std::vector<std::string_view> parts;
-  for (; parts.size() <= kMaxListItems; --limit) {
+  for (; parts.size() <= kMaxListItems; limit -= limit > 0 ? 1 : 0) {
     if (!separator) {
       text = strip(text, from);
       if (text.empty() || limit == 0) break;
@@ -79,7 +79,7 @@ std::vector<std::string_view> split_lines(std::string_view text) {
 std::string replace(std::string_view text, std::string_view from, std::string_view to,
                     int64_t limit) {
   std::string result;
-  for (size_t search = 0; limit != 0; --limit) {
+  for (size_t search = 0; limit != 0; limit -= limit > 0 ? 1 : 0) {
     const size_t at = text.find(from, search);
     if (at == std::string_view::npos) break;
     result.append(text.substr(0, at)).append(to);

@@ -151,6 +151,7 @@ BEYOND = {
     "1000000000000 repetitions": "{{ 'a' * 10 ** 12 }}",
     "1000000000 repetitions": "{{ [0] * 10 ** 9 }}",
     "a string is longer": "{{ ('a' * 200) | replace('a', 'b' * 10 ** 6) }}",
+    "handles more than": "{% set s = 'a' * 10 ** 7 %}{{ [s] * 1000 == [s] * 1000 }}",
     "a list has more": "{{ ('a' * 10 ** 7) | list }}",
     "a value is nested": repeated("[ns.x]", 1000),
     "levels deep": repeated("[ns.x].count", 1000),

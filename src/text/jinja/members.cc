@@ -92,6 +92,7 @@ Value format_method(const Value& self, const Arguments& arguments) {
       const size_t position =
           field.empty() ? next++ : parse_number<size_t>(field).value_or(SIZE_MAX);
       result += to_str(arguments.require(position, field));
+      check_string_size(result.size());
     }
     rest.remove_prefix(end + 1);
   }

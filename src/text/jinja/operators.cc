@@ -102,6 +102,7 @@ std::string interpolate(std::string_view format, const Value& right) {
     } else {
       fail("only %s, %r and %d are supported in a format");
     }
+    check_string_size(result.size());
   }
   if (used != values.size()) fail("the format has too many values");
   return result.append(format);

@@ -312,6 +312,7 @@ class Interpreter {
     return arguments;
   }
 
+  HandlingLimit limit_;
   std::shared_ptr<Scope> scope_ = std::make_shared<Scope>();
   std::vector<Namespace> namespaces_;
   std::string out_;

@@ -13,8 +13,17 @@
 namespace isoline::text::jinja {
 namespace {
 
+constexpr size_t kItemBytes = 64;
+
+thread_local size_t bytes_left = SIZE_MAX;
+
+void handle(size_t bytes) {
+  if (bytes > bytes_left) fail("rendering handles more than {} bytes", kMaxHandledBytes);
+  bytes_left -= bytes;
+}
+
 std::string index_key(const Value& key) {
-  if (const auto* text = key.as<std::string>()) return '"' + *text;
+  if (key.is<std::string>()) return '"' + key.string();
   const bool whole = key.is<double>() && std::abs(key.number()) < 0x1p53 &&
                      key.number() == std::trunc(key.number());
   if (whole) return to_repr(static_cast<int64_t>(key.number()));
@@ -23,10 +32,14 @@ std::string index_key(const Value& key) {
 
 }  // namespace
 
+HandlingLimit::HandlingLimit() { bytes_left = kMaxHandledBytes; }
+HandlingLimit::~HandlingLimit() { bytes_left = SIZE_MAX; }
+
 Value::Value(Undefined value) : data_(std::make_shared<const Undefined>(std::move(value))) {}
 
 Value::Value(std::string text, Flavor flavor) : flavor_(flavor) {
   check_string_size(text.size());
+  handle(kItemBytes + text.size());
   data_ = std::make_shared<const std::string>(std::move(text));
 }
 
@@ -60,6 +73,7 @@ Value Value::method(Value (*function)(const Value&, const Arguments&), const Val
 }
 
 void Value::nest(const Value& member) {
+  handle(kItemBytes);
   depth_ = std::max(depth_, member.depth_ + 1);
   if (depth_ > kMaxValueDepth) fail("a value is nested more than {} levels deep", kMaxValueDepth);
 }
@@ -83,6 +97,7 @@ Value Value::from_json(const Json& json) {
 
 const std::string& Value::string() const {
   if (!is<std::string>()) unexpected("a string");
+  handle(as<std::string>()->size());
   return *as<std::string>();
 }
 
@@ -97,7 +112,7 @@ double Value::number() const {
 }
 
 size_t Value::length() const {
-  if (const auto* text = as<std::string>()) return count_characters(*text);
+  if (is<std::string>()) return count_characters(string());
   if (const auto* list = as<List>()) return list->size();
   if (const auto* dict = as<Dict>()) return dict->entries().size();
   if (!is<Undefined>()) unexpected("something with a length");
@@ -105,6 +120,7 @@ size_t Value::length() const {
 }
 
 List Value::items() const {
+  if (is<List>() || is<Dict>()) handle(kItemBytes * length());
   if (const auto* list = as<List>()) return *list;
   if (const auto* generator = as<Generator>()) return std::exchange(*generator->rest, {});
   List items;
@@ -138,6 +154,7 @@ void Value::unexpected(std::string_view wanted) const {
 }
 
 bool operator==(const Value& a, const Value& b) {
+  handle(kItemBytes);
   if (a.is_integer() && b.is_integer()) return a.integer() == b.integer();
   if (a.is_number() && b.is_number()) return a.number() == b.number();
   if (a.type_name() != b.type_name()) return false;

@@ -14,6 +14,7 @@ namespace isoline::text::jinja {
 inline constexpr size_t kMaxStringBytes = size_t{128} << 20U;
 inline constexpr size_t kMaxListItems = size_t{1} << 22U;
 inline constexpr size_t kMaxValueDepth = 256;
+inline constexpr size_t kMaxHandledBytes = size_t{4} << 30U;
 
 class Value;
 class Dict;
@@ -133,6 +134,16 @@ struct Arguments {
   Value get(size_t position, std::string_view name, const Value& fallback) const;
   // Fails if there are more arguments than `names`, or one with another name.
   void allow(std::initializer_list<std::string_view> names) const;
+};
+
+// One step can handle a value of any size, and values that share their parts can stand for more
+// than any memory holds. While this lives, its thread fails once it has made, read or compared
+// kMaxHandledBytes of values.
+struct HandlingLimit {
+  HandlingLimit();
+  HandlingLimit(const HandlingLimit&) = delete;
+  HandlingLimit& operator=(const HandlingLimit&) = delete;
+  ~HandlingLimit();
 };
 
 // Fails before a string of this size is made.

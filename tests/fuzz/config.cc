@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "checkpoint/adapter/adapter_files.h"
-#include "engine/language.h"
+#include "engine/loading/language.h"
 #include "fuzz/driver/input.h"
 #include "graph/bind_adapter.h"
 

@@ -116,7 +116,8 @@ void run(const Input& input) {
     auto client = std::make_shared<GoneClient>();
     std::future<Answer> answer = client->answer();
     model.api(input["variant"].size())
-        .handle({"POST", path, "application/json", body}, std::exchange(client, nullptr));
+        .handle({"POST", path, body, {{"content-type", "application/json"}}},
+                std::exchange(client, nullptr));
     const auto [status, text] = answer.get();
     check(status < 500, "the server blames the request: " + text);
     if (status != 200) fail("{}", text);

@@ -203,6 +203,7 @@ REFUSED = {
     "CTC": {"decoder": {"type": "CTC"}},
     "behavior": {"pre_tokenizer": split_at("a", "Shuffled")},
     "(a": {"pre_tokenizer": split_at("(a")},
+    r"\C": {"pre_tokenizer": split_at(r"\C-a")},
     r"\h": {"pre_tokenizer": split_at(r"\h+")},
     r"\w": {"pre_tokenizer": split_at(r"\w+")},
     r"\P{L}": {"pre_tokenizer": split_at(r"[a\P{L}]")},

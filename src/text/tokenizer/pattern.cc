@@ -47,7 +47,7 @@ std::string_view first_item(std::string_view rest, bool in_brackets) {
 // To Oniguruma, {,n} is a count, and a + after any count, or a ? after {n}, repeats it again. Its
 // option m lets a dot match a newline, options after the start begin a group, and \x80 is a byte.
 bool is_read_differently(std::string_view item, bool is_first) {
-  constexpr std::string_view kOtherEscapes = "bBhHpPQvVwW";
+  constexpr std::string_view kOtherEscapes = "bBChHpPQvVwW";
   const auto has = [&](char wanted) { return item.find(wanted) != std::string_view::npos; };
   if (item.starts_with('{')) return item.starts_with("{,") || has('+') || (has('?') && !has(','));
   if (item.starts_with("(?")) return has('m') || (has(')') && !is_first);

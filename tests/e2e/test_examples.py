@@ -87,5 +87,6 @@ def test_bash_completes(installed, words, expected):
 
 def test_a_missing_library_is_named_in_the_line_that_installs_it(tmp_path):
     hidden = ["-DCMAKE_DISABLE_FIND_PACKAGE_GIF=ON", "-DCMAKE_DISABLE_FIND_PACKAGE_spdlog=ON"]
-    result = subprocess.run(["cmake", "-S", ROOT, "-B", tmp_path, *hidden], capture_output=True)
+    command = ["cmake", "-G", "Ninja", "-S", ROOT, "-B", tmp_path, *hidden]
+    result = subprocess.run(command, capture_output=True)
     assert b" sudo apt-get install libgif-dev libspdlog-dev\n" in result.stderr

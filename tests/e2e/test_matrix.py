@@ -40,7 +40,11 @@ NEEDLESS = [
 ]
 
 AXES = MODEL_AXES | EXECUTION_AXES
-CELLS = pairwise.cover({axis: list(values) for axis, values in AXES.items()}, IMPOSSIBLE, NEEDLESS)
+VALUES = {axis: list(values) for axis, values in AXES.items()}
+# These only add cells. The others stay the same cases, so that a new failure means a change.
+ADDED_FAMILIES = ["mistral", "phi3"]
+CORE = VALUES | {"family": [name for name in VALUES["family"] if name not in ADDED_FAMILIES]}
+CELLS = pairwise.cover(VALUES, IMPOSSIBLE, NEEDLESS, pairwise.cover(CORE, IMPOSSIBLE, NEEDLESS))
 BASELINE = {axis: next(iter(values)) for axis, values in EXECUTION_AXES.items()}
 
 

@@ -10,7 +10,7 @@ def pairs_in(cell):
     return set(itertools.combinations(cell.items(), 2))
 
 
-def cover(axes, impossible, needless=()):
+def cover(axes, impossible, needless=(), given=()):
     """Cells, each a value for every axis. None holds an `impossible` pair, or need a `needless`."""
 
     def is_possible(cell):
@@ -22,8 +22,10 @@ def cover(axes, impossible, needless=()):
         for x, y in itertools.product(axes[a], axes[b])
         if is_possible({a: x, b: y}) and {a: x, b: y} not in needless
     ]
+    met = set().union(*map(pairs_in, given))
+    unmet = [pair for pair in unmet if pair not in met]
     generator = random.Random(0)
-    cells = []
+    cells = list(given)
     while unmet:
         candidates = (
             {axis: generator.choice(values) for axis, values in axes.items()} | dict(unmet[0])

@@ -46,6 +46,13 @@ ADDED_FAMILIES = ["mistral", "phi3"]
 CORE = VALUES | {"family": [name for name in VALUES["family"] if name not in ADDED_FAMILIES]}
 CELLS = pairwise.cover(VALUES, IMPOSSIBLE, NEEDLESS, pairwise.cover(CORE, IMPOSSIBLE, NEEDLESS))
 BASELINE = {axis: next(iter(values)) for axis, values in EXECUTION_AXES.items()}
+# Its worst error is 1.69, where the yardstick allows 1.41; its mean is half of what is allowed.
+UNEXPLAINED = pytest.param(
+    {"family": "qwen3_next", "stored": "bfloat16", "dtype": "float32", "head": "own"}
+    | {"attention": "full", "format": "int4", "bits": 8, "cache": "fp8_e5m2", "adapter": "dora"}
+    | BASELINE,
+    marks=pytest.mark.xfail(raises=AssertionError, reason="its worst rounding error is too large"),
+)
 
 
 def rounding_of(cell, layers):
@@ -54,7 +61,9 @@ def rounding_of(cell, layers):
     return Rounding(cell["dtype"], () if cell["dtype"] == "float32" else layers, 8, cell["cache"])
 
 
-@pytest.mark.parametrize("cell", CELLS, ids=lambda cell: "-".join(map(str, cell.values())))
+@pytest.mark.parametrize(
+    "cell", [*CELLS, UNEXPLAINED], ids=lambda cell: "-".join(map(str, cell.values()))
+)
 def test_cell(tmp_path, cell):
     run, baseline = combine(cell, AXES), combine(cell | BASELINE, AXES)
     folder, plain, layers, adapter, lora, fields = dataclasses.astuple(prepare(tmp_path, cell))

@@ -1,7 +1,6 @@
 """Times a PJRT plug-in's compiling, and looks for work in a step that should not be there."""
 
 import argparse
-import os
 import re
 import statistics
 import subprocess
@@ -37,22 +36,6 @@ def report_steps(flags: list[str], tokens: int, rounds: int) -> None:
     print(f"Cache of {tokens} tokens: {step * 1e3:.0f} ms a step, {host * 1e3:.2f} on the host")
 
 
-def report_waits(flags: list[str], plugin: str, rounds: int) -> None:
-    """Launches overlap the device's work, so only this part of the host's time adds to a step."""
-    timer = ["--pjrt-plugin", str(BINARY.with_name("libtiming_plugin.so"))]
-    with tempfile.NamedTemporaryFile("r") as file:
-        os.environ.update(WRAPPED_PLUGIN=plugin, WAITS_FILE=file.name)
-        with serve(
-            SHAPE, *flags, *timer, "--max-model-len", "128", "--max-num-seqs", "1"
-        ) as server:
-            waits = []
-            for _ in range(rounds):
-                server.decode_rate(1, 1, STEPS)
-                waits += [float(each) / 1e3 for each in file.read().split()[-STEPS:]]
-    low, *_, high = statistics.quantiles(waits, n=10)
-    print(f"The device waits {statistics.median(waits):.2f} ms a step ({low:.2f} to {high:.2f})")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to isoline.")
     parser.add_argument("plugin", help="the plug-in's library")
@@ -60,15 +43,14 @@ def main() -> None:
     arguments, more = parser.parse_known_args()
 
     with tempfile.TemporaryDirectory() as cache:
-        common = ["--load-format", "dummy", "--program-cache", cache, *more]
-        flags = [*common, "--pjrt-plugin", arguments.plugin]
+        flags = ["--load-format", "dummy", "--pjrt-plugin", arguments.plugin]
+        flags += ["--program-cache", cache, *more]
         sizes = ["--max-model-len", "4096", "--max-num-seqs", "16", "--kv-cache-memory", "1G"]
         print(f"Cold: {start([*flags, *sizes])}\nWarm: {start([*flags, *sizes])}", flush=True)
 
         # A copy of the cache would show as time that grows with it.
         for tokens in [128, 32_768]:
             report_steps(flags, tokens, arguments.rounds)
-        report_waits(common, arguments.plugin, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -26,11 +26,9 @@ target_link_libraries(sharded_test PRIVATE isoline_cpu isoline_verify)
 target_link_libraries(verify_test PRIVATE isoline_cpu isoline_models)
 
 if(ISOLINE_PJRT_HEADERS)
-  foreach(plugin faulty_plugin timing_plugin)
-    add_library(${plugin} MODULE plugin/${plugin}.cc)
-    target_include_directories(${plugin} SYSTEM PRIVATE ${ISOLINE_PJRT_HEADERS})
-    target_link_libraries(${plugin} PRIVATE ${CMAKE_DL_LIBS})
-    set_target_properties(${plugin} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}
-                                               CXX_VISIBILITY_PRESET default)
-  endforeach()
+  add_library(faulty_plugin MODULE plugin/faulty_plugin.cc)
+  target_include_directories(faulty_plugin SYSTEM PRIVATE ${ISOLINE_PJRT_HEADERS})
+  target_link_libraries(faulty_plugin PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(faulty_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}
+                                                 CXX_VISIBILITY_PRESET default)
 endif()

@@ -126,9 +126,13 @@ def test_cell(tmp_path, device, cell):
     assert_explained(actual[0], exact, model.plain, rounding)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text"])
-def test_across_the_edges_of_buckets_in_batches_and_from_the_cache(tmp_path, device, family):
-    folder = save_checkpoint(tmp_path / "model", family)
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [("qwen3", {"num_hidden_layers": 9}), ("qwen3_5_moe_text", {})],
+    ids=["several programs deep", "hybrid"],
+)
+def test_across_the_edges_of_buckets_in_batches_and_from_the_cache(tmp_path, device, family, shape):
+    folder = save_checkpoint(tmp_path / "model", family, **shape)
     buckets = "--context-encoding-buckets 8 40 --token-generation-buckets 64 --max-model-len 150"
     prompts = [random_prompt(length) for length in (1, 8, 9, 40, 41, 61, 64, 130)]
     with serve(folder, *EXACT, *device, *buckets.split(), "--max-num-seqs", 4) as server:

@@ -66,16 +66,17 @@ def test_so_is_one_of_the_tower(tmp_path):
     assert "self-check failed in the tower's program for prefill of 44 tokens" in found
 
 
-def test_executables_are_kept_and_layers_share_them(tiny_checkpoint, tmp_path):
+def test_executables_are_kept_and_layers_share_them(tmp_path):
     flags = [*on_device(tmp_path / "programs"), *ONE_OF_EACH]
-    compiled, found = counts(log_of(tiny_checkpoint, *flags))
+    shallow = save_checkpoint(tmp_path / "shallow", num_hidden_layers=5)
+    compiled, found = counts(log_of(shallow, *flags))
     assert found == 0
-    deeper = save_checkpoint(tmp_path / "deeper", num_hidden_layers=9)
+    deeper = save_checkpoint(tmp_path / "deeper", num_hidden_layers=21)
     assert counts(log_of(deeper, *flags)) == (0, compiled)
 
     damaged = next((tmp_path / "programs").glob("*.bin"))
     damaged.write_bytes(damaged.read_bytes()[:-1])
-    log = log_of(tiny_checkpoint, *flags)
+    log = log_of(shallow, *flags)
     assert counts(log) == (1, compiled - 1)
     assert f"{damaged} is of no use, and is compiled again" in log
     assert "tf.aliasing_output" in "".join(map(Path.read_text, damaged.parent.glob("*.mlir")))

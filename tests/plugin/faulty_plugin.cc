@@ -1,10 +1,22 @@
 // A PJRT plug-in that passes everything on to the one in WRAPPED_PLUGIN, with the faults that other
 // variables ask for.
+#include <dlfcn.h>
+#include <pjrt_c_api.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
 #include <string>
 
-#include "wrapped.h"
-
 namespace {
+
+const PJRT_Api* wrapped() {
+  static const PJRT_Api* const kApi = [] {
+    void* library = ::dlopen(std::getenv("WRAPPED_PLUGIN"), RTLD_NOW);
+    return reinterpret_cast<const PJRT_Api* (*)()>(::dlsym(library, "GetPjrtApi"))();
+  }();
+  return kApi;
+}
 
 // In each program that has MISCOMPILE_IF in it, the first MISCOMPILE_FROM becomes MISCOMPILE_TO.
 PJRT_Error* miscompile(PJRT_Client_Compile_Args* args) {
@@ -33,7 +45,8 @@ PJRT_Error* report_memory(PJRT_Device_MemoryStats_Args* args) {
 }  // namespace
 
 extern "C" const PJRT_Api* GetPjrtApi() {  // NOLINT(readability-identifier-naming)
-  static PJRT_Api api = copy_of_wrapped();
+  static PJRT_Api api;
+  std::memcpy(&api, wrapped(), std::min(sizeof api, wrapped()->struct_size));
   if (std::getenv("MISCOMPILE_IF") != nullptr) api.PJRT_Client_Compile = miscompile;
   if (std::getenv("DEVICE_BYTES") != nullptr) api.PJRT_Device_MemoryStats = report_memory;
   return &api;

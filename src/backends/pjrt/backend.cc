@@ -37,12 +37,8 @@ size_t scratch_of(const graph::Graph& graph, const graph::Node& node, const Shap
   return floats;
 }
 
-const graph::Node* gather_in(Segment segment) {
-  const graph::Node* node = segment[0].nodes[0];
-  return node->as<graph::Gather>() != nullptr ? node : nullptr;
-}
-
 struct Call {
+  Segment segment;
   Executable executable;
   Lowered signature;
 };
@@ -50,7 +46,7 @@ struct Call {
 // The model, or what an adapter makes of it.
 struct Variant final : LoadedAdapter {
   Parameters parameters;
-  std::map<Shape, std::vector<Call>> calls;  // By segment.
+  std::map<Shape, std::vector<Call>> calls;  // In order.
 };
 
 class PjrtBackend final : public Backend {
@@ -59,10 +55,9 @@ class PjrtBackend final : public Backend {
       : seat_(seat),
         client_(seat.accelerator.client()),
         graph_(graph::select_early(graph)),
-        groups_(graph::fuse(graph_)),
-        segments_(cut_into_segments(graph_, groups_)),
         buckets_(options.buckets),
         target_{graph_,
+                Cuts(graph_),
                 rounding_of(options),
                 {options.capacity.blocks, options.capacity.state_blocks, feature_width(graph_)},
                 {graph_, rounding_of(options).cache, options.capacity}},
@@ -71,23 +66,23 @@ class PjrtBackend final : public Backend {
         kernel_("PJRT " + client_.platform()) {
     base_.parameters = loader_.load(graph_);
     make_stores();
-    find_last_reads();
     compile_all();
   }
 
   MatrixView run(const Step& step, const Observer& observer) override {
     for (const BlockCopy& copy : step.copies) copy_block(copy);
     Frame frame(client_, seat_.device, graph_, target_.geometry, step, buckets_);
-    for (size_t i = 0; i < segments_.size(); ++i) {
-      if (const graph::Node* gather = gather_in(segments_[i])) {
+    // Decoding has the longer segments, and each is whole ones of a prompt's.
+    const bool decodes = std::ranges::any_of(
+        frame.runs, [](const Frame::Run& run) { return run.pass.shape.tokens == 1; });
+    for (const Segment segment : target_.cuts.segments(decodes)) {
+      if (const graph::Node* gather = gather_in(segment)) {
         exchange_.run(*gather, frame);
       } else {
-        for (Frame::Run& run : frame.runs) launch(i, frame, run);
+        for (Frame::Run& run : frame.runs) advance(segment, frame, run, observer != nullptr);
       }
-      if (observer) show(segments_[i], frame, observer);
-      for (Frame::Run& run : frame.runs) {
-        for (const graph::ValueId id : last_reads_[i]) run.values[id].reset();
-      }
+      if (observer) show(segment, frame, observer);
+      for (Frame::Run& run : frame.runs) release(segment, run);
     }
     return read_logits(frame);
   }
@@ -156,19 +151,6 @@ class PjrtBackend final : public Backend {
     }
   }
 
-  void find_last_reads() {
-    std::map<graph::ValueId, size_t> last;
-    for (size_t i = 0; i < segments_.size(); ++i) {
-      for (const graph::Group& group : segments_[i]) {
-        for (const graph::ValueId id : group.inputs) last[id] = i;
-        for (const graph::ValueId id : group.outputs) last[id] = i;
-      }
-    }
-    last.erase(graph_.logits);
-    last_reads_.resize(segments_.size());
-    for (const auto& [id, segment] : last) last_reads_[segment].push_back(id);
-  }
-
   void compile_all() {
     Stopwatch silence;
     const bool reports = seat_.link == nullptr || seat_.link->rank() == 0;
@@ -179,7 +161,7 @@ class PjrtBackend final : public Backend {
         silence = {};
       }
       bind(base_, shape);
-      for (const Segment segment : segments_) {
+      for (const Segment segment : target_.cuts.segments(shape.tokens == 1)) {
         if (const graph::Node* gather = gather_in(segment)) exchange_.prepare(*gather, shape);
       }
       ++done;
@@ -188,18 +170,34 @@ class PjrtBackend final : public Backend {
 
   // Only a program that is new to the accelerator is compiled.
   void bind(Variant& variant, const Shape& shape) const {
-    std::vector<Call>& calls = variant.calls[shape] = std::vector<Call>(segments_.size());
-    for (size_t i = 0; i < calls.size(); ++i) {
-      if (gather_in(segments_[i]) != nullptr) continue;
-      calls[i].signature = lower(target_, segments_[i], shape, variant.parameters);
-      calls[i].executable = seat_.accelerator.load(std::exchange(calls[i].signature.text, {}));
+    std::vector<Call>& calls = variant.calls[shape];
+    for (const Segment segment : target_.cuts.segments(shape.tokens == 1)) {
+      if (gather_in(segment) != nullptr) continue;
+      Lowered lowered = lower(target_, segment, shape, variant.parameters);
+      Executable executable = seat_.accelerator.load(std::exchange(lowered.text, {}));
+      calls.push_back({segment, std::move(executable), std::move(lowered)});
     }
   }
 
-  void launch(size_t segment, const Frame& frame, Frame::Run& run) {
+  // Launches the pass's programs up to the end of `segment`.
+  void advance(Segment segment, Frame& frame, Frame::Run& run, bool is_observed) {
     const auto* adapter = static_cast<const Variant*>(run.pass.lanes[0].chunk->adapter);
-    const auto& [executable, signature] =
-        (adapter != nullptr ? *adapter : base_).calls.at(run.pass.shape)[segment];
+    const std::vector<Call>& calls = (adapter != nullptr ? *adapter : base_).calls.at(run.pass.shape);
+    while (run.launches < calls.size() && calls[run.launches].segment.data() <= &segment.back()) {
+      const Call& call = calls[run.launches++];
+      const Buffer last = launch(call, frame, run);
+      if (is_observed) {
+        client_.await(last);
+        frame.index(run, last, call.signature.inner);
+      } else {
+        release(call.segment, run);
+      }
+    }
+  }
+
+  // Returns its last result, which is its record if it has one.
+  Buffer launch(const Call& call, Frame& frame, Frame::Run& run) {
+    const Lowered& signature = call.signature;
     const Overloaded find{
         [&](ValueArgument argument) { return run.values[argument.value].get(); },
         [&](StoreArgument argument) { return stores_[argument.store].get(); },
@@ -209,29 +207,34 @@ class PjrtBackend final : public Backend {
     arguments_.clear();
     for (const Argument& argument : signature.arguments)
       arguments_.push_back(std::visit(find, argument));
+    const size_t count = signature.stores.size() + signature.values.size();
     std::vector<Buffer> results = client_.execute(
-        executable, arguments_, signature.stores.size() + signature.values.size(), seat_.device);
+        call.executable, arguments_, count + (signature.inner.empty() ? 0 : 1), seat_.device);
     auto result = results.begin();
-    for (const size_t store : signature.stores) stores_[store] = std::move(*result++);
-    for (const graph::ValueId id : signature.values) run.values[id] = std::move(*result++);
+    for (const size_t store : signature.stores) {
+      frame.donated.push_back(std::exchange(stores_[store], *result++));
+    }
+    for (const graph::ValueId id : signature.values) run.values[id] = *result++;
+    return results.back();
+  }
+
+  void release(Segment segment, Frame::Run& run) const {
+    run.recorded.clear();
+    for (const graph::Group& group : segment) {
+      for (const graph::ValueId id : group.inputs) {
+        if (!target_.cuts.outlives(id, segment)) run.values[id].reset();
+      }
+    }
   }
 
   void show(Segment segment, const Frame& frame, const Observer& observer) const {
     const auto read = [&](graph::ValueId id) { return frame.read(id); };
-    for (const graph::Group& group : segment) {
-      for (const Frame::Run& run : frame.runs) {
-        if (const Buffer& made = run.values[group.outputs[0]]) client_.await(made);
-      }
-      observer({graph_, group, kernel_, read});
-    }
+    for (const graph::Group& group : segment) observer({graph_, group, kernel_, read});
   }
 
   Seat seat_;
   const Client& client_;
   graph::Graph graph_;
-  std::vector<graph::Group> groups_;
-  std::vector<Segment> segments_;
-  std::vector<std::vector<graph::ValueId>> last_reads_;  // By segment.
   Buckets buckets_;
   Target target_;
   mutable std::mutex loading_;

@@ -91,40 +91,15 @@ Tensor lower_node(Scope& scope, const graph::Node& node, const NodeParameters& o
 
 }  // namespace
 
-std::vector<Segment> cut_into_segments(const graph::Graph& graph,
-                                       std::span<const graph::Group> groups) {
-  // What a program's text depends on, and where it must end.
-  const auto kind_of = [&](const graph::Group& group) {
-    const graph::Node& node = *group.nodes.back();
-    return std::tuple(node.layer, graph.values[node.output].axis,
-                      node.as<graph::Gather>() != nullptr,
-                      graph::is_one_of<graph::SelectOutputs, graph::Join>(node.op));
-  };
-  std::vector<Segment> segments;
-  for (size_t first = 0, end = 1; first < groups.size(); ++end) {
-    const graph::Group& last = groups[end - 1];
-    if (end < groups.size() && kind_of(groups[end]) == kind_of(last) &&
-        !graph::is_one_of<graph::Attention, graph::GatedDelta, graph::Gather>(
-            last.nodes.back()->op)) {
-      continue;
-    }
-    segments.push_back(groups.subspan(first, end - first));
-    first = end;
-  }
-  return segments;
-}
-
 Lowered lower(const Target& target, Segment segment, const Shape& shape,
               const Parameters& parameters) {
   Scope scope(target, shape);
-  std::vector<graph::ValueId> values;
   for (const graph::Group& group : segment) {
     for (const graph::Node* node : group.nodes) {
       scope.define(node->output, lower_node(scope, *node, *parameters.at(node)));
     }
-    values.insert(values.end(), group.outputs.begin(), group.outputs.end());
   }
-  return scope.finish(std::move(values));
+  return scope.finish(segment);
 }
 
 Tensor Scope::declare(Argument argument, TensorType type) {
@@ -157,11 +132,23 @@ Tensor& Scope::store(size_t index) {
   return stores_[index];
 }
 
-Lowered Scope::finish(std::vector<graph::ValueId> values) {
+Lowered Scope::finish(Segment segment) {
   Tensors results;
   for (const size_t index : result_.stores) results.push_back(stores_[index]);
-  for (const graph::ValueId id : values) results.push_back(values_[id]);
-  result_.values = std::move(values);
+  Tensors record;
+  for (const graph::Group& group : segment) {
+    for (const graph::ValueId id : group.outputs) {
+      const Tensor& value = values_[id];
+      if (target.cuts.outlives(id, segment)) {
+        result_.values.push_back(id);
+        results.push_back(value);
+      } else {
+        result_.inner.push_back(id);
+        record.push_back(reshape(value, {value.type.count()}));
+      }
+    }
+  }
+  if (!record.empty()) results.push_back(concat(record, 0));
   result_.text = program.finish(results);
   return std::move(result_);
 }

@@ -2,6 +2,7 @@
 
 #include <variant>
 
+#include "backends/pjrt/lowering/cuts.h"
 #include "backends/pjrt/lowering/ops.h"
 #include "backends/pjrt/parameters.h"
 #include "backends/pjrt/passes.h"
@@ -9,17 +10,10 @@
 
 namespace isoline::backends::pjrt {
 
-// Consecutive groups that are one program, or a gather by itself.
-using Segment = std::span<const graph::Group>;
-
-// A layer is cut after its attention or recurrence. The rest of it then depends only on the number
-// of rows, and so is compiled once for all contexts.
-std::vector<Segment> cut_into_segments(const graph::Graph& graph,
-                                       std::span<const graph::Group> groups);
-
 // What all the programs of one backend have in common.
 struct Target {
   const graph::Graph& graph;
+  Cuts cuts;
   Rounding rounding;
   Geometry geometry;
   Stores stores;
@@ -33,13 +27,14 @@ struct StoreArgument {
 };
 using Argument = std::variant<ValueArgument, StoreArgument, Feed, const Parameter*>;
 
-// Its results are the stores that it takes, in their order, and then `values`. Those are the
-// outputs of all its groups, so the self-check sees into the very programs that serve.
+// Its results are the stores that it takes, in their order, then `values`, and then a record of the
+// `inner` ones, if there are any. With that the self-check sees into the very programs that serve.
 struct Lowered {
   std::string text;
   std::vector<Argument> arguments;
   std::vector<size_t> stores;
-  std::vector<graph::ValueId> values;
+  std::vector<graph::ValueId> values;  // Those that later programs read.
+  std::vector<graph::ValueId> inner;   // The other outputs of its groups, one after another.
 };
 
 Lowered lower(const Target& target, Segment segment, const Shape& shape,
@@ -57,7 +52,7 @@ class Scope {
   Tensor& store(size_t index);
 
   void define(graph::ValueId id, Tensor tensor) { values_[id] = std::move(tensor); }
-  Lowered finish(std::vector<graph::ValueId> values);
+  Lowered finish(Segment segment);
 
   const Target& target;
   Shape shape;

@@ -182,7 +182,8 @@ class PjrtBackend final : public Backend {
   // Launches the pass's programs up to the end of `segment`.
   void advance(Segment segment, Frame& frame, Frame::Run& run, bool is_observed) {
     const auto* adapter = static_cast<const Variant*>(run.pass.lanes[0].chunk->adapter);
-    const std::vector<Call>& calls = (adapter != nullptr ? *adapter : base_).calls.at(run.pass.shape);
+    const std::vector<Call>& calls =
+        (adapter != nullptr ? *adapter : base_).calls.at(run.pass.shape);
     while (run.launches < calls.size() && calls[run.launches].segment.data() <= &segment.back()) {
       const Call& call = calls[run.launches++];
       const Buffer last = launch(call, frame, run);

@@ -112,6 +112,14 @@ def test_wrong_tensor(tmp_path, dialect, name, edit):
     assert_refused(tmp_path, name)
 
 
+@pytest.mark.parametrize("zero", [-9, 8])
+def test_an_unpacked_zero_point_must_be_a_code(tmp_path, zero):
+    name = f"{DOWN}.weight_zero_point"
+    with editing_tensors(copy_of("ct-w4-24-asymmetric", tmp_path) / WEIGHTS) as tensors:
+        tensors[name] = last(zero)(torch.zeros_like(tensors[f"{DOWN}.weight_scale"]).to(torch.int8))
+    assert_refused(tmp_path, name, f"{zero}, outside -8 to 7")
+
+
 EXTRA_TENSORS = [
     ("ct-fp8-channel", f"{DOWN}.weight_scale_inv", (78, 1)),
     ("ct-fp8-channel", "model.norm.weight_scale", (1,)),

@@ -175,8 +175,13 @@ class StoredMatrix {
     for (size_t i = 0; i < rows.size(); ++i) {
       const std::span out(&zeros[i * groups], groups);
       if (zeros_->tensor.type == "I8") {
-        std::transform(stored.line(i), stored.line(i) + groups, out.begin(), [&](std::byte zero) {
-          return static_cast<uint8_t>(std::to_integer<uint8_t>(zero) + middle);
+        std::transform(stored.line(i), stored.line(i) + groups, out.begin(), [&](std::byte byte) {
+          const auto zero = std::to_integer<int8_t>(byte);
+          if (zero < -middle || zero >= middle) {
+            zeros_->tensor.reject(fmt::format("gives row {} a zero point of {}, outside {} to {}",
+                                              rows[i], int{zero}, -middle, middle - 1));
+          }
+          return static_cast<uint8_t>(zero + middle);
         });
       } else {
         read_slot(stored.line(i), rows[i], scheme_.zeros_less_one ? ones : 0, out);

@@ -151,6 +151,9 @@ def test_the_best_instruction_set_is_the_default(tiny_checkpoint):
     features = set(Path("/proc/cpuinfo").read_text().split())
     # The best first, each with a feature that the kernel lists for it.
     sets = {"avx512_bf16": "avx512_bf16", "avx512": "avx512vl", "avx2": "avx2", "neon": "asimd"}
+    if "GenuineIntel" in features:  # Whose BF16 dot product is slow.
+        del sets["avx512_bf16"]
+        sets = {"avx512_amx": "amx_int8", "avx512_vnni": "avx512_vnni"} | sets
     best = next((name for name, feature in sets.items() if feature in features), "portable")
     assert f" {best} kernels" in log_of(tiny_checkpoint, env={"ISOLINE_ISA": None})
 

@@ -32,7 +32,7 @@ struct IntegerCall {
   size_t levels() const { return size_t{1} << checkpoint::bits_of(format.code); }
 
   template <typename Draw>
-  static IntegerCall random(Numbers& numbers, size_t rows, const Draw& draw) {
+  static IntegerCall random(Numbers& numbers, size_t rows, const Draw& draw, size_t most_runs = 5) {
     constexpr std::array kCodes{Code::kUint8, Code::kUint8, Code::kUint4, Code::kUint4,
                                 Code::kE2m1};
     constexpr std::array kScaleTypes{DType::kF32, DType::kF16, DType::kBf16, DType::kE4m3};
@@ -42,7 +42,7 @@ struct IntegerCall {
                      .bf16_input = numbers.below(2) == 0,
                      .digits = 1 + numbers.below(backends::kMaxDigits),
                      .rows = rows,
-                     .runs = 1 + numbers.below(5),
+                     .runs = 1 + numbers.below(most_runs),
                      .runs_per_group = 1 + numbers.below(3)};
     const size_t scales = ceil_div(call.runs, call.runs_per_group) * kWidth;
     call.x = rounded_to(call.bf16_input ? DType::kBf16 : DType::kF32, draw(rows * call.depth()));

@@ -131,7 +131,8 @@ inline Results exercise_quantized(const Kernels& kernels, uint64_t seed) {
   const bool subnormals = numbers.below(2) == 0;
   Results results;
 
-  IntegerCall call = IntegerCall::random(numbers, 1 + seed % 7, draw);
+  IntegerCall call = seed % 8 == 0 ? IntegerCall::random(numbers, 32 + seed % 7, draw, 11)
+                                   : IntegerCall::random(numbers, 1 + seed % 7, draw);
   std::string prefix = sort_out_subnormals(call.format.scale_type, call.scales, subnormals);
   results[prefix + "multiply_integers"] = call.run(kernels);
 

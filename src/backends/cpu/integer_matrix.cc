@@ -9,8 +9,6 @@ namespace {
 
 using checkpoint::QuantizedRows;
 
-// The sums of this many rows stay in L1 beside a run of weights.
-constexpr size_t kMaxRowsAtOnce = 48;
 constexpr size_t kLaneBytes = 4;
 
 // A panel is the stream that IntegerFormat describes, and then each channel's factor if it has one.
@@ -95,20 +93,16 @@ class IntegerMatrix final : public PackedMatrix {
     const size_t digits = form_.digits;
     const bool finished = digits == 1 && !stored_.has_factors;
     float* sums = finished ? task.sums : task.spare;
-    const size_t rows = task.rows * digits;
-    for (size_t row = 0; row < rows; row += kMaxRowsAtOnce) {
-      const bool is_last = row + kMaxRowsAtOnce >= rows;
-      task.kernels.multiply_integers({.x = task.rounded + task.first_row * digits + row,
-                                      .x_stride = task.all_rows * digits,
-                                      .rows = std::min(kMaxRowsAtOnce, rows - row),
-                                      .panel = panel(task.panel),
-                                      .panel_bytes = panel_bytes_,
-                                      .format = form_.format,
-                                      .runs = form_.runs.count(),
-                                      .runs_per_group = form_.runs.per_group,
-                                      .sums = sums + row * kPanelWidth,
-                                      .upcoming = is_last ? task.upcoming : panel(task.panel)});
-    }
+    task.kernels.multiply_integers({.x = task.rounded + task.first_row * digits,
+                                    .x_stride = task.all_rows * digits,
+                                    .rows = task.rows * digits,
+                                    .panel = panel(task.panel),
+                                    .panel_bytes = panel_bytes_,
+                                    .format = form_.format,
+                                    .runs = form_.runs.count(),
+                                    .runs_per_group = form_.runs.per_group,
+                                    .sums = sums,
+                                    .upcoming = task.upcoming});
     if (finished) return;
     task.kernels.add_scaled({.rows = task.rows,
                              .parts = sums,

@@ -8,11 +8,12 @@ namespace isoline::backends::cpu {
 namespace simulated_avx512 { extern const Kernels kKernels; }
 namespace simulated_avx512_vnni { extern const Kernels kKernels; }
 namespace simulated_avx512_bf16 { extern const Kernels kKernels; }
+namespace simulated_avx512_amx { extern const Kernels kKernels; }
 // clang-format on
 
 std::vector<const Kernels*> supported_kernels() {
   return {&simulated_avx512::kKernels, &simulated_avx512_vnni::kKernels,
-          &simulated_avx512_bf16::kKernels};
+          &simulated_avx512_bf16::kKernels, &simulated_avx512_amx::kKernels};
 }
 
 }  // namespace isoline::backends::cpu

@@ -11,6 +11,7 @@
 #include <cmath>
 
 #include "base/dtype.h"
+#include "tiles.h"
 
 namespace isoline::test::simulated {
 
@@ -105,4 +106,7 @@ inline auto to_bf16_lanes(__m512 x) {
 #endif
 #if defined(ISOLINE_SIMULATE_BF16)
 #define __AVX512BF16__ 1
+#endif
+#if defined(ISOLINE_SIMULATE_AMX)
+#define __AMX_INT8__ 1
 #endif

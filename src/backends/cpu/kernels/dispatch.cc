@@ -1,5 +1,7 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #else
 #include <sys/auxv.h>
 #endif
@@ -18,6 +20,7 @@ namespace avx2 { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
 namespace avx512_vnni { extern const Kernels kKernels; }
 namespace avx512_bf16 { extern const Kernels kKernels; }
+namespace avx512_amx { extern const Kernels kKernels; }
 namespace neon { extern const Kernels kKernels; }
 namespace neon_dot { extern const Kernels kKernels; }
 namespace neon_i8mm { extern const Kernels kKernels; }
@@ -34,6 +37,18 @@ bool has_f16c() {
   return __get_cpuid(1, &unused, &unused, &features, &unused) != 0 && (features & bit_F16C) != 0;
 }
 
+// Linux gives AMX's registers only to a process that asks. It refuses on a CPU without them, before
+// release 5.16, and if a thread's signal stack is too small to save them.
+bool may_use_amx() {
+  constexpr unsigned kAmxInt8 = 1U << 25U;
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  unsigned unused = 0;
+  unsigned features = 0;
+  return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
+         (features & kAmxInt8) != 0 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+
 }  // namespace
 
 std::vector<const Kernels*> supported_kernels() {
@@ -48,8 +63,10 @@ std::vector<const Kernels*> supported_kernels() {
   if (!__builtin_cpu_supports("avx512vnni")) return sets;
   sets.push_back(&avx512_vnni::kKernels);
   if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
-    sets.push_back(&avx512_bf16::kKernels);
+    // Intel's BF16 dot product takes twice as long as the two multiply-adds that it stands for.
+    sets.insert(__builtin_cpu_is("intel") ? sets.end() - 1 : sets.end(), &avx512_bf16::kKernels);
   }
+  if (may_use_amx()) sets.push_back(&avx512_amx::kKernels);
   return sets;
 }
 

@@ -1,54 +1,13 @@
 #pragma once
 
-#include "backends/cpu/kernels/float8.h"
-#include "backends/cpu/kernels/integer_dots.h"
+#include "backends/cpu/kernels/group_scales.h"
 #include "backends/cpu/kernels/prefetch.h"
+#if defined(ISOLINE_HAS_AMX)
+#include "backends/cpu/kernels/amx_product.h"
+#endif
 
 // Products of integer weights and rounded inputs.
 namespace isoline::backends::cpu::ISOLINE_ISA {
-
-// Otherwise the compiler keeps what it has loaded for later, and pushes the sums out of registers.
-[[gnu::always_inline]] inline void forget_loads() { asm volatile("" ::: "memory"); }
-
-// What the runs of one group share.
-struct GroupScales {
-  alignas(64) float scales[kPanelWidth];
-  alignas(64) float zeros[kPanelWidth];
-};
-
-// Returns where the group's codes start.
-template <Code kCode, bool kZeros>
-[[gnu::always_inline]] inline const std::byte* read_group(const std::byte* stored, DType type,
-                                                          GroupScales& group) {
-  constexpr float kUnit = kCode == Code::kE2m1 ? 0.5F : 1;
-  const auto read = [&](size_t element_bytes, const auto& vector_at) {
-#pragma GCC unroll 16
-    for (size_t i = 0; i < kPanelWidth; i += kLanes) store(vector_at(i), group.scales + i);
-    stored += kPanelWidth * element_bytes;
-  };
-  const auto read_as = [&]<typename T>(const T* scales) {
-    read(sizeof(T),
-         [&](size_t i) { return kUnit == 1 ? load(scales + i) : load(scales + i) * kUnit; });
-  };
-  if (type == DType::kE4m3) {
-    constexpr float kGain = kUnit * gain_of(DType::kE4m3);
-    constexpr size_t kHalf = kPanelWidth / 2;
-    const auto* pairs = reinterpret_cast<const E4m3*>(stored);
-    read(1, [&](size_t i) { return decode(pairs, i % kHalf / kLanes, i >= kHalf) * kGain; });
-  } else if (type == DType::kF16) {
-    read_as(reinterpret_cast<const F16*>(stored));
-  } else if (type == DType::kBf16) {
-    read_as(reinterpret_cast<const Bf16*>(stored));
-  } else {
-    read_as(reinterpret_cast<const float*>(stored));
-  }
-  if constexpr (!kZeros) return stored;
-#pragma GCC unroll 16
-  for (size_t i = 0; i < kPanelWidth; i += kLanes) {
-    store(to_floats(load_bytes(stored + i) - Dot<kCode>::kBias), group.zeros + i);
-  }
-  return stored + kPanelWidth;
-}
 
 // Adds one or two steps from `w` on, which meet the inputs from `at` on.
 template <Code kCode, size_t kSteps, size_t kRows, size_t kVectors>
@@ -197,7 +156,7 @@ template <Code kCode, bool kZeros, size_t kSums, size_t kRows>
 }
 
 template <Code kCode, bool kZeros>
-void multiply_codes(const IntegerProduct& product) {
+void multiply_with_vectors(const IntegerProduct& product) {
   constexpr size_t kSums = Dot<kCode>::kTileSums;
   constexpr size_t kRows = kMaxTileRows * kSums / kAccumulators;
   // The scaling of a small tile overlaps the products of the next. With AVX-512's dot product
@@ -206,6 +165,30 @@ void multiply_codes(const IntegerProduct& product) {
     if (product.rows > kRows) return multiply_runs<kCode, kZeros, 8, 4>(product);
   }
   multiply_runs<kCode, kZeros, kSums, kRows>(product);
+}
+
+template <Code kCode, bool kZeros>
+void multiply_codes(const IntegerProduct& product) {
+  constexpr size_t kMaxRowsAtOnce = 48;  // Their sums stay in L1 beside a run of weights.
+  size_t done = 0;
+  const auto take_rows = [&](size_t count) {
+    IntegerProduct part = product;
+    part.x += done;
+    part.sums += done * kPanelWidth;
+    part.rows = count;
+    done += count;
+    if (done < product.rows) part.upcoming = product.panel;
+    return part;
+  };
+#if defined(ISOLINE_HAS_AMX)
+  if constexpr (amx::takes(kCode)) {
+    const size_t rows = product.rows / amx::kRows * amx::kRows;
+    if (rows >= amx::kFewestRows) amx::multiply<kCode, kZeros>(take_rows(rows));
+  }
+#endif
+  while (done < product.rows) {
+    multiply_with_vectors<kCode, kZeros>(take_rows(smaller(kMaxRowsAtOnce, product.rows - done)));
+  }
 }
 
 inline void multiply_integers(const IntegerProduct& product) {

@@ -63,9 +63,9 @@ std::vector<float> by_definition(IntegerCall call) {
 
 class IntegerKernelTest : public ::testing::TestWithParam<const Kernels*> {
  protected:
-  IntegerCall ordinary_call(size_t rows) {
-    return IntegerCall::random(numbers, rows,
-                               [&](size_t count) { return numbers.ordinary(count); });
+  IntegerCall ordinary_call(size_t rows, size_t most_runs = 5) {
+    return IntegerCall::random(
+        numbers, rows, [&](size_t count) { return numbers.ordinary(count); }, most_runs);
   }
 
   const Kernels& kernels = *GetParam();
@@ -83,11 +83,19 @@ TEST_P(IntegerKernelTest, ProductIsAChainOfExactSumsOverRuns) {
   }
 }
 
+// Kernels cut such a product up in both directions.
+TEST_P(IntegerKernelTest, ManyRowsAndRunsMakeTheSameChain) {
+  for (size_t trial = 0; trial < 60; ++trial) {
+    const IntegerCall call = ordinary_call(30 + trial, 26);
+    ASSERT_EQ(bits_of(call.run(kernels)), bits_of(by_definition(call))) << "trial " << trial;
+  }
+}
+
 // Two products of a byte and an input of 127 would pass 2^15, and so can a run of nibbles. Equal
 // inputs are the worst case for pairs too: both round up from 63.5.
 TEST_P(IntegerKernelTest, ExtremeCodesDoNotSaturate) {
   for (size_t trial = 0; trial < 100; ++trial) {
-    IntegerCall call = ordinary_call(2 + trial % 6);
+    IntegerCall call = ordinary_call(trial % 4 == 0 ? 32 : 2 + trial % 6);
     const size_t top = call.levels() - 1;
     const std::array extremes{size_t{0}, top, top / 2};  // The last is FP4's largest.
     for (size_t i = 0; i < call.x.size(); ++i) call.x[i] = i / call.depth() % 2 == 0 ? 1 : -1;
@@ -118,7 +126,7 @@ TEST_P(IntegerKernelTest, TiesRoundToEvenAndNegligibleRunsToZero) {
 
 TEST_P(IntegerKernelTest, ANanOrAnInfinityStaysInItsRow) {
   for (size_t trial = 0; trial < 90; ++trial) {
-    IntegerCall call = ordinary_call(1 + trial % 13);
+    IntegerCall call = ordinary_call(trial % 4 == 0 ? 32 : 1 + trial % 13);
     std::vector<float> expected = call.run(kernels);
     const size_t row = numbers.below(call.rows);
     call.x[row * call.depth() + numbers.below(call.depth())] =

@@ -74,7 +74,7 @@ using checkpoint::Code;
 // An integer panel is one stream of groups. Each is a scale for every channel, a byte of zero point
 // for every channel if the format has them, and the codes of its runs. E4M3 scales are in pairs, of
 // channels c and c + 32. Bytes have an interleave of 4; so do nibbles, with element k + 4 in the
-// high half of element k's byte.
+// high half of element k's byte. A zero point is one of the codes.
 struct IntegerFormat {
   Code code;  // Not kE4m3.
   DType scale_type;

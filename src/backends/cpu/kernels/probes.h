@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cpu/kernels/integer_dots.h"
+#include "backends/cpu/kernels/integer_product.h"
 #include "backends/cpu/kernels/product.h"
 
 // Loops that do nothing but load, or nothing but multiply, to find the machine's limits.
@@ -59,6 +59,9 @@ size_t repeat_integer_products(size_t rounds) {
 }
 
 inline size_t probe_integers(size_t rounds, Code code) {
+#if defined(ISOLINE_HAS_AMX)
+  if (amx::takes(code)) return amx::repeat_products(rounds);
+#endif
   return code == Code::kUint8 ? repeat_integer_products<Code::kUint8>(rounds)
                               : repeat_integer_products<Code::kUint4>(rounds);
 }

@@ -55,6 +55,9 @@ inline Words bits_of(Floats x) { return reinterpret_cast<Words>(x); }
 inline Floats floats_of(Words bits) { return reinterpret_cast<Floats>(bits); }
 inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
+// Otherwise the compiler keeps what it has loaded for later, and pushes the sums out of registers.
+[[gnu::always_inline]] inline void forget_loads() { asm volatile("" ::: "memory"); }
+
 // Takes the words as signed.
 inline Floats to_floats(Words x) {
   using Ints = int32_t __attribute__((vector_size(sizeof(Words))));

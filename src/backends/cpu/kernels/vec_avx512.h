@@ -70,6 +70,10 @@ inline Words add_pairs(Words pairs, Words sum) {
 
 #endif
 
+#if defined(__AMX_INT8__) || defined(__AMXINT8__)  // As GCC and Clang spell it.
+#define ISOLINE_HAS_AMX
+#endif
+
 #if defined(__AVX512BF16__)
 #define ISOLINE_HAS_BF16_DOT
 

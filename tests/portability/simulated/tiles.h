@@ -1,0 +1,68 @@
+#pragma once
+
+// AMX's registers and integer product, after Intel's pseudo-code. It aborts where that faults.
+
+#include <array>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+
+namespace isoline::test::simulated {
+
+struct Tile {
+  size_t rows = 0;
+  size_t row_bytes = 0;
+  std::array<std::array<int8_t, 64>, 16> data{};
+};
+
+inline thread_local std::array<Tile, 8> tiles;
+
+inline Tile& configured(size_t index) {
+  if (tiles.at(index).rows == 0) std::abort();
+  return tiles[index];
+}
+
+inline void configure_tiles(const void* shapes) {
+  const auto* bytes = static_cast<const uint8_t*>(shapes);
+  if (bytes[0] != 1) std::abort();
+  for (size_t i = 0; i < tiles.size(); ++i) tiles[i] = {bytes[48 + i], bytes[16 + 2 * i]};
+}
+
+inline void load_tile(size_t index, const void* from, size_t stride) {
+  Tile& tile = configured(index);
+  for (size_t row = 0; row < tile.rows; ++row) {
+    std::memcpy(&tile.data.at(row), static_cast<const char*>(from) + row * stride, tile.row_bytes);
+  }
+}
+
+inline void store_tile(size_t index, void* to, size_t stride) {
+  const Tile& tile = configured(index);
+  for (size_t row = 0; row < tile.rows; ++row) {
+    std::memcpy(static_cast<char*>(to) + row * stride, &tile.data.at(row), tile.row_bytes);
+  }
+}
+
+inline void multiply_tiles(Tile& sums, const Tile& a, const Tile& b) {
+  if (sums.rows != a.rows || sums.row_bytes != b.row_bytes || a.row_bytes != 4 * b.rows) {
+    std::abort();
+  }
+  for (size_t row = 0; row < sums.rows; ++row) {
+    for (size_t at = 0; at < sums.row_bytes; at += 4) {
+      int32_t sum = 0;
+      std::memcpy(&sum, &sums.data[row][at], sizeof sum);
+      for (size_t k = 0; k < a.row_bytes; ++k) sum += a.data[row][k] * b.data[k / 4][at + k % 4];
+      std::memcpy(&sums.data[row][at], &sum, sizeof sum);
+    }
+  }
+}
+
+}  // namespace isoline::test::simulated
+
+#define _tile_loadconfig test::simulated::configure_tiles
+#define _tile_release() (test::simulated::tiles = {})
+#define _tile_loadd test::simulated::load_tile
+#define _tile_stored test::simulated::store_tile
+#define _tile_zero(index) (test::simulated::configured(index).data = {})
+#define _tile_dpbssd(sums, a, b)                                     \
+  test::simulated::multiply_tiles(test::simulated::configured(sums), \
+                                  test::simulated::configured(a), test::simulated::configured(b))

@@ -144,6 +144,17 @@ def test_across_the_edges_of_buckets_in_batches_and_from_the_cache(tmp_path, dev
         assert cached_in(server.call("/v1/completions", prompt=[*prompt, 5], max_tokens=1)) >= 96
 
 
+def test_ranks_do_not_launch_far_ahead_of_their_devices(tmp_path, device):
+    """A step here has dozens of programs, each far slower to run than to launch."""
+    shape = {"num_hidden_layers": 24, "hidden_size": 512, "intermediate_size": 2048}
+    folder = save_checkpoint(tmp_path / "model", **shape)
+    sizes = "--no-enable-bucketing --max-model-len 128 --max-num-seqs 2 --self-check off"
+    with serve_ranks(folder, *EXACT, *device, *sizes.split(), "-tp", 4) as server:
+        for length in range(70, 76):
+            one, _ = traces(server, [random_prompt(length), [1, 2, 3]], 2, prompt_logprobs=None)
+    assert_exact(one, transformers_logits(folder, one.tokens)[-2:])
+
+
 def test_a_sequence_that_is_not_finite_spoils_no_other(tmp_path, device):
     """Its blocks go to the next sequence, and token 0 is what padding reads."""
     folder = save_checkpoint(tmp_path / "model")

@@ -89,10 +89,15 @@ void Exchange::run(const graph::Node& node, Frame& frame) {
     link_->exchange(op.from, op.to);
     return;
   }
+  // Many passes fill a device's queue by themselves; see below.
+  if (frame.runs.size() > 1 && !node.inputs.empty()) {
+    accelerator_.client().await(frame.runs.back().values[node.inputs[0]]);
+  }
   for (Frame::Run& run : frame.runs) run.values[node.output] = gather_on_devices(node, frame, run);
 }
 
-// The ranks pass only handles, and wait for each other's launches but not for their results.
+// The ranks pass only handles, and stay at most one gather ahead of their devices. On OpenXLA's CPU
+// plug-in, a gather launched into a full queue holds a thread that the earlier ones need to finish.
 Buffer Exchange::gather_on_devices(const graph::Node& node, Frame& frame, Frame::Run& run) {
   const auto& op = std::get<Gather>(node.op);
   const Client& client = accelerator_.client();
@@ -103,6 +108,7 @@ Buffer Exchange::gather_on_devices(const graph::Node& node, Frame& frame, Frame:
     offer_.share = client.execute(programs.pad, {&own, node.inputs.size()}, 1, device_)[0];
   }
   if (op.by_token) offer_.tokens = frame.feed(run, {Feed::Kind::kTokens});
+  if (latest_) client.await(latest_);
 
   const Range first{op.from.first, 1};
   struct Handle {
@@ -125,7 +131,8 @@ Buffer Exchange::gather_on_devices(const graph::Node& node, Frame& frame, Frame:
     link_->outbox(0);
   }
   link_->exchange(first, op.from);
-  return std::exchange(offer_, {}).whole;
+  latest_ = std::exchange(offer_, {}).whole;
+  return latest_;
 }
 
 void Exchange::gather_through_host(const graph::Node& node, Frame& frame) {

@@ -47,6 +47,7 @@ class Exchange {
   std::map<std::pair<const graph::Node*, size_t>, Programs> programs_;  // By node and rows.
   // Not a local: if the group fails, the first rank may still be looking at it.
   Offer offer_;
+  Buffer latest_;  // The result of the last gather on the devices.
 };
 
 }  // namespace isoline::backends::pjrt

@@ -11,6 +11,7 @@ set(ISOLINE_SANITIZERS "" CACHE STRING "Value of -fsanitize, such as address,und
 include(cmake/compiler.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/layers.cmake)
+include(cmake/units.cmake)
 
 add_subdirectory(src)
 if(ISOLINE_TESTS)

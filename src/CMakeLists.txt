@@ -3,8 +3,7 @@ include(${PROJECT_SOURCE_DIR}/cmake/kernels.cmake)
 
 isoline_layer(base LIBRARIES OpenSSL::Crypto PkgConfig::hwloc spdlog::spdlog)
 target_link_libraries(isoline_base PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
-set_property(SOURCE base/version.cc PROPERTY COMPILE_DEFINITIONS
-             ISOLINE_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(isoline_base PRIVATE ISOLINE_VERSION="${PROJECT_VERSION}")
 
 isoline_layer(checkpoint ABOVE base LIBRARIES CURL::libcurl OpenSSL::Crypto PkgConfig::pcre2
               PkgConfig::xxhash PkgConfig::zip)
@@ -12,15 +11,15 @@ isoline_layer(text ABOVE base LIBRARIES PkgConfig::pcre2 PkgConfig::utf8proc)
 isoline_layer(media ABOVE base LIBRARIES CURL::libcurl GIF::GIF JPEG::JPEG PkgConfig::spng
               PkgConfig::webp ${CMAKE_DL_LIBS})
 if(ISOLINE_VIDEO AND ffmpeg_FOUND)
-  set_source_files_properties(media/video.cc PROPERTIES COMPILE_DEFINITIONS ISOLINE_HAS_FFMPEG
-                              INCLUDE_DIRECTORIES "${ffmpeg_INCLUDE_DIRS}")
+  target_compile_definitions(isoline_media PRIVATE ISOLINE_HAS_FFMPEG)
+  target_include_directories(isoline_media PRIVATE ${ffmpeg_INCLUDE_DIRS})
 endif()
 isoline_layer(graph ABOVE checkpoint)
 isoline_layer(models ABOVE graph)
 isoline_layer(collective ABOVE base LIBRARIES ${CMAKE_DL_LIBS})
 if(ISOLINE_MPI AND mpi_FOUND)
-  set_source_files_properties(collective/world.cc PROPERTIES COMPILE_DEFINITIONS ISOLINE_HAS_MPI
-                              INCLUDE_DIRECTORIES "${mpi_INCLUDE_DIRS}")
+  target_compile_definitions(isoline_collective PRIVATE ISOLINE_HAS_MPI)
+  target_include_directories(isoline_collective PRIVATE ${mpi_INCLUDE_DIRS})
 endif()
 isoline_layer(backend FOLDER backends/interface ABOVE graph)
 isoline_layer(reference FOLDER backends/reference ABOVE backend)
@@ -30,8 +29,8 @@ isoline_layer(sharded FOLDER backends/sharded ABOVE backend collective)
 isoline_layer(pjrt FOLDER backends/pjrt ABOVE backend collective LIBRARIES PkgConfig::xxhash
               ${CMAKE_DL_LIBS})
 if(ISOLINE_PJRT_HEADERS)
-  set_source_files_properties(backends/pjrt/device/client.cc PROPERTIES COMPILE_DEFINITIONS
-                              ISOLINE_HAS_PJRT COMPILE_OPTIONS "-isystem;${ISOLINE_PJRT_HEADERS}")
+  target_compile_definitions(isoline_pjrt PRIVATE ISOLINE_HAS_PJRT)
+  target_include_directories(isoline_pjrt SYSTEM PRIVATE ${ISOLINE_PJRT_HEADERS})
 endif()
 isoline_layer(artifact ABOVE cpu LIBRARIES PkgConfig::xxhash)
 isoline_layer(verify ABOVE reference)

@@ -119,13 +119,13 @@ Weight Weight::select_elements(const Selection& elements) const {
 }
 
 bool same_values(const Weight& a, const Weight& b) {
-  constexpr size_t kRowsAtOnce = 64;
+  constexpr size_t kRowsCompared = 64;
   if (a.rows() != b.rows() || a.columns() != b.columns()) return false;
   const DType common = a.dtype() == b.dtype() ? a.dtype() : DType::kF32;
   std::vector<std::byte> from_a;
   std::vector<std::byte> from_b;
-  for (size_t row = 0; row < a.rows(); row += kRowsAtOnce) {
-    const size_t count = std::min(kRowsAtOnce, a.rows() - row);
+  for (size_t row = 0; row < a.rows(); row += kRowsCompared) {
+    const size_t count = std::min(kRowsCompared, a.rows() - row);
     a.read_rows(row, count, common, from_a);
     b.read_rows(row, count, common, from_b);
     if (std::memcmp(from_a.data(), from_b.data(), from_a.size()) != 0) return false;

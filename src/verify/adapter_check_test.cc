@@ -16,8 +16,8 @@ namespace cpu = backends::cpu;
 using test::AdapterShape;
 using testing::StartsWith;
 
-constexpr backends::Capacity kCapacity{.tokens = 8, .outputs = 8, .blocks = 2};
-constexpr std::array<TokenId, 4> kPrompt{5, 17, 70, 9};
+constexpr backends::Capacity kAdapterCapacity{.tokens = 8, .outputs = 8, .blocks = 2};
+constexpr std::array<TokenId, 4> kAdapterPrompt{5, 17, 70, 9};
 
 struct Base {
   DType dtype;
@@ -31,14 +31,15 @@ class Model {
   Model(const Base& base, const cpu::Kernels& kernels)
       : graph_(test::with_formats(test::TinyDecoder::build({.biases = true, .qk_norm = true}),
                                   {test::format_named(base.format)})),
-        backend_(cpu::make_backend(graph_, {base.dtype, kCapacity, kernels}, pool_)) {}
+        backend_(cpu::make_backend(graph_, {base.dtype, kAdapterCapacity, kernels}, pool_)) {}
 
   graph::Adapter adapter(const AdapterShape& shape) const {
     return test::random_adapter(graph_, shape);
   }
 
   std::string verdict(const graph::Adapter& meant, const graph::Adapter& loaded, Depth depth) {
-    const AdapterCheck check(*backend_, kCapacity, 1, meant, *backend_->load(loaded), kPrompt);
+    const AdapterCheck check(*backend_, kAdapterCapacity, 1, meant, *backend_->load(loaded),
+                             kAdapterPrompt);
     return test::error_of([&] { check.hold_to_reference(depth, pool_); });
   }
 
@@ -110,7 +111,8 @@ TEST(AdapterCheck, NamesTheExpertsOfAHybridWithAWrongScale) {
   const auto verdict = [&](const std::string& node, float factor) {
     graph::Adapter loaded = meant;
     loaded.changes.at(node).low_rank->scale *= factor;
-    const AdapterCheck check(*backend, options.capacity, 0, meant, *backend->load(loaded), kPrompt);
+    const AdapterCheck check(*backend, options.capacity, 0, meant, *backend->load(loaded),
+                             kAdapterPrompt);
     return test::error_of([&] { check.hold_to_reference(Depth::kQuick, pool); });
   };
   EXPECT_EQ(verdict("0.expert1.up", 1), "(no error)");

@@ -12,7 +12,7 @@ namespace {
 namespace cpu = backends::cpu;
 using testing::HasSubstr;
 
-const std::vector<TokenId> kPrompt{5, 17, 203, 88, 5, 140, 61, 9, 177, 33};
+const std::vector<TokenId> kHybridPrompt{5, 17, 203, 88, 5, 140, 61, 9, 177, 33};
 
 const cpu::Kernels& real() { return cpu::select_kernels(); }
 
@@ -28,7 +28,8 @@ class HybridFault : public testing::TestWithParam<DType> {
   }
 
   std::string verdict(backends::Backend& backend, Depth depth) {
-    return test::error_of([&] { self_check(backend, options_.capacity, kPrompt, depth, pool_); });
+    return test::error_of(
+        [&] { self_check(backend, options_.capacity, kHybridPrompt, depth, pool_); });
   }
 
   void expect_caught(backends::Backend& backend, const std::string& place,

@@ -24,7 +24,7 @@ using test::EditableModel;
 using testing::HasSubstr;
 
 constexpr backends::Capacity kRoomy{.tokens = 64, .outputs = 64, .blocks = 2};
-const std::vector<TokenId> kPrompt{5, 17, 203, 88, 5, 140, 61, 9};
+const std::vector<TokenId> kShortPrompt{5, 17, 203, 88, 5, 140, 61, 9};
 
 EditableModel::Edit times(float factor) {
   return [=](Matrix& weight) {
@@ -236,7 +236,7 @@ INSTANTIATE_TEST_SUITE_P(, NoFalseAlarm, testing::ValuesIn(kWeights),
 
 class SelfCheck : public testing::Test {
  protected:
-  SelfCheckReport check(Depth depth, const std::vector<TokenId>& prompt = kPrompt) {
+  SelfCheckReport check(Depth depth, const std::vector<TokenId>& prompt = kShortPrompt) {
     const auto backend =
         cpu::make_backend(model_.graph(), {DType::kBf16, kRoomy, cpu::select_kernels()}, pool_);
     return self_check(*backend, kRoomy, prompt, depth, pool_);
@@ -257,7 +257,7 @@ TEST_F(SelfCheck, RefusesAnEmptyPrompt) {
 
 TEST_F(SelfCheck, PassesTheReferenceBackendItself) {
   const auto backend = backends::reference::make_backend(model_.graph(), pool_);
-  EXPECT_GT(self_check(*backend, kRoomy, kPrompt, Depth::kFull, pool_).values_compared, 0);
+  EXPECT_GT(self_check(*backend, kRoomy, kShortPrompt, Depth::kFull, pool_).values_compared, 0);
 }
 
 TEST(Drift, FindsNoFaultInAnAverageOfThousandsOfEqualValues) {

@@ -25,7 +25,7 @@ isoline_fuzz(jinja isoline_text)
 isoline_fuzz(manifest isoline_artifact)
 isoline_fuzz(pickle isoline_checkpoint PkgConfig::zip)
 isoline_fuzz(reply isoline_text)
-isoline_fuzz(request isoline_server)
+isoline_fuzz(request isoline_server -Wl,--allow-multiple-definition)  # It has its own fetch().
 isoline_fuzz(safetensors isoline_checkpoint)
 isoline_fuzz(tokenizer isoline_text)
 

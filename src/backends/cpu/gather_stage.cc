@@ -7,7 +7,7 @@
 namespace isoline::backends::cpu {
 namespace {
 
-constexpr size_t kRowsPerTask = 8;
+constexpr size_t kRowsPerGather = 8;
 
 // A rank's message is its rows, one after another. What only enters products travels rounded, in a
 // form that does not depend on the sender's instruction set.
@@ -100,8 +100,9 @@ class GatherStage final : public Stage {
 
   template <typename Body>
   void for_each_row(size_t rows, const Body& body) const {
-    resources_.pool.for_each(ceil_div(rows, kRowsPerTask), [&](size_t task, size_t /*thread*/) {
-      for (size_t row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask); ++row)
+    resources_.pool.for_each(ceil_div(rows, kRowsPerGather), [&](size_t task, size_t /*thread*/) {
+      for (size_t row = task * kRowsPerGather; row < std::min(rows, (task + 1) * kRowsPerGather);
+           ++row)
         body(row);
     });
   }

@@ -4,22 +4,23 @@ namespace isoline::backends::cpu {
 namespace {
 
 // Few, since a stretch has only a panel or two to share between the threads.
-constexpr size_t kMaxTaskRows = 48;
+constexpr size_t kRowsReducedAtOnce = 48;
 
 }  // namespace
 
 ReducedInputs::ReducedInputs(const Activation& x, graph::ValueId group, Resources& resources)
     : x_(x), group_(group), resources_(resources) {
-  resources.thread_scratch.reserve(kMaxTaskRows * kPanelWidth * sizeof(float));
+  resources.thread_scratch.reserve(kRowsReducedAtOnce * kPanelWidth * sizeof(float));
 }
 
 void ReducedInputs::prepare() {
   tasks_.clear();
   for (const auto& [first, count, adapter] : resources_.adapted.stretches(x_.value.axis)) {
     const PackedReduction* reduction = adapter != nullptr ? adapter->reduction(group_) : nullptr;
-    for (size_t done = 0; reduction != nullptr && done < count; done += kMaxTaskRows) {
+    for (size_t done = 0; reduction != nullptr && done < count; done += kRowsReducedAtOnce) {
       for (size_t panel = 0; panel < reduction->down->panels(); ++panel) {
-        tasks_.push_back({reduction, panel, first + done, std::min(kMaxTaskRows, count - done)});
+        tasks_.push_back(
+            {reduction, panel, first + done, std::min(kRowsReducedAtOnce, count - done)});
       }
     }
   }

@@ -13,10 +13,8 @@
 namespace isoline::checkpoint {
 namespace {
 
-using Packing = Scheme::Packing;
-
 constexpr Scheme kGptq{
-    .packing = Packing::kGptq, .code = Code::kUint4, .group = 128, .scale_name = "scales"};
+    .packing = Scheme::Packing::kGptq, .code = Code::kUint4, .group = 128, .scale_name = "scales"};
 
 // `scheme` with whatever `settings` say of it, be they the whole config or one module's.
 Scheme overridden(Scheme scheme, const JsonFields& settings) {
@@ -104,7 +102,7 @@ Dialect awq_dialect(const JsonFields& settings) {
     settings.reject(key, fmt::format("is '{}'; only AWQ's gemm layout is supported", version));
   }
   Scheme scheme = overridden(kGptq, settings);
-  scheme.packing = Packing::kAwq;
+  scheme.packing = Scheme::Packing::kAwq;
   scheme.symmetric = !settings.get("zero_point", true);
   return {{"awq", "awq_marlin"},
           all_but(settings.list<std::string>("modules_to_not_convert"), scheme)};
@@ -117,7 +115,7 @@ Dialect auto_round_dialect(const JsonFields& settings) {
   if (packing == "auto" || packing == "auto_round:auto_gptq" || packing == "auto_round:gptq") {
     base.zeros_less_one = true;
   } else if (packing == "auto_round:auto_awq" || packing == "auto_round:awq") {
-    base.packing = Packing::kAwq;
+    base.packing = Scheme::Packing::kAwq;
   } else if (packing != "auto_round" && packing != "auto_round:gptqmodel") {
     settings.reject("packing_format", fmt::format("is '{}', which is not supported", packing));
   }

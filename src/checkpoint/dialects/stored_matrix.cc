@@ -13,8 +13,6 @@
 namespace isoline::checkpoint {
 namespace {
 
-using Packing = Scheme::Packing;
-
 constexpr uint8_t kSignBit = 0x80;  // Flipping it turns a signed byte into a code.
 
 size_t slots_of(Code code) { return 32 / bits_of(code); }
@@ -30,12 +28,13 @@ ChannelTable take_codes(Ledger& ledger, const Module& module, const Scheme& sche
     return tensor;
   };
   switch (scheme.packing) {
-    case Packing::kBytes:
+    case Scheme::Packing::kBytes:
       return {take(".weight", is_integer(scheme.code) ? "I8" : "F8_E4M3", {rows, columns}), rows};
-    case Packing::kModelOpt: return {take(".weight", "U8", {rows, ceil_div(columns, 2)}), rows};
-    case Packing::kGptq:
+    case Scheme::Packing::kModelOpt:
+      return {take(".weight", "U8", {rows, ceil_div(columns, 2)}), rows};
+    case Scheme::Packing::kGptq:
       return {take(".qweight", "I32", {ceil_div(columns, slots), rows}), rows, 1, true};
-    case Packing::kAwq: {
+    case Scheme::Packing::kAwq: {
       const size_t words = ceil_div(rows, slots);
       return {take(".qweight", "I32", {columns, words}), words, slots, true};
     }
@@ -51,7 +50,7 @@ std::optional<ChannelTable> take_zeros(Ledger& ledger, const Module& module, con
                                        size_t groups) {
   const size_t slots = slots_of(scheme.code);
   const size_t words = ceil_div(module.rows, slots);
-  if (scheme.packing == Packing::kGptq || scheme.packing == Packing::kAwq) {
+  if (scheme.packing == Scheme::Packing::kGptq || scheme.packing == Scheme::Packing::kAwq) {
     const StoredTensor tensor = ledger.take(module.name + ".qzeros");
     tensor.expect_type({"I32"});
     tensor.expect_shape({{groups, words}});
@@ -60,7 +59,8 @@ std::optional<ChannelTable> take_zeros(Ledger& ledger, const Module& module, con
   if (scheme.symmetric) return std::nullopt;
 
   const StoredTensor tensor = ledger.take(module.name + ".weight_zero_point");
-  if (scheme.packing == Packing::kCompressed && tensor.type == "I32" && scheme.block_rows == 1) {
+  if (scheme.packing == Scheme::Packing::kCompressed && tensor.type == "I32" &&
+      scheme.block_rows == 1) {
     tensor.expect_shape({{words, groups}});
     return ChannelTable{tensor, words, slots};
   }
@@ -86,7 +86,7 @@ void take_shape(Ledger& ledger, const Module& module) {
 void take_reordering(Ledger& ledger, const Module& module, const Scheme& scheme,
                      Quantization& format) {
   const std::string name =
-      module.name + (scheme.packing == Packing::kGptq ? ".g_idx" : ".weight_g_idx");
+      module.name + (scheme.packing == Scheme::Packing::kGptq ? ".g_idx" : ".weight_g_idx");
   const size_t groups = format.groups(module.columns);
   if (!is_integer(scheme.code)) {
     if (scheme.reordered) fail("{}: activation order is supported only for integers", name);
@@ -124,7 +124,7 @@ class StoredMatrix {
         zeros_(take_zeros(ledger, module, scheme, format_.groups(columns_))) {
     format_.scale_type = scales_.type();
     take_reordering(ledger, module, scheme, format_);
-    if (scheme.packing == Packing::kCompressed) take_shape(ledger, module);
+    if (scheme.packing == Scheme::Packing::kCompressed) take_shape(ledger, module);
   }
 
   const Quantization& format() const { return format_; }
@@ -143,7 +143,7 @@ class StoredMatrix {
     for (size_t i = 0; i < rows.size(); ++i) {
       const auto* line = reinterpret_cast<const uint8_t*>(stored.line(i));
       const std::span out(&codes[i * columns_], columns_);
-      if (scheme_.packing == Packing::kAwq) {
+      if (scheme_.packing == Scheme::Packing::kAwq) {
         read_slot(stored.line(i), rows[i], 0, out);
       } else if (bits_of(scheme_.code) == 4) {
         for (size_t k = 0; k < out.size() / 2; ++k) {
@@ -220,7 +220,7 @@ class StoredMatrix {
     const size_t slots = slots_of(scheme_.code);
     size_t slot = channel % slots;
     // AWQ stores a word's even channels first.
-    if (scheme_.packing == Packing::kAwq) slot = slot / 2 + slot % 2 * (slots / 2);
+    if (scheme_.packing == Scheme::Packing::kAwq) slot = slot / 2 + slot % 2 * (slots / 2);
     const auto shift = static_cast<uint32_t>(slot * bits);
     const uint32_t mask = (1U << bits) - 1;
     for (size_t i = 0; i < out.size(); ++i) {

@@ -18,8 +18,8 @@ namespace {
 
 using Value = std::optional<std::string>;
 
-constexpr const char* kOn = "true";
-constexpr const char* kOff = "false";
+constexpr const char* kTrueText = "true";
+constexpr const char* kFalseText = "false";
 
 template <typename T>
 Value number(std::optional<T> value) {
@@ -38,7 +38,7 @@ std::string generation_overrides(const engine::Options& options) {
 
 // Every flag that can be saved, with the value that gives these options.
 std::map<std::string, Value> spell_out(const engine::Options& options) {
-  const auto on = [](bool is_on) { return is_on ? kOn : kOff; };
+  const auto on = [](bool is_on) { return is_on ? kTrueText : kFalseText; };
   const auto type = [](std::optional<DType> dtype) {
     return dtype && is_float8(*dtype) ? Value(name_of(*dtype)) : std::nullopt;
   };
@@ -95,7 +95,7 @@ void apply_defaults(const engine::Defaults& defaults, engine::Options& options) 
       // It holds nothing else, and other keys can name files.
       if (name == "--additional-config")
         JsonFields::parse(value, "").allow_only({"max_prompt_length"});
-      flag.value.empty() && value == kOff ? flag.unset() : flag.set(value);
+      flag.value.empty() && value == kFalseText ? flag.unset() : flag.set(value);
     } catch (const InputError& error) {
       fail("{} has a default that is refused: {} {}", options.model, name, error.what());
     }

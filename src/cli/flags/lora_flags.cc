@@ -13,13 +13,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array kMoot{
+constexpr std::array kMootLoraFlags{
     FlagGroup{"fully-sharded-loras specialize-active-lora enable-lora-embedding-modules "
               "enable-tower-connector-lora lora-extra-vocab-size=",
               "every adapter runs whole, in one way"},
 };
 
-constexpr std::array kRefused{
+constexpr std::array kRefusedLoraFlags{
     FlagGroup{"lora-target-modules=...", "an adapter is applied whole, or not at all"},
     FlagGroup{"default-mm-loras={}", "a request gets only the adapter that it names"},
 };
@@ -111,7 +111,8 @@ Flags vllm_lora_flags(engine::LoraOptions& options) {
       {"--lora-dtype", "TYPE", "auto: adapters are rounded as --dtype rounds the model",
        [](Text text) { parse_choice<bool>(text, {{"auto", true}}); }},
   };
-  return join({limits(options), own, expand(kMoot, moot_flag), expand(kRefused, refused_flag)});
+  return join({limits(options), own, expand(kMootLoraFlags, moot_flag),
+               expand(kRefusedLoraFlags, refused_flag)});
 }
 
 Flags neuron_lora_flags(engine::LoraOptions& options) {

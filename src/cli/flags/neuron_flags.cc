@@ -16,7 +16,7 @@
 namespace isoline::cli {
 namespace {
 
-constexpr std::array kMoot{
+constexpr std::array kMootNeuronFlags{
     FlagGroup{"save-sharded-checkpoint skip-sharding skip-warmup hlo-debug",
               "a compiled model always holds its weights, and suits every degree"},
     FlagGroup{"ep-degree= cp-degree= mlp-cp-degree= attention-dp-degree= "
@@ -57,7 +57,7 @@ constexpr std::array kMoot{
         "it tunes Neuron's kernels"},
 };
 
-constexpr std::array kRefused{
+constexpr std::array kRefusedNeuronFlags{
     FlagGroup{"quantize-clamp-bound=", "activations are never clamped"},
     FlagGroup{"enable-eagle-speculation is-eagle3 enable-eagle-draft-input-norm is-medusa "
               "medusa-speculation-length= num-medusa-heads= medusa-tree-json= token-tree-json=",
@@ -70,7 +70,7 @@ constexpr std::array kRefused{
 };
 
 // These exist only as keys of a config.
-constexpr std::array kMootKeys{
+constexpr std::array kMootNeuronKeys{
     FlagGroup{"buckets= on-cpu", "other settings choose the buckets and the device"},
     FlagGroup{
         "on-device-sampling-config= is-block-kv-layout is-prefix-caching chunked-prefill-config= "
@@ -142,7 +142,7 @@ void apply_keys(const JsonFields& config, const Flags& flags) {
 }  // namespace
 
 Flags inert_neuron_flags() {
-  return join({expand(kMoot, moot_flag), expand(kRefused, refused_flag)});
+  return join({expand(kMootNeuronFlags, moot_flag), expand(kRefusedNeuronFlags, refused_flag)});
 }
 
 void apply_neuron_config(const JsonFields& config, engine::Options& options) {
@@ -152,7 +152,7 @@ void apply_neuron_config(const JsonFields& config, engine::Options& options) {
              join({honoured_keys(options, attention_dtype), quantization.flags(),
                    neuron_lora_flags(options.lora), neuron_parallel_flags(options.parallel),
                    bucket_flags(options.accelerator), neuron_speculation_flags(options.speculation),
-                   inert_neuron_flags(), expand(kMootKeys, moot_flag)}));
+                   inert_neuron_flags(), expand(kMootNeuronKeys, moot_flag)}));
   if (const auto vision = config.get<JsonFields>("vision_neuron_config")) {
     apply_vision_keys(*vision, options.accelerator);
   }

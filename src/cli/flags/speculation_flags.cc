@@ -14,26 +14,26 @@ using enum SpeculationOptions::Method;
 constexpr size_t kLongestMatch = 64;
 
 // vLLM's other keys. They tune how drafts are made, which cannot change a reply.
-constexpr std::array kMootKeys{"attention_backend",
-                               "code_revision",
-                               "disable_by_batch_size",
-                               "disable_logprobs",
-                               "disable_padded_drafter_batch",
-                               "draft_sample_method",
-                               "draft_tensor_parallel_size",
-                               "enable_adaptive_verification",
-                               "enforce_eager",
-                               "kv_cache_dtype",
-                               "max_model_len",
-                               "moe_backend",
-                               "num_speculative_tokens_per_batch_size",
-                               "parallel_drafting",
-                               "rejection_sample_method",
-                               "suffix_decoding_max_cached_requests",
-                               "suffix_decoding_max_spec_factor",
-                               "suffix_decoding_max_tree_depth",
-                               "suffix_decoding_min_token_prob",
-                               "use_local_argmax_reduction"};
+constexpr std::array kMootSpeculationKeys{"attention_backend",
+                                          "code_revision",
+                                          "disable_by_batch_size",
+                                          "disable_logprobs",
+                                          "disable_padded_drafter_batch",
+                                          "draft_sample_method",
+                                          "draft_tensor_parallel_size",
+                                          "enable_adaptive_verification",
+                                          "enforce_eager",
+                                          "kv_cache_dtype",
+                                          "max_model_len",
+                                          "moe_backend",
+                                          "num_speculative_tokens_per_batch_size",
+                                          "parallel_drafting",
+                                          "rejection_sample_method",
+                                          "suffix_decoding_max_cached_requests",
+                                          "suffix_decoding_max_spec_factor",
+                                          "suffix_decoding_max_tree_depth",
+                                          "suffix_decoding_min_token_prob",
+                                          "use_local_argmax_reduction"};
 
 void set_method(SpeculationOptions& options, Text name) {
   if (name.starts_with("eagle") || name == "medusa" || name == "suffix" || name == "dflash") {
@@ -63,7 +63,7 @@ void set_drafts(SpeculationOptions& options, Text count) {
 }
 
 void apply_config(SpeculationOptions& options, const JsonFields& config) {
-  std::vector<std::string> known(kMootKeys.begin(), kMootKeys.end());
+  std::vector<std::string> known(kMootSpeculationKeys.begin(), kMootSpeculationKeys.end());
   const auto read = [&](const char* key, const std::function<void(Text)>& set) {
     known.emplace_back(key);
     const Json* value = config.find(key);
@@ -95,7 +95,7 @@ void apply_config(SpeculationOptions& options, const JsonFields& config) {
     if (std::ranges::count(known, key) == 0) {
       config.reject(key, "is not a setting" + suggestion(key, known));
     }
-    if (std::ranges::count(kMootKeys, key) > 0) {
+    if (std::ranges::count(kMootSpeculationKeys, key) > 0) {
       log::info("--speculative-config's {} has no effect: drafts cannot change a reply", key);
     }
   }

@@ -10,7 +10,7 @@ namespace {
 
 using media::Visual;
 
-std::string name_of(const text::Tokenizer& tokenizer, TokenId token) {
+std::string token_name(const text::Tokenizer& tokenizer, TokenId token) {
   std::string name(tokenizer.name_of(token));
   if (name.empty() || tokenizer.encode(name + name, false) != std::vector{token, token}) {
     reject("its tokenizer has no added token {}, which config.json names for pictures", token);
@@ -57,11 +57,11 @@ std::vector<PlacedPicture> VisualText::expand(std::vector<TokenId>& prompt) cons
 Placeholders::Placeholders(const text::Tokenizer& tokenizer, const models::Tower& tower) {
   for (size_t i = 0; const TokenId token : {tower.image_token, tower.video_token}) {
     kinds_[i].token = token;
-    kinds_[i].name = name_of(tokenizer, token);
+    kinds_[i].name = token_name(tokenizer, token);
     kinds_[i++].mark = unguessable();
   }
-  start_ = name_of(tokenizer, tower.start_token);
-  end_ = name_of(tokenizer, tower.end_token);
+  start_ = token_name(tokenizer, tower.start_token);
+  end_ = token_name(tokenizer, tower.end_token);
 }
 
 std::vector<Visual::Kind> Placeholders::kinds_in(std::string_view text) const {

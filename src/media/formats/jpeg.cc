@@ -62,7 +62,7 @@ class Decoder {
 };
 
 // libjpeg could keep the segments for us, but in time quadratic in their number.
-unsigned orientation_of(std::string_view bytes) {
+unsigned jpeg_orientation(std::string_view bytes) {
   constexpr uint8_t kStartOfScan = 0xDA;
   const auto byte = [&](size_t at) { return static_cast<uint8_t>(bytes[at]); };
   std::string_view exif;
@@ -108,7 +108,7 @@ Image decode_jpeg(std::string_view bytes) {
         image.at(x, y)[c] = scale_level(inks[4 * x + c], inks[4 * x + 3]);
     }
   }
-  return upright(std::move(image), orientation_of(bytes));
+  return upright(std::move(image), jpeg_orientation(bytes));
 }
 
 }  // namespace isoline::media

@@ -42,7 +42,7 @@ std::string_view text_of(spng_ctx* png, std::string_view keyword) {
   return {};
 }
 
-unsigned orientation_of(spng_ctx* png) {
+unsigned png_orientation(spng_ctx* png) {
   const std::string_view xmp = text_of(png, "XML:com.adobe.xmp");
   spng_exif exif{};
   if (spng_get_exif(png, &exif) == 0) return orientation_in({exif.data, exif.length}, xmp);
@@ -62,7 +62,7 @@ Image decode_png(std::string_view bytes, Colour background) {
   std::vector<uint8_t> rgba(4 * image.size.area());
   check(spng_decode_image(png.get(), rgba.data(), rgba.size(), SPNG_FMT_RGBA8, SPNG_DECODE_TRNS));
   composite(rgba.data(), background, image);
-  return upright(std::move(image), orientation_of(png.get()));
+  return upright(std::move(image), png_orientation(png.get()));
 }
 
 }  // namespace isoline::media

@@ -75,7 +75,7 @@ void add_message(const JsonFields& message, Json& messages) {
   if (own.size() > 1) messages.push_back(std::move(own));
 }
 
-void add_tools(const JsonFields& body, Json& chat) {
+void add_messages_tools(const JsonFields& body, Json& chat) {
   for (const JsonFields& tool : body.list<JsonFields>("tools")) {
     if (tool.get<std::string>("type", "custom") != "custom")
       tool.reject("type", "names a tool that only Anthropic runs");
@@ -133,7 +133,7 @@ Json messages_as_chat(const JsonFields& body) {
                 "chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs"},
                chat);
   chat["stop"] = body.list<std::string>("stop_sequences");
-  add_tools(body, chat);
+  add_messages_tools(body, chat);
   add_output_settings(body, chat);
   return chat;
 }

@@ -53,7 +53,7 @@ void add_item(const JsonFields& item, Json& messages) {
   }
 }
 
-void add_tools(const JsonFields& body, Json& chat) {
+void add_responses_tools(const JsonFields& body, Json& chat) {
   for (const JsonFields& tool : body.list<JsonFields>("tools")) {
     if (tool.require<std::string>("type") != "function")
       tool.reject("type", "must be function: the server runs no tools");
@@ -137,7 +137,7 @@ Json response_as_chat(const JsonFields& body, const Json& items) {
     chat["response_format"] = format->json();
     chat["response_format"]["json_schema"] = format->json();
   }
-  add_tools(body, chat);
+  add_responses_tools(body, chat);
   return chat;
 }
 

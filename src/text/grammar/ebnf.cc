@@ -30,9 +30,9 @@ std::optional<std::string_view> common_terminal(std::string_view name) {
   return found != kTerminals.end() ? std::optional(found->second) : std::nullopt;
 }
 
-class Parser {
+class EbnfParser {
  public:
-  Parser(Builder& builder, std::string_view source) : builder_(builder), input_(source) {}
+  EbnfParser(Builder& builder, std::string_view source) : builder_(builder), input_(source) {}
 
   RuleId run() {
     skip_space();
@@ -224,7 +224,7 @@ class Parser {
 
 RuleId add_ebnf(Builder& builder, std::string_view source) {
   builder.budget().spend(source.size());
-  return Parser(builder, source).run();
+  return EbnfParser(builder, source).run();
 }
 
 }  // namespace isoline::grammar

@@ -64,9 +64,9 @@ std::string mistakable_among(unsigned types) {
   return pattern;
 }
 
-class Compiler {
+class SchemaCompiler {
  public:
-  Compiler(Builder& builder, const Json& document, const JsonStyle& style)
+  SchemaCompiler(Builder& builder, const Json& document, const JsonStyle& style)
       : builder_(builder), budget_(builder.budget()), strings_(builder), document_(document) {
     padding_ = style.whitespace ? whitespace(*style.whitespace) : builder_.literal("");
     const RuleId gap = style.whitespace ? padding_ : builder_.literal(" ");
@@ -353,7 +353,7 @@ RuleId add_json_schema(Builder& builder, const Json& schema, const JsonStyle& st
                        Notation notation) {
   Schema whole;
   whole.add({&schema, "#", &schema, &builder.budget()}, builder.budget());
-  return Compiler(builder, schema, style)
+  return SchemaCompiler(builder, schema, style)
       .run(whole, {.types = notation == Notation::kValue ? kAnyType : kObject,
                    .as_parameters = notation == Notation::kParameters});
 }

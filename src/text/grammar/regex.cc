@@ -18,9 +18,9 @@ struct Expression {
 };
 using enum Expression::Kind;
 
-class Parser {
+class RegexParser {
  public:
-  Parser(Scanner& input, Budget& budget) : input_(input), budget_(budget) {}
+  RegexParser(Scanner& input, Budget& budget) : input_(input), budget_(budget) {}
 
   // Up to a closing parenthesis or the end.
   Expression choice(size_t depth) {
@@ -223,7 +223,7 @@ class Determinizer {
 Automaton compile_regex(std::string_view pattern, Match match, Budget& budget) {
   budget.spend(pattern.size());
   Scanner input(pattern);
-  Parser parser(input, budget);
+  RegexParser parser(input, budget);
   const bool looks_ahead = pattern.starts_with("^(?=") || pattern.starts_with("^(?!");
   Automaton result = Automaton::anything();
   if (looks_ahead) input.take("^");

@@ -11,9 +11,9 @@ namespace {
 
 using Words = std::vector<std::string>;
 
-class Compiler {
+class TagCompiler {
  public:
-  Compiler(Builder& builder, const JsonStyle& style) : builder_(builder), style_(style) {}
+  TagCompiler(Builder& builder, const JsonStyle& style) : builder_(builder), style_(style) {}
 
   // Free text inside must not hold `endings`, which close the tag around it.
   RuleId format(const JsonFields& node, const Words& endings) {
@@ -126,7 +126,7 @@ class Compiler {
 }  // namespace
 
 RuleId add_structural_tag(Builder& builder, const JsonFields& tag, const JsonStyle& style) {
-  Compiler compiler(builder, style);
+  TagCompiler compiler(builder, style);
   if (tag.has("structures")) return compiler.triggered(tag, "structures", {});
   return compiler.format(tag.require<JsonFields>("format"), {});
 }

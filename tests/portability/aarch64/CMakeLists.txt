@@ -6,6 +6,7 @@ project(isoline_digest LANGUAGES CXX)
 cmake_path(SET root NORMALIZE ${CMAKE_CURRENT_SOURCE_DIR}/../../..)
 include(${root}/cmake/compiler.cmake)
 include(${root}/cmake/kernels.cmake)
+include(${root}/cmake/units.cmake)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
      ${root}/src/graph/*.cc ${root}/src/backends/interface/*.cc ${root}/src/backends/cpu/*.cc)
@@ -16,7 +17,8 @@ foreach(name base/dtype base/file base/mapped_file base/memory base/portable_mat
   list(APPEND sources ${root}/src/${name}.cc)
 endforeach()
 
-add_executable(digest ../digest.cc ${sources})
+add_executable(digest ../digest.cc)
+isoline_add_sources(digest ${sources})
 target_include_directories(digest PRIVATE ${root}/src ${root}/tests)
 target_compile_definitions(digest PRIVATE FMT_HEADER_ONLY)
 # Notes on how GCC 10 changed the passing of some arguments.

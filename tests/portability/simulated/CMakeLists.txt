@@ -2,7 +2,7 @@
 find_path(SIMDE_FOLDER simde/x86/avx512.h REQUIRED)
 
 add_executable(digest_simulated dispatch.cc)
-target_link_libraries(digest_simulated PRIVATE digest_main)
+target_link_libraries(digest_simulated PRIVATE digest_main -Wl,--allow-multiple-definition)
 
 set(features_avx512 "")
 set(features_avx512_vnni ISOLINE_SIMULATE_VNNI)

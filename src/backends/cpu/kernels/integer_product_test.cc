@@ -45,7 +45,7 @@ std::vector<float> multiply_digit(const IntegerCall& call, std::span<float> left
   return sums;
 }
 
-std::vector<float> by_definition(IntegerCall call) {
+std::vector<float> defined_sums(IntegerCall call) {
   std::vector<float> result;
   for (size_t row = 0; row < call.rows; ++row) {
     const auto left = std::span(call.x).subspan(row * call.depth(), call.depth());
@@ -79,7 +79,7 @@ INSTANTIATE_TEST_SUITE_P(EverySet, IntegerKernelTest, ::testing::ValuesIn(suppor
 TEST_P(IntegerKernelTest, ProductIsAChainOfExactSumsOverRuns) {
   for (size_t trial = 0; trial < 400; ++trial) {
     const IntegerCall call = ordinary_call(1 + trial % (trial < 100 ? 50 : 7));
-    ASSERT_EQ(bits_of(call.run(kernels)), bits_of(by_definition(call))) << "trial " << trial;
+    ASSERT_EQ(bits_of(call.run(kernels)), bits_of(defined_sums(call))) << "trial " << trial;
   }
 }
 
@@ -87,7 +87,7 @@ TEST_P(IntegerKernelTest, ProductIsAChainOfExactSumsOverRuns) {
 TEST_P(IntegerKernelTest, ManyRowsAndRunsMakeTheSameChain) {
   for (size_t trial = 0; trial < 60; ++trial) {
     const IntegerCall call = ordinary_call(30 + trial, 26);
-    ASSERT_EQ(bits_of(call.run(kernels)), bits_of(by_definition(call))) << "trial " << trial;
+    ASSERT_EQ(bits_of(call.run(kernels)), bits_of(defined_sums(call))) << "trial " << trial;
   }
 }
 
@@ -105,7 +105,7 @@ TEST_P(IntegerKernelTest, ExtremeCodesDoNotSaturate) {
     for (size_t i = 0; i < call.zeros.size(); ++i) {
       call.zeros[i] = static_cast<uint8_t>(extremes[i % 2]);
     }
-    ASSERT_EQ(bits_of(call.run(kernels)), bits_of(by_definition(call))) << "trial " << trial;
+    ASSERT_EQ(bits_of(call.run(kernels)), bits_of(defined_sums(call))) << "trial " << trial;
   }
 }
 
@@ -119,7 +119,7 @@ TEST_P(IntegerKernelTest, TiesRoundToEvenAndNegligibleRunsToZero) {
       call.x[i] = steps * kUnits[i / call.depth()];
     }
     const std::vector<float> sums = call.run(kernels);
-    ASSERT_EQ(sums, by_definition(call)) << "trial " << trial;
+    ASSERT_EQ(sums, defined_sums(call)) << "trial " << trial;
     ASSERT_THAT(std::vector(sums.begin() + kPanelWidth, sums.end()), ::testing::Each(0));
   }
 }

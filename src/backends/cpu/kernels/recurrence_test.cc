@@ -10,12 +10,12 @@ namespace {
 
 using namespace isoline::test;
 
-constexpr double kRounding = 0x1p-24;
+constexpr double kHalfUlp = 0x1p-24;
 
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 double decay_of(double step, double rate) { return std::pow(sigmoid(-step), rate); }
 
-std::vector<double> by_definition(const RecurrenceCall& call) {
+std::vector<double> exact_recurrence(const RecurrenceCall& call) {
   std::vector<double> out(call.values.size());
   for (size_t column = 0; column < call.columns; ++column) {
     std::vector<double> state(call.key_size);
@@ -62,7 +62,7 @@ TEST_P(RecurrentKernelTest, ConvolutionFollowsItsFormulaInAnyChunks) {
       }
       // A rounding for each tap, and those of SiLU.
       ASSERT_NEAR(y[i], sum * sigmoid(sum),
-                  static_cast<double>(length + 15) * kRounding * magnitude);
+                  static_cast<double>(length + 15) * kHalfUlp * magnitude);
     }
     for (const size_t chunk : {1, 2, 5}) ASSERT_EQ(bits_of(call.run(kernels, chunk)), bits_of(y));
   }
@@ -73,9 +73,9 @@ TEST_P(RecurrentKernelTest, RecurrenceFollowsItsFormulaInAnyChunks) {
   for (const size_t key_size : {1, 2, 7, 32}) {
     const auto call = RecurrenceCall::random(numbers, 70, key_size, 2 * kStateColumnUnit, draw);
     const std::vector<float> y = call.run(kernels, kMaxRecurrenceTokens);
-    const std::vector<double> exact = by_definition(call);
+    const std::vector<double> exact = exact_recurrence(call);
     // The state is of about size 1, and its errors decay with it.
-    for (size_t i = 0; i < y.size(); ++i) ASSERT_NEAR(y[i], exact[i], 32 * kRounding) << key_size;
+    for (size_t i = 0; i < y.size(); ++i) ASSERT_NEAR(y[i], exact[i], 32 * kHalfUlp) << key_size;
     for (const size_t chunk : {1, 3, 17}) ASSERT_EQ(bits_of(call.run(kernels, chunk)), bits_of(y));
   }
 }
@@ -92,7 +92,7 @@ TEST_P(RecurrentKernelTest, DecayIsAccurateAndDoesNotOverflow) {
     for (const float step : steps) {
       call.rate = rate;
       call.steps = {0, step};
-      ASSERT_NEAR(call.run(kernels, 2).back(), decay_of(step, rate), 8 * kRounding)
+      ASSERT_NEAR(call.run(kernels, 2).back(), decay_of(step, rate), 8 * kHalfUlp)
           << step << " at " << rate;
     }
   }

@@ -2,10 +2,8 @@
 
 namespace isoline::models {
 
-using Role = checkpoint::Module::Role;
-
 Weight Network::matrix(const std::string& name, size_t rows, size_t columns) const {
-  return weights.take_matrix({name, Role::kProjection, rows, columns, plain});
+  return weights.take_matrix({name, checkpoint::Module::Role::kProjection, rows, columns, plain});
 }
 
 ValueId Network::linear(const std::string& name, ValueId x, size_t outputs, bool bias) {
@@ -15,8 +13,8 @@ ValueId Network::linear(const std::string& name, ValueId x, size_t outputs, bool
 }
 
 ValueId Network::steer(const std::string& name, ValueId x, size_t outputs) {
-  Weight weight =
-      weights.take_matrix({name, Role::kProjection, outputs, graph.width(x), Plain::kUsually});
+  Weight weight = weights.take_matrix(
+      {name, checkpoint::Module::Role::kProjection, outputs, graph.width(x), Plain::kUsually});
   return graph.linear(name, x, {.weight = std::move(weight), .steers = true});
 }
 

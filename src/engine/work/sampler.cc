@@ -14,6 +14,7 @@ namespace isoline::engine {
 namespace {
 
 constexpr double kGreedyBelow = 1e-5;
+constexpr size_t kPart = 512;
 constexpr float kExcluded = -std::numeric_limits<float>::infinity();
 
 // Sums of these are exact, so they do not depend on the order in which a sort leaves the weights.
@@ -71,11 +72,9 @@ bool Sampler::accepts(std::span<const float> logits) const {
 TokenId Sampler::choose(std::span<const float> logits, const SamplingContext& context) {
   const SamplingParams& params = context.params;
   logits = adjust(logits, context);
+  if (params.temperature < kGreedyBelow || params.top_k == 1) return first_largest(logits);
   const float max = kernels_->maximum(logits.data(), logits.size());
   if (max == kExcluded) return kNoToken;
-  if (params.temperature < kGreedyBelow || params.top_k == 1) {
-    return static_cast<TokenId>(std::ranges::find(logits, max) - logits.begin());
-  }
   const double total = exponentiate(logits, max, static_cast<float>(1 / params.temperature));
   return draw(cutoff(logits, params, total),
               RandomStream(context.seed).uniform(context.output.size()));
@@ -136,9 +135,22 @@ void Sampler::penalize(const SamplingContext& context) {
   }
 }
 
+// Only the part that holds it is searched a float at a time.
+TokenId Sampler::first_largest(std::span<const float> logits) const {
+  float max = kExcluded;
+  size_t start = 0;
+  for (size_t i = 0; i < logits.size(); i += kPart) {
+    const float own = kernels_->maximum(&logits[i], std::min(kPart, logits.size() - i));
+    if (own <= max) continue;
+    max = own;
+    start = i;
+  }
+  if (max == kExcluded) return kNoToken;
+  return static_cast<TokenId>(std::ranges::find(logits.subspan(start), max) - logits.begin());
+}
+
 // Fills weights_ and returns their sum, taken in parts so that a long tail is not rounded away.
 double Sampler::exponentiate(std::span<const float> logits, float max, float scale) {
-  constexpr size_t kPart = 512;
   weights_.resize(logits.size());
   double total = 0;
   for (size_t i = 0; i < logits.size(); i += kPart) {

@@ -36,6 +36,7 @@ class Sampler {
  private:
   std::span<const float> adjust(std::span<const float> logits, const SamplingContext& context);
   void penalize(const SamplingContext& context);
+  TokenId first_largest(std::span<const float> logits) const;
   double exponentiate(std::span<const float> logits, float max, float scale);
   float cutoff(std::span<const float> logits, const SamplingParams& params, double total);
   TokenId draw(float cutoff, double uniform) const;

@@ -176,6 +176,14 @@ TEST(Sampler, GreedyTakesTheFirstOfEqualTokens) {
   EXPECT_THAT(choice.tally(10), ElementsAre(0, 10, 0, 0));
 }
 
+TEST(Sampler, GreedyTakesTheFirstOfEqualTokensThatAreFarApart) {
+  for (const size_t first : {0, 511, 512, 1100, 1536, 1602}) {
+    Choice choice{.logits = std::vector<float>(1603, -2), .params{.temperature = 0}};
+    choice.logits[first] = choice.logits.back() = -1;
+    EXPECT_EQ(choice.tally(1)[first], 1) << first;
+  }
+}
+
 TEST(Sampler, TokensThatTieSurviveTopKTogether) {
   const auto some = ::testing::Gt(0);
   const Choice choice{.logits{2, 1, 1, 0.9F}, .params{.top_k = 2}};

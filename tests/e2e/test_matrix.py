@@ -1,4 +1,4 @@
-"""Every pair of features works together: as the reference backend does, and to the same bits."""
+"""Every pair of features works together: as transformers does, and to the same bits."""
 
 import dataclasses
 
@@ -7,7 +7,9 @@ import pytest
 from harness import pairwise
 from harness.compiled import compile_model
 from harness.logits import (
+    FLOAT32_TOLERANCE,
     assert_identical,
+    errors,
     instruction_sets,
     prefill,
     random_prompt,
@@ -46,12 +48,11 @@ ADDED_FAMILIES = ["mistral", "phi3"]
 CORE = VALUES | {"family": [name for name in VALUES["family"] if name not in ADDED_FAMILIES]}
 CELLS = pairwise.cover(VALUES, IMPOSSIBLE, NEEDLESS, pairwise.cover(CORE, IMPOSSIBLE, NEEDLESS))
 BASELINE = {axis: next(iter(values)) for axis, values in EXECUTION_AXES.items()}
-# Its worst error is 1.69, where the yardstick allows 1.41; its mean is half of what is allowed.
-UNEXPLAINED = pytest.param(
+# Rounding moves one token of this cell far more than it would with the weights before quantizing.
+SENSITIVE = (
     {"family": "qwen3_next", "stored": "bfloat16", "dtype": "float32", "head": "own"}
     | {"attention": "full", "format": "int4", "bits": 8, "cache": "fp8_e5m2", "adapter": "dora"}
-    | BASELINE,
-    marks=pytest.mark.xfail(raises=AssertionError, reason="its worst rounding error is too large"),
+    | BASELINE
 )
 
 
@@ -62,7 +63,7 @@ def rounding_of(cell, layers):
 
 
 @pytest.mark.parametrize(
-    "cell", [*CELLS, UNEXPLAINED], ids=lambda cell: "-".join(map(str, cell.values()))
+    "cell", [*CELLS, SENSITIVE], ids=lambda cell: "-".join(map(str, cell.values()))
 )
 def test_cell(tmp_path, cell):
     run, baseline = combine(cell, AXES), combine(cell | BASELINE, AXES)
@@ -83,5 +84,7 @@ def test_cell(tmp_path, cell):
     reference = ("--device", "reference", *AXES["format"][cell["format"]].flags)
     with serve(folder, *reference, *lora) as server:
         exact = prefill(server, together[0].tokens, **fields)
+    expected = Rounding(adapter=adapter).logits(plain, together[0].tokens)
+    assert errors(exact, expected).max() <= FLOAT32_TOLERANCE
     rounding = dataclasses.replace(rounding_of(cell, layers), adapter=adapter)
     assert_explained(together[0], exact, plain, rounding)

@@ -5,12 +5,14 @@ import json
 import struct
 
 import numpy as np
+import torch
 import xxhash
 
 from harness.program import run
 
 MANIFEST, INDEX, WEIGHTS = "isoline.json", "weights.json", "weights-0.bin"
 BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "uint8": 8, "e4m3": 8, "uint4": 4, "e2m1": 4}
+FLOATS = {"float32": torch.float32, "float16": torch.float16, "e4m3": torch.float8_e4m3fn}
 PIECE = 2 << 20
 
 
@@ -81,6 +83,13 @@ def _addresses(form, rows, name, indices, bits):
     return (starts[:, None] + _offsets(indices, field["by_index"]))[..., None] + np.arange(bits)
 
 
+def _numbers(bits, kind):
+    data = torch.from_numpy(np.packbits(bits, axis=-1, bitorder="little"))
+    if kind in FLOATS:
+        return data.view(FLOATS[kind])[..., 0].float()
+    return data[..., 0].float() - 2 ** (BITS[kind] - 1)
+
+
 class Weights:
     """A compiled model of one file of weights."""
 
@@ -102,6 +111,26 @@ class Weights:
             name: self._bits[8 * entry["at"][1] + _addresses(form, entry["rows"], name, *field)]
             for name, field in _fields(form, self._groups(entry)).items()
         }
+
+    def quantized(self):
+        """The values of the matrices that --quantization made, by name."""
+        return {
+            entry["name"]: self._values_of(entry, form)
+            for entry in self.index["weights"]
+            if "code" in (form := self.index["forms"][entry["form"]])
+        }
+
+    def _values_of(self, entry, form):
+        stored, columns = self.bits_of(entry), form["columns"]
+        scale_type = "float32" if form["wide_scales"] else form["scale_type"]
+        scales = _numbers(stored["scales"], scale_type) / form["scale_gain"]
+        if "factors" in stored:
+            scales *= _numbers(stored["factors"], "float32")
+        values = _numbers(stored["values"], form["code"])
+        values *= scales[:, torch.arange(columns) // form["group"]]
+        if address := entry.get("column_factors"):
+            values *= torch.tensor(np.frombuffer(self.data, "<f4", columns, address[1]))
+        return values
 
     def lay_out_otherwise(self):
         """As a release with other kernels might: in panels of 5 rows, interleaved by element."""

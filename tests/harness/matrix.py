@@ -10,7 +10,7 @@ from harness.checkpoints import DENSE_FAMILIES, FAMILY_SHAPES, save_checkpoint
 from harness.dialects import DIALECTS
 from harness.mixtures import MIXTURES, STEERING, sizes_for
 from harness.rounding import integer_layers, linear_names
-from harness.twins import make_twins
+from harness.twins import make_twins, twin_at_load
 
 
 @dataclasses.dataclass
@@ -112,4 +112,7 @@ def prepare(scratch, cell):
         # peft doubles the rank where it stacks gate and up.
         model.lora = (*lora_flags({"tuned": model.adapter}), "--max-lora-rank", 32)
         model.fields = {"model": "tuned"}
+    # Other weights amplify rounding at other tokens, so transformers must run those served.
+    if cell["format"] in LOAD_FORMATS:
+        model.plain = twin_at_load(folder, cell["format"])
     return model

@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import json
 import os
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +13,8 @@ import safetensors.torch
 import torch
 
 from harness.checkpoints import tiny_model, tiny_tokenizer
+from harness.compiled import Weights, compile_model
+from harness.editing import editing_json, editing_tensors
 from harness.mixtures import ROUTER, SHARED_GATE, with_linear_layers
 from harness.quantizers.layers import WEIGHTS, linears, stored_tensors
 
@@ -77,3 +80,17 @@ def make_twins(recipe, folder, **changes):
     tiny_tokenizer().save_pretrained(folder)
     plain = folder.with_name(f"{folder.name}.float32")
     return Twins(folder, save_twin(model, plain, weights, stored_tensors(folder)))
+
+
+def twin_at_load(folder, method):
+    """Writes `folder`.float32, with the weights that `--quantization method` makes of `folder`."""
+    compiled = compile_model(folder, folder.with_name(f"{folder.name}.{method}"), "-q", method)
+    plain = shutil.copytree(folder, folder.with_name(f"{folder.name}.float32"))
+    with editing_tensors(plain / WEIGHTS) as tensors:
+        for name, weight in Weights(compiled).quantized().items():
+            assert 0 < (weight - tensors[name]).norm() < tensors[name].float().norm() / 3, name
+            tensors[name] = weight
+        tensors |= {name: tensor.float() for name, tensor in tensors.items()}
+    with editing_json(plain / "config.json") as config:
+        config["dtype"] = "float32"
+    return plain

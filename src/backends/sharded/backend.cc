@@ -38,7 +38,7 @@ class ShardedBackend final : public Backend {
 
   MatrixView run(const Step& step, const Observer& observer) override {
     if (!observer) return run_under(Scrutiny::kNone, step, {});
-    WholeTrace trace(graph_, groups_, rounding().traced_operands(), kernel_, observer);
+    WholeTrace trace(graph_, groups_, rounding(), kernel_, observer);
     const MatrixView logits = run_under(Scrutiny::kAllValues, step,
                                         {.take_values = std::bind_front(&WholeTrace::add, &trace)});
     trace.finish();

@@ -12,6 +12,17 @@ bool same_bits(float a, float b) {
          (std::isnan(a) && std::isnan(b));
 }
 
+// How far two ranks' copies of a row may differ. A compiler may sum a channel in another order
+// where it has another place in the share, and that can turn a later rounding.
+float leeway_of(std::span<const float> row, const Rounding& rounding) {
+  if (rounding.keeps_bits) return 0;
+  float largest = 0;
+  for (const float element : row) {
+    if (std::isfinite(element)) largest = std::max(largest, std::abs(element));
+  }
+  return largest * (rounding.operands == DType::kF32 ? 0x1p-16F : 0x1p-8F);
+}
+
 }  // namespace
 
 void WholeTrace::record(const graph::Shard& shard, const Trace& trace, collective::Writer& out) {
@@ -22,10 +33,10 @@ void WholeTrace::record(const graph::Shard& shard, const Trace& trace, collectiv
 }
 
 WholeTrace::WholeTrace(const graph::Graph& graph, std::span<const graph::Group> groups,
-                       DType operands, std::string_view kernel, const Observer& observer)
+                       const Rounding& rounding, std::string_view kernel, const Observer& observer)
     : graph_(graph),
       unshown_(groups),
-      operands_(operands),
+      rounding_(rounding),
       kernel_(kernel),
       observer_(observer),
       readers_(graph::readers_of(graph)) {}
@@ -61,11 +72,13 @@ void WholeTrace::add_share(size_t rank, collective::Reader& in) {
   // A share is rounded only on its way to the others.
   const bool rounds = graph::only_enters_products(value, readers_[value]);
   for (size_t row = 0; row < rows; ++row) {
+    const float leeway = leeway_of(share.subspan(row * columns.size(), columns.size()), rounding_);
     for (size_t i = 0; i < columns.size(); ++i) {
       const float made = share[row * columns.size() + i];
-      const float element = rounds ? round_to(operands_, made) : made;
+      const float element = rounds ? round_to(rounding_.traced_operands(), made) : made;
       float& known = whole.values.row(row)[columns[i]];
-      if (whole.makers[columns[i]] != kNobody && !same_bits(known, element)) {
+      const bool agrees = same_bits(known, element) || std::abs(known - element) < leeway;
+      if (whole.makers[columns[i]] != kNobody && !agrees) {
         fail("ranks {} and {} disagree on {}: channel {} is {} and {}", whole.makers[columns[i]],
              rank, std::ranges::find(graph_.nodes, value, &graph::Node::output)->name, columns[i],
              known, element);

@@ -15,12 +15,11 @@ class WholeTrace {
   // On each rank: writes down what one of its groups has made.
   static void record(const graph::Shard& shard, const Trace& trace, collective::Writer& out);
 
-  // `operands` is what a value that only enters products is rounded to.
-  WholeTrace(const graph::Graph& graph, std::span<const graph::Group> groups, DType operands,
-             std::string_view kernel, const Observer& observer);
+  WholeTrace(const graph::Graph& graph, std::span<const graph::Group> groups,
+             const Rounding& rounding, std::string_view kernel, const Observer& observer);
 
   // Takes what each rank has written down, and shows the groups that are now complete. Fails if two
-  // ranks made the same element and disagree.
+  // ranks made the same element and disagree: in any bit, if the backend keeps its bits.
   void add(std::span<const collective::Bytes> records);
   // Fails unless every group has been shown.
   void finish() const;
@@ -40,7 +39,7 @@ class WholeTrace {
 
   const graph::Graph& graph_;
   std::span<const graph::Group> unshown_;
-  DType operands_;
+  Rounding rounding_;
   std::string_view kernel_;
   const Observer& observer_;
   std::vector<std::vector<const graph::Node*>> readers_;

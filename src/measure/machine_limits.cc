@@ -72,14 +72,15 @@ size_t LimitProbe::multiply() const {
 MachineLimits LimitProbe::measure() const {
   const size_t tasks = 32 * pool_.size();
   const auto flops = static_cast<double>(tasks * multiply());
+  const auto read_rate = [&](bool in_quarters) {
+    return best_rate(static_cast<double>(parts_ * kPartBytes), [&] {
+      pool_.for_each(parts_, [&](size_t part, size_t /*thread*/) {
+        kernels_.probe_memory(memory_.data() + part * kPartBytes, kPartBytes, in_quarters);
+      });
+    });
+  };
   return {
-      .bytes_per_second = best_rate(static_cast<double>(parts_ * kPartBytes),
-                                    [&] {
-                                      pool_.for_each(parts_, [&](size_t part, size_t /*thread*/) {
-                                        kernels_.probe_memory(memory_.data() + part * kPartBytes,
-                                                              kPartBytes);
-                                      });
-                                    }),
+      .bytes_per_second = std::max(read_rate(false), read_rate(true)),
       .flops = best_rate(
           flops,
           [&] { pool_.for_each(tasks, [&](size_t /*task*/, size_t /*thread*/) { multiply(); }); }),

@@ -29,6 +29,7 @@ void multiply_slices(const PanelTask& task, const Panels& part, size_t first, fl
         .sums_stride = kPanelWidth,
         .accumulate = k != 0 || task.accumulate,
         .upcoming = k + slice < depth ? start + part.bytes_for(slice) : upcoming,
+        .in_long_stream = task.in_long_stream,
     });
   }
 }

@@ -102,7 +102,8 @@ class IntegerMatrix final : public PackedMatrix {
                                     .runs = form_.runs.count(),
                                     .runs_per_group = form_.runs.per_group,
                                     .sums = sums,
-                                    .upcoming = task.upcoming});
+                                    .upcoming = task.upcoming,
+                                    .in_long_stream = task.in_long_stream});
     if (finished) return;
     task.kernels.add_scaled({.rows = task.rows,
                              .parts = sums,

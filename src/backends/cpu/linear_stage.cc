@@ -49,6 +49,10 @@ class LinearStage final : public Stage {
         columns_.push_back({&output, i});
       }
     }
+    // A thread prefetches in vain for a window or two past the end of its share.
+    const PackedMatrix& first = *outputs_[0].projection.weight;
+    const size_t panel_bytes = first.bytes() / first.panels();
+    in_long_streams_ = columns_.size() / resources.pool.size() * panel_bytes >= 16 * kWindowBytes;
     ScratchLayout layout;
     at_ = {.sums = layout.add<float>(kMaxTaskRows * kPanelWidth),
            .gate = layout.add<float>(kMaxTaskRows * kPanelWidth),
@@ -104,6 +108,7 @@ class LinearStage final : public Stage {
       PanelTask task = task_for(projection, columns_[column].panel, rows,
                                 resources_.thread_scratch.at<float>(thread, at), thread);
       task.upcoming = upcoming;
+      task.in_long_stream = in_long_streams_;
       projection.weight->multiply(task);
     };
     if (output->gate) multiply(*output->gate, at_.gate, output->projection.weight->panel(panel));
@@ -161,6 +166,7 @@ class LinearStage final : public Stage {
   std::vector<Output> outputs_;
   Resources& resources_;
   std::vector<Column> columns_;
+  bool in_long_streams_;
   struct {
     size_t sums, gate, spare;
   } at_{};  // Offsets in the thread's scratch.

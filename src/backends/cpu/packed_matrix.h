@@ -33,7 +33,8 @@ struct PanelTask {
   float* sums;   // [rows][kPanelWidth]
   float* spare;  // Room for as many again, kMaxDigits times.
   const std::byte* upcoming;
-  bool accumulate = false;  // Continue the chains already in `sums`. Only for a plain matrix.
+  bool in_long_stream = false;  // As in Product.
+  bool accumulate = false;      // Continue the chains already in `sums`. Only for a plain matrix.
 };
 
 // A matrix in its stored width, as consecutive panels in the layout that its kernel reads.

@@ -75,7 +75,7 @@ template <Code kCode, bool kZeros, size_t kRows, size_t kVectors>
   reorder(dots);
   const auto take_part = [&](size_t part) __attribute__((always_inline)) {
     constexpr size_t kBytesRead = kPartBytes * kVectors * kLanes / kPanelWidth;
-    kStreams || kBytesRead <= kCacheLine ? prefetcher.keep_up<kBytesRead>()
+    kStreams || kBytesRead <= kCacheLine ? prefetcher.keep_up<kBytesRead, may_fan_out(kRows)>()
                                          : prefetcher.keep_up_sparingly<kBytesRead>();
     take_steps<kCode, kSteps>(run + part * kPartBytes + channel * kStepLength, x,
                               kSteps * part * kStepLength, dots);
@@ -132,7 +132,8 @@ template <Code kCode, bool kZeros, size_t kSums, size_t kRows>
   using Step = Dot<kCode>;
   const IntegerProduct p = product;  // A copy, which the stores below cannot alias.
   const std::byte* const end = p.panel + p.panel_bytes;
-  Prefetcher prefetcher(p.panel, (p.rows + kRows - 1) / kRows);
+  Prefetcher prefetcher(p.panel, (p.rows + kRows - 1) / kRows,
+                        p.in_long_stream && may_fan_out(p.rows));
   const size_t lead = (p.rows > kRows ? 4 : 2) * kStreamBytes;
   GroupScales group;
   __builtin_memset(p.sums, 0, p.rows * kPanelWidth * sizeof(float));
@@ -145,7 +146,7 @@ template <Code kCode, bool kZeros, size_t kSums, size_t kRows>
     size_t header = 0;
     if (left_in_group == 0) {
       const std::byte* codes = read_group<kCode, kZeros>(w, p.format.scale_type, group);
-      for (; w < codes; w += kCacheLine, header += kCacheLine) prefetch(ahead + header);
+      for (; w < codes; w += kCacheLine, header += kCacheLine) prefetcher.touch(ahead + header);
       left_in_group = p.runs_per_group;
     }
     prefetcher.restart(ahead + header);

@@ -18,6 +18,9 @@ namespace isoline::backends::cpu {
 //   (k / I * kPanelWidth + channel) * I + k % I
 inline constexpr size_t kPanelWidth = 64;
 
+// A long stream of weights may be prefetched a whole window ahead.
+inline constexpr size_t kWindowBytes = size_t{32} << 10U;
+
 // BF16 is stored in pairs along k, as its dot-product instruction wants. So is FP8, which becomes
 // it.
 constexpr size_t interleave_of(DType dtype) {
@@ -64,9 +67,10 @@ struct Product {
   DType panel_type;
   size_t depth;  // The number of k: a multiple of the panel's interleave.
   float* sums;
-  size_t sums_stride;         // In floats.
-  bool accumulate;            // Continue the chains already in `sums`.
-  const std::byte* upcoming;  // The panel that is likely to be next, to prefetch.
+  size_t sums_stride;           // In floats.
+  bool accumulate;              // Continue the chains already in `sums`.
+  const std::byte* upcoming;    // The panel that is likely to be next, to prefetch.
+  bool in_long_stream = false;  // The thread will go on to read many windows that follow `panel`.
 };
 
 using checkpoint::Code;
@@ -114,6 +118,7 @@ struct IntegerProduct {
   size_t runs_per_group;
   float* sums;  // [rows][kPanelWidth]
   const std::byte* upcoming;
+  bool in_long_stream = false;
 };
 
 // sums[row] = (the sum of the row's parts) * scales, plus what was there if `accumulate`.
@@ -239,7 +244,7 @@ struct Kernels {
 
   // For measuring the machine. The first reads whole pages; the others multiply in registers, and
   // return how many operations that was.
-  void (*probe_memory)(const std::byte* data, size_t bytes);
+  void (*probe_memory)(const std::byte* data, size_t bytes, bool in_quarters);
   size_t (*probe_arithmetic)(size_t rounds, Encoding operands);
   size_t (*probe_integers)(size_t rounds, Code code);
 };

@@ -8,12 +8,17 @@ namespace isoline::backends::cpu::ISOLINE_ISA {
 
 inline void keep(Floats x) { [[maybe_unused]] const volatile Floats sink = x; }
 
-inline void probe_memory(const std::byte* data, size_t bytes) {
+// Which way is faster depends on the processor: one prefetched stream, or four side by side.
+inline void probe_memory(const std::byte* data, size_t bytes, bool in_quarters) {
   Words seen{};
+  for (size_t offset = 0; offset < bytes; offset += 4 * kCacheLine) {
 #pragma GCC unroll 4
-  for (size_t offset = 0; offset < bytes; offset += kCacheLine) {
-    prefetch(reinterpret_cast<uintptr_t>(data) + offset + kStreamBytes);
-    seen |= load_raw<Words>(data + offset);
+    for (size_t i = 0; i < 4; ++i) {
+      const std::byte* line =
+          data + (in_quarters ? (offset + i * bytes) / 4 : offset + i * kCacheLine);
+      if (!in_quarters) prefetch(reinterpret_cast<uintptr_t>(line) + kStreamBytes);
+      seen |= load_raw<Words>(line);
+    }
   }
   keep(floats_of(seen));
 }

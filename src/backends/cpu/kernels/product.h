@@ -92,7 +92,8 @@ template <typename Weight, typename Input, size_t kRows, size_t kVectors>
   }
 
   for (size_t k = 0; k < product.depth; k += Step::kInterleave) {
-    prefetcher.keep_up<kVectors * kLanes * Step::kInterleave * sizeof(Weight)>();
+    prefetcher
+        .keep_up<kVectors * kLanes * Step::kInterleave * sizeof(Weight), may_fan_out(kRows)>();
     alignas(Shorts) F16 staged[2 * kVectors * kLanes];
     const auto* weights = stage<Input>(w, staged);
 #pragma GCC unroll 2
@@ -134,7 +135,8 @@ void multiply_rows(const Product& product, size_t row, size_t rows, Prefetcher& 
 template <typename Weight, typename Input, typename Upcoming = Weight>
 void multiply_tiles(const Product& product) {
   const size_t tiles = (product.rows + kMaxTileRows - 1) / kMaxTileRows;
-  Prefetcher prefetcher(product.upcoming, tiles * sizeof(Weight) / sizeof(Upcoming));
+  Prefetcher prefetcher(product.upcoming, tiles * sizeof(Weight) / sizeof(Upcoming),
+                        product.in_long_stream && may_fan_out(product.rows));
   // Tiles of even height: 16 rows are 5 + 5 + 6, where 6 + 6 + 4 would end on a weak one.
   for (size_t tile = 0, row = 0; tile < tiles; ++tile) {
     const size_t rows = (product.rows - row) / (tiles - tile);

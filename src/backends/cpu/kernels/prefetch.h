@@ -25,7 +25,7 @@ inline constexpr size_t kStreamBytes = 2048;
          line / kWays * kCacheLine;
 }
 
-// Only a product of one row has the time for that. It is untimed with other vectors than AVX2's.
+// That gains with one row and not with four. It is untimed with other vectors than AVX2's.
 constexpr bool may_fan_out(size_t rows) { return kLanes == 8 && rows == 1; }
 
 // Pulls in what comes next at the pace at which a product moves through its own weights, so that

@@ -17,6 +17,7 @@ namespace isoline::backends::cpu {
 namespace {
 
 constexpr size_t kSegmentKeys = 4 * kBlockTokens;
+static_assert(kSegmentKeys == Fan::kWays * kBlockTokens);
 constexpr size_t kScoreUnit = 16;
 constexpr size_t kScoreStride = kSegmentKeys + kScoreUnit;  // Keeps rows out of one cache set.
 constexpr size_t kTargetTaskRows = 24;                      // Their scores stay in L1.
@@ -205,27 +206,40 @@ class AttentionStage final : public Stage {
   }
 
   void attend(const Task& task, size_t segment, size_t thread, Partial part) const {
-    const size_t origin = segment * kSegmentKeys;
-    const size_t first_key = op_.first_visible(task.position) / kBlockTokens * kBlockTokens;
-    const size_t begin = std::max(origin, first_key);
-    const size_t end = std::min(origin + kSegmentKeys, end_of_keys(task));
-    const Encoding encoding = resources_.precision.operands;
+    const Range keys = keys_of(task, segment);
     auto* scores = scratch<float>(thread, at_.scores);
     auto* weights = scratch<std::byte>(thread, at_.weights);
+    score(task, keys, scratch<std::byte>(thread, at_.encoded), scores);
+    mask(task, keys, scores);
+    kernels_.weigh({.rows = rows_of(task),
+                    .scores = scores,
+                    .stride = kScoreStride,
+                    .count = round_up(keys.count, kScoreUnit),
+                    .scale = gain_ * scales_.key(task.kv_head),
+                    .out = {weights, resources_.precision.operands},
+                    .out_stride = weight_stride(),
+                    .softmax = part.softmax});
+    add_values(task, keys, weights, part.values);
+  }
 
-    Product product{.x = scratch<std::byte>(thread, at_.encoded),
+  void score(const Task& task, Range keys, const std::byte* queries, float* scores) const {
+    const Encoding encoding = resources_.precision.operands;
+    std::optional<Fan> fan = fan_over(task, keys, &Cache::Head::values);
+    Product product{.x = queries,
                     .x_stride = head_size_ * size_of(encoding),
                     .x_encoding = encoding,
                     .rows = rows_of(task),
                     .panel_type = resources_.precision.cache,
                     .depth = head_size_,
-                    .sums_stride = kScoreStride};
-    for (size_t key = begin; key < end; key += kBlockTokens) {
+                    .sums_stride = kScoreStride,
+                    .fan = fan ? &*fan : nullptr};
+    for (size_t key = keys.first; key < keys.end(); key += kBlockTokens) {
       const Cache::Head block = block_at(task, key);
       product.panel = block.keys.data;
-      product.sums = scores + (key - begin);
-      product.upcoming = key + kBlockTokens < end ? block_at(task, key + kBlockTokens).keys.data
-                                                  : block_at(task, begin).values.data;
+      product.sums = scores + (key - keys.first);
+      product.upcoming = key + kBlockTokens < keys.end()
+                             ? block_at(task, key + kBlockTokens).keys.data
+                             : block_at(task, keys.first).values.data;
       kernels_.multiply(product);
       for (uint64_t bad = marks_nan_ ? *block.broken : 0; bad != 0; bad &= bad - 1) {
         for (size_t row = 0; row < product.rows; ++row) {
@@ -233,41 +247,53 @@ class AttentionStage final : public Stage {
         }
       }
     }
+  }
 
-    product.x_stride = kSegmentKeys * size_of(encoding) + kScoreUnit * sizeof(float);
-    mask(task, {begin, end - begin}, scores);
-    kernels_.weigh({.rows = product.rows,
-                    .scores = scores,
-                    .stride = kScoreStride,
-                    .count = round_up(end - begin, kScoreUnit),
-                    .scale = gain_ * scales_.key(task.kv_head),
-                    .out = {weights, encoding},
-                    .out_stride = product.x_stride,
-                    .softmax = part.softmax});
-
-    product.sums_stride = value_stride_;
-    for (size_t key = begin; key < end; key += kBlockTokens) {
+  void add_values(const Task& task, Range keys, const std::byte* weights, float* sums) const {
+    const Encoding encoding = resources_.precision.operands;
+    const auto [next_task, next_keys] = after(task, keys);
+    std::optional<Fan> fan;
+    if (fills_segment(keys)) fan = fan_over(next_task, next_keys, &Cache::Head::keys);
+    Product product{.x_stride = weight_stride(),
+                    .x_encoding = encoding,
+                    .rows = rows_of(task),
+                    .panel_type = resources_.precision.cache,
+                    .sums_stride = value_stride_,
+                    .fan = fan ? &*fan : nullptr};
+    for (size_t key = keys.first; key < keys.end(); key += kBlockTokens) {
       const Panels values = block_at(task, key).values;
-      const std::byte* upcoming = key + kBlockTokens < end
+      const std::byte* upcoming = key + kBlockTokens < keys.end()
                                       ? block_at(task, key + kBlockTokens).values.data
-                                      : keys_after(task, end);
-      product.x = weights + (key - begin) * size_of(encoding);
-      product.depth = round_up(std::min(kBlockTokens, end - key), interleave_of(values.dtype));
-      product.accumulate = key != begin;
+                                      : block_at(next_task, next_keys.first).keys.data;
+      product.x = weights + (key - keys.first) * size_of(encoding);
+      product.depth =
+          round_up(std::min(kBlockTokens, keys.end() - key), interleave_of(values.dtype));
+      product.accumulate = key != keys.first;
       for (size_t panel = 0; panel < values.count(); ++panel) {
         product.panel = values.panel(panel);
-        product.sums = part.values + panel * kPanelWidth;
+        product.sums = sums + panel * kPanelWidth;
         product.upcoming = upcoming + (product.panel - values.data);
         kernels_.multiply(product);
       }
     }
   }
 
-  // The keys that this thread will most likely want once the task has reached `position`.
-  const std::byte* keys_after(const Task& task, size_t position) const {
-    if (position < end_of_keys(task)) return block_at(task, position).keys.data;
+  // The keys that this thread will most likely want next, and for which task.
+  std::pair<const Task&, Range> after(const Task& task, Range keys) const {
+    if (keys.end() < end_of_keys(task)) return {task, keys_of(task, keys.end() / kSegmentKeys)};
     const Task& next = &task == &tasks_.back() ? task : (&task)[1];
-    return block_at(next, op_.first_visible(next.position)).keys.data;
+    return {next, keys_of(next, first_segment(next))};
+  }
+
+  // One half of each of a segment's blocks, if it has them all.
+  std::optional<Fan> fan_over(const Task& task, Range keys, Panels Cache::Head::* half) const {
+    if (!fills_segment(keys)) return std::nullopt;
+    Fan fan{};
+    for (size_t i = 0; i < Fan::kWays; ++i) {
+      const Cache::Head block = block_at(task, keys.first + i * kBlockTokens);
+      fan.next[i] = reinterpret_cast<uintptr_t>((block.*half).data);
+    }
+    return fan;
   }
 
   // Hides from each row the keys that it may not see, and those that pad them to whole vectors.
@@ -319,11 +345,22 @@ class AttentionStage final : public Stage {
                       : task.chunk->first_position + task.chunk->length;
   }
   size_t end_segment(const Task& task) const { return ceil_div(end_of_keys(task), kSegmentKeys); }
+  // From the start of a block.
+  Range keys_of(const Task& task, size_t segment) const {
+    const size_t origin = segment * kSegmentKeys;
+    const size_t first_key = op_.first_visible(task.position) / kBlockTokens * kBlockTokens;
+    const size_t begin = std::max(origin, first_key);
+    return {begin, std::min(origin + kSegmentKeys, end_of_keys(task)) - begin};
+  }
+  static bool fills_segment(Range keys) { return keys.count > kSegmentKeys - kBlockTokens; }
   Cache::Head block_at(const Task& task, size_t position) const {
     return resources_.cache.at(task.chunk->blocks[position / kBlockTokens], op_.cache,
                                task.kv_head);
   }
 
+  size_t weight_stride() const {
+    return kSegmentKeys * size_of(resources_.precision.operands) + kScoreUnit * sizeof(float);
+  }
   size_t partial_bytes(size_t rows) const {
     return round_up(rows * (value_stride_ * sizeof(float) + sizeof(Softmax)), 64);
   }

@@ -8,7 +8,18 @@ namespace {
 using Batch = RoutedRows::Batch;
 using Pick = RoutedRows::Pick;
 
-// The experts' gate and up projections, and their SwiGLU. A task is one panel for one batch.
+// Some panels, cut into columns of `width`.
+struct PanelColumns {
+  size_t panels;
+  size_t width;
+
+  size_t count() const { return ceil_div(panels, width); }
+  Range at(size_t column) const {
+    return {column * width, std::min(width, panels - column * width)};
+  }
+};
+
+// The experts' gate and up projections, and their SwiGLU. A task is one column for one batch.
 class DispatchStage final : public Stage {
  public:
   DispatchStage(const graph::Group& group, Resources& resources)
@@ -21,11 +32,14 @@ class DispatchStage final : public Stage {
   void run(const Step& step) override {
     routed_.prepare(step, 1);
     const std::span<const Batch> batches = routed_.batches();
-    const size_t tasks = batches.size() * panels_;
+    const PanelColumns columns{panels_, routed_.task_width(batches.size() * panels_)};
+    const size_t count = columns.count();
+    const size_t tasks = batches.size() * count;
     resources_.pool.for_each(tasks, [&](size_t task, size_t thread) {
       const size_t next = (task + 1) % tasks;
-      compute(batches[task / panels_], task % panels_,
-              routed_.weight(kGate, batches[next / panels_]).panel(next % panels_), thread);
+      const PackedMatrix& next_gate = routed_.weight(kGate, batches[next / count]);
+      compute(batches[task / count], columns.at(task % count),
+              next_gate.panel(columns.at(next % count).first), thread);
     });
   }
 
@@ -33,16 +47,18 @@ class DispatchStage final : public Stage {
   static constexpr size_t kGate = 0;
   static constexpr size_t kUp = 1;
 
-  void compute(const Batch& batch, size_t panel, const std::byte* upcoming, size_t thread) const {
-    const float* gate =
-        routed_.multiply(kGate, batch, panel, routed_.weight(kUp, batch).panel(panel), thread);
-    const float* up = routed_.multiply(kUp, batch, panel, upcoming, thread);
-    const size_t channel = panel * kPanelWidth;
-    for (const Pick pick : routed_.picks(batch)) {
-      resources_.kernels.gate(Gate::kSilu, gate, up, std::min(kPanelWidth, width_ - channel),
-                              out_.at(pick.row, pick.slot * width_ + channel));
-      gate += kPanelWidth;
-      up += kPanelWidth;
+  void compute(const Batch& batch, Range panels, const std::byte* upcoming, size_t thread) const {
+    const std::byte* first_up = routed_.weight(kUp, batch).panel(panels.first);
+    const float* gate = routed_.multiply(kGate, batch, panels, first_up, thread);
+    const float* up = routed_.multiply(kUp, batch, panels, upcoming, thread);
+    for (size_t panel = panels.first; panel < panels.end(); ++panel) {
+      const size_t channel = panel * kPanelWidth;
+      for (const Pick pick : routed_.picks(batch)) {
+        resources_.kernels.gate(Gate::kSilu, gate, up, std::min(kPanelWidth, width_ - channel),
+                                out_.at(pick.row, pick.slot * width_ + channel));
+        gate += kPanelWidth;
+        up += kPanelWidth;
+      }
     }
   }
 
@@ -53,8 +69,8 @@ class DispatchStage final : public Stage {
   size_t panels_;
 };
 
-// The experts' down projections, added to the residual if there is one. A task is one panel for one
-// range of rows. It goes through the experts by number, so a row's sum has one order.
+// The experts' down projections, added to the residual if there is one. A task is one column for
+// one range of rows. It goes through the experts by number, so a row's sum has one order.
 class CombineStage final : public Stage {
  public:
   CombineStage(const graph::Group& group, Resources& resources)
@@ -68,7 +84,8 @@ class CombineStage final : public Stage {
       residual_ = resources.activations[add.inputs[add.inputs[0] == combine.output ? 1 : 0]];
     }
     totals_at_ = RoutedRows::thread_bytes(1);
-    resources.thread_scratch.reserve(totals_at_ + out_.most_rows * kPanelWidth * sizeof(float));
+    resources.thread_scratch.reserve(totals_at_ +
+                                     kMaxAbreast * out_.most_rows * kPanelWidth * sizeof(float));
   }
 
   void run(const Step& step) override {
@@ -76,37 +93,45 @@ class CombineStage final : public Stage {
     // Each further range reads the weights again, so there are only enough to occupy the threads.
     const size_t ranges = std::min(rows, ceil_div(resources_.pool.size(), panels_));
     routed_.prepare(step, ranges);
-    resources_.pool.for_each(ranges * panels_, [&](size_t task, size_t thread) {
+    const PanelColumns columns{panels_, routed_.task_width(panels_)};
+    resources_.pool.for_each(ranges * columns.count(), [&](size_t task, size_t thread) {
       const size_t range = task % ranges;
       const size_t first = rows * range / ranges;
-      compute(routed_.batches(range), first, rows * (range + 1) / ranges - first, task / ranges,
-              thread);
+      compute(routed_.batches(range), {first, rows * (range + 1) / ranges - first},
+              columns.at(task / ranges), thread);
     });
   }
 
  private:
-  void compute(std::span<const Batch> batches, size_t first_row, size_t rows, size_t panel,
-               size_t thread) const {
+  void compute(std::span<const Batch> batches, Range rows, Range panels, size_t thread) const {
     auto* totals = resources_.thread_scratch.at<float>(thread, totals_at_);
-    std::fill_n(totals, rows * kPanelWidth, 0.0F);
+    const size_t panel_sums = rows.count * kPanelWidth;
+    std::fill_n(totals, panels.count * panel_sums, 0.0F);
     for (size_t i = 0; i < batches.size(); ++i) {
       const std::byte* upcoming = i + 1 < batches.size()
-                                      ? routed_.weight(0, batches[i + 1]).panel(panel)
-                                      : routed_.weight(0, batches[0]).panel(panel + 1);
-      const float* sums = routed_.multiply(0, batches[i], panel, upcoming, thread);
-      for (const Pick pick : routed_.picks(batches[i])) {
-        float* total = totals + (pick.row - first_row) * kPanelWidth;
-        resources_.kernels.add(total, sums, routed_.share(pick), kPanelWidth, as_floats(total));
-        sums += kPanelWidth;
+                                      ? routed_.weight(0, batches[i + 1]).panel(panels.first)
+                                      : routed_.weight(0, batches[0]).panel(panels.end());
+      const float* sums = routed_.multiply(0, batches[i], panels, upcoming, thread);
+      for (size_t panel = 0; panel < panels.count; ++panel) {
+        for (const Pick pick : routed_.picks(batches[i])) {
+          float* total = totals + panel * panel_sums + (pick.row - rows.first) * kPanelWidth;
+          resources_.kernels.add(total, sums, routed_.share(pick), kPanelWidth, as_floats(total));
+          sums += kPanelWidth;
+        }
       }
     }
+    for (size_t i = 0; i < panels.count; ++i)
+      finish(totals + i * panel_sums, rows, panels.first + i);
+  }
+
+  void finish(const float* totals, Range rows, size_t panel) const {
     const size_t channel = panel * kPanelWidth;
-    Epilogue epilogue{.rows = rows,
+    Epilogue epilogue{.rows = rows.count,
                       .sums = totals,
-                      .out = out_.at(first_row, channel),
+                      .out = out_.at(rows.first, channel),
                       .out_stride = out_.stride};
     if (residual_) {
-      epilogue.residual = residual_->floats(first_row, channel);
+      epilogue.residual = residual_->floats(rows.first, channel);
       epilogue.residual_stride = residual_->stride / sizeof(float);
     }
     resources_.kernels.finish(epilogue);

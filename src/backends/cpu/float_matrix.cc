@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "backends/cpu/packed_matrix.h"
 #include "backends/cpu/panels.h"
@@ -9,29 +10,47 @@ namespace {
 // A task's sums, the slice of panel in use and the slice being prefetched all stay in L2.
 constexpr size_t kMaxSliceDepth = 1024;
 
-// Multiplies `part`, which is a panel or a stretch of one, by the inputs from `first` on. Slicing
-// the depth leaves each chain of sums, and so its bits, as it is.
-void multiply_slices(const PanelTask& task, const Panels& part, size_t first, float* sums,
+// The task's product with `part`, which is a panel or a stretch of one, from input `first` on.
+Product product_with(const PanelTask& task, const Panels& part, size_t first, float* sums,
                      const std::byte* upcoming) {
-  const size_t depth = part.padded_depth();
-  const size_t slice = round_up(ceil_div(depth, ceil_div(depth, kMaxSliceDepth)), 2);
-  for (size_t k = 0; k < depth; k += slice) {
-    const std::byte* start = part.data + part.bytes_for(k);
-    task.kernels.multiply({
-        .x = task.x.at(task.first_row, first + k).data,
-        .x_stride = task.x.stride,
-        .x_encoding = task.x.encoding,
-        .rows = task.rows,
-        .panel = start,
-        .panel_type = part.dtype,
-        .depth = std::min(slice, depth - k),
-        .sums = sums,
-        .sums_stride = kPanelWidth,
-        .accumulate = k != 0 || task.accumulate,
-        .upcoming = k + slice < depth ? start + part.bytes_for(slice) : upcoming,
-        .in_long_stream = task.in_long_stream,
-    });
+  return {.x = task.x.at(task.first_row, first).data,
+          .x_stride = task.x.stride,
+          .x_encoding = task.x.encoding,
+          .rows = task.rows,
+          .panel = part.data,
+          .panel_type = part.dtype,
+          .depth = part.padded_depth(),
+          .sums = sums,
+          .sums_stride = kPanelWidth,
+          .accumulate = task.accumulate,
+          .upcoming = upcoming};
+}
+
+// Slicing the depth leaves each chain of sums, and so its bits, as it is.
+void multiply_slices(const Kernels& kernels, const Product& whole) {
+  const size_t slice = round_up(ceil_div(whole.depth, ceil_div(whole.depth, kMaxSliceDepth)), 2);
+  const size_t slice_bytes = slice * kPanelWidth * size_of(whole.panel_type);
+  Product part = whole;
+  for (size_t k = 0; k < whole.depth; k += slice) {
+    part.depth = std::min(slice, whole.depth - k);
+    part.upcoming = k + slice < whole.depth ? part.panel + slice_bytes : whole.upcoming;
+    kernels.multiply(part);
+    part.x += slice * size_of(whole.x_encoding);
+    part.panel = part.upcoming;
+    part.accumulate = true;
   }
+}
+
+// The same product with `count` panels that are `stride` bytes apart.
+void multiply_spaced(const Kernels& kernels, const Product& first, size_t count, size_t stride) {
+  std::array<Product, kMaxAbreast> products{};
+  for (size_t i = 0; i < count; ++i) {
+    products[i] = first;
+    products[i].panel += i * stride;
+    products[i].upcoming += i * stride;
+    products[i].sums += i * first.rows * kPanelWidth;
+  }
+  kernels.multiply_abreast(products.data(), count);
 }
 
 checkpoint::PanelLayout layout_of_panels(DType dtype, size_t panel_bytes) {
@@ -66,10 +85,17 @@ class PlainMatrix final : public PackedMatrix {
   }
 
   void multiply(const PanelTask& task) const override {
-    multiply_slices(task, view(task.panel), 0, task.sums, task.upcoming);
+    multiply_slices(task.kernels, product_of(task));
   }
 
  private:
+  void multiply_abreast(const PanelTask& task, size_t count) const override {
+    multiply_spaced(task.kernels, product_of(task), count, panel_bytes_);
+  }
+
+  Product product_of(const PanelTask& task) const {
+    return product_with(task, view(task.panel), 0, task.sums, task.upcoming);
+  }
   Panels view(size_t index) const { return {panel(index), dtype_, kPanelWidth, depth_}; }
 
   DType dtype_;
@@ -119,24 +145,33 @@ class Fp8Matrix final : public PackedMatrix {
     }
   }
 
-  void multiply(const PanelTask& task) const override {
-    for (size_t k = 0; k < depth_; k += group_) {
-      const Panels part = view(task.panel, k, std::min(group_, depth_ - k));
-      const float* group_scales = scales(task.panel, k / group_);
-      for (size_t i = 0; i < kPanelWidth; i += 16) __builtin_prefetch(group_scales + i);
-      multiply_slices(task, part, k, task.spare,
-                      k + group_ < depth_ ? part.data + part.bytes() : task.upcoming);
-      task.kernels.add_scaled({.rows = task.rows,
-                               .parts = task.spare,
-                               .parts_per_row = 1,
-                               .scales = group_scales,
-                               .sums = task.sums,
-                               .accumulate = k != 0});
-    }
-  }
+  void multiply(const PanelTask& task) const override { multiply_abreast(task, 1); }
 
  private:
   static constexpr DType kType = DType::kE4m3;
+
+  void multiply_abreast(const PanelTask& task, size_t count) const override {
+    for (size_t k = 0; k < depth_; k += group_) {
+      for (size_t i = 0; i < count; ++i) {
+        const float* group_scales = scales(task.panel + i, k / group_);
+        for (size_t at = 0; at < kPanelWidth; at += 16) __builtin_prefetch(group_scales + at);
+      }
+      const Panels part = view(task.panel, k, std::min(group_, depth_ - k));
+      const std::byte* upcoming = k + group_ < depth_ ? part.data + part.bytes() : task.upcoming;
+      const Product product = product_with(task, part, k, task.spare, upcoming);
+      count == 1 ? multiply_slices(task.kernels, product)
+                 : multiply_spaced(task.kernels, product, count, panel_bytes_);
+      for (size_t i = 0; i < count; ++i) {
+        const size_t offset = i * task.rows * kPanelWidth;
+        task.kernels.add_scaled({.rows = task.rows,
+                                 .parts = task.spare + offset,
+                                 .parts_per_row = 1,
+                                 .scales = scales(task.panel + i, k / group_),
+                                 .sums = task.sums + offset,
+                                 .accumulate = k != 0});
+      }
+    }
+  }
 
   Panels view(size_t index, size_t first, size_t depth) const {
     return {panel(index) + first * kPanelWidth, kType, kPanelWidth, depth};

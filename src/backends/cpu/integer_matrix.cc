@@ -90,31 +90,48 @@ class IntegerMatrix final : public PackedMatrix {
   }
 
   void multiply(const PanelTask& task) const override {
-    const size_t digits = form_.digits;
-    const bool finished = digits == 1 && !stored_.has_factors;
-    float* sums = finished ? task.sums : task.spare;
-    task.kernels.multiply_integers({.x = task.rounded + task.first_row * digits,
-                                    .x_stride = task.all_rows * digits,
-                                    .rows = task.rows * digits,
-                                    .panel = panel(task.panel),
-                                    .panel_bytes = panel_bytes_,
-                                    .format = form_.format,
-                                    .runs = form_.runs.count(),
-                                    .runs_per_group = form_.runs.per_group,
-                                    .sums = sums,
-                                    .upcoming = task.upcoming,
-                                    .in_long_stream = task.in_long_stream});
-    if (finished) return;
-    task.kernels.add_scaled({.rows = task.rows,
-                             .parts = sums,
-                             .parts_per_row = digits,
-                             .scales = stored_.has_factors ? factors(task.panel) : nullptr,
-                             .sums = task.sums});
+    task.kernels.multiply_integers(product_of(task, 0));
+    finish(task, 0);
   }
 
   const InputForm* input_form() const override { return &form_; }
 
  private:
+  void multiply_abreast(const PanelTask& task, size_t count) const override {
+    std::array<IntegerProduct, kMaxAbreast> products{};
+    for (size_t i = 0; i < count; ++i) products[i] = product_of(task, i);
+    task.kernels.multiply_integers_abreast(products.data(), count);
+    for (size_t i = 0; i < count; ++i) finish(task, i);
+  }
+
+  // Whether a product's sums are still to be joined or scaled.
+  bool needs_finishing() const { return form_.digits > 1 || stored_.has_factors; }
+
+  // With the `i`th panel from the task's.
+  IntegerProduct product_of(const PanelTask& task, size_t i) const {
+    const size_t rows = task.rows * form_.digits;
+    return {.x = task.rounded + task.first_row * form_.digits,
+            .x_stride = task.all_rows * form_.digits,
+            .rows = rows,
+            .panel = panel(task.panel + i),
+            .panel_bytes = panel_bytes_,
+            .format = form_.format,
+            .runs = form_.runs.count(),
+            .runs_per_group = form_.runs.per_group,
+            .sums = (needs_finishing() ? task.spare : task.sums) + i * rows * kPanelWidth,
+            .upcoming = task.upcoming + i * panel_bytes_};
+  }
+
+  void finish(const PanelTask& task, size_t i) const {
+    if (!needs_finishing()) return;
+    const size_t offset = i * task.rows * kPanelWidth;
+    task.kernels.add_scaled({.rows = task.rows,
+                             .parts = task.spare + offset * form_.digits,
+                             .parts_per_row = form_.digits,
+                             .scales = stored_.has_factors ? factors(task.panel + i) : nullptr,
+                             .sums = task.sums + offset});
+  }
+
   const uint8_t* in_run_order(const uint8_t* codes, size_t rows, size_t columns,
                               std::vector<std::byte>& buffer) const {
     if (form_.runs.order.empty()) return codes;

@@ -28,7 +28,8 @@ struct Output {
   Curve curve = Curve::kNone;
 };
 
-// Computes one or more outputs from one input. A task is one panel for one block of rows.
+// Computes one or more outputs from one input. A task is one panel for one block of rows, or
+// a few panels if there are so few rows that memory sets the pace.
 class LinearStage final : public Stage {
  public:
   LinearStage(const Activation& x, graph::ValueId group, std::vector<Output> outputs,
@@ -45,14 +46,9 @@ class LinearStage final : public Stage {
     for (Output& output : outputs_) {
       ask_for_inputs(output.projection);
       if (output.gate) ask_for_inputs(*output.gate);
-      for (size_t i = 0; i < output.projection.weight->panels(); ++i) {
-        columns_.push_back({&output, i});
-      }
     }
-    // A thread prefetches in vain for a window or two past the end of its share.
-    const PackedMatrix& first = *outputs_[0].projection.weight;
-    const size_t panel_bytes = first.bytes() / first.panels();
-    in_long_streams_ = columns_.size() / resources.pool.size() * panel_bytes >= 16 * kWindowBytes;
+    narrow_ = columns_of(1);
+    wide_ = columns_of(panels_per_task(narrow_.size(), resources.pool.size()));
     ScratchLayout layout;
     at_ = {.sums = layout.add<float>(kMaxTaskRows * kPanelWidth),
            .gate = layout.add<float>(kMaxTaskRows * kPanelWidth),
@@ -65,17 +61,21 @@ class LinearStage final : public Stage {
     const size_t blocks = ceil_div(rows, kMaxTaskRows);
     rounded_.prepare(rows);
     reduced_.prepare();
-    resources_.pool.for_each(blocks * columns_.size(), [&](size_t task, size_t thread) {
-      const size_t block = task / columns_.size();
+    const std::vector<Column>& columns = rows <= resources_.kernels.rows_abreast ? wide_ : narrow_;
+    resources_.pool.for_each(blocks * columns.size(), [&](size_t task, size_t thread) {
+      const size_t block = task / columns.size();
       const size_t first = rows * block / blocks;
-      compute(task % columns_.size(), {first, rows * (block + 1) / blocks - first, rows}, thread);
+      compute(columns[task % columns.size()], columns[(task + 1) % columns.size()].first_read(),
+              {first, rows * (block + 1) / blocks - first, rows}, thread);
     });
   }
 
  private:
+  // Consecutive panels of one output.
   struct Column {
     const Output* output;
     size_t panel;
+    size_t panels;
 
     const std::byte* first_read() const {
       return (output->gate ? *output->gate : output->projection).weight->panel(panel);
@@ -87,6 +87,17 @@ class LinearStage final : public Stage {
     size_t count;
     size_t all;
   };
+
+  std::vector<Column> columns_of(size_t width) const {
+    std::vector<Column> columns;
+    for (const Output& output : outputs_) {
+      const size_t panels = output.projection.weight->panels();
+      for (size_t i = 0; i < panels; i += width) {
+        columns.push_back({&output, i, std::min(width, panels - i)});
+      }
+    }
+    return columns;
+  }
 
   PanelTask task_for(const Projection& projection, size_t panel, RowRange rows, float* sums,
                      size_t thread) const {
@@ -102,43 +113,46 @@ class LinearStage final : public Stage {
   }
 
   // The base weights are read once for all rows, whatever their adapters.
-  void compute(size_t column, RowRange rows, size_t thread) const {
-    const auto [output, panel] = columns_[column];
+  void compute(const Column& column, const std::byte* next, RowRange rows, size_t thread) const {
+    const Output& output = *column.output;
     const auto multiply = [&](const Projection& projection, size_t at, const std::byte* upcoming) {
-      PanelTask task = task_for(projection, columns_[column].panel, rows,
+      PanelTask task = task_for(projection, column.panel, rows,
                                 resources_.thread_scratch.at<float>(thread, at), thread);
       task.upcoming = upcoming;
-      task.in_long_stream = in_long_streams_;
-      projection.weight->multiply(task);
+      projection.weight->multiply_panels(task, column.panels);
     };
-    if (output->gate) multiply(*output->gate, at_.gate, output->projection.weight->panel(panel));
-    multiply(output->projection, at_.sums, columns_[(column + 1) % columns_.size()].first_read());
+    if (output.gate) {
+      multiply(*output.gate, at_.gate, output.projection.weight->panel(column.panel));
+    }
+    multiply(output.projection, at_.sums, next);
 
     const std::vector<AdaptedRows::Stretch>& stretches =
         resources_.adapted.stretches(x_.value.axis);
-    if (stretches.empty()) return finish(columns_[column], rows, 0, nullptr, thread);
-    for (const AdaptedRows::Stretch& stretch : stretches) {
-      const size_t first = std::max(stretch.first, rows.first);
-      const size_t end = std::min(stretch.first + stretch.count, rows.first + rows.count);
-      if (first < end)
-        finish(columns_[column], {first, end - first, rows.all}, first - rows.first,
+    for (size_t i = 0; i < column.panels; ++i) {
+      const size_t panel = column.panel + i;
+      if (stretches.empty()) finish(output, panel, rows, i * rows.count, nullptr, thread);
+      for (const AdaptedRows::Stretch& stretch : stretches) {
+        const size_t first = std::max(stretch.first, rows.first);
+        const size_t end = std::min(stretch.first + stretch.count, rows.first + rows.count);
+        if (first >= end) continue;
+        finish(output, panel, {first, end - first, rows.all}, i * rows.count + first - rows.first,
                stretch.adapter, thread);
+      }
     }
   }
 
   // For rows with one adapter, whose sums begin `skipped` rows into the task's.
-  void finish(const Column& column, RowRange rows, size_t skipped, const PackedAdapter* adapter,
-              size_t thread) const {
-    const Output& output = *column.output;
-    const size_t channel = column.panel * kPanelWidth;
+  void finish(const Output& output, size_t panel, RowRange rows, size_t skipped,
+              const PackedAdapter* adapter, size_t thread) const {
+    const size_t channel = panel * kPanelWidth;
     const auto adapted = [&](const Projection& projection, size_t at) {
       float* sums = resources_.thread_scratch.at<float>(thread, at) + skipped * kPanelWidth;
       const std::vector<float>* bias = &projection.bias;
       if (const PackedChange* change =
               adapter != nullptr ? adapter->change(projection.node) : nullptr) {
-        PanelTask task = task_for(projection, column.panel, rows, sums, thread);
+        PanelTask task = task_for(projection, panel, rows, sums, thread);
         if (change->weight != nullptr) {
-          task.upcoming = change->weight->panel(column.panel + 1);
+          task.upcoming = change->weight->panel(panel + 1);
           change->weight->multiply(task);
         }
         resources_.adapted.expand(*change, task);
@@ -165,8 +179,8 @@ class LinearStage final : public Stage {
   ReducedInputs reduced_;
   std::vector<Output> outputs_;
   Resources& resources_;
-  std::vector<Column> columns_;
-  bool in_long_streams_;
+  std::vector<Column> narrow_;
+  std::vector<Column> wide_;
   struct {
     size_t sums, gate, spare;
   } at_{};  // Offsets in the thread's scratch.

@@ -33,8 +33,7 @@ struct PanelTask {
   float* sums;   // [rows][kPanelWidth]
   float* spare;  // Room for as many again, kMaxDigits times.
   const std::byte* upcoming;
-  bool in_long_stream = false;  // As in Product.
-  bool accumulate = false;      // Continue the chains already in `sums`. Only for a plain matrix.
+  bool accumulate = false;  // Continue the chains already in `sums`. Only for a plain matrix.
 };
 
 // A matrix in its stored width, as consecutive panels in the layout that its kernel reads.
@@ -58,8 +57,15 @@ class PackedMatrix {
   virtual void multiply(const PanelTask& task) const = 0;
   virtual const InputForm* input_form() const { return nullptr; }
 
+  // The task for `count` consecutive panels, up to kMaxAbreast. Their sums follow each other, and
+  // so do the panels that are upcoming.
+  void multiply_panels(const PanelTask& task, size_t count) const;
+
  protected:
   explicit PackedMatrix(size_t channels) : panels_(ceil_div(channels, kPanelWidth)) {}
+
+  // The same, for few enough rows to read the panels side by side.
+  virtual void multiply_abreast(const PanelTask& task, size_t count) const = 0;
 
   size_t panel_bytes_ = 0;
 
@@ -67,6 +73,9 @@ class PackedMatrix {
   size_t panels_;
   std::byte* data_ = nullptr;
 };
+
+// How many panels a task of few rows should take, out of `panels` that `threads` share.
+size_t panels_per_task(size_t panels, size_t threads);
 
 std::unique_ptr<PackedMatrix> make_plain_matrix(const graph::Weight& weight, DType dtype);
 std::unique_ptr<PackedMatrix> make_fp8_matrix(const graph::Weight& weight);

@@ -130,7 +130,16 @@ void RoutedRows::gather(const Batch& batch, size_t thread) const {
   }
 }
 
-float* RoutedRows::multiply(size_t bank, const Batch& batch, size_t panel,
+// A mixture's rows spread out, so that a step of many sequences may still have only small batches.
+size_t RoutedRows::task_width(size_t panels) const {
+  const bool few = picks_.size() <= batches_.size() * resources_.kernels.rows_abreast;
+  const auto fits = [](const Batch& batch) { return batch.count * kMaxAbreast <= kMaxBatchRows; };
+  return few && std::ranges::all_of(batches_, fits)
+             ? panels_per_task(panels, resources_.pool.size())
+             : 1;
+}
+
+float* RoutedRows::multiply(size_t bank, const Batch& batch, Range panels,
                             const std::byte* upcoming, size_t thread) const {
   const Projection& projection = experts_[batch.expert][bank];
   auto* spare = resources_.thread_scratch.at<float>(thread, 0);
@@ -142,26 +151,31 @@ float* RoutedRows::multiply(size_t bank, const Batch& batch, size_t panel,
                  .all_rows = batch.count,
                  .first_row = 0,
                  .rows = batch.count,
-                 .panel = panel,
+                 .panel = panels.first,
                  .sums = spare + (kMaxDigits + bank) * kBatchSums,
                  .spare = spare,
                  .upcoming = upcoming};
   const PackedChange* change =
       batch.adapter != nullptr ? batch.adapter->change(projection.node) : nullptr;
   const bool replaced = change != nullptr && change->weight != nullptr;
-  (replaced ? change->weight : projection.weight)->multiply(task);
-  if (change == nullptr) return task.sums;
-
-  task.first_row = batch.first;
-  resources_.adapted.expand(*change, task);
-  if (!change->bias.empty()) {
-    resources_.kernels.finish({.rows = batch.count,
-                               .sums = task.sums,
-                               .bias = &change->bias[panel * kPanelWidth],
-                               .out = as_floats(task.sums),
-                               .out_stride = kPanelWidth * sizeof(float)});
+  (replaced ? change->weight : projection.weight)->multiply_panels(task, panels.count);
+  float* const sums = task.sums;
+  for (; change != nullptr && task.panel < panels.end(); ++task.panel) {
+    adapt(*change, batch, task);
+    task.sums += batch.count * kPanelWidth;
   }
-  return task.sums;
+  return sums;
+}
+
+void RoutedRows::adapt(const PackedChange& change, const Batch& batch, PanelTask task) const {
+  task.first_row = batch.first;
+  resources_.adapted.expand(change, task);
+  if (change.bias.empty()) return;
+  resources_.kernels.finish({.rows = batch.count,
+                             .sums = task.sums,
+                             .bias = &change.bias[task.panel * kPanelWidth],
+                             .out = as_floats(task.sums),
+                             .out_stride = kPanelWidth * sizeof(float)});
 }
 
 Activation RoutedRows::gathered() const {

@@ -52,9 +52,11 @@ class RoutedRows {
   const PackedMatrix& weight(size_t bank, const Batch& batch) const {
     return *experts_[batch.expert][bank].weight;
   }
-  // One panel of an expert's results for a batch, [rows][kPanelWidth], in the thread's scratch.
-  // Each bank has its own place there.
-  float* multiply(size_t bank, const Batch& batch, size_t panel, const std::byte* upcoming,
+  // How many panels each task of this step should take, if there are `panels` in all.
+  size_t task_width(size_t panels) const;
+  // That many panels, or fewer, of an expert's results for a batch: [panels][rows][kPanelWidth], in
+  // the thread's scratch. Each bank has its own place there.
+  float* multiply(size_t bank, const Batch& batch, Range panels, const std::byte* upcoming,
                   size_t thread) const;
 
  private:
@@ -68,6 +70,7 @@ class RoutedRows {
   void sort(size_t first_row, size_t end_row);
   const PackedAdapter* adapter_for(size_t expert, Pick pick) const;
   void gather(const Batch& batch, size_t thread) const;
+  void adapt(const PackedChange& change, const Batch& batch, PanelTask task) const;
   Activation gathered() const;
   InputRun* rounded(const Projection& projection, const Batch& batch) const;
 

@@ -142,10 +142,10 @@ void deal_blocks(std::vector<Runner>& runners, const Capacity& capacity, Numbers
 // The first sequences have the adapters. Returns how many snapshots were restored.
 size_t check_same_bits(const graph::Graph& graph, Options options,
                        const std::vector<size_t>& lengths,
-                       const std::vector<graph::Adapter>& adapters = {}) {
+                       const std::vector<graph::Adapter>& adapters = {}, size_t most_threads = 9) {
   constexpr size_t kSnapshots = 2;
   constexpr size_t kPoisoned = 100;
-  ThreadPool pool(pick(1, 9));
+  ThreadPool pool(pick(1, most_threads));
   Numbers numbers(pick(0, 1000));
 
   Capacity& capacity = options.capacity = sized_for(graph, options, 0, kMaxStepTokens).capacity;
@@ -246,6 +246,28 @@ TEST(CpuBackend, LogitsOfMixturesAndHybridsDependOnTheTokensAndTheAdapterAlone) 
     restored += check_same_bits(with_cache_scales(graph), options, lengths, adapters);
   });
   EXPECT_GT(restored, 50);
+}
+
+// A step of a token or two reads several panels side by side, if each thread has enough of them.
+TEST(CpuBackend, WideMatricesGiveAFewTokensTheBitsOfMany) {
+  check_property(40, [] {
+    Shape shape{.vocabulary = pick(200, 600),
+                .hidden = pick(200, 600),
+                .intermediate = pick(200, 600),
+                .layers = 1,
+                .biases = one_in(2),
+                .stored = kDTypes[pick(0, 2)],
+                .poisoned = true};
+    if (one_in(2)) shape.mixture = {3, 2, pick(130, 330), one_in(2), one_in(2)};
+    graph::Graph graph = TinyDecoder::build(shape);
+    if (!one_in(4)) graph = with_formats(graph, kFormats, pick(0, kFormats.size()));
+    std::vector<graph::Adapter> adapters(pick(0, 1));
+    for (graph::Adapter& adapter : adapters) {
+      adapter = random_adapter(graph, {.rank = 3, .gains = one_in(2), .biases = one_in(2)});
+    }
+    const Options options{kDTypes[pick(0, 2)], {}, select_kernels(), {}, one_in(3) ? 16U : 8U};
+    check_same_bits(graph, options, {pick(7, 9), pick(7, 9)}, adapters, 2);
+  });
 }
 
 // One token with one key-value head is too little work to share, unless its keys are divided.

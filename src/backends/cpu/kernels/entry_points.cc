@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with ISOLINE_ISA naming it; see cmake/kernels.cmake.
 
+#include "backends/cpu/kernels/abreast.h"
 #include "backends/cpu/kernels/integer_product.h"
 #include "backends/cpu/kernels/probes.h"
 #include "backends/cpu/kernels/product.h"
@@ -15,9 +16,12 @@ namespace isoline::backends::cpu::ISOLINE_ISA {
 extern constinit const Kernels kKernels{
     .name = ISOLINE_NAME_OF(ISOLINE_ISA),
     .bf16_operands = kBf16Operands,
+    .rows_abreast = kRowsAbreast,
     .multiply = multiply,
+    .multiply_abreast = multiply_abreast,
     .round_inputs = round_inputs,
     .multiply_integers = multiply_integers,
+    .multiply_integers_abreast = multiply_integers_abreast,
     .add_scaled = add_scaled,
     .finish = finish,
     .encode = encode,

@@ -54,6 +54,44 @@ template <size_t kRows, size_t kVectors>
 #endif
 }
 
+// What the weights' zero adds to each of a row's dots.
+template <Code kCode, bool kZeros>
+[[gnu::always_inline]] inline Words start_of(const InputRun& x) {
+  return kZeros || Dot<kCode>::kZero == 0 ? Words{} : splat_word(&x.start);
+}
+
+template <Code kCode, bool kZeros, size_t kRows, size_t kVectors>
+[[gnu::always_inline]] inline void begin_dots(Words (&dots)[kRows][kVectors], const InputRun* x) {
+#pragma GCC unroll 32
+  for (size_t i = 0; i < kRows * kVectors; ++i) {
+    dots[i / kVectors][i % kVectors] = Dot<kCode>::begin(start_of<kCode, kZeros>(x[i / kVectors]));
+  }
+  reorder(dots);
+}
+
+// Scales a run's dots, and adds them to the sums from `channel` on.
+template <Code kCode, bool kZeros, size_t kRows, size_t kVectors>
+[[gnu::always_inline]] inline void add_dots(Words (&dots)[kRows][kVectors],
+                                            const GroupScales& group, const InputRun* x,
+                                            size_t channel, float* sums) {
+  reorder(dots);
+#pragma GCC unroll 8
+  for (size_t r = 0; r < kRows; ++r) {
+    const Floats input_scale = splat(x[r].scale);
+    const Words start = start_of<kCode, kZeros>(x[r]);
+    const Floats minus_sum = to_floats(splat_word(&x[r].start));
+#pragma GCC unroll 16
+    for (size_t v = 0; v < kVectors; ++v) {
+      const size_t at = channel + v * kLanes;
+      Floats dot = to_floats(Dot<kCode>::end(dots[r][v], start));
+      // Whole numbers below 2^24, so this is exact too.
+      if constexpr (kZeros) dot = fma(load(group.zeros + at), minus_sum, dot);
+      float* sum = sums + r * kPanelWidth + at;
+      store(fma(dot, load(group.scales + at) * input_scale, load(sum)), sum);
+    }
+  }
+}
+
 // Adds one run to kRows by kVectors of sums, starting from `channel`.
 template <Code kCode, bool kZeros, size_t kRows, size_t kVectors>
 [[gnu::always_inline]] inline void add_tile(const std::byte* run, const GroupScales& group,
@@ -64,18 +102,11 @@ template <Code kCode, bool kZeros, size_t kRows, size_t kVectors>
   constexpr size_t kSteps = kStreams && !Step::kNibbles ? 1 : 2;
   constexpr size_t kParts = Step::kLength / kStepLength / kSteps;
   constexpr size_t kPartBytes = Step::kRunBytes / kParts;
-  const auto start = [&](size_t r) {
-    return kZeros || Step::kZero == 0 ? Words{} : splat_word(&x[r].start);
-  };
   Words dots[kRows][kVectors];
-#pragma GCC unroll 32
-  for (size_t i = 0; i < kRows * kVectors; ++i) {
-    dots[i / kVectors][i % kVectors] = Step::begin(start(i / kVectors));
-  }
-  reorder(dots);
+  begin_dots<kCode, kZeros>(dots, x);
   const auto take_part = [&](size_t part) __attribute__((always_inline)) {
     constexpr size_t kBytesRead = kPartBytes * kVectors * kLanes / kPanelWidth;
-    kStreams || kBytesRead <= kCacheLine ? prefetcher.keep_up<kBytesRead, may_fan_out(kRows)>()
+    kStreams || kBytesRead <= kCacheLine ? prefetcher.keep_up<kBytesRead>()
                                          : prefetcher.keep_up_sparingly<kBytesRead>();
     take_steps<kCode, kSteps>(run + part * kPartBytes + channel * kStepLength, x,
                               kSteps * part * kStepLength, dots);
@@ -89,23 +120,7 @@ template <Code kCode, bool kZeros, size_t kRows, size_t kVectors>
 #pragma GCC unroll 4
     for (size_t part = 0; part < kParts; ++part) take_part(part);
   }
-  reorder(dots);
-
-#pragma GCC unroll 8
-  for (size_t r = 0; r < kRows; ++r) {
-    const Floats input_scale = splat(x[r].scale);
-    const Words first = start(r);
-    const Floats minus_sum = to_floats(splat_word(&x[r].start));
-#pragma GCC unroll 16
-    for (size_t v = 0; v < kVectors; ++v) {
-      const size_t at = channel + v * kLanes;
-      Floats dot = to_floats(Step::end(dots[r][v], first));
-      // Whole numbers below 2^24, so this is exact too.
-      if constexpr (kZeros) dot = fma(load(group.zeros + at), minus_sum, dot);
-      float* sum = sums + r * kPanelWidth + at;
-      store(fma(dot, load(group.scales + at) * input_scale, load(sum)), sum);
-    }
-  }
+  add_dots<kCode, kZeros>(dots, group, x, channel, sums);
 }
 
 // Adds one run to `rows` rows of sums: in tiles of kRows, and then one of what is left.
@@ -132,21 +147,18 @@ template <Code kCode, bool kZeros, size_t kSums, size_t kRows>
   using Step = Dot<kCode>;
   const IntegerProduct p = product;  // A copy, which the stores below cannot alias.
   const std::byte* const end = p.panel + p.panel_bytes;
-  Prefetcher prefetcher(p.panel, (p.rows + kRows - 1) / kRows,
-                        p.in_long_stream && may_fan_out(p.rows));
+  Prefetcher prefetcher(p.panel, (p.rows + kRows - 1) / kRows);
   const size_t lead = (p.rows > kRows ? 4 : 2) * kStreamBytes;
   GroupScales group;
   __builtin_memset(p.sums, 0, p.rows * kPanelWidth * sizeof(float));
 
   const std::byte* w = p.panel;
   for (size_t run = 0, left_in_group = 0; run < p.runs; ++run, --left_in_group) {
-    const auto left = static_cast<size_t>(end - w);
-    const uintptr_t ahead = left > lead ? reinterpret_cast<uintptr_t>(w) + lead
-                                        : reinterpret_cast<uintptr_t>(p.upcoming) + lead - left;
+    const uintptr_t ahead = ahead_of(w, lead, end, p.upcoming);
     size_t header = 0;
     if (left_in_group == 0) {
       const std::byte* codes = read_group<kCode, kZeros>(w, p.format.scale_type, group);
-      for (; w < codes; w += kCacheLine, header += kCacheLine) prefetcher.touch(ahead + header);
+      for (; w < codes; w += kCacheLine, header += kCacheLine) prefetch(ahead + header);
       left_in_group = p.runs_per_group;
     }
     prefetcher.restart(ahead + header);
@@ -192,15 +204,21 @@ void multiply_codes(const IntegerProduct& product) {
   }
 }
 
+// Calls use<code, has_zeros>().
+template <typename Use>
+void with_format(IntegerFormat format, const Use& use) {
+  const auto with_code = [&]<Code kCode>() {
+    format.has_zeros ? use.template operator()<kCode, true>()
+                     : use.template operator()<kCode, false>();
+  };
+  if (format.code == Code::kE2m1) return use.template operator()<Code::kE2m1, false>();
+  if (format.code == Code::kUint4) return with_code.template operator()<Code::kUint4>();
+  with_code.template operator()<Code::kUint8>();
+}
+
 inline void multiply_integers(const IntegerProduct& product) {
-  const bool zeros = product.format.has_zeros;
-  if (product.format.code == Code::kE2m1) return multiply_codes<Code::kE2m1, false>(product);
-  if (product.format.code == Code::kUint4) {
-    return zeros ? multiply_codes<Code::kUint4, true>(product)
-                 : multiply_codes<Code::kUint4, false>(product);
-  }
-  return zeros ? multiply_codes<Code::kUint8, true>(product)
-               : multiply_codes<Code::kUint8, false>(product);
+  with_format(product.format,
+              [&]<Code kCode, bool kZeros>() { multiply_codes<kCode, kZeros>(product); });
 }
 
 }  // namespace isoline::backends::cpu::ISOLINE_ISA

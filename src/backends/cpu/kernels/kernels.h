@@ -18,8 +18,8 @@ namespace isoline::backends::cpu {
 //   (k / I * kPanelWidth + channel) * I + k % I
 inline constexpr size_t kPanelWidth = 64;
 
-// A long stream of weights may be prefetched a whole window ahead.
-inline constexpr size_t kWindowBytes = size_t{32} << 10U;
+// The most panels that a kernel reads side by side.
+inline constexpr size_t kMaxAbreast = 4;
 
 // BF16 is stored in pairs along k, as its dot-product instruction wants. So is FP8, which becomes
 // it.
@@ -55,6 +55,12 @@ inline Destination as_floats(float* data) {
   return {reinterpret_cast<std::byte*>(data), Encoding::kF32};
 }
 
+// Stretches of memory that are to be prefetched side by side, and how far that has come.
+struct Fan {
+  static constexpr size_t kWays = 4;
+  uintptr_t next[kWays];
+};
+
 // sums[row][channel] = the sum over k of x[row][k] * panel[k][channel], as a chain of fused
 // multiply-adds. The order is that of k, except that within a pair the odd element goes first.
 struct Product {
@@ -67,10 +73,10 @@ struct Product {
   DType panel_type;
   size_t depth;  // The number of k: a multiple of the panel's interleave.
   float* sums;
-  size_t sums_stride;           // In floats.
-  bool accumulate;              // Continue the chains already in `sums`.
-  const std::byte* upcoming;    // The panel that is likely to be next, to prefetch.
-  bool in_long_stream = false;  // The thread will go on to read many windows that follow `panel`.
+  size_t sums_stride;         // In floats.
+  bool accumulate;            // Continue the chains already in `sums`.
+  const std::byte* upcoming;  // The panel that is likely to be next, to prefetch.
+  Fan* fan = nullptr;         // What a kernel may prefetch instead, as many bytes as it reads.
 };
 
 using checkpoint::Code;
@@ -118,7 +124,6 @@ struct IntegerProduct {
   size_t runs_per_group;
   float* sums;  // [rows][kPanelWidth]
   const std::byte* upcoming;
-  bool in_long_stream = false;
 };
 
 // sums[row] = (the sum of the row's parts) * scales, plus what was there if `accumulate`.
@@ -209,10 +214,14 @@ struct Recurrence {
 struct Kernels {
   const char* name;
   Encoding bf16_operands;  // The form in which `multiply` takes BF16 activations fastest.
+  size_t rows_abreast;     // The most that the kernels of that name take. It may be zero.
 
   void (*multiply)(const Product& product);
+  // Up to kMaxAbreast products, which differ only in `panel`, `sums` and `upcoming`.
+  void (*multiply_abreast)(const Product* products, size_t count);
   void (*round_inputs)(const InputRounding& rounding);
   void (*multiply_integers)(const IntegerProduct& product);
+  void (*multiply_integers_abreast)(const IntegerProduct* products, size_t count);
   void (*add_scaled)(const ScaledSums& scaled);
   void (*finish)(const Epilogue& epilogue);
 

@@ -9,46 +9,67 @@ inline constexpr size_t kCacheLine = 64;
 // How far ahead of its use a stream is best prefetched. A whole panel ahead is up to 30% slower.
 inline constexpr size_t kStreamBytes = 2048;
 
+// A Zen 3 core reads four streams half as fast again as one. That is untimed with other vectors
+// than AVX2's, which therefore keep to one.
+inline constexpr bool kPrefersStreams = kLanes == 8;
+
 // Into L2. GCC drops a call to this that it has not inlined, as having no effect.
 [[gnu::always_inline]] inline void prefetch(uintptr_t address) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): a hint, never dereferenced.
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
-// A Zen 3 core reads one stream at two thirds of the speed of four. So while one window of a long
-// stream is read, the next is prefetched as four quarters side by side. This is the line to ask for
-// in place of the one at `address`.
-[[gnu::always_inline]] inline uintptr_t fanned_out(uintptr_t address) {
-  constexpr size_t kWays = 4;
-  const size_t line = address % kWindowBytes / kCacheLine;
-  return (address / kWindowBytes + 1) * kWindowBytes + line % kWays * (kWindowBytes / kWays) +
-         line / kWays * kCacheLine;
+// The address `lead` bytes past `at`, in a stream that goes on at `upcoming` after `end`.
+[[gnu::always_inline]] inline uintptr_t ahead_of(const std::byte* at, size_t lead,
+                                                 const std::byte* end, const std::byte* upcoming) {
+  const auto left = static_cast<size_t>(end - at);
+  return left > lead ? reinterpret_cast<uintptr_t>(at) + lead
+                     : reinterpret_cast<uintptr_t>(upcoming) + lead - left;
 }
 
-// That gains with one row and not with four. It is untimed with other vectors than AVX2's.
-constexpr bool may_fan_out(size_t rows) { return kLanes == 8 && rows == 1; }
+// Prefetches a line for each line read.
+struct InStep {
+  uintptr_t address;
+
+  template <size_t kBytesRead>
+  [[gnu::always_inline]] void keep_up() {
+#pragma GCC unroll 8
+    for (size_t done = 0; done < kBytesRead; done += kCacheLine) prefetch(address + done);
+    address += kBytesRead;
+  }
+};
+
+// The same, from each way of a fan in turn.
+struct InTurns {
+  Fan fan;
+
+  template <size_t kBytesRead>
+  [[gnu::always_inline]] void keep_up() {
+#pragma GCC unroll 8
+    for (size_t done = 0; done < kBytesRead; done += kCacheLine) {
+      const auto [first, second, third, fourth] = fan.next;
+      prefetch(first);
+      fan = {second, third, fourth, first + kCacheLine};
+    }
+  }
+};
 
 // Pulls in what comes next at the pace at which a product moves through its own weights, so that
 // memory is busy all the while, however many tiles there are.
 class Prefetcher {
  public:
   // The product reads `reads` bytes of weights for each byte to prefetch.
-  Prefetcher(const std::byte* start, size_t reads, bool fans_out)
-      : advance_((kCacheLine << 8U) / reads), fans_out_(fans_out) {
+  Prefetcher(const std::byte* start, size_t reads) : advance_((kCacheLine << 8U) / reads) {
     restart(reinterpret_cast<uintptr_t>(start));
   }
 
   void restart(uintptr_t start) { address_ = start << 8U; }
 
-  [[gnu::always_inline]] void touch(uintptr_t address) const {
-    prefetch(fans_out_ ? fanned_out(address) : address);
-  }
-
-  template <size_t kBytesRead, bool kMayFanOut = false>
+  template <size_t kBytesRead>
   [[gnu::always_inline]] void keep_up() {
 #pragma GCC unroll 8
     for (size_t done = 0; done < kBytesRead; done += kCacheLine) {
-      kMayFanOut ? touch(address_ >> 8U) : prefetch(address_ >> 8U);
+      prefetch(address_ >> 8U);
       address_ += kBytesRead < kCacheLine ? advance_ * kBytesRead / kCacheLine : advance_;
     }
   }
@@ -65,7 +86,6 @@ class Prefetcher {
  private:
   uintptr_t address_ = 0;  // In 256ths of a byte.
   uintptr_t advance_;
-  bool fans_out_;
 };
 
 }  // namespace isoline::backends::cpu::ISOLINE_ISA

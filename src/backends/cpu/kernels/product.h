@@ -70,30 +70,48 @@ template <typename Input, typename Weight, size_t kCount>
   }
 }
 
-// Computes kRows by kVectors of sums in registers, starting from `row` and `channel`.
-template <typename Weight, typename Input, size_t kRows, size_t kVectors>
-[[gnu::noinline]] void multiply_tile(const Product& product, size_t row, size_t channel,
-                                     Prefetcher& shared_prefetcher) {
+// Where a tile's operands start, and its sums.
+template <typename Weight, typename Input>
+struct Corner {
+  const Weight* w;
+  const std::byte* x;
+  float* sums;
+
+  Corner(const Product& product, size_t row, size_t k)
+      : w(reinterpret_cast<const Weight*>(product.panel) + k * kPanelWidth),
+        x(product.x + row * product.x_stride + k * sizeof(Input)),
+        sums(product.sums + row * product.sums_stride) {}
+
+  Corner at(size_t channel) const {
+    Corner moved = *this;
+    moved.w += channel * Operands<Weight, Input>::kInterleave;
+    moved.sums += channel;
+    return moved;
+  }
+};
+
+// Computes kRows by kVectors of sums in registers, over `depth` elements.
+template <size_t kRows, size_t kVectors, typename Weight, typename Input, typename Lookahead>
+[[gnu::always_inline]] inline void compute_tile(const Product& product,
+                                                Corner<Weight, Input> corner, size_t depth,
+                                                bool accumulate, Lookahead& prefetcher) {
   using Step = Operands<Weight, Input>;
-  const auto* w = reinterpret_cast<const Weight*>(product.panel) + channel * Step::kInterleave;
+  const Weight* w = corner.w;
   const size_t sums_stride = product.sums_stride;
-  float* const out = product.sums + row * sums_stride + channel;
-  Prefetcher prefetcher = shared_prefetcher;
 
   const Input* x[kRows];
   Floats sums[kRows][kVectors];
 #pragma GCC unroll 8
   for (size_t r = 0; r < kRows; ++r) {
-    x[r] = reinterpret_cast<const Input*>(product.x + (row + r) * product.x_stride);
+    x[r] = reinterpret_cast<const Input*>(corner.x + r * product.x_stride);
 #pragma GCC unroll 16
     for (size_t v = 0; v < kVectors; ++v) {
-      sums[r][v] = product.accumulate ? load(out + r * sums_stride + v * kLanes) : Floats{};
+      sums[r][v] = accumulate ? load(corner.sums + r * sums_stride + v * kLanes) : Floats{};
     }
   }
 
-  for (size_t k = 0; k < product.depth; k += Step::kInterleave) {
-    prefetcher
-        .keep_up<kVectors * kLanes * Step::kInterleave * sizeof(Weight), may_fan_out(kRows)>();
+  for (size_t k = 0; k < depth; k += Step::kInterleave) {
+    prefetcher.template keep_up<kVectors * kLanes * Step::kInterleave * sizeof(Weight)>();
     alignas(Shorts) F16 staged[2 * kVectors * kLanes];
     const auto* weights = stage<Input>(w, staged);
 #pragma GCC unroll 2
@@ -112,14 +130,22 @@ template <typename Weight, typename Input, size_t kRows, size_t kVectors>
   for (size_t r = 0; r < kRows; ++r) {
 #pragma GCC unroll 16
     for (size_t v = 0; v < kVectors; ++v) {
-      __builtin_memcpy(out + r * sums_stride + v * kLanes, &sums[r][v], sizeof(Floats));
+      __builtin_memcpy(corner.sums + r * sums_stride + v * kLanes, &sums[r][v], sizeof(Floats));
     }
   }
+}
+
+template <typename Weight, typename Input, size_t kRows, size_t kVectors, typename Lookahead>
+[[gnu::noinline]] void multiply_tile(const Product& product, size_t row, size_t channel,
+                                     Lookahead& shared_prefetcher) {
+  Lookahead prefetcher = shared_prefetcher;
+  compute_tile<kRows, kVectors>(product, Corner<Weight, Input>(product, row, 0).at(channel),
+                                product.depth, product.accumulate, prefetcher);
   shared_prefetcher = prefetcher;
 }
 
-template <typename Weight, typename Input, size_t kRows = kMaxTileRows>
-void multiply_rows(const Product& product, size_t row, size_t rows, Prefetcher& prefetcher) {
+template <typename Weight, typename Input, size_t kRows = kMaxTileRows, typename Lookahead>
+void multiply_rows(const Product& product, size_t row, size_t rows, Lookahead& prefetcher) {
   if constexpr (kRows > 1) {
     if (rows < kRows) {
       return multiply_rows<Weight, Input, kRows - 1>(product, row, rows, prefetcher);
@@ -135,8 +161,7 @@ void multiply_rows(const Product& product, size_t row, size_t rows, Prefetcher& 
 template <typename Weight, typename Input, typename Upcoming = Weight>
 void multiply_tiles(const Product& product) {
   const size_t tiles = (product.rows + kMaxTileRows - 1) / kMaxTileRows;
-  Prefetcher prefetcher(product.upcoming, tiles * sizeof(Weight) / sizeof(Upcoming),
-                        product.in_long_stream && may_fan_out(product.rows));
+  Prefetcher prefetcher(product.upcoming, tiles * sizeof(Weight) / sizeof(Upcoming));
   // Tiles of even height: 16 rows are 5 + 5 + 6, where 6 + 6 + 4 would end on a weak one.
   for (size_t tile = 0, row = 0; tile < tiles; ++tile) {
     const size_t rows = (product.rows - row) / (tiles - tile);
@@ -150,6 +175,17 @@ void multiply_tiles(const Product& product) {
 // panel as short as a cache block gains nothing by that.
 template <typename Weight, typename Input>
 void multiply_as(const Product& product) {
+  // A fan gains two fifths with two rows, and little with more than four. FP8 takes too long to
+  // decode to wait for memory.
+  if constexpr (kPrefersStreams && !Float8<Weight>) {
+    constexpr size_t kMostRows = 4;
+    if (product.fan != nullptr && product.rows <= kMostRows) {
+      InTurns prefetcher{*product.fan};
+      multiply_rows<Weight, Input, kMostRows>(product, 0, product.rows, prefetcher);
+      *product.fan = prefetcher.fan;
+      return;
+    }
+  }
   constexpr size_t kStepBytes = kPanelWidth * sizeof(Weight);
   constexpr size_t kLastStretch = kStreamBytes / kStepBytes;
   const bool streams =
@@ -197,20 +233,30 @@ void multiply_float8(const Product& product) {
   }
 }
 
-template <typename Input>
-void multiply_pairs(const Product& product) {
-  if (product.panel_type == DType::kE4m3) return multiply_float8<E4m3, Input>(product);
-  if (product.panel_type == DType::kE5m2) return multiply_float8<E5m2, Input>(product);
-  multiply_as<Bf16, Input>(product);
+// Calls use<Weight, Input>() with the types of the product's operands.
+template <typename Use>
+void with_operands(const Product& product, const Use& use) {
+  const auto with_pairs = [&]<typename Input>() {
+    if (product.panel_type == DType::kE4m3) return use.template operator()<E4m3, Input>();
+    if (product.panel_type == DType::kE5m2) return use.template operator()<E5m2, Input>();
+    use.template operator()<Bf16, Input>();
+  };
+#if defined(ISOLINE_HAS_BF16_DOT)
+  if (product.x_encoding == Encoding::kBf16) return with_pairs.template operator()<Bf16>();
+#endif
+  if (product.panel_type == DType::kF32) return use.template operator()<float, float>();
+  if (product.panel_type == DType::kF16) return use.template operator()<F16, float>();
+  with_pairs.template operator()<float>();
 }
 
 inline void multiply(const Product& product) {
-#if defined(ISOLINE_HAS_BF16_DOT)
-  if (product.x_encoding == Encoding::kBf16) return multiply_pairs<Bf16>(product);
-#endif
-  if (product.panel_type == DType::kF32) return multiply_as<float, float>(product);
-  if (product.panel_type == DType::kF16) return multiply_as<F16, float>(product);
-  multiply_pairs<float>(product);
+  with_operands(product, [&]<typename Weight, typename Input>() {
+    if constexpr (Float8<Weight>) {
+      multiply_float8<Weight, Input>(product);
+    } else {
+      multiply_as<Weight, Input>(product);
+    }
+  });
 }
 
 inline void add_scaled(const ScaledSums& scaled) {

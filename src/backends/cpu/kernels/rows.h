@@ -98,11 +98,22 @@ inline void gate(Gate kind, const float* gates, const float* x, size_t count, De
 
 [[gnu::flatten]] inline float exponentiate(const float* x, size_t count, float max, float scale,
                                            Destination out) {
+  constexpr size_t kTogether = kLanes == 16 ? 4 : 8;  // A block of keys, or less.
   Sum sum;
+  const auto power = [&](Floats value) { return (value - splat(max)) * splat(scale); };
   const auto run = [&](Encoding encoding) {
-    for_each_vector(count, [&](size_t i, size_t left) {
-      const Floats power = (load(x + i, left, -kInfinity) - splat(max)) * splat(scale);
-      sum.add(i, store(exp(power), {out.data, encoding}, i, left));
+    size_t i = 0;
+    for (; i + kTogether * kLanes <= count; i += kTogether * kLanes) {
+      Floats y[kTogether];
+      each<kTogether>([&](size_t v) { y[v] = power(load(x + i + v * kLanes)); });
+      exp_all(y);
+      each<kTogether>([&](size_t v) {
+        sum.add(v * kLanes, store(y[v], {out.data, encoding}, i + v * kLanes, kLanes));
+      });
+    }
+    for_each_vector(count - i, [&](size_t past, size_t left) {
+      const Floats y = exp(power(load(x + i + past, left, -kInfinity)));
+      sum.add(past, store(y, {out.data, encoding}, i + past, left));
     });
   };
   out.encoding == kBf16Operands ? run(kBf16Operands) : run(out.encoding);

@@ -106,7 +106,7 @@ inline Floats round_to_bf16(Floats x) {
   const Words bits = bits_of(x);
   const Words rounded = (bits + 0x7FFFU + ((bits >> 16U) & 1U)) & 0xFFFF'0000U;
   const Words not_a_number = Words{} + 0x7FC0'0000U;
-  return floats_of((bits & 0x7FFF'FFFFU) > 0x7F80'0000U ? not_a_number : rounded);
+  return floats_of(x != x ? not_a_number : rounded);  // NOLINT(misc-redundant-expression)
 }
 
 // Writes the first `count` lanes as elements `index` onward. Returns them as a product will read
@@ -143,6 +143,12 @@ inline Floats round_to_bf16(Floats x) {
 
 inline void store(Floats x, float* to, size_t count = kLanes) {
   store(x, {reinterpret_cast<std::byte*>(to), Encoding::kF32}, 0, count);
+}
+
+template <size_t kCount, typename Body>
+[[gnu::always_inline]] inline void each(const Body& body) {
+#pragma GCC unroll 16
+  for (size_t i = 0; i < kCount; ++i) body(i);
 }
 
 // Calls body(index, left) for each vector of `count` elements. In all but the tail, the compiler
@@ -187,21 +193,36 @@ class Sum {
   Floats parts_[kParts] = {};
 };
 
-// For x <= 0, within 3 units in the last place. Zero below -86; a NaN stays a NaN.
-[[gnu::always_inline]] inline Floats exp(Floats x) {
+// In place. For x <= 0, within 3 units in the last place. Zero below -86; a NaN stays a NaN. Each
+// result is one long chain, so they take each step together: a processor sees too few at once.
+template <size_t kCount>
+[[gnu::always_inline]] inline void exp_all(Floats (&x)[kCount]) {
+  constexpr float kSeries[] = {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
   // Adding this rounds to a whole number n and leaves n + 127 in the low bits.
   const Floats shifter = splat(0x1.8p23F + 127);
-  const Floats shifted = fma(x, splat(0x1.715476p0F), shifter);
-  const Floats n = shifted - shifter;
-  // x - n ln 2, with ln 2 in two parts.
-  const Floats r = fma(n, splat(-0x1.7F7D1Cp-20F), fma(n, splat(-0x1.62E4p-1F), x));
-  Floats series = fma(splat(1.0F / 720), r, splat(1.0F / 120));
-  series = fma(series, r, splat(1.0F / 24));
-  series = fma(series, r, splat(1.0F / 6));
-  series = fma(series, r, splat(0.5F));
-  series = fma(series, r, splat(1));
-  series = fma(series, r, splat(1));
-  return x < splat(-86) ? Floats{} : series * floats_of(bits_of(shifted) << 23U);
+  Floats power[kCount];
+  Floats r[kCount];
+  each<kCount>([&](size_t i) { power[i] = fma(x[i], splat(0x1.715476p0F), shifter); });
+  each<kCount>([&](size_t i) {
+    const Floats n = power[i] - shifter;
+    // x - n ln 2, with ln 2 in two parts.
+    r[i] = fma(n, splat(-0x1.7F7D1Cp-20F), fma(n, splat(-0x1.62E4p-1F), x[i]));
+  });
+  Floats series[kCount];
+  each<kCount>([&](size_t i) { series[i] = splat(1.0F / 720); });
+#pragma GCC unroll 8
+  for (const float term : kSeries) {
+    each<kCount>([&](size_t i) { series[i] = fma(series[i], r[i], splat(term)); });
+  }
+  each<kCount>([&](size_t i) {
+    x[i] = x[i] < splat(-86) ? Floats{} : series[i] * floats_of(bits_of(power[i]) << 23U);
+  });
+}
+
+[[gnu::always_inline]] inline Floats exp(Floats x) {
+  Floats one[] = {x};
+  exp_all(one);
+  return one[0];
 }
 
 // exp(-|x|), on which the next three are built so that nothing can overflow.

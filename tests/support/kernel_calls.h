@@ -196,7 +196,9 @@ inline Results exercise(const Kernels& kernels, uint64_t seed) {
   const std::vector<float> maxima = draw(2);
   backends::cpu::Softmax total{maxima[0], 3.3F};
   results["merge"] = rows[1];
-  kernels.merge({maxima[1], 1.7F}, x, count, total, results["merge"].data());
+  backends::cpu::Softmax part{maxima[1], 1.7F};
+  std::vector<float> values(x, x + count);
+  kernels.merge({&part, values.data()}, 1, count, {&total, results["merge"].data()});
   results["merge_sum"] = {total.sum};
 
   results[format + "gate"] = written(count, encoding, [&](Destination out) {

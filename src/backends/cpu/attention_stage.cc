@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -33,10 +34,25 @@ struct Task {
   size_t tokens;
 };
 
-// Unnormalized attention over some of the keys, for each row of a task.
-struct Partial {
-  Softmax* softmax;
-  float* values;
+// Those keys of a segment that a task may see, from the start of a block, and where they are.
+struct Segment {
+  struct Block {
+    const std::byte* keys;
+    const std::byte* values;
+    const uint64_t* broken;
+  };
+
+  Range keys;
+  size_t count;
+  std::array<Block, Fan::kWays> blocks;
+
+  // One half of each block, if the segment has them all.
+  std::optional<Fan> fan_over(const std::byte* Block::* half) const {
+    if (count < Fan::kWays) return std::nullopt;
+    Fan fan{};
+    for (size_t i = 0; i < count; ++i) fan.next[i] = reinterpret_cast<uintptr_t>(blocks[i].*half);
+    return fan;
+  }
 };
 
 class AttentionStage final : public Stage {
@@ -205,100 +221,90 @@ class AttentionStage final : public Stage {
     }
   }
 
-  void attend(const Task& task, size_t segment, size_t thread, Partial part) const {
-    const Range keys = keys_of(task, segment);
+  void attend(const Task& task, size_t index, size_t thread, Partial part) const {
+    const Segment segment = segment_of(task, index);
     auto* scores = scratch<float>(thread, at_.scores);
     auto* weights = scratch<std::byte>(thread, at_.weights);
-    score(task, keys, scratch<std::byte>(thread, at_.encoded), scores);
-    mask(task, keys, scores);
+    score(segment, rows_of(task), scratch<std::byte>(thread, at_.encoded), scores);
+    mask(task, segment.keys, scores);
     kernels_.weigh({.rows = rows_of(task),
                     .scores = scores,
                     .stride = kScoreStride,
-                    .count = round_up(keys.count, kScoreUnit),
+                    .count = round_up(segment.keys.count, kScoreUnit),
                     .scale = gain_ * scales_.key(task.kv_head),
                     .out = {weights, resources_.precision.operands},
                     .out_stride = weight_stride(),
                     .softmax = part.softmax});
-    add_values(task, keys, weights, part.values);
+    add_values(segment, after(task, index), rows_of(task), weights, part.values);
   }
 
-  void score(const Task& task, Range keys, const std::byte* queries, float* scores) const {
+  void score(const Segment& segment, size_t rows, const std::byte* queries, float* scores) const {
     const Encoding encoding = resources_.precision.operands;
-    std::optional<Fan> fan = fan_over(task, keys, &Cache::Head::values);
+    std::optional<Fan> fan = segment.fan_over(&Segment::Block::values);
     Product product{.x = queries,
                     .x_stride = head_size_ * size_of(encoding),
                     .x_encoding = encoding,
-                    .rows = rows_of(task),
+                    .rows = rows,
                     .panel_type = resources_.precision.cache,
                     .depth = head_size_,
                     .sums_stride = kScoreStride,
                     .fan = fan ? &*fan : nullptr};
-    for (size_t key = keys.first; key < keys.end(); key += kBlockTokens) {
-      const Cache::Head block = block_at(task, key);
-      product.panel = block.keys.data;
-      product.sums = scores + (key - keys.first);
-      product.upcoming = key + kBlockTokens < keys.end()
-                             ? block_at(task, key + kBlockTokens).keys.data
-                             : block_at(task, keys.first).values.data;
+    for (size_t i = 0; i < segment.count; ++i) {
+      product.panel = segment.blocks[i].keys;
+      product.sums = scores + i * kBlockTokens;
+      product.upcoming =
+          i + 1 < segment.count ? segment.blocks[i + 1].keys : segment.blocks[0].values;
       kernels_.multiply(product);
-      for (uint64_t bad = marks_nan_ ? *block.broken : 0; bad != 0; bad &= bad - 1) {
-        for (size_t row = 0; row < product.rows; ++row) {
+      for (uint64_t bad = marks_nan_ ? *segment.blocks[i].broken : 0; bad != 0; bad &= bad - 1) {
+        for (size_t row = 0; row < rows; ++row) {
           product.sums[row * kScoreStride + std::countr_zero(bad)] = NAN;
         }
       }
     }
   }
 
-  void add_values(const Task& task, Range keys, const std::byte* weights, float* sums) const {
+  void add_values(const Segment& segment, const Segment& next, size_t rows,
+                  const std::byte* weights, float* sums) const {
     const Encoding encoding = resources_.precision.operands;
-    const auto [next_task, next_keys] = after(task, keys);
+    const DType dtype = resources_.precision.cache;
+    const size_t panel_bytes = kBlockTokens * kPanelWidth * size_of(dtype);
     std::optional<Fan> fan;
-    if (fills_segment(keys)) fan = fan_over(next_task, next_keys, &Cache::Head::keys);
+    if (segment.count == Fan::kWays) fan = next.fan_over(&Segment::Block::keys);
     Product product{.x_stride = weight_stride(),
                     .x_encoding = encoding,
-                    .rows = rows_of(task),
-                    .panel_type = resources_.precision.cache,
+                    .rows = rows,
+                    .panel_type = dtype,
                     .sums_stride = value_stride_,
                     .fan = fan ? &*fan : nullptr};
-    for (size_t key = keys.first; key < keys.end(); key += kBlockTokens) {
-      const Panels values = block_at(task, key).values;
-      const std::byte* upcoming = key + kBlockTokens < keys.end()
-                                      ? block_at(task, key + kBlockTokens).values.data
-                                      : block_at(next_task, next_keys.first).keys.data;
-      product.x = weights + (key - keys.first) * size_of(encoding);
-      product.depth =
-          round_up(std::min(kBlockTokens, keys.end() - key), interleave_of(values.dtype));
-      product.accumulate = key != keys.first;
-      for (size_t panel = 0; panel < values.count(); ++panel) {
-        product.panel = values.panel(panel);
+    for (size_t i = 0; i < segment.count; ++i) {
+      const std::byte* upcoming =
+          i + 1 < segment.count ? segment.blocks[i + 1].values : next.blocks[0].keys;
+      const size_t keys = std::min(kBlockTokens, segment.keys.count - i * kBlockTokens);
+      product.x = weights + i * kBlockTokens * size_of(encoding);
+      product.depth = round_up(keys, interleave_of(dtype));
+      product.accumulate = i > 0;
+      for (size_t panel = 0; panel < value_stride_ / kPanelWidth; ++panel) {
+        product.panel = segment.blocks[i].values + panel * panel_bytes;
         product.sums = sums + panel * kPanelWidth;
-        product.upcoming = upcoming + (product.panel - values.data);
+        product.upcoming = upcoming + panel * panel_bytes;
         kernels_.multiply(product);
       }
     }
   }
 
-  // The keys that this thread will most likely want next, and for which task.
-  std::pair<const Task&, Range> after(const Task& task, Range keys) const {
-    if (keys.end() < end_of_keys(task)) return {task, keys_of(task, keys.end() / kSegmentKeys)};
+  // What this thread will most likely want next.
+  Segment after(const Task& task, size_t index) const {
+    if (index + 1 < end_segment(task)) return segment_of(task, index + 1);
     const Task& next = &task == &tasks_.back() ? task : (&task)[1];
-    return {next, keys_of(next, first_segment(next))};
-  }
-
-  // One half of each of a segment's blocks, if it has them all.
-  std::optional<Fan> fan_over(const Task& task, Range keys, Panels Cache::Head::* half) const {
-    if (!fills_segment(keys)) return std::nullopt;
-    Fan fan{};
-    for (size_t i = 0; i < Fan::kWays; ++i) {
-      const Cache::Head block = block_at(task, keys.first + i * kBlockTokens);
-      fan.next[i] = reinterpret_cast<uintptr_t>((block.*half).data);
-    }
-    return fan;
+    return segment_of(next, first_segment(next));
   }
 
   // Hides from each row the keys that it may not see, and those that pad them to whole vectors.
   void mask(const Task& task, Range keys, float* scores) const {
     constexpr float kHidden = -std::numeric_limits<float>::infinity();
+    const bool hides_none = op_.first_visible(task.position + task.tokens - 1) <= keys.first &&
+                            (!op_.causal || keys.end() <= task.position + 1);
+    if (hides_none && keys.count % kScoreUnit == 0) return;
     const auto place = [&](size_t key) {
       return std::clamp(key, keys.first, keys.end()) - keys.first;
     };
@@ -319,11 +325,7 @@ class AttentionStage final : public Stage {
     const Partial total = partial_at(scratch<std::byte>(thread, at_.total), rows);
     std::fill_n(total.softmax, rows, Softmax{0, 0});
     for (size_t segment = first_segment(task); segment < end_segment(task); ++segment) {
-      const Partial part = partial_of(segment);
-      for (size_t row = 0; row < rows; ++row) {
-        kernels_.merge(part.softmax[row], part.values + row * value_stride_, head_size_,
-                       total.softmax[row], total.values + row * value_stride_);
-      }
+      kernels_.merge(partial_of(segment), rows, head_size_, total);
     }
     const float scale = gain_ * scales_.value(task.kv_head);
     for (size_t row = 0; row < rows; ++row) {
@@ -345,14 +347,18 @@ class AttentionStage final : public Stage {
                       : task.chunk->first_position + task.chunk->length;
   }
   size_t end_segment(const Task& task) const { return ceil_div(end_of_keys(task), kSegmentKeys); }
-  // From the start of a block.
-  Range keys_of(const Task& task, size_t segment) const {
-    const size_t origin = segment * kSegmentKeys;
+  Segment segment_of(const Task& task, size_t index) const {
+    const size_t origin = index * kSegmentKeys;
     const size_t first_key = op_.first_visible(task.position) / kBlockTokens * kBlockTokens;
     const size_t begin = std::max(origin, first_key);
-    return {begin, std::min(origin + kSegmentKeys, end_of_keys(task)) - begin};
+    const Range keys{begin, std::min(origin + kSegmentKeys, end_of_keys(task)) - begin};
+    Segment segment{keys, ceil_div(keys.count, kBlockTokens)};
+    for (size_t i = 0; i < segment.count; ++i) {
+      const Cache::Head block = block_at(task, begin + i * kBlockTokens);
+      segment.blocks[i] = {block.keys.data, block.values.data, block.broken};
+    }
+    return segment;
   }
-  static bool fills_segment(Range keys) { return keys.count > kSegmentKeys - kBlockTokens; }
   Cache::Head block_at(const Task& task, size_t position) const {
     return resources_.cache.at(task.chunk->blocks[position / kBlockTokens], op_.cache,
                                task.kv_head);
@@ -366,7 +372,7 @@ class AttentionStage final : public Stage {
   }
   Partial partial_at(std::byte* memory, size_t rows) const {
     return {reinterpret_cast<Softmax*>(memory + rows * value_stride_ * sizeof(float)),
-            reinterpret_cast<float*>(memory)};
+            reinterpret_cast<float*>(memory), value_stride_};
   }
   template <typename T>
   T* scratch(size_t thread, size_t offset) const {

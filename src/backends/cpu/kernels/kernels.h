@@ -172,6 +172,13 @@ struct Weighing {
   Softmax* softmax;   // By row.
 };
 
+// Unnormalized attention over some of the keys, for some rows.
+struct Partial {
+  Softmax* softmax;
+  float* values;
+  size_t stride;  // In floats.
+};
+
 // What a gate makes of its input, before multiplying by it.
 enum class Gate : uint8_t {
   kSilu,
@@ -244,9 +251,8 @@ struct Kernels {
   // out = exp((x - max) * scale), where no x exceeds max. Returns the sum of what it wrote.
   float (*exponentiate)(const float* x, size_t count, float max, float scale, Destination out);
   void (*weigh)(const Weighing& weighing);
-  // Folds the unnormalized attention over some more keys into that over the keys before them.
-  void (*merge)(Softmax part, const float* part_values, size_t count, Softmax& total,
-                float* total_values);
+  // Folds the attention over some more keys into that over the keys before them.
+  void (*merge)(Partial part, size_t rows, size_t columns, Partial total);
 
   void (*convolve)(const CausalConvolution& convolution);
   void (*recur)(const Recurrence& recurrence);

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "support/kernel_calls.h"
@@ -314,15 +315,27 @@ TEST_P(KernelTest, MergeWeighsPartsByTheirMaximaAndSkipsEmptyOnes) {
     Softmax softmax;
     float value;
   };
-  Softmax total{0, 0};
-  float merged = kNan;
-  for (const Part part : {Part{{-kInf, 0}, kNan}, Part{{-1, 2}, 3}, Part{{1, 5}, 7},
-                          Part{{-kInf, 0}, kNan}, Part{{0, 11}, 13}}) {
-    kernels.merge(part.softmax, &part.value, 1, total, &merged);
+  const std::array parts{Part{{-kInf, 0}, kNan}, Part{{-1, 2}, 3}, Part{{1, 5}, 7},
+                         Part{{-kInf, 0}, kNan}, Part{{0, 11}, 13}};
+  // More than a vector of rows. Each has its own offset, and starts from another of the parts.
+  constexpr size_t kRows = 19;
+  std::vector<Softmax> totals(kRows, {0, 0});
+  std::vector<float> merged(kRows, kNan);
+  for (size_t turn = 0; turn < parts.size(); ++turn) {
+    std::vector<Softmax> softmax;
+    std::vector<float> values;
+    for (size_t row = 0; row < kRows; ++row) {
+      const Part& part = parts[(turn + row) % parts.size()];
+      softmax.push_back({part.softmax.max + static_cast<float>(row), part.softmax.sum});
+      values.push_back(part.value);
+    }
+    kernels.merge({softmax.data(), values.data(), 1}, kRows, 1, {totals.data(), merged.data(), 1});
   }
-  EXPECT_EQ(total.max, 1);
-  EXPECT_FLOAT_EQ(total.sum, 2 * std::exp(-2.0F) + 5 + 11 * std::exp(-1.0F));
-  EXPECT_FLOAT_EQ(merged, 3 * std::exp(-2.0F) + 7 + 13 * std::exp(-1.0F));
+  for (size_t row = 0; row < kRows; ++row) {
+    EXPECT_EQ(totals[row].max, static_cast<float>(1 + row));
+    EXPECT_FLOAT_EQ(totals[row].sum, 2 * std::exp(-2.0F) + 5 + 11 * std::exp(-1.0F));
+    EXPECT_FLOAT_EQ(merged[row], 3 * std::exp(-2.0F) + 7 + 13 * std::exp(-1.0F));
+  }
 }
 
 }  // namespace

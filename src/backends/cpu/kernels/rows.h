@@ -134,22 +134,39 @@ inline void gate(Gate kind, const float* gates, const float* x, size_t count, De
   }
 }
 
-[[gnu::flatten]] inline void merge(Softmax part, const float* part_values, size_t count,
-                                   Softmax& total, float* total_values) {
-  if (part.sum == 0) return;
-  if (total.sum == 0) {
-    total = part;
-    return fill({reinterpret_cast<std::byte*>(total_values), Encoding::kF32}, count,
-                [&](size_t i, size_t left) { return load(part_values + i, left); });
+// The rows' factors share their exponentials, a lane each.
+[[gnu::flatten]] inline void merge(Partial part, size_t rows, size_t columns, Partial total) {
+  const auto merge_row = [&](size_t row, float max, Floats kept, Floats added) {
+    const float* from = part.values + row * part.stride;
+    float* to = total.values + row * total.stride;
+    if (part.softmax[row].sum == 0) return;
+    if (total.softmax[row].sum == 0) {
+      total.softmax[row] = part.softmax[row];
+      return for_each_vector(
+          columns, [&](size_t i, size_t left) { store(load(from + i, left), to + i, left); });
+    }
+    const auto mix = [&](Floats more, Floats before) { return fma(more, added, before * kept); };
+    total.softmax[row] = {max, mix(splat(part.softmax[row].sum), splat(total.softmax[row].sum))[0]};
+    for_each_vector(columns, [&](size_t i, size_t left) {
+      store(mix(load(from + i, left), load(to + i, left)), to + i, left);
+    });
+  };
+  const auto maxima = [](const Softmax* softmax, size_t count) {
+    float lanes[kLanes] = {};
+    for (size_t i = 0; i < count; ++i) lanes[i] = softmax[i].max;
+    return load(lanes);
+  };
+  for (size_t first = 0; first < rows; first += kLanes) {
+    const size_t count = smaller(kLanes, rows - first);
+    const Floats before = maxima(total.softmax + first, count);
+    const Floats more = maxima(part.softmax + first, count);
+    const Floats max = more > before ? more : before;
+    Floats factors[] = {before - max, more - max};
+    exp_all(factors);
+    for (size_t i = 0; i < count; ++i) {
+      merge_row(first + i, max[i], splat(factors[0][i]), splat(factors[1][i]));
+    }
   }
-  const float max = part.max > total.max ? part.max : total.max;
-  const Floats kept = exp(splat(total.max - max));
-  const Floats added = exp(splat(part.max - max));
-  total = {max, fma(splat(part.sum), added, splat(total.sum) * kept)[0]};
-  for_each_vector(count, [&](size_t i, size_t left) {
-    store(fma(load(part_values + i, left), added, load(total_values + i, left) * kept),
-          total_values + i, left);
-  });
 }
 
 }  // namespace isoline::backends::cpu::ISOLINE_ISA

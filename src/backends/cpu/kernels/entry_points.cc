@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with ISOLINE_ISA naming it; see cmake/kernels.cmake.
 
 #include "backends/cpu/kernels/abreast.h"
+#include "backends/cpu/kernels/epilogue.h"
 #include "backends/cpu/kernels/integer_product.h"
 #include "backends/cpu/kernels/probes.h"
 #include "backends/cpu/kernels/product.h"

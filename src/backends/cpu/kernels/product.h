@@ -100,14 +100,23 @@ template <size_t kRows, size_t kVectors, typename Weight, typename Input, typena
   const size_t sums_stride = product.sums_stride;
 
   const Input* x[kRows];
+  each<kRows>(
+      [&](size_t r) { x[r] = reinterpret_cast<const Input*>(corner.x + r * product.x_stride); });
   Floats sums[kRows][kVectors];
+  const auto for_each_sum = [&](const auto& use) __attribute__((always_inline)) {
+    float* row = corner.sums;
 #pragma GCC unroll 8
-  for (size_t r = 0; r < kRows; ++r) {
-    x[r] = reinterpret_cast<const Input*>(corner.x + r * product.x_stride);
+    for (size_t r = 0; r < kRows; ++r, row += sums_stride) {
+      // Otherwise the compiler keeps every address on the stack, from the loads to the stores.
+      asm volatile("" : "+r"(row));
 #pragma GCC unroll 16
-    for (size_t v = 0; v < kVectors; ++v) {
-      sums[r][v] = accumulate ? load(corner.sums + r * sums_stride + v * kLanes) : Floats{};
+      for (size_t v = 0; v < kVectors; ++v) use(sums[r][v], row + v * kLanes);
     }
+  };
+  if (accumulate) {
+    for_each_sum([](Floats& sum, const float* stored) { sum = load(stored); });
+  } else {
+    for_each_sum([](Floats& sum, const float* /*stored*/) { sum = Floats{}; });
   }
 
   for (size_t k = 0; k < depth; k += Step::kInterleave) {
@@ -125,36 +134,35 @@ template <size_t kRows, size_t kVectors, typename Weight, typename Input, typena
     }
     w += kPanelWidth * Step::kInterleave;
   }
-
-#pragma GCC unroll 8
-  for (size_t r = 0; r < kRows; ++r) {
-#pragma GCC unroll 16
-    for (size_t v = 0; v < kVectors; ++v) {
-      __builtin_memcpy(corner.sums + r * sums_stride + v * kLanes, &sums[r][v], sizeof(Floats));
-    }
-  }
+  for_each_sum([](Floats sum, float* stored) { __builtin_memcpy(stored, &sum, sizeof sum); });
 }
 
-template <typename Weight, typename Input, size_t kRows, size_t kVectors, typename Lookahead>
-[[gnu::noinline]] void multiply_tile(const Product& product, size_t row, size_t channel,
-                                     Lookahead& shared_prefetcher) {
+// Computes `count` tiles' worth of rows, from `first` on.
+template <typename Weight, typename Input, size_t kRows, typename Lookahead>
+[[gnu::noinline]] void multiply_tiles_of(const Product& product, size_t first, size_t count,
+                                         Lookahead& shared_prefetcher) {
+  constexpr size_t kVectors = tile_vectors(kRows);
   Lookahead prefetcher = shared_prefetcher;
-  compute_tile<kRows, kVectors>(product, Corner<Weight, Input>(product, row, 0).at(channel),
-                                product.depth, product.accumulate, prefetcher);
+  for (size_t row = first; row < first + count * kRows; row += kRows) {
+    const Corner<Weight, Input> corner(product, row, 0);
+#pragma GCC unroll 1
+    for (size_t channel = 0; channel < kPanelWidth; channel += kVectors * kLanes) {
+      compute_tile<kRows, kVectors>(product, corner.at(channel), product.depth, product.accumulate,
+                                    prefetcher);
+    }
+  }
   shared_prefetcher = prefetcher;
 }
 
 template <typename Weight, typename Input, size_t kRows = kMaxTileRows, typename Lookahead>
-void multiply_rows(const Product& product, size_t row, size_t rows, Lookahead& prefetcher) {
+void multiply_rows(const Product& product, size_t first, size_t height, size_t count,
+                   Lookahead& prefetcher) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) {
-      return multiply_rows<Weight, Input, kRows - 1>(product, row, rows, prefetcher);
+    if (height < kRows) {
+      return multiply_rows<Weight, Input, kRows - 1>(product, first, height, count, prefetcher);
     }
   }
-  constexpr size_t kVectors = tile_vectors(kRows);
-  for (size_t channel = 0; channel < kPanelWidth; channel += kVectors * kLanes) {
-    multiply_tile<Weight, Input, kRows, kVectors>(product, row, channel, prefetcher);
-  }
+  multiply_tiles_of<Weight, Input, kRows>(product, first, count, prefetcher);
 }
 
 // The upcoming weights are stored as `Upcoming`.
@@ -163,11 +171,11 @@ void multiply_tiles(const Product& product) {
   const size_t tiles = (product.rows + kMaxTileRows - 1) / kMaxTileRows;
   Prefetcher prefetcher(product.upcoming, tiles * sizeof(Weight) / sizeof(Upcoming));
   // Tiles of even height: 16 rows are 5 + 5 + 6, where 6 + 6 + 4 would end on a weak one.
-  for (size_t tile = 0, row = 0; tile < tiles; ++tile) {
-    const size_t rows = (product.rows - row) / (tiles - tile);
-    multiply_rows<Weight, Input>(product, row, rows, prefetcher);
-    row += rows;
-  }
+  const size_t height = product.rows / tiles;
+  const size_t taller = product.rows % tiles;
+  multiply_rows<Weight, Input>(product, 0, height, tiles - taller, prefetcher);
+  if (taller == 0) return;
+  multiply_rows<Weight, Input>(product, (tiles - taller) * height, height + 1, taller, prefetcher);
 }
 
 // One tile across the whole panel reads it once, front to back, as fast as memory allows. It then
@@ -181,7 +189,7 @@ void multiply_as(const Product& product) {
     constexpr size_t kMostRows = 4;
     if (product.fan != nullptr && product.rows <= kMostRows) {
       InTurns prefetcher{*product.fan};
-      multiply_rows<Weight, Input, kMostRows>(product, 0, product.rows, prefetcher);
+      multiply_rows<Weight, Input, kMostRows>(product, 0, product.rows, 1, prefetcher);
       *product.fan = prefetcher.fan;
       return;
     }
@@ -256,57 +264,6 @@ inline void multiply(const Product& product) {
     } else {
       multiply_as<Weight, Input>(product);
     }
-  });
-}
-
-inline void add_scaled(const ScaledSums& scaled) {
-  const ScaledSums s = scaled;  // A copy, which the stores below cannot alias.
-  for (size_t row = 0; row < s.rows; ++row) {
-    const float* parts = s.parts + row * s.parts_per_row * kPanelWidth;
-    float* sums = s.sums + row * kPanelWidth;
-    for (size_t i = 0; i < kPanelWidth; i += kLanes) {
-      Floats y = load(parts + i);
-      for (size_t part = 1; part < s.parts_per_row; ++part)
-        y += load(parts + part * kPanelWidth + i);
-      if (s.scales != nullptr) y *= load(s.scales + i);
-      store(s.accumulate ? y + load(sums + i) : y, sums + i);
-    }
-  }
-}
-
-[[gnu::flatten]] inline void finish(const Epilogue& epilogue) {
-  // Each row is in another page, where the processor would not look ahead by itself.
-  constexpr size_t kRowsAhead = 8;
-  const Epilogue e = epilogue;  // A copy, which the stores below cannot alias.
-  const size_t out_bytes = kPanelWidth * (e.out.encoding == Encoding::kBf16 ? 2 : 4);
-  const auto for_each_row = [&](const auto& result) {
-    for (size_t row = 0; row < e.rows; ++row) {
-      const Destination out{e.out.data + row * e.out_stride, e.out.encoding};
-      for (size_t at = 0; row + kRowsAhead < e.rows && at < out_bytes; at += kCacheLine) {
-        __builtin_prefetch(out.data + kRowsAhead * e.out_stride + at, 1);
-        if (e.residual == nullptr) continue;
-        __builtin_prefetch(e.residual + (row + kRowsAhead) * e.residual_stride + at / 4);
-      }
-      fill(out, kPanelWidth, [&](size_t i, size_t /*left*/) { return result(row, i); });
-    }
-  };
-  const auto biased = [](const float* sums, const float* bias, size_t row, size_t i) {
-    const Floats sum = load(sums + row * kPanelWidth + i);
-    return bias != nullptr ? sum + load(bias + i) : sum;
-  };
-  const auto with_residual = [&](Floats y, size_t row, size_t i) {
-    return e.residual != nullptr ? y + load(e.residual + row * e.residual_stride + i) : y;
-  };
-  if (e.curve == Curve::kNone && e.gate == nullptr) {
-    return for_each_row([&](size_t row, size_t i) {
-      return with_residual(biased(e.sums, e.bias, row, i), row, i);
-    });
-  }
-  for_each_row([&](size_t row, size_t i) {
-    Floats y = biased(e.sums, e.bias, row, i);
-    if (e.curve != Curve::kNone) y = e.curve == Curve::kGelu ? gelu(y) : gelu_by_tanh(y);
-    if (e.gate != nullptr) y *= silu(biased(e.gate, e.gate_bias, row, i));
-    return with_residual(y, row, i);
   });
 }
 

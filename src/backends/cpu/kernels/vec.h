@@ -225,17 +225,29 @@ template <size_t kCount>
   return one[0];
 }
 
-// exp(-|x|), on which the next three are built so that nothing can overflow.
-inline Floats decay_of(Floats x) { return exp(floats_of(bits_of(x) | 0x8000'0000U)); }
+inline Floats minus_size_of(Floats x) { return floats_of(bits_of(x) | 0x8000'0000U); }
+
+// exp(-|x|), on which the curves below are built so that nothing can overflow.
+inline Floats decay_of(Floats x) { return exp(minus_size_of(x)); }
 
 inline Floats sigmoid(Floats x) {
   const Floats decay = decay_of(x);
   return (x < Floats{} ? decay : splat(1)) / (splat(1) + decay);
 }
 
+template <size_t kCount>
+[[gnu::always_inline]] inline void silu_all(Floats (&x)[kCount]) {
+  Floats decay[kCount];
+  each<kCount>([&](size_t i) { decay[i] = minus_size_of(x[i]); });
+  exp_all(decay);
+  each<kCount>(
+      [&](size_t i) { x[i] = (x[i] < Floats{} ? x[i] * decay[i] : x[i]) / (splat(1) + decay[i]); });
+}
+
 inline Floats silu(Floats x) {
-  const Floats decay = decay_of(x);
-  return (x < Floats{} ? x * decay : x) / (splat(1) + decay);
+  Floats one[] = {x};
+  silu_all(one);
+  return one[0];
 }
 
 // (1 + tanh(z)) / 2 is sigmoid(2z).

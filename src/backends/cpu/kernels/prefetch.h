@@ -9,8 +9,8 @@ inline constexpr size_t kCacheLine = 64;
 // How far ahead of its use a stream is best prefetched. A whole panel ahead is up to 30% slower.
 inline constexpr size_t kStreamBytes = 2048;
 
-// A Zen 3 core reads four streams half as fast again as one. That is untimed with other vectors
-// than AVX2's, which therefore keep to one.
+// A Zen 3 core reads four streams half as fast again as one, and a Zen 5 core is fastest with one.
+// The width of the vectors stands in for the core.
 inline constexpr bool kPrefersStreams = kLanes == 8;
 
 // Into L2. GCC drops a call to this that it has not inlined, as having no effect.

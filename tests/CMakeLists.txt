@@ -31,4 +31,9 @@ if(ISOLINE_PJRT_HEADERS)
   target_link_libraries(faulty_plugin PRIVATE ${CMAKE_DL_LIBS})
   set_target_properties(faulty_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}
                                                  CXX_VISIBILITY_PRESET default)
+
+  add_executable(compile_for_cuda plugin/compile_for_cuda.cc)
+  target_include_directories(compile_for_cuda SYSTEM PRIVATE ${ISOLINE_PJRT_HEADERS})
+  target_link_libraries(compile_for_cuda PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(compile_for_cuda PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
 endif()

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import platform
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,6 +20,7 @@ from harness.adapters import (
     save_adapter,
 )
 from harness.checkpoints import save_checkpoint
+from harness.cuda import cuda_failures
 from harness.demo import FLOAT32, LOGITS, demo, lines_starting
 from harness.dialects import UNEVEN_EXPERTS, twins_of
 from harness.editing import editing_tensors
@@ -35,7 +37,7 @@ from harness.logits import (
 from harness.matrix import IMPOSSIBLE, MODEL_AXES, combine, prepare
 from harness.mixtures import MIXTURES, choose_all_experts, sizes_for
 from harness.prefixes import cached_in
-from harness.program import Server, StartupFailed
+from harness.program import Server, StartupFailed, run
 from harness.ranks import Cluster, mpirun
 from harness.rounding import Rounding, assert_explained
 from harness.twins import make_twins
@@ -246,6 +248,47 @@ def test_inference_demos_logit_matching(tiny_checkpoint, device):
     assert lines_starting("Output", result.stdout) == lines_starting(
         "Output", demo(tiny_checkpoint, *FLOAT32).stdout
     )
+
+
+compiles_for_cuda = pytest.mark.skipif(
+    platform.machine() != "x86_64", reason="the CUDA plug-in is pinned for x86-64"
+)
+
+
+def assert_cuda_compiles(cache, *arguments):
+    flags = [*on_device(cache), *ONE_OF_EACH, "--self-check", "off", "--compile-only"]
+    result = run("serve", *arguments, *flags)
+    assert result.returncode == 0, result.stderr
+    programs = sorted(cache.glob("*.mlir"))
+    assert programs
+    assert cuda_failures(programs) == []
+
+
+@pytest.mark.long
+@compiles_for_cuda
+@pytest.mark.parametrize("cell", QUICK, ids=lambda cell: "-".join(cell.values()))
+def test_cuda_compiles_a_cell(tmp_path, cell):
+    tensor, pipeline = cell["ranks"].split("x")
+    cell = {axis: value for axis, value in cell.items() if axis in MODEL_AXES}
+    model = prepare(tmp_path, cell)
+    flags = [*combine(cell).flags, *model.lora, "-tp", tensor, "-pp", pipeline]
+    assert_cuda_compiles(tmp_path / "programs", model.folder, *flags)
+
+
+@pytest.mark.long
+@compiles_for_cuda
+def test_cuda_compiles_a_tower(tmp_path):
+    model = save_vision_checkpoint(tmp_path / "model", "qwen3_vl")
+    assert_cuda_compiles(tmp_path / "programs", model, "--vision-buckets", 48)
+
+
+@pytest.mark.long
+@compiles_for_cuda
+def test_cuda_can_refuse_a_program(tmp_path):
+    program = tmp_path / "wrong.mlir"
+    program.write_text("func.func @main(%0: tensor<2xf32>) -> tensor<3xf32> { return %0 }")
+    [failure] = cuda_failures([program])
+    assert f"{program}: " in failure
 
 
 def test_a_trained_model(trained_model, device):

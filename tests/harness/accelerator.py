@@ -9,9 +9,9 @@ import pytest
 
 from harness.program import BUILD
 
-_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "isoline"
 _GIVEN = os.environ.get("ISOLINE_TEST_PLUGIN")
-PLUGIN = Path(_GIVEN or _CACHE / "isoline/pjrt-0.0.1/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so")
+PLUGIN = Path(_GIVEN or CACHE / "pjrt-0.0.1/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so")
 FAULTY_PLUGIN = BUILD / "libfaulty_plugin.so"
 
 needs_plugin = pytest.mark.skipif(

@@ -31,7 +31,11 @@ require_package(libspdlog-dev spdlog)
 require_package(libssl-dev OpenSSL)
 require_package(nlohmann-json3-dev nlohmann_json 3.11)
 require_package(pkg-config PkgConfig)
+require_module(libavif-dev avif libavif>=0.11)
+require_module(libheif-dev heif libheif>=1.15)
 require_module(libhwloc-dev hwloc hwloc)
+require_module(libopenjp2-7-dev openjp2 libopenjp2>=2.5)
+require_module(libtiff-dev tiff libtiff-4)
 require_module(libpcre2-dev pcre2 libpcre2-8>=10.40)
 require_module(libspng-dev spng spng)
 require_module(libutf8proc-dev utf8proc libutf8proc)
@@ -48,6 +52,16 @@ if(missing)
   message(FATAL_ERROR "Libraries are missing. On Debian or Ubuntu, run:\n"
                       " sudo apt-get install ${missing}")
 endif()
+
+# For a library that is loaded only when it is needed: its headers, and the name to load it by.
+function(use_when_needed target name)
+  list(GET ${name}_LINK_LIBRARIES 0 library)
+  execute_process(COMMAND ${CMAKE_OBJDUMP} -p ${library} OUTPUT_VARIABLE headers
+                  COMMAND_ERROR_IS_FATAL ANY)
+  string(REGEX MATCH "SONAME +([^\n]+)" line "${headers}")
+  target_compile_definitions(${target} PRIVATE ISOLINE_SONAME_${name}="${CMAKE_MATCH_1}")
+  target_include_directories(${target} SYSTEM PRIVATE ${${name}_INCLUDE_DIRS})
+endfunction()
 
 option(ISOLINE_VIDEO "Decode video, if FFmpeg's headers are there" ON)
 if(ISOLINE_VIDEO)

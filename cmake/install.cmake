@@ -34,4 +34,5 @@ set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS ca-certificates)
 # These are loaded only when they are used.
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "ffmpeg, openmpi-bin")
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "libavif16 | libavif15, libheif1, libopenjp2-7, libtiff6")
 include(CPack)

@@ -40,7 +40,7 @@ install_build_packages() {
     libpcre2-dev libspdlog-dev libssl-dev libutf8proc-dev libxxhash-dev libyaml-cpp-dev \
     libzip-dev nlohmann-json3-dev prometheus-cpp-dev \
     libavformat-dev libgif-dev libjpeg-dev libspng-dev libswscale-dev libwebp-dev \
-    libopenmpi-dev openmpi-bin
+    libavif-dev libheif-dev libopenjp2-7-dev libtiff-dev libopenmpi-dev openmpi-bin
   install_pjrt || echo "OpenXLA's wheel cannot be had, so this build will use no accelerator" >&2
 }
 

@@ -1,7 +1,7 @@
 include(${PROJECT_SOURCE_DIR}/cmake/embed.cmake)
 include(${PROJECT_SOURCE_DIR}/cmake/kernels.cmake)
 
-isoline_layer(base LIBRARIES OpenSSL::Crypto PkgConfig::hwloc spdlog::spdlog)
+isoline_layer(base LIBRARIES OpenSSL::Crypto PkgConfig::hwloc PkgConfig::utf8proc spdlog::spdlog)
 target_link_libraries(isoline_base PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 target_compile_definitions(isoline_base PRIVATE ISOLINE_VERSION="${PROJECT_VERSION}")
 
@@ -10,6 +10,9 @@ isoline_layer(checkpoint ABOVE base LIBRARIES CURL::libcurl OpenSSL::Crypto PkgC
 isoline_layer(text ABOVE base LIBRARIES PkgConfig::pcre2 PkgConfig::utf8proc)
 isoline_layer(media ABOVE base LIBRARIES CURL::libcurl GIF::GIF JPEG::JPEG PkgConfig::spng
               PkgConfig::webp ${CMAKE_DL_LIBS})
+foreach(decoder avif heif openjp2 tiff)
+  use_when_needed(isoline_media ${decoder})
+endforeach()
 if(ISOLINE_VIDEO AND ffmpeg_FOUND)
   target_compile_definitions(isoline_media PRIVATE ISOLINE_HAS_FFMPEG)
   target_include_directories(isoline_media PRIVATE ${ffmpeg_INCLUDE_DIRS})

@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "base/cancellation.h"
 #include "base/environment.h"
 #include "base/error.h"
 #include "base/file.h"
@@ -116,7 +117,10 @@ class Transfer {
     set(CURLOPT_OPENSOCKETDATA, this);
     set(CURLOPT_WRITEFUNCTION, &Transfer::receive);
     set(CURLOPT_WRITEDATA, this);
+    set(CURLOPT_XFERINFOFUNCTION, &Transfer::should_stop);
+    set(CURLOPT_NOPROGRESS, 0L);
     const CURLcode result = curl_easy_perform(curl_.get());
+    throw_if_cancelled();
     if (result == CURLE_FILESIZE_EXCEEDED || result == CURLE_WRITE_ERROR) refuse_size();
     if (result == CURLE_COULDNT_CONNECT && met_private_address_) {
       reject("its host has no public address; --allow-private-media-addresses would allow that");
@@ -146,6 +150,11 @@ class Transfer {
     }
     self.met_private_address_ = true;
     return CURL_SOCKET_BAD;
+  }
+
+  static int should_stop(void* /*opaque*/, curl_off_t /*to_receive*/, curl_off_t /*received*/,
+                         curl_off_t /*to_send*/, curl_off_t /*sent*/) {
+    return CancellationScope::is_cancelled() ? 1 : 0;
   }
 
   static size_t receive(const char* bytes, size_t /*one*/, size_t count, void* opaque) {

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/cancellation.h"
 #include "media/image.h"
 
 namespace isoline::media {
@@ -56,6 +57,7 @@ Image with_width(const Image& image, size_t width) {
   Image result({width, image.size.height});
   uint8_t* out = result.pixels.data();
   for (size_t y = 0; y < image.size.height; ++y) {
+    throw_if_cancelled();
     for (const Taps& taps : columns) {
       std::array<int32_t, 3> sums{};
       const uint8_t* pixel = image.at(taps.first, y);
@@ -73,6 +75,7 @@ Image with_height(const Image& image, size_t height) {
   uint8_t* out = result.pixels.data();
   std::vector<int32_t> sums(3 * image.size.width);
   for (const Taps& taps : taps_for(image.size.height, height)) {
+    throw_if_cancelled();
     std::ranges::fill(sums, 0);
     const uint8_t* row = image.at(0, taps.first);
     for (const int32_t weight : taps.weights) {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/cancellation.h"
 #include "base/error.h"
 
 namespace isoline::media {
@@ -74,6 +75,7 @@ class Demuxer {
   // Null at the end.
   const AVPacket* next() {
     do {
+      throw_if_cancelled();
       if (std::chrono::steady_clock::now() > deadline_) {
         reject("it takes more than {} s to read", kMaxVideoTime.count());
       }
@@ -111,7 +113,7 @@ class Demuxer {
     reject("it is a damaged or unsupported video: {}", message.data());
   }
 
-  const Ffmpeg& av = Ffmpeg::load();
+  const Ffmpeg& av = loaded<Ffmpeg>();
   const AVStream* stream = nullptr;
   const AVCodec* codec = nullptr;
 

@@ -17,19 +17,22 @@ from harness.media import (
     ask,
     bmp,
     frames_of_noise,
+    heic_images,
     images,
     logprobs,
     png,
+    tiff,
     video,
     why_refused,
 )
 from harness.vision import encoded, noise, save_vision_checkpoint
 
-IMAGES = images()
+IMAGES = images() | {name: file for name, (file, _) in heic_images().items()}
 VIDEOS = {name: video(frames_of_noise(5), codec) for name, codec in CODECS.items()}
 FORMATS = ["jpeg", "png", "webp", "gif", "bmp"]
+MORE_FORMATS = ["tiff", "avif", "heic", "jp2", "pnm", "ico"]
 JPEG = IMAGES["jpeg-grey"]
-NO_IMAGE = "it is not a JPEG, PNG, WebP, GIF or BMP image"
+NO_IMAGE = "it is not a JPEG, PNG, "
 
 
 @pytest.fixture(scope="module")
@@ -47,12 +50,21 @@ def patched(contents, at, new):
 def claiming(width, height):
     """Files of each format whose header has this size, and which hold far fewer pixels."""
     webp = encoded(noise(8, 8), "WEBP", lossless=True)
+    avif, heic, jp2 = (IMAGES[name] for name in ["avif-420", "heic-rgb", "jp2-codestream"])
+    size, icon = struct.pack(">II", width, height), png(width, height)
+    heic = patched(heic, heic.index(b"mdat") + 8, struct.pack(">HH", width, height))
     return {
         "jpeg": patched(JPEG, JPEG.index(b"\xff\xc0") + 5, struct.pack(">HH", height, width)),
         "png": png(width, height),
         "webp": patched(webp, 21, struct.pack("<I", width - 1 | height - 1 << 14)),
         "gif": patched(IMAGES["gif-plain"], 6, struct.pack("<HH", width, height)),
         "bmp": bmp(width, height, 24, b""),
+        "tiff": tiff(np.zeros((8, 8, 3), "u1"), tags={256: [width], 257: [height]}),
+        "avif": patched(avif, avif.index(b"ispe") + 8, size),
+        "heic": patched(heic, heic.index(b"ispe") + 8, size),
+        "jp2": patched(patched(jp2, 8, size), 24, size),  # The image's, and its one tile's.
+        "pnm": b"P6 %d %d 255\n" % (width, height),
+        "ico": IMAGES["ico-png"][:4] + struct.pack("<H4x2H2I", 1, 1, 32, len(icon), 22) + icon,
     }
 
 
@@ -61,7 +73,7 @@ def claiming(width, height):
     [
         (b"", NO_IMAGE),
         (b"<svg/>", NO_IMAGE),
-        (encoded(noise(8, 8), "TIFF"), NO_IMAGE),
+        (b"%PDF-1.7\n", NO_IMAGE),
         (VIDEOS["h264"], NO_IMAGE),
         (bmp(0, 5, 24, b""), "no pixels"),
         (bmp(8, -(2**31), 24, b""), "the limit is 67108864"),
@@ -81,7 +93,7 @@ def test_a_bad_image_is_refused_with_its_cause(server, source, cause):
     assert cause in why_refused(server, source)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", FORMATS + MORE_FORMATS)
 def test_too_many_pixels_are_refused_from_the_header(server, name):
     cause = why_refused(server, claiming(8193, 8192)[name])
     assert cause == "it is 8193 by 8192 pixels, and the limit is 67108864 in all"
@@ -96,6 +108,13 @@ def test_an_image_that_is_cut_short_is_refused(server, name):
                 cause = why_refused(server, file[:length])
                 assert "damaged" in cause, key
                 assert name in cause.lower(), key
+
+
+@pytest.mark.parametrize("name", MORE_FORMATS)
+def test_half_a_file_is_refused(server, name):
+    for key, file in IMAGES.items():
+        if key.startswith(name) and not key.endswith(("animated", "pages")):
+            assert "damaged" in why_refused(server, file[: len(file) // 2]), key
 
 
 def test_endless_scans_are_refused(server):
@@ -172,7 +191,7 @@ def mangled(file, rng):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("name", [*FORMATS, *VIDEOS])
+@pytest.mark.parametrize("name", [*FORMATS, *MORE_FORMATS, *VIDEOS])
 def test_a_mangled_file_is_served_or_refused(server, name):
     rng = random.Random(name)
     kind = "video" if name in VIDEOS else "image"

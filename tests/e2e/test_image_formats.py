@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 from harness.logits import serve
-from harness.media import as_shown, images, logprobs, part
+from harness.media import as_shown, heic_images, images, logprobs, part
 from harness.vision import (
     IMAGE,
     PATCH,
@@ -22,6 +22,7 @@ from harness.vision import (
 )
 
 FILES = images()
+HEIC = heic_images()
 SIDE = 2 * PATCH
 
 
@@ -53,13 +54,23 @@ def test_a_file_gives_the_pixels_of_pillow(server, name):
     assert same(server, FILES[name], as_shown(FILES[name]))
 
 
-def test_grey_of_16_bits_is_scaled_where_pillow_would_clip_it(server):
+@pytest.mark.sanitize
+@pytest.mark.parametrize("name", HEIC)
+def test_heic_gives_the_pixels_that_went_into_it(server, name):
+    file, pixels = HEIC[name]
+    assert same(server, file, encoded(Image.fromarray(pixels)))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "JPEG2000", "PPM"])
+def test_grey_of_16_bits_is_scaled_where_pillow_would_clip_it(server, kind):
     levels = np.random.default_rng(0).integers(0, 65536, (24, 48), "u2")
     narrow = Image.fromarray((levels >> 8).astype("u1")).convert("RGB")
-    assert same(server, encoded(Image.fromarray(levels)), encoded(narrow))
+    assert same(server, encoded(Image.fromarray(levels), kind), encoded(narrow))
 
 
-@pytest.mark.parametrize("name", ["png-alpha", "webp-lossy-alpha", "gif-transparent", "bmp-alpha"])
+@pytest.mark.parametrize(
+    "name", ["gif-transparent", *(name for name in FILES if name.endswith("-alpha"))]
+)
 def test_the_background_can_be_chosen(server, name):
     kwargs = {"image": {"rgba_background_color": [200, 0, 90]}}
     assert same(server, FILES[name], as_shown(FILES[name], (200, 0, 90)), media_io_kwargs=kwargs)

@@ -3,6 +3,7 @@
 import collections
 import http.server
 import io
+import itertools
 import ssl
 import struct
 import threading
@@ -107,6 +108,102 @@ def runs(bits):
     return bmp(WIDTH, HEIGHT, bits, b"".join(rows) + b"\0\1", {8: 1, 4: 2}[bits])
 
 
+def tiff(pixels, photometric=2, order="<", tile=None, planar=False, tags=None):
+    """Deflated, in layouts that Pillow reads and does not write. `tags` are lists by number."""
+    height, width, channels = pixels.shape
+    stored = pixels.astype(pixels.dtype.newbyteorder(order))
+    blocks = np.split(stored, channels, axis=2) if planar else [stored]
+    if tile:
+        padded = [np.pad(b, [(0, -height % tile), (0, -width % tile), (0, 0)]) for b in blocks]
+        corners = [(y, x) for y in range(0, height, tile) for x in range(0, width, tile)]
+        blocks = [b[y : y + tile, x : x + tile] for b in padded for y, x in corners]
+    blocks = [zlib.compress(block.tobytes()) for block in blocks]
+    sizes = [len(block) for block in blocks]
+    starts = list(itertools.accumulate(sizes[:-1], initial=8))
+    fields = {256: [width], 257: [height], 258: [8 * pixels.itemsize] * channels, 259: [8]}
+    fields |= {262: [photometric], 277: [channels], 284: [1 + planar]}
+    fields |= {322: [tile], 323: [tile]} if tile else {}
+    fields |= {324: starts, 325: sizes} if tile else {273: starts, 279: sizes}
+    data, entries = b"".join(blocks) + bytes(sum(sizes) % 2), []
+    for tag, values in sorted((fields | (tags or {})).items()):
+        kind, letter = (4, "I") if tag in (273, 279, 324, 325) else (3, "H")
+        value = struct.pack(f"{order}{len(values)}{letter}", *values)
+        if len(value) > 4:
+            value, data = struct.pack(f"{order}I", 8 + len(data)), data + value
+        entries.append(struct.pack(f"{order}HHI4s", tag, kind, len(values), value))
+    header = struct.pack(f"{order}2sHI", b"II" if order == "<" else b"MM", 42, 8 + len(data))
+    return header + data + struct.pack(f"{order}H", len(entries)) + b"".join(entries) + bytes(4)
+
+
+def heic(tiles, size, matrix, turns=0):
+    """Of PyAV's frames side by side, without loss, and cut to `size`. Phones save such grids.
+
+    `matrix` is the number of its colour matrix, and `turns` are quarters anticlockwise.
+    """
+
+    def box(name, *parts):
+        return (8 + sum(map(len, parts))).to_bytes(4) + name + b"".join(parts)
+
+    def found(name, file):
+        start = file.index(name) - 4
+        return file[start : start + int.from_bytes(file[start : start + 4])]
+
+    options = {"x265-params": "lossless=1:bframes=0:info=0:pools=none:log-level=none"}
+    codec = ("mp4", "libx265", tiles[0].format.name)
+    tags = {"colorspace": matrix, "color_range": 2}
+    clips = [video([tile], codec, options=dict(options), **tags) for tile in tiles]
+    items = [struct.pack(">3xB2H", len(tiles) - 1, *size), *(found(b"mdat", c)[8:] for c in clips)]
+    kinds, ids = [b"grid"] + [b"hvc1"] * len(tiles), range(1, len(items) + 1)
+    properties = [
+        box(b"ispe", struct.pack(">4x2I", *size)),
+        box(b"colr", b"nclx", struct.pack(">3HB", 1, 13, matrix, 0x80)),
+        box(b"irot", bytes([turns])),
+        found(b"hvcC", clips[0]),
+        box(b"ispe", struct.pack(">4x2I", tiles[0].width, tiles[0].height)),
+    ]
+    # Properties count from one, and the high bit marks those that a reader must understand.
+    uses = [b"\0\1\3\1\2\x83", *(i.to_bytes(2) + b"\3\x84\5\2" for i in ids[1:])]
+    entries = [box(b"infe", struct.pack(">B2xBH2x4sx", 2, i > 1, i, kinds[i - 1])) for i in ids]
+
+    def head(start):
+        starts = itertools.accumulate(map(len, items), initial=start)
+        places = [struct.pack(">H2xH2I", i, 1, next(starts), len(items[i - 1])) for i in ids]
+        return box(b"ftyp", b"heic", bytes(4), b"mif1heic") + box(
+            b"meta",
+            bytes(4),
+            box(b"hdlr", bytes(8), b"pict", bytes(13)),
+            box(b"pitm", struct.pack(">4xH", 1)),
+            box(b"iinf", struct.pack(">4xH", len(ids)), *entries),
+            box(
+                b"iref",
+                bytes(4),
+                box(b"dimg", np.array([1, len(tiles), *ids[1:]], ">u2").tobytes()),
+            ),
+            box(b"iprp", box(b"ipco", *properties), box(b"ipma", len(ids).to_bytes(8), *uses)),
+            box(b"iloc", struct.pack(">4xBxH", 0x44, len(ids)), *places),
+        )
+
+    return head(len(head(0)) + 8) + box(b"mdat", *items)
+
+
+def heic_images():
+    """Files by name, each with the pixels that went into it, as Pillow does not read them."""
+    rgb = np.array(noise(128, 64))
+    luma = 60 + rgb[..., 0] // 2
+    # In BT.601, this chroma adds so nearly whole levels that every way of rounding agrees.
+    chroma, added = np.repeat(np.array([102, 163], "u1"), 16 * 64).reshape(32, 64), [49, -16, -46]
+    exact = [av.VideoFrame.from_ndarray(half.copy(), "gbrp") for half in np.hsplit(rgb, 2)]
+    usual = [
+        av.VideoFrame.from_ndarray(np.vstack([y, chroma]), "yuv420p") for y in np.hsplit(luma, 2)
+    ]
+    tinted = (luma[..., None] + added).astype("u1")
+    return {
+        "heic-rgb": (heic(exact, (128, 64), 0), rgb),
+        "heic-420": (heic(usual, (100, 50), 6), tinted[:50, :100]),
+        "heic-turned": (heic(usual, (100, 50), 6, turns=3), np.rot90(tinted[:50, :100], 3)),
+    }
+
+
 def images():
     """Files by names that begin with their format."""
     rng = np.random.default_rng(0)
@@ -119,6 +216,14 @@ def images():
     element = PngImagePlugin.iTXt("<tiff:Orientation>5</tiff:Orientation>", "", "")
     profile = f"\nexif\n{len(digits) // 2:8}\n{digits[:40]}\n{digits[40:]}\n"
     turned = encoded(rgb, "JPEG", exif=exif(6))
+    bilevel, deep = rgb.convert("1"), rng.integers(0, 65536, (HEIGHT, WIDTH, 3), "u2")
+    squeezes = ["raw", "packbits", "tiff_lzw", "tiff_adobe_deflate", "jpeg"]
+    faxes = ["raw", "tiff_ccitt", "group3", "group4"]
+    modes = {"grey": grey, "palette": palette, "cmyk": inks, "alpha": rgba}
+    modes |= {"grey-alpha": rgba.convert("LA")}
+    square = rgba.resize((48, 48))
+    icons = {"sizes": [(16, 16), (48, 48), (32, 32)]}
+    bitmaps = {"sizes": [(48, 48)], "bitmap_format": "bmp"}
     return {
         **{f"jpeg-subsampling-{n}": encoded(rgb, "JPEG", subsampling=n) for n in range(3)},
         **{f"jpeg-orientation-{n}": encoded(rgb, "JPEG", exif=exif(n)) for n in range(1, 9)},
@@ -156,6 +261,52 @@ def images():
         "bmp-alpha": bmp(WIDTH, HEIGHT, 32, raw, 3, [0xFF0000, 0xFF00, 0xFF, 0xFF000000]),
         "bmp-runs-8": runs(8),
         "bmp-runs-4": runs(4),
+        "mpo": encoded(rgb, "MPO", **animated),
+        "mpo-orientation": encoded(rgb, "MPO", exif=exif(6), **animated),
+        **{f"tiff-{name}": encoded(rgb, "TIFF", compression=name) for name in squeezes},
+        **{f"tiff-1-bit-{name}": encoded(bilevel, "TIFF", compression=name) for name in faxes},
+        **{f"tiff-{name}": encoded(image, "TIFF") for name, image in modes.items()},
+        **{f"tiff-orientation-{n}": encoded(rgb, "TIFF", tiffinfo={274: n}) for n in range(1, 9)},
+        "tiff-fax": encoded(bilevel, "TIFF", compression="group4", tiffinfo={262: 0, 266: 2}),
+        "tiff-predictor": encoded(rgb, "TIFF", compression="tiff_lzw", tiffinfo={317: 2}),
+        "tiff-strips": encoded(rgb, "TIFF", compression="tiff_lzw", strip_size=3 * WIDTH * 4),
+        "tiff-jpeg-ycbcr": encoded(rgb.convert("YCbCr"), "TIFF", compression="jpeg"),
+        "tiff-pages": encoded(rgb, "TIFF", save_all=True, append_images=[noise(20, 60)]),
+        "tiff-big": encoded(rgb, "TIFF", big_tiff=True),
+        "tiff-tiles": tiff(np.array(rgb), tile=16),
+        "tiff-turned-tiles": tiff(np.array(rgb), tile=16, tags={274: [6]}),
+        "tiff-planes": tiff(np.array(rgb), planar=True),
+        "tiff-white-is-zero": tiff(np.array(grey)[..., None], photometric=0),
+        "tiff-premultiplied": tiff(np.array(rgba.convert("RGBa")), tags={338: [1]}),
+        "tiff-spare-channel": tiff(np.array(rgba), tags={338: [0]}),
+        "tiff-16-bits": tiff(deep),
+        "tiff-16-bits-big-endian": tiff(deep, order=">"),
+        **{f"avif-{s}": encoded(rgb, "AVIF", subsampling=":".join(s)) for s in ["420", "444"]},
+        **{f"avif-orientation-{n}": encoded(rgb, "AVIF", exif=exif(n)) for n in range(2, 9)},
+        "avif-limited-range": encoded(rgb, "AVIF", range="limited"),
+        "avif-grey": encoded(grey, "AVIF", subsampling="4:0:0"),
+        "avif-alpha": encoded(rgba, "AVIF"),
+        "avif-animated": encoded(rgb, "AVIF", **animated),
+        "jp2-lossless": encoded(rgb, "JPEG2000"),
+        "jp2-lossy": encoded(rgb, "JPEG2000", irreversible=True, mct=1, quality_layers=[4]),
+        "jp2-codestream": encoded(rgb, "JPEG2000", no_jp2=True),
+        "jp2-tiles": encoded(rgb, "JPEG2000", tile_size=(16, 16), num_resolutions=3),
+        "jp2-grey": encoded(grey, "JPEG2000"),
+        "jp2-alpha": encoded(rgba, "JPEG2000"),
+        "pnm-1-bit": encoded(bilevel, "PPM"),
+        "pnm-grey": encoded(grey, "PPM"),
+        "pnm-colour": encoded(rgb, "PPM"),
+        "pnm-comments": b"P6\n# SANE data follows\n45 # wide\n27\n255\n" + rgb.tobytes(),
+        "pnm-few-levels": b"P5 45 27 63\n" + (np.array(grey) % 64).tobytes(),
+        "pnm-16-bits": b"P6 45 27 65535\n" + deep.tobytes(),
+        "pnm-text-1-bit": b"P1 45 27\n" + b"".join(b"%d" % (x & 1) for x in grey.tobytes()),
+        "pnm-text-grey": b"P2 45 27 255\n" + b"".join(b"%d " % x for x in grey.tobytes()),
+        "pnm-text-colour": b"P3 45 27 255\n" + b"".join(b"%d\n" % x for x in rgb.tobytes()),
+        "ico-png": encoded(square, "ICO", **icons),
+        "ico-bitmap-alpha": encoded(square, "ICO", **bitmaps | icons),
+        "ico-bitmap-colour": encoded(square.convert("RGB"), "ICO", **bitmaps),
+        "ico-bitmap-mask": encoded(square.convert("RGB").quantize(16), "ICO", **bitmaps)[:-99]
+        + raw[:99],
     }
 
 

@@ -14,6 +14,13 @@ constexpr size_t kMasksAt = 54;
 
 enum Compression : uint8_t { kNone, kRuns8, kRuns4, kMasks };
 
+uint32_t little_endian(std::string_view bytes, size_t offset, size_t count, const char* format) {
+  if (offset + count > bytes.size()) reject("it is a damaged {}: it ends too soon", format);
+  uint32_t value = 0;
+  while (count-- > 0) value = value << 8U | static_cast<uint8_t>(bytes[offset + count]);
+  return value;
+}
+
 class Bitmap {
  public:
   explicit Bitmap(std::string_view bytes)
@@ -39,6 +46,28 @@ class Bitmap {
     for (size_t c = 0; c < (header_ >= 56 ? 4 : 3); ++c) masks_[c] = number(kMasksAt + 4 * c, 4);
   }
 
+  // An icon's bitmap follows its palette, and its height counts a mask that ends the bytes.
+  Image decode_icon(bool has_alpha, Colour background) {
+    const size_t colours = bits_ > 8 ? 0 : (number(46, 4) > 0 ? number(46, 4) : 1U << bits_);
+    const bool has_own_masks = compression_ == kMasks && header_ < 52;
+    start_ = kFileHeaderBytes + header_ + 4 * (has_own_masks ? 3 : colours);
+    height_ /= 2;
+    if (has_alpha && bits_ == 32) masks_[3] = 0xFF00'0000;
+    Image image = decode(background);
+    if (has_alpha) return image;
+
+    const auto [width, height] = image.size;
+    const size_t stride = round_up(width, 32) / 8;
+    const size_t mask = std::max(bytes_.size(), start_ + stride * height) - stride * height;
+    for (size_t y = 0; y < height; ++y) {
+      for (size_t x = 0; x < width; ++x) {
+        if ((number(mask + (height - 1 - y) * stride + x / 8, 1) << x % 8 & 0x80U) != 0)
+          std::ranges::copy(background, image.at(x, y));
+      }
+    }
+    return image;
+  }
+
   Image decode(Colour background) {
     Image image({width_, static_cast<size_t>(std::abs(height_))});
     rgba_.assign(4 * image.size.area(), 0);
@@ -49,10 +78,7 @@ class Bitmap {
 
  private:
   uint32_t number(size_t offset, size_t count) const {
-    if (offset + count > bytes_.size()) reject("it is a damaged BMP: it ends too soon");
-    uint32_t value = 0;
-    while (count-- > 0) value = value << 8U | static_cast<uint8_t>(bytes_[offset + count]);
-    return value;
+    return little_endian(bytes_, offset, count, "BMP");
   }
 
   // The `index`th pixel from `offset` on.
@@ -122,6 +148,28 @@ class Bitmap {
 
 Image decode_bmp(std::string_view bytes, Colour background) {
   return Bitmap(bytes).decode(background);
+}
+
+// Pillow's choice among its images: the largest, and of those the one with the fewest colours.
+Image decode_ico(std::string_view bytes, Colour background) {
+  const auto field = [&](size_t entry, size_t offset, size_t count) {
+    return little_endian(bytes, 6 + 16 * entry + offset, count, "ICO");
+  };
+  const auto merit = [&](size_t entry) {
+    const auto side = [&](size_t offset) { return (field(entry, offset, 1) + 255) % 256 + 1; };
+    return std::pair(side(0) * side(1), -static_cast<int>(field(entry, 6, 2)));
+  };
+  size_t best = 0;
+  for (size_t entry = 0; entry < little_endian(bytes, 4, 2, "ICO"); ++entry) {
+    if (merit(entry) > merit(best)) best = entry;
+  }
+  const size_t size = field(best, 8, 4);
+  const size_t start = field(best, 12, 4);
+  if (start + size > bytes.size()) reject("it is a damaged ICO: it ends too soon");
+  const std::string_view image = bytes.substr(start, size);
+  if (image.starts_with("\x89PNG")) return decode_png(image, background);
+  const std::string as_file = std::string(kFileHeaderBytes, '\0').append(image);
+  return Bitmap(as_file).decode_icon(field(best, 6, 2) == 32, background);
 }
 
 }  // namespace isoline::media

@@ -6,48 +6,17 @@ extern "C" {
 #include <libswscale/swscale.h>
 }
 
-#include <dlfcn.h>
-
-#include <array>
-
-#include "base/error.h"
+#include "media/formats/shared_library.h"
 
 namespace isoline::media {
 
-// FFmpeg's functions. Its libraries bring in over a hundred others, so they are loaded with the
-// first video, and not by every start of the program.
-class Ffmpeg {
- public:
-  static const Ffmpeg& load() {
-    static const Ffmpeg kLoaded;
-    return kLoaded;
+struct Ffmpeg : SharedLibrary {
+  Ffmpeg()
+      : SharedLibrary("video", {"libavformat.so." AV_STRINGIFY(LIBAVFORMAT_VERSION_MAJOR),
+                                "libswscale.so." AV_STRINGIFY(LIBSWSCALE_VERSION_MAJOR)}) {
+    av_log_set_level(AV_LOG_QUIET);
   }
 
- private:
-  Ffmpeg() { av_log_set_level(AV_LOG_QUIET); }
-
-  static void* open(const char* name) {
-    void* library = ::dlopen(name, RTLD_NOW | RTLD_LOCAL);
-    if (library == nullptr) reject("video needs FFmpeg's {}, which is not installed", name);
-    return library;
-  }
-
-  // Each library also gives the functions of those that it needs.
-  void* find(const char* name) const {
-    for (void* library : libraries_) {
-      if (void* function = ::dlsym(library, name)) return function;
-    }
-    fail("FFmpeg's libraries have no {}", name);
-  }
-
-  std::array<void*, 2> libraries_{open("libavformat.so." AV_STRINGIFY(LIBAVFORMAT_VERSION_MAJOR)),
-                                  open("libswscale.so." AV_STRINGIFY(LIBSWSCALE_VERSION_MAJOR))};
-
- public:
-// NOLINTBEGIN(bugprone-macro-parentheses): it declares a member.
-#define ISOLINE_FUNCTION(name) \
-  decltype(&::name) name = reinterpret_cast<decltype(&::name)>(find(#name))
-  // NOLINTEND(bugprone-macro-parentheses)
   ISOLINE_FUNCTION(av_find_best_stream);
   ISOLINE_FUNCTION(av_frame_alloc);
   ISOLINE_FUNCTION(av_frame_free);
@@ -84,7 +53,6 @@ class Ffmpeg {
 #else
   ISOLINE_FUNCTION(av_packet_side_data_get);
 #endif
-#undef ISOLINE_FUNCTION
 };
 
 }  // namespace isoline::media

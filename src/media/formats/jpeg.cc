@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <csetjmp>
 
+#include "base/cancellation.h"
 #include "base/error.h"
 #include "media/formats/formats.h"
 
@@ -31,7 +32,8 @@ class Decoder {
     call([&] { jpeg_create_decompress(&info); });
     progress_.progress_monitor = [](j_common_ptr common) {
       auto* self = static_cast<Decoder*>(common->client_data);
-      if (self->info.input_scan_number > kMaxScans) give_up(common);
+      if (self->info.input_scan_number > kMaxScans || CancellationScope::is_cancelled())
+        give_up(common);
     };
     info.progress = &progress_;
   }
@@ -43,6 +45,7 @@ class Decoder {
   template <typename Action>
   void call(const Action& action) {
     if (setjmp(escape_) == 0) return action();  // NOLINT(cert-err52-cpp)
+    throw_if_cancelled();
     if (info.input_scan_number > kMaxScans) reject("it has more than {} scans", kMaxScans);
     std::array<char, JMSG_LENGTH_MAX> message{};
     errors_.format_message(reinterpret_cast<j_common_ptr>(&info), message.data());

@@ -81,6 +81,7 @@ ContainerLimits container_limits(const fs::path& root) {
     limit_cpus(number_in(group / "cpu.max"), number_in(group / "cpu.max", 1));
     limit_cpus(number_in(group / "cpu.cfs_quota_us"), number_in(group / "cpu.cfs_period_us"));
     limit_memory("memory.max", "memory.current", "");
+    limit_memory("memory.high", "memory.current", "");  // Past it, the kernel throttles the group.
     limit_memory("memory.limit_in_bytes", "memory.usage_in_bytes", "total_");
   }
   return limits;
@@ -98,11 +99,12 @@ size_t usable_cores() {
 size_t available_memory() {
   std::optional<size_t> bytes = container_limits().free_memory;
   if (const auto kib = entry_in("/proc/meminfo", "MemAvailable:")) lower(bytes, *kib * 1024);
-  rlimit address_space{};
-  if (::getrlimit(RLIMIT_AS, &address_space) == 0 && address_space.rlim_cur != RLIM_INFINITY) {
-    const size_t limit = address_space.rlim_cur;
-    const size_t mapped = entry_in("/proc/self/status", "VmSize:").value_or(0) * 1024;
-    lower(bytes, limit - std::min(limit, mapped));
+  for (const auto& [resource, usage] :
+       {std::pair(RLIMIT_AS, "VmSize:"), {RLIMIT_DATA, "VmData:"}}) {
+    rlimit limit{};
+    if (::getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) continue;
+    const size_t mapped = entry_in("/proc/self/status", usage).value_or(0) * 1024;
+    lower<size_t>(bytes, limit.rlim_cur - std::min<size_t>(limit.rlim_cur, mapped));
   }
   return bytes.value_or(std::numeric_limits<size_t>::max());
 }

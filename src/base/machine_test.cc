@@ -39,6 +39,12 @@ TEST(ContainerLimits, V2CountsThePageCacheAsFree) {
               FieldsAre(1.5, 530, 1000));
 }
 
+TEST(ContainerLimits, V2StaysBelowWhereItWouldBeThrottled) {
+  EXPECT_THAT(limits_of("0::/\n",
+                        {{"memory.max", "max"}, {"memory.high", "800"}, {"memory.current", "700"}}),
+              FieldsAre(kNoLimit, 100, 800));
+}
+
 TEST(ContainerLimits, TheTightestAncestorDecidesAndSiblingsDoNot) {
   EXPECT_THAT(limits_of("0::/pod/a:b\n", {{"pod/cpu.max", "400 100"},
                                           {"pod/memory.max", "1000"},

@@ -19,13 +19,17 @@ from harness.accelerator import (
 from harness.checkpoints import save_checkpoint
 from harness.compiled import compile_model
 from harness.hub import Hub, Storage, client_environment
+from harness.logits import assert_identical, random_prompt, serve, traces
 from harness.program import BINARY, Server, command, environment, refusal, run
+from harness.ranks import Cluster, mpirun
 from harness.vision import save_vision_checkpoint
 
 pytestmark = needs_plugin
 
 WRAPPING = {"WRAPPED_PLUGIN": PLUGIN}
 NO_PYTHON = {"PATH": "/nowhere", "PYTHONPATH": None, "VIRTUAL_ENV": None, "CONDA_PREFIX": None}
+VISIBLE_CORES, NUM_CORES = "NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES"
+NO_CORES = WRAPPING | {VISIBLE_CORES: None, NUM_CORES: None}
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +108,85 @@ def test_the_cache_is_sized_by_the_devices_memory(tiny_checkpoint):
     assert "977.0 KiB is available" in refusal(
         tiny_checkpoint, *flags, env=WRAPPING | {"DEVICE_BYTES": 1000448}
     )
+
+
+def as_vendor(name, cache):
+    """The flags that let the faulty plug-in stand in for a vendor's."""
+    return ["--device", name, "--pjrt-plugin", FAULTY_PLUGIN, "--program-cache", cache]
+
+
+@pytest.mark.parametrize(("asked", "share"), [(None, 0.9), (0.5, 0.5), (0.95, 0.95)])
+def test_cuda_gets_the_share_of_its_memory_that_is_asked_for(tiny_checkpoint, asked, share):
+    """Left to itself, XLA's plug-in has three quarters, and reports that as all there is."""
+    flags = [*as_vendor("cuda", "off"), "--no-enable-bucketing", "--max-model-len", 64]
+    flags += ["--gpu-memory-utilization", asked] if asked else []
+    env = WRAPPING | {"LIKE_CUDA": 1, "DEVICE_BYTES": 1000 * 1024}
+    available = re.search(r"([\d.]+) KiB is available", refusal(tiny_checkpoint, *flags, env=env))
+    assert float(available[1]) == pytest.approx(1000 * share, abs=1)
+
+
+@pytest.mark.parametrize("device", ["pjrt", "neuron"])
+def test_other_plug_ins_get_none_of_cudas_options(tiny_checkpoint, cache, device):
+    flags = [*as_vendor(device, cache), *ONE_OF_EACH, "--gpu-memory-utilization", 0.5]
+    flags += ["--num-gpu-blocks-override", 16]
+    log_of(tiny_checkpoint, *flags, env=WRAPPING | {"DEVICE_BYTES": 2**30})
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_executions_ask_for_completion_events_and_destroy_them(tiny_checkpoint, cache, ranks):
+    flags = [*as_vendor("neuron", cache), *ONE_OF_EACH, "-tp", ranks]
+    with Server(tiny_checkpoint, *flags, env=WRAPPING | {"NEEDS_EVENTS": 1}) as server:
+        assert len(server.complete([5, 6], max_tokens=40, ignore_eos=True)["token_ids"]) == 40
+
+
+def test_downloads_do_not_depend_on_the_devices_layout(tiny_checkpoint, cache):
+    def answers(env):
+        flags = [*on_device(cache, FAULTY_PLUGIN), *ONE_OF_EACH]
+        with serve(tiny_checkpoint, *flags, env=WRAPPING | env) as server:
+            return traces(server, [random_prompt(20)])
+
+    assert_identical(answers({"COLUMN_MAJOR": 1}), answers({}))
+
+
+def cores_reserved(log):
+    return sorted(set(re.findall(r"cores reserved: (.*)", log)))
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, ["0", "1"]),
+        ({VISIBLE_CORES: "4-7"}, ["4", "5"]),
+        ({VISIBLE_CORES: "2,6"}, ["2", "6"]),
+        ({NUM_CORES: 1}, ["any 1"]),
+    ],
+    ids=["of all", "of a range", "of a list", "left to the runtime"],
+)
+def test_processes_on_one_host_take_a_neuron_core_each(tiny_checkpoint, cache, given, expected):
+    """Neuron's runtime gives the first process every core that it can see."""
+    flags = [*as_vendor("neuron", cache), *ONE_OF_EACH]
+    with Cluster(mpirun(2), tiny_checkpoint, *flags, env=NO_CORES | given) as cluster:
+        assert cores_reserved(cluster.log) == expected
+
+
+def test_a_core_that_each_process_was_given_stays(tiny_checkpoint, cache):
+    wrapper = ["sh", "-c", f'{VISIBLE_CORES}=$((7 - OMPI_COMM_WORLD_RANK)) exec "$@"', "sh"]
+    flags = [*as_vendor("neuron", cache), *ONE_OF_EACH]
+    with Cluster([*mpirun(2), *wrapper], tiny_checkpoint, *flags, env=NO_CORES) as cluster:
+        assert cores_reserved(cluster.log) == ["6", "7"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "given", "expected"),
+    [(1, {}, ["any 1"]), (1, {VISIBLE_CORES: "2-3"}, ["2-3"]), (2, {}, [])],
+    ids=["one rank", "the user's choice", "several ranks"],
+)
+def test_a_server_of_one_rank_leaves_the_other_neuron_cores_free(
+    tiny_checkpoint, cache, ranks, given, expected
+):
+    """Trainium 2 refuses any other count than one, or that of whole devices."""
+    flags = [*as_vendor("neuron", cache), *ONE_OF_EACH, "-tp", ranks]
+    assert cores_reserved(log_of(tiny_checkpoint, *flags, env=NO_CORES | given)) == expected
 
 
 def test_what_cannot_be_used_is_named(tiny_checkpoint, tmp_path):

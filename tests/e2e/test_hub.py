@@ -31,6 +31,12 @@ FOLDER = "models--some-org--tiny.model"
 WEIGHTS = "model.safetensors"
 TOKEN = "made-up-token"
 PART = 100_000  # Bytes, well short of the weights.
+# As FAT, exFAT and many network mounts answer.
+NO_SYMLINKS = """
+#include <errno.h>
+int symlink(const char* target, const char* path) { return errno = EPERM, -1; }
+int symlinkat(const char* target, int folder, const char* path) { return errno = EPERM, -1; }
+"""
 
 
 @pytest.fixture
@@ -71,6 +77,17 @@ def dead_endpoint():
     with socket.socket() as held:  # Bound, so that nobody else takes the port, but not listening.
         held.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+@pytest.fixture(params=["unsupported", "disabled"])
+def no_symlinks(request, tmp_path):
+    """Changes to the environment."""
+    if request.param == "disabled":
+        return {"HF_HUB_DISABLE_SYMLINKS": 1}
+    library = tmp_path / "no_symlinks.so"
+    compiler = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", library]
+    subprocess.run(compiler, input=NO_SYMLINKS, text=True, check=True)
+    return {"LD_PRELOAD": library}
 
 
 def assert_serves(folder, *flags, env):
@@ -132,6 +149,26 @@ def test_cache_is_laid_out_as_huggingface_hub_does(env, cache, tiny_checkpoint, 
     snapshot_download(env | {"HF_HOME": tmp_path / "theirs"})
     assert layout(cache) == layout(tmp_path / "theirs/hub" / FOLDER)
     assert contents(snapshot_download(env | {"HF_HUB_OFFLINE": 1})) == contents(tiny_checkpoint)
+
+
+def test_so_is_one_without_symlinks(hub, env, cache, no_symlinks, tiny_checkpoint, tmp_path):
+    env |= no_symlinks
+    snapshot_download(env | {"HF_HOME": tmp_path / "theirs"})
+    assert_serves(tiny_checkpoint, env=env)
+    assert layout(cache) == layout(tmp_path / "theirs/hub" / FOLDER)
+    hub.requests.clear()
+    assert_serves(tiny_checkpoint, env=env)
+    assert hub.downloads() == []
+
+
+def test_without_symlinks_older_snapshots_keep_their_blobs(hub, env, cache, no_symlinks, draft):
+    older = snapshot_download(env)
+    commit = hub.publish(draft)
+    hub.requests.clear()
+    assert_serves(draft, env=env | no_symlinks)
+    assert hub.downloads() == []
+    assert not any(map(Path.is_symlink, (cache / "snapshots" / commit).iterdir()))
+    assert contents(older) == contents(cache / "snapshots" / commit) == contents(draft)
 
 
 def test_what_huggingface_hub_fetched_is_not_fetched_again(hub, env, tiny_checkpoint):
@@ -306,8 +343,7 @@ def test_deleted_blobs_are_fetched_again(env, cache, tiny_checkpoint):
     assert_serves(tiny_checkpoint, env=env)
 
 
-@pytest.mark.sanitize
-def test_two_processes_share_one_download(storage, env, cache):
+def assert_download_is_shared(storage, cache, env):
     arguments = command("chat", NAME)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with (
@@ -319,6 +355,16 @@ def test_two_processes_share_one_download(storage, env, cache):
         assert f"another process that is downloading {WEIGHTS}" in first_line
         assert second.wait(PATIENCE) == 0
     assert storage.ranges_asked() == [None]
+
+
+@pytest.mark.sanitize
+def test_two_processes_share_one_download(storage, env, cache):
+    assert_download_is_shared(storage, cache, env)
+
+
+def test_so_they_do_without_symlinks(storage, env, cache, no_symlinks):
+    """The first has moved the blob into the snapshot by the time the second has the lock."""
+    assert_download_is_shared(storage, cache, env | no_symlinks)
 
 
 @pytest.mark.parametrize("source", ["HF_TOKEN", "HF_TOKEN_PATH", "HF_HOME"])

@@ -14,7 +14,7 @@ from harness.editing import editing_tensors
 from harness.logits import assert_identical, random_prompt, serve, traces
 from harness.mixtures import sizes_for
 from harness.prefixes import CHAT, FIELDS, cached_in
-from harness.program import Server, wait_until
+from harness.program import Server, refusal, wait_until
 from harness.quantizers.layers import stored_tensors
 from harness.ranks import Cluster, Hosts, cpu_seconds, is_running, mpirun, run_apart
 from harness.steering import save_endless_model, variant
@@ -109,6 +109,48 @@ def test_a_command_that_ends_takes_its_followers_along(tiny_checkpoint):
     command = ["run", "--model-path", tiny_checkpoint, "--prompt", "To be", "--seq-len", 12]
     result = run_apart(command, command)
     assert (result.returncode, result.stdout.count("Output 0: To be")) == (0, 1), result.stderr
+
+
+def variables(text):
+    return dict(word.split("=") for word in text.split())
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        pytest.param("PMI_SIZE=2 PMI_RANK=0", id="MPICH's first"),
+        pytest.param("PMI_SIZE=2 PMI_RANK=1", id="MPICH's second"),
+        pytest.param("MPI_LOCALNRANKS=2 PMI_ID=0", id="MPICH with -pmi-port"),
+        pytest.param("PMI_ID=1 MPI_LOCALNRANKS=1", id="the same on another host"),
+        pytest.param("PMI_SIZE=4 PMI_RANK=0 SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0", id="in a job"),
+        pytest.param("PMI_SIZE=4 PMI_RANK=3 SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=1", id="two nodes"),
+        pytest.param("MV2_COMM_WORLD_SIZE=2 MV2_COMM_WORLD_RANK=0", id="MVAPICH"),
+        pytest.param("PMIX_RANK=1", id="PMIx"),
+    ],
+)
+def test_another_mpis_processes_do_not_each_serve(tiny_checkpoint, launch):
+    message = refusal(tiny_checkpoint, env=variables(launch))
+    assert launch.split("=")[0] in message
+    assert "Open MPI" in message
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        pytest.param("PMI_SIZE=1 PMI_RANK=0 MPI_LOCALNRANKS=1", id="MPICH"),
+        pytest.param("SLURM_NTASKS=4 SLURM_PROCID=0", id="a batch script"),
+        pytest.param("SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0 PMI_SIZE=1 PMI_RANK=0", id="pmi2"),
+        pytest.param("SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0 PMIX_RANK=0", id="pmix"),
+    ],
+)
+def test_a_launchers_only_process_serves(tiny_checkpoint, launch):
+    with Server(tiny_checkpoint, env=variables(launch)) as server:
+        assert server.complete([5, 6], max_tokens=1)["token_ids"]
+
+
+def test_mpirun_outranks_the_variables_that_it_inherits(tiny_checkpoint):
+    with Cluster(mpirun(2), tiny_checkpoint, env=variables("PMI_SIZE=3 PMI_RANK=2")) as cluster:
+        assert len(cluster.pids) == 2
 
 
 def test_ranks_must_have_the_same_checkpoint_and_settings(tiny_checkpoint, tmp_path):

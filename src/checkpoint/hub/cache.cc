@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/environment.h"
 #include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
@@ -118,6 +119,17 @@ void Cache::remember(const std::string& revision, const std::string& commit) con
   write_file_atomically(ref, commit);
 }
 
+namespace {
+
+bool try_to_link(const fs::path& blob, const fs::path& link) {
+  if (is_on(environment({"HF_HUB_DISABLE_SYMLINKS"}).value_or(""))) return false;
+  std::error_code unsupported;
+  fs::create_symlink(blob.lexically_relative(link.parent_path()), link, unsupported);
+  return !unsupported;
+}
+
+}  // namespace
+
 void Cache::fetch(const Client& client, const std::string& commit, const std::string& file) const {
   const fs::path link = snapshot(commit) / file;
   if (fs::exists(link)) return;
@@ -132,10 +144,15 @@ void Cache::fetch(const Client& client, const std::string& commit, const std::st
     log::info("waiting for another process that is downloading {}", file);
     lock.lock();
   }
-  if (!fs::exists(blob)) Download{client, commit, file, remote}.save_as(blob);
   if (fs::exists(link)) return;
+  const bool is_new = !fs::exists(blob);
+  if (is_new) Download{client, commit, file, remote}.save_as(blob);
   fs::remove(link);  // It may dangle.
-  fs::create_symlink(blob.lexically_relative(link.parent_path()), link);
+  if (try_to_link(blob, link)) return;
+  // As huggingface_hub does. An older blob stays, since other snapshots may link to it.
+  const fs::path whole = blob.string() + (is_new ? "" : ".copy");
+  if (!is_new) fs::copy_file(blob, whole, fs::copy_options::overwrite_existing);
+  fs::rename(whole, link);
 }
 
 }  // namespace isoline::hub

@@ -69,7 +69,10 @@ void choose_device(Options& options) {
     return;
   }
   options.device = Device::kPjrt;
-  if (vendor != nullptr) vendor->prepare(*accelerator.plugin);
+  if (vendor != nullptr) {
+    accelerator.vendor = vendor->name;
+    vendor->prepare(*accelerator.plugin);
+  }
   if (!accelerator.cache) accelerator.cache = usual_cache();
   if (accelerator.cache == "off") accelerator.cache.reset();
   if (options.activation_bits) {

@@ -7,6 +7,7 @@
 #include <fstream>
 #include <set>
 
+#include "backends/pjrt/device/vendors.h"
 #include "backends/reference/backend.h"
 #include "backends/sharded/backend.h"
 #include "base/log.h"
@@ -66,7 +67,7 @@ Ranks::Ranks(const Options& options) : device_(options.device) {
   } else {
     start_alone(options);
   }
-  if (device_ == Device::kPjrt) open_accelerator(options.accelerator);
+  if (device_ == Device::kPjrt) open_accelerator(options);
 }
 
 void Ranks::join(const collective::Launch& launch, const Options& options) {
@@ -175,10 +176,20 @@ MemoryPlan Ranks::agree_on(MemoryPlan plan) {
   return plan;
 }
 
-void Ranks::open_accelerator(const AcceleratorOptions& options) {
+void Ranks::open_accelerator(const Options& all) {
+  constexpr double kUsualShare = 0.9;  // Left to itself, XLA would take three quarters.
+  const AcceleratorOptions& options = all.accelerator;
   const size_t wanted = portion_.ranks.count;
-  accelerator_ =
-      std::make_unique<backends::pjrt::Accelerator>(options.plugin.value(), wanted, options.cache);
+  backends::pjrt::ClientOptions client_options{wanted};
+  if (options.vendor == "neuron")
+    backends::pjrt::reserve_neuron_cores(first_device_, portion_.neighbours, wanted);
+  if (options.vendor == "cuda") {
+    const double asked = all.memory_utilization.value_or(kUsualShare);
+    client_options.memory_fraction =
+        static_cast<float>(all.kv_cache_memory_bytes ? std::max(asked, kUsualShare) : asked);
+  }
+  accelerator_ = std::make_unique<backends::pjrt::Accelerator>(options.plugin.value(),
+                                                               client_options, options.cache);
   const backends::pjrt::Client& client = accelerator_->client();
   if (client.devices() < wanted) {
     fail("{} ranks need a device each, and {} has {}", wanted, *options.plugin, client.devices());

@@ -32,7 +32,7 @@ class Ranks {
   void join(const collective::Launch& launch, const Options& options);
   void start_alone(const Options& options);
   void share_machine(const Options& options);
-  void open_accelerator(const AcceleratorOptions& options);
+  void open_accelerator(const Options& all);
 
   Device device_;
   std::unique_ptr<backends::pjrt::Accelerator> accelerator_;

@@ -74,9 +74,9 @@ std::string seal_of(std::string_view bytes) { return short_hex(Hasher().add(byte
 
 }  // namespace
 
-Accelerator::Accelerator(const fs::path& plugin, size_t devices_wanted,
+Accelerator::Accelerator(const fs::path& plugin, const ClientOptions& options,
                          std::optional<fs::path> cache)
-    : client_(open_plugin(plugin, devices_wanted)),
+    : client_(open_plugin(plugin, options)),
       identity_(identify(*client_, plugin)),
       cache_(std::move(cache)) {}
 

@@ -12,7 +12,7 @@ namespace isoline::backends::pjrt {
 class Accelerator {
  public:
   // Executables are kept in the folder `cache`.
-  Accelerator(const std::filesystem::path& plugin, size_t devices_wanted,
+  Accelerator(const std::filesystem::path& plugin, const ClientOptions& options,
               std::optional<std::filesystem::path> cache);
 
   const Client& client() const { return *client_; }

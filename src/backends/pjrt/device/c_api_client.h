@@ -4,6 +4,7 @@
 #include <pjrt_c_api.h>
 
 #include <array>
+#include <numeric>
 
 #include "backends/pjrt/device/client.h"
 #include "base/error.h"
@@ -17,17 +18,17 @@ namespace isoline::backends::pjrt {
 
 class CApiClient final : public Client {
  public:
-  CApiClient(const std::filesystem::path& file, size_t devices_wanted) : api_(load(file)) {
+  CApiClient(const std::filesystem::path& file, const ClientOptions& options)
+      : api_(load(file)), memory_fraction_(options.memory_fraction.value_or(1)) {
     {
       ISOLINE_PJRT_CALL(Plugin_Initialize);
     }
-    create({});
-    if (platform() == "cpu" && devices_.size() < devices_wanted) {
-      constexpr std::string_view kName = "cpu_device_count";
-      PJRT_NamedValue count{PJRT_NamedValue_STRUCT_SIZE, nullptr, kName.data(), kName.size(),
-                            PJRT_NamedValue_kInt64};
-      count.int64_value = static_cast<int64_t>(devices_wanted);
-      count.value_size = 1;
+    PJRT_NamedValue fraction = option("memory_fraction", PJRT_NamedValue_kFloat);
+    fraction.float_value = memory_fraction_;
+    create(std::span(&fraction, options.memory_fraction ? 1 : 0));
+    if (platform() == "cpu" && devices_.size() < options.devices_wanted) {
+      PJRT_NamedValue count = option("cpu_device_count", PJRT_NamedValue_kInt64);
+      count.int64_value = static_cast<int64_t>(options.devices_wanted);
       create({&count, 1});
     }
     if (devices_.empty()) fail("{} finds no device", file.string());
@@ -56,8 +57,9 @@ class CApiClient final : public Client {
     try {
       ISOLINE_PJRT_CALL(Device_MemoryStats, .device = devices_[device]);
       if (!args.bytes_limit_is_set || args.bytes_limit <= args.bytes_in_use) return std::nullopt;
-      return DeviceMemory{static_cast<size_t>(args.bytes_limit),
-                          static_cast<size_t>(args.bytes_limit - args.bytes_in_use)};
+      return DeviceMemory{
+          static_cast<size_t>(static_cast<double>(args.bytes_limit) / memory_fraction_),
+          static_cast<size_t>(args.bytes_limit - args.bytes_in_use)};
     } catch (const Error&) {
       return std::nullopt;  // The function is optional.
     }
@@ -79,8 +81,15 @@ class CApiClient final : public Client {
   }
 
   void download(const Buffer& buffer, std::span<std::byte> out) const override {
+    // Without a layout the bytes come in the device's. XLA takes row-major only as untiled tiles.
+    std::vector<int64_t> minor_to_major(rank_of(buffer));
+    std::iota(minor_to_major.rbegin(), minor_to_major.rend(), 0);
+    PJRT_Buffer_MemoryLayout layout{PJRT_Buffer_MemoryLayout_STRUCT_SIZE};
+    layout.type = PJRT_Buffer_MemoryLayout_Type_Tiled;
+    layout.tiled = {PJRT_Buffer_MemoryLayout_Tiled_STRUCT_SIZE, nullptr, minor_to_major.data(),
+                    minor_to_major.size()};
     ISOLINE_PJRT_CALL(Buffer_ToHostBuffer, .src = static_cast<PJRT_Buffer*>(buffer.get()),
-                      .dst = out.data(), .dst_size = out.size());
+                      .host_layout = &layout, .dst = out.data(), .dst_size = out.size());
     finish(args.event);
   }
 
@@ -127,12 +136,18 @@ class CApiClient final : public Client {
       out_lists[i] = out.data() + i * out.size() / replicas;
     }
     PJRT_ExecuteOptions options{PJRT_ExecuteOptions_STRUCT_SIZE};
+    // Neuron's plug-in needs these to be asked for. Waiting on them would serialize the launches.
+    std::vector<PJRT_Event*> completions(replicas);
     ISOLINE_PJRT_CALL(LoadedExecutable_Execute,
                       .executable = static_cast<PJRT_LoadedExecutable*>(executable.get()),
                       .options = &options, .argument_lists = in_lists.data(),
                       .num_devices = replicas, .num_args = in.size() / replicas,
                       .output_lists = out_lists.data(),
+                      .device_complete_events = completions.data(),
                       .execute_device = device ? devices_[*device] : nullptr);
+    for (PJRT_Event* completion : completions) {
+      if (completion != nullptr) own(completion).reset();
+    }
     std::vector<Buffer> buffers;
     buffers.reserve(results);
     for (PJRT_Buffer* buffer : out) buffers.push_back(own(buffer));
@@ -154,6 +169,17 @@ class CApiClient final : public Client {
            PJRT_API_MINOR);
     }
     return api;
+  }
+
+  static PJRT_NamedValue option(std::string_view name, PJRT_NamedValue_Type type) {
+    PJRT_NamedValue value{PJRT_NamedValue_STRUCT_SIZE, nullptr, name.data(), name.size(), type};
+    value.value_size = 1;
+    return value;
+  }
+
+  size_t rank_of(const Buffer& buffer) const {
+    ISOLINE_PJRT_CALL(Buffer_Dimensions, .buffer = static_cast<PJRT_Buffer*>(buffer.get()));
+    return args.num_dims;
   }
 
   void create(std::span<const PJRT_NamedValue> options) {
@@ -189,8 +215,7 @@ class CApiClient final : public Client {
   }
 
   void finish(PJRT_Event* event) const {
-    const auto held = owned<PJRT_Event_Destroy_Args>(event, api_->PJRT_Event_Destroy,
-                                                     PJRT_Event_Destroy_Args_STRUCT_SIZE);
+    const auto held = own(event);
     ISOLINE_PJRT_CALL(Event_Await, .event = event);
   }
 
@@ -205,6 +230,10 @@ class CApiClient final : public Client {
 
   Buffer own(PJRT_Buffer* buffer) const {
     return owned(buffer, api_->PJRT_Buffer_Destroy, PJRT_Buffer_Destroy_Args_STRUCT_SIZE);
+  }
+
+  std::shared_ptr<PJRT_Event> own(PJRT_Event* event) const {
+    return owned(event, api_->PJRT_Event_Destroy, PJRT_Event_Destroy_Args_STRUCT_SIZE);
   }
 
   Executable own(PJRT_LoadedExecutable* executable) const {
@@ -227,6 +256,7 @@ class CApiClient final : public Client {
   }
 
   const PJRT_Api* api_;
+  float memory_fraction_;
   std::shared_ptr<PJRT_Client> client_;
   std::vector<PJRT_Device*> devices_;
 };

@@ -9,9 +9,9 @@
 namespace isoline::backends::pjrt {
 
 std::unique_ptr<Client> open_plugin(const std::filesystem::path& file,
-                                    [[maybe_unused]] size_t devices_wanted) {
+                                    [[maybe_unused]] const ClientOptions& options) {
 #ifdef ISOLINE_HAS_PJRT
-  return std::make_unique<CApiClient>(file, devices_wanted);
+  return std::make_unique<CApiClient>(file, options);
 #else
   fail("cannot use {}: this build lacked PJRT's header; run scripts/build again", file.string());
 #endif

@@ -49,7 +49,13 @@ class Client {
                                       std::optional<size_t> device, size_t replicas = 1) const = 0;
 };
 
-// A CPU plug-in makes as many devices as are wanted. Others have what they have.
-std::unique_ptr<Client> open_plugin(const std::filesystem::path& file, size_t devices_wanted);
+struct ClientOptions {
+  size_t devices_wanted = 1;  // A CPU plug-in makes that many. Others have what they have.
+  // Of each device's memory, for the pool of XLA's CUDA plug-in. Others refuse the option.
+  std::optional<float> memory_fraction;
+};
+
+std::unique_ptr<Client> open_plugin(const std::filesystem::path& file,
+                                    const ClientOptions& options);
 
 }  // namespace isoline::backends::pjrt

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/environment.h"
+#include "base/error.h"
 #include "base/strings.h"
 
 namespace isoline::backends::pjrt {
@@ -94,7 +95,36 @@ void prepare_cuda(const fs::path& packages) {
   }
 }
 
+// From a list such as "0-3,6".
+std::vector<size_t> cores_in(std::string_view list) {
+  constexpr size_t kMostCores = 4096;
+  std::vector<size_t> cores;
+  for (const std::string_view range : split(list, ", ")) {
+    const std::optional<size_t> first = parse_number<size_t>(range.substr(0, range.find('-')));
+    const std::optional<size_t> last = parse_number<size_t>(range.substr(range.find('-') + 1));
+    if (!first || !last || *last > kMostCores)
+      fail("NEURON_RT_VISIBLE_CORES must list cores, as in 0-3; not '{}'", list);
+    for (size_t core = *first; core <= *last; ++core) cores.push_back(core);
+  }
+  return cores;
+}
+
 }  // namespace
+
+void reserve_neuron_cores(size_t process, size_t processes, size_t ranks) {
+  constexpr const char* kVisible = "NEURON_RT_VISIBLE_CORES";
+  constexpr const char* kCount = "NEURON_RT_NUM_CORES";
+  const std::optional<std::string> visible = environment({kVisible});
+  if (!visible && environment({kCount})) return;
+  if (processes == 1) {
+    // Trainium 2 takes no other count, short of whole devices.
+    if (!visible && ranks == 1) ::setenv(kCount, "1", 1);
+    return;
+  }
+  // With fewer cores than processes, each has been given its own already.
+  const std::vector<size_t> cores = cores_in(visible.value_or(fmt::format("0-{}", processes - 1)));
+  if (cores.size() >= processes) ::setenv(kVisible, std::to_string(cores[process]).c_str(), 1);
+}
 
 bool Vendor::has_hardware() const { return ::access(device_file, F_OK) == 0; }
 

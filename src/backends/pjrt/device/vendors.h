@@ -22,6 +22,11 @@ struct Vendor {
   void prepare(const std::filesystem::path& plugin) const;
 };
 
+// Neuron's runtime gives the first process on a host every core that it can see. This narrows them
+// for one of the `processes` that a launcher has put there, or for a lone one with this many ranks.
+// It must come before the plug-in is loaded.
+void reserve_neuron_cores(size_t process, size_t processes, size_t ranks);
+
 inline constexpr std::array kVendors{
     Vendor{"neuron",
            "an AWS Neuron device",

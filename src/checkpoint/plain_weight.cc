@@ -9,13 +9,10 @@ namespace {
 
 // Reading one row of a transposed matrix costs nearly as much as reading all of it. Such matrices
 // are experts, and small, so each thread keeps the last one that it read.
-Weight::Reader transposing_reader(StoredTensor tensor) {
+Weight::Reader transposing_reader(const StoredTensor& tensor) {
   const size_t element = size_of(*tensor.float_type());
   const size_t rows = tensor.shape[0];
-  tensor.shape = {tensor.shape[1], tensor.column_stride};
-  tensor.bytes = tensor.shape[0] * tensor.shape[1] * element;
-  const auto table = std::make_shared<const ChannelTable>(
-      ChannelTable{.tensor = tensor, .lines = tensor.column_stride, .lines_are_columns = true});
+  const auto table = std::make_shared<const ChannelTable>(ChannelTable{tensor, rows});
   return [table, rows, element](size_t first, std::span<std::byte> out) {
     thread_local std::weak_ptr<const ChannelTable> owner;
     thread_local std::vector<std::byte> bytes;

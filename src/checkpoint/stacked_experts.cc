@@ -26,7 +26,6 @@ class Unstacker {
     const size_t height = stack.projections.size() * stack.rows;
     weights.expect_shape({transposed_ ? Shape{experts_.count, stack.columns, height}
                                       : Shape{experts_.count, height, stack.columns}});
-    if (transposed_) weights.expect_floats();
     share_out(weights, stack, "weight", true);
 
     if (ledger_.find(name + "_scale_inv") != nullptr) {
@@ -57,12 +56,13 @@ class Unstacker {
     StoredTensor part = stacked;
     part.shape.erase(part.shape.begin());
     part.bytes /= experts_.count * parts;
-    if (transposed_) {
+    size_t step = part.bytes;  // From one projection's start to the next's.
+    if (transposed_ && part.shape.size() == 2 && part.bytes > 0) {
+      step /= part.shape[0];
       std::ranges::reverse(part.shape);
       part.column_stride = part.shape[0];
     }
     if (parts > 1) part.shape[0] /= parts;
-    const size_t step = transposed_ ? part.bytes / stack.columns : part.bytes;
     for (size_t expert = 0; expert < experts_.count; ++expert) {
       for (size_t i = 0; i < stack.projections.size(); ++i) {
         part.offset = stacked.offset + expert * parts * part.bytes + i % parts * step;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 
 #include "checkpoint/packing.h"
 
@@ -49,6 +50,26 @@ Matrix Weight::read_rows(Rows rows) const {
 std::vector<float> Weight::read_all() const {
   const Matrix matrix = read_rows(0, rows_);
   return {matrix.values().begin(), matrix.values().end()};
+}
+
+Weight Weight::with_rows(std::span<const size_t> rows, const Weight& values) const {
+  const DType dtype = values.dtype() == dtype_ ? dtype_ : DType::kF32;
+  const auto sources = std::make_shared<std::map<size_t, size_t>>();
+  for (size_t i = 0; i < rows.size(); ++i) (*sources)[rows[i]] = i;
+  const auto read = [base = *this, values, sources, dtype](size_t first, std::span<std::byte> out) {
+    const size_t row_bytes = base.columns() * size_of(dtype);
+    const size_t top = first / base.columns();
+    const size_t count = out.size() / row_bytes;
+    std::vector<std::byte> bytes;
+    base.read_rows(top, count, dtype, bytes);
+    std::ranges::copy(bytes, out.begin());
+    for (auto source = sources->lower_bound(top); source != sources->lower_bound(top + count);
+         ++source) {
+      values.read_rows(source->second, 1, dtype, bytes);
+      std::ranges::copy(bytes, &out[(source->first - top) * row_bytes]);
+    }
+  };
+  return {values.name(), dtype, rows_, columns_, read};
 }
 
 Weight Weight::rounded_to(DType dtype) const {

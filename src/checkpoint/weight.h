@@ -60,6 +60,10 @@ class Weight {
   // The same, of a vector.
   Weight select_elements(const Selection& elements) const;
 
+  // With other values in some rows, and no longer quantized. A row that is named twice gets the
+  // later ones.
+  Weight with_rows(std::span<const size_t> rows, const Weight& values) const;
+
   // A quantized weight stays as it is.
   Weight rounded_to(DType dtype) const;
 

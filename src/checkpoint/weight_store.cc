@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "checkpoint/dialects/scales.h"
 #include "checkpoint/dialects/stored_matrix.h"
 #include "checkpoint/dummy.h"
@@ -10,6 +11,20 @@
 
 namespace isoline::checkpoint {
 namespace {
+
+// Some releases of transformers put a wrapper's prefix on again each time they save.
+StoredTensors without_repeated_prefixes(StoredTensors tensors) {
+  constexpr std::string_view kTwice = "language_model.language_model.";
+  StoredTensors renamed;
+  for (auto& [stored_name, tensor] : tensors) {
+    std::string name = stored_name;
+    while (name.find(kTwice) != name.npos) name = replace_all(name, kTwice, "language_model.");
+    name = replace_all(name, "language_model.visual.", "visual.");
+    const auto [entry, is_new] = renamed.try_emplace(name, std::move(tensor));
+    if (!is_new) entry->second.reject(fmt::format("is also stored as {}", stored_name));
+  }
+  return renamed;
+}
 
 // A model that was saved without its head lacks the prefix too.
 StoredTensors under_model(StoredTensors tensors) {
@@ -35,7 +50,7 @@ Module respelled(Module module) {
 }  // namespace
 
 WeightStore WeightStore::open(const Folder& folder, Dialect dialect, Contents contents) {
-  StoredTensors tensors = read_checkpoint_tensors(folder);
+  StoredTensors tensors = without_repeated_prefixes(read_checkpoint_tensors(folder));
   if (contents == Contents::kHeaders) {
     for (auto& [name, tensor] : tensors) tensor.file = nullptr;
   }

@@ -30,6 +30,8 @@ class Binder {
     for (const Node& node : graph_.nodes) {
       if (Module* module = module_of(node)) take_base_weight(node, *module);
     }
+    for (const Node* node : all_nodes(graph_)) take_trained_rows(*node, module_of(*node));
+    check_trained_rows_are_found();
     for (const Node* node : all_nodes(graph_)) {
       Change change = bind(*node, module_of(*node));
       if (change.weight || change.bias || change.low_rank)
@@ -71,11 +73,50 @@ class Binder {
       base_weights_.insert_or_assign(own->name(), *stored);
   }
 
+  // Despite their name, these values replace the rows. A tied head without any of its own has the
+  // embedding's.
+  void take_trained_rows(const Node& node, Module* module) {
+    constexpr const char* kPart = "trainable_tokens_delta";
+    const Weight* own = matrix_of(node);
+    if (own == nullptr) return;
+    const Node& embedding = graph_.nodes.front();
+    const bool follows =
+        trained_.contains(embedding.name) && own->name() == matrix_of(embedding)->name();
+    const std::vector<size_t>* rows = config_.trained_rows(node.name);
+    const std::vector<size_t>* inherited = follows ? config_.trained_rows(embedding.name) : nullptr;
+    if (rows == nullptr) rows = inherited;
+    if (rows == nullptr) return;
+    if (module == nullptr || !module->has(kPart)) {
+      if (!follows || *rows != *inherited) {
+        fail("its config has trainable_token_indices for {}, but it has no tensors for that",
+             node.name);
+      }
+      trained_.emplace(node.name, trained_.at(embedding.name));
+      return;
+    }
+    if (std::ranges::any_of(*rows, [&](size_t row) { return row >= own->rows(); }))
+      fail("its trainable_token_indices go beyond the {} rows of {}", own->rows(), node.name);
+    const Weight& base = base_weights_.contains(own->name()) ? base_weights_.at(own->name()) : *own;
+    trained_.emplace(node.name,
+                     base.with_rows(*rows, module->take(kPart, {rows->size(), own->columns()})));
+  }
+
+  void check_trained_rows_are_found() const {
+    for (const auto& [ending, rows] : config_.trained_tokens) {
+      const auto is_named = [suffix = without_wrappers(ending)](const auto& entry) {
+        return entry.first.ends_with(suffix);
+      };
+      if (std::ranges::none_of(trained_, is_named))
+        fail("its trainable_token_indices name {}, which this model does not have", ending);
+    }
+  }
+
   Change bind(const Node& node, Module* module) {
     Change change;
     const Weight* own = matrix_of(node);
     if (own != nullptr && base_weights_.contains(own->name()))
       change.weight = base_weights_.at(own->name());
+    if (trained_.contains(node.name)) change.weight = trained_.at(node.name);
     if (module == nullptr) return change;
     if (const auto* norm = node.as<RmsNorm>()) {
       change.weight = module->take_if_present("weight", {norm->weight.columns()});
@@ -129,7 +170,7 @@ class Binder {
     const std::string bare(without_wrappers(node.name));
     const std::string module = bare == node.name ? bare : wrappers + bare;
     const Change* change = adapter_.find(node);
-    if (change != nullptr && change->weight) return;
+    if (change != nullptr && change->weight && !trained_.contains(node.name)) return;
     const bool is_matrix = matrix_of(node) != nullptr;
     if ((is_matrix || node.as<RmsNorm>() != nullptr) && config_.saves_whole(module)) {
       fail("its config lists {} in modules_to_save, but it has no tensors for that", module);
@@ -150,6 +191,7 @@ class Binder {
     if (!config_.ensure_weight_tying || matrix_of(first) == nullptr || matrix_of(last) == nullptr ||
         matrix_of(first)->name() != matrix_of(last)->name())
       return;
+    if (trained_.contains(last.name) && adapter_.find(first) == nullptr) return;
     if ((adapter_.find(first) == nullptr) != (adapter_.find(last) == nullptr)) {
       fail("ensure_weight_tying is set, but it has tensors for only one of {} and {}", first.name,
            last.name);
@@ -161,6 +203,7 @@ class Binder {
   ThreadPool& pool_;
   std::optional<DType> rounding_;
   std::map<std::string, Weight> base_weights_;  // By the name of the one that each replaces.
+  std::map<std::string, Weight> trained_;       // By node: its weight, with the trained rows.
   Adapter adapter_;
 };
 

@@ -209,6 +209,7 @@ Model Decoder::build(checkpoint::WeightStore& weights) const {
   PositionEncoding positions = read_rotary(config, head_size, rotary);
   weights.set_aside("rotary_emb.inv_freq", "recomputed from the config");
   Model model{.max_positions = positions.max_positions};
+  model.long_context = positions.long_context;
   if (tower) model.tower = build_tower(outer, weights, hidden_size, *tower);
   model.graph = Stack(*this, positions.rotary, weights).build(model.tower);
   if (with_predictor) {

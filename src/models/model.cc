@@ -55,6 +55,25 @@ void check_task(const JsonFields& config) {
 
 }  // namespace
 
+void Model::fit_to_length(size_t length) {
+  if (!long_context || length <= max_positions) return;
+  uses_long_context = true;
+  max_positions = long_context->max_positions;
+  std::shared_ptr<graph::Rotary> stretched;
+  for (graph::Graph* each : {&graph, predictor ? &*predictor : nullptr}) {
+    if (each == nullptr) continue;
+    for (graph::Node& node : each->nodes) {
+      auto* rope = std::get_if<graph::Rope>(&node.op);
+      if (rope == nullptr) continue;
+      if (!stretched) {
+        stretched = std::make_shared<graph::Rotary>(*rope->rotary);
+        stretched->frequencies = long_context->frequencies;
+      }
+      rope->rotary = stretched;
+    }
+  }
+}
+
 void check_supported(const JsonFields& config, const checkpoint::Dialect& dialect) {
   // Dummy weights cost nothing until they are read.
   auto weights = checkpoint::WeightStore::dummy(DType::kBf16, dialect);

@@ -5,6 +5,7 @@
 #include "base/json_fields.h"
 #include "checkpoint/weight_store.h"
 #include "graph/graph.h"
+#include "models/rotary.h"
 #include "models/tower.h"
 
 namespace isoline::models {
@@ -20,6 +21,13 @@ struct Model {
   // Multi-token prediction. From a token, with the hidden state before it as features, it gives
   // logits for the next and a hidden state to go on from.
   std::optional<graph::Graph> predictor;
+  std::optional<LongContext> long_context;
+  bool uses_long_context = false;
+
+  // transformers takes LongRoPE's long factors once a sequence is long, for its earlier tokens too,
+  // so a token's result would depend on what follows it. As in vLLM, the longest sequence that may
+  // come decides instead, once.
+  void fit_to_length(size_t length);
 };
 
 // Refuses a config that `build` would refuse whatever the weights, so it can run before they are

@@ -77,15 +77,20 @@ void apply_yarn(const JsonFields& scaling, double trained_length, double factor,
   rotary.amplitude = static_cast<float>(positive(scaling, "attention_factor", suggested));
 }
 
-// Past its trained length LongRoPE takes other factors, for the earlier tokens too. A token's
-// result would then depend on what follows it, so the model ends at that length.
+std::vector<float> slowed_by(const JsonFields& scaling, const char* key,
+                             std::vector<float> frequencies) {
+  const auto factors = scaling.list<double>(key);
+  if (factors.size() != frequencies.size() || std::ranges::min(factors) < 1e-3)
+    scaling.reject(key, fmt::format("must be {} positive numbers", frequencies.size()));
+  for (size_t j = 0; j < factors.size(); ++j) slow_down(frequencies[j], factors[j], 1);
+  return frequencies;
+}
+
 void apply_longrope(const JsonFields& scaling, double trained_length, PositionEncoding& encoding) {
   std::vector<float>& frequencies = encoding.rotary.frequencies;
-  const auto factors = scaling.list<double>("short_factor");
-  if (factors.size() != frequencies.size() || std::ranges::min(factors) < 1e-3) {
-    scaling.reject("short_factor", fmt::format("must be {} positive numbers", frequencies.size()));
-  }
-  for (size_t j = 0; j < factors.size(); ++j) slow_down(frequencies[j], factors[j], 1);
+  const std::vector<float> base = frequencies;
+  frequencies = slowed_by(scaling, "short_factor", base);
+  encoding.long_context = {slowed_by(scaling, "long_factor", base), encoding.max_positions};
 
   const auto declared_length = static_cast<double>(encoding.max_positions);
   const double factor =
@@ -97,7 +102,8 @@ void apply_longrope(const JsonFields& scaling, double trained_length, PositionEn
 }
 
 bool is_longrope(const JsonFields& scaling) {
-  return scaling.get("rope_type", scaling.get<std::string>("type", "")) == "longrope";
+  const auto type = scaling.get("rope_type", scaling.get<std::string>("type", ""));
+  return type == "longrope" || type == "su";  // Phi-3's first name for it.
 }
 
 // The objects that may hold a setting, the one that wins first.
@@ -189,7 +195,7 @@ PositionEncoding read_rotary(const JsonFields& config, size_t head_size, const R
   const auto trained_length = static_cast<double>(
       dimension(config.has(trained_key) ? config : scaling, trained_key, encoding.max_positions));
   double stretched_length = 0;
-  if (type == "longrope") {
+  if (is_longrope(scaling)) {
     apply_longrope(scaling, trained_length, encoding);
     return encoding;
   }

@@ -5,9 +5,16 @@
 
 namespace isoline::models {
 
+// LongRoPE's frequencies for a context beyond the trained one.
+struct LongContext {
+  std::vector<float> frequencies;
+  size_t max_positions;
+};
+
 struct PositionEncoding {
   graph::Rotary rotary;
   size_t max_positions;  // Scaling may stretch it beyond max_position_embeddings.
+  std::optional<LongContext> long_context;
 };
 
 // The settings that only some families have, with their defaults. The others refuse them.

@@ -82,7 +82,7 @@ def test_another_models_adapter(refused, tmp_path, model, options, named):
         ("peft_type", "IA3"),
         ("alora_invocation_tokens", [5]),
         ("layer_replication", [[0, 2], [1, 2]]),
-        ("trainable_token_indices", [0]),
+        ("trainable_token_indices", "all"),
         ("use_qalora", True),
         ("fan_in_fan_out", True),
         ("arrow_config", {"top_k": 3}),
@@ -108,6 +108,7 @@ def test_a_setting_that_cannot_be_honoured(refused, draft, key, value):
         ({"target_modules": ["q_proj"]}, "k_proj"),
         ({"layers_to_transform": [0, 1]}, "layers.2."),
         ({"target_parameters": ["lm_head.weight"]}, "lm_head"),
+        ({"trainable_token_indices": [0]}, "embed_tokens"),
         # peft too fails on this one, whose tensor was lost in saving.
         ({"modules_to_save": ["lm_head"]}, "lm_head"),
     ],
@@ -116,6 +117,28 @@ def test_a_config_that_disagrees_with_the_tensors(refused, draft, settings, name
     with editing_json(draft / CONFIG) as config:
         config |= settings
     assert named in refused(draft)
+
+
+@pytest.mark.parametrize(
+    ("indices", "named"),
+    [
+        ([5, 331], "trainable_token_indices"),
+        ([5, -1], "trainable_token_indices"),
+        ([5, 6.5], "trainable_token_indices"),
+        ([5, 6, 7], "[3, 78]"),
+        ({"embed_tokens": [5, 6], "lm_head": [7]}, "lm_head"),
+        ({"embed_tokens": [5, 6], "wte": [7]}, "wte"),
+        (None, "embed_tokens"),
+    ],
+    ids=str,
+)
+def test_token_indices_that_do_not_fit(refused, tiny_checkpoint, tmp_path, indices, named):
+    save_adapter(tmp_path, tiny_checkpoint, trainable_token_indices=[5, 6])
+    with editing_json(tmp_path / CONFIG) as config:
+        config["trainable_token_indices"] = indices
+    message = refused(tmp_path)
+    assert named in message
+    assert "not supported" not in message
 
 
 def test_a_targeted_end_without_its_tensors(refused, draft):

@@ -182,16 +182,25 @@ def test_a_layers_tensors_may_lie_in_different_shards(name, tmp_path):
         ("modelopt-side-file", "modelopt"),
         ("gptq-v1", "gptq"),
         ("gptq-side-file", "gptq_marlin"),
+        *(("gptq-v1", method) for method in ["auto_gptq", "marlin", "moe_wna16"]),
         ("awq-24", "awq"),
-        ("awq-24", "awq_marlin"),
+        *(("awq-24", method) for method in ["awq_marlin", "auto_awq", "marlin", "moe_wna16"]),
         ("auto-round-awq", "auto-round"),
+        ("auto-round-awq", "inc"),
+        ("modelopt-nvfp4", "modelopt_fp4"),
     ],
 )
 def test_flag_may_name_the_checkpoints_method_and_no_other(name, method):
     folder = twins_of(name).quantized
     assert_identical([traced(folder, "--quantization", method)], [traced(folder)])
-    for other in ["int4", "awq" if "gptq" in method else "gptq"]:
+    for other in ["int4", *(["awq", "auto_awq"] if "gptq" in name else ["gptq", "auto_gptq"])]:
         assert other in refusal(folder, "-q", other)
+
+
+@pytest.mark.parametrize("method", ["marlin", "moe_wna16"])
+def test_a_name_for_packed_integers_fits_no_other_checkpoint(tiny_checkpoint, method):
+    assert "disagrees with the checkpoint" in refusal(twins_of("fp8-block").quantized, "-q", method)
+    assert "this one is not quantized" in refusal(tiny_checkpoint, "-q", method)
 
 
 @pytest.mark.parametrize(

@@ -48,9 +48,9 @@ def test_layout_changes_nothing(tmp_path, width, dtype):
             assert_identical(traced(folder, *flags), expected)
 
 
-def save_stacked_fp8(folder, block):
+def save_stacked_fp8(folder, block, width=66):
     """Returns a twin of it. Only the experts are quantized, as no other size suits the blocks."""
-    twin = save(folder / "twin", True, torch.float32, moe_intermediate_size=66)
+    twin = save(folder / "twin", True, torch.float32, moe_intermediate_size=width)
     config = FineGrainedFP8Config(weight_block_size=block)
     quantizer = SimpleNamespace(quantization_config=config)
     with editing_json(variant(twin, folder / "fp8", {}) / "config.json") as stored:
@@ -70,10 +70,43 @@ def test_stacked_fp8_is_exactly_transformers(tmp_path, block):
     )
 
 
+def transposed(source, folder):
+    """A copy in which each stack's codes and scales have their last two axes exchanged."""
+    with editing_tensors(variant(source, folder, {}) / WEIGHTS) as tensors:
+        for name in [name for name in tensors if name.removesuffix("_scale_inv").endswith(STACKS)]:
+            tensors[name] = tensors[name].mT.contiguous()
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("block", "scale_type"),
+    [
+        pytest.param((3, 6), torch.float32, marks=pytest.mark.sanitize, id="blocks"),
+        pytest.param((6, 6), torch.bfloat16, id="narrow scales"),
+        pytest.param(None, torch.float32, id="a scale for each expert"),
+    ],
+)
+def test_fp8_may_be_transposed_with_its_scales(tmp_path, block, scale_type):
+    folder, _ = save_stacked_fp8(tmp_path, block)
+    with editing_tensors(folder / WEIGHTS) as tensors:
+        tensors |= {n: one.to(scale_type) for n, one in tensors.items() if n.endswith("_inv")}
+    turned = transposed(folder, tmp_path / "turned")
+    for flags in [(), ("-tp", 2), ("--device", "reference")]:
+        assert_identical(traced(turned, *flags), traced(folder, *flags))
+
+
+def test_square_tables_of_scales_lie_as_their_codes_do(tmp_path):
+    folder, twin = save_stacked_fp8(tmp_path, (26, 26), width=78)
+    assert stored_tensors(folder)[f"{DOWN}_scale_inv"].shape == (7, 3, 3)
+    turned = transposed(folder, tmp_path / "turned")
+    assert_identical(*(traced(f, "--device", "reference") for f in (turned, twin)))
+
+
 @pytest.fixture(scope="module")
 def stacked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stacked")
-    return dict(zip(["fp8", "plain"], save_stacked_fp8(folder, (3, 6)), strict=True))
+    fp8, plain = save_stacked_fp8(folder, (3, 6))
+    return {"fp8": fp8, "plain": plain, "turned": transposed(fp8, folder / "turned")}
 
 
 SCALES = f"{GATE_UP}_scale_inv"
@@ -92,6 +125,8 @@ DAMAGE = {
     "scales an expert short": ("fp8", SCALES, lambda one: one[:-1], SCALES),
     "scales a row short": ("fp8", SCALES, lambda one: one[:, :-1], SCALES),
     "scales transposed": ("fp8", SCALES, lambda one: one.mT, SCALES),
+    "all but the scales transposed": ("turned", SCALES, lambda one: one.mT, SCALES),
+    "transposed scales a column short": ("turned", SCALES, lambda one: one[..., :-2], SCALES),
 }
 
 

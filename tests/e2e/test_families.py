@@ -4,10 +4,12 @@ import copy
 import dataclasses
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
 from harness.checkpoints import DENSE_FAMILIES, save_checkpoint
+from harness.compiled import compile_model
 from harness.editing import editing_json, editing_tensors, write_config
 from harness.logits import (
     FLOAT32_TOLERANCE,
@@ -16,12 +18,14 @@ from harness.logits import (
     assert_accurate,
     assert_identical,
     errors,
+    prefill,
     random_prompt,
     serve,
     trace,
     transformers_logits,
 )
 from harness.program import refusal
+from harness.steering import variant
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -39,7 +43,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 LONGROPE = {
     "type": "longrope",
     "short_factor": [1 + pair / 3 for pair in range(11)],
-    "long_factor": [9.0] * 11,
+    "long_factor": [1.5 + 2 * pair for pair in range(11)],
 }
 PHI = {"original_max_position_embeddings": 512, "hidden_size": 132}
 WINDOW = {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 0}
@@ -189,9 +193,93 @@ def test_absent_keys_take_transformers_defaults(tmp_path, family, implied):
     assert_matches_transformers(tmp_path, SHORT)
 
 
-def test_longrope_ends_where_its_factors_would_change(tmp_path):
-    save_checkpoint(tmp_path, "phi3", rope_scaling=dict(LONGROPE), **PHI)
-    assert "512" in refusal(tmp_path, "--max-model-len", 513)
+def save_longrope(folder, scaling=None, **config):
+    """It was trained on 128 positions, and stretched to 1,024."""
+    config = PHI | {"original_max_position_embeddings": 128} | config
+    scaling = LONGROPE | (scaling or {})
+    return save_checkpoint(
+        folder, "phi3", rope_scaling=scaling, vocab_size=SMALL_VOCABULARY, **config
+    )
+
+
+@pytest.fixture(scope="module")
+def longrope(tmp_path_factory):
+    return save_longrope(tmp_path_factory.mktemp("longrope"))
+
+
+def traced(folder, length, *flags):
+    with serve(folder, "--dtype", "float32", *flags) as server:
+        return trace(server, random_prompt(length))
+
+
+@pytest.mark.parametrize(
+    ("scaling", "config"),
+    [
+        ({}, {}),
+        ({"attention_factor": 0.8}, {}),
+        ({}, {"head_dim": 44, "hidden_size": 264, "partial_rotary_factor": 0.5}),
+    ],
+    ids=["usual", "attention factor", "partial rotary"],
+)
+def test_longrope_matches_transformers_past_its_original_length(tmp_path, scaling, config):
+    save_longrope(tmp_path, scaling, **config)
+    for device, limit in [("cpu", 1024), ("reference", 300)]:
+        actual = traced(tmp_path, LONG, "--device", device, "--max-model-len", limit)
+        assert_accurate(actual, transformers_logits(tmp_path, actual.tokens), tmp_path, "float32")
+
+
+@pytest.mark.parametrize("flags", [(), ("--max-model-len", "auto"), ("--max-model-len", 128)])
+def test_longrope_keeps_its_short_factors_and_original_length_by_default(longrope, flags):
+    with serve(longrope, "--dtype", "float32", *flags) as server:
+        assert server.get("/v1/models").json()["data"][0]["max_model_len"] == 128
+        actual = trace(server, random_prompt(116))
+    assert_accurate(actual, transformers_logits(longrope, actual.tokens), longrope, "float32")
+
+
+def test_longrope_gives_a_short_prompt_the_long_factors_if_the_limit_is_longer(longrope, tmp_path):
+    """transformers goes by each prompt's length, so a token's result depends on what follows."""
+    actual = traced(longrope, SHORT, "--max-model-len", 129)
+    save_longrope(tmp_path, {"short_factor": LONGROPE["long_factor"]})
+    assert_accurate(actual, transformers_logits(tmp_path, actual.tokens), tmp_path, "float32")
+    short = transformers_logits(longrope, actual.tokens)
+    assert errors(actual.rows, short).max() > PLAINLY_DIFFERENT
+
+
+def test_longrope_changes_nothing_as_a_reply_crosses_the_original_length(longrope):
+    with serve(longrope, "--max-model-len", 200, "--no-enable-prefix-caching") as server:
+        actual = trace(server, random_prompt(120), new_tokens=20)
+        np.testing.assert_array_equal(prefill(server, actual.tokens), actual.rows)
+
+
+def test_longrope_ends_at_its_stretched_length(longrope):
+    assert "has only 1024 positions" in refusal(longrope, "--max-model-len", 1025)
+
+
+def test_longrope_keeps_its_factors_when_the_cache_is_too_small(longrope):
+    small = ("--kv-cache-memory-bytes", 150_000)  # One block, of 64 tokens.
+    assert_identical([traced(longrope, SHORT, *small)], [traced(longrope, SHORT)])
+    assert "not enough memory" in refusal(longrope, *small, "--max-model-len", 1024)
+
+
+def test_a_compiled_longrope_model_chooses_its_factors_at_each_start(longrope, tmp_path):
+    compile_model(longrope, tmp_path, "--max-model-len", 1024)
+    for given, limit in [((), 1024), (("--max-model-len", 128), 128)]:
+        expected = traced(longrope, SHORT, "--max-model-len", limit)
+        assert_identical([traced(tmp_path, SHORT, *given)], [expected])
+
+
+def test_longrope_may_have_its_first_name(longrope, tmp_path):
+    with editing_json(variant(longrope, tmp_path, {}) / "config.json") as config:
+        del config["rope_parameters"]
+        config["rope_scaling"] = LONGROPE | {"type": "su"}
+    assert_identical(short_trace(tmp_path), short_trace(longrope))
+
+
+@pytest.mark.parametrize("factors", [None, [2.0] * 10, [0.0] * 11], ids=["none", "few", "zero"])
+def test_bad_long_factors_are_refused(longrope, tmp_path, factors):
+    with editing_json(variant(longrope, tmp_path, {}) / "config.json") as config:
+        config["rope_parameters"]["long_factor"] = factors
+    assert "long_factor" in refusal(tmp_path, "--max-model-len", 129)
 
 
 def test_scaling_added_to_a_transformers_5_config_keeps_its_theta(tmp_path):

@@ -50,6 +50,22 @@ def test_each_setting_that_changes_the_bits_gives_another(tiny_checkpoint, usual
         assert seen.setdefault(fingerprint(tiny_checkpoint, *flags.split()), flags) == flags
 
 
+def test_two_names_for_one_quantization_give_the_same(tiny_checkpoint):
+    assert len({fingerprint(tiny_checkpoint, "-q", q) for q in ["fp8", "fp8_per_channel"]}) == 1
+
+
+def test_longropes_choice_of_factors_counts_and_the_length_does_not(tmp_path):
+    scaling = {"type": "longrope", "short_factor": [1.0] * 11, "long_factor": [9.0] * 11}
+    lengths = {"original_max_position_embeddings": 512, "max_position_embeddings": 1024}
+    save_checkpoint(tmp_path, "phi3", rope_scaling=scaling, hidden_size=132, **lengths)
+    short, long = (
+        {fingerprint(tmp_path, "--max-model-len", length) for length in each}
+        for each in [("auto", 100, 512), (513, 1024)]
+    )
+    assert len(short) == len(long) == 1
+    assert short != long
+
+
 def test_one_weight_gives_another(tiny_checkpoint, tmp_path, usual):
     with editing_tensors(variant(tiny_checkpoint, tmp_path, {}) / "model.safetensors") as tensors:
         tensors["model.layers.1.mlp.down_proj.weight"][-1, -1] *= -1

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from harness.checkpoints import FAMILY_SHAPES, WRAPPERS, load_model, save_checkpoint
-from harness.editing import editing_json, editing_tensors, write_config
+from harness.editing import editing_json, editing_tensors, repeat_language_model, write_config
 from harness.inspecting import report_of
 from harness.logits import (
     FLOAT32_TOLERANCE,
@@ -159,6 +159,32 @@ def test_the_wrapper_decides_whether_the_head_is_tied(tmp_path):
     with editing_json(tmp_path / "config.json") as config:
         config["tie_word_embeddings"], config["text_config"]["tie_word_embeddings"] = False, True
     assert "has no tensor lm_head.weight" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("times", [2, 3])
+@pytest.mark.parametrize("family", WRAPPERS)
+def test_names_may_repeat_language_model(saved, tmp_path, family, times):
+    with editing_tensors(variant(saved[family], tmp_path, {}) / WEIGHTS) as tensors:
+        repeat_language_model(tensors, times)
+    assert_identical([traced(tmp_path)], [assert_matches_transformers(saved[family])])
+
+
+def test_a_tied_head_is_found_under_such_names(tmp_path):
+    expected = assert_matches_transformers(
+        save_checkpoint(tmp_path, "qwen3_5", tie_word_embeddings=True, **SMALL)
+    )
+    with editing_tensors(tmp_path / WEIGHTS) as tensors:
+        repeat_language_model(tensors)
+    assert_identical([traced(tmp_path)], [expected])
+
+
+def test_a_tensor_under_both_names_is_refused(saved, tmp_path):
+    name = "model.language_model.norm.weight"
+    with editing_tensors(variant(saved["qwen3_5"], tmp_path, {}) / WEIGHTS) as tensors:
+        other = tensors[name] + 1
+        repeat_language_model(tensors)
+        tensors[name] = other
+    assert "language_model.norm.weight" in refusal(tmp_path)
 
 
 def test_end_token_may_be_named_only_in_the_text_config(saved, tmp_path):

@@ -12,6 +12,8 @@ from harness.adapters import (
     PROJECTIONS,
     TENSORS,
     UPDATING,
+    adapted,
+    base_model,
     load_adapter,
     peft_logits,
     save_adapter,
@@ -36,6 +38,13 @@ PLAINLY_DIFFERENT = 100 * FLOAT32_TOLERANCE
 MODEL = {"family": "qwen3", "attention_bias": True, "vocab_size": SMALL_VOCABULARY}
 DEVICES = {"float32": ("--dtype", "float32"), "reference": ("--device", "reference"), "usual": ()}
 TYING = {"ensure_weight_tying": True}
+# Out of order, from both ends of the vocabulary, and some of them in the prompt.
+TOKENS, OTHER_TOKENS = [PROMPT[9], SMALL_VOCABULARY - 1, 0, PROMPT[2]], [PROMPT[5], PROMPT[2]]
+
+
+def training(indices, **more):
+    return {"trainable_token_indices": indices, "target_modules": ["q_proj"], **more}
+
 
 # Arguments of save_adapter.
 FEATURES = {
@@ -65,6 +74,8 @@ FEATURES = {
         "target_modules": ["q_proj"],
     },
     "saved mlp": {"modules_to_save": ["mlp"], "target_modules": "all-linear"},
+    "rows of a projection": training({"1.mlp.up_proj": TOKENS}),
+    "tokens and a saved head": training(TOKENS, modules_to_save=["lm_head"]),
     "bfloat16": {"dtype": torch.bfloat16},
     "float16 pickle": {"dtype": torch.float16, "pickled": True, "use_dora": True},
 }
@@ -81,6 +92,15 @@ AT_THE_ENDS = {
     "head, kept tied": {"target_modules": ["lm_head", "q_proj"], **TYING},
     "saved embedding, kept tied": {"modules_to_save": ["embed_tokens"], **TYING},
     "saved head, kept tied": {"modules_to_save": ["lm_head"], **TYING},
+    "tokens": training(TOKENS),
+    "tokens in a bfloat16 pickle": training(TOKENS, dtype=torch.bfloat16, pickled=True),
+    "tokens of the embedding": training({"model.embed_tokens": TOKENS}),
+    "tokens of the head": training({"lm_head": TOKENS}),
+    "the same tokens at both ends": training(dict.fromkeys(ENDS, TOKENS)),
+    "other tokens at each end": training({"embed_tokens": TOKENS, "lm_head": OTHER_TOKENS}),
+    "tokens under an adapted head": training(TOKENS, target_modules=["lm_head"]),
+    "tokens, kept tied": training(TOKENS, **TYING),
+    "tokens of the head, kept tied": training({"lm_head": TOKENS}, **TYING),
 }
 FEATURES |= AT_THE_ENDS
 BASES = {"bfloat16": None, "tied": None, "fp8": "ct-fp8-block", "int4": "ct-w4-24-asymmetric"}
@@ -152,6 +172,25 @@ def test_a_matrix_that_was_trained_beside_its_adapter_replaces_the_models(base, 
         [name] = (name for name in tensors if name.endswith("base_layer.weight"))
         tensors[name] = tensors[name].roll(1, 0)
     base.assert_matches_peft(tmp_path)
+
+
+@on("bfloat16", "tied")
+def test_trained_tokens_replace_rows_of_the_embedding_that_is_saved_beside_them(base, tmp_path):
+    draft = save_adapter(tmp_path / "draft", base.plain, **training(TOKENS))
+    model = adapted(base_model(base.plain), draft)
+    model.get_input_embeddings().original_module.weight.data.mul_(1.5)
+    model.save_pretrained(tmp_path / "whole", save_embedding_layers=True)
+    base.assert_matches_peft(tmp_path / "whole")
+
+
+@on("bfloat16", "int4")
+def test_tokens_that_were_not_trained_keep_their_bits(base, tmp_path):
+    without = trace(base.servers["usual"], PROMPT, new_tokens=4)
+    unused = sorted(set(range(SMALL_VOCABULARY)) - set(without.tokens))
+    save_adapter(tmp_path, base.plain, **training(unused))
+    with editing_tensors(tmp_path / TENSORS) as tensors:
+        tensors |= {name: 0 * one for name, one in tensors.items() if "lora_B" in name}
+    assert_identical([base.trace(tmp_path, "usual")], [without])
 
 
 @on("bfloat16")

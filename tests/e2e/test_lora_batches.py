@@ -6,7 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness.adapters import CONFIG, TENSORS, UPDATING, load_adapter, lora_flags, served_names
+from harness.adapters import (
+    CONFIG,
+    TENSORS,
+    UPDATING,
+    load_adapter,
+    lora_flags,
+    save_adapter,
+    served_names,
+)
+from harness.checkpoints import save_checkpoint
 from harness.editing import editing_json, editing_tensors
 from harness.logits import instruction_sets, random_prompt
 from harness.program import Server
@@ -81,6 +90,24 @@ def test_neighbours_change_nothing(baseline, flags):
 def test_instruction_set_changes_nothing(baseline, isa):
     with baseline.serve("--max-loras", 3, "--self-check", "full", isa=isa) as server:
         baseline.assert_same_at_once(server)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("weights", WEIGHTS)
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+def test_trained_tokens_reach_only_their_own_requests(tmp_path, tied, weights):
+    folder = save_checkpoint(tmp_path / "model", tie_word_embeddings=tied)
+    # Two ranks each hold half of the vocabulary, so some of these rows are on either.
+    tokens = [330, *random_prompt(1), *random_prompt(7)[:2], 200]
+    indices = [tokens, {"lm_head": tokens}, {"embed_tokens": tokens[::-1], "lm_head": [170, 3]}]
+    adapters = {
+        name: save_adapter(tmp_path / name, folder, seed, trainable_token_indices=indices[seed])
+        for seed, name in enumerate(MODELS[1:])
+    }
+    baseline = Baseline(folder, adapters, WEIGHTS[weights])
+    for ranks in [1, 2]:
+        with baseline.serve("--max-loras", 3, "-tp", ranks, "--self-check", "full") as server:
+            baseline.assert_same_at_once(server)
 
 
 def test_preemption_among_adapters_that_take_turns_changes_nothing(baseline):

@@ -1,5 +1,7 @@
 """Every quantized format works on experts, on DeltaNet and on the narrow projections."""
 
+import re
+
 import pytest
 
 from harness.checkpoints import save_checkpoint
@@ -12,7 +14,7 @@ from harness.dialects import (
     integers,
     scheme,
 )
-from harness.editing import editing_json
+from harness.editing import editing_json, editing_tensors, repeat_language_model
 from harness.logits import (
     SMALL_VOCABULARY,
     assert_accurate,
@@ -25,11 +27,12 @@ from harness.logits import (
     transformers_logits,
 )
 from harness.mixtures import ROUTER, SHARED_GATE, STEERING, choose_all_experts, sizes_for
+from harness.program import refusal
 from harness.quantizers.by_ourselves import round_weight
-from harness.quantizers.layers import linears, stored_tensors
+from harness.quantizers.layers import WEIGHTS, linears, stored_tensors
 from harness.rounding import Rounding, assert_explained, integer_layers
 from harness.steering import variant
-from harness.twins import Recipe, make_twins, save_twin, uneven_model
+from harness.twins import Recipe, Twins, make_twins, save_twin, uneven_model
 
 REFERENCE = ("--device", "reference")
 SMALL = {
@@ -92,6 +95,63 @@ def test_auto_round_on_a_wrapper(tmp_path):
     assert "model.language_model.layers.0.linear_attn.in_proj_a" in quantized_layers(twins)
     assert_means_its_twin(twins)
     assert_default_path_is_close(twins)
+
+
+@pytest.fixture(scope="module")
+def mixed_precision(tmp_path_factory):
+    """As NVIDIA publishes mixtures: NVFP4 in the experts, and FP8 in the attention."""
+    recipe = Recipe("modelopt", WORDS, preset="FP8_DEFAULT_CFG", only="config", nvfp4=["experts"])
+    return twins_for(recipe, tmp_path_factory.mktemp("mixed"), "qwen3_moe", layer_types=None)
+
+
+def relisted(twins, folder, change):
+    """A copy whose `quantized_layers` are what `change` makes of those that name each matrix."""
+    with editing_json(variant(twins.quantized, folder, {}) / "config.json") as config:
+        settings = config["quantization_config"]
+        settings["quantized_layers"] = change(settings["quantized_layers"])
+    return folder
+
+
+def by_parent(layers, ending=r"\.\d+\.\w+_proj$"):
+    return {re.sub(ending, "", name): entry for name, entry in layers.items()}
+
+
+LISTINGS = {
+    "each matrix": lambda layers: layers,
+    "all experts at once": by_parent,
+    "each expert and the attention": lambda layers: by_parent(layers, r"\.\w+_proj$"),
+    "the nearest wins": lambda layers: (
+        {"model.layers.0.mlp.experts": {"quant_algo": "FP8"}} | layers
+    ),
+    "lower case": lambda layers: {
+        name: entry | {"quant_algo": entry["quant_algo"].lower()} for name, entry in layers.items()
+    },
+}
+
+
+@pytest.mark.parametrize("listing", LISTINGS)
+def test_modelopt_may_list_a_module_for_the_matrices_in_it(mixed_precision, tmp_path, listing):
+    folder = relisted(mixed_precision, tmp_path, LISTINGS[listing])
+    assert_means_its_twin(Twins(folder, mixed_precision.plain))
+    assert_identical([traced(folder, *REFERENCE)], [traced(mixed_precision.plain, *REFERENCE)])
+
+
+def test_modelopts_entry_for_one_layers_experts_covers_no_others(mixed_precision, tmp_path):
+    def change(layers):
+        layers = by_parent(layers)
+        layers["model.layers.1.mlp.expert"] = layers.pop("model.layers.1.mlp.experts")
+        return layers
+
+    message = refusal(relisted(mixed_precision, tmp_path, change))
+    assert "the config does not quantize model.layers.1.mlp.experts." in message
+
+
+def test_quantized_tensors_may_repeat_language_model_in_their_names(tmp_path):
+    groups, ignore = {"group_0": scheme(integers(4, 32))}, ["lm_head", "re:model.visual.*"]
+    twins = twins_for(compressed(WORDS, groups=groups, ignore=ignore), tmp_path, "qwen3_5_moe")
+    with editing_tensors(twins.quantized / WEIGHTS) as tensors:
+        repeat_language_model(tensors)
+    assert_means_its_twin(twins)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_5_moe_text"])

@@ -12,10 +12,12 @@ from transformers.video_utils import VideoMetadata
 
 from harness.adapters import PROJECTIONS, UPDATING, adapted, base_model, load_adapter, save_adapter
 from harness.dialects import integers, one_scheme
+from harness.editing import editing_json, editing_tensors, repeat_language_model
 from harness.inspecting import formats_of, report_of
 from harness.logits import FLOAT32_TOLERANCE, errors, serve
 from harness.quantizers.by_ourselves import round_weight
-from harness.quantizers.layers import linears, stored_tensors
+from harness.quantizers.layers import WEIGHTS, linears, stored_tensors
+from harness.steering import variant
 from harness.twins import Recipe, save_twin
 from harness.vision import (
     TEXT_SHAPES,
@@ -106,6 +108,13 @@ def test_head_that_only_the_outer_config_ties(tmp_path):
         assert_matches(server, vision_model(tmp_path))
 
 
+def test_names_that_repeat_language_model_and_put_the_tower_under_it(saved, tmp_path):
+    with editing_tensors(variant(saved("qwen3_5"), tmp_path, {}) / WEIGHTS) as tensors:
+        repeat_language_model(tensors)
+    with serve(tmp_path) as server:
+        assert_matches(server, vision_model(saved("qwen3_5")))
+
+
 def test_bfloat16_as_stored_errs_no_more_than_transformers(tmp_path):
     with serve(save_vision_checkpoint(tmp_path, dtype=torch.bfloat16)) as server:
         assert "qwen3_vl, bfloat16" in server.log
@@ -152,6 +161,24 @@ def test_quantized_checkpoint_means_its_twin(saved, tmp_path, name):
     twin = save_twin(model, tmp_path / "twin", weights, stored_tensors(folder))
     with serve(folder, "--dtype", "float32") as server:
         assert_matches(server, vision_model(twin))
+
+
+def test_fp8_experts_that_are_stacked_and_transposed_with_their_scales(saved, tmp_path):
+    """As Qwen publishes them. A block's rows must divide the 69 of an expert."""
+    model, block = vision_model(saved("qwen3_vl_moe")), (23, 16)
+    plain = ["lm_head", "visual", "self_attn", "mlp.gate"]
+    settings = {"quant_method": "fp8", "weight_block_size": block, "ignored_layers": plain}
+    with editing_json(variant(saved("qwen3_vl_moe"), tmp_path, {}) / "config.json") as config:
+        config["quantization_config"] = settings
+    with editing_tensors(tmp_path / WEIGHTS) as tensors:
+        for name, stack in model.named_parameters():
+            if ".experts." in name:
+                rounded = (round_weight(expert, block) for expert in stack.data)
+                codes, scales, stack.data = map(torch.stack, zip(*rounded, strict=True))
+                tensors[name] = codes.mT.contiguous()
+                tensors[f"{name}_scale_inv"] = scales.mT.contiguous()
+    with serve(tmp_path, "--dtype", "float32") as server:
+        assert_matches(server, model)
 
 
 def test_quantization_at_load_spares_the_tower(saved):

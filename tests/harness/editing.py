@@ -26,3 +26,10 @@ def editing_tensors(path):
     tensors = safetensors.torch.load(path.read_bytes())
     yield tensors
     path.write_bytes(safetensors.torch.save(tensors, metadata={"format": "pt"}))
+
+
+def repeat_language_model(tensors, times=3):
+    """Renames Qwen3.5's tensors as some releases of transformers 5 saved them."""
+    for name in list(tensors):
+        new = name.replace("language_model.", "language_model." * times)
+        tensors[new.replace("model.visual.", "model.language_model.visual.")] = tensors.pop(name)

@@ -41,7 +41,9 @@ void AdapterModule::check_all_taken() const {
 
 AdapterModules group_by_module(const HeldTensors& tensors) {
   constexpr std::string_view kPrefix = "base_model.model.";
-  constexpr std::array<std::pair<std::string_view, const char*>, 12> kSuffixes{{
+  constexpr std::array<std::pair<std::string_view, const char*>, 14> kSuffixes{{
+      {".token_adapter.trainable_tokens_delta", "trainable_tokens_delta"},
+      {".token_adapter.base_layer.weight", "base_layer.weight"},
       {".lora_A.weight", "lora_A"},
       {".lora_B.weight", "lora_B"},
       {".lora_B.bias", "lora_B.bias"},

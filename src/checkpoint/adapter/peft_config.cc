@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/strings.h"
+#include "checkpoint/adapter/modules.h"
 
 namespace isoline::checkpoint {
 namespace {
@@ -16,7 +17,7 @@ JsonFields supported(const JsonFields& config) {
   if (config.require<std::string>("peft_type") != "LORA")
     config.reject("peft_type", "must be LORA");
   constexpr std::array kChangeMeaning{"alora_invocation_tokens", "layer_replication",
-                                      "trainable_token_indices", "fan_in_fan_out"};
+                                      "fan_in_fan_out"};
   constexpr std::array kUnderstood{"use_dora",     "use_rslora",   "eva_config",
                                    "loftq_config", "corda_config", "runtime_config"};
   for (const auto& [key, value] : config.json().items()) {
@@ -62,6 +63,23 @@ std::vector<std::pair<NamePattern, double>> read_overrides(const JsonFields& con
   return overrides;
 }
 
+// A bare list is the embedding's.
+std::vector<std::pair<std::string, std::vector<size_t>>> read_trained_tokens(
+    const JsonFields& config) {
+  const char* key = "trainable_token_indices";
+  const Json* given = config.find(key);
+  if (given == nullptr || given->empty()) return {};
+  if (!given->is_object()) return {{"embed_tokens", config.list<size_t>(key)}};
+  std::vector<std::pair<std::string, std::vector<size_t>>> tokens;
+  const auto modules = config.require<JsonFields>(key);
+  constexpr size_t kMaxModules = 4096;
+  if (given->size() > kMaxModules)
+    config.reject(key, fmt::format("names more than {} modules", kMaxModules));
+  for (const std::string& name : modules.keys())
+    tokens.emplace_back(name, modules.list<size_t>(name));
+  return tokens;
+}
+
 // Releases before 0.18 did not write theirs.
 std::array<size_t, 3> release_of(const JsonFields& config) {
   const auto version = config.get<std::string>("peft_version", "0");
@@ -101,7 +119,8 @@ bool PeftConfig::Selection::holds(const std::string& module) const {
 }
 
 PeftConfig::PeftConfig(const JsonFields& config)
-    : use_dora(supported(config).get("use_dora", false)),
+    : trained_tokens(read_trained_tokens(supported(config))),
+      use_dora(config.get("use_dora", false)),
       lora_bias(config.get("lora_bias", false)),
       ensure_weight_tying(config.get("ensure_weight_tying", false)),
       transposes_experts(release_of(config) < std::array<size_t, 3>{0, 19, 1}),
@@ -135,6 +154,13 @@ bool PeftConfig::targets(const std::string& module, std::optional<size_t> layer)
 bool PeftConfig::saves_whole(const std::string& module) const {
   return std::ranges::any_of(
       saved_, [&](const std::string& entry) { return has_dotted_part(module, entry); });
+}
+
+const std::vector<size_t>* PeftConfig::trained_rows(const std::string& module) const {
+  for (const auto& [ending, rows] : trained_tokens) {
+    if (without_wrappers(module).ends_with(without_wrappers(ending))) return &rows;
+  }
+  return nullptr;
 }
 
 size_t PeftConfig::rank(const std::string& module) const {

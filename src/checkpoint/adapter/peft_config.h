@@ -20,9 +20,13 @@ class PeftConfig {
   // For a parameter that is not a linear's to peft: a router's weight, or a stack of experts.
   bool targets_parameter(const std::string& name) const { return parameters_.holds(name); }
   bool saves_whole(const std::string& module) const;
+  // The rows of a module that were trained whole: trainable_token_indices. Null if there are none.
+  const std::vector<size_t>* trained_rows(const std::string& module) const;
   size_t rank(const std::string& module) const;
   double scale(const std::string& module) const;
 
+  // By the end of a module's name.
+  std::vector<std::pair<std::string, std::vector<size_t>>> trained_tokens;
   bool use_dora;
   bool lora_bias;
   bool ensure_weight_tying;

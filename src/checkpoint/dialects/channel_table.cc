@@ -16,11 +16,11 @@ void read_rows(const StoredTensor& tensor, size_t row_bytes, const std::vector<s
 }
 
 template <size_t kElement>
-void read_columns(const StoredTensor& tensor, const std::vector<size_t>& columns, std::byte* out) {
+void read_columns(const StoredTensor& tensor, size_t height, size_t width,
+                  const std::vector<size_t>& columns, std::byte* out) {
   constexpr size_t kSlabRows = 32;        // Whole cache lines of the output at a time.
   constexpr size_t kSmallestSkip = 2048;  // Copying less than this is cheaper than another call.
-  const size_t height = tensor.shape[0];
-  const size_t stride = tensor.shape[1] * kElement;
+  const size_t stride = width * kElement;
   const size_t span = (columns.back() - columns.front() + 1) * kElement;
   const bool skips = stride - span >= kSmallestSkip;
   const size_t slab_stride = skips ? span : stride;
@@ -55,13 +55,17 @@ ChannelTable::Selection ChannelTable::read(Rows channels) const {
     selection.offsets.push_back((wanted.size() - 1) * line_bytes);
   }
   selection.bytes.resize(wanted.size() * line_bytes);
-  if (!lines_are_columns) {
+  const bool is_turned = tensor.column_stride != 0;  // Its rows are the file's columns.
+  if (!lines_are_columns && !is_turned) {
     read_rows(tensor, line_bytes, wanted, selection.bytes);
-  } else if (line_bytes / tensor.shape[0] == 2) {
-    read_columns<2>(tensor, wanted, selection.bytes.data());
-  } else {
-    read_columns<4>(tensor, wanted, selection.bytes.data());
+    return selection;
   }
+  const size_t height = tensor.shape[is_turned ? 1 : 0];
+  const size_t width = is_turned ? tensor.column_stride : tensor.shape[1];
+  const size_t element = line_bytes / height;
+  const auto read =
+      element == 1 ? read_columns<1> : (element == 2 ? read_columns<2> : read_columns<4>);
+  read(tensor, height, width, wanted, selection.bytes.data());
   return selection;
 }
 

@@ -20,7 +20,7 @@ struct ChannelTable {
   StoredTensor tensor;
   size_t lines;
   size_t channels_per_line = 1;
-  bool lines_are_columns = false;  // Its elements then have 2 or 4 bytes.
+  bool lines_are_columns = false;
 
   Selection read(Rows channels) const;
 };

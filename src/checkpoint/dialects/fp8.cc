@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "base/strings.h"
 #include "checkpoint/dialects/dialect.h"
 
 namespace isoline::checkpoint {
@@ -13,26 +14,39 @@ namespace {
 constexpr Scheme kFp8{Scheme::Packing::kBytes, Code::kE4m3};
 
 Scheme modelopt_scheme(const JsonFields& settings) {
-  const auto algorithm = settings.require<std::string>("quant_algo");
+  const auto written = settings.require<std::string>("quant_algo");
+  const std::string algorithm = ascii_lower(written);
   Scheme scheme = kFp8;
-  if (algorithm == "FP8") {
+  if (algorithm == "fp8") {
     scheme.block_rows.reset();
     scheme.input_scale = Need::kRequired;
-  } else if (algorithm == "FP8_PB_WO") {
+  } else if (algorithm == "fp8_pb_wo") {
     scheme.block_rows = scheme.group = 128;
-  } else if (algorithm == "NVFP4" || algorithm == "W4A16_NVFP4") {
+  } else if (algorithm == "nvfp4" || algorithm == "w4a16_nvfp4") {
     scheme = {.packing = Scheme::Packing::kModelOpt,
               .code = Code::kE2m1,
               .group = group_size(settings, 16),
               .scales = Scheme::Scales::kTimesSecondary,
               .input_scale = Need::kOptional};
-  } else if (algorithm != "FP8_PER_CHANNEL_PER_TOKEN") {
+  } else if (algorithm != "fp8_per_channel_per_token") {
     settings.reject("quant_algo",
                     fmt::format("is '{}'; FP8, FP8_PER_CHANNEL_PER_TOKEN, FP8_PB_WO, NVFP4 and "
                                 "mixtures of them are supported",
-                                algorithm));
+                                written));
   }
   return scheme;
+}
+
+// By the entry for the module, or else for the nearest one that holds it, such as mlp.experts.
+std::optional<Scheme> listed_scheme(const JsonFields& layers, std::string_view module) {
+  for (std::string_view name = module;; name = name.substr(0, name.rfind('.'))) {
+    if (const auto entry = layers.get<JsonFields>(name)) {
+      Scheme scheme = modelopt_scheme(*entry);
+      scheme.may_be_plain = name != module;
+      return scheme;
+    }
+    if (name.find('.') == name.npos) return std::nullopt;
+  }
 }
 
 }  // namespace
@@ -71,12 +85,9 @@ Dialect modelopt_dialect(const JsonFields& outer) {
     dialect.scheme_of = [](const Module& /*module*/) { return std::nullopt; };
     return dialect;
   }
-  if (settings.require<std::string>("quant_algo") == "MIXED_PRECISION") {
+  if (ascii_lower(settings.require<std::string>("quant_algo")) == "mixed_precision") {
     dialect.scheme_of = [layers = settings.require<JsonFields>("quantized_layers")](
-                            const Module& module) -> std::optional<Scheme> {
-      const auto own = layers.get<JsonFields>(module.name);
-      return own ? std::optional(modelopt_scheme(*own)) : std::nullopt;
-    };
+                            const Module& module) { return listed_scheme(layers, module.name); };
     return dialect;
   }
 

@@ -86,7 +86,7 @@ Dialect gptq_dialect(const JsonFields& settings) {
       if (!skips) overrides.back().scheme = overridden(scheme, dynamic->require<JsonFields>(rule));
     }
   }
-  return {{"gptq", "gptq_marlin"},
+  return {{"gptq", "gptq_marlin", "auto_gptq", "marlin", "moe_wna16"},
           [scheme, overrides,
            head = settings.get("lm_head", false)](const Module& module) -> std::optional<Scheme> {
             if (module.role == Module::Role::kEmbedding) return std::nullopt;
@@ -104,7 +104,7 @@ Dialect awq_dialect(const JsonFields& settings) {
   Scheme scheme = overridden(kGptq, settings);
   scheme.packing = Scheme::Packing::kAwq;
   scheme.symmetric = !settings.get("zero_point", true);
-  return {{"awq", "awq_marlin"},
+  return {{"awq", "awq_marlin", "auto_awq", "marlin", "moe_wna16"},
           all_but(settings.list<std::string>("modules_to_not_convert"), scheme)};
 }
 

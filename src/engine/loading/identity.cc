@@ -82,6 +82,7 @@ Digest fingerprint_of(const ModelSource& source, const Options& options,
   Hasher hasher;
   hasher.add(version()).add(meaning_of_config(source));
   if (plugin) hasher.add(*plugin);
+  if (source.model.uses_long_context) hasher.add("long_factor");
   hasher.add(fmt::format("{} {} {} {} {} {}", options.device == Device::kReference,
                          name_of(rounding.operands), name_of(rounding.cache), rounding.digits,
                          options.stored_cache_scales, source.pooling.has_value()));

@@ -60,6 +60,7 @@ DraftSource open_draft_model(const Options& target, size_t vocabulary_size) {
                   .quantization = target.speculation.quantization,
                   .pooling = false};
   options.media.language_model_only = true;
+  options.max_model_len = target.max_model_len;
   ModelSource source(options);
   if (const size_t size = source.model.graph.vocabulary_size(); size != vocabulary_size) {
     fail("the draft model {} has a vocabulary of {} tokens, and the model has {}", options.model,
@@ -114,6 +115,7 @@ ModelSource::ModelSource(Found found, const Options& options, checkpoint::Conten
   using enum SpeculationOptions::Method;
   const auto build = options.speculates_by(kMtp) ? models::build_with_predictor : models::build;
   model = pooling ? models::build_headless(config, weights) : build(config, weights);
+  if (options.max_model_len) model.fit_to_length(*options.max_model_len);
   set_aside = weights.tensors_set_aside();
   taken = weights.taken();
   const std::optional<DType> given =

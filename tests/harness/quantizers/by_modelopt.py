@@ -14,10 +14,20 @@ with mock.patch.object(torch.jit, "script", lambda function: function, create=Tr
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 
+NVFP4 = {"num_bits": (2, 1), "block_sizes": {-1: 16, "type": "dynamic", "scale_bits": (4, 3)}}
 
-def quantize(model, folder, preset, skip=(), kv_cache=False, only=None):
-    """It announces itself twice. `only` keeps one, "config" or "side file", as older ones did."""
+
+def quantize(model, folder, preset, skip=(), kv_cache=False, only=None, nvfp4=()):
+    """It announces itself twice. `only` keeps one, "config" or "side file", as older ones did.
+
+    Layers whose name holds one of `nvfp4` get such weights, whatever the preset.
+    """
     config = copy.deepcopy(getattr(mtq, preset))
+    for part in nvfp4:
+        config["quant_cfg"] += [
+            {"quantizer_name": f"*{part}*weight_quantizer", "cfg": NVFP4},
+            {"quantizer_name": f"*{part}*input_quantizer", "enable": False},
+        ]
     config["quant_cfg"] += [{"quantizer_name": f"*{part}*", "enable": False} for part in skip]
     if kv_cache:
         config["quant_cfg"] += mtq.FP8_KV_CFG["quant_cfg"]

@@ -2,6 +2,7 @@
 
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
+#include <utf8proc.h>
 
 #include <string>
 
@@ -22,19 +23,32 @@ spdlog::level::level_enum translate(Level level) {
   return level == Level::kWarning ? spdlog::level::warn : spdlog::level::err;
 }
 
+// Controls, line separators and invisible formatting can forge a line or reorder one. The two
+// joiners cannot, and Persian and emoji need them.
+bool is_harmless(utf8proc_int32_t code) {
+  const utf8proc_category_t category = utf8proc_category(code);
+  return code == 0x200C || code == 0x200D ||
+         (category != UTF8PROC_CATEGORY_CC && category != UTF8PROC_CATEGORY_CF &&
+          category != UTF8PROC_CATEGORY_ZL && category != UTF8PROC_CATEGORY_ZP);
+}
+
 }  // namespace
 
 void set_threshold(Level level) { logger().set_level(translate(level)); }
 
 void write(Level level, std::string_view message) {
   std::string line;
-  for (const char c : message) {
-    const auto byte = static_cast<unsigned char>(c);
-    if (byte < 0x20 || byte == 0x7F) {
-      line += fmt::format("\\x{:02x}", byte);
+  while (!message.empty()) {
+    const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(message.data());
+    utf8proc_int32_t code = 0;
+    const utf8proc_ssize_t found = utf8proc_iterate(bytes, std::ssize(message), &code);
+    const size_t size = found > 0 ? found : 1;
+    if (found > 0 && is_harmless(code)) {
+      line += message.substr(0, size);
     } else {
-      line += c;
+      line += size == 1 ? fmt::format("\\x{:02x}", *bytes) : fmt::format("\\u{{{:04x}}}", code);
     }
+    message.remove_prefix(size);
   }
   logger().log(translate(level), spdlog::string_view_t(line));
 }

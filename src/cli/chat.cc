@@ -150,8 +150,11 @@ class Chat final : public Command {
     Json parts = std::exchange(attached_, Json::array());
     if (!parts.empty()) parts.push_back({{"type", "text"}, {"text", message}});
     messages.push_back({{"role", "user"}, {"content", parts.empty() ? Json(message) : parts}});
+    Json escaped = Json::array();
+    for (const Json& each : messages)
+      escaped.push_back(language.escape(each, each["role"] == "assistant"));
     const engine::VisualText prompt = language.resolve(
-        language.chat_template().render({.messages = &messages}), visuals.visuals());
+        language.chat_template().render({.messages = &escaped}), visuals.visuals());
     engine::Request request{language.tokenizer().encode(prompt.text, false),
                             language.default_params()};
     request.pictures = prompt.expand(request.prompt);
@@ -167,7 +170,7 @@ class Chat final : public Command {
 
   static std::string print_reply(engine::Request request, engine::Engine& engine) {
     const InterruptCatcher catcher;
-    const engine::Cancellation cancellation;
+    const Cancellation cancellation;
     engine::UpdateQueue updates;
     engine.submit(std::move(request), updates.listener(), cancellation);
     std::string reply;

@@ -101,7 +101,9 @@ void read_log_level() {
 }
 
 int run_program(std::vector<std::string> arguments) {
+  // The write that would raise either then fails, and its error names the file.
   std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
   allow_many_descriptors();
   try {
     read_log_level();

@@ -26,7 +26,10 @@ class Serve final : public Command {
     const Stopwatch stopwatch;
     // A port that is taken should not wait for a compiler.
     std::optional<server::HttpServer> http;
-    if (!engine::is_follower() && !options_.engine.compile.only) http.emplace(options_.http);
+    if (!engine::is_follower() && !options_.engine.compile.only) {
+      options_.settle_access();
+      http.emplace(options_.http);
+    }
     prepare_model(options_.engine);
     if (engine::is_follower()) return engine::follow(options_.engine);
     engine::Runtime runtime(options_.engine);
@@ -37,6 +40,8 @@ class Serve final : public Command {
  private:
   void serve(engine::Runtime& runtime, server::HttpServer& http, const Stopwatch& stopwatch) {
     take_fingerprint(runtime);
+    if (http.is_loopback() && !options_.http.socket && options_.api.api_keys.empty())
+      options_.api.local_name = options_.http.host.value_or("localhost");
     // Replies in flight refer to the service until the engine has ended them.
     server::HttpService service;
     engine::Engine engine(runtime);
@@ -47,7 +52,9 @@ class Serve final : public Command {
       http.stop();
     });
     http.run(service, [&] {
-      if (!http.is_loopback() && options_.api.api_keys.empty()) {
+      if (!options_.http.host && !options_.http.socket) {
+        log::info("only this machine can connect; to let others, set --api-key or --host 0.0.0.0");
+      } else if (!http.is_loopback() && options_.api.api_keys.empty()) {
         log::warning(
             "anyone who can reach this machine can use the server; set --api-key, or keep it "
             "local with --host 127.0.0.1");

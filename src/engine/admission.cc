@@ -101,7 +101,7 @@ std::unique_ptr<Work> Admission::make_work(Request request) {
   const int64_t priority = runtime_.options().schedule_by_priority ? request.priority : 0;
   const AdapterId adapter = request.adapter ? request.adapter->id : kBaseModel;
   const Digest scope = Hasher()
-                           .add(request.cache_salt)
+                           .add(fmt::format("{} {}", request.tenant, request.cache_salt))
                            .add(request.adapter ? request.adapter->digest : Digest{})
                            .finish();
   std::unique_ptr<Work> work;

@@ -4,11 +4,22 @@
 
 namespace isoline::engine {
 
-Batch::Batch(const Jobs& jobs, const AdapterFeed& adapters, ThreadPool& pool)
+namespace {
+
+std::optional<Update> update_from(Work& work, Work::Reading reading) {
+  if (reading.failure) return Update{.finish = std::move(reading.failure)};
+  return work.advance(std::move(reading));
+}
+
+}  // namespace
+
+Batch::Batch(Jobs& jobs, const AdapterFeed& adapters, ThreadPool& pool,
+             std::function<void()> on_deferred)
     : jobs_(jobs),
       adapters_(adapters),
       pool_(pool),
-      samplers_(pool.size(), Sampler(backends::cpu::select_kernels())) {}
+      samplers_(pool.size(), Sampler(backends::cpu::select_kernels())),
+      slow_reader_(std::move(on_deferred)) {}
 
 void Batch::assign(std::span<const Slice> plan, std::span<const backends::BlockCopy> copies) {
   slices_.assign(plan.begin(), plan.end());
@@ -42,6 +53,8 @@ void Batch::add(const Slice& slice) {
 // The row of a draft is read only once the row before it has chosen that token, so each token is
 // chosen just as it would be in a step of its own.
 void Batch::read_rows(const MatrixView& rows, const Post& post) {
+  // A deferred position may have been computed again, as after a preemption.
+  std::erase_if(outputs_, [&](const Output& output) { return jobs_.at(output.sequence).deferred; });
   while (!outputs_.empty()) {
     pool_.for_each(outputs_.size(), [&](size_t index, size_t thread) {
       Output& output = outputs_[index];
@@ -55,10 +68,14 @@ void Batch::read_rows(const MatrixView& rows, const Post& post) {
       }
     });
     for (auto& [sequence, position, row, drafts, reading] : std::exchange(outputs_, {})) {
-      const Job& job = jobs_.at(sequence);
+      Job& job = jobs_.at(sequence);
       if (job.ended) continue;  // It failed at an earlier position of this step.
-      std::optional<Update> update = reading.failure ? Update{.finish = std::move(reading.failure)}
-                                                     : job.work->advance(std::move(reading));
+      if (reading.is_slow) {
+        job.deferred = true;
+        slow_reader_.add(job.work, rows.row(row));
+        continue;
+      }
+      std::optional<Update> update = update_from(*job.work, std::move(reading));
       if (!update) continue;
       if (!update->finish && !drafts.empty() && update->token == drafts.front()) {
         outputs_.push_back({sequence, position + 1, row + 1, drafts.subspan(1)});
@@ -68,12 +85,21 @@ void Batch::read_rows(const MatrixView& rows, const Post& post) {
   }
 }
 
+void Batch::read_deferred(const Post& post) {
+  for (auto& [work, reading] : slow_reader_.take_results()) {
+    const auto job = jobs_.find(&work->sequence());
+    if (job == jobs_.end()) continue;
+    job->second.deferred = false;
+    post(job->first, *update_from(*work, std::move(reading)));
+  }
+}
+
 std::vector<Ask> Batch::asks() const {
   std::vector<Ask> asks;
   size_t row = 0;
   for (const Slice& slice : slices_) {
     const Job& job = jobs_.at(slice.sequence);
-    const bool goes_on = !job.ended && slice.outputs > 0;
+    const bool goes_on = !job.ended && !job.deferred && slice.outputs > 0;
     asks.push_back({job.work.get(), slice, row, goes_on ? job.work->room_for_drafts() : 0});
     row += slice.length;
   }

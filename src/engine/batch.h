@@ -4,6 +4,7 @@
 
 #include "engine/adapters/adapter_feed.h"
 #include "engine/job.h"
+#include "engine/slow_reader.h"
 #include "engine/speculation/drafter.h"
 
 namespace isoline::engine {
@@ -14,7 +15,9 @@ class Batch {
   // Takes an update, and marks its job as ended if it is the last.
   using Post = std::function<void(Sequence*, Update)>;
 
-  Batch(const Jobs& jobs, const AdapterFeed& adapters, ThreadPool& pool);
+  // `on_deferred` is called, from any thread, when `read_deferred` has something to post.
+  Batch(Jobs& jobs, const AdapterFeed& adapters, ThreadPool& pool,
+        std::function<void()> on_deferred);
 
   void assign(std::span<const Slice> plan, std::span<const backends::BlockCopy> copies);
   std::span<const Slice> slices() const { return slices_; }  // In the order of the step's chunks.
@@ -23,6 +26,8 @@ class Batch {
   void read_rows(const MatrixView& rows, const Post& post);
   // After that: how many drafts each sequence has room for.
   std::vector<Ask> asks() const;
+  // Between steps: takes the rows that were too slow to read within theirs.
+  void read_deferred(const Post& post);
 
  private:
   struct Output {
@@ -35,13 +40,14 @@ class Batch {
 
   void add(const Slice& slice);
 
-  const Jobs& jobs_;
+  Jobs& jobs_;
   const AdapterFeed& adapters_;
   ThreadPool& pool_;
   std::vector<Sampler> samplers_;  // By thread.
   std::vector<Slice> slices_;
   backends::Step step_;
   std::vector<Output> outputs_;
+  SlowReader slow_reader_;
 };
 
 }  // namespace isoline::engine

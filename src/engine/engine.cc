@@ -14,6 +14,8 @@ using Clock = std::chrono::steady_clock;
 
 // A cancellation wakes nobody, so an engine that waits for a picture looks for one this often.
 constexpr std::chrono::milliseconds kCancellationDelay{50};
+// No request may come to an engine that reports a failure, so it tries a step by itself this often.
+constexpr std::chrono::seconds kProbeInterval{1};
 
 }  // namespace
 
@@ -29,13 +31,15 @@ Engine::Engine(Runtime& runtime)
                                                     [this] { nudge(); })),
       scheduler_(runtime.plan().capacity, runtime.options().max_num_seqs, scheduling_rules()),
       speculator_(Speculator::make(runtime)),
-      batch_(jobs_, adapter_feed_, runtime.pool()),
+      batch_(jobs_, adapter_feed_, runtime.pool(), [this] { nudge(); }),
       thread_([this] { serve(); }) {}
 
 SchedulingRules Engine::scheduling_rules() {
   const Options& options = runtime_.options();
   SchedulingRules rules{.max_adapters = options.lora.per_step()};
   if (options.enable_prefix_caching) rules.reuse_unit = options.block_size;
+  if (options.long_prefill_token_threshold > 0)
+    rules.longest_chunk = options.long_prefill_token_threshold;
   if (options.lora.enabled)
     rules.keep_ready = std::bind_front(&AdapterFeed::keep_ready, &adapter_feed_);
   rules.ready_until = [this](const Sequence& sequence, size_t end) {
@@ -65,6 +69,12 @@ Load Engine::load() const {
   return load_;
 }
 
+std::optional<std::string> Engine::failure() const {
+  if (std::optional<std::string> lasting = runtime_.failure()) return lasting;
+  const std::lock_guard lock(mutex_);
+  return step_failure_;
+}
+
 void Engine::check_room(size_t requests) const {
   const std::lock_guard lock(mutex_);
   admission_.check_room(requests, load_.in_flight(), load_.prompt_tokens);
@@ -81,12 +91,15 @@ void Engine::submit_all(std::vector<std::pair<Request, Listener>> requests,
   for (const auto& [request, listener] : requests) admission_.validate(request);
   std::vector<Job> jobs;
   for (auto& [request, listener] : requests) {
+    throw_if_cancelled();
     jobs.push_back(admission_.make_job(std::move(request), std::move(listener), cancellation));
   }
 
   const std::lock_guard lock(mutex_);
   admission_.check_room(jobs.size(), load_.in_flight(), load_.prompt_tokens);
+  ++requests_;
   for (Job& job : jobs) {
+    job.work->sequence().request = requests_;
     ++load_.waiting;
     load_.prompt_tokens += job.unread_prompt;
     arrivals_.push_back(std::move(job));
@@ -107,9 +120,10 @@ void Engine::serve() {
   while (take_arrivals()) {
     drop_cancelled();
     try {
+      post_deferred();
       if (!jobs_.empty()) run_step();
     } catch (const std::exception& error) {
-      log::error("a step failed: {}", error.what());
+      set_step_failure(error.what());
       fail_all(error.what());
     }
     if (jobs_.empty()) rest();
@@ -129,7 +143,9 @@ void Engine::rest() {
 bool Engine::take_arrivals() {
   std::unique_lock lock(mutex_);
   const auto has_news = [&] { return stopping_ || nudged_ || !arrivals_.empty(); };
-  if (jobs_.empty()) {
+  if (jobs_.empty() && step_failure_) {
+    if (!wake_.wait_for(lock, kProbeInterval, has_news)) arrivals_.push_back(make_probe());
+  } else if (jobs_.empty()) {
     wake_.wait(lock, has_news);
   } else if (stalled_) {
     wake_.wait_for(lock, kCancellationDelay, has_news);
@@ -150,6 +166,29 @@ bool Engine::take_arrivals() {
   return !stopping_;
 }
 
+Job Engine::make_probe() {
+  Request request{.prompt = {0}};
+  request.params.seed = 0;
+  request.params.prompt_only = true;
+  Job job = admission_.make_job(std::move(request), [](const Update& /*update*/) {}, {});
+  job.unread_prompt = 0;
+  return job;
+}
+
+void Engine::set_step_failure(std::optional<std::string> message) {
+  if (message == step_failure_) return;  // No other thread writes it.
+  message ? log::error("a step failed: {}", *message) : log::info("steps succeed again");
+  const std::lock_guard lock(mutex_);
+  step_failure_ = std::move(message);
+}
+
+void Engine::post_deferred() {
+  batch_.read_deferred([&](Sequence* sequence, Update update) {
+    post(sequence, std::move(update));
+    if (Job& job = jobs_.at(sequence); job.ended) retire(job);
+  });
+}
+
 void Engine::drop_cancelled() {
   for (auto job = jobs_.begin(); job != jobs_.end();) {
     Job& candidate = job++->second;
@@ -166,6 +205,7 @@ void Engine::run_step() {
   const Stopwatch stopwatch;
   // The step may hold nothing but the copies for a sequence that waits for a picture.
   const MatrixView rows = runtime_.backend().run(batch_.step(), {});
+  set_step_failure(std::nullopt);
   scheduler_.commit();
   batch_.read_rows(rows, std::bind_front(&Engine::post, this));
   scheduler_.settle_drafts();

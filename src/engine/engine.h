@@ -42,6 +42,9 @@ class Engine {
   // Whoever has had a request's last update no longer sees that request here.
   Load load() const;
 
+  // Why requests cannot be served now, if they cannot.
+  std::optional<std::string> failure() const;
+
   // Throws what submitting this many would.
   void check_room(size_t requests) const;
 
@@ -60,7 +63,10 @@ class Engine {
   void serve();
   void rest();
   bool take_arrivals();
+  Job make_probe();
+  void set_step_failure(std::optional<std::string> message);
   void drop_cancelled();
+  void post_deferred();
   void run_step();
   void plan_step();
   void end_failed(const Failures& failures);
@@ -77,7 +83,9 @@ class Engine {
   std::condition_variable wake_;
   std::vector<Job> arrivals_;
   Load load_;
-  bool nudged_ = false;  // An adapter or a picture has come.
+  std::optional<std::string> step_failure_;  // Of the last step.
+  uint64_t requests_ = 0;                    // So far.
+  bool nudged_ = false;                      // An adapter, a picture or a deferred token has come.
   bool resetting_ = false;
   bool stopping_ = false;
 
@@ -90,7 +98,7 @@ class Engine {
   std::unique_ptr<Speculator> speculator_;  // May be null.
   Jobs jobs_;
   Batch batch_;
-  bool stalled_ = false;  // All jobs wait for adapters or pictures.
+  bool stalled_ = false;  // All jobs wait for one of those.
   std::vector<std::pair<Listener, Update>> outbox_;
   size_t prompt_tokens_read_ = 0;  // Since load_ was brought up to date.
   size_t next_preemption_report_ = 1;

@@ -110,7 +110,8 @@ struct Options {
   std::optional<std::string> download_dir;
   std::optional<std::string> tokenizer;
   std::optional<std::string> chat_template;  // A file, or the text itself.
-  std::string generation_config = "auto";    // Or "vllm" to ignore it, or a folder.
+  bool special_tokens_in_messages = false;
+  std::string generation_config = "auto";  // Or "vllm" to ignore it, or a folder.
   bool dummy_weights = false;
   CompileOptions compile;
   std::optional<bool> map_weights;  // Of a compiled model.
@@ -149,6 +150,7 @@ struct Options {
   bool enable_prefix_caching = true;
   size_t block_size = 16;  // The unit in which prefixes are reused.
   bool schedule_by_priority = false;
+  size_t long_prefill_token_threshold = 0;    // None.
   std::optional<size_t> max_num_queued_reqs;  // Waiting or running.
   std::optional<size_t> max_num_queued_tokens;
   LoraOptions lora;

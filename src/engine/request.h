@@ -38,6 +38,7 @@ struct Request {
   std::string cache_salt;  // Requests with different salts share no cached prefix.
   std::shared_ptr<const Adapter> adapter;  // Null for the base model.
   std::vector<PlacedPicture> pictures;     // In order.
+  size_t tenant = 0;                       // Tenants share no cached prefix or picture.
 };
 
 // By default under the model's own distribution, before temperature and penalties.

@@ -9,6 +9,7 @@
 
 #include "base/json_fields.h"
 #include "base/token.h"
+#include "text/reply_parser.h"
 
 namespace isoline::grammar {
 struct Grammar;
@@ -47,6 +48,10 @@ struct SamplingParams {
 
   std::vector<std::vector<TokenId>> bad_words;  // None is empty, and none may appear in the output.
   std::shared_ptr<const grammar::Grammar> grammar;
+
+  std::optional<size_t> thinking_token_budget;
+  // Where a chat's reply reasons, for that budget. Without it, the prompt's own markers tell.
+  std::optional<text::ReplyFormat> reply_format;
 
   // Overrides the fields that generation_config.json and a request have in common.
   void read_distribution(const JsonFields& fields);

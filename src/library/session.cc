@@ -50,7 +50,8 @@ void Session::provide_adapter(const std::string& name, const std::string& path, 
 }
 
 std::string Session::render(const JsonFields& body) const {
-  return server::Conversation(body, *service_).prompt.text;
+  const server::Conversation conversation(body, *service_);
+  return runtime_->language().tokenizer().escaper().unescape(conversation.prompt.text);
 }
 
 engine::VisualText Session::with_visuals(const JsonFields& body) const {

@@ -19,7 +19,7 @@ class Ticket {
   ~Ticket() { cancellation.cancel(); }
 
   std::vector<TokenId> prompt;
-  engine::Cancellation cancellation;
+  Cancellation cancellation;
 };
 
 // A loaded model and its engine. Any thread may call it.

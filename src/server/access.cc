@@ -1,5 +1,7 @@
 #include "server/access.h"
 
+#include <arpa/inet.h>
+
 #include <algorithm>
 
 #include "base/strings.h"
@@ -21,24 +23,62 @@ bool lists_headers(const std::vector<std::string>& allowed, const std::string& n
   });
 }
 
-}  // namespace
-
-ApiKeys::ApiKeys(const std::vector<std::string>& keys) {
-  for (const std::string& key : keys) digests_.push_back(Hasher().add(key).finish());
+// From "https://name:port" or "name:port".
+std::string host_name_in(std::string_view address) {
+  if (const size_t scheme = address.find("://"); scheme != address.npos)
+    address.remove_prefix(scheme + 3);
+  if (const size_t port = address.rfind(':'); !address.ends_with(']'))
+    address = address.substr(0, port);
+  return ascii_lower(trim(address, "[]."));
 }
 
-bool ApiKeys::admit(const HttpRequest& request) const {
-  if (digests_.empty()) return true;
+bool is_numeric_address(const std::string& name) {
+  in6_addr address{};
+  return ::inet_pton(AF_INET, name.c_str(), &address) == 1 ||
+         ::inet_pton(AF_INET6, name.c_str(), &address) == 1;
+}
+
+// Every POST from a page has an Origin. A GET from its own site has none.
+bool is_from_browser(const HttpRequest& request) {
+  return request.headers.contains("origin") || request.headers.contains("referer") ||
+         (request.header("user-agent").starts_with("Mozilla/") &&
+          request.headers.contains("accept-language"));
+}
+
+}  // namespace
+
+ApiKeys::ApiKeys(const Settings& settings) : share_(settings.share_between_keys) {
+  for (const std::string& key : settings.api_keys) digests_.push_back(Hasher().add(key).finish());
+}
+
+std::optional<size_t> ApiKeys::admit(const HttpRequest& request) const {
+  if (digests_.empty()) return 0;
   constexpr std::string_view kScheme = "bearer ";
   const std::string authorization = request.header("authorization");
   const bool is_bearer = ascii_lower(authorization.substr(0, kScheme.size())) == kScheme;
-  unsigned matches = 0;
+  std::optional<size_t> tenant;
   for (const std::string& offered :
-       {is_bearer ? authorization.substr(kScheme.size()) : "", request.header("x-api-key")}) {
+       {request.header("x-api-key"), is_bearer ? authorization.substr(kScheme.size()) : ""}) {
     const Digest digest = Hasher().add(offered).finish();
-    for (const Digest& key : digests_) matches += equal_in_constant_time(digest, key) ? 1 : 0;
+    for (size_t key = 0; key < digests_.size(); ++key) {
+      if (equal_in_constant_time(digest, digests_[key])) tenant = share_ ? 0 : key;
+    }
   }
-  return matches > 0;
+  return tenant;
+}
+
+void check_host(const Settings& settings, const HttpRequest& request) {
+  if (!settings.local_name || !is_from_browser(request)) return;
+  const std::string name = host_name_in(request.header("host"));
+  const auto is_named = [&](const std::string& origin) { return host_name_in(origin) == name; };
+  if (is_numeric_address(name) || name == "localhost" || name.ends_with(".localhost") ||
+      is_named(*settings.local_name) || std::ranges::any_of(settings.cors.origins, is_named) ||
+      lists(settings.cors.origins, request.header("origin"))) {
+    return;
+  }
+  throw StatusError(403, fmt::format("a browser may not call this server '{:.255}'; list that "
+                                     "site in --allowed-origins, or set --api-key",
+                                     name));
 }
 
 bool apply_cors(const CorsSettings& cors, const HttpRequest& request, Responder& responder) {

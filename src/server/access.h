@@ -9,14 +9,20 @@ namespace isoline::server {
 
 class ApiKeys {
  public:
-  explicit ApiKeys(const std::vector<std::string>& keys);
+  explicit ApiKeys(const Settings& settings);
 
-  // By a bearer token, or by x-api-key as Anthropic's clients send it. Without keys, always.
-  bool admit(const HttpRequest& request) const;
+  // The tenant whose key the request has, as a bearer token or in x-api-key as Anthropic's clients
+  // send it. Each key is a tenant. Without keys, or if they share, everyone is tenant 0.
+  std::optional<size_t> admit(const HttpRequest& request) const;
 
  private:
   std::vector<Digest> digests_;  // Comparing these tells nothing of a key, not even its length.
+  bool share_;
 };
+
+// A web page can reach a server on loopback by pointing its own name at 127.0.0.1 (DNS rebinding).
+// Throws a 403 if a browser calls such a server by a name that is not known to be its own.
+void check_host(const Settings& settings, const HttpRequest& request);
 
 // Adds the headers that a browser needs. Returns true if it has answered a preflight request.
 bool apply_cors(const CorsSettings& cors, const HttpRequest& request, Responder& responder);

@@ -9,7 +9,7 @@
 #include "base/strings.h"
 #include "base/task_queue.h"
 #include "server/access.h"
-#include "server/http/errors.h"
+#include "server/failure.h"
 #include "server/requests/media_parts.h"
 #include "server/routes/routes.h"
 
@@ -46,12 +46,13 @@ class Api {
   Api(engine::Engine& engine, Settings settings)
       : service_{engine, std::move(settings)},
         routes_(routes_of(service_.settings)),
-        keys_(service_.settings.api_keys) {}
+        keys_(service_.settings) {}
 
   // Answers what needs no worker, and refuses what can be refused without reading a body.
   bool intercept(const HttpRequest& request, const ResponderPtr& responder) {
     bool answered = true;
     reporting_errors(request, *responder, [&] {
+      check_host(service_.settings, request);
       if (apply_cors(service_.settings.cors, request, *responder)) return;
       const Route& route = find_route(request, *responder);
       if (route.access == Route::Access::kKeyed && !keys_.admit(request)) {
@@ -122,6 +123,7 @@ class Api {
     const Call call{.service = service_,
                     .responder = responder,
                     .body = body,
+                    .tenant = keys_.admit(request).value_or(0),
                     .id = request.headers.contains("x-request-id") ? request.id : own_id,
                     .resource = *match(route.path, path_of(request)),
                     .model = adapter ? model : names.front(),
@@ -131,7 +133,9 @@ class Api {
       return route.handle(call);
     }
     const auto task = [this, &route, call,
-                       brief = HttpRequest{.path = request.path, .id = request.id}] {
+                       brief = HttpRequest{.path = request.path,
+                                           .id = request.id,
+                                           .cancellation = request.cancellation}] {
       reporting_errors(brief, *call.responder, [&] { route.handle(call); });
     };
     if (!media_workers_.try_post(task)) {
@@ -142,22 +146,17 @@ class Api {
 
   void reporting_errors(const HttpRequest& request, Responder& responder,
                         const std::function<void()>& action) {
-    const auto refuse = [&](int status, const std::string& message, const std::string& field = {}) {
-      send_error(request, responder, status, message, field);
-    };
     try {
+      const CancellationScope scope(request.cancellation);
+      throw_if_cancelled();
       action();
-    } catch (const StatusError& error) {
-      refuse(error.status(), error.what(), error.field());
-    } catch (const InputError& error) {
-      refuse(400, error.what(), error.field());
     } catch (const engine::Overloaded& error) {
       service_.metrics.record_rejection();
       responder.add_header("Retry-After", "1");
-      refuse(503, error.what());
-    } catch (const std::exception& error) {
-      log::error("request {} failed: {}", request.id, error.what());
-      refuse(500, error.what());
+      send_error(request, responder, 503, error.what());
+    } catch (...) {
+      const StatusError error = explain_exception(request.id);
+      send_error(request, responder, error.status(), error.what(), error.field());
     }
   }
 

@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "engine/engine.h"
 #include "server/http/http.h"
+#include "server/memory_budget.h"
 #include "server/metrics.h"
 #include "server/response_store.h"
 #include "server/settings.h"
@@ -16,8 +17,13 @@ struct Service {
   engine::Engine& engine;
   Settings settings;
   Metrics metrics{engine, settings.model_names.front()};
-  ResponseStore responses{};
+  MemoryBudget reply_memory{settings.reply_memory_bytes.value_or(spare_memory() / 2)};
+  ResponseStore responses{std::min(kMaxStoredBytes, spare_memory() / 8)};
 
+  // A cache that the operator has sized may leave next to nothing on paper.
+  size_t spare_memory() const {
+    return std::max(engine.runtime().plan().left_over, size_t{128} << 20U);
+  }
   const engine::Language& language() const { return engine.runtime().language(); }
   size_t max_model_len() const { return engine.runtime().plan().max_model_len; }
 };
@@ -27,6 +33,7 @@ struct Call {
   Service& service;
   ResponderPtr responder;
   JsonFields body;
+  size_t tenant;  // Whose key it has. Tenants see nothing that others have cached or stored.
   std::string id;
   std::string resource;  // What stands for {id} in the route.
   std::string model;     // The name for the reply.

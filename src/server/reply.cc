@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "base/memory.h"
+#include "server/failure.h"
 #include "text/detokenizer.h"
 #include "text/unicode.h"
 
@@ -12,9 +14,16 @@ namespace {
 
 using Kind = text::ReplyPart::Kind;
 
-std::string too_many_logprobs() {
-  return fmt::format("the reply would hold more than {} logprobs; ask for fewer at once",
-                     kMaxHeldLogprobs);
+// What each takes at the peak: as a value, and as JSON in a buffer that is growing.
+constexpr size_t kBytesPerToken = 64;
+constexpr size_t kBytesPerLogprob = 320;
+constexpr size_t kBytesPerEmbeddingValue = 80;
+
+std::string too_large(size_t bytes, size_t limit) {
+  return fmt::format(
+      "the reply would take {} of memory, and --reply-memory-bytes is {}; stream it, or ask for "
+      "fewer tokens, choices or logprobs",
+      format_bytes(bytes), format_bytes(limit));
 }
 
 }  // namespace
@@ -35,10 +44,12 @@ Reply::Reply(const Call& call, GenerationRequest request)
     : service_(call.service),
       responder_(call.responder),
       request_(std::move(request)),
+      tenant_(call.tenant),
       id_(call.id),
       model_(call.model),
       adapter_(call.adapter),
-      unfinished_(request_.choices()) {
+      unfinished_(request_.choices()),
+      memory_(std::make_shared<MemoryBudget::Lease>(service_.reply_memory)) {
   for (size_t i = 0; i < request_.choices(); ++i) {
     choices_.push_back({.index = i});
     tracks_.push_back(
@@ -48,13 +59,46 @@ Reply::Reply(const Call& call, GenerationRequest request)
   }
 }
 
-void Reply::start(bool detached) {
-  if (const std::optional<int64_t> top = request_.params.prompt_logprobs) {
-    const size_t vocabulary_size = service_.engine.runtime().vocabulary_size();
-    const size_t each = 1 + std::min<size_t>(*top, vocabulary_size);  // -1 stands for all.
-    logprobs_held_ = request_.n * request_.prompt_tokens() * each;
-    if (logprobs_held_ > kMaxHeldLogprobs) throw InputError(too_many_logprobs(), "prompt_logprobs");
+size_t Reply::bytes_for(size_t generated) const {
+  const engine::Runtime& runtime = service_.engine.runtime();
+  const size_t width = runtime.vocabulary_size();
+  if (runtime.source().pooling) {
+    const graph::Graph& graph = runtime.source().model.graph;
+    return request_.choices() * graph.values[graph.logits].width * kBytesPerEmbeddingValue;
   }
+  const auto per_token = [&](std::optional<int64_t> top) {
+    return top ? (1 + std::min<size_t>(*top, width)) * kBytesPerLogprob : 0;  // -1 stands for all.
+  };
+  const size_t prompts = request_.n * prompt_tokens_;
+  return prompts * per_token(request_.params.prompt_logprobs) +
+         (request_.stream ? 0 : generated * (kBytesPerToken + per_token(request_.params.logprobs)));
+}
+
+void Reply::hold(size_t bytes) {
+  const size_t limit = service_.reply_memory.limit();
+  if (bytes > limit) throw InputError(too_large(bytes, limit));
+  if (!memory_->cover(bytes)) {
+    throw engine::Overloaded(
+        fmt::format("the queue is full: its replies hold most of the {} of "
+                    "--reply-memory-bytes",
+                    format_bytes(limit)));
+  }
+}
+
+// Most replies end long before their limit. So a reply is refused if the limit that it names could
+// never fit, but it takes only what it is sure to need, and the rest as it grows.
+void Reply::reserve_memory() {
+  const engine::SamplingParams& params = request_.params;
+  const size_t room = service_.max_model_len();
+  const size_t named = std::min(params.max_tokens.value_or(params.ignore_eos ? room : 0), room);
+  const size_t most = bytes_for(request_.choices() * named);
+  const size_t sure = params.ignore_eos ? named : std::min(params.min_tokens, room);
+  hold(most > service_.reply_memory.limit() ? most : bytes_for(request_.choices() * sure));
+}
+
+void Reply::start(bool detached) {
+  is_detached_ = detached;
+  reserve_memory();
   const auto self = shared_from_this();
   std::vector<std::pair<engine::Request, engine::Listener>> requests;
   for (size_t index = 0; index < request_.choices(); ++index) {
@@ -63,12 +107,16 @@ void Reply::start(bool detached) {
         self->take(index, std::move(update));
       });
     });
+    requests.back().first.tenant = tenant_;
   }
   // First, since the reply may be over, and the connection on its next request, by the time that
   // submitting returns.
   if (!detached) {
-    responder_->on_disconnect([weak = weak_from_this()] {
-      if (const auto reply = weak.lock()) reply->cancel();
+    // The responder keeps the callback, and so the lease, until the client has read the reply.
+    responder_->on_interruption([weak = weak_from_this(), memory = memory_](bool client_waits) {
+      const auto reply = weak.lock();
+      if (reply && reply->unfinished_ > 0)
+        client_waits ? reply->abort(503, std::string(kShuttingDown)) : reply->cancel();
     });
   }
   if (request_.stream) responder_->expect_events();
@@ -91,24 +139,35 @@ void Reply::log_request() const {
 void Reply::cancel() {
   cancellation_.cancel();
   for (; unfinished_ > 0; --unfinished_) service_.metrics.record_abort();
+  choices_.clear();  // Else the engine's thread may be the one to free them.
+}
+
+void Reply::abort(int status, const std::string& message) {
+  cancel();
+  fail(status, message);
 }
 
 void Reply::take(size_t index, engine::Update update) {
   if (unfinished_ == 0) return;
+  std::optional<CancellationScope> own_scope;  // A detached reply outlives its connection's.
+  if (is_detached_) own_scope.emplace(cancellation_);
+  try {
+    absorb(index, std::move(update));
+  } catch (...) {
+    const StatusError error = explain_exception(id_);
+    abort(error.status(), error.what());
+  }
+}
+
+void Reply::absorb(size_t index, engine::Update update) {
   service_.metrics.record(update, tracks_[index].progress);
   if (update.finish) --unfinished_;
   if (update.finish && update.finish->reason == engine::Finish::Reason::kError) {
     const auto& message = std::get<std::string>(update.finish->detail);
     log::error("request {} failed: {}", id_, message);
-    cancel();
-    return fail(update.finish->blames_request ? 400 : 500, message);
+    return abort(update.finish->blames_request ? 400 : 500, message);
   }
-
-  if (update.logprobs && !request_.stream) logprobs_held_ += 1 + update.logprobs->top.size();
-  if (logprobs_held_ > kMaxHeldLogprobs) {
-    cancel();
-    return fail(400, too_many_logprobs());
-  }
+  if (update.token && !request_.stream) hold(bytes_for(++generated_));
 
   Choice& choice = choices_[index];
   add(choice, std::move(update));

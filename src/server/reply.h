@@ -27,8 +27,6 @@ struct Choice {
   bool stopped() const { return finish && finish->reason == engine::Finish::Reason::kStop; }
 };
 
-inline constexpr size_t kMaxHeldLogprobs = size_t{1} << 26U;  // For one reply, until it is sent.
-
 struct Usage {
   size_t prompt = 0;
   size_t cached = 0;
@@ -37,7 +35,7 @@ struct Usage {
 };
 
 // Runs one request in the engine, and gathers its updates. A subclass writes them in its API's
-// shape; its functions are called on the responder's thread, one at a time.
+// shape; its functions are called as the responder's tasks, one at a time.
 class Reply : public std::enable_shared_from_this<Reply> {
  public:
   Reply(const Call& call, GenerationRequest request);
@@ -45,8 +43,8 @@ class Reply : public std::enable_shared_from_this<Reply> {
   Reply& operator=(const Reply&) = delete;
   virtual ~Reply() = default;
 
-  // Throws, with nothing submitted or sent, if the engine refuses any choice. The work is cancelled
-  // when the client goes, unless it is `detached`.
+  // Throws, with nothing submitted or sent, if the engine refuses any choice or there is no memory
+  // for the reply. The work is cancelled when the client goes, unless it is `detached`.
   void start(bool detached = false);
 
  protected:
@@ -64,6 +62,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
   Responder& responder() const { return *responder_; }
   const GenerationRequest& request() const { return request_; }
   std::vector<Choice>& choices() { return choices_; }
+  size_t tenant() const { return tenant_; }
   const std::string& id() const { return id_; }
   const std::string& model() const { return model_; }
   std::optional<std::string> fingerprint() const;
@@ -76,7 +75,12 @@ class Reply : public std::enable_shared_from_this<Reply> {
     std::string logged;
   };
 
+  size_t bytes_for(size_t generated) const;
+  void reserve_memory();
+  void hold(size_t bytes);
+  void abort(int status, const std::string& message);
   void take(size_t index, engine::Update update);
+  void absorb(size_t index, engine::Update update);
   void add(Choice& choice, engine::Update update);
   void end();
   void log_request() const;
@@ -84,14 +88,18 @@ class Reply : public std::enable_shared_from_this<Reply> {
   Service& service_;
   ResponderPtr responder_;
   GenerationRequest request_;
+  size_t tenant_;
   std::string id_;
   std::string model_;
   engine::AdapterPtr adapter_;
-  engine::Cancellation cancellation_;
+  Cancellation cancellation_;
   std::vector<Choice> choices_;
   std::vector<Track> tracks_;
   size_t unfinished_;
-  size_t logprobs_held_ = 0;
+  bool is_detached_ = false;
+  size_t prompt_tokens_ = request_.prompt_tokens();
+  size_t generated_ = 0;  // By all choices.
+  std::shared_ptr<MemoryBudget::Lease> memory_;
 };
 
 }  // namespace isoline::server

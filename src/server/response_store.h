@@ -15,23 +15,28 @@ inline constexpr size_t kMaxStoredBytes = size_t{256} << 20U;
 // The responses that /v1/responses keeps, in memory. The oldest make room for new ones.
 class ResponseStore {
  public:
+  using Key = std::pair<size_t, std::string>;  // A tenant, and the response's id.
+
   struct Entry {
     std::string response;          // Both are JSON.
     std::string items;             // The conversation, up to and with the response's output.
     std::function<void()> cancel;  // While it runs in the background.
   };
 
-  void put(const std::string& id, Entry entry) { store(id, std::move(entry), false); }
-  // Replaces a response only if it is still running, and says whether it was.
-  bool settle(const std::string& id, Entry entry) { return store(id, std::move(entry), true); }
+  explicit ResponseStore(size_t capacity) : capacity_(capacity) {}
+  size_t capacity() const { return capacity_; }
 
-  std::optional<Entry> find(const std::string& id) const {
+  void put(const Key& id, Entry entry) { store(id, std::move(entry), false); }
+  // Replaces a response only if it is still running, and says whether it was.
+  bool settle(const Key& id, Entry entry) { return store(id, std::move(entry), true); }
+
+  std::optional<Entry> find(const Key& id) const {
     const std::lock_guard lock(mutex_);
     const auto found = entries_.find(id);
     return found != entries_.end() ? std::optional(found->second) : std::nullopt;
   }
 
-  void erase(const std::string& id) {
+  void erase(const Key& id) {
     const std::lock_guard lock(mutex_);
     if (drop(id)) std::erase(order_, id);
   }
@@ -39,14 +44,14 @@ class ResponseStore {
  private:
   static size_t size_of(const Entry& entry) { return entry.response.size() + entry.items.size(); }
 
-  bool store(const std::string& id, Entry entry, bool only_if_running) {
+  bool store(const Key& id, Entry entry, bool only_if_running) {
     std::unique_lock lock(mutex_);
     if (only_if_running && (!entries_.contains(id) || !entries_[id].cancel)) return false;
     if (!drop(id)) order_.push_back(id);
     bytes_ += size_of(entry);
     entries_[id] = std::move(entry);
     std::vector<std::function<void()>> cancellations;
-    for (; bytes_ > kMaxStoredBytes; order_.pop_front()) {
+    for (; bytes_ > capacity_ && order_.size() > 1; order_.pop_front()) {
       if (const auto& cancel = entries_[order_.front()].cancel) cancellations.push_back(cancel);
       drop(order_.front());
     }
@@ -55,15 +60,16 @@ class ResponseStore {
     return true;
   }
 
-  bool drop(const std::string& id) {
+  bool drop(const Key& id) {
     const auto node = entries_.extract(id);
     if (node) bytes_ -= size_of(node.mapped());
     return !node.empty();
   }
 
+  size_t capacity_;
   mutable std::mutex mutex_;
-  std::map<std::string, Entry> entries_;
-  std::deque<std::string> order_;
+  std::map<Key, Entry> entries_;
+  std::deque<Key> order_;
   size_t bytes_ = 0;
 };
 

@@ -14,6 +14,11 @@ void append_part(std::vector<ReplyPart>& parts, ReplyPart::Kind kind, std::strin
   parts.back().text += text;
 }
 
+bool ends_in_reasoning(std::string_view text) {
+  const size_t open = text.rfind(kThinkOpen);
+  return open != text.npos && text.find(kThinkClose, open) == text.npos;
+}
+
 ReplyParser::ReplyParser(ReplyFormat format)
     : format_(std::move(format)),
       channel_(format_.reasoning == Reasoning::kOpen ? kReasoning : kContent) {}

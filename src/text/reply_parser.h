@@ -38,6 +38,9 @@ enum class Reasoning : uint8_t {
   kIfOpened,  // Likewise, but only if it starts with kThinkOpen.
 };
 
+// Whether the text's last kThinkOpen is still to be closed.
+bool ends_in_reasoning(std::string_view text);
+
 struct ReplyFormat {
   Reasoning reasoning = Reasoning::kNone;
   bool constrained = false;            // A grammar governs what follows the reasoning.
@@ -57,6 +60,7 @@ class ReplyParser {
   void finish(std::vector<ReplyPart>& parts);
 
   bool in_reasoning() const { return channel_ == ReplyPart::Kind::kReasoning; }
+  bool in_call() const { return call_ != nullptr; }
 
  private:
   void read(std::string_view text);

@@ -19,7 +19,6 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder, const JsonFields& file
   entries_.reserve(model_.tokens().size());
   for (const std::string& token : model_.tokens()) {
     entries_.push_back({token, token.empty() ? "" : decoder_(token, false)});
-    longest_name_ = std::max(longest_name_, token.size());
   }
   for (const JsonFields& token : file.list<JsonFields>("added_tokens")) {
     add_token(token, token.require<size_t>("id"));
@@ -41,6 +40,7 @@ void Tokenizer::add_token(const JsonFields& fields, size_t id) {
                          .strip_right = fields.get("rstrip", false)};
   const std::string spelling = token.normalized ? normalizer_(token.content) : token.content;
   (token.normalized ? normalized_tokens_ : raw_tokens_).add(spelling, token);
+  if (special) escaper_.add(token);
   added_ids_[token.content] = token.id;
   entries_.resize(std::max(entries_.size(), id + 1));
   entries_[id] = {spelling, decoder_(spelling, false), special};
@@ -91,10 +91,14 @@ std::optional<std::vector<TokenId>> Tokenizer::encode_within(std::string_view te
     at_start = false;
   };
   const auto on_normalized = [&](std::string_view stretch) {
-    pre_tokenizer_(stretch, std::exchange(at_start, false), [&](std::string_view word) {
-      if (tokens.size() + word.size() / longest_name_ > limit) throw TooMany{};
-      model_.encode(word, tokens);
-    });
+    const bool is_escaped = escaper_.is_escaped(stretch);
+    const std::string plain = is_escaped ? escaper_.unescape(stretch) : "";
+    const auto on_word = [&](std::string_view word) {
+      const bool may_not_fit = tokens.size() + word.size() > limit;
+      if (may_not_fit && tokens.size() + model_.least_tokens(word) > limit) throw TooMany{};
+      is_escaped ? encode_as_text(word, tokens) : model_.encode(word, tokens);
+    };
+    pre_tokenizer_(is_escaped ? plain : stretch, std::exchange(at_start, false), on_word);
   };
   try {
     raw_tokens_.cut(text, on_token, [&](std::string_view stretch) {
@@ -109,6 +113,20 @@ std::optional<std::vector<TokenId>> Tokenizer::encode_within(std::string_view te
   }
   if (tokens.size() > limit) return std::nullopt;
   return tokens;
+}
+
+// Some vocabularies can merge their way to a special token, which is then spelled out.
+void Tokenizer::encode_as_text(std::string_view word, std::vector<TokenId>& tokens) const {
+  std::vector<TokenId> merged;
+  model_.encode(word, merged);
+  for (const TokenId id : merged) {
+    if (!is_special(id) || word.find(model_.tokens()[id]) == word.npos) {
+      tokens.push_back(id);
+      continue;
+    }
+    for (const std::string_view character : split_characters(model_.tokens()[id]))
+      model_.encode(character, tokens);
+  }
 }
 
 std::string Tokenizer::opening_bytes_of(TokenId id) const { return decoder_(entry(id).name, true); }

@@ -8,6 +8,7 @@
 
 #include "text/tokenizer/added_tokens.h"
 #include "text/tokenizer/bpe.h"
+#include "text/tokenizer/escaper.h"
 #include "text/tokenizer/stages.h"
 
 namespace isoline::text {
@@ -23,6 +24,9 @@ class Tokenizer {
   // Gives up early on a text of more than `limit` tokens.
   std::optional<std::vector<TokenId>> encode_within(std::string_view text, bool add_special,
                                                     size_t limit) const;
+
+  // What it has escaped is encoded as ordinary text.
+  const Escaper& escaper() const { return escaper_; }
 
   // One more than the highest id. A model's vocabulary may be larger, and the functions below take
   // the ids beyond as tokens that spell nothing.
@@ -48,6 +52,7 @@ class Tokenizer {
   Tokenizer(const std::filesystem::path& folder, const JsonFields& file);
   void add_token(const JsonFields& fields, size_t id);
   void read_config(const std::filesystem::path& folder);
+  void encode_as_text(std::string_view word, std::vector<TokenId>& tokens) const;
   const Entry& entry(TokenId id) const;
 
   Normalizer normalizer_;
@@ -59,7 +64,7 @@ class Tokenizer {
   AddedTokenFinder normalized_tokens_;
   std::map<std::string, TokenId, std::less<>> added_ids_;
   std::vector<Entry> entries_;
-  size_t longest_name_ = 1;
+  Escaper escaper_;
   std::map<std::string, std::string> named_tokens_;
 };
 

@@ -6,6 +6,7 @@
 #include <array>
 #include <span>
 
+#include "base/cancellation.h"
 #include "text/unicode_tables.h"
 
 namespace isoline::text {
@@ -205,6 +206,7 @@ std::string normalize(std::string_view text, NormalForm form) {
     codes.clear();
   };
   for_each_character(text, [&](Character character, std::string_view bytes) {
+    throw_if_cancelled();
     if (find_range(kNormalizedCharacters, character.code) == nullptr) {
       flush();
       result += bytes;

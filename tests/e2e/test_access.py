@@ -9,7 +9,7 @@ import requests
 
 from harness import wire
 from harness.hub import make_certificate
-from harness.program import Server, refusal
+from harness.program import Server, refusal, run
 from harness.steering import spell
 
 pytestmark = pytest.mark.sanitize
@@ -90,6 +90,93 @@ def test_the_key_may_come_from_the_environment(tiny_checkpoint):
         assert server.client().with_options(api_key="from-the-variable").models.list().data
         with pytest.raises(openai.AuthenticationError):
             server.client().models.list()
+
+
+def test_without_a_key_or_a_host_only_this_machine_can_connect(tiny_checkpoint):
+    with Server(tiny_checkpoint, host=None) as server:
+        assert server.url.startswith("http://127.0.0.1:")
+        assert server.log.count("set --api-key or --host 0.0.0.0") == 1
+    with Server(tiny_checkpoint, "--api-key", KEYS[0], host=None) as server:
+        assert server.url.startswith("http://0.0.0.0:")
+    with Server(tiny_checkpoint, host=None, env={"ISOLINE_HOST": "127.0.0.2"}) as server:
+        assert server.url.startswith("http://127.0.0.2:")
+
+
+RESTRICTIONS = ["api-key", "host", "uds", "ssl-certfile", "ssl-cert-reqs", "allowed-media-domains"]
+RESTRICTIONS += ["allowed-methods", "allowed-headers"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [f"{name}:{value}" for name in RESTRICTIONS for value in ("", ' ""', " #Abc123", " ~")]
+    + ["api-key: []", "api-key:\n  -", "api-key: [a, null]", "allowed-media-domains: []"],
+)
+def test_an_empty_setting_that_would_widen_access_stops_the_start(tmp_path, line):
+    (tmp_path / "serve.yaml").write_text(line)
+    result = run("serve", "./absent", "--port", 0, "--config", tmp_path / "serve.yaml")
+    assert result.returncode == 2
+    assert line.split(":")[0] in result.stderr
+    assert "empty" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["VLLM_API_KEY", "VLLM_MEDIA_URL_ALLOW_REDIRECTS"])
+@pytest.mark.parametrize("value", ["", " \n"])
+def test_an_empty_variable_that_would_widen_access_stops_the_start(name, value):
+    result = run("serve", "./absent", "--port", 0, env={name: value})
+    assert result.returncode == 2
+    assert f"{name} is set but empty" in result.stderr
+
+
+def test_a_browser_cannot_reach_a_keyless_server_by_another_sites_name(tiny_checkpoint):
+    def status(host, **headers):
+        return server.post(PATH, SAYS_AB, headers={"Host": host, **headers}).status_code
+
+    with Server(tiny_checkpoint, "--allowed-origins", f'["{SITE}"]') as server:
+        for host in ("rebound.example:8000", "localhost.example", "127.0.0.1.example"):
+            assert status(host, Origin=f"http://{host}") == 403
+            assert status(host) == 200  # Not a browser.
+        own = ["localhost:8000", "LOCALHOST.", "a.localhost", "127.0.0.1:1", "[::1]:1", "[::1]"]
+        for host in [*own, "app.example"]:
+            assert status(host, Origin=f"http://{host}") == 200
+        assert status("proxy.internal", Origin=SITE) == 200
+        browser = {"User-Agent": "Mozilla/5.0", "Accept-Language": "en", "Host": "rebound.example"}
+        assert server.get("/v1/models", headers=browser).status_code == 403
+
+
+def test_a_key_lets_a_browser_use_any_name(server):
+    headers = {"Host": "llm.example", "Origin": "http://llm.example", **bearer(KEYS[0])}
+    assert server.post(PATH, SAYS_AB, headers=headers).status_code == 200
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_key_sees_what_another_has_cached_or_stored_only_if_they_share(tiny_checkpoint, shared):
+    def cached_for(key):
+        body = {"prompt": list(range(3, 53)), "max_tokens": 1}
+        usage = server.post(PATH, body, headers=bearer(key)).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    flags = ["--api-key", *KEYS, *["--share-between-keys"] * shared]
+    with Server(tiny_checkpoint, *flags, env={"VLLM_ENABLE_RESPONSES_API_STORE": 1}) as server:
+        assert [cached_for(key) for key in KEYS * 2] == [0, 48 * shared, 48, 48]
+
+        body = {"input": "Hi", "max_output_tokens": 1}
+        owner, other = map(bearer, KEYS)
+        stored = server.post("/v1/responses", body, headers=owner).json()["id"]
+        path = f"/v1/responses/{stored}"
+        attempts = [
+            server.get(path, headers=other),
+            server.post("/v1/responses", body | {"previous_response_id": stored}, headers=other),
+            server.request("DELETE", path, headers=other),
+        ]
+        assert {attempt.status_code for attempt in attempts} == {200 if shared else 404}
+        assert server.get(path, headers=owner).status_code == (404 if shared else 200)
+
+
+def test_a_prompt_cannot_forge_or_reorder_a_line_of_the_log(tiny_checkpoint):
+    with Server(tiny_checkpoint, "--enable-log-requests") as server:
+        server.complete("a\n\x1b\x85\x9b\u2028\u2029\u202e\u2066é\u200d語", max_tokens=1)
+        escaped = r"a\x0a\x1b\u{0085}\u{009b}\u{2028}\u{2029}\u{202e}\u{2066}"
+        assert f"{escaped}é\u200d語\n" in server.log
 
 
 def test_routes_answer_with_and_without_the_root_path(server):

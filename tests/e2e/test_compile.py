@@ -1,6 +1,7 @@
 """A compiled model stands alone, and gives the bits of its checkpoint."""
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -26,7 +27,7 @@ from harness.dialects import twins_of
 from harness.hub import Hub, Storage, client_environment
 from harness.inspecting import report_of
 from harness.logits import assert_identical, instruction_sets, random_prompt, serve, traces
-from harness.program import Server, refusal, run
+from harness.program import Server, refusal, run, wait_until
 from harness.ranks import Cluster, mpirun
 from harness.vision import chat_trace, noise, save_vision_checkpoint, user
 
@@ -200,6 +201,19 @@ def test_the_weights_are_the_files_own_pages(tiny_checkpoint, tmp_path):
     compile_model(tiny_checkpoint, tmp_path)
     assert is_read_in_steps()
     assert not is_read_in_steps("--safetensors-load-strategy", "eager")
+
+
+def test_health_fails_for_as_long_as_mapped_weights_look_changed(tiny_checkpoint, tmp_path):
+    compile_model(tiny_checkpoint, tmp_path)
+    before = (tmp_path / WEIGHTS).stat()
+    with Server(tmp_path) as server:
+        (tmp_path / WEIGHTS).touch()
+        health = server.get("/health")
+        assert (health.status_code, "has been written to" in health.text) == (503, True)
+        assert server.post("/v1/completions", {"prompt": [1]}).status_code == 500
+        # No request is needed to show that steps succeed again.
+        os.utime(tmp_path / WEIGHTS, ns=(before.st_atime_ns, before.st_mtime_ns))
+        wait_until(lambda: server.get("/health").ok)
 
 
 def test_every_command_takes_it(tiny_checkpoint, tmp_path):

@@ -176,6 +176,13 @@ def test_a_full_disk_leaves_what_was_there(tiny_checkpoint, tmp_path, target):
     assert "No space left on device" in result.stderr
 
 
+def test_a_limit_on_the_size_of_files_is_reported(tiny_checkpoint, tmp_path):
+    limited = ["prlimit", "--fsize=65536", *command("compile", tiny_checkpoint, "-o", tmp_path)]
+    result = subprocess.run(limited, capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert f"{WEIGHTS}: File too large" in result.stderr
+
+
 def test_a_model_larger_than_memory_is_compiled(large, tmp_path):
     """The limit is on the memory that no file backs, and is less than half of the weights."""
     flags = [*DUMMY, "--threads", 1, "--hf-overrides", '{"num_hidden_layers": 6}']

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import yaml
 
 from harness.program import Server, misuse
 
@@ -68,6 +69,23 @@ def test_a_name_that_looks_like_a_number_is_kept_as_written(tiny_checkpoint, con
         assert [name for name, _ in cards(server)] == names
 
 
+NUMBERS_AND_MERGES = """\
+<<: [{max-model-len: 1_024, seed: +1}, {max-model-len: 9, served-model-name: merged}]
+gpu-memory-utilization: +0.9
+default-chat-template-kwargs: &usual {temperature: 1., top_p: .6, top_k: 7}
+override-generation-config:
+  top_k: 1_000
+  <<: *usual
+"""
+
+
+def test_numbers_and_merge_keys_mean_what_they_do_to_pyyaml(tiny_checkpoint, config):
+    expected = yaml.safe_load(NUMBERS_AND_MERGES)
+    with Server(tiny_checkpoint, *config(NUMBERS_AND_MERGES)) as server:
+        assert cards(server) == [(expected["served-model-name"], expected["max-model-len"])]
+        assert server.get("/about").json()["sampling"] == expected["override-generation-config"]
+
+
 ALIASES = "hf-overrides:\n  a0: &a0 [1, 1]\n" + "".join(
     f"  a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40)
 )
@@ -87,6 +105,8 @@ BAD_FILES = {
     "another file": ("config: other.yaml", "cannot name another"),
     "deep": ("hf-overrides: " + "[" * 100_000, "config.yaml"),
     "a cycle": ("hf-overrides: &a [*a]", "nested more than"),
+    "a merge of itself": ("hf-overrides: &a {<<: *a}", "nested more than"),
+    "a merge of a number": ("<<: 1", "must name maps"),
     "many aliases": (ALIASES, "more than 100000 values"),
 }
 

@@ -224,8 +224,8 @@ def test_a_signal_ends_the_server_cleanly_with_requests_in_flight(endless, numbe
     ):
         endless.process.send_signal(number)
         assert endless.process.wait(PATIENCE) == 0, endless.log
-        assert b"[DONE]" not in streaming.read_to_end()
-        assert queued.read_to_end() == b""
+        assert b'data: {"error":{"message":"the server is shutting down"' in streaming.read_to_end()
+        assert queued.read_json()[0] == 503
 
 
 def test_a_port_in_use_is_named_before_the_model_is_read(server, tmp_path):

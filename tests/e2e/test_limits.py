@@ -12,7 +12,7 @@ import shutil
 import pytest
 from PIL.PngImagePlugin import PngInfo
 
-from harness import wire
+from harness import program, wire
 from harness.adapters import CONFIG, UPDATING, post_adapter
 from harness.checkpoints import tiny_tokenizer
 from harness.editing import editing_json
@@ -21,6 +21,7 @@ from harness.program import PATIENCE, Server, misuse, refusal, wait_until
 from harness.text import FLAGS, HELLO, write_files
 from harness.tools import NO_PARAMETERS, function, parsing
 from harness.vision import encoded, noise, save_vision_checkpoint, user
+from harness.watching import metric
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 HEADROOM = 1 << 30
@@ -116,9 +117,43 @@ def test_a_body_full_of_system_messages_or_keys_is_read_in_linear_time(server):
     server.call(COMPLETE, prompt="a", max_tokens=1, **constraint(**unset, regex="a"))
 
 
-def test_the_logprobs_of_one_reply(server):
-    body = {"prompt": [5] * 198, "n": 1024, "prompt_logprobs": -1}  # Of 331, and the chosen one.
-    assert str(2**26) in why(server.post(COMPLETE, body))
+def test_the_memory_of_one_reply(model):
+    with Server(model, "--reply-memory-bytes", "1M") as server:
+        body = {"prompt": [5] * 100, "max_tokens": 100, "ignore_eos": True, "logprobs": 20}
+        for excess in ({"n": 2}, {"prompt_logprobs": 20}, {"n": 1024, "logprobs": None}):
+            assert "--reply-memory-bytes is 1.0" in why(server.post(COMPLETE, body | excess))
+        assert metric(server, "generation_tokens_total") == 0
+        for fitting in ({}, {}, {"n": 2, "stream": True}):
+            assert server.post(COMPLETE, body | fitting).status_code == 200
+        # With no limit of its own, a reply is stopped once it has grown too large.
+        endless = body | {"max_tokens": None, "ignore_eos": False, "logit_bias": {5: 100}}
+        assert "--reply-memory-bytes" in why(server.post(COMPLETE, endless))
+
+
+def test_the_memory_of_replies_follows_the_process_limit(model, tmp_path, monkeypatch):
+    """Its logprobs alone would take more than the limit."""
+    limited = tmp_path / "isoline"
+    limited.write_text(f'#!/bin/sh\nexec prlimit --data={512 << 20} {program.BINARY} "$@"')
+    limited.chmod(0o755)
+    monkeypatch.setattr(program, "BINARY", limited)
+    with Server(model, "--max-logprobs", -1, env={"VLLM_ENABLE_RESPONSES_API_STORE": 1}) as server:
+        body = {"prompt": [5] * 100, "n": 900, "prompt_logprobs": -1}
+        assert "--reply-memory-bytes" in why(server.post(COMPLETE, body))
+        stored = {"input": "Hi", "max_output_tokens": 1, "user": "a" * 2**22}
+        for _ in range(80):
+            last = server.call("/v1/responses", **stored)["id"]
+        assert server.get(f"/v1/responses/{last}").status_code == 200
+        assert "'store'" in why(server.post("/v1/responses", stored | {"user": "a" * 30_000_000}))
+
+
+def test_one_long_word(server):
+    """Merging it would take more than the server's headroom."""
+    for letter in "a é":
+        word = letter * (30_000_000 // len(letter.encode()))
+        body = json.dumps({"prompt": word}, ensure_ascii=False).encode()
+        for path in (COMPLETE, "/tokenize"):
+            headers = {"Content-Type": "application/json"}
+            assert "tokens" in why(server.request("POST", path, data=body, headers=headers))
 
 
 def test_the_images_of_one_prompt(server):

@@ -16,6 +16,7 @@ from harness.tools import (
     xml,
 )
 
+CHAT = "/v1/chat/completions"
 THOUGHT = "Is 1 < 2? Søren </thinks so.\n"
 ANSWER = "Yes: </think> ends a thought."
 STRICT = [function("weather", WEATHER, strict=True)]
@@ -26,7 +27,7 @@ class Thinker:
     """Qwen3 opens its reasoning itself. Qwen3.5 finds it opened by the prompt."""
 
     def __init__(self, template, parser, write, opening):
-        self.template, self.parser = template, parser
+        self.template, self.parser, self.opening = template, parser, opening
         self.unclosed = opening + THOUGHT
         self.answer = f"{self.unclosed}</think>\n\n{ANSWER}"
         self.call = f"{self.unclosed}</think>\n\n{write(*OSLO)}"
@@ -63,6 +64,38 @@ def test_reasoning_that_is_never_closed_leaves_no_content(model):
     "fields", [{"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}]
 )
 def test_all_is_content_when_thinking_is_off(model, fields):
+    assert model.hear(ANSWER, extra_body=fields) == ("", ANSWER, [], "stop")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("budget", [0, 2])
+def test_a_thinking_budget_closes_the_reasoning_on_every_route(model, budget):
+    body = {"messages": asking_for(model.answer), "max_tokens": 40, "temperature": 0}
+    free = model.server.call(CHAT, **body, thinking_token_budget=-1, return_token_ids=True)
+    tokens = free["choices"][0]["token_ids"]
+    texts = [model.server.call("/detokenize", tokens=tokens[:end])["prompt"] for end in range(20)]
+    opened = next(end for end, text in enumerate(texts) if text.startswith(model.opening))
+    expected = texts[opened + budget].removeprefix(model.opening)
+    assert len(expected) < len(THOUGHT)
+
+    message = model.server.call(CHAT, **body, thinking_token_budget=budget)["choices"][0]["message"]
+    assert (message["reasoning"] or "") == expected
+    thinking = {"type": "enabled", "budget_tokens": budget}
+    blocks = model.server.call("/v1/messages", **body, thinking=thinking)["content"]
+    assert "".join(block.get("thinking", "") for block in blocks) == expected
+    prompt = model.server.call("/tokenize", messages=body.pop("messages"))["tokens"]
+    text = model.server.complete(prompt, **body, thinking_token_budget=budget)["text"]
+    assert text.startswith(f"{model.opening}{expected}</think>")
+
+
+def test_a_thinking_budget_goes_with_a_constraint(model):
+    fields = {"thinking_token_budget": 2, "guided_choice": ["Oslo"]}
+    reasoning, content, _, finish = model.hear(model.json, extra_body=fields)
+    assert (len(reasoning) < len(THOUGHT), content, finish) == (True, "Oslo", "stop")
+
+
+def test_a_thinking_budget_leaves_a_reply_without_reasoning_alone(model):
+    fields = {"thinking_token_budget": 0, "reasoning_effort": "none"}
     assert model.hear(ANSWER, extra_body=fields) == ("", ANSWER, [], "stop")
 
 

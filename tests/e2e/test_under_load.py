@@ -8,6 +8,7 @@ import pytest
 from harness import wire
 from harness.program import PATIENCE, Server, wait_until
 from harness.steering import save_endless_model
+from harness.text import HELLO
 from harness.watching import ENDLESS, metric, occupied, wait_for_load
 
 pytestmark = pytest.mark.sanitize
@@ -202,7 +203,30 @@ def test_draining_ends_at_its_timeout_or_at_a_second_signal(one_place, timeout, 
         if second:
             server.process.send_signal(second)
         assert server.process.wait(PATIENCE) == 0
-        assert running.read_to_end() == b""
+        status, body = running.read_json()
+        assert (status, body["error"]["message"]) == (503, "the server is shutting down")
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "event"),
+    [
+        (PATH, ENDLESS, b'data: {"error":'),
+        ("/v1/responses", {"input": "Hi"}, b"event: response.failed"),
+        ("/v1/messages", {"messages": HELLO, "max_tokens": 2**20}, b"event: error"),
+    ],
+    ids=["completions", "responses", "messages"],
+)
+def test_a_stream_that_outlasts_the_drain_ends_with_an_error(
+    one_place, tiny_checkpoint, path, body, event
+):
+    request = wire.request(path, body | {"stream": True, "ignore_eos": True})
+    with (
+        one_place("--shutdown-timeout", 0, "--tokenizer", tiny_checkpoint) as server,
+        wire.Connection(server, request) as connection,
+    ):
+        response = connection.read_stream()
+        server.process.terminate()
+        assert b"the server is shutting down" in response.read().split(event)[1]
 
 
 def test_sigint_does_not_drain(one_place):

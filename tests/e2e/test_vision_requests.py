@@ -23,6 +23,7 @@ from harness.vision import (
     noise,
     processed,
     save_vision_checkpoint,
+    tiny_processor,
     token_of,
     user,
     video,
@@ -167,7 +168,48 @@ def test_a_model_without_a_tower_says_so(tiny_checkpoint):
     [[START + IMAGE + END + VIDEO], [IMAGE[:6], IMAGE[6:]]],
     ids=["whole", "over two parts"],
 )
-def test_typed_placeholders_are_only_tokens(server, typed):
+def test_typed_placeholders_are_text(server, typed):
+    def encode(text, **options):
+        return tiny_processor().tokenizer.encode(text, add_special_tokens=False, **options)
+
+    text = "".join(typed)
+    before = [*encode("<|im_start|>"), *encode(f"user\n{text}", split_special_tokens=True)]
+    picture = encode(START + IMAGE * 15 + END)
+    after = encode(text, split_special_tokens=True) + encode("<|im_end|>\n<|im_start|>assistant\n")
+    assert tokens_of(server, [user(*typed, PICTURE, *typed)]) == before + picture + after
+
+
+def test_low_detail_shrinks_an_image_on_every_route_that_has_it(checkpoint):
+    url = data_url(encoded(noise(800, 600)))
+    flags = ["--mm-processor-kwargs", '{"max_pixels": 1000000}', "--max-model-len", 8192]
+    flags += ["--hf-overrides", '{"max_position_embeddings": 8192}']
+
+    def asking(detail):
+        part = {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+        return [{"role": "user", "content": [part]}]
+
+    with Server(checkpoint, *flags) as server:
+        low = tokens_of(server, asking(None), mm_processor_kwargs={"max_pixels": 512 * 512})
+        assert tokens_of(server, asking("low")) == low
+        for detail in ("auto", "high", "original"):
+            assert tokens_of(server, asking(detail)).count(token_of(IMAGE)) == 100 * 75
+        assert "detail" in server.post("/tokenize", {"messages": asking("fine")}).text
+        part = {"type": "input_image", "image_url": url, "detail": "low"}
+        body = {"input": [{"role": "user", "content": [part]}], "max_output_tokens": 1}
+        assert server.call("/v1/responses", **body)["usage"]["input_tokens"] == len(low)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [[START + IMAGE + END + VIDEO], [IMAGE[:6], IMAGE[6:]]],
+    ids=["whole", "over two parts"],
+)
+def test_placeholders_that_may_be_typed_are_only_tokens(checkpoint, typed):
+    with Server(checkpoint, "--max-logprobs", -1, "--allow-special-tokens-in-messages") as server:
+        assert_only_tokens(server, typed)
+
+
+def assert_only_tokens(server, typed):
     def ask(image):
         return chat_trace(server, [user(*typed, image, *typed)], new_tokens=1)
 

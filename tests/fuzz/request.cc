@@ -95,8 +95,8 @@ class GoneClient final : public server::Responder {
   void expect_events() override {}
   void send_named_event(std::string /*name*/, std::string /*data*/) override {}
   void end_events() override {}
-  bool is_streaming() const override { return false; }
-  void on_disconnect(std::function<void()> callback) override { callback(); }
+  bool is_streaming() override { return false; }
+  void on_interruption(std::function<void(bool)> callback) override { callback(false); }
   void post(std::function<void()> /*task*/) override {}
 
  private:

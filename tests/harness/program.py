@@ -76,10 +76,11 @@ class StartupFailed(Exception):
 class Server:
     """`isoline serve` on a free loopback port. It must exit cleanly when the block ends."""
 
-    def __init__(self, model, *flags, env=None):
+    def __init__(self, model, *flags, env=None, host="127.0.0.1"):
         self.model = str(model)
         named = [] if model is None else [model]  # Or the flags hold --model.
-        self._arguments = command("serve", *named, "--host", "127.0.0.1", "--port", 0, *flags)
+        address = [] if host is None else ["--host", host]
+        self._arguments = command("serve", *named, *address, "--port", 0, *flags)
         self._env = environment(env)
 
     def __enter__(self):

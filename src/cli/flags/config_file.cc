@@ -2,12 +2,14 @@
 
 #include <yaml-cpp/yaml.h>
 
+#include <cmath>
 #include <set>
 
 #include "base/error.h"
 #include "base/file.h"
 #include "base/json.h"
 #include "base/strings.h"
+#include "cli/flags/values.h"
 #include "text/unicode.h"
 
 namespace isoline::cli {
@@ -20,36 +22,62 @@ Json scalar(const YAML::Node& node) {
   const std::string& text = node.Scalar();
   if (node.Tag() != "?") return text;  // It is quoted.
   if (const std::optional<bool> truth = as_boolean(text)) return *truth;
-  const Json number = parse_number<double>(text) ? Json::parse(text, nullptr, false) : Json();
-  return number.is_number() ? number : Json(text);
+  const std::string numeral = plain_numeral(text);
+  const std::optional<double> real = parse_number<double>(numeral);
+  if (!real || !std::isfinite(*real)) return text;
+  if (numeral.find_first_of(".eE") != numeral.npos) return *real;
+  // With a leading zero it stays text, as YAML's versions disagree on its base.
+  return Json::accept(numeral) ? Json::parse(numeral) : Json(text);
 }
 
-Json convert(const YAML::Node& node, size_t depth, bool typed, size_t& values) {
-  if (depth > kMaxJsonDepth) reject("it is nested more than {} levels deep", kMaxJsonDepth);
-  if (++values > kMaxValues) reject("it holds more than {} values", kMaxValues);
-  if (node.IsScalar() && !text::is_valid_utf8(node.Scalar())) {
-    reject("line {} is not valid UTF-8; save the file as UTF-8", node.Mark().line + 1);
-  }
-  if (node.IsScalar()) return typed ? scalar(node) : Json(node.Scalar());
-  if (node.IsNull()) return nullptr;
-  Json json = node.IsMap() ? Json::object() : Json::array();
-  std::set<std::string> keys;
-  for (const auto& entry : node) {
-    if (node.IsSequence()) {
-      json.push_back(convert(entry, depth + 1, typed, values));
-      continue;
+class Converter {
+ public:
+  // A flag's own value stays text, for the flag to read. `level` counts the maps around the node.
+  Json convert(const YAML::Node& node, size_t level, size_t depth) {
+    if (depth > kMaxJsonDepth) reject("it is nested more than {} levels deep", kMaxJsonDepth);
+    if (++values_ > kMaxValues) reject("it holds more than {} values", kMaxValues);
+    if (node.IsScalar() && !text::is_valid_utf8(node.Scalar())) {
+      reject("line {} is not valid UTF-8; save the file as UTF-8", node.Mark().line + 1);
     }
-    const auto key = entry.first.as<std::string>();
-    if (!keys.insert(key).second) reject("it lists '{}' twice", key);
-    // To YAML, {a: 0,6} is a zero and then a key without a value.
-    if (entry.second.IsNull() && parse_number<double>(key)) {
-      reject("line {} has a comma in a number, before '{}'; decimals take a point",
-             entry.first.Mark().line + 1, key);
-    }
-    append_member(json, key, convert(entry.second, depth + 1, depth > 0, values));
+    if (node.IsScalar()) return level > 1 ? scalar(node) : Json(node.Scalar());
+    if (node.IsNull()) return nullptr;
+    if (node.IsMap()) return convert_map(node, level, depth);
+    Json list = Json::array();
+    for (const auto& item : node) list.push_back(convert(item, level, depth + 1));
+    return list;
   }
-  return json;
-}
+
+ private:
+  Json convert_map(const YAML::Node& node, size_t level, size_t depth) {
+    Json json = Json::object();
+    Json merged = Json::array();
+    std::set<std::string> keys;
+    for (const auto& entry : node) {
+      const auto key = entry.first.as<std::string>();
+      if (!keys.insert(key).second) reject("it lists '{}' twice", key);
+      // To YAML, {a: 0,6} is a zero and then a key without a value.
+      if (entry.second.IsNull() && parse_number<double>(key)) {
+        reject("line {} has a comma in a number, before '{}'; decimals take a point",
+               entry.first.Mark().line + 1, key);
+      }
+      if (key == "<<" && entry.first.Tag() == "?") {
+        merged = convert(entry.second, level, depth + 1);
+      } else {
+        append_member(json, key, convert(entry.second, level + 1, depth + 1));
+      }
+    }
+    // A map's own keys win over merged ones, and of those the earlier.
+    for (const Json& other : merged.is_array() ? merged : Json::array({merged})) {
+      if (!other.is_object()) reject("'<<' near line {} must name maps", node.Mark().line + 1);
+      for (const auto& [key, value] : other.items()) {
+        if (keys.insert(key).second) append_member(json, key, value);
+      }
+    }
+    return json;
+  }
+
+  size_t values_ = 0;
+};
 
 }  // namespace
 
@@ -67,8 +95,7 @@ Json read_config_file(const std::filesystem::path& path) {
     if (documents.size() > 1) reject("it holds more than one YAML document");
     if (documents.empty() || documents[0].IsNull()) return Json::object();
     if (!documents[0].IsMap()) reject("it must map flags to their values, as in 'port: 8000'");
-    size_t values = 0;
-    return convert(documents[0], 0, false, values);
+    return Converter().convert(documents[0], 0, 0);
   } catch (const YAML::Exception& error) {
     reject("it is not valid YAML: line {}: {}", error.mark.line + 1, error.msg);
   }

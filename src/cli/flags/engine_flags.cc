@@ -61,6 +61,9 @@ Flags model_flags(engine::Options& options) {
                   options.skip_tokenizer_init),
       {"--chat-template", "FILE|TEXT", "Use this Jinja template instead of the model's",
        [&](Text text) { options.chat_template = text; }},
+      switch_flag("--allow-special-tokens-in-messages",
+                  "Read special tokens typed into messages and tools as tokens, and not as text",
+                  options.special_tokens_in_messages),
       {"--generation-config", "SOURCE",
        "Sampling defaults: auto (the model's), vllm (neutral ones), or a folder",
        [&](Text text) { options.generation_config = text; }},
@@ -109,7 +112,7 @@ Flags format_flags(engine::Options& options) {
        "fp8, int8 or int4, to quantize at load; a quantized checkpoint needs no flag",
        [&](Text text) {
          if (text == "gguf") checkpoint::refuse_gguf("what --quantization asks for");
-         options.quantization = text;
+         options.quantization = text == "fp8_per_channel" ? "fp8" : text;
          if (text == "None" || text == "none") options.quantization.reset();
        }},
       {"--activation-bits", "N",
@@ -214,6 +217,9 @@ Flags runtime_flags(engine::Options& options) {
       {"--max-num-batched-tokens", "N",
        fmt::format("Most tokens in a step (default: {})", options.max_num_batched_tokens),
        [&](Text text) { options.max_num_batched_tokens = parse_size(text, 1, kMaxBatchedTokens); }},
+      {"--long-prefill-token-threshold", "N",
+       "Most tokens of one prompt in a step that others could share (default: 0, for no limit)",
+       [&](Text text) { options.long_prefill_token_threshold = parse_size(text, 0, kMaxLength); }},
       {"--scheduling-policy", "POLICY",
        "fcfs (default), or priority to let a request's lower priority go first",
        [&](Text text) {

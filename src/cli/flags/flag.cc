@@ -17,16 +17,27 @@ Flag moot_flag(const std::string& names, std::string value, const std::string& r
 }
 
 Flag refused_flag(const std::string& names, std::string value, const std::string& reason) {
+  const bool is_switch = value.empty();
   return {.names = names,
           .value = std::move(value),
           .help = reason,
-          .set = [reason](Text) { reject("is refused: {}", reason); },
+          .set =
+              [reason, is_switch](Text text) {
+                // These leave the feature off, in vLLM too.
+                const bool is_unset = text.empty() || ascii_lower(text) == "none" || text == "{}";
+                if (is_switch || !is_unset) reject("is refused: {}", reason);
+              },
           .fate = Flag::Fate::kRefused};
 }
 
 Flag switch_flag(std::string names, std::string help, bool& target) {
   return {std::move(names), "", std::move(help), [&](Text) { target = true; },
           [&] { target = false; }};
+}
+
+Flag restricting(Flag flag) {
+  flag.restricts = true;
+  return flag;
 }
 
 Flags expand(std::span<const FlagGroup> groups,

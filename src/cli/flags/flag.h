@@ -33,7 +33,8 @@ struct Flag {
   std::function<void(const std::string&)> set;
   std::function<void()> unset;  // For --no-NAME, where that is not the default.
   Fate fate = Fate::kHonoured;
-  bool repeats = false;  // Every occurrence counts, and not only the last.
+  bool repeats = false;    // Every occurrence counts, and not only the last.
+  bool restricts = false;  // It narrows access, so an empty value is refused and not passed over.
 
   std::string name() const { return names.substr(names.rfind(',') + 1); }
   bool is_list() const { return value.ends_with("..."); }
@@ -47,6 +48,9 @@ Flag moot_flag(const std::string& names, std::string value, const std::string& r
 Flag refused_flag(const std::string& names, std::string value, const std::string& reason);
 
 Flag switch_flag(std::string names, std::string help, bool& target);
+
+// Marks a flag that narrows who or what the server will talk to.
+Flag restricting(Flag flag);
 
 // Flags that share a fate. They are separated by spaces, and lack their dashes; "=" marks one that
 // takes a value, "=..." one that takes several, and "={}" one that takes JSON. A short name may

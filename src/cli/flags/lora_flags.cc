@@ -15,13 +15,16 @@ namespace fs = std::filesystem;
 
 constexpr std::array kMootLoraFlags{
     FlagGroup{"fully-sharded-loras specialize-active-lora enable-lora-embedding-modules "
-              "enable-tower-connector-lora lora-extra-vocab-size=",
+              "enable-tower-connector-lora lora-extra-vocab-size= lora-split-k-reduction= "
+              "enable-mixed-moe-lora-format max-lora-cls-labels=",
               "every adapter runs whole, in one way"},
+    FlagGroup{"max-expert-lora-rank=", "--max-lora-rank limits experts too"},
 };
 
 constexpr std::array kRefusedLoraFlags{
     FlagGroup{"lora-target-modules=...", "an adapter is applied whole, or not at all"},
     FlagGroup{"default-mm-loras={}", "a request gets only the adapter that it names"},
+    FlagGroup{"enable-moe-shared-loras", "each expert has its own adapter matrices"},
 };
 
 void add(engine::LoraOptions& options, engine::AdapterSource source) {

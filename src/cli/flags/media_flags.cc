@@ -68,8 +68,9 @@ Flags media_flags(engine::MediaOptions& options) {
          }
          options.fetch.local_folder = text.empty() ? std::nullopt : std::optional(text);
        }},
-      {"--allowed-media-domains", "HOST...", "Fetch media only from these hosts (default: any)",
-       [&](Text text) { options.fetch.domains.push_back(ascii_lower(text)); }},
+      restricting({"--allowed-media-domains", "HOST...",
+                   "Fetch media only from these hosts (default: any)",
+                   [&](Text text) { options.fetch.domains.push_back(ascii_lower(text)); }}),
       switch_flag("--allow-private-media-addresses",
                   "Also fetch media from loopback, private and other addresses that are not public",
                   options.fetch.private_addresses),
@@ -83,6 +84,7 @@ void read_media_environment(engine::MediaOptions& options) {
       *out = std::chrono::seconds(parse_integer(text, 1, 3600));
     });
   }
+  refuse_if_empty("VLLM_MEDIA_URL_ALLOW_REDIRECTS");
   from_variable("VLLM_MEDIA_URL_ALLOW_REDIRECTS",
                 [&](Text text) { options.fetch.redirects = is_on(text); });
 }

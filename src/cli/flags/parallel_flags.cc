@@ -39,7 +39,7 @@ Flags vllm_parallel_flags(engine::ParallelOptions& options) {
       {"-r,--node-rank", "N", "Without a launcher, any but 0 stops with that line",
        [&](Text text) { options.is_extra_node |= parse_size(text, 0, collective::kMaxRanks) > 0; }},
       {"--headless", "", "Likewise", [&](Text) { options.is_extra_node = true; }},
-      {"--distributed-timeout-seconds", "N",
+      {"--cpu-distributed-timeout-seconds,--distributed-timeout-seconds", "N",
        fmt::format("A process that is silent for this long has failed (default: {})",
                    options.timeout.count()),
        [&](Text text) {

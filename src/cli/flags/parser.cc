@@ -94,12 +94,16 @@ class Parser {
   }
 
   // What was given before wins.
-  void read_members(const Json& object, bool may_name_config) {
+  void read_members(const Json& object, bool is_file) {
     std::set<const Flag*> seen;
     for (const auto& [key, value] : object.items()) {
       const auto [flag, negated] = find("--" + key, false);
       if (!seen.insert(flag).second) reject("it lists '{}' twice", key);
-      if (flag == &kConfig && !may_name_config) reject("one config file cannot name another");
+      if (flag == &kConfig && is_file) reject("one config file cannot name another");
+      if (value.is_null() && is_file && flag->restricts && !settings_.contains(flag)) {
+        reject("'{}' is empty; give it a value, in quotes if that starts with #, or remove it",
+               key);
+      }
       if (value.is_null() || (flag->names == "--model" && settings_.contains(positional_)))
         continue;
       settings_.emplace(flag, setting_from(*flag, negated, value));
@@ -192,7 +196,7 @@ class Parser {
   // The command line wins over the file.
   void read_config(const std::string& path) {
     try {
-      read_members(read_config_file(path), /*may_name_config=*/false);
+      read_members(read_config_file(path), /*is_file=*/true);
     } catch (const Error& error) {
       throw UsageError(fmt::format("--config {}: {}", path, error.what()));
     }
@@ -207,6 +211,7 @@ class Parser {
     Setting setting;
     const bool is_many = value.is_array() && (flag.is_list() || flag.repeats);
     for (const Json& item : is_many ? value : Json::array({value})) {
+      if (item.is_null()) reject("{} has an empty item", flag.name().substr(2));
       setting.values.push_back(item.is_string() ? item.get<std::string>() : to_text(item));
     }
     return setting;
@@ -216,6 +221,9 @@ class Parser {
     try {
       if (setting.negated) return flag.unset ? flag.unset() : void();
       if (!setting.keyed.is_null()) return flag.set(to_text(setting.keyed));
+      const auto is_blank = [](const std::string& value) { return trim(value).empty(); };
+      if (flag.restricts && std::ranges::all_of(setting.values, is_blank))
+        reject("must not be empty; give it a value, or leave it out");
       for (const std::string& value : setting.values) flag.set(value);
     } catch (const InputError& error) {
       throw UsageError(fmt::format("{} {}", flag.name(), error.what()));
@@ -237,7 +245,7 @@ void parse_flags(const Flags& flags, std::span<const std::string> arguments) {
 
 void parse_keywords(const Flags& flags, const Json& keywords) {
   Parser parser(flags);
-  parser.read_members(keywords, /*may_name_config=*/true);
+  parser.read_members(keywords, /*is_file=*/false);
   parser.run({});
 }
 

@@ -26,25 +26,26 @@ std::vector<std::string> parse_json_list(Text text) {
 
 Flags listener_flags(server::HttpOptions& http) {
   return {
-      {"--host", "HOST", "The address to listen on (default: every IPv4 interface)",
-       [&](Text text) { http.host = text.empty() ? http.host : text; }},
+      restricting({"--host", "HOST",
+                   "The address to listen on (default: 127.0.0.1, or with a key 0.0.0.0)",
+                   [&](Text text) { http.host = text; }}),
       {"--port", "PORT", "The port to listen on; 0 takes a free one (default: 8000)",
        [&](Text text) { http.port = static_cast<uint16_t>(parse_integer(text, 0, UINT16_MAX)); }},
-      {"--uds", "PATH", "Listen on this Unix socket instead",
-       [&](Text text) { http.socket = text; }},
-      {"--ssl-certfile", "FILE", "Serve HTTPS with this certificate chain",
-       [&](Text text) { http.tls.certificate_file = text; }},
-      {"--ssl-keyfile", "FILE", "Its key, if that is in another file",
-       [&](Text text) { http.tls.key_file = text; }},
-      {"--ssl-ca-certs", "FILE", "The authorities for clients' certificates",
-       [&](Text text) { http.tls.ca_file = text; }},
-      {"--ssl-cert-reqs", "N",
-       "A client's certificate: 0 not asked for (default), 1 optional, 2 required",
-       [&](Text text) {
-         http.tls.client_certificate = static_cast<int>(parse_integer(text, 0, 2));
-       }},
-      {"--ssl-ciphers", "LIST", "OpenSSL's cipher list, for TLS 1.2",
-       [&](Text text) { http.tls.ciphers = text; }},
+      restricting({"--uds", "PATH", "Listen on this Unix socket instead",
+                   [&](Text text) { http.socket = text; }}),
+      restricting({"--ssl-certfile", "FILE", "Serve HTTPS with this certificate chain",
+                   [&](Text text) { http.tls.certificate_file = text; }}),
+      restricting({"--ssl-keyfile", "FILE", "Its key, if that is in another file",
+                   [&](Text text) { http.tls.key_file = text; }}),
+      restricting({"--ssl-ca-certs", "FILE", "The authorities for clients' certificates",
+                   [&](Text text) { http.tls.ca_file = text; }}),
+      restricting({"--ssl-cert-reqs", "N",
+                   "A client's certificate: 0 not asked for (default), 1 optional, 2 required",
+                   [&](Text text) {
+                     http.tls.client_certificate = static_cast<int>(parse_integer(text, 0, 2));
+                   }}),
+      restricting({"--ssl-ciphers", "LIST", "OpenSSL's cipher list, for TLS 1.2",
+                   [&](Text text) { http.tls.ciphers = text; }}),
       {"--http-timeout", "SECONDS",
        "Time for a client to send a header or a body, or to take a write (default: 60)",
        [&](Text text) { http.patience = parse_seconds(text, 1); }},
@@ -59,12 +60,15 @@ Flags listener_flags(server::HttpOptions& http) {
 
 Flags access_flags(server::Settings& api, engine::Options& engine) {
   return {
-      {"--api-key", "KEY...", "Require one of these keys (default: VLLM_API_KEY)",
-       [&](Text text) {
-         if (trim(text).empty() || trim(text) != text)
-           reject("must not be empty, nor start or end with a space");
-         api.api_keys.push_back(text);
-       }},
+      restricting({"--api-key", "KEY...", "Require one of these keys (default: VLLM_API_KEY)",
+                   [&](Text text) {
+                     if (text.empty() || trim(text) != text)
+                       reject("must not be empty, nor start or end with a space");
+                     api.api_keys.push_back(text);
+                   }}),
+      switch_flag("--share-between-keys",
+                  "Let all keys share cached prefixes, cached pictures and stored responses",
+                  api.share_between_keys),
       {"--root-path", "PREFIX", "What a proxy puts before every route",
        [&](Text text) {
          api.root_path = trim(text, "/").empty() ? "" : "/" + std::string(trim(text, "/"));
@@ -72,10 +76,10 @@ Flags access_flags(server::Settings& api, engine::Options& engine) {
       {"--allowed-origins", "LIST",
        R"(Sites whose pages may call the server, as JSON: '["*"]' (default: none))",
        [&](Text text) { api.cors.origins = parse_json_list(text); }},
-      {"--allowed-methods", "LIST", "The methods that they may use (default: all)",
-       [&](Text text) { api.cors.methods = parse_json_list(text); }},
-      {"--allowed-headers", "LIST", "The headers that they may send (default: all)",
-       [&](Text text) { api.cors.headers = parse_json_list(text); }},
+      restricting({"--allowed-methods", "LIST", "The methods that they may use (default: all)",
+                   [&](Text text) { api.cors.methods = parse_json_list(text); }}),
+      restricting({"--allowed-headers", "LIST", "The headers that they may send (default: all)",
+                   [&](Text text) { api.cors.headers = parse_json_list(text); }}),
       switch_flag("--allow-credentials", "Let them send cookies", api.cors.credentials),
       {"--max-num-queued-reqs", "N",
        fmt::format(
@@ -85,6 +89,15 @@ Flags access_flags(server::Settings& api, engine::Options& engine) {
       {"--max-num-queued-tokens", "N",
        "Most prompt tokens that await a first reply token (default: 16,777,216)",
        [&](Text text) { engine.max_num_queued_tokens = parse_size(text, 0, size_t{1} << 40U); }},
+      {"--reply-memory-bytes", "BYTES",
+       "Memory for unsent replies (default: half of what the model and its cache leave)",
+       [&](Text text) { api.reply_memory_bytes = parse_size(text, 1, size_t{1} << 50U); }},
+      {"--max-tokenize-tokens", "N",
+       "Most tokens for /tokenize, /detokenize and count_tokens (default: 2,000,000)",
+       [&](Text text) {
+         const int64_t limit = parse_integer(text);
+         api.max_tokenize_tokens = limit > 0 ? limit : SIZE_MAX;
+       }},
   };
 }
 
@@ -112,6 +125,17 @@ Flags chat_flags(server::Settings& api) {
        [&](Text text) { api.default_chat_template_kwargs = parse_object(text); }},
       switch_flag("--trust-request-chat-template", "Let a request bring its own template",
                   api.trust_request_chat_template),
+      switch_flag("--trust-request-mm-kwargs",
+                  "Let a request set mm_processor_kwargs and media_io_kwargs (default; "
+                  "--no-trust-request-mm-kwargs refuses them)",
+                  api.trust_request_mm_kwargs),
+      {"--reasoning-effort-map", "JSON",
+       R"(The template's names for a request's efforts, such as '{"medium": "low"}')",
+       [&](Text text) {
+         const JsonFields names = JsonFields::parse(text, "has a value that");
+         for (const std::string& effort : names.keys())
+           api.reasoning_effort_map[effort] = names.require<std::string>(effort);
+       }},
       switch_flag("--merge-system-messages",
                   "Join a conversation's system messages into one, at its start",
                   api.merge_system_messages),
@@ -228,10 +252,16 @@ void ServeOptions::settle() {
   read_environment();
 }
 
+void ServeOptions::settle_access() {
+  if (api.api_keys.empty()) {
+    refuse_if_empty("VLLM_API_KEY");
+    if (const auto key = environment({"VLLM_API_KEY"})) api.api_keys = {std::string(trim(*key))};
+  }
+  if (!http.host) http.host = environment({"ISOLINE_HOST"});
+  if (!http.host && !api.api_keys.empty()) http.host = "0.0.0.0";
+}
+
 void ServeOptions::read_environment() {
-  const auto key = environment({"VLLM_API_KEY"});
-  if (key && api.api_keys.empty())
-    api.api_keys = {std::string(trim(*key).empty() ? *key : trim(*key))};
   api.dev_mode = is_on(environment({"VLLM_SERVER_DEV_MODE"}).value_or(""));
   api.update_adapters =
       is_on(environment({"VLLM_ALLOW_RUNTIME_LORA_UPDATING"}).value_or("")) && engine.lora.enabled;

@@ -14,6 +14,8 @@ struct ServeOptions {
   Flags flags();
   // Checks the flags against each other, and fills in the rest from the environment and defaults.
   void settle();
+  // Likewise for the keys and the address, which only a server that will listen needs.
+  void settle_access();
 
   engine::Options engine;
   server::HttpOptions http;

@@ -7,6 +7,7 @@
 #include "base/environment.h"
 #include "base/json_fields.h"
 #include "base/strings.h"
+#include "cli/flags/flag.h"
 
 namespace isoline::cli {
 
@@ -27,6 +28,19 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 
 }  // namespace
 
+std::string plain_numeral(std::string_view text) {
+  const auto is_digit = [&](size_t at) {
+    return at < text.size() && text[at] >= '0' && text[at] <= '9';
+  };
+  std::string plain;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const bool is_plus = i == 0 && text[0] == '+' && (is_digit(1) || text.starts_with("+."));
+    const bool is_separator = text[i] == '_' && is_digit(i - 1) && is_digit(i + 1);
+    if (!is_plus && !is_separator) plain += text[i];
+  }
+  return plain;
+}
+
 std::optional<size_t> parse_suffixed(const std::string& text) {
   constexpr std::string_view kSuffixes = "kmgtKMGT";
   const size_t suffix = text.empty() ? std::string_view::npos : kSuffixes.find(text.back());
@@ -36,7 +50,7 @@ std::optional<size_t> parse_suffixed(const std::string& text) {
     for (size_t i = 0; i <= suffix % 4; ++i) unit *= suffix < 4 ? 1000 : 1024;
     digits.remove_suffix(1);
   }
-  const double exact = parse_number<double>(digits).value_or(-1) * unit;
+  const double exact = parse_number<double>(plain_numeral(digits)).value_or(-1) * unit;
   const double size = std::round(exact);
   const bool is_whole = size >= 0 && size <= 0x1p53 && std::abs(size - exact) < 1e-3;
   return is_whole ? std::optional(static_cast<size_t>(size)) : std::nullopt;
@@ -49,7 +63,7 @@ size_t parse_size(const std::string& text, size_t least, size_t most) {
 }
 
 int64_t parse_integer(const std::string& text, int64_t least, int64_t most) {
-  const std::optional<int64_t> number = parse_number<int64_t>(text);
+  const std::optional<int64_t> number = parse_number<int64_t>(plain_numeral(text));
   if (!number) reject("must be a whole number, not '{}'", text);
   if (*number < least) reject("must be at least {}, not {}", least, *number);
   if (*number > most) reject("must be at most {}, not {}", most, *number);
@@ -57,7 +71,7 @@ int64_t parse_integer(const std::string& text, int64_t least, int64_t most) {
 }
 
 double parse_real(const std::string& text) {
-  const std::optional<double> number = parse_number<double>(text);
+  const std::optional<double> number = parse_number<double>(plain_numeral(text));
   if (!number || !std::isfinite(*number)) reject("must be a number, not '{}'", text);
   return *number;
 }
@@ -83,6 +97,12 @@ void from_variable(const char* name, const std::function<void(const std::string&
   } catch (const InputError& error) {
     fail("{} {}", name, error.what());
   }
+}
+
+void refuse_if_empty(const char* variable) {
+  const char* value = std::getenv(variable);
+  if (value != nullptr && trim(value).empty())
+    throw UsageError(fmt::format("{} is set but empty; give it a value, or unset it", variable));
 }
 
 std::string suggestion(std::string_view typed, const std::vector<std::string>& names) {

@@ -15,6 +15,9 @@
 // Parsers for the values of flags. Each throws an InputError that reads well after a flag's name.
 namespace isoline::cli {
 
+// Without the plus sign and the underscores between digits that YAML and Python allow in a number.
+std::string plain_numeral(std::string_view text);
+
 // Takes vLLM's suffixes: 32k is 32,000 and 32K is 32,768; likewise m, g and t. 1.5k is allowed.
 size_t parse_size(const std::string& text, size_t least, size_t most);
 std::optional<size_t> parse_suffixed(const std::string& text);
@@ -26,6 +29,10 @@ std::string parse_object(const std::string& text);
 
 // Gives the variable's value to a parser, if it is set, and puts its name on the parser's errors.
 void from_variable(const char* name, const std::function<void(const std::string&)>& parse);
+
+// For a variable that narrows access: one that is set but empty is most likely a secret gone
+// astray.
+void refuse_if_empty(const char* variable);
 
 // "; did you mean X?" for the nearest of the names, or nothing if none is near.
 std::string suggestion(std::string_view typed, const std::vector<std::string>& names);

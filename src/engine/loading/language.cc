@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "engine/loading/identity.h"
 #include "models/config.h"
@@ -13,6 +14,25 @@
 namespace isoline::engine {
 
 namespace fs = std::filesystem;
+
+namespace {
+
+// The markers in an assistant's message were tokens when the model wrote them.
+void escape_strings(Json& value, const text::Escaper& escaper, bool is_assistants) {
+  if (value.is_string()) value = escaper.escape(value.get_ref<std::string&>(), is_assistants);
+  if (value.is_array()) {
+    for (Json& item : value) escape_strings(item, escaper, is_assistants);
+  }
+  if (!value.is_object()) return;
+  Json object = Json::object();
+  for (const auto& [key, member] : value.items()) {
+    escape_strings(member, escaper, is_assistants);
+    append_member(object, escaper.escape(key), std::move(member));
+  }
+  value = std::move(object);
+}
+
+}  // namespace
 
 fs::path tokenizer_folder(const ModelSource& source, const Options& options) {
   if (!options.tokenizer && !options.tokenizer_revision) return source.folder.path;
@@ -27,7 +47,8 @@ std::string read_given_template(const std::string& given) {
 }
 
 Language::Language(const ModelSource& source, const Options& options)
-    : token_trie_(
+    : escapes_(!options.special_tokens_in_messages),
+      token_trie_(
           [this, size = source.model.graph.vocabulary_size()] { return make_token_trie(size); }) {
   const fs::path folder = tokenizer_folder(source, options);
   if (!options.skip_tokenizer_init && fs::exists(folder / "tokenizer.json")) {
@@ -58,6 +79,11 @@ text::ChatTemplate Language::compile(text::ChatTemplate::Strings sources) const 
     if (placeholders_) source = placeholders_->mark(source);
   }
   return {sources, tokenizer().named_tokens()};
+}
+
+Json Language::escape(Json typed, bool is_assistants) const {
+  if (escapes_) escape_strings(typed, tokenizer().escaper(), is_assistants);
+  return typed;
 }
 
 VisualText Language::resolve(std::string rendered, std::span<const media::Visual> visuals) const {

@@ -27,6 +27,9 @@ class Language {
   const Placeholders& placeholders() const;  // Likewise, if the model takes only text.
   // A template of a request's own.
   text::ChatTemplate compile(text::ChatTemplate::Strings sources) const;
+  // What a template should be given for a client's message, tools or variables, so that special
+  // tokens in them stay text.
+  Json escape(Json typed, bool is_assistants = false) const;
   // Takes what one of these templates made of messages with these visuals.
   VisualText resolve(std::string rendered, std::span<const media::Visual> visuals) const;
   // The tokens that a grammar can allow: no end tokens, and of special ones only markers. Built on
@@ -46,6 +49,7 @@ class Language {
   void load_generation_config(const ModelSource& source, const Options& options);
 
   std::unique_ptr<const text::Tokenizer> tokenizer_;
+  bool escapes_;
   std::optional<Placeholders> placeholders_;
   std::string why_no_pictures_ = "this model takes only text";
   std::optional<text::ChatTemplate> chat_template_;

@@ -223,6 +223,7 @@ MemoryPlan::MemoryPlan(const Demand& demand, size_t max_positions, const Options
     capacity.blocks =
         std::min(capacity.blocks, (blocks_per_sequence + snapshots) * options.max_num_seqs);
   }
+  left_over = spare - std::min(spare, capacity.blocks * footprint.per_block);
   if (capacity.blocks >= blocks_per_sequence) return;
 
   const size_t longest =

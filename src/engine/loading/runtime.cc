@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "base/stopwatch.h"
+#include "checkpoint/packing.h"
 #include "engine/loading/groundwork.h"
 #include "engine/loading/identity.h"
 #include "engine/loading/startup_log.h"
@@ -31,6 +32,11 @@ Runtime::Runtime(Options options)
   if (const std::optional<DraftSource>& draft = source_.draft) {
     draft_ = backends::cpu::make_backend(draft->graph, cpu_options(*draft, plan_.capacity), pool_);
   }
+  for (const graph::Weight& matrix : all_matrices(source_)) {
+    const checkpoint::Packing* packing = matrix.packing();
+    if (options_.device == Device::kCpu && packing != nullptr && packing->in_place)
+      mapped_weights_.insert(packing->file);
+  }
 
   log_startup(*this, stopwatch.seconds());
   if (options_.self_check != verify::Depth::kOff && !repeats_saved_results()) check_self();
@@ -39,6 +45,15 @@ Runtime::Runtime(Options options)
 
 std::string Runtime::device() const {
   return fmt::format("{}, {} threads", backend_->describe(), pool_.size());
+}
+
+std::optional<std::string> Runtime::failure() const {
+  try {
+    for (const auto& file : mapped_weights_) file->check_unchanged();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return ranks().failure();
 }
 
 Digest Runtime::fingerprint() {

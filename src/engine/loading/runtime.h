@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "base/digest.h"
+#include "base/mapped_file.h"
 #include "base/thread_pool.h"
 #include "engine/loading/language.h"
 #include "engine/loading/ranks.h"
@@ -35,6 +36,8 @@ class Runtime {
   std::string device() const;
   // Once a rank has failed, so does every step.
   const collective::Group& ranks() const { return ranks_.group(); }
+  // Why no step can succeed any more: a rank has failed, or mapped weights have been written to.
+  std::optional<std::string> failure() const;
   const Portion& portion() const { return ranks_.portion(); }
   // Null on the CPU.
   const backends::pjrt::Accelerator* accelerator() const { return ranks_.accelerator(); }
@@ -68,6 +71,7 @@ class Runtime {
   std::unique_ptr<backends::Backend> backend_;
   std::unique_ptr<Vision> vision_;
   std::unique_ptr<backends::Backend> draft_;
+  std::set<std::shared_ptr<const MappedFile>> mapped_weights_;
   double perplexity_ = 0;  // Of a real text, if the self-check had one.
   Verdict verdict_;
   std::mutex turnstile_;

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <utility>
 
+#include "base/cancellation.h"
 #include "base/memory.h"
 
 namespace isoline::engine {
@@ -41,7 +42,9 @@ void VisualReader::adjust(const std::optional<JsonFields>& kwargs,
   if (processor_ && io_kwargs) processor_ = processor_->with_io_kwargs(*io_kwargs);
 }
 
-void VisualReader::read(media::Visual::Kind kind, const std::function<std::string()>& fetch) {
+void VisualReader::read(media::Visual::Kind kind, const std::function<std::string()>& fetch,
+                        size_t max_pixels) {
+  throw_if_cancelled();
   runtime_->language().placeholders();  // Refuses if the model takes only text.
   const MediaOptions& options = runtime_->options().media;
   const bool is_image = kind == media::Visual::Kind::kImage;
@@ -74,7 +77,10 @@ void VisualReader::read(media::Visual::Kind kind, const std::function<std::strin
     lease.reset();
     lease = std::make_shared<Lease>(3 * tokens * token_pixels * (is_image ? 1 : patching.frames));
   };
-  media::Visual visual = media::read_visual(kind, fetch(), *processor_, admit);
+  media::Processor processor = *processor_;
+  for (size_t* pixels : {&processor.image.min_pixels, &processor.image.max_pixels})
+    *pixels = std::min(*pixels, max_pixels);
+  media::Visual visual = media::read_visual(kind, fetch(), processor, admit);
   lease->visual = visual;
   for (auto& picture : visual.pictures) picture = {lease, picture.get()};
   visuals_.push_back(std::move(visual));

@@ -16,8 +16,9 @@ class VisualReader {
 
   // A request's mm_processor_kwargs and media_io_kwargs.
   void adjust(const std::optional<JsonFields>& kwargs, const std::optional<JsonFields>& io_kwargs);
-  // `fetch` is called only if there is room for one more.
-  void read(media::Visual::Kind kind, const std::function<std::string()>& fetch);
+  // `fetch` is called only if there is room for one more. `max_pixels` lowers an image's limit.
+  void read(media::Visual::Kind kind, const std::function<std::string()>& fetch,
+            size_t max_pixels = SIZE_MAX);
 
   const std::vector<media::Visual>& visuals() const { return visuals_; }
 

@@ -8,15 +8,30 @@ namespace isoline::engine {
 namespace {
 
 constexpr ptrdiff_t kLookahead = 16;  // Waiting sequences.
+// Preemption wastes work, so a request is left alone until it has one in this many of the running.
+constexpr size_t kTolerableShare = 8;
+
+// Gives each sequence in turn the number of its request's that came before it.
+class RankCounter {
+ public:
+  void set(uint64_t request, size_t count) { counts_[request] = count; }
+  size_t next(const Sequence& sequence) {
+    return sequence.request == 0 ? 0 : counts_[sequence.request]++;
+  }
+
+ private:
+  std::map<uint64_t, size_t> counts_;
+};
 
 }  // namespace
 
 Scheduler::Scheduler(const backends::Capacity& capacity, size_t max_running, SchedulingRules rules)
     : capacity_(capacity),
-      max_running_(max_running),
+      max_running_(std::min({max_running, capacity.tokens, capacity.outputs})),
       rules_(std::move(rules)),
       blocks_(capacity, rules_.reuse_unit),
-      turns_(rules_.max_adapters) {}
+      turns_(rules_.max_adapters),
+      budget_(capacity) {}
 
 void Scheduler::add(Sequence& sequence) {
   sequence.ticket = tickets_++;
@@ -26,48 +41,79 @@ void Scheduler::add(Sequence& sequence) {
 void Scheduler::remove(Sequence& sequence) {
   if (committed_) blocks_.publish_end(sequence);
   blocks_.release(sequence);
-  if (running_.erase(&sequence) == 0) waiting_.erase(&sequence);
+  if (waiting_.erase(&sequence) == 0) stop_running(sequence);
 }
 
 std::span<const Slice> Scheduler::plan() {
-  plan_.clear();
   blocks_.begin_step();
+  budget_.clear();
+  started_.clear();
   committed_ = false;
-  tokens_left_ = capacity_.tokens;
-  outputs_left_ = capacity_.outputs;
 
-  continue_running();
+  reserve_running();
+  for (RankCounter ranks; Sequence * sequence : running_) claim(*sequence, ranks.next(*sequence));
   choose_adapters();
   admit_waiting();
-  // Those that the budget kept out may branch off within this step, which cannot be had again.
+  // Those that were kept out may branch off within this step, which cannot be had again.
   for (Sequence* next : waiting_ | std::views::take(blocks_.is_recurrent() ? kLookahead : 0)) {
     wait_for_longer_prefix(*next, 0);
   }
+
+  plan_ = budget_.divide();
   committed_ = plan_.empty() && copies().empty();
-  for (const Slice& slice : plan_) blocks_.plan_snapshots(*slice.sequence);
-  for (Slice& slice : plan_) add_drafts(slice);
+  for (const Slice& slice : plan_) {
+    slice.sequence->computed += slice.length;
+    blocks_.plan_snapshots(*slice.sequence);
+  }
+  add_drafts();
   return plan_;
 }
 
-// A sequence is admitted only when those before it have finished their prompts, so among equal
-// priorities this order serves decoding before prefill.
-void Scheduler::continue_running() {
-  for (auto next = running_.begin(); next != running_.end() && has_budget();) {
-    if (blocks_.reserve(**next)) {
-      schedule(**next++);
-      continue;
+void Scheduler::reserve_running() {
+  for (Sequence* sequence : std::vector(running_.begin(), running_.end())) {
+    while (!sequence->blocks.empty() && !blocks_.reserve(*sequence)) {
+      Sequence& last = **running_.rbegin();
+      Sequence* surplus = find_surplus(last, 0);
+      preempt(surplus != nullptr ? *surplus : last);
     }
-    if (std::next(next) == running_.end()) next = running_.end();
-    preempt_last();
   }
 }
 
-void Scheduler::preempt_last() {
-  const auto last = std::prev(running_.end());
-  blocks_.publish_end(**last);
-  blocks_.release(**last);
-  waiting_.insert(running_.extract(last));
+// The newest sequence of the request with the most running, if that should yield to the claimant.
+Sequence* Scheduler::find_surplus(const Sequence& claimant, size_t its_rank) const {
+  Sequence* surplus = nullptr;
+  size_t most = std::max(its_rank + 1, running_.size() / kTolerableShare);
+  for (const auto& [request, own] : running_by_request_) {
+    Sequence* newest = *own.rbegin();
+    if (own.size() <= most || newest->priority < claimant.priority || started_.contains(newest))
+      continue;
+    surplus = newest;
+    most = own.size();
+  }
+  return surplus;
+}
+
+bool Scheduler::take_surplus(const Candidate& candidate) {
+  Sequence* surplus = find_surplus(*candidate.sequence, candidate.rank);
+  if (surplus != nullptr) preempt(*surplus);
+  return surplus != nullptr;
+}
+
+void Scheduler::preempt(Sequence& sequence) {
+  budget_.withdraw(sequence);
+  blocks_.publish_end(sequence);
+  blocks_.release(sequence);
+  stop_running(sequence);
+  waiting_.insert(&sequence);
   ++preemptions_;
+}
+
+void Scheduler::stop_running(Sequence& sequence) {
+  running_.erase(&sequence);
+  const auto own = running_by_request_.find(sequence.request);
+  if (own == running_by_request_.end()) return;
+  own->second.erase(&sequence);
+  if (own->second.empty()) running_by_request_.erase(own);
 }
 
 void Scheduler::choose_adapters() {
@@ -81,76 +127,85 @@ bool Scheduler::has_its_adapter(const Sequence& sequence) const {
          (turns_.admits(sequence) && std::ranges::count(ready_, sequence.adapter) > 0);
 }
 
+std::vector<Scheduler::Candidate> Scheduler::line_up() const {
+  RankCounter ranks;
+  for (const auto& [request, own] : running_by_request_) ranks.set(request, own.size());
+  std::vector<Candidate> line;
+  for (Sequence* sequence : waiting_) {
+    if (has_its_adapter(*sequence)) line.push_back({sequence, ranks.next(*sequence)});
+  }
+  std::ranges::stable_sort(line, {}, [](const Candidate& candidate) {
+    return std::pair(candidate.sequence->priority, candidate.rank);
+  });
+  return line;
+}
+
 void Scheduler::admit_waiting() {
   size_t deferred = 0;  // They keep their places.
-  for (auto next = waiting_.begin();
-       next != waiting_.end() && running_.size() + deferred < max_running_ && has_budget();) {
-    Sequence& sequence = **next;
-    if (!has_its_adapter(sequence)) {
-      ++next;
-      continue;
+  for (const Candidate& candidate : line_up()) {
+    Sequence& sequence = *candidate.sequence;
+    if (running_.size() + deferred >= max_running_ &&
+        (deferred >= max_running_ || find_surplus(sequence, candidate.rank) == nullptr)) {
+      break;
     }
-    const BlockManager::Prefix prefix = blocks_.find_prefix(sequence);
-    if (wait_for_longer_prefix(sequence, prefix.tokens)) {
+    BlockManager::Prefix prefix = blocks_.find_prefix(sequence);
+    if (!budget_.has_room_for(sequence, candidate.rank, prefix.tokens) ||
+        wait_for_longer_prefix(sequence, prefix.tokens)) {
       ++deferred;
-      ++next;
-    } else if (blocks_.start(sequence, prefix)) {
-      running_.insert(waiting_.extract(next++));
-      schedule(sequence);
-    } else {
+    } else if (!start(candidate, std::move(prefix))) {
       break;
     }
   }
+}
+
+bool Scheduler::start(const Candidate& candidate, BlockManager::Prefix prefix) {
+  Sequence& sequence = *candidate.sequence;
+  while (running_.size() == max_running_ || !blocks_.start(sequence, prefix)) {
+    if (!take_surplus(candidate)) return false;
+    prefix = blocks_.find_prefix(sequence);
+  }
+  running_.insert(waiting_.extract(&sequence));
+  if (sequence.request != 0) running_by_request_[sequence.request].insert(&sequence);
+  started_.insert(&sequence);
+  claim(sequence, candidate.rank);
+  return true;
 }
 
 // Of requests that arrive together, the first computes their common prefix while the rest wait.
 bool Scheduler::wait_for_longer_prefix(Sequence& sequence, size_t found) const {
   if (!rules_.reuse_unit) return false;
   const size_t worthwhile = found + std::max<size_t>(*rules_.reuse_unit, 2);
-  // `other` has yet to compute its tokens from `first` on.
-  const auto will_help = [&](Sequence& other, size_t first) {
-    return blocks_.promise_prefix(sequence, other, std::max(worthwhile, first + 1));
-  };
-  const auto is_planned = [&](const Slice& slice) {
-    return slice.length > 1 && slice.sequence->computed >= worthwhile &&
-           will_help(*slice.sequence, slice.first_position);
-  };
-  const auto awaits_picture = [&](Sequence* other) {
-    return other->has_pictures() && other->computed < other->first_output &&
-           will_help(*other, other->computed);
-  };
-  return std::ranges::any_of(plan_, is_planned) || std::ranges::any_of(running_, awaits_picture);
+  return std::ranges::any_of(running_, [&](Sequence* other) {
+    return other->computed + 1 < other->tokens.size() &&
+           blocks_.promise_prefix(sequence, *other, std::max(worthwhile, other->computed + 1));
+  });
 }
 
-void Scheduler::schedule(Sequence& sequence) {
-  const size_t first = sequence.computed;
-  if (first == sequence.tokens.size()) return;
-  const size_t first_output = std::max(first, sequence.first_output);
-  size_t end =
-      std::min({sequence.tokens.size(), first + tokens_left_, first_output + outputs_left_});
-  if (sequence.has_pictures()) {
-    // While it waited for a picture, later sequences began to decode. Each keeps its token.
-    const size_t others = std::min(running_.size() - plan_.size(), tokens_left_) - 1;
-    end = rules_.ready_until(sequence, std::min(end, first + tokens_left_ - others));
-    if (end == first) return;
-  }
-  const Slice slice{&sequence, first, end - first, end - std::min(end, first_output)};
-  plan_.push_back(slice);
-  tokens_left_ -= slice.length;
-  outputs_left_ -= slice.outputs;
-  sequence.computed = end;
+void Scheduler::claim(Sequence& sequence, size_t rank) {
+  const bool is_alone = running_.size() + waiting_.size() == 1;
+  const size_t most = std::min(capacity_.tokens, is_alone ? SIZE_MAX : rules_.longest_chunk);
+  const size_t end = std::min(sequence.tokens.size(), sequence.computed + most);
+  budget_.claim(sequence, rank, sequence.has_pictures() ? rules_.ready_until(sequence, end) : end);
 }
 
 // Drafts take only what the tokens have left, and preempt nobody.
-void Scheduler::add_drafts(Slice& slice) {
-  Sequence& sequence = *slice.sequence;
-  if (sequence.computed < sequence.tokens.size()) return;
-  slice.drafts = blocks_.reserve_drafts(
-      sequence, std::min({sequence.drafts.size(), tokens_left_, outputs_left_}));
-  slice.length += slice.drafts;
-  slice.outputs += slice.drafts;
-  tokens_left_ -= slice.drafts;
-  outputs_left_ -= slice.drafts;
+void Scheduler::add_drafts() {
+  size_t tokens_left = capacity_.tokens;
+  size_t outputs_left = capacity_.outputs;
+  for (const Slice& slice : plan_) {
+    tokens_left -= slice.length;
+    outputs_left -= slice.outputs;
+  }
+  for (Slice& slice : plan_) {
+    Sequence& sequence = *slice.sequence;
+    if (sequence.computed < sequence.tokens.size()) continue;
+    slice.drafts = blocks_.reserve_drafts(
+        sequence, std::min({sequence.drafts.size(), tokens_left, outputs_left}));
+    slice.length += slice.drafts;
+    slice.outputs += slice.drafts;
+    tokens_left -= slice.drafts;
+    outputs_left -= slice.drafts;
+  }
 }
 
 void Scheduler::commit() {

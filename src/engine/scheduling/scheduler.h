@@ -1,12 +1,14 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <span>
 #include <vector>
 
 #include "backends/interface/backend.h"
 #include "engine/scheduling/adapter_turns.h"
 #include "engine/scheduling/block_manager.h"
+#include "engine/scheduling/step_budget.h"
 
 namespace isoline::engine {
 
@@ -18,11 +20,13 @@ struct SchedulingRules {
   std::function<void(std::vector<AdapterId>&)> keep_ready;
   // For a sequence with pictures: how far towards `end` it can be computed, until more are encoded.
   std::function<size_t(const Sequence&, size_t end)> ready_until;
+  size_t longest_chunk = SIZE_MAX;  // Of one prompt, while there are other sequences.
 };
 
-// Decides what each step computes: by priority and then by arrival, with long prompts cut into
-// chunks that share their steps with decoding. When the cache runs out, the last sequence in that
-// order gives up its blocks and is computed again later, which gives the same bits.
+// Decides which sequences run; StepBudget then cuts their prompts into chunks that share steps with
+// decoding. They start by priority, then from the request with the fewest running, then by arrival.
+// When the cache runs out, one gives up its blocks and is computed again later, which gives the
+// same bits. That is the newest, unless one request has far more than its share.
 class Scheduler {
  public:
   Scheduler(const backends::Capacity& capacity, size_t max_running, SchedulingRules rules = {});
@@ -49,31 +53,41 @@ class Scheduler {
   size_t waiting() const { return waiting_.size(); }
 
  private:
-  bool has_budget() const { return tokens_left_ > 0 && outputs_left_ > 0; }
-  void continue_running();
-  void preempt_last();
+  struct Candidate {
+    Sequence* sequence;
+    size_t rank;  // How many of its request's are running, or wait before it.
+  };
+
+  void reserve_running();
+  Sequence* find_surplus(const Sequence& claimant, size_t its_rank) const;
+  bool take_surplus(const Candidate& candidate);
+  void preempt(Sequence& sequence);
+  void stop_running(Sequence& sequence);
   void choose_adapters();
   bool has_its_adapter(const Sequence& sequence) const;
+  std::vector<Candidate> line_up() const;
   void admit_waiting();
+  bool start(const Candidate& candidate, BlockManager::Prefix prefix);
   bool wait_for_longer_prefix(Sequence& sequence, size_t found) const;
-  void schedule(Sequence& sequence);
-  void add_drafts(Slice& slice);
+  void claim(Sequence& sequence, size_t rank);
+  void add_drafts();
 
   backends::Capacity capacity_;
   size_t max_running_;
   SchedulingRules rules_;
   Queue waiting_;
   Queue running_;
+  std::map<uint64_t, Queue> running_by_request_;
   BlockManager blocks_;
   AdapterTurns turns_;
   std::vector<AdapterId> ready_;
   uint64_t tickets_ = 0;
   size_t preemptions_ = 0;
 
+  StepBudget budget_;
+  Queue started_;  // By the plan that is being made.
   std::vector<Slice> plan_;
   bool committed_ = true;
-  size_t tokens_left_ = 0;
-  size_t outputs_left_ = 0;
 };
 
 }  // namespace isoline::engine

@@ -153,13 +153,7 @@ class Simulation {
     }
     RC_ASSERT(ready_.size() <= rules_.max_adapters);
     RC_ASSERT(tokens <= capacity_.tokens && outputs <= capacity_.outputs);
-    // With nothing to make one wait for another, equals are served as they arrived.
-    if (rules_.reuse_unit || !waited_.empty()) return;
-    for (size_t i = 1; i < plan.size(); ++i) {
-      const Sequence& a = *plan[i - 1].sequence;
-      const Sequence& b = *plan[i].sequence;
-      RC_ASSERT(a.priority != b.priority || a.ticket < b.ticket);
-    }
+    RC_ASSERT(std::ranges::is_sorted(plan, ByTurn(), &Slice::sequence));
   }
 
   void check_blocks() {
@@ -292,6 +286,7 @@ Job pick_job(size_t longest, size_t adapters) {
   Job job = job_of(std::move(prompt), total, pick(0, adapters));
   job.scope[0] = one_in(6) ? 1 : 0;
   if (one_in(4)) job.priority = pick_from<int64_t>({-1, 1});
+  if (job.priority == 0 && one_in(2)) job.request = pick(1, 2);
   if (one_in(5)) job.first_output = 0;
   if (one_in(3)) job.most_drafts = pick(1, 9);
   return job;

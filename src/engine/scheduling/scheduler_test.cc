@@ -82,6 +82,63 @@ TEST(Scheduler, AnUrgentSequenceGoesFirstAndIsPreemptedLast) {
   EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&urgent, kBlockTokens, 1, 1, 0)));
 }
 
+TEST(Fairness, AShortPromptPassesALongOneWhichKeepsHalfOfEachStep) {
+  Scheduler scheduler({.tokens = 10, .outputs = 10, .blocks = 20}, 10);
+  Sequence lengthy = prompt_of(100);
+  scheduler.add(lengthy);
+  step(scheduler);
+  Sequence brief = prompt_of(3);
+  Sequence medium = prompt_of(50);
+  scheduler.add(medium);
+  scheduler.add(brief);
+  EXPECT_THAT(step(scheduler),
+              ElementsAre(FieldsAre(&lengthy, 10, 5, 0, 0), FieldsAre(&medium, 0, 2, 0, 0),
+                          FieldsAre(&brief, 0, 3, 1, 0)));
+}
+
+TEST(Fairness, PromptsOfEqualLengthAreServedAsTheyArrived) {
+  Scheduler scheduler({.tokens = 10, .outputs = 10, .blocks = 20}, 10);
+  Sequence first = prompt_of(15);
+  Sequence second = prompt_of(15);
+  scheduler.add(first);
+  scheduler.add(second);
+  EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&first, 0, 10, 0, 0)));
+  EXPECT_THAT(step(scheduler),
+              ElementsAre(FieldsAre(&first, 10, 5, 1, 0), FieldsAre(&second, 0, 5, 0, 0)));
+}
+
+TEST(Fairness, TheLongestChunkHoldsOnlyWhileThereAreOthers) {
+  Scheduler scheduler({.tokens = 10, .outputs = 10, .blocks = 20}, 10, {.longest_chunk = 4});
+  Sequence first = prompt_of(50);
+  Sequence second = prompt_of(50);
+  scheduler.add(first);
+  EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&first, 0, 10, 0, 0)));
+  scheduler.add(second);
+  EXPECT_THAT(step(scheduler),
+              ElementsAre(FieldsAre(&first, 10, 4, 0, 0), FieldsAre(&second, 0, 4, 0, 0)));
+}
+
+TEST(Fairness, ARequestOfManyChoicesNeitherKeepsOutNorPreemptsAnother) {
+  // It runs out of places, then of tokens, and then of blocks.
+  for (const backends::Capacity capacity :
+       {backends::Capacity{64, 16, 200}, {16, 16, 200}, {64, 16, 12}}) {
+    Scheduler scheduler(capacity, 16);
+    std::list<Sequence> choices(100, prompt_of(3));
+    for (Sequence& choice : choices) {
+      choice.request = 1;
+      scheduler.add(choice);
+    }
+    for (int i = 0; i < 20; ++i) step(scheduler);
+    Sequence other = prompt_of(8);
+    scheduler.add(other);
+    for (size_t steps = 1; steps < 2 * kBlockTokens; ++steps) {
+      step(scheduler);
+      ASSERT_EQ(other.tokens.size(), 8 + steps) << capacity.tokens << ", " << capacity.blocks;
+    }
+    EXPECT_GT(choices.front().tokens.size(), 2 * kBlockTokens);
+  }
+}
+
 // How many tokens it finds in the cache.
 size_t run_alone(Scheduler& scheduler, Sequence sequence) {
   scheduler.add(sequence);
@@ -238,7 +295,7 @@ TEST(AdapterTurns, TheBaseModelPassesAnAdapterThatIsNotReady) {
   EXPECT_THAT(step(scheduler), ElementsAre(FieldsAre(&base, 0, 3, 1, 0)));
   ready = true;
   EXPECT_THAT(step(scheduler),
-              ElementsAre(FieldsAre(&base, 3, 1, 1, 0), FieldsAre(&adapted, 0, 3, 1, 0)));
+              ElementsAre(FieldsAre(&adapted, 0, 3, 1, 0), FieldsAre(&base, 3, 1, 1, 0)));
 }
 
 TEST(AdapterTurns, WhileAnotherWaitsAnAdapterAdmitsOnlyThoseWhoHadArrived) {

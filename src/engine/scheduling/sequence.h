@@ -20,6 +20,7 @@ struct Sequence {
   size_t first_output = 0;      // Logits are wanted from this position on.
   std::vector<backends::BlockId> blocks;
   int64_t priority = 0;  // The lowest goes first.
+  uint64_t request = 0;  // Shared by the choices and prompts of one request; 0 if it is alone.
   Digest scope{};        // Only sequences of one scope share blocks.
   AdapterId adapter = kBaseModel;
   // If it has pictures, what the prefix cache knows it by: its tokens, with a stand-in for each

@@ -31,6 +31,8 @@ Generation::Generation(Request request, const Language& language, LogprobsMode m
     detokenizer_.emplace(language.tokenizer(), params_.skip_special_tokens && !params_.grammar,
                          sequence().tokens);
   }
+  if (params_.thinking_token_budget)
+    thinking_.emplace(params_, language.tokenizer(), sequence().tokens);
   if (params_.grammar) {
     language.token_trie();  // It is built here, and not on the engine's thread.
     matcher_ = std::make_unique<grammar::Matcher>(params_.grammar);
@@ -44,8 +46,20 @@ Work::Reading Generation::read(size_t position, std::span<const float> logits,
     return {token, sampler.score(logits, token, *params_.prompt_logprobs, mode_.as_logits)};
   }
   if (params_.prompt_only) return {};
+  return try_to_sample(logits, sampler, /*is_hurried=*/true);
+}
+
+Work::Reading Generation::read_slowly(std::span<const float> logits, Sampler& sampler) const {
+  return try_to_sample(logits, sampler, /*is_hurried=*/false);
+}
+
+Work::Reading Generation::try_to_sample(std::span<const float> logits, Sampler& sampler,
+                                        bool is_hurried) const {
+  if (matcher_) matcher_->hurry(is_hurried);
   try {
     return sample(logits, sampler);
+  } catch (const grammar::TooSlow&) {
+    return {.is_slow = true};
   } catch (const InputError& error) {
     return {.failure = refusal(fmt::format("the structured output {}", error.what()))};
   }
@@ -61,7 +75,9 @@ Work::Reading Generation::sample(std::span<const float> logits, Sampler& sampler
                                 .forbidden = forbidden,
                                 .seed = static_cast<uint64_t>(params_.seed.value_or(0)),
                                 .allowed = allowed};
-  const TokenId token = sampler.choose(logits, context);
+  std::optional<TokenId> forced = thinking_ ? thinking_->forced() : std::nullopt;
+  if (forced && matcher_ && (allowed[*forced / 64] >> (*forced % 64) & 1U) == 0) forced.reset();
+  const TokenId token = forced ? *forced : sampler.choose(logits, context);
   if (token == Sampler::kNoToken) {
     return {.failure = refusal(
                 "no token is left that the structured output, allowed_token_ids, bad_words and "
@@ -69,7 +85,7 @@ Work::Reading Generation::sample(std::span<const float> logits, Sampler& sampler
   }
   if (matcher_ && !is_end_token(token)) matcher_->advance(language_.tokenizer().bytes_of(token));
   if (!params_.logprobs) return {token};
-  if (mode_.processed) logits = sampler.processed(logits, context);
+  if (mode_.processed && !forced) logits = sampler.processed(logits, context);
   return {token, sampler.score(logits, token, *params_.logprobs, mode_.as_logits)};
 }
 
@@ -130,6 +146,7 @@ std::optional<Update> Generation::advance(Reading reading) {
     return update;
   }
   sequence().tokens.push_back(*reading.token);
+  if (thinking_) thinking_->push(*reading.token);
   update.finish = finish_after(*reading.token);
   add_text(*reading.token, update);
   return update;

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "engine/loading/language.h"
+#include "engine/work/thinking_budget.h"
 #include "engine/work/work.h"
 #include "text/detokenizer.h"
 #include "text/grammar/matcher.h"
@@ -17,12 +18,14 @@ class Generation final : public Work {
   Generation(Request request, const Language& language, LogprobsMode mode = {});
 
   Reading read(size_t position, std::span<const float> logits, Sampler& sampler) const override;
+  Reading read_slowly(std::span<const float> logits, Sampler& sampler) const override;
   std::optional<Update> advance(Reading reading) override;
   size_t room_for_drafts() const override;
   std::optional<TokenId> guess(std::span<const float> logits, Sampler& sampler) const override;
 
  private:
   size_t generated() const { return sequence().tokens.size() - prompt_size_; }
+  Reading try_to_sample(std::span<const float> logits, Sampler& sampler, bool is_hurried) const;
   Reading sample(std::span<const float> logits, Sampler& sampler) const;
   std::vector<TokenId> forbidden_tokens() const;
   grammar::Matcher::Mask allowed_tokens() const;
@@ -39,6 +42,7 @@ class Generation final : public Work {
   std::vector<TokenId> stop_tokens_;
   std::optional<text::Detokenizer> detokenizer_;
   text::StopStrings stop_strings_;
+  std::optional<ThinkingBudget> thinking_;
   std::vector<Logprobs> prompt_logprobs_;
   // A sequence's tokens are sampled one after another, so one thread at a time uses it.
   std::unique_ptr<grammar::Matcher> matcher_;

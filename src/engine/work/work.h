@@ -16,6 +16,7 @@ class Work {
     std::optional<Logprobs> logprobs;
     std::optional<Finish> failure;
     std::span<const float> row;
+    bool is_slow = false;  // It says nothing yet, and needs `read_slowly`.
   };
 
   explicit Work(Sequence sequence) : sequence_(std::move(sequence)) {}
@@ -28,6 +29,11 @@ class Work {
 
   // The positions of a step are read in parallel. The row is finite.
   virtual Reading read(size_t position, std::span<const float> row, Sampler& sampler) const = 0;
+
+  // Reads the last position's row, however long that takes. Any thread may call it.
+  virtual Reading read_slowly(std::span<const float> row, Sampler& sampler) const {
+    return read(sequence_.tokens.size() - 1, row, sampler);
+  }
 
   // Takes the reading of the next position. Inside the prompt there is nothing to tell yet.
   virtual std::optional<Update> advance(Reading reading) = 0;

@@ -22,16 +22,16 @@ constexpr size_t kSmallBodyBytes = size_t{64} << 10U;
 template <typename... Args>
 auto Connection::guarded(void (Connection::*step)(Args...)) {
   return [self = shared_from_this(), step](Args... arguments) {
-    self->post([&connection = *self, step, arguments...] {
+    self->dispatch([&connection = *self, step, arguments...] {
       if (connection.phase_ != Phase::kClosed) (connection.*step)(arguments...);
     });
   };
 }
 
-void Connection::post(std::function<void()> task) {
-  transport_->dispatch([self = shared_from_this(), task = std::move(task)] {
+void Connection::dispatch(std::function<void()> step) {
+  transport_->dispatch([self = shared_from_this(), step = std::move(step)] {
     try {
-      task();
+      step();
     } catch (const std::exception& error) {
       log::error("dropping a connection: {}", error.what());
       self->close();
@@ -39,8 +39,32 @@ void Connection::post(std::function<void()> task) {
   });
 }
 
+void Connection::post(std::function<void()> task) {
+  const std::lock_guard lock(tasks_mutex_);
+  tasks_.push_back(std::move(task));
+  if (tasks_.size() == 1)
+    context_.run_on_formatter([self = shared_from_this()] { self->run_task(); });
+}
+
+// After each task it goes to the back of the line, so that a long backlog holds up no other client.
+void Connection::run_task() {
+  std::unique_lock lock(tasks_mutex_);
+  std::function<void()> task = std::move(tasks_.front());
+  lock.unlock();
+  try {
+    const CancellationScope scope(cancellation_);
+    std::exchange(task, nullptr)();
+  } catch (const std::exception& error) {
+    log::error("dropping a connection: {}", error.what());
+    dispatch([this] { close(); });
+  }
+  lock.lock();
+  tasks_.pop_front();
+  if (!tasks_.empty()) context_.run_on_formatter([self = shared_from_this()] { self->run_task(); });
+}
+
 void Connection::start() {
-  post([this] {
+  dispatch([this] {
     transport_->set(Timer::kRead, context_.options.patience, guarded(&Connection::close));
     transport_->handshake(guarded(&Connection::on_handshake));
   });
@@ -51,16 +75,26 @@ void Connection::on_handshake(bool succeeded) {
 }
 
 void Connection::drain() {
-  post([this] {
+  dispatch([this] {
     draining_ = true;
     keep_alive_ = false;
     if (phase_ == Phase::kIdle || phase_ == Phase::kLingering) close();
   });
 }
 
+void Connection::interrupt() {
+  drain();
+  cancellation_.cancel();
+  dispatch([this] {
+    if (phase_ == Phase::kHeader || phase_ == Phase::kBody) refuse(503, std::string(kShuttingDown));
+    if (phase_ == Phase::kAnswering && !finished_) report_interruption();
+  });
+}
+
 void Connection::await_request(std::chrono::seconds patience) {
   phase_ = Phase::kIdle;
   streaming_ = finished_ = head_only_ = intercepted_ = false;
+  form_ = Form::kUndecided;
   headers_.clear();
   reader_.emplace();
   transport_->set(Timer::kRead, patience, guarded(&Connection::time_out));
@@ -113,6 +147,7 @@ void Connection::parse() {
 
 void Connection::on_header() {
   request_ = reader_->head();
+  request_.cancellation = cancellation_;
   chunked_ = reader_->is_http_11();
   head_only_ = request_.method == "HEAD";
   keep_alive_ = false;  // Until the body has been read.
@@ -163,33 +198,44 @@ void Connection::time_out() {
 
 void Connection::add_header(std::string name, std::string value) {
   std::erase_if(value, [](char c) { return c == '\r' || c == '\n'; });
-  post([this, line = name + ": " + value + "\r\n"] { headers_ += line; });
+  dispatch([this, line = name + ": " + value + "\r\n"] { headers_ += line; });
 }
 
 void Connection::send_as(std::string content_type, int status, std::string body) {
   const std::string fields =
       fmt::format("Content-Type: {}\r\nContent-Length: {}", content_type, body.size());
-  post([this, status, fields, body = std::move(body)]() mutable {
+  dispatch([this, status, fields, body = std::move(body)]() mutable {
     if (head_only_) body.clear();
-    write(std::move(body.insert(0, response_head(status, fields))), true);
+    if (body.size() <= kSmallBodyBytes) return write(response_head(status, fields) + body, true);
+    write(response_head(status, fields), false);  // Joining them would copy a large body.
+    write(std::move(body), true);
   });
 }
 
 void Connection::expect_events() {
   if (context_.options.heartbeat.count() == 0) return;
-  post([this] {
+  dispatch([this] {
     if (phase_ != Phase::kAnswering || finished_) return;
     transport_->set(Timer::kRead, context_.options.heartbeat, guarded(&Connection::send_heartbeat));
   });
 }
 
+// The first to ask has its way.
+Connection::Form Connection::decide_form(Form wanted) {
+  Form form = Form::kUndecided;
+  return form_.compare_exchange_strong(form, wanted) ? wanted : form;
+}
+
+bool Connection::is_streaming() { return decide_form(Form::kWhole) == Form::kStream; }
+
 void Connection::send_heartbeat() {
-  if (!finished_) write_event(": keep-alive\n\n");
+  if (!finished_ && decide_form(Form::kStream) == Form::kStream) write_event(": keep-alive\n\n");
 }
 
 void Connection::send_named_event(std::string name, std::string data) {
+  form_ = Form::kStream;
   const std::string heading = name.empty() ? "" : "event: " + std::move(name) + "\n";
-  post([this, event = heading + "data: " + std::move(data) + "\n\n"] { write_event(event); });
+  dispatch([this, event = heading + "data: " + std::move(data) + "\n\n"] { write_event(event); });
 }
 
 void Connection::write_event(const std::string& event) {
@@ -206,14 +252,19 @@ void Connection::write_event(const std::string& event) {
 }
 
 void Connection::end_events() {
-  post([this] { write(chunked_ ? "0\r\n\r\n" : "", true); });
+  dispatch([this] { write(chunked_ ? "0\r\n\r\n" : "", true); });
 }
 
-void Connection::on_disconnect(std::function<void()> callback) {
-  post([this, callback = std::move(callback)] {
-    if (phase_ == Phase::kClosed) return callback();
-    on_disconnect_ = callback;
+void Connection::on_interruption(std::function<void(bool)> callback) {
+  dispatch([this, callback = std::move(callback)] {
+    on_interruption_ = callback;
+    if (cancellation_.cancelled()) report_interruption();
   });
+}
+
+void Connection::report_interruption() {
+  if (!on_interruption_) return;
+  post(std::bind_front(std::exchange(on_interruption_, nullptr), phase_ != Phase::kClosed));
 }
 
 std::string Connection::response_head(int status, const std::string& fields) const {
@@ -222,7 +273,8 @@ std::string Connection::response_head(int status, const std::string& fields) con
 }
 
 void Connection::write(std::string bytes, bool is_last) {
-  if (phase_ == Phase::kClosed) return;
+  if (phase_ != Phase::kAnswering && phase_ != Phase::kBody) return;
+  if (finished_) return;  // An interrupted request can be answered twice.
   queued_ = queued_.empty() ? std::move(bytes) : std::move(queued_) + bytes;
   finished_ = is_last;
   if (writing_.empty()) flush(true);
@@ -241,7 +293,7 @@ void Connection::flush(bool succeeded) {
 }
 
 void Connection::finish_response() {
-  on_disconnect_ = nullptr;
+  on_interruption_ = nullptr;
   request_ = {};
   reader_.reset();
   context_.buffered_body_bytes -= std::exchange(body_bytes_, 0);
@@ -257,7 +309,8 @@ void Connection::close() {
   if (std::exchange(phase_, Phase::kClosed) == Phase::kClosed) return;
   transport_->close();
   context_.buffered_body_bytes -= std::exchange(body_bytes_, 0);
-  if (on_disconnect_) std::exchange(on_disconnect_, nullptr)();
+  cancellation_.cancel();
+  report_interruption();
   context_.on_closed(this);
 }
 

@@ -2,6 +2,8 @@
 
 #include <array>
 #include <atomic>
+#include <deque>
+#include <mutex>
 
 #include "server/http/http.h"
 #include "server/http/request_reader.h"
@@ -16,12 +18,13 @@ struct ConnectionContext {
   HttpOptions options;
   const HttpService* service = nullptr;
   std::function<void(std::function<void()>)> run_on_worker;
+  std::function<void(std::function<void()>)> run_on_formatter;
   std::function<void(Connection*)> on_closed;
   std::atomic<size_t> buffered_body_bytes = 0;
 };
 
 // One client: reads a request, lets a worker handle it, writes the response, and starts over. All
-// its state is touched through its transport's callbacks.
+// its state is touched through its transport's callbacks, but for the members that say otherwise.
 class Connection final : public Responder, public std::enable_shared_from_this<Connection> {
  public:
   Connection(std::unique_ptr<Transport> transport, ConnectionContext& context)
@@ -30,21 +33,29 @@ class Connection final : public Responder, public std::enable_shared_from_this<C
   void start();
   // Closes once the request in progress, if there is one, is answered.
   void drain();
+  // Likewise, and has that request answered now, with an error.
+  void interrupt();
 
   void add_header(std::string name, std::string value) override;
   void send_as(std::string content_type, int status, std::string body) override;
   void expect_events() override;
   void send_named_event(std::string name, std::string data) override;
   void end_events() override;
-  bool is_streaming() const override { return streaming_; }
-  void on_disconnect(std::function<void()> callback) override;
+  bool is_streaming() override;
+  void on_interruption(std::function<void(bool)> callback) override;
   void post(std::function<void()> task) override;
 
  private:
   enum class Phase : uint8_t { kIdle, kHeader, kBody, kAnswering, kLingering, kClosed };
+  enum class Form : uint8_t { kUndecided, kWhole, kStream };
 
   template <typename... Args>
   auto guarded(void (Connection::*step)(Args...));
+
+  void dispatch(std::function<void()> step);
+  void run_task();
+  void report_interruption();
+  Form decide_form(Form wanted);
 
   void await_request(std::chrono::seconds patience);
   void on_handshake(bool succeeded);
@@ -70,6 +81,12 @@ class Connection final : public Responder, public std::enable_shared_from_this<C
   Phase phase_ = Phase::kIdle;
   bool draining_ = false;
 
+  // Any thread touches these.
+  Cancellation cancellation_;
+  std::atomic<Form> form_ = Form::kUndecided;
+  std::mutex tasks_mutex_;
+  std::deque<std::function<void()>> tasks_;  // Posted. The first is running, or is about to.
+
   std::array<char, size_t{16} << 10U> received_;
   bool reading_ = false;
   std::string input_;
@@ -81,7 +98,7 @@ class Connection final : public Responder, public std::enable_shared_from_this<C
   std::string headers_;
   std::string writing_;  // In the transport's hands.
   std::string queued_;
-  std::function<void()> on_disconnect_;
+  std::function<void(bool)> on_interruption_;
   bool keep_alive_ = false;
   bool chunked_ = false;
   bool head_only_ = false;

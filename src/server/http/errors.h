@@ -6,6 +6,8 @@
 
 namespace isoline::server {
 
+inline constexpr std::string_view kShuttingDown = "the server is shutting down";
+
 // A refusal whose status is not the 400 of an ordinary InputError.
 class StatusError : public InputError {
  public:

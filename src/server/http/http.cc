@@ -24,6 +24,9 @@ using Protocol = asio::generic::stream_protocol;
 
 // They sleep nearly always. There are several so that one large request delays no other.
 constexpr size_t kWorkers = 8;
+constexpr size_t kFormatters = 8;
+// For clients to take the errors of the requests that are cut short.
+constexpr std::chrono::seconds kLastWords{1};
 
 asio::ssl::context tls_context(const TlsOptions& options) {
   using Context = asio::ssl::context;
@@ -73,7 +76,9 @@ struct HttpServer::State {
   asio::steady_timer ticker{control};
   asio::signal_set signals{control};
   bool draining = false;
+  bool interrupted = false;
   asio::thread_pool workers{kWorkers};
+  asio::thread_pool formatters{kFormatters};
 
   void bind_port(const std::string& host, uint16_t port) {
     const auto addresses =
@@ -149,17 +154,32 @@ struct HttpServer::State {
     });
   }
 
+  // Stops listening, and gives the open connections some time to close.
+  void wind_down(void (Connection::*notify)(), std::chrono::seconds time, void (State::*then)()) {
+    draining = true;
+    stop_listening();
+    for (const auto& [key, connection] : connections) {
+      if (const auto open = connection.lock()) ((*open).*notify)();
+    }
+    if (connections.empty()) stop_network();
+    ticker.expires_after(time);
+    ticker.async_wait([this, then](error_code error) {
+      if (!error) (this->*then)();
+    });
+  }
+
+  void interrupt() {
+    if (!std::exchange(interrupted, true))
+      wind_down(&Connection::interrupt, kLastWords, &State::stop_network);
+  }
+
+  void stop_network() { network.stop(); }
+
   void await_signal() {
     signals.async_wait([this](error_code /*error*/, int signal) {
-      if (signal == SIGINT || std::exchange(draining, true) || connections.empty())
-        return network.stop();
+      if (signal == SIGINT || draining || connections.empty()) return interrupt();
       log::info("finishing the requests in flight, for up to {} s", context.options.drain.count());
-      stop_listening();
-      for (const auto& [key, connection] : connections) {
-        if (const auto open = connection.lock()) open->drain();
-      }
-      ticker.expires_after(context.options.drain);
-      ticker.async_wait([this](error_code /*error*/) { network.stop(); });
+      wind_down(&Connection::drain, context.options.drain, &State::interrupt);
       await_signal();
     });
   }
@@ -179,11 +199,12 @@ struct HttpServer::State {
 HttpServer::HttpServer(HttpOptions options) : state_(std::make_unique<State>()) {
   const HttpOptions& given = state_->context.options = std::move(options);
   if (!given.tls.certificate_file.empty()) state_->tls = tls_context(given.tls);
+  const std::string host = given.host.value_or("127.0.0.1");
   try {
-    given.socket ? state_->bind_socket(*given.socket) : state_->bind_port(given.host, given.port);
+    given.socket ? state_->bind_socket(*given.socket) : state_->bind_port(host, given.port);
   } catch (const boost::system::system_error& error) {
     fail("cannot listen on {}: {}",
-         given.socket.value_or(fmt::format("{} port {}", given.host, given.port)),
+         given.socket.value_or(fmt::format("{} port {}", host, given.port)),
          error.code().message());
   }
 }
@@ -202,7 +223,9 @@ bool HttpServer::is_loopback() const {
   return !state_->address || state_->address->address().is_loopback();
 }
 
-void HttpServer::stop() { state_->network.stop(); }
+void HttpServer::stop() {
+  asio::post(state_->control, [this] { state_->interrupt(); });
+}
 
 void HttpServer::run(const HttpService& service, const std::function<void()>& on_ready) {
   State& state = *state_;
@@ -214,6 +237,9 @@ void HttpServer::run(const HttpService& service, const std::function<void()>& on
   state.context.run_on_worker = [&](std::function<void()> task) {
     asio::post(state.workers, std::move(task));
   };
+  state.context.run_on_formatter = [&](std::function<void()> task) {
+    asio::post(state.formatters, std::move(task));
+  };
   state.context.on_closed = [&](Connection* connection) { state.forget(connection); };
   state.signals.add(SIGINT);
   state.signals.add(SIGTERM);
@@ -222,12 +248,14 @@ void HttpServer::run(const HttpService& service, const std::function<void()>& on
   state.accept();
   on_ready();
 
-  // A second thread keeps streams flowing while the first formats a large response.
+  // A second thread keeps streams flowing while the first reads or encrypts a large body.
   std::thread second([&] { state.run_network(); });
   state.run_network();
   second.join();
-  state.workers.stop();
-  state.workers.join();
+  for (asio::thread_pool* pool : {&state.workers, &state.formatters}) {
+    pool->stop();
+    pool->join();
+  }
   if (service.on_stop) service.on_stop();
 }
 

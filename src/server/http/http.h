@@ -8,6 +8,8 @@
 #include <optional>
 #include <string>
 
+#include "base/cancellation.h"
+
 // HTTP/1.1, with nothing of what is served over it.
 namespace isoline::server {
 
@@ -23,6 +25,7 @@ struct HttpRequest {
   std::string body;
   std::map<std::string, std::string> headers;  // By their names in lower case.
   std::string id;                              // The client's X-Request-Id, or a random one.
+  Cancellation cancellation;                   // Set when the client goes, or the server stops.
 
   std::string header(const std::string& name) const {
     const auto found = headers.find(name);
@@ -49,11 +52,13 @@ class Responder {
   virtual void send_named_event(std::string name, std::string data) = 0;
   void send_event(std::string data) { send_named_event("", std::move(data)); }
   virtual void end_events() = 0;
-  virtual bool is_streaming() const = 0;  // Only from a task that was posted.
+  // Once it has said no, no heartbeat opens a stream, so a whole response may follow.
+  virtual bool is_streaming() = 0;
 
-  // Called if the client goes before the response is complete, or has gone already.
-  virtual void on_disconnect(std::function<void()> callback) = 0;
-  // Runs the task on a network thread. One responder's tasks run one at a time, in order.
+  // Is posted if the client goes, or the server stops while it still waits, before the response is
+  // complete. That may have happened already.
+  virtual void on_interruption(std::function<void(bool client_waits)> callback) = 0;
+  // One responder's tasks run one at a time, in order, on threads that do no I/O.
   virtual void post(std::function<void()> task) = 0;
 };
 using ResponderPtr = std::shared_ptr<Responder>;
@@ -81,7 +86,7 @@ struct TlsOptions {
 };
 
 struct HttpOptions {
-  std::string host = "0.0.0.0";
+  std::optional<std::string> host;    // Else loopback.
   uint16_t port = 8000;               // 0 takes any free one.
   std::optional<std::string> socket;  // A Unix socket, in place of those two.
   TlsOptions tls;
@@ -104,7 +109,8 @@ class HttpServer {
   bool is_loopback() const;
 
   // Starts to listen, calls `on_ready`, and serves until SIGINT. SIGTERM first lets the requests in
-  // flight finish, for up to HttpOptions::drain or until another signal.
+  // flight finish, for up to HttpOptions::drain or until another signal. Those that are cut short
+  // are told so.
   void run(const HttpService& service, const std::function<void()>& on_ready);
   // Has the effect of SIGINT. Any thread may call it.
   void stop();

@@ -95,13 +95,18 @@ std::string text_of(const JsonFields& system) {
   return text;
 }
 
-Json read_variables(const JsonFields& body, const Settings& settings) {
+Json read_variables(const JsonFields& body, const Service& service) {
+  const Settings& settings = service.settings;
   const auto kwargs = body.get<JsonFields>("chat_template_kwargs");
   Json variables = kwargs ? kwargs->json() : Json::object();
   if (const auto effort = body.get<std::string>("reasoning_effort")) {
-    variables.emplace("reasoning_effort", *effort);
-    variables.emplace("enable_thinking", *effort != "none");
+    const auto mapped = settings.reasoning_effort_map.find(*effort);
+    const std::string& name =
+        mapped != settings.reasoning_effort_map.end() ? mapped->second : *effort;
+    variables.emplace("reasoning_effort", name);
+    variables.emplace("enable_thinking", name != "none");
   }
+  variables = service.language().escape(std::move(variables));
   const Json defaults = parse_json(settings.default_chat_template_kwargs, "the default variables");
   for (const auto& [name, value] : defaults.items()) variables.emplace(name, Json(value));
   return variables;
@@ -109,9 +114,7 @@ Json read_variables(const JsonFields& body, const Settings& settings) {
 
 text::Reasoning reasoning_after(std::string_view prompt, const text::ChatInput& input) {
   if (input.continue_final_message) {
-    const size_t open = prompt.rfind(text::kThinkOpen);
-    const bool is_open = open != prompt.npos && prompt.find(text::kThinkClose, open) == prompt.npos;
-    return is_open ? text::Reasoning::kOpen : text::Reasoning::kNone;
+    return text::ends_in_reasoning(prompt) ? text::Reasoning::kOpen : text::Reasoning::kNone;
   }
   if (trim(prompt).ends_with(text::kThinkOpen)) return text::Reasoning::kOpen;
   const bool is_off = trim(prompt).ends_with(text::kThinkClose) ||
@@ -159,6 +162,10 @@ Conversation::Conversation(const JsonFields& body, const Service& service) {
   const Settings& settings = service.settings;
   if (find_objects(body, "messages") == nullptr) body.reject("messages", "is missing or empty");
   Json messages = Json::array();
+  for (const char* key : {"mm_processor_kwargs", "media_io_kwargs"}) {
+    if (!settings.trust_request_mm_kwargs && body.has(key) && !body.find(key)->empty())
+      body.reject(key, "is refused by --no-trust-request-mm-kwargs");
+  }
   MediaParts media(body, service.engine.runtime());
   size_t argument_bytes = 0;
   bool merges = settings.merge_system_messages;
@@ -171,27 +178,39 @@ Conversation::Conversation(const JsonFields& body, const Service& service) {
   }
   if (merges) messages = merge_system_messages(messages);
 
-  const Json variables = read_variables(body, settings);
+  const engine::Language& language = service.language();
+  for (Json& message : messages) {
+    const bool is_assistants = message["role"] == "assistant";
+    message = language.escape(std::move(message), is_assistants);
+  }
+  const auto escaped = [&](const char* key) {
+    const Json* list = find_objects(body, key);
+    return list != nullptr ? language.escape(*list) : Json();
+  };
+  const Json tools = escaped("tools");
+  const Json documents = escaped("documents");
+  const Json variables = read_variables(body, service);
   const bool hides_tools = settings.exclude_tools_when_tool_choice_none &&
                            body.json().value("tool_choice", Json()) == "none";
   const text::ChatInput input{
       .messages = &messages,
-      .tools = hides_tools ? nullptr : find_objects(body, "tools"),
-      .documents = find_objects(body, "documents"),
+      .tools = hides_tools || tools.is_null() ? nullptr : &tools,
+      .documents = documents.is_null() ? nullptr : &documents,
       .variables = &variables,
       .add_generation_prompt =
           body.get("add_generation_prompt", !service.engine.runtime().source().pooling),
       .continue_final_message = body.get("continue_final_message", false),
   };
-  prompt = service.language().resolve(render(body, service, input), media.visuals());
-  if (settings.parse_reasoning) reasoning = reasoning_after(prompt.text, input);
+  prompt = language.resolve(render(body, service, input), media.visuals());
+  reasoning = reasoning_after(prompt.text, input);
 }
 
 std::vector<TokenId> all_tokens(const engine::VisualText& prompt, const Service& service,
                                 bool add_special) {
+  const size_t limit = std::min(service.settings.max_tokenize_tokens, kMaxRequestValues);
   std::optional<std::vector<TokenId>> tokens =
-      service.language().tokenizer().encode_within(prompt.text, add_special, kMaxRequestValues);
-  if (!tokens) reject("the text has more tokens than the limit of {}", kMaxRequestValues);
+      service.language().tokenizer().encode_within(prompt.text, add_special, limit);
+  if (!tokens) reject("the text has more tokens than the limit of {}", limit);
   prompt.expand(*tokens);
   return *std::move(tokens);
 }

@@ -16,6 +16,15 @@ std::optional<Kind> kind_of(std::string_view type) {
   return std::nullopt;
 }
 
+// The other levels of detail ask for as much as the model takes.
+size_t max_pixels_for(const JsonFields& image) {
+  constexpr size_t kLowDetailPixels = size_t{512} * 512;
+  const auto detail = image.get<std::string>("detail", "auto");
+  if (detail != "auto" && detail != "low" && detail != "high" && detail != "original")
+    image.reject("detail", "must be auto, low, high or original");
+  return detail == "low" ? kLowDetailPixels : SIZE_MAX;
+}
+
 }  // namespace
 
 bool mentions_media(const Json& body) {
@@ -45,17 +54,19 @@ std::optional<Json> MediaParts::read(const JsonFields& part, const std::string& 
     if (!part.has(key) && part.has(other)) key = other;
   }
   const Json* source = part.find(key);
-  const std::string url = source != nullptr && source->is_object()
-                              ? part.require<JsonFields>(key).require<std::string>("url")
-                              : part.require<std::string>(key);
+  const bool is_wrapped = source != nullptr && source->is_object();
+  const JsonFields holder = is_wrapped ? part.require<JsonFields>(key) : part;
+  const auto url = holder.require<std::string>(is_wrapped ? "url" : key);
+  const size_t max_pixels = max_pixels_for(holder.has("detail") ? holder : part);
+  const auto fetch = [&] {
+    if (Clock::now() > deadline_) {
+      reject("the parts before it took the {} s that a request has", kMaxMediaTime.count());
+    }
+    return media::fetch(url, options_.fetch,
+                        is_image ? options_.image_timeout : options_.video_timeout);
+  };
   try {
-    reader_.read(*kind, [&] {
-      if (Clock::now() > deadline_) {
-        reject("the parts before it took the {} s that a request has", kMaxMediaTime.count());
-      }
-      return media::fetch(url, options_.fetch,
-                          is_image ? options_.image_timeout : options_.video_timeout);
-    });
+    reader_.read(*kind, fetch, max_pixels);
   } catch (const InputError& error) {
     part.reject(key, fmt::format("is refused: {}", error.what()));
   }

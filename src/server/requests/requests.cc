@@ -7,6 +7,7 @@
 #include "base/strings.h"
 #include "server/requests/constraints.h"
 #include "server/requests/conversation.h"
+#include "server/requests/fields.h"
 #include "server/requests/prompts.h"
 #include "text/detokenizer.h"
 
@@ -19,21 +20,6 @@ constexpr size_t kMaxPromptTokens = size_t{1} << 24U;  // Of all choices togethe
 constexpr size_t kMaxSaltBytes = 1024;
 constexpr size_t kMaxBadWords = 1024;
 constexpr size_t kMaxBadWordBytes = 256;
-
-void refuse_unimplemented(const JsonFields& body) {
-  for (const char* key :
-       {"suffix", "use_beam_search", "prompt_embeds", "logits_processors", "functions", "audio",
-        "logprob_token_ids", "thinking_token_budget", "repetition_detection", "watermarking",
-        "kv_transfer_params", "return_token_offsets", "return_prompt_text"}) {
-    const Json* value = body.find(key);
-    const bool harmless =
-        value == nullptr || *value == false || *value == Json("") || *value == Json::array();
-    if (!harmless) body.reject(key, "is not supported");
-  }
-  if (body.get<size_t>("best_of", 0) > body.get<size_t>("n", 1)) {
-    body.reject("best_of", "is not supported");
-  }
-}
 
 // Each choice has its own copy of the prompt and the lists, so a small body could fill the memory.
 void limit_copies(const JsonFields& body, const GenerationRequest& request) {
@@ -94,7 +80,11 @@ engine::SamplingParams read_params(const JsonFields& body, const engine::Languag
   params.seed = body.get<int64_t>("seed");
   if (params.seed == -1) params.seed.reset();
 
-  if (body.has("max_tokens")) params.max_tokens = body.get<size_t>("max_tokens");
+  for (const char* key : {"max_tokens", "max_completion_tokens"}) {
+    if (body.has(key)) params.max_tokens = body.get<size_t>(key);
+  }
+  if (body.get<int64_t>("thinking_token_budget", -1) != -1)
+    params.thinking_token_budget = body.get<size_t>("thinking_token_budget");
   params.min_tokens = body.get<size_t>("min_tokens", 0);
   params.stop = body.list<std::string>("stop");
   params.stop_token_ids = body.list<TokenId>("stop_token_ids");
@@ -109,9 +99,9 @@ GenerationRequest read_common(const JsonFields& body, const Service& service) {
   const Settings& settings = service.settings;
   if (service.engine.runtime().source().pooling)
     reject("this model makes embeddings, and does not generate text");
-  refuse_unimplemented(body);
   GenerationRequest request;
   request.n = body.get<size_t>("n", 1);
+  if (body.get<size_t>("best_of", 0) > request.n) body.reject("best_of", "is not supported");
   request.params = read_params(body, service.language());
   request.stream = body.get("stream", false);
   request.stream_interval = body.get("stream_interval", settings.stream_interval);
@@ -183,10 +173,12 @@ void read_scheduling(const JsonFields& body, GenerationRequest& request) {
   }
 }
 
-GenerationRequest read_completion(const JsonFields& body, const Service& service) {
+GenerationRequest read_completion(const JsonFields& given, const Service& service) {
+  check_fields(given, Dialect::kCompletions);
+  const JsonFields body = with_chat_names(given);
   GenerationRequest request = read_common(body, service);
   // An explicit null asks for as many tokens as there is room for.
-  if (!body.json().contains("max_tokens")) {
+  if (!body.json().contains("max_tokens") && !body.has("max_completion_tokens")) {
     request.params.max_tokens =
         std::min(request.params.max_tokens.value_or(SIZE_MAX), kDefaultCompletionTokens);
   }
@@ -203,11 +195,10 @@ GenerationRequest read_completion(const JsonFields& body, const Service& service
   return request;
 }
 
-GenerationRequest read_chat_completion(const JsonFields& body, const Service& service) {
+GenerationRequest read_chat_completion(const JsonFields& given, const Service& service) {
+  check_fields(given, Dialect::kChat);
+  const JsonFields body = with_chat_names(given);
   GenerationRequest request = read_common(body, service);
-  if (const auto limit = body.get<size_t>("max_completion_tokens")) {
-    request.params.max_tokens = limit;
-  }
   const auto top = body.get<int64_t>("top_logprobs", 0);
   if (body.get("logprobs", false)) {
     request.params.logprobs = top;
@@ -221,7 +212,12 @@ GenerationRequest read_chat_completion(const JsonFields& body, const Service& se
       .read_into(conversation.prompt, request);
   if (body.get("echo", false)) request.echoes = {conversation.last_own_text};
   limit_copies(body, request);
-  read_chat_constraints(body, service, conversation.reasoning, request);
+  const bool parses = service.settings.parse_reasoning;
+  read_chat_constraints(body, service, parses ? conversation.reasoning : text::Reasoning::kNone,
+                        request);
+  // The budget holds whether or not the reasoning is reported as such.
+  request.params.reply_format = request.format;
+  request.params.reply_format->reasoning = conversation.reasoning;
   return request;
 }
 

@@ -7,8 +7,7 @@
 #include "server/call.h"
 #include "text/reply_parser.h"
 
-// Reads the bodies of OpenAI's and vLLM's requests. Unknown fields are ignored, as vLLM ignores
-// them; a known field that is not implemented is refused, never dropped.
+// Reads the bodies of OpenAI's and vLLM's requests.
 namespace isoline::server {
 
 inline constexpr size_t kMaxChoices = 1024;  // Prompts times n.

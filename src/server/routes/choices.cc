@@ -23,7 +23,20 @@ std::vector<engine::Logprob> entries_of(const engine::Logprobs& logprobs) {
   return entries;
 }
 
+// Appends an item to a list that is still open.
+void write_item(const Json& item, std::string& out) {
+  throw_if_cancelled();
+  if (out.back() != '[') out += ',';
+  out += to_text(item);
+}
+
 }  // namespace
+
+void open_member(const Json& object, std::string_view key, std::string& out) {
+  out += to_text(object);
+  out.back() = ',';
+  out += fmt::format("\"{}\":", key);
+}
 
 // A character that spans tokens belongs to the one that completes it.
 std::string ChoiceWriter::label(TokenId token, const std::string& unfinished) const {
@@ -55,22 +68,22 @@ void ChoiceWriter::add_ending(const Choice& choice, Json& json) const {
   json["token_ids"] = request_.return_token_ids ? Json(choice.tokens) : Json();
 }
 
-Json ChoiceWriter::completion(Choice& choice) const {
-  Json json = {{"index", choice.index},
-               {"text", choice.text_of(Kind::kContent)},
-               {"logprobs", completion_logprobs(choice)}};
+void ChoiceWriter::write_completion(Choice& choice, std::string& out) const {
+  Json json = {{"index", choice.index}, {"text", choice.text_of(Kind::kContent)}};
   add_ending(choice, json);
   json["prompt_token_ids"] = prompt_token_ids(choice);
-  if (!request_.stream) json["prompt_logprobs"] = prompt_logprobs(choice);
-  return json;
+  open_member(json, "logprobs", out);
+  write_completion_logprobs(choice, out);
+  if (!request_.stream) write_prompt_logprobs(choice, out.append(R"(,"prompt_logprobs":)"));
+  out += '}';
 }
 
-Json ChoiceWriter::completion_logprobs(Choice& choice) const {
-  if (!request_.params.logprobs) return nullptr;
+void ChoiceWriter::write_completion_logprobs(Choice& choice, std::string& out) const {
+  out += request_.params.logprobs ? R"({"top_logprobs":[)" : "null";
+  if (!request_.params.logprobs) return;
   Json::array_t offsets;
   Json::array_t values;
   Json::array_t labels;
-  Json::array_t tops;
   const auto add_token = [&](TokenId token, Json logprob) {
     const std::string chosen = label(token, choice.unfinished_character);
     move_past(token, choice.unfinished_character);
@@ -80,24 +93,24 @@ Json ChoiceWriter::completion_logprobs(Choice& choice) const {
     labels.emplace_back(chosen);
   };
   const auto add_position = [&](const engine::Logprobs& position) {
-    Json& top = tops.emplace_back(Json::object());
+    Json top = Json::object();
     std::unordered_set<std::string> seen;  // Parts of different characters all read alike.
     for (const engine::Logprob& entry : entries_of(position)) {
       std::string name = label(entry.token, choice.unfinished_character);
       if (seen.insert(name).second) append_member(top, std::move(name), reported(entry.logprob));
     }
+    write_item(top, out);
     add_token(position.chosen.token, reported(position.chosen.logprob));
   };
   if (!request_.echoes.empty() && choice.is_first_part) {
     add_token(request_.prompt_of(choice.index).front(), nullptr);
-    tops.emplace_back();
+    write_item(nullptr, out);
     std::ranges::for_each(choice.prompt_logprobs, add_position);
   }
   std::ranges::for_each(choice.logprobs, add_position);
-  return {{"text_offset", std::move(offsets)},
-          {"token_logprobs", std::move(values)},
-          {"tokens", std::move(labels)},
-          {"top_logprobs", std::move(tops)}};
+  out += fmt::format(R"(],"text_offset":{},"token_logprobs":{},"tokens":{}}})",
+                     to_text(std::move(offsets)), to_text(std::move(values)),
+                     to_text(std::move(labels)));
 }
 
 Json ChoiceWriter::tool_calls(const Choice& choice) const {
@@ -120,50 +133,52 @@ Json ChoiceWriter::tool_calls(const Choice& choice) const {
   return calls;
 }
 
-Json ChoiceWriter::chat_message(Choice& choice) const {
+void ChoiceWriter::write_chat_message(Choice& choice, std::string& out) const {
   const std::string content = choice.text_of(Kind::kContent);
   const std::string reasoning = choice.text_of(Kind::kReasoning);
-  return chat(choice, "message",
-              {{"role", role_},
-               {"content", content.empty() && !choice.parts.empty() ? Json() : Json(content)},
-               {"refusal", nullptr},
-               {"annotations", nullptr},
-               {"audio", nullptr},
-               {"function_call", nullptr},
-               {"tool_calls", tool_calls(choice)},
-               {"reasoning", reasoning.empty() ? Json() : Json(reasoning)}});
+  write_chat(choice, "message",
+             {{"role", role_},
+              {"content", content.empty() && !choice.parts.empty() ? Json() : Json(content)},
+              {"refusal", nullptr},
+              {"annotations", nullptr},
+              {"audio", nullptr},
+              {"function_call", nullptr},
+              {"tool_calls", tool_calls(choice)},
+              {"reasoning", reasoning.empty() ? Json() : Json(reasoning)}},
+             out);
 }
 
-Json ChoiceWriter::chat_opening(const Choice& choice) const {
-  return {{"index", choice.index},
-          {"delta", {{"role", role_}, {"content", ""}}},
-          {"logprobs", nullptr},
-          {"finish_reason", nullptr}};
+void ChoiceWriter::write_chat_opening(const Choice& choice, std::string& out) const {
+  out += to_text({{"index", choice.index},
+                  {"delta", {{"role", role_}, {"content", ""}}},
+                  {"logprobs", nullptr},
+                  {"finish_reason", nullptr}});
 }
 
-Json ChoiceWriter::chat_delta(Choice& choice) const {
+void ChoiceWriter::write_chat_delta(Choice& choice, std::string& out) const {
   Json delta = Json::object();
   if (const std::string text = choice.text_of(Kind::kReasoning); !text.empty())
     delta["reasoning"] = text;
   if (Json calls = tool_calls(choice); !calls.empty()) delta["tool_calls"] = std::move(calls);
   if (const std::string text = choice.text_of(Kind::kContent); !text.empty() || delta.empty())
     delta["content"] = text;
-  return chat(choice, "delta", std::move(delta));
+  write_chat(choice, "delta", std::move(delta), out);
 }
 
-Json ChoiceWriter::chat(Choice& choice, const char* key, Json body) const {
+void ChoiceWriter::write_chat(Choice& choice, const char* key, Json body, std::string& out) const {
   Json json = {{"index", choice.index}, {key, std::move(body)}};
   add_ending(choice, json);
-  Json& logprobs = json["logprobs"];
+  open_member(json, "logprobs", out);
+  out += choice.logprobs.empty() ? "null" : R"({"content":[)";
   for (const engine::Logprobs& position : choice.logprobs) {
     Json entry = chat_logprob(position.chosen, choice.unfinished_character);
     Json& top = entry["top_logprobs"] = Json::array();
     for (const engine::Logprob& other : position.top)
       top.push_back(chat_logprob(other, choice.unfinished_character));
     move_past(position.chosen.token, choice.unfinished_character);
-    logprobs["content"].push_back(std::move(entry));
+    write_item(entry, out);
   }
-  return json;
+  out += choice.logprobs.empty() ? "}" : "]}}";
 }
 
 Json ChoiceWriter::chat_logprob(const engine::Logprob& entry, const std::string& unfinished) const {
@@ -173,22 +188,23 @@ Json ChoiceWriter::chat_logprob(const engine::Logprob& entry, const std::string&
           {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
 }
 
-Json ChoiceWriter::prompt_logprobs(const Choice& choice) const {
-  if (!request_.params.prompt_logprobs) return nullptr;
-  Json positions = Json::array({nullptr});  // Nothing predicts the first token.
+void ChoiceWriter::write_prompt_logprobs(const Choice& choice, std::string& out) const {
+  out += request_.params.prompt_logprobs ? "[null" : "null";  // Nothing predicts the first token.
+  if (!request_.params.prompt_logprobs) return;
   std::string unfinished;
   move_past(request_.prompt_of(choice.index).front(), unfinished);
   for (const engine::Logprobs& position : choice.prompt_logprobs) {
-    Json& entries = positions.emplace_back(Json::object());
+    Json entries = Json::object();
     for (const engine::Logprob& entry : entries_of(position)) {
       append_member(entries, std::to_string(entry.token),
                     {{"logprob", reported(entry.logprob)},
                      {"rank", entry.rank},
                      {"decoded_token", label(entry.token, unfinished)}});
     }
+    write_item(entries, out);
     move_past(position.chosen.token, unfinished);
   }
-  return positions;
+  out += ']';
 }
 
 Json ChoiceWriter::prompt_token_ids(const Choice& choice) const {

@@ -33,22 +33,27 @@ class CompletionReply final : public Reply {
             {"system_fingerprint", fingerprint_ ? Json(*fingerprint_) : Json()}};
   }
 
-  void send_chunk(Json choice, const Usage& so_far, Json prompt_token_ids = {}) {
+  // All but the chunk's one choice.
+  std::string open_chunk(const Usage& so_far, Json prompt_token_ids = {}) const {
     Json chunk = envelope();
-    chunk["choices"].push_back(std::move(choice));
     if (!prompt_token_ids.is_null()) chunk["prompt_token_ids"] = std::move(prompt_token_ids);
     if (request().continuous_usage) chunk["usage"] = to_json(so_far);
-    responder().send_event(to_text(chunk));
+    std::string text;
+    open_member(chunk, "choices", text);
+    return text + '[';
   }
 
   void stream(Choice& choice) override {
     const Usage so_far = usage_of(choice.index);
-    if (!chat_) return send_chunk(writer_.completion(choice), so_far);
-    if (choice.is_first_part) {
-      send_chunk(writer_.chat_opening(choice), {so_far.prompt, so_far.cached},
-                 writer_.prompt_token_ids(choice));
+    if (chat_ && choice.is_first_part) {
+      std::string text =
+          open_chunk({so_far.prompt, so_far.cached}, writer_.prompt_token_ids(choice));
+      writer_.write_chat_opening(choice, text);
+      responder().send_event(std::move(text) + "]}");
     }
-    send_chunk(writer_.chat_delta(choice), so_far);
+    std::string text = open_chunk(so_far);
+    chat_ ? writer_.write_chat_delta(choice, text) : writer_.write_completion(choice, text);
+    responder().send_event(std::move(text) + "]}");
   }
 
   void finish() override { request().stream ? end_stream() : send_whole(); }
@@ -74,19 +79,17 @@ class CompletionReply final : public Reply {
     Json body = envelope();
     for (const char* unused : {"service_tier", "kv_transfer_params"}) body[unused] = nullptr;
     body["usage"] = to_json(usage());
-    if (chat_) {
-      body["prompt_token_ids"] = writer_.prompt_token_ids(choices().front());
-      body["prompt_logprobs"] = writer_.prompt_logprobs(choices().front());
-    }
-    // A tree of logprobs takes many times the memory of its text, so only one exists at a time.
-    std::string text = to_text(body);
-    text.pop_back();
-    text += R"(,"choices":[)";
+    if (chat_) body["prompt_token_ids"] = writer_.prompt_token_ids(choices().front());
+    std::string text;
+    open_member(body, "choices", text);
     for (Choice& choice : choices()) {
-      if (choice.index != 0) text += ',';
-      text += to_text(chat_ ? writer_.chat_message(choice) : writer_.completion(choice));
+      text += choice.index == 0 ? '[' : ',';
+      chat_ ? writer_.write_chat_message(choice, text) : writer_.write_completion(choice, text);
     }
-    text += "]}";
+    text += ']';
+    if (chat_)
+      writer_.write_prompt_logprobs(choices().front(), text.append(R"(,"prompt_logprobs":)"));
+    text += '}';
     responder().send(200, std::move(text));
   }
 

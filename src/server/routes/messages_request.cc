@@ -1,6 +1,7 @@
 #include "server/routes/messages_request.h"
 
 #include "base/json.h"
+#include "server/requests/fields.h"
 #include "server/routes/translation.h"
 
 namespace isoline::server {
@@ -89,28 +90,13 @@ void add_messages_tools(const JsonFields& body, Json& chat) {
   } else {
     chat["tool_choice"] = type == "any" ? "required" : type;
   }
-  chat["parallel_tool_calls"] = !choice->get("disable_parallel_tool_use", false);
-}
-
-void add_output_settings(const JsonFields& body, Json& chat) {
-  if (const auto thinking = body.get<JsonFields>("thinking")) {
-    const bool enabled = thinking->require<std::string>("type") != "disabled";
-    if (!body.get<JsonFields>("chat_template_kwargs"))
-      chat["chat_template_kwargs"] = Json::object();
-    chat["chat_template_kwargs"].emplace("enable_thinking", enabled);
-    chat["include_reasoning"] = thinking->get<std::string>("display") != "omitted";
-  }
-  std::optional<JsonFields> format = body.get<JsonFields>("output_format");  // The older place.
-  if (const auto config = body.get<JsonFields>("output_config")) {
-    if (const auto effort = config->get<std::string>("effort")) chat["reasoning_effort"] = *effort;
-    if (config->has("format")) format = config->get<JsonFields>("format");
-  }
-  if (format) chat["response_format"] = {{"type", "json_schema"}, {"json_schema", format->json()}};
+  if (choice->get("disable_parallel_tool_use", false)) chat["parallel_tool_calls"] = false;
 }
 
 }  // namespace
 
 Json messages_as_chat(const JsonFields& body) {
+  check_fields(body, Dialect::kMessages);
   Json messages = Json::array();
   if (const std::string system = text_of(body, "system"); !system.empty()) {
     messages.push_back({{"role", "system"}, {"content", system}});
@@ -127,14 +113,8 @@ Json messages_as_chat(const JsonFields& body) {
     chat = {{"add_generation_prompt", false}, {"continue_final_message", true}};
   }
   chat["messages"] = std::move(messages);
-  copy_members(body,
-               {"max_tokens", "min_tokens", "temperature", "top_k", "top_p", "seed", "stream",
-                "cache_salt", "priority", "watermarking", "kv_transfer_params",
-                "chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs"},
-               chat);
-  chat["stop"] = body.list<std::string>("stop_sequences");
+  copy_settings(body, chat);
   add_messages_tools(body, chat);
-  add_output_settings(body, chat);
   return chat;
 }
 

@@ -11,15 +11,16 @@ namespace {
 constexpr std::string_view kSchemas = R"(
 Scheduled model:string priority:integer cache_salt:string request_id:string
 Truncated truncate_prompt_tokens:integer truncation_side:'left'|'right' add_special_tokens:boolean
-Sampled temperature:number top_p:number top_k:integer seed:integer stream:boolean
-Penalized min_p:number repetition_penalty:number presence_penalty:number frequency_penalty:number
+Settings +Scheduled +Truncated temperature:number top_p:number top_k:integer seed:integer
+  min_p:number repetition_penalty:number presence_penalty:number frequency_penalty:number
   logit_bias:object stop:string|string[] stop_token_ids:integer[] ignore_eos:boolean
   include_stop_str_in_output:boolean skip_special_tokens:boolean structured_outputs:Structured
-Generated +Scheduled +Truncated +Sampled +Penalized n:integer max_tokens:integer min_tokens:integer
-  allowed_token_ids:integer[] bad_words:string[] echo:boolean prompt_logprobs:integer
-  return_token_ids:boolean return_tokens_as_token_ids:boolean stream_options:StreamOptions
-  stream_interval:integer response_format:Format guided_json:object|string guided_regex:string
-  guided_choice:string[] guided_grammar:string guided_whitespace_pattern:string
+  max_tokens:integer min_tokens:integer thinking_token_budget:integer allowed_token_ids:integer[]
+  bad_words:string[] stream:boolean stream_interval:integer response_format:Format
+  guided_json:object|string guided_regex:string guided_choice:string[] guided_grammar:string
+  guided_whitespace_pattern:string
+Generated +Settings n:integer echo:boolean prompt_logprobs:integer return_token_ids:boolean
+  return_tokens_as_token_ids:boolean stream_options:StreamOptions
 StreamOptions include_usage:boolean continuous_usage_stats:boolean
 Structured json:object|string json_object:boolean regex:string choice:string[] grammar:string
   structural_tag:string whitespace_pattern:string disable_any_whitespace:boolean
@@ -35,7 +36,7 @@ Chat +Generated +Templated !messages:Turn[] max_completion_tokens:integer logpro
 Turn !role:'system'|'developer'|'user'|'assistant'|'tool' content:string|Part[] reasoning:string
   tool_calls:ToolCall[] tool_call_id:string
 Part !type:'text'|'image_url'|'video_url' text:string image_url:Link video_url:Link
-Link !url:string
+Link !url:string detail:'auto'|'low'|'high'|'original'
 Text !type:'text' !text:string
 Tool type:'function' !function:Function
 Function !name:string description:string parameters:object strict:boolean
@@ -47,7 +48,7 @@ Invocation +Generated prompt:string messages:Turn[] input:string
 Tokenize +Templated model:string prompt:string messages:Turn[] add_special_tokens:boolean
   return_token_strs:boolean
 Detokenize model:string !tokens:integer[]
-Response +Scheduled +Sampled +Penalized !input:string|Item[] instructions:string
+Response +Settings !input:string|Item[] instructions:string
   max_output_tokens:integer tools:FlatTool[] tool_choice:'none'|'auto'|'required'|FlatTool
   parallel_tool_calls:boolean text:TextSettings reasoning:Effort truncation:'auto'|'disabled'
   previous_response_id:string store:boolean background:boolean metadata:object
@@ -60,13 +61,13 @@ FlatFormat !type:'text'|'json_object'|'json_schema' name:string schema:object
 Effort effort:string
 CountTokens model:string !messages:BlockTurn[] system:string|Text[] tools:InputTool[]
   tool_choice:ToolChoice thinking:Thinking output_config:OutputSettings chat_template_kwargs:object
-Message +CountTokens +Scheduled +Sampled !max_tokens:integer stop_sequences:string[]
+Message +CountTokens +Settings !max_tokens:integer stop_sequences:string[]
 BlockTurn !role:'user'|'assistant'|'system' !content:string|Block[]
 Block !type:'text'|'thinking'|'tool_use'|'tool_result' text:string thinking:string id:string
   name:string input:object tool_use_id:string content:string|Text[]
 InputTool !name:string description:string input_schema:object strict:boolean
 ToolChoice !type:'none'|'auto'|'any'|'tool' name:string disable_parallel_tool_use:boolean
-Thinking !type:'enabled'|'adaptive'|'disabled' display:string
+Thinking !type:'enabled'|'adaptive'|'disabled' display:string budget_tokens:integer
 OutputSettings effort:string format:FlatFormat
 UnloadAdapter !lora_name:string
 LoadAdapter +UnloadAdapter !lora_path:string load_inplace:boolean

@@ -1,6 +1,7 @@
 #include <ctime>
 
 #include "base/json.h"
+#include "base/memory.h"
 #include "server/http/errors.h"
 #include "server/routes/block_reply.h"
 #include "server/routes/responses_request.h"
@@ -13,7 +14,7 @@ namespace {
 constexpr const char* kNeedsStore = "VLLM_ENABLE_RESPONSES_API_STORE=1";
 
 ResponseStore::Entry stored(const Call& call, const std::string& id, const std::string& field) {
-  if (auto entry = call.service.responses.find(id)) return *std::move(entry);
+  if (auto entry = call.service.responses.find({call.tenant, id})) return *std::move(entry);
   const std::string hint = call.service.settings.store_responses
                                ? ""
                                : fmt::format("; storing them needs {}", kNeedsStore);
@@ -23,7 +24,7 @@ ResponseStore::Entry stored(const Call& call, const std::string& id, const std::
 
 // All of a response that is known before it runs.
 Json outline(const Call& call, const GenerationRequest& request) {
-  Json response = {{"id", "resp_" + random_hex()},  // Whoever knows it can read the response.
+  Json response = {{"id", "resp_" + random_hex()},  // Without keys, it is all that guards it.
                    {"object", "response"},          {"created_at", std::time(nullptr)},
                    {"model", call.model},           {"status", "in_progress"},
                    {"output", Json::array()},       {"temperature", request.params.temperature},
@@ -54,26 +55,33 @@ class ResponseReply final : public BlockReply {
     if (background_ && !stores_)
       call.body.reject("background", fmt::format("needs 'store', and {}", kNeedsStore));
     if (background_ && request().stream) call.body.reject("background", "cannot be streamed");
+    // Half is left for the output.
+    const size_t room = service().responses.capacity() / 2;
+    if (stores_ && to_text(response_).size() + to_text(items_).size() > room) {
+      call.body.reject("store", fmt::format("must be false for a conversation of more than {}",
+                                            format_bytes(room)));
+    }
   }
 
   void run() {
     if (!background_) return start();
-    const std::string key = response_["id"];
     const std::string opening = to_text(response_);
     const auto cancel_later = [weak = weak_from_this(), this] {
       if (const auto self = weak.lock()) responder().post([self, this] { cancel(); });
     };
-    service().responses.put(key, {opening, to_text(items_), cancel_later});
+    service().responses.put(key(), {opening, to_text(items_), cancel_later});
     try {
       start(/*detached=*/true);
-    } catch (const Error&) {
-      service().responses.erase(key);
+    } catch (...) {
+      service().responses.erase(key());
       throw;
     }
     responder().send(200, opening);
   }
 
  private:
+  ResponseStore::Key key() const { return {tenant(), response_["id"]}; }
+
   static std::string item_id(const Block& block) {
     return (block.kind == Kind::kContent ? "msg_"
                                          : (block.kind == Kind::kReasoning ? "rs_" : "fc_")) +
@@ -182,9 +190,9 @@ class ResponseReply final : public BlockReply {
       items_.insert(items_.end(), response_["output"].begin(), response_["output"].end());
       const ResponseStore::Entry entry{to_text(response_), to_text(items_)};
       if (background_) {
-        service().responses.settle(response_["id"], entry);
+        service().responses.settle(key(), entry);
       } else {
-        service().responses.put(response_["id"], entry);
+        service().responses.put(key(), entry);
       }
     }
     announce(status, {{"response", response_}});
@@ -219,7 +227,7 @@ void cancel_response(const Call& call) {
   const std::function<void()> cancel = std::exchange(entry.cancel, nullptr);
   entry.response =
       to_text(JsonFields::parse(entry.response, "").with("status", "cancelled").json());
-  if (!call.service.responses.settle(call.resource, entry)) {
+  if (!call.service.responses.settle({call.tenant, call.resource}, entry)) {
     reject("only a response that is running in the background can be cancelled");
   }
   cancel();
@@ -228,7 +236,7 @@ void cancel_response(const Call& call) {
 
 void delete_response(const Call& call) {
   if (const auto cancel = stored(call, call.resource, "id").cancel) cancel();
-  call.service.responses.erase(call.resource);
+  call.service.responses.erase({call.tenant, call.resource});
   call.answer({{"id", call.resource}, {"object", "response"}, {"deleted", true}});
 }
 

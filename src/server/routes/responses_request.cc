@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/json.h"
+#include "server/requests/fields.h"
 #include "server/routes/translation.h"
 
 namespace isoline::server {
@@ -68,15 +69,6 @@ void add_responses_tools(const JsonFields& body, Json& chat) {
   }
 }
 
-void refuse_unimplemented(const JsonFields& body) {
-  for (const char* key : {"prompt", "conversation", "max_tool_calls", "previous_input_messages"}) {
-    if (body.has(key)) body.reject(key, "is not supported");
-  }
-  if (std::ranges::count(body.list<std::string>("include"), "message.output_text.logprobs") > 0) {
-    body.reject("include", "asks for logprobs, which only the completions routes give");
-  }
-}
-
 }  // namespace
 
 Json input_items(const JsonFields& body) {
@@ -88,7 +80,10 @@ Json input_items(const JsonFields& body) {
 }
 
 Json response_as_chat(const JsonFields& body, const Json& items) {
-  refuse_unimplemented(body);
+  check_fields(body, Dialect::kResponses);
+  if (std::ranges::count(body.list<std::string>("include"), "message.output_text.logprobs") > 0) {
+    body.reject("include", "asks for logprobs, which only the completions routes give");
+  }
   Json chat = {{"messages", Json::array()}};
   if (const auto instructions = body.get<std::string>("instructions")) {
     chat["messages"].push_back({{"role", "system"}, {"content", *instructions}});
@@ -97,46 +92,7 @@ Json response_as_chat(const JsonFields& body, const Json& items) {
   for (const JsonFields& item : JsonFields(Json{{"input", items}}, "").list<JsonFields>("input")) {
     add_item(item, chat["messages"]);
   }
-
-  copy_members(body,
-               {"temperature",
-                "top_k",
-                "top_p",
-                "min_p",
-                "repetition_penalty",
-                "presence_penalty",
-                "frequency_penalty",
-                "logit_bias",
-                "seed",
-                "stop",
-                "stop_token_ids",
-                "ignore_eos",
-                "include_stop_str_in_output",
-                "skip_special_tokens",
-                "stream",
-                "priority",
-                "cache_salt",
-                "structured_outputs",
-                "parallel_tool_calls",
-                "include_reasoning",
-                "thinking_token_budget",
-                "watermarking",
-                "kv_transfer_params",
-                "chat_template_kwargs",
-                "mm_processor_kwargs",
-                "media_io_kwargs"},
-               chat);
-  if (const auto limit = body.get<size_t>("max_output_tokens")) chat["max_tokens"] = *limit;
-  if (body.get<std::string>("truncation") == "auto") chat["truncate_prompt_tokens"] = -1;
-  if (const auto reasoning = body.get<JsonFields>("reasoning")) {
-    if (const auto effort = reasoning->get<std::string>("effort"))
-      chat["reasoning_effort"] = *effort;
-  }
-  const auto text = body.get<JsonFields>("text");
-  if (const auto format = text ? text->get<JsonFields>("format") : std::nullopt) {
-    chat["response_format"] = format->json();
-    chat["response_format"]["json_schema"] = format->json();
-  }
+  copy_settings(body, chat);
   add_responses_tools(body, chat);
   return chat;
 }

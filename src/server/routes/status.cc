@@ -9,9 +9,7 @@
 namespace isoline::server {
 
 void report_health(const Call& call) {
-  if (const auto failure = call.service.engine.runtime().ranks().failure()) {
-    throw StatusError(503, *failure);
-  }
+  if (const auto failure = call.service.engine.failure()) throw StatusError(503, *failure);
   call.responder->send(200, "");
 }
 

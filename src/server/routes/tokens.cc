@@ -1,4 +1,5 @@
 #include "server/requests/conversation.h"
+#include "server/requests/fields.h"
 #include "server/routes/routes.h"
 #include "text/detokenizer.h"
 
@@ -9,7 +10,7 @@ void tokenize(const Call& call) {
   const text::Tokenizer& tokenizer = call.service.language().tokenizer();
   const bool is_chat = body.has("messages");
   const std::vector<TokenId> tokens =
-      all_tokens(is_chat ? Conversation(body, call.service).prompt
+      all_tokens(is_chat ? Conversation(with_chat_names(body), call.service).prompt
                          : engine::VisualText{body.require<std::string>("prompt")},
                  call.service, body.get("add_special_tokens", !is_chat));
   Json names;
@@ -26,6 +27,8 @@ void tokenize(const Call& call) {
 void detokenize(const Call& call) {
   if (!call.body.has("tokens")) call.body.reject("tokens", "is missing");
   const auto tokens = call.body.list<TokenId>("tokens");
+  if (const size_t limit = call.service.settings.max_tokenize_tokens; tokens.size() > limit)
+    call.body.reject("tokens", fmt::format("lists more than the limit of {}", limit));
   const text::Tokenizer& tokenizer = call.service.language().tokenizer();
   engine::check_token_ids(
       tokens, std::max(tokenizer.size(), call.service.engine.runtime().vocabulary_size()),

@@ -43,6 +43,8 @@ Json function_tool(const JsonFields& tool, const char* schema_key) {
   function["name"] = tool.require<std::string>("name");
   copy_members(tool, {"description"}, function);
   if (const auto schema = tool.get<JsonFields>(schema_key)) function["parameters"] = schema->json();
+  copy_members(tool, {"input_examples", "output_schema"}, function);
+  if (tool.get("defer_loading", false)) function["defer_loading"] = true;
   if (tool.get("strict", false)) function["strict"] = true;
   return {{"type", "function"}, {"function", std::move(function)}};
 }

@@ -1,18 +1,26 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
+#include "base/cancellation.h"
 #include "base/error.h"
 
 namespace isoline::grammar {
 
+// Work that was to be quick has turned out not to be.
+struct TooSlow {};
+
 // Bounds the work, and so the time and memory, that one user's constraint can cost.
 class Budget {
  public:
-  explicit Budget(size_t steps) : limit_(steps) {}
+  explicit Budget(size_t steps, size_t quick_steps = SIZE_MAX)
+      : limit_(steps), quick_limit_(quick_steps) {}
 
   void spend(size_t steps) {
+    throw_if_cancelled();
     spent_ += steps;
+    if (spent_ > quick_limit_) throw TooSlow{};
     if (spent_ > limit_) reject("is too complex: it takes more than {} steps", limit_);
   }
 
@@ -20,6 +28,7 @@ class Budget {
 
  private:
   size_t limit_;
+  size_t quick_limit_;
   size_t spent_ = 0;
 };
 

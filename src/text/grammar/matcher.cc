@@ -6,6 +6,7 @@
 namespace isoline::grammar {
 namespace {
 
+constexpr size_t kQuickSteps = 4096;  // About a millisecond.
 constexpr size_t kMaxMasks = 64;
 constexpr size_t kSpareSize = size_t{1} << 20U;
 constexpr size_t kMaxSize = size_t{1} << 23U;
@@ -27,19 +28,26 @@ Matcher::Matcher(std::shared_ptr<const Grammar> grammar) : grammar_(std::move(gr
   current_ = intern(close({{grammar_->rules[grammar_->root].start, kOutside, 0, grammar_->root}}));
 }
 
+void Matcher::renew_budget() {
+  budget_ = Budget(kStepsPerToken, is_hurried_ ? kQuickSteps : SIZE_MAX);
+}
+
 bool Matcher::advance(std::string_view bytes) {
-  budget_ = Budget(kStepsPerToken);
+  renew_budget();
   SetId at = current_;
   for (const char byte : bytes) at = step(at, static_cast<uint8_t>(byte));
   if (at == kDead) return false;
+  const bool is_crowded = size_ > 2 * size_kept_ + kSpareSize;
+  if (is_crowded && is_hurried_) throw TooSlow{};
   current_ = at;
-  if (size_ > 2 * size_kept_ + kSpareSize) forget_the_past();
+  if (is_crowded) forget_the_past();
   if (size_kept_ > kMaxSize) reject("is too complex: it leaves too many rules open");
   return true;
 }
 
 const Matcher::Mask& Matcher::allowed_tokens(const TokenTrie& trie) {
-  budget_ = Budget(kStepsPerToken);
+  renew_budget();
+  budget_.spend(sets_[current_].items->size() / 32);
   const SetId start = with_distant_counts_reset(trie.longest_token);
   if (const auto known = masks_.find(start); known != masks_.end()) return known->second;
 

@@ -26,6 +26,9 @@ class Matcher {
 
   explicit Matcher(std::shared_ptr<const Grammar> grammar);
 
+  // In a hurry, a call that would take long throws TooSlow instead. It may be repeated later.
+  void hurry(bool is_hurried) { is_hurried_ = is_hurried; }
+
   // Returns false, and stays where it is, if no match goes on with these bytes.
   bool advance(std::string_view bytes);
   bool can_end() const { return sets_[current_].can_end; }
@@ -59,6 +62,7 @@ class Matcher {
     return known != kUnknown ? known : find_transition(from, byte);
   }
 
+  void renew_budget();
   SetId after_plain_character(SetId from);
   std::optional<size_t> plain_characters_allowed(SetId from);
   SetId find_transition(SetId from, uint8_t byte);
@@ -81,6 +85,7 @@ class Matcher {
   std::array<uint8_t, 256> class_of_{};  // Bytes that no edge tells apart share a class.
   size_t classes_ = 0;
   Budget budget_{kStepsPerToken};
+  bool is_hurried_ = false;
 
   std::map<Items, SetId> ids_;
   std::vector<Set> sets_;

@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "base/cancellation.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "text/jinja/builtins.h"
@@ -94,6 +95,7 @@ class Interpreter {
   class Step {
    public:
     explicit Step(Interpreter& interpreter) : depth_(interpreter.depth_) {
+      throw_if_cancelled();
       if (++interpreter.steps_ > kMaxSteps) fail("rendering takes more than {} steps", kMaxSteps);
       if (++depth_ > kMaxDepth) fail("rendering recurses more than {} levels deep", kMaxDepth);
     }

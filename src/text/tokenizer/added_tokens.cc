@@ -33,6 +33,16 @@ std::pair<const AddedToken*, size_t> AddedTokenFinder::longest_prefix(std::strin
   return longest;
 }
 
+bool AddedTokenFinder::may_start(std::string_view text) const {
+  const TrieNode* node = trie_.data();
+  for (size_t i = 0; i < text.size() && !node->token; ++i) {
+    const auto child = node->children.find(text[i]);
+    if (child == node->children.end()) return false;
+    node = &trie_[child->second];
+  }
+  return true;
+}
+
 void AddedTokenFinder::cut(std::string_view text, const std::function<void(TokenId)>& on_token,
                            const std::function<void(std::string_view)>& on_text) const {
   size_t done = 0;

@@ -30,14 +30,16 @@ class AddedTokenFinder {
   void cut(std::string_view text, const std::function<void(TokenId)>& on_token,
            const std::function<void(std::string_view)>& on_text) const;
 
+  // The longest token that the text starts with, or null; and its length.
+  std::pair<const AddedToken*, size_t> longest_prefix(std::string_view text) const;
+  // Whether the text starts with a token, or is itself the start of one.
+  bool may_start(std::string_view text) const;
+
  private:
   struct TrieNode {
     std::map<char, size_t> children;
     std::optional<AddedToken> token;
   };
-
-  // The token and its length, or null.
-  std::pair<const AddedToken*, size_t> longest_prefix(std::string_view text) const;
 
   std::vector<TrieNode> trie_{1};
 };

@@ -2,14 +2,25 @@
 
 #include <fmt/core.h>
 
+#include <cstring>
 #include <queue>
 
+#include "base/cancellation.h"
 #include "base/json.h"
 #include "text/tokenizer/byte_level.h"
 #include "text/unicode.h"
 
 namespace isoline::text {
 namespace {
+
+constexpr uint32_t kStartBytes = 4;
+constexpr uint32_t kStartHashBits = 18;
+
+uint32_t hash_of_start(const char* text) {
+  uint32_t start = 0;
+  std::memcpy(&start, text, kStartBytes);
+  return start * 0x9E37'79B1U >> (32 - kStartHashBits);
+}
 
 uint64_t pair_key(TokenId left, TokenId right) {
   return (static_cast<uint64_t>(left) << 32U) | static_cast<uint32_t>(right);
@@ -64,8 +75,12 @@ void Bpe::read_vocabulary(const JsonFields& vocabulary) {
     tokens_[id] = token;
   }
   ids_.reserve(tokens_.size());
+  longest_.assign(size_t{1} << kStartHashBits, kStartBytes - 1);
   for (size_t id = 0; id < tokens_.size(); ++id) {
     if (!tokens_[id].empty()) ids_.emplace(tokens_[id], id);
+    if (tokens_[id].size() < kStartBytes) continue;
+    uint32_t& longest = longest_[hash_of_start(tokens_[id].data())];
+    longest = std::max(longest, static_cast<uint32_t>(tokens_[id].size()));
   }
 }
 
@@ -118,6 +133,7 @@ std::vector<TokenId> Bpe::spell(std::string_view word) const {
     if (std::exchange(unknown_pending, false) && unknown_) tokens.push_back(*unknown_);
   };
   while (!word.empty()) {
+    throw_if_cancelled();
     const std::string_view character = word.substr(0, first_character(word).size);
     word.remove_prefix(character.size());
     if (const std::optional<TokenId> id = find(character)) {
@@ -130,6 +146,20 @@ std::vector<TokenId> Bpe::spell(std::string_view word) const {
   }
   flush_unknown();
   return tokens;
+}
+
+// The fewest jumps across the word, if each may be as long as the longest token that could start.
+size_t Bpe::least_tokens(std::string_view word) const {
+  size_t count = 0;
+  size_t covered = 0;  // By that many tokens, at best.
+  size_t reach = 0;    // With one more.
+  for (size_t at = 0; at + kStartBytes <= word.size(); ++at) {
+    reach = std::max(reach, at + longest_[hash_of_start(&word[at])]);
+    if (at < covered) continue;
+    covered = reach;
+    ++count;
+  }
+  return count;
 }
 
 void Bpe::encode(std::string_view word, std::vector<TokenId>& out) const {
@@ -161,6 +191,7 @@ void Bpe::encode(std::string_view word, std::vector<TokenId>& out) const {
 
   for (uint32_t i = 0; i < count; ++i) consider(i);
   while (!candidates.empty()) {
+    throw_if_cancelled();
     const auto [rank, left] = candidates.top();
     candidates.pop();
     const Merge* merge = merge_at(left);

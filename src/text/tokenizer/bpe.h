@@ -27,6 +27,8 @@ class Bpe {
 
   // Appends the tokens of one word, in O(n log n).
   void encode(std::string_view word, std::vector<TokenId>& out) const;
+  // A lower bound on how many that would be, in one quick pass.
+  size_t least_tokens(std::string_view word) const;
 
  private:
   struct Merge {
@@ -43,6 +45,7 @@ class Bpe {
   std::vector<std::string> tokens_;
   std::unordered_map<std::string_view, TokenId> ids_;
   std::unordered_map<uint64_t, Merge> merges_;
+  std::vector<uint32_t> longest_;  // By the hash of a few bytes: the longest token they start.
   std::optional<TokenId> unknown_;
   bool fuse_unknown_;
   bool byte_fallback_;

@@ -1,0 +1,72 @@
+#include "engine/scheduling/step_budget.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+
+namespace isoline::engine {
+
+StepBudget::Place StepBudget::place_of(const Sequence& sequence, size_t rank,
+                                       size_t computed) const {
+  const size_t remaining = sequence.tokens.size() - computed;
+  const Phase decode = 2 * rank < capacity_.tokens ? Phase::kDecode : Phase::kSurplusDecode;
+  return {sequence.priority, remaining > 1 ? Phase::kPrefill : decode, rank, remaining,
+          sequence.ticket};
+}
+
+void StepBudget::claim(Sequence& sequence, size_t rank, size_t end) {
+  if (end == sequence.computed) return;
+  claims_.push_back({&sequence, place_of(sequence, rank, sequence.computed), end});
+}
+
+void StepBudget::withdraw(const Sequence& sequence) {
+  std::erase_if(claims_, [&](const Claim& claim) { return claim.sequence == &sequence; });
+}
+
+bool StepBudget::has_room_for(const Sequence& sequence, size_t rank, size_t computed) const {
+  const Place place = place_of(sequence, rank, computed);
+  size_t claimed = 0;
+  for (const Claim& claim : claims_) {
+    if (claim.place < place) claimed += claim.end - claim.sequence->computed;
+  }
+  return claimed < capacity_.tokens;
+}
+
+Slice StepBudget::slice_within(const Claim& claim, Room room) {
+  const size_t first = claim.sequence->computed;
+  const size_t first_output = std::max(first, claim.sequence->first_output);
+  const size_t end = std::min({claim.end, first + room.tokens, first_output + room.outputs});
+  return {claim.sequence, first, end - first, end - std::min(end, first_output)};
+}
+
+// The peers have one priority and one phase. The oldest's half is held back until its turn.
+void StepBudget::serve(std::span<const Claim> peers, Room& room, std::vector<Slice>& slices) {
+  const Claim& oldest =
+      *std::ranges::min_element(peers, {}, [](const Claim& claim) { return claim.place.ticket; });
+  Slice held = slice_within(oldest, {ceil_div(room.tokens, 2), ceil_div(room.outputs, 2)});
+  for (const Claim& claim : peers) {
+    if (&claim == &oldest) held = {};
+    const Slice slice =
+        slice_within(claim, {room.tokens - held.length, room.outputs - held.outputs});
+    if (slice.length > 0) slices.push_back(slice);
+    room = {room.tokens - slice.length, room.outputs - slice.outputs};
+  }
+}
+
+std::vector<Slice> StepBudget::divide() {
+  std::ranges::sort(claims_, {}, &Claim::place);
+  std::vector<Slice> slices;
+  Room room{capacity_.tokens, capacity_.outputs};
+  for (auto first = claims_.begin(); first != claims_.end();) {
+    const auto end = std::find_if(first, claims_.end(), [&](const Claim& claim) {
+      return claim.place.priority != first->place.priority ||
+             claim.place.phase != first->place.phase;
+    });
+    serve({first, end}, room, slices);
+    first = end;
+  }
+  std::ranges::sort(slices, ByTurn(), &Slice::sequence);
+  return slices;
+}
+
+}  // namespace isoline::engine

@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include <thread>
 
 #include "base/log.h"
@@ -14,6 +16,13 @@ namespace {
 
 // After a rank has failed: long enough for the errors to reach clients, and a probe to see it.
 constexpr std::chrono::seconds kTimeToReport{3};
+
+// Left to itself, the C library keeps up to 64 MiB of freed buffers for each thread that has
+// handled a large request, which no budget would count.
+void give_back_large_buffers() {
+  ::mallopt(M_MMAP_THRESHOLD, 1 << 20);
+  ::mallopt(M_TRIM_THRESHOLD, 4 << 20);
+}
 
 class Serve final : public Command {
  public:
@@ -40,6 +49,7 @@ class Serve final : public Command {
  private:
   void serve(engine::Runtime& runtime, server::HttpServer& http, const Stopwatch& stopwatch) {
     take_fingerprint(runtime);
+    give_back_large_buffers();
     if (http.is_loopback() && !options_.http.socket && options_.api.api_keys.empty())
       options_.api.local_name = options_.http.host.value_or("localhost");
     // Replies in flight refer to the service until the engine has ended them.

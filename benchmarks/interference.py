@@ -61,7 +61,7 @@ def heavy_requests(takes_images: bool) -> dict[str, tuple[str, Body]]:
     if takes_images:
         parts = [{"type": "image_url", "image_url": blank_png(8000)}] * 4
         body = {"messages": [{"role": "user", "content": parts}], "max_tokens": 1}
-        small = {"mm_processor_kwargs": {"min_pixels": 1, "max_pixels": 16384}}
+        small = {"mm_processor_kwargs": {"min_pixels": 1, "max_pixels": 4096}}
         requests["Four images of 64 megapixels"] = (CHAT, body | small)
     return requests
 

@@ -17,12 +17,11 @@ using Kind = text::ReplyPart::Kind;
 // What each takes at the peak: as a value, and as JSON in a buffer that is growing.
 constexpr size_t kBytesPerToken = 64;
 constexpr size_t kBytesPerLogprob = 320;
-constexpr size_t kBytesPerEmbeddingValue = 80;
 
 std::string too_large(size_t bytes, size_t limit) {
   return fmt::format(
-      "the reply would take {} of memory, and --reply-memory-bytes is {}; stream it, or ask for "
-      "fewer tokens, choices or logprobs",
+      "the reply would take {} of memory, and one may have half of --reply-memory-bytes, which is "
+      "{}; ask for less at once",
       format_bytes(bytes), format_bytes(limit));
 }
 
@@ -60,23 +59,23 @@ Reply::Reply(const Call& call, GenerationRequest request)
 }
 
 size_t Reply::bytes_for(size_t generated) const {
-  const engine::Runtime& runtime = service_.engine.runtime();
-  const size_t width = runtime.vocabulary_size();
-  if (runtime.source().pooling) {
-    const graph::Graph& graph = runtime.source().model.graph;
-    return request_.choices() * graph.values[graph.logits].width * kBytesPerEmbeddingValue;
+  const size_t width = service_.engine.runtime().vocabulary_size();
+  if (request_.stream) {
+    const size_t unsent = std::min(request_.stream_interval, service_.max_model_len());
+    generated = std::min(generated, request_.choices() * unsent);
   }
   const auto per_token = [&](std::optional<int64_t> top) {
     return top ? (1 + std::min<size_t>(*top, width)) * kBytesPerLogprob : 0;  // -1 stands for all.
   };
   const size_t prompts = request_.n * prompt_tokens_;
-  return prompts * per_token(request_.params.prompt_logprobs) +
-         (request_.stream ? 0 : generated * (kBytesPerToken + per_token(request_.params.logprobs)));
+  return request_.choices() * request_.embedding_bytes +
+         prompts * per_token(request_.params.prompt_logprobs) +
+         generated * (kBytesPerToken + per_token(request_.params.logprobs));
 }
 
 void Reply::hold(size_t bytes) {
   const size_t limit = service_.reply_memory.limit();
-  if (bytes > limit) throw InputError(too_large(bytes, limit));
+  if (bytes > limit / 2) throw InputError(too_large(bytes, limit));
   if (!memory_->cover(bytes)) {
     throw engine::Overloaded(
         fmt::format("the queue is full: its replies hold most of the {} of "
@@ -93,7 +92,7 @@ void Reply::reserve_memory() {
   const size_t named = std::min(params.max_tokens.value_or(params.ignore_eos ? room : 0), room);
   const size_t most = bytes_for(request_.choices() * named);
   const size_t sure = params.ignore_eos ? named : std::min(params.min_tokens, room);
-  hold(most > service_.reply_memory.limit() ? most : bytes_for(request_.choices() * sure));
+  hold(most > service_.reply_memory.limit() / 2 ? most : bytes_for(request_.choices() * sure));
 }
 
 void Reply::start(bool detached) {
@@ -167,7 +166,7 @@ void Reply::absorb(size_t index, engine::Update update) {
     log::error("request {} failed: {}", id_, message);
     return abort(update.finish->blames_request ? 400 : 500, message);
   }
-  if (update.token && !request_.stream) hold(bytes_for(++generated_));
+  if (update.token) hold(bytes_for(++generated_));
 
   Choice& choice = choices_[index];
   add(choice, std::move(update));

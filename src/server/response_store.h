@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <functional>
 #include <map>
@@ -12,7 +13,8 @@ namespace isoline::server {
 
 inline constexpr size_t kMaxStoredBytes = size_t{256} << 20U;
 
-// The responses that /v1/responses keeps, in memory. The oldest make room for new ones.
+// The responses that /v1/responses keeps, in memory. To make room for a new one, the tenant that
+// holds the most loses its oldest.
 class ResponseStore {
  public:
   using Key = std::pair<size_t, std::string>;  // A tenant, and the response's id.
@@ -49,11 +51,16 @@ class ResponseStore {
     if (only_if_running && (!entries_.contains(id) || !entries_[id].cancel)) return false;
     if (!drop(id)) order_.push_back(id);
     bytes_ += size_of(entry);
+    bytes_by_tenant_[id.first] += size_of(entry);
     entries_[id] = std::move(entry);
     std::vector<std::function<void()>> cancellations;
-    for (; bytes_ > capacity_ && order_.size() > 1; order_.pop_front()) {
-      if (const auto& cancel = entries_[order_.front()].cancel) cancellations.push_back(cancel);
-      drop(order_.front());
+    while (bytes_ > capacity_ && order_.size() > 1) {
+      const auto largest = std::ranges::max_element(bytes_by_tenant_, {},
+                                                    [](const auto& held) { return held.second; });
+      const auto oldest = std::ranges::find(order_, largest->first, &Key::first);
+      if (const auto& cancel = entries_[*oldest].cancel) cancellations.push_back(cancel);
+      drop(*oldest);
+      order_.erase(oldest);
     }
     lock.unlock();
     for (const auto& cancel : cancellations) cancel();
@@ -62,7 +69,9 @@ class ResponseStore {
 
   bool drop(const Key& id) {
     const auto node = entries_.extract(id);
-    if (node) bytes_ -= size_of(node.mapped());
+    const size_t freed = node ? size_of(node.mapped()) : 0;
+    bytes_ -= freed;
+    bytes_by_tenant_[id.first] -= freed;
     return !node.empty();
   }
 
@@ -71,6 +80,7 @@ class ResponseStore {
   std::map<Key, Entry> entries_;
   std::deque<Key> order_;
   size_t bytes_ = 0;
+  std::map<size_t, size_t> bytes_by_tenant_;
 };
 
 }  // namespace isoline::server

@@ -115,6 +115,13 @@ std::optional<std::vector<TokenId>> Tokenizer::encode_within(std::string_view te
   return tokens;
 }
 
+void Tokenizer::escape_delimiters_of(std::string_view chat_template) {
+  for (const auto& [content, id] : added_ids_) {
+    const bool has_bars = content.starts_with("<|") || content.starts_with("<｜");
+    if (has_bars && chat_template.find(content) != chat_template.npos) escaper_.add({id, content});
+  }
+}
+
 // Some vocabularies can merge their way to a special token, which is then spelled out.
 void Tokenizer::encode_as_text(std::string_view word, std::vector<TokenId>& tokens) const {
   std::vector<TokenId> merged;

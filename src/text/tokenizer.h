@@ -25,6 +25,9 @@ class Tokenizer {
   std::optional<std::vector<TokenId>> encode_within(std::string_view text, bool add_special,
                                                     size_t limit) const;
 
+  // Some tokenizers do not call their turn delimiters special, such as DeepSeek's <｜User｜>. Has
+  // the escaper take in the added tokens of that form which a chat template writes.
+  void escape_delimiters_of(std::string_view chat_template);
   // What it has escaped is encoded as ordinary text.
   const Escaper& escaper() const { return escaper_; }
 

@@ -172,6 +172,18 @@ def test_a_key_sees_what_another_has_cached_or_stored_only_if_they_share(tiny_ch
         assert server.get(path, headers=owner).status_code == (404 if shared else 200)
 
 
+def test_a_key_that_fills_the_store_drops_its_own_responses(tiny_checkpoint):
+    def store(key, size):
+        body = {"input": "Hi", "max_output_tokens": 1, "user": "a" * size}
+        return server.post("/v1/responses", body, headers=bearer(key)).json()["id"]
+
+    env = {"VLLM_ENABLE_RESPONSES_API_STORE": 1}
+    with Server(tiny_checkpoint, "--api-key", *KEYS, env=env) as server:
+        modest, greedy = store(KEYS[0], 1), [store(KEYS[1], 7 << 20) for _ in range(40)]
+        assert server.get(f"/v1/responses/{modest}", headers=bearer(KEYS[0])).status_code == 200
+        assert server.get(f"/v1/responses/{greedy[0]}", headers=bearer(KEYS[1])).status_code == 404
+
+
 def test_a_prompt_cannot_forge_or_reorder_a_line_of_the_log(tiny_checkpoint):
     with Server(tiny_checkpoint, "--enable-log-requests") as server:
         server.complete("a\n\x1b\x85\x9b\u2028\u2029\u202e\u2066é\u200d語", max_tokens=1)

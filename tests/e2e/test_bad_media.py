@@ -110,6 +110,16 @@ def test_an_image_that_is_cut_short_is_refused(server, name):
                 assert name in cause.lower(), key
 
 
+def test_a_small_file_cannot_describe_millions_of_parts(server):
+    jp2, size = IMAGES["jp2-codestream"], struct.pack(">II", 8000, 8000)
+    assert "tiles" in why_refused(server, patched(jp2, 8, size))
+    one_tile = patched(patched(jp2, 8, size), 24, size)
+    tiny_blocks = patched(one_tile, one_tile.index(b"\xff\x52") + 10, bytes(2))
+    assert "code blocks" in why_refused(server, tiny_blocks)
+    vast_tile = tiff(np.zeros((8, 8, 3), "u1"), tile=16, tags={322: [8192], 323: [8192]})
+    assert "unsupported TIFF" in why_refused(server, vast_tile)
+
+
 @pytest.mark.parametrize("name", MORE_FORMATS)
 def test_half_a_file_is_refused(server, name):
     for key, file in IMAGES.items():

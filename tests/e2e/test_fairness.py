@@ -60,15 +60,15 @@ def test_choices_that_gave_way_get_the_same_answers(endless):
 
 def test_replies_share_one_budget_of_memory(endless):
     large = ENDLESS | {"max_tokens": 1_000_000}  # Of 64 bytes each.
-    with endless("--reply-memory-bytes", "100M") as server:
-        with post(server, large):
-            wait_for_load(server, 1)
+    with endless("--reply-memory-bytes", "150M") as server:
+        with post(server, large), post(server, large):
+            wait_for_load(server, 2)
             response = server.post(PATH, large)
             assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
             server.call(PATH, **SHORT)
         wait_for_load(server, 0)
-        with post(server, large):
-            wait_for_load(server, 1)
+        with post(server, large), post(server, large):
+            wait_for_load(server, 2)
 
 
 def test_slow_masks_give_the_same_answer_whatever_goes_on_beside_them(tiny_checkpoint):

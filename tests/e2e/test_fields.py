@@ -122,4 +122,5 @@ def test_every_other_field_that_the_clients_know_is_looked_at(server, path):
     names = {name for client in CLIENTS for name in typing.get_type_hints(client)}
     assert len(names) > 70
     dropped = {name for name in names if post(server, path, {name: [[0.5]]}).status_code == 200}
-    assert dropped <= set(HARMLESS.split())
+    for_templates = {"reasoning_effort"} if path == "/v1/completions" else set()
+    assert dropped - for_templates <= set(HARMLESS.split())

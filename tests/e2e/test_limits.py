@@ -118,10 +118,11 @@ def test_a_body_full_of_system_messages_or_keys_is_read_in_linear_time(server):
 
 
 def test_the_memory_of_one_reply(model):
-    with Server(model, "--reply-memory-bytes", "1M") as server:
+    with Server(model, "--reply-memory-bytes", "2M") as server:
         body = {"prompt": [5] * 100, "max_tokens": 100, "ignore_eos": True, "logprobs": 20}
-        for excess in ({"n": 2}, {"prompt_logprobs": 20}, {"n": 1024, "logprobs": None}):
-            assert "--reply-memory-bytes is 1.0" in why(server.post(COMPLETE, body | excess))
+        hoarding = {"n": 2, "stream": True, "stream_interval": 10**9}
+        for excess in ({"n": 2}, {"prompt_logprobs": 20}, {"n": 1024, "logprobs": None}, hoarding):
+            assert "--reply-memory-bytes, which is 2.0" in why(server.post(COMPLETE, body | excess))
         assert metric(server, "generation_tokens_total") == 0
         for fitting in ({}, {}, {"n": 2, "stream": True}):
             assert server.post(COMPLETE, body | fitting).status_code == 200

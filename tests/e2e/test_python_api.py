@@ -162,6 +162,10 @@ def test_pictures_in_memory_are_those_of_a_file(tmp_path):
     assert completed(place, image=np.array(image).transpose(2, 0, 1)) == reply_to(image)
     both = completed(place + reel + place, video=clip["video_url"]["url"], image=[image, glassy])
     assert both == reply_to(image, clip, glassy)
+    prompt = {"prompt": place, "multi_modal_data": {"image": noise(96, 96)}}
+    small = {"min_pixels": 1, "max_pixels": 1024}
+    whole, shrunk = (llm.generate(prompt, params, mm_processor_kwargs=k)[0] for k in (None, small))
+    assert len(shrunk.prompt_token_ids) < len(whole.prompt_token_ids)
     with pytest.raises(ValueError, match="placeholders for 0 images"):
         completed("a", image=image)
     with pytest.raises(ValueError, match="uint8"):

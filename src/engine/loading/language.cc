@@ -52,7 +52,7 @@ Language::Language(const ModelSource& source, const Options& options)
           [this, size = source.model.graph.vocabulary_size()] { return make_token_trie(size); }) {
   const fs::path folder = tokenizer_folder(source, options);
   if (!options.skip_tokenizer_init && fs::exists(folder / "tokenizer.json")) {
-    tokenizer_ = std::make_unique<const text::Tokenizer>(folder);
+    tokenizer_ = std::make_unique<text::Tokenizer>(folder);
     if (source.model.tower) find_placeholders(*source.model.tower);
     load_chat_template(folder, options);
   } else if (!options.skip_tokenizer_init && (!is_dummy(source, options) || options.tokenizer)) {
@@ -97,14 +97,15 @@ const Placeholders& Language::placeholders() const {
 }
 
 void Language::load_chat_template(const fs::path& folder, const Options& options) {
-  if (options.chat_template) {
-    chat_template_.emplace(compile({{"default", read_given_template(*options.chat_template)}}));
-    return;
-  }
-  const text::ChatTemplate::Strings sources = text::ChatTemplate::find_sources(folder);
+  const text::ChatTemplate::Strings sources =
+      options.chat_template
+          ? text::ChatTemplate::Strings{{"default", read_given_template(*options.chat_template)}}
+          : text::ChatTemplate::find_sources(folder);
+  for (const auto& [name, source] : sources) tokenizer_->escape_delimiters_of(source);
   try {
     if (!sources.empty()) chat_template_.emplace(compile(sources));
   } catch (const Error& error) {
+    if (options.chat_template) throw;
     // Completions do not need it.
     why_no_template_ = fmt::format("this model's template is unusable: {}", error.what());
     log::warning("{}; chat requests will be refused", why_no_template_);

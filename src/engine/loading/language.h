@@ -48,7 +48,7 @@ class Language {
   grammar::TokenTrie make_token_trie(size_t vocabulary_size) const;
   void load_generation_config(const ModelSource& source, const Options& options);
 
-  std::unique_ptr<const text::Tokenizer> tokenizer_;
+  std::unique_ptr<text::Tokenizer> tokenizer_;
   bool escapes_;
   std::optional<Placeholders> placeholders_;
   std::string why_no_pictures_ = "this model takes only text";

@@ -142,16 +142,24 @@ std::vector<Scheduler::Candidate> Scheduler::line_up() const {
 
 void Scheduler::admit_waiting() {
   size_t deferred = 0;  // They keep their places.
+  const Sequence* last_deferred = nullptr;
   for (const Candidate& candidate : line_up()) {
     Sequence& sequence = *candidate.sequence;
     if (running_.size() + deferred >= max_running_ &&
         (deferred >= max_running_ || find_surplus(sequence, candidate.rank) == nullptr)) {
       break;
     }
+    // A request's choices have one prompt, and looking up a long one is not free.
+    if (last_deferred != nullptr && last_deferred->request == sequence.request &&
+        sequence.request != 0 && last_deferred->tokens == sequence.tokens) {
+      ++deferred;
+      continue;
+    }
     BlockManager::Prefix prefix = blocks_.find_prefix(sequence);
     if (!budget_.has_room_for(sequence, candidate.rank, prefix.tokens) ||
         wait_for_longer_prefix(sequence, prefix.tokens)) {
       ++deferred;
+      last_deferred = &sequence;
     } else if (!start(candidate, std::move(prefix))) {
       break;
     }

@@ -96,6 +96,20 @@ TEST(Fairness, AShortPromptPassesALongOneWhichKeepsHalfOfEachStep) {
                           FieldsAre(&brief, 0, 3, 1, 0)));
 }
 
+TEST(Fairness, ARequestOfSeveralShortPromptsPassesALongOneTogether) {
+  Scheduler scheduler({.tokens = 20, .outputs = 10, .blocks = 20}, 10);
+  Sequence lengthy = prompt_of(100);
+  scheduler.add(lengthy);
+  step(scheduler);
+  std::list<Sequence> prompts(3, prompt_of(3));
+  for (Sequence& prompt : prompts) {
+    prompt.request = 1;
+    scheduler.add(prompt);
+  }
+  EXPECT_EQ(step(scheduler).size(), 4);
+  EXPECT_EQ(prompts.back().tokens.size(), 4);
+}
+
 TEST(Fairness, PromptsOfEqualLengthAreServedAsTheyArrived) {
   Scheduler scheduler({.tokens = 10, .outputs = 10, .blocks = 20}, 10);
   Sequence first = prompt_of(15);

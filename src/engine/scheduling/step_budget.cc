@@ -9,14 +9,26 @@ namespace isoline::engine {
 StepBudget::Place StepBudget::place_of(const Sequence& sequence, size_t rank,
                                        size_t computed) const {
   const size_t remaining = sequence.tokens.size() - computed;
-  const Phase decode = 2 * rank < capacity_.tokens ? Phase::kDecode : Phase::kSurplusDecode;
-  return {sequence.priority, remaining > 1 ? Phase::kPrefill : decode, rank, remaining,
-          sequence.ticket};
+  if (remaining <= 1) {
+    const Phase phase = 2 * rank < capacity_.tokens ? Phase::kDecode : Phase::kSurplusDecode;
+    return {sequence.priority, phase, rank, sequence.ticket};
+  }
+  const auto siblings = prefill_by_request_.find(sequence.request);
+  const size_t earlier = siblings != prefill_by_request_.end() ? siblings->second : 0;
+  return {sequence.priority, Phase::kPrefill, earlier + remaining, sequence.ticket};
+}
+
+void StepBudget::clear() {
+  claims_.clear();
+  prefill_by_request_.clear();
 }
 
 void StepBudget::claim(Sequence& sequence, size_t rank, size_t end) {
   if (end == sequence.computed) return;
-  claims_.push_back({&sequence, place_of(sequence, rank, sequence.computed), end});
+  const Place place = place_of(sequence, rank, sequence.computed);
+  claims_.push_back({&sequence, place, end});
+  if (place.phase == Phase::kPrefill && sequence.request != 0)
+    prefill_by_request_[sequence.request] = place.distance;
 }
 
 void StepBudget::withdraw(const Sequence& sequence) {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <map>
 #include <span>
-#include <tuple>
 #include <vector>
 
 #include "backends/interface/backend.h"
@@ -13,14 +13,14 @@ namespace isoline::engine {
 //
 // - Decoding goes first, but one request's takes no more than half the step ahead of prefill.
 // - The oldest prefill is sure of half of what is left, so that it never starves.
-// - The rest goes to the prompts that are nearest their end, one request's after another's.
+// - The rest goes to the prompts that are nearest their end, counting their request's earlier ones.
 //
 // So a short prompt passes a long one, and prompts of equal length are served as they arrived.
 class StepBudget {
  public:
   explicit StepBudget(const backends::Capacity& capacity) : capacity_(capacity) {}
 
-  void clear() { claims_.clear(); }
+  void clear();
   // The sequence wants its tokens up to `end`. `rank` counts those of its request before it.
   void claim(Sequence& sequence, size_t rank, size_t end);
   void withdraw(const Sequence& sequence);
@@ -35,8 +35,7 @@ class StepBudget {
   struct Place {
     int64_t priority;
     Phase phase;
-    size_t rank;
-    size_t remaining;
+    size_t distance;  // In decoding, the rank. In prefill, the tokens to go.
     uint64_t ticket;
 
     auto operator<=>(const Place&) const = default;
@@ -57,6 +56,7 @@ class StepBudget {
 
   backends::Capacity capacity_;
   std::vector<Claim> claims_;
+  std::map<uint64_t, size_t> prefill_by_request_;  // Tokens to go, of the claims so far.
 };
 
 }  // namespace isoline::engine

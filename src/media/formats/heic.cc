@@ -21,6 +21,7 @@ struct Libheif : SharedLibrary {
   ISOLINE_FUNCTION(heif_context_get_primary_image_handle);
   ISOLINE_FUNCTION(heif_context_read_from_memory_without_copy);
   ISOLINE_FUNCTION(heif_context_set_max_decoding_threads);
+  ISOLINE_FUNCTION(heif_context_set_maximum_image_size_limit);
   ISOLINE_FUNCTION(heif_decode_image);
   ISOLINE_FUNCTION(heif_image_get_bits_per_pixel);
   ISOLINE_FUNCTION(heif_image_get_height);
@@ -53,6 +54,11 @@ Image decode_heic(std::string_view bytes, Colour background) {
   Image image(size_from(lib.heif_image_handle_get_width(primary),
                         lib.heif_image_handle_get_height(primary)));
 
+  // The grid need not be of the size that the header gives.
+  constexpr size_t kLongestSide = 16'384;
+  constexpr size_t kTileSide = 1024;
+  const size_t side = std::min(std::max(image.size.width, image.size.height), kLongestSide);
+  lib.heif_context_set_maximum_image_size_limit(file.get(), static_cast<int>(side + kTileSide));
   heif_image* decoded = nullptr;
   Libheif::check(lib.heif_decode_image(primary, &decoded, heif_colorspace_RGB,
                                        heif_chroma_interleaved_RGBA, nullptr));

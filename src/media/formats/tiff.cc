@@ -12,9 +12,8 @@
 namespace isoline::media {
 namespace {
 
-constexpr size_t kMaxTiffSamples = 5;                  // Four inks and alpha.
-constexpr size_t kMaxTiffBlockBytes = 8 * kMaxPixels;  // Of one strip or tile.
-constexpr size_t kMaxTiffTilePixels = 4 * kMaxPixels;  // Of all tiles, with their overhang.
+constexpr size_t kMaxTiffSamples = 5;                     // Four inks and alpha.
+constexpr size_t kMaxTiffOverhang = size_t{2048} * 2048;  // In pixels, beyond as many again.
 
 struct Libtiff : SharedLibrary {
   Libtiff() : SharedLibrary("TIFF", {ISOLINE_SONAME_tiff}) {
@@ -125,9 +124,9 @@ class TiffReader {
     const Size block =
         is_tiled() ? Size{field<uint32_t>(TIFFTAG_TILEWIDTH), field<uint32_t>(TIFFTAG_TILELENGTH)}
                    : Size{image.width, strip_rows};
-    check(block.area() > 0 && block.area() <= kMaxTiffBlockBytes / ceil_div(samples_ * bits_, 8) &&
+    check(block.area() > 0 && block.area() <= kMaxPixels &&
           round_up(image.width, block.width) * round_up(image.height, block.height) <=
-              kMaxTiffTilePixels);
+              2 * image.area() + kMaxTiffOverhang);
     return block;
   }
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "base/stopwatch.h"
 #include "base/strings.h"
 #include "server/http/errors.h"
 
@@ -43,24 +44,27 @@ void Connection::post(std::function<void()> task) {
   const std::lock_guard lock(tasks_mutex_);
   tasks_.push_back(std::move(task));
   if (tasks_.size() == 1)
-    context_.run_on_formatter([self = shared_from_this()] { self->run_task(); });
+    context_.run_on_formatter([self = shared_from_this()] { self->run_tasks(); });
 }
 
-// After each task it goes to the back of the line, so that a long backlog holds up no other client.
-void Connection::run_task() {
+// A long backlog goes to the back of the line now and then, so that it holds up no other client.
+void Connection::run_tasks() {
+  constexpr double kTurnSeconds = 0.002;
+  const CancellationScope scope(cancellation_);
   std::unique_lock lock(tasks_mutex_);
-  std::function<void()> task = std::move(tasks_.front());
-  lock.unlock();
-  try {
-    const CancellationScope scope(cancellation_);
-    std::exchange(task, nullptr)();
-  } catch (const std::exception& error) {
-    log::error("dropping a connection: {}", error.what());
-    dispatch([this] { close(); });
+  for (const Stopwatch turn; !tasks_.empty() && turn.seconds() < kTurnSeconds; tasks_.pop_front()) {
+    std::function<void()> task = std::move(tasks_.front());
+    lock.unlock();
+    try {
+      std::exchange(task, nullptr)();
+    } catch (const std::exception& error) {
+      log::error("dropping a connection: {}", error.what());
+      dispatch([this] { close(); });
+    }
+    lock.lock();
   }
-  lock.lock();
-  tasks_.pop_front();
-  if (!tasks_.empty()) context_.run_on_formatter([self = shared_from_this()] { self->run_task(); });
+  if (!tasks_.empty())
+    context_.run_on_formatter([self = shared_from_this()] { self->run_tasks(); });
 }
 
 void Connection::start() {

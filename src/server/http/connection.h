@@ -53,7 +53,7 @@ class Connection final : public Responder, public std::enable_shared_from_this<C
   auto guarded(void (Connection::*step)(Args...));
 
   void dispatch(std::function<void()> step);
-  void run_task();
+  void run_tasks();
   void report_interruption();
   Form decide_form(Form wanted);
 

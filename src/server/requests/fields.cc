@@ -41,15 +41,15 @@ constexpr std::array kFields{
                "guided_regex guided_choice guided_grammar guided_whitespace_pattern "
                "thinking_token_budget stream stream_interval priority cache_salt",
                kEverywhere, Reader::kChat},
-    FieldGroup{"chat_template chat_template_kwargs documents reasoning_effort "
-               "continue_final_message mm_processor_kwargs media_io_kwargs",
-               kWithTemplate, Reader::kChat},
-    FieldGroup{"add_generation_prompt parallel_tool_calls", kWithTemplate, Reader::kChat,
-               "[true, false]"},
+    // These cannot change a raw prompt's reply.
+    FieldGroup{"chat_template_kwargs reasoning_effort add_generation_prompt parallel_tool_calls "
+               "mm_processor_kwargs media_io_kwargs",
+               kEverywhere, Reader::kChat},
+    FieldGroup{"chat_template documents continue_final_message", kWithTemplate, Reader::kChat},
     FieldGroup{"include_reasoning", kWithTemplate, Reader::kChat, "[true]"},
-    FieldGroup{"max_output_tokens stop_sequences truncation text output_config output_format",
+    FieldGroup{"max_output_tokens stop_sequences truncation text output_config output_format "
+               "reasoning thinking",
                kEverywhere, Reader::kTranslator},
-    FieldGroup{"reasoning thinking", kWithTemplate, Reader::kTranslator},
 
     FieldGroup{"prompt", kInCompletions},
     FieldGroup{"messages", kInChat | kInMessages},
@@ -78,7 +78,8 @@ constexpr std::array kFields{
     FieldGroup{"resumption.type", kNowhere, Reader::kRoute, R"(["disabled"])"},
     FieldGroup{"context_management", kNowhere, Reader::kRoute,
                R"([[], {}, {"edits": []},
-                   {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}])"},
+                   {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+                   {"edits": [{"type": "clear_thinking_20251015", "keep": {"type": "all"}}]}])"},
 };
 
 // Null for a null value too.
@@ -103,15 +104,27 @@ void set_setting(Json& chat, const char* key, Json value, const char* source) {
   chat[key] = std::move(value);
 }
 
+void enable_thinking(bool enabled, const JsonFields& body, Json& chat) {
+  if (!body.get<JsonFields>("chat_template_kwargs")) chat["chat_template_kwargs"] = Json::object();
+  chat["chat_template_kwargs"].emplace("enable_thinking", enabled);
+}
+
+// Some clients give `thinking` or `reasoning` as a switch.
+std::optional<JsonFields> settings_or_switch(const JsonFields& body, const char* key, Json& chat) {
+  const Json* value = body.find(key);
+  if (value == nullptr || !value->is_boolean()) return body.get<JsonFields>(key);
+  enable_thinking(value->get<bool>(), body, chat);
+  return std::nullopt;
+}
+
 void translate_thinking(const JsonFields& body, Json& chat) {
-  const auto thinking = body.get<JsonFields>("thinking");
+  const auto thinking = settings_or_switch(body, "thinking", chat);
   if (!thinking) return;
   const auto type = thinking->require<std::string>("type");
   const bool enabled = type == "enabled" || type == "adaptive";
   if (!enabled && type != "disabled" && type != "between_tools")
     thinking->reject("type", "must be enabled, adaptive, disabled or between_tools");
-  if (!body.get<JsonFields>("chat_template_kwargs")) chat["chat_template_kwargs"] = Json::object();
-  chat["chat_template_kwargs"].emplace("enable_thinking", enabled);
+  enable_thinking(enabled, body, chat);
   if (thinking->get<std::string>("display") == "omitted") chat["include_reasoning"] = false;
   if (const auto budget = thinking->get<size_t>("budget_tokens"))
     set_setting(chat, "thinking_token_budget", *budget, "thinking");
@@ -137,8 +150,9 @@ void translate(const JsonFields& body, Json& chat) {
     body.reject("truncation", "must be auto or disabled");
   if (truncation == "auto") set_setting(chat, "truncate_prompt_tokens", -1, "truncation");
 
-  for (const char* key : {"text", "reasoning", "output_config"}) {
-    const auto config = body.get<JsonFields>(key);
+  for (const auto& [key, config] : {std::pair("text", body.get<JsonFields>("text")),
+                                    {"reasoning", settings_or_switch(body, "reasoning", chat)},
+                                    {"output_config", body.get<JsonFields>("output_config")}}) {
     if (!config) continue;
     if (const auto effort = config->get<std::string>("effort"))
       set_setting(chat, "reasoning_effort", *effort, key);

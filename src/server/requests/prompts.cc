@@ -23,9 +23,11 @@ PromptReader::PromptReader(const JsonFields& body, const Service& service, size_
 }
 
 std::vector<TokenId> PromptReader::encode(std::string_view text, bool add_special) const {
-  constexpr size_t kCountedExcess = 100'000;
+  // The error gives the exact count only if that is cheap to find.
+  constexpr size_t kCountedBytes = size_t{1} << 20U;
+  const size_t excess = text.size() <= kCountedBytes ? 100'000 : 0;
   const text::Tokenizer& tokenizer = service_.language().tokenizer();
-  const size_t most = (limit_ ? kMaxRequestValues : kCountedExcess) + service_.max_model_len();
+  const size_t most = (limit_ ? kMaxRequestValues : excess) + service_.max_model_len();
   std::optional<std::vector<TokenId>> tokens = tokenizer.encode_within(text, add_special, most);
   if (!tokens) {
     throw InputError(fmt::format("This model's maximum context length is {} tokens. The prompt has "

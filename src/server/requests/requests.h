@@ -29,6 +29,8 @@ struct GenerationRequest {
   bool tokens_as_ids = false;
   std::vector<std::string> echoes;  // By prompt, if its reply starts with it.
 
+  size_t embedding_bytes = 0;  // What each takes, until it has been sent.
+
   text::ReplyFormat format;
   bool include_reasoning = true;
   bool names_tool = false;  // tool_choice does.

@@ -8,12 +8,14 @@
 #include "server/reply.h"
 #include "server/requests/conversation.h"
 #include "server/requests/prompts.h"
+#include "server/routes/choices.h"
 #include "server/routes/routes.h"
 
 namespace isoline::server {
 namespace {
 
 struct Encoding {
+  size_t width;  // The model's.
   size_t dimensions;
   bool normalize;
   bool as_base64;
@@ -32,7 +34,8 @@ Encoding read_encoding(const JsonFields& body, const engine::ModelSource& source
   const size_t dimensions = body.get("dimensions", width);
   if (dimensions < 1 || dimensions > width)
     body.reject("dimensions", fmt::format("must be between 1 and {}", width));
-  return {dimensions, body.get("use_activation", body.get("normalize", source.pooling->normalize)),
+  return {width, dimensions,
+          body.get("use_activation", body.get("normalize", source.pooling->normalize)),
           format == "base64"};
 }
 
@@ -60,24 +63,25 @@ class EmbeddingReply final : public Reply {
   void stream(Choice& /*choice*/) override {}
 
   void finish() override {
-    Json data = Json::array();
-    for (Choice& choice : choices()) {
-      data.push_back({{"index", choice.index},
-                      {"object", "embedding"},
-                      {"embedding", encode(std::move(choice.embedding), encoding_)}});
-    }
     const Usage total = usage();
-    responder().send(200,
-                     to_text({{"id", "embd-" + id()},
-                              {"object", "list"},
-                              {"created", std::time(nullptr)},
-                              {"model", model()},
-                              {"data", std::move(data)},
-                              {"usage",
-                               {{"prompt_tokens", total.prompt},
-                                {"total_tokens", total.prompt},
-                                {"completion_tokens", 0},
-                                {"prompt_tokens_details", {{"cached_tokens", total.cached}}}}}}));
+    std::string text;
+    open_member({{"id", "embd-" + id()},
+                 {"object", "list"},
+                 {"created", std::time(nullptr)},
+                 {"model", model()},
+                 {"usage",
+                  {{"prompt_tokens", total.prompt},
+                   {"total_tokens", total.prompt},
+                   {"completion_tokens", 0},
+                   {"prompt_tokens_details", {{"cached_tokens", total.cached}}}}}},
+                "data", text);
+    for (Choice& choice : choices()) {
+      text += choice.index == 0 ? '[' : ',';
+      text += to_text({{"index", choice.index},
+                       {"object", "embedding"},
+                       {"embedding", encode(std::move(choice.embedding), encoding_)}});
+    }
+    responder().send(200, std::move(text) + "]}");
   }
 
   void fail(int status, const std::string& message) override {
@@ -96,6 +100,9 @@ void embed(const Call& call) {
     reject("this model generates text; for embeddings, start it with --runner pooling");
   const Encoding encoding = read_encoding(call.body, source);
   GenerationRequest request;
+  // The whole vector, and its text in a buffer that is growing.
+  request.embedding_bytes =
+      encoding.width * sizeof(float) + encoding.dimensions * (encoding.as_base64 ? 12 : 44);
   read_scheduling(call.body, request);
   const PromptReader reader(call.body, call.service, 0);
   if (call.body.has("messages")) {

@@ -33,7 +33,7 @@ struct Origin {
 
 // From a run that had just passed the self-check.
 struct Results {
-  std::string fingerprint;  // They hold only for a run with the same one.
+  std::string fingerprint;  // The results hold only under the same fingerprint.
   std::string logits;
   double perplexity;  // Zero if there is none.
 };

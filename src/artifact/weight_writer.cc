@@ -174,9 +174,10 @@ FileRecord write_file(const PackingPlan& plan, std::span<const Job> jobs, FileWr
 
 }  // namespace
 
-FileRecords write_weights(const PackingPlan& plan, const Draft& draft, ThreadPool& pool) {
+FileRecords write_weights(const PackingPlan& plan, const StagingDir& staging, ThreadPool& pool) {
   Planner planner(plan);
-  if (const size_t room = std::filesystem::space(draft.folder()).available; planner.bytes > room) {
+  if (const size_t room = std::filesystem::space(staging.folder()).available;
+      planner.bytes > room) {
     fail("the weights take {}, and the disk has room for {}", format_bytes(planner.bytes),
          format_bytes(room));
   }
@@ -190,8 +191,8 @@ FileRecords write_weights(const PackingPlan& plan, const Draft& draft, ThreadPoo
   };
   FileRecords records;
   for (size_t i = 0; i < planner.files.size(); ++i) {
-    records[weight_file(i)] =
-        write_file(plan, planner.files[i], FileWriter(draft.create(weight_file(i))), pool, report);
+    records[weight_file(i)] = write_file(plan, planner.files[i],
+                                         FileWriter(staging.create(weight_file(i))), pool, report);
   }
 
   for (size_t i = 0; i < plan.matrices.size(); ++i) {
@@ -200,7 +201,7 @@ FileRecords write_weights(const PackingPlan& plan, const Draft& draft, ThreadPoo
     planner.index.entries[i].divisor = matrix.read_codes(std::array{size_t{0}}).divisor;
   }
   const std::string text = planner.index.text();
-  draft.create(checkpoint::kLayoutsFile)->append(text);
+  staging.create(checkpoint::kLayoutsFile)->append(text);
   records[checkpoint::kLayoutsFile] = {text.size(), checksum_of(text)};
   return records;
 }

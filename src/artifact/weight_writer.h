@@ -1,6 +1,6 @@
 #pragma once
 
-#include "artifact/draft.h"
+#include "artifact/staging_dir.h"
 #include "base/thread_pool.h"
 #include "checkpoint/weight_store.h"
 
@@ -17,7 +17,7 @@ struct PackingPlan {
 };
 
 // Writes the files of weights and their index, a few megabytes at a time.
-FileRecords write_weights(const PackingPlan& plan, const Draft& draft, ThreadPool& pool);
+FileRecords write_weights(const PackingPlan& plan, const StagingDir& staging, ThreadPool& pool);
 
 // Fails unless a sample of each weight's rows reads back as it is in the plan.
 void check_written(const PackingPlan& plan, const checkpoint::Catalog& written, ThreadPool& pool);

@@ -27,7 +27,7 @@ class Hasher {
   std::unique_ptr<void, void (*)(void*)> context_;
 };
 
-// Of the first eight bytes.
+// The first eight bytes, in hexadecimal.
 std::string short_hex(const Digest& digest);
 
 // In a time that does not tell where they differ.

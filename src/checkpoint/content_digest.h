@@ -25,8 +25,8 @@ class ContentDigest {
   std::vector<std::byte> buffers_;
 };
 
-// Of all names and shapes, and a few bytes of up to some thousand tensors. It tells one training
-// run from another in an instant, and does not find damage.
+// Digests all names and shapes, and a few bytes of up to some thousand tensors. That tells one
+// training run from another in an instant, and does not find damage.
 Digest sampled_digest(const StoredTensors& tensors);
 
 }  // namespace isoline::checkpoint

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "checkpoint/adapter/adapter_files.h"
-#include "checkpoint/dialects/dialect.h"
+#include "checkpoint/quant_configs/quant_config.h"
 
 // The files of a model, apart from a checkpoint's weights.
 namespace isoline::checkpoint {

@@ -17,7 +17,7 @@ struct Wanted {
   // refuses by throwing.
   std::function<void(const std::filesystem::path& folder)> weights_if;
   Contents contents = Contents::kWeights;  // With kHeaders, weight files stay on the hub.
-  bool adapter = false;                    // It is an adapter, and not a model.
+  bool adapter = false;                    // The name is an adapter's, not a model's.
 };
 
 // The folder that holds `model`, which is a folder itself or a name on the hub. Downloads what the

@@ -46,8 +46,8 @@ struct PanelLayout {
   Field scales;
   Field zeros;
   Field factors;
-  bool wide_scales = false;  // They are float32, whatever the format's type.
-  size_t scale_gain = 1;     // They are stored times this power of two.
+  bool wide_scales = false;  // Scales are float32, whatever the format's type.
+  size_t scale_gain = 1;     // Scales are stored times this power of two.
 
   bool operator==(const PanelLayout&) const = default;
 };

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "checkpoint/dialects/channel_table.h"
+#include "checkpoint/quant_configs/channel_table.h"
 
 namespace isoline::checkpoint {
 namespace {

@@ -11,7 +11,7 @@
 #include "base/lazy.h"
 #include "base/matrix.h"
 
-// The one form that every quantized dialect is read into, without changing a stored value:
+// The one form that every quantization scheme is read into, without changing a stored value:
 //
 //   W[n][k] = (value(code[n][k]) - zero[n][g]) * (scale[n][g] * factor[n] / divisor) * column[k]
 //

@@ -54,7 +54,7 @@ struct HeaderSource {
 
 // Reads and checks the header: the tensors must tile the rest of the file exactly.
 StoredTensors read_safetensors(const std::filesystem::path& path);
-// Likewise, for tensors that are not to be read.
+// Reads only the header, for tensors whose bytes are not needed.
 StoredTensors read_tensors(const std::string& path, const HeaderSource& file);
 
 // Says that `place` is or holds a GGUF file, and what to use instead.

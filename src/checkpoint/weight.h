@@ -51,13 +51,13 @@ class Weight {
   // Resizes `out` to hold `count` rows as `dtype`, rounding them if that is not the stored type.
   void read_rows(size_t first, size_t count, DType dtype, std::vector<std::byte>& out) const;
   Matrix read_rows(size_t first, size_t count) const;
-  // Some dialects store rows as columns, so reading many at once is much faster than one by one.
+  // Some schemes store rows as columns, so reading many at once is much faster than one by one.
   Matrix read_rows(Rows rows) const;
   std::vector<float> read_all() const;
 
   // A view that reads nothing else. Its name says which rows it has, so no other view shares it.
   Weight select_rows(const Selection& rows) const;
-  // The same, of a vector.
+  // A view of some elements of a vector.
   Weight select_elements(const Selection& elements) const;
 
   // With other values in some rows, and no longer quantized. A row that is named twice gets the

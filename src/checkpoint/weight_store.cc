@@ -4,10 +4,10 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "checkpoint/dialects/scales.h"
-#include "checkpoint/dialects/stored_matrix.h"
 #include "checkpoint/dummy.h"
 #include "checkpoint/plain_weight.h"
+#include "checkpoint/quant_configs/scales.h"
+#include "checkpoint/quant_configs/stored_matrix.h"
 
 namespace isoline::checkpoint {
 namespace {
@@ -49,7 +49,7 @@ Module respelled(Module module) {
 
 }  // namespace
 
-WeightStore WeightStore::open(const Folder& folder, Dialect dialect, Contents contents) {
+WeightStore WeightStore::open(const Folder& folder, QuantConfig quant_config, Contents contents) {
   StoredTensors tensors = without_repeated_prefixes(read_checkpoint_tensors(folder));
   if (contents == Contents::kHeaders) {
     for (auto& [name, tensor] : tensors) tensor.file = nullptr;
@@ -60,7 +60,7 @@ WeightStore WeightStore::open(const Folder& folder, Dialect dialect, Contents co
   }
   WeightStore store;
   store.ledger_ = {folder.path.string(), std::move(tensors)};
-  store.dialect_ = std::move(dialect);
+  store.quant_config_ = std::move(quant_config);
   store.contents_ = contents;
   return store;
 }
@@ -74,9 +74,9 @@ WeightStore WeightStore::of(Catalog catalog, const std::string& source) {
   return store;
 }
 
-WeightStore WeightStore::dummy(DType dtype, Dialect dialect) {
+WeightStore WeightStore::dummy(DType dtype, QuantConfig quant_config) {
   WeightStore store;
-  store.dialect_ = std::move(dialect);
+  store.quant_config_ = std::move(quant_config);
   store.dummy_type_ = dtype;
   return store;
 }
@@ -150,9 +150,9 @@ Weight WeightStore::read_tensor(const std::string& name, const Shape& shape) {
 
 CacheScales WeightStore::take_cache_scales(const std::string& attention, size_t heads) {
   if (dummy_type_ || (catalog_ && !catalog_->cache_scales.contains(attention))) return {};
-  CacheScales scales =
-      catalog_ ? catalog_->cache_scales.at(attention)
-               : checkpoint::take_cache_scales(ledger_, attention, heads, dialect_.cache_scales);
+  CacheScales scales = catalog_ ? catalog_->cache_scales.at(attention)
+                                : checkpoint::take_cache_scales(ledger_, attention, heads,
+                                                                quant_config_.cache_scales);
   for (const std::vector<float>* each : {&scales.keys, &scales.values}) {
     if (each->empty()) continue;
     if (each->size() != heads)
@@ -170,13 +170,13 @@ void WeightStore::unstack(const ExpertShape& experts) {
 }
 
 std::optional<Scheme> WeightStore::scheme_of(const Module& module) const {
-  if (!dialect_.scheme_of) return unannounced_scheme(ledger_, module);
-  std::optional<Scheme> scheme = dialect_.scheme_of(module);
+  if (!quant_config_.scheme_of) return unannounced_scheme(ledger_, module);
+  std::optional<Scheme> scheme = quant_config_.scheme_of(module);
   if (module.plain == Module::Plain::kIfListed) return scheme;
 
   const StoredTensor* stored = find_codes(ledger_, module.name);
   if (!scheme && stored != nullptr && !stored->float_type()) {
-    scheme = dialect_.scheme_of(respelled(module));
+    scheme = quant_config_.scheme_of(respelled(module));
   }
   if (scheme) {
     scheme->may_be_plain = true;

@@ -4,15 +4,15 @@
 #include <optional>
 #include <string>
 
-#include "checkpoint/dialects/dialect.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/ledger.h"
+#include "checkpoint/quant_configs/quant_config.h"
 #include "checkpoint/stacked_experts.h"
 #include "checkpoint/weight.h"
 
 namespace isoline::checkpoint {
 
-// Weights in the form in which a family takes them, with no dialect left to read.
+// Weights in the form in which a family takes them, with no scheme left to read.
 struct Catalog {
   std::map<std::string, Weight> weights;
   std::map<std::string, CacheScales> cache_scales;  // By attention, where there are any.
@@ -22,11 +22,11 @@ struct Catalog {
 class WeightStore {
  public:
   // With kHeaders, the weights can be counted and measured but not read.
-  static WeightStore open(const Folder& folder, Dialect dialect, Contents contents);
+  static WeightStore open(const Folder& folder, QuantConfig quant_config, Contents contents);
   // `source` names it in messages.
   static WeightStore of(Catalog catalog, const std::string& source);
   // Holds whatever is asked of it, with random values.
-  static WeightStore dummy(DType dtype, Dialect dialect = {});
+  static WeightStore dummy(DType dtype, QuantConfig quant_config = {});
 
   bool is_dummy() const { return dummy_type_.has_value(); }
   bool has_prefix(std::string_view prefix) const { return ledger_.has_prefix(prefix); }
@@ -64,7 +64,7 @@ class WeightStore {
   std::optional<Scheme> scheme_of(const Module& module) const;
 
   Ledger ledger_;
-  Dialect dialect_;
+  QuantConfig quant_config_;
   Contents contents_ = Contents::kWeights;
   std::optional<DType> dummy_type_;
   std::optional<Catalog> catalog_;

@@ -13,7 +13,7 @@
 #include "cli/flags/values.h"
 #include "engine/engine.h"
 #include "engine/loading/follower.h"
-#include "engine/pictures/visual_reader.h"
+#include "engine/multimodal/item_reader.h"
 #include "engine/update_queue.h"
 #include "text/unicode.h"
 
@@ -75,7 +75,8 @@ class Chat final : public Command {
     prepare_model(options_);
     if (engine::is_follower()) return engine::follow(options_);
     engine::Runtime runtime(options_);
-    runtime.language().chat_template();  // Without one, fail now rather than after a question.
+    runtime.input_processor()
+        .chat_template();  // Without one, fail now rather than after a question.
     engine::Engine engine(runtime);
     if (adapter_name_ && !engine.adapters().find(*adapter_name_))
       fail("there is no adapter called '{}'", *adapter_name_);
@@ -127,7 +128,8 @@ class Chat final : public Command {
     std::string path(name);
     if (path.starts_with("~/")) path.replace(0, 1, environment({"HOME"}).value_or("~"));
     try {
-      pending_->read(kind == "image" ? media::Visual::Kind::kImage : media::Visual::Kind::kVideo,
+      pending_->read(kind == "image" ? media::MultiModalItem::Kind::kImage
+                                     : media::MultiModalItem::Kind::kVideo,
                      [&] { return media::read_media_file(path); });
     } catch (const InputError& error) {
       reject("{} is refused: {}", name, error.what());
@@ -136,7 +138,7 @@ class Chat final : public Command {
   }
 
   void start_over(const engine::Runtime& runtime) {
-    pending_ = visuals_.emplace(runtime);
+    pending_ = items_.emplace(runtime);
     attached_ = Json::array();
     messages_ = Json::array();
     if (system_prompt_) messages_.push_back({{"role", "system"}, {"content", *system_prompt_}});
@@ -144,20 +146,20 @@ class Chat final : public Command {
 
   // The conversation is left as it was if the message is refused.
   void answer(const std::string& message, engine::Engine& engine) {
-    const engine::Language& language = engine.runtime().language();
+    const engine::InputProcessor& input_processor = engine.runtime().input_processor();
     Json messages = messages_;
-    const engine::VisualReader visuals = *std::exchange(pending_, visuals_);
+    const engine::ItemReader items = *std::exchange(pending_, items_);
     Json parts = std::exchange(attached_, Json::array());
     if (!parts.empty()) parts.push_back({{"type", "text"}, {"text", message}});
     messages.push_back({{"role", "user"}, {"content", parts.empty() ? Json(message) : parts}});
     Json escaped = Json::array();
     for (const Json& each : messages)
-      escaped.push_back(language.escape(each, each["role"] == "assistant"));
-    const engine::VisualText prompt = language.resolve(
-        language.chat_template().render({.messages = &escaped}), visuals.visuals());
-    engine::Request request{language.tokenizer().encode(prompt.text, false),
-                            language.default_params()};
-    request.pictures = prompt.expand(request.prompt);
+      escaped.push_back(input_processor.escape(each, each["role"] == "assistant"));
+    const engine::MultiModalText prompt = input_processor.resolve(
+        input_processor.chat_template().render({.messages = &escaped}), items.items());
+    engine::Request request{input_processor.tokenizer().encode(prompt.text, false),
+                            input_processor.default_params()};
+    request.encoder_inputs = prompt.expand(request.prompt);
     request.params.temperature = temperature_.value_or(request.params.temperature);
     if (adapter_name_) request.adapter = engine.adapters().find(*adapter_name_);
     if (max_tokens_) request.params.max_tokens = max_tokens_;
@@ -165,7 +167,7 @@ class Chat final : public Command {
     messages.push_back(
         {{"role", "assistant"}, {"content", print_reply(std::move(request), engine)}});
     messages_ = std::move(messages);
-    pending_ = visuals_ = visuals;
+    pending_ = items_ = items;
   }
 
   static std::string print_reply(engine::Request request, engine::Engine& engine) {
@@ -195,8 +197,8 @@ class Chat final : public Command {
   std::optional<double> temperature_;
   std::optional<size_t> max_tokens_;
   Json messages_;
-  std::optional<engine::VisualReader> visuals_;  // Those of the messages,
-  std::optional<engine::VisualReader> pending_;  // and with those attached to the next one.
+  std::optional<engine::ItemReader> items_;    // Those of the messages,
+  std::optional<engine::ItemReader> pending_;  // and with those attached to the next one.
   Json attached_;
 };
 

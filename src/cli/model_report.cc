@@ -41,7 +41,7 @@ Json describe_sizes(const models::Model& model) {
       sizes["hidden_size"] = graph.values[node.output].width;
     }
     if (node.name.ends_with(".mlp.up_proj")) sizes["mlp_size"] = graph.values[node.output].width;
-    if (const auto* route = node.as<graph::Route>()) sizes["experts_per_token"] = route->chosen;
+    if (const auto* route = node.as<graph::TopKRouter>()) sizes["experts_per_token"] = route->top_k;
     if (const auto* dispatch = node.as<graph::Dispatch>()) {
       sizes["experts"] = dispatch->experts->size();
       sizes["expert_size"] = matrix_of(dispatch->experts->front())->rows();
@@ -121,7 +121,7 @@ Json describe_formats(const models::Model& model) {
 
 Json describe_memory(const engine::ModelSource& source, const engine::Options& options) {
   const auto [capacity, footprint, tower] =
-      engine::Demand(source, options, engine::Portion::whole(options));
+      engine::MemoryEstimate(source, options, engine::ShardPlacement::whole(options));
   const size_t length = options.max_model_len.value_or(source.model.max_positions);
   const size_t cache = options.max_num_seqs * capacity.blocks_for(length) * footprint.per_block;
   const size_t total = footprint.weights + footprint.workspace + cache;
@@ -139,12 +139,13 @@ Json describe_memory(const engine::ModelSource& source, const engine::Options& o
 
 // As if each were a process, on a machine of its own.
 Json describe_ranks(const engine::ModelSource& source, const engine::Options& options) {
-  const graph::Layout layout = engine::Portion::whole(options).layout;
+  const graph::Layout layout = engine::ShardPlacement::whole(options).layout;
   const backends::Rounding rounding =
       backends::cpu::Precision(engine::cpu_options(source, options, {})).rounding();
   Json ranks = Json::array();
   for (size_t rank = 0; rank < layout.ranks() && layout.ranks() > 1; ++rank) {
-    const backends::Footprint own = engine::Demand(source, options, {layout, {rank, 1}}).footprint;
+    const backends::Footprint own =
+        engine::MemoryEstimate(source, options, {layout, {rank, 1}}).footprint;
     const measure::Traffic traffic(source.model.graph, layout, rank, rounding);
     ranks.push_back({{"weights", own.weights},
                      {"cache_per_token", own.per_block / backends::kBlockTokens},

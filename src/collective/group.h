@@ -24,7 +24,7 @@ class Group {
   virtual ~Group() = default;
 
   Range all() const { return all_; }
-  Range own() const { return own_; }  // Those in this process.
+  Range own() const { return own_; }  // The ranks in this process.
 
   // A new channel, with an end for each of those. All processes ask for theirs in the same order.
   virtual std::vector<std::unique_ptr<Link>> connect() = 0;
@@ -46,7 +46,7 @@ class Group {
   Range own_;
   mutable std::mutex mutex_;
   mutable std::condition_variable_any changed_;
-  std::string reason_;  // It does not change once the flag is set.
+  std::string reason_;  // The reason is fixed once the flag is set.
   std::atomic<bool> failed_ = false;
 };
 

@@ -43,7 +43,7 @@ class Writer {
   std::vector<std::byte> bytes_;
 };
 
-// Its arrays point into the message.
+// The arrays that a reader returns point into the message.
 class Reader {
  public:
   explicit Reader(Bytes message) : rest_(message) {}

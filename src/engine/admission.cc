@@ -6,18 +6,19 @@
 
 #include "base/random.h"
 #include "engine/adapters/adapter_store.h"
-#include "engine/work/embedding.h"
-#include "engine/work/generation.h"
+#include "engine/requests/embedding.h"
+#include "engine/requests/generation.h"
 
 namespace isoline::engine {
 namespace {
 
 // min_tokens forbids the stop tokens for a while, and something must be left to choose.
-void check_a_token_is_left(const SamplingParams& params, const Language& language,
+void check_a_token_is_left(const SamplingParams& params, const InputProcessor& input_processor,
                            size_t vocabulary_size) {
   if (params.min_tokens == 0) return;
   std::set<TokenId> stops(params.stop_token_ids.begin(), params.stop_token_ids.end());
-  if (!params.ignore_eos) stops.insert(language.end_tokens().begin(), language.end_tokens().end());
+  if (!params.ignore_eos)
+    stops.insert(input_processor.end_tokens().begin(), input_processor.end_tokens().end());
   const bool none_left = params.allowed_token_ids.empty()
                              ? stops.size() == vocabulary_size
                              : std::ranges::all_of(params.allowed_token_ids,
@@ -27,14 +28,14 @@ void check_a_token_is_left(const SamplingParams& params, const Language& languag
   }
 }
 
-void check_pictures(const Request& request, size_t most_tokens) {
+void check_encoder_inputs(const Request& request, size_t most_tokens) {
   size_t end = 0;
-  for (const auto& [first, picture] : request.pictures) {
-    if (picture->tokens() > most_tokens || first < end ||
-        first + picture->tokens() > request.prompt.size()) {
-      throw InputError("a picture does not fit the model, or its place in the prompt", "prompt");
+  for (const auto& [first, encoder_input] : request.encoder_inputs) {
+    if (encoder_input->tokens() > most_tokens || first < end ||
+        first + encoder_input->tokens() > request.prompt.size()) {
+      throw InputError("an image does not fit the model, or its place in the prompt", "prompt");
     }
-    end = first + picture->tokens();
+    end = first + encoder_input->tokens();
   }
 }
 
@@ -61,9 +62,9 @@ void Admission::validate(const Request& request) const {
                      "prompt");
   }
   check_token_ids(request.prompt, runtime_.vocabulary_size(), "prompt");
-  check_pictures(request, runtime_.plan().tower.outputs);
+  check_encoder_inputs(request, runtime_.plan().tower.outputs);
   request.params.validate(runtime_.vocabulary_size(), options.max_logprobs);
-  check_a_token_is_left(request.params, runtime_.language(), runtime_.vocabulary_size());
+  check_a_token_is_left(request.params, runtime_.input_processor(), runtime_.vocabulary_size());
 }
 
 void Admission::check_room(size_t requests, size_t in_flight, size_t prompt_tokens) const {
@@ -92,33 +93,33 @@ Job Admission::make_job(Request request, Listener listener, const Cancellation& 
           .cancellation = cancellation,
           .unread_prompt = request.prompt.size(),
           .adapter = request.adapter,
-          .pictures = std::move(request.pictures)};
+          .encoder_inputs = std::move(request.encoder_inputs)};
   job.work = make_work(std::move(request));
   return job;
 }
 
-std::unique_ptr<Work> Admission::make_work(Request request) {
+std::unique_ptr<RequestState> Admission::make_work(Request request) {
   const int64_t priority = runtime_.options().schedule_by_priority ? request.priority : 0;
   const AdapterId adapter = request.adapter ? request.adapter->id : kBaseModel;
-  const Digest scope = Hasher()
-                           .add(fmt::format("{} {}", request.tenant, request.cache_salt))
-                           .add(request.adapter ? request.adapter->digest : Digest{})
-                           .finish();
-  std::unique_ptr<Work> work;
+  const Digest cache_namespace = Hasher()
+                                     .add(fmt::format("{} {}", request.tenant, request.cache_salt))
+                                     .add(request.adapter ? request.adapter->digest : Digest{})
+                                     .finish();
+  std::unique_ptr<RequestState> work;
   if (const std::optional<models::Pooling>& pooling = runtime_.source().pooling) {
     work = std::make_unique<Embedding>(std::move(request.prompt), pooling->over);
   } else {
     SamplingParams& params = request.params;
     const size_t room = runtime_.plan().max_model_len - request.prompt.size();
-    params.max_tokens =
-        std::min({params.max_tokens.value_or(room), room, runtime_.language().longest_reply()});
+    params.max_tokens = std::min(
+        {params.max_tokens.value_or(room), room, runtime_.input_processor().longest_reply()});
     if (!params.seed)
       params.seed = static_cast<int64_t>(RandomStream(base_seed_).bits(submitted_++));
-    work = std::make_unique<Generation>(std::move(request), runtime_.language(),
+    work = std::make_unique<Generation>(std::move(request), runtime_.input_processor(),
                                         runtime_.options().logprobs_mode);
   }
   work->sequence().priority = priority;
-  work->sequence().scope = scope;
+  work->sequence().cache_namespace = cache_namespace;
   work->sequence().adapter = adapter;
   return work;
 }

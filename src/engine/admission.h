@@ -20,7 +20,7 @@ class Admission {
   Job make_job(Request request, Listener listener, const Cancellation& cancellation);
 
  private:
-  std::unique_ptr<Work> make_work(Request request);
+  std::unique_ptr<RequestState> make_work(Request request);
 
   const Runtime& runtime_;
   uint64_t base_seed_;

@@ -6,9 +6,9 @@ namespace isoline::engine {
 
 namespace {
 
-std::optional<Update> update_from(Work& work, Work::Reading reading) {
-  if (reading.failure) return Update{.finish = std::move(reading.failure)};
-  return work.advance(std::move(reading));
+std::optional<Update> update_from(RequestState& work, RequestState::SampleResult result) {
+  if (result.failure) return Update{.finish = std::move(result.failure)};
+  return work.advance(std::move(result));
 }
 
 }  // namespace
@@ -21,31 +21,34 @@ Batch::Batch(Jobs& jobs, const AdapterFeed& adapters, ThreadPool& pool,
       samplers_(pool.size(), Sampler(backends::cpu::select_kernels())),
       slow_reader_(std::move(on_deferred)) {}
 
-void Batch::assign(std::span<const Slice> plan, std::span<const backends::BlockCopy> copies) {
-  slices_.assign(plan.begin(), plan.end());
-  std::ranges::sort(slices_, {}, [](const Slice& slice) {
-    return std::pair(slice.sequence->adapter, slice.sequence->turn());
+void Batch::assign(std::span<const ScheduledSeq> plan,
+                   std::span<const backends::BlockCopy> copies) {
+  scheduled_.assign(plan.begin(), plan.end());
+  std::ranges::sort(scheduled_, {}, [](const ScheduledSeq& scheduled) {
+    return std::pair(scheduled.sequence->adapter, scheduled.sequence->turn());
   });
   step_.clear();
   outputs_.clear();
   step_.copies.assign(copies.begin(), copies.end());
-  for (const Slice& slice : slices_) add(slice);
+  for (const ScheduledSeq& scheduled : scheduled_) add(scheduled);
 }
 
-void Batch::add(const Slice& slice) {
-  const Sequence& sequence = *slice.sequence;
-  const size_t end = slice.end_of_tokens();
-  const auto drafts = std::span(sequence.drafts).first(slice.drafts);
-  for (size_t position = end + slice.drafts - slice.outputs, row = step_.outputs.size();
+void Batch::add(const ScheduledSeq& scheduled) {
+  const Sequence& sequence = *scheduled.sequence;
+  const size_t end = scheduled.end_of_tokens();
+  const auto drafts = std::span(sequence.drafts).first(scheduled.drafts);
+  for (size_t position = end + scheduled.drafts - scheduled.outputs, row = step_.outputs.size();
        position < end; ++position) {
-    outputs_.push_back({slice.sequence, position, row++});
+    outputs_.push_back({scheduled.sequence, position, row++});
   }
-  if (slice.drafts > 0) outputs_.back().drafts = drafts;
+  if (scheduled.drafts > 0) outputs_.back().drafts = drafts;
 
-  std::vector<TokenId> tokens(&sequence.tokens[slice.first_position], sequence.tokens.data() + end);
+  std::vector<TokenId> tokens(&sequence.tokens[scheduled.first_position],
+                              sequence.tokens.data() + end);
   tokens.insert(tokens.end(), drafts.begin(), drafts.end());
-  backends::Chunk& chunk = step_.add(tokens, slice.first_position, sequence.blocks, slice.outputs,
-                                     adapters_.weights_of(sequence).language.get());
+  backends::Chunk& chunk =
+      step_.add(tokens, scheduled.first_position, sequence.block_table, scheduled.outputs,
+                adapters_.weights_of(sequence).language.get());
   chunk.state = sequence.state;
   chunk.snapshots = sequence.snapshots;
 }
@@ -59,23 +62,23 @@ void Batch::read_rows(const MatrixView& rows, const Post& post) {
     pool_.for_each(outputs_.size(), [&](size_t index, size_t thread) {
       Output& output = outputs_[index];
       if (samplers_[thread].accepts(rows.row(output.row))) {
-        const Work& work = *jobs_.at(output.sequence).work;
-        output.reading = work.read(output.position, rows.row(output.row), samplers_[thread]);
+        const RequestState& work = *jobs_.at(output.sequence).work;
+        output.result = work.read(output.position, rows.row(output.row), samplers_[thread]);
       } else {
-        output.reading.failure = {
+        output.result.failure = {
             Finish::Reason::kError,
             fmt::format("the model's logits at position {} are not finite", output.position)};
       }
     });
-    for (auto& [sequence, position, row, drafts, reading] : std::exchange(outputs_, {})) {
+    for (auto& [sequence, position, row, drafts, result] : std::exchange(outputs_, {})) {
       Job& job = jobs_.at(sequence);
       if (job.ended) continue;  // It failed at an earlier position of this step.
-      if (reading.is_slow) {
+      if (result.is_slow) {
         job.deferred = true;
         slow_reader_.add(job.work, rows.row(row));
         continue;
       }
-      std::optional<Update> update = update_from(*job.work, std::move(reading));
+      std::optional<Update> update = update_from(*job.work, std::move(result));
       if (!update) continue;
       if (!update->finish && !drafts.empty() && update->token == drafts.front()) {
         outputs_.push_back({sequence, position + 1, row + 1, drafts.subspan(1)});
@@ -86,24 +89,24 @@ void Batch::read_rows(const MatrixView& rows, const Post& post) {
 }
 
 void Batch::read_deferred(const Post& post) {
-  for (auto& [work, reading] : slow_reader_.take_results()) {
+  for (auto& [work, result] : slow_reader_.take_results()) {
     const auto job = jobs_.find(&work->sequence());
     if (job == jobs_.end()) continue;
     job->second.deferred = false;
-    post(job->first, *update_from(*work, std::move(reading)));
+    post(job->first, *update_from(*work, std::move(result)));
   }
 }
 
-std::vector<Ask> Batch::asks() const {
-  std::vector<Ask> asks;
+std::vector<DraftRequest> Batch::requests() const {
+  std::vector<DraftRequest> requests;
   size_t row = 0;
-  for (const Slice& slice : slices_) {
-    const Job& job = jobs_.at(slice.sequence);
-    const bool goes_on = !job.ended && !job.deferred && slice.outputs > 0;
-    asks.push_back({job.work.get(), slice, row, goes_on ? job.work->room_for_drafts() : 0});
-    row += slice.length;
+  for (const ScheduledSeq& scheduled : scheduled_) {
+    const Job& job = jobs_.at(scheduled.sequence);
+    const bool goes_on = !job.ended && !job.deferred && scheduled.outputs > 0;
+    requests.push_back({job.work.get(), scheduled, row, goes_on ? job.work->room_for_drafts() : 0});
+    row += scheduled.length;
   }
-  return asks;
+  return requests;
 }
 
 }  // namespace isoline::engine

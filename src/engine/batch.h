@@ -19,13 +19,15 @@ class Batch {
   Batch(Jobs& jobs, const AdapterFeed& adapters, ThreadPool& pool,
         std::function<void()> on_deferred);
 
-  void assign(std::span<const Slice> plan, std::span<const backends::BlockCopy> copies);
-  std::span<const Slice> slices() const { return slices_; }  // In the order of the step's chunks.
+  void assign(std::span<const ScheduledSeq> plan, std::span<const backends::BlockCopy> copies);
+  std::span<const ScheduledSeq> all_scheduled() const {
+    return scheduled_;
+  }  // In the order of the step's chunks.
   backends::Step& step() { return step_; }
 
   void read_rows(const MatrixView& rows, const Post& post);
   // After that: how many drafts each sequence has room for.
-  std::vector<Ask> asks() const;
+  std::vector<DraftRequest> requests() const;
   // Between steps: takes the rows that were too slow to read within theirs.
   void read_deferred(const Post& post);
 
@@ -35,16 +37,16 @@ class Batch {
     size_t position;
     size_t row;
     std::span<const TokenId> drafts;  // The next rows are theirs.
-    Work::Reading reading;
+    RequestState::SampleResult result;
   };
 
-  void add(const Slice& slice);
+  void add(const ScheduledSeq& scheduled);
 
   Jobs& jobs_;
   const AdapterFeed& adapters_;
   ThreadPool& pool_;
   std::vector<Sampler> samplers_;  // By thread.
-  std::vector<Slice> slices_;
+  std::vector<ScheduledSeq> scheduled_;
   backends::Step step_;
   std::vector<Output> outputs_;
   SlowReader slow_reader_;

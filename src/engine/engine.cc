@@ -12,7 +12,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// A cancellation wakes nobody, so an engine that waits for a picture looks for one this often.
+// A cancellation wakes nobody, so an engine that waits for an encoder input looks for one this
+// often.
 constexpr std::chrono::milliseconds kCancellationDelay{50};
 // No request may come to an engine that reports a failure, so it tries a step by itself this often.
 constexpr std::chrono::seconds kProbeInterval{1};
@@ -22,16 +23,16 @@ constexpr std::chrono::seconds kProbeInterval{1};
 Engine::Engine(Runtime& runtime)
     : runtime_(runtime),
       admission_(runtime),
-      adapters_(runtime, [this] { nudge(); }),
+      adapters_(runtime, [this] { wake_up(); }),
       adapter_feed_(adapters_),
-      pictures_(runtime.vision() == nullptr
-                    ? nullptr
-                    : std::make_unique<PictureFeed>(*runtime.vision(),
-                                                    runtime.options().media.cache_bytes,
-                                                    [this] { nudge(); })),
+      encoder_cache_(
+          runtime.vision() == nullptr
+              ? nullptr
+              : std::make_unique<EncoderCacheManager>(
+                    *runtime.vision(), runtime.options().media.cache_bytes, [this] { wake_up(); })),
       scheduler_(runtime.plan().capacity, runtime.options().max_num_seqs, scheduling_rules()),
       speculator_(Speculator::make(runtime)),
-      batch_(jobs_, adapter_feed_, runtime.pool(), [this] { nudge(); }),
+      batch_(jobs_, adapter_feed_, runtime.pool(), [this] { wake_up(); }),
       thread_([this] { serve(); }) {}
 
 SchedulingRules Engine::scheduling_rules() {
@@ -43,14 +44,14 @@ SchedulingRules Engine::scheduling_rules() {
   if (options.lora.enabled)
     rules.keep_ready = std::bind_front(&AdapterFeed::keep_ready, &adapter_feed_);
   rules.ready_until = [this](const Sequence& sequence, size_t end) {
-    return pictures_->ready_until(sequence, end, adapter_feed_.weights_of(sequence).tower);
+    return encoder_cache_->ready_until(sequence, end, adapter_feed_.weights_of(sequence).tower);
   };
   return rules;
 }
 
-void Engine::nudge() {
+void Engine::wake_up() {
   const std::lock_guard lock(mutex_);
-  nudged_ = true;
+  woken_ = true;
   wake_.notify_one();
 }
 
@@ -126,14 +127,14 @@ void Engine::serve() {
       set_step_failure(error.what());
       fail_all(error.what());
     }
-    if (jobs_.empty()) rest();
+    if (jobs_.empty()) on_idle();
     deliver();
   }
   fail_all("the engine is shutting down");
   deliver();
 }
 
-void Engine::rest() {
+void Engine::on_idle() {
   adapter_feed_.release_all();
   const size_t held = runtime_.plan().capacity.blocks - scheduler_.free_blocks();
   if (held > 0) log::error("{} blocks of the cache are held by no request, which is a bug", held);
@@ -142,7 +143,7 @@ void Engine::rest() {
 // Waits for work. Returns false when the engine is to stop.
 bool Engine::take_arrivals() {
   std::unique_lock lock(mutex_);
-  const auto has_news = [&] { return stopping_ || nudged_ || !arrivals_.empty(); };
+  const auto has_news = [&] { return stopping_ || woken_ || !arrivals_.empty(); };
   if (jobs_.empty() && step_failure_) {
     if (!wake_.wait_for(lock, kProbeInterval, has_news)) arrivals_.push_back(make_probe());
   } else if (jobs_.empty()) {
@@ -150,15 +151,15 @@ bool Engine::take_arrivals() {
   } else if (stalled_) {
     wake_.wait_for(lock, kCancellationDelay, has_news);
   }
-  nudged_ = false;
+  woken_ = false;
   if (std::exchange(resetting_, false)) {
     scheduler_.forget_prefixes();
-    if (pictures_) pictures_->encoder().forget_results();
+    if (encoder_cache_) encoder_cache_->encoder().forget_results();
   }
   for (Job& job : arrivals_) {
     Sequence& sequence = job.work->sequence();
     adapter_feed_.add(sequence, job.adapter);
-    if (pictures_) pictures_->add(sequence, job.pictures);
+    if (encoder_cache_) encoder_cache_->add(sequence, job.encoder_inputs);
     scheduler_.add(sequence);
     jobs_.emplace(&sequence, std::move(job));
   }
@@ -198,45 +199,45 @@ void Engine::drop_cancelled() {
 
 void Engine::run_step() {
   plan_step();
-  if (batch_.slices().empty() && batch_.step().copies.empty()) return;
+  if (batch_.all_scheduled().empty() && batch_.step().copies.empty()) return;
   deliver();  // A long step should show in the load.
 
   const std::unique_lock turn = runtime_.take_backend();
   const Stopwatch stopwatch;
-  // The step may hold nothing but the copies for a sequence that waits for a picture.
+  // The step may hold nothing but the copies for a sequence that waits for an encoder input.
   const MatrixView rows = runtime_.backend().run(batch_.step(), {});
   set_step_failure(std::nullopt);
   scheduler_.commit();
   batch_.read_rows(rows, std::bind_front(&Engine::post, this));
   scheduler_.settle_drafts();
   if (speculator_) {
-    std::vector<Ask> asks = batch_.asks();
-    speculator_->follow(batch_.step(), stopwatch.seconds(), asks);
+    std::vector<DraftRequest> requests = batch_.requests();
+    speculator_->follow(batch_.step(), stopwatch.seconds(), requests);
   }
-  for (const Slice& slice : batch_.slices()) {
-    if (Job& job = jobs_.at(slice.sequence); job.ended) retire(job);
+  for (const ScheduledSeq& scheduled : batch_.all_scheduled()) {
+    if (Job& job = jobs_.at(scheduled.sequence); job.ended) retire(job);
   }
 }
 
 void Engine::plan_step() {
-  if (pictures_) pictures_->release_unneeded();
-  const std::span<const Slice> plan = scheduler_.plan();
+  if (encoder_cache_) encoder_cache_->release_unneeded();
+  const std::span<const ScheduledSeq> plan = scheduler_.plan();
   batch_.assign(plan, scheduler_.copies());
-  if (pictures_) pictures_->fill(batch_.step(), batch_.slices());
+  if (encoder_cache_) encoder_cache_->fill(batch_.step(), batch_.all_scheduled());
   const Clock::time_point now = Clock::now();
-  for (const Slice& slice : plan) {
-    if (auto& started = jobs_.at(slice.sequence).started; !started) started = now;
+  for (const ScheduledSeq& scheduled : plan) {
+    if (auto& started = jobs_.at(scheduled.sequence).started; !started) started = now;
   }
   stalled_ = plan.empty();
   end_failed(adapter_feed_.failures());
-  if (pictures_) end_failed(pictures_->failures());
+  if (encoder_cache_) end_failed(encoder_cache_->failures());
   report_preemptions();
 }
 
 void Engine::end_failed(const Failures& failures) {
   for (const auto& [sequence, message] : failures) {
-    // One that is in the step has its failed picture still ahead, and fails after the step.
-    if (std::ranges::count(batch_.slices(), sequence, &Slice::sequence) > 0) continue;
+    // One that is in the step has its failed encoder input still ahead, and fails after the step.
+    if (std::ranges::count(batch_.all_scheduled(), sequence, &ScheduledSeq::sequence) > 0) continue;
     end_with_error(sequence, message);
     stalled_ = false;
   }
@@ -272,7 +273,7 @@ void Engine::retire(Job& job) {
   Sequence& sequence = job.work->sequence();
   scheduler_.remove(sequence);
   adapter_feed_.remove(sequence);
-  if (pictures_) pictures_->remove(sequence);
+  if (encoder_cache_) encoder_cache_->remove(sequence);
   if (speculator_) speculator_->forget(sequence);
   jobs_.erase(&sequence);
 }
@@ -281,7 +282,7 @@ void Engine::deliver() {
   Load now{.running = scheduler_.running(),
            .blocks_held = runtime_.plan().capacity.blocks - scheduler_.free_blocks(),
            .preemptions = scheduler_.preemptions(),
-           .pictures_encoded = pictures_ ? pictures_->encoder().pictures_encoded() : 0};
+           .inputs_encoded = encoder_cache_ ? encoder_cache_->encoder().inputs_encoded() : 0};
   if (speculator_) now.drafts = speculator_->counts();
   adapter_feed_.list_names(now.running_adapters, now.waiting_adapters);
   {

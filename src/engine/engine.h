@@ -7,7 +7,7 @@
 
 #include "engine/admission.h"
 #include "engine/batch.h"
-#include "engine/pictures/picture_feed.h"
+#include "engine/multimodal/encoder_cache_manager.h"
 #include "engine/scheduling/scheduler.h"
 #include "engine/speculation/speculator.h"
 
@@ -18,9 +18,9 @@ struct Load {
   size_t waiting = 0;
   size_t prompt_tokens = 0;  // Of the requests that have had no update yet.
   size_t blocks_held = 0;
-  size_t preemptions = 0;       // So far.
-  size_t pictures_encoded = 0;  // Likewise.
-  DraftCounts drafts;           // Likewise.
+  size_t preemptions = 0;  // This count and the next two only grow.
+  size_t inputs_encoded = 0;
+  DraftCounts drafts;
   std::set<std::string> running_adapters;
   std::set<std::string> waiting_adapters;
 
@@ -59,9 +59,9 @@ class Engine {
 
  private:
   SchedulingRules scheduling_rules();
-  void nudge();
+  void wake_up();
   void serve();
-  void rest();
+  void on_idle();
   bool take_arrivals();
   Job make_probe();
   void set_step_failure(std::optional<std::string> message);
@@ -85,7 +85,7 @@ class Engine {
   Load load_;
   std::optional<std::string> step_failure_;  // Of the last step.
   uint64_t requests_ = 0;                    // So far.
-  bool nudged_ = false;                      // An adapter, a picture or a deferred token has come.
+  bool woken_ = false;  // An adapter, an encoder input or a deferred token has come.
   bool resetting_ = false;
   bool stopping_ = false;
 
@@ -93,12 +93,12 @@ class Engine {
 
   // The engine's thread alone touches these.
   AdapterFeed adapter_feed_;
-  std::unique_ptr<PictureFeed> pictures_;  // Null without a tower.
+  std::unique_ptr<EncoderCacheManager> encoder_cache_;  // Null without a tower.
   Scheduler scheduler_;
   std::unique_ptr<Speculator> speculator_;  // May be null.
   Jobs jobs_;
   Batch batch_;
-  bool stalled_ = false;  // All jobs wait for one of those.
+  bool stalled_ = false;  // All jobs wait for an adapter, an encoder input or a deferred token.
   std::vector<std::pair<Listener, Update>> outbox_;
   size_t prompt_tokens_read_ = 0;  // Since load_ was brought up to date.
   size_t next_preemption_report_ = 1;

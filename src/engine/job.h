@@ -5,21 +5,21 @@
 #include <unordered_map>
 
 #include "base/cancellation.h"
-#include "engine/work/work.h"
+#include "engine/requests/request_state.h"
 
 namespace isoline::engine {
 
 // A request that has been accepted.
 struct Job {
-  std::shared_ptr<Work> work;
+  std::shared_ptr<RequestState> work;
   Listener listener;
   Cancellation cancellation;
   size_t unread_prompt;  // Its share of Load::prompt_tokens.
   std::shared_ptr<const Adapter> adapter;
-  std::vector<PlacedPicture> pictures;
+  std::vector<PlacedEncoderInput> encoder_inputs;
   std::optional<std::chrono::steady_clock::time_point> started;
-  bool ended = false;     // It has had its last update.
-  bool deferred = false;  // Its next token is being chosen off the engine's thread.
+  bool ended = false;     // The listener has had its last update.
+  bool deferred = false;  // The next token is being chosen off the engine's thread.
 };
 using Jobs = std::unordered_map<Sequence*, Job>;
 

@@ -24,7 +24,7 @@ struct AdapterSource {
   std::string path;                   // A folder, or a name on the hub.
   std::optional<std::string> parent;  // What the list of models says that it adapts.
   bool any_rank = false;
-  bool is_default = false;  // It came with a compiled model, and gives way to a namesake.
+  bool is_default = false;  // From a compiled model; a given adapter of its name wins.
 };
 
 struct LoraOptions {
@@ -33,7 +33,7 @@ struct LoraOptions {
   size_t max_rank = 16;
   size_t max_loras = 1;
   std::optional<size_t> max_cpu_loras;
-  size_t least_per_step = 0;  // These raise those two.
+  size_t least_per_step = 0;  // Lower bounds for per_step() and resident().
   size_t least_resident = 0;
 
   size_t per_step() const { return std::max(max_loras, least_per_step); }
@@ -44,7 +44,7 @@ struct MediaOptions {
   bool language_model_only = false;
   size_t max_images = 999;  // In one prompt.
   size_t max_videos = 999;
-  std::string processor_kwargs = "{}";  // These two are JSON objects.
+  std::string processor_kwargs = "{}";  // Both kwargs are JSON objects.
   std::string io_kwargs = "{}";
   size_t cache_bytes = size_t{256} << 20U;
   media::FetchRules fetch;
@@ -58,7 +58,7 @@ struct ParallelOptions {
   std::optional<size_t> tensor;
   size_t pipeline = 1;
   std::chrono::seconds timeout{30};
-  // These are vLLM's ways to reach other machines. Only a launcher does that here.
+  // vLLM's ways to reach other machines. Only a launcher does that here.
   size_t nodes = 1;
   bool is_extra_node = false;
   bool names_ray = false;
@@ -72,7 +72,7 @@ struct AcceleratorOptions {
   std::optional<std::string> cache;  // Of executables.
   bool trusts_hub = false;           // To supply executables.
   backends::pjrt::BucketSettings buckets;
-  std::set<std::string> flags_given;  // Those that mean nothing to the CPU.
+  std::set<std::string> flags_given;  // The given flags that only a plug-in reads.
 };
 
 struct CompileOptions {
@@ -90,7 +90,8 @@ struct SpeculationOptions {
   bool adaptive = true;          // Else always the most.
   size_t shortest_match = 2;
   size_t longest_match = 8;  // Of matches this long, the latest is taken.
-  std::string model;         // These three are of a draft model.
+  // The draft model.
+  std::string model;
   std::string revision = "main";
   std::optional<std::string> quantization;
 
@@ -138,7 +139,8 @@ struct Options {
 
   std::optional<std::string> tokenizer_revision;
   bool skip_tokenizer_init = false;
-  std::string hf_overrides = "{}";  // These three are JSON objects.
+  // JSON objects.
+  std::string hf_overrides = "{}";
   std::string override_generation_config = "{}";
   std::string pooler_config = "{}";
   std::optional<bool> pooling;  // Whether the model embeds, rather than generates.

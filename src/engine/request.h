@@ -12,7 +12,7 @@
 #include "engine/sampling_params.h"
 
 namespace isoline::media {
-struct Picture;
+struct EncoderInput;
 }  // namespace isoline::media
 
 namespace isoline::engine {
@@ -25,10 +25,10 @@ class Overloaded : public Error {
   using Error::Error;
 };
 
-// A picture, which takes the place of as many of the prompt's tokens as it has.
-struct PlacedPicture {
+// An encoder input, which takes the place of as many of the prompt's tokens as it has.
+struct PlacedEncoderInput {
   size_t first;
-  std::shared_ptr<const media::Picture> picture;
+  std::shared_ptr<const media::EncoderInput> encoder_input;
 };
 
 struct Request {
@@ -36,9 +36,9 @@ struct Request {
   SamplingParams params;
   int64_t priority = 0;    // The lowest goes first, if the engine schedules by priority.
   std::string cache_salt;  // Requests with different salts share no cached prefix.
-  std::shared_ptr<const Adapter> adapter;  // Null for the base model.
-  std::vector<PlacedPicture> pictures;     // In order.
-  size_t tenant = 0;                       // Tenants share no cached prefix or picture.
+  std::shared_ptr<const Adapter> adapter;          // Null for the base model.
+  std::vector<PlacedEncoderInput> encoder_inputs;  // In order.
+  size_t tenant = 0;  // Tenants share no cached prefix or encoder input.
 };
 
 // By default under the model's own distribution, before temperature and penalties.

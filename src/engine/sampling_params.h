@@ -60,7 +60,7 @@ struct SamplingParams {
   void validate(size_t vocabulary_size, int64_t max_logprobs) const;
 };
 
-// Likewise.
+// Throws an InputError that names the field.
 void check_token_ids(const std::vector<TokenId>& ids, size_t vocabulary_size, const char* field);
 
 }  // namespace isoline::engine

@@ -5,7 +5,7 @@
 namespace isoline::engine {
 namespace {
 
-Work::Reading read_row(const Work& work, std::span<const float> row) {
+RequestState::SampleResult read_row(const RequestState& work, std::span<const float> row) {
   const FlushDenormals flush;  // As on the engine's pool, so that the choice is the same.
   try {
     Sampler sampler(backends::cpu::select_kernels());
@@ -17,7 +17,7 @@ Work::Reading read_row(const Work& work, std::span<const float> row) {
 
 }  // namespace
 
-void SlowReader::add(const std::shared_ptr<Work>& work, std::span<const float> row) {
+void SlowReader::add(const std::shared_ptr<RequestState>& work, std::span<const float> row) {
   const uint64_t request = work->sequence().request;
   const std::lock_guard lock(mutex_);
   orders_[request].push_back({work, {row.begin(), row.end()}});
@@ -38,11 +38,12 @@ void SlowReader::read_next(uint64_t request) {
   std::deque<Order>& orders = orders_[request];
   const Order order = std::move(orders.front());
   lock.unlock();
-  std::shared_ptr<Work> work = order.work.lock();  // Null if it has been cancelled.
-  Work::Reading reading = work ? read_row(*work, order.row) : Work::Reading();
+  std::shared_ptr<RequestState> work = order.work.lock();  // Null if it has been cancelled.
+  RequestState::SampleResult result =
+      work ? read_row(*work, order.row) : RequestState::SampleResult();
 
   lock.lock();
-  if (work) results_.emplace_back(std::move(work), std::move(reading));
+  if (work) results_.emplace_back(std::move(work), std::move(result));
   orders.pop_front();
   if (orders.empty()) {
     orders_.erase(request);

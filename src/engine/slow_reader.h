@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "base/task_queue.h"
-#include "engine/work/work.h"
+#include "engine/requests/request_state.h"
 
 namespace isoline::engine {
 
@@ -13,19 +13,19 @@ namespace isoline::engine {
 // sequences keep stepping. Requests take turns, a token each.
 class SlowReader {
  public:
-  using Result = std::pair<std::shared_ptr<Work>, Work::Reading>;
+  using Result = std::pair<std::shared_ptr<RequestState>, RequestState::SampleResult>;
 
   explicit SlowReader(std::function<void()> on_done) : on_done_(std::move(on_done)) {}
 
   // The work must not advance until its result has been taken.
-  void add(const std::shared_ptr<Work>& work, std::span<const float> row);
+  void add(const std::shared_ptr<RequestState>& work, std::span<const float> row);
   std::vector<Result> take_results();
 
  private:
   static constexpr size_t kThreads = 4;
 
   struct Order {
-    std::weak_ptr<Work> work;
+    std::weak_ptr<RequestState> work;
     std::vector<float> row;
   };
 

@@ -13,7 +13,7 @@ namespace isoline::engine {
 // Lets a thread wait for the updates of a request.
 class UpdateQueue {
  public:
-  // It may outlive the queue.
+  // The listener may outlive the queue.
   Listener listener() const {
     return [state = state_](Update update) {
       const std::lock_guard lock(state->mutex);

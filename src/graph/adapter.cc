@@ -12,27 +12,27 @@ bool Adapter::affects(const Node& node) const {
 
 Op Adapter::apply(const Node& node) const {
   Op op = with_experts(node.op, [&](Node& expert) { expert.op = apply(expert); });
-  const Change* change = find(node);
-  if (change == nullptr) return op;
+  const LoraDelta* delta = find(node);
+  if (delta == nullptr) return op;
   if (auto* linear = std::get_if<Linear>(&op)) {
-    if (change->weight) linear->weight = *change->weight;
-    if (change->bias) linear->bias = change->bias;
-    linear->low_rank = change->low_rank;
+    if (delta->weight) linear->weight = *delta->weight;
+    if (delta->bias) linear->bias = delta->bias;
+    linear->low_rank = delta->low_rank;
   } else if (auto* embedding = std::get_if<Embedding>(&op)) {
-    if (change->weight) embedding->table = *change->weight;
-    embedding->low_rank = change->low_rank;
+    if (delta->weight) embedding->table = *delta->weight;
+    embedding->low_rank = delta->low_rank;
   } else {
     auto& norm = std::get<RmsNorm>(op);
-    if (change->weight) norm.weight = *change->weight;
-    if (change->bias) norm.bias = change->bias;
+    if (delta->weight) norm.weight = *delta->weight;
+    if (delta->bias) norm.bias = delta->bias;
   }
   return op;
 }
 
 size_t Adapter::rank() const {
   size_t largest = 0;
-  for (const auto& [name, change] : changes) {
-    if (change.low_rank) largest = std::max(largest, change.low_rank->up.columns());
+  for (const auto& [name, delta] : deltas) {
+    if (delta.low_rank) largest = std::max(largest, delta.low_rank->up.columns());
   }
   return largest;
 }

@@ -7,19 +7,19 @@
 namespace isoline::graph {
 
 // What an adapter does to one embedding, norm or linear.
-struct Change {
-  std::optional<Weight> weight;  // These two stand in for the op's own.
+struct LoraDelta {
+  std::optional<Weight> weight;  // A weight or a bias here replaces the op's own.
   std::optional<Weight> bias;
   std::optional<LowRank> low_rank;
 };
 
 // A variant of a model. It belongs to no family: it names nodes of the graph.
 struct Adapter {
-  std::map<std::string, Change> changes;
+  std::map<std::string, LoraDelta> deltas;
 
-  const Change* find(const Node& node) const {
-    const auto found = changes.find(node.name);
-    return found != changes.end() ? &found->second : nullptr;
+  const LoraDelta* find(const Node& node) const {
+    const auto found = deltas.find(node.name);
+    return found != deltas.end() ? &found->second : nullptr;
   }
 
   // The node itself, or any of its experts.

@@ -33,16 +33,15 @@ class Binder {
     for (const Node* node : all_nodes(graph_)) take_trained_rows(*node, module_of(*node));
     check_trained_rows_are_found();
     for (const Node* node : all_nodes(graph_)) {
-      Change change = bind(*node, module_of(*node));
-      if (change.weight || change.bias || change.low_rank)
-        adapter_.changes.emplace(node->name, change);
+      LoraDelta delta = bind(*node, module_of(*node));
+      if (delta.weight || delta.bias || delta.low_rank) adapter_.deltas.emplace(node->name, delta);
     }
     std::string wrappers = "model.";
     for (const auto& [name, module] : modules) {
       if (name.starts_with("layers."))
         wrappers = module.path.substr(0, module.path.size() - name.size());
     }
-    const std::map<std::string, Change> stacked =
+    const std::map<std::string, LoraDelta> stacked =
         bind_stacked_experts(graph_, config_, wrappers, modules);
     for (const auto& [name, module] : modules) module.check_all_taken();
     // To peft, experts are linears only in the releases of transformers that do not stack them.
@@ -54,10 +53,10 @@ class Binder {
       if (!has_single_experts) continue;
       for (const Node& expert : experts_of(node.op)) check_nothing_is_missing(expert, wrappers);
     }
-    for (const auto& [name, change] : stacked) {
-      if (!adapter_.changes.emplace(name, change).second) fail("it adapts {} in two ways", name);
+    for (const auto& [name, delta] : stacked) {
+      if (!adapter_.deltas.emplace(name, delta).second) fail("it adapts {} in two ways", name);
     }
-    if (adapter_.changes.empty()) fail("it changes nothing in this model");
+    if (adapter_.deltas.empty()) fail("it changes nothing in this model");
     check_tying();
     return std::move(adapter_);
   }
@@ -111,40 +110,40 @@ class Binder {
     }
   }
 
-  Change bind(const Node& node, Module* module) {
-    Change change;
+  LoraDelta bind(const Node& node, Module* module) {
+    LoraDelta delta;
     const Weight* own = matrix_of(node);
     if (own != nullptr && base_weights_.contains(own->name()))
-      change.weight = base_weights_.at(own->name());
-    if (trained_.contains(node.name)) change.weight = trained_.at(node.name);
-    if (module == nullptr) return change;
+      delta.weight = base_weights_.at(own->name());
+    if (trained_.contains(node.name)) delta.weight = trained_.at(node.name);
+    if (module == nullptr) return delta;
     if (const auto* norm = node.as<RmsNorm>()) {
-      change.weight = module->take_if_present("weight", {norm->weight.columns()});
-      if (norm->bias) change.bias = module->take_if_present("bias", {norm->weight.columns()});
+      delta.weight = module->take_if_present("weight", {norm->weight.columns()});
+      if (norm->bias) delta.bias = module->take_if_present("bias", {norm->weight.columns()});
     }
-    if (own == nullptr) return change;
+    if (own == nullptr) return delta;
 
     if (auto saved = module->take_if_present("weight", {own->rows(), own->columns()}))
-      change.weight = std::move(saved);
+      delta.weight = std::move(saved);
     const auto* linear = node.as<Linear>();
     if (linear != nullptr && linear->bias)
-      change.bias = module->take_if_present("bias", {own->rows()});
-    if (!module->has("lora_A") && !module->has("lora_B")) return change;
+      delta.bias = module->take_if_present("bias", {own->rows()});
+    if (!module->has("lora_A") && !module->has("lora_B")) return delta;
 
     if (node.layer && !config_.targets(module->path, node.layer) &&
         !config_.targets_parameter(module->path + ".weight")) {
       fail("it has tensors for {}, which its config does not target", module->path);
     }
-    change.low_rank = low_rank(change.weight.value_or(*own), linear == nullptr, *module);
+    delta.low_rank = low_rank(delta.weight.value_or(*own), linear == nullptr, *module);
     if (linear != nullptr && config_.lora_bias) {
-      const std::optional<Weight>& base = change.bias ? change.bias : linear->bias;
+      const std::optional<Weight>& base = delta.bias ? delta.bias : linear->bias;
       Matrix bias = module->take("lora_B.bias", {own->rows()}).read_rows(0, 1);
       const std::vector<float> before = base ? base->read_all() : std::vector<float>(own->rows());
       for (size_t i = 0; i < before.size(); ++i)
-        bias.row(0)[i] = before[i] + change.low_rank->scale * bias.row(0)[i];
-      change.bias = checkpoint::weight_of(node.name + ".bias", std::move(bias));
+        bias.row(0)[i] = before[i] + delta.low_rank->scale * bias.row(0)[i];
+      delta.bias = checkpoint::weight_of(node.name + ".bias", std::move(bias));
     }
-    return change;
+    return delta;
   }
 
   LowRank low_rank(const Weight& base, bool is_table, Module& module) {
@@ -169,8 +168,8 @@ class Binder {
   void check_nothing_is_missing(const Node& node, const std::string& wrappers) const {
     const std::string bare(without_wrappers(node.name));
     const std::string module = bare == node.name ? bare : wrappers + bare;
-    const Change* change = adapter_.find(node);
-    if (change != nullptr && change->weight && !trained_.contains(node.name)) return;
+    const LoraDelta* delta = adapter_.find(node);
+    if (delta != nullptr && delta->weight && !trained_.contains(node.name)) return;
     const bool is_matrix = matrix_of(node) != nullptr;
     if ((is_matrix || node.as<RmsNorm>() != nullptr) && config_.saves_whole(module)) {
       fail("its config lists {} in modules_to_save, but it has no tensors for that", module);
@@ -179,7 +178,7 @@ class Binder {
     const bool is_router = module.ends_with(".mlp.gate");
     const bool is_targeted = config_.targets_parameter(module + ".weight") ||
                              (!is_router && config_.targets(module, node.layer));
-    if (is_matrix && (change == nullptr || !change->low_rank) && is_targeted) {
+    if (is_matrix && (delta == nullptr || !delta->low_rank) && is_targeted) {
       fail("its config targets {}, but it has no tensors for that; is it another model's?", module);
     }
   }

@@ -114,11 +114,11 @@ ValueId Builder::gated_delta(std::string name, const DeltaInputs& inputs, size_t
                 graph_.values[values]);
 }
 
-ValueId Builder::route(std::string name, ValueId logits, Route op) {
-  if (op.chosen == 0 || op.chosen > width(logits)) {
-    fail("{}: cannot choose {} of {} experts", name, op.chosen, width(logits));
+ValueId Builder::route(std::string name, ValueId logits, TopKRouter op) {
+  if (op.top_k == 0 || op.top_k > width(logits)) {
+    fail("{}: cannot choose {} of {} experts", name, op.top_k, width(logits));
   }
-  return append(std::move(name), op, {logits}, {graph_.values[logits].axis, 2 * op.chosen});
+  return append(std::move(name), op, {logits}, {graph_.values[logits].axis, 2 * op.top_k});
 }
 
 ValueId Builder::dispatch(std::string name, ValueId x, ValueId routes,
@@ -131,9 +131,9 @@ ValueId Builder::dispatch(std::string name, ValueId x, ValueId routes,
 
 ValueId Builder::combine(std::string name, ValueId x, ValueId routes, std::vector<Expert> experts) {
   check_same_rows(name, x, routes);
-  const size_t chosen = width(routes) / 2;
-  check_divides(name, chosen, width(x), "the number of a token's experts");
-  Combine op{adopt(name, routes, width(x) / chosen, std::move(experts))};
+  const size_t top_k = width(routes) / 2;
+  check_divides(name, top_k, width(x), "the number of a token's experts");
+  Combine op{adopt(name, routes, width(x) / top_k, std::move(experts))};
   const Value output = graph_.values[op.experts->front().output];
   return append(std::move(name), std::move(op), {x, routes}, output);
 }
@@ -141,7 +141,7 @@ ValueId Builder::combine(std::string name, ValueId x, ValueId routes, std::vecto
 Experts Builder::adopt(const std::string& name, ValueId routes, size_t inputs,
                        std::vector<Expert> experts) {
   const auto router = std::ranges::find(graph_.nodes, routes, &Node::output);
-  if (router->as<Route>() == nullptr || width(router->inputs[0]) != experts.size()) {
+  if (router->as<TopKRouter>() == nullptr || width(router->inputs[0]) != experts.size()) {
     fail("{}: {} does not choose among its {} experts", name, router->name, experts.size());
   }
   const Value output{graph_.values[routes].axis, experts.front().weight.rows()};
@@ -192,7 +192,7 @@ ValueId Builder::select_outputs(std::string name, ValueId x) {
   return append(std::move(name), SelectOutputs{}, {x}, {Axis::kOutputs, width(x)});
 }
 
-ValueId Builder::join(std::string name, ValueId x, Join op) {
+ValueId Builder::join(std::string name, ValueId x, PatchMerge op) {
   check_has_all_tokens(name, x);
   return append(std::move(name), op, {x}, {Axis::kOutputs, op.count * width(x)});
 }

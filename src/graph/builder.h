@@ -44,11 +44,11 @@ class Builder {
   // Also declares the cache that the op needs.
   ValueId attention(std::string name, ValueId queries, ValueId keys, ValueId values,
                     const AttentionOptions& options);
-  // These two declare their states.
+  // The recurrent ops also declare their states.
   ValueId convolution(std::string name, ValueId x, Weight taps);
   ValueId gated_delta(std::string name, const DeltaInputs& inputs, size_t key_heads,
                       Weight log_rates, Weight step_biases);
-  ValueId route(std::string name, ValueId logits, Route op);
+  ValueId route(std::string name, ValueId logits, TopKRouter op);
   ValueId dispatch(std::string name, ValueId x, ValueId routes, std::vector<Expert> experts);
   ValueId combine(std::string name, ValueId x, ValueId routes, std::vector<Expert> experts);
   ValueId slice(std::string name, ValueId x, Slice op);
@@ -57,7 +57,7 @@ class Builder {
   ValueId gelu(std::string name, ValueId x, Gelu op);
   ValueId add(std::string name, ValueId a, ValueId b);
   ValueId select_outputs(std::string name, ValueId x);
-  ValueId join(std::string name, ValueId x, Join op);
+  ValueId join(std::string name, ValueId x, PatchMerge op);
   ValueId concat(std::string name, std::vector<ValueId> parts);
 
   Graph finish(ValueId logits);

@@ -50,7 +50,7 @@ bool Division::reads_whole(const Node& node, size_t input) const {
            std::ranges::none_of(readers_[node.output], takes_heads);
   }
   if (node.as<SigmoidGate>() != nullptr) return input == 0 && width == 1;
-  return is_one_of<Linear, Route, Dispatch, Combine, Inject, Join, Concat>(node.op);
+  return is_one_of<Linear, TopKRouter, Dispatch, Combine, Inject, PatchMerge, Concat>(node.op);
 }
 
 void Division::choose_cut(const Node& node) {
@@ -61,7 +61,7 @@ void Division::choose_cut(const Node& node) {
     entry.shares = evenly(embedding->table.rows());
     if (layout_.tensor > 1) entry.gathering.insert(entry.stage);
   } else if (const auto* linear = node.as<Linear>()) {
-    entry.cut = linear->steers ? Cut::kNone : Cut::kAnywhere;
+    entry.cut = linear->is_router ? Cut::kNone : Cut::kAnywhere;
   } else if (node.as<Combine>() != nullptr) {
     entry.cut = Cut::kAnywhere;
   } else if (node.as<Dispatch>() != nullptr) {

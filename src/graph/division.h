@@ -52,7 +52,7 @@ class Division {
  private:
   // A value takes after whichever of its inputs comes last here.
   enum class Cut : uint8_t {
-    kNone,      // It is cheap, so each rank makes whatever it needs of it.
+    kNone,      // The value is cheap, so each rank makes whatever it needs of it.
     kAnywhere,  // At multiples of the unit.
     kFixed,     // Between heads, or within each expert.
   };

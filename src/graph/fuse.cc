@@ -81,20 +81,20 @@ class Fuser {
     emit(delta, Pattern::kGatedDelta, std::move(nodes));
   }
 
-  template <typename Product>
+  template <typename Matmul>
   void fuse_gate(const Node& swiglu, Pattern pattern) {
-    const Node* gate = private_producer<Product>(swiglu.inputs[0]);
-    const Node* up = private_producer<Product>(swiglu.inputs[1]);
+    const Node* gate = private_producer<Matmul>(swiglu.inputs[0]);
+    const Node* up = private_producer<Matmul>(swiglu.inputs[1]);
     if (gate != nullptr && up != nullptr && gate->inputs == up->inputs) {
       emit(swiglu, pattern, {gate, up, &swiglu});
     }
   }
 
-  template <typename Product>
+  template <typename Matmul>
   void fuse_residual(const Node& add, Pattern pattern) {
-    const Node* product = private_producer<Product>(add.inputs[1]);
-    if (product == nullptr) product = private_producer<Product>(add.inputs[0]);
-    if (product != nullptr && !grouped_[add.output]) emit(add, pattern, {product, &add});
+    const Node* matmul = private_producer<Matmul>(add.inputs[1]);
+    if (matmul == nullptr) matmul = private_producer<Matmul>(add.inputs[0]);
+    if (matmul != nullptr && !grouped_[add.output]) emit(add, pattern, {matmul, &add});
   }
 
   void fuse_gelu(const Node& gelu) {

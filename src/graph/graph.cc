@@ -84,7 +84,7 @@ size_t feature_width(const Graph& graph) {
   return width;
 }
 
-bool only_enters_products(ValueId value, const std::vector<const Node*>& readers) {
+bool only_feeds_matmuls(ValueId value, const std::vector<const Node*>& readers) {
   return !readers.empty() && std::ranges::all_of(readers, [&](const Node* node) {
     return node->as<Linear>() != nullptr ||
            (!experts_of(node->op).empty() && node->inputs[0] == value);

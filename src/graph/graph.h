@@ -39,7 +39,7 @@ struct Rotary {
   size_t axis_of(size_t frequency) const { return axes.empty() ? 0 : axes[frequency]; }
 };
 
-// What an adapter makes of the product y of an embedding or a linear, before any bias:
+// What an adapter makes of the matmul y of an embedding or a linear, before any bias:
 // (y + up * (scale * down(x))) * gains, where `down` is an op of the same kind.
 struct LowRank {
   Weight down;
@@ -84,7 +84,7 @@ struct Linear {
   Weight weight;
   std::optional<Weight> bias;
   std::optional<LowRank> low_rank;
-  bool steers = false;  // Its few outputs are gates or routes, and not worth quantizing.
+  bool is_router = false;  // A router's or a gate's few outputs are not worth quantizing.
 };
 
 // (x) -> each head of x, turned by its token's position
@@ -125,7 +125,7 @@ struct GatedDelta {
   size_t key_heads;
   size_t key_size;
   size_t value_size;
-  Weight log_rates;  // These two have an element for each value head.
+  Weight log_rates;  // By value head, as are the step biases.
   Weight step_biases;
 
   size_t value_heads() const { return log_rates.columns(); }
@@ -134,8 +134,8 @@ struct GatedDelta {
 
 // (logits) -> *routes*: the numbers of the experts with the largest logits, in ascending order, and
 // then their shares of the softmax. Of equal logits the first wins.
-struct Route {
-  size_t chosen;
+struct TopKRouter {
+  size_t top_k;
   bool renormalize;  // So that the shares add up to 1.
 };
 
@@ -180,7 +180,7 @@ struct Add {};
 struct SelectOutputs {};
 
 // (x) -> each of those rows, with the `count` - 1 after it at its side
-struct Join {
+struct PatchMerge {
   size_t count;
 };
 
@@ -188,18 +188,18 @@ struct Join {
 struct Concat {};
 
 // (this rank's share, if it has one) -> the whole value; or no columns, on a rank that is not `to`
-struct Gather {
-  Range from;  // These two are ranks.
+struct AllGather {
+  Range from;  // The ranks that send, and those that receive.
   Range to;
   std::vector<Range> shares;  // Each sender's columns of every `period`.
   size_t period;
   bool by_token;  // The shares are tokens instead, and a row comes whole from its token's rank.
-  bool enters_products;  // And nothing else, in the whole graph.
+  bool feeds_matmuls;  // And nothing else, in the whole graph.
 };
 
 using Op = std::variant<Embedding, Input, Inject, RmsNorm, Linear, Rope, Attention, Convolution,
-                        GatedDelta, Route, Dispatch, Combine, Slice, SwiGlu, SigmoidGate, Gelu, Add,
-                        SelectOutputs, Join, Concat, Gather>;
+                        GatedDelta, TopKRouter, Dispatch, Combine, Slice, SwiGlu, SigmoidGate, Gelu,
+                        Add, SelectOutputs, PatchMerge, Concat, AllGather>;
 
 struct Node {
   std::string name;  // The module's path in the checkpoint, such as model.layers.3.mlp.up_proj.
@@ -271,7 +271,7 @@ std::vector<std::vector<const Node*>> readers_of(const Graph& graph);
 // How many of a token's features the graph reads.
 size_t feature_width(const Graph& graph);
 
-// Whether a value with these readers only ever enters products, and so may be stored rounded.
-bool only_enters_products(ValueId value, const std::vector<const Node*>& readers);
+// Whether a value with these readers only ever enters matmuls, and so may be stored rounded.
+bool only_feeds_matmuls(ValueId value, const std::vector<const Node*>& readers);
 
 }  // namespace isoline::graph

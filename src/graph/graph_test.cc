@@ -167,7 +167,7 @@ TEST(Fuse, ALayerBecomesSevenGroups) {
 
 TEST(Fuse, ARecurrenceTakesInItsSlicesAndExpertsTheirGateAndSum) {
   const Graph graph =
-      TinyDecoder::build({.layers = 1, .mixture = {.experts = 3, .shared = true}, .delta = {0b1}});
+      TinyDecoder::build({.layers = 1, .moe = {.experts = 3, .shared = true}, .delta = {0b1}});
   EXPECT_THAT(
       fused(graph),
       ElementsAre("embed", "0.norm1", "0.qkv 0.z 0.ba", "0.convolve", "0.q 0.k 0.v 0.b 0.a 0.recur",

@@ -80,11 +80,11 @@ Columns Needs::taken(const Node& node, size_t input) const {
   return columns_in((by_group ? own.groups : own.heads).times(size));
 }
 
-// A rank's own share will do for the residual. It will not for a product, even if it is the whole
+// A rank's own share will do for the residual. It will not for a matmul, even if it is the whole
 // value, since only gathering rounds it.
 bool Needs::comes_gathered(ValueId value, const Columns& columns) const {
   return division_.stages_gathering(value).contains(stage_) &&
-         (columns != share_of(value) || only_enters_products(value, division_.readers(value)));
+         (columns != share_of(value) || only_feeds_matmuls(value, division_.readers(value)));
 }
 
 void Needs::add(ValueId value, const Columns& columns) {
@@ -104,7 +104,8 @@ Columns Needs::widened(const Node& node, const Columns& columns) const {
     return in_every_period(columns, matrix_of(experts_of(node.op)[0])->rows(),
                            graph_.values[node.output].width);
   }
-  const bool is_indivisible = is_one_of<Embedding, Input, Inject, Route, Join, Concat>(node.op);
+  const bool is_indivisible =
+      is_one_of<Embedding, Input, Inject, TopKRouter, PatchMerge, Concat>(node.op);
   return is_indivisible ? all_of(node.output) : columns;
 }
 

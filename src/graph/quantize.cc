@@ -14,13 +14,13 @@ using checkpoint::Granularity;
 // Of a dispatch's experts, which all see the same input, this many are enough to judge it by.
 constexpr size_t kSampledExperts = 4;
 
-// Products of one input share their factors, so that a backend need round that input only once.
+// Matmuls of one input share their factors, so that a backend need round that input only once.
 // The head is left out: its large columns meet large inputs, and balancing them triples its error.
 std::map<ValueId, ColumnFactors> balance_inputs(const Graph& graph) {
   std::map<ValueId, std::vector<Weight>> readers;
   for (const Node& node : graph.nodes) {
     const auto* linear = node.as<Linear>();
-    if (linear != nullptr && node.layer && !linear->steers) {
+    if (linear != nullptr && node.layer && !linear->is_router) {
       readers[node.inputs[0]].push_back(linear->weight);
     }
     if (node.as<Dispatch>() == nullptr) continue;
@@ -57,7 +57,7 @@ class Quantizer {
  private:
   bool is_kept(const Node& node) const {
     const auto* linear = node.as<Linear>();
-    return (linear != nullptr && linear->steers) || (!node.layer && !recipe_.vocabulary) ||
+    return (linear != nullptr && linear->is_router) || (!node.layer && !recipe_.vocabulary) ||
            std::ranges::any_of(recipe_.keep, [&](const std::string& part) {
              return node.name.find(part) != std::string::npos;
            });

@@ -11,7 +11,7 @@ namespace {
 // Whether each output row depends on the same row of the inputs and on nothing else. A slice is
 // left out, since selecting before it would copy columns that nothing reads, and no rank makes.
 bool is_row_wise(const Node& node) {
-  return is_one_of<RmsNorm, Linear, Route, Dispatch, Combine, SwiGlu, SigmoidGate, Gelu, Add,
+  return is_one_of<RmsNorm, Linear, TopKRouter, Dispatch, Combine, SwiGlu, SigmoidGate, Gelu, Add,
                    Concat, SelectOutputs>(node.op);
 }
 
@@ -27,11 +27,11 @@ std::vector<Value> narrowed_values(const Graph& graph) {
       kept_whole[node.output] = true;
       for (const ValueId input : node.inputs) {
         kept_whole[input] = true;
-        // Selecting for some of its products would leave it unrounded for the others.
-        if (!only_enters_products(input, readers[input])) continue;
-        for (const Node* product : readers[input]) {
-          again |= !kept_whole[product->output];
-          kept_whole[product->output] = true;
+        // Selecting for some of its matmuls would leave it unrounded for the others.
+        if (!only_feeds_matmuls(input, readers[input])) continue;
+        for (const Node* matmul : readers[input]) {
+          again |= !kept_whole[matmul->output];
+          kept_whole[matmul->output] = true;
         }
       }
     }
@@ -47,7 +47,7 @@ std::vector<Value> narrowed_values(const Graph& graph) {
 
 Graph select_early(const Graph& graph) {
   // All shards must agree on each value's rows, so that was settled before they were cut.
-  const auto gathers = [](const Node& node) { return node.as<Gather>() != nullptr; };
+  const auto gathers = [](const Node& node) { return node.as<AllGather>() != nullptr; };
   if (std::ranges::any_of(graph.nodes, gathers)) return graph;
 
   Graph result{.values = narrowed_values(graph),

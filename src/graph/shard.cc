@@ -176,12 +176,12 @@ class Sharder {
   void add_gather(const Node& node, size_t stage) {
     const ValueId value = node.output;
     const Division::Shares& shares = division_.shares_of(value);
-    const Gather op{.from = layout_.stage(division_.stage_of(value)),
-                    .to = layout_.stage(stage),
-                    .shares = shares.ranges,
-                    .period = shares.period,
-                    .by_token = node.as<Embedding>() != nullptr,
-                    .enters_products = only_enters_products(value, division_.readers(value))};
+    const AllGather op{.from = layout_.stage(division_.stage_of(value)),
+                       .to = layout_.stage(stage),
+                       .shares = shares.ranges,
+                       .period = shares.period,
+                       .by_token = node.as<Embedding>() != nullptr,
+                       .feeds_matmuls = only_feeds_matmuls(value, division_.readers(value))};
     std::vector<ValueId> inputs;
     if (op.by_token && made_.contains(value)) inputs = {made_[value]};
     if (const Columns own = needs_.share_of(value); !own.empty()) {
@@ -249,18 +249,18 @@ class Sharder {
 Adapter Shard::share_of(const Adapter& adapter) const {
   Adapter share;
   for (const Node* node : all_nodes(graph)) {
-    const Change* whole = adapter.find(*node);
+    const LoraDelta* whole = adapter.find(*node);
     if (whole == nullptr) continue;
-    Change& change = share.changes[node->name] = *whole;
+    LoraDelta& delta = share.deltas[node->name] = *whole;
     if (matrix_of(*node) == nullptr) continue;
     const auto* embedding = node->as<Embedding>();
     const Selection rows =
         embedding != nullptr
             ? selection_of(columns_in({embedding->first_token, embedding->table.rows()}))
             : origins[node->output].columns;
-    if (change.weight) change.weight = change.weight->select_rows(rows);
-    if (change.bias) change.bias = change.bias->select_elements(rows);
-    keep_rows(change.low_rank, rows, embedding != nullptr);
+    if (delta.weight) delta.weight = delta.weight->select_rows(rows);
+    if (delta.bias) delta.bias = delta.bias->select_elements(rows);
+    keep_rows(delta.low_rank, rows, embedding != nullptr);
   }
   return share;
 }

@@ -32,7 +32,7 @@ Weight strided(const Weight& source, const Matrix& values, size_t rows, size_t c
 // took the inputs for the outputs.
 void bind_stack(const Banks& banks, const std::string& parameter,
                 const checkpoint::PeftConfig& config, checkpoint::AdapterModule& module,
-                std::map<std::string, Change>& changes) {
+                std::map<std::string, LoraDelta>& deltas) {
   const size_t experts = banks[0].size();
   const size_t inputs = matrix_of(banks[0][0])->columns();
   const size_t width = matrix_of(banks[0][0])->rows();
@@ -55,19 +55,19 @@ void bind_stack(const Banks& banks, const std::string& parameter,
       const Weight up = swapped ? strided(a, from_a, width, rank, {in_a + row, 1, outputs})
                                 : strided(b, from_b, width, rank,
                                           {row * b.columns() + expert, b.columns(), experts});
-      changes[banks[bank][expert].name].low_rank = {down, up,
-                                                    static_cast<float>(config.scale(parameter))};
+      deltas[banks[bank][expert].name].low_rank = {down, up,
+                                                   static_cast<float>(config.scale(parameter))};
     }
   }
 }
 
 }  // namespace
 
-std::map<std::string, Change> bind_stacked_experts(const Graph& graph,
-                                                   const checkpoint::PeftConfig& config,
-                                                   const std::string& wrappers,
-                                                   checkpoint::AdapterModules& modules) {
-  std::map<std::string, Change> changes;
+std::map<std::string, LoraDelta> bind_stacked_experts(const Graph& graph,
+                                                      const checkpoint::PeftConfig& config,
+                                                      const std::string& wrappers,
+                                                      checkpoint::AdapterModules& modules) {
+  std::map<std::string, LoraDelta> deltas;
   Banks gate_up;
   for (const Node& node : graph.nodes) {
     if (node.as<Dispatch>() != nullptr) gate_up.push_back(experts_of(node.op));
@@ -87,11 +87,11 @@ std::map<std::string, Change> bind_stacked_experts(const Graph& graph,
         fail("its config targets {}, but it has no tensors for that; is it another model's?",
              parameter);
       }
-      bind_stack(banks, parameter, config, modules.at(wrapped), changes);
+      bind_stack(banks, parameter, config, modules.at(wrapped), deltas);
       wrapped += ".base_layer";
     }
   }
-  return changes;
+  return deltas;
 }
 
 }  // namespace isoline::graph

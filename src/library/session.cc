@@ -51,27 +51,27 @@ void Session::provide_adapter(const std::string& name, const std::string& path, 
 
 std::string Session::render(const JsonFields& body) const {
   const server::Conversation conversation(body, *service_);
-  return runtime_->language().tokenizer().escaper().unescape(conversation.prompt.text);
+  return runtime_->input_processor().tokenizer().escaper().unescape(conversation.prompt.text);
 }
 
-engine::VisualText Session::with_visuals(const JsonFields& body) const {
-  const engine::Placeholders& placeholders = runtime_->language().placeholders();
+engine::MultiModalText Session::with_items(const JsonFields& body) const {
+  const engine::Placeholders& placeholders = runtime_->input_processor().placeholders();
   const auto prompt = body.require<std::string>("prompt");
-  const std::vector<media::Visual::Kind> kinds = placeholders.kinds_in(prompt);
+  const std::vector<media::MultiModalItem::Kind> kinds = placeholders.kinds_in(prompt);
   const std::array urls{body.list<std::string>("images"), body.list<std::string>("videos")};
-  const size_t images = std::ranges::count(kinds, media::Visual::Kind::kImage);
+  const size_t images = std::ranges::count(kinds, media::MultiModalItem::Kind::kImage);
   if (images != urls[0].size() || kinds.size() - images != urls[1].size()) {
     reject("the prompt has placeholders for {} images and {} videos, and there are {} and {}",
            images, kinds.size() - images, urls[0].size(), urls[1].size());
   }
   server::MediaParts media(body, *runtime_);
   std::array<size_t, 2> read{};
-  for (const media::Visual::Kind kind : kinds) {
+  for (const media::MultiModalItem::Kind kind : kinds) {
     const auto which = static_cast<size_t>(kind);
-    const char* name = kind == media::Visual::Kind::kImage ? "image" : "video";
+    const char* name = kind == media::MultiModalItem::Kind::kImage ? "image" : "video";
     media.read(JsonFields({{name, urls[which][read[which]++]}}, ""), name);
   }
-  return placeholders.resolve(placeholders.mark(prompt), media.visuals());
+  return placeholders.resolve(placeholders.mark(prompt), media.items());
 }
 
 server::GenerationRequest Session::read(const JsonFields& body) const {
@@ -85,7 +85,7 @@ server::GenerationRequest Session::read(const JsonFields& body) const {
   }
   if (body.has("messages")) return server::read_chat_completion(body, *service_);
   request = server::read_completion(body, *service_);
-  if (body.has("images") || body.has("videos")) reader.read_into(with_visuals(body), request);
+  if (body.has("images") || body.has("videos")) reader.read_into(with_items(body), request);
   return request;
 }
 

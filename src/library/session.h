@@ -48,10 +48,10 @@ class Session {
 
  private:
   server::GenerationRequest read(const JsonFields& body) const;
-  engine::VisualText with_visuals(const JsonFields& body) const;
+  engine::MultiModalText with_items(const JsonFields& body) const;
 
   std::unique_ptr<engine::Runtime> runtime_;
-  std::unique_ptr<server::Service> service_;  // It hears of the last updates as the engine ends.
+  std::unique_ptr<server::Service> service_;  // Outlives the engine, to take its last updates.
   std::unique_ptr<engine::Engine> engine_;
   std::mutex adapters_mutex_;
 };

@@ -35,7 +35,8 @@ Arithmetic::Arithmetic(const graph::Graph& graph, const backends::Rounding& roun
     const auto* linear = node->as<graph::Linear>();
     if (linear == nullptr || !node->layer) continue;
     const auto& format = linear->weight.quantization();
-    const bool in_bytes = format && backends::takes_runs(format->code) && rounding.digits == 1;
+    const bool in_bytes =
+        format && backends::quantizes_activations(format->code) && rounding.terms == 1;
     weights[in_bytes ? std::optional(format->code) : std::nullopt] +=
         linear->weight.rows() * linear->weight.columns();
   }

@@ -13,7 +13,7 @@ struct MachineLimits {
   double flops;             // Of the widest dot product that suits the operands.
 };
 
-// The kind of product that most of a model's weights go through.
+// The kind of matmul that most of a model's weights go through.
 struct Arithmetic {
   Arithmetic(const graph::Graph& graph, const backends::Rounding& rounding);
   std::string_view name() const;

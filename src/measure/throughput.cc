@@ -71,17 +71,17 @@ Throughput ThroughputMeter::measure(const Workload& workload, size_t repeats,
                                     bool with_profile) const {
   FixedBatch batch(backend, capacity, workload.sequences, workload.depth + workload.tokens);
   if (workload.depth > 0) append_random(batch, workload.depth, graph.vocabulary_size(), {});
-  std::optional<backends::PatchStep> picture;
+  std::optional<backends::PatchStep> encoder_input;
   if (workload.phase == Workload::Phase::kTower) {
     const size_t tokens = workload.tokens / backends::PatchStep::capacity_for(graph, 1).tokens;
     const auto side = static_cast<size_t>(std::sqrt(tokens));
-    picture.emplace(graph, side, side).fill_at_random();
+    encoder_input.emplace(graph, side, side).fill_at_random();
   }
   const auto run = [&](const FixedBatch::Hooks& hooks) {
     const Stopwatch stopwatch;
-    if (picture) {
-      backend.run_watched(picture->step(), [&](const backends::Trace& trace) {
-        if (hooks.on_trace) hooks.on_trace(trace, picture->step());
+    if (encoder_input) {
+      backend.run_watched(encoder_input->step(), [&](const backends::Trace& trace) {
+        if (hooks.on_trace) hooks.on_trace(trace, encoder_input->step());
       });
       return stopwatch.seconds();
     }
@@ -95,7 +95,7 @@ Throughput ThroughputMeter::measure(const Workload& workload, size_t repeats,
   Throughput result{workload};
   Samples experts;
   const auto count = [&](const backends::Trace& trace, const backends::Step& /*step*/) {
-    if (trace.group.nodes[0]->as<graph::Route>() == nullptr) return;
+    if (trace.group.nodes[0]->as<graph::TopKRouter>() == nullptr) return;
     experts.add(static_cast<double>(count_distinct_experts(trace.read(trace.group.outputs[0]))));
   };
   run({.on_trace = count, .only_watches = true});

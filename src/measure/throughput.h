@@ -19,7 +19,7 @@ struct Throughput {
   Samples tokens_per_second;
   Samples limit;         // In tokens per second, measured before each run.
   Samples adapter_cost;  // The extra time with adapters, as a share of that of the run before.
-  std::optional<double> distinct_experts;  // That one step reads in one layer, on average.
+  std::optional<double> distinct_experts;  // Read by one step in one layer, on average.
   double flops_per_token = 0;
   double bytes_per_token = 0;
   bool memory_bound = false;

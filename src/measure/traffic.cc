@@ -17,12 +17,12 @@ Traffic::Traffic(const graph::Graph& graph, const graph::Layout& layout, size_t 
       static_cast<size_t>(Cost(shard, rounding, {Workload::Phase::kDecode, 1, 0, 1}).bytes);
   add({0, 1}, {0, layout.ranks()}, 0);
   for (const graph::Node& node : shard.nodes) {
-    const auto* gather = node.as<graph::Gather>();
+    const auto* gather = node.as<graph::AllGather>();
     if (gather == nullptr) continue;
     size_t width = node.inputs.empty() ? 0 : shard.values[node.inputs[0]].width;
     if (gather->by_token) width /= gather->from.count;  // On average.
     add(gather->from, gather->to,
-        width * size_of(gather->enters_products ? rounding.operands : DType::kF32));
+        width * size_of(gather->feeds_matmuls ? rounding.operands : DType::kF32));
   }
   add(layout.stage(layout.pipeline - 1), {0, 1}, shard.values[shard.logits].width * sizeof(float));
 }

@@ -27,7 +27,7 @@ Cost::Cost(const graph::Graph& graph, const backends::Rounding& rounding, const 
   const graph::Graph least = graph::select_early(graph);
   for (const graph::Node& node : least.nodes) {
     const bool all_tokens = least.values[node.output].axis == graph::Axis::kTokens;
-    const auto add_products = [&](const graph::Weight& weight, size_t per_row, double per_step) {
+    const auto add_matmuls = [&](const graph::Weight& weight, size_t per_row, double per_step) {
       const size_t count = weight.rows() * weight.columns();
       const bool rounded = rounding.weights && !weight.quantization();
       bytes +=
@@ -41,12 +41,12 @@ Cost::Cost(const graph::Graph& graph, const backends::Rounding& rounding, const 
       flops += times(workload.total_tokens(), operations_per_element * size / sizeof(float));
     };
     if (const auto* linear = node.as<graph::Linear>()) {
-      add_products(linear->weight, 1, 1);
+      add_matmuls(linear->weight, 1, 1);
     } else if (!experts_of(node.op).empty()) {
-      const size_t chosen = least.values[node.inputs[1]].width / 2;
-      add_products(*matrix_of(experts_of(node.op)[0]), chosen,
-                   distinct_experts.value_or(static_cast<double>(chosen)));
-    } else if (const auto* join = node.as<graph::Join>()) {
+      const size_t top_k = least.values[node.inputs[1]].width / 2;
+      add_matmuls(*matrix_of(experts_of(node.op)[0]), top_k,
+                  distinct_experts.value_or(static_cast<double>(top_k)));
+    } else if (const auto* join = node.as<graph::PatchMerge>()) {
       outputs = workload.tokens / join->count;
     } else if (const auto* convolution = node.as<graph::Convolution>()) {
       add_state(convolution->state, 2);

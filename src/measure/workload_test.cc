@@ -42,7 +42,7 @@ TEST(Cost, CountsOnlyTheKeysInAWindowAndWeightsAsTheyAreStored) {
 TEST(Cost, MultipliesByTheChosenExpertsAndReadsThoseThatAStepMeets) {
   constexpr double kExpert = 3 * 37 * 13;
   constexpr double kOthers = kQkv + 40 * 37 + 5 * 37 + kHead;
-  const graph::Graph graph = test::TinyDecoder::build({.layers = 1, .mixture = {5, 2}});
+  const graph::Graph graph = test::TinyDecoder::build({.layers = 1, .moe = {5, 2}});
   const Workload workload{kDecode, 3, 0, 1};
   const Cost cost(graph, kBf16, workload);
   EXPECT_EQ(cost.bytes, 2 * (kOthers + 2 * kExpert + 3 * kCachedPerKey));

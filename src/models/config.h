@@ -16,7 +16,7 @@ inline constexpr size_t kMaxLayers = 1024;
 size_t dimension(const JsonFields& config, std::string_view key,
                  std::optional<size_t> fallback = std::nullopt);
 
-// The same, with a tighter limit.
+// A dimension with a tighter limit.
 size_t at_most(const JsonFields& config, std::string_view key, size_t fallback, size_t limit);
 
 // A number above zero, likewise.

@@ -32,7 +32,7 @@ class Stack {
                  .epsilon = static_cast<float>(
                      positive(decoder.config, "rms_norm_eps", decoder.default_epsilon)),
                  .norm_offset = decoder.norm_offset,
-                 .plain = decoder.mixture || decoder.delta_net || decoder.is_wrapped()
+                 .plain = decoder.moe || decoder.delta_net || decoder.is_wrapped()
                               ? Network::Plain::kPossibly
                               : Network::Plain::kIfListed},
         graph_(network_.graph) {}
@@ -54,8 +54,8 @@ class Stack {
     const auto select = [&](ValueId all) {
       return graph_.select_outputs(prefix_ + "outputs", all);
     };
-    // A predictor wants the last norm of every token.
-    const bool of_all = decoder_.with_predictor;
+    // An MTP head wants the last norm of every token.
+    const bool of_all = decoder_.with_mtp_head;
     const ValueId normed = network_.norm(prefix_ + "norm", of_all ? x : select(x), hidden);
     x = of_all ? select(normed) : normed;
     graph::Graph graph = graph_.finish(graph_.linear(kHead, x, {head(table)}));
@@ -64,7 +64,7 @@ class Stack {
   }
 
   // It shares the embedding and the head of the model that `main` is.
-  graph::Graph build_predictor(const graph::Graph& main) {
+  graph::Graph build_mtp_head(const graph::Graph& main) {
     const size_t hidden = decoder_.hidden_size;
     const ValueId token = network_.norm(
         "mtp.pre_fc_norm_embedding",
@@ -82,7 +82,7 @@ class Stack {
   }
 
  private:
-  // Without an index it has full attention, and a mixture if any layer has.
+  // Without an index it has full attention, and an MoE if any layer has.
   ValueId block(const std::string& layer, std::optional<size_t> index, ValueId x) {
     ValueId normed = network_.norm(layer + "input_layernorm", x, decoder_.hidden_size);
     x = graph_.add(layer + "self_attn.residual", x, mix_tokens(layer, index, normed));
@@ -98,8 +98,8 @@ class Stack {
   }
 
   ValueId mix_channels(const std::string& name, std::optional<size_t> index, ValueId x) {
-    if (decoder_.mixture && (!index || decoder_.mixture->in_layer[*index])) {
-      return decoder_.mixture->build(network_, name, x);
+    if (decoder_.moe && (!index || decoder_.moe->in_layer[*index])) {
+      return decoder_.moe->build(network_, name, x);
     }
     if (decoder_.mlp) return decoder_.mlp(network_, name, x);
     return network_.mlp(name, x, dimension(decoder_.config, "intermediate_size"),
@@ -147,7 +147,7 @@ class Stack {
     checkpoint::Module table{name, Role::kEmbedding, rows, columns};
     // Random layers make all tokens alike, which would send them to the same few experts and
     // flatter a benchmark. Embeddings that outweigh the layers keep them apart.
-    if (decoder_.mixture) table.dummy_gain = 32 * std::sqrt(static_cast<float>(columns));
+    if (decoder_.moe) table.dummy_gain = 32 * std::sqrt(static_cast<float>(columns));
     return weights_.take_matrix(table);
   }
 
@@ -212,8 +212,8 @@ Model Decoder::build(checkpoint::WeightStore& weights) const {
   model.long_context = positions.long_context;
   if (tower) model.tower = build_tower(outer, weights, hidden_size, *tower);
   model.graph = Stack(*this, positions.rotary, weights).build(model.tower);
-  if (with_predictor) {
-    model.predictor = Stack(*this, positions.rotary, weights).build_predictor(model.graph);
+  if (with_mtp_head) {
+    model.mtp_head = Stack(*this, positions.rotary, weights).build_mtp_head(model.graph);
   }
   return model;
 }

@@ -6,8 +6,8 @@
 
 #include "models/config.h"
 #include "models/delta_net.h"
-#include "models/mixture.h"
 #include "models/model.h"
+#include "models/moe.h"
 #include "models/rotary.h"
 
 namespace isoline::models {
@@ -23,7 +23,7 @@ template <typename Result>
 using Part = std::function<Result(Network& network, const std::string& name, ValueId x)>;
 
 // A pre-norm transformer with rotary positions, grouped-query attention and a SwiGLU MLP, for
-// which some layers may have a DeltaNet or a mixture. The fields are where its families differ.
+// which some layers may have a DeltaNet or an MoE. The fields are where its families differ.
 struct Decoder {
   // Reads what all the families spell alike.
   explicit Decoder(const JsonFields& fields);
@@ -43,13 +43,13 @@ struct Decoder {
   bool mlp_bias = false;
   bool qk_norm = false;
   bool gated_attention = false;
-  bool with_predictor = false;
+  bool with_mtp_head = false;
   double default_epsilon = 1e-6;
   float norm_offset = 0;
   RotaryStyle rotary;
   std::vector<std::optional<size_t>> windows;  // By layer.
   std::optional<DeltaNet> delta_net;
-  std::optional<Mixture> mixture;
+  std::optional<MoE> moe;
   std::optional<TowerStyle> tower;  // If the family may have one.
   // For a family that stores these otherwise than as a linear for each of their projections.
   Part<Projections> projections;

@@ -67,7 +67,7 @@ ValueId DeltaNet::build(Network& network, const std::string& name, ValueId x) co
   graph::DeltaInputs inputs{};
   if (interleaved) {
     const ValueId qkvz = network.linear(name + ".in_proj_qkvz", x, channels + values);
-    const ValueId ba = network.steer(name + ".in_proj_ba", x, 2 * value_heads);
+    const ValueId ba = network.router_linear(name + ".in_proj_ba", x, 2 * value_heads);
     const size_t period = stretch.width() + stretch.values;
     const size_t group = value_heads / key_heads;
     qkv = graph.slice(name + ".qkv", qkvz, {period, 0, stretch.width()});
@@ -77,8 +77,8 @@ ValueId DeltaNet::build(Network& network, const std::string& name, ValueId x) co
   } else {
     qkv = network.linear(name + ".in_proj_qkv", x, channels);
     z = network.linear(name + ".in_proj_z", x, values);
-    inputs.strengths = network.steer(name + ".in_proj_b", x, value_heads);
-    inputs.steps = network.steer(name + ".in_proj_a", x, value_heads);
+    inputs.strengths = network.router_linear(name + ".in_proj_b", x, value_heads);
+    inputs.steps = network.router_linear(name + ".in_proj_a", x, value_heads);
   }
 
   const Weight stored = network.weights.take_tensor(name + ".conv1d.weight", {channels, 1, taps});

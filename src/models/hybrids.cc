@@ -16,8 +16,8 @@ Decoder hybrid(const JsonFields& outer, checkpoint::WeightStore& weights) {
   decoder.norm_offset = 1;
   decoder.rotary.share = 0.25;
   decoder.delta_net.emplace(config, decoder.layers);
-  decoder.with_predictor = outer.get(kWantsPredictor, false);
-  if (!decoder.with_predictor) {
+  decoder.with_mtp_head = outer.get(kWantsMtpHead, false);
+  if (!decoder.with_mtp_head) {
     weights.set_aside("mtp", "it is for speculation");
   } else if (!weights.is_dummy() && !weights.has_prefix("mtp.")) {
     fail(
@@ -27,10 +27,10 @@ Decoder hybrid(const JsonFields& outer, checkpoint::WeightStore& weights) {
   return decoder;
 }
 
-Mixture& add_mixture(Decoder& decoder) {
-  Mixture& mixture = decoder.mixture.emplace(decoder.config, decoder.layers);
-  mixture.shared_width = dimension(decoder.config, "shared_expert_intermediate_size");
-  return mixture;
+MoE& add_moe(Decoder& decoder) {
+  MoE& moe = decoder.moe.emplace(decoder.config, decoder.layers);
+  moe.shared_width = dimension(decoder.config, "shared_expert_intermediate_size");
+  return moe;
 }
 
 Decoder qwen3_5_decoder(const JsonFields& config, checkpoint::WeightStore& weights) {
@@ -45,9 +45,9 @@ Decoder qwen3_5_decoder(const JsonFields& config, checkpoint::WeightStore& weigh
 Model qwen3_next(const JsonFields& config, checkpoint::WeightStore& weights) {
   Decoder decoder = hybrid(config, weights);
   decoder.delta_net->interleaved = true;
-  Mixture& mixture = add_mixture(decoder);
-  mixture.renormalize = config.get("norm_topk_prob", true);
-  mixture.read_dense_layers(config);
+  MoE& moe = add_moe(decoder);
+  moe.renormalize = config.get("norm_topk_prob", true);
+  moe.read_dense_layers(config);
   return decoder.build(weights);
 }
 
@@ -57,7 +57,7 @@ Model qwen3_5(const JsonFields& config, checkpoint::WeightStore& weights) {
 
 Model qwen3_5_moe(const JsonFields& config, checkpoint::WeightStore& weights) {
   Decoder decoder = qwen3_5_decoder(config, weights);
-  add_mixture(decoder);
+  add_moe(decoder);
   return decoder.build(weights);
 }
 

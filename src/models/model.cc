@@ -60,7 +60,7 @@ void Model::fit_to_length(size_t length) {
   uses_long_context = true;
   max_positions = long_context->max_positions;
   std::shared_ptr<graph::Rotary> stretched;
-  for (graph::Graph* each : {&graph, predictor ? &*predictor : nullptr}) {
+  for (graph::Graph* each : {&graph, mtp_head ? &*mtp_head : nullptr}) {
     if (each == nullptr) continue;
     for (graph::Node& node : each->nodes) {
       auto* rope = std::get_if<graph::Rope>(&node.op);
@@ -74,7 +74,7 @@ void Model::fit_to_length(size_t length) {
   }
 }
 
-void check_supported(const JsonFields& config, const checkpoint::Dialect& dialect) {
+void check_supported(const JsonFields& config, const checkpoint::QuantConfig& dialect) {
   // Dummy weights cost nothing until they are read.
   auto weights = checkpoint::WeightStore::dummy(DType::kBf16, dialect);
   build(config, weights);
@@ -89,9 +89,9 @@ Model build(const JsonFields& config, checkpoint::WeightStore& weights) {
   return model;
 }
 
-Model build_with_predictor(const JsonFields& config, checkpoint::WeightStore& weights) {
-  Model model = build(config.with(kWantsPredictor, true), weights);
-  if (!model.predictor) {
+Model build_with_mtp_head(const JsonFields& config, checkpoint::WeightStore& weights) {
+  Model model = build(config.with(kWantsMtpHead, true), weights);
+  if (!model.mtp_head) {
     fail("speculation by mtp needs a model with such a head, and {} has none", model.family);
   }
   return model;

@@ -10,8 +10,8 @@
 
 namespace isoline::models {
 
-// How build_with_predictor tells a family.
-inline constexpr const char* kWantsPredictor = "isoline_predictor";
+// How build_with_mtp_head tells a family.
+inline constexpr const char* kWantsMtpHead = "isoline_predictor";
 
 struct Model {
   std::string family;  // config.json's model_type.
@@ -20,7 +20,7 @@ struct Model {
   std::optional<Tower> tower;
   // Multi-token prediction. From a token, with the hidden state before it as features, it gives
   // logits for the next and a hidden state to go on from.
-  std::optional<graph::Graph> predictor;
+  std::optional<graph::Graph> mtp_head;
   std::optional<LongContext> long_context;
   bool uses_long_context = false;
 
@@ -32,15 +32,16 @@ struct Model {
 
 // Refuses a config that `build` would refuse whatever the weights, so it can run before they are
 // downloaded.
-void check_supported(const JsonFields& config, const checkpoint::Dialect& dialect);
+void check_supported(const JsonFields& config, const checkpoint::QuantConfig& dialect);
 
 // Builds the model that `config` describes, and checks that it accounts for every stored tensor.
 Model build(const JsonFields& config, checkpoint::WeightStore& weights);
 
-// Likewise, with the predictor. The graph then gives every token's hidden state too.
-Model build_with_predictor(const JsonFields& config, checkpoint::WeightStore& weights);
+// Builds the model with its MTP head. The graph then gives every token's hidden state too.
+Model build_with_mtp_head(const JsonFields& config, checkpoint::WeightStore& weights);
 
-// Likewise, for embeddings: in place of logits, the graph gives what the head would be given.
+// Builds the model for embeddings: in place of logits, the graph gives what the head would be
+// given.
 Model build_headless(const JsonFields& config, checkpoint::WeightStore& weights);
 
 }  // namespace isoline::models

@@ -12,10 +12,10 @@ ValueId Network::linear(const std::string& name, ValueId x, size_t outputs, bool
   return graph.linear(name, x, std::move(op));
 }
 
-ValueId Network::steer(const std::string& name, ValueId x, size_t outputs) {
+ValueId Network::router_linear(const std::string& name, ValueId x, size_t outputs) {
   Weight weight = weights.take_matrix(
       {name, checkpoint::Module::Role::kProjection, outputs, graph.width(x), Plain::kUsually});
-  return graph.linear(name, x, {.weight = std::move(weight), .steers = true});
+  return graph.linear(name, x, {.weight = std::move(weight), .is_router = true});
 }
 
 ValueId Network::norm(const std::string& name, ValueId x, size_t size) {

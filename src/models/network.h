@@ -17,7 +17,7 @@ struct Network {
   Weight matrix(const std::string& name, size_t rows, size_t columns) const;
   ValueId linear(const std::string& name, ValueId x, size_t outputs, bool bias = false);
   // A linear with few outputs, which are gates or routes.
-  ValueId steer(const std::string& name, ValueId x, size_t outputs);
+  ValueId router_linear(const std::string& name, ValueId x, size_t outputs);
   ValueId norm(const std::string& name, ValueId x, size_t size);
   ValueId mlp(const std::string& name, ValueId x, size_t width, bool bias = false);
 

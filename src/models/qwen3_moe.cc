@@ -8,9 +8,9 @@ Model qwen3_moe(const JsonFields& config, checkpoint::WeightStore& weights) {
   decoder.qkv_bias = decoder.output_bias = config.get("attention_bias", false);
   // Unlike in Qwen3, a window holds for every layer.
   decoder.windows.assign(decoder.layers, sliding_window(config));
-  Mixture& mixture = decoder.mixture.emplace(config, decoder.layers);
-  mixture.renormalize = config.get("norm_topk_prob", false);
-  mixture.read_dense_layers(config);
+  MoE& moe = decoder.moe.emplace(config, decoder.layers);
+  moe.renormalize = config.get("norm_topk_prob", false);
+  moe.read_dense_layers(config);
   return decoder.build(weights);
 }
 

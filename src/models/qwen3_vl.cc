@@ -22,7 +22,7 @@ Model qwen3_vl(const JsonFields& config, checkpoint::WeightStore& weights) {
 
 Model qwen3_vl_moe(const JsonFields& config, checkpoint::WeightStore& weights) {
   Decoder decoder = qwen3_vl_decoder(config);
-  decoder.mixture.emplace(decoder.config, decoder.layers).read_dense_layers(decoder.config);
+  decoder.moe.emplace(decoder.config, decoder.layers).read_dense_layers(decoder.config);
   return decoder.build(weights);
 }
 

@@ -85,7 +85,7 @@ nb::list take_letters(Inbox& inbox) {
 }
 
 std::string default_params(const Session& session) {
-  const engine::SamplingParams& params = session.runtime().language().default_params();
+  const engine::SamplingParams& params = session.runtime().input_processor().default_params();
   Json json = {{"temperature", params.temperature},
                {"top_k", params.top_k},
                {"top_p", params.top_p},
@@ -98,7 +98,7 @@ std::string default_params(const Session& session) {
 }
 
 const text::Tokenizer& tokenizer_of(const Session& session) {
-  return session.runtime().language().tokenizer();
+  return session.runtime().input_processor().tokenizer();
 }
 
 void bind_tokenizer(nb::class_<Session>& session) {
@@ -126,7 +126,7 @@ void bind_tokenizer(nb::class_<Session>& session) {
               [](const Session& self) { return to_text(tokenizer_of(self).named_tokens()); });
   session.def("tokenizer_size", [](const Session& self) { return tokenizer_of(self).size(); });
   session.def("has_tokenizer",
-              [](const Session& self) { return self.runtime().language().has_tokenizer(); });
+              [](const Session& self) { return self.runtime().input_processor().has_tokenizer(); });
 }
 
 void bind_session(nb::module_& module) {

@@ -24,7 +24,9 @@ struct Service {
   size_t spare_memory() const {
     return std::max(engine.runtime().plan().left_over, size_t{128} << 20U);
   }
-  const engine::Language& language() const { return engine.runtime().language(); }
+  const engine::InputProcessor& input_processor() const {
+    return engine.runtime().input_processor();
+  }
   size_t max_model_len() const { return engine.runtime().plan().max_model_len; }
 };
 

@@ -106,7 +106,7 @@ struct Metrics::State {
   Counter& generated = counter("generation_tokens", "Tokens generated.");
   Counter& queries = counter("prefix_cache_queries", "Tokens looked up in the prefix cache.");
   Counter& hits = counter("prefix_cache_hits", "Tokens found in the prefix cache.");
-  Counter& pictures =
+  Counter& encoder_inputs =
       counter("pictures_encoded", "Images and pairs of frames that the tower encoded.");
   Counter& preemptions = counter("num_preemptions", "Times that a sequence gave up its cache.");
   Counter& draft_rounds = counter("spec_decode_num_drafts", "Times that drafts were checked.");
@@ -171,7 +171,7 @@ struct Metrics::State {
     usage.Set(real(load.blocks_held) / real(engine.runtime().plan().capacity.blocks));
     old_usage.Set(usage.Value());
     const auto raise = [](Counter& sum, size_t count) { sum.Increment(real(count) - sum.Value()); };
-    raise(pictures, load.pictures_encoded);
+    raise(encoder_inputs, load.inputs_encoded);
     raise(preemptions, load.preemptions);
     raise(draft_rounds, load.drafts.rounds);
     raise(drafts, load.drafts.checked);

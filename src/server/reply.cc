@@ -125,10 +125,11 @@ void Reply::start(bool detached) {
 
 void Reply::log_request() const {
   const engine::SamplingParams& params = request_.params;
-  const engine::Language& language = service_.language();
+  const engine::InputProcessor& input_processor = service_.input_processor();
   for (const std::vector<TokenId>& prompt : request_.prompts) {
-    const std::string text =
-        language.has_tokenizer() ? text::decode(language.tokenizer(), prompt, false) : "";
+    const std::string text = input_processor.has_tokenizer()
+                                 ? text::decode(input_processor.tokenizer(), prompt, false)
+                                 : "";
     log::info("request {}: n {}, temperature {}, top_p {}, top_k {}, {} prompt tokens: {}", id_,
               request_.n, params.temperature, params.top_p, params.top_k, prompt.size(),
               text::repair_utf8(text.substr(0, service_.settings.max_log_len)));

@@ -72,13 +72,13 @@ TEST(AdapterCheck, PassesEveryKindOfChangeInEveryFormatWithEveryKernelSet) {
 
 // `plant` changes what is loaded for one node, and leaves what is meant.
 void expect_caught(const std::vector<std::string>& nodes, Depth depth,
-                   const std::function<void(graph::Change&)>& plant) {
+                   const std::function<void(graph::LoraDelta&)>& plant) {
   for (const Base& base : kBases) {
     Model model(base, cpu::select_kernels());
     const graph::Adapter meant = model.adapter({.rank = 5, .gains = true, .biases = true});
     for (const std::string& node : nodes) {
       graph::Adapter loaded = meant;
-      plant(loaded.changes.at(node));
+      plant(loaded.deltas.at(node));
       EXPECT_THAT(model.verdict(meant, loaded, depth),
                   StartsWith("self-check failed at " + node + " "))
           << name_of(base.dtype) << ", " << base.format;
@@ -89,20 +89,22 @@ void expect_caught(const std::vector<std::string>& nodes, Depth depth,
 const std::vector<std::string> kNodes{"embed", "0.q", "1.v", "1.o", "0.down", "head"};
 
 TEST(AdapterCheck, NamesTheOpWithAWrongScale) {
-  expect_caught(kNodes, Depth::kQuick, [](graph::Change& change) { change.low_rank->scale *= 2; });
+  expect_caught(kNodes, Depth::kQuick,
+                [](graph::LoraDelta& change) { change.low_rank->scale *= 2; });
 }
 
 TEST(AdapterCheck, NamesTheOpWithoutItsGains) {
-  expect_caught(kNodes, Depth::kQuick, [](graph::Change& change) { change.low_rank->gains = {}; });
+  expect_caught(kNodes, Depth::kQuick,
+                [](graph::LoraDelta& change) { change.low_rank->gains = {}; });
 }
 
 TEST(AdapterCheck, NamesTheOpWithoutItsBias) {
   expect_caught({"0.k", "1.o", "head"}, Depth::kQuick,
-                [](graph::Change& change) { change.bias.reset(); });
+                [](graph::LoraDelta& change) { change.bias.reset(); });
 }
 
 TEST(AdapterCheck, NamesTheExpertsOfAHybridWithAWrongScale) {
-  const graph::Graph graph = test::TinyDecoder::build({.mixture = {2, 2}, .delta = {0b01}});
+  const graph::Graph graph = test::TinyDecoder::build({.moe = {2, 2}, .delta = {0b01}});
   const cpu::Options options =
       test::sized_for(graph, {DType::kBf16, {}, cpu::select_kernels()}, 8, 8);
   ThreadPool pool(1);
@@ -110,7 +112,7 @@ TEST(AdapterCheck, NamesTheExpertsOfAHybridWithAWrongScale) {
   const graph::Adapter meant = test::random_adapter(graph, {.rank = 5});
   const auto verdict = [&](const std::string& node, float factor) {
     graph::Adapter loaded = meant;
-    loaded.changes.at(node).low_rank->scale *= factor;
+    loaded.deltas.at(node).low_rank->scale *= factor;
     const AdapterCheck check(*backend, options.capacity, 0, meant, *backend->load(loaded),
                              kAdapterPrompt);
     return test::error_of([&] { check.hold_to_reference(Depth::kQuick, pool); });
@@ -122,7 +124,7 @@ TEST(AdapterCheck, NamesTheExpertsOfAHybridWithAWrongScale) {
 
 // Only two channels are wrong, which a sample may miss.
 TEST(AdapterCheck, NamesTheOpWithSwappedRows) {
-  expect_caught(kNodes, Depth::kFull, [](graph::Change& change) {
+  expect_caught(kNodes, Depth::kFull, [](graph::LoraDelta& change) {
     graph::Weight& up = change.low_rank->up;
     Matrix rows = up.read_rows(0, up.rows());
     std::ranges::swap_ranges(rows.row(2), rows.row(3));

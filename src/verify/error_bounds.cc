@@ -85,10 +85,10 @@ Matrix rope_error(const graph::Rope& op, const Bounded& x) {
 }
 
 // The experts' numbers are exact.
-Matrix route_error(const graph::Route& op, const Matrix& logits, const Matrix& y) {
+Matrix route_error(const graph::TopKRouter& op, const Matrix& logits, const Matrix& y) {
   const float relative = 32 * kRoundoff + 2 * steady_roundoff(logits.columns());
   return error_like(
-      y, [&](size_t i, float size) { return i % y.columns() < op.chosen ? 0 : relative * size; });
+      y, [&](size_t i, float size) { return i % y.columns() < op.top_k ? 0 : relative * size; });
 }
 
 Matrix swiglu_error(const Bounded& gate, const Bounded& up, const Matrix& y) {
@@ -180,7 +180,7 @@ Bounded BoundedEvaluator::evaluate(const graph::Op& op, std::span<const Bounded*
     y.error = convolution_error(*convolution, inputs[0]->value, y.value);
   } else if (const auto* delta = std::get_if<graph::GatedDelta>(&op)) {
     y.error = recurrence_error(*delta, values);
-  } else if (const auto* route = std::get_if<graph::Route>(&op)) {
+  } else if (const auto* route = std::get_if<graph::TopKRouter>(&op)) {
     y.error = route_error(*route, inputs[0]->value, y.value);
   } else if (std::holds_alternative<graph::SigmoidGate>(op)) {
     y.error = error_like(y.value, [](size_t /*i*/, float size) { return 16 * kRoundoff * size; });
@@ -215,7 +215,7 @@ Bounded BoundedEvaluator::add_low_rank(Bounded y, Bounded reduced, const graph::
 
   const size_t width = y.value.columns();
   const std::vector<float> biases = bias ? bias->read_all() : std::vector<float>(width);
-  // Each of the adapter's terms is rounded into a sum that already holds the op's own product.
+  // Each of the adapter's terms is rounded into a sum that already holds the op's own matmul.
   const float chained = kRoundoff * static_cast<float>(low_rank.up.columns() + 2);
   for (size_t i = 0; i < y.value.values().size(); ++i) {
     const float gain = low_rank.gains.empty() ? 1 : low_rank.gains[i % width];

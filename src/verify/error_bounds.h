@@ -21,7 +21,7 @@ struct Bounded {
   // Most elements come out of this with no error at all: it remains only where a correct backend
   // could round the other way.
   void round_to(DType dtype);
-  // Likewise, as a cache does that divides each run of `head_size` columns by its scale.
+  // Rounds as a cache does that divides each run of `head_size` columns by its scale.
   void round_to(DType dtype, std::span<const float> scales, size_t head_size);
 };
 
@@ -38,12 +38,12 @@ class BoundedEvaluator {
   Bounded evaluate(const graph::Op& op, std::span<const Bounded* const> inputs,
                    const backends::Step& step);
 
-  // Finishes an adapted op from its two products: `y` with its own weight, and `reduced` with the
+  // Finishes an adapted op from its two matmuls: `y` with its own weight, and `reduced` with the
   // adapter's down projection.
   Bounded add_low_rank(Bounded y, Bounded reduced, const graph::LowRank& low_rank,
                        const std::optional<graph::Weight>& bias);
 
-  // How far errors in the inputs of a product can move its outputs.
+  // How far errors in the inputs of a matmul can move its outputs.
   Matrix carried_through(const graph::Weight& weight, const Matrix& error);
 
  private:

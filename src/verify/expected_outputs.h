@@ -32,7 +32,7 @@ std::vector<Tokens> generate_greedily(backends::FixedBatch& batch,
                                       const std::vector<Tokens>& prompts, size_t steps,
                                       const Tokens& masked, const OnStep& on_step);
 
-// The same on a batch of one, to stand for `batch_size` rows.
+// Expected outputs for a batch of one, to stand for `batch_size` rows.
 ExpectedOutputs generate_expected_outputs(backends::FixedBatch& reference, const Tokens& prompt,
                                           size_t steps, const Tokens& masked, size_t batch_size);
 

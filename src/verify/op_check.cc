@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "verify/input_rounding.h"
+#include "verify/activation_quantization.h"
 
 namespace isoline::verify {
 namespace {
@@ -19,7 +19,7 @@ constexpr size_t kRowsInMemory = 512;  // Of a matrix, as floats.
 // Below this a backend may have flushed a denormal somewhere.
 constexpr float kNegligible = 1e-30F;
 
-bool starts_with_product(const graph::Group& group) {
+bool starts_with_matmul(const graph::Group& group) {
   return graph::is_one_of<graph::Linear, graph::Dispatch, graph::Combine>(group.nodes[0]->op);
 }
 
@@ -64,7 +64,7 @@ std::optional<std::string> OpCheck::check(const backends::Trace& trace,
   for (const ValueId output : trace.group.outputs) {
     const Matrix whole = trace.read(output);
     const Channels channels = choose_channels(trace.group, whole);
-    const size_t at_once = starts_with_product(trace.group) ? kRowsInMemory : channels.size();
+    const size_t at_once = starts_with_matmul(trace.group) ? kRowsInMemory : channels.size();
     for (size_t first = 0; first < channels.size(); first += at_once) {
       const auto some =
           std::span(channels).subspan(first, std::min(at_once, channels.size() - first));
@@ -80,7 +80,7 @@ std::optional<std::string> OpCheck::compare(const backends::Trace& trace,
                                             const Matrix& whole, const Channels& channels) {
   const Matrix actual = columns_of(whole, channels);
   Bounded expected = expect(trace, step, output, channels);
-  if (graph::only_enters_products(output, readers_[output]))
+  if (graph::only_feeds_matmuls(output, readers_[output]))
     expected.round_to(rounding_.traced_operands());
 
   for (size_t i = 0; i < actual.values().size(); ++i) {
@@ -128,10 +128,10 @@ std::string OpCheck::describe(const backends::Trace& trace, ValueId output) cons
                      trace.kernel);
 }
 
-// Only products are costly enough to sample, and all that follows one in its group is per channel.
+// Only matmuls are costly enough to sample, and all that follows one in its group is per channel.
 OpCheck::Channels OpCheck::choose_channels(const graph::Group& group, const Matrix& output) {
   const size_t width = output.columns();
-  if (depth_ == Depth::kFull || !starts_with_product(group)) return all_below(width);
+  if (depth_ == Depth::kFull || !starts_with_matmul(group)) return all_below(width);
   // If the sample missed such a value, the next op would get the blame, or none would.
   const std::span<const float> values = output.values();
   const auto broken = std::ranges::find_if_not(values, [](float x) { return std::isfinite(x); });
@@ -174,21 +174,21 @@ Bounded OpCheck::expect(const backends::Trace& trace, const backends::Step& step
   }
   const graph::Op op = op_of(*node);
   if (const auto* linear = std::get_if<graph::Linear>(&op))
-    return expect_product(*linear, inputs[0], step, channels);
+    return expect_matmul(*linear, inputs[0], step, channels);
   if (const auto* embedding = std::get_if<graph::Embedding>(&op))
     return expect_embedding(*embedding, step, channels);
   return evaluator_->evaluate(op, pointers, step);
 }
 
-Bounded OpCheck::expect_product(graph::Linear op, Bounded x, const backends::Step& step,
-                                const Channels& channels) {
-  // The product may have had a copy of its own, which rounded the other way at a tie.
+Bounded OpCheck::expect_matmul(graph::Linear op, Bounded x, const backends::Step& step,
+                               const Channels& channels) {
+  // The matmul may have had a copy of its own, which rounded the other way at a tie.
   const bool rounds_here = rounding_.operands != rounding_.traced_operands();
   if (rounds_here) {
     x = Bounded::recomputed(std::move(x.value));
     x.round_to(rounding_.operands);
   }
-  const auto product = [&](const graph::Linear& linear, const Bounded& input) {
+  const auto matmul = [&](const graph::Linear& linear, const Bounded& input) {
     Bounded y = evaluator_->evaluate(linear, std::array{&input}, step);
     if (!rounds_here) return y;
     const Matrix carried = evaluator_->carried_through(linear.weight, input.error);
@@ -198,17 +198,17 @@ Bounded OpCheck::expect_product(graph::Linear op, Bounded x, const backends::Ste
   };
   Bounded rounded = x;
   const std::optional<checkpoint::Quantization>& format = op.weight.quantization();
-  if (format && backends::takes_runs(format->code) && rounding_.digits > 0) {
-    rounded.value = round_in_runs(x.value, {*format, x.value.columns()}, rounding_.digits);
+  if (format && backends::quantizes_activations(format->code) && rounding_.terms > 0) {
+    rounded.value = quantize_in_blocks(x.value, {*format, x.value.columns()}, rounding_.terms);
   }
   op.weight = rows_of(op.weight, channels, rounding_.weights, pool_);
   if (op.bias) op.bias = elements_of(*op.bias, channels);
-  if (!op.low_rank) return product(op, rounded);
+  if (!op.low_rank) return matmul(op, rounded);
 
   // An adapter sees the inputs as they were before any rounding to integers.
   const Weight& down = op.low_rank->down;
-  Bounded reduced = product({rows_of(down, all_below(down.rows()), rounding_.weights, pool_)}, x);
-  return evaluator_->add_low_rank(product({op.weight}, rounded), std::move(reduced),
+  Bounded reduced = matmul({rows_of(down, all_below(down.rows()), rounding_.weights, pool_)}, x);
+  return evaluator_->add_low_rank(matmul({op.weight}, rounded), std::move(reduced),
                                   narrowed(*op.low_rank, channels), op.bias);
 }
 
@@ -217,15 +217,15 @@ Bounded OpCheck::expect_experts(const backends::Trace& trace, const backends::St
                                 const Channels& channels) {
   const std::span<const graph::Node> experts = experts_of(node.op);
   const bool combines = node.as<graph::Combine>() != nullptr;
-  const size_t chosen = routes.columns() / 2;
+  const size_t top_k = routes.columns() / 2;
   const size_t inputs = matrix_of(experts[0])->columns();
   const size_t outputs = matrix_of(experts[0])->rows();
   // Each term of a combine is rounded into the sum, and then carried by the later ones.
-  const float roundoff = combines ? 0x1p-23F * static_cast<float>(chosen + 1) : 0;
+  const float roundoff = combines ? 0x1p-23F * static_cast<float>(top_k + 1) : 0;
 
   Bounded y = Bounded::exact(Matrix(x.rows(), channels.size()));
   for (size_t row = 0; row < x.rows(); ++row) {
-    for (size_t slot = 0; slot < chosen && is_sampled(trace.group, row, x.rows()); ++slot) {
+    for (size_t slot = 0; slot < top_k && is_sampled(trace.group, row, x.rows()); ++slot) {
       const size_t origin = combines ? 0 : slot * outputs;
       const auto first = std::ranges::lower_bound(channels, origin);
       Channels own(first, std::ranges::lower_bound(channels, origin + outputs));
@@ -236,8 +236,8 @@ Bounded OpCheck::expect_experts(const backends::Trace& trace, const backends::St
       input.append(x.row(row).subspan(combines ? slot * inputs : 0, inputs));
       const graph::Op op = op_of(experts[static_cast<size_t>(routes.row(row)[slot])]);
       const Bounded part =
-          expect_product(std::get<graph::Linear>(op), Bounded::exact(input), step, own);
-      const float share = combines ? routes.row(row)[chosen + slot] : 1;
+          expect_matmul(std::get<graph::Linear>(op), Bounded::exact(input), step, own);
+      const float share = combines ? routes.row(row)[top_k + slot] : 1;
       for (size_t i = 0; i < own.size(); ++i) {
         const size_t at = first - channels.begin() + i;
         const float value = part.value.values()[i];

@@ -35,8 +35,8 @@ class OpCheck {
                                      const Channels& channels);
   Bounded expect(const backends::Trace& trace, const backends::Step& step, graph::ValueId value,
                  const Channels& channels);
-  Bounded expect_product(graph::Linear op, Bounded x, const backends::Step& step,
-                         const Channels& channels);
+  Bounded expect_matmul(graph::Linear op, Bounded x, const backends::Step& step,
+                        const Channels& channels);
   Bounded expect_experts(const backends::Trace& trace, const backends::Step& step,
                          const graph::Node& node, const Matrix& x, const Matrix& routes,
                          const Channels& channels);

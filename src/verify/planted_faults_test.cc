@@ -34,23 +34,23 @@ struct {
 
 float gain() { return fault.active ? 1 + fault.size : 1; }
 
-template <typename Change>
-void multiply_and(const cpu::Product& product, const Change& change) {
-  fault.real.multiply(product);
-  for (size_t row = 0; fault.active && row < product.rows; ++row) {
-    std::ranges::for_each(std::span(product.sums + row * product.sums_stride, kPanelWidth), change);
+template <typename LoraDelta>
+void multiply_and(const cpu::GemmArgs& matmul, const LoraDelta& change) {
+  fault.real.multiply(matmul);
+  for (size_t row = 0; fault.active && row < matmul.rows; ++row) {
+    std::ranges::for_each(std::span(matmul.sums + row * matmul.sums_stride, kPanelWidth), change);
   }
 }
 
-void scale_products(cpu::Kernels& kernels) {
-  kernels.multiply = [](const cpu::Product& product) {
-    multiply_and(product, [](float& sum) { sum *= gain(); });
+void scale_matmuls(cpu::Kernels& kernels) {
+  kernels.multiply = [](const cpu::GemmArgs& matmul) {
+    multiply_and(matmul, [](float& sum) { sum *= gain(); });
   };
 }
 
 void flip_last_bits(cpu::Kernels& kernels) {
-  kernels.multiply = [](const cpu::Product& product) {
-    multiply_and(product,
+  kernels.multiply = [](const cpu::GemmArgs& matmul) {
+    multiply_and(matmul,
                  [](float& sum) { sum = std::bit_cast<float>(std::bit_cast<uint32_t>(sum) ^ 1U); });
   };
 }
@@ -66,10 +66,10 @@ void scale_norms(cpu::Kernels& kernels) {
 
 // A factor on the result would cancel in the softmax, so this one is on the exponent.
 void scale_exponents(cpu::Kernels& kernels) {
-  kernels.weigh = [](const backends::cpu::Weighing& weighing) {
-    backends::cpu::Weighing wrong = weighing;
+  kernels.softmax = [](const backends::cpu::SoftmaxArgs& args) {
+    backends::cpu::SoftmaxArgs wrong = args;
     wrong.scale *= gain();
-    fault.real.weigh(wrong);
+    fault.real.softmax(wrong);
   };
 }
 
@@ -86,36 +86,36 @@ void rotate_further(cpu::Kernels& kernels) {
   };
 }
 
-void scale_integer_products(cpu::Kernels& kernels) {
-  kernels.multiply_integers = [](const cpu::IntegerProduct& product) {
-    fault.real.multiply_integers(product);
-    for (float& sum : std::span(product.sums, product.rows * kPanelWidth)) sum *= gain();
+void scale_quant_matmuls(cpu::Kernels& kernels) {
+  kernels.quant_gemm = [](const cpu::QuantGemmArgs& matmul) {
+    fault.real.quant_gemm(matmul);
+    for (float& sum : std::span(matmul.sums, matmul.rows * kPanelWidth)) sum *= gain();
   };
 }
 
-// Of the last digit in the first run.
+// Of the last residual term in the first run.
 void scale_one_input_step(cpu::Kernels& kernels) {
-  kernels.round_inputs = [](const cpu::InputRounding& rounding) {
-    fault.real.round_inputs(rounding);
-    rounding.out[rounding.digits - 1].scale *= gain();
+  kernels.quantize_activations = [](const cpu::QuantizeArgs& rounding) {
+    fault.real.quantize_activations(rounding);
+    rounding.out[rounding.terms - 1].scale *= gain();
   };
 }
 
 // Each input of the first run lands on one of the two codes beside it, but not always the nearer.
-void round_inputs_inward(cpu::Kernels& kernels) {
-  kernels.round_inputs = [](const cpu::InputRounding& rounding) {
-    const size_t length = backends::run_length(rounding.format.code);
-    std::vector<float> x(rounding.runs * length);
+void quantize_inward(cpu::Kernels& kernels) {
+  kernels.quantize_activations = [](const cpu::QuantizeArgs& rounding) {
+    const size_t length = backends::quant_block_length(rounding.format.code);
+    std::vector<float> x(rounding.blocks * length);
     widen(rounding.x_encoding == cpu::Encoding::kBf16 ? DType::kBf16 : DType::kF32, rounding.x, x);
     float largest = 0;
     for (size_t k = 0; k < length; ++k) largest = std::max(largest, std::abs(x[k]));
     for (size_t k = 0; k < length && fault.active; ++k) {
       if (std::abs(x[k]) < largest) x[k] -= std::copysign(fault.size * largest / 127, x[k]);
     }
-    cpu::InputRounding moved = rounding;
+    cpu::QuantizeArgs moved = rounding;
     moved.x = reinterpret_cast<const std::byte*>(x.data());
     moved.x_encoding = cpu::Encoding::kF32;
-    fault.real.round_inputs(moved);
+    fault.real.quantize_activations(moved);
   };
 }
 
@@ -239,15 +239,15 @@ class PlantedFault : public testing::TestWithParam<DType> {
 constexpr const char* kPasses = "(no error)";
 
 TEST_P(PlantedFault, OfSizeZeroIsNoFault) {
-  for (const auto plant : {scale_products, scale_norms, scale_exponents, rotate_further}) {
+  for (const auto plant : {scale_matmuls, scale_norms, scale_exponents, rotate_further}) {
     FaultyBackend backend(GetParam(), plant, 0, Phase::kAny, pool_);
     EXPECT_EQ(verdict(backend, Depth::kFull), kPasses);
     EXPECT_EQ(trace_drift(backend, kCapacity, kPrompt, pool_).fault, std::nullopt);
   }
 }
 
-TEST_P(PlantedFault, ProductOffByOnePartInTenThousand) {
-  FaultyBackend backend(GetParam(), scale_products, 1e-4F, Phase::kAny, pool_);
+TEST_P(PlantedFault, MatmulOffByOnePartInTenThousand) {
+  FaultyBackend backend(GetParam(), scale_matmuls, 1e-4F, Phase::kAny, pool_);
   expect_caught(backend, queries() + ", in prefill");
 }
 
@@ -319,7 +319,7 @@ TEST_P(PlantedFault, OneWeightThatIsNotFinite) {
 
 TEST_P(PlantedFault, OfSizeZeroIsNoFaultInAQuantizedModel) {
   for (const auto plant :
-       {scale_integer_products, scale_one_input_step, round_inputs_inward, scale_float8_cache}) {
+       {scale_quant_matmuls, scale_one_input_step, quantize_inward, scale_float8_cache}) {
     FaultyBackend backend(GetParam(), plant, 0, Phase::kAny, pool_, {"Int4In32", DType::kE4m3, 8});
     EXPECT_EQ(verdict(backend, Depth::kFull), kPasses);
     EXPECT_EQ(trace_drift(backend, kCapacity, kPrompt, pool_).fault, std::nullopt);
@@ -328,25 +328,25 @@ TEST_P(PlantedFault, OfSizeZeroIsNoFaultInAQuantizedModel) {
 
 // Far below what rounding the inputs costs, which the check must therefore repeat and not allow
 // for.
-TEST_P(PlantedFault, QuantizedProductOffByOnePartInTenThousand) {
+TEST_P(PlantedFault, QuantizedMatmulOffByOnePartInTenThousand) {
   for (const auto& [format, description] : {std::pair{"Int8", "int8"},
                                             {"Int4In128WithZeros", "int4 with zero points"},
                                             {"Int4In24Reordered", "int4 in groups of 24"},
                                             {"Nvfp4", "fp4 in groups of 16"}}) {
-    FaultyBackend backend(GetParam(), scale_integer_products, 1e-4F, Phase::kAny, pool_,
+    FaultyBackend backend(GetParam(), scale_quant_matmuls, 1e-4F, Phase::kAny, pool_,
                           {format, {}, 8});
     expect_caught(backend, queries(description) + ", in prefill");
   }
-  FaultyBackend backend(GetParam(), scale_products, 1e-4F, Phase::kAny, pool_, {"Fp8In24"});
+  FaultyBackend backend(GetParam(), scale_matmuls, 1e-4F, Phase::kAny, pool_, {"Fp8In24"});
   expect_caught(backend, queries("fp8 in groups of 24") + ", in prefill");
 }
 
 TEST_P(PlantedFault, InputsRoundedToTheFartherCode) {
-  FaultyBackend backend(GetParam(), round_inputs_inward, 0.1F, Phase::kAny, pool_, {"Int8", {}, 8});
+  FaultyBackend backend(GetParam(), quantize_inward, 0.1F, Phase::kAny, pool_, {"Int8", {}, 8});
   expect_caught(backend, queries("int8") + ", in prefill");
 }
 
-TEST_P(PlantedFault, SecondDigitOfOneRunLostInDecodeOnly) {
+TEST_P(PlantedFault, SecondTermOfOneBlockLostInDecodeOnly) {
   FaultyBackend backend(GetParam(), scale_one_input_step, -1, Phase::kDecode, pool_,
                         {"Int4In32", {}, 16});
   expect_caught(backend, queries("int4 in groups of 32") + ", in decode");

@@ -176,7 +176,7 @@ TEST_P(NoFalseAlarm, InAnyQuantizationActivationWidthOrCache) {
   }
 }
 
-TEST_P(NoFalseAlarm, InAnyMixtureOrHybrid) {
+TEST_P(NoFalseAlarm, InAnyMoEOrHybrid) {
   for (size_t round = 0; round < 6; ++round) {
     Json config = test::hybrid_config();
     config.update({{"model_type", pick<std::string>({"qwen3_next", "qwen3_5_moe_text"})},

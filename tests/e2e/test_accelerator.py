@@ -223,7 +223,7 @@ def test_pictures(tmp_path, device, family, ranks):
     config = '{"vision_neuron_config": {"buckets": [48, 96]}}'
     flags = [*device, *ONE_OF_EACH, "--override-neuron-config", config, "-tp", ranks]
     with serve_ranks(folder, *flags) as server:
-        assert "a picture may have up to 24 tokens" in server.log
+        assert "an image may have up to 24 tokens" in server.log
         one = chat_trace(server, messages, 3)
     assert_exact(
         one, vision_logits(vision_model(folder), processed(messages, images=images), one.tokens)

@@ -231,7 +231,7 @@ def assert_only_tokens(server, typed):
         ([PICTURE], {"chat_template": TEMPLATE * 2}, "room for 2 images"),
         ([PICTURE], {"truncate_prompt_tokens": 20}, "cannot shorten a prompt that has images"),
         ([PICTURE, "~" * 40], {"truncate_prompt_tokens": 20}, "truncating"),
-        ([noise(128, 128)] * 5, {}, "1024 tokens, and with it the prompt's pictures take 1280"),
+        ([noise(128, 128)] * 5, {}, "1024 tokens, and with it the prompt's images take 1280"),
         ([noise(128, 128), "~" * 800], {}, "maximum context length is 1024"),
         ([PICTURE], {"mm_processor_kwargs": {"min_pixels": 2**39}}, "maximum context length"),
         ([PICTURE], {"mm_processor_kwargs": {"max_pixels": 0}}, "max_pixels"),

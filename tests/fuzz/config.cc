@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "checkpoint/adapter/adapter_files.h"
-#include "engine/loading/language.h"
+#include "engine/loading/input_processor.h"
 #include "fuzz/driver/input.h"
 #include "graph/bind_adapter.h"
 
@@ -47,7 +47,7 @@ void run(const Input& input) {
   if (input.has("--quantization")) options.quantization = input["--quantization"];
   if (input.has("mtp")) options.speculation.method = engine::SpeculationOptions::Method::kMtp;
   const engine::ModelSource source(options);
-  const engine::Language language(source, options);
+  const engine::InputProcessor language(source, options);
   if (source.processor) try_sizes(*source.processor);
 
   if (!input.has(checkpoint::kAdapterConfigFile)) return;

@@ -1,4 +1,4 @@
-// Headers, the index of shards, and the tensors of a matrix in any dialect or of a stack of
+// Headers, the index of shards, and the tensors of a matrix in any scheme or of a stack of
 // experts.
 
 #include "checkpoint/weight_store.h"
@@ -41,7 +41,7 @@ void run(const Input& input) {
   }
 
   auto store = checkpoint::WeightStore::open(
-      {folder.path()}, checkpoint::read_dialect(input.fields("config.json"), folder.path()),
+      {folder.path()}, checkpoint::read_quant_config(input.fields("config.json"), folder.path()),
       checkpoint::Contents::kWeights);
   take_all(store, input.fields("sizes"));
   store.finish();

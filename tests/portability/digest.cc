@@ -4,7 +4,7 @@
 #include <cstdio>
 
 #include "backends/cpu/backend.h"
-#include "engine/work/sampler.h"
+#include "engine/requests/sampler.h"
 #include "graph/quantize.h"
 #include "support/cpu_capacity.h"
 #include "support/feed.h"
@@ -77,7 +77,7 @@ std::string digest_model(const Kernels& kernels, DType dtype) {
                        3 * kChunk + 1, kChunk);
 }
 
-std::string digest_hybrid_mixture(const Kernels& kernels, DType dtype) {
+std::string digest_hybrid_moe(const Kernels& kernels, DType dtype) {
   const Shape shape{.vocabulary = 23,
                     .hidden = 9,
                     .intermediate = 5,
@@ -86,7 +86,7 @@ std::string digest_hybrid_mixture(const Kernels& kernels, DType dtype) {
                     .gated_attention = true,
                     .turned = 2,
                     .norm_offset = 1,
-                    .mixture = {.experts = 3, .width = 5, .shared = true},
+                    .moe = {.experts = 3, .width = 5, .shared = true},
                     .delta = {0b01, 1, 2, 3, 5}};
   return digest_logits(fmt::format("hybrid_{}", name_of(dtype)), TinyDecoder::build(shape),
                        {dtype, {}, kernels}, 8, 7);
@@ -181,7 +181,7 @@ int main() try {
     std::string line = kernels->name + digest_kernels(*kernels);
     for (const isoline::DType dtype : kDTypes) line += digest_model(*kernels, dtype);
     for (const auto dtype : {isoline::DType::kF32, isoline::DType::kBf16}) {
-      line += digest_adapter(*kernels, dtype) + digest_hybrid_mixture(*kernels, dtype) +
+      line += digest_adapter(*kernels, dtype) + digest_hybrid_moe(*kernels, dtype) +
               digest_tower(*kernels, dtype);
     }
     line += digest_quantized_models(*kernels) + digest_sampler(*kernels);

@@ -42,7 +42,7 @@ inline std::optional<std::string> first_fault(const graph::Graph& graph,
   const auto backend = backends::cpu::make_backend(graph, options, pool);
   EXPECT_EQ(backend->rounding().cache, options.cache.value_or(options.dtype));
   if (options.activation_bits) {
-    EXPECT_EQ(8 * backend->rounding().digits, options.activation_bits);
+    EXPECT_EQ(8 * backend->rounding().terms, options.activation_bits);
   }
   return verify::trace_drift(*backend, options.capacity, tokens, pool, adapter).fault;
 }

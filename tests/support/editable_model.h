@@ -32,14 +32,14 @@ class EditableModel {
  public:
   using Edit = std::function<void(Matrix&)>;
 
-  // `changes` go over a config in which no size is a multiple of a vector.
-  EditableModel(const Json& changes, DType stored) : stored_(stored) {
+  // `deltas` go over a config in which no size is a multiple of a vector.
+  EditableModel(const Json& deltas, DType stored) : stored_(stored) {
     Json config = {{"model_type", "qwen3"},    {"vocab_size", 211},
                    {"hidden_size", 78},        {"intermediate_size", 149},
                    {"num_hidden_layers", 3},   {"num_attention_heads", 6},
                    {"num_key_value_heads", 2}, {"head_dim", 22},
                    {"rope_theta", 10000},      {"max_position_embeddings", 256}};
-    config.update(changes);
+    config.update(deltas);
     auto weights = checkpoint::WeightStore::dummy(stored);
     graph_ = models::build(JsonFields(config, ""), weights).graph;
     for (graph::Node& node : graph_.nodes) adopt(node);

@@ -8,7 +8,7 @@
 
 namespace isoline::test {
 
-// Rounding the inputs, their product with one integer panel, and the sum of its digits. The
+// Rounding the inputs, their product with one integer panel, and the sum of its residual terms. The
 // operands must be exact in the formats that they are given in.
 struct IntegerCall {
   using Code = checkpoint::Code;
@@ -16,10 +16,10 @@ struct IntegerCall {
 
   backends::cpu::IntegerFormat format;
   bool bf16_input;
-  size_t digits;
+  size_t terms;
   size_t rows;
-  size_t runs;
-  size_t runs_per_group;
+  size_t blocks;
+  size_t blocks_per_group;
   std::vector<float> x;        // [rows][depth]
   std::vector<uint8_t> codes;  // [depth][kWidth]
   std::vector<float> scales;   // [groups][kWidth]
@@ -27,12 +27,13 @@ struct IntegerCall {
   std::vector<float> factors;  // [kWidth]; empty for ones.
   std::vector<float> start;    // [rows][kWidth]; empty to start from zero.
 
-  size_t length() const { return backends::run_length(format.code); }
-  size_t depth() const { return runs * length(); }
+  size_t length() const { return backends::quant_block_length(format.code); }
+  size_t depth() const { return blocks * length(); }
   size_t levels() const { return size_t{1} << checkpoint::bits_of(format.code); }
 
   template <typename Draw>
-  static IntegerCall random(Numbers& numbers, size_t rows, const Draw& draw, size_t most_runs = 5) {
+  static IntegerCall random(Numbers& numbers, size_t rows, const Draw& draw,
+                            size_t most_blocks = 5) {
     constexpr std::array kCodes{Code::kUint8, Code::kUint8, Code::kUint4, Code::kUint4,
                                 Code::kE2m1};
     constexpr std::array kScaleTypes{DType::kF32, DType::kF16, DType::kBf16, DType::kE4m3};
@@ -40,11 +41,11 @@ struct IntegerCall {
     IntegerCall call{.format = {code, kScaleTypes[numbers.below(kScaleTypes.size())],
                                 checkpoint::is_integer(code) && numbers.below(2) == 0},
                      .bf16_input = numbers.below(2) == 0,
-                     .digits = 1 + numbers.below(backends::kMaxDigits),
+                     .terms = 1 + numbers.below(backends::kMaxResidualTerms),
                      .rows = rows,
-                     .runs = 1 + numbers.below(most_runs),
-                     .runs_per_group = 1 + numbers.below(3)};
-    const size_t scales = ceil_div(call.runs, call.runs_per_group) * kWidth;
+                     .blocks = 1 + numbers.below(most_blocks),
+                     .blocks_per_group = 1 + numbers.below(3)};
+    const size_t scales = ceil_div(call.blocks, call.blocks_per_group) * kWidth;
     call.x = rounded_to(call.bf16_input ? DType::kBf16 : DType::kF32, draw(rows * call.depth()));
     call.codes = numbers.bytes(call.depth() * kWidth, call.levels());
     call.scales = rounded_to(call.format.scale_type, draw(scales));
@@ -58,9 +59,9 @@ struct IntegerCall {
   std::vector<std::byte> panel() const {
     const size_t per_byte = 8 / checkpoint::bits_of(format.code);
     std::vector<std::byte> bytes;
-    for (size_t run = 0; run < runs; ++run) {
-      if (run % runs_per_group == 0) append_header(run / runs_per_group, bytes);
-      for (size_t k = run * length(); k < (run + 1) * length(); k += 4 * per_byte) {
+    for (size_t block = 0; block < blocks; ++block) {
+      if (block % blocks_per_group == 0) append_header(block / blocks_per_group, bytes);
+      for (size_t k = block * length(); k < (block + 1) * length(); k += 4 * per_byte) {
         for (size_t i = 0; i < 4 * kWidth; ++i) {
           const size_t at = (k + i % 4) * kWidth + i / 4;
           const int high = per_byte == 2 ? codes[at + 4 * kWidth] << 4U : 0;
@@ -86,34 +87,34 @@ struct IntegerCall {
     using backends::cpu::Encoding;
     const Encoding encoding = bf16_input ? kernels.bf16_operands : Encoding::kF32;
     const auto input = stored_as(encoding == Encoding::kBf16 ? DType::kBf16 : DType::kF32, x);
-    const size_t stride = rows * digits + 1;  // As if these rows were some of more.
-    std::vector<backends::cpu::InputRun> rounded(runs * stride - 1);
+    const size_t stride = rows * terms + 1;  // As if these rows were some of more.
+    std::vector<backends::cpu::ActivationBlock> rounded(blocks * stride - 1);
     for (size_t row = 0; row < rows; ++row) {
-      kernels.round_inputs({.x = &input[row * depth() * size_of(encoding)],
-                            .x_encoding = encoding,
-                            .runs = runs,
-                            .format = format,
-                            .digits = digits,
-                            .out = &rounded[row * digits],
-                            .out_stride = stride});
+      kernels.quantize_activations({.x = &input[row * depth() * size_of(encoding)],
+                                    .x_encoding = encoding,
+                                    .blocks = blocks,
+                                    .format = format,
+                                    .terms = terms,
+                                    .out = &rounded[row * terms],
+                                    .out_stride = stride});
     }
     const std::vector<std::byte> bytes = panel();
-    std::vector<float> parts(rows * digits * kWidth, kNan);
-    kernels.multiply_integers({.x = rounded.data(),
-                               .x_stride = stride,
-                               .rows = rows * digits,
-                               .panel = bytes.data(),
-                               .panel_bytes = bytes.size(),
-                               .format = format,
-                               .runs = runs,
-                               .runs_per_group = runs_per_group,
-                               .sums = parts.data(),
-                               .upcoming = bytes.data()});
+    std::vector<float> parts(rows * terms * kWidth, kNan);
+    kernels.quant_gemm({.x = rounded.data(),
+                        .x_stride = stride,
+                        .rows = rows * terms,
+                        .panel = bytes.data(),
+                        .panel_bytes = bytes.size(),
+                        .format = format,
+                        .blocks = blocks,
+                        .blocks_per_group = blocks_per_group,
+                        .sums = parts.data(),
+                        .prefetch_next = bytes.data()});
     std::vector<float> sums = start;
     sums.resize(rows * kWidth, kNan);
     kernels.add_scaled({.rows = rows,
                         .parts = parts.data(),
-                        .parts_per_row = digits,
+                        .parts_per_row = terms,
                         .scales = factors.empty() ? nullptr : factors.data(),
                         .sums = sums.data(),
                         .accumulate = !start.empty()});

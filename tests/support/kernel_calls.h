@@ -40,8 +40,8 @@ std::vector<float> written(size_t count, Encoding encoding, const Write& write) 
   return values;
 }
 
-// A product with one panel. The operands must be exact in the formats that they are given in.
-struct PanelProduct {
+// A matmul with one panel. The operands must be exact in the formats that they are given in.
+struct PanelGemm {
   DType panel_type;
   bool bf16_input;  // Only with a panel in pairs.
   size_t rows;
@@ -51,30 +51,29 @@ struct PanelProduct {
   std::vector<float> start;    // [rows][kPanelWidth]; empty to start from zero.
 
   template <typename Draw>
-  static PanelProduct random(Numbers& numbers, const Draw& draw) {
-    PanelProduct product{.panel_type = kDTypes[numbers.below(kDTypes.size())]};
-    product.bf16_input = product.panel_type == DType::kBf16 && numbers.below(3) != 0;
-    product.rows = 1 + numbers.below(14);
-    product.depth =
-        round_up(1 + numbers.below(40), backends::cpu::interleave_of(product.panel_type));
-    product.x = rounded_to(product.bf16_input ? DType::kBf16 : DType::kF32,
-                           draw(product.rows * product.depth));
-    product.weights = rounded_to(product.panel_type, draw(product.depth * kPanelWidth));
-    if (numbers.below(2) == 0) product.start = draw(product.rows * kPanelWidth);
-    return product;
+  static PanelGemm random(Numbers& numbers, const Draw& draw) {
+    PanelGemm matmul{.panel_type = kDTypes[numbers.below(kDTypes.size())]};
+    matmul.bf16_input = matmul.panel_type == DType::kBf16 && numbers.below(3) != 0;
+    matmul.rows = 1 + numbers.below(14);
+    matmul.depth = round_up(1 + numbers.below(40), backends::cpu::interleave_of(matmul.panel_type));
+    matmul.x = rounded_to(matmul.bf16_input ? DType::kBf16 : DType::kF32,
+                          draw(matmul.rows * matmul.depth));
+    matmul.weights = rounded_to(matmul.panel_type, draw(matmul.depth * kPanelWidth));
+    if (numbers.below(2) == 0) matmul.start = draw(matmul.rows * kPanelWidth);
+    return matmul;
   }
 
   // Every finite code is as likely as any other.
   template <typename Draw>
-  static PanelProduct random_float8(Numbers& numbers, size_t rows, size_t depth, const Draw& draw) {
-    PanelProduct product{kFloat8Types[numbers.below(2)], numbers.below(2) == 0, rows, depth};
-    product.x = rounded_to(product.bf16_input ? DType::kBf16 : DType::kF32, draw(rows * depth));
+  static PanelGemm random_float8(Numbers& numbers, size_t rows, size_t depth, const Draw& draw) {
+    PanelGemm matmul{kFloat8Types[numbers.below(2)], numbers.below(2) == 0, rows, depth};
+    matmul.x = rounded_to(matmul.bf16_input ? DType::kBf16 : DType::kF32, draw(rows * depth));
     for (const uint8_t code : numbers.bytes(depth * kPanelWidth, 256)) {
-      const float weight = value_of(product.panel_type, code);
-      product.weights.push_back(std::isnan(weight) ? 0 : weight);
+      const float weight = value_of(matmul.panel_type, code);
+      matmul.weights.push_back(std::isnan(weight) ? 0 : weight);
     }
-    if (numbers.below(2) == 0) product.start = draw(rows * kPanelWidth);
-    return product;
+    if (numbers.below(2) == 0) matmul.start = draw(rows * kPanelWidth);
+    return matmul;
   }
 
   std::vector<float> run(const Kernels& kernels) const {
@@ -105,7 +104,7 @@ struct PanelProduct {
                       .sums = sums.data(),
                       .sums_stride = kPanelWidth,
                       .accumulate = !start.empty(),
-                      .upcoming = panel.data()});
+                      .prefetch_next = panel.data()});
     return sums;
   }
 };
@@ -138,10 +137,10 @@ inline Results exercise_quantized(const Kernels& kernels, uint64_t seed) {
 
   const size_t depth =
       seed % 29 == 0 ? 262 : 2 + 2 * numbers.below(4);  // Beyond a slice, or short.
-  auto product = PanelProduct::random_float8(numbers, 1 + seed % 8, depth, draw);
-  prefix = sort_out_subnormals(product.panel_type, product.weights, subnormals);
-  if (awkward) product.weights[numbers.below(product.weights.size())] = kNan;
-  results[prefix + std::string(name_of(product.panel_type)) + "_multiply"] = product.run(kernels);
+  auto matmul = PanelGemm::random_float8(numbers, 1 + seed % 8, depth, draw);
+  prefix = sort_out_subnormals(matmul.panel_type, matmul.weights, subnormals);
+  if (awkward) matmul.weights[numbers.below(matmul.weights.size())] = kNan;
+  results[prefix + std::string(name_of(matmul.panel_type)) + "_multiply"] = matmul.run(kernels);
 
   const std::vector<float> x = draw(1 + numbers.below(70));
   for (const Encoding encoding : kFloat8Encodings) {
@@ -164,8 +163,8 @@ inline Results exercise(const Kernels& kernels, uint64_t seed) {
   const std::string format = std::string(name_of(storage_of(encoding))) + "_";
   Results results = exercise_quantized(kernels, seed);
 
-  const auto product = PanelProduct::random(numbers, draw);
-  results[std::string(name_of(product.panel_type)) + "_multiply"] = product.run(kernels);
+  const auto matmul = PanelGemm::random(numbers, draw);
+  results[std::string(name_of(matmul.panel_type)) + "_multiply"] = matmul.run(kernels);
   const std::array parts{draw(kPanelWidth), draw(kPanelWidth), draw(kPanelWidth), draw(kPanelWidth),
                          draw(kPanelWidth)};
   results[format + "finish"] = written(kPanelWidth, encoding, [&](Destination out) {

@@ -24,14 +24,14 @@ inline graph::Adapter random_adapter(const graph::Graph& graph, const AdapterSha
       return checkpoint::random_weight(node.name + part, shape.stored, rows, columns);
     };
     if (const auto* norm = node.as<graph::RmsNorm>(); norm != nullptr && shape.weights) {
-      adapter.changes[node.name].weight = random(".new", 1, norm->weight.columns());
+      adapter.deltas[node.name].weight = random(".new", 1, norm->weight.columns());
     }
     const graph::Weight* matrix = graph::matrix_of(node);
     if (matrix == nullptr) continue;
     const bool is_linear = node.as<graph::Linear>() != nullptr;
     if (is_linear && node.inputs.empty() && ++experts_seen % shape.expert_stride != 0) continue;
     const size_t width = graph.values[node.output].width;
-    graph::Change change;
+    graph::LoraDelta change;
     if (shape.weights) change.weight = random(".new", matrix->rows(), matrix->columns());
     if (shape.biases && is_linear) change.bias = random(".new_bias", 1, width);
     if (shape.rank > 0) {
@@ -40,7 +40,7 @@ inline graph::Adapter random_adapter(const graph::Graph& graph, const AdapterSha
                          random(".up", width, shape.rank), 0.7F};
       if (shape.gains) change.low_rank->gains = random(".gains", 1, width).read_all();
     }
-    if (change.weight || change.bias || change.low_rank) adapter.changes[node.name] = change;
+    if (change.weight || change.bias || change.low_rank) adapter.deltas[node.name] = change;
   }
   return adapter;
 }

@@ -9,9 +9,9 @@
 
 namespace isoline::test {
 
-struct MixtureShape {
+struct MoEShape {
   size_t experts = 0;  // None for a plain MLP.
-  size_t chosen = 2;
+  size_t top_k = 2;
   size_t width = 13;
   bool renormalize = true;
   bool shared = false;  // The plain MLP is then an expert that all tokens take.
@@ -45,7 +45,7 @@ struct Shape {
   bool gated_attention = false;
   std::optional<size_t> turned;  // How much of a head is rotary, if not all.
   float norm_offset = 0;
-  MixtureShape mixture;
+  MoEShape moe;
   DeltaShape delta;
 };
 
@@ -79,7 +79,7 @@ class TinyDecoder {
               : attend(layer, y, i == 0 ? shape_.window : std::nullopt);
       x = builder_.add(layer + "add1", x, y);
       y = norm(layer + "norm2", x, shape_.hidden);
-      y = shape_.mixture.experts > 0 ? mix_experts(layer, y) : feed_forward(layer, y);
+      y = shape_.moe.experts > 0 ? mix_experts(layer, y) : feed_forward(layer, y);
       x = builder_.add(layer + "add2", x, y);
     }
     builder_.set_layer(std::nullopt);
@@ -138,25 +138,24 @@ class TinyDecoder {
   }
 
   ValueId mix_experts(const std::string& layer, ValueId x) {
-    const MixtureShape& mixture = shape_.mixture;
+    const MoEShape& moe = shape_.moe;
     const auto each = [&](const char* part, size_t rows, size_t columns) {
       std::vector<graph::Expert> experts;
-      for (size_t i = 0; i < mixture.experts; ++i) {
+      for (size_t i = 0; i < moe.experts; ++i) {
         const std::string name = layer + "expert" + std::to_string(i) + "." + part;
         experts.push_back({name, weight(name, rows, columns)});
       }
       return experts;
     };
-    const ValueId routes =
-        builder_.route(layer + "route", linear(layer + "router", x, mixture.experts),
-                       {mixture.chosen, mixture.renormalize});
+    const ValueId routes = builder_.route(layer + "route", linear(layer + "router", x, moe.experts),
+                                          {moe.top_k, moe.renormalize});
     const ValueId gate =
-        builder_.dispatch(layer + "gates", x, routes, each("gate", mixture.width, shape_.hidden));
+        builder_.dispatch(layer + "gates", x, routes, each("gate", moe.width, shape_.hidden));
     const ValueId up =
-        builder_.dispatch(layer + "ups", x, routes, each("up", mixture.width, shape_.hidden));
+        builder_.dispatch(layer + "ups", x, routes, each("up", moe.width, shape_.hidden));
     const ValueId y = builder_.combine(layer + "downs", builder_.swiglu(layer + "acts", gate, up),
-                                       routes, each("down", shape_.hidden, mixture.width));
-    if (!mixture.shared) return y;
+                                       routes, each("down", shape_.hidden, moe.width));
+    if (!moe.shared) return y;
     const ValueId share = linear(layer + "share", x, 1);
     return builder_.add(layer + "sum", y,
                         builder_.sigmoid_gate(layer + "shared", share, feed_forward(layer, x)));

@@ -50,12 +50,12 @@ inline graph::Graph tiny_tower(size_t head_size = 12, DType stored = DType::kBf1
   return builder.finish(builder.concat("outputs", outputs));
 }
 
-// For a random picture of this many tokens.
+// For a random encoder input of this many tokens.
 inline Matrix features_of(backends::Backend& backend, const graph::Graph& tower, size_t rows,
                           size_t columns) {
-  backends::PatchStep picture(tower, rows, columns);
-  picture.fill_at_random();
-  const MatrixView view = backend.run(picture.step(), {});
+  backends::PatchStep encoder_input(tower, rows, columns);
+  encoder_input.fill_at_random();
+  const MatrixView view = backend.run(encoder_input.step(), {});
   Matrix features;
   for (size_t row = 0; row < view.rows; ++row) features.append(view.row(row));
   return features;

@@ -41,10 +41,10 @@ std::vector<bool> rounded_values(const graph::Graph& graph) {
   const auto readers = graph::readers_of(graph);
   std::vector<bool> rounded(graph.values.size(), false);
   for (const graph::Node& node : graph.nodes) {
-    const auto* gather = node.as<graph::Gather>();
+    const auto* gather = node.as<graph::AllGather>();
     rounded[node.output] = gather != nullptr
-                               ? gather->enters_products
-                               : graph::only_enters_products(node.output, readers[node.output]);
+                               ? gather->feeds_matmuls
+                               : graph::only_feeds_matmuls(node.output, readers[node.output]);
   }
   return rounded;
 }

@@ -35,7 +35,7 @@ struct Activation {
 };
 
 // The memory plan: values that are never alive together share a buffer, and a value that only
-// enters products is stored rounded, ready for them.
+// enters matmuls is stored rounded, ready for them.
 class Activations {
  public:
   Activations(const graph::Graph& graph, const std::vector<graph::Group>& groups,

@@ -22,7 +22,7 @@ void AdaptedRows::prepare(const Step& step) {
   for (const Chunk& chunk : step.chunks) {
     const auto* adapter = static_cast<const PackedAdapter*>(chunk.adapter);
     extend(tokens, chunk.length, adapter);
-    if (adapter != nullptr) width = std::max(width, adapter->widest_reduction());
+    if (adapter != nullptr) width = std::max(width, adapter->widest_shrink());
   }
   for (const size_t row : step.outputs) extend(outputs, 1, adapter_of(graph::Axis::kTokens, row));
 
@@ -37,13 +37,13 @@ const PackedAdapter* AdaptedRows::adapter_of(graph::Axis axis, size_t row) const
                      : std::prev(std::ranges::upper_bound(all, row, {}, &Stretch::first))->adapter;
 }
 
-void AdaptedRows::reduce(const PackedReduction& reduction, const PanelTask& task) const {
+void AdaptedRows::shrink(const PackedShrink& shrink, const PanelTask& task) const {
   const size_t first = task.panel * kPanelWidth;
-  reduction.down->multiply(task);
+  shrink.down->multiply(task);
   task.kernels.add_scaled({.rows = task.rows,
                            .parts = task.sums,
                            .parts_per_row = 1,
-                           .scales = &reduction.scales[first],
+                           .scales = &shrink.scales[first],
                            .sums = task.sums});
   task.kernels.finish({.rows = task.rows,
                        .sums = task.sums,
@@ -51,23 +51,23 @@ void AdaptedRows::reduce(const PackedReduction& reduction, const PanelTask& task
                        .out_stride = reduced_.stride});
 }
 
-void AdaptedRows::expand(const PackedChange& change, const PanelTask& task) const {
-  if (change.up == nullptr) return;
+void AdaptedRows::expand(const PackedDelta& delta, const PanelTask& task) const {
+  if (delta.up == nullptr) return;
   Activation directions = reduced_;
-  directions.data = reduced_.at(0, change.first_direction).data;
-  change.up->multiply({.kernels = task.kernels,
-                       .x = directions,
-                       .first_row = task.first_row,
-                       .rows = task.rows,
-                       .panel = task.panel,
-                       .sums = task.sums,
-                       .upcoming = change.up->panel(task.panel + 1),
-                       .accumulate = true});
-  if (change.gains.empty()) return;
+  directions.data = reduced_.at(0, delta.first_direction).data;
+  delta.up->multiply({.kernels = task.kernels,
+                      .x = directions,
+                      .first_row = task.first_row,
+                      .rows = task.rows,
+                      .panel = task.panel,
+                      .sums = task.sums,
+                      .prefetch_next = delta.up->panel(task.panel + 1),
+                      .accumulate = true});
+  if (delta.gains.empty()) return;
   task.kernels.add_scaled({.rows = task.rows,
                            .parts = task.sums,
                            .parts_per_row = 1,
-                           .scales = &change.gains[task.panel * kPanelWidth],
+                           .scales = &delta.gains[task.panel * kPanelWidth],
                            .sums = task.sums});
 }
 

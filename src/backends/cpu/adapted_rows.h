@@ -23,24 +23,24 @@ class AdaptedRows {
 
   void prepare(const Step& step);
 
-  // They cover all the rows. There are none if no row of the step has an adapter.
+  // The stretches cover all rows. There are none if no row of the step has an adapter.
   const std::vector<Stretch>& stretches(graph::Axis axis) const {
     return stretches_[static_cast<size_t>(axis)];
   }
   const PackedAdapter* adapter_of(graph::Axis axis, size_t row) const;
   // Null if the row's adapter, if it has one, leaves the node alone.
-  const PackedChange* change_of(graph::Axis axis, size_t row, graph::ValueId node) const {
+  const PackedDelta* delta_of(graph::Axis axis, size_t row, graph::ValueId node) const {
     const PackedAdapter* adapter = adapter_of(axis, row);
-    return adapter != nullptr ? adapter->change(node) : nullptr;
+    return adapter != nullptr ? adapter->delta(node) : nullptr;
   }
 
-  // Room for each row's inputs, once a stage has reduced them to its adapter's ranks.
+  // Room for each row's inputs, once a fused op has reduced them to its adapter's ranks.
   const Activation& reduced() const { return reduced_; }
 
   // Multiplies some rows by one panel of the down projections and their scales, into reduced().
-  void reduce(const PackedReduction& reduction, const PanelTask& task) const;
-  // Adds one panel of a change's up projection to some rows' sums, and applies its gains.
-  void expand(const PackedChange& change, const PanelTask& task) const;
+  void shrink(const PackedShrink& shrink, const PanelTask& task) const;
+  // Adds one panel of a delta's up projection to some rows' sums, and applies its gains.
+  void expand(const PackedDelta& delta, const PanelTask& task) const;
 
  private:
   std::array<std::vector<Stretch>, 2> stretches_;  // By axis.

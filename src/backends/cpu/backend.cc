@@ -2,16 +2,16 @@
 
 #include <algorithm>
 
-#include "backends/cpu/stage.h"
+#include "backends/cpu/fused_op.h"
 #include "graph/select_early.h"
 
 namespace isoline::backends::cpu {
 namespace {
 
-size_t most_experts_chosen(const graph::Graph& graph) {
+size_t largest_top_k(const graph::Graph& graph) {
   size_t most = 1;
   for (const graph::Node& node : graph.nodes) {
-    if (const auto* route = node.as<graph::Route>()) most = std::max(most, route->chosen);
+    if (const auto* route = node.as<graph::TopKRouter>()) most = std::max(most, route->top_k);
   }
   return most;
 }
@@ -31,18 +31,18 @@ class CpuBackend final : public Backend {
             .activations{graph_, groups_, precision, options.capacity},
             .cache{graph_, precision.cache, options.capacity.blocks, options.capacity.state_blocks},
             .angles{graph_, options.capacity.tokens},
-            .adapted{options.capacity.tokens * most_experts_chosen(graph_), precision.operands},
+            .adapted{options.capacity.tokens * largest_top_k(graph_), precision.operands},
             .thread_scratch{Scratch(pool.size())},
             .shared_scratch{Scratch(1)}} {
-    for (const graph::Group& group : groups_) stages_.push_back(make_stage(group));
+    for (const graph::Group& group : groups_) ops_.push_back(make_op(group));
   }
 
   MatrixView run(const Step& step, const Observer& observer) override {
     for (const BlockCopy& copy : step.copies) resources_.cache.copy(copy, resources_.pool);
     resources_.adapted.prepare(step);
     resources_.angles.prepare(step, resources_.pool);
-    for (size_t i = 0; i < stages_.size(); ++i) {
-      stages_[i]->run(step);
+    for (size_t i = 0; i < ops_.size(); ++i) {
+      ops_[i]->run(step);
       if (observer) {
         observer({graph_, groups_[i], resources_.kernels.name,
                   [&](graph::ValueId id) { return resources_.activations[id].copy(step); }});
@@ -69,25 +69,25 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  std::unique_ptr<Stage> make_stage(const graph::Group& group) {
+  std::unique_ptr<FusedOp> make_op(const graph::Group& group) {
     using enum graph::Group::Pattern;
     const graph::Node& first = *group.nodes[0];
-    if (first.as<graph::Convolution>() != nullptr) return make_recurrent_stage(group, resources_);
-    if (first.as<graph::Combine>() != nullptr) return make_expert_stage(group, resources_);
-    if (first.as<graph::Gather>() != nullptr) return make_gather_stage(first, resources_);
+    if (first.as<graph::Convolution>() != nullptr) return make_recurrent_op(group, resources_);
+    if (first.as<graph::Combine>() != nullptr) return make_moe_op(group, resources_);
+    if (first.as<graph::AllGather>() != nullptr) return make_all_gather_op(first, resources_);
     switch (group.pattern) {
-      case kSingle: return make_row_stage(first, resources_);
-      case kAttention: return make_attention_stage(graph_, group, resources_);
-      case kGatedDelta: return make_recurrent_stage(group, resources_);
-      case kGatedDispatch: return make_expert_stage(group, resources_);
-      default: return make_linear_stage(group, resources_);
+      case kSingle: return make_row_op(first, resources_);
+      case kAttention: return make_attention_op(graph_, group, resources_);
+      case kGatedDelta: return make_recurrent_op(group, resources_);
+      case kGatedDispatch: return make_moe_op(group, resources_);
+      default: return make_linear_op(group, resources_);
     }
   }
 
   graph::Graph graph_;
   std::vector<graph::Group> groups_;
   Resources resources_;
-  std::vector<std::unique_ptr<Stage>> stages_;
+  std::vector<std::unique_ptr<FusedOp>> ops_;
 };
 
 }  // namespace
@@ -95,7 +95,7 @@ class CpuBackend final : public Backend {
 Footprint footprint(const graph::Graph& graph, const Options& options) {
   const Precision precision(options);
   const graph::Graph planned = graph::select_early(graph);
-  const Cache cache(planned, precision.cache, 0, options.capacity.state_blocks);
+  const PagedKvCache cache(planned, precision.cache, 0, options.capacity.state_blocks);
   return {
       .weights = PackedWeights::bytes_for(planned, precision),
       .workspace = Activations(planned, graph::fuse(planned), precision, options.capacity).bytes(),

@@ -12,7 +12,7 @@
 namespace isoline::backends::cpu {
 
 struct Options {
-  DType dtype;  // Of the cache, and of what enters a product; see Precision.
+  DType dtype;  // Of the cache, and of what enters a matmul; see Precision.
   Capacity capacity;
   const Kernels& kernels;
   std::optional<DType> cache;  // An FP8 type, in place of `dtype`.

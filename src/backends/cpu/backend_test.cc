@@ -29,7 +29,7 @@ INSTANTIATE_TEST_SUITE_P(
         {"WideHeads", {.heads = 2, .head_size = 130, .qk_norm = true}},
         {"ManyQueriesToAKey", {.heads = 50, .kv_heads = 1, .head_size = 2}},
         {"BiasesAndTiedHead", {.biases = true, .tied = true}},
-        {"DeepProducts", {.intermediate = 2051, .layers = 1}, 9},
+        {"DeepMatmuls", {.intermediate = 2051, .layers = 1}, 9},
         {"WindowOfOne", {.window = 1}},
         {"WindowAcrossSegments", {.qk_norm = true, .window = 100}, 610},
     }),
@@ -86,7 +86,7 @@ TEST_P(QuantizedAgainstReference, AgreesOnWholePanels) {
   expect_agreement_at_any_precision(with_formats(TinyDecoder::build(shape), {GetParam()}), 135);
 }
 
-TEST_P(QuantizedAgainstReference, AgreesOnDeepProducts) {
+TEST_P(QuantizedAgainstReference, AgreesOnDeepMatmuls) {
   const Shape shape{.intermediate = 2051, .layers = 1};
   expect_agreement_at_any_precision(with_formats(TinyDecoder::build(shape), {GetParam()}), 7);
 }
@@ -138,7 +138,7 @@ TEST(CpuBackend, ANanPassesThroughQuantizedWeightsAndAFloat8Cache) {
   }
 }
 
-// A product reads E4M3's NaN as a number, so the cache has to remember it in another way.
+// A matmul reads E4M3's NaN as a number, so the cache has to remember it in another way.
 TEST(CpuBackend, ANanInOneElementOfAKeyOrAValueIsNotLostInAFloat8Cache) {
   ThreadPool pool(1);
   for (const std::string name : {"0.k", "0.v"}) {

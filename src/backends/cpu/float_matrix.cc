@@ -10,9 +10,9 @@ namespace {
 // A task's sums, the slice of panel in use and the slice being prefetched all stay in L2.
 constexpr size_t kMaxSliceDepth = 1024;
 
-// The task's product with `part`, which is a panel or a stretch of one, from input `first` on.
-Product product_with(const PanelTask& task, const Panels& part, size_t first, float* sums,
-                     const std::byte* upcoming) {
+// The task's matmul with `part`, which is a panel or a stretch of one, from input `first` on.
+GemmArgs args_with(const PanelTask& task, const Panels& part, size_t first, float* sums,
+                   const std::byte* prefetch_next) {
   return {.x = task.x.at(task.first_row, first).data,
           .x_stride = task.x.stride,
           .x_encoding = task.x.encoding,
@@ -23,34 +23,34 @@ Product product_with(const PanelTask& task, const Panels& part, size_t first, fl
           .sums = sums,
           .sums_stride = kPanelWidth,
           .accumulate = task.accumulate,
-          .upcoming = upcoming};
+          .prefetch_next = prefetch_next};
 }
 
 // Slicing the depth leaves each chain of sums, and so its bits, as it is.
-void multiply_slices(const Kernels& kernels, const Product& whole) {
+void multiply_slices(const Kernels& kernels, const GemmArgs& whole) {
   const size_t slice = round_up(ceil_div(whole.depth, ceil_div(whole.depth, kMaxSliceDepth)), 2);
   const size_t slice_bytes = slice * kPanelWidth * size_of(whole.panel_type);
-  Product part = whole;
+  GemmArgs part = whole;
   for (size_t k = 0; k < whole.depth; k += slice) {
     part.depth = std::min(slice, whole.depth - k);
-    part.upcoming = k + slice < whole.depth ? part.panel + slice_bytes : whole.upcoming;
+    part.prefetch_next = k + slice < whole.depth ? part.panel + slice_bytes : whole.prefetch_next;
     kernels.multiply(part);
     part.x += slice * size_of(whole.x_encoding);
-    part.panel = part.upcoming;
+    part.panel = part.prefetch_next;
     part.accumulate = true;
   }
 }
 
-// The same product with `count` panels that are `stride` bytes apart.
-void multiply_spaced(const Kernels& kernels, const Product& first, size_t count, size_t stride) {
-  std::array<Product, kMaxAbreast> products{};
+// The same matmul with `count` panels that are `stride` bytes apart.
+void multiply_spaced(const Kernels& kernels, const GemmArgs& first, size_t count, size_t stride) {
+  std::array<GemmArgs, kMaxStreams> matmuls{};
   for (size_t i = 0; i < count; ++i) {
-    products[i] = first;
-    products[i].panel += i * stride;
-    products[i].upcoming += i * stride;
-    products[i].sums += i * first.rows * kPanelWidth;
+    matmuls[i] = first;
+    matmuls[i].panel += i * stride;
+    matmuls[i].prefetch_next += i * stride;
+    matmuls[i].sums += i * first.rows * kPanelWidth;
   }
-  kernels.multiply_abreast(products.data(), count);
+  kernels.multi_stream_gemv(matmuls.data(), count);
 }
 
 checkpoint::PanelLayout layout_of_panels(DType dtype, size_t panel_bytes) {
@@ -85,16 +85,16 @@ class PlainMatrix final : public PackedMatrix {
   }
 
   void multiply(const PanelTask& task) const override {
-    multiply_slices(task.kernels, product_of(task));
+    multiply_slices(task.kernels, args_for(task));
   }
 
  private:
-  void multiply_abreast(const PanelTask& task, size_t count) const override {
-    multiply_spaced(task.kernels, product_of(task), count, panel_bytes_);
+  void multi_stream_gemv(const PanelTask& task, size_t count) const override {
+    multiply_spaced(task.kernels, args_for(task), count, panel_bytes_);
   }
 
-  Product product_of(const PanelTask& task) const {
-    return product_with(task, view(task.panel), 0, task.sums, task.upcoming);
+  GemmArgs args_for(const PanelTask& task) const {
+    return args_with(task, view(task.panel), 0, task.sums, task.prefetch_next);
   }
   Panels view(size_t index) const { return {panel(index), dtype_, kPanelWidth, depth_}; }
 
@@ -145,22 +145,23 @@ class Fp8Matrix final : public PackedMatrix {
     }
   }
 
-  void multiply(const PanelTask& task) const override { multiply_abreast(task, 1); }
+  void multiply(const PanelTask& task) const override { multi_stream_gemv(task, 1); }
 
  private:
   static constexpr DType kType = DType::kE4m3;
 
-  void multiply_abreast(const PanelTask& task, size_t count) const override {
+  void multi_stream_gemv(const PanelTask& task, size_t count) const override {
     for (size_t k = 0; k < depth_; k += group_) {
       for (size_t i = 0; i < count; ++i) {
         const float* group_scales = scales(task.panel + i, k / group_);
         for (size_t at = 0; at < kPanelWidth; at += 16) __builtin_prefetch(group_scales + at);
       }
       const Panels part = view(task.panel, k, std::min(group_, depth_ - k));
-      const std::byte* upcoming = k + group_ < depth_ ? part.data + part.bytes() : task.upcoming;
-      const Product product = product_with(task, part, k, task.spare, upcoming);
-      count == 1 ? multiply_slices(task.kernels, product)
-                 : multiply_spaced(task.kernels, product, count, panel_bytes_);
+      const std::byte* prefetch_next =
+          k + group_ < depth_ ? part.data + part.bytes() : task.prefetch_next;
+      const GemmArgs matmul = args_with(task, part, k, task.spare, prefetch_next);
+      count == 1 ? multiply_slices(task.kernels, matmul)
+                 : multiply_spaced(task.kernels, matmul, count, panel_bytes_);
       for (size_t i = 0; i < count; ++i) {
         const size_t offset = i * task.rows * kPanelWidth;
         task.kernels.add_scaled({.rows = task.rows,

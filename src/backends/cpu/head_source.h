@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "backends/cpu/stage.h"
+#include "backends/cpu/fused_op.h"
 
 namespace isoline::backends::cpu {
 
@@ -33,8 +33,8 @@ class HeadSource {
     const float* later = input_.floats(std::min(row + 4, input_.most_rows - 1), head * head_size_);
     for (size_t i = 0; i < head_size_; i += 16) __builtin_prefetch(later + i);
     if (!norm_weight_.empty()) {
-      const PackedChange* change = adapted_.change_of(graph::Axis::kTokens, row, norm_);
-      kernels_.rms_norm(x, (change != nullptr ? change->norm_weight : norm_weight_).data(),
+      const PackedDelta* delta = adapted_.delta_of(graph::Axis::kTokens, row, norm_);
+      kernels_.rms_norm(x, (delta != nullptr ? delta->norm_weight : norm_weight_).data(),
                         head_size_, epsilon_, as_floats(temporary));
       x = temporary;
     }

@@ -51,29 +51,29 @@ void PackedAdapter::add_group(const graph::Adapter& adapter,
                               const std::vector<const graph::Node*>& nodes) {
   Matrix downs;
   std::optional<DType> stored;
-  PackedReduction reduction;
+  PackedShrink shrink;
   for (const graph::Node* node : nodes) {
-    const graph::Change* change = adapter.find(*node);
-    if (change == nullptr) continue;
-    PackedChange& packed = changes_[node->output];
+    const graph::LoraDelta* delta = adapter.find(*node);
+    if (delta == nullptr) continue;
+    PackedDelta& packed = deltas_[node->output];
     if (node->as<graph::RmsNorm>() != nullptr) {
       const auto norm = std::get<graph::RmsNorm>(adapter.apply(*node));
       packed.norm_weight = norm.gains();
       if (norm.bias) packed.bias = norm.bias->read_all();
       continue;
     }
-    if (change->weight) packed.weight = add_matrix(*change->weight, change->weight->dtype());
-    if (change->bias) packed.bias = padded(change->bias->read_all());
-    if (!change->low_rank) continue;
+    if (delta->weight) packed.weight = add_matrix(*delta->weight, delta->weight->dtype());
+    if (delta->bias) packed.bias = padded(delta->bias->read_all());
+    if (!delta->low_rank) continue;
 
-    const auto& [down, up, scale, gains] = *change->low_rank;
+    const auto& [down, up, scale, gains] = *delta->low_rank;
     packed.up = add_matrix(up, up.dtype());
     packed.gains = padded(gains);
-    packed.first_direction = reduction.scales.size();
-    // A product reads its inputs in pairs.
-    reduction.scales.resize(packed.first_direction + round_up(up.columns(), 2), scale);
+    packed.first_direction = shrink.scales.size();
+    // A matmul reads its inputs in pairs.
+    shrink.scales.resize(packed.first_direction + round_up(up.columns(), 2), scale);
     if (node->as<graph::Embedding>() != nullptr) {
-      reduction.down = add_matrix(down, down.dtype());
+      shrink.down = add_matrix(down, down.dtype());
       continue;
     }
     const Matrix rows = down.read_rows(0, down.rows());
@@ -81,11 +81,11 @@ void PackedAdapter::add_group(const graph::Adapter& adapter,
     if (rows.rows() % 2 != 0) downs.append(std::vector<float>(rows.columns()));
     stored = stored.value_or(down.dtype()) == down.dtype() ? down.dtype() : DType::kF32;
   }
-  if (stored) reduction.down = add_matrix(checkpoint::weight_of("", std::move(downs)), *stored);
-  if (reduction.down == nullptr) return;
-  reduction.scales = padded(std::move(reduction.scales));
-  widest_reduction_ = std::max(widest_reduction_, reduction.scales.size());
-  reductions_[nodes.front()->output] = std::move(reduction);
+  if (stored) shrink.down = add_matrix(checkpoint::weight_of("", std::move(downs)), *stored);
+  if (shrink.down == nullptr) return;
+  shrink.scales = padded(std::move(shrink.scales));
+  widest_shrink_ = std::max(widest_shrink_, shrink.scales.size());
+  shrinks_[nodes.front()->output] = std::move(shrink);
 }
 
 }  // namespace isoline::backends::cpu

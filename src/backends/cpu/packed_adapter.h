@@ -8,7 +8,7 @@
 namespace isoline::backends::cpu {
 
 // What an adapter does to one node. Vectors over channels are padded to whole panels.
-struct PackedChange {
+struct PackedDelta {
   const PackedMatrix* weight = nullptr;
   std::vector<float> norm_weight;
   std::vector<float> bias;
@@ -18,7 +18,7 @@ struct PackedChange {
 };
 
 // The down projections of one group of nodes, side by side, so that small ranks share a panel.
-struct PackedReduction {
+struct PackedShrink {
   const PackedMatrix* down = nullptr;
   std::vector<float> scales;
 };
@@ -30,9 +30,9 @@ class PackedAdapter final : public LoadedAdapter {
 
   // Each is null if there is none. A node is known by its output, and a group by its first node.
   // Each expert has groups of its own.
-  const PackedChange* change(graph::ValueId node) const { return find(changes_, node); }
-  const PackedReduction* reduction(graph::ValueId group) const { return find(reductions_, group); }
-  size_t widest_reduction() const { return widest_reduction_; }
+  const PackedDelta* delta(graph::ValueId node) const { return find(deltas_, node); }
+  const PackedShrink* shrink(graph::ValueId group) const { return find(shrinks_, group); }
+  size_t widest_shrink() const { return widest_shrink_; }
 
  private:
   template <typename T>
@@ -53,9 +53,9 @@ class PackedAdapter final : public LoadedAdapter {
   std::vector<Pending> pending_;
   std::vector<std::unique_ptr<PackedMatrix>> matrices_;
   PageBuffer memory_;
-  std::unordered_map<graph::ValueId, PackedChange> changes_;
-  std::unordered_map<graph::ValueId, PackedReduction> reductions_;
-  size_t widest_reduction_ = 0;
+  std::unordered_map<graph::ValueId, PackedDelta> deltas_;
+  std::unordered_map<graph::ValueId, PackedShrink> shrinks_;
+  size_t widest_shrink_ = 0;
 };
 
 }  // namespace isoline::backends::cpu

@@ -12,12 +12,12 @@ namespace isoline::backends::cpu {
 // The form in which an integer matrix takes its inputs.
 struct InputForm {
   IntegerFormat format;
-  Runs runs;
-  size_t digits;
+  QuantBlocks blocks;
+  size_t terms;
 
   bool operator==(const InputForm& other) const {
     return format.code == other.format.code && format.has_zeros == other.format.has_zeros &&
-           runs == other.runs;
+           blocks == other.blocks;
   }
 };
 
@@ -25,14 +25,15 @@ struct InputForm {
 struct PanelTask {
   const Kernels& kernels;
   const Activation& x;
-  const InputRun* rounded;  // [runs][all_rows][digits], if the matrix has an input form.
+  const ActivationBlock*
+      rounded;  // [blocks][all_rows][residual terms], if the matrix has an input form.
   size_t all_rows;
   size_t first_row;
   size_t rows;
   size_t panel;
   float* sums;   // [rows][kPanelWidth]
-  float* spare;  // Room for as many again, kMaxDigits times.
-  const std::byte* upcoming;
+  float* spare;  // Room for as many again, kMaxResidualTerms times.
+  const std::byte* prefetch_next;
   bool accumulate = false;  // Continue the chains already in `sums`. Only for a plain matrix.
 };
 
@@ -57,15 +58,15 @@ class PackedMatrix {
   virtual void multiply(const PanelTask& task) const = 0;
   virtual const InputForm* input_form() const { return nullptr; }
 
-  // The task for `count` consecutive panels, up to kMaxAbreast. Their sums follow each other, and
+  // The task for `count` consecutive panels, up to kMaxStreams. Their sums follow each other, and
   // so do the panels that are upcoming.
   void multiply_panels(const PanelTask& task, size_t count) const;
 
  protected:
   explicit PackedMatrix(size_t channels) : panels_(ceil_div(channels, kPanelWidth)) {}
 
-  // The same, for few enough rows to read the panels side by side.
-  virtual void multiply_abreast(const PanelTask& task, size_t count) const = 0;
+  // `multiply_panels` for so few rows that the panels are read as parallel streams.
+  virtual void multi_stream_gemv(const PanelTask& task, size_t count) const = 0;
 
   size_t panel_bytes_ = 0;
 
@@ -79,6 +80,6 @@ size_t panels_per_task(size_t panels, size_t threads);
 
 std::unique_ptr<PackedMatrix> make_plain_matrix(const graph::Weight& weight, DType dtype);
 std::unique_ptr<PackedMatrix> make_fp8_matrix(const graph::Weight& weight);
-std::unique_ptr<PackedMatrix> make_integer_matrix(const graph::Weight& weight, size_t digits);
+std::unique_ptr<PackedMatrix> make_integer_matrix(const graph::Weight& weight, size_t terms);
 
 }  // namespace isoline::backends::cpu

@@ -6,14 +6,14 @@
 namespace isoline::backends::cpu {
 namespace {
 
-std::unique_ptr<PackedMatrix> make_matrix(const graph::Weight& weight, DType dtype, size_t digits) {
+std::unique_ptr<PackedMatrix> make_matrix(const graph::Weight& weight, DType dtype, size_t terms) {
   if (!weight.quantization()) return make_plain_matrix(weight, dtype);
-  return takes_runs(weight.quantization()->code) ? make_integer_matrix(weight, digits)
-                                                 : make_fp8_matrix(weight);
+  return quantizes_activations(weight.quantization()->code) ? make_integer_matrix(weight, terms)
+                                                            : make_fp8_matrix(weight);
 }
 
 std::unique_ptr<PackedMatrix> make_matrix(const graph::Weight& weight, const Precision& precision) {
-  return make_matrix(weight, precision.weights(weight.dtype()), precision.digits);
+  return make_matrix(weight, precision.weights(weight.dtype()), precision.terms);
 }
 
 }  // namespace

@@ -10,16 +10,17 @@ struct Precision {
       : dtype(options.dtype),
         cache(options.cache.value_or(dtype)),
         operands(dtype == DType::kBf16 ? options.kernels.bf16_operands : Encoding::kF32),
-        digits(options.activation_bits.value_or(dtype == DType::kF32 ? 8 * kMaxDigits : 8) / 8) {}
+        terms(options.activation_bits.value_or(dtype == DType::kF32 ? 8 * kMaxResidualTerms : 8) /
+              8) {}
 
   DType dtype;
   DType cache;
-  Encoding operands;  // The activations that enter a product.
-  size_t digits;      // Of those that meet integer weights.
+  Encoding operands;  // The activations that enter a matmul.
+  size_t terms;       // Residual terms of the activations that meet integer weights.
 
   // Only bfloat16 asks for weights to be rounded, since its dot product takes nothing else.
   Rounding rounding() const {
-    Rounding result{.cache = cache, .digits = digits};
+    Rounding result{.cache = cache, .terms = terms};
     if (dtype == DType::kBf16) result.weights = result.operands = dtype;
     return result;
   }

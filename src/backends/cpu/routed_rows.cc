@@ -15,7 +15,7 @@ RoutedRows::RoutedRows(std::span<const graph::Node* const> nodes, Resources& res
     : resources_(resources),
       x_(resources.activations[nodes[0]->inputs[0]]),
       routes_(resources.activations[nodes[0]->inputs[1]]),
-      chosen_(routes_.value.width / 2),
+      top_k_(routes_.value.width / 2),
       width_(matrix_of(experts_of(nodes[0]->op)[0])->columns()),
       slot_step_(nodes[0]->as<graph::Combine>() != nullptr ? width_ : 0),
       experts_(experts_of(nodes[0]->op).size()) {
@@ -25,20 +25,20 @@ RoutedRows::RoutedRows(std::span<const graph::Node* const> nodes, Resources& res
       const PackedMatrix& weight = resources.weights[*matrix_of(expert)];
       banks++->push_back({&weight, expert.output});
       if (const InputForm* form = weight.input_form()) {
-        runs_per_pick_ = std::max(runs_per_pick_, form->runs.count() * form->digits);
+        blocks_per_pick_ = std::max(blocks_per_pick_, form->blocks.count() * form->terms);
       }
     }
   }
 
-  const size_t most_picks = x_.most_rows * chosen_;
+  const size_t most_picks = x_.most_rows * top_k_;
   ScratchLayout layout;
   for (size_t bank = 0; bank < nodes.size(); ++bank) {
-    const size_t own = layout.add<InputRun>(most_picks * runs_per_pick_);
+    const size_t own = layout.add<ActivationBlock>(most_picks * blocks_per_pick_);
     for (std::vector<Projection>& banks : experts_) {
       const InputForm* form = banks[bank].weight->input_form();
       const InputForm* first = banks[0].weight->input_form();
       if (form == nullptr || (bank > 0 && first != nullptr && *first == *form)) continue;
-      banks[bank].rounder.emplace(*form, resources);
+      banks[bank].quantizer.emplace(*form, resources);
       banks[bank].rounded = own;
     }
   }
@@ -65,7 +65,7 @@ void RoutedRows::sort(size_t first_row, size_t end_row) {
   const auto for_each_pick = [&](const auto& visit) {
     for (auto row = static_cast<uint32_t>(first_row); row < end_row; ++row) {
       const float* experts = routes_.floats(row);
-      for (uint32_t slot = 0; slot < chosen_; ++slot) {
+      for (uint32_t slot = 0; slot < top_k_; ++slot) {
         visit(static_cast<size_t>(experts[slot]), Pick{row, slot});
       }
     }
@@ -74,7 +74,7 @@ void RoutedRows::sort(size_t first_row, size_t end_row) {
   places_.assign(experts_.size(), 0);
   for_each_pick([&](size_t expert, Pick /*pick*/) { ++places_[expert]; });
   std::exclusive_scan(places_.begin(), places_.end(), places_.begin(), next);
-  picks_.resize(next + (end_row - first_row) * chosen_);
+  picks_.resize(next + (end_row - first_row) * top_k_);
   for_each_pick([&](size_t expert, Pick pick) { picks_[places_[expert]++] = pick; });
 
   for (size_t expert = 0; expert < experts_.size(); ++expert) {
@@ -92,7 +92,7 @@ void RoutedRows::sort(size_t first_row, size_t end_row) {
 const PackedAdapter* RoutedRows::adapter_for(size_t expert, Pick pick) const {
   const PackedAdapter* adapter = resources_.adapted.adapter_of(x_.value.axis, pick.row);
   const auto is_changed = [&](const Projection& each) {
-    return adapter->change(each.node) != nullptr;
+    return adapter->delta(each.node) != nullptr;
   };
   return adapter != nullptr && std::ranges::any_of(experts_[expert], is_changed) ? adapter
                                                                                  : nullptr;
@@ -109,38 +109,38 @@ void RoutedRows::gather(const Batch& batch, size_t thread) const {
     const Pick pick = picks_[batch.first + i];
     const Destination x = x_.at(pick.row, pick.slot * slot_step_);
     for (const Projection& bank : banks) {
-      if (bank.rounder) bank.rounder->round(x, i, batch.count, rounded(bank, batch), thread);
+      if (bank.quantizer) bank.quantizer->round(x, i, batch.count, rounded(bank, batch), thread);
     }
     if (!copies) continue;
     std::memcpy(floats.at(batch.first + i).data, x.data, width_ * size_of(x.encoding));
-    // A product reads BF16 and FP8 in pairs, and so one element past an odd width.
+    // A matmul reads BF16 and FP8 in pairs, and so one element past an odd width.
     std::memset(floats.at(batch.first + i, width_).data, 0, size_of(x.encoding));
   }
 
-  const PackedReduction* reduction =
-      batch.adapter != nullptr ? batch.adapter->reduction(banks[0].node) : nullptr;
-  for (size_t panel = 0; reduction != nullptr && panel < reduction->down->panels(); ++panel) {
-    resources_.adapted.reduce(*reduction, {.kernels = resources_.kernels,
-                                           .x = floats,
-                                           .first_row = batch.first,
-                                           .rows = batch.count,
-                                           .panel = panel,
-                                           .sums = resources_.thread_scratch.at<float>(thread, 0),
-                                           .upcoming = reduction->down->panel(panel + 1)});
+  const PackedShrink* shrink =
+      batch.adapter != nullptr ? batch.adapter->shrink(banks[0].node) : nullptr;
+  for (size_t panel = 0; shrink != nullptr && panel < shrink->down->panels(); ++panel) {
+    resources_.adapted.shrink(*shrink, {.kernels = resources_.kernels,
+                                        .x = floats,
+                                        .first_row = batch.first,
+                                        .rows = batch.count,
+                                        .panel = panel,
+                                        .sums = resources_.thread_scratch.at<float>(thread, 0),
+                                        .prefetch_next = shrink->down->panel(panel + 1)});
   }
 }
 
-// A mixture's rows spread out, so that a step of many sequences may still have only small batches.
+// An MoE's rows spread out, so that a step of many sequences may still have only small batches.
 size_t RoutedRows::task_width(size_t panels) const {
-  const bool few = picks_.size() <= batches_.size() * resources_.kernels.rows_abreast;
-  const auto fits = [](const Batch& batch) { return batch.count * kMaxAbreast <= kMaxBatchRows; };
+  const bool few = picks_.size() <= batches_.size() * resources_.kernels.multi_stream_rows;
+  const auto fits = [](const Batch& batch) { return batch.count * kMaxStreams <= kMaxBatchRows; };
   return few && std::ranges::all_of(batches_, fits)
              ? panels_per_task(panels, resources_.pool.size())
              : 1;
 }
 
 float* RoutedRows::multiply(size_t bank, const Batch& batch, Range panels,
-                            const std::byte* upcoming, size_t thread) const {
+                            const std::byte* prefetch_next, size_t thread) const {
   const Projection& projection = experts_[batch.expert][bank];
   auto* spare = resources_.thread_scratch.at<float>(thread, 0);
   Activation floats = gathered();
@@ -152,28 +152,28 @@ float* RoutedRows::multiply(size_t bank, const Batch& batch, Range panels,
                  .first_row = 0,
                  .rows = batch.count,
                  .panel = panels.first,
-                 .sums = spare + (kMaxDigits + bank) * kBatchSums,
+                 .sums = spare + (kMaxResidualTerms + bank) * kBatchSums,
                  .spare = spare,
-                 .upcoming = upcoming};
-  const PackedChange* change =
-      batch.adapter != nullptr ? batch.adapter->change(projection.node) : nullptr;
-  const bool replaced = change != nullptr && change->weight != nullptr;
-  (replaced ? change->weight : projection.weight)->multiply_panels(task, panels.count);
+                 .prefetch_next = prefetch_next};
+  const PackedDelta* delta =
+      batch.adapter != nullptr ? batch.adapter->delta(projection.node) : nullptr;
+  const bool replaced = delta != nullptr && delta->weight != nullptr;
+  (replaced ? delta->weight : projection.weight)->multiply_panels(task, panels.count);
   float* const sums = task.sums;
-  for (; change != nullptr && task.panel < panels.end(); ++task.panel) {
-    adapt(*change, batch, task);
+  for (; delta != nullptr && task.panel < panels.end(); ++task.panel) {
+    adapt(*delta, batch, task);
     task.sums += batch.count * kPanelWidth;
   }
   return sums;
 }
 
-void RoutedRows::adapt(const PackedChange& change, const Batch& batch, PanelTask task) const {
+void RoutedRows::adapt(const PackedDelta& delta, const Batch& batch, PanelTask task) const {
   task.first_row = batch.first;
-  resources_.adapted.expand(change, task);
-  if (change.bias.empty()) return;
+  resources_.adapted.expand(delta, task);
+  if (delta.bias.empty()) return;
   resources_.kernels.finish({.rows = batch.count,
                              .sums = task.sums,
-                             .bias = &change.bias[task.panel * kPanelWidth],
+                             .bias = &delta.bias[task.panel * kPanelWidth],
                              .out = as_floats(task.sums),
                              .out_stride = kPanelWidth * sizeof(float)});
 }
@@ -184,9 +184,9 @@ Activation RoutedRows::gathered() const {
           .encoding = x_.encoding};
 }
 
-InputRun* RoutedRows::rounded(const Projection& projection, const Batch& batch) const {
-  return resources_.shared_scratch.at<InputRun>(0, projection.rounded) +
-         batch.first * runs_per_pick_;
+ActivationBlock* RoutedRows::rounded(const Projection& projection, const Batch& batch) const {
+  return resources_.shared_scratch.at<ActivationBlock>(0, projection.rounded) +
+         batch.first * blocks_per_pick_;
 }
 
 }  // namespace isoline::backends::cpu

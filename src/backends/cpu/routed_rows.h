@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "backends/cpu/rounded_inputs.h"
-#include "backends/cpu/stage.h"
+#include "backends/cpu/fused_op.h"
+#include "backends/cpu/quantized_activations.h"
 
 namespace isoline::backends::cpu {
 
@@ -32,7 +32,7 @@ class RoutedRows {
 
   // How much of the start of each thread's scratch is taken.
   static constexpr size_t thread_bytes(size_t banks) {
-    return (kMaxDigits + banks) * kMaxBatchRows * kPanelWidth * sizeof(float);
+    return (kMaxResidualTerms + banks) * kMaxBatchRows * kPanelWidth * sizeof(float);
   }
 
   size_t rows(const Step& step) const { return x_.rows(step); }
@@ -47,7 +47,7 @@ class RoutedRows {
   std::span<const Pick> picks(const Batch& batch) const {
     return std::span(picks_).subspan(batch.first, batch.count);
   }
-  float share(Pick pick) const { return *routes_.floats(pick.row, chosen_ + pick.slot); }
+  float share(Pick pick) const { return *routes_.floats(pick.row, top_k_ + pick.slot); }
 
   const PackedMatrix& weight(size_t bank, const Batch& batch) const {
     return *experts_[batch.expert][bank].weight;
@@ -56,32 +56,33 @@ class RoutedRows {
   size_t task_width(size_t panels) const;
   // That many panels, or fewer, of an expert's results for a batch: [panels][rows][kPanelWidth], in
   // the thread's scratch. Each bank has its own place there.
-  float* multiply(size_t bank, const Batch& batch, Range panels, const std::byte* upcoming,
+  float* multiply(size_t bank, const Batch& batch, Range panels, const std::byte* prefetch_next,
                   size_t thread) const;
 
  private:
   struct Projection {
     const PackedMatrix* weight;
     graph::ValueId node;
-    std::optional<RowRounder> rounder;  // None if it takes floats, or an earlier bank's integers.
-    size_t rounded = 0;                 // Where its integers are in the shared scratch.
+    std::optional<RowQuantizer>
+        quantizer;       // None if it takes floats, or an earlier bank's integers.
+    size_t rounded = 0;  // Where its integers are in the shared scratch.
   };
 
   void sort(size_t first_row, size_t end_row);
   const PackedAdapter* adapter_for(size_t expert, Pick pick) const;
   void gather(const Batch& batch, size_t thread) const;
-  void adapt(const PackedChange& change, const Batch& batch, PanelTask task) const;
+  void adapt(const PackedDelta& delta, const Batch& batch, PanelTask task) const;
   Activation gathered() const;
-  InputRun* rounded(const Projection& projection, const Batch& batch) const;
+  ActivationBlock* rounded(const Projection& projection, const Batch& batch) const;
 
   Resources& resources_;
   Activation x_;
   Activation routes_;
-  size_t chosen_;
+  size_t top_k_;
   size_t width_;                                  // Of an expert's input.
   size_t slot_step_;                              // Zero if a row's experts share their input.
   std::vector<std::vector<Projection>> experts_;  // Each with its banks.
-  size_t runs_per_pick_ = 0;
+  size_t blocks_per_pick_ = 0;
   size_t floats_at_ = 0;  // In the shared scratch.
 
   std::vector<Pick> picks_;

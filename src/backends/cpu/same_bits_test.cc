@@ -51,8 +51,7 @@ Shape pick_hybrid_shape() {
   shape.turned = 2 * pick(1, shape.head_size / 2);
   shape.norm_offset = one_in(2) ? 1 : 0;
   const size_t experts = one_in(4) ? 0 : pick(2, 7);
-  shape.mixture = {experts, pick(1, std::max<size_t>(experts, 1)), pick(2, 70), one_in(2),
-                   one_in(2)};
+  shape.moe = {experts, pick(1, std::max<size_t>(experts, 1)), pick(2, 70), one_in(2), one_in(2)};
   const size_t key_heads = pick(1, 2);
   shape.delta = {static_cast<unsigned>(pick(0, 3)),
                  key_heads,
@@ -219,7 +218,7 @@ TEST(CpuBackend, QuantizedLogitsDependOnTheTokensAlone) {
   });
 }
 
-TEST(CpuBackend, LogitsOfMixturesAndHybridsDependOnTheTokensAndTheAdapterAlone) {
+TEST(CpuBackend, LogitsOfMoEAndHybridsDependOnTheTokensAndTheAdapterAlone) {
   size_t restored = 0;
   check_property(50, [&] {
     const Kernels& kernels = one_in(2) ? *pick_from(supported_kernels()) : select_kernels();
@@ -229,7 +228,7 @@ TEST(CpuBackend, LogitsOfMixturesAndHybridsDependOnTheTokensAndTheAdapterAlone) 
                       .heads = 1,
                       .kv_heads = 1,
                       .poisoned = true,
-                      .mixture = {3},
+                      .moe = {3},
                       .delta = {0b01, 1, 1}};
     graph::Graph graph = TinyDecoder::build(slow ? least : pick_hybrid_shape());
     if (one_in(2)) graph = with_formats(graph, kFormats, pick(0, kFormats.size()));
@@ -258,7 +257,7 @@ TEST(CpuBackend, WideMatricesGiveAFewTokensTheBitsOfMany) {
                 .biases = one_in(2),
                 .stored = kDTypes[pick(0, 2)],
                 .poisoned = true};
-    if (one_in(2)) shape.mixture = {3, 2, pick(130, 330), one_in(2), one_in(2)};
+    if (one_in(2)) shape.moe = {3, 2, pick(130, 330), one_in(2), one_in(2)};
     graph::Graph graph = TinyDecoder::build(shape);
     if (!one_in(4)) graph = with_formats(graph, kFormats, pick(0, kFormats.size()));
     std::vector<graph::Adapter> adapters(pick(0, 1));

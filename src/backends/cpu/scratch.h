@@ -25,7 +25,7 @@ class ScratchLayout {
   size_t bytes_ = 0;
 };
 
-// Working memory that the stages take turns to use. They reserve it as they are built, so that
+// Working memory that the fused ops take turns to use. They reserve it as they are built, so that
 // a step allocates nothing.
 class Scratch {
  public:

@@ -28,17 +28,17 @@ std::optional<std::string> fault_in(const graph::Graph& tower, DType dtype,
   ThreadPool pool(1);
   const auto backend = tower_backend(tower, dtype, pool);
   verify::OpCheck check(backend->rounding(), verify::Depth::kFull, pool);
-  PatchStep picture(tower, 2, 3);
-  picture.fill_at_random();
+  PatchStep encoder_input(tower, 2, 3);
+  encoder_input.fill_at_random();
   std::optional<std::string> fault;
-  backend->run(picture.step(), [&](Trace trace) {
+  backend->run(encoder_input.step(), [&](Trace trace) {
     trace.read = [&, read = trace.read](graph::ValueId id) {
       Matrix values = read(id);
       const graph::Node* node = trace.group.producer(id);
       if (node != nullptr && node->name == spoiled) values.values().back() += 0.01F;
       return values;
     };
-    if (!fault) fault = check.check(trace, picture.step());
+    if (!fault) fault = check.check(trace, encoder_input.step());
   });
   return fault;
 }
@@ -63,7 +63,7 @@ TEST(Tower, TheSelfCheckNamesAWrongOp) {
   }
 }
 
-TEST(Tower, FeaturesDependOnThePictureAlone) {
+TEST(Tower, FeaturesDependOnTheImageAlone) {
   const graph::Graph tower = tiny_tower(4);
   ThreadPool alone(1);
   const Matrix expected =
@@ -85,13 +85,13 @@ TEST(Gelu, IsWithinAFewRoundingsOfTheFormula) {
   std::array<float, kPanelWidth> y{};
   for (size_t i = 0; i < x.size(); ++i)
     x[i] = (static_cast<float>(i) - 32) * std::abs(static_cast<float>(i) - 32) / 71;
-  for (const Curve curve : {Curve::kGelu, Curve::kGeluByTanh}) {
+  for (const ActivationFn activation_fn : {ActivationFn::kGelu, ActivationFn::kGeluByTanh}) {
     select_kernels().finish(
-        {.rows = 1, .sums = x.data(), .out = as_floats(y.data()), .curve = curve});
+        {.rows = 1, .sums = x.data(), .out = as_floats(y.data()), .activation_fn = activation_fn});
     for (size_t i = 0; i < x.size(); ++i) {
       const double z = x[i];
       const double sign =
-          curve == Curve::kGelu
+          activation_fn == ActivationFn::kGelu
               ? std::erf(z / std::numbers::sqrt2)
               : std::tanh(std::sqrt(2 / std::numbers::pi) * (z + 0.044715 * z * z * z));
       EXPECT_NEAR(y[i], z * (1 + sign) / 2, 5e-7 * std::abs(z)) << z;

@@ -34,12 +34,12 @@ struct Footprint {
 // Where a backend rounds on purpose. The self-check allows for this and for nothing more.
 struct Rounding {
   std::optional<DType> weights;  // Of plain matrices; none if they keep their stored type.
-  // Of what enters a product: the inputs of linears, scaled queries and attention weights.
+  // Of what enters a matmul: the inputs of linears, scaled queries and attention weights.
   DType operands = DType::kF32;
   DType cache = DType::kF32;  // FP8 holds keys and values over their scales.
-  size_t digits = 0;          // Of the inputs of integer weights, if rounded; see runs.h.
+  size_t terms = 0;           // Of the inputs of integer weights, if rounded; see quant_blocks.h.
   // Whatever the batch or the chunking. If not, a compiler orders the arithmetic, and may even
-  // compute a value twice. A trace then shows the inputs of products before they are rounded.
+  // compute a value twice. A trace then shows the inputs of matmuls before they are rounded.
   bool keeps_bits = true;
 
   DType traced_operands() const { return keeps_bits ? operands : DType::kF32; }
@@ -66,7 +66,7 @@ class Backend {
   // empty.
   virtual MatrixView run(const Step& step, const Observer& observer) = 0;
 
-  // Likewise, for a `watcher` that only times the step, or ends it by throwing. It may be shown
+  // Runs a step for a `watcher` that only times the step, or ends it by throwing. It may be shown
   // only this process's share of the work, which spares gathering every value from every rank.
   virtual MatrixView run_watched(const Step& step, const Observer& watcher) {
     return run(step, watcher);

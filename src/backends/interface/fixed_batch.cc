@@ -43,7 +43,7 @@ void FixedBatch::append(std::span<const std::vector<TokenId>> tokens, Wanted wan
                                    output + capacity_.outputs - outputs_.size()});
       Chunk& chunk = step_.add(std::span(tokens[sequence]).subspan(done, end - done),
                                length_ + done, blocks_[sequence], end - std::min(end, output));
-      chunk.state = chunk.blocks.last(capacity_.state_blocks);
+      chunk.state = chunk.block_table.last(capacity_.state_blocks);
       if (!adapters_.empty()) chunk.adapter = adapters_[sequence * adapters_.size() / size()];
       for (size_t i = output; i < end; ++i) outputs_.emplace_back(sequence, length_ + i);
       done = end;

@@ -24,7 +24,7 @@ class Adder final : public Backend {
     std::vector<float> sums;
     for_each_token(step, [&](size_t row, const Chunk& chunk, size_t position) {
       const auto slot = [&](size_t at) -> float& {
-        return cache_.at(chunk.blocks[at / kBlockTokens] * kBlockTokens + at % kBlockTokens);
+        return cache_.at(chunk.block_table[at / kBlockTokens] * kBlockTokens + at % kBlockTokens);
       };
       slot(position) = static_cast<float>(step.tokens[row]) + (position ? slot(position - 1) : 0);
       sums.push_back(slot(position));

@@ -10,8 +10,10 @@ namespace isoline::backends {
 namespace {
 
 size_t patches_per_token(const graph::Graph& tower) {
-  const auto joins = [](const graph::Node& node) { return node.as<graph::Join>() != nullptr; };
-  return std::get<graph::Join>(std::ranges::find_if(tower.nodes, joins)->op).count;
+  const auto joins = [](const graph::Node& node) {
+    return node.as<graph::PatchMerge>() != nullptr;
+  };
+  return std::get<graph::PatchMerge>(std::ranges::find_if(tower.nodes, joins)->op).count;
 }
 
 }  // namespace

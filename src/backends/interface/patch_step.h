@@ -4,11 +4,11 @@
 
 namespace isoline::backends {
 
-// The one step in which a vision tower takes a whole picture. Its tokens are the patches, with
-// those that make one token of the language model side by side.
+// The one step in which a vision tower takes a whole encoder input. Its tokens are the patches,
+// with those that make one token of the language model side by side.
 class PatchStep {
  public:
-  // For a picture of this many of the language model's tokens.
+  // For an encoder input of this many of the language model's tokens.
   static Capacity capacity_for(const graph::Graph& tower, size_t tokens);
 
   // The size is in those tokens too. The features are zeros, to be filled in.
@@ -20,7 +20,7 @@ class PatchStep {
 
   const Step& step() const { return step_; }
   std::span<float> features(size_t patch) { return features_.row(patch); }
-  // These two are for checks and benchmarks.
+  // For checks and benchmarks.
   void use_bucket(std::optional<size_t> bucket) { step_.bucket = bucket; }
   void fill_at_random();
 

@@ -36,8 +36,8 @@ struct Snapshot {
 struct Chunk {
   size_t first_position = 0;
   size_t length = 0;
-  std::span<const BlockId> blocks;         // Position p lives in blocks[p / kBlockTokens].
-  const LoadedAdapter* adapter = nullptr;  // It is faster if chunks with one adapter are adjacent.
+  std::span<const BlockId> block_table;    // Position p lives in block_table[p / kBlockTokens].
+  const LoadedAdapter* adapter = nullptr;  // Adjacent chunks with one adapter run faster.
   // The recurrent state after exactly the earlier tokens. At position 0 it may hold anything.
   std::span<const BlockId> state;
   std::span<const Snapshot> snapshots;  // By length, each within the chunk or at its end.
@@ -50,11 +50,11 @@ struct BlockCopy {
 
 // All that a backend is told about one forward pass.
 struct Step {
-  std::vector<TokenId> tokens;  // Those of the first chunk, then of the second, and so on.
+  std::vector<TokenId> tokens;  // The first chunk's tokens, then the second's, and so on.
   std::vector<Chunk> chunks;
   std::vector<size_t> outputs;    // Ascending indices into `tokens` whose logits are wanted.
   std::vector<BlockCopy> copies;  // Made in order, before anything else.
-  // These two are by token, or empty. A token may lack features; see graph::Input.
+  // Features and coordinates are by token, or empty. A token may lack features; see graph::Input.
   std::vector<const float*> features;
   std::vector<std::array<size_t, 3>> coordinates;  // Time, row and column, for rotary encoding.
   std::optional<size_t> bucket;  // For a check: the one of Backend::buckets() that must run it.

@@ -11,7 +11,7 @@ struct BucketSettings {
   bool enabled = true;
   std::vector<size_t> prefill;   // Tokens in a pass.
   std::vector<size_t> contexts;  // Lengths of a sequence.
-  std::vector<size_t> patches;   // Of a picture.
+  std::vector<size_t> patches;   // Of an encoder input.
   std::optional<size_t> decode_batch;
   bool patches_enabled = true;
 };

@@ -66,7 +66,7 @@ Buckets Buckets::for_text(const BucketSettings& settings, const Capacity& capaci
   return buckets;
 }
 
-Buckets Buckets::for_pictures(const BucketSettings& settings, const Capacity& capacity) {
+Buckets Buckets::for_encoder(const BucketSettings& settings, const Capacity& capacity) {
   const size_t per_token = capacity.tokens / capacity.outputs;
   std::set<Shape> shapes;
   for (const size_t size : ladder(settings.patches, settings.patches_enabled, capacity.tokens)) {

@@ -26,7 +26,7 @@ class Buckets {
   // Fails if a list reaches past `max_length`.
   static Buckets for_text(const BucketSettings& settings, const Capacity& capacity,
                           size_t max_sequences, size_t max_length);
-  static Buckets for_pictures(const BucketSettings& settings, const Capacity& capacity);
+  static Buckets for_encoder(const BucketSettings& settings, const Capacity& capacity);
 
   // Of each kind, the smaller come first.
   const std::vector<Shape>& shapes() const { return shapes_; }

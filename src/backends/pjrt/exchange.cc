@@ -8,11 +8,11 @@ namespace isoline::backends::pjrt {
 namespace {
 
 using collective::Bytes;
-using graph::Gather;
+using graph::AllGather;
 
 // How the shares of a value of this width lie, once padded: [rows, periods, columns].
 struct Padded {
-  Padded(const Gather& op, size_t width)
+  Padded(const AllGather& op, size_t width)
       : periods(op.by_token ? 1 : width / op.period),
         columns(op.by_token ? width : std::ranges::max(op.shares, {}, &Range::count).count) {}
 
@@ -29,7 +29,7 @@ std::string pad_program(size_t rows, size_t own, const Padded& padded) {
   return program.finish({reshape(pad_to(parts, 2, padded.columns), type.dims)});
 }
 
-std::string gather_program(const Gather& op, size_t rows, size_t width) {
+std::string gather_program(const AllGather& op, size_t rows, size_t width) {
   const Padded padded(op, width);
   Program program;
   const Tensor share = program.argument({Element::kF32, {rows, padded.periods * padded.columns}});
@@ -53,12 +53,12 @@ std::string gather_program(const Gather& op, size_t rows, size_t width) {
 
 }  // namespace
 
-bool Exchange::stays_on_devices(const Gather& op) const {
+bool Exchange::stays_on_devices(const AllGather& op) const {
   return shares_process_ && op.from == op.to && op.from.count > 1;
 }
 
 void Exchange::prepare(const graph::Node& node, const Shape& shape) {
-  const auto& op = std::get<Gather>(node.op);
+  const auto& op = std::get<AllGather>(node.op);
   if (stays_on_devices(op) && op.from.contains(link_->rank())) programs_for(node, shape);
 }
 
@@ -68,7 +68,7 @@ const Exchange::Programs& Exchange::programs_for(const graph::Node& node, const 
   if (const auto known = programs_.find({&node, rows}); known != programs_.end())
     return known->second;
 
-  const auto& op = std::get<Gather>(node.op);
+  const auto& op = std::get<AllGather>(node.op);
   const Padded padded(op, width);
   const size_t own = node.inputs.empty() ? 0 : graph_.values[node.inputs[0]].width;
   Programs programs;
@@ -83,7 +83,7 @@ const Exchange::Programs& Exchange::programs_for(const graph::Node& node, const 
 }
 
 void Exchange::run(const graph::Node& node, Frame& frame) {
-  const auto& op = std::get<Gather>(node.op);
+  const auto& op = std::get<AllGather>(node.op);
   if (!stays_on_devices(op)) return gather_through_host(node, frame);
   if (!op.from.contains(link_->rank())) {
     link_->exchange(op.from, op.to);
@@ -99,7 +99,7 @@ void Exchange::run(const graph::Node& node, Frame& frame) {
 // The ranks pass only handles, and stay at most one gather ahead of their devices. On OpenXLA's CPU
 // plug-in, a gather launched into a full queue holds a thread that the earlier ones need to finish.
 Buffer Exchange::gather_on_devices(const graph::Node& node, Frame& frame, Frame::Run& run) {
-  const auto& op = std::get<Gather>(node.op);
+  const auto& op = std::get<AllGather>(node.op);
   const Client& client = accelerator_.client();
   const Programs& programs = programs_for(node, run.pass.shape);
   offer_.share = node.inputs.empty() ? nullptr : run.values[node.inputs[0]];
@@ -136,7 +136,7 @@ Buffer Exchange::gather_on_devices(const graph::Node& node, Frame& frame, Frame:
 }
 
 void Exchange::gather_through_host(const graph::Node& node, Frame& frame) {
-  const auto& op = std::get<Gather>(node.op);
+  const auto& op = std::get<AllGather>(node.op);
   if (op.from.contains(link_->rank())) {
     const Matrix share = node.inputs.empty() ? Matrix() : frame.read(node.inputs[0]);
     const Bytes bytes = std::as_bytes(share.values());
@@ -152,14 +152,14 @@ void Exchange::gather_through_host(const graph::Node& node, Frame& frame) {
     if (share.count == 0) continue;
     const Range columns = op.by_token ? Range{0, width} : share;
     const size_t period = op.by_token ? width : op.period;
-    const size_t run_bytes = columns.count * sizeof(float);
-    if (messages[sender].size() != whole.values().size() / period * run_bytes) {
+    const size_t block_bytes = columns.count * sizeof(float);
+    if (messages[sender].size() != whole.values().size() / period * block_bytes) {
       fail("{}: rank {} is out of step", node.name, op.from.first + sender);
     }
     for (size_t at = 0; at < whole.values().size(); at += period) {
       if (op.by_token && !share.contains(frame.step().tokens[at / width])) continue;
-      std::memcpy(&whole.values()[at + columns.first], &messages[sender][at / period * run_bytes],
-                  run_bytes);
+      std::memcpy(&whole.values()[at + columns.first], &messages[sender][at / period * block_bytes],
+                  block_bytes);
     }
   }
   frame.write(node.output, whole);

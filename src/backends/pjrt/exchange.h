@@ -34,7 +34,7 @@ class Exchange {
     Buffer whole;
   };
 
-  bool stays_on_devices(const graph::Gather& op) const;
+  bool stays_on_devices(const graph::AllGather& op) const;
   const Programs& programs_for(const graph::Node& node, const Shape& shape);
   Buffer gather_on_devices(const graph::Node& node, Frame& frame, Frame::Run& run);
   void gather_through_host(const graph::Node& node, Frame& frame);

@@ -52,7 +52,7 @@ class Frame {
     return buffer;
   }
 
-  // These two have a value as the step has it, without padding.
+  // Reads and writes have a value as the step has it, without padding.
   Matrix read(graph::ValueId id) const {
     const auto [axis, width] = graph_.values[id];
     Matrix whole(rows_of(id), width);

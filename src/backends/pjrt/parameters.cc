@@ -14,15 +14,15 @@ using graph::Weight;
 
 constexpr size_t kRowsAtOnce = 256;
 
-// The op's own product, or each expert's. An embedding counts as one without a bias.
-std::vector<graph::Linear> products_of(const graph::Op& op) {
+// The op's own matmul, or each expert's. An embedding counts as one without a bias.
+std::vector<graph::Linear> matmuls_of(const graph::Op& op) {
   if (const auto* table = std::get_if<graph::Embedding>(&op)) {
     return {{table->table, std::nullopt, table->low_rank}};
   }
   if (const auto* linear = std::get_if<graph::Linear>(&op)) return {*linear};
-  std::vector<graph::Linear> products;
-  for (const graph::Node& expert : experts_of(op)) products.push_back(*expert.as<graph::Linear>());
-  return products;
+  std::vector<graph::Linear> matmuls;
+  for (const graph::Node& expert : experts_of(op)) matmuls.push_back(*expert.as<graph::Linear>());
+  return matmuls;
 }
 
 template <typename T>
@@ -120,15 +120,15 @@ NodeParameters ParameterLoader::load_node(const graph::Graph& graph, const graph
 
 void ParameterLoader::load_products(const graph::Op& op, const MatrixStack* known,
                                     NodeParameters& out) {
-  const std::vector<graph::Linear> products = products_of(op);
-  if (products.empty()) return;
+  const std::vector<graph::Linear> matmuls = matmuls_of(op);
+  if (matmuls.empty()) return;
   std::vector<Weight> weights;
   std::vector<std::optional<graph::LowRank>> low_ranks;
   bool has_bias = false;
-  for (const graph::Linear& product : products) {
-    weights.push_back(product.weight);
-    low_ranks.push_back(product.low_rank);
-    has_bias = has_bias || product.bias;
+  for (const graph::Linear& matmul : matmuls) {
+    weights.push_back(matmul.weight);
+    low_ranks.push_back(matmul.low_rank);
+    has_bias = has_bias || matmul.bias;
   }
   out.matrices = known != nullptr ? *known : stack(weights);
 
@@ -138,8 +138,8 @@ void ParameterLoader::load_products(const graph::Op& op, const MatrixStack* know
   if (rank_ > 0) out.low_rank = stack_low_ranks(low_ranks, inputs, outputs, is_table);
   // An adapter may bring a bias.
   if (!has_bias && (rank_ == 0 || is_table)) return;
-  out.bias = floats({products.size(), 1, outputs}, [&](size_t i) {
-    return products[i].bias ? products[i].bias->read_all() : std::vector<float>(outputs);
+  out.bias = floats({matmuls.size(), 1, outputs}, [&](size_t i) {
+    return matmuls[i].bias ? matmuls[i].bias->read_all() : std::vector<float>(outputs);
   });
 }
 
@@ -165,7 +165,7 @@ MatrixStack ParameterLoader::stack(const std::vector<Weight>& weights) {
 
 MatrixStack ParameterLoader::stack_plain(const Weights& weights, size_t rows, size_t columns,
                                          DType dtype) {
-  // A product takes bfloat16 as it is, and a cast would be a copy.
+  // A matmul takes bfloat16 as it is, and a cast would be a copy.
   const Element element = dtype == DType::kBf16 ? Element::kBf16 : storage_of(dtype);
   const TensorType type{element, {weights.size(), rows, columns}};
   const auto fill = [&](std::span<std::byte> out) {

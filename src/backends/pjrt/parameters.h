@@ -51,7 +51,7 @@ using Parameters = std::map<const graph::Node*, std::shared_ptr<const NodeParame
 // Puts a graph's weights on a device, in their stored width.
 class ParameterLoader {
  public:
-  // With no client it only counts. With an adapters' `rank`, every product has a low-rank part.
+  // With no client it only counts. With an adapters' `rank`, every matmul has a low-rank part.
   ParameterLoader(const Client* client, size_t device, const Rounding& rounding, size_t rank)
       : client_(client), device_(device), rounding_(rounding), rank_(rank) {}
 

@@ -122,7 +122,8 @@ void fill_blocks(const Pass& pass, Feed::Kind kind, size_t spare, std::span<int3
   for_each_lane(pass, [&](size_t sequence, const Lane& lane) {
     std::span<const BlockId> blocks;
     if (kind == kTables) {
-      blocks = lane.chunk->blocks.first(ceil_div(lane.first_position + lane.length, kBlockTokens));
+      blocks =
+          lane.chunk->block_table.first(ceil_div(lane.first_position + lane.length, kBlockTokens));
     }
     if (kind == kStates) blocks = lane.chunk->state.first(width);
     if (kind == kSnapshots && lane.snapshot != nullptr) blocks = lane.snapshot->blocks;
@@ -146,8 +147,8 @@ void fill_integers(const Pass& pass, Feed::Kind kind, const Step& step, size_t s
     if (kind == kTokens) out[own] = step.tokens[row];
     if (kind == kPositions) set(own, position);
     if (kind == kSlots) {
-      set(own,
-          lane.chunk->blocks[position / kBlockTokens] * kBlockTokens + position % kBlockTokens);
+      set(own, lane.chunk->block_table[position / kBlockTokens] * kBlockTokens +
+                   position % kBlockTokens);
     }
     if (kind == kOutputs && output != pass.outputs.end() && step.outputs[output->in_step] == row) {
       set(output++->in_pass, own);

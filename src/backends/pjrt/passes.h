@@ -14,7 +14,7 @@ struct Feed {
     kSlots,      // [rows]: where in the cache each goes.
     kTables,     // [sequences, blocks of the context]
     kStates,     // [sequences, blocks of a state]
-    kSnapshots,  // Likewise: where else the new state goes.
+    kSnapshots,  // Where else the new state goes.
     kOutputs,    // [outputs]: rows.
     kTurns,      // [2, rows, frequencies]: cosines and sines.
     kFeatures,   // [rows, 1 + features]: whether it has any, and then those.
@@ -57,7 +57,7 @@ struct Pass {
   }
 
   Shape shape;
-  std::vector<Lane> lanes;  // They are the last of the shape's, so a check reaches its far end.
+  std::vector<Lane> lanes;  // The last lanes of the shape, so a check reaches its far end.
   std::vector<Place> rows;
   std::vector<Place> outputs;
 };

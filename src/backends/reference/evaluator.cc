@@ -130,24 +130,24 @@ Matrix sigmoid_gate(const Matrix& gate, Matrix x) {
   return x;
 }
 
-Matrix route(const graph::Route& op, const Matrix& logits) {
-  Matrix routes(logits.rows(), 2 * op.chosen);
+Matrix route(const graph::TopKRouter& op, const Matrix& logits) {
+  Matrix routes(logits.rows(), 2 * op.top_k);
   for (size_t row = 0; row < logits.rows(); ++row) {
     const std::span<const float> own = logits.row(row);
     std::vector<size_t> experts = checkpoint::consecutive_rows(0, own.size());
     std::ranges::stable_sort(experts, std::greater(), [&](size_t expert) {
       return std::isnan(own[expert]) ? -INFINITY : own[expert];
     });
-    experts.resize(op.chosen);
+    experts.resize(op.top_k);
     std::ranges::sort(experts);
 
     std::vector<float> shares(own.begin(), own.end());
     softmax(shares);
     float total = 0;
     for (const size_t expert : experts) total += shares[expert];
-    for (size_t slot = 0; slot < op.chosen; ++slot) {
+    for (size_t slot = 0; slot < op.top_k; ++slot) {
       routes.row(row)[slot] = static_cast<float>(experts[slot]);
-      routes.row(row)[op.chosen + slot] = shares[experts[slot]] / (op.renormalize ? total : 1);
+      routes.row(row)[op.top_k + slot] = shares[experts[slot]] / (op.renormalize ? total : 1);
     }
   }
   return routes;
@@ -165,12 +165,12 @@ Matrix Evaluator::evaluate(const graph::Op& op, std::span<const Matrix* const> i
           [&](const graph::Linear& projection) { return linear(projection, *inputs[0]); },
           [&](const graph::Rope& rotation) { return rope(rotation, *inputs[0], step); },
           [&](const graph::Attention& attention) {
-            remember(attention.cache, *inputs[1], *inputs[2], step);
+            write_kv(attention.cache, *inputs[1], *inputs[2], step);
             return attend(attention, *inputs[0], step);
           },
           [&](const graph::Convolution& taps) { return convolve(taps, *inputs[0], step); },
           [&](const graph::GatedDelta& delta) { return recur(delta, inputs, step); },
-          [&](const graph::Route& choice) { return route(choice, *inputs[0]); },
+          [&](const graph::TopKRouter& choice) { return route(choice, *inputs[0]); },
           [&](const graph::Dispatch&) { return apply_experts(op, *inputs[0], *inputs[1]); },
           [&](const graph::Combine&) { return apply_experts(op, *inputs[0], *inputs[1]); },
           [&](const graph::Slice& columns) { return slice(columns, *inputs[0]); },
@@ -178,12 +178,12 @@ Matrix Evaluator::evaluate(const graph::Op& op, std::span<const Matrix* const> i
           [&](const graph::SwiGlu&) { return combine(*inputs[0], *inputs[1], swiglu); },
           [&](const graph::Add&) { return combine(*inputs[0], *inputs[1], std::plus()); },
           [&](const graph::SelectOutputs&) { return join(1, *inputs[0], step); },
-          [&](const graph::Join& rows) { return join(rows.count, *inputs[0], step); },
+          [&](const graph::PatchMerge& rows) { return join(rows.count, *inputs[0], step); },
           [&](const graph::Concat&) { return concat(inputs); },
           [&](const graph::Input& columns) { return input(columns, step); },
           [&](const graph::Inject& columns) { return inject(columns, *inputs[0], step); },
           [&](const graph::Gelu& kind) { return gelu(kind, *inputs[0]); },
-          [](const graph::Gather&) -> Matrix { fail("the reference runs only whole graphs"); },
+          [](const graph::AllGather&) -> Matrix { fail("the reference runs only whole graphs"); },
       },
       op);
 }
@@ -207,8 +207,8 @@ Matrix Evaluator::embed(const graph::Embedding& op, const Step& step) const {
 }
 
 Matrix Evaluator::linear(const graph::Linear& op, const Matrix& x) const {
-  Matrix y = product(op.weight, x);
-  if (op.low_rank) add_low_rank(*op.low_rank, product(op.low_rank->down, x), y);
+  Matrix y = matmul(op.weight, x);
+  if (op.low_rank) add_low_rank(*op.low_rank, matmul(op.low_rank->down, x), y);
   const std::vector<float> bias = op.bias ? op.bias->read_all() : std::vector<float>(y.columns());
   for (size_t i = 0; i < y.values().size(); ++i) y.values()[i] += bias[i % y.columns()];
   return y;
@@ -216,12 +216,12 @@ Matrix Evaluator::linear(const graph::Linear& op, const Matrix& x) const {
 
 void Evaluator::add_low_rank(const graph::LowRank& low_rank, Matrix reduced, Matrix& y) const {
   for (float& value : reduced.values()) value *= low_rank.scale;
-  y = combine(std::move(y), product(low_rank.up, reduced), std::plus());
+  y = combine(std::move(y), matmul(low_rank.up, reduced), std::plus());
   for (size_t i = 0; i < y.values().size() && !low_rank.gains.empty(); ++i)
     y.values()[i] *= low_rank.gains[i % y.columns()];
 }
 
-Matrix Evaluator::product(const graph::Weight& matrix, const Matrix& x) const {
+Matrix Evaluator::matmul(const graph::Weight& matrix, const Matrix& x) const {
   constexpr size_t kChannelsAtOnce = 16;
   Matrix y(x.rows(), matrix.rows());
   if (x.rows() == 0) return y;
@@ -240,17 +240,17 @@ Matrix Evaluator::product(const graph::Weight& matrix, const Matrix& x) const {
 Matrix Evaluator::apply_experts(const graph::Op& op, const Matrix& x, const Matrix& routes) const {
   const std::span<const graph::Node> experts = experts_of(op);
   const bool combines = graph::is_one_of<graph::Combine>(op);
-  const size_t chosen = routes.columns() / 2;
+  const size_t top_k = routes.columns() / 2;
   const size_t inputs = matrix_of(experts[0])->columns();
   const size_t outputs = matrix_of(experts[0])->rows();
   std::map<size_t, std::vector<std::pair<size_t, size_t>>> takers;  // Rows and slots, by expert.
   for (size_t row = 0; row < x.rows(); ++row) {
-    for (size_t slot = 0; slot < chosen; ++slot) {
+    for (size_t slot = 0; slot < top_k; ++slot) {
       takers[static_cast<size_t>(routes.row(row)[slot])].emplace_back(row, slot);
     }
   }
 
-  Matrix y(x.rows(), combines ? outputs : chosen * outputs);
+  Matrix y(x.rows(), combines ? outputs : top_k * outputs);
   for (const auto& [expert, picks] : takers) {
     Matrix gathered;
     for (const auto& [row, slot] : picks) {
@@ -259,7 +259,7 @@ Matrix Evaluator::apply_experts(const graph::Op& op, const Matrix& x, const Matr
     const Matrix results = linear(std::get<graph::Linear>(experts[expert].op), gathered);
     for (size_t i = 0; i < picks.size(); ++i) {
       const auto [row, slot] = picks[i];
-      const float share = combines ? routes.row(row)[chosen + slot] : 1;
+      const float share = combines ? routes.row(row)[top_k + slot] : 1;
       const std::span<float> out = y.row(row).subspan(combines ? 0 : slot * outputs, outputs);
       for (size_t j = 0; j < outputs; ++j) out[j] += share * results.row(i)[j];
     }
@@ -302,9 +302,9 @@ Matrix Evaluator::recur(const graph::GatedDelta& op, std::span<const Matrix* con
   return y;
 }
 
-void Evaluator::remember(size_t cache, const Matrix& keys, const Matrix& values, const Step& step) {
+void Evaluator::write_kv(size_t cache, const Matrix& keys, const Matrix& values, const Step& step) {
   for_each_token(step, [&](size_t row, const Chunk& chunk, size_t position) {
-    CacheBlock& block = blocks_[{cache, chunk.blocks[position / kBlockTokens]}];
+    CacheBlock& block = blocks_[{cache, chunk.block_table[position / kBlockTokens]}];
     if (block.keys.rows() == 0) block.keys = block.values = Matrix(kBlockTokens, keys.columns());
     std::ranges::copy(keys.row(row), block.keys.row(position % kBlockTokens).begin());
     std::ranges::copy(values.row(row), block.values.row(position % kBlockTokens).begin());
@@ -321,7 +321,7 @@ Matrix Evaluator::attend(const graph::Attention& op, const Matrix& queries,
     std::vector<std::span<const float>> values;
     const size_t end = op.causal ? position + 1 : chunk.first_position + chunk.length;
     for (size_t seen = op.first_visible(position); seen < end; ++seen) {
-      const CacheBlock& block = blocks_.at({op.cache, chunk.blocks[seen / kBlockTokens]});
+      const CacheBlock& block = blocks_.at({op.cache, chunk.block_table[seen / kBlockTokens]});
       keys.push_back(block.keys.row(seen % kBlockTokens));
       values.push_back(block.values.row(seen % kBlockTokens));
     }

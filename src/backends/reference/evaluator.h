@@ -29,7 +29,7 @@ class Evaluator {
 
   Matrix linear(const graph::Linear& op, const Matrix& x) const;
   Matrix embed(const graph::Embedding& op, const Step& step) const;
-  Matrix product(const graph::Weight& matrix, const Matrix& x) const;
+  Matrix matmul(const graph::Weight& matrix, const Matrix& x) const;
   void add_low_rank(const graph::LowRank& low_rank, Matrix reduced, Matrix& y) const;
   Matrix apply_experts(const graph::Op& op, const Matrix& x, const Matrix& routes) const;
   Matrix convolve(const graph::Convolution& op, const Matrix& x, const Step& step);
@@ -37,7 +37,7 @@ class Evaluator {
                const Step& step);
   void carry(size_t state, const Step& step,
              const std::function<void(size_t row, std::span<float> state)>& advance);
-  void remember(size_t cache, const Matrix& keys, const Matrix& values, const Step& step);
+  void write_kv(size_t cache, const Matrix& keys, const Matrix& values, const Step& step);
   Matrix attend(const graph::Attention& op, const Matrix& queries, const Step& step) const;
 
   std::vector<graph::KvCache> caches_;

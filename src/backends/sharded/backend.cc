@@ -1,7 +1,7 @@
 #include "backends/sharded/backend.h"
 
-#include "backends/sharded/crew.h"
 #include "backends/sharded/whole_trace.h"
+#include "backends/sharded/worker_group.h"
 #include "graph/select_early.h"
 
 namespace isoline::backends::sharded {
@@ -33,23 +33,25 @@ class ShardedBackend final : public Backend {
         groups_(graph::fuse(graph_)),
         feature_width_(feature_width(graph_)),
         layout_(team.layout),
-        crew_(std::make_unique<Crew>(graph_, team)),
+        workers_(std::make_unique<WorkerGroup>(graph_, team)),
         kernel_(fmt::format("{} ranks'", layout_.ranks())) {}
 
   MatrixView run(const Step& step, const Observer& observer) override {
-    if (!observer) return run_under(Scrutiny::kNone, step, {});
+    if (!observer) return run_under(TraceLevel::kNone, step, {});
     WholeTrace trace(graph_, groups_, rounding(), kernel_, observer);
-    const MatrixView logits = run_under(Scrutiny::kAllValues, step,
+    const MatrixView logits = run_under(TraceLevel::kAllValues, step,
                                         {.take_values = std::bind_front(&WholeTrace::add, &trace)});
     trace.finish();
     return logits;
   }
 
   MatrixView run_watched(const Step& step, const Observer& watcher) override {
-    return run_under(Scrutiny::kLeadersGroups, step, {.see_group = watcher});
+    return run_under(TraceLevel::kLeadersGroups, step, {.see_group = watcher});
   }
 
-  Matrix hidden(const Step& step) const override { return crew_->leader().backend().hidden(step); }
+  Matrix hidden(const Step& step) const override {
+    return workers_->leader().backend().hidden(step);
+  }
 
   std::shared_ptr<const LoadedAdapter> load(const graph::Adapter& adapter) const override {
     const std::shared_ptr<AdapterHandle> handle(new AdapterHandle,
@@ -58,26 +60,28 @@ class ShardedBackend final : public Backend {
                                                   delete gone;
                                                 });
     handle->id = ++last_id_;
-    crew_->load(handle->id, adapter, forgotten_->take());
+    workers_->load(handle->id, adapter, forgotten_->take());
     return handle;
   }
 
   Capacity adjust(const Capacity& planned) const override {
-    return crew_->leader().backend().adjust(planned);
+    return workers_->leader().backend().adjust(planned);
   }
-  std::vector<std::string> buckets() const override { return crew_->leader().backend().buckets(); }
-  Rounding rounding() const override { return crew_->leader().backend().rounding(); }
+  std::vector<std::string> buckets() const override {
+    return workers_->leader().backend().buckets();
+  }
+  Rounding rounding() const override { return workers_->leader().backend().rounding(); }
 
   std::string describe() const override {
-    return fmt::format("{}, {} ranks{}", crew_->leader().backend().describe(), layout_.ranks(),
+    return fmt::format("{}, {} ranks{}", workers_->leader().backend().describe(), layout_.ranks(),
                        layout_.pipeline > 1 ? fmt::format(" in {} stages", layout_.pipeline) : "");
   }
 
  private:
-  MatrixView run_under(Scrutiny scrutiny, const Step& step, const Rank::Audience& audience) {
-    order_.clear();
-    write_step(step, feature_width_, order_.put(scrutiny).put_all(forgotten_->take()));
-    return side_by_side(crew_->run(order_.bytes(), audience), step.outputs.size());
+  MatrixView run_under(TraceLevel level, const Step& step, const Rank::TraceSink& sink) {
+    message_.clear();
+    write_step(step, feature_width_, message_.put(level).put_all(forgotten_->take()));
+    return side_by_side(workers_->run(message_.bytes(), sink), step.outputs.size());
   }
 
   MatrixView side_by_side(Messages shares, size_t rows) {
@@ -101,11 +105,11 @@ class ShardedBackend final : public Backend {
   std::vector<graph::Group> groups_;
   size_t feature_width_;
   graph::Layout layout_;
-  std::unique_ptr<Crew> crew_;
+  std::unique_ptr<WorkerGroup> workers_;
   std::string kernel_;
   std::shared_ptr<Forgotten> forgotten_ = std::make_shared<Forgotten>();
   mutable std::atomic<AdapterId> last_id_ = kNoAdapter;
-  collective::Writer order_;
+  collective::Writer message_;
   std::vector<float> logits_;
 };
 

@@ -3,7 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "backends/interface/fixed_batch.h"
-#include "backends/sharded/orders.h"
+#include "backends/sharded/messages.h"
 #include "graph/select_early.h"
 #include "graph/shard.h"
 #include "support/cpu_capacity.h"
@@ -69,7 +69,7 @@ Shape pick_shape() {
           .qk_norm = one_in(2),
           .tied = one_in(2),
           .gated_attention = one_in(2),
-          .mixture = {experts, pick(1, 2), pick(2, 70), one_in(2), one_in(2)},
+          .moe = {experts, pick(1, 2), pick(2, 70), one_in(2), one_in(2)},
           .delta = {static_cast<unsigned>(pick(0, (1U << layers) - 1)), key_heads,
                     key_heads * pick(1, 3), pick(1, 9), pick(1, 20), pick(1, 4), one_in(2)}};
 }
@@ -176,7 +176,7 @@ TEST(Shard, HoldsOnlyItsShareOfWeightsAndCache) {
     EXPECT_EQ(graph::shard(graph, {8}, 2 * rank).graph.caches[0].heads, 1);
     EXPECT_EQ(graph::shard(graph, {2, 2}, rank).graph.caches.size(), 1);
     const auto gathers = [](const graph::Node& node) {
-      return node.as<graph::Gather>() != nullptr;
+      return node.as<graph::AllGather>() != nullptr;
     };
     EXPECT_EQ(std::ranges::count_if(own.nodes, gathers), 1 + 2 * 4);
   }
@@ -228,7 +228,7 @@ TEST_F(Faults, ARankThatCannotLoadIsNamed) {
 }
 
 TEST_F(Faults, ARankThatFailsInAStepEndsEveryStep) {
-  const auto edit = [](graph::Op& op) { --std::get<graph::Gather>(op).shares[0].count; };
+  const auto edit = [](graph::Op& op) { --std::get<graph::AllGather>(op).shares[0].count; };
   const Rig rig(graph_, {3}, options_, false, in_node("0.act.gather", edit));
   for (int attempt = 0; attempt < 2; ++attempt) {
     EXPECT_THAT(error_of([&] { logits_of(*rig.backend, tokens_, 5); }), HasSubstr("rank 2 failed"));

@@ -38,24 +38,24 @@ void Rank::forget(std::span<const AdapterId> ids) {
   for (const AdapterId id : ids) adapters_.erase(id);
 }
 
-Messages Rank::run(collective::Bytes order, const Audience& audience) {
+Messages Rank::run(collective::Bytes message, const TraceSink& sink) {
   try {
-    order_.assign(order.begin(), order.end());
-    collective::Reader in(order_);
-    const auto scrutiny = in.get<Scrutiny>();
+    message_.assign(message.begin(), message.end());
+    collective::Reader in(message_);
+    const auto level = in.get<TraceLevel>();
     forget(in.get_all<AdapterId>());
     const Step& step = received_.read(in, [&](AdapterId id) {
       const std::lock_guard lock(mutex_);
       return adapters_.at(id).get();
     });
-    if (scrutiny == Scrutiny::kNone) {
+    if (level == TraceLevel::kNone) {
       run_in_parts(step);
     } else {
-      run_under(scrutiny, step, audience);
+      run_under(level, step, sink);
     }
     return link_.exchange(layout_.stage(layout_.pipeline - 1), kLeader);
   } catch (const GivenUp&) {
-    if (objection_) std::rethrow_exception(std::exchange(objection_, nullptr));
+    if (sink_error_) std::rethrow_exception(std::exchange(sink_error_, nullptr));
     return {};
   } catch (const std::exception& error) {
     group_.abort(fmt::format("rank {} failed: {}", link_.rank(), error.what()));
@@ -82,26 +82,26 @@ void Rank::run_in_parts(const Step& step) {
   post({logits_.data(), step.outputs.size(), width, width});
 }
 
-void Rank::run_under(Scrutiny scrutiny, const Step& step, const Audience& audience) {
+void Rank::run_under(TraceLevel level, const Step& step, const TraceSink& sink) {
   values_.clear();
   const MatrixView logits = backend_->run(step, [&](const Trace& trace) {
-    if (scrutiny == Scrutiny::kAllValues) WholeTrace::record(shard_, trace, values_);
-    if (audience.see_group) show([&] { audience.see_group(trace); });
-    if (trace.group.nodes[0]->as<graph::Gather>() != nullptr) confer(scrutiny, audience);
+    if (level == TraceLevel::kAllValues) WholeTrace::record(shard_, trace, values_);
+    if (sink.see_group) show([&] { sink.see_group(trace); });
+    if (trace.group.nodes[0]->as<graph::AllGather>() != nullptr) sync_trace(level, sink);
   });
-  confer(scrutiny, audience);
+  sync_trace(level, sink);
   post(logits);
 }
 
 // Every rank comes by every gather, so those are where they can agree to stop.
-void Rank::confer(Scrutiny scrutiny, const Audience& audience) {
+void Rank::sync_trace(TraceLevel level, const TraceSink& sink) {
   const Range all{0, layout_.ranks()};
-  if (scrutiny == Scrutiny::kAllValues) {
+  if (level == TraceLevel::kAllValues) {
     const Messages values = exchange(link_, values_.bytes(), all, kLeader);
     values_.clear();
-    if (audience.take_values) show([&] { audience.take_values(values); });
+    if (sink.take_values) show([&] { sink.take_values(values); });
   }
-  const std::byte stop{objection_ != nullptr};
+  const std::byte stop{sink_error_ != nullptr};
   if (exchange(link_, {&stop, 1}, kLeader, all, collective::Wait::kUnbounded)[0][0] !=
       std::byte{}) {
     throw GivenUp{};
@@ -109,11 +109,11 @@ void Rank::confer(Scrutiny scrutiny, const Audience& audience) {
 }
 
 void Rank::show(const std::function<void()>& action) {
-  if (objection_) return;
+  if (sink_error_) return;
   try {
     action();
   } catch (...) {
-    objection_ = std::current_exception();
+    sink_error_ = std::current_exception();
   }
 }
 

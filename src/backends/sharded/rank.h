@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "backends/sharded/orders.h"
+#include "backends/sharded/messages.h"
 #include "backends/sharded/team.h"
 #include "graph/shard.h"
 
@@ -15,7 +15,7 @@ using Messages = std::span<const collective::Bytes>;
 class Rank {
  public:
   // Where the leader shows a step. Either may throw, and all ranks then give the step up together.
-  struct Audience {
+  struct TraceSink {
     Observer see_group;
     std::function<void(Messages)> take_values;  // Each rank's, since the last gather.
   };
@@ -30,16 +30,16 @@ class Rank {
   void load(AdapterId id, const graph::Adapter& adapter);
   void forget(std::span<const AdapterId> ids);
 
-  // The leader gets the last stage's shares of the logits. Any error but the audience's ends the
+  // The leader gets the last stage's shares of the logits. Any error but the sink's ends the
   // whole group, since the other ranks would wait for this one.
-  Messages run(collective::Bytes order, const Audience& audience);
+  Messages run(collective::Bytes message, const TraceSink& sink);
 
  private:
   struct GivenUp {};
 
   void run_in_parts(const Step& step);
-  void run_under(Scrutiny scrutiny, const Step& step, const Audience& audience);
-  void confer(Scrutiny scrutiny, const Audience& audience);
+  void run_under(TraceLevel level, const Step& step, const TraceSink& sink);
+  void sync_trace(TraceLevel level, const TraceSink& sink);
   void show(const std::function<void()>& action);
   void post(MatrixView logits);
 
@@ -55,12 +55,12 @@ class Rank {
   std::mutex mutex_;
   std::map<AdapterId, std::shared_ptr<const LoadedAdapter>> adapters_;
 
-  std::vector<std::byte> order_;
+  std::vector<std::byte> message_;
   ReceivedStep received_;
   Step part_;
   std::vector<float> logits_;  // Of the parts so far.
   collective::Writer values_;
-  std::exception_ptr objection_;  // The audience's.
+  std::exception_ptr sink_error_;  // The sink's.
 };
 
 }  // namespace isoline::backends::sharded

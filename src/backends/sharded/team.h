@@ -14,7 +14,7 @@ struct Team {
   using MakeBackend =
       std::function<std::unique_ptr<Backend>(const graph::Graph&, ThreadPool&, collective::Link&)>;
 
-  collective::Group& group;   // It outlives all that is made from this.
+  collective::Group& group;   // Must outlive every backend of the team.
   graph::Layout layout;       // Any ranks beyond it have no part.
   std::vector<Place> places;  // Of this process's ranks.
   MakeBackend make_backend;

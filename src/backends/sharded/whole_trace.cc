@@ -70,7 +70,7 @@ void WholeTrace::add_share(size_t rank, collective::Reader& in) {
   }
 
   // A share is rounded only on its way to the others.
-  const bool rounds = graph::only_enters_products(value, readers_[value]);
+  const bool rounds = graph::only_feeds_matmuls(value, readers_[value]);
   for (size_t row = 0; row < rows; ++row) {
     const float leeway = leeway_of(share.subspan(row * columns.size(), columns.size()), rounding_);
     for (size_t i = 0; i < columns.size(); ++i) {

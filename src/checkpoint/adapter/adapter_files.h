@@ -17,7 +17,7 @@ class AdapterFiles {
 
   struct Contents {
     HeldTensors tensors;  // All finite.
-    Digest digest;        // Of those and the config.
+    Digest digest;        // Of the tensors and the config.
   };
 
   const PeftConfig& config() const { return config_; }

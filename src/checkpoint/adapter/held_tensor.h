@@ -14,7 +14,7 @@ struct HeldTensor {
   Shape shape;
   std::shared_ptr<const std::vector<std::byte>> bytes;
 
-  // It must have one or two dimensions.
+  // The tensor must have one or two dimensions.
   Weight as_weight(std::string name) const {
     return {std::move(name), dtype, shape.size() == 2 ? shape.front() : 1, shape.back(),
             [all = bytes, size = size_of(dtype)](size_t first, std::span<std::byte> out) {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/json_fields.h"
-#include "checkpoint/dialects/name_pattern.h"
+#include "checkpoint/quant_configs/name_pattern.h"
 
 namespace isoline::checkpoint {
 

@@ -37,8 +37,8 @@ ExpectedOutputs find_expected(engine::Runtime& runtime, const Options& options,
   backends::FixedBatch batch(*reference, runtime.plan().capacity, 1, prompt.size() + steps);
   const auto adapter = adapters.first() != nullptr ? reference->load(*adapters.first()) : nullptr;
   batch.use_adapters({adapter.get()});
-  return verify::generate_expected_outputs(batch, prompt, steps, runtime.language().end_tokens(),
-                                           options.batch_size);
+  return verify::generate_expected_outputs(
+      batch, prompt, steps, runtime.input_processor().end_tokens(), options.batch_size);
 }
 
 Tokens joined(Tokens prompt, const Tokens& continuation, size_t count = SIZE_MAX) {
@@ -51,7 +51,7 @@ Tokens joined(Tokens prompt, const Tokens& continuation, size_t count = SIZE_MAX
 std::string decode_all(const engine::Runtime& runtime, const std::vector<Tokens>& rows) {
   std::vector<std::string> texts;
   for (const Tokens& row : rows) {
-    texts.push_back(text::decode(runtime.language().tokenizer(), row, true));
+    texts.push_back(text::decode(runtime.input_processor().tokenizer(), row, true));
   }
   return python_list(texts);
 }
@@ -101,7 +101,7 @@ void check_tokens(engine::Runtime& runtime, const Options& options, const Tokens
     fail("token matching counts the prompt, so checking {} tokens would check nothing after its {}",
          length, prompt.size());
   }
-  const Tokens& end_tokens = runtime.language().end_tokens();
+  const Tokens& end_tokens = runtime.input_processor().end_tokens();
   const ExpectedOutputs expected =
       find_expected(runtime, options, adapters, prompt, length - prompt.size());
   backends::FixedBatch batch(runtime.backend(), runtime.plan().capacity, options.batch_size,
@@ -142,7 +142,7 @@ bool check_logits(engine::Runtime& runtime, const Options& options, const Tokens
                              prompt.size() + steps);
   if (adapters.first() != nullptr) batch.use_adapters({adapters.all().front()});
   const verify::LogitMatch match = verify::match_logits(
-      batch, prompt, expected, runtime.language().end_tokens(), options.tolerances,
+      batch, prompt, expected, runtime.input_processor().end_tokens(), options.tolerances,
       [&](const std::vector<Tokens>& rows) { print_outputs("Actual", runtime, rows); });
   std::cout << match.summary() << '\n' << std::flush;
 

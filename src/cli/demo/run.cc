@@ -50,7 +50,7 @@ class Run final : public Command {
     if (options_.dry_run || options_.engine.compile.only) return 0;
 
     const std::vector<Tokens> prompts =
-        encode_prompts(runtime.language().tokenizer(), runtime.vocabulary_size());
+        encode_prompts(runtime.input_processor().tokenizer(), runtime.vocabulary_size());
     const engine::SamplingParams params = sampling_params(runtime);
     bool accurate = true;
     switch (options_.check) {
@@ -101,7 +101,7 @@ class Run final : public Command {
   }
 
   engine::SamplingParams sampling_params(const engine::Runtime& runtime) const {
-    engine::SamplingParams params = runtime.language().default_params();
+    engine::SamplingParams params = runtime.input_processor().default_params();
     params.temperature = options_.do_sample ? options_.temperature : 0;
     params.top_k = options_.top_k;
     params.top_p = options_.top_p;
@@ -132,7 +132,7 @@ class Run final : public Command {
         tokens.push_back(*update.token);
       }
       std::cout << fmt::format("Output {}: {}\n", row,
-                               text::decode(runtime.language().tokenizer(), tokens, true))
+                               text::decode(runtime.input_processor().tokenizer(), tokens, true))
                 << std::flush;
     }
   }

@@ -75,7 +75,7 @@ Flags bucket_flags(engine::AcceleratorOptions& options) {
           buckets.enabled),
       list_flag("--context-encoding-buckets", "Tokens in a pass of prefill", buckets.prefill),
       list_flag("--token-generation-buckets", "Lengths of context", buckets.contexts),
-      list_flag("--vision-buckets", "Patches of a picture; the last is also the most",
+      list_flag("--vision-buckets", "Patches of an image; the last is also the most",
                 buckets.patches),
       {"--tkg-batch-size", "N", "Sequences in a pass of decoding (default: 1, 4, 16 and 64)",
        [&](Text text) { buckets.decode_batch = parse_size(text, 1, kMaxSequences); }},

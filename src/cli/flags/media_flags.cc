@@ -53,8 +53,7 @@ Flags media_flags(engine::MediaOptions& options) {
       {"--media-io-kwargs", "JSON",
        "For video, num_frames (the most) and fps; for image, rgba_background_color",
        [&](Text text) { options.io_kwargs = parse_object(text); }},
-      {"--mm-processor-cache-gb", "GIB",
-       "Memory for pictures that have been encoded (default: 0.25)",
+      {"--mm-processor-cache-gb", "GIB", "Memory for images that have been encoded (default: 0.25)",
        [&](Text text) {
          const double size = parse_real(text);
          if (size < 0 || size > 65'536) reject("must be between 0 and 65536, not {}", text);

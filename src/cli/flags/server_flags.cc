@@ -67,7 +67,7 @@ Flags access_flags(server::Settings& api, engine::Options& engine) {
                      api.api_keys.push_back(text);
                    }}),
       switch_flag("--share-between-keys",
-                  "Let all keys share cached prefixes, cached pictures and stored responses",
+                  "Let all keys share cached prefixes, cached images and stored responses",
                   api.share_between_keys),
       {"--root-path", "PREFIX", "What a proxy puts before every route",
        [&](Text text) {

@@ -73,7 +73,7 @@ constexpr std::array kMootInEngine{
               "mm-shm-cache-max-object-size-mb= mm-shm-cache-buffer-name= mm-tensor-ipc= "
               "mm-processor-device= mm-ipc-gpu-memory-gb= mm-device-do-normalize "
               "encoder-cache-size= mm-hasher-algorithm=",
-              "how pictures are encoded, cached and chunked cannot change a result"},
+              "how images are encoded, cached and chunked cannot change a result"},
     FlagGroup{"interleave-mm-strings", "pictures always keep their places in a message"},
     FlagGroup{"model-loader-extra-config={} max-parallel-loading-workers= "
               "use-tqdm-on-load ignore-patterns=... allow-deprecated-quantization "
@@ -137,7 +137,7 @@ constexpr std::array kMootInServer{
               "endpoint-plugin-stop-timeout=",
               "it tunes vLLM's Python server"},
     FlagGroup{"chat-template-content-format=",
-              "a template is given a message as one string, or as parts if it has pictures"},
+              "a template is given a message as one string, or as parts if it has images"},
     FlagGroup{"enable-reasoning", "--reasoning-parser turns it on"},
     FlagGroup{"show-hidden-metrics-for-version=", "no metric is hidden"},
     FlagGroup{"data-parallel-supervisor-port= dp-supervisor-probe-interval-s= "

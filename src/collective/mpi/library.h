@@ -26,7 +26,7 @@ class Mpi {
  private:
   Mpi() = default;
 
-  // Its plug-ins look for its symbols, so they are global. Releases 3 to 5 all have this name.
+  // MPI's plug-ins need its symbols to be global. Releases 3 to 5 all have this name.
   static void* open() {
     void* library = ::dlopen("libmpi.so.40", RTLD_NOW | RTLD_GLOBAL);
     if (library == nullptr) fail("several processes need Open MPI: {}", ::dlerror());

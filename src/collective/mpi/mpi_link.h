@@ -33,7 +33,7 @@ class MpiLink final : public Link {
     return outgoing_;
   }
 
-  // It also sees its own messages off, since they move only while it calls MPI.
+  // An exchange also waits for its sends, since they move only during MPI calls.
   std::span<const Bytes> exchange(Range from, Range to, Wait wait) override {
     group_.throw_if_failed();
     inbox_.assign(to.contains(rank()) ? from.count : 0, outgoing_);

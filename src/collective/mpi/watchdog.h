@@ -50,7 +50,7 @@ class Watchdog {
       listen();
       count_silences();
     }
-    // It must stay in place for as long as MPI might send it.
+    // The message must stay in place for as long as MPI might send it.
     static const std::string kNotice = group_.failure()->substr(0, kMaxNoticeBytes);
     tell_all(kNotice);
     for (listen(); !stop.stop_requested(); listen()) std::this_thread::sleep_for(kTick);
@@ -125,10 +125,10 @@ class Watchdog {
   const Mpi& mpi_ = Mpi::load();
   Group& group_;
   std::chrono::seconds timeout_;
-  std::vector<Duration> silences_;  // These two are by rank.
+  std::vector<Duration> silences_;  // By rank, as is the next vector.
   std::vector<bool> heard_;
   std::atomic<int> ticks_since_listening_ = 0;
-  std::jthread backstop_;  // It outlasts the other.
+  std::jthread backstop_;  // Outlasts the watching thread.
   std::jthread messenger_;
 };
 

@@ -37,7 +37,7 @@ Failures AdapterFeed::failures() const {
 
 void AdapterFeed::list_names(std::set<std::string>& running, std::set<std::string>& waiting) const {
   for (const auto& [sequence, adapter] : users_) {
-    (sequence->blocks.empty() ? waiting : running).insert(adapter->source.name);
+    (sequence->block_table.empty() ? waiting : running).insert(adapter->source.name);
   }
 }
 

@@ -9,13 +9,13 @@
 namespace isoline::engine {
 namespace {
 
-checkpoint::HeldTensors extract_visual(checkpoint::HeldTensors& tensors) {
-  checkpoint::HeldTensors visual;
+checkpoint::HeldTensors extract_item(checkpoint::HeldTensors& tensors) {
+  checkpoint::HeldTensors item;
   for (auto next = tensors.begin(); next != tensors.end();) {
     const auto tensor = next++;
-    if (has_dotted_part(tensor->first, "visual")) visual.insert(tensors.extract(tensor));
+    if (has_dotted_part(tensor->first, "visual")) item.insert(tensors.extract(tensor));
   }
-  return visual;
+  return item;
 }
 
 std::shared_ptr<const backends::LoadedAdapter> load_language(Runtime& runtime,
@@ -47,17 +47,17 @@ BoundAdapter read_adapter(Runtime& runtime, const AdapterSource& given,
   auto [tensors, digest] = files.read();
   ThreadPool pool(files.config().use_dora ? runtime.pool().size() : 1);
   // With the tower left out on purpose, its part of the adapter can change no answer.
-  checkpoint::HeldTensors visual;
-  if (source.model.tower || !options.media.wants_tower()) visual = extract_visual(tensors);
+  checkpoint::HeldTensors item;
+  if (source.model.tower || !options.media.wants_tower()) item = extract_item(tensors);
   const std::optional<DType> rounding = runtime.backend().rounding().weights;
   graph::Adapter adapter;
-  if (!tensors.empty() || visual.empty() || !source.model.tower) {
+  if (!tensors.empty() || item.empty() || !source.model.tower) {
     adapter = graph::bind_adapter(source.model.graph, files.config(), tensors, pool, rounding);
   }
-  if (!visual.empty() && source.model.tower) {
-    adapter.changes.merge(
-        graph::bind_adapter(source.model.tower->graph, files.config(), visual, pool, rounding)
-            .changes);
+  if (!item.empty() && source.model.tower) {
+    adapter.deltas.merge(
+        graph::bind_adapter(source.model.tower->graph, files.config(), item, pool, rounding)
+            .deltas);
   }
   if (adapter.rank() > options.lora.max_rank && !given.any_rank) {
     fail("its rank is {}, and --max-lora-rank is {}", adapter.rank(), options.lora.max_rank);

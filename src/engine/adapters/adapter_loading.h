@@ -12,7 +12,7 @@ struct AdapterWeights {
   std::shared_ptr<const backends::LoadedAdapter> tower;
 };
 
-// Its folder, which is downloaded if need be.
+// The adapter's folder, which is downloaded if need be.
 std::filesystem::path locate_adapter(const AdapterSource& adapter, const Options& options);
 
 struct BoundAdapter {

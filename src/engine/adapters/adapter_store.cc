@@ -37,7 +37,7 @@ AdapterPtr AdapterStore::accept(const AdapterSource& source, bool loads, Weights
     if (loads) {
       weights = load_adapter(runtime_, meaning, /*check=*/true);
       log::info("adapter {}: rank {}, {} modules, from {}", source.name, meaning.rank(),
-                meaning.changes.size(), source.path);
+                meaning.deltas.size(), source.path);
     }
     return AdapterPtr(new Adapter{source, next_id_++, std::move(files), digest, loads});
   } catch (const std::runtime_error& error) {

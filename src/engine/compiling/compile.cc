@@ -63,7 +63,7 @@ class Compiler {
   explicit Compiler(const Options& options)
       : options_(options), source_(options), pool_(options.threads.value_or(usable_cores())) {
     // Flags that no server would accept are refused before the work.
-    const Language language(source_, options);
+    const InputProcessor language(source_, options);
     wanted_length(source_.model.max_positions, options);
     inputs_.emplace(source_, options);
   }
@@ -85,25 +85,25 @@ class Compiler {
     }
   }
 
-  void write(artifact::Draft& draft, const Defaults& defaults, const fs::path& target) {
+  void write(artifact::StagingDir& staging, const Defaults& defaults, const fs::path& target) {
     artifact::PackingPlan plan{all_matrices(source_), rounding_of(source_), source_.taken};
     for (const graph::Weight& matrix : plan.matrices) plan.rest.weights.erase(matrix.name());
-    const artifact::FileRecords records = write_weights(plan, draft);
+    const artifact::FileRecords records = write_weights(plan, staging);
     Manifest manifest{std::string(version()), inputs_->origin, defaults, inputs_->adapters,
                       records};
     const auto add_files = [&](const std::map<std::string, std::string>& files) {
       for (const auto& [name, contents] : files) {
-        draft.create(name)->append(contents);
+        staging.create(name)->append(contents);
         manifest.files[name] = {contents.size(), artifact::checksum_of(contents)};
       }
     };
     add_files(inputs_->files);
-    draft.create(checkpoint::kManifestFile)->append(manifest.text());
-    manifest.results = check(plan, draft.folder());
-    add_files(programs(draft.folder()));
-    draft.create(checkpoint::kManifestFile)->append(manifest.text());
-    draft.create(artifact::kCardFile)->append(model_card(source_, manifest));
-    draft.commit();
+    staging.create(checkpoint::kManifestFile)->append(manifest.text());
+    manifest.results = check(plan, staging.folder());
+    add_files(programs(staging.folder()));
+    staging.create(checkpoint::kManifestFile)->append(manifest.text());
+    staging.create(artifact::kCardFile)->append(model_card(source_, manifest));
+    staging.commit();
 
     size_t bytes = 0;
     for (const auto& [name, record] : manifest.files) bytes += record.bytes;
@@ -113,11 +113,12 @@ class Compiler {
 
  private:
   // Identifies the checkpoint on the way, unless that is done.
-  artifact::FileRecords write_weights(artifact::PackingPlan plan, const artifact::Draft& draft) {
+  artifact::FileRecords write_weights(artifact::PackingPlan plan,
+                                      const artifact::StagingDir& staging) {
     std::string& identity = inputs_->origin.weights;
     if (source_.compiled || options_.dummy_weights)
       identity = identify_weights(source_, options_, pool_);
-    if (!identity.empty()) return artifact::write_weights(plan, draft, pool_);
+    if (!identity.empty()) return artifact::write_weights(plan, staging, pool_);
 
     checkpoint::ContentDigest digest(checkpoint::read_checkpoint_tensors(source_.folder));
     const auto module_of = [](const graph::Weight& matrix) {
@@ -134,7 +135,7 @@ class Compiler {
     if (bytes > available_memory()) {
       plan.after_reading = [&](const graph::Weight& matrix) { digest.evict(module_of(matrix)); };
     }
-    artifact::FileRecords records = artifact::write_weights(plan, draft, pool_);
+    artifact::FileRecords records = artifact::write_weights(plan, staging, pool_);
     identity = short_hex(digest.finish(pool_));
     return records;
   }
@@ -150,7 +151,7 @@ class Compiler {
     trial.max_model_len = std::min(backends::kBlockTokens, source_.model.max_positions);
     trial.max_num_seqs = 1;
     trial.speculation = {};
-    if (source_.model.predictor) trial.speculation = options_.speculation;
+    if (source_.model.mtp_head) trial.speculation = options_.speculation;
     trial.max_num_batched_tokens = backends::kBlockTokens;
     trial.memory_utilization.reset();
     trial.kv_cache_memory_bytes = trial.num_blocks_override = std::nullopt;
@@ -209,9 +210,9 @@ bool provide(const Options& options, const Defaults& defaults, const fs::path& f
   if (wish.skip) fail("--skip-compile: {}", *problem);
   log::info("{}; compiling", *problem);
   try {
-    artifact::Draft draft(folder);
+    artifact::StagingDir staging(folder);
     // Another process may have done it while this one waited.
-    if (compiler.examine(folder)) compiler.write(draft, defaults, folder);
+    if (compiler.examine(folder)) compiler.write(staging, defaults, folder);
     return true;
   } catch (const std::runtime_error& error) {
     return do_without(error.what());
@@ -221,8 +222,8 @@ bool provide(const Options& options, const Defaults& defaults, const fs::path& f
 }  // namespace
 
 void compile(const Options& options, const Defaults& defaults, const fs::path& folder) {
-  artifact::Draft draft(folder);
-  Compiler(options).write(draft, defaults, folder);
+  artifact::StagingDir staging(folder);
+  Compiler(options).write(staging, defaults, folder);
 }
 
 void use_compiled_folder(Options& options, const Defaults& defaults) {

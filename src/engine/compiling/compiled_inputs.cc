@@ -8,7 +8,7 @@
 #include "checkpoint/file_names.h"
 #include "engine/adapters/adapter_loading.h"
 #include "engine/loading/backend_spec.h"
-#include "engine/loading/language.h"
+#include "engine/loading/input_processor.h"
 #include "engine/loading/quantization_choice.h"
 
 namespace isoline::engine {

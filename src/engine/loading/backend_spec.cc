@@ -47,7 +47,7 @@ BackendSpec BackendSpec::tower(const ModelSource& source, const Options& options
   // A tower's keys and values last only for a layer, so FP8 would save nothing.
   spec.cpu.cache.reset();
   if (spec.device == Device::kPjrt) {
-    spec.buckets = Buckets::for_pictures(options.accelerator.buckets, capacity);
+    spec.buckets = Buckets::for_encoder(options.accelerator.buckets, capacity);
   }
   return spec;
 }

@@ -2,30 +2,30 @@
 
 #include <csignal>
 
-#include "backends/sharded/crew.h"
+#include "backends/sharded/worker_group.h"
 #include "collective/world.h"
-#include "engine/loading/groundwork.h"
+#include "engine/loading/setup.h"
 #include "graph/select_early.h"
 
 namespace isoline::engine {
 namespace {
 
-void obey(Options options, Ranks& ranks) {
-  using backends::sharded::Crew;
+void serve(Options options, Ranks& ranks) {
+  using backends::sharded::WorkerGroup;
   // A draft model need be on the leader's machine alone.
   if (options.speculates_by(SpeculationOptions::Method::kDraftModel)) options.speculation = {};
-  const Portion& portion = ranks.portion();
-  const ModelSource source = open_if_it_fits(options, portion);
+  const ShardPlacement& placement = ranks.placement();
+  const ModelSource source = open_if_it_fits(options, placement);
   const MemoryPlan plan = plan_memory(source, options, ranks);
   // A launcher signals all ranks, and the leader may have requests to finish first.
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_IGN);
 
-  const Crew language(graph::select_early(source.model.graph),
-                      ranks.team(portion.layout, planned_spec(source, options, plan)));
-  if (!source.model.tower || portion.tower_layout().ranks() == 1) return;
-  const Crew tower(
+  const WorkerGroup language(graph::select_early(source.model.graph),
+                             ranks.team(placement.layout, planned_spec(source, options, plan)));
+  if (!source.model.tower || placement.tower_layout().ranks() == 1) return;
+  const WorkerGroup tower(
       graph::select_early(source.model.tower->graph),
-      ranks.team(portion.tower_layout(), BackendSpec::tower(source, options, plan.tower)));
+      ranks.team(placement.tower_layout(), BackendSpec::tower(source, options, plan.tower)));
 }
 
 }  // namespace
@@ -38,10 +38,10 @@ bool is_follower() {
 int follow(const Options& options) {
   Ranks ranks(options);
   try {
-    obey(options, ranks);
+    serve(options, ranks);
   } catch (const std::exception& error) {
     ranks.group().abort(
-        fmt::format("rank {} failed: {}", ranks.portion().ranks.first, error.what()));
+        fmt::format("rank {} failed: {}", ranks.placement().ranks.first, error.what()));
   }
   ranks.group().throw_if_failed();
   return 0;

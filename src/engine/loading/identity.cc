@@ -69,7 +69,7 @@ std::vector<Trait> traits_of(const ModelSource& source, const Options& options) 
       {"--max-model-len", number(options.max_model_len)},
       {"--max-num-seqs", number(options.max_num_seqs)},
       {"--max-num-batched-tokens", number(options.max_num_batched_tokens)},
-      {"speculation by mtp", flag(source.model.predictor.has_value())},
+      {"speculation by mtp", flag(source.model.mtp_head.has_value())},
       {"--enable-lora", flag(options.lora.enabled)},
       {"--device", options.device == Device::kPjrt ? "an accelerator" : "the CPU"},
       {"their buckets", options.device == Device::kPjrt ? describe_buckets(options) : ""},
@@ -84,7 +84,7 @@ Digest fingerprint_of(const ModelSource& source, const Options& options,
   if (plugin) hasher.add(*plugin);
   if (source.model.uses_long_context) hasher.add("long_factor");
   hasher.add(fmt::format("{} {} {} {} {} {}", options.device == Device::kReference,
-                         name_of(rounding.operands), name_of(rounding.cache), rounding.digits,
+                         name_of(rounding.operands), name_of(rounding.cache), rounding.terms,
                          options.stored_cache_scales, source.pooling.has_value()));
   for (const graph::Weight& matrix : graph::matrices_of(source.model.graph)) {
     const bool is_rounded = rounding.weights && !matrix.quantization();

@@ -23,7 +23,8 @@ bool is_dummy(const ModelSource& source, const Options& options);
 // A digest of the checkpoint's tensors, which reads them all. A compiled model remembers it.
 std::string identify_weights(const ModelSource& source, const Options& options, ThreadPool& pool);
 
-// Of all that determines the logits' bits. `plugin` identifies an accelerator's, if there is one.
+// Digests all that determines the logits' bits. `plugin` identifies an accelerator's, if there is
+// one.
 Digest fingerprint_of(const ModelSource& source, const Options& options,
                       const backends::Rounding& rounding, const std::optional<std::string>& plugin,
                       ThreadPool& pool);

@@ -22,8 +22,8 @@ using backends::kBlockTokens;
 // Lets a prompt whose logprobs are wanted advance at a fair pace however few sequences may run.
 constexpr size_t kMinOutputs = 64;
 constexpr size_t kMaxBlocks = size_t{1} << 24U;
-constexpr size_t kMaxPictureTokens = 16'384;  // The published processors' largest.
-constexpr size_t kLeastPictureTokens = 256;
+constexpr size_t kMaxImageTokens = 16'384;  // The published processors' largest.
+constexpr size_t kLeastImageTokens = 256;
 
 // Of those of `ranks` that the layout has.
 backends::Footprint footprint_of(const graph::Graph& graph, BackendSpec spec,
@@ -48,18 +48,19 @@ backends::Footprint footprint_of(const graph::Graph& graph, BackendSpec spec,
 }
 
 backends::Footprint language_footprint(const graph::Graph& graph, const ModelSource& source,
-                                       const Options& options, const Portion& portion,
+                                       const Options& options, const ShardPlacement& placement,
                                        const backends::Capacity& capacity) {
   const size_t length = options.max_model_len.value_or(source.model.max_positions);
   return footprint_of(graph, BackendSpec::language(source, options, capacity, length),
-                      portion.layout, portion.ranks);
+                      placement.layout, placement.ranks);
 }
 
 backends::Footprint tower_footprint(const ModelSource& source, const Options& options,
-                                    const Portion& portion, const backends::Capacity& capacity) {
+                                    const ShardPlacement& placement,
+                                    const backends::Capacity& capacity) {
   const graph::Graph& graph = source.model.tower->graph;
   backends::Footprint result = footprint_of(graph, BackendSpec::tower(source, options, capacity),
-                                            portion.tower_layout(), portion.ranks);
+                                            placement.tower_layout(), placement.ranks);
   const size_t floats = capacity.tokens * graph::feature_width(graph) +
                         capacity.outputs * graph.values[graph.logits].width;
   result.workspace +=
@@ -93,18 +94,19 @@ std::string shortage(const backends::Footprint& footprint, const Options& option
 
 // The most precise quantization that fits, else the largest model that would.
 std::string what_would_fit(const ModelSource& source, const Options& options,
-                           const Portion& portion, const Demand& demand, size_t available) {
+                           const ShardPlacement& placement, const MemoryEstimate& estimate,
+                           size_t available) {
   const graph::Graph& graph = source.model.graph;
   const std::vector<graph::Weight> matrices = graph::matrices_of(graph);
-  backends::Footprint smallest = demand.footprint;
+  backends::Footprint smallest = estimate.footprint;
   const bool is_quantized = std::ranges::any_of(
       matrices, [](const graph::Weight& matrix) { return matrix.quantization().has_value(); });
   for (const char* name : {"int8", "int4"}) {
     if (is_quantized) break;
     const auto weights_of = [&](const graph::Graph& each) {
-      return language_footprint(each, source, options, portion, demand.capacity).weights;
+      return language_footprint(each, source, options, placement, estimate.capacity).weights;
     };
-    smallest.weights = demand.footprint.weights - weights_of(graph) +
+    smallest.weights = estimate.footprint.weights - weights_of(graph) +
                        weights_of(graph::quantize(graph, *recipe_named(name)));
     if (least_bytes(smallest, options) > available) continue;
     return fmt::format("with --quantization {} it would fit, in {}", name,
@@ -134,13 +136,14 @@ size_t wanted_length(size_t max_positions, const Options& options) {
   return length;
 }
 
-Demand::Demand(const ModelSource& source, const Options& options, const Portion& portion)
+MemoryEstimate::MemoryEstimate(const ModelSource& source, const Options& options,
+                               const ShardPlacement& placement)
     : capacity{.tokens = options.max_num_batched_tokens,
                .outputs = std::min(options.max_num_batched_tokens,
                                    std::max(options.max_num_seqs, kMinOutputs))},
-      footprint(language_footprint(source.model.graph, source, options, portion, capacity)) {
+      footprint(language_footprint(source.model.graph, source, options, placement, capacity)) {
   capacity.state_blocks = footprint.state_blocks;
-  if (source.draft && portion.ranks.first == 0) {
+  if (source.draft && placement.ranks.first == 0) {
     const backends::Footprint own =
         backends::cpu::footprint(source.draft->graph, cpu_options(*source.draft, capacity));
     footprint.weights += own.weights;
@@ -148,7 +151,7 @@ Demand::Demand(const ModelSource& source, const Options& options, const Portion&
     footprint.per_block += own.per_block;
   }
   if (!source.model.tower) return;
-  const size_t available = portion.available_memory();
+  const size_t available = placement.available_memory();
   backends::Footprint own;
   size_t longest = options.max_model_len.value_or(source.model.max_positions);
   const std::vector<size_t>& patches = options.accelerator.buckets.patches;
@@ -156,27 +159,27 @@ Demand::Demand(const ModelSource& source, const Options& options, const Portion&
     const size_t merge = source.model.tower->merge;
     longest = std::min(longest, ceil_div(std::ranges::max(patches), merge * merge));
   }
-  for (size_t tokens = std::min(longest, kMaxPictureTokens);; tokens /= 2) {
+  for (size_t tokens = std::min(longest, kMaxImageTokens);; tokens /= 2) {
     tower = backends::PatchStep::capacity_for(source.model.tower->graph, tokens);
-    own = tower_footprint(source, options, portion, tower);
+    own = tower_footprint(source, options, placement, tower);
     const size_t needed = footprint.weights + own.weights + 2 * own.workspace;
-    if (needed <= available || tokens / 2 < kLeastPictureTokens) break;
+    if (needed <= available || tokens / 2 < kLeastImageTokens) break;
   }
   footprint.weights += own.weights;
   footprint.workspace += own.workspace;
 }
 
-void check_fits(const ModelSource& source, const Options& options, const Portion& portion,
+void check_fits(const ModelSource& source, const Options& options, const ShardPlacement& placement,
                 size_t available) {
-  const Demand demand(source, options, portion);
-  if (least_bytes(demand.footprint, options) <= available) return;
-  const bool is_the_cache = demand.footprint.weights + demand.footprint.workspace < available &&
-                            given_cache_bytes(demand.footprint, options);
+  const MemoryEstimate estimate(source, options, placement);
+  if (least_bytes(estimate.footprint, options) <= available) return;
+  const bool is_the_cache = estimate.footprint.weights + estimate.footprint.workspace < available &&
+                            given_cache_bytes(estimate.footprint, options);
   const bool expects_machines =
-      portion.is_whole() && (options.parallel.names_ray || options.parallel.nodes > 1);
-  fail("{}; {}{}", shortage(demand.footprint, options, available),
+      placement.is_whole() && (options.parallel.names_ray || options.parallel.nodes > 1);
+  fail("{}; {}{}", shortage(estimate.footprint, options, available),
        is_the_cache ? "ask for a smaller cache"
-                    : what_would_fit(source, options, portion, demand, available),
+                    : what_would_fit(source, options, placement, estimate, available),
        expects_machines
            ? "; only this machine is in use, so to use the others run: " + launch_line(options)
            : "");
@@ -193,11 +196,11 @@ std::string launch_line(const Options& options) {
       parallel.pipeline > 1 ? fmt::format(" --pipeline-parallel-size {}", parallel.pipeline) : "");
 }
 
-MemoryPlan::MemoryPlan(const Demand& demand, size_t max_positions, const Options& options,
+MemoryPlan::MemoryPlan(const MemoryEstimate& estimate, size_t max_positions, const Options& options,
                        size_t available)
-    : capacity(demand.capacity),
-      footprint(demand.footprint),
-      tower(demand.tower),
+    : capacity(estimate.capacity),
+      footprint(estimate.footprint),
+      tower(estimate.tower),
       max_model_len(wanted_length(max_positions, options)) {
   if (least_bytes(footprint, options) > available) {
     fail("{}", shortage(footprint, options, available));

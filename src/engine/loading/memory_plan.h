@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/loading/backend_spec.h"
-#include "engine/loading/portion.h"
+#include "engine/loading/shard_placement.h"
 
 namespace isoline::engine {
 
@@ -9,10 +9,11 @@ namespace isoline::engine {
 size_t wanted_length(size_t max_positions, const Options& options);
 
 // What one process needs for this model and these options, with no cache yet.
-struct Demand {
-  // A tower's part is in the footprint. It gets room for the largest picture that the context has,
-  // or for as large a one as takes half the memory that the weights leave.
-  Demand(const ModelSource& source, const Options& options, const Portion& portion = {});
+struct MemoryEstimate {
+  // A tower's part is in the footprint. It gets room for the largest encoder input that the context
+  // has, or for as large a one as takes half the memory that the weights leave.
+  MemoryEstimate(const ModelSource& source, const Options& options,
+                 const ShardPlacement& placement = {});
 
   backends::Capacity capacity;
   backends::Footprint footprint;
@@ -20,7 +21,7 @@ struct Demand {
 };
 
 // Fails unless the model and the least of caches fit. Gives the size needed, and what would fit.
-void check_fits(const ModelSource& source, const Options& options, const Portion& portion,
+void check_fits(const ModelSource& source, const Options& options, const ShardPlacement& placement,
                 size_t available);
 
 // The command that spreads the model over the machines that the options imply.
@@ -29,7 +30,8 @@ std::string launch_line(const Options& options);
 // How the available memory is spent.
 struct MemoryPlan {
   // Fails, with the numbers, if the model or the length asked for does not fit.
-  MemoryPlan(const Demand& demand, size_t max_positions, const Options& options, size_t available);
+  MemoryPlan(const MemoryEstimate& estimate, size_t max_positions, const Options& options,
+             size_t available);
 
   backends::Capacity capacity;
   backends::Footprint footprint;

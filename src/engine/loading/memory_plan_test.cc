@@ -20,7 +20,7 @@ constexpr const char* kLlama = R"({
     "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2,
     "max_position_embeddings": 640})";
 
-Demand demand_of(Options options, const char* config = kLlama) {
+MemoryEstimate estimate_of(Options options, const char* config = kLlama) {
   const test::TemporaryFolder folder;
   folder.write("config.json", config);
   options.model = folder.path();
@@ -30,25 +30,25 @@ Demand demand_of(Options options, const char* config = kLlama) {
 
 // For a model that takes 100 MiB, and 1 MiB more for each block.
 MemoryPlan plan(const Options& options, size_t available_mib, size_t state_blocks = 0) {
-  Demand demand = demand_of(options);
-  demand.footprint = {.weights = 90 * kMiB, .workspace = 10 * kMiB, .per_block = kMiB};
-  demand.footprint.state_blocks = demand.capacity.state_blocks = state_blocks;
-  return {demand, kPositions, options, available_mib * kMiB};
+  MemoryEstimate estimate = estimate_of(options);
+  estimate.footprint = {.weights = 90 * kMiB, .workspace = 10 * kMiB, .per_block = kMiB};
+  estimate.footprint.state_blocks = estimate.capacity.state_blocks = state_blocks;
+  return {estimate, kPositions, options, available_mib * kMiB};
 }
 
 std::string refusal(const Options& options, size_t available_mib, size_t state_blocks = 0) {
   return test::error_of([&] { plan(options, available_mib, state_blocks); });
 }
 
-TEST(Demand, ABlockHoldsKeysAndValuesOfEveryLayerInTheChosenType) {
+TEST(MemoryEstimate, ABlockHoldsKeysAndValuesOfEveryLayerInTheChosenType) {
   constexpr size_t kElements = kBlockTokens * 2 * 3 * 2 * 64;
-  EXPECT_EQ(demand_of({.dtype = DType::kBf16}).footprint.per_block, 2 * kElements);
-  EXPECT_EQ(demand_of({.dtype = DType::kF32}).footprint.per_block, 4 * kElements);
-  EXPECT_EQ(demand_of({.device = Device::kReference}).footprint.per_block, 4 * kElements);
+  EXPECT_EQ(estimate_of({.dtype = DType::kBf16}).footprint.per_block, 2 * kElements);
+  EXPECT_EQ(estimate_of({.dtype = DType::kF32}).footprint.per_block, 4 * kElements);
+  EXPECT_EQ(estimate_of({.device = Device::kReference}).footprint.per_block, 4 * kElements);
 }
 
 // Each of two layers has four heads of 16 KiB, and 3 by 512 floats for its convolution.
-TEST(Demand, AStateTakesWholeBlocksOfTheAttentionLayers) {
+TEST(MemoryEstimate, AStateTakesWholeBlocksOfTheAttentionLayers) {
   constexpr const char* kHybrid = R"({
     "model_type": "qwen3_next", "vocab_size": 100, "hidden_size": 64, "num_hidden_layers": 3,
     "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64,
@@ -59,9 +59,9 @@ TEST(Demand, AStateTakesWholeBlocksOfTheAttentionLayers) {
   for (const Device device : {Device::kCpu, Device::kReference}) {
     Options options{.dtype = DType::kF32};
     options.device = device;
-    const Demand demand = demand_of(options, kHybrid);
-    EXPECT_EQ(demand.footprint.per_block, 64 * 1024);
-    EXPECT_EQ(demand.capacity.state_blocks, 3);
+    const MemoryEstimate estimate = estimate_of(options, kHybrid);
+    EXPECT_EQ(estimate.footprint.per_block, 64 * 1024);
+    EXPECT_EQ(estimate.capacity.state_blocks, 3);
   }
 }
 

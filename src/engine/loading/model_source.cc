@@ -13,11 +13,11 @@
 namespace isoline::engine {
 namespace {
 
-checkpoint::Dialect supported_dialect(const JsonFields& config,
-                                      const std::filesystem::path& folder) {
-  checkpoint::Dialect dialect = checkpoint::read_dialect(config, folder);
-  models::check_supported(config, dialect);
-  return dialect;
+checkpoint::QuantConfig supported_config(const JsonFields& config,
+                                         const std::filesystem::path& folder) {
+  checkpoint::QuantConfig quant_config = checkpoint::read_quant_config(config, folder);
+  models::check_supported(config, quant_config);
+  return quant_config;
 }
 
 checkpoint::Folder locate_model(const Options& options, checkpoint::Contents contents,
@@ -28,7 +28,7 @@ checkpoint::Folder locate_model(const Options& options, checkpoint::Contents con
   if (!options.dummy_weights) {
     wanted.weights_if = [&](const std::filesystem::path& folder) {
       if (!exists(folder / checkpoint::kManifestFile))
-        supported_dialect(read_config(folder, options), folder);
+        supported_config(read_config(folder, options), folder);
       if (veto) veto(folder);
     };
   }
@@ -104,16 +104,16 @@ ModelSource::ModelSource(Found found, const Options& options, checkpoint::Conten
       config(read_config(folder.path, options)),
       pooling(choose_pooling(config, folder.path, options, compiled && compiled->origin.pooling)) {
   using checkpoint::WeightStore;
-  const checkpoint::Dialect dialect = supported_dialect(config, folder.path);
+  const checkpoint::QuantConfig quant_config = supported_config(config, folder.path);
   WeightStore weights;
   if (compiled) {
     weights = WeightStore::of(std::move(found.catalog), folder.path / checkpoint::kLayoutsFile);
   } else {
-    weights = options.dummy_weights ? WeightStore::dummy(declared_dtype(config), dialect)
-                                    : WeightStore::open(folder, dialect, contents);
+    weights = options.dummy_weights ? WeightStore::dummy(declared_dtype(config), quant_config)
+                                    : WeightStore::open(folder, quant_config, contents);
   }
   using enum SpeculationOptions::Method;
-  const auto build = options.speculates_by(kMtp) ? models::build_with_predictor : models::build;
+  const auto build = options.speculates_by(kMtp) ? models::build_with_mtp_head : models::build;
   model = pooling ? models::build_headless(config, weights) : build(config, weights);
   if (options.max_model_len) model.fit_to_length(*options.max_model_len);
   set_aside = weights.tensors_set_aside();
@@ -129,11 +129,11 @@ ModelSource::ModelSource(Found found, const Options& options, checkpoint::Conten
   }
 
   const bool is_done = compiled && !compiled->origin.quantization.empty();
-  const auto recipe = is_done ? std::nullopt : choose_recipe(options, model.graph, dialect);
+  const auto recipe = is_done ? std::nullopt : choose_recipe(options, model.graph, quant_config);
   if (recipe) model.graph = graph::quantize(std::move(model.graph), *recipe);
   quantized_at_load = recipe.has_value();
-  if (model.predictor) {
-    draft = {lightened(*model.predictor, recipe, dtype), dtype, model.max_positions};
+  if (model.mtp_head) {
+    draft = {lightened(*model.mtp_head, recipe, dtype), dtype, model.max_positions};
   } else if (options.speculates_by(kDraftModel) && !pooling) {
     draft = open_draft_model(options, model.graph.vocabulary_size());
   }
@@ -152,8 +152,8 @@ std::vector<graph::Weight> all_matrices(const ModelSource& source) {
   if (const auto& tower = source.model.tower) {
     std::ranges::copy(graph::matrices_of(tower->graph), std::back_inserter(matrices));
   }
-  if (const auto& predictor = source.model.predictor) {
-    std::ranges::copy_if(graph::matrices_of(*predictor), std::back_inserter(matrices),
+  if (const auto& mtp_head = source.model.mtp_head) {
+    std::ranges::copy_if(graph::matrices_of(*mtp_head), std::back_inserter(matrices),
                          [](const graph::Weight& each) { return each.name().starts_with("mtp."); });
   }
   return matrices;

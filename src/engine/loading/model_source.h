@@ -43,7 +43,7 @@ struct ModelSource {
   DType dtype;                                   // --dtype, with `auto` resolved.
   std::optional<models::Pooling> pooling;        // If set, the graph ends before the head.
   std::optional<media::Processor> processor;     // If the model has a tower.
-  std::optional<DraftSource> draft;              // A draft model, or the model's own predictor.
+  std::optional<DraftSource> draft;              // A draft model, or the model's own MTP head.
 
  private:
   struct Found;
@@ -53,7 +53,7 @@ struct ModelSource {
 // Where to find `model`, which may be another than options.model, leaving out its weights.
 checkpoint::Wanted wanted_of(const std::string& model, const Options& options);
 
-// Those of the language model, and then those of any tower and any predictor.
+// The matrices of the language model, and then of any tower and any MTP head.
 std::vector<graph::Weight> all_matrices(const ModelSource& source);
 
 }  // namespace isoline::engine

@@ -8,12 +8,12 @@
 namespace isoline::engine {
 namespace {
 
-using media::Visual;
+using media::MultiModalItem;
 
 std::string token_name(const text::Tokenizer& tokenizer, TokenId token) {
   std::string name(tokenizer.name_of(token));
   if (name.empty() || tokenizer.encode(name + name, false) != std::vector{token, token}) {
-    reject("its tokenizer has no added token {}, which config.json names for pictures", token);
+    reject("its tokenizer has no added token {}, which config.json names for images", token);
   }
   return name;
 }
@@ -32,26 +32,26 @@ std::string unguessable() {
 
 }  // namespace
 
-std::vector<PlacedPicture> VisualText::expand(std::vector<TokenId>& prompt) const {
+std::vector<PlacedEncoderInput> MultiModalText::expand(std::vector<TokenId>& prompt) const {
   if (slots.empty()) return {};
   std::vector<TokenId> expanded;
-  std::vector<PlacedPicture> pictures;
+  std::vector<PlacedEncoderInput> encoder_inputs;
   size_t seen = 0;
   for (const TokenId token : prompt) {
     size_t count = 1;
     if (token == tokens[0] || token == tokens[1]) {
       const size_t index = seen++;
-      if (pictures.size() < slots.size() && slots[pictures.size()].index == index) {
-        pictures.push_back({expanded.size(), slots[pictures.size()].picture});
-        count = pictures.back().picture->tokens();
+      if (encoder_inputs.size() < slots.size() && slots[encoder_inputs.size()].index == index) {
+        encoder_inputs.push_back({expanded.size(), slots[encoder_inputs.size()].encoder_input});
+        count = encoder_inputs.back().encoder_input->tokens();
       }
     }
     expanded.insert(expanded.end(), count, token);
   }
   if (seen != placeholders)
-    reject("a picture's place in the prompt was lost in tokenizing or truncating it");
+    reject("an image's place in the prompt was lost in tokenizing or truncating it");
   prompt = std::move(expanded);
-  return pictures;
+  return encoder_inputs;
 }
 
 Placeholders::Placeholders(const text::Tokenizer& tokenizer, const models::Tower& tower) {
@@ -64,11 +64,11 @@ Placeholders::Placeholders(const text::Tokenizer& tokenizer, const models::Tower
   end_ = token_name(tokenizer, tower.end_token);
 }
 
-std::vector<Visual::Kind> Placeholders::kinds_in(std::string_view text) const {
-  std::vector<Visual::Kind> kinds;
+std::vector<MultiModalItem::Kind> Placeholders::kinds_in(std::string_view text) const {
+  std::vector<MultiModalItem::Kind> kinds;
   for (; !text.empty(); text.remove_prefix(1)) {
-    if (text.starts_with(kinds_[0].name)) kinds.push_back(Visual::Kind::kImage);
-    if (text.starts_with(kinds_[1].name)) kinds.push_back(Visual::Kind::kVideo);
+    if (text.starts_with(kinds_[0].name)) kinds.push_back(MultiModalItem::Kind::kImage);
+    if (text.starts_with(kinds_[1].name)) kinds.push_back(MultiModalItem::Kind::kVideo);
   }
   return kinds;
 }
@@ -78,37 +78,36 @@ std::string Placeholders::mark(std::string_view source) const {
   return replace_all(replace_all(source, image.name, image.mark), video.name, video.mark);
 }
 
-VisualText Placeholders::resolve(std::string_view rendered,
-                                 std::span<const media::Visual> visuals) const {
+MultiModalText Placeholders::resolve(std::string_view rendered,
+                                     std::span<const media::MultiModalItem> items) const {
   const auto& [image, video] = kinds_;
-  const auto images =
-      static_cast<size_t>(std::ranges::count(visuals, Visual::Kind::kImage, &Visual::kind));
+  const auto images = static_cast<size_t>(
+      std::ranges::count(items, MultiModalItem::Kind::kImage, &MultiModalItem::kind));
   const std::pair marks(count_of(rendered, image.mark), count_of(rendered, video.mark));
-  if (marks != std::pair(images, visuals.size() - images)) {
+  if (marks != std::pair(images, items.size() - images)) {
     reject("the chat template makes room for {} images and {} videos, and there are {} and {}",
-           marks.first, marks.second, images, visuals.size() - images);
+           marks.first, marks.second, images, items.size() - images);
   }
-  // Each of a video's pictures has a start and an end of its own, in place of the template's.
+  // Each of a video's encoder inputs has a start and an end of its own, in place of the template's.
   const std::string unwrapped = replace_all(rendered, start_ + video.mark + end_, video.mark);
   std::string_view rest = unwrapped;
 
-  VisualText result{.tokens = {image.token, video.token}};
+  MultiModalText result{.tokens = {image.token, video.token}};
   const auto append = [&](std::string_view text) {
     result.text += text;
     result.placeholders += count_of(text, image.name) + count_of(text, video.name);
   };
-  for (const Visual& visual : visuals) {
-    const Kind& kind = kinds_[static_cast<size_t>(visual.kind)];
+  for (const MultiModalItem& item : items) {
+    const Kind& kind = kinds_[static_cast<size_t>(item.kind)];
     const size_t at = rest.find(kind.mark);
     if (at == rest.npos) reject("the chat template changes the order of images and videos");
     append(rest.substr(0, at));
     rest.remove_prefix(at + kind.mark.size());
-    for (size_t i = 0; i < visual.pictures.size(); ++i) {
-      result.slots.push_back({result.placeholders, visual.pictures[i]});
-      append(
-          visual.kind == Visual::Kind::kImage
-              ? kind.name
-              : fmt::format("<{:.1f} seconds>{}{}{}", visual.seconds[i], start_, kind.name, end_));
+    for (size_t i = 0; i < item.encoder_inputs.size(); ++i) {
+      result.slots.push_back({result.placeholders, item.encoder_inputs[i]});
+      append(item.kind == MultiModalItem::Kind::kImage
+                 ? kind.name
+                 : fmt::format("<{:.1f} seconds>{}{}{}", item.seconds[i], start_, kind.name, end_));
     }
   }
   append(rest);

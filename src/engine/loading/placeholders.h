@@ -4,17 +4,17 @@
 #include <string>
 
 #include "engine/request.h"
-#include "media/picture.h"
+#include "media/encoder_input.h"
 #include "models/tower.h"
 #include "text/tokenizer.h"
 
 namespace isoline::engine {
 
-// A prompt as text, with one placeholder token for each picture.
-struct VisualText {
+// A prompt as text, with one placeholder token for each encoder input.
+struct MultiModalText {
   struct Slot {
     size_t index;  // Among all the placeholder tokens in the text, those that users typed too.
-    std::shared_ptr<const media::Picture> picture;
+    std::shared_ptr<const media::EncoderInput> encoder_input;
   };
 
   std::string text;
@@ -22,8 +22,8 @@ struct VisualText {
   size_t placeholders = 0;
   std::array<TokenId, 2> tokens{};
 
-  // Repeats each picture's placeholder in the tokens of the text, once for each of its own.
-  std::vector<PlacedPicture> expand(std::vector<TokenId>& prompt) const;
+  // Repeats each encoder input's placeholder in the tokens of the text, once for each of its own.
+  std::vector<PlacedEncoderInput> expand(std::vector<TokenId>& prompt) const;
 };
 
 // Finds where a chat template put images and videos. Users can type the same placeholders, so in
@@ -35,10 +35,11 @@ class Placeholders {
   Placeholders(const text::Tokenizer& tokenizer, const models::Tower& tower);
 
   // Of the placeholders in a text, in order.
-  std::vector<media::Visual::Kind> kinds_in(std::string_view text) const;
+  std::vector<media::MultiModalItem::Kind> kinds_in(std::string_view text) const;
   std::string mark(std::string_view source) const;
-  // `rendered` comes from a marked template, which was given these visuals in this order.
-  VisualText resolve(std::string_view rendered, std::span<const media::Visual> visuals) const;
+  // `rendered` comes from a marked template, which was given these items in this order.
+  MultiModalText resolve(std::string_view rendered,
+                         std::span<const media::MultiModalItem> items) const;
 
  private:
   struct Kind {
@@ -47,7 +48,7 @@ class Placeholders {
     std::string mark;
   };
 
-  std::array<Kind, 2> kinds_;  // By media::Visual::Kind.
+  std::array<Kind, 2> kinds_;  // By media::MultiModalItem::Kind.
   std::string start_;
   std::string end_;
 };

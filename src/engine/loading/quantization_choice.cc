@@ -29,23 +29,24 @@ std::string quantization_asked(const Options& options) {
 
 // Stored codes are never quantized again, so on such a checkpoint the options can only agree.
 std::optional<graph::Recipe> choose_recipe(const Options& options, const graph::Graph& graph,
-                                           const checkpoint::Dialect& dialect) {
+                                           const checkpoint::QuantConfig& quant_config) {
   const std::optional<std::string>& name = options.quantization;
   std::optional<graph::Recipe> recipe = name ? recipe_named(*name) : options.recipe;
-  const bool names_dialect = name && std::ranges::count(dialect.names, *name) > 0;
+  const bool names_quant_config = name && std::ranges::count(quant_config.names, *name) > 0;
   for (const graph::Weight& matrix : graph::matrices_of(graph)) {
     if (!matrix.quantization()) continue;
-    if (names_dialect || (!name && !recipe)) return std::nullopt;
+    if (names_quant_config || (!name && !recipe)) return std::nullopt;
     if (recipe && recipe->rule.code == matrix.quantization()->code &&
-        (!name || dialect.names.empty())) {
+        (!name || quant_config.names.empty())) {
       log::info("the checkpoint is quantized already, and is served as it is");
       return std::nullopt;
     }
     fail("{} disagrees with the checkpoint, which is quantized already{}: {} is {}; leave it out",
          name ? "--quantization " + *name : "--quantized",
-         dialect.names.empty() ? "" : " by " + dialect.names[0], matrix.name(), matrix.format());
+         quant_config.names.empty() ? "" : " by " + quant_config.names[0], matrix.name(),
+         matrix.format());
   }
-  if (name && !recipe && !names_dialect) {
+  if (name && !recipe && !names_quant_config) {
     fail(
         "--quantization {} needs a checkpoint in that format, and this one is not quantized; fp8, "
         "int8 and int4 can be made as it loads",
@@ -54,13 +55,13 @@ std::optional<graph::Recipe> choose_recipe(const Options& options, const graph::
   return recipe;
 }
 
-graph::Graph lightened(graph::Graph predictor, std::optional<graph::Recipe> recipe, DType dtype) {
+graph::Graph lightened(graph::Graph mtp_head, std::optional<graph::Recipe> recipe, DType dtype) {
   const auto is_quantized = [](const graph::Weight& each) {
     return each.quantization().has_value();
   };
-  if (std::ranges::any_of(graph::matrices_of(predictor), is_quantized)) return predictor;
+  if (std::ranges::any_of(graph::matrices_of(mtp_head), is_quantized)) return mtp_head;
   if (!recipe && dtype != DType::kF32) recipe = recipe_named("int8");
-  return recipe ? graph::quantize(std::move(predictor), *recipe) : predictor;
+  return recipe ? graph::quantize(std::move(mtp_head), *recipe) : mtp_head;
 }
 
 }  // namespace isoline::engine

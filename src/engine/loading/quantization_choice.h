@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/dialects/dialect.h"
+#include "checkpoint/quant_configs/quant_config.h"
 #include "engine/options.h"
 
 namespace isoline::engine {
@@ -13,9 +13,9 @@ std::string quantization_asked(const Options& options);
 
 // What to do to this graph as it loads, if anything. Fails if the options disagree with it.
 std::optional<graph::Recipe> choose_recipe(const Options& options, const graph::Graph& graph,
-                                           const checkpoint::Dialect& dialect);
+                                           const checkpoint::QuantConfig& quant_config);
 
-// A predictor's guesses are checked, so it can have fewer bits than the model.
-graph::Graph lightened(graph::Graph predictor, std::optional<graph::Recipe> recipe, DType dtype);
+// An MTP head's guesses are checked, so it can have fewer bits than the model.
+graph::Graph lightened(graph::Graph mtp_head, std::optional<graph::Recipe> recipe, DType dtype);
 
 }  // namespace isoline::engine

@@ -72,14 +72,16 @@ Ranks::Ranks(const Options& options) : device_(options.device) {
 
 void Ranks::join(const collective::Launch& launch, const Options& options) {
   if (device_ == Device::kReference) fail("--device reference runs in one process");
-  portion_ = Portion::whole(options, std::max<size_t>(launch.ranks / options.parallel.pipeline, 1));
-  if (portion_.layout.ranks() != launch.ranks) {
+  placement_ =
+      ShardPlacement::whole(options, std::max<size_t>(launch.ranks / options.parallel.pipeline, 1));
+  if (placement_.layout.ranks() != launch.ranks) {
     fail(
         "the launcher has started {} processes, but --tensor-parallel-size {} and "
         "--pipeline-parallel-size {} make {} ranks",
-        launch.ranks, portion_.layout.tensor, portion_.layout.pipeline, portion_.layout.ranks());
+        launch.ranks, placement_.layout.tensor, placement_.layout.pipeline,
+        placement_.layout.ranks());
   }
-  portion_.ranks = {launch.rank, 1};
+  placement_.ranks = {launch.rank, 1};
   group_ = collective::join_world(launch, options.parallel.timeout);
   link_ = std::move(group_->connect()[0]);
   share_machine(options);
@@ -102,11 +104,11 @@ void Ranks::start_alone(const Options& options) {
   const std::vector<Core> cores = cores_in_affinity_mask();
   threads_ = options.threads ? *options.threads : usable_cores();
   const size_t nodes = device_ == Device::kCpu ? count_nodes(cores) : 1;
-  portion_ = Portion::whole(options, std::clamp<size_t>(nodes, 1, threads_));
-  group_ = collective::make_local_group(portion_.layout.ranks());
+  placement_ = ShardPlacement::whole(options, std::clamp<size_t>(nodes, 1, threads_));
+  group_ = collective::make_local_group(placement_.layout.ranks());
   // The stages take turns, so each has all the cores.
-  const std::vector<Place> stage = share_out(cores, threads_, portion_.layout.tensor);
-  for (size_t rank = 0; rank < portion_.layout.ranks(); ++rank) {
+  const std::vector<Place> stage = share_out(cores, threads_, placement_.layout.tensor);
+  for (size_t rank = 0; rank < placement_.layout.ranks(); ++rank) {
     places_.push_back(stage[rank % stage.size()]);
     if (!places_.back().nodes.empty()) log::info("rank {}: {}", rank, describe(places_.back()));
   }
@@ -136,7 +138,7 @@ void Ranks::share_machine(const Options& options) {
     if (std::ranges::equal(cpus, mask)) sharers.push_back(rank);
   }
   if (neighbours[0] == link_->rank()) warn_of_idle_cores(in_use);
-  portion_.neighbours = neighbours.size();
+  placement_.neighbours = neighbours.size();
   first_device_ = std::ranges::find(neighbours, link_->rank()) - neighbours.begin();
   const size_t index = std::ranges::find(sharers, link_->rank()) - sharers.begin();
   places_ = {share_out(cores, usable_cores(), sharers.size())[index]};
@@ -179,10 +181,10 @@ MemoryPlan Ranks::agree_on(MemoryPlan plan) {
 void Ranks::open_accelerator(const Options& all) {
   constexpr double kUsualShare = 0.9;  // Left to itself, XLA would take three quarters.
   const AcceleratorOptions& options = all.accelerator;
-  const size_t wanted = portion_.ranks.count;
+  const size_t wanted = placement_.ranks.count;
   backends::pjrt::ClientOptions client_options{wanted};
   if (options.vendor == "neuron")
-    backends::pjrt::reserve_neuron_cores(first_device_, portion_.neighbours, wanted);
+    backends::pjrt::reserve_neuron_cores(first_device_, placement_.neighbours, wanted);
   if (options.vendor == "cuda") {
     const double asked = all.memory_utilization.value_or(kUsualShare);
     client_options.memory_fraction =
@@ -197,8 +199,9 @@ void Ranks::open_accelerator(const Options& all) {
   first_device_ %= client.devices();
   for (size_t device = first_device_; device < first_device_ + wanted; ++device) {
     const std::optional<backends::pjrt::DeviceMemory> memory = client.memory(device);
-    if (!memory || (portion_.devices && portion_.devices->free < wanted * memory->free)) continue;
-    portion_.devices = {wanted * memory->total, wanted * memory->free};
+    if (!memory || (placement_.devices && placement_.devices->free < wanted * memory->free))
+      continue;
+    placement_.devices = {wanted * memory->total, wanted * memory->free};
   }
 }
 

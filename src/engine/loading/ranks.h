@@ -12,7 +12,7 @@ class Ranks {
   // Under a launcher, it waits for the other processes.
   explicit Ranks(const Options& options);
 
-  const Portion& portion() const { return portion_; }
+  const ShardPlacement& placement() const { return placement_; }
   size_t threads() const { return threads_; }  // Of this process.
   collective::Group& group() const { return *group_; }
   backends::pjrt::Accelerator* accelerator() const { return accelerator_.get(); }  // May be null.
@@ -39,7 +39,7 @@ class Ranks {
   size_t first_device_ = 0;  // Under a launcher, those on one machine take a device each.
   std::unique_ptr<collective::Group> group_;
   std::unique_ptr<collective::Link> link_;  // Between processes; null if there is one.
-  Portion portion_;
+  ShardPlacement placement_;
   size_t threads_ = 1;
   std::vector<Place> places_;  // Of this process's ranks.
 };

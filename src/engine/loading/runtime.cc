@@ -7,8 +7,8 @@
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "checkpoint/packing.h"
-#include "engine/loading/groundwork.h"
 #include "engine/loading/identity.h"
+#include "engine/loading/setup.h"
 #include "engine/loading/startup_log.h"
 #include "verify/probe.h"
 #include "verify/self_check.h"
@@ -18,14 +18,14 @@ namespace isoline::engine {
 Runtime::Runtime(Options options)
     : options_(std::move(options)),
       ranks_(options_),
-      source_(open_if_it_fits(options_, ranks_.portion())),
-      language_(source_, options_),
+      source_(open_if_it_fits(options_, ranks_.placement())),
+      input_processor_(source_, options_),
       pool_(ranks_.threads()),
       plan_(plan_memory(source_, options_, ranks_)) {
   const Stopwatch stopwatch;
   const graph::Graph& graph = source_.model.graph;
   backend_ =
-      ranks_.load(graph, ranks_.portion().layout, planned_spec(source_, options_, plan_), pool_);
+      ranks_.load(graph, ranks_.placement().layout, planned_spec(source_, options_, plan_), pool_);
   plan_.capacity = backend_->adjust(plan_.capacity);
   if (source_.model.tower)
     vision_ = std::make_unique<Vision>(source_, options_, plan_.tower, ranks_);
@@ -76,7 +76,8 @@ std::unique_lock<std::mutex> Runtime::take_backend() {
 
 Runtime::CheckPrompt Runtime::check_prompt() const {
   std::vector<TokenId> prompt;
-  if (language_.has_tokenizer()) prompt = language_.tokenizer().encode(verify::kSentence, true);
+  if (input_processor_.has_tokenizer())
+    prompt = input_processor_.tokenizer().encode(verify::kSentence, true);
   const bool is_text = prompt.size() > 1;
   // Any tokens will do for the arithmetic.
   if (!is_text) prompt.assign(verify::kSentence.begin(), verify::kSentence.begin() + 16);

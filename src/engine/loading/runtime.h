@@ -5,7 +5,7 @@
 #include "base/digest.h"
 #include "base/mapped_file.h"
 #include "base/thread_pool.h"
-#include "engine/loading/language.h"
+#include "engine/loading/input_processor.h"
 #include "engine/loading/ranks.h"
 #include "engine/loading/vision.h"
 
@@ -28,7 +28,7 @@ class Runtime {
 
   const Options& options() const { return options_; }
   const ModelSource& source() const { return source_; }
-  const Language& language() const { return language_; }
+  const InputProcessor& input_processor() const { return input_processor_; }
   const MemoryPlan& plan() const { return plan_; }
   size_t vocabulary_size() const { return source_.model.graph.vocabulary_size(); }
   const Verdict& verdict() const { return verdict_; }
@@ -38,7 +38,7 @@ class Runtime {
   const collective::Group& ranks() const { return ranks_.group(); }
   // Why no step can succeed any more: a rank has failed, or mapped weights have been written to.
   std::optional<std::string> failure() const;
-  const Portion& portion() const { return ranks_.portion(); }
+  const ShardPlacement& placement() const { return ranks_.placement(); }
   // Null on the CPU.
   const backends::pjrt::Accelerator* accelerator() const { return ranks_.accelerator(); }
 
@@ -65,7 +65,7 @@ class Runtime {
   Options options_;
   Ranks ranks_;
   ModelSource source_;
-  Language language_;
+  InputProcessor input_processor_;
   ThreadPool pool_;
   MemoryPlan plan_;
   std::unique_ptr<backends::Backend> backend_;

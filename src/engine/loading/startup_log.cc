@@ -17,9 +17,10 @@ void log_quantization(const graph::Graph& graph, const backends::Rounding& round
   std::set<std::string> parts;
   for (const graph::Weight& matrix : graph::matrices_of(graph)) {
     if (!matrix.quantization()) continue;
-    const bool rounds = rounding.digits > 0 && backends::takes_runs(matrix.quantization()->code);
+    const bool rounds =
+        rounding.terms > 0 && backends::quantizes_activations(matrix.quantization()->code);
     parts.insert(matrix.format() +
-                 (rounds ? fmt::format(", with {}-bit activations", 8 * rounding.digits) : ""));
+                 (rounds ? fmt::format(", with {}-bit activations", 8 * rounding.terms) : ""));
   }
   if (!parts.empty()) log::info("quantized weights: {}", fmt::join(parts, "; "));
   if (is_float8(rounding.cache) && !graph.caches.empty()) {
@@ -76,7 +77,7 @@ void log_startup(Runtime& runtime, double seconds) {
             name_of(options.device == Device::kReference ? DType::kF32 : source.dtype),
             is_dummy(source, options) ? ", dummy weights" : "", seconds);
   if (source.compiled && options.device == Device::kCpu)
-    log_mapping(source, runtime.portion().layout.tensor > 1);
+    log_mapping(source, runtime.placement().layout.tensor > 1);
   log_quantization(source.model.graph, runtime.backend().rounding());
   if (!source.set_aside.empty()) {
     const auto& [name, reason] = *source.set_aside.begin();
@@ -93,7 +94,7 @@ void log_startup(Runtime& runtime, double seconds) {
             format_bytes(plan.capacity.blocks * plan.footprint.per_block),
             plan.capacity.blocks * backends::kBlockTokens, plan.max_model_len);
   if (const Vision* vision = runtime.vision())
-    log::info("vision: a picture may have up to {} tokens", vision->max_tokens());
+    log::info("vision: an image may have up to {} tokens", vision->max_tokens());
   if (plan.capacity.state_blocks > 0) {
     log::info("recurrent state: {} of that cache for each sequence, and for each snapshot",
               format_bytes(plan.capacity.state_blocks * plan.footprint.per_block));

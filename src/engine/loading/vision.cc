@@ -31,20 +31,21 @@ Vision::Vision(const ModelSource& source, const Options& options,
       capacity_(capacity),
       positions_(tower_.positions->read_rows(0, tower_.positions->rows())),
       pool_(ranks.threads()),
-      backend_(ranks.load(tower_.graph, ranks.portion().tower_layout(),
+      backend_(ranks.load(tower_.graph, ranks.placement().tower_layout(),
                           BackendSpec::tower(source, options, capacity), pool_)) {}
 
-Matrix Vision::encode(const media::Picture& picture, const backends::LoadedAdapter* adapter,
-                      const std::function<void()>& go_on) {
+Matrix Vision::encode(const media::EncoderInput& encoder_input,
+                      const backends::LoadedAdapter* adapter, const std::function<void()>& go_on) {
   const std::lock_guard lock(mutex_);
-  backends::PatchStep patches(tower_.graph, picture.grid.height, picture.grid.width, adapter);
+  backends::PatchStep patches(tower_.graph, encoder_input.grid.height, encoder_input.grid.width,
+                              adapter);
   const backends::Step& step = patches.step();
-  const media::Size size{picture.grid.width * patching_.merge,
-                         picture.grid.height * patching_.merge};
+  const media::Size size{encoder_input.grid.width * patching_.merge,
+                         encoder_input.grid.height * patching_.merge};
   pool_.for_each(step.tokens.size(), [&](size_t patch, size_t /*thread*/) {
     const auto [time, row, column] = step.coordinates[patch];
     const std::span<float> features = patches.features(patch);
-    picture.read_patch(patching_, row, column, features.first(patching_.patch_values()));
+    encoder_input.read_patch(patching_, row, column, features.first(patching_.patch_values()));
     add_position(size, row, column, features.subspan(patching_.patch_values()));
   });
 
@@ -56,7 +57,7 @@ Matrix Vision::encode(const media::Picture& picture, const backends::LoadedAdapt
   return result;
 }
 
-// The table is stretched over the picture, bilinearly.
+// The table is stretched over the encoder input, bilinearly.
 void Vision::add_position(media::Size patches, size_t row, size_t column,
                           std::span<float> out) const {
   const auto grid = static_cast<size_t>(std::sqrt(positions_.rows()));

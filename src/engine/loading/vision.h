@@ -7,28 +7,28 @@
 #include "backends/interface/backend.h"
 #include "base/thread_pool.h"
 #include "engine/loading/ranks.h"
-#include "media/picture.h"
+#include "media/encoder_input.h"
 
 namespace isoline::engine {
 
 // A vision tower that is loaded. It has threads of its own, so that the operating system shares the
-// cores between a picture and the language model's steps, however long the picture takes. Any
-// thread may call it.
+// cores between an encoder input and the language model's steps, however long the encoder input
+// takes. Any thread may call it.
 class Vision {
  public:
-  // `capacity` is that for the largest picture.
+  // `capacity` is that for the largest encoder input.
   Vision(const ModelSource& source, const Options& options, const backends::Capacity& capacity,
          const Ranks& ranks);
 
   const models::Tower& tower() const { return tower_; }
-  size_t max_tokens() const { return capacity_.outputs; }  // Of one picture.
+  size_t max_tokens() const { return capacity_.outputs; }  // Of one encoder input.
   backends::Backend& backend() { return *backend_; }
 
   // A row of features for each token. `go_on` is called between ops, and may throw.
-  Matrix encode(const media::Picture& picture, const backends::LoadedAdapter* adapter,
+  Matrix encode(const media::EncoderInput& encoder_input, const backends::LoadedAdapter* adapter,
                 const std::function<void()>& go_on);
 
-  // Holds every op to the reference, on a small picture. Returns how many values it compared.
+  // Holds every op to the reference, on a small encoder input. Returns how many values it compared.
   size_t check(verify::Depth depth, const graph::Adapter* adapter = nullptr,
                const backends::LoadedAdapter* loaded = nullptr);
 

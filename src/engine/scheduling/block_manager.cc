@@ -14,21 +14,22 @@ using backends::kBlockTokens;
 // turn becomes history.
 constexpr size_t kTemplateTail = 8;
 
-std::span<const TokenId> keys_of(Sequence& sequence) {
-  std::vector<TokenId>& keys = sequence.keys;
-  if (!sequence.has_pictures()) return sequence.tokens;
-  keys.insert(keys.end(), sequence.tokens.begin() + std::ssize(keys), sequence.tokens.end());
-  return keys;
+std::span<const TokenId> cache_tokens_of(Sequence& sequence) {
+  std::vector<TokenId>& cache_tokens = sequence.cache_tokens;
+  if (!sequence.is_multimodal()) return sequence.tokens;
+  cache_tokens.insert(cache_tokens.end(), sequence.tokens.begin() + std::ssize(cache_tokens),
+                      sequence.tokens.end());
+  return cache_tokens;
 }
 
 std::span<const TokenId> tokens_of_block(Sequence& sequence, size_t block, size_t end) {
   const size_t first = block * kBlockTokens;
-  return keys_of(sequence).subspan(first, std::min(kBlockTokens, end - first));
+  return cache_tokens_of(sequence).subspan(first, std::min(kBlockTokens, end - first));
 }
 
 const Digest& digest_before(Sequence& sequence, size_t block) {
   std::vector<Digest>& prefixes = sequence.prefixes;
-  if (prefixes.empty()) prefixes.push_back(sequence.scope);
+  if (prefixes.empty()) prefixes.push_back(sequence.cache_namespace);
   while (prefixes.size() <= block) {
     const auto tokens = tokens_of_block(sequence, prefixes.size() - 1, sequence.tokens.size());
     prefixes.push_back(Hasher().add(prefixes.back()).add(std::as_bytes(tokens)).finish());
@@ -74,12 +75,12 @@ void BlockManager::shorten_to_state(Sequence& sequence, Prefix& prefix) const {
 }
 
 bool BlockManager::promise_prefix(Sequence& sequence, Sequence& other, size_t least) const {
-  if (other.scope != sequence.scope) return false;
-  const std::span<const TokenId> wanted = keys_of(sequence).first(sequence.first_output);
-  const size_t common = std::ranges::mismatch(wanted, keys_of(other)).in1 - wanted.begin();
+  if (other.cache_namespace != sequence.cache_namespace) return false;
+  const std::span<const TokenId> wanted = cache_tokens_of(sequence).first(sequence.first_output);
+  const size_t common = std::ranges::mismatch(wanted, cache_tokens_of(other)).in1 - wanted.begin();
   const size_t branch = is_recurrent() ? round_down(common, *reuse_unit_) : common;
   if (branch < least) return false;
-  if (is_recurrent()) other.landmarks.insert(branch);
+  if (is_recurrent()) other.checkpoint_positions.insert(branch);
   return true;
 }
 
@@ -88,14 +89,14 @@ bool BlockManager::start(Sequence& sequence, const Prefix& prefix) {
   const size_t held = std::ranges::count_if(
       prefix.shared, [&](backends::BlockId block) { return pool_.is_held(block); });
   if (capacity_.blocks_for(sequence.tokens.size()) > held + pool_.available()) return false;
-  sequence.blocks = prefix.shared;
-  for (const backends::BlockId block : sequence.blocks) pool_.hold(block);
+  sequence.block_table = prefix.shared;
+  for (const backends::BlockId block : sequence.block_table) pool_.hold(block);
   for (const backends::BlockId block : prefix.state) pool_.hold(block);
   if (prefix.tokens % kBlockTokens != 0) pool_.touch(prefix.partial);
   reserve(sequence);
   // Even if its source has just been given away: copies come before anything is written.
   if (prefix.tokens % kBlockTokens != 0) {
-    copies_.push_back({prefix.partial, sequence.blocks[prefix.shared.size()]});
+    copies_.push_back({prefix.partial, sequence.block_table[prefix.shared.size()]});
   }
   if (is_recurrent()) start_state(sequence, prefix);
   sequence.computed = prefix.tokens;
@@ -120,7 +121,7 @@ void BlockManager::start_state(Sequence& sequence, const Prefix& prefix) {
   const size_t unit = *reuse_unit_;
   for (const size_t length :
        {prefix.common, round_down(size - std::min(size, kTemplateTail), unit)}) {
-    if (length >= prefix.tokens + unit) sequence.landmarks.insert(length);
+    if (length >= prefix.tokens + unit) sequence.checkpoint_positions.insert(length);
   }
 }
 
@@ -132,18 +133,18 @@ std::vector<backends::BlockId> BlockManager::allocate_state() {
 
 bool BlockManager::reserve(Sequence& sequence, size_t drafts) {
   const size_t needed = ceil_div(sequence.tokens.size() + drafts, kBlockTokens);
-  if (needed > sequence.blocks.size() + pool_.available()) return false;
-  while (sequence.blocks.size() < needed) sequence.blocks.push_back(pool_.allocate());
+  if (needed > sequence.block_table.size() + pool_.available()) return false;
+  while (sequence.block_table.size() < needed) sequence.block_table.push_back(pool_.allocate());
   return true;
 }
 
 // Only in blocks that no sequence needs.
 void BlockManager::plan_snapshots(Sequence& sequence) {
-  std::set<size_t>& landmarks = sequence.landmarks;
-  for (; !landmarks.empty() && *landmarks.begin() <= sequence.computed;
-       landmarks.erase(landmarks.begin())) {
+  std::set<size_t>& checkpoint_positions = sequence.checkpoint_positions;
+  for (; !checkpoint_positions.empty() && *checkpoint_positions.begin() <= sequence.computed;
+       checkpoint_positions.erase(checkpoint_positions.begin())) {
     if (pool_.available() < capacity_.state_blocks) continue;
-    sequence.snapshots.push_back({*landmarks.begin(), allocate_state()});
+    sequence.snapshots.push_back({*checkpoint_positions.begin(), allocate_state()});
   }
 }
 
@@ -151,7 +152,8 @@ size_t BlockManager::reserve_drafts(Sequence& sequence, size_t most) {
   if (pool_.available() < capacity_.state_blocks) return 0;
   const size_t size = sequence.tokens.size();
   const size_t room =
-      (sequence.blocks.size() + pool_.available() - capacity_.state_blocks) * kBlockTokens - size;
+      (sequence.block_table.size() + pool_.available() - capacity_.state_blocks) * kBlockTokens -
+      size;
   const size_t drafts = std::min(most, room);
   if (drafts == 0) return 0;
   reserve(sequence, drafts);
@@ -159,16 +161,18 @@ size_t BlockManager::reserve_drafts(Sequence& sequence, size_t most) {
   return drafts;
 }
 
-void BlockManager::commit(const Slice& slice) {
+void BlockManager::commit(const ScheduledSeq& scheduled) {
   // While it decodes, a sequence's last block is published only when it is full.
-  Sequence& sequence = *slice.sequence;
-  const size_t end = slice.length - slice.drafts > 1 ? ceil_div(sequence.computed, kBlockTokens)
-                                                     : sequence.computed / kBlockTokens;
-  for (size_t block = slice.first_position / kBlockTokens; block < end; ++block) {
+  Sequence& sequence = *scheduled.sequence;
+  const size_t end = scheduled.length - scheduled.drafts > 1
+                         ? ceil_div(sequence.computed, kBlockTokens)
+                         : sequence.computed / kBlockTokens;
+  for (size_t block = scheduled.first_position / kBlockTokens; block < end; ++block) {
     publish(sequence, block);
   }
-  if (is_recurrent() && slice.drafts > 0) {
-    sequence.ahead = std::exchange(sequence.state, std::move(sequence.snapshots.back().blocks));
+  if (is_recurrent() && scheduled.drafts > 0) {
+    sequence.draft_state =
+        std::exchange(sequence.state, std::move(sequence.snapshots.back().blocks));
     sequence.snapshots.pop_back();
   }
   for (auto& [length, blocks] : std::exchange(sequence.snapshots, {})) {
@@ -177,17 +181,17 @@ void BlockManager::commit(const Slice& slice) {
   }
 }
 
-void BlockManager::settle_drafts(const Slice& slice) {
-  if (slice.drafts == 0) return;
-  Sequence& sequence = *slice.sequence;
+void BlockManager::settle_drafts(const ScheduledSeq& scheduled) {
+  if (scheduled.drafts == 0) return;
+  Sequence& sequence = *scheduled.sequence;
   const size_t first = sequence.computed;
   const size_t taken = std::max(sequence.tokens.size() - 1, first) - first;
-  if (taken == slice.drafts) sequence.state.swap(sequence.ahead);
-  if (taken == slice.drafts || !is_recurrent()) sequence.computed += taken;
+  if (taken == scheduled.drafts) sequence.state.swap(sequence.draft_state);
+  if (taken == scheduled.drafts || !is_recurrent()) sequence.computed += taken;
   for (size_t block = first / kBlockTokens; block < sequence.computed / kBlockTokens; ++block) {
     publish(sequence, block);
   }
-  release(sequence.ahead);
+  release(sequence.draft_state);
   sequence.drafts.clear();
 }
 
@@ -195,7 +199,7 @@ void BlockManager::publish(Sequence& sequence, size_t block) {
   if (!reuse_unit_) return;
   const size_t end = round_down(sequence.computed, std::min(matching_unit(), kBlockTokens));
   if (end <= block * kBlockTokens) return;
-  pool_.publish(sequence.blocks[block], digest_before(sequence, block),
+  pool_.publish(sequence.block_table[block], digest_before(sequence, block),
                 tokens_of_block(sequence, block, end));
 }
 
@@ -222,10 +226,10 @@ void BlockManager::release(std::vector<backends::BlockId>& blocks) {
 
 void BlockManager::release(Sequence& sequence) {
   for (auto& [length, blocks] : std::exchange(sequence.snapshots, {})) release(blocks);
-  release(sequence.ahead);
+  release(sequence.draft_state);
   release(sequence.state);
-  release(sequence.blocks);
-  sequence.landmarks.clear();
+  release(sequence.block_table);
+  sequence.checkpoint_positions.clear();
   sequence.computed = 0;
 }
 

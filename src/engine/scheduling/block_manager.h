@@ -13,8 +13,9 @@ namespace isoline::engine {
 // Gives sequences their blocks and recurrent states, and lets them reuse what others have computed.
 //
 // A recurrent state cannot be rewound, so with one a prefix is reused only as far as a snapshot.
-// Those are taken where a sequence stops, near the end of its prompt, and where prompts part ways.
-// One more is taken before drafts. If any is wrong, those that were right are computed again.
+// Snapshots are taken where a sequence stops, near the end of its prompt, and where prompts
+// diverge. One more is taken before drafts. If any is wrong, those that were right are computed
+// again.
 class BlockManager {
  public:
   // Whole blocks are shared. A block that is wanted only in part is copied, as its taker will
@@ -40,7 +41,7 @@ class BlockManager {
   // a recurrent state, this also marks where that prefix ends for a snapshot.
   bool promise_prefix(Sequence& sequence, Sequence& other, size_t least) const;
 
-  // These plan a step. Those that return false have found no room, and changed nothing.
+  // Planning a step. A call that returns false has found no room, and changed nothing.
   void begin_step() { copies_.clear(); }
   bool start(Sequence& sequence, const Prefix& prefix);
   bool reserve(Sequence& sequence, size_t drafts = 0);
@@ -48,9 +49,9 @@ class BlockManager {
   size_t reserve_drafts(Sequence& sequence, size_t most);  // Returns how many there is room for.
   std::span<const backends::BlockCopy> copies() const { return copies_; }
 
-  // These follow it, as the scheduler's of the same names do.
-  void commit(const Slice& slice);
-  void settle_drafts(const Slice& slice);
+  // After a step; see Scheduler::commit and Scheduler::settle_drafts.
+  void commit(const ScheduledSeq& scheduled);
+  void settle_drafts(const ScheduledSeq& scheduled);
 
   // For a sequence that stops. The first needs all that it counts as computed to have run.
   void publish_end(Sequence& sequence);

@@ -72,7 +72,7 @@ class BlockPool {
   void forget(Block& block);
 
   size_t size_;
-  std::vector<Block> blocks_;   // Those that have ever been used.
+  std::vector<Block> blocks_;   // Only the blocks that have ever been used.
   std::vector<BlockId> blank_;  // A stack, so that memory already resident is used again first.
   std::list<BlockId> idle_;
   Contents contents_;

@@ -44,7 +44,7 @@ void Scheduler::remove(Sequence& sequence) {
   if (waiting_.erase(&sequence) == 0) stop_running(sequence);
 }
 
-std::span<const Slice> Scheduler::plan() {
+std::span<const ScheduledSeq> Scheduler::plan() {
   blocks_.begin_step();
   budget_.clear();
   started_.clear();
@@ -54,16 +54,16 @@ std::span<const Slice> Scheduler::plan() {
   for (RankCounter ranks; Sequence * sequence : running_) claim(*sequence, ranks.next(*sequence));
   choose_adapters();
   admit_waiting();
-  // Those that were kept out may branch off within this step, which cannot be had again.
+  // Snapshot the recurrent state where a waiting sequence's prefix diverges: it cannot be rewound.
   for (Sequence* next : waiting_ | std::views::take(blocks_.is_recurrent() ? kLookahead : 0)) {
     wait_for_longer_prefix(*next, 0);
   }
 
   plan_ = budget_.divide();
   committed_ = plan_.empty() && copies().empty();
-  for (const Slice& slice : plan_) {
-    slice.sequence->computed += slice.length;
-    blocks_.plan_snapshots(*slice.sequence);
+  for (const ScheduledSeq& scheduled : plan_) {
+    scheduled.sequence->computed += scheduled.length;
+    blocks_.plan_snapshots(*scheduled.sequence);
   }
   add_drafts();
   return plan_;
@@ -71,7 +71,7 @@ std::span<const Slice> Scheduler::plan() {
 
 void Scheduler::reserve_running() {
   for (Sequence* sequence : std::vector(running_.begin(), running_.end())) {
-    while (!sequence->blocks.empty() && !blocks_.reserve(*sequence)) {
+    while (!sequence->block_table.empty() && !blocks_.reserve(*sequence)) {
       Sequence& last = **running_.rbegin();
       Sequence* surplus = find_surplus(last, 0);
       preempt(surplus != nullptr ? *surplus : last);
@@ -193,36 +193,36 @@ void Scheduler::claim(Sequence& sequence, size_t rank) {
   const bool is_alone = running_.size() + waiting_.size() == 1;
   const size_t most = std::min(capacity_.tokens, is_alone ? SIZE_MAX : rules_.longest_chunk);
   const size_t end = std::min(sequence.tokens.size(), sequence.computed + most);
-  budget_.claim(sequence, rank, sequence.has_pictures() ? rules_.ready_until(sequence, end) : end);
+  budget_.claim(sequence, rank, sequence.is_multimodal() ? rules_.ready_until(sequence, end) : end);
 }
 
 // Drafts take only what the tokens have left, and preempt nobody.
 void Scheduler::add_drafts() {
   size_t tokens_left = capacity_.tokens;
   size_t outputs_left = capacity_.outputs;
-  for (const Slice& slice : plan_) {
-    tokens_left -= slice.length;
-    outputs_left -= slice.outputs;
+  for (const ScheduledSeq& scheduled : plan_) {
+    tokens_left -= scheduled.length;
+    outputs_left -= scheduled.outputs;
   }
-  for (Slice& slice : plan_) {
-    Sequence& sequence = *slice.sequence;
+  for (ScheduledSeq& scheduled : plan_) {
+    Sequence& sequence = *scheduled.sequence;
     if (sequence.computed < sequence.tokens.size()) continue;
-    slice.drafts = blocks_.reserve_drafts(
+    scheduled.drafts = blocks_.reserve_drafts(
         sequence, std::min({sequence.drafts.size(), tokens_left, outputs_left}));
-    slice.length += slice.drafts;
-    slice.outputs += slice.drafts;
-    tokens_left -= slice.drafts;
-    outputs_left -= slice.drafts;
+    scheduled.length += scheduled.drafts;
+    scheduled.outputs += scheduled.drafts;
+    tokens_left -= scheduled.drafts;
+    outputs_left -= scheduled.drafts;
   }
 }
 
 void Scheduler::commit() {
   committed_ = true;
-  for (const Slice& slice : plan_) blocks_.commit(slice);
+  for (const ScheduledSeq& scheduled : plan_) blocks_.commit(scheduled);
 }
 
 void Scheduler::settle_drafts() {
-  for (const Slice& slice : plan_) blocks_.settle_drafts(slice);
+  for (const ScheduledSeq& scheduled : plan_) blocks_.settle_drafts(scheduled);
 }
 
 }  // namespace isoline::engine

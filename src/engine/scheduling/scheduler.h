@@ -18,7 +18,8 @@ struct SchedulingRules {
   size_t max_adapters = 1;  // In one step.
   // Is told which adapters have their turn, and leaves in the list those that are ready to run.
   std::function<void(std::vector<AdapterId>&)> keep_ready;
-  // For a sequence with pictures: how far towards `end` it can be computed, until more are encoded.
+  // For a sequence with encoder inputs: how far towards `end` it can be computed, until more are
+  // encoded.
   std::function<size_t(const Sequence&, size_t end)> ready_until;
   size_t longest_chunk = SIZE_MAX;  // Of one prompt, while there are other sequences.
 };
@@ -36,8 +37,8 @@ class Scheduler {
   void remove(Sequence& sequence);
 
   // Plans a step, and counts its tokens as computed, but not its drafts. The plan is empty only if
-  // no sequence has a token to compute, or all that have wait for adapters or pictures.
-  std::span<const Slice> plan();
+  // no sequence has a token to compute, or all that have wait for adapters or encoder inputs.
+  std::span<const ScheduledSeq> plan();
   // To be made before the planned step runs.
   std::span<const backends::BlockCopy> copies() const { return blocks_.copies(); }
   // The planned step has run, so others may reuse what it computed.
@@ -86,7 +87,7 @@ class Scheduler {
 
   StepBudget budget_;
   Queue started_;  // By the plan that is being made.
-  std::vector<Slice> plan_;
+  std::vector<ScheduledSeq> plan_;
   bool committed_ = true;
 };
 

@@ -24,7 +24,7 @@ struct Job : Sequence {
 Job job_of(std::vector<TokenId> prompt, size_t total, AdapterId adapter = kBaseModel) {
   const size_t last = prompt.size() - 1;
   Job job{{.tokens = std::move(prompt), .first_output = last, .adapter = adapter}, total};
-  job.scope[1] = static_cast<unsigned char>(adapter);
+  job.cache_namespace[1] = static_cast<unsigned char>(adapter);
   return job;
 }
 
@@ -70,13 +70,13 @@ class Simulation {
   void step() {
     if (jobs_.empty()) return;
     const Job& first = *std::ranges::min_element(jobs_, {}, &Job::turn);
-    const bool first_runs = !first.blocks.empty();
+    const bool first_runs = !first.block_table.empty();
     const size_t first_computed = first.computed;
     std::set<const Sequence*> waiting;
     for (const Job& job : jobs_) {
-      if (job.blocks.empty()) waiting.insert(&job);
+      if (job.block_table.empty()) waiting.insert(&job);
     }
-    const std::span<const Slice> plan = scheduler_.plan();
+    const std::span<const ScheduledSeq> plan = scheduler_.plan();
     // Once it runs, the first in line always advances, which is why every sequence finishes.
     if (first_runs) RC_ASSERT(first.computed > first_computed);
     if (plan.empty()) check_stall();
@@ -84,16 +84,16 @@ class Simulation {
     check_blocks();
     for (const auto [from, to] : scheduler_.copies()) cache_.at(to) = cache_.at(from);
     coverage_.copies += scheduler_.copies().size();
-    for (const Slice& slice : plan) {
-      if (waiting.contains(slice.sequence)) count_start(slice);
+    for (const ScheduledSeq& scheduled : plan) {
+      if (waiting.contains(scheduled.sequence)) count_start(scheduled);
     }
     // As in a backend, all of a step's writes come before its reads.
-    for (const Slice& slice : plan) write(slice);
-    for (const Slice& slice : plan) carry_state(slice);
+    for (const ScheduledSeq& scheduled : plan) write(scheduled);
+    for (const ScheduledSeq& scheduled : plan) carry_state(scheduled);
     if (!plan.empty()) scheduler_.commit();
-    for (const Slice& slice : plan) read(slice);
+    for (const ScheduledSeq& scheduled : plan) read(scheduled);
     scheduler_.settle_drafts();
-    for (const Slice& slice : plan) draft(static_cast<Job&>(*slice.sequence));
+    for (const ScheduledSeq& scheduled : plan) draft(static_cast<Job&>(*scheduled.sequence));
     jobs_.remove_if([&](Job& job) {
       const bool finished = job.tokens.size() > job.total;
       if (finished) scheduler_.remove(job);
@@ -103,11 +103,12 @@ class Simulation {
 
   // The backend throws after spoiling what it was to write, and every job fails.
   void fail_step() {
-    for (const Slice& slice : scheduler_.plan()) {
-      for (size_t i = 0; i < slice.length; ++i) slot(*slice.sequence, slice.first_position + i) = 0;
-      store_state(slice.sequence->state, 0);
-      for (const auto& [length, blocks] : slice.sequence->snapshots) store_state(blocks, 0);
-      coverage_.failed_snapshots += slice.sequence->snapshots.size();
+    for (const ScheduledSeq& scheduled : scheduler_.plan()) {
+      for (size_t i = 0; i < scheduled.length; ++i)
+        slot(*scheduled.sequence, scheduled.first_position + i) = 0;
+      store_state(scheduled.sequence->state, 0);
+      for (const auto& [length, blocks] : scheduled.sequence->snapshots) store_state(blocks, 0);
+      coverage_.failed_snapshots += scheduled.sequence->snapshots.size();
     }
     while (!jobs_.empty()) cancel(0);
   }
@@ -140,39 +141,40 @@ class Simulation {
     ++coverage_.stalls;
   }
 
-  void check_budgets(std::span<const Slice> plan) const {
+  void check_budgets(std::span<const ScheduledSeq> plan) const {
     size_t tokens = 0;
     size_t outputs = 0;
     std::set<const Sequence*> planned;
-    for (const Slice& slice : plan) {
-      const AdapterId adapter = slice.sequence->adapter;
-      RC_ASSERT(slice.length > 0U && planned.insert(slice.sequence).second);
+    for (const ScheduledSeq& scheduled : plan) {
+      const AdapterId adapter = scheduled.sequence->adapter;
+      RC_ASSERT(scheduled.length > 0U && planned.insert(scheduled.sequence).second);
       RC_ASSERT(adapter == kBaseModel || std::ranges::count(ready_, adapter) == 1);
-      tokens += slice.length;
-      outputs += slice.outputs;
+      tokens += scheduled.length;
+      outputs += scheduled.outputs;
     }
     RC_ASSERT(ready_.size() <= rules_.max_adapters);
     RC_ASSERT(tokens <= capacity_.tokens && outputs <= capacity_.outputs);
-    RC_ASSERT(std::ranges::is_sorted(plan, ByTurn(), &Slice::sequence));
+    RC_ASSERT(std::ranges::is_sorted(plan, ByTurn(), &ScheduledSeq::sequence));
   }
 
   void check_blocks() {
     holders_.assign(capacity_.blocks, 0);
     size_t running = 0;
     for (const Job& job : jobs_) {
-      for (const backends::BlockId block : job.blocks) ++holders_.at(block);
+      for (const backends::BlockId block : job.block_table) ++holders_.at(block);
       for (const backends::BlockId block : job.state) ++holders_.at(block);
       for (const backends::Snapshot& snapshot : job.snapshots) {
         for (const backends::BlockId block : snapshot.blocks) ++holders_.at(block);
       }
-      RC_ASSERT(job.state.size() == (job.blocks.empty() ? 0 : capacity_.state_blocks));
-      RC_ASSERT(job.blocks.size() <= ceil_div(job.tokens.size() + job.most_drafts, kBlockTokens));
-      RC_ASSERT(job.ahead.empty());
+      RC_ASSERT(job.state.size() == (job.block_table.empty() ? 0 : capacity_.state_blocks));
+      RC_ASSERT(job.block_table.size() <=
+                ceil_div(job.tokens.size() + job.most_drafts, kBlockTokens));
+      RC_ASSERT(job.draft_state.empty());
       // A state may follow any token.
       if (capacity_.state_blocks == 0 || !rules_.reuse_unit) {
         RC_ASSERT(job.reused.value_or(0) % rules_.reuse_unit.value_or(SIZE_MAX) == 0U);
       }
-      if (!job.blocks.empty()) ++running;
+      if (!job.block_table.empty()) ++running;
     }
     RC_ASSERT(std::cmp_equal(std::ranges::count(holders_, 0), scheduler_.free_blocks()));
     RC_ASSERT(running == scheduler_.running() && running <= max_running_);
@@ -180,27 +182,28 @@ class Simulation {
   }
 
   uint64_t& slot(const Sequence& sequence, size_t position) {
-    return cache_.at(sequence.blocks.at(position / kBlockTokens))[position % kBlockTokens];
+    return cache_.at(sequence.block_table.at(position / kBlockTokens))[position % kBlockTokens];
   }
 
-  static std::vector<uint64_t> histories(const Slice& slice) {
-    const Sequence& sequence = *slice.sequence;
-    uint64_t hash = 1 + sequence.scope[0] + 256 * sequence.scope[1];
-    std::vector<uint64_t> hashes(slice.first_position + slice.length);
+  static std::vector<uint64_t> histories(const ScheduledSeq& scheduled) {
+    const Sequence& sequence = *scheduled.sequence;
+    uint64_t hash = 1 + sequence.cache_namespace[0] + 256 * sequence.cache_namespace[1];
+    std::vector<uint64_t> hashes(scheduled.first_position + scheduled.length);
     for (size_t i = 0; i < hashes.size(); ++i) {
-      const size_t end = slice.end_of_tokens();
+      const size_t end = scheduled.end_of_tokens();
       const TokenId token = i < end ? sequence.tokens.at(i) : sequence.drafts.at(i - end);
       hashes[i] = hash = (hash ^ hash >> 29U) * 0x9E37'79B9'7F4A'7C15 + token;
     }
     return hashes;
   }
 
-  void write(const Slice& slice) {
-    const std::vector<uint64_t> hashes = histories(slice);
+  void write(const ScheduledSeq& scheduled) {
+    const std::vector<uint64_t> hashes = histories(scheduled);
     bool writes_to_shared_block = false;
-    for (size_t position = slice.first_position; position < hashes.size(); ++position) {
-      slot(*slice.sequence, position) = hashes[position];
-      writes_to_shared_block |= holders_[slice.sequence->blocks[position / kBlockTokens]] > 1;
+    for (size_t position = scheduled.first_position; position < hashes.size(); ++position) {
+      slot(*scheduled.sequence, position) = hashes[position];
+      writes_to_shared_block |=
+          holders_[scheduled.sequence->block_table[position / kBlockTokens]] > 1;
     }
     RC_ASSERT(!writes_to_shared_block);
   }
@@ -210,18 +213,18 @@ class Simulation {
   }
 
   // A snapshot that had changed since it was taken would show here, when it is used.
-  void carry_state(const Slice& slice) {
-    const Sequence& sequence = *slice.sequence;
-    const std::vector<uint64_t> hashes = histories(slice);
+  void carry_state(const ScheduledSeq& scheduled) {
+    const Sequence& sequence = *scheduled.sequence;
+    const std::vector<uint64_t> hashes = histories(scheduled);
     for (size_t i = 0; i < sequence.state.size(); ++i) {
       RC_ASSERT(holders_[sequence.state[i]] == 1);
-      if (slice.first_position == 0) continue;
+      if (scheduled.first_position == 0) continue;
       const auto [low, high] = std::ranges::minmax(cache_[sequence.state[i]]);
-      RC_ASSERT(low == high && low == hashes[slice.first_position - 1] + i);
+      RC_ASSERT(low == high && low == hashes[scheduled.first_position - 1] + i);
     }
-    size_t done = slice.first_position;
+    size_t done = scheduled.first_position;
     for (const auto& [length, blocks] : sequence.snapshots) {
-      RC_ASSERT(length > std::exchange(done, length) || length == slice.end_of_tokens());
+      RC_ASSERT(length > std::exchange(done, length) || length == scheduled.end_of_tokens());
       RC_ASSERT(length <= hashes.size() && blocks.size() == capacity_.state_blocks);
       for (const backends::BlockId block : blocks) RC_ASSERT(holders_[block] == 1);
       store_state(blocks, hashes[length - 1]);
@@ -230,29 +233,29 @@ class Simulation {
     store_state(sequence.state, hashes.back());
   }
 
-  void count_start(const Slice& slice) {
-    const std::vector<backends::BlockId>& state = slice.sequence->state;
-    if (state.empty() || slice.first_position == 0) return;
+  void count_start(const ScheduledSeq& scheduled) {
+    const std::vector<backends::BlockId>& state = scheduled.sequence->state;
+    if (state.empty() || scheduled.first_position == 0) return;
     const bool copied =
         std::ranges::count(scheduler_.copies(), state[0], &backends::BlockCopy::to) > 0;
     ++(copied ? coverage_.restored : coverage_.taken_over);
   }
 
-  void read(const Slice& slice) {
-    Sequence& sequence = *slice.sequence;
-    const std::vector<uint64_t> hashes = histories(slice);
+  void read(const ScheduledSeq& scheduled) {
+    Sequence& sequence = *scheduled.sequence;
+    const std::vector<uint64_t> hashes = histories(scheduled);
     const size_t end = hashes.size();
     size_t intact = 0;
     while (intact < end && slot(sequence, intact) == hashes[intact]) ++intact;
     RC_ASSERT(intact == end);
     // Each wanted position gets its logits once, in order, even if it is computed again.
-    RC_ASSERT(slice.outputs <= slice.length);
-    RC_ASSERT(end - slice.outputs == std::min(end, sequence.first_output));
-    const auto drafts = std::span(sequence.drafts).first(slice.drafts);
+    RC_ASSERT(scheduled.outputs <= scheduled.length);
+    RC_ASSERT(end - scheduled.outputs == std::min(end, sequence.first_output));
+    const auto drafts = std::span(sequence.drafts).first(scheduled.drafts);
     const size_t taken = std::ranges::find(drafts, 1) - drafts.begin();
     coverage_.drafts_taken += taken;
-    coverage_.drafts_refused += slice.drafts - taken;
-    sequence.first_output += slice.outputs - slice.drafts + taken;
+    coverage_.drafts_refused += scheduled.drafts - taken;
+    sequence.first_output += scheduled.outputs - scheduled.drafts + taken;
     // Zeros, as in most of a prompt, so that prompts match what others have decoded.
     sequence.tokens.resize(std::max(sequence.tokens.size(), sequence.first_output + 1));
   }
@@ -284,7 +287,7 @@ Job pick_job(size_t longest, size_t adapters) {
   std::vector<TokenId> prompt(one_in(2) ? total - pick(0, total / 8) : pick(1, total));
   for (size_t forks = pick(0, 2); forks > 0; --forks) ++prompt[pick(0, prompt.size() - 1)];
   Job job = job_of(std::move(prompt), total, pick(0, adapters));
-  job.scope[0] = one_in(6) ? 1 : 0;
+  job.cache_namespace[0] = one_in(6) ? 1 : 0;
   if (one_in(4)) job.priority = pick_from<int64_t>({-1, 1});
   if (job.priority == 0 && one_in(2)) job.request = pick(1, 2);
   if (one_in(5)) job.first_output = 0;

@@ -19,14 +19,14 @@ Sequence prompt_of(size_t length) {
 }
 
 // Takes a slice's logits as the engine does: those of the last token give the next one.
-void consume(const Slice& slice) {
-  Sequence& sequence = *slice.sequence;
-  sequence.first_output += slice.outputs;
+void consume(const ScheduledSeq& scheduled) {
+  Sequence& sequence = *scheduled.sequence;
+  sequence.first_output += scheduled.outputs;
   if (sequence.first_output == sequence.tokens.size()) sequence.tokens.push_back(0);
 }
 
-std::vector<Slice> step(Scheduler& scheduler) {
-  const std::span<const Slice> plan = scheduler.plan();
+std::vector<ScheduledSeq> step(Scheduler& scheduler) {
+  const std::span<const ScheduledSeq> plan = scheduler.plan();
   scheduler.commit();
   std::ranges::for_each(plan, consume);
   return {plan.begin(), plan.end()};
@@ -65,7 +65,7 @@ TEST(Scheduler, ReusesBlocksBeforeTouchingNewOnes) {
     Sequence sequence = prompt_of(kBlockTokens + 1);
     scheduler.add(sequence);
     step(scheduler);
-    EXPECT_THAT(sequence.blocks, ElementsAre(0, 1));
+    EXPECT_THAT(sequence.block_table, ElementsAre(0, 1));
     scheduler.remove(sequence);
   }
 }
@@ -167,7 +167,7 @@ TEST(PrefixCache, ReusesWholeUnitsBeforeTheLastTokenWithinAScope) {
     Sequence sequence = prompt_of(256);
     EXPECT_EQ(run_alone(scheduler, sequence), 0);
     EXPECT_EQ(run_alone(scheduler, sequence), expected);
-    sequence.scope[0] = 1;
+    sequence.cache_namespace[0] = 1;
     EXPECT_EQ(run_alone(scheduler, sequence), 0);
     scheduler.forget_prefixes();
     EXPECT_EQ(run_alone(scheduler, sequence), 0);
@@ -197,9 +197,9 @@ TEST(PrefixCache, SequencesThatArriveTogetherComputeTheirCommonPrefixOnce) {
       }
       size_t computed = 0;
       while (scheduler.running() + scheduler.waiting() > 0) {
-        for (const Slice& slice : step(scheduler)) {
-          computed += slice.length;
-          if (slice.outputs > 0) scheduler.remove(*slice.sequence);
+        for (const ScheduledSeq& scheduled : step(scheduler)) {
+          computed += scheduled.length;
+          if (scheduled.outputs > 0) scheduler.remove(*scheduled.sequence);
         }
       }
       EXPECT_EQ(computed, kCommon + 4 * kOwn) << "unit " << unit << ", budget " << budget;

@@ -44,7 +44,7 @@ bool StepBudget::has_room_for(const Sequence& sequence, size_t rank, size_t comp
   return claimed < capacity_.tokens;
 }
 
-Slice StepBudget::slice_within(const Claim& claim, Room room) {
+ScheduledSeq StepBudget::schedule_within(const Claim& claim, Room room) {
   const size_t first = claim.sequence->computed;
   const size_t first_output = std::max(first, claim.sequence->first_output);
   const size_t end = std::min({claim.end, first + room.tokens, first_output + room.outputs});
@@ -52,33 +52,35 @@ Slice StepBudget::slice_within(const Claim& claim, Room room) {
 }
 
 // The peers have one priority and one phase. The oldest's half is held back until its turn.
-void StepBudget::serve(std::span<const Claim> peers, Room& room, std::vector<Slice>& slices) {
+void StepBudget::serve(std::span<const Claim> peers, Room& room,
+                       std::vector<ScheduledSeq>& all_scheduled) {
   const Claim& oldest =
       *std::ranges::min_element(peers, {}, [](const Claim& claim) { return claim.place.ticket; });
-  Slice held = slice_within(oldest, {ceil_div(room.tokens, 2), ceil_div(room.outputs, 2)});
+  ScheduledSeq held =
+      schedule_within(oldest, {ceil_div(room.tokens, 2), ceil_div(room.outputs, 2)});
   for (const Claim& claim : peers) {
     if (&claim == &oldest) held = {};
-    const Slice slice =
-        slice_within(claim, {room.tokens - held.length, room.outputs - held.outputs});
-    if (slice.length > 0) slices.push_back(slice);
-    room = {room.tokens - slice.length, room.outputs - slice.outputs};
+    const ScheduledSeq scheduled =
+        schedule_within(claim, {room.tokens - held.length, room.outputs - held.outputs});
+    if (scheduled.length > 0) all_scheduled.push_back(scheduled);
+    room = {room.tokens - scheduled.length, room.outputs - scheduled.outputs};
   }
 }
 
-std::vector<Slice> StepBudget::divide() {
+std::vector<ScheduledSeq> StepBudget::divide() {
   std::ranges::sort(claims_, {}, &Claim::place);
-  std::vector<Slice> slices;
+  std::vector<ScheduledSeq> all_scheduled;
   Room room{capacity_.tokens, capacity_.outputs};
   for (auto first = claims_.begin(); first != claims_.end();) {
     const auto end = std::find_if(first, claims_.end(), [&](const Claim& claim) {
       return claim.place.priority != first->place.priority ||
              claim.place.phase != first->place.phase;
     });
-    serve({first, end}, room, slices);
+    serve({first, end}, room, all_scheduled);
     first = end;
   }
-  std::ranges::sort(slices, ByTurn(), &Slice::sequence);
-  return slices;
+  std::ranges::sort(all_scheduled, ByTurn(), &ScheduledSeq::sequence);
+  return all_scheduled;
 }
 
 }  // namespace isoline::engine

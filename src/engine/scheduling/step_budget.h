@@ -28,7 +28,7 @@ class StepBudget {
   bool has_room_for(const Sequence& sequence, size_t rank, size_t computed) const;
 
   // In the order of their turns.
-  std::vector<Slice> divide();
+  std::vector<ScheduledSeq> divide();
 
  private:
   enum class Phase : uint8_t { kDecode, kPrefill, kSurplusDecode };
@@ -51,8 +51,9 @@ class StepBudget {
   };
 
   Place place_of(const Sequence& sequence, size_t rank, size_t computed) const;
-  static Slice slice_within(const Claim& claim, Room room);
-  static void serve(std::span<const Claim> peers, Room& room, std::vector<Slice>& slices);
+  static ScheduledSeq schedule_within(const Claim& claim, Room room);
+  static void serve(std::span<const Claim> peers, Room& room,
+                    std::vector<ScheduledSeq>& all_scheduled);
 
   backends::Capacity capacity_;
   std::vector<Claim> claims_;

@@ -20,7 +20,7 @@ SchedulingRules rules_of_draft(const Options& options) {
 }
 
 // A smaller model with a scheduler of its own. It follows each sequence with a *shadow*, which
-// catches up only when drafts are wanted, and knows nothing of adapters or pictures.
+// catches up only when drafts are wanted, and knows nothing of adapters or encoder inputs.
 class DraftModel final : public DraftNetwork {
  public:
   explicit DraftModel(Runtime& runtime)
@@ -28,25 +28,26 @@ class DraftModel final : public DraftNetwork {
         capacity_(capacity_of_draft(runtime)),
         scheduler_(capacity_, runtime.options().max_num_seqs, rules_of_draft(runtime.options())) {}
 
-  void draft(const backends::Step& /*step*/, std::span<const Ask> asks) override {
-    std::unordered_map<const Sequence*, const Ask*> asked;  // By shadow.
-    for (const Ask& ask : asks) {
-      if (ask.drafts > 0 && fits(ask)) asked[&catch_up(ask)] = &ask;
+  void draft(const backends::Step& /*step*/, std::span<const DraftRequest> requests) override {
+    std::unordered_map<const Sequence*, const DraftRequest*> asked;  // By shadow.
+    for (const DraftRequest& request : requests) {
+      if (request.drafts > 0 && fits(request)) asked[&catch_up(request)] = &request;
     }
     if (asked.empty()) return;
 
-    const std::span<const Slice> plan = scheduler_.plan();
-    const auto is_ready = [&](const Slice& slice) {
-      return asked.contains(slice.sequence) &&
-             slice.end_of_tokens() == slice.sequence->tokens.size();
+    const std::span<const ScheduledSeq> plan = scheduler_.plan();
+    const auto is_ready = [&](const ScheduledSeq& scheduled) {
+      return asked.contains(scheduled.sequence) &&
+             scheduled.end_of_tokens() == scheduled.sequence->tokens.size();
     };
     step_.clear();
     step_.copies.assign(scheduler_.copies().begin(), scheduler_.copies().end());
-    for (const Slice& slice : plan) {
-      const Sequence& shadow = *slice.sequence;
-      backends::Chunk& chunk = step_.add(
-          std::span(shadow.tokens).subspan(slice.first_position, slice.length - slice.drafts),
-          slice.first_position, shadow.blocks, is_ready(slice) ? 1 : 0);
+    for (const ScheduledSeq& scheduled : plan) {
+      const Sequence& shadow = *scheduled.sequence;
+      backends::Chunk& chunk =
+          step_.add(std::span(shadow.tokens)
+                        .subspan(scheduled.first_position, scheduled.length - scheduled.drafts),
+                    scheduled.first_position, shadow.block_table, is_ready(scheduled) ? 1 : 0);
       chunk.state = shadow.state;
       chunk.snapshots = shadow.snapshots;
     }
@@ -54,11 +55,11 @@ class DraftModel final : public DraftNetwork {
     scheduler_.commit();
 
     std::vector<Line> lines;
-    for (const Slice& slice : plan) {
-      if (!is_ready(slice)) continue;
-      const Sequence& shadow = *slice.sequence;
-      lines.push_back({asked[&shadow]->work, slice.drafts + 1, shadow.tokens.size(), shadow.blocks,
-                       shadow.ahead});
+    for (const ScheduledSeq& scheduled : plan) {
+      if (!is_ready(scheduled)) continue;
+      const Sequence& shadow = *scheduled.sequence;
+      lines.push_back({asked[&shadow]->work, scheduled.drafts + 1, shadow.tokens.size(),
+                       shadow.block_table, shadow.draft_state});
     }
     draft_from(logits, std::move(lines));
     scheduler_.settle_drafts();
@@ -69,20 +70,21 @@ class DraftModel final : public DraftNetwork {
   }
 
  private:
-  bool fits(const Ask& ask) const {
-    const size_t length = ask.sequence().tokens.size() + ask.drafts;
+  bool fits(const DraftRequest& request) const {
+    const size_t length = request.sequence().tokens.size() + request.drafts;
     return length <= runtime_.source().draft->max_positions &&
            capacity_.blocks_for(length) <= capacity_.blocks;
   }
 
-  Sequence& catch_up(const Ask& ask) {
-    const Sequence& sequence = ask.sequence();
-    const auto [entry, is_new] = shadows_.try_emplace(&sequence, Sequence{.scope = sequence.scope});
+  Sequence& catch_up(const DraftRequest& request) {
+    const Sequence& sequence = request.sequence();
+    const auto [entry, is_new] =
+        shadows_.try_emplace(&sequence, Sequence{.cache_namespace = sequence.cache_namespace});
     Sequence& shadow = entry->second;
     shadow.tokens.insert(shadow.tokens.end(), sequence.tokens.begin() + std::ssize(shadow.tokens),
                          sequence.tokens.end());
     shadow.first_output = shadow.tokens.size() - 1;
-    shadow.drafts.resize(ask.drafts - 1);  // Only to reserve their room. The last is never run.
+    shadow.drafts.resize(request.drafts - 1);  // Only to reserve their room. The last is never run.
     if (is_new) scheduler_.add(shadow);
     return shadow;
   }

@@ -9,7 +9,7 @@ class DraftNetwork : public Drafter {
  protected:
   // One sequence that is being drafted for.
   struct Line {
-    Work* work;
+    RequestState* work;
     size_t drafts;    // The most that it can take.
     size_t position;  // Of its first draft, in the network's cache.
     std::span<const backends::BlockId> blocks;

@@ -4,14 +4,14 @@
 #include <span>
 
 #include "engine/loading/runtime.h"
-#include "engine/work/work.h"
+#include "engine/requests/request_state.h"
 
 namespace isoline::engine {
 
 // One sequence of a step whose rows have been read.
-struct Ask {
-  Work* work;
-  Slice slice;
+struct DraftRequest {
+  RequestState* work;
+  ScheduledSeq scheduled;
   size_t first_row;  // In the step.
   size_t drafts;     // The most that are wanted.
 
@@ -31,14 +31,14 @@ class Drafter {
   // What the next draft has to go on, as the length of a match that would be as good.
   virtual size_t evidence(const Sequence& /*sequence*/) { return 4; }
   // Fills each sequence's drafts, which are empty. It is told of every step.
-  virtual void draft(const backends::Step& step, std::span<const Ask> asks) = 0;
+  virtual void draft(const backends::Step& step, std::span<const DraftRequest> requests) = 0;
   virtual void forget(const Sequence& /*sequence*/) {}
 };
 
 // Repeats what followed the last time that the sequence's latest tokens appeared in it.
 std::unique_ptr<Drafter> make_lookup(const SpeculationOptions& options);
-// These two run the runtime's draft.
+// A draft model and an MTP head both run on Runtime::draft().
 std::unique_ptr<Drafter> make_draft_model(Runtime& runtime);
-std::unique_ptr<Drafter> make_predictor(Runtime& runtime);
+std::unique_ptr<Drafter> make_mtp_head(Runtime& runtime);
 
 }  // namespace isoline::engine

@@ -54,13 +54,13 @@ class Lookup final : public Drafter {
   bool is_free() const override { return true; }
   size_t evidence(const Sequence& sequence) override { return match(sequence).length; }
 
-  void draft(const backends::Step& /*step*/, std::span<const Ask> asks) override {
-    for (const Ask& ask : asks) {
-      if (ask.drafts == 0) continue;
-      Sequence& sequence = ask.sequence();
+  void draft(const backends::Step& /*step*/, std::span<const DraftRequest> requests) override {
+    for (const DraftRequest& request : requests) {
+      if (request.drafts == 0) continue;
+      Sequence& sequence = request.sequence();
       const auto [next, length] = match(sequence);
       // A continuation that reaches the end has found a cycle.
-      for (size_t i = 0; length > 0 && i < ask.drafts; ++i) {
+      for (size_t i = 0; length > 0 && i < request.drafts; ++i) {
         sequence.drafts.push_back(sequence.tokens[next + i % (sequence.tokens.size() - next)]);
       }
     }

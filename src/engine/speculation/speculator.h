@@ -2,8 +2,8 @@
 
 #include <unordered_map>
 
+#include "engine/speculation/draft_costs.h"
 #include "engine/speculation/drafter.h"
-#include "engine/speculation/economy.h"
 
 namespace isoline::engine {
 
@@ -22,26 +22,26 @@ class Speculator {
       : options_(std::move(options)), drafter_(std::move(drafter)) {}
 
   // The step took `seconds`. Each ask comes with the most drafts that its sequence has room for.
-  void follow(const backends::Step& step, double seconds, std::span<Ask> asks);
+  void follow(const backends::Step& step, double seconds, std::span<DraftRequest> requests);
   void forget(const Sequence& sequence);
   const DraftCounts& counts() const { return counts_; }
 
  private:
   struct Track {
-    Odds odds;
+    AcceptanceEstimator acceptance;
     std::vector<TokenId> drafts;  // The latest, checked or not.
-    size_t position = 0;          // Of the first of them.
+    size_t position = 0;          // Of the first draft.
     size_t evidence = 0;
     size_t worthwhile = 0;
   };
 
-  void take_stock(double seconds, std::span<const Ask> asks);
-  size_t decide(const Ask& ask, std::optional<double> price);
+  void record_step(double seconds, std::span<const DraftRequest> requests);
+  size_t decide(const DraftRequest& request, std::optional<double> price);
 
   SpeculationOptions options_;
   std::unique_ptr<Drafter> drafter_;
-  Prices prices_;
-  Odds usual_odds_;  // Of all sequences. A new one starts from them.
+  DraftCostModel costs_;
+  AcceptanceEstimator usual_acceptance_;  // Of all sequences. A new one starts from them.
   std::unordered_map<const Sequence*, Track> tracks_;
   double drafting_seconds_ = 0;  // For the step that comes next.
   double savings_ = 0;           // Towards a draft that is made only to learn from.

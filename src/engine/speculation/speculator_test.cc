@@ -10,21 +10,21 @@ namespace {
 using testing::ElementsAre;
 using testing::IsEmpty;
 
-class Script final : public Work {
+class Script final : public RequestState {
  public:
-  explicit Script(std::vector<TokenId> tokens) : Work({.tokens = std::move(tokens)}) {}
-  Reading read(size_t /*position*/, std::span<const float> /*row*/,
-               Sampler& /*sampler*/) const override {
+  explicit Script(std::vector<TokenId> tokens) : RequestState({.tokens = std::move(tokens)}) {}
+  SampleResult read(size_t /*position*/, std::span<const float> /*row*/,
+                    Sampler& /*sampler*/) const override {
     return {};
   }
-  std::optional<Update> advance(Reading /*reading*/) override { return {}; }
+  std::optional<Update> advance(SampleResult /*result*/) override { return {}; }
 };
 
 std::vector<TokenId> looked_up(std::vector<TokenId> tokens,
                                const SpeculationOptions& options = {}) {
   Script work(std::move(tokens));
-  const Ask ask{.work = &work, .drafts = 3};
-  make_lookup(options)->draft({}, {&ask, 1});
+  const DraftRequest request{.work = &work, .drafts = 3};
+  make_lookup(options)->draft({}, {&request, 1});
   return work.sequence().drafts;
 }
 
@@ -40,8 +40,9 @@ TEST(Lookup, GoesRoundACycle) { EXPECT_THAT(looked_up({9, 1, 2, 1, 2}), Elements
 
 // Guesses zeros, as a network would: only when it is asked to.
 class Zeros final : public Drafter {
-  void draft(const backends::Step& /*step*/, std::span<const Ask> asks) override {
-    for (const Ask& ask : asks) ask.sequence().drafts.assign(ask.drafts, 0);
+  void draft(const backends::Step& /*step*/, std::span<const DraftRequest> requests) override {
+    for (const DraftRequest& request : requests)
+      request.sequence().drafts.assign(request.drafts, 0);
   }
 };
 
@@ -63,8 +64,8 @@ double speed(double price, const std::function<double(size_t position)>& chance_
     } while (sequence.tokens.back() == 0 && sequence.tokens.size() - first - 1 <= drafts);
     const double seconds = 1 + price * static_cast<double>(drafts);
     total += seconds;
-    Ask ask{&work, {&sequence, first, 1 + drafts, 1 + drafts, drafts}, 0, kTokens};
-    speculator.follow({}, seconds * (0.85 + 0.3 * random.uniform(kTokens + first)), {&ask, 1});
+    DraftRequest request{&work, {&sequence, first, 1 + drafts, 1 + drafts, drafts}, 0, kTokens};
+    speculator.follow({}, seconds * (0.85 + 0.3 * random.uniform(kTokens + first)), {&request, 1});
   }
   return kTokens / total;
 }

@@ -44,13 +44,13 @@ class PnmReader {
     return byte;
   }
 
-  size_t number(size_t most_digits = SIZE_MAX) {
+  size_t number(size_t most_terms = SIZE_MAX) {
     const auto skip_to = [&](size_t at) { rest_.remove_prefix(std::min(at, rest_.size())); };
     for (skip_to(rest_.find_first_not_of(kAsciiSpace)); rest_.starts_with('#');
          skip_to(rest_.find_first_not_of(kAsciiSpace))) {
       skip_to(rest_.find_first_of("\r\n"));
     }
-    const std::string_view field = rest_.substr(0, most_digits);
+    const std::string_view field = rest_.substr(0, most_terms);
     const std::string_view digits = field.substr(0, field.find_first_not_of("0123456789"));
     const std::optional<size_t> value = parse_number<size_t>(digits);
     if (!value) refuse("a number is missing");

@@ -152,7 +152,7 @@ void read_chat_constraints(const JsonFields& body, const Service& service,
     request.names_tool = offer->named;
   }
   if ((offer || reasoning != text::Reasoning::kNone) &&
-      has_special_markers(service.language().tokenizer())) {
+      has_special_markers(service.input_processor().tokenizer())) {
     request.params.skip_special_tokens = false;
   }
   if (!format.constrained) return;

@@ -14,7 +14,7 @@ constexpr size_t kMaxArgumentBytes = 2 * kMaxRequestValues;  // A value and its 
 Json read_content(const JsonFields& message, MediaParts& media) {
   const Json* content = message.find("content");
   if (content == nullptr || !content->is_array()) return message.get<std::string>("content", "");
-  const size_t visuals_before = media.visuals().size();
+  const size_t items_before = media.items().size();
   Json parts = Json::array();
   std::string text;
   const auto add_text = [&](const std::string& more) {
@@ -30,13 +30,13 @@ Json read_content(const JsonFields& message, MediaParts& media) {
     const auto type = part.require<std::string>("type");
     if (type == "text" || type == "input_text" || type == "output_text" || type == "refusal") {
       add_text(part.require<std::string>(type == "refusal" ? "refusal" : "text"));
-    } else if (std::optional<Json> visual = media.read(part, type)) {
-      parts.push_back(*std::move(visual));
+    } else if (std::optional<Json> item = media.read(part, type)) {
+      parts.push_back(*std::move(item));
     } else {
       part.reject("type", "is not a kind of text, image or video");
     }
   }
-  return media.visuals().size() > visuals_before ? parts : Json(text);
+  return media.items().size() > items_before ? parts : Json(text);
 }
 
 // Templates expect a call's arguments as an object, where the API sends them as JSON text. The
@@ -106,7 +106,7 @@ Json read_variables(const JsonFields& body, const Service& service) {
     variables.emplace("reasoning_effort", name);
     variables.emplace("enable_thinking", name != "none");
   }
-  variables = service.language().escape(std::move(variables));
+  variables = service.input_processor().escape(std::move(variables));
   const Json defaults = parse_json(settings.default_chat_template_kwargs, "the default variables");
   for (const auto& [name, value] : defaults.items()) variables.emplace(name, Json(value));
   return variables;
@@ -124,12 +124,12 @@ text::Reasoning reasoning_after(std::string_view prompt, const text::ChatInput& 
 
 std::string render(const JsonFields& body, const Service& service, const text::ChatInput& input) {
   const auto source = body.get<std::string>("chat_template");
-  if (!source) return service.language().chat_template().render(input);
+  if (!source) return service.input_processor().chat_template().render(input);
   if (!service.settings.trust_request_chat_template) {
     body.reject("chat_template", "needs --trust-request-chat-template; or use --chat-template");
   }
   try {
-    return service.language().compile({{"default", *source}}).render(input);
+    return service.input_processor().compile({{"default", *source}}).render(input);
   } catch (const Error& error) {
     throw InputError(error.what(), "chat_template");
   }
@@ -178,14 +178,14 @@ Conversation::Conversation(const JsonFields& body, const Service& service) {
   }
   if (merges) messages = merge_system_messages(messages);
 
-  const engine::Language& language = service.language();
+  const engine::InputProcessor& input_processor = service.input_processor();
   for (Json& message : messages) {
     const bool is_assistants = message["role"] == "assistant";
-    message = language.escape(std::move(message), is_assistants);
+    message = input_processor.escape(std::move(message), is_assistants);
   }
   const auto escaped = [&](const char* key) {
     const Json* list = find_objects(body, key);
-    return list != nullptr ? language.escape(*list) : Json();
+    return list != nullptr ? input_processor.escape(*list) : Json();
   };
   const Json tools = escaped("tools");
   const Json documents = escaped("documents");
@@ -201,15 +201,15 @@ Conversation::Conversation(const JsonFields& body, const Service& service) {
           body.get("add_generation_prompt", !service.engine.runtime().source().pooling),
       .continue_final_message = body.get("continue_final_message", false),
   };
-  prompt = language.resolve(render(body, service, input), media.visuals());
+  prompt = input_processor.resolve(render(body, service, input), media.items());
   reasoning = reasoning_after(prompt.text, input);
 }
 
-std::vector<TokenId> all_tokens(const engine::VisualText& prompt, const Service& service,
+std::vector<TokenId> all_tokens(const engine::MultiModalText& prompt, const Service& service,
                                 bool add_special) {
   const size_t limit = std::min(service.settings.max_tokenize_tokens, kMaxRequestValues);
   std::optional<std::vector<TokenId>> tokens =
-      service.language().tokenizer().encode_within(prompt.text, add_special, limit);
+      service.input_processor().tokenizer().encode_within(prompt.text, add_special, limit);
   if (!tokens) reject("the text has more tokens than the limit of {}", limit);
   prompt.expand(*tokens);
   return *std::move(tokens);

@@ -9,14 +9,14 @@ namespace isoline::server {
 struct Conversation {
   Conversation(const JsonFields& body, const Service& service);
 
-  engine::VisualText prompt;
+  engine::MultiModalText prompt;
   // Where the prompt leaves the reply. With kIfOpened, the model has yet to say whether it thinks.
   text::Reasoning reasoning = text::Reasoning::kNone;
   std::string last_own_text;  // The last message's, if it has the reply's role.
 };
 
-// With each picture's tokens, and whether or not the model has room for them.
-std::vector<TokenId> all_tokens(const engine::VisualText& prompt, const Service& service,
+// With each encoder input's tokens, and whether or not the model has room for them.
+std::vector<TokenId> all_tokens(const engine::MultiModalText& prompt, const Service& service,
                                 bool add_special);
 
 // Null for an empty list too.

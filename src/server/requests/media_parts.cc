@@ -7,7 +7,7 @@
 namespace isoline::server {
 namespace {
 
-using Kind = media::Visual::Kind;
+using Kind = media::MultiModalItem::Kind;
 using Clock = std::chrono::steady_clock;
 
 std::optional<Kind> kind_of(std::string_view type) {

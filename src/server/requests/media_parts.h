@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "engine/pictures/visual_reader.h"
+#include "engine/multimodal/item_reader.h"
 
 namespace isoline::server {
 
@@ -19,11 +19,11 @@ class MediaParts {
 
   // None for another type of part. Else what stands for it in the chat template.
   std::optional<Json> read(const JsonFields& part, const std::string& type);
-  const std::vector<media::Visual>& visuals() const { return reader_.visuals(); }
+  const std::vector<media::MultiModalItem>& items() const { return reader_.items(); }
 
  private:
   const engine::MediaOptions& options_;
-  engine::VisualReader reader_;
+  engine::ItemReader reader_;
   std::chrono::steady_clock::time_point deadline_;
 };
 

@@ -26,7 +26,7 @@ std::vector<TokenId> PromptReader::encode(std::string_view text, bool add_specia
   // The error gives the exact count only if that is cheap to find.
   constexpr size_t kCountedBytes = size_t{1} << 20U;
   const size_t excess = text.size() <= kCountedBytes ? 100'000 : 0;
-  const text::Tokenizer& tokenizer = service_.language().tokenizer();
+  const text::Tokenizer& tokenizer = service_.input_processor().tokenizer();
   const size_t most = (limit_ ? kMaxRequestValues : excess) + service_.max_model_len();
   std::optional<std::vector<TokenId>> tokens = tokenizer.encode_within(text, add_special, most);
   if (!tokens) {
@@ -41,10 +41,11 @@ std::vector<TokenId> PromptReader::encode(std::string_view text, bool add_specia
   return truncated(*std::move(tokens), unlike.first - frame.rbegin());
 }
 
-void PromptReader::read_into(const engine::VisualText& prompt, GenerationRequest& request) const {
+void PromptReader::read_into(const engine::MultiModalText& prompt,
+                             GenerationRequest& request) const {
   // A template writes its own BOS.
   std::vector<TokenId> tokens = encode(prompt.text, body_.get("add_special_tokens", false));
-  request.pictures = prompt.expand(tokens);
+  request.encoder_inputs = prompt.expand(tokens);
   if (tokens.size() > limit_.value_or(SIZE_MAX)) {
     body_.reject("truncate_prompt_tokens", "cannot shorten a prompt that has images or videos");
   }

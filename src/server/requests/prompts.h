@@ -15,7 +15,7 @@ class PromptReader {
   // A text far too long for the model is refused without being tokenized to its end.
   std::vector<TokenId> encode(std::string_view text, bool add_special) const;
   // Makes a conversation the request's one prompt.
-  void read_into(const engine::VisualText& prompt, GenerationRequest& request) const;
+  void read_into(const engine::MultiModalText& prompt, GenerationRequest& request) const;
   // From a text or a list of token ids, or a list of up to `most` of either.
   std::vector<std::vector<TokenId>> read(const char* key, size_t most) const;
 

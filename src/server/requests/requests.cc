@@ -50,7 +50,7 @@ void read_logit_bias(const JsonFields& body, engine::SamplingParams& params) {
 }
 
 // A word is banned both at the start of a text and after a space.
-void read_bad_words(const JsonFields& body, const engine::Language& language,
+void read_bad_words(const JsonFields& body, const engine::InputProcessor& input_processor,
                     engine::SamplingParams& params) {
   const auto words = body.list<std::string>("bad_words");
   if (words.size() > kMaxBadWords)
@@ -62,16 +62,17 @@ void read_bad_words(const JsonFields& body, const engine::Language& language,
     const std::string bare(trim(word).empty() ? word
                                               : word.substr(word.find_first_not_of(kAsciiSpace)));
     for (const std::string& spelling : {bare, " " + bare}) {
-      std::vector<TokenId> tokens = language.tokenizer().encode(spelling, false);
+      std::vector<TokenId> tokens = input_processor.tokenizer().encode(spelling, false);
       if (!tokens.empty()) params.bad_words.push_back(std::move(tokens));
     }
   }
 }
 
-engine::SamplingParams read_params(const JsonFields& body, const engine::Language& language) {
-  engine::SamplingParams params = language.default_params();
+engine::SamplingParams read_params(const JsonFields& body,
+                                   const engine::InputProcessor& input_processor) {
+  engine::SamplingParams params = input_processor.default_params();
   params.read_distribution(body);
-  read_bad_words(body, language, params);
+  read_bad_words(body, input_processor, params);
   read_logit_bias(body, params);
   params.allowed_token_ids = body.list<TokenId>("allowed_token_ids");
   if (body.has("allowed_token_ids") && params.allowed_token_ids.empty()) {
@@ -102,7 +103,7 @@ GenerationRequest read_common(const JsonFields& body, const Service& service) {
   GenerationRequest request;
   request.n = body.get<size_t>("n", 1);
   if (body.get<size_t>("best_of", 0) > request.n) body.reject("best_of", "is not supported");
-  request.params = read_params(body, service.language());
+  request.params = read_params(body, service.input_processor());
   request.stream = body.get("stream", false);
   request.stream_interval = body.get("stream_interval", settings.stream_interval);
   request.return_token_ids = body.get("return_token_ids", false);
@@ -127,7 +128,7 @@ GenerationRequest read_common(const JsonFields& body, const Service& service) {
   return request;
 }
 
-void read_echo(const JsonFields& body, const engine::Language& language,
+void read_echo(const JsonFields& body, const engine::InputProcessor& input_processor,
                GenerationRequest& request) {
   engine::SamplingParams& params = request.params;
   params.prompt_only = params.max_tokens == 0;
@@ -136,10 +137,10 @@ void read_echo(const JsonFields& body, const engine::Language& language,
   for (size_t i = 0; i < request.prompts.size(); ++i) {
     const Json& prompt = given.is_array() && !given.empty() ? given[i] : given;
     std::string& echo = request.echoes.emplace_back();
-    if (request.return_token_ids || !language.has_tokenizer()) continue;
+    if (request.return_token_ids || !input_processor.has_tokenizer()) continue;
     const bool is_whole = prompt.is_string() && !body.has("truncate_prompt_tokens");
     echo = is_whole ? prompt.get<std::string>()
-                    : text::decode(language.tokenizer(), request.prompts[i], false);
+                    : text::decode(input_processor.tokenizer(), request.prompts[i], false);
   }
 }
 
@@ -157,7 +158,7 @@ engine::Request GenerationRequest::choice(size_t index, engine::AdapterPtr adapt
                           .priority = priority,
                           .cache_salt = cache_salt,
                           .adapter = std::move(adapter),
-                          .pictures = pictures};
+                          .encoder_inputs = encoder_inputs};
   if (auto& seed = request.params.seed) {
     seed = static_cast<int64_t>(static_cast<uint64_t>(*seed) + index % n);
   }
@@ -174,7 +175,7 @@ void read_scheduling(const JsonFields& body, GenerationRequest& request) {
 }
 
 GenerationRequest read_completion(const JsonFields& given, const Service& service) {
-  check_fields(given, Dialect::kCompletions);
+  check_fields(given, QuantConfig::kCompletions);
   const JsonFields body = with_chat_names(given);
   GenerationRequest request = read_common(body, service);
   // An explicit null asks for as many tokens as there is room for.
@@ -189,14 +190,14 @@ GenerationRequest read_completion(const JsonFields& given, const Service& servic
     body.reject("prompt", fmt::format("asks for {} completions; the limit is {}", request.choices(),
                                       kMaxChoices));
   }
-  if (body.get("echo", false)) read_echo(body, service.language(), request);
+  if (body.get("echo", false)) read_echo(body, service.input_processor(), request);
   limit_copies(body, request);
   read_constraint(body, service, request);
   return request;
 }
 
 GenerationRequest read_chat_completion(const JsonFields& given, const Service& service) {
-  check_fields(given, Dialect::kChat);
+  check_fields(given, QuantConfig::kChat);
   const JsonFields body = with_chat_names(given);
   GenerationRequest request = read_common(body, service);
   const auto top = body.get<int64_t>("top_logprobs", 0);

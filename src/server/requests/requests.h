@@ -15,7 +15,7 @@ inline constexpr size_t kMaxChoices = 1024;  // Prompts times n.
 // What to compute, and how to report it.
 struct GenerationRequest {
   std::vector<std::vector<TokenId>> prompts;
-  std::vector<engine::PlacedPicture> pictures;  // In the one prompt of a conversation.
+  std::vector<engine::PlacedEncoderInput> encoder_inputs;  // In the one prompt of a conversation.
   size_t n = 1;
   engine::SamplingParams params;
   int64_t priority = 0;

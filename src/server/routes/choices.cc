@@ -40,15 +40,15 @@ void open_member(const Json& object, std::string_view key, std::string& out) {
 
 // A character that spans tokens belongs to the one that completes it.
 std::string ChoiceWriter::label(TokenId token, const std::string& unfinished) const {
-  if (request_.tokens_as_ids || !language_.has_tokenizer()) {
+  if (request_.tokens_as_ids || !input_processor_.has_tokenizer()) {
     return "token_id:" + std::to_string(token);
   }
-  const std::string bytes = unfinished + std::string(language_.tokenizer().bytes_of(token));
+  const std::string bytes = unfinished + std::string(input_processor_.tokenizer().bytes_of(token));
   return text::repair_utf8(bytes.substr(0, bytes.size() - text::incomplete_suffix(bytes)));
 }
 
 void ChoiceWriter::move_past(TokenId token, std::string& unfinished) const {
-  if (language_.has_tokenizer()) unfinished += language_.tokenizer().bytes_of(token);
+  if (input_processor_.has_tokenizer()) unfinished += input_processor_.tokenizer().bytes_of(token);
   unfinished.erase(0, unfinished.size() - text::incomplete_suffix(unfinished));
 }
 
@@ -182,7 +182,7 @@ void ChoiceWriter::write_chat(Choice& choice, const char* key, Json body, std::s
 }
 
 Json ChoiceWriter::chat_logprob(const engine::Logprob& entry, const std::string& unfinished) const {
-  const std::string_view bytes = language_.tokenizer().bytes_of(entry.token);
+  const std::string_view bytes = input_processor_.tokenizer().bytes_of(entry.token);
   return {{"token", label(entry.token, unfinished)},
           {"logprob", reported(entry.logprob)},
           {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};

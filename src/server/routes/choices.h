@@ -12,7 +12,9 @@ void open_member(const Json& object, std::string_view key, std::string& out);
 class ChoiceWriter {
  public:
   ChoiceWriter(const GenerationRequest& request, const Service& service)
-      : request_(request), language_(service.language()), role_(service.settings.response_role) {}
+      : request_(request),
+        input_processor_(service.input_processor()),
+        role_(service.settings.response_role) {}
 
   // These keep the choice's place in its text, for its next part.
   void write_completion(Choice& choice, std::string& out) const;
@@ -34,7 +36,7 @@ class ChoiceWriter {
   void add_ending(const Choice& choice, Json& json) const;
 
   const GenerationRequest& request_;
-  const engine::Language& language_;
+  const engine::InputProcessor& input_processor_;
   const std::string& role_;
 };
 

@@ -109,7 +109,8 @@ void create_message(const Call& call) {
 }
 
 void count_message_tokens(const Call& call) {
-  const engine::VisualText prompt = translated_prompt(messages_as_chat(call.body), call.service);
+  const engine::MultiModalText prompt =
+      translated_prompt(messages_as_chat(call.body), call.service);
   call.answer({{"input_tokens", all_tokens(prompt, call.service, false).size()}});
 }
 

@@ -48,7 +48,7 @@ void list_models(const Call& call) {
 
 void describe_engine(const Call& call) {
   const engine::Runtime& runtime = call.service.engine.runtime();
-  const engine::SamplingParams& params = runtime.language().default_params();
+  const engine::SamplingParams& params = runtime.input_processor().default_params();
   const engine::Runtime::Verdict& verdict = runtime.verdict();
   const Json self_check = {{"passed", verdict.summary ? Json(true) : Json()},
                            {"summary", verdict.summary.value_or("off")},

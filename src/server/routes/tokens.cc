@@ -7,11 +7,11 @@ namespace isoline::server {
 
 void tokenize(const Call& call) {
   const JsonFields& body = call.body;
-  const text::Tokenizer& tokenizer = call.service.language().tokenizer();
+  const text::Tokenizer& tokenizer = call.service.input_processor().tokenizer();
   const bool is_chat = body.has("messages");
   const std::vector<TokenId> tokens =
       all_tokens(is_chat ? Conversation(with_chat_names(body), call.service).prompt
-                         : engine::VisualText{body.require<std::string>("prompt")},
+                         : engine::MultiModalText{body.require<std::string>("prompt")},
                  call.service, body.get("add_special_tokens", !is_chat));
   Json names;
   if (body.get("return_token_strs", false)) {
@@ -29,7 +29,7 @@ void detokenize(const Call& call) {
   const auto tokens = call.body.list<TokenId>("tokens");
   if (const size_t limit = call.service.settings.max_tokenize_tokens; tokens.size() > limit)
     call.body.reject("tokens", fmt::format("lists more than the limit of {}", limit));
-  const text::Tokenizer& tokenizer = call.service.language().tokenizer();
+  const text::Tokenizer& tokenizer = call.service.input_processor().tokenizer();
   engine::check_token_ids(
       tokens, std::max(tokenizer.size(), call.service.engine.runtime().vocabulary_size()),
       "tokens");

@@ -27,7 +27,7 @@ GenerationRequest read_translated(Json chat, const Service& service) {
       std::move(chat), [&](const JsonFields& body) { return read_chat_completion(body, service); });
 }
 
-engine::VisualText translated_prompt(Json chat, const Service& service) {
+engine::MultiModalText translated_prompt(Json chat, const Service& service) {
   return merging_if_refused(
       std::move(chat), [&](const JsonFields& body) { return Conversation(body, service).prompt; });
 }

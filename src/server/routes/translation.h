@@ -8,7 +8,7 @@ namespace isoline::server {
 // Reads a request of another API that has been put as a chat completion. Their agents send system
 // messages anywhere, so those are merged if the template refuses them.
 GenerationRequest read_translated(Json chat, const Service& service);
-engine::VisualText translated_prompt(Json chat, const Service& service);
+engine::MultiModalText translated_prompt(Json chat, const Service& service);
 
 // Copies those of the members that are set.
 void copy_members(const JsonFields& from, std::initializer_list<const char*> keys, Json& to);

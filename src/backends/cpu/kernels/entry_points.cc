@@ -1,12 +1,12 @@
 // Compiled once for each instruction set, with ISOLINE_ISA naming it; see cmake/kernels.cmake.
 
-#include "backends/cpu/kernels/abreast.h"
 #include "backends/cpu/kernels/epilogue.h"
-#include "backends/cpu/kernels/integer_product.h"
+#include "backends/cpu/kernels/gemm.h"
+#include "backends/cpu/kernels/multi_stream_gemv.h"
 #include "backends/cpu/kernels/probes.h"
-#include "backends/cpu/kernels/product.h"
+#include "backends/cpu/kernels/quant_gemm.h"
+#include "backends/cpu/kernels/quantize_activations.h"
 #include "backends/cpu/kernels/recurrence.h"
-#include "backends/cpu/kernels/round_inputs.h"
 #include "backends/cpu/kernels/rows.h"
 
 #define ISOLINE_QUOTE(word) #word
@@ -17,12 +17,12 @@ namespace isoline::backends::cpu::ISOLINE_ISA {
 extern constinit const Kernels kKernels{
     .name = ISOLINE_NAME_OF(ISOLINE_ISA),
     .bf16_operands = kBf16Operands,
-    .rows_abreast = kRowsAbreast,
+    .multi_stream_rows = kMultiStreamRows,
     .multiply = multiply,
-    .multiply_abreast = multiply_abreast,
-    .round_inputs = round_inputs,
-    .multiply_integers = multiply_integers,
-    .multiply_integers_abreast = multiply_integers_abreast,
+    .multi_stream_gemv = multi_stream_gemv,
+    .quantize_activations = quantize_activations,
+    .quant_gemm = quant_gemm,
+    .multi_stream_quant_gemv = multi_stream_quant_gemv,
     .add_scaled = add_scaled,
     .finish = finish,
     .encode = encode,
@@ -34,7 +34,7 @@ extern constinit const Kernels kKernels{
     .all_finite = all_finite,
     .maximum = maximum,
     .exponentiate = exponentiate,
-    .weigh = weigh,
+    .softmax = softmax,
     .merge = merge,
     .convolve = convolve,
     .recur = recur,

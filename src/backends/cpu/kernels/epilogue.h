@@ -2,7 +2,7 @@
 
 #include "backends/cpu/kernels/prefetch.h"
 
-// What becomes of a product's sums.
+// What becomes of a matmul's sums.
 namespace isoline::backends::cpu::ISOLINE_ISA {
 
 inline void add_scaled(const ScaledSums& scaled) {
@@ -32,9 +32,10 @@ template <size_t kCount>
   Floats y[kCount];
   each<kCount>([&](size_t v) { y[v] = load(e.sums + start + v * kLanes); });
   if (e.bias != nullptr) add_to(y, e.bias + channel);
-  if (e.curve != Curve::kNone) {
-    each<kCount>(
-        [&](size_t v) { y[v] = e.curve == Curve::kGelu ? gelu(y[v]) : gelu_by_tanh(y[v]); });
+  if (e.activation_fn != ActivationFn::kNone) {
+    each<kCount>([&](size_t v) {
+      y[v] = e.activation_fn == ActivationFn::kGelu ? gelu(y[v]) : gelu_by_tanh(y[v]);
+    });
   }
   if (e.gate != nullptr) {
     Floats gate[kCount];

@@ -29,7 +29,7 @@ template <Float8 T>
   return reinterpret_cast<Shorts>(reinterpret_cast<SignedShorts>(bits) >> 1) & 0xBF80U;
 }
 
-// Likewise, for vector `index` of floats. Neighbouring vectors share all but the last step.
+// Decodes vector `index` to floats. Neighbouring vectors share all but the last step.
 template <Float8 T>
 [[gnu::always_inline]] inline Floats decode(const T* pairs, size_t index, bool odd) {
   const Shorts bits = as_float16(pairs + index / 2 * sizeof(Shorts), odd);

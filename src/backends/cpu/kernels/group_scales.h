@@ -5,7 +5,7 @@
 
 namespace isoline::backends::cpu::ISOLINE_ISA {
 
-// What the runs of one group share.
+// What the blocks of one group share.
 struct GroupScales {
   alignas(64) float scales[kPanelWidth];
   alignas(64) float zeros[kPanelWidth];

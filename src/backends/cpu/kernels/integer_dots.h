@@ -2,11 +2,11 @@
 
 #include "backends/cpu/kernels/vec.h"
 
-// Ways to sum the products of a run's codes. The sum is exact, so each instruction set may take
+// Ways to sum the products of a block's codes. The sum is exact, so each instruction set may take
 // whichever is fastest.
 namespace isoline::backends::cpu::ISOLINE_ISA {
 
-// One step along a run is four elements, the bytes of a lane.
+// One step along a block is four elements, the bytes of a lane.
 inline constexpr size_t kStepLength = 4;
 
 // FP4 values, doubled and raised by 12, are small whole numbers.
@@ -18,16 +18,16 @@ inline constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24,
 template <Code kCode>
 struct ByteDot {
   static constexpr bool kNibbles = kCode != Code::kUint8;
-  static constexpr size_t kLength = run_length(kCode);
-  static constexpr size_t kRunBytes = kLength * kPanelWidth / (kNibbles ? 2 : 1);
+  static constexpr size_t kLength = quant_block_length(kCode);
+  static constexpr size_t kBlockBytes = kLength * kPanelWidth / (kNibbles ? 2 : 1);
   static constexpr size_t kTileSums = kAccumulators;
   // What weights() takes off a code, and the zero of a symmetric format after that.
   static constexpr int32_t kBias = !kNibbles && kSignedWeights ? 128 : 0;
   static constexpr int32_t kZero = (kCode == Code::kE2m1 ? kFp4Zero : middle_of(kCode)) - kBias;
 
-  [[gnu::always_inline]] static Words weights(const std::byte* run, size_t step) {
+  [[gnu::always_inline]] static Words weights(const std::byte* block, size_t step) {
     const auto stored =
-        load_raw<Words>(run + step / (kNibbles ? 2 : 1) * kPanelWidth * kStepLength);
+        load_raw<Words>(block + step / (kNibbles ? 2 : 1) * kPanelWidth * kStepLength);
     if constexpr (!kNibbles) return kBias == 0 ? stored : stored ^ 0x8080'8080U;
     const Words nibbles = (step % 2 == 0 ? stored : stored >> 4U) & 0x0F0F'0F0FU;
     return kCode == Code::kE2m1 ? look_up_nibbles(nibbles, kFp4Levels) : nibbles;
@@ -42,7 +42,7 @@ struct ByteDot {
 
 #if defined(ISOLINE_HAS_PAIR_DOT)
 
-// A run of nibbles cannot overflow two sums of 16 bits.
+// A block of nibbles cannot overflow two sums of 16 bits.
 template <Code kCode>
 struct Dot : ByteDot<kCode> {
   static Words begin(Words /*start*/) { return Words{}; }

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "backends/interface/runs.h"
+#include "backends/interface/quant_blocks.h"
 #include "base/dtype.h"
 
 // The arithmetic of the CPU backend, compiled once for each instruction set. Every set gives the
@@ -19,7 +19,7 @@ namespace isoline::backends::cpu {
 inline constexpr size_t kPanelWidth = 64;
 
 // The most panels that a kernel reads side by side.
-inline constexpr size_t kMaxAbreast = 4;
+inline constexpr size_t kMaxStreams = 4;
 
 // BF16 is stored in pairs along k, as its dot-product instruction wants. So is FP8, which becomes
 // it.
@@ -27,7 +27,7 @@ constexpr size_t interleave_of(DType dtype) {
   return dtype == DType::kBf16 || is_float8(dtype) ? 2 : 1;
 }
 
-// A product reads a panel's elements divided by this, which is how E4M3 is cheapest to decode. For
+// A matmul reads a panel's elements divided by this, which is how E4M3 is cheapest to decode. For
 // the same reason it reads E4M3's NaN as 480: the caller must keep that code out, or track it.
 constexpr float gain_of(DType dtype) { return dtype == DType::kE4m3 ? 256 : 1; }
 
@@ -56,14 +56,14 @@ inline Destination as_floats(float* data) {
 }
 
 // Stretches of memory that are to be prefetched side by side, and how far that has come.
-struct Fan {
+struct PrefetchStreams {
   static constexpr size_t kWays = 4;
   uintptr_t next[kWays];
 };
 
 // sums[row][channel] = the sum over k of x[row][k] * panel[k][channel], as a chain of fused
 // multiply-adds. The order is that of k, except that within a pair the odd element goes first.
-struct Product {
+struct GemmArgs {
   const std::byte* x;
   size_t x_stride;  // In bytes.
   // In floats; or kBf16, if the panel is in pairs and that is Kernels::bf16_operands.
@@ -73,17 +73,18 @@ struct Product {
   DType panel_type;
   size_t depth;  // The number of k: a multiple of the panel's interleave.
   float* sums;
-  size_t sums_stride;         // In floats.
-  bool accumulate;            // Continue the chains already in `sums`.
-  const std::byte* upcoming;  // The panel that is likely to be next, to prefetch.
-  Fan* fan = nullptr;         // What a kernel may prefetch instead, as many bytes as it reads.
+  size_t sums_stride;              // In floats.
+  bool accumulate;                 // Continue the chains already in `sums`.
+  const std::byte* prefetch_next;  // The panel that is likely to be next, to prefetch.
+  PrefetchStreams* prefetch_streams =
+      nullptr;  // What a kernel may prefetch instead, as many bytes as it reads.
 };
 
 using checkpoint::Code;
 
 // An integer panel is one stream of groups. Each is a scale for every channel, a byte of zero point
-// for every channel if the format has them, and the codes of its runs. E4M3 scales are in pairs, of
-// channels c and c + 32. Bytes have an interleave of 4; so do nibbles, with element k + 4 in the
+// for every channel if the format has them, and the codes of its blocks. E4M3 scales are in pairs,
+// of channels c and c + 32. Bytes have an interleave of 4; so do nibbles, with element k + 4 in the
 // high half of element k's byte. A zero point is one of the codes.
 struct IntegerFormat {
   Code code;  // Not kE4m3.
@@ -91,39 +92,39 @@ struct IntegerFormat {
   bool has_zeros;
 };
 
-// One digit of one run of one token's inputs; see runs.h.
-struct InputRun {
-  int8_t codes[kMaxRunLength];
+// One residual term of one block of one token's inputs; see quant_blocks.h.
+struct ActivationBlock {
+  int8_t codes[kMaxQuantBlock];
   float scale;
   uint32_t start;  // What the weights' zero adds to a sum. Only this set of kernels can read it.
 };
 
-// Rounds one token's inputs, which are in the order of the runs, for weights of one code and
+// Rounds one token's inputs, which are in the order of the blocks, for weights of one code and
 // symmetry.
-struct InputRounding {
+struct QuantizeArgs {
   const std::byte* x;
-  Encoding x_encoding;  // As for a Product.
-  size_t runs;
+  Encoding x_encoding;  // As for a GemmArgs.
+  size_t blocks;
   IntegerFormat format;
-  size_t digits;
-  InputRun* out;  // out[run * out_stride + digit]
+  size_t terms;
+  ActivationBlock* out;  // out[block * out_stride + residual term]
   size_t out_stride;
   const float* factors;  // For the inputs, in the same order; or null.
 };
 
-// sums[row][channel] = the sum over runs of dot * (weights' scale * inputs' scale), as a chain of
+// sums[row][channel] = the sum over blocks of dot * (weights' scale * inputs' scale), as a chain of
 // fused multiply-adds, where dot is the exact sum of (code - zero) * input code.
-struct IntegerProduct {
-  const InputRun* x;  // x[run * x_stride + row]
+struct QuantGemmArgs {
+  const ActivationBlock* x;  // x[block * x_stride + row]
   size_t x_stride;
   size_t rows;
   const std::byte* panel;
   size_t panel_bytes;
   IntegerFormat format;
-  size_t runs;
-  size_t runs_per_group;
+  size_t blocks;
+  size_t blocks_per_group;
   float* sums;  // [rows][kPanelWidth]
-  const std::byte* upcoming;
+  const std::byte* prefetch_next;
 };
 
 // sums[row] = (the sum of the row's parts) * scales, plus what was there if `accumulate`.
@@ -136,7 +137,7 @@ struct ScaledSums {
   bool accumulate;
 };
 
-enum class Curve : uint8_t { kNone, kGelu, kGeluByTanh };
+enum class ActivationFn : uint8_t { kNone, kGelu, kGeluByTanh };
 
 // Turns the sums of one panel into results: out = silu(gate + gate_bias) * curve(sums + bias) +
 // residual. Any pointer but `sums` and `out` may be null, which drops its part of the formula.
@@ -150,7 +151,7 @@ struct Epilogue {
   size_t residual_stride;  // In floats.
   Destination out;
   size_t out_stride;  // In bytes.
-  Curve curve;
+  ActivationFn activation_fn;
 };
 
 // The denominator of a softmax over some keys is sum * exp(max). No keys at all have a sum of zero.
@@ -161,7 +162,7 @@ struct Softmax {
 
 // Turns rows of scores, times `scale`, into unnormalized weights. A score of minus infinity gets
 // exactly zero, which leaves every sum as it would be without it.
-struct Weighing {
+struct SoftmaxArgs {
   size_t rows;
   const float* scores;
   size_t stride;  // In floats.
@@ -200,7 +201,7 @@ struct CausalConvolution {
   float* history;     // [length - 1][channels]: the inputs before these, and then the latest.
   const float* x;
   float* out;
-  size_t stride;  // Of both, in floats.
+  size_t stride;  // Of `x` and `out`, in floats.
 };
 
 // Some columns of one head of a graph::GatedDelta.
@@ -220,15 +221,15 @@ struct Recurrence {
 
 struct Kernels {
   const char* name;
-  Encoding bf16_operands;  // The form in which `multiply` takes BF16 activations fastest.
-  size_t rows_abreast;     // The most that the kernels of that name take. It may be zero.
+  Encoding bf16_operands;    // The form in which `multiply` takes BF16 activations fastest.
+  size_t multi_stream_rows;  // The most rows that a multi-stream GEMV takes; may be zero.
 
-  void (*multiply)(const Product& product);
-  // Up to kMaxAbreast products, which differ only in `panel`, `sums` and `upcoming`.
-  void (*multiply_abreast)(const Product* products, size_t count);
-  void (*round_inputs)(const InputRounding& rounding);
-  void (*multiply_integers)(const IntegerProduct& product);
-  void (*multiply_integers_abreast)(const IntegerProduct* products, size_t count);
+  void (*multiply)(const GemmArgs& args);
+  // Up to kMaxStreams matmuls, which differ only in `panel`, `sums` and `prefetch_next`.
+  void (*multi_stream_gemv)(const GemmArgs* args, size_t count);
+  void (*quantize_activations)(const QuantizeArgs& rounding);
+  void (*quant_gemm)(const QuantGemmArgs& args);
+  void (*multi_stream_quant_gemv)(const QuantGemmArgs* args, size_t count);
   void (*add_scaled)(const ScaledSums& scaled);
   void (*finish)(const Epilogue& epilogue);
 
@@ -250,7 +251,7 @@ struct Kernels {
   float (*maximum)(const float* x, size_t count);
   // out = exp((x - max) * scale), where no x exceeds max. Returns the sum of what it wrote.
   float (*exponentiate)(const float* x, size_t count, float max, float scale, Destination out);
-  void (*weigh)(const Weighing& weighing);
+  void (*softmax)(const SoftmaxArgs& args);
   // Folds the attention over some more keys into that over the keys before them.
   void (*merge)(Partial part, size_t rows, size_t columns, Partial total);
 

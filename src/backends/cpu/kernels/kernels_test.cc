@@ -19,7 +19,7 @@ using ::testing::IsNan;
 constexpr double kRounding = 0x1p-24;  // The most that one float operation errs by, relatively.
 constexpr size_t kLongestRow = 50;     // Rows up to this have every tail of every vector width.
 
-std::vector<float> by_definition(const PanelProduct& p) {
+std::vector<float> by_definition(const PanelGemm& p) {
   std::vector<float> sums = p.start;
   sums.resize(p.rows * kPanelWidth);
   for (size_t i = 0; i < sums.size(); ++i) {
@@ -34,8 +34,8 @@ std::vector<float> by_definition(const PanelProduct& p) {
 
 class KernelTest : public ::testing::TestWithParam<const Kernels*> {
  protected:
-  PanelProduct ordinary_product() {
-    return PanelProduct::random(numbers, [&](size_t count) { return numbers.ordinary(count); });
+  PanelGemm ordinary_matmul() {
+    return PanelGemm::random(numbers, [&](size_t count) { return numbers.ordinary(count); });
   }
 
   std::vector<float> exponentials(const std::vector<float>& x) const {
@@ -68,26 +68,26 @@ TEST_P(KernelTest, EqualsThePortableSetOnAwkwardValues) {
   }
 }
 
-TEST_P(KernelTest, ProductIsAChainOfFusedMultiplyAdds) {
+TEST_P(KernelTest, MatmulIsAChainOfFusedMultiplyAdds) {
   for (int trial = 0; trial < 300; ++trial) {
-    const PanelProduct p = ordinary_product();
+    const PanelGemm p = ordinary_matmul();
     ASSERT_EQ(bits_of(p.run(kernels)), bits_of(by_definition(p))) << "trial " << trial;
   }
 }
 
 // A few rows decode in registers, and more decode a slice of 256 at a time.
-TEST_P(KernelTest, Float8ProductIsTheSameChain) {
+TEST_P(KernelTest, Float8MatmulIsTheSameChain) {
   const auto draw = [&](size_t count) { return numbers.ordinary(count); };
   for (size_t rows = 1; rows <= 14; ++rows) {
     for (const size_t depth : {2, 4, 6, 10, 30, 64, 256, 258, 512, 590}) {
-      const auto p = PanelProduct::random_float8(numbers, rows, depth, draw);
+      const auto p = PanelGemm::random_float8(numbers, rows, depth, draw);
       ASSERT_EQ(bits_of(p.run(kernels)), bits_of(by_definition(p))) << rows << " by " << depth;
     }
   }
 }
 
-TEST_P(KernelTest, ProductReadsEveryFloat8CodeInEitherHalfOfAPair) {
-  const auto check = [&](const PanelProduct& p, size_t code) {
+TEST_P(KernelTest, MatmulReadsEveryFloat8CodeInEitherHalfOfAPair) {
+  const auto check = [&](const PanelGemm& p, size_t code) {
     std::vector<std::byte> panel(2 * kPanelWidth);
     const size_t at = code * 37 % panel.size();
     panel[at] = panel[at ^ 3U] = static_cast<std::byte>(code);
@@ -104,7 +104,7 @@ TEST_P(KernelTest, ProductReadsEveryFloat8CodeInEitherHalfOfAPair) {
   for (const DType dtype : kFloat8Types) {
     for (const bool bf16_input : {false, true}) {
       for (const size_t rows : {1, 6, 7}) {
-        const PanelProduct p{dtype, bf16_input, rows, 2, std::vector<float>(2 * rows, 1)};
+        const PanelGemm p{dtype, bf16_input, rows, 2, std::vector<float>(2 * rows, 1)};
         for (size_t code = 0; code < 256 && !HasFailure(); ++code) check(p, code);
       }
     }
@@ -112,9 +112,9 @@ TEST_P(KernelTest, ProductReadsEveryFloat8CodeInEitherHalfOfAPair) {
 }
 
 // Each step rounds a partial sum, which the sum of the terms' magnitudes bounds.
-TEST_P(KernelTest, ProductErrsByAtMostOneRoundingAStep) {
+TEST_P(KernelTest, MatmulErrsByAtMostOneRoundingAStep) {
   for (int trial = 0; trial < 100; ++trial) {
-    const PanelProduct p = ordinary_product();
+    const PanelGemm p = ordinary_matmul();
     const std::vector<float> sums = p.run(kernels);
     for (size_t i = 0; i < sums.size(); ++i) {
       double exact = p.start.empty() ? 0 : p.start[i];
@@ -130,9 +130,9 @@ TEST_P(KernelTest, ProductErrsByAtMostOneRoundingAStep) {
   }
 }
 
-TEST_P(KernelTest, ANanStaysInItsRowOfAProduct) {
+TEST_P(KernelTest, ANanStaysInItsRowOfAMatmul) {
   for (int trial = 0; trial < 30; ++trial) {
-    PanelProduct p = ordinary_product();
+    PanelGemm p = ordinary_matmul();
     std::vector<float> expected = p.run(kernels);
     const size_t row = numbers.below(p.rows);
     p.x[row * p.depth + numbers.below(p.depth)] = kNan;

@@ -19,16 +19,17 @@ inline constexpr bool kPrefersStreams = kLanes == 8;
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
-// The address `lead` bytes past `at`, in a stream that goes on at `upcoming` after `end`.
+// The address `lead` bytes past `at`, in a stream that goes on at `prefetch_next` after `end`.
 [[gnu::always_inline]] inline uintptr_t ahead_of(const std::byte* at, size_t lead,
-                                                 const std::byte* end, const std::byte* upcoming) {
+                                                 const std::byte* end,
+                                                 const std::byte* prefetch_next) {
   const auto left = static_cast<size_t>(end - at);
   return left > lead ? reinterpret_cast<uintptr_t>(at) + lead
-                     : reinterpret_cast<uintptr_t>(upcoming) + lead - left;
+                     : reinterpret_cast<uintptr_t>(prefetch_next) + lead - left;
 }
 
 // Prefetches a line for each line read.
-struct InStep {
+struct LinePrefetcher {
   uintptr_t address;
 
   template <size_t kBytesRead>
@@ -39,26 +40,26 @@ struct InStep {
   }
 };
 
-// The same, from each way of a fan in turn.
-struct InTurns {
-  Fan fan;
+// Prefetches a line for each line read, from each stream in turn.
+struct RoundRobinPrefetcher {
+  PrefetchStreams prefetch_streams;
 
   template <size_t kBytesRead>
   [[gnu::always_inline]] void keep_up() {
 #pragma GCC unroll 8
     for (size_t done = 0; done < kBytesRead; done += kCacheLine) {
-      const auto [first, second, third, fourth] = fan.next;
+      const auto [first, second, third, fourth] = prefetch_streams.next;
       prefetch(first);
-      fan = {second, third, fourth, first + kCacheLine};
+      prefetch_streams = {second, third, fourth, first + kCacheLine};
     }
   }
 };
 
-// Pulls in what comes next at the pace at which a product moves through its own weights, so that
+// Pulls in what comes next at the pace at which a matmul moves through its own weights, so that
 // memory is busy all the while, however many tiles there are.
 class Prefetcher {
  public:
-  // The product reads `reads` bytes of weights for each byte to prefetch.
+  // The matmul reads `reads` bytes of weights for each byte to prefetch.
   Prefetcher(const std::byte* start, size_t reads) : advance_((kCacheLine << 8U) / reads) {
     restart(reinterpret_cast<uintptr_t>(start));
   }
@@ -74,7 +75,7 @@ class Prefetcher {
     }
   }
 
-  // The same, for a tile that has no loads to spare. When many tiles share out the lines, one at a
+  // `keep_up` for a tile that has no loads to spare. When many tiles share out the lines, one at a
   // time is enough.
   template <size_t kBytesRead>
   [[gnu::always_inline]] void keep_up_sparingly() {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backends/cpu/kernels/integer_product.h"
-#include "backends/cpu/kernels/product.h"
+#include "backends/cpu/kernels/gemm.h"
+#include "backends/cpu/kernels/quant_gemm.h"
 
 // Loops that do nothing but load, or nothing but multiply, to find the machine's limits.
 namespace isoline::backends::cpu::ISOLINE_ISA {
@@ -24,7 +24,7 @@ inline void probe_memory(const std::byte* data, size_t bytes, bool in_quarters) 
 }
 
 template <typename Step>
-size_t repeat_products(size_t rounds) {
+size_t repeat_matmuls(size_t rounds) {
   const volatile float unknown = 1;
   const Floats x = splat(unknown);
   Floats sums[kAccumulators];
@@ -41,13 +41,13 @@ size_t repeat_products(size_t rounds) {
 
 inline size_t probe_arithmetic(size_t rounds, [[maybe_unused]] Encoding operands) {
 #if defined(ISOLINE_HAS_BF16_DOT)
-  if (operands == Encoding::kBf16) return repeat_products<Operands<Bf16, Bf16>>(rounds);
+  if (operands == Encoding::kBf16) return repeat_matmuls<Operands<Bf16, Bf16>>(rounds);
 #endif
-  return repeat_products<Operands<float, float>>(rounds);
+  return repeat_matmuls<Operands<float, float>>(rounds);
 }
 
 template <Code kCode>
-size_t repeat_integer_products(size_t rounds) {
+size_t repeat_quant_matmuls(size_t rounds) {
   const volatile uint32_t unknown = 1;
   const Words w = Words{} + unknown;
   Words sums[kAccumulators];
@@ -65,10 +65,10 @@ size_t repeat_integer_products(size_t rounds) {
 
 inline size_t probe_integers(size_t rounds, Code code) {
 #if defined(ISOLINE_HAS_AMX)
-  if (amx::takes(code)) return amx::repeat_products(rounds);
+  if (amx::takes(code)) return amx::repeat_matmuls(rounds);
 #endif
-  return code == Code::kUint8 ? repeat_integer_products<Code::kUint8>(rounds)
-                              : repeat_integer_products<Code::kUint4>(rounds);
+  return code == Code::kUint8 ? repeat_quant_matmuls<Code::kUint8>(rounds)
+                              : repeat_quant_matmuls<Code::kUint4>(rounds);
 }
 
 }  // namespace isoline::backends::cpu::ISOLINE_ISA

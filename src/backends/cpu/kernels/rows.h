@@ -121,8 +121,8 @@ inline void gate(Gate kind, const float* gates, const float* x, size_t count, De
 }
 
 // All the maxima come first, so that no row's exponentials wait for its own.
-[[gnu::flatten]] inline void weigh(const Weighing& weighing) {
-  const Weighing w = weighing;  // A copy, which the stores below cannot alias.
+[[gnu::flatten]] inline void softmax(const SoftmaxArgs& args) {
+  const SoftmaxArgs w = args;  // A copy, which the stores below cannot alias.
   for (size_t row = 0; row < w.rows; ++row) {
     w.softmax[row].max = maximum(w.scores + row * w.stride, w.count);
   }

@@ -109,7 +109,7 @@ inline Floats round_to_bf16(Floats x) {
   return floats_of(x != x ? not_a_number : rounded);  // NOLINT(misc-redundant-expression)
 }
 
-// Writes the first `count` lanes as elements `index` onward. Returns them as a product will read
+// Writes the first `count` lanes as elements `index` onward. Returns them as a matmul will read
 // them, which is rounded for the BF16 encodings.
 [[gnu::always_inline]] inline Floats store(Floats x, Destination out, size_t index, size_t count) {
   const auto copy = [&](const auto& lanes) {

@@ -10,7 +10,7 @@
 
 namespace isoline::backends::pjrt {
 
-// These are the plug-in's own objects.
+// The plug-in's own objects.
 using Buffer = std::shared_ptr<void>;
 using Executable = std::shared_ptr<void>;
 
@@ -34,7 +34,7 @@ class Client {
   virtual std::optional<DeviceMemory> memory(size_t device) const = 0;
 
   virtual Buffer upload(const TensorType& type, const void* data, size_t device) const = 0;
-  // These two wait for the buffer, and so report a failure of the programs that made it.
+  // Waiting for a buffer also reports a failure of the programs that made it.
   virtual void download(const Buffer& buffer, std::span<std::byte> out) const = 0;
   virtual void await(const Buffer& buffer) const = 0;
 

@@ -78,7 +78,7 @@ void prepare_neuron(const fs::path& packages) {
   // The plug-in speaks a range of versions, and is told which. Its runtime wants a port of its own.
   ::setenv("NEURON_INTERNAL_PJRT_C_API_VERSION", kApiVersion, 0);
   ::setenv("NEURON_RT_ROOT_COMM_ID", fmt::format("localhost:{}", free_port()).c_str(), 0);
-  // As NxD Inference compiles. With casts, float32 products would be rounded and fail the
+  // As NxD Inference compiles. With casts, float32 matmuls would be rounded and fail the
   // self-check.
   add_flag("NEURON_CC_FLAGS", "--model-type=transformer");
   add_flag("NEURON_CC_FLAGS", "--auto-cast=none");

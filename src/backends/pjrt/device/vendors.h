@@ -24,7 +24,7 @@ struct Vendor {
 
 // Neuron's runtime gives the first process on a host every core that it can see. This narrows them
 // for one of the `processes` that a launcher has put there, or for a lone one with this many ranks.
-// It must come before the plug-in is loaded.
+// Call it before the plug-in is loaded.
 void reserve_neuron_cores(size_t process, size_t processes, size_t ranks);
 
 inline constexpr std::array kVendors{

@@ -25,7 +25,7 @@ std::vector<Segment> cut(Segment all, const AreApart& are_apart) {
 
 const graph::Node* gather_in(Segment segment) {
   const graph::Node* node = segment[0].nodes[0];
-  return node->as<graph::Gather>() != nullptr ? node : nullptr;
+  return node->as<graph::AllGather>() != nullptr ? node : nullptr;
 }
 
 Cuts::Cuts(const graph::Graph& graph)
@@ -33,7 +33,7 @@ Cuts::Cuts(const graph::Graph& graph)
   // What a program's text depends on.
   const auto kind_of = [&](const graph::Node& node) {
     return std::tuple(node.layer, graph.values[node.output].axis,
-                      graph::is_one_of<graph::SelectOutputs, graph::Join>(node.op));
+                      graph::is_one_of<graph::SelectOutputs, graph::PatchMerge>(node.op));
   };
   apart_ = cut(groups_, [&](const graph::Node& last, const graph::Node& next) {
     return kind_of(last) != kind_of(next) ||

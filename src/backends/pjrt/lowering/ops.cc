@@ -151,7 +151,7 @@ Tensor sum(const Tensor& x, size_t axis) { return reduce("add", 0, x, axis); }
 
 Tensor largest(const Tensor& x, size_t axis) { return reduce("maximum", -INFINITY, x, axis); }
 
-Tensor product(const Tensor& a, const Tensor& b) {
+Tensor matmul(const Tensor& a, const Tensor& b) {
   const size_t last = a.rank() - 1;
   Dims dims = a.dims();
   dims[last] = b.dim(last - 1);

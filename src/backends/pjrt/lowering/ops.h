@@ -46,20 +46,20 @@ Tensor concat(const Tensors& parts, size_t axis);
 // With zeros, at the end of that axis.
 Tensor pad_to(const Tensor& x, size_t axis, size_t size);
 
-// These keep the axis, with a size of 1.
+// A reduction keeps the axis, with a size of 1.
 Tensor sum(const Tensor& x, size_t axis);
 Tensor largest(const Tensor& x, size_t axis);
 
 // Sums over the last axis of each, in float32: [batch..., m, k] and [batch..., n, k] give
 // [batch..., m, n].
-Tensor product(const Tensor& a, const Tensor& b);
+Tensor matmul(const Tensor& a, const Tensor& b);
 
 // Rows of `table`, in the shape of `indices`. Those must be in range, which not every device
 // checks.
 Tensor take(const Tensor& table, const Tensor& indices);
 // `table` with these rows replaced.
 Tensor put(const Tensor& table, const Tensor& indices, const Tensor& rows);
-// Likewise for one row, at a scalar index.
+// Read or write one row, at a scalar index.
 Tensor row_at(const Tensor& table, const Tensor& index);
 Tensor with_row_at(const Tensor& table, const Tensor& index, const Tensor& row);
 

@@ -73,7 +73,7 @@ Tensor lower_node(Scope& scope, const graph::Node& node, const NodeParameters& o
       [&](const graph::Attention& op) { return lower_attention(scope, op, own, x); },
       [&](const graph::Convolution& op) { return lower_convolution(scope, op, own, x[0]); },
       [&](const graph::GatedDelta& op) { return lower_gated_delta(scope, op, own, x); },
-      [&](const graph::Route& op) { return lower_route(op, x[0]); },
+      [&](const graph::TopKRouter& op) { return lower_route(op, x[0]); },
       [&](const graph::Dispatch&) { return lower_experts(scope, own, x, false); },
       [&](const graph::Combine&) { return lower_experts(scope, own, x, true); },
       [&](const graph::Slice& op) { return lower_slice(op, x[0]); },
@@ -82,9 +82,9 @@ Tensor lower_node(Scope& scope, const graph::Node& node, const NodeParameters& o
       [&](const graph::Gelu& op) { return gelu(x[0], op.by_tanh); },
       [&](const graph::Add&) { return x[0] + x[1]; },
       [&](const graph::SelectOutputs&) { return lower_join(scope, 1, x[0]); },
-      [&](const graph::Join& op) { return lower_join(scope, op.count, x[0]); },
+      [&](const graph::PatchMerge& op) { return lower_join(scope, op.count, x[0]); },
       [&](const graph::Concat&) { return concat(x, 1); },
-      [](const graph::Gather&) -> Tensor { fail("a gather is no part of a program"); },
+      [](const graph::AllGather&) -> Tensor { fail("a gather is no part of a program"); },
   };
   return std::visit(visitor, node.op);
 }

@@ -27,13 +27,14 @@ struct StoreArgument {
 };
 using Argument = std::variant<ValueArgument, StoreArgument, Feed, const Parameter*>;
 
-// Its results are the stores that it takes, in their order, then `values`, and then a record of the
-// `inner` ones, if there are any. With that the self-check sees into the very programs that serve.
+// A program's results are the stores that it takes, in their order, then `values`, and then a
+// record of the `inner` ones, if there are any. With that the self-check sees into the very
+// programs that serve.
 struct Lowered {
   std::string text;
   std::vector<Argument> arguments;
   std::vector<size_t> stores;
-  std::vector<graph::ValueId> values;  // Those that later programs read.
+  std::vector<graph::ValueId> values;  // The values that later programs read.
   std::vector<graph::ValueId> inner;   // The other outputs of its groups, one after another.
 };
 
@@ -67,12 +68,12 @@ class Scope {
   std::map<size_t, Tensor> stores_;
 };
 
-// These take a node's inputs as [rows, width], and give its output likewise.
+// A lowering takes a node's inputs, and gives its output, as [rows, width].
 
-// products.cc
+// matmuls.cc
 Tensor lower_embedding(Scope& scope, const graph::Embedding& op, const NodeParameters& own);
 Tensor lower_linear(Scope& scope, const NodeParameters& own, const Tensor& x);
-Tensor lower_route(const graph::Route& op, const Tensor& logits);
+Tensor lower_route(const graph::TopKRouter& op, const Tensor& logits);
 Tensor lower_experts(Scope& scope, const NodeParameters& own, const Tensors& inputs, bool combines);
 
 // sequences.cc

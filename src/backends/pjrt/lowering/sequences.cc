@@ -77,7 +77,7 @@ Tensor lower_attention(Scope& scope, const graph::Attention& op, const NodeParam
   const Tensor queries =
       reshape(transpose(reshape(scaled, {sequences, tokens, shared, group, size}), {0, 2, 3, 1, 4}),
               {sequences, shared, group * tokens, size});
-  const Tensor scores = reshape(product(queries, transpose(keys, {0, 2, 1, 3})),
+  const Tensor scores = reshape(matmul(queries, transpose(keys, {0, 2, 1, 3})),
                                 {sequences, shared, group, tokens, context});
 
   Tensor is_seen = reshape(is_written, {sequences, 1, 1, 1, context});
@@ -91,7 +91,7 @@ Tensor lower_attention(Scope& scope, const graph::Attention& op, const NodeParam
   }
   const Tensor weights = reshape(softmax(select(is_seen, scores, -INFINITY)),
                                  {sequences, shared, group * tokens, context});
-  const Tensor mixed = reshape(product(weights, transpose(values, {0, 2, 3, 1})),
+  const Tensor mixed = reshape(matmul(weights, transpose(values, {0, 2, 3, 1})),
                                {sequences, shared, group, tokens, size});
   return reshape(transpose(mixed, {0, 3, 1, 2, 4}), inputs[0].dims());
 }

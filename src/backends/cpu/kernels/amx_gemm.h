@@ -1,0 +1,216 @@
+#pragma once
+
+#include "backends/cpu/kernels/group_scales.h"
+#include "backends/cpu/kernels/prefetch.h"
+
+// Integer matmuls on Intel's matrix unit. It finds a block's exact sums for 16 rows and 16 channels
+// at once, and the vector unit then scales them as every other set does.
+namespace isoline::backends::cpu::ISOLINE_ISA::amx {
+
+inline constexpr size_t kRows = 16;
+inline constexpr size_t kFewestRows = 2 * kRows;  // Fewer rows do not repay the unpacking.
+inline constexpr size_t kSteps = kMaxQuantBlock / kStepLength;
+inline constexpr size_t kVectors = kPanelWidth / kLanes;
+inline constexpr size_t kSliceBlocks = 8;  // Unpacked, they stay in L1.
+
+// FP4's blocks are so short that scaling them is nearly all the work.
+constexpr bool takes(Code code) { return quant_block_length(code) == kMaxQuantBlock; }
+
+// Registers 0 and 1 hold sums, 2 and 3 inputs, and 4 and 5 weights. The unit does not rename them,
+// so consecutive matmuls alternate.
+class Registers {
+ public:
+  Registers() { _tile_loadconfig(&kShapes); }
+  ~Registers() { _tile_release(); }
+  Registers(const Registers&) = delete;
+  Registers& operator=(const Registers&) = delete;
+
+ private:
+  struct alignas(64) Shapes {
+    uint8_t palette[16];
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+  };
+  static constexpr Shapes kShapes{.palette = {1},
+                                  .row_bytes = {64, 64, kMaxQuantBlock, kMaxQuantBlock, 64, 64},
+                                  .rows = {kRows, kRows, kRows, kRows, kSteps, kSteps}};
+};
+
+// The intrinsics take only literal register numbers, and GCC's do not say that they read memory.
+template <size_t kTurn>
+[[gnu::always_inline]] inline void start_dots(const ActivationBlock* x, const Words* weights) {
+  forget_loads();
+  if constexpr (kTurn == 0) {
+    _tile_loadd(2, x, sizeof(ActivationBlock));
+    _tile_loadd(4, weights, sizeof(Words));
+    _tile_zero(0);
+    _tile_dpbssd(0, 2, 4);
+  } else {
+    _tile_loadd(3, x, sizeof(ActivationBlock));
+    _tile_loadd(5, weights, sizeof(Words));
+    _tile_zero(1);
+    _tile_dpbssd(1, 3, 5);
+  }
+}
+
+// Spreads the prefetching of the next slice over the matmuls of this one.
+class NextSlice {
+ public:
+  NextSlice(const std::byte* start, size_t bytes, size_t calls)
+      : address_(reinterpret_cast<uintptr_t>(start)), due_(address_), share_(bytes / calls + 1) {}
+
+  [[gnu::always_inline]] void keep_up() {
+    for (due_ += share_; address_ < due_; address_ += kCacheLine) prefetch(address_);
+  }
+
+ private:
+  uintptr_t address_;
+  uintptr_t due_;
+  size_t share_;
+};
+
+// A block of weights as signed bytes, less their zero.
+struct UnpackedBlock {
+  Words codes[kVectors][kSteps];
+  GroupScales group;
+};
+
+// A byte less a zero of its own may not fit in a byte. It loses 128, and the rest is made good
+// later.
+template <Code kCode, bool kZeros>
+inline constexpr bool kOwesZeros = kZeros && kCode == Code::kUint8;
+
+template <Code kCode, bool kZeros>
+[[gnu::always_inline]] inline void unpack(const std::byte* block, const GroupScales& group,
+                                          UnpackedBlock& out) {
+  using Bytes = uint8_t __attribute__((vector_size(sizeof(Words))));
+#pragma GCC unroll 4
+  for (size_t v = 0; v < kVectors; ++v) {
+    const size_t at = v * kLanes;
+    store(load(group.scales + at), out.group.scales + at);
+    Words zeros = Words{} + Dot<kCode>::kZero;
+    if constexpr (kOwesZeros<kCode, kZeros>) {
+      store(load(group.zeros + at) - Dot<kCode>::kZero, out.group.zeros + at);
+    } else if constexpr (kZeros) {
+      zeros = __builtin_convertvector(load(group.zeros + at), Words);
+    }
+    const auto zero_bytes = reinterpret_cast<Bytes>(zeros * 0x0101'0101U);
+#pragma GCC unroll 8
+    for (size_t step = 0; step < kSteps; ++step) {
+      const Words codes = Dot<kCode>::weights(block + v * sizeof(Words), step);
+      out.codes[v][step] = reinterpret_cast<Words>(reinterpret_cast<Bytes>(codes) - zero_bytes);
+    }
+  }
+}
+
+struct Slice {
+  UnpackedBlock blocks[kSliceBlocks];
+  size_t first;
+  size_t count;
+};
+
+template <bool kOwes>
+[[gnu::always_inline]] inline void add_dots(const Words (&dots)[kRows], const ActivationBlock* x,
+                                            const GroupScales& group, size_t channel,
+                                            Floats (&sums)[kRows]) {
+  const Floats scales = load(group.scales + channel);
+#pragma GCC unroll 16
+  for (size_t r = 0; r < kRows; ++r) {
+    Floats dot = to_floats(dots[r]);
+    if constexpr (kOwes) {
+      dot = fma(load(group.zeros + channel), to_floats(splat_word(&x[r].start)), dot);
+    }
+    sums[r] = fma(dot, scales * splat(x[r].scale), sums[r]);
+  }
+}
+
+// A tile is kRows rows of one vector, whose sums stay in registers for a slice. Three blocks are
+// under way at once, from one tile into the next: one is multiplied, one stored, and one scaled.
+// Waiting for each takes half as long again.
+template <bool kOwes>
+[[gnu::always_inline]] inline void add_slice(const Slice& slice, const QuantGemmArgs& p,
+                                             NextSlice next) {
+  const size_t tiles = p.rows / kRows * kVectors;
+  const size_t blocks = slice.count;
+  const auto inputs = [&](size_t tile, size_t block) {
+    return p.x + (slice.first + block) * p.x_stride + tile / kVectors * kRows;
+  };
+  const auto weights = [&](size_t tile, size_t block) {
+    return slice.blocks[block].codes[tile % kVectors];
+  };
+  // Past the end the last one is multiplied again, and not used.
+  const auto after = [](size_t index, size_t count) { return smaller(index + 1, count - 1); };
+
+  Words dots[2][kRows];
+  start_dots<0>(inputs(0, 0), weights(0, 0));
+  start_dots<1>(inputs(0, after(0, blocks)), weights(0, after(0, blocks)));
+  _tile_stored(0, dots[0], sizeof(Words));
+  for (size_t tile = 0; tile < tiles; ++tile) {
+    const size_t channel = tile % kVectors * kLanes;
+    float* out = p.sums + tile / kVectors * kRows * kPanelWidth + channel;
+    Floats sums[kRows];
+#pragma GCC unroll 16
+    for (size_t r = 0; r < kRows; ++r) {
+      sums[r] = slice.first == 0 ? Floats{} : load(out + r * kPanelWidth);
+    }
+    for (size_t block = 0; block < blocks; block += 2) {
+      const bool goes_on = block + 2 < blocks;
+      const size_t next_tile = goes_on ? tile : after(tile, tiles);
+      const size_t even = goes_on ? block + 2 : 0;
+      const size_t odd = after(even, blocks);
+
+      start_dots<0>(inputs(next_tile, even), weights(next_tile, even));
+      _tile_stored(1, dots[1], sizeof(Words));
+      next.keep_up();
+      add_dots<kOwes>(dots[0], inputs(tile, block), slice.blocks[block].group, channel, sums);
+
+      start_dots<1>(inputs(next_tile, odd), weights(next_tile, odd));
+      _tile_stored(0, dots[0], sizeof(Words));
+      if (block + 1 == blocks) break;
+      next.keep_up();
+      add_dots<kOwes>(dots[1], inputs(tile, block + 1), slice.blocks[block + 1].group, channel,
+                      sums);
+    }
+#pragma GCC unroll 16
+    for (size_t r = 0; r < kRows; ++r) store(sums[r], out + r * kPanelWidth);
+  }
+}
+
+// For a multiple of kRows rows.
+template <Code kCode, bool kZeros>
+[[gnu::noinline]] void multiply(const QuantGemmArgs& args) {
+  const QuantGemmArgs p = args;  // A copy, which the stores below cannot alias.
+  const Registers registers;
+  const size_t slice_bytes = p.panel_bytes * smaller(kSliceBlocks, p.blocks) / p.blocks;
+  Slice slice;
+  GroupScales group;
+
+  const std::byte* w = p.panel;
+  for (size_t first = 0, left_in_group = 0; first < p.blocks; first += kSliceBlocks) {
+    slice.first = first;
+    slice.count = smaller(kSliceBlocks, p.blocks - first);
+    for (size_t block = 0; block < slice.count;
+         ++block, --left_in_group, w += Dot<kCode>::kBlockBytes) {
+      if (left_in_group == 0) {
+        w = read_group<kCode, kZeros>(w, p.format.scale_type, group);
+        left_in_group = p.blocks_per_group;
+      }
+      unpack<kCode, kZeros>(w, group, slice.blocks[block]);
+    }
+    const NextSlice next(first + kSliceBlocks < p.blocks ? w : p.prefetch_next, slice_bytes,
+                         p.rows / kRows * kVectors * slice.count);
+    add_slice<kOwesZeros<kCode, kZeros>>(slice, p, next);
+  }
+}
+
+// Multiplies in registers, and returns how many operations that was.
+inline size_t repeat_matmuls(size_t rounds) {
+  const Registers registers;
+  for (size_t round = 0; round < rounds; ++round) {
+    _tile_dpbssd(0, 2, 4);
+    _tile_dpbssd(1, 3, 5);
+  }
+  return rounds * 2 * kRows * kLanes * kMaxQuantBlock * 2;
+}
+
+}  // namespace isoline::backends::cpu::ISOLINE_ISA::amx

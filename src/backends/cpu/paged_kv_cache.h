@@ -1,0 +1,100 @@
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "backends/cpu/panels.h"
+#include "backends/cpu/state_layout.h"
+#include "backends/interface/step.h"
+#include "base/memory.h"
+#include "base/thread_pool.h"
+#include "graph/graph.h"
+
+namespace isoline::backends::cpu {
+
+// The paged cache. For each layer and head a block holds two small matrices in the layout of
+// weights, so attention runs on the same matmul kernel: keys with tokens as channels, and values
+// with tokens as depth. A block is contiguous, so only the blocks in use take memory.
+// A block may hold a part of a recurrent state instead.
+class PagedKvCache {
+ public:
+  static_assert(kBlockTokens == kPanelWidth);
+
+  struct Head {
+    Panels keys;
+    Panels values;
+    uint64_t* broken;  // A bit for each token whose E4M3 key or value holds a NaN.
+
+    void mark(size_t slot, bool is_broken) const {
+      *broken = (*broken & ~(uint64_t{1} << slot)) | (uint64_t{is_broken} << slot);
+    }
+  };
+
+  // A recurrent state takes at most `state_blocks`, unless that is 0. Ranks share their block
+  // tables, so one with a large part of the state and few keys needs larger blocks, and not more.
+  PagedKvCache(const graph::Graph& graph, DType dtype, size_t blocks, size_t state_blocks)
+      : layers_(graph.caches), dtype_(dtype) {
+    size_t bytes = 0;
+    for (size_t layer = 0; layer < layers_.size(); ++layer) {
+      offsets_.push_back(bytes);
+      const Head head = shape_of(layer);
+      first_heads_.push_back(heads_);
+      heads_ += layers_[layer].heads;
+      bytes += layers_[layer].heads * (head.keys.bytes() + head.values.bytes());
+    }
+    states_ = StateLayout(graph.states, bytes);
+    while (state_blocks > 0 && states_.blocks() > state_blocks) {
+      states_ = StateLayout(graph.states, round_up(block_bytes() + block_bytes() / 32 + 1, 64));
+    }
+    memory_ = PageBuffer(blocks * block_bytes());
+    marks_ = PageBuffer(blocks * heads_ * sizeof(uint64_t));
+  }
+
+  size_t block_bytes() const { return states_.block_bytes(); }
+  const StateLayout& states() const { return states_; }
+
+  float* at(std::span<const BlockId> state, const StateLayout::Piece& piece) const {
+    return reinterpret_cast<float*>(start_of(state[piece.block]) + piece.offset);
+  }
+
+  Head at(BlockId block, size_t layer, size_t head) const {
+    Head result = shape_of(layer);
+    const size_t key_bytes = result.keys.bytes();
+    result.keys.data =
+        start_of(block) + offsets_[layer] + head * (key_bytes + result.values.bytes());
+    result.values.data = result.keys.data + key_bytes;
+    result.broken = marks_.as<uint64_t>() + block * heads_ + first_heads_[layer] + head;
+    return result;
+  }
+
+  void copy(const BlockCopy& blocks, ThreadPool& pool) const {
+    if (blocks.from == blocks.to) return;
+    constexpr size_t kTaskBytes = size_t{1} << 16U;
+    pool.for_each(ceil_div(block_bytes(), kTaskBytes), [&](size_t task, size_t /*thread*/) {
+      const size_t done = task * kTaskBytes;
+      std::copy_n(start_of(blocks.from) + done, std::min(kTaskBytes, block_bytes() - done),
+                  start_of(blocks.to) + done);
+    });
+    auto* marks = marks_.as<uint64_t>();
+    std::copy_n(marks + blocks.from * heads_, heads_, marks + blocks.to * heads_);
+  }
+
+ private:
+  std::byte* start_of(BlockId block) const { return memory_.data() + block * block_bytes(); }
+
+  Head shape_of(size_t layer) const {
+    const size_t size = layers_[layer].head_size;
+    return {{nullptr, dtype_, kBlockTokens, size}, {nullptr, dtype_, size, kBlockTokens}};
+  }
+
+  std::vector<graph::KvCache> layers_;
+  DType dtype_;
+  std::vector<size_t> offsets_;  // Of each layer within a block.
+  std::vector<size_t> first_heads_;
+  size_t heads_ = 0;
+  StateLayout states_{{}, 0};
+  PageBuffer memory_;
+  PageBuffer marks_;
+};
+
+}  // namespace isoline::backends::cpu

@@ -1,0 +1,234 @@
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <functional>
+
+#include "backends/cpu/fused_op.h"
+#include "base/error.h"
+#include "base/overloaded.h"
+
+namespace isoline::backends::cpu {
+namespace {
+
+// Fills each row of one value, independently of the others.
+class RowOp final : public FusedOp {
+ public:
+  using Fill = std::function<void(const Step& step, size_t row, size_t thread)>;
+
+  RowOp(const Activation& out, ThreadPool& pool, Fill fill)
+      : out_(out), pool_(pool), fill_(std::move(fill)) {}
+
+  void run(const Step& step) override {
+    constexpr size_t kRowsPerTask = 8;
+    const size_t rows = out_.rows(step);
+    pool_.for_each(ceil_div(rows, kRowsPerTask), [&](size_t task, size_t thread) {
+      for (size_t row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask);
+           ++row) {
+        fill_(step, row, thread);
+        // A matmul reads BF16 and FP8 in pairs, and so one element past an odd width.
+        std::memset(out_.at(row, out_.value.width).data, 0, size_of(out_.encoding));
+      }
+    });
+  }
+
+ private:
+  Activation out_;
+  ThreadPool& pool_;
+  Fill fill_;
+};
+
+// `values` has room for whole panels.
+void add_low_rank(const PackedAdapter& adapter, graph::ValueId node, size_t token, size_t row,
+                  float* values, const Resources& resources) {
+  const PackedShrink* shrink = adapter.shrink(node);
+  if (shrink == nullptr) return;
+  const PackedDelta& delta = *adapter.delta(node);
+  const Activation& reduced = resources.adapted.reduced();
+  std::vector<float> directions(shrink->scales.size());
+  shrink->down->read_channel(token, directions);
+  resources.kernels.encode(directions.data(), directions.size(), shrink->scales[0],
+                           reduced.at(row));
+  for (size_t panel = 0; panel < delta.up->panels(); ++panel) {
+    resources.adapted.expand(delta, {.kernels = resources.kernels,
+                                     .x = reduced,
+                                     .first_row = row,
+                                     .rows = 1,
+                                     .panel = panel,
+                                     .sums = values + panel * kPanelWidth});
+  }
+}
+
+RowOp::Fill embed(const graph::Embedding& op, graph::ValueId node, const Activation& out,
+                  Resources& resources) {
+  resources.thread_scratch.reserve(round_up(out.value.width, kPanelWidth) * sizeof(float));
+  const Range held{op.first_token, op.table.rows()};
+  return [&resources, node, out, held, &own = resources.weights[op.table]](
+             const Step& step, size_t row, size_t thread) {
+    if (!held.contains(step.tokens[row])) return;
+    const size_t token = step.tokens[row] - held.first;
+    auto* values = resources.thread_scratch.at<float>(thread, 0);
+    const PackedAdapter* adapter = resources.adapted.adapter_of(out.value.axis, row);
+    const PackedDelta* delta = adapter != nullptr ? adapter->delta(node) : nullptr;
+    const PackedMatrix& table = delta != nullptr && delta->weight != nullptr ? *delta->weight : own;
+    table.read_channel(token, {values, out.value.width});
+    if (delta != nullptr) add_low_rank(*adapter, node, token, row, values, resources);
+    resources.kernels.encode(values, out.value.width, 1, out.at(row));
+  };
+}
+
+RowOp::Fill normalize(const graph::RmsNorm& op, graph::ValueId node, const Activation& x,
+                      const Activation& out, const Resources& resources) {
+  PackedDelta own{.norm_weight = op.gains()};
+  if (op.bias) own.bias = op.bias->read_all();
+  return [&resources, node, x, out, own, epsilon = op.epsilon](const Step& /*step*/, size_t row,
+                                                               size_t /*thread*/) {
+    const PackedDelta* delta = resources.adapted.delta_of(out.value.axis, row, node);
+    const PackedDelta& norm = delta != nullptr ? *delta : own;
+    const size_t size = norm.norm_weight.size();
+    for (size_t i = 0; i < x.value.width; i += size) {
+      if (norm.bias.empty()) {
+        resources.kernels.rms_norm(x.floats(row, i), norm.norm_weight.data(), size, epsilon,
+                                   out.at(row, i));
+      } else {
+        resources.kernels.layer_norm(x.floats(row, i), norm.norm_weight.data(), norm.bias.data(),
+                                     size, epsilon, out.at(row, i));
+      }
+    }
+  };
+}
+
+// Leaves the numbers of the largest logits in `best`, in ascending order. It is ordered by logit
+// until the end, so that most experts are turned down by one comparison.
+void choose_largest(std::span<const float> logits, std::span<uint32_t> best) {
+  size_t count = 0;
+  for (uint32_t expert = 0; expert < logits.size(); ++expert) {
+    if (count == best.size() && !(logits[expert] > logits[best.back()])) continue;
+    count = std::min(count + 1, best.size());
+    size_t place = count - 1;
+    for (; place > 0 && logits[expert] > logits[best[place - 1]]; --place) {
+      best[place] = best[place - 1];
+    }
+    best[place] = expert;
+  }
+  std::ranges::sort(best);
+}
+
+RowOp::Fill route(graph::TopKRouter op, const Activation& x, const Activation& out,
+                  Resources& resources) {
+  const size_t experts = x.value.width;
+  resources.thread_scratch.reserve((experts + op.top_k) * sizeof(float));
+  return [&resources, op, x, out, experts](const Step& /*step*/, size_t row, size_t thread) {
+    const Kernels& kernels = resources.kernels;
+    const float* logits = x.floats(row);
+    auto* powers = resources.thread_scratch.at<float>(thread, 0);
+    const std::span best(resources.thread_scratch.at<uint32_t>(thread, experts * sizeof(float)),
+                         op.top_k);
+    choose_largest({logits, experts}, best);
+    float total = kernels.exponentiate(logits, experts, kernels.maximum(logits, experts), 1,
+                                       as_floats(powers));
+    // A NaN must not be lost with an expert that was not chosen.
+    if (op.renormalize && !std::isnan(total)) {
+      total = 0;
+      for (const uint32_t expert : best) total += powers[expert];
+    }
+    for (size_t slot = 0; slot < op.top_k; ++slot) {
+      *out.floats(row, slot) = static_cast<float>(best[slot]);
+      *out.floats(row, op.top_k + slot) = powers[best[slot]] / total;
+    }
+  };
+}
+
+RowOp::Fill slice(graph::Slice op, const Activation& x, const Activation& out,
+                  const Kernels& kernels) {
+  return [&kernels, op, x, out](const Step& /*step*/, size_t row, size_t /*thread*/) {
+    for (size_t i = 0; i < out.value.width; i += op.count) {
+      kernels.encode(x.floats(row, op.source_of(i)), op.count, 1, out.at(row, i));
+    }
+  };
+}
+
+RowOp::Fill gate(Gate kind, const Activation& gates, const Activation& x, const Activation& out,
+                 const Kernels& kernels) {
+  return [&kernels, kind, gates, x, out](const Step& /*step*/, size_t row, size_t /*thread*/) {
+    kernels.gate(kind, gates.floats(row), x.floats(row), x.value.width, out.at(row));
+  };
+}
+
+RowOp::Fill add(const Activation& a, const Activation& b, const Activation& out,
+                const Kernels& kernels) {
+  return [&kernels, a, b, out](const Step& /*step*/, size_t row, size_t /*thread*/) {
+    kernels.add(a.floats(row), b.floats(row), 1, a.value.width, out.at(row));
+  };
+}
+
+RowOp::Fill join(const Activation& x, const Activation& out, const Kernels& kernels) {
+  return [&kernels, x, out](const Step& step, size_t row, size_t /*thread*/) {
+    const size_t width = x.value.width;
+    for (size_t i = 0; i < out.value.width / width; ++i) {
+      kernels.encode(x.floats(step.outputs[row] + i), width, 1, out.at(row, i * width));
+    }
+  };
+}
+
+RowOp::Fill concat(const std::vector<Activation>& parts, const Activation& out,
+                   const Kernels& kernels) {
+  return [&kernels, parts, out](const Step& /*step*/, size_t row, size_t /*thread*/) {
+    size_t column = 0;
+    for (const Activation& part : parts) {
+      kernels.encode(part.floats(row), part.value.width, 1, out.at(row, column));
+      column += part.value.width;
+    }
+  };
+}
+
+RowOp::Fill take_features(graph::Input op, const Activation& out, const Kernels& kernels) {
+  return [&kernels, op, out](const Step& step, size_t row, size_t /*thread*/) {
+    kernels.encode(step.features[row] + op.first, op.width, 1, out.at(row));
+  };
+}
+
+RowOp::Fill inject(graph::Inject op, const Activation& x, const Activation& out,
+                   const Kernels& kernels) {
+  return [&kernels, op, x, out](const Step& step, size_t row, size_t /*thread*/) {
+    const float* features = step.features_of(row);
+    if (features != nullptr && !op.replaces) {
+      return kernels.add(x.floats(row), features + op.first, 1, x.value.width, out.at(row));
+    }
+    kernels.encode(features != nullptr ? features + op.first : x.floats(row), x.value.width, 1,
+                   out.at(row));
+  };
+}
+
+}  // namespace
+
+std::unique_ptr<FusedOp> make_row_op(const graph::Node& node, Resources& resources) {
+  const Kernels& kernels = resources.kernels;
+  const Activation& out = resources.activations[node.output];
+  std::vector<Activation> in;
+  in.reserve(node.inputs.size());
+  for (const graph::ValueId input : node.inputs) in.push_back(resources.activations[input]);
+  const Overloaded fill_for{
+      [&](const graph::Embedding& op) { return embed(op, node.output, out, resources); },
+      [&](const graph::Input& op) { return take_features(op, out, kernels); },
+      [&](const graph::Inject& op) { return inject(op, in[0], out, kernels); },
+      [&](const graph::RmsNorm& op) { return normalize(op, node.output, in[0], out, resources); },
+      [&](const graph::TopKRouter& op) { return route(op, in[0], out, resources); },
+      [&](const graph::Slice& op) { return slice(op, in[0], out, kernels); },
+      [&](const graph::SwiGlu&) { return gate(Gate::kSilu, in[0], in[1], out, kernels); },
+      [&](const graph::SigmoidGate&) {
+        const Gate kind = in[0].value.width == 1 ? Gate::kOneSigmoid : Gate::kSigmoid;
+        return gate(kind, in[0], in[1], out, kernels);
+      },
+      [&](const graph::Add&) { return add(in[0], in[1], out, kernels); },
+      [&](const graph::SelectOutputs&) { return join(in[0], out, kernels); },
+      [&](const graph::PatchMerge&) { return join(in[0], out, kernels); },
+      [&](const graph::Concat&) { return concat(in, out, kernels); },
+      [&](const auto& /*other*/) -> RowOp::Fill {
+        fail("{}: the CPU backend runs {} only as part of a fused group", node.name,
+             graph::name_of(node.op));
+      },
+  };
+  return std::make_unique<RowOp>(out, resources.pool, std::visit(fill_for, node.op));
+}
+
+}  // namespace isoline::backends::cpu

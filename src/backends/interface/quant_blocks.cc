@@ -1,0 +1,27 @@
+#include "backends/interface/quant_blocks.h"
+
+#include <algorithm>
+
+namespace isoline::backends {
+
+QuantBlocks::QuantBlocks(const checkpoint::Quantization& format, size_t columns)
+    : length(quant_block_length(format.code)),
+      per_group(ceil_div(format.group, length)),
+      limits_pair_sums(limits_pairs(format.code)),
+      places(columns),
+      factors(format.column_factors) {
+  if (!format.reordering && format.group % length == 0 && columns % length == 0) return;
+  order.assign(format.groups(columns) * per_group * length, kPadding);
+  std::vector<size_t> filled(format.groups(columns));
+  size_t end = 0;
+  for (size_t column = 0; column < columns; ++column) {
+    const size_t group = format.group_of(column);
+    const size_t place = group * per_group * length + filled[group]++;
+    order[place] = static_cast<uint32_t>(column);
+    end = std::max(end, place + 1);
+  }
+  places = round_up(end, length);
+  order.resize(places);
+}
+
+}  // namespace isoline::backends

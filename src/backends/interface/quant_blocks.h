@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "checkpoint/quantization.h"
+
+// Integer and FP4 weights are multiplied by integers. Each token's inputs are cut into *blocks*,
+// which never cross a group of the weights, and each block is rounded to bytes under a scale of its
+// own:
+//
+//   step = largest / 127;  code = round(x * (127 / largest))
+//
+// The weights' column factors, if any, are first moved to the inputs.
+// For more precision the remainder, x - code * step, is rounded in the same way, as another
+// *residual term*.
+namespace isoline::backends {
+
+inline constexpr float kLargestInputCode = 127;
+inline constexpr float kNegligibleInput = 1e-30F;  // A block below this rounds to zeros.
+inline constexpr size_t kMaxResidualTerms = 3;
+inline constexpr size_t kMaxQuantBlock = 32;
+
+constexpr bool quantizes_activations(checkpoint::Code code) {
+  return code != checkpoint::Code::kE4m3;
+}
+constexpr size_t quant_block_length(checkpoint::Code code) {
+  return code == checkpoint::Code::kE2m1 ? 16 : kMaxQuantBlock;
+}
+
+// For 8-bit weights, the sum of places 2i and 2i + 1 counts towards `largest` too. That costs a
+// third of a bit, and keeps a pair of products within 16 bits, which AVX2 needs to be fast.
+constexpr bool limits_pairs(checkpoint::Code code) { return code == checkpoint::Code::kUint8; }
+
+// Which columns go into which block. A group is padded to whole blocks.
+struct QuantBlocks {
+  static constexpr uint32_t kPadding = UINT32_MAX;
+
+  QuantBlocks(const checkpoint::Quantization& format, size_t columns);
+
+  size_t count() const { return places / length; }
+  uint32_t column_at(size_t place) const {
+    return order.empty() ? static_cast<uint32_t>(place) : order[place];
+  }
+  // Limiting pairs takes a whole bit from a later residual term, so 16 bits then need a third one.
+  size_t terms_for(size_t asked) const {
+    return limits_pair_sums && asked > 1 ? kMaxResidualTerms : asked;
+  }
+  bool operator==(const QuantBlocks&) const = default;
+
+  size_t length;
+  size_t per_group;
+  bool limits_pair_sums;
+  size_t places;
+  std::vector<uint32_t> order;  // The column at each place. Empty if that is the place itself.
+  checkpoint::ColumnFactors factors;
+};
+
+}  // namespace isoline::backends

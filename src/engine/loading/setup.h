@@ -1,0 +1,16 @@
+#pragma once
+
+#include "engine/loading/ranks.h"
+
+// What every process does before it loads its weights, whichever its rank.
+namespace isoline::engine {
+
+// A model that is too large is refused before it is downloaded.
+ModelSource open_if_it_fits(const Options& options, const ShardPlacement& placement);
+
+MemoryPlan plan_memory(const ModelSource& source, const Options& options, Ranks& ranks);
+
+// For the language model. Its cache has spare blocks at the end, in which adapters are checked.
+BackendSpec planned_spec(const ModelSource& source, const Options& options, const MemoryPlan& plan);
+
+}  // namespace isoline::engine

@@ -1,0 +1,125 @@
+#include "engine/multimodal/encoder_cache_manager.h"
+
+#include <algorithm>
+
+namespace isoline::engine {
+namespace {
+
+constexpr size_t kMaxStandIns = size_t{1} << 16U;
+
+size_t bytes_per_token(const models::Tower& tower) {
+  return tower.graph.values[tower.graph.logits].width * sizeof(float);
+}
+
+}  // namespace
+
+EncoderCacheManager::EncoderCacheManager(Vision& vision, size_t bytes,
+                                         std::function<void()> on_ready)
+    : encoder_(vision, bytes, std::move(on_ready)),
+      budget_(bytes / bytes_per_token(vision.tower())) {}
+
+// Each encoder input gets a number that no token has, which the prefix cache then compares as it
+// does tokens. One that has been forgotten gets a new number, so it can miss but not be mistaken.
+TokenId EncoderCacheManager::stand_in_for(const Digest& key) {
+  if (stand_ins_.size() == kMaxStandIns) stand_ins_.clear();
+  const auto [entry, is_new] = stand_ins_.try_emplace(key);
+  if (is_new) entry->second = -1 - static_cast<TokenId>(stand_ins_made_++ % INT32_MAX);
+  return entry->second;
+}
+
+void EncoderCacheManager::add(Sequence& sequence,
+                              const std::vector<PlacedEncoderInput>& encoder_inputs) {
+  if (encoder_inputs.empty()) return;
+  sequence.cache_tokens = sequence.tokens;
+  std::vector<Entry>& entries = entries_[&sequence];
+  for (const PlacedEncoderInput& placed : encoder_inputs) {
+    const Digest key =
+        Hasher().add(sequence.cache_namespace).add(placed.encoder_input->digest).finish();
+    const size_t origin =
+        entries.empty() ? placed.first : entries.back().position_after(placed.first);
+    entries.push_back({placed, key, origin});
+    std::fill_n(&sequence.cache_tokens[placed.first], placed.encoder_input->tokens(),
+                stand_in_for(key));
+  }
+}
+
+void EncoderCacheManager::remove(const Sequence& sequence) {
+  const auto found = entries_.find(&sequence);
+  if (found == entries_.end()) return;
+  for (Entry& entry : found->second) release(entry);
+  entries_.erase(found);
+}
+
+void EncoderCacheManager::release(Entry& entry) {
+  if (std::exchange(entry.encoding, nullptr)) held_ -= entry.placed.encoder_input->tokens();
+}
+
+void EncoderCacheManager::release_unneeded() {
+  first_in_line_ = true;
+  for (auto& [sequence, entries] : entries_) {
+    for (Entry& entry : entries) {
+      if (sequence->block_table.empty() || entry.end() <= sequence->computed) release(entry);
+    }
+  }
+}
+
+size_t EncoderCacheManager::ready_until(const Sequence& sequence, size_t end,
+                                        const AdapterWeights& adapter) {
+  size_t ready = end;
+  for (Entry& entry : entries_.find(&sequence)->second) {
+    if (entry.end() <= sequence.computed) continue;
+    if (entry.placed.first >= end) break;
+    const size_t tokens = entry.placed.encoder_input->tokens();
+    // The first in line goes whatever the budget, so that every sequence gets its turn.
+    const bool is_first = std::exchange(first_in_line_, false);
+    if (!entry.encoding && (is_first || held_ + tokens <= budget_ || encoder_.knows(entry.key))) {
+      entry.encoding = encoder_.request(entry.key, entry.placed.encoder_input, adapter);
+      held_ += tokens;
+    }
+    if (!entry.encoding || !entry.encoding->done || entry.encoding->failure) {
+      ready = std::min(ready, std::max(entry.placed.first, sequence.computed));
+    }
+    if (!entry.encoding) break;
+  }
+  return ready;
+}
+
+Failures EncoderCacheManager::failures() const {
+  Failures failed;
+  for (const auto& [sequence, entries] : entries_) {
+    const auto found = std::ranges::find_if(entries, [](const Entry& entry) {
+      return entry.encoding && entry.encoding->done && entry.encoding->failure;
+    });
+    if (found != entries.end()) failed.emplace_back(sequence, *found->encoding->failure);
+  }
+  return failed;
+}
+
+void EncoderCacheManager::fill(backends::Step& step,
+                               std::span<const ScheduledSeq> all_scheduled) const {
+  if (entries_.empty()) return;
+  for (const ScheduledSeq& scheduled : all_scheduled) {
+    const auto found = entries_.find(scheduled.sequence);
+    const auto entries =
+        found != entries_.end() ? std::span(found->second) : std::span<const Entry>();
+    for (size_t token = scheduled.first_position;
+         token < scheduled.first_position + scheduled.length; ++token) {
+      const auto next = std::ranges::upper_bound(
+          entries, token, {}, [](const Entry& entry) { return entry.placed.first; });
+      const Entry* last = next != entries.begin() ? &*std::prev(next) : nullptr;
+      if (last == nullptr || token >= last->end()) {
+        const size_t position = last != nullptr ? last->position_after(token) : token;
+        step.coordinates.push_back({position, position, position});
+        step.features.push_back(nullptr);
+        continue;
+      }
+      const size_t index = token - last->placed.first;
+      const size_t width = last->placed.encoder_input->grid.width;
+      step.coordinates.push_back(
+          {last->origin, last->origin + index / width, last->origin + index % width});
+      step.features.push_back(last->encoding->features.row(index).data());
+    }
+  }
+}
+
+}  // namespace isoline::engine

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <map>
+
+#include "engine/multimodal/encoder.h"
+#include "engine/request.h"
+#include "engine/scheduling/sequence.h"
+
+namespace isoline::engine {
+
+// Gives sequences the features and the positions of their encoder inputs. An encoder input is
+// encoded only when a step is about to reach it, so one that a cached prefix covers never is. For
+// the engine's thread.
+class EncoderCacheManager {
+ public:
+  using AdapterWeights = std::shared_ptr<const backends::LoadedAdapter>;
+
+  // `bytes` is for the features that are kept, and again for those that wait for their step.
+  EncoderCacheManager(Vision& vision, size_t bytes, std::function<void()> on_ready);
+
+  void add(Sequence& sequence, const std::vector<PlacedEncoderInput>& encoder_inputs);
+  void remove(const Sequence& sequence);
+  // Before each plan: lets go of the features that their sequences have passed.
+  void release_unneeded();
+
+  // How far towards `end` the sequence can be computed now. Asks for what it lacks.
+  size_t ready_until(const Sequence& sequence, size_t end, const AdapterWeights& adapter);
+  Failures failures() const;
+  // `all_scheduled` are the step's chunks.
+  void fill(backends::Step& step, std::span<const ScheduledSeq> all_scheduled) const;
+
+  Encoder& encoder() { return encoder_; }
+
+ private:
+  struct Entry {
+    PlacedEncoderInput placed;
+    Digest key;
+    size_t origin;  // The position that rotary encoding gives its first token.
+    std::shared_ptr<const Encoder::Encoding> encoding;
+
+    size_t end() const { return placed.first + placed.encoder_input->tokens(); }
+    // Text goes on from the encoder input's longer side, not from its number of tokens.
+    size_t position_after(size_t token) const {
+      const media::Size grid = placed.encoder_input->grid;
+      return origin + std::max(grid.width, grid.height) + token - end();
+    }
+  };
+
+  TokenId stand_in_for(const Digest& key);
+  void release(Entry& entry);
+
+  Encoder encoder_;
+  size_t budget_;  // In tokens, as is the next.
+  size_t held_ = 0;
+  bool first_in_line_ = true;  // No sequence has come to an encoder input yet in this plan.
+  std::map<Sequence*, std::vector<Entry>, std::less<>> entries_;
+  std::map<Digest, TokenId> stand_ins_;
+  uint32_t stand_ins_made_ = 0;
+};
+
+}  // namespace isoline::engine

@@ -1,0 +1,91 @@
+#include "engine/multimodal/item_reader.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "base/cancellation.h"
+#include "base/memory.h"
+
+namespace isoline::engine {
+namespace {
+
+// A file of a kilobyte can decode to fifty megabytes, so the limit on bodies does not bound these.
+class Lease {
+ public:
+  explicit Lease(size_t bytes) : bytes_(bytes) {
+    if (held.fetch_add(bytes) + bytes <= kMaxHeldPixelBytes) return;
+    held -= bytes;
+    const std::string limit = format_bytes(kMaxHeldPixelBytes);
+    if (bytes > kMaxHeldPixelBytes) reject("its pixels would take more than {}", limit);
+    throw Overloaded(fmt::format("the queue is full: its images take up to {}", limit));
+  }
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease() { held -= bytes_; }
+
+  media::MultiModalItem item;
+
+ private:
+  static inline std::atomic<size_t> held = 0;
+  size_t bytes_;
+};
+
+}  // namespace
+
+ItemReader::ItemReader(const Runtime& runtime)
+    : runtime_(&runtime), processor_(runtime.source().processor) {}
+
+void ItemReader::adjust(const std::optional<JsonFields>& kwargs,
+                        const std::optional<JsonFields>& io_kwargs) {
+  if (processor_ && kwargs) processor_ = processor_->with_kwargs(*kwargs);
+  if (processor_ && io_kwargs) processor_ = processor_->with_io_kwargs(*io_kwargs);
+}
+
+void ItemReader::read(media::MultiModalItem::Kind kind, const std::function<std::string()>& fetch,
+                      size_t max_pixels) {
+  throw_if_cancelled();
+  runtime_->input_processor().placeholders();  // Refuses if the model takes only text.
+  const MediaOptions& options = runtime_->options().media;
+  const bool is_image = kind == media::MultiModalItem::Kind::kImage;
+  const size_t limit = is_image ? options.max_images : options.max_videos;
+  if (std::cmp_greater_equal(std::ranges::count(items_, kind, &media::MultiModalItem::kind),
+                             limit)) {
+    reject("--limit-mm-per-prompt allows at most {} {}(s) in a prompt", limit,
+           is_image ? "image" : "video");
+  }
+
+  const media::Patching& patching = processor_->patching;
+  const size_t token_pixels = patching.token_side() * patching.token_side();
+  const size_t most = runtime_->plan().tower.outputs;
+  const size_t length = runtime_->plan().max_model_len;
+  std::shared_ptr<Lease> lease;
+  size_t tokens = 0;
+  const auto admit = [&](size_t encoder_inputs, media::Size grid) {
+    tokens = encoder_inputs * grid.area();
+    if (tokens_ + tokens > length) {
+      reject(
+          "This model's maximum context length is {} tokens, and with it the prompt's images "
+          "take {}; lower max_pixels in mm_processor_kwargs",
+          length, tokens_ + tokens);
+    }
+    if (grid.area() > most) {
+      reject(
+          "it is {} tokens at once, and there is memory for {}; set max_pixels in "
+          "mm_processor_kwargs to {} or less",
+          grid.area(), most, most * token_pixels);
+    }
+    lease.reset();
+    lease = std::make_shared<Lease>(3 * tokens * token_pixels * (is_image ? 1 : patching.frames));
+  };
+  media::Processor processor = *processor_;
+  for (size_t* pixels : {&processor.image.min_pixels, &processor.image.max_pixels})
+    *pixels = std::min(*pixels, max_pixels);
+  media::MultiModalItem item = media::read_item(kind, fetch(), processor, admit);
+  lease->item = item;
+  for (auto& encoder_input : item.encoder_inputs) encoder_input = {lease, encoder_input.get()};
+  items_.push_back(std::move(item));
+  tokens_ += tokens;
+}
+
+}  // namespace isoline::engine

@@ -1,0 +1,184 @@
+#include "engine/requests/generation.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+
+namespace isoline::engine {
+namespace {
+
+Finish refusal(std::string message) { return {Finish::Reason::kError, std::move(message), true}; }
+
+}  // namespace
+
+Generation::Generation(Request request, const InputProcessor& input_processor, LogprobsMode mode)
+    : RequestState({.tokens = std::move(request.prompt)}),
+      input_processor_(input_processor),
+      params_(std::move(request.params)),
+      mode_(mode),
+      prompt_size_(sequence().tokens.size()),
+      stop_tokens_(std::move(params_.stop_token_ids)),
+      stop_strings_(params_.stop, params_.include_stop_str_in_output) {
+  if (!params_.prompt_logprobs) sequence().first_output = prompt_size_ - 1;
+  const std::vector<TokenId>& end_tokens = input_processor.end_tokens();
+  if (!params_.ignore_eos && !end_tokens.empty()) {
+    end_of_sequence_ = end_tokens.front();
+    stop_tokens_.insert(stop_tokens_.end(), end_tokens.begin(), end_tokens.end());
+  }
+  std::ranges::sort(stop_tokens_);
+  if (input_processor.has_tokenizer() || !params_.stop.empty()) {
+    detokenizer_.emplace(input_processor.tokenizer(),
+                         params_.skip_special_tokens && !params_.grammar, sequence().tokens);
+  }
+  if (params_.thinking_token_budget)
+    thinking_.emplace(params_, input_processor.tokenizer(), sequence().tokens);
+  if (params_.grammar) {
+    input_processor.token_trie();  // It is built here, and not on the engine's thread.
+    matcher_ = std::make_unique<grammar::Matcher>(params_.grammar);
+  }
+}
+
+RequestState::SampleResult Generation::read(size_t position, std::span<const float> logits,
+                                            Sampler& sampler) const {
+  if (position + 1 < prompt_size_) {
+    const TokenId token = sequence().tokens[position + 1];
+    return {token, sampler.score(logits, token, *params_.prompt_logprobs, mode_.as_logits)};
+  }
+  if (params_.prompt_only) return {};
+  return try_to_sample(logits, sampler, /*is_hurried=*/true);
+}
+
+RequestState::SampleResult Generation::read_slowly(std::span<const float> logits,
+                                                   Sampler& sampler) const {
+  return try_to_sample(logits, sampler, /*is_hurried=*/false);
+}
+
+RequestState::SampleResult Generation::try_to_sample(std::span<const float> logits,
+                                                     Sampler& sampler, bool is_hurried) const {
+  if (matcher_) matcher_->hurry(is_hurried);
+  try {
+    return sample(logits, sampler);
+  } catch (const grammar::TooSlow&) {
+    return {.is_slow = true};
+  } catch (const InputError& error) {
+    return {.failure = refusal(fmt::format("the structured output {}", error.what()))};
+  }
+}
+
+RequestState::SampleResult Generation::sample(std::span<const float> logits,
+                                              Sampler& sampler) const {
+  const std::span<const TokenId> tokens = sequence().tokens;
+  const std::vector<TokenId> forbidden = forbidden_tokens();
+  const grammar::Matcher::Mask allowed = allowed_tokens();
+  const SamplingContext context{.params = params_,
+                                .prompt = tokens.first(prompt_size_),
+                                .output = tokens.subspan(prompt_size_),
+                                .forbidden = forbidden,
+                                .seed = static_cast<uint64_t>(params_.seed.value_or(0)),
+                                .allowed = allowed};
+  std::optional<TokenId> forced = thinking_ ? thinking_->forced() : std::nullopt;
+  if (forced && matcher_ && (allowed[*forced / 64] >> (*forced % 64) & 1U) == 0) forced.reset();
+  const TokenId token = forced ? *forced : sampler.choose(logits, context);
+  if (token == Sampler::kNoToken) {
+    return {.failure = refusal(
+                "no token is left that the structured output, allowed_token_ids, bad_words and "
+                "min_tokens all allow")};
+  }
+  if (matcher_ && !is_end_token(token))
+    matcher_->advance(input_processor_.tokenizer().bytes_of(token));
+  if (!params_.logprobs) return {token};
+  if (mode_.processed && !forced) logits = sampler.processed(logits, context);
+  return {token, sampler.score(logits, token, *params_.logprobs, mode_.as_logits)};
+}
+
+// The first token should not wait for a drafter to read the prompt.
+size_t Generation::room_for_drafts() const {
+  return generated() <= 1 ? 0 : std::max<size_t>(*params_.max_tokens - generated(), 1) - 1;
+}
+
+// It draws the random number that the real choice will, so the two agree as far as their
+// distributions do. A grammar is left out, since its matcher cannot go back.
+std::optional<TokenId> Generation::guess(std::span<const float> logits, Sampler& sampler) const {
+  const std::span<const TokenId> tokens = sequence().tokens;
+  std::vector<TokenId> output(tokens.begin() + static_cast<ptrdiff_t>(prompt_size_), tokens.end());
+  output.insert(output.end(), sequence().drafts.begin(), sequence().drafts.end());
+  if (!sampler.accepts(logits)) return std::nullopt;
+  return sampler.choose(logits, {.params = params_,
+                                 .prompt = tokens.first(prompt_size_),
+                                 .output = output,
+                                 .seed = static_cast<uint64_t>(params_.seed.value_or(0))});
+}
+
+std::vector<TokenId> Generation::forbidden_tokens() const {
+  std::vector<TokenId> forbidden;
+  if (generated() < params_.min_tokens) forbidden = stop_tokens_;
+  const auto output = std::span(sequence().tokens).subspan(prompt_size_);
+  for (const std::span<const TokenId> word : params_.bad_words) {
+    const size_t stem = word.size() - 1;
+    if (stem <= output.size() && std::ranges::equal(word.first(stem), output.last(stem))) {
+      forbidden.push_back(word.back());
+    }
+  }
+  return forbidden;
+}
+
+grammar::Matcher::Mask Generation::allowed_tokens() const {
+  if (!matcher_) return {};
+  grammar::Matcher::Mask mask = matcher_->allowed_tokens(input_processor_.token_trie());
+  if (matcher_->can_end()) {
+    for (const TokenId end : input_processor_.end_tokens())
+      mask[end / 64] |= uint64_t{1} << (end % 64);
+  }
+  return mask;
+}
+
+bool Generation::is_end_token(TokenId token) const {
+  return std::ranges::count(input_processor_.end_tokens(), token) > 0;
+}
+
+std::optional<Update> Generation::advance(SampleResult result) {
+  if (++sequence().first_output < prompt_size_) {
+    prompt_logprobs_.push_back(*std::move(result.logprobs));
+    return std::nullopt;
+  }
+  Update update{.token = result.token,
+                .logprobs = std::move(result.logprobs),
+                .prompt_logprobs = std::exchange(prompt_logprobs_, {})};
+  if (!result.token) {
+    update.finish = Finish{Finish::Reason::kLength};
+    return update;
+  }
+  sequence().tokens.push_back(*result.token);
+  if (thinking_) thinking_->push(*result.token);
+  update.finish = finish_after(*result.token);
+  add_text(*result.token, update);
+  return update;
+}
+
+std::optional<Finish> Generation::finish_after(TokenId token) const {
+  if (token == end_of_sequence_) return Finish{Finish::Reason::kStop};
+  if (std::ranges::binary_search(stop_tokens_, token)) return Finish{Finish::Reason::kStop, token};
+  if (matcher_ && matcher_->can_end() && !matcher_->can_continue()) {
+    return Finish{Finish::Reason::kStop};
+  }
+  if (generated() == params_.max_tokens) return Finish{Finish::Reason::kLength};
+  return std::nullopt;
+}
+
+void Generation::add_text(TokenId token, Update& update) {
+  if (!detokenizer_) return;
+  const bool is_hidden =
+      (std::ranges::binary_search(stop_tokens_, token) && !params_.include_stop_str_in_output) ||
+      (matcher_ && is_end_token(token));
+  std::string text = is_hidden ? "" : detokenizer_->push(token);
+  if (update.finish) text += detokenizer_->finish();
+
+  update.text = generated() <= params_.min_tokens ? text : stop_strings_.push(text);
+  if (const auto& stop = stop_strings_.matched()) {
+    update.finish = Finish{Finish::Reason::kStop, *stop};
+  }
+  if (update.finish) update.text += stop_strings_.finish();
+}
+
+}  // namespace isoline::engine

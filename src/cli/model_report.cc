@@ -19,7 +19,7 @@ size_t count_parameters(const graph::Graph& graph) {
     count += matrix.rows() * matrix.columns();
   }
   for (const graph::Node& node : graph.nodes) {
-    if (const auto* norm = node.as<graph::RmsNorm>())
+    if (const auto* norm = node.as<graph::Norm>())
       count += norm->weight.columns() * (norm->bias ? 2 : 1);
     if (const auto* linear = node.as<graph::Linear>(); linear != nullptr && linear->bias) {
       count += linear->bias->columns();

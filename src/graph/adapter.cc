@@ -22,7 +22,7 @@ Op Adapter::apply(const Node& node) const {
     if (delta->weight) embedding->table = *delta->weight;
     embedding->low_rank = delta->low_rank;
   } else {
-    auto& norm = std::get<RmsNorm>(op);
+    auto& norm = std::get<Norm>(op);
     if (delta->weight) norm.weight = *delta->weight;
     if (delta->bias) norm.bias = delta->bias;
   }

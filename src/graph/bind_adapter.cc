@@ -117,7 +117,7 @@ class Binder {
       delta.weight = base_weights_.at(own->name());
     if (trained_.contains(node.name)) delta.weight = trained_.at(node.name);
     if (module == nullptr) return delta;
-    if (const auto* norm = node.as<RmsNorm>()) {
+    if (const auto* norm = node.as<Norm>()) {
       delta.weight = module->take_if_present("weight", {norm->weight.columns()});
       if (norm->bias) delta.bias = module->take_if_present("bias", {norm->weight.columns()});
     }
@@ -171,7 +171,7 @@ class Binder {
     const LoraDelta* delta = adapter_.find(node);
     if (delta != nullptr && delta->weight && !trained_.contains(node.name)) return;
     const bool is_matrix = matrix_of(node) != nullptr;
-    if ((is_matrix || node.as<RmsNorm>() != nullptr) && config_.saves_whole(module)) {
+    if ((is_matrix || node.as<Norm>() != nullptr) && config_.saves_whole(module)) {
       fail("its config lists {} in modules_to_save, but it has no tensors for that", module);
     }
     // In transformers 5 a router is no linear, so target_modules need not have reached it.

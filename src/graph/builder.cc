@@ -30,7 +30,8 @@ ValueId Builder::inject(std::string name, ValueId x, Inject op) {
   return append(std::move(name), op, {x}, graph_.values[x]);
 }
 
-ValueId Builder::rms_norm(std::string name, ValueId x, RmsNorm op) {
+ValueId Builder::norm(std::string name, ValueId x, Norm op) {
+  if (op.bias && op.kind == Norm::Kind::kRms) fail("{}: an RMS norm takes no bias", name);
   check_divides(name, op.weight.columns(), width(x), "the weight's size");
   return append(std::move(name), std::move(op), {x}, graph_.values[x]);
 }
@@ -167,18 +168,22 @@ ValueId Builder::slice(std::string name, ValueId x, Slice op) {
   return append(std::move(name), op, {x}, {graph_.values[x].axis, width(x) / op.period * op.count});
 }
 
-ValueId Builder::sigmoid_gate(std::string name, ValueId gate, ValueId x) {
-  check_same_rows(name, gate, x);
-  if (width(gate) != 1) check_alike(name, gate, x);
-  return append(std::move(name), SigmoidGate{}, {gate, x}, graph_.values[x]);
+ValueId Builder::unary(std::string name, ValueId x, Unary op) {
+  return append(std::move(name), op, {x}, graph_.values[x]);
 }
 
-ValueId Builder::swiglu(std::string name, ValueId gate, ValueId up) {
+ValueId Builder::glu(std::string name, ValueId gate, ValueId up, Glu op) {
   check_alike(name, gate, up);
-  return append(std::move(name), SwiGlu{}, {gate, up}, graph_.values[gate]);
+  return append(std::move(name), op, {gate, up}, graph_.values[gate]);
 }
 
-ValueId Builder::gelu(std::string name, ValueId x, Gelu op) {
+ValueId Builder::mul(std::string name, ValueId a, ValueId b) {
+  check_same_rows(name, a, b);
+  if (width(a) != 1) check_alike(name, a, b);
+  return append(std::move(name), Mul{}, {a, b}, graph_.values[b]);
+}
+
+ValueId Builder::scale(std::string name, ValueId x, Scale op) {
   return append(std::move(name), op, {x}, graph_.values[x]);
 }
 
@@ -192,7 +197,7 @@ ValueId Builder::select_outputs(std::string name, ValueId x) {
   return append(std::move(name), SelectOutputs{}, {x}, {Axis::kOutputs, width(x)});
 }
 
-ValueId Builder::join(std::string name, ValueId x, PatchMerge op) {
+ValueId Builder::patch_merge(std::string name, ValueId x, PatchMerge op) {
   check_has_all_tokens(name, x);
   return append(std::move(name), op, {x}, {Axis::kOutputs, op.count * width(x)});
 }

@@ -38,7 +38,7 @@ class Builder {
   ValueId embedding(std::string name, Embedding op);
   ValueId input(std::string name, Input op);
   ValueId inject(std::string name, ValueId x, Inject op);
-  ValueId rms_norm(std::string name, ValueId x, RmsNorm op);
+  ValueId norm(std::string name, ValueId x, Norm op);
   ValueId linear(std::string name, ValueId x, Linear op);
   ValueId rope(std::string name, ValueId x, Rope op);
   // Also declares the cache that the op needs.
@@ -52,12 +52,13 @@ class Builder {
   ValueId dispatch(std::string name, ValueId x, ValueId routes, std::vector<Expert> experts);
   ValueId combine(std::string name, ValueId x, ValueId routes, std::vector<Expert> experts);
   ValueId slice(std::string name, ValueId x, Slice op);
-  ValueId swiglu(std::string name, ValueId gate, ValueId up);
-  ValueId sigmoid_gate(std::string name, ValueId gate, ValueId x);
-  ValueId gelu(std::string name, ValueId x, Gelu op);
+  ValueId unary(std::string name, ValueId x, Unary op);
+  ValueId glu(std::string name, ValueId gate, ValueId up, Glu op = {});
+  ValueId mul(std::string name, ValueId a, ValueId b);
+  ValueId scale(std::string name, ValueId x, Scale op);
   ValueId add(std::string name, ValueId a, ValueId b);
   ValueId select_outputs(std::string name, ValueId x);
-  ValueId join(std::string name, ValueId x, PatchMerge op);
+  ValueId patch_merge(std::string name, ValueId x, PatchMerge op);
   ValueId concat(std::string name, std::vector<ValueId> parts);
 
   Graph finish(ValueId logits);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "graph/op_traits.h"
 
 namespace isoline::graph {
 
@@ -43,14 +44,14 @@ Division::Division(const Graph& graph, const Layout& layout)
 
 bool Division::reads_whole(const Node& node, size_t input) const {
   const size_t width = graph_.values[node.inputs[input]].width;
-  if (const auto* norm = node.as<RmsNorm>()) {
+  if (const auto* norm = node.as<Norm>()) {
     // That of a lone key head spans its value too, but is better made twice than gathered.
     const auto takes_heads = [](const Node* each) { return is_one_of<Rope, Attention>(each->op); };
     return norm->weight.columns() == width &&
            std::ranges::none_of(readers_[node.output], takes_heads);
   }
-  if (node.as<SigmoidGate>() != nullptr) return input == 0 && width == 1;
-  return is_one_of<Linear, TopKRouter, Dispatch, Combine, Inject, PatchMerge, Concat>(node.op);
+  if (node.as<Mul>() != nullptr) return input == 0 && width == 1;
+  return traits_of(node.op).reads == OpTraits::Reads::kAllColumns;
 }
 
 void Division::choose_cut(const Node& node) {

@@ -22,11 +22,11 @@ class Fuser {
     for (const Node& node : graph_.nodes) {
       if (node.as<Attention>() != nullptr) fuse_attention(node);
       if (node.as<GatedDelta>() != nullptr) fuse_slices(node);
-      if (node.as<SwiGlu>() != nullptr) {
+      if (const auto* glu = node.as<Glu>(); glu != nullptr && std::isinf(glu->clamp)) {
         fuse_gate<Linear>(node, Pattern::kGatedLinears);
         fuse_gate<Dispatch>(node, Pattern::kGatedDispatch);
       }
-      if (node.as<Gelu>() != nullptr) fuse_gelu(node);
+      if (node.as<Unary>() != nullptr) fuse_unary(node);
       if (node.as<Add>() != nullptr) {
         fuse_residual<Combine>(node, Pattern::kCombineAdd);
         fuse_residual<Linear>(node, Pattern::kLinearAdd);
@@ -61,9 +61,9 @@ class Fuser {
       const Node* rope = private_producer<Rope>(value);
       if (rope != nullptr && std::get<Rope>(rope->op).head_size != head_size) continue;
       if (rope != nullptr) value = rope->inputs[0];
-      const Node* norm = private_producer<RmsNorm>(value);
-      if (norm != nullptr && !std::get<RmsNorm>(norm->op).bias &&
-          std::get<RmsNorm>(norm->op).weight.columns() == head_size) {
+      const Node* norm = private_producer<Norm>(value);
+      if (norm != nullptr && std::get<Norm>(norm->op).kind == Norm::Kind::kRms &&
+          std::get<Norm>(norm->op).weight.columns() == head_size) {
         nodes.push_back(norm);
       }
       if (rope != nullptr) nodes.push_back(rope);
@@ -82,11 +82,11 @@ class Fuser {
   }
 
   template <typename Matmul>
-  void fuse_gate(const Node& swiglu, Pattern pattern) {
-    const Node* gate = private_producer<Matmul>(swiglu.inputs[0]);
-    const Node* up = private_producer<Matmul>(swiglu.inputs[1]);
+  void fuse_gate(const Node& glu, Pattern pattern) {
+    const Node* gate = private_producer<Matmul>(glu.inputs[0]);
+    const Node* up = private_producer<Matmul>(glu.inputs[1]);
     if (gate != nullptr && up != nullptr && gate->inputs == up->inputs) {
-      emit(swiglu, pattern, {gate, up, &swiglu});
+      emit(glu, pattern, {gate, up, &glu});
     }
   }
 
@@ -97,9 +97,11 @@ class Fuser {
     if (matmul != nullptr && !grouped_[add.output]) emit(add, pattern, {matmul, &add});
   }
 
-  void fuse_gelu(const Node& gelu) {
-    const Node* linear = private_producer<Linear>(gelu.inputs[0]);
-    if (linear != nullptr) emit(gelu, Pattern::kLinearGelu, {linear, &gelu});
+  // A router's linear stays with its siblings, which read the same input.
+  void fuse_unary(const Node& unary) {
+    const Node* linear = private_producer<Linear>(unary.inputs[0]);
+    if (linear == nullptr || linear->as<Linear>()->is_router) return;
+    emit(unary, Pattern::kLinearUnary, {linear, &unary});
   }
 
   void fuse_siblings(const Node& first) {
@@ -154,5 +156,30 @@ std::string Group::ops() const {
 }
 
 std::vector<Group> fuse(const Graph& graph) { return Fuser(graph).run(); }
+
+std::map<ValueId, size_t> assign_buffers(const Graph& graph, const std::vector<Group>& groups) {
+  std::map<ValueId, const Group*> last_reader;
+  for (const Group& group : groups) {
+    for (const ValueId input : group.inputs) last_reader[input] = &group;
+  }
+  last_reader[graph.logits] = last_reader[graph.hidden.value_or(graph.logits)] = nullptr;
+  std::map<ValueId, size_t> buffers;
+  std::vector<size_t> free;
+  size_t count = 0;
+  for (const Group& group : groups) {
+    for (const ValueId output : group.outputs) {
+      if (free.empty()) free.push_back(count++);
+      buffers[output] = free.back();
+      free.pop_back();
+    }
+    for (const ValueId input : group.inputs) {
+      if (last_reader[input] == &group) free.push_back(buffers[input]);
+    }
+    for (const ValueId output : group.outputs) {
+      if (!last_reader.contains(output)) free.push_back(buffers[output]);
+    }
+  }
+  return buffers;
+}
 
 }  // namespace isoline::graph

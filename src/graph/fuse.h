@@ -1,9 +1,10 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
-#include "graph/graph.h"
+#include "graph/op_traits.h"
 
 namespace isoline::graph {
 
@@ -14,11 +15,11 @@ struct Group {
     kSingle,         // Any other node, alone.
     kLinears,        // One or more linears of the same input.
     kLinearAdd,      // linear, add
-    kLinearGelu,     // linear, gelu
-    kGatedLinears,   // linear (gate), linear (up), swiglu
+    kLinearUnary,    // linear, unary
+    kGatedLinears,   // linear (gate), linear (up), glu without a clamp
     kAttention,      // [rms_norm] [rope] on the queries, the same on the keys, attention
     kGatedDelta,     // [slice] on each input, gated_delta
-    kGatedDispatch,  // dispatch (gate), dispatch (up), swiglu
+    kGatedDispatch,  // dispatch (gate), dispatch (up), glu without a clamp
     kCombineAdd,     // combine, add
   };
 
@@ -37,5 +38,9 @@ struct Group {
 
 // Splits the graph's nodes into groups, in an order in which they can run. They point into `graph`.
 std::vector<Group> fuse(const Graph& graph);
+
+// Numbers the buffers of the groups' outputs, so that none shares one with a value still to be
+// read.
+std::map<ValueId, size_t> assign_buffers(const Graph& graph, const std::vector<Group>& groups);
 
 }  // namespace isoline::graph

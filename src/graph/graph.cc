@@ -1,30 +1,23 @@
 #include "graph/graph.h"
 
 #include <algorithm>
-#include <array>
 #include <set>
 
 namespace isoline::graph {
 
-std::vector<float> RmsNorm::gains() const {
+std::vector<float> Norm::gains() const {
   std::vector<float> result = weight.read_all();
   for (float& gain : result) gain += offset;
   return result;
 }
 
+std::vector<float> Norm::biases() const {
+  return bias ? bias->read_all() : std::vector<float>(weight.columns());
+}
+
 size_t Graph::vocabulary_size() const {
   const auto* embedding = nodes.front().as<Embedding>();
   return embedding != nullptr ? embedding->table.rows() : values[logits].width;
-}
-
-std::string_view name_of(const Op& op) {
-  constexpr std::array kNames{
-      "embedding",    "input",       "inject", "rms_norm",       "linear",  "rope",   "attention",
-      "convolution",  "gated_delta", "route",  "dispatch",       "combine", "slice",  "swiglu",
-      "sigmoid_gate", "gelu",        "add",    "select_outputs", "join",    "concat", "gather"};
-  static_assert(kNames.size() == std::variant_size_v<Op>);
-  const auto* norm = std::get_if<RmsNorm>(&op);
-  return norm != nullptr && norm->bias ? "layer_norm" : kNames[op.index()];
 }
 
 const Weight* matrix_of(const Node& node) {

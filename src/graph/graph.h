@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -8,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/activation_fn.h"
 #include "base/range.h"
 #include "checkpoint/weight.h"
 
@@ -68,15 +70,19 @@ struct Inject {
   bool replaces;
 };
 
-// (x) -> x / sqrt(mean(x^2) + epsilon) * (weight + offset), over each run of weight.columns()
-// elements
-struct RmsNorm {
+// (x) -> x / sqrt(mean(x^2) + epsilon) * (weight + offset) + bias, over each span of
+// weight.columns() elements. A layer norm first takes the mean off x.
+struct Norm {
+  enum class Kind : uint8_t { kRms, kLayer };
+
   Weight weight;
   float epsilon;
   float offset = 0;
-  std::optional<Weight> bias;  // With one it is a layer norm, and first takes the mean off x.
+  Kind kind = Kind::kRms;
+  std::optional<Weight> bias;  // Only for a layer norm.
 
   std::vector<float> gains() const;
+  std::vector<float> biases() const;  // Zeros, if it has none.
 };
 
 // (x) -> x * transpose(weight) + bias
@@ -133,10 +139,13 @@ struct GatedDelta {
 };
 
 // (logits) -> *routes*: the numbers of the experts with the largest logits, in ascending order, and
-// then their shares of the softmax. Of equal logits the first wins.
+// then their scores. Of equal logits the first wins.
 struct TopKRouter {
+  enum class Scoring : uint8_t { kSoftmax, kSigmoid };
+
   size_t top_k;
-  bool renormalize;  // So that the shares add up to 1.
+  bool renormalize;  // So that the chosen experts' scores add up to 1.
+  Scoring scoring = Scoring::kSoftmax;
 };
 
 // A linear for each expert. These nodes are not among the graph's own, and have no inputs.
@@ -162,15 +171,23 @@ struct Slice {
   size_t source_of(size_t column) const { return column / count * period + first + column % count; }
 };
 
-// (gate, up) -> silu(gate) * up
-struct SwiGlu {};
+// (x) -> fn(x)
+struct Unary {
+  ActivationFn fn;
+};
 
-// (gate, x) -> sigmoid(gate) * x. A gate of one column holds for the whole row.
-struct SigmoidGate {};
+// (gate, up) -> fn(min(gate, clamp)) * min(max(up, -clamp), clamp). By default, SwiGLU.
+struct Glu {
+  ActivationFn fn = ActivationFn::kSilu;
+  float clamp = INFINITY;
+};
 
-// (x) -> x * the standard normal distribution's share below x, or an approximation of that
-struct Gelu {
-  bool by_tanh;
+// (a, b) -> a * b. An `a` of one column holds for the whole row.
+struct Mul {};
+
+// (x) -> x * factor
+struct Scale {
+  float factor;
 };
 
 // (a, b) -> a + b
@@ -197,8 +214,8 @@ struct AllGather {
   bool feeds_matmuls;  // And nothing else, in the whole graph.
 };
 
-using Op = std::variant<Embedding, Input, Inject, RmsNorm, Linear, Rope, Attention, Convolution,
-                        GatedDelta, TopKRouter, Dispatch, Combine, Slice, SwiGlu, SigmoidGate, Gelu,
+using Op = std::variant<Embedding, Input, Inject, Norm, Linear, Rope, Attention, Convolution,
+                        GatedDelta, TopKRouter, Dispatch, Combine, Slice, Unary, Glu, Mul, Scale,
                         Add, SelectOutputs, PatchMerge, Concat, AllGather>;
 
 struct Node {
@@ -246,9 +263,6 @@ template <typename... Ops>
 bool is_one_of(const Op& op) {
   return (std::holds_alternative<Ops>(op) || ...);
 }
-
-// Such as "rms_norm".
-std::string_view name_of(const Op& op);
 
 // The table of an embedding or the weight of a linear, else null.
 const Weight* matrix_of(const Node& node);

@@ -44,7 +44,7 @@ TEST(Builder, RefusesAnOpThatDoesNotFitByName) {
   const ValueId eight = s.project("eight", x, 8);
   const ValueId selected = s.select_outputs("selected", x);
   const std::vector<std::pair<std::function<void()>, std::string>> cases{
-      {[&] { s.rms_norm("op", x, {weight(1, 5), 0}); }, "the weight's size (5) does not divide 12"},
+      {[&] { s.norm("op", x, {weight(1, 5), 0}); }, "the weight's size (5) does not divide 12"},
       {[&] { s.linear("op", x, {weight(3, 8)}); }, "the weight takes 8 inputs, and is given 12"},
       {[&] { s.linear("op", x, {weight(3, 12), weight(1, 4)}); }, "4 biases for 3 outputs"},
       {[&] { s.rope("op", x, rope_of(8)); }, "the head size (8) does not divide 12"},
@@ -56,7 +56,7 @@ TEST(Builder, RefusesAnOpThatDoesNotFitByName) {
       {[&] { s.attention("op", x, x, x, {4, 0}); }, "the window is empty"},
       {[&] { s.attention("op", x, eight, eight, {4}); },
        "the number of key-value heads (2) does not divide 3"},
-      {[&] { s.swiglu("op", x, eight); }, "widths 12 and 8 differ"},
+      {[&] { s.glu("op", x, eight); }, "widths 12 and 8 differ"},
       {[&] { s.add("op", x, selected); }, "the inputs' rows differ"},
       {[&] { s.rope("op", selected, rope_of(4)); }, "cannot follow select_outputs"},
       {[&] { s.attention("op", selected, x, x, {4}); }, "cannot follow select_outputs"},
@@ -94,7 +94,7 @@ TEST(Builder, RefusesExpertsAndRecurrencesThatDoNotFit) {
        "the number of a token's experts (2) does not divide 5"},
       {[&] { s.slice("op", x, {5, 0, 1}); }, "the period (5) does not divide 12"},
       {[&] { s.slice("op", x, {6, 4, 3}); }, "3 columns from 4 are not within 6"},
-      {[&] { s.sigmoid_gate("op", four, x); }, "widths 4 and 12 differ"},
+      {[&] { s.mul("op", four, x); }, "widths 4 and 12 differ"},
       {[&] { s.convolution("op", x, weight(8, 4)); },
        "there are taps for 8 channels, and it is given 12"},
       {[&] { s.convolution("op", selected, weight(12, 4)); }, "cannot follow select_outputs"},
@@ -171,15 +171,15 @@ TEST(Fuse, ARecurrenceTakesInItsSlicesAndExpertsTheirGateAndSum) {
   EXPECT_THAT(
       fused(graph),
       ElementsAre("embed", "0.norm1", "0.qkv 0.z 0.ba", "0.convolve", "0.q 0.k 0.v 0.b 0.a 0.recur",
-                  "0.head_norm", "0.gated", "0.o 0.add1", "0.norm2", "0.router 0.share", "0.route",
-                  "0.gates 0.ups 0.acts", "0.gate 0.up 0.act", "0.down", "0.shared",
-                  "0.downs 0.sum", "0.add2", "outputs", "norm", "head"));
+                  "0.head_norm", "0.gated", "0.o 0.add1", "0.norm2", "0.router", "0.route",
+                  "0.gates 0.ups 0.acts", "0.gate 0.up 0.act", "0.down", "0.share 0.score",
+                  "0.shared", "0.downs 0.sum", "0.add2", "outputs", "norm", "head"));
 }
 
 TEST(Fuse, AttentionTakesInOnlyWhatWorksOnItsOwnHeads) {
   Sketch s;
   const ValueId q = s.rope("wide_rope", s.x, rope_of(12));
-  const ValueId k = s.rope("rope", s.rms_norm("wide_norm", s.x, {weight(1, 12), 0}), rope_of(4));
+  const ValueId k = s.rope("rope", s.norm("wide_norm", s.x, {weight(1, 12), 0}), rope_of(4));
   EXPECT_THAT(fused(s.end_with(s.attention("attend", q, k, s.x, {4}))),
               ElementsAre("x", "wide_rope", "wide_norm", "rope attend", "outputs"));
 }
@@ -188,7 +188,7 @@ TEST(Fuse, AGateNeedsBothLinearsToShareAnInput) {
   Sketch s;
   const ValueId gate = s.project("gate", s.x);
   const ValueId up = s.project("up", s.project("other", s.x));
-  EXPECT_THAT(fused(s.end_with(s.swiglu("act", gate, up))),
+  EXPECT_THAT(fused(s.end_with(s.glu("act", gate, up))),
               ElementsAre("x", "gate other", "up", "act", "outputs"));
 }
 
@@ -201,14 +201,14 @@ Graph pick_graph() {
     const std::string name = std::to_string(last + 1);
     const std::array in{input(), input(), input()};
     switch (test::pick(0, 11)) {
-      case 0: last = s.rms_norm(name, in[0], {weight(1, 4), 0}); break;
+      case 0: last = s.norm(name, in[0], {weight(1, 4), 0}); break;
       case 1: last = s.rope(name, in[0], rope_of(4)); break;
       case 2: last = s.attention(name, in[0], in[1], in[2], {4}); break;
-      case 3: last = s.swiglu(name, in[0], in[1]); break;
+      case 3: last = s.glu(name, in[0], in[1]); break;
       case 4: last = s.add(name, in[0], in[1]); break;
       case 5: last = s.convolution(name, in[0], weight(12, 2)); break;
       case 6: last = s.slice(name, in[0], {4, 0, 4}); break;
-      case 7: last = s.sigmoid_gate(name, in[0], in[1]); break;
+      case 7: last = s.mul(name, in[0], in[1]); break;
       case 8:
         last = s.gated_delta(name, {in[0], in[1], in[2], in[2], in[2]}, 2, weight(1, 12),
                              weight(1, 12));

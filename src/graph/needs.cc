@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <ranges>
 
+#include "graph/op_traits.h"
+
 namespace isoline::graph {
 namespace {
 
@@ -95,7 +97,7 @@ void Needs::add(ValueId value, const Columns& columns) {
 
 // An op may be unable to make some columns without others.
 Columns Needs::widened(const Node& node, const Columns& columns) const {
-  if (const auto* norm = node.as<RmsNorm>()) return whole_runs(columns, norm->weight.columns());
+  if (const auto* norm = node.as<Norm>()) return whole_runs(columns, norm->weight.columns());
   if (const auto* rope = node.as<Rope>()) return whole_runs(columns, rope->head_size);
   if (const std::optional<HeadShape> shape = heads_of(graph_, node)) {
     return columns_in(Heads(*shape, columns).heads.times(shape->size));
@@ -104,9 +106,7 @@ Columns Needs::widened(const Node& node, const Columns& columns) const {
     return in_every_period(columns, matrix_of(experts_of(node.op)[0])->rows(),
                            graph_.values[node.output].width);
   }
-  const bool is_indivisible =
-      is_one_of<Embedding, Input, Inject, TopKRouter, PatchMerge, Concat>(node.op);
-  return is_indivisible ? all_of(node.output) : columns;
+  return traits_of(node.op).is_indivisible ? all_of(node.output) : columns;
 }
 
 }  // namespace isoline::graph

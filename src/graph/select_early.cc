@@ -5,15 +5,12 @@
 #include <ranges>
 #include <utility>
 
+#include "graph/op_traits.h"
+
 namespace isoline::graph {
 namespace {
 
-// Whether each output row depends on the same row of the inputs and on nothing else. A slice is
-// left out, since selecting before it would copy columns that nothing reads, and no rank makes.
-bool is_row_wise(const Node& node) {
-  return is_one_of<RmsNorm, Linear, TopKRouter, Dispatch, Combine, SwiGlu, SigmoidGate, Gelu, Add,
-                   Concat, SelectOutputs>(node.op);
-}
+bool is_row_wise(const Node& node) { return traits_of(node.op).is_row_wise; }
 
 // Puts on the output axis every value that row-wise ops make and only such values depend on.
 std::vector<Value> narrowed_values(const Graph& graph) {

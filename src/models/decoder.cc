@@ -134,7 +134,7 @@ class Stack {
                          {.head_size = size,
                           .window = window,
                           .cache_scales = weights_.take_cache_scales(name, decoder_.kv_heads)});
-    if (gate) mixed = graph_.sigmoid_gate(name + ".gated", *gate, mixed);
+    if (gate) mixed = graph_.glu(name + ".gated", *gate, mixed, {ActivationFn::kSigmoid});
     return network_.linear(name + ".o_proj", mixed, decoder_.hidden_size, decoder_.output_bias);
   }
 

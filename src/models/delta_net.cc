@@ -93,8 +93,8 @@ ValueId DeltaNet::build(Network& network, const std::string& name, ValueId x) co
 
   // Of all the model's norms, this one alone has no offset.
   const Weight gains = network.weights.take_vector(name + ".norm.weight", value_size);
-  y = graph.rms_norm(name + ".norm", y, {gains, network.epsilon});
-  return network.linear(name + ".out_proj", graph.swiglu(name + ".gated", z, y), graph.width(x));
+  y = graph.norm(name + ".norm", y, {gains, network.epsilon});
+  return network.linear(name + ".out_proj", graph.glu(name + ".gated", z, y), graph.width(x));
 }
 
 }  // namespace isoline::models

@@ -52,13 +52,14 @@ ValueId MoE::build(Network& network, const std::string& name, ValueId x) const {
   const ValueId routes = graph.route(name + ".route", logits, {top_k, renormalize});
   std::optional<ValueId> shared;
   if (shared_width) {
-    const ValueId share = network.router_linear(name + ".shared_expert_gate", x, 1);
-    shared = graph.sigmoid_gate(name + ".shared_expert", share,
-                                network.mlp(name + ".shared_expert", x, *shared_width));
+    const ValueId logit = network.router_linear(name + ".shared_expert_gate", x, 1);
+    const ValueId share = graph.unary(name + ".shared_score", logit, {ActivationFn::kSigmoid});
+    shared = graph.mul(name + ".shared_expert", share,
+                       network.mlp(name + ".shared_expert", x, *shared_width));
   }
   const ValueId gate = graph.dispatch(all + ".gate", x, routes, each("gate_proj", width, hidden));
   const ValueId up = graph.dispatch(all + ".up", x, routes, each("up_proj", width, hidden));
-  const ValueId inner = graph.swiglu(all + ".gate_up_proj", gate, up);
+  const ValueId inner = graph.glu(all + ".gate_up_proj", gate, up);
   const ValueId y =
       graph.combine(all + ".down_proj", inner, routes, each("down_proj", hidden, width));
   return shared ? graph.add(name + ".sum", y, *shared) : y;

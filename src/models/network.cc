@@ -19,15 +19,13 @@ ValueId Network::router_linear(const std::string& name, ValueId x, size_t output
 }
 
 ValueId Network::norm(const std::string& name, ValueId x, size_t size) {
-  return graph.rms_norm(name, x,
-                        {weights.take_vector(name + ".weight", size), epsilon, norm_offset});
+  return graph.norm(name, x, {weights.take_vector(name + ".weight", size), epsilon, norm_offset});
 }
 
 ValueId Network::mlp(const std::string& name, ValueId x, size_t width, bool bias) {
   const ValueId gate = linear(name + ".gate_proj", x, width, bias);
   const ValueId up = linear(name + ".up_proj", x, width, bias);
-  return linear(name + ".down_proj", graph.swiglu(name + ".gate_up", gate, up), graph.width(x),
-                bias);
+  return linear(name + ".down_proj", graph.glu(name + ".gate_up", gate, up), graph.width(x), bias);
 }
 
 }  // namespace isoline::models

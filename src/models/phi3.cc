@@ -27,7 +27,7 @@ Model phi3(const JsonFields& config, checkpoint::WeightStore& weights) {
     const ValueId both = network.linear(name + ".gate_up_proj", x, 2 * inner);
     const ValueId gate = graph.slice(name + ".gate", both, {2 * inner, 0, inner});
     const ValueId up = graph.slice(name + ".up", both, {2 * inner, inner, inner});
-    const ValueId gated = graph.swiglu(name + ".gated", gate, up);
+    const ValueId gated = graph.glu(name + ".gated", gate, up);
     return network.linear(name + ".down_proj", gated, graph.width(x));
   };
   return decoder.build(weights);

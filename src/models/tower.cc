@@ -106,21 +106,21 @@ class TowerBuilder {
     const ValueId mixed = graph_.attention(name + "attn", q, k, part("attn.v", 2),
                                            {.head_size = size, .causal = false});
     x = graph_.add(name + "attn.residual", x, linear(name + "attn.proj", mixed, hidden_));
-    const ValueId y = mlp(name + "mlp.", norm(name + "norm2", x), graph::Gelu{.by_tanh = true},
+    const ValueId y = mlp(name + "mlp.", norm(name + "norm2", x), ActivationFn::kGeluByTanh,
                           dimension(config_, "intermediate_size", 4304), hidden_);
     return graph_.add(name + "mlp.residual", x, y);
   }
 
   ValueId join(const std::string& name, ValueId x) {
-    return graph_.join(name + "join", x, {merge_ * merge_});
+    return graph_.patch_merge(name + "join", x, {merge_ * merge_});
   }
 
   ValueId project(const std::string& name, ValueId x) {
-    return mlp(name, x, graph::Gelu{.by_tanh = false}, graph_.width(x), output_size_);
+    return mlp(name, x, ActivationFn::kGelu, graph_.width(x), output_size_);
   }
 
-  ValueId mlp(const std::string& name, ValueId x, graph::Gelu gelu, size_t width, size_t outputs) {
-    x = graph_.gelu(name + "act_fn", linear(name + "linear_fc1", x, width), gelu);
+  ValueId mlp(const std::string& name, ValueId x, ActivationFn fn, size_t width, size_t outputs) {
+    x = graph_.unary(name + "act_fn", linear(name + "linear_fc1", x, width), {fn});
     return linear(name + "linear_fc2", x, outputs);
   }
 
@@ -129,9 +129,10 @@ class TowerBuilder {
   }
 
   ValueId norm(const std::string& name, ValueId x) {
-    graph::RmsNorm op{network_.weights.take_vector(name + ".weight", graph_.width(x)), kEpsilon};
+    graph::Norm op{network_.weights.take_vector(name + ".weight", graph_.width(x)), kEpsilon};
+    op.kind = graph::Norm::Kind::kLayer;
     op.bias = network_.weights.take_vector(name + ".bias", graph_.width(x));
-    return graph_.rms_norm(name, x, std::move(op));
+    return graph_.norm(name, x, std::move(op));
   }
 
   JsonFields config_;

@@ -43,14 +43,15 @@ Matrix error_like(const Matrix& y, const Error& error) {
   return result;
 }
 
-Matrix norm_error(const graph::RmsNorm& op, const Matrix& x, const Matrix& y) {
+Matrix norm_error(const graph::Norm& op, const Matrix& x, const Matrix& y) {
   // The squares all have one sign, so their roundoff can add up rather than wander.
   const float relative = kRoundoff * (16 + static_cast<float>(op.weight.columns()) / 16);
-  if (!op.bias) return error_like(y, [&](size_t /*i*/, float size) { return relative * size; });
+  if (op.kind == graph::Norm::Kind::kRms)
+    return error_like(y, [&](size_t /*i*/, float size) { return relative * size; });
 
   // An error in the mean moves every element, and is magnified as they are.
   const std::vector<float> gains = op.gains();
-  const std::vector<float> bias = op.bias->read_all();
+  const std::vector<float> bias = op.biases();
   const auto count = static_cast<double>(gains.size());
   float shift = 0;
   return error_like(y, [&](size_t i, float size) {
@@ -66,10 +67,16 @@ Matrix norm_error(const graph::RmsNorm& op, const Matrix& x, const Matrix& y) {
   });
 }
 
-Matrix gelu_error(const Bounded& x) {
-  constexpr float kSteepestGelu = 1.13F;
-  return error_like(x.value, [&](size_t i, float size) {
-    return kSteepestGelu * x.error.values()[i] + 16 * kRoundoff * size;
+bool is_gelu(ActivationFn fn) {
+  return fn == ActivationFn::kGelu || fn == ActivationFn::kGeluByTanh;
+}
+
+float steepest_slope(ActivationFn fn) { return is_gelu(fn) ? 1.13F : kSteepestSilu; }
+
+// GELU's tail is accurate only relative to its input.
+Matrix unary_error(graph::Unary op, const Bounded& x, const Matrix& y) {
+  return error_like(is_gelu(op.fn) ? x.value : y, [&](size_t i, float size) {
+    return steepest_slope(op.fn) * x.error.values()[i] + 16 * kRoundoff * size;
   });
 }
 
@@ -91,11 +98,14 @@ Matrix route_error(const graph::TopKRouter& op, const Matrix& logits, const Matr
       y, [&](size_t i, float size) { return i % y.columns() < op.top_k ? 0 : relative * size; });
 }
 
-Matrix swiglu_error(const Bounded& gate, const Bounded& up, const Matrix& y) {
+Matrix glu_error(graph::Glu op, const Bounded& gate, const Bounded& up, const Matrix& y) {
   return error_like(y, [&](size_t i, float size) {
+    const float gate_size = std::abs(gate.value.values()[i]);
+    const float up_size = std::abs(up.value.values()[i]);
     const float up_error = up.error.values()[i];
-    return kSteepestSilu * gate.error.values()[i] * (std::abs(up.value.values()[i]) + up_error) +
-           std::abs(gate.value.values()[i]) * up_error + 16 * kRoundoff * size;
+    return steepest_slope(op.fn) * gate.error.values()[i] * (up_size + up_error) +
+           (op.fn == ActivationFn::kSigmoid ? 1 : gate_size) * up_error +
+           16 * kRoundoff * (is_gelu(op.fn) ? gate_size * up_size : size);
   });
 }
 
@@ -170,10 +180,10 @@ Bounded BoundedEvaluator::evaluate(const graph::Op& op, std::span<const Bounded*
     if (format && format->has_factors) {
       y.error = error_like(y.value, [](size_t /*i*/, float size) { return 8 * kRoundoff * size; });
     }
-  } else if (const auto* norm = std::get_if<graph::RmsNorm>(&op)) {
+  } else if (const auto* norm = std::get_if<graph::Norm>(&op)) {
     y.error = norm_error(*norm, inputs[0]->value, y.value);
-  } else if (std::holds_alternative<graph::Gelu>(op)) {
-    y.error = gelu_error(*inputs[0]);
+  } else if (const auto* unary = std::get_if<graph::Unary>(&op)) {
+    y.error = unary_error(*unary, *inputs[0], y.value);
   } else if (const auto* rope = std::get_if<graph::Rope>(&op)) {
     y.error = rope_error(*rope, *inputs[0]);
   } else if (const auto* convolution = std::get_if<graph::Convolution>(&op)) {
@@ -182,10 +192,10 @@ Bounded BoundedEvaluator::evaluate(const graph::Op& op, std::span<const Bounded*
     y.error = recurrence_error(*delta, values);
   } else if (const auto* route = std::get_if<graph::TopKRouter>(&op)) {
     y.error = route_error(*route, inputs[0]->value, y.value);
-  } else if (std::holds_alternative<graph::SigmoidGate>(op)) {
-    y.error = error_like(y.value, [](size_t /*i*/, float size) { return 16 * kRoundoff * size; });
-  } else if (std::holds_alternative<graph::SwiGlu>(op)) {
-    y.error = swiglu_error(*inputs[0], *inputs[1], y.value);
+  } else if (graph::is_one_of<graph::Mul, graph::Scale>(op)) {
+    y.error = error_like(y.value, [](size_t /*i*/, float size) { return 2 * kRoundoff * size; });
+  } else if (const auto* glu = std::get_if<graph::Glu>(&op)) {
+    y.error = glu_error(*glu, *inputs[0], *inputs[1], y.value);
   } else if (std::holds_alternative<graph::Add>(op)) {
     y.error = error_like(y.value, [&](size_t i, float size) {
       return inputs[0]->error.values()[i] + inputs[1]->error.values()[i] + 2 * kRoundoff * size;

@@ -20,7 +20,7 @@ constexpr size_t kRowsInMemory = 512;  // Of a matrix, as floats.
 constexpr float kNegligible = 1e-30F;
 
 bool starts_with_matmul(const graph::Group& group) {
-  return graph::is_one_of<graph::Linear, graph::Dispatch, graph::Combine>(group.nodes[0]->op);
+  return traits_of(group.nodes[0]->op).is_matmul;
 }
 
 Matrix columns_of(const Matrix& x, const std::vector<size_t>& columns) {
@@ -160,7 +160,8 @@ Bounded OpCheck::expect(const backends::Trace& trace, const backends::Step& step
   const graph::Node* node = trace.group.producer(value);
   if (node == nullptr) return Bounded::exact(columns_of(trace.read(value), channels));
 
-  const bool per_channel = graph::is_one_of<graph::SwiGlu, graph::Gelu, graph::Add>(node->op);
+  const bool per_channel = starts_with_matmul(trace.group) &&
+                           traits_of(node->op).reads == graph::OpTraits::Reads::kSameColumn;
   std::vector<Bounded> inputs;
   inputs.reserve(node->inputs.size());
   std::vector<const Bounded*> pointers;

@@ -57,7 +57,7 @@ class EditableModel {
  private:
   void adopt(graph::Node& node) {
     if (auto* embedding = std::get_if<graph::Embedding>(&node.op)) adopt(embedding->table);
-    if (auto* norm = std::get_if<graph::RmsNorm>(&node.op)) adopt(norm->weight);
+    if (auto* norm = std::get_if<graph::Norm>(&node.op)) adopt(norm->weight);
     if (auto* linear = std::get_if<graph::Linear>(&node.op)) {
       adopt(linear->weight);
       if (linear->bias) adopt(*linear->bias);

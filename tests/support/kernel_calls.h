@@ -174,7 +174,8 @@ inline Results exercise(const Kernels& kernels, uint64_t seed) {
                     .gate = parts[2].data(),
                     .gate_bias = parts[3].data(),
                     .residual = parts[4].data(),
-                    .out = out});
+                    .out = out,
+                    .activation_fn = ActivationFn::kSilu});
   });
   results[format + "encode"] =
       written(count, encoding, [&](Destination out) { kernels.encode(x, count, 1, out); });
@@ -201,7 +202,8 @@ inline Results exercise(const Kernels& kernels, uint64_t seed) {
   results["merge_sum"] = {total.sum};
 
   results[format + "gate"] = written(count, encoding, [&](Destination out) {
-    kernels.gate(static_cast<backends::cpu::Gate>(seed % 3), x, rows[1].data(), count, out);
+    kernels.glu(static_cast<ActivationFn>(seed % 5), seed % 2 == 0 ? INFINITY : 0.5F, x,
+                rows[1].data(), count, out);
   });
   results[format + "add"] = written(
       count, encoding, [&](Destination out) { kernels.add(x, rows[1].data(), 0.3F, count, out); });

@@ -23,7 +23,7 @@ inline graph::Adapter random_adapter(const graph::Graph& graph, const AdapterSha
     const auto random = [&](const char* part, size_t rows, size_t columns) {
       return checkpoint::random_weight(node.name + part, shape.stored, rows, columns);
     };
-    if (const auto* norm = node.as<graph::RmsNorm>(); norm != nullptr && shape.weights) {
+    if (const auto* norm = node.as<graph::Norm>(); norm != nullptr && shape.weights) {
       adapter.deltas[node.name].weight = random(".new", 1, norm->weight.columns());
     }
     const graph::Weight* matrix = graph::matrix_of(node);

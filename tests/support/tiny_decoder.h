@@ -105,7 +105,8 @@ class TinyDecoder {
     q = builder_.rope(layer + "q_rope", q, {rotary_, size});
     k = builder_.rope(layer + "k_rope", k, {rotary_, size});
     x = builder_.attention(layer + "attend", q, k, v, {size, window});
-    if (shape_.gated_attention) x = builder_.sigmoid_gate(layer + "gated", gate, x);
+    if (shape_.gated_attention)
+      x = builder_.glu(layer + "gated", gate, x, {ActivationFn::kSigmoid});
     return linear(layer + "o", x, shape_.hidden);
   }
 
@@ -133,7 +134,7 @@ class TinyDecoder {
     x = builder_.gated_delta(layer + "recur", inputs, delta.key_heads,
                              checkpoint::weight_of(layer + "rates", std::move(log_rates)),
                              weight(layer + "steps", 1, delta.value_heads));
-    x = builder_.swiglu(layer + "gated", z, norm(layer + "head_norm", x, delta.value_size));
+    x = builder_.glu(layer + "gated", z, norm(layer + "head_norm", x, delta.value_size));
     return linear(layer + "o", x, shape_.hidden);
   }
 
@@ -153,18 +154,21 @@ class TinyDecoder {
         builder_.dispatch(layer + "gates", x, routes, each("gate", moe.width, shape_.hidden));
     const ValueId up =
         builder_.dispatch(layer + "ups", x, routes, each("up", moe.width, shape_.hidden));
-    const ValueId y = builder_.combine(layer + "downs", builder_.swiglu(layer + "acts", gate, up),
+    const ValueId y = builder_.combine(layer + "downs", builder_.glu(layer + "acts", gate, up),
                                        routes, each("down", shape_.hidden, moe.width));
     if (!moe.shared) return y;
     const ValueId share = linear(layer + "share", x, 1);
-    return builder_.add(layer + "sum", y,
-                        builder_.sigmoid_gate(layer + "shared", share, feed_forward(layer, x)));
+    return builder_.add(
+        layer + "sum", y,
+        builder_.mul(layer + "shared",
+                     builder_.unary(layer + "score", share, {ActivationFn::kSigmoid}),
+                     feed_forward(layer, x)));
   }
 
   ValueId feed_forward(const std::string& layer, ValueId x) {
     const ValueId gate = linear(layer + "gate", x, shape_.intermediate);
     const ValueId up = linear(layer + "up", x, shape_.intermediate);
-    return linear(layer + "down", builder_.swiglu(layer + "act", gate, up), shape_.hidden);
+    return linear(layer + "down", builder_.glu(layer + "act", gate, up), shape_.hidden);
   }
 
   ValueId linear(const std::string& name, ValueId x, size_t outputs) {
@@ -174,7 +178,7 @@ class TinyDecoder {
   }
 
   ValueId norm(const std::string& name, ValueId x, size_t size) {
-    return builder_.rms_norm(name, x, {weight(name, 1, size), 1e-4F, shape_.norm_offset});
+    return builder_.norm(name, x, {weight(name, 1, size), 1e-4F, shape_.norm_offset});
   }
 
   graph::Weight weight(const std::string& name, size_t rows, size_t columns) const {

@@ -20,8 +20,9 @@ inline graph::Graph tiny_tower(size_t head_size = 12, DType stored = DType::kBf1
   };
   const auto norm = [&](const std::string& name, graph::ValueId x) {
     const size_t size = builder.width(x);
-    return builder.rms_norm(name, x,
-                            {weight(name, 1, size), 1e-4F, 0, weight(name + ".bias", 1, size)});
+    return builder.norm(name, x,
+                        {weight(name, 1, size), 1e-4F, 0, graph::Norm::Kind::kLayer,
+                         weight(name + ".bias", 1, size)});
   };
   auto rotary = std::make_shared<graph::Rotary>();
   for (size_t j = 0; j < head_size / 2; ++j) {
@@ -43,9 +44,11 @@ inline graph::Graph tiny_tower(size_t head_size = 12, DType stored = DType::kBf1
         builder.attention(block + "attend", q, k, linear(block + "v", y, hidden),
                           {.head_size = head_size, .causal = false});
     x = builder.add(block + "add", x, linear(block + "o", mixed, hidden));
-    const graph::ValueId joined = norm(block + "merge", builder.join(block + "join", x, {4}));
+    const graph::ValueId joined =
+        norm(block + "merge", builder.patch_merge(block + "join", x, {4}));
     outputs.push_back(
-        builder.gelu(block + "gelu", linear(block + "fc", joined, 67), {outputs.empty()}));
+        builder.unary(block + "gelu", linear(block + "fc", joined, 67),
+                      {outputs.empty() ? ActivationFn::kGeluByTanh : ActivationFn::kGelu}));
   }
   return builder.finish(builder.concat("outputs", outputs));
 }

@@ -10,33 +10,6 @@ namespace {
 
 using graph::ValueId;
 
-// Numbers the buffers so that a group's outputs share none with any value still to be read.
-std::map<ValueId, size_t> assign_buffers(const graph::Graph& graph,
-                                         const std::vector<graph::Group>& groups) {
-  std::map<ValueId, const graph::Group*> last_reader;
-  for (const graph::Group& group : groups) {
-    for (const ValueId input : group.inputs) last_reader[input] = &group;
-  }
-  last_reader[graph.logits] = last_reader[graph.hidden.value_or(graph.logits)] = nullptr;
-  std::map<ValueId, size_t> buffers;
-  std::vector<size_t> free;
-  size_t count = 0;
-  for (const graph::Group& group : groups) {
-    for (const ValueId output : group.outputs) {
-      if (free.empty()) free.push_back(count++);
-      buffers[output] = free.back();
-      free.pop_back();
-    }
-    for (const ValueId input : group.inputs) {
-      if (last_reader[input] == &group) free.push_back(buffers[input]);
-    }
-    for (const ValueId output : group.outputs) {
-      if (!last_reader.contains(output)) free.push_back(buffers[output]);
-    }
-  }
-  return buffers;
-}
-
 std::vector<bool> rounded_values(const graph::Graph& graph) {
   const auto readers = graph::readers_of(graph);
   std::vector<bool> rounded(graph.values.size(), false);

@@ -73,13 +73,12 @@ class CpuBackend final : public Backend {
     using enum graph::Group::Pattern;
     const graph::Node& first = *group.nodes[0];
     if (first.as<graph::Convolution>() != nullptr) return make_recurrent_op(group, resources_);
-    if (first.as<graph::Combine>() != nullptr) return make_moe_op(group, resources_);
+    if (!experts_of(first.op).empty()) return make_moe_op(group, resources_);
     if (first.as<graph::AllGather>() != nullptr) return make_all_gather_op(first, resources_);
     switch (group.pattern) {
       case kSingle: return make_row_op(first, resources_);
       case kAttention: return make_attention_op(graph_, group, resources_);
       case kGatedDelta: return make_recurrent_op(group, resources_);
-      case kGatedDispatch: return make_moe_op(group, resources_);
       default: return make_linear_op(group, resources_);
     }
   }

@@ -7,6 +7,7 @@
 #include "support/feed.h"
 #include "support/formats.h"
 #include "support/tiny_decoder.h"
+#include "support/unfused_ops.h"
 
 namespace isoline::backends::cpu {
 namespace {
@@ -51,6 +52,10 @@ TEST_P(AgainstReference, AgreesForEveryStoredAndComputedType) {
           << name_of(stored) << " weights, --dtype " << name_of(dtype);
     }
   }
+}
+
+TEST(GeneralOps, AgreeWithTheReferenceFusedOrNot) {
+  expect_agreement(graph_of_general_ops(/*with_experts=*/true), 20, 7);
 }
 
 // Inputs of 24 bits are as good as floats, and get the tolerance of plain weights.

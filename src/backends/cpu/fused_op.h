@@ -37,13 +37,13 @@ class FusedOp {
   virtual void run(const Step& step) = 0;
 };
 
-// For kLinears, kLinearAdd, kLinearGelu and kGatedLinears.
+// For kLinears, kLinearAdd, kLinearUnary and kGatedLinears.
 std::unique_ptr<FusedOp> make_linear_op(const graph::Group& group, Resources& resources);
 std::unique_ptr<FusedOp> make_attention_op(const graph::Graph& graph, const graph::Group& group,
                                            Resources& resources);
 // For kGatedDelta, and a convolution.
 std::unique_ptr<FusedOp> make_recurrent_op(const graph::Group& group, Resources& resources);
-// For kGatedDispatch, kCombineAdd and a combine.
+// For kGatedDispatch, kCombineAdd, a dispatch and a combine.
 std::unique_ptr<FusedOp> make_moe_op(const graph::Group& group, Resources& resources);
 std::unique_ptr<FusedOp> make_all_gather_op(const graph::Node& node, Resources& resources);
 // For any other node that stands alone.

@@ -16,7 +16,7 @@ class HeadSource {
       : kernels_(resources.kernels), adapted_(resources.adapted), head_size_(head_size) {
     while (const graph::Node* node = group.producer(value)) {
       if (const auto* rope = node->as<graph::Rope>()) angles_ = resources.angles[*rope->rotary];
-      if (const auto* norm = node->as<graph::RmsNorm>()) {
+      if (const auto* norm = node->as<graph::Norm>()) {
         norm_weight_ = norm->gains();
         norm_ = node->output;
         epsilon_ = norm->epsilon;
@@ -39,10 +39,7 @@ class HeadSource {
       x = temporary;
     }
     if (angles_.data != nullptr) {
-      const float* cos = angles_.row(row).data();
-      const size_t turned = angles_.columns;
-      kernels_.rotate(x, cos, cos + turned / 2, turned / 2, temporary);
-      if (x != temporary) std::copy(x + turned, x + head_size_, temporary + turned);
+      RotaryAngles::rotate(kernels_, angles_.row(row), x, head_size_, temporary);
       x = temporary;
     }
     kernels_.encode(x, head_size_, scale, out);

@@ -18,14 +18,13 @@ struct Projection {
   size_t rounded = 0;       // Where its inputs are in the shared scratch, if it has an input form.
 };
 
-// out = silu(gate(x)) * curve(projection(x)) + residual, where the gate and the residual are
-// optional.
+// One result of the group; see Epilogue.
 struct Output {
   Projection projection;
   std::optional<Projection> gate;
   std::optional<Activation> residual;
   Activation out;
-  ActivationFn activation_fn = ActivationFn::kNone;
+  ActivationFn activation_fn = ActivationFn::kIdentity;
 };
 
 // Computes one or more outputs from one input. A task is one panel for one block of rows, or
@@ -210,13 +209,13 @@ std::unique_ptr<FusedOp> make_linear_op(const graph::Group& group, Resources& re
 
   std::vector<Output> outputs;
   if (group.pattern == graph::Group::Pattern::kGatedLinears) {
+    outputs.push_back({.projection = projection(1),
+                       .gate = projection(0),
+                       .out = activations[last.output],
+                       .activation_fn = std::get<graph::Glu>(last.op).fn});
+  } else if (const auto* unary = last.as<graph::Unary>()) {
     outputs.push_back(
-        {.projection = projection(1), .gate = projection(0), .out = activations[last.output]});
-  } else if (const auto* gelu = last.as<graph::Gelu>()) {
-    outputs.push_back(
-        {.projection = projection(0),
-         .out = activations[last.output],
-         .activation_fn = gelu->by_tanh ? ActivationFn::kGeluByTanh : ActivationFn::kGelu});
+        {.projection = projection(0), .out = activations[last.output], .activation_fn = unary->fn});
   } else if (group.pattern == graph::Group::Pattern::kLinearAdd) {
     const graph::ValueId residual = last.inputs[last.inputs[0] == first.output ? 1 : 0];
     outputs.push_back({.projection = projection(0),

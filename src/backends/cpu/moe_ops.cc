@@ -19,12 +19,14 @@ struct PanelColumns {
   }
 };
 
-// The experts' gate and up projections, and their SwiGLU. A task is one column for one batch.
+// The experts' gate and up projections and their GLU, or one projection alone. A task is one column
+// for one batch.
 class DispatchOp final : public FusedOp {
  public:
   DispatchOp(const graph::Group& group, Resources& resources)
       : resources_(resources),
-        routed_(std::span(group.nodes).first(2), resources),
+        glu_(group.nodes.back()->as<graph::Glu>()),
+        routed_(std::span(group.nodes).first(glu_ != nullptr ? 2 : 1), resources),
         out_(resources.activations[group.outputs[0]]),
         width_(matrix_of(experts_of(group.nodes[0]->op)[0])->rows()),
         panels_(ceil_div(width_, kPanelWidth)) {}
@@ -49,21 +51,25 @@ class DispatchOp final : public FusedOp {
 
   void compute(const Batch& batch, Range panels, const std::byte* prefetch_next,
                size_t thread) const {
-    const std::byte* first_up = routed_.weight(kUp, batch).panel(panels.first);
-    const float* gate = routed_.multiply(kGate, batch, panels, first_up, thread);
-    const float* up = routed_.multiply(kUp, batch, panels, prefetch_next, thread);
+    const std::byte* after_gate =
+        glu_ != nullptr ? routed_.weight(kUp, batch).panel(panels.first) : prefetch_next;
+    const float* gate = routed_.multiply(kGate, batch, panels, after_gate, thread);
+    const float* up =
+        glu_ != nullptr ? routed_.multiply(kUp, batch, panels, prefetch_next, thread) : nullptr;
+    const ActivationFn fn = glu_ != nullptr ? glu_->fn : ActivationFn::kIdentity;
     for (size_t panel = panels.first; panel < panels.end(); ++panel) {
       const size_t channel = panel * kPanelWidth;
       for (const Pick pick : routed_.picks(batch)) {
-        resources_.kernels.gate(Gate::kSilu, gate, up, std::min(kPanelWidth, width_ - channel),
-                                out_.at(pick.row, pick.slot * width_ + channel));
+        resources_.kernels.glu(fn, INFINITY, gate, up, std::min(kPanelWidth, width_ - channel),
+                               out_.at(pick.row, pick.slot * width_ + channel));
         gate += kPanelWidth;
-        up += kPanelWidth;
+        if (up != nullptr) up += kPanelWidth;
       }
     }
   }
 
   Resources& resources_;
+  const graph::Glu* glu_;
   RoutedRows routed_;
   Activation out_;
   size_t width_;
@@ -149,7 +155,7 @@ class CombineOp final : public FusedOp {
 }  // namespace
 
 std::unique_ptr<FusedOp> make_moe_op(const graph::Group& group, Resources& resources) {
-  if (group.pattern == graph::Group::Pattern::kGatedDispatch) {
+  if (group.nodes[0]->as<graph::Dispatch>() != nullptr) {
     return std::make_unique<DispatchOp>(group, resources);
   }
   return std::make_unique<CombineOp>(group, resources);

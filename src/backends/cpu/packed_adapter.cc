@@ -56,10 +56,10 @@ void PackedAdapter::add_group(const graph::Adapter& adapter,
     const graph::LoraDelta* delta = adapter.find(*node);
     if (delta == nullptr) continue;
     PackedDelta& packed = deltas_[node->output];
-    if (node->as<graph::RmsNorm>() != nullptr) {
-      const auto norm = std::get<graph::RmsNorm>(adapter.apply(*node));
+    if (node->as<graph::Norm>() != nullptr) {
+      const auto norm = std::get<graph::Norm>(adapter.apply(*node));
       packed.norm_weight = norm.gains();
-      if (norm.bias) packed.bias = norm.bias->read_all();
+      packed.bias = norm.biases();
       continue;
     }
     if (delta->weight) packed.weight = add_matrix(*delta->weight, delta->weight->dtype());

@@ -3,6 +3,7 @@
 #include <map>
 #include <vector>
 
+#include "backends/cpu/kernels/kernels.h"
 #include "backends/interface/step.h"
 #include "base/thread_pool.h"
 #include "graph/graph.h"
@@ -19,6 +20,14 @@ class RotaryAngles {
 
   // A row for each token: the cosines, then the sines. It stays in place from step to step.
   MatrixView operator[](const graph::Rotary& rotary) const { return tables_.at(&rotary).view(); }
+
+  // Turns one head of a row, which may be in place.
+  static void rotate(const Kernels& kernels, std::span<const float> angles, const float* head,
+                     size_t size, float* out) {
+    const size_t half = angles.size() / 2;
+    kernels.rotate(head, angles.data(), &angles[half], half, out);
+    if (head != out) std::copy(head + angles.size(), head + size, out + angles.size());
+  }
 
  private:
   std::map<const graph::Rotary*, Matrix> tables_;

@@ -76,23 +76,36 @@ RowOp::Fill embed(const graph::Embedding& op, graph::ValueId node, const Activat
   };
 }
 
-RowOp::Fill normalize(const graph::RmsNorm& op, graph::ValueId node, const Activation& x,
+RowOp::Fill normalize(const graph::Norm& op, graph::ValueId node, const Activation& x,
                       const Activation& out, const Resources& resources) {
-  PackedDelta own{.norm_weight = op.gains()};
-  if (op.bias) own.bias = op.bias->read_all();
-  return [&resources, node, x, out, own, epsilon = op.epsilon](const Step& /*step*/, size_t row,
-                                                               size_t /*thread*/) {
+  const PackedDelta own{.norm_weight = op.gains(), .bias = op.biases()};
+  return [&resources, node, x, out, own, epsilon = op.epsilon, kind = op.kind](
+             const Step& /*step*/, size_t row, size_t /*thread*/) {
     const PackedDelta* delta = resources.adapted.delta_of(out.value.axis, row, node);
     const PackedDelta& norm = delta != nullptr ? *delta : own;
     const size_t size = norm.norm_weight.size();
     for (size_t i = 0; i < x.value.width; i += size) {
-      if (norm.bias.empty()) {
+      if (kind == graph::Norm::Kind::kRms) {
         resources.kernels.rms_norm(x.floats(row, i), norm.norm_weight.data(), size, epsilon,
                                    out.at(row, i));
       } else {
         resources.kernels.layer_norm(x.floats(row, i), norm.norm_weight.data(), norm.bias.data(),
                                      size, epsilon, out.at(row, i));
       }
+    }
+  };
+}
+
+RowOp::Fill rope(const graph::Rope& op, const Activation& x, const Activation& out,
+                 Resources& resources) {
+  const size_t size = op.head_size;
+  resources.thread_scratch.reserve(size * sizeof(float));
+  return [&resources, x, out, size, angles = resources.angles[*op.rotary]](
+             const Step& /*step*/, size_t row, size_t thread) {
+    auto* head = resources.thread_scratch.at<float>(thread, 0);
+    for (size_t i = 0; i < x.value.width; i += size) {
+      RotaryAngles::rotate(resources.kernels, angles.row(row), x.floats(row, i), size, head);
+      resources.kernels.encode(head, size, 1, out.at(row, i));
     }
   };
 }
@@ -124,8 +137,14 @@ RowOp::Fill route(graph::TopKRouter op, const Activation& x, const Activation& o
     const std::span best(resources.thread_scratch.at<uint32_t>(thread, experts * sizeof(float)),
                          op.top_k);
     choose_largest({logits, experts}, best);
-    float total = kernels.exponentiate(logits, experts, kernels.maximum(logits, experts), 1,
-                                       as_floats(powers));
+    float total = 1;
+    if (op.scoring == graph::TopKRouter::Scoring::kSoftmax) {
+      total = kernels.exponentiate(logits, experts, kernels.maximum(logits, experts), 1,
+                                   as_floats(powers));
+    } else {
+      kernels.glu(ActivationFn::kSigmoid, INFINITY, logits, nullptr, experts, as_floats(powers));
+      if (!kernels.all_finite(powers, experts)) total = NAN;
+    }
     // A NaN must not be lost with an expert that was not chosen.
     if (op.renormalize && !std::isnan(total)) {
       total = 0;
@@ -147,10 +166,21 @@ RowOp::Fill slice(graph::Slice op, const Activation& x, const Activation& out,
   };
 }
 
-RowOp::Fill gate(Gate kind, const Activation& gates, const Activation& x, const Activation& out,
-                 const Kernels& kernels) {
-  return [&kernels, kind, gates, x, out](const Step& /*step*/, size_t row, size_t /*thread*/) {
-    kernels.gate(kind, gates.floats(row), x.floats(row), x.value.width, out.at(row));
+// With one input, it is a unary op.
+RowOp::Fill glu(graph::Glu op, const std::vector<Activation>& in, const Activation& out,
+                const Kernels& kernels) {
+  return [&kernels, op, in, out](const Step& /*step*/, size_t row, size_t /*thread*/) {
+    kernels.glu(op.fn, op.clamp, in[0].floats(row), in.size() > 1 ? in[1].floats(row) : nullptr,
+                out.value.width, out.at(row));
+  };
+}
+
+// By `factor`, or by the one column of `factors`.
+RowOp::Fill scale(const Activation& x, float factor, const std::optional<Activation>& factors,
+                  const Activation& out, const Kernels& kernels) {
+  return [&kernels, x, factor, factors, out](const Step& /*step*/, size_t row, size_t /*thread*/) {
+    kernels.encode(x.floats(row), x.value.width, factors ? *factors->floats(row) : factor,
+                   out.at(row));
   };
 }
 
@@ -211,21 +241,23 @@ std::unique_ptr<FusedOp> make_row_op(const graph::Node& node, Resources& resourc
       [&](const graph::Embedding& op) { return embed(op, node.output, out, resources); },
       [&](const graph::Input& op) { return take_features(op, out, kernels); },
       [&](const graph::Inject& op) { return inject(op, in[0], out, kernels); },
-      [&](const graph::RmsNorm& op) { return normalize(op, node.output, in[0], out, resources); },
+      [&](const graph::Norm& op) { return normalize(op, node.output, in[0], out, resources); },
       [&](const graph::TopKRouter& op) { return route(op, in[0], out, resources); },
       [&](const graph::Slice& op) { return slice(op, in[0], out, kernels); },
-      [&](const graph::SwiGlu&) { return gate(Gate::kSilu, in[0], in[1], out, kernels); },
-      [&](const graph::SigmoidGate&) {
-        const Gate kind = in[0].value.width == 1 ? Gate::kOneSigmoid : Gate::kSigmoid;
-        return gate(kind, in[0], in[1], out, kernels);
+      [&](const graph::Rope& op) { return rope(op, in[0], out, resources); },
+      [&](const graph::Unary& op) { return glu({op.fn}, in, out, kernels); },
+      [&](const graph::Glu& op) { return glu(op, in, out, kernels); },
+      [&](const graph::Mul&) {
+        return in[0].value.width == 1 ? scale(in[1], 1, in[0], out, kernels)
+                                      : glu({ActivationFn::kIdentity}, in, out, kernels);
       },
+      [&](const graph::Scale& op) { return scale(in[0], op.factor, std::nullopt, out, kernels); },
       [&](const graph::Add&) { return add(in[0], in[1], out, kernels); },
       [&](const graph::SelectOutputs&) { return join(in[0], out, kernels); },
       [&](const graph::PatchMerge&) { return join(in[0], out, kernels); },
       [&](const graph::Concat&) { return concat(in, out, kernels); },
       [&](const auto& /*other*/) -> RowOp::Fill {
-        fail("{}: the CPU backend runs {} only as part of a fused group", node.name,
-             graph::name_of(node.op));
+        fail("{}: {} does not work row by row", node.name, graph::name_of(node.op));
       },
   };
   return std::make_unique<RowOp>(out, resources.pool, std::visit(fill_for, node.op));

@@ -90,7 +90,7 @@ NodeParameters ParameterLoader::load_node(const graph::Graph& graph, const graph
     return floats({1, weight.columns()}, [&](size_t /*index*/) { return weight.read_all(); });
   };
   const Overloaded visitor{
-      [&](const graph::RmsNorm& norm) {
+      [&](const graph::Norm& norm) {
         out.first =
             floats({1, norm.weight.columns()}, [&](size_t /*index*/) { return norm.gains(); });
         if (norm.bias) out.bias = vector(*norm.bias);

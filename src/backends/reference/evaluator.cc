@@ -28,12 +28,13 @@ float dot(std::span<const float> a, std::span<const float> b) {
   return std::accumulate(sums.begin(), sums.end(), rest);
 }
 
-Matrix rms_norm(const graph::RmsNorm& op, Matrix x) {
+Matrix normalize(const graph::Norm& op, Matrix x) {
   const std::vector<float> weight = op.gains();
-  const std::vector<float> bias = op.bias ? op.bias->read_all() : std::vector<float>(weight.size());
+  const std::vector<float> bias = op.biases();
+  const bool centres = op.kind == graph::Norm::Kind::kLayer;
   for (size_t start = 0; start < x.values().size(); start += weight.size()) {
     const std::span<float> run = x.values().subspan(start, weight.size());
-    const double total = op.bias ? std::accumulate(run.begin(), run.end(), 0.0) : 0;
+    const double total = centres ? std::accumulate(run.begin(), run.end(), 0.0) : 0;
     for (float& element : run)
       element -= static_cast<float>(total / static_cast<double>(run.size()));
     const float scale = 1 / std::sqrt(dot(run, run) / static_cast<float>(run.size()) + op.epsilon);
@@ -98,14 +99,33 @@ Matrix input(const graph::Input& op, const Step& step) {
   return inject({op.first, true}, Matrix(step.tokens.size(), op.width), step);
 }
 
-Matrix gelu(const graph::Gelu& op, Matrix x) {
-  for (float& element : x.values()) {
-    const double z = element;
-    const double slope = std::sqrt(2 / std::numbers::pi);
-    const double sign = op.by_tanh ? std::tanh(slope * (z + 0.044715 * z * z * z))
-                                   : std::erf(z / std::numbers::sqrt2);
-    element = static_cast<float>(z * (1 + sign) / 2);
+double activate(ActivationFn fn, double x) {
+  const double slope = std::sqrt(2 / std::numbers::pi);
+  switch (fn) {
+    case ActivationFn::kIdentity: return x;
+    case ActivationFn::kSilu: return x / (1 + std::exp(-x));
+    case ActivationFn::kSigmoid: return 1 / (1 + std::exp(-x));
+    case ActivationFn::kGelu: return x * (1 + std::erf(x / std::numbers::sqrt2)) / 2;
+    case ActivationFn::kGeluByTanh:
+      return x * (1 + std::tanh(slope * (x + 0.044715 * x * x * x))) / 2;
   }
+  return NAN;
+}
+
+Matrix unary(graph::Unary op, Matrix x) {
+  for (float& element : x.values()) element = static_cast<float>(activate(op.fn, element));
+  return x;
+}
+
+Matrix glu(graph::Glu op, const Matrix& gates, const Matrix& ups) {
+  return combine(gates, ups, [op](float gate, float up) {
+    return static_cast<float>(activate(op.fn, std::min(gate, op.clamp)) *
+                              std::clamp(up, -op.clamp, op.clamp));
+  });
+}
+
+Matrix scaled(Matrix x, float factor) {
+  for (float& element : x.values()) element *= factor;
   return x;
 }
 
@@ -122,12 +142,10 @@ Matrix slice(const graph::Slice& op, const Matrix& x) {
   return y;
 }
 
-Matrix sigmoid_gate(const Matrix& gate, Matrix x) {
-  const size_t repeats = x.columns() / gate.columns();
-  for (size_t i = 0; i < x.values().size(); ++i) {
-    x.values()[i] /= 1 + std::exp(-gate.values()[i / repeats]);
-  }
-  return x;
+Matrix multiply(const Matrix& a, Matrix b) {
+  const size_t repeats = b.columns() / a.columns();
+  for (size_t i = 0; i < b.values().size(); ++i) b.values()[i] *= a.values()[i / repeats];
+  return b;
 }
 
 Matrix route(const graph::TopKRouter& op, const Matrix& logits) {
@@ -142,7 +160,11 @@ Matrix route(const graph::TopKRouter& op, const Matrix& logits) {
     std::ranges::sort(experts);
 
     std::vector<float> shares(own.begin(), own.end());
-    softmax(shares);
+    if (op.scoring == graph::TopKRouter::Scoring::kSoftmax) {
+      softmax(shares);
+    } else {
+      for (float& x : shares) x = static_cast<float>(activate(ActivationFn::kSigmoid, x));
+    }
     float total = 0;
     for (const size_t expert : experts) total += shares[expert];
     for (size_t slot = 0; slot < op.top_k; ++slot) {
@@ -157,11 +179,10 @@ Matrix route(const graph::TopKRouter& op, const Matrix& logits) {
 
 Matrix Evaluator::evaluate(const graph::Op& op, std::span<const Matrix* const> inputs,
                            const Step& step) {
-  const auto swiglu = [](float gate, float up) { return gate / (1 + std::exp(-gate)) * up; };
   return std::visit(
       Overloaded{
           [&](const graph::Embedding& embedding) { return embed(embedding, step); },
-          [&](const graph::RmsNorm& norm) { return rms_norm(norm, *inputs[0]); },
+          [&](const graph::Norm& norm) { return normalize(norm, *inputs[0]); },
           [&](const graph::Linear& projection) { return linear(projection, *inputs[0]); },
           [&](const graph::Rope& rotation) { return rope(rotation, *inputs[0], step); },
           [&](const graph::Attention& attention) {
@@ -174,15 +195,16 @@ Matrix Evaluator::evaluate(const graph::Op& op, std::span<const Matrix* const> i
           [&](const graph::Dispatch&) { return apply_experts(op, *inputs[0], *inputs[1]); },
           [&](const graph::Combine&) { return apply_experts(op, *inputs[0], *inputs[1]); },
           [&](const graph::Slice& columns) { return slice(columns, *inputs[0]); },
-          [&](const graph::SigmoidGate&) { return sigmoid_gate(*inputs[0], *inputs[1]); },
-          [&](const graph::SwiGlu&) { return combine(*inputs[0], *inputs[1], swiglu); },
+          [&](const graph::Unary& kind) { return unary(kind, *inputs[0]); },
+          [&](const graph::Glu& kind) { return glu(kind, *inputs[0], *inputs[1]); },
+          [&](const graph::Mul&) { return multiply(*inputs[0], *inputs[1]); },
+          [&](const graph::Scale& scale) { return scaled(*inputs[0], scale.factor); },
           [&](const graph::Add&) { return combine(*inputs[0], *inputs[1], std::plus()); },
           [&](const graph::SelectOutputs&) { return join(1, *inputs[0], step); },
           [&](const graph::PatchMerge& rows) { return join(rows.count, *inputs[0], step); },
           [&](const graph::Concat&) { return concat(inputs); },
           [&](const graph::Input& columns) { return input(columns, step); },
           [&](const graph::Inject& columns) { return inject(columns, *inputs[0], step); },
-          [&](const graph::Gelu& kind) { return gelu(kind, *inputs[0]); },
           [](const graph::AllGather&) -> Matrix { fail("the reference runs only whole graphs"); },
       },
       op);

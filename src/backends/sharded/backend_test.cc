@@ -216,7 +216,7 @@ TEST_F(Faults, TheSelfCheckFindsOneRanksWrongWeights) {
 }
 
 TEST_F(Faults, RanksThatDisagreeAreNamed) {
-  const auto edit = [](graph::Op& op) { std::get<graph::RmsNorm>(op).offset = 0.1F; };
+  const auto edit = [](graph::Op& op) { std::get<graph::Norm>(op).offset = 0.1F; };
   EXPECT_THAT(self_check_of({graph_, {3}, options_, false, in_node("1.norm1", edit)}),
               HasSubstr("ranks 0 and 2 disagree on 1.norm1"));
 }

@@ -9,13 +9,13 @@
 namespace isoline::engine {
 namespace {
 
-checkpoint::HeldTensors extract_item(checkpoint::HeldTensors& tensors) {
-  checkpoint::HeldTensors item;
+checkpoint::HeldTensors extract_tower(checkpoint::HeldTensors& tensors) {
+  checkpoint::HeldTensors tower;
   for (auto next = tensors.begin(); next != tensors.end();) {
     const auto tensor = next++;
-    if (has_dotted_part(tensor->first, "visual")) item.insert(tensors.extract(tensor));
+    if (has_dotted_part(tensor->first, "visual")) tower.insert(tensors.extract(tensor));
   }
-  return item;
+  return tower;
 }
 
 std::shared_ptr<const backends::LoadedAdapter> load_language(Runtime& runtime,
@@ -47,16 +47,16 @@ BoundAdapter read_adapter(Runtime& runtime, const AdapterSource& given,
   auto [tensors, digest] = files.read();
   ThreadPool pool(files.config().use_dora ? runtime.pool().size() : 1);
   // With the tower left out on purpose, its part of the adapter can change no answer.
-  checkpoint::HeldTensors item;
-  if (source.model.tower || !options.media.wants_tower()) item = extract_item(tensors);
+  checkpoint::HeldTensors tower;
+  if (source.model.tower || !options.media.wants_tower()) tower = extract_tower(tensors);
   const std::optional<DType> rounding = runtime.backend().rounding().weights;
   graph::Adapter adapter;
-  if (!tensors.empty() || item.empty() || !source.model.tower) {
+  if (!tensors.empty() || tower.empty() || !source.model.tower) {
     adapter = graph::bind_adapter(source.model.graph, files.config(), tensors, pool, rounding);
   }
-  if (!item.empty() && source.model.tower) {
+  if (!tower.empty() && source.model.tower) {
     adapter.deltas.merge(
-        graph::bind_adapter(source.model.tower->graph, files.config(), item, pool, rounding)
+        graph::bind_adapter(source.model.tower->graph, files.config(), tower, pool, rounding)
             .deltas);
   }
   if (adapter.rank() > options.lora.max_rank && !given.any_rank) {

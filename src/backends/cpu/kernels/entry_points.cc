@@ -28,7 +28,7 @@ extern constinit const Kernels kKernels{
     .encode = encode,
     .rms_norm = rms_norm,
     .layer_norm = layer_norm,
-    .gate = gate,
+    .glu = glu,
     .add = add,
     .rotate = rotate,
     .all_finite = all_finite,

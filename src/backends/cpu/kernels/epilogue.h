@@ -25,6 +25,13 @@ template <size_t kCount>
   each<kCount>([&](size_t v) { x[v] += load(terms + v * kLanes); });
 }
 
+template <size_t kCount>
+[[gnu::always_inline]] inline void activate_all(ActivationFn fn, Floats (&x)[kCount]) {
+  if (fn == ActivationFn::kIdentity) return;
+  if (fn == ActivationFn::kSilu) return silu_all(x);
+  each<kCount>([&](size_t v) { x[v] = activate(fn, x[v]); });
+}
+
 // Finishes kCount vectors of a row, from `channel` on.
 template <size_t kCount>
 [[gnu::always_inline]] inline void finish_vectors(const Epilogue& e, size_t row, size_t channel) {
@@ -32,16 +39,13 @@ template <size_t kCount>
   Floats y[kCount];
   each<kCount>([&](size_t v) { y[v] = load(e.sums + start + v * kLanes); });
   if (e.bias != nullptr) add_to(y, e.bias + channel);
-  if (e.activation_fn != ActivationFn::kNone) {
-    each<kCount>([&](size_t v) {
-      y[v] = e.activation_fn == ActivationFn::kGelu ? gelu(y[v]) : gelu_by_tanh(y[v]);
-    });
-  }
-  if (e.gate != nullptr) {
+  if (e.gate == nullptr) {
+    activate_all(e.activation_fn, y);
+  } else {
     Floats gate[kCount];
     each<kCount>([&](size_t v) { gate[v] = load(e.gate + start + v * kLanes); });
     if (e.gate_bias != nullptr) add_to(gate, e.gate_bias + channel);
-    silu_all(gate);
+    activate_all(e.activation_fn, gate);
     each<kCount>([&](size_t v) { y[v] *= gate[v]; });
   }
   if (e.residual != nullptr) add_to(y, e.residual + row * e.residual_stride + channel);

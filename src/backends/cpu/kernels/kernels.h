@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backends/interface/quant_blocks.h"
+#include "base/activation_fn.h"
 #include "base/dtype.h"
 
 // The arithmetic of the CPU backend, compiled once for each instruction set. Every set gives the
@@ -137,10 +138,8 @@ struct ScaledSums {
   bool accumulate;
 };
 
-enum class ActivationFn : uint8_t { kNone, kGelu, kGeluByTanh };
-
-// Turns the sums of one panel into results: out = silu(gate + gate_bias) * curve(sums + bias) +
-// residual. Any pointer but `sums` and `out` may be null, which drops its part of the formula.
+// Turns the sums of one panel into results: out = fn(sums + bias) + residual, or with a gate,
+// fn(gate + gate_bias) * (sums + bias) + residual. Any pointer but `sums` and `out` may be null.
 struct Epilogue {
   size_t rows;
   const float* sums;  // [rows][kPanelWidth]
@@ -178,13 +177,6 @@ struct Partial {
   Softmax* softmax;
   float* values;
   size_t stride;  // In floats.
-};
-
-// What a gate makes of its input, before multiplying by it.
-enum class Gate : uint8_t {
-  kSilu,
-  kSigmoid,
-  kOneSigmoid,  // Of the first element, for all.
 };
 
 // The columns of a recurrent state are padded to a multiple of this.
@@ -240,8 +232,9 @@ struct Kernels {
                    Destination out);
   void (*layer_norm)(const float* x, const float* weight, const float* bias, size_t count,
                      float epsilon, Destination out);
-  // out = gate(gates) * x
-  void (*gate)(Gate kind, const float* gates, const float* x, size_t count, Destination out);
+  // See graph::Glu. Without `up`, it is graph::Unary.
+  void (*glu)(ActivationFn fn, float clamp, const float* gates, const float* up, size_t count,
+              Destination out);
   // out = a + b * scale. May work in place.
   void (*add)(const float* a, const float* b, float scale, size_t count, Destination out);
   // Turns x[j] and x[j + half] by the angle of cos[j] and sin[j]. May work in place.

@@ -161,7 +161,8 @@ TEST_P(KernelTest, SiluIsAccurateAndDoesNotOverflow) {
   std::vector<float> x = numbers.ordinary(kRows * kPanelWidth, 30);
   std::ranges::copy(std::array{0.0F, 1e-20F, 200.0F, 3e38F, -3e38F}, x.begin());
   const std::vector<float> ones(x.size(), 1);
-  const std::vector<float> y = finish({.rows = kRows, .sums = ones.data(), .gate = x.data()});
+  const std::vector<float> y = finish(
+      {.rows = kRows, .sums = ones.data(), .gate = x.data(), .activation_fn = ActivationFn::kSilu});
   for (size_t i = 0; i < x.size(); ++i) {
     const double exact = x[i] / (1 + std::exp(-double{x[i]}));
     ASSERT_NEAR(y[i], exact, 15 * kRounding * std::abs(exact)) << x[i];
@@ -170,17 +171,17 @@ TEST_P(KernelTest, SiluIsAccurateAndDoesNotOverflow) {
 
 // To the same tolerance as that.
 TEST_P(KernelTest, GatesFollowTheirFormulas) {
-  for (const Gate kind : {Gate::kSilu, Gate::kSigmoid, Gate::kOneSigmoid}) {
+  for (const ActivationFn fn : {ActivationFn::kSilu, ActivationFn::kSigmoid}) {
     for (size_t count = 1; count <= kLongestRow; ++count) {
-      std::vector<float> gates = numbers.ordinary(kind == Gate::kOneSigmoid ? 1 : count, 30);
+      std::vector<float> gates = numbers.ordinary(count, 30);
       if (count % 5 == 0) gates.back() *= 1e36F;
       const std::vector<float> x = numbers.ordinary(count);
       const std::vector<float> y = written(count, Encoding::kF32, [&](Destination out) {
-        kernels.gate(kind, gates.data(), x.data(), count, out);
+        kernels.glu(fn, INFINITY, gates.data(), x.data(), count, out);
       });
       for (size_t i = 0; i < count; ++i) {
-        const double gate = gates[i % gates.size()];
-        const double exact = x[i] * (kind == Gate::kSilu ? gate : 1) / (1 + std::exp(-gate));
+        const double gate = gates[i];
+        const double exact = x[i] * (fn == ActivationFn::kSilu ? gate : 1) / (1 + std::exp(-gate));
         ASSERT_NEAR(y[i], exact, 15 * kRounding * std::abs(exact)) << gate;
       }
     }

@@ -40,18 +40,15 @@ inline void layer_norm(const float* x, const float* weight, const float* bias, s
   }
 }
 
-inline void gate(Gate kind, const float* gates, const float* x, size_t count, Destination out) {
-  const auto multiply_by = [&](const auto& factor) {
-    for (size_t i = 0; i < count; i += kLanes) {
-      store(load(x + i, count - i) * factor(i), out, i, count - i);
-    }
-  };
-  if (kind == Gate::kOneSigmoid) {
-    multiply_by([factor = sigmoid(splat(*gates))](size_t /*i*/) { return factor; });
-  } else if (kind == Gate::kSigmoid) {
-    multiply_by([&](size_t i) { return sigmoid(load(gates + i, count - i)); });
-  } else {
-    multiply_by([&](size_t i) { return silu(load(gates + i, count - i)); });
+[[gnu::flatten]] inline void glu(ActivationFn fn, float clamp, const float* gates, const float* up,
+                                 size_t count, Destination out) {
+  const auto at_most = [](Floats x, Floats limit) {
+    return x > limit ? limit : x;
+  };  // Keeps a NaN.
+  for (size_t i = 0; i < count; i += kLanes) {
+    Floats y = activate(fn, at_most(load(gates + i, count - i), splat(clamp)));
+    if (up != nullptr) y *= -at_most(-at_most(load(up + i, count - i), splat(clamp)), splat(clamp));
+    store(y, out, i, count - i);
   }
 }
 

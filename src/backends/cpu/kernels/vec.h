@@ -267,6 +267,13 @@ inline Floats gelu(Floats x) {
   return x * (x < Floats{} ? tail : splat(1) - tail);
 }
 
+inline Floats activate(ActivationFn fn, Floats x) {
+  if (fn == ActivationFn::kIdentity) return x;
+  if (fn == ActivationFn::kSilu) return silu(x);
+  if (fn == ActivationFn::kSigmoid) return sigmoid(x);
+  return fn == ActivationFn::kGelu ? gelu(x) : gelu_by_tanh(x);
+}
+
 // log(1 + exp(x)), from log(1 + y) = 2 atanh(s), where s = y / (2 + y) is at most a third.
 inline Floats softplus(Floats x) {
   const Floats decay = decay_of(x);

@@ -169,7 +169,9 @@ Tensor lower_route(const graph::TopKRouter& op, const Tensor& logits) {
     return reshape(sum(select(is_in_slot, by_expert, 0), 2), {rows, op.top_k});
   };
   const Tensor numbers = by_slot(convert(iota(program, dims, 2), kF32));
-  const Tensor shares = by_slot(reshape(softmax(logits), {rows, 1, experts}));
+  const bool by_softmax = op.scoring == graph::TopKRouter::Scoring::kSoftmax;
+  const Tensor shares =
+      by_slot(reshape(by_softmax ? softmax(logits) : sigmoid(logits), {rows, 1, experts}));
   return concat({numbers, op.renormalize ? shares / sum(shares, 1) : shares}, 1);
 }
 

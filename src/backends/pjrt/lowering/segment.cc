@@ -7,12 +7,11 @@ namespace {
 
 using enum Feed::Kind;
 
-Tensor lower_norm(Scope& scope, const graph::RmsNorm& op, const NodeParameters& own,
-                  const Tensor& x) {
+Tensor lower_norm(Scope& scope, const graph::Norm& op, const NodeParameters& own, const Tensor& x) {
   const size_t size = op.weight.columns();
   const auto count = static_cast<double>(size);
   Tensor runs = reshape(x, {x.type.count() / size, size});
-  if (own.bias) runs = runs - sum(runs, 1) / count;
+  if (op.kind == graph::Norm::Kind::kLayer) runs = runs - sum(runs, 1) / count;
   const Tensor scale = 1 / unary("sqrt", sum(runs * runs, 1) / count + op.epsilon);
   runs = runs * scale;
   runs = runs * scope.parameter(own.first);
@@ -46,9 +45,18 @@ Tensor lower_slice(const graph::Slice& op, const Tensor& x) {
   return reshape(part, {x.dim(0), periods * op.count});
 }
 
-Tensor lower_gate(const Tensor& gate, const Tensor& x) {
-  const Tensor runs = reshape(x, {x.dim(0), gate.dim(1), x.dim(1) / gate.dim(1)});
-  return reshape(runs * reshape(sigmoid(gate), {x.dim(0), gate.dim(1), 1}), x.dims());
+Tensor activated(ActivationFn fn, const Tensor& x) {
+  if (fn == ActivationFn::kIdentity) return x;
+  if (fn == ActivationFn::kSilu) return silu(x);
+  return fn == ActivationFn::kSigmoid ? sigmoid(x) : gelu(x, fn == ActivationFn::kGeluByTanh);
+}
+
+Tensor lower_glu(const graph::Glu& op, Tensor gate, Tensor up) {
+  if (std::isfinite(op.clamp)) {
+    gate = binary("minimum", gate, op.clamp);
+    up = binary("minimum", binary("maximum", up, -op.clamp), op.clamp);
+  }
+  return activated(op.fn, gate) * up;
 }
 
 Tensor lower_join(Scope& scope, size_t count, const Tensor& x) {
@@ -67,7 +75,7 @@ Tensor lower_node(Scope& scope, const graph::Node& node, const NodeParameters& o
         return slice(scope.feed(kFeatures), 1, {1 + op.first, op.width});
       },
       [&](const graph::Inject& op) { return lower_inject(scope, op, x[0]); },
-      [&](const graph::RmsNorm& op) { return lower_norm(scope, op, own, x[0]); },
+      [&](const graph::Norm& op) { return lower_norm(scope, op, own, x[0]); },
       [&](const graph::Linear&) { return lower_linear(scope, own, x[0]); },
       [&](const graph::Rope& op) { return lower_rope(scope, op, x[0]); },
       [&](const graph::Attention& op) { return lower_attention(scope, op, own, x); },
@@ -77,9 +85,10 @@ Tensor lower_node(Scope& scope, const graph::Node& node, const NodeParameters& o
       [&](const graph::Dispatch&) { return lower_experts(scope, own, x, false); },
       [&](const graph::Combine&) { return lower_experts(scope, own, x, true); },
       [&](const graph::Slice& op) { return lower_slice(op, x[0]); },
-      [&](const graph::SwiGlu&) { return silu(x[0]) * x[1]; },
-      [&](const graph::SigmoidGate&) { return lower_gate(x[0], x[1]); },
-      [&](const graph::Gelu& op) { return gelu(x[0], op.by_tanh); },
+      [&](const graph::Unary& op) { return activated(op.fn, x[0]); },
+      [&](const graph::Glu& op) { return lower_glu(op, x[0], x[1]); },
+      [&](const graph::Mul&) { return x[0] * x[1]; },
+      [&](const graph::Scale& op) { return x[0] * op.factor; },
       [&](const graph::Add&) { return x[0] + x[1]; },
       [&](const graph::SelectOutputs&) { return lower_join(scope, 1, x[0]); },
       [&](const graph::PatchMerge& op) { return lower_join(scope, op.count, x[0]); },

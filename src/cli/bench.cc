@@ -21,6 +21,17 @@ using measure::Workload;
 constexpr size_t kMaxProbeBytes = size_t{2} << 30U;
 constexpr std::array kPhases{"prefill", "decode", "tower"};
 
+// The limit is the device's own, or else the host's, whichever kernels ISOLINE_ISA chose.
+std::function<backends::Limits()> limits_of(backends::Backend& backend,
+                                            measure::Arithmetic arithmetic, size_t bytes,
+                                            ThreadPool& pool) {
+  if (backend.measure_limits()) return [&backend] { return *backend.measure_limits(); };
+  const auto probe = std::make_shared<measure::LimitProbe>(
+      *backends::cpu::supported_kernels().back(), arithmetic,
+      std::min({bytes, kMaxProbeBytes, available_memory() / 4}), pool);
+  return [probe] { return probe->measure(); };
+}
+
 void print_row(const Throughput& result) {
   const measure::Samples& rate = result.tokens_per_second;
   std::cout << fmt::format(
@@ -121,12 +132,9 @@ class Bench final : public Command {
     const backends::Rounding rounding = runtime.backend().rounding();
     const measure::Cost step(graph, rounding, {Workload::Phase::kDecode, 1, 0, 1});
     const measure::Arithmetic arithmetic(graph, rounding);
-    // The limit is the machine's, whichever kernels ISOLINE_ISA chose.
-    const measure::LimitProbe probe(
-        *backends::cpu::supported_kernels().back(), arithmetic,
-        std::min({static_cast<size_t>(step.bytes), kMaxProbeBytes, available_memory() / 4}),
-        runtime.pool());
-    const measure::MachineLimits limits = probe.measure();
+    const auto measure_limits =
+        limits_of(runtime.backend(), arithmetic, static_cast<size_t>(step.bytes), runtime.pool());
+    const backends::Limits limits = measure_limits();
     Json report = {
         {"model", options_.model},
         {"dtype", name_of(runtime.source().dtype)},
@@ -145,8 +153,8 @@ class Bench final : public Command {
                                fmt::format("over {} runs", repeats_), "limit", "share", "bound by");
     }
 
-    const measure::ThroughputMeter meter{graph, runtime.backend(), runtime.plan().capacity, probe,
-                                         adapters.all()};
+    const measure::ThroughputMeter meter{graph, runtime.backend(), runtime.plan().capacity,
+                                         measure_limits, adapters.all()};
     const auto record = [&](const Throughput& result) {
       report["results"].push_back(to_json(result));
       if (!json_) print_row(result);
@@ -166,12 +174,11 @@ class Bench final : public Command {
       fail("that image has {} tokens, and there is room for {}", side * side, vision->max_tokens());
     }
     const graph::Graph& graph = vision->tower().graph;
-    const measure::LimitProbe probe(*backends::cpu::supported_kernels().back(),
-                                    {graph, vision->backend().rounding()}, kMaxProbeBytes / 8,
-                                    runtime.pool());
+    const auto measure_limits = limits_of(vision->backend(), {graph, vision->backend().rounding()},
+                                          kMaxProbeBytes / 8, runtime.pool());
     const size_t patches = backends::PatchStep::capacity_for(graph, side * side).tokens;
-    return measure::ThroughputMeter{graph, vision->backend(), runtime.plan().tower, probe}.measure(
-        {Workload::Phase::kTower, 1, 0, patches}, repeats_, profile_);
+    return measure::ThroughputMeter{graph, vision->backend(), runtime.plan().tower, measure_limits}
+        .measure({Workload::Phase::kTower, 1, 0, patches}, repeats_, profile_);
   }
 
   std::vector<Workload> plan(size_t max_model_len) const {

@@ -4,7 +4,6 @@
 
 #include <set>
 
-#include "backends/cpu/precision.h"
 #include "base/json.h"
 #include "base/machine.h"
 #include "engine/loading/memory_plan.h"
@@ -139,13 +138,14 @@ Json describe_memory(const engine::ModelSource& source, const engine::Options& o
 
 // As if each were a process, on a machine of its own.
 Json describe_ranks(const engine::ModelSource& source, const engine::Options& options) {
-  const graph::Layout layout = engine::ShardPlacement::whole(options).layout;
+  const engine::ShardPlacement whole = engine::ShardPlacement::whole(options);
+  const graph::Layout layout = whole.layout;
   const backends::Rounding rounding =
-      backends::cpu::Precision(engine::cpu_options(source, options, {})).rounding();
+      whole.device->rounding(engine::language_options(source, options, {}, 0));
   Json ranks = Json::array();
   for (size_t rank = 0; rank < layout.ranks() && layout.ranks() > 1; ++rank) {
     const backends::Footprint own =
-        engine::MemoryEstimate(source, options, {layout, {rank, 1}}).footprint;
+        engine::MemoryEstimate(source, options, {whole.device, layout, {rank, 1}}).footprint;
     const measure::Traffic traffic(source.model.graph, layout, rank, rounding);
     ranks.push_back({{"weights", own.weights},
                      {"cache_per_token", own.per_block / backends::kBlockTokens},

@@ -115,8 +115,9 @@ std::unique_ptr<RequestState> Admission::make_work(Request request) {
         {params.max_tokens.value_or(room), room, runtime_.input_processor().longest_reply()});
     if (!params.seed)
       params.seed = static_cast<int64_t>(RandomStream(base_seed_).bits(submitted_++));
-    work = std::make_unique<Generation>(std::move(request), runtime_.input_processor(),
-                                        runtime_.options().logprobs_mode);
+    work =
+        std::make_unique<Generation>(std::move(request), runtime_.input_processor(),
+                                     runtime_.vocabulary_size(), runtime_.options().logprobs_mode);
   }
   work->sequence().priority = priority;
   work->sequence().cache_namespace = cache_namespace;

@@ -9,27 +9,28 @@
 
 namespace isoline::engine {
 
-// Turns the scheduler's plan into a backend's step, and that step's rows into updates.
+// One step, from the scheduler's plan to the updates that its samples give. Its jobs may end, or be
+// cancelled, while it runs.
 class Batch {
  public:
   // Takes an update, and marks its job as ended if it is the last.
   using Post = std::function<void(Sequence*, Update)>;
 
-  // `on_deferred` is called, from any thread, when `read_deferred` has something to post.
-  Batch(Jobs& jobs, const AdapterFeed& adapters, ThreadPool& pool,
-        std::function<void()> on_deferred);
+  Batch(Jobs& jobs, std::span<const ScheduledSeq> plan, std::span<const backends::BlockCopy> copies,
+        const AdapterFeed& adapters);
 
-  void assign(std::span<const ScheduledSeq> plan, std::span<const backends::BlockCopy> copies);
-  std::span<const ScheduledSeq> all_scheduled() const {
-    return scheduled_;
-  }  // In the order of the step's chunks.
+  // In the order of the step's chunks.
+  std::span<const ScheduledSeq> scheduled() const { return scheduled_; }
   backends::Step& step() { return step_; }
+  bool has_drafts() const;
 
-  void read_rows(const MatrixView& rows, const Post& post);
+  // Once the step has been submitted, and the one before it read.
+  void request_samples(backends::Runner& runner, ThreadPool& pool);
+  // Waits for the samples. Rows whose masks are slow go to `slow_reader`.
+  void read_samples(backends::Runner& runner, ThreadPool& pool, SlowReader& slow_reader,
+                    const Post& post);
   // After that: how many drafts each sequence has room for.
-  std::vector<DraftRequest> requests() const;
-  // Between steps: takes the rows that were too slow to read within theirs.
-  void read_deferred(const Post& post);
+  std::vector<DraftRequest> draft_requests() const;
 
  private:
   struct Output {
@@ -37,19 +38,19 @@ class Batch {
     size_t position;
     size_t row;
     std::span<const TokenId> drafts;  // The next rows are theirs.
-    RequestState::SampleResult result;
+    RequestState::SamplePlan plan;
   };
 
-  void add(const ScheduledSeq& scheduled);
+  void add(const ScheduledSeq& scheduled, const AdapterWeights& adapter);
+  Job* find_live(Sequence* sequence) const;
+  std::optional<Update> update_from(Job& job, Output& output, backends::Sample sample,
+                                    SlowReader& slow_reader);
 
   Jobs& jobs_;
-  const AdapterFeed& adapters_;
-  ThreadPool& pool_;
-  std::vector<Sampler> samplers_;  // By thread.
   std::vector<ScheduledSeq> scheduled_;
+  std::vector<std::shared_ptr<RequestState>> states_;  // They keep those sequences in place.
   backends::Step step_;
   std::vector<Output> outputs_;
-  SlowReader slow_reader_;
 };
 
 }  // namespace isoline::engine

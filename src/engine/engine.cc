@@ -32,7 +32,9 @@ Engine::Engine(Runtime& runtime)
                     *runtime.vision(), runtime.options().media.cache_bytes, [this] { wake_up(); })),
       scheduler_(runtime.plan().capacity, runtime.options().max_num_seqs, scheduling_rules()),
       speculator_(Speculator::make(runtime)),
-      batch_(jobs_, adapter_feed_, runtime.pool(), [this] { wake_up(); }),
+      slow_reader_([this] { wake_up(); }),
+      overlaps_steps_(runtime.options().overlaps_steps() &&
+                      !(speculator_ && speculator_->runs_a_network())),
       thread_([this] { serve(); }) {}
 
 SchedulingRules Engine::scheduling_rules() {
@@ -122,15 +124,24 @@ void Engine::serve() {
     drop_cancelled();
     try {
       post_deferred();
-      if (!jobs_.empty()) run_step();
+      if (!jobs_.empty() || in_flight_) run_step();
     } catch (const std::exception& error) {
+      in_flight_.reset();
       set_step_failure(error.what());
       fail_all(error.what());
+      scheduler_.forget_prefixes();  // The failed steps had already offered their blocks.
     }
+    if (!in_flight_) turn_ = {};
     if (jobs_.empty()) on_idle();
     deliver();
   }
   fail_all("the engine is shutting down");
+  try {
+    if (in_flight_) finish_in_flight();
+  } catch (const std::exception& error) {
+    set_step_failure(error.what());
+  }
+  turn_ = {};
   deliver();
 }
 
@@ -144,11 +155,12 @@ void Engine::on_idle() {
 bool Engine::take_arrivals() {
   std::unique_lock lock(mutex_);
   const auto has_news = [&] { return stopping_ || woken_ || !arrivals_.empty(); };
-  if (jobs_.empty() && step_failure_) {
+  const bool is_idle = jobs_.empty() && !in_flight_;
+  if (is_idle && step_failure_) {
     if (!wake_.wait_for(lock, kProbeInterval, has_news)) arrivals_.push_back(make_probe());
-  } else if (jobs_.empty()) {
+  } else if (is_idle) {
     wake_.wait(lock, has_news);
-  } else if (stalled_) {
+  } else if (stalled_ && !in_flight_) {
     wake_.wait_for(lock, kCancellationDelay, has_news);
   }
   woken_ = false;
@@ -184,10 +196,13 @@ void Engine::set_step_failure(std::optional<std::string> message) {
 }
 
 void Engine::post_deferred() {
-  batch_.read_deferred([&](Sequence* sequence, Update update) {
-    post(sequence, std::move(update));
-    if (Job& job = jobs_.at(sequence); job.ended) retire(job);
-  });
+  for (auto& [work, failure, sample] : slow_reader_.take_results()) {
+    const auto found = jobs_.find(&work->sequence());
+    if (found == jobs_.end()) continue;
+    found->second.deferred = false;
+    post(found->first, failure ? Update{.finish = failure} : *work->advance(std::move(sample)));
+    if (found->second.ended) retire(found->second);
+  }
 }
 
 void Engine::drop_cancelled() {
@@ -197,47 +212,78 @@ void Engine::drop_cancelled() {
   }
 }
 
+// With a step in flight, the next is planned and submitted before that one's samples are read, so
+// the device never waits for the host.
 void Engine::run_step() {
-  plan_step();
-  if (batch_.all_scheduled().empty() && batch_.step().copies.empty()) return;
+  std::unique_ptr<Batch> next = !in_flight_ || may_run_ahead() ? plan_step() : nullptr;
+  if (!next) {
+    if (in_flight_) finish_in_flight();
+    return;
+  }
   deliver();  // A long step should show in the load.
 
-  const std::unique_lock turn = runtime_.take_backend();
-  const Stopwatch stopwatch;
-  // The step may hold nothing but the copies for a sequence that waits for an encoder input.
-  const MatrixView rows = runtime_.backend().run(batch_.step(), {});
-  set_step_failure(std::nullopt);
+  if (!in_flight_) {
+    turn_ = runtime_.take_backend();
+    step_time_ = {};
+  }
+  runtime_.runner().submit(next->step());
+  const std::unique_ptr<Batch> previous = std::exchange(in_flight_, std::move(next));
+  if (previous) read(*previous);
   scheduler_.commit();
-  batch_.read_rows(rows, std::bind_front(&Engine::post, this));
-  scheduler_.settle_drafts();
-  if (speculator_) {
-    std::vector<DraftRequest> requests = batch_.requests();
-    speculator_->follow(batch_.step(), stopwatch.seconds(), requests);
-  }
-  for (const ScheduledSeq& scheduled : batch_.all_scheduled()) {
-    if (Job& job = jobs_.at(scheduled.sequence); job.ended) retire(job);
-  }
+  if (previous) retire_ended(*previous);
+  in_flight_->request_samples(runtime_.runner(), runtime_.spare_pool());
+  if (!overlaps_steps_ || in_flight_->has_drafts()) finish_in_flight();
 }
 
-void Engine::plan_step() {
+// Drafts follow a token that is known, and an adapter's self-check needs the backend to itself.
+bool Engine::may_run_ahead() const { return !has_new_drafts_ && !runtime_.is_backend_wanted(); }
+
+// Null if there is nothing to run. A step may hold only the copies for a sequence that waits.
+std::unique_ptr<Batch> Engine::plan_step() {
   if (encoder_cache_) encoder_cache_->release_unneeded();
   const std::span<const ScheduledSeq> plan = scheduler_.plan();
-  batch_.assign(plan, scheduler_.copies());
-  if (encoder_cache_) encoder_cache_->fill(batch_.step(), batch_.all_scheduled());
+  auto batch = std::make_unique<Batch>(jobs_, plan, scheduler_.copies(), adapter_feed_);
+  if (encoder_cache_) encoder_cache_->fill(batch->step(), batch->scheduled());
   const Clock::time_point now = Clock::now();
   for (const ScheduledSeq& scheduled : plan) {
     if (auto& started = jobs_.at(scheduled.sequence).started; !started) started = now;
   }
-  stalled_ = plan.empty();
-  end_failed(adapter_feed_.failures());
-  if (encoder_cache_) end_failed(encoder_cache_->failures());
+  stalled_ = plan.empty() && !in_flight_;
+  end_failed(adapter_feed_.failures(), *batch);
+  if (encoder_cache_) end_failed(encoder_cache_->failures(), *batch);
   report_preemptions();
+  return plan.empty() && batch->step().copies.empty() ? nullptr : std::move(batch);
 }
 
-void Engine::end_failed(const Failures& failures) {
+void Engine::read(Batch& batch) {
+  batch.read_samples(runtime_.runner(), runtime_.spare_pool(), slow_reader_,
+                     std::bind_front(&Engine::post, this));
+  set_step_failure(std::nullopt);
+  if (batch.has_drafts()) scheduler_.settle_drafts();
+  if (!speculator_) return;
+  std::vector<DraftRequest> requests = batch.draft_requests();
+  speculator_->follow(batch.step(), std::exchange(step_time_, {}).seconds(), requests);
+  has_new_drafts_ = std::ranges::any_of(
+      requests, [](const DraftRequest& request) { return !request.sequence().drafts.empty(); });
+}
+
+void Engine::finish_in_flight() {
+  const std::unique_ptr<Batch> batch = std::move(in_flight_);
+  read(*batch);
+  retire_ended(*batch);
+}
+
+void Engine::retire_ended(const Batch& batch) {
+  for (const ScheduledSeq& scheduled : batch.scheduled()) {
+    const auto found = jobs_.find(scheduled.sequence);
+    if (found != jobs_.end() && found->second.ended) retire(found->second);
+  }
+}
+
+void Engine::end_failed(const Failures& failures, const Batch& planned) {
   for (const auto& [sequence, message] : failures) {
-    // One that is in the step has its failed encoder input still ahead, and fails after the step.
-    if (std::ranges::count(batch_.all_scheduled(), sequence, &ScheduledSeq::sequence) > 0) continue;
+    // A sequence in the step has its failed encoder input still ahead, and fails after the step.
+    if (std::ranges::count(planned.scheduled(), sequence, &ScheduledSeq::sequence) > 0) continue;
     end_with_error(sequence, message);
     stalled_ = false;
   }

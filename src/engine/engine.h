@@ -5,6 +5,7 @@
 #include <mutex>
 #include <thread>
 
+#include "base/stopwatch.h"
 #include "engine/admission.h"
 #include "engine/batch.h"
 #include "engine/multimodal/encoder_cache_manager.h"
@@ -68,8 +69,12 @@ class Engine {
   void drop_cancelled();
   void post_deferred();
   void run_step();
-  void plan_step();
-  void end_failed(const Failures& failures);
+  bool may_run_ahead() const;
+  std::unique_ptr<Batch> plan_step();
+  void read(Batch& batch);
+  void finish_in_flight();
+  void retire_ended(const Batch& batch);
+  void end_failed(const Failures& failures, const Batch& planned);
   void report_preemptions();
   void post(Sequence* sequence, Update update);
   void end_with_error(Sequence* sequence, std::string message);
@@ -97,7 +102,12 @@ class Engine {
   Scheduler scheduler_;
   std::unique_ptr<Speculator> speculator_;  // May be null.
   Jobs jobs_;
-  Batch batch_;
+  SlowReader slow_reader_;
+  bool overlaps_steps_;
+  std::unique_ptr<Batch> in_flight_;   // Submitted, with its samples asked for but not yet read.
+  std::unique_lock<std::mutex> turn_;  // At the backend, for as long as a step is in flight.
+  Stopwatch step_time_;
+  bool has_new_drafts_ = false;
   bool stalled_ = false;  // All jobs wait for an adapter, an encoder input or a deferred token.
   std::vector<std::pair<Listener, Update>> outbox_;
   size_t prompt_tokens_read_ = 0;  // Since load_ was brought up to date.

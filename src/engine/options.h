@@ -7,15 +7,13 @@
 #include <set>
 #include <string>
 
-#include "backends/pjrt/bucket_settings.h"
+#include "backends/registry/registry.h"
 #include "base/dtype.h"
 #include "graph/quantize.h"
 #include "media/fetch.h"
 #include "verify/self_check_depth.h"
 
 namespace isoline::engine {
-
-enum class Device : uint8_t { kCpu, kReference, kPjrt };
 
 inline constexpr size_t kMaxAdapterNameBytes = 256;
 
@@ -65,16 +63,6 @@ struct ParallelOptions {
   bool ignores_launcher = false;
 };
 
-struct AcceleratorOptions {
-  bool is_automatic = true;  // No device was named.
-  std::string vendor;
-  std::optional<std::string> plugin;
-  std::optional<std::string> cache;  // Of executables.
-  bool trusts_hub = false;           // To supply executables.
-  backends::pjrt::BucketSettings buckets;
-  std::set<std::string> flags_given;  // The given flags that only a plug-in reads.
-};
-
 struct CompileOptions {
   std::optional<std::string> folder;  // Where the compiled model is, or is to be.
   bool skip = false;
@@ -118,8 +106,7 @@ struct Options {
   std::optional<bool> map_weights;  // Of a compiled model.
   bool may_outgrow_memory = false;  // Mapped weights then come from the disk in every step.
 
-  Device device = Device::kCpu;
-  AcceleratorOptions accelerator;
+  backends::DeviceOptions device;
   std::optional<DType> dtype;
   std::optional<std::string> quantization;  // fp8, int8, int4, or the checkpoint's own method.
   std::optional<graph::Recipe> recipe;      // In place of a name.
@@ -132,7 +119,8 @@ struct Options {
 
   std::optional<size_t> max_model_len;
   size_t max_num_seqs = 256;
-  size_t max_num_batched_tokens = 512;
+  std::optional<size_t> max_num_batched_tokens;
+  std::optional<bool> async_scheduling;
   std::optional<size_t> kv_cache_memory_bytes;
   int64_t max_logprobs = 20;  // -1 for no limit.
   std::optional<int64_t> seed;
@@ -159,9 +147,17 @@ struct Options {
   MediaOptions media;
   SpeculationOptions speculation;
 
-  // An accelerator's programs do not keep the bits, so speculation would change its replies.
+  backends::DeviceTraits device_traits() const { return make_device(device)->traits(); }
+  size_t step_tokens() const {
+    return max_num_batched_tokens.value_or(device_traits().step_tokens);
+  }
+  std::optional<double> memory_share() const {
+    return memory_utilization ? memory_utilization : device_traits().memory_share;
+  }
+  bool overlaps_steps() const { return async_scheduling.value_or(device_traits().overlaps_steps); }
+  // On a device that does not keep the bits, speculation would change the replies.
   bool speculates_by(SpeculationOptions::Method method) const {
-    return speculation.method == method && device != Device::kPjrt;
+    return speculation.method == method && device_traits().keeps_bits;
   }
   bool has_own_generation_config() const {
     return generation_config == "auto" || generation_config == "vllm";

@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "backends/interface/runner.h"
 #include "base/error.h"
 #include "engine/sampling_params.h"
 
@@ -41,17 +42,8 @@ struct Request {
   size_t tenant = 0;  // Tenants share no cached prefix or encoder input.
 };
 
-// By default under the model's own distribution, before temperature and penalties.
-struct Logprob {
-  TokenId token;
-  float logprob;
-  size_t rank;  // From 1.
-};
-
-struct Logprobs {
-  Logprob chosen;
-  std::vector<Logprob> top;  // The likeliest first.
-};
+using backends::Logprob;
+using backends::Logprobs;
 
 struct Finish {
   enum class Reason : uint8_t { kStop, kLength, kError };

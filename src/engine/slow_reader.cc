@@ -1,26 +1,26 @@
 #include "engine/slow_reader.h"
 
-#include "base/flush_denormals.h"
+#include "backends/sampling/sampler.h"
 
 namespace isoline::engine {
 namespace {
 
-RequestState::SampleResult read_row(const RequestState& work, std::span<const float> row) {
-  const FlushDenormals flush;  // As on the engine's pool, so that the choice is the same.
+SlowReader::Result read_row(const std::shared_ptr<RequestState>& work, std::span<const float> row) {
   try {
-    Sampler sampler(backends::cpu::select_kernels());
-    return work.read_slowly(row, sampler);
+    const RequestState::SamplePlan plan =
+        work->plan(work->sequence().tokens.size() - 1, /*is_hurried=*/false);
+    return {work, plan.failure, backends::Sampler().sample(row, plan.spec)};
   } catch (const std::exception& error) {
-    return {.failure = Finish{Finish::Reason::kError, error.what()}};
+    return {work, Finish{Finish::Reason::kError, error.what()}};
   }
 }
 
 }  // namespace
 
-void SlowReader::add(const std::shared_ptr<RequestState>& work, std::span<const float> row) {
+void SlowReader::add(const std::shared_ptr<RequestState>& work, std::vector<float> row) {
   const uint64_t request = work->sequence().request;
   const std::lock_guard lock(mutex_);
-  orders_[request].push_back({work, {row.begin(), row.end()}});
+  orders_[request].push_back({work, std::move(row)});
   if (orders_[request].size() == 1) take_turn(request);
 }
 
@@ -38,12 +38,11 @@ void SlowReader::read_next(uint64_t request) {
   std::deque<Order>& orders = orders_[request];
   const Order order = std::move(orders.front());
   lock.unlock();
-  std::shared_ptr<RequestState> work = order.work.lock();  // Null if it has been cancelled.
-  RequestState::SampleResult result =
-      work ? read_row(*work, order.row) : RequestState::SampleResult();
+  const std::shared_ptr<RequestState> work = order.work.lock();  // Null if it has been cancelled.
+  Result result = work ? read_row(work, order.row) : Result();
 
   lock.lock();
-  if (work) results_.emplace_back(std::move(work), std::move(result));
+  if (work) results_.push_back(std::move(result));
   orders.pop_front();
   if (orders.empty()) {
     orders_.erase(request);

@@ -13,12 +13,16 @@ namespace isoline::engine {
 // sequences keep stepping. Requests take turns, a token each.
 class SlowReader {
  public:
-  using Result = std::pair<std::shared_ptr<RequestState>, RequestState::SampleResult>;
+  struct Result {
+    std::shared_ptr<RequestState> work;
+    std::optional<Finish> failure;
+    backends::Sample sample;
+  };
 
   explicit SlowReader(std::function<void()> on_done) : on_done_(std::move(on_done)) {}
 
   // The work must not advance until its result has been taken.
-  void add(const std::shared_ptr<RequestState>& work, std::span<const float> row);
+  void add(const std::shared_ptr<RequestState>& work, std::vector<float> row);
   std::vector<Result> take_results();
 
  private:

@@ -70,7 +70,7 @@ size_t LimitProbe::multiply() const {
                                                 : backends::cpu::Encoding::kF32);
 }
 
-MachineLimits LimitProbe::measure() const {
+backends::Limits LimitProbe::measure() const {
   const size_t tasks = 32 * pool_.size();
   const auto flops = static_cast<double>(tasks * multiply());
   const auto read_rate = [&](bool in_quarters) {

@@ -7,12 +7,6 @@
 
 namespace isoline::measure {
 
-// What no engine could exceed with these threads.
-struct MachineLimits {
-  double bytes_per_second;  // Read from memory.
-  double flops;             // Of the widest dot product that suits the operands.
-};
-
 // The kind of matmul that most of a model's weights go through.
 struct Arithmetic {
   Arithmetic(const graph::Graph& graph, const backends::Rounding& rounding);
@@ -22,7 +16,8 @@ struct Arithmetic {
   std::optional<checkpoint::Code> integers;  // The weights' code, if they meet 8-bit inputs.
 };
 
-// Measures them. On a shared machine they change by the minute, so measure beside what they judge.
+// Measures the host's limits. On a shared machine they change by the minute, so measure beside what
+// they judge.
 class LimitProbe {
  public:
   // Reads `bytes` of memory, which should be as much as a decoding step does: on a model that fits
@@ -30,7 +25,7 @@ class LimitProbe {
   LimitProbe(const backends::cpu::Kernels& kernels, Arithmetic arithmetic, size_t bytes,
              ThreadPool& pool);
 
-  MachineLimits measure() const;
+  backends::Limits measure() const;
 
  private:
   size_t multiply() const;

@@ -105,7 +105,7 @@ Throughput ThroughputMeter::measure(const Workload& workload, size_t repeats,
   result.flops_per_token = cost.flops / tokens;
   result.bytes_per_token = cost.bytes / tokens;
   for (size_t i = 0; i < repeats; ++i) {
-    const MachineLimits limits = probe.measure();
+    const backends::Limits limits = measure_limits();
     result.limit.add(tokens / cost.seconds(limits));
     result.memory_bound = cost.is_memory_bound(limits);
     batch.use_adapters({});

@@ -31,7 +31,7 @@ struct ThroughputMeter {
   const graph::Graph& graph;
   backends::Backend& backend;
   const backends::Capacity& capacity;
-  const LimitProbe& probe;
+  std::function<backends::Limits()> measure_limits;
   // If there are any, each run is followed by one with these. The profile is then of such a run.
   std::vector<const backends::LoadedAdapter*> adapters;
 

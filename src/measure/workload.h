@@ -32,10 +32,10 @@ struct Cost {
   double bytes = 0;
   double flops = 0;
 
-  bool is_memory_bound(const MachineLimits& limits) const {
+  bool is_memory_bound(const backends::Limits& limits) const {
     return bytes / limits.bytes_per_second > flops / limits.flops;
   }
-  double seconds(const MachineLimits& limits) const {
+  double seconds(const backends::Limits& limits) const {
     return is_memory_bound(limits) ? bytes / limits.bytes_per_second : flops / limits.flops;
   }
 };

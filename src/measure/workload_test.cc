@@ -66,8 +66,8 @@ TEST(Cost, AStateIsReadAndWrittenOnceAStepAtAnyDepth) {
 
 TEST(Cost, TakesAsLongAsTheScarcerResource) {
   const Cost cost(test::TinyDecoder::build({}), kBf16, {kDecode, 1, 0, 1});
-  const MachineLimits slow_memory{.bytes_per_second = cost.bytes / 4, .flops = cost.flops};
-  const MachineLimits slow_cores{.bytes_per_second = cost.bytes, .flops = cost.flops / 2};
+  const backends::Limits slow_memory{.bytes_per_second = cost.bytes / 4, .flops = cost.flops};
+  const backends::Limits slow_cores{.bytes_per_second = cost.bytes, .flops = cost.flops / 2};
   EXPECT_TRUE(cost.is_memory_bound(slow_memory));
   EXPECT_EQ(cost.seconds(slow_memory), 4);
   EXPECT_FALSE(cost.is_memory_bound(slow_cores));

@@ -34,8 +34,8 @@ struct {
 
 float gain() { return fault.active ? 1 + fault.size : 1; }
 
-template <typename LoraDelta>
-void multiply_and(const cpu::GemmArgs& matmul, const LoraDelta& change) {
+template <typename Edit>
+void multiply_and(const cpu::GemmArgs& matmul, const Edit& change) {
   fault.real.multiply(matmul);
   for (size_t row = 0; fault.active && row < matmul.rows; ++row) {
     std::ranges::for_each(std::span(matmul.sums + row * matmul.sums_stride, kPanelWidth), change);

@@ -73,6 +73,7 @@ class SelfCheck {
                hold_to_decode(trace, step);
              }});
     }
+    backend_.check_kernel_variants();
     const size_t in_buckets = check_buckets(prompt);
     if (depth_ == Depth::kFull) check_every_embedding();
     return {ops_.values_compared() + in_buckets,

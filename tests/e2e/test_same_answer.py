@@ -34,6 +34,7 @@ SETTINGS = [
     ("--max-num-batched-tokens", 100),
     ("--max-num-seqs", 1),
     ("--max-num-seqs", 3),
+    ("--async-scheduling", "--max-num-batched-tokens=100"),
     ("--threads", 2),
     ("--threads", 5),
     ("--tensor-parallel-size", 4),
@@ -116,12 +117,13 @@ def test_skipping_the_prompts_logits_changes_nothing(baseline):
         np.testing.assert_array_equal(one.rows, expected.rows[-NEW_TOKENS:])
 
 
-def test_preemption_changes_nothing(baseline):
+@pytest.mark.parametrize("flag", ["--no-async-scheduling", "--async-scheduling"])
+def test_preemption_changes_nothing(baseline, flag):
     # The cache admits several sequences while they are short, and cannot hold them as they grow.
     prompts = [random_prompt(length) for length in (3, 9, 14, 20)]
     with baseline.serve() as server:
         expected = [baseline.sample(server, [prompt], 100)[0] for prompt in prompts]
-    with baseline.serve("--kv-cache-memory-bytes", baseline.small_cache) as server:
+    with baseline.serve("--kv-cache-memory-bytes", baseline.small_cache, flag) as server:
         assert_identical(baseline.sample(server, prompts, 100), expected)
         assert "preempted" in server.log
 

@@ -101,7 +101,7 @@ def solo_cases(model, count):
     return cases
 
 
-def soak(model, requests, connections, distinct):
+def soak(model, *flags, requests, connections, distinct):
     """Returns the server's memory after each request."""
     cases = solo_cases(model, distinct)
     numbers = collections.deque(range(requests))
@@ -127,7 +127,7 @@ def soak(model, requests, connections, distinct):
         finally:
             connection.close()
 
-    flags = ["--num-gpu-blocks-override", CACHE_TOKENS // 16, "--max-num-batched-tokens", 100]
+    flags += ("--num-gpu-blocks-override", CACHE_TOKENS // 16, "--max-num-batched-tokens", 100)
     with Server(model, *flags, "--scheduling-policy", "priority", "--threads", 2) as server:
         sockets = server.sockets()
         with ThreadPoolExecutor(connections) as pool:
@@ -152,8 +152,9 @@ def soak(model, requests, connections, distinct):
 
 
 @pytest.mark.sanitize
-def test_a_short_soak(tiny_checkpoint):
-    soak(tiny_checkpoint, requests=100, connections=24, distinct=30)
+@pytest.mark.parametrize("flag", ["--no-async-scheduling", "--async-scheduling"])
+def test_a_short_soak(tiny_checkpoint, flag):
+    soak(tiny_checkpoint, flag, requests=100, connections=24, distinct=30)
 
 
 @pytest.mark.long

@@ -4,7 +4,8 @@
 #include <cstdio>
 
 #include "backends/cpu/backend.h"
-#include "engine/requests/sampler.h"
+#include "backends/sampling/sampler.h"
+#include "engine/requests/sampling_rules.h"
 #include "graph/quantize.h"
 #include "support/cpu_capacity.h"
 #include "support/feed.h"
@@ -158,14 +159,16 @@ std::string digest_tower(const Kernels& kernels, DType dtype) {
 std::string digest_sampler(const Kernels& kernels) {
   const FlushDenormals flush;
   const engine::SamplingParams params{
-      .temperature = 0.8, .top_k = 200, .top_p = 0.9, .repetition_penalty = 1.1};
-  engine::Sampler sampler(kernels);
+      .temperature = 0.8, .top_k = 200, .top_p = 0.9, .repetition_penalty = 1.1, .seed = 7};
+  backends::Sampler sampler(kernels);
+  engine::SamplingRules rules(params, {}, 0);
   Numbers numbers(0);
   std::vector<TokenId> output;
   Digest digest;
   while (output.size() < 30) {
     const std::vector<float> logits = numbers.ordinary(601, 5);
-    output.push_back(sampler.choose(logits, {.params = params, .output = output, .seed = 7}));
+    output.push_back(sampler.choose(logits, rules.next()));
+    rules.push(output.back());
     digest.add(static_cast<float>(output.back()));
     digest.add(sampler.score(logits, output.back(), 0).chosen.logprob);
   }

@@ -64,8 +64,8 @@ inline Format format_named(std::string_view name) {
 }
 
 // `weight` is quantized. change(codes, rows) sees whatever is read from it.
-template <typename LoraDelta>
-graph::Weight edit_codes(const graph::Weight& weight, const LoraDelta& change) {
+template <typename Edit>
+graph::Weight edit_codes(const graph::Weight& weight, const Edit& change) {
   return {weight.name(), *weight.quantization(), weight.rows(), weight.columns(),
           [=](checkpoint::Rows rows) {
             checkpoint::QuantizedRows codes = weight.read_codes(rows);

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "backends/interface/step.h"
+#include "backends/interface/runner.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/matrix.h"
@@ -45,6 +45,12 @@ struct Rounding {
   DType traced_operands() const { return keeps_bits ? operands : DType::kF32; }
 };
 
+// What no engine could exceed on a device.
+struct Limits {
+  double bytes_per_second;  // Read from memory.
+  double flops;             // Of the widest dot product that suits the operands.
+};
+
 // A group of nodes that has just run.
 struct Trace {
   const graph::Graph& graph;  // As the backend runs it, after its passes.
@@ -72,6 +78,9 @@ class Backend {
     return run(step, watcher);
   }
 
+  // Null unless the backend samples on its own device. Else a HostRunner does it.
+  virtual Runner* runner() { return nullptr; }
+
   // The graph's second result, for the step that has just run.
   virtual Matrix hidden(const Step& /*step*/) const {
     fail("the {} backend gives no hidden states", describe());
@@ -86,6 +95,11 @@ class Backend {
   virtual Capacity adjust(const Capacity& planned) const { return planned; }
   // Names its static shapes, if it has any. Each has programs of its own, to be checked.
   virtual std::vector<std::string> buckets() const { return {}; }
+
+  // For the self-check: holds each variant of a kernel to the one that a short prompt uses.
+  virtual void check_kernel_variants() {}
+  // Measures them now, unless they are the host's.
+  virtual std::optional<Limits> measure_limits() { return std::nullopt; }
 
   virtual Rounding rounding() const = 0;
 

@@ -20,6 +20,26 @@ void Step::clear() {
   features.clear();
   coordinates.clear();
   bucket.reset();
+  pending.clear();
+  owned.clear();
+}
+
+void Step::own_arrays() {
+  const auto own = [&]<typename T>(std::span<const T> Chunk::* member) {
+    const auto all = std::make_shared<std::vector<T>>();
+    for (const Chunk& chunk : chunks) {
+      all->insert(all->end(), (chunk.*member).begin(), (chunk.*member).end());
+    }
+    std::span<const T> rest = *all;
+    for (Chunk& chunk : chunks) {
+      chunk.*member = rest.first((chunk.*member).size());
+      rest = rest.subspan((chunk.*member).size());
+    }
+    owned.push_back(all);
+  };
+  own(&Chunk::block_table);
+  own(&Chunk::state);
+  own(&Chunk::snapshots);
 }
 
 void Step::assign_part(const Step& whole, Range rows) {

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -48,6 +49,12 @@ struct BlockCopy {
   BlockId to;
 };
 
+// A token of a step that is still being sampled when the step is submitted.
+struct PendingToken {
+  size_t row;
+  size_t sample;  // Its place in the latest call of Runner::sample.
+};
+
 // All that a backend is told about one forward pass.
 struct Step {
   std::vector<TokenId> tokens;  // The first chunk's tokens, then the second's, and so on.
@@ -59,6 +66,9 @@ struct Step {
   std::vector<std::array<size_t, 3>> coordinates;  // Time, row and column, for rotary encoding.
   std::optional<size_t> bucket;  // For a check: the one of Backend::buckets() that must run it.
 
+  std::vector<PendingToken> pending;               // Only a Runner takes these.
+  std::vector<std::shared_ptr<const void>> owned;  // What the pointers and spans above lead to.
+
   const float* features_of(size_t row) const { return features.empty() ? nullptr : features[row]; }
   size_t coordinate(size_t row, size_t axis, size_t position) const {
     return coordinates.empty() ? position : coordinates[row][axis];
@@ -68,6 +78,8 @@ struct Step {
   Chunk& add(std::span<const TokenId> chunk, size_t first_position, std::span<const BlockId> blocks,
              size_t wanted, const LoadedAdapter* adapter = nullptr);
   void clear();
+  // Copies the chunks' block tables, states and snapshots, which may then change while it runs.
+  void own_arrays();
   // Becomes these rows of another step. Its parts, run in order, do what the whole does.
   void assign_part(const Step& whole, Range rows);
 };

@@ -12,12 +12,6 @@ namespace {
 
 constexpr double kSecondsBetweenReports = 5;
 
-Rounding rounding_of(const Options& options) {
-  Rounding rounding{.cache = options.cache.value_or(options.dtype), .keeps_bits = false};
-  if (options.dtype == DType::kBf16) rounding.weights = rounding.operands = options.dtype;
-  return rounding;
-}
-
 // A guess at the floats that a node holds at once. Only the compiler knows.
 size_t scratch_of(const graph::Graph& graph, const graph::Node& node, const Shape& shape) {
   const size_t rows = shape.rows(graph.values[node.output].axis);
@@ -250,6 +244,12 @@ class PjrtBackend final : public Backend {
 };
 
 }  // namespace
+
+Rounding rounding_of(const Options& options) {
+  Rounding rounding{.cache = options.cache.value_or(options.dtype), .keeps_bits = false};
+  if (options.dtype == DType::kBf16) rounding.weights = rounding.operands = options.dtype;
+  return rounding;
+}
 
 Footprint footprint(const graph::Graph& graph, const Options& options) {
   const graph::Graph planned = graph::select_early(graph);

@@ -27,6 +27,8 @@ struct Seat {
   bool shares_process = false;       // With all of them, each on the device of its number.
 };
 
+Rounding rounding_of(const Options& options);
+
 // Of the device's memory. Does not depend on options.capacity.blocks.
 Footprint footprint(const graph::Graph& graph, const Options& options);
 

@@ -76,7 +76,27 @@ class ReferenceBackend final : public Backend {
   std::vector<Matrix> values_;
 };
 
+class ReferenceDevice final : public Device {
+ public:
+  DeviceTraits traits() const override { return {.name = "reference", .is_sharded = false}; }
+  Rounding rounding(const BackendOptions& /*options*/) const override { return {}; }
+
+  Footprint footprint(const graph::Graph& graph, const BackendOptions& options) const override {
+    return reference::footprint(graph, options.capacity);
+  }
+
+  std::unique_ptr<Backend> make_backend(const graph::Graph& graph,
+                                        const BackendOptions& /*options*/, ThreadPool& pool,
+                                        collective::Link* /*link*/) override {
+    return reference::make_backend(graph, pool);
+  }
+
+  std::string identity() const override { return "reference"; }
+};
+
 }  // namespace
+
+std::shared_ptr<Device> make_device() { return std::make_shared<ReferenceDevice>(); }
 
 Footprint footprint(const graph::Graph& graph, const Capacity& capacity) {
   constexpr size_t kLiveValues = 6;  // A bound for a decoder layer.

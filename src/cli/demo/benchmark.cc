@@ -3,11 +3,12 @@
 #include <iostream>
 
 #include "backends/interface/fixed_batch.h"
+#include "backends/sampling/sampler.h"
 #include "base/file.h"
 #include "base/json.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
-#include "engine/requests/sampler.h"
+#include "engine/requests/sampling_rules.h"
 #include "measure/statistics.h"
 
 namespace isoline::cli::demo {
@@ -35,16 +36,17 @@ void generate(engine::Runtime& runtime, const Options& options,
     }
   }
   std::vector<std::vector<TokenId>> sequences = inputs;
-  engine::Sampler sampler(backends::cpu::select_kernels());
+  std::vector<engine::SamplingRules> rules;
+  for (engine::SamplingParams seeded = params; const std::vector<TokenId>& prompt : inputs) {
+    seeded.seed = std::ssize(rules);
+    rules.emplace_back(seeded, prompt, runtime.vocabulary_size());
+  }
+  backends::Sampler sampler;
   const auto choose = [&](size_t row, size_t position, std::span<const float> logits) {
-    if (!sampler.accepts(logits)) {
-      fail("the model's logits at position {} are not finite", position);
-    }
-    const std::span<const TokenId> tokens = sequences[row];
-    sequences[row].push_back(sampler.choose(logits, {.params = params,
-                                                     .prompt = tokens.first(shape.prompt),
-                                                     .output = tokens.subspan(shape.prompt),
-                                                     .seed = row}));
+    const backends::Sample sample = sampler.sample(logits, rules[row].next());
+    if (!sample.is_finite) fail("the model's logits at position {} are not finite", position);
+    sequences[row].push_back(sample.token);
+    rules[row].push(sample.token);
   };
 
   backends::FixedBatch batch(runtime.backend(), runtime.plan().capacity, inputs.size(),

@@ -24,7 +24,7 @@ Flags model_flags(Options& options) {
       {"--attention-dtype", "TYPE", "Must be the same",
        [&](Text text) { options.attention_dtype = parse_dtype(text); }},
       {"--on-cpu", "", "The same as --device cpu",
-       [&](Text) { options.engine.accelerator.is_automatic = false; }},
+       [&](Text) { options.engine.device.is_automatic = false; }},
       {"--compile-only", "", "Stop once the model is compiled and self-checked",
        [&](Text) { options.engine.compile.only = true; }},
       {"--compile-dry-run", "", "Load and self-check the checkpoint, write nothing, and stop",
@@ -124,7 +124,7 @@ Flags own_flags(Options& options) {
 }  // namespace
 
 Flags flags_of(Options& options) {
-  options.engine.accelerator.buckets.enabled = false;
+  options.engine.device.buckets.enabled = false;
   const Flag model{"--model-path", "FOLDER|NAME",
                    "A checkpoint or a compiled model: a folder, or a name on the Hugging Face hub",
                    [&](Text text) { options.engine.model = text; }};
@@ -137,7 +137,7 @@ Flags flags_of(Options& options) {
                neuron_lora_flags(options.engine.lora),
                neuron_parallel_flags(options.engine.parallel),
                neuron_speculation_flags(options.engine.speculation),
-               bucket_flags(options.engine.accelerator),
+               bucket_flags(options.engine.device),
                inert_neuron_flags()});
 }
 

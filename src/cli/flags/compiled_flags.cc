@@ -45,7 +45,7 @@ std::map<std::string, Value> spell_out(const engine::Options& options) {
   const auto list = [](const std::vector<size_t>& sizes) {
     return fmt::format("{}", fmt::join(sizes, " "));
   };
-  const backends::pjrt::BucketSettings& buckets = options.accelerator.buckets;
+  const backends::pjrt::BucketSettings& buckets = options.device.buckets;
   const engine::LoraOptions& lora = options.lora;
   const engine::MediaOptions& media = options.media;
   return {
@@ -54,7 +54,7 @@ std::map<std::string, Value> spell_out(const engine::Options& options) {
       {"--kv-cache-scales", on(options.stored_cache_scales)},
       {"--max-model-len", number(options.max_model_len)},
       {"--max-num-seqs", std::to_string(options.max_num_seqs)},
-      {"--max-num-batched-tokens", std::to_string(options.max_num_batched_tokens)},
+      {"--max-num-batched-tokens", number(options.max_num_batched_tokens)},
       {"--additional-config",
        options.max_prompt_length
            ? Value(fmt::format(R"({{"max_prompt_length": {}}})", *options.max_prompt_length))

@@ -23,7 +23,7 @@ Flag list_flag(const char* name, const char* help, std::vector<size_t>& sizes) {
           }};
 }
 
-Flags noted(Flags flags, engine::AcceleratorOptions& options) {
+Flags noted(Flags flags, backends::DeviceOptions& options) {
   for (Flag& flag : flags) {
     flag.set = [&options, name = flag.name(), set = flag.set](Text text) {
       options.flags_given.insert(name);
@@ -36,19 +36,20 @@ Flags noted(Flags flags, engine::AcceleratorOptions& options) {
 }  // namespace
 
 Flags device_flags(engine::Options& options) {
-  engine::AcceleratorOptions& accelerator = options.accelerator;
+  backends::DeviceOptions& accelerator = options.device;
   const Flags own{
       {"--device", "DEVICE",
        "cpu, neuron, cuda, pjrt, or reference for plain and slow float32 loops (default: auto, an "
        "accelerator whose plug-in is installed, and else the CPU)",
        [&](Text text) {
-         using enum engine::Device;
-         options.device = parse_choice<engine::Device>(text, {{"auto", kCpu},
-                                                              {"cpu", kCpu},
-                                                              {"reference", kReference},
-                                                              {"pjrt", kPjrt},
-                                                              {"neuron", kPjrt},
-                                                              {"cuda", kPjrt}});
+         using Kind = backends::DeviceOptions::Kind;
+         using enum Kind;
+         options.device.kind = parse_choice<Kind>(text, {{"auto", kCpu},
+                                                         {"cpu", kCpu},
+                                                         {"reference", kReference},
+                                                         {"pjrt", kPjrt},
+                                                         {"neuron", kPjrt},
+                                                         {"cuda", kPjrt}});
          accelerator.vendor = text;
          accelerator.is_automatic = text == "auto";
        }},
@@ -66,7 +67,7 @@ Flags device_flags(engine::Options& options) {
   return join({own, noted({cache}, accelerator), bucket_flags(accelerator)});
 }
 
-Flags bucket_flags(engine::AcceleratorOptions& options) {
+Flags bucket_flags(backends::DeviceOptions& options) {
   backends::pjrt::BucketSettings& buckets = options.buckets;
   const Flags flags{
       switch_flag(

@@ -9,6 +9,6 @@ namespace isoline::cli {
 Flags device_flags(engine::Options& options);
 
 // NxD Inference's names. They are keys of its config too.
-Flags bucket_flags(engine::AcceleratorOptions& options);
+Flags bucket_flags(backends::DeviceOptions& options);
 
 }  // namespace isoline::cli

@@ -99,7 +99,7 @@ Flags honoured_keys(engine::Options& options, std::optional<DType>& attention_dt
 }
 
 // The tower has the other settings of the language model.
-void apply_vision_keys(const JsonFields& config, engine::AcceleratorOptions& options) {
+void apply_vision_keys(const JsonFields& config, backends::DeviceOptions& options) {
   for (const std::string& key : config.keys()) {
     if (key == "enable_bucketing") {
       options.buckets.patches_enabled = config.get(key, true);
@@ -151,10 +151,10 @@ void apply_neuron_config(const JsonFields& config, engine::Options& options) {
   apply_keys(config,
              join({honoured_keys(options, attention_dtype), quantization.flags(),
                    neuron_lora_flags(options.lora), neuron_parallel_flags(options.parallel),
-                   bucket_flags(options.accelerator), neuron_speculation_flags(options.speculation),
+                   bucket_flags(options.device), neuron_speculation_flags(options.speculation),
                    inert_neuron_flags(), expand(kMootNeuronKeys, moot_flag)}));
   if (const auto vision = config.get<JsonFields>("vision_neuron_config")) {
-    apply_vision_keys(*vision, options.accelerator);
+    apply_vision_keys(*vision, options.device);
   }
   quantization.apply(options);
   if (attention_dtype && attention_dtype != options.dtype.value_or(*attention_dtype)) {

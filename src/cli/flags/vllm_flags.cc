@@ -49,7 +49,7 @@ constexpr std::array kMootInEngine{
               "offload-num-in-group= offload-prefetch-step= offload-params=...",
               "everything is in main memory already"},
     FlagGroup{
-        "enable-chunked-prefill async-scheduling max-num-partial-prefills= "
+        "enable-chunked-prefill max-num-partial-prefills= "
         "max-long-partial-prefills= num-scheduler-steps= use-v2-block-manager preemption-mode= "
         "disable-hybrid-kv-cache-manager disable-async-output-proc "
         "long-prefill-token-threshold-adaptive scheduler-reserve-full-isl watermark= "

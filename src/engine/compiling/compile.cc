@@ -143,7 +143,7 @@ class Compiler {
   // The weights are held to the checkpoint, and then the kernels to the weights.
   artifact::Results check(const artifact::PackingPlan& plan, const fs::path& folder) {
     Options trial = pointed_at(options_, folder);
-    trial.device = Device::kCpu;
+    trial.device = {};
     trial.parallel = {.tensor = 1, .ignores_launcher = true};
     trial.self_check = std::max(trial.self_check, verify::Depth::kQuick);
     trial.map_weights = trial.may_outgrow_memory = true;
@@ -168,11 +168,12 @@ class Compiler {
   // A server that is about to start will compile them anyway, and keep them in its cache.
   std::map<std::string, std::string> programs(const fs::path& folder) const {
     std::map<std::string, std::string> files;
-    if (options_.device != Device::kPjrt || !options_.compile.only || collective::find_launch()) {
+    if (!options_.device_traits().has_static_shapes || !options_.compile.only ||
+        collective::find_launch()) {
       return files;
     }
     const Runtime runtime(pointed_at(options_, folder));
-    for (auto& [name, contents] : runtime.accelerator()->export_files()) {
+    for (auto& [name, contents] : runtime.placement().device->export_programs()) {
       files[std::string(checkpoint::kProgramsFolder) + name] = std::move(contents);
     }
     return files;

@@ -7,7 +7,7 @@
 #include "base/json.h"
 #include "checkpoint/file_names.h"
 #include "engine/adapters/adapter_loading.h"
-#include "engine/loading/backend_spec.h"
+#include "engine/loading/backend_options.h"
 #include "engine/loading/input_processor.h"
 #include "engine/loading/quantization_choice.h"
 

@@ -21,11 +21,11 @@ void serve(Options options, Ranks& ranks) {
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_IGN);
 
   const WorkerGroup language(graph::select_early(source.model.graph),
-                             ranks.team(placement.layout, planned_spec(source, options, plan)));
+                             ranks.team(placement.layout, planned_options(source, options, plan)));
   if (!source.model.tower || placement.tower_layout().ranks() == 1) return;
   const WorkerGroup tower(
       graph::select_early(source.model.tower->graph),
-      ranks.team(placement.tower_layout(), BackendSpec::tower(source, options, plan.tower)));
+      ranks.team(placement.tower_layout(), tower_options(source, options, plan.tower)));
 }
 
 }  // namespace

@@ -20,11 +20,9 @@ std::string glance_at_weights(const ModelSource& source, const Options& options)
 }
 
 std::string describe_buckets(const Options& options) {
-  const auto& [enabled, prefill, contexts, patches, batch, patches_enabled] =
-      options.accelerator.buckets;
-  return fmt::format("{} [{}] [{}] {} {} [{}] {}", enabled, fmt::join(prefill, " "),
-                     fmt::join(contexts, " "), batch.value_or(0), patches_enabled,
-                     fmt::join(patches, " "), options.max_prompt_length.value_or(0));
+  if (!options.device_traits().has_static_shapes) return "";
+  return fmt::format("{} {}", make_device(options.device)->settings(),
+                     options.max_prompt_length.value_or(0));
 }
 
 // The config, without what says only where it came from.
@@ -68,24 +66,23 @@ std::vector<Trait> traits_of(const ModelSource& source, const Options& options) 
       {"--pipeline-parallel-size", number(options.parallel.pipeline)},
       {"--max-model-len", number(options.max_model_len)},
       {"--max-num-seqs", number(options.max_num_seqs)},
-      {"--max-num-batched-tokens", number(options.max_num_batched_tokens)},
+      {"--max-num-batched-tokens", number(options.step_tokens())},
       {"speculation by mtp", flag(source.model.mtp_head.has_value())},
       {"--enable-lora", flag(options.lora.enabled)},
-      {"--device", options.device == Device::kPjrt ? "an accelerator" : "the CPU"},
-      {"their buckets", options.device == Device::kPjrt ? describe_buckets(options) : ""},
+      {"--device", std::string(options.device_traits().name)},
+      {"their buckets", describe_buckets(options)},
   };
 }
 
 Digest fingerprint_of(const ModelSource& source, const Options& options,
-                      const backends::Rounding& rounding, const std::optional<std::string>& plugin,
+                      const backends::Rounding& rounding, const backends::Device& device,
                       ThreadPool& pool) {
   Hasher hasher;
   hasher.add(version()).add(meaning_of_config(source));
-  if (plugin) hasher.add(*plugin);
+  hasher.add(device.identity());
   if (source.model.uses_long_context) hasher.add("long_factor");
-  hasher.add(fmt::format("{} {} {} {} {} {}", options.device == Device::kReference,
-                         name_of(rounding.operands), name_of(rounding.cache), rounding.terms,
-                         options.stored_cache_scales, source.pooling.has_value()));
+  hasher.add(fmt::format("{} {} {} {} {}", name_of(rounding.operands), name_of(rounding.cache),
+                         rounding.terms, options.stored_cache_scales, source.pooling.has_value()));
   for (const graph::Weight& matrix : graph::matrices_of(source.model.graph)) {
     const bool is_rounded = rounding.weights && !matrix.quantization();
     hasher.add(is_rounded ? std::string(name_of(*rounding.weights)) : matrix.format());

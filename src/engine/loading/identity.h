@@ -23,10 +23,9 @@ bool is_dummy(const ModelSource& source, const Options& options);
 // A digest of the checkpoint's tensors, which reads them all. A compiled model remembers it.
 std::string identify_weights(const ModelSource& source, const Options& options, ThreadPool& pool);
 
-// Digests all that determines the logits' bits. `plugin` identifies an accelerator's, if there is
-// one.
+// Digests all that determines the logits' bits.
 Digest fingerprint_of(const ModelSource& source, const Options& options,
-                      const backends::Rounding& rounding, const std::optional<std::string>& plugin,
+                      const backends::Rounding& rounding, const backends::Device& device,
                       ThreadPool& pool);
 
 }  // namespace isoline::engine

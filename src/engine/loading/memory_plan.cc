@@ -26,19 +26,20 @@ constexpr size_t kMaxImageTokens = 16'384;  // The published processors' largest
 constexpr size_t kLeastImageTokens = 256;
 
 // Of those of `ranks` that the layout has.
-backends::Footprint footprint_of(const graph::Graph& graph, BackendSpec spec,
-                                 const graph::Layout& layout, Range ranks) {
-  const backends::Footprint whole = spec.footprint(graph);
+backends::Footprint footprint_of(const graph::Graph& graph, backends::BackendOptions options,
+                                 const graph::Layout& layout, const ShardPlacement& placement) {
+  const Range ranks = placement.ranks;
+  const backends::Footprint whole = placement.device->footprint(graph, options);
   if (layout.ranks() == 1 && ranks.first == 0) return whole;
 
   // The logits pass through the ranks' outboxes to the leader's matrix.
-  const size_t logits =
-      spec.cpu.capacity.outputs * graph.values[graph.logits].width * sizeof(float);
+  const size_t logits = options.capacity.outputs * graph.values[graph.logits].width * sizeof(float);
   backends::Footprint total{.workspace = 3 * logits, .state_blocks = whole.state_blocks};
-  spec.cpu.capacity.state_blocks = whole.state_blocks;
+  options.capacity.state_blocks = whole.state_blocks;
   const graph::Graph planned = graph::select_early(graph);
   for (size_t rank = ranks.first; rank < std::min(ranks.end(), layout.ranks()); ++rank) {
-    const backends::Footprint own = spec.footprint(graph::shard(planned, layout, rank).graph);
+    const backends::Footprint own =
+        placement.device->footprint(graph::shard(planned, layout, rank).graph, options);
     total.weights += own.weights;
     total.workspace += own.workspace;
     total.per_block += own.per_block;
@@ -51,16 +52,16 @@ backends::Footprint language_footprint(const graph::Graph& graph, const ModelSou
                                        const Options& options, const ShardPlacement& placement,
                                        const backends::Capacity& capacity) {
   const size_t length = options.max_model_len.value_or(source.model.max_positions);
-  return footprint_of(graph, BackendSpec::language(source, options, capacity, length),
-                      placement.layout, placement.ranks);
+  return footprint_of(graph, language_options(source, options, capacity, length), placement.layout,
+                      placement);
 }
 
 backends::Footprint tower_footprint(const ModelSource& source, const Options& options,
                                     const ShardPlacement& placement,
                                     const backends::Capacity& capacity) {
   const graph::Graph& graph = source.model.tower->graph;
-  backends::Footprint result = footprint_of(graph, BackendSpec::tower(source, options, capacity),
-                                            placement.tower_layout(), placement.ranks);
+  backends::Footprint result = footprint_of(graph, tower_options(source, options, capacity),
+                                            placement.tower_layout(), placement);
   const size_t floats = capacity.tokens * graph::feature_width(graph) +
                         capacity.outputs * graph.values[graph.logits].width;
   result.workspace +=
@@ -138,14 +139,14 @@ size_t wanted_length(size_t max_positions, const Options& options) {
 
 MemoryEstimate::MemoryEstimate(const ModelSource& source, const Options& options,
                                const ShardPlacement& placement)
-    : capacity{.tokens = options.max_num_batched_tokens,
-               .outputs = std::min(options.max_num_batched_tokens,
-                                   std::max(options.max_num_seqs, kMinOutputs))},
+    : capacity{.tokens = options.step_tokens(),
+               .outputs =
+                   std::min(options.step_tokens(), std::max(options.max_num_seqs, kMinOutputs))},
       footprint(language_footprint(source.model.graph, source, options, placement, capacity)) {
   capacity.state_blocks = footprint.state_blocks;
   if (source.draft && placement.ranks.first == 0) {
     const backends::Footprint own =
-        backends::cpu::footprint(source.draft->graph, cpu_options(*source.draft, capacity));
+        placement.device->footprint(source.draft->graph, draft_options(*source.draft, capacity));
     footprint.weights += own.weights;
     footprint.workspace += own.workspace;
     footprint.per_block += own.per_block;
@@ -153,12 +154,10 @@ MemoryEstimate::MemoryEstimate(const ModelSource& source, const Options& options
   if (!source.model.tower) return;
   const size_t available = placement.available_memory();
   backends::Footprint own;
-  size_t longest = options.max_model_len.value_or(source.model.max_positions);
-  const std::vector<size_t>& patches = options.accelerator.buckets.patches;
-  if (options.device == Device::kPjrt && !patches.empty()) {
-    const size_t merge = source.model.tower->merge;
-    longest = std::min(longest, ceil_div(std::ranges::max(patches), merge * merge));
-  }
+  const size_t merge = source.model.tower->merge;
+  const size_t patches = std::min<size_t>(placement.device->traits().largest_image, UINT32_MAX);
+  const size_t longest = std::min(options.max_model_len.value_or(source.model.max_positions),
+                                  ceil_div(patches, merge * merge));
   for (size_t tokens = std::min(longest, kMaxImageTokens);; tokens /= 2) {
     tower = backends::PatchStep::capacity_for(source.model.tower->graph, tokens);
     own = tower_footprint(source, options, placement, tower);
@@ -210,18 +209,18 @@ MemoryPlan::MemoryPlan(const MemoryEstimate& estimate, size_t max_positions, con
   // With a share of the memory to fill, a tenth is left for requests and replies.
   const size_t spare = available - footprint.weights - footprint.workspace;
   const size_t cache_bytes =
-      given_cache.value_or(options.memory_utilization ? spare - spare / 10 : spare / 2);
+      given_cache.value_or(options.memory_share() ? spare - spare / 10 : spare / 2);
   const size_t blocks_per_sequence = capacity.blocks_for(max_model_len);
   capacity.blocks = std::min(cache_bytes / footprint.per_block, kMaxBlocks);
   // The number is part of an accelerator's programs, so it should not follow every change in the
   // free memory.
-  if (options.device == Device::kPjrt && !given_cache) {
+  if (options.device_traits().has_static_shapes && !given_cache) {
     const size_t unit = std::max<size_t>(std::bit_floor(capacity.blocks) / 4, 1);
     capacity.blocks -= capacity.blocks % unit;
   }
   // More than the running sequences can fill, with a snapshot or two each, would hold only
   // prefixes, which takes asking for.
-  if (!options.enable_prefix_caching || (!given_cache && !options.memory_utilization)) {
+  if (!options.enable_prefix_caching || (!given_cache && !options.memory_share())) {
     const size_t snapshots = options.enable_prefix_caching ? 2 * capacity.state_blocks : 0;
     capacity.blocks =
         std::min(capacity.blocks, (blocks_per_sequence + snapshots) * options.max_num_seqs);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/loading/backend_spec.h"
+#include "engine/loading/backend_options.h"
 #include "engine/loading/shard_placement.h"
 
 namespace isoline::engine {
@@ -13,7 +13,10 @@ struct MemoryEstimate {
   // A tower's part is in the footprint. It gets room for the largest encoder input that the context
   // has, or for as large a one as takes half the memory that the weights leave.
   MemoryEstimate(const ModelSource& source, const Options& options,
-                 const ShardPlacement& placement = {});
+                 const ShardPlacement& placement);
+  // For the whole model on one rank.
+  MemoryEstimate(const ModelSource& source, const Options& options)
+      : MemoryEstimate(source, options, {make_device(options.device)}) {}
 
   backends::Capacity capacity;
   backends::Footprint footprint;

@@ -9,6 +9,7 @@ namespace isoline::engine {
 namespace {
 
 using backends::kBlockTokens;
+using Kind = backends::DeviceOptions::Kind;
 using ::testing::AllOf;
 using ::testing::HasSubstr;
 
@@ -44,7 +45,7 @@ TEST(MemoryEstimate, ABlockHoldsKeysAndValuesOfEveryLayerInTheChosenType) {
   constexpr size_t kElements = kBlockTokens * 2 * 3 * 2 * 64;
   EXPECT_EQ(estimate_of({.dtype = DType::kBf16}).footprint.per_block, 2 * kElements);
   EXPECT_EQ(estimate_of({.dtype = DType::kF32}).footprint.per_block, 4 * kElements);
-  EXPECT_EQ(estimate_of({.device = Device::kReference}).footprint.per_block, 4 * kElements);
+  EXPECT_EQ(estimate_of({.device{Kind::kReference}}).footprint.per_block, 4 * kElements);
 }
 
 // Each of two layers has four heads of 16 KiB, and 3 by 512 floats for its convolution.
@@ -56,9 +57,9 @@ TEST(MemoryEstimate, AStateTakesWholeBlocksOfTheAttentionLayers) {
     "linear_key_head_dim": 64, "linear_value_head_dim": 64, "num_experts": 4,
     "num_experts_per_tok": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64,
     "max_position_embeddings": 640})";
-  for (const Device device : {Device::kCpu, Device::kReference}) {
+  for (const Kind kind : {Kind::kCpu, Kind::kReference}) {
     Options options{.dtype = DType::kF32};
-    options.device = device;
+    options.device.kind = kind;
     const MemoryEstimate estimate = estimate_of(options, kHybrid);
     EXPECT_EQ(estimate.footprint.per_block, 64 * 1024);
     EXPECT_EQ(estimate.capacity.state_blocks, 3);

@@ -15,7 +15,7 @@
 
 namespace isoline::engine {
 
-// A network that guesses the model's next tokens. It runs whole, on the leader's CPU.
+// A network that guesses the model's next tokens. It runs whole, on the leader's device.
 struct DraftSource {
   graph::Graph graph;
   DType dtype;

@@ -7,8 +7,6 @@
 #include <fstream>
 #include <set>
 
-#include "backends/pjrt/device/vendors.h"
-#include "backends/reference/backend.h"
 #include "backends/sharded/backend.h"
 #include "base/log.h"
 #include "base/machine.h"
@@ -55,7 +53,7 @@ void warn_of_idle_cores(const std::set<unsigned>& cpus_in_use) {
 
 }  // namespace
 
-Ranks::Ranks(const Options& options) : device_(options.device) {
+Ranks::Ranks(const Options& options) {
   const std::optional<collective::Launch> launch =
       options.parallel.ignores_launcher ? std::nullopt : collective::find_launch();
   const size_t asked = options.parallel.tensor.value_or(1) * options.parallel.pipeline;
@@ -67,11 +65,13 @@ Ranks::Ranks(const Options& options) : device_(options.device) {
   } else {
     start_alone(options);
   }
-  if (device_ == Device::kPjrt) open_accelerator(options);
+  open_device(options);
 }
 
 void Ranks::join(const collective::Launch& launch, const Options& options) {
-  if (device_ == Device::kReference) fail("--device reference runs in one process");
+  if (const backends::DeviceTraits traits = options.device_traits(); !traits.is_sharded) {
+    fail("--device {} runs in one process", traits.name);
+  }
   placement_ =
       ShardPlacement::whole(options, std::max<size_t>(launch.ranks / options.parallel.pipeline, 1));
   if (placement_.layout.ranks() != launch.ranks) {
@@ -97,13 +97,14 @@ void Ranks::start_alone(const Options& options) {
     log::warning("--nnodes is {}, but only this machine is used; to use them all, run: {}",
                  parallel.nodes, launch_line(options));
   }
-  if (device_ == Device::kReference && parallel.tensor.value_or(1) * parallel.pipeline > 1) {
-    log::info("the parallel degree has no effect: the reference runs as one rank");
+  const backends::DeviceTraits traits = options.device_traits();
+  if (!traits.is_sharded && parallel.tensor.value_or(1) * parallel.pipeline > 1) {
+    log::info("the parallel degree has no effect: the {} runs as one rank", traits.name);
   }
 
   const std::vector<Core> cores = cores_in_affinity_mask();
   threads_ = options.threads ? *options.threads : usable_cores();
-  const size_t nodes = device_ == Device::kCpu ? count_nodes(cores) : 1;
+  const size_t nodes = traits.uses_host_memory ? count_nodes(cores) : 1;
   placement_ = ShardPlacement::whole(options, std::clamp<size_t>(nodes, 1, threads_));
   group_ = collective::make_local_group(placement_.layout.ranks());
   // The stages take turns, so each has all the cores.
@@ -139,7 +140,7 @@ void Ranks::share_machine(const Options& options) {
   }
   if (neighbours[0] == link_->rank()) warn_of_idle_cores(in_use);
   placement_.neighbours = neighbours.size();
-  first_device_ = std::ranges::find(neighbours, link_->rank()) - neighbours.begin();
+  process_ = std::ranges::find(neighbours, link_->rank()) - neighbours.begin();
   const size_t index = std::ranges::find(sharers, link_->rank()) - sharers.begin();
   places_ = {share_out(cores, usable_cores(), sharers.size())[index]};
   threads_ = places_[0].threads = options.threads.value_or(places_[0].threads);
@@ -178,55 +179,34 @@ MemoryPlan Ranks::agree_on(MemoryPlan plan) {
   return plan;
 }
 
-void Ranks::open_accelerator(const Options& all) {
-  constexpr double kUsualShare = 0.9;  // Left to itself, XLA would take three quarters.
-  const AcceleratorOptions& options = all.accelerator;
-  const size_t wanted = placement_.ranks.count;
-  backends::pjrt::ClientOptions client_options{wanted};
-  if (options.vendor == "neuron")
-    backends::pjrt::reserve_neuron_cores(first_device_, placement_.neighbours, wanted);
-  if (options.vendor == "cuda") {
-    const double asked = all.memory_utilization.value_or(kUsualShare);
-    client_options.memory_fraction =
-        static_cast<float>(all.kv_cache_memory_bytes ? std::max(asked, kUsualShare) : asked);
-  }
-  accelerator_ = std::make_unique<backends::pjrt::Accelerator>(options.plugin.value(),
-                                                               client_options, options.cache);
-  const backends::pjrt::Client& client = accelerator_->client();
-  if (client.devices() < wanted) {
-    fail("{} ranks need a device each, and {} has {}", wanted, *options.plugin, client.devices());
-  }
-  first_device_ %= client.devices();
-  for (size_t device = first_device_; device < first_device_ + wanted; ++device) {
-    const std::optional<backends::pjrt::DeviceMemory> memory = client.memory(device);
-    if (!memory || (placement_.devices && placement_.devices->free < wanted * memory->free))
-      continue;
-    placement_.devices = {wanted * memory->total, wanted * memory->free};
-  }
+void Ranks::open_device(const Options& options) {
+  backends::DeviceUse use{.all_ranks = placement_.layout.ranks(),
+                          .own_ranks = placement_.ranks.count,
+                          .process = process_,
+                          .processes = placement_.neighbours,
+                          .memory_share = options.memory_utilization,
+                          .on_fault = std::bind_front(&collective::Group::abort, group_.get())};
+  // A cache of a given size is not bound by a smaller share.
+  if (options.kv_cache_memory_bytes && use.memory_share < 0.9) use.memory_share.reset();
+  device().open(use);
+  placement_.devices = device().memory();
 }
 
-backends::sharded::Team Ranks::team(const graph::Layout& layout, const BackendSpec& spec) const {
-  const auto make = [this, spec](const graph::Graph& shard, ThreadPool& pool,
-                                 collective::Link& link) {
-    if (accelerator_) {
-      const size_t device = link_ ? first_device_ : link.rank();
-      return backends::pjrt::make_backend(shard, spec.pjrt(),
-                                          {*accelerator_, device, &link, !link_});
-    }
-    backends::cpu::Options own = spec.cpu;
-    own.link = &link;
-    return backends::cpu::make_backend(shard, own, pool);
+backends::sharded::Team Ranks::team(const graph::Layout& layout,
+                                    const backends::BackendOptions& options) const {
+  const auto make = [this, options](const graph::Graph& shard, ThreadPool& pool,
+                                    collective::Link& link) {
+    return device().make_backend(shard, options, pool, &link);
   };
   return {*group_, layout, places_, make, link_ != nullptr};
 }
 
 std::unique_ptr<backends::Backend> Ranks::load(const graph::Graph& graph,
-                                               const graph::Layout& layout, const BackendSpec& spec,
+                                               const graph::Layout& layout,
+                                               const backends::BackendOptions& options,
                                                ThreadPool& pool) const {
-  if (device_ == Device::kReference) return backends::reference::make_backend(graph, pool);
-  if (layout.ranks() > 1) return backends::sharded::make_backend(graph, team(layout, spec));
-  if (!accelerator_) return backends::cpu::make_backend(graph, spec.cpu, pool);
-  return backends::pjrt::make_backend(graph, spec.pjrt(), {*accelerator_, first_device_});
+  if (layout.ranks() > 1) return backends::sharded::make_backend(graph, team(layout, options));
+  return device().make_backend(graph, options, pool, nullptr);
 }
 
 }  // namespace isoline::engine

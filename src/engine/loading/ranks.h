@@ -15,7 +15,7 @@ class Ranks {
   const ShardPlacement& placement() const { return placement_; }
   size_t threads() const { return threads_; }  // Of this process.
   collective::Group& group() const { return *group_; }
-  backends::pjrt::Accelerator* accelerator() const { return accelerator_.get(); }  // May be null.
+  backends::Device& device() const { return *placement_.device; }
 
   // All processes call these two, in this order, before any loads its weights.
   // Fails unless they hold the same checkpoint and settings.
@@ -23,20 +23,20 @@ class Ranks {
   // Lowers the plan to what the one with the least memory can hold.
   MemoryPlan agree_on(MemoryPlan plan);
 
-  backends::sharded::Team team(const graph::Layout& layout, const BackendSpec& spec) const;
+  backends::sharded::Team team(const graph::Layout& layout,
+                               const backends::BackendOptions& options) const;
   // In the leader's process. A lone rank runs on `pool`.
   std::unique_ptr<backends::Backend> load(const graph::Graph& graph, const graph::Layout& layout,
-                                          const BackendSpec& spec, ThreadPool& pool) const;
+                                          const backends::BackendOptions& options,
+                                          ThreadPool& pool) const;
 
  private:
   void join(const collective::Launch& launch, const Options& options);
   void start_alone(const Options& options);
   void share_machine(const Options& options);
-  void open_accelerator(const Options& all);
+  void open_device(const Options& options);
 
-  Device device_;
-  std::unique_ptr<backends::pjrt::Accelerator> accelerator_;
-  size_t first_device_ = 0;  // Under a launcher, those on one machine take a device each.
+  size_t process_ = 0;  // Among those that a launcher has put on this machine.
   std::unique_ptr<collective::Group> group_;
   std::unique_ptr<collective::Link> link_;  // Between processes; null if there is one.
   ShardPlacement placement_;

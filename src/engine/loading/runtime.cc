@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "backends/sampling/host_runner.h"
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "checkpoint/packing.h"
@@ -24,23 +25,34 @@ Runtime::Runtime(Options options)
       plan_(plan_memory(source_, options_, ranks_)) {
   const Stopwatch stopwatch;
   const graph::Graph& graph = source_.model.graph;
-  backend_ =
-      ranks_.load(graph, ranks_.placement().layout, planned_spec(source_, options_, plan_), pool_);
+  backend_ = ranks_.load(graph, ranks_.placement().layout,
+                         planned_options(source_, options_, plan_), pool_);
   plan_.capacity = backend_->adjust(plan_.capacity);
   if (source_.model.tower)
     vision_ = std::make_unique<Vision>(source_, options_, plan_.tower, ranks_);
   if (const std::optional<DraftSource>& draft = source_.draft) {
-    draft_ = backends::cpu::make_backend(draft->graph, cpu_options(*draft, plan_.capacity), pool_);
+    draft_ = ranks_.load(draft->graph, {}, draft_options(*draft, plan_.capacity), pool_);
+    draft_runner_ = runner_for(*draft_, /*is_async=*/false);
   }
+  runner_ = runner_for(*backend_, options_.overlaps_steps());
+  runner_occupies_pool_ = options_.overlaps_steps() && backend_->runner() == nullptr;
+  const bool maps_weights = options_.device_traits().uses_host_memory;
   for (const graph::Weight& matrix : all_matrices(source_)) {
     const checkpoint::Packing* packing = matrix.packing();
-    if (options_.device == Device::kCpu && packing != nullptr && packing->in_place)
+    if (maps_weights && packing != nullptr && packing->in_place)
       mapped_weights_.insert(packing->file);
   }
 
   log_startup(*this, stopwatch.seconds());
   if (options_.self_check != verify::Depth::kOff && !repeats_saved_results()) check_self();
   warn_if_near_chance();
+}
+
+backends::Runner* Runtime::runner_for(backends::Backend& backend, bool is_async) {
+  if (backend.runner() != nullptr) return backend.runner();
+  return host_runners_
+      .emplace_back(std::make_unique<backends::HostRunner>(backend, pool_, is_async))
+      .get();
 }
 
 std::string Runtime::device() const {
@@ -57,9 +69,7 @@ std::optional<std::string> Runtime::failure() const {
 }
 
 Digest Runtime::fingerprint() {
-  std::optional<std::string> plugin;
-  if (accelerator() != nullptr) plugin = accelerator()->identity();
-  return fingerprint_of(source_, options_, backend_->rounding(), plugin, pool_);
+  return fingerprint_of(source_, options_, backend_->rounding(), ranks_.device(), pool_);
 }
 
 artifact::Results Runtime::results() {
@@ -70,8 +80,11 @@ artifact::Results Runtime::results() {
 
 std::unique_lock<std::mutex> Runtime::take_backend() {
   // Whoever waits holds the turnstile, so the one that lets go cannot take the backend right back.
+  ++waiting_for_backend_;
   const std::lock_guard next(turnstile_);
-  return std::unique_lock(backend_mutex_);
+  std::unique_lock turn(backend_mutex_);
+  --waiting_for_backend_;
+  return turn;
 }
 
 Runtime::CheckPrompt Runtime::check_prompt() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "base/digest.h"
@@ -39,8 +40,6 @@ class Runtime {
   // Why no step can succeed any more: a rank has failed, or mapped weights have been written to.
   std::optional<std::string> failure() const;
   const ShardPlacement& placement() const { return ranks_.placement(); }
-  // Null on the CPU.
-  const backends::pjrt::Accelerator* accelerator() const { return ranks_.accelerator(); }
 
   // Identifies all that determines the logits' bits. It reads a checkpoint again, on the pool.
   Digest fingerprint();
@@ -49,14 +48,20 @@ class Runtime {
 
   ThreadPool& pool() { return pool_; }
   backends::Backend& backend() { return *backend_; }
+  backends::Runner& runner() { return *runner_; }
+  // A pool that is free while the runner works.
+  ThreadPool& spare_pool() { return runner_occupies_pool_ ? lone_thread_ : pool_; }
   Vision* vision() { return vision_.get(); }           // Null without a tower.
   backends::Backend* draft() { return draft_.get(); }  // Null unless the source has one.
+  backends::Runner& draft_runner() { return *draft_runner_; }
 
   // While several threads use the backend or the pool, each must hold this. It is handed over in
   // turn.
   std::unique_lock<std::mutex> take_backend();
+  bool is_backend_wanted() const { return waiting_for_backend_ > 0; }
 
  private:
+  backends::Runner* runner_for(backends::Backend& backend, bool is_async);
   void check_self();
   bool repeats_saved_results();
   void pass(std::string summary);
@@ -71,9 +76,15 @@ class Runtime {
   std::unique_ptr<backends::Backend> backend_;
   std::unique_ptr<Vision> vision_;
   std::unique_ptr<backends::Backend> draft_;
+  std::vector<std::unique_ptr<backends::Runner>> host_runners_;
+  backends::Runner* runner_ = nullptr;
+  backends::Runner* draft_runner_ = nullptr;
+  bool runner_occupies_pool_ = false;
+  ThreadPool lone_thread_{1};
   std::set<std::shared_ptr<const MappedFile>> mapped_weights_;
   double perplexity_ = 0;  // Of a real text, if the self-check had one.
   Verdict verdict_;
+  std::atomic<size_t> waiting_for_backend_ = 0;
   std::mutex turnstile_;
   std::mutex backend_mutex_;
 };

@@ -26,8 +26,8 @@ size_t usable_memory(const ModelSource& source, const Options& options,
   const size_t available = placement.available_memory();
   if (options.may_outgrow_memory)
     return available + MemoryEstimate(source, options).footprint.weights;
-  if (!options.memory_utilization || options.kv_cache_memory_bytes) return available;
-  const double asked = *options.memory_utilization;
+  if (!options.memory_share() || options.kv_cache_memory_bytes) return available;
+  const double asked = *options.memory_share();
   const size_t share = std::min(
       available, placement.devices
                      ? static_cast<size_t>(asked * static_cast<double>(placement.devices->total))
@@ -36,12 +36,11 @@ size_t usable_memory(const ModelSource& source, const Options& options,
 }
 
 // An executable is code, so one from the hub needs the user's trust.
-void offer_programs(const ModelSource& source, const Options& options,
-                    backends::pjrt::Accelerator& accelerator) {
+void offer_programs(const ModelSource& source, const Options& options, backends::Device& device) {
   const std::filesystem::path folder = source.folder.path / checkpoint::kProgramsFolder;
-  if (!source.compiled || !exists(folder)) return;
-  if (options.accelerator.trusts_hub || source.folder.path == options.model) {
-    accelerator.also_look_in(folder);
+  if (!device.traits().has_static_shapes || !source.compiled || !exists(folder)) return;
+  if (options.device.trusts_hub || source.folder.path == options.model) {
+    device.offer_programs(folder);
   } else {
     log::info("the model's own executables are not used without --trust-remote-code");
   }
@@ -75,17 +74,17 @@ ModelSource open_if_it_fits(const Options& options, const ShardPlacement& placem
 
 MemoryPlan plan_memory(const ModelSource& source, const Options& options, Ranks& ranks) {
   ranks.check_alike(source, options);
-  if (ranks.accelerator() != nullptr) offer_programs(source, options, *ranks.accelerator());
+  offer_programs(source, options, ranks.device());
   return ranks.agree_on({MemoryEstimate(source, options, ranks.placement()),
                          source.model.max_positions, options,
                          usable_memory(source, options, ranks.placement())});
 }
 
-BackendSpec planned_spec(const ModelSource& source, const Options& options,
-                         const MemoryPlan& plan) {
+backends::BackendOptions planned_options(const ModelSource& source, const Options& options,
+                                         const MemoryPlan& plan) {
   backends::Capacity capacity = plan.capacity;
   if (options.lora.enabled) capacity.blocks += capacity.blocks_for(1);
-  return BackendSpec::language(source, options, capacity, plan.max_model_len);
+  return language_options(source, options, capacity, plan.max_model_len);
 }
 
 }  // namespace isoline::engine

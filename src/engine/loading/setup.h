@@ -11,6 +11,7 @@ ModelSource open_if_it_fits(const Options& options, const ShardPlacement& placem
 MemoryPlan plan_memory(const ModelSource& source, const Options& options, Ranks& ranks);
 
 // For the language model. Its cache has spare blocks at the end, in which adapters are checked.
-BackendSpec planned_spec(const ModelSource& source, const Options& options, const MemoryPlan& plan);
+backends::BackendOptions planned_options(const ModelSource& source, const Options& options,
+                                         const MemoryPlan& plan);
 
 }  // namespace isoline::engine

@@ -1,7 +1,5 @@
 #pragma once
 
-#include "backends/cpu/kernels/kernels.h"
-#include "backends/pjrt/device/client.h"
 #include "base/machine.h"
 #include "engine/options.h"
 #include "graph/division.h"
@@ -12,10 +10,11 @@ namespace isoline::engine {
 struct ShardPlacement {
   // All the ranks that the options ask for, or else this many to a stage.
   static ShardPlacement whole(const Options& options, size_t tensor = 1) {
-    if (options.device == Device::kReference) return {};
+    const std::shared_ptr<backends::Device> device = make_device(options.device);
+    if (!device->traits().is_sharded) return {device};
     const graph::Layout layout{options.parallel.tensor.value_or(tensor), options.parallel.pipeline,
-                               backends::cpu::kPanelWidth};
-    return {layout, {0, layout.ranks()}};
+                               device->traits().shard_unit};
+    return {device, layout, {0, layout.ranks()}};
   }
 
   // A tower runs before the first stage, on the same ranks.
@@ -25,11 +24,11 @@ struct ShardPlacement {
     return devices ? devices->free : isoline::available_memory() / neighbours;
   }
 
+  std::shared_ptr<backends::Device> device;
   graph::Layout layout;
   Range ranks{0, 1};
   size_t neighbours = 1;  // Processes that share this machine's memory, itself included.
-  // Of all its ranks together, where they have memory of their own.
-  std::optional<backends::pjrt::DeviceMemory> devices;
+  std::optional<backends::DeviceMemory> devices;  // Their memory, before anything was loaded.
 };
 
 }  // namespace isoline::engine

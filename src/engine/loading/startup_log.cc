@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "backends/cpu/packed_weights.h"
+#include "backends/interface/quant_blocks.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "checkpoint/packing.h"
@@ -29,19 +29,13 @@ void log_quantization(const graph::Graph& graph, const backends::Rounding& round
   }
 }
 
-void log_mapping(const ModelSource& source, bool is_sharded) {
-  size_t repacked = 0;
-  bool in_place = false;
+void log_mapping(const ModelSource& source, const ShardPlacement& placement) {
   const std::vector<graph::Weight> matrices = all_matrices(source);
-  for (const graph::Weight& matrix : matrices) {
-    const checkpoint::Packing* packing = matrix.packing();
-    const DType dtype = rounding_of(source).value_or(matrix.dtype());
-    if (packing == nullptr || *packing->layout != backends::cpu::layout_of(matrix, dtype)) {
-      ++repacked;
-    } else {
-      in_place = packing->in_place;
-    }
-  }
+  const size_t repacked = placement.device->count_repacked(matrices, {source.dtype});
+  const bool is_sharded = placement.layout.tensor > 1;
+  const bool in_place = std::ranges::any_of(matrices, [](const graph::Weight& matrix) {
+    return matrix.packing() != nullptr && matrix.packing()->in_place;
+  });
   if (repacked > 0) {
     log::info(
         "repacking {} of {} matrices, whose layout does not suit these kernels or flags; compiling "
@@ -73,21 +67,21 @@ void log_startup(Runtime& runtime, double seconds) {
   const Options& options = runtime.options();
   const ModelSource& source = runtime.source();
   const MemoryPlan& plan = runtime.plan();
+  const DType cache = runtime.backend().rounding().cache;  // The reference ignores --dtype.
   log::info("model: {} ({}, {}{}), loaded in {:.2f} s", options.model, source.model.family,
-            name_of(options.device == Device::kReference ? DType::kF32 : source.dtype),
+            name_of(is_float8(cache) ? source.dtype : cache),
             is_dummy(source, options) ? ", dummy weights" : "", seconds);
-  if (source.compiled && options.device == Device::kCpu)
-    log_mapping(source, runtime.placement().layout.tensor > 1);
+  if (source.compiled && options.device_traits().uses_host_memory) {
+    log_mapping(source, runtime.placement());
+  }
   log_quantization(source.model.graph, runtime.backend().rounding());
   if (!source.set_aside.empty()) {
     const auto& [name, reason] = *source.set_aside.begin();
     log::info("tensors set aside: {}, such as {} ({})", source.set_aside.size(), name, reason);
   }
   log::info("device: {}", runtime.device());
-  if (runtime.accelerator() != nullptr) {
-    const auto [compiled, cached] = runtime.accelerator()->counts();
-    log::info("programs: {} compiled and {} found, for plug-in {}", compiled, cached,
-              runtime.accelerator()->identity());
+  if (const auto programs = runtime.placement().device->describe_programs()) {
+    log::info("programs: {}", *programs);
   }
   log::info("memory: {} of weights; the cache may grow to {} ({} tokens); longest sequence {}",
             format_bytes(plan.footprint.weights),

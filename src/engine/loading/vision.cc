@@ -32,7 +32,7 @@ Vision::Vision(const ModelSource& source, const Options& options,
       positions_(tower_.positions->read_rows(0, tower_.positions->rows())),
       pool_(ranks.threads()),
       backend_(ranks.load(tower_.graph, ranks.placement().tower_layout(),
-                          BackendSpec::tower(source, options, capacity), pool_)) {}
+                          tower_options(source, options, capacity), pool_)) {}
 
 Matrix Vision::encode(const media::EncoderInput& encoder_input,
                       const backends::LoadedAdapter* adapter, const std::function<void()>& go_on) {

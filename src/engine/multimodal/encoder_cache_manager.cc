@@ -95,10 +95,9 @@ Failures EncoderCacheManager::failures() const {
   return failed;
 }
 
-void EncoderCacheManager::fill(backends::Step& step,
-                               std::span<const ScheduledSeq> all_scheduled) const {
+void EncoderCacheManager::fill(backends::Step& step, std::span<const ScheduledSeq> plan) const {
   if (entries_.empty()) return;
-  for (const ScheduledSeq& scheduled : all_scheduled) {
+  for (const ScheduledSeq& scheduled : plan) {
     const auto found = entries_.find(scheduled.sequence);
     const auto entries =
         found != entries_.end() ? std::span(found->second) : std::span<const Entry>();
@@ -118,6 +117,9 @@ void EncoderCacheManager::fill(backends::Step& step,
       step.coordinates.push_back(
           {last->origin, last->origin + index / width, last->origin + index % width});
       step.features.push_back(last->encoding->features.row(index).data());
+      if (step.owned.empty() || step.owned.back() != last->encoding) {
+        step.owned.push_back(last->encoding);
+      }
     }
   }
 }

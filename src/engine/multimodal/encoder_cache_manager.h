@@ -26,8 +26,8 @@ class EncoderCacheManager {
   // How far towards `end` the sequence can be computed now. Asks for what it lacks.
   size_t ready_until(const Sequence& sequence, size_t end, const AdapterWeights& adapter);
   Failures failures() const;
-  // `all_scheduled` are the step's chunks.
-  void fill(backends::Step& step, std::span<const ScheduledSeq> all_scheduled) const;
+  // `plan` are the step's chunks.
+  void fill(backends::Step& step, std::span<const ScheduledSeq> plan) const;
 
   Encoder& encoder() { return encoder_; }
 

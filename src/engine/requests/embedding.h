@@ -14,14 +14,13 @@ class Embedding final : public RequestState {
       sequence().first_output = sequence().tokens.size() - 1;
   }
 
-  SampleResult read(size_t /*position*/, std::span<const float> row,
-                    Sampler& /*sampler*/) const override {
-    return {.row = row};
+  SamplePlan plan(size_t /*position*/, bool /*is_hurried*/) const override {
+    return {{.wanted = backends::SampleSpec::Wanted::kRow}};
   }
 
-  std::optional<Update> advance(SampleResult result) override {
-    sums_.resize(result.row.size());
-    for (size_t i = 0; i < sums_.size(); ++i) sums_[i] += result.row[i];
+  std::optional<Update> advance(backends::Sample sample) override {
+    sums_.resize(sample.row.size());
+    for (size_t i = 0; i < sums_.size(); ++i) sums_[i] += sample.row[i];
     ++rows_;
     if (++sequence().first_output < sequence().tokens.size()) return std::nullopt;
     Update update{.finish = Finish{Finish::Reason::kStop}};

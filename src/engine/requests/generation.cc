@@ -10,14 +10,20 @@ namespace {
 
 Finish refusal(std::string message) { return {Finish::Reason::kError, std::move(message), true}; }
 
+Finish refusal_by_grammar(const InputError& error) {
+  return refusal(fmt::format("the structured output {}", error.what()));
+}
+
 }  // namespace
 
-Generation::Generation(Request request, const InputProcessor& input_processor, LogprobsMode mode)
+Generation::Generation(Request request, const InputProcessor& input_processor,
+                       size_t vocabulary_size, LogprobsMode mode)
     : RequestState({.tokens = std::move(request.prompt)}),
       input_processor_(input_processor),
       params_(std::move(request.params)),
       mode_(mode),
       prompt_size_(sequence().tokens.size()),
+      rules_(params_, sequence().tokens, vocabulary_size),
       stop_tokens_(std::move(params_.stop_token_ids)),
       stop_strings_(params_.stop, params_.include_stop_str_in_output) {
   if (!params_.prompt_logprobs) sequence().first_output = prompt_size_ - 1;
@@ -39,57 +45,34 @@ Generation::Generation(Request request, const InputProcessor& input_processor, L
   }
 }
 
-RequestState::SampleResult Generation::read(size_t position, std::span<const float> logits,
-                                            Sampler& sampler) const {
+RequestState::SamplePlan Generation::plan(size_t position, bool is_hurried) const {
   if (position + 1 < prompt_size_) {
-    const TokenId token = sequence().tokens[position + 1];
-    return {token, sampler.score(logits, token, *params_.prompt_logprobs, mode_.as_logits)};
+    return {{.given = sequence().tokens[position + 1],
+             .logprobs = params_.prompt_logprobs,
+             .as_logits = mode_.as_logits}};
   }
-  if (params_.prompt_only) return {};
-  return try_to_sample(logits, sampler, /*is_hurried=*/true);
-}
-
-RequestState::SampleResult Generation::read_slowly(std::span<const float> logits,
-                                                   Sampler& sampler) const {
-  return try_to_sample(logits, sampler, /*is_hurried=*/false);
-}
-
-RequestState::SampleResult Generation::try_to_sample(std::span<const float> logits,
-                                                     Sampler& sampler, bool is_hurried) const {
+  if (params_.prompt_only) return {{.wanted = backends::SampleSpec::Wanted::kNothing}};
   if (matcher_) matcher_->hurry(is_hurried);
   try {
-    return sample(logits, sampler);
+    return {.spec = next_spec(), .goes_on = generated() + 1 < params_.max_tokens};
   } catch (const grammar::TooSlow&) {
-    return {.is_slow = true};
+    return {.spec{.wanted = backends::SampleSpec::Wanted::kRow}, .is_slow = true};
   } catch (const InputError& error) {
-    return {.failure = refusal(fmt::format("the structured output {}", error.what()))};
+    return {{.wanted = backends::SampleSpec::Wanted::kNothing}, refusal_by_grammar(error)};
   }
 }
 
-RequestState::SampleResult Generation::sample(std::span<const float> logits,
-                                              Sampler& sampler) const {
-  const std::span<const TokenId> tokens = sequence().tokens;
-  const std::vector<TokenId> forbidden = forbidden_tokens();
+backends::SampleSpec Generation::next_spec() const {
   const grammar::Matcher::Mask allowed = allowed_tokens();
-  const SamplingContext context{.params = params_,
-                                .prompt = tokens.first(prompt_size_),
-                                .output = tokens.subspan(prompt_size_),
-                                .forbidden = forbidden,
-                                .seed = static_cast<uint64_t>(params_.seed.value_or(0)),
-                                .allowed = allowed};
-  std::optional<TokenId> forced = thinking_ ? thinking_->forced() : std::nullopt;
-  if (forced && matcher_ && (allowed[*forced / 64] >> (*forced % 64) & 1U) == 0) forced.reset();
-  const TokenId token = forced ? *forced : sampler.choose(logits, context);
-  if (token == Sampler::kNoToken) {
-    return {.failure = refusal(
-                "no token is left that the structured output, allowed_token_ids, bad_words and "
-                "min_tokens all allow")};
+  backends::SampleSpec spec = rules_.next(forbidden_tokens(), allowed);
+  const std::optional<TokenId> forced = thinking_ ? thinking_->forced() : std::nullopt;
+  if (forced && (!matcher_ || (allowed[*forced / 64] >> (*forced % 64) & 1U) != 0)) {
+    spec.given = *forced;
   }
-  if (matcher_ && !is_end_token(token))
-    matcher_->advance(input_processor_.tokenizer().bytes_of(token));
-  if (!params_.logprobs) return {token};
-  if (mode_.processed && !forced) logits = sampler.processed(logits, context);
-  return {token, sampler.score(logits, token, *params_.logprobs, mode_.as_logits)};
+  spec.logprobs = params_.logprobs;
+  spec.processed = mode_.processed && spec.given == backends::kNoToken;
+  spec.as_logits = mode_.as_logits;
+  return spec;
 }
 
 // The first token should not wait for a drafter to read the prompt.
@@ -99,15 +82,10 @@ size_t Generation::room_for_drafts() const {
 
 // It draws the random number that the real choice will, so the two agree as far as their
 // distributions do. A grammar is left out, since its matcher cannot go back.
-std::optional<TokenId> Generation::guess(std::span<const float> logits, Sampler& sampler) const {
-  const std::span<const TokenId> tokens = sequence().tokens;
-  std::vector<TokenId> output(tokens.begin() + static_cast<ptrdiff_t>(prompt_size_), tokens.end());
-  output.insert(output.end(), sequence().drafts.begin(), sequence().drafts.end());
-  if (!sampler.accepts(logits)) return std::nullopt;
-  return sampler.choose(logits, {.params = params_,
-                                 .prompt = tokens.first(prompt_size_),
-                                 .output = output,
-                                 .seed = static_cast<uint64_t>(params_.seed.value_or(0))});
+backends::SampleSpec Generation::plan_draft() const {
+  SamplingRules rules = rules_;
+  for (const TokenId draft : sequence().drafts) rules.push(draft);
+  return rules.next();
 }
 
 std::vector<TokenId> Generation::forbidden_tokens() const {
@@ -137,23 +115,45 @@ bool Generation::is_end_token(TokenId token) const {
   return std::ranges::count(input_processor_.end_tokens(), token) > 0;
 }
 
-std::optional<Update> Generation::advance(SampleResult result) {
+std::optional<Update> Generation::advance(backends::Sample sample) {
   if (++sequence().first_output < prompt_size_) {
-    prompt_logprobs_.push_back(*std::move(result.logprobs));
+    prompt_logprobs_.push_back(*std::move(sample.logprobs));
     return std::nullopt;
   }
-  Update update{.token = result.token,
-                .logprobs = std::move(result.logprobs),
+  const TokenId token = sample.token;
+  if (!params_.prompt_only) {
+    if (std::optional<Finish> failure = follow_grammar(token)) return Update{.finish = failure};
+  }
+  Update update{.logprobs = std::move(sample.logprobs),
                 .prompt_logprobs = std::exchange(prompt_logprobs_, {})};
-  if (!result.token) {
+  if (params_.prompt_only) {
     update.finish = Finish{Finish::Reason::kLength};
     return update;
   }
-  sequence().tokens.push_back(*result.token);
-  if (thinking_) thinking_->push(*result.token);
-  update.finish = finish_after(*result.token);
-  add_text(*result.token, update);
+  update.token = token;
+  sequence().tokens.push_back(token);
+  rules_.push(token);
+  if (thinking_) thinking_->push(token);
+  update.finish = finish_after(token);
+  add_text(token, update);
   return update;
+}
+
+// Finding the mask has already walked the token's bytes, so this is quick without a hurry.
+std::optional<Finish> Generation::follow_grammar(TokenId token) {
+  if (token == backends::kNoToken) {
+    return refusal(
+        "no token is left that the structured output, allowed_token_ids, bad_words and min_tokens "
+        "all allow");
+  }
+  if (!matcher_ || is_end_token(token)) return std::nullopt;
+  try {
+    matcher_->hurry(false);
+    matcher_->advance(input_processor_.tokenizer().bytes_of(token));
+    return std::nullopt;
+  } catch (const InputError& error) {
+    return refusal_by_grammar(error);
+  }
 }
 
 std::optional<Finish> Generation::finish_after(TokenId token) const {

@@ -4,6 +4,7 @@
 
 #include "engine/loading/input_processor.h"
 #include "engine/requests/request_state.h"
+#include "engine/requests/sampling_rules.h"
 #include "engine/requests/thinking_budget.h"
 #include "text/detokenizer.h"
 #include "text/grammar/matcher.h"
@@ -15,20 +16,18 @@ namespace isoline::engine {
 class Generation final : public RequestState {
  public:
   // The request must be valid, and have its seed and its max_tokens.
-  Generation(Request request, const InputProcessor& input_processor, LogprobsMode mode = {});
+  Generation(Request request, const InputProcessor& input_processor, size_t vocabulary_size,
+             LogprobsMode mode);
 
-  SampleResult read(size_t position, std::span<const float> logits,
-                    Sampler& sampler) const override;
-  SampleResult read_slowly(std::span<const float> logits, Sampler& sampler) const override;
-  std::optional<Update> advance(SampleResult result) override;
+  SamplePlan plan(size_t position, bool is_hurried) const override;
+  std::optional<Update> advance(backends::Sample sample) override;
   size_t room_for_drafts() const override;
-  std::optional<TokenId> guess(std::span<const float> logits, Sampler& sampler) const override;
+  backends::SampleSpec plan_draft() const override;
 
  private:
   size_t generated() const { return sequence().tokens.size() - prompt_size_; }
-  SampleResult try_to_sample(std::span<const float> logits, Sampler& sampler,
-                             bool is_hurried) const;
-  SampleResult sample(std::span<const float> logits, Sampler& sampler) const;
+  backends::SampleSpec next_spec() const;
+  std::optional<Finish> follow_grammar(TokenId token);
   std::vector<TokenId> forbidden_tokens() const;
   grammar::Matcher::Mask allowed_tokens() const;
   bool is_end_token(TokenId token) const;
@@ -39,6 +38,7 @@ class Generation final : public RequestState {
   SamplingParams params_;
   LogprobsMode mode_;
   size_t prompt_size_;
+  SamplingRules rules_;
   std::optional<TokenId> end_of_sequence_;
   // Sorted. They include the end tokens, unless those are ignored.
   std::vector<TokenId> stop_tokens_;

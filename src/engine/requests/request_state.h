@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "engine/requests/sampler.h"
+#include "engine/request.h"
 #include "engine/scheduling/sequence.h"
 
 namespace isoline::engine {
@@ -10,13 +10,12 @@ namespace isoline::engine {
 // What one request does with the rows that the model gives it.
 class RequestState {
  public:
-  // What the row at one position says.
-  struct SampleResult {
-    std::optional<TokenId> token;
-    std::optional<Logprobs> logprobs;
+  // How the row at one position is to be sampled.
+  struct SamplePlan {
+    backends::SampleSpec spec;
     std::optional<Finish> failure;
-    std::span<const float> row;
-    bool is_slow = false;  // It says nothing yet, and needs `read_slowly`.
+    bool is_slow = false;  // The grammar's mask needs a call that is not hurried.
+    bool goes_on = false;  // The token will be fed back, unless it is one that ends the reply.
   };
 
   explicit RequestState(Sequence sequence) : sequence_(std::move(sequence)) {}
@@ -27,25 +26,16 @@ class RequestState {
   Sequence& sequence() { return sequence_; }
   const Sequence& sequence() const { return sequence_; }
 
-  // The positions of a step are read in parallel. The row is finite.
-  virtual SampleResult read(size_t position, std::span<const float> row,
-                            Sampler& sampler) const = 0;
+  // Any thread may call it, and for the positions of one step, several at once.
+  virtual SamplePlan plan(size_t position, bool is_hurried) const = 0;
 
-  // Reads the last position's row, however long that takes. Any thread may call it.
-  virtual SampleResult read_slowly(std::span<const float> row, Sampler& sampler) const {
-    return read(sequence_.tokens.size() - 1, row, sampler);
-  }
-
-  // Takes the reading of the next position. Inside the prompt there is nothing to tell yet.
-  virtual std::optional<Update> advance(SampleResult result) = 0;
+  // Takes the next position's sample, whose row was finite. Inside the prompt there is no update.
+  virtual std::optional<Update> advance(backends::Sample sample) = 0;
 
   // How many tokens may still follow the next one. None until its reply has begun.
   virtual size_t room_for_drafts() const { return 0; }
-  // What `read` would choose after the sequence's drafts, if the model gave these logits.
-  virtual std::optional<TokenId> guess(std::span<const float> /*logits*/,
-                                       Sampler& /*sampler*/) const {
-    return std::nullopt;
-  }
+  // How the token after the sequence's drafts would be sampled.
+  virtual backends::SampleSpec plan_draft() const { return {}; }
 
  private:
   Sequence sequence_;

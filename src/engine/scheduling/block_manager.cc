@@ -132,7 +132,7 @@ std::vector<backends::BlockId> BlockManager::allocate_state() {
 }
 
 bool BlockManager::reserve(Sequence& sequence, size_t drafts) {
-  const size_t needed = ceil_div(sequence.tokens.size() + drafts, kBlockTokens);
+  const size_t needed = ceil_div(sequence.length() + drafts, kBlockTokens);
   if (needed > sequence.block_table.size() + pool_.available()) return false;
   while (sequence.block_table.size() < needed) sequence.block_table.push_back(pool_.allocate());
   return true;

@@ -132,7 +132,8 @@ std::vector<Scheduler::Candidate> Scheduler::line_up() const {
   for (const auto& [request, own] : running_by_request_) ranks.set(request, own.size());
   std::vector<Candidate> line;
   for (Sequence* sequence : waiting_) {
-    if (has_its_adapter(*sequence)) line.push_back({sequence, ranks.next(*sequence)});
+    if (has_its_adapter(*sequence) && !sequence->awaits_samples)
+      line.push_back({sequence, ranks.next(*sequence)});
   }
   std::ranges::stable_sort(line, {}, [](const Candidate& candidate) {
     return std::pair(candidate.sequence->priority, candidate.rank);
@@ -192,7 +193,7 @@ bool Scheduler::wait_for_longer_prefix(Sequence& sequence, size_t found) const {
 void Scheduler::claim(Sequence& sequence, size_t rank) {
   const bool is_alone = running_.size() + waiting_.size() == 1;
   const size_t most = std::min(capacity_.tokens, is_alone ? SIZE_MAX : rules_.longest_chunk);
-  const size_t end = std::min(sequence.tokens.size(), sequence.computed + most);
+  const size_t end = std::min(sequence.length(), sequence.computed + most);
   budget_.claim(sequence, rank, sequence.is_multimodal() ? rules_.ready_until(sequence, end) : end);
 }
 
@@ -206,7 +207,7 @@ void Scheduler::add_drafts() {
   }
   for (ScheduledSeq& scheduled : plan_) {
     Sequence& sequence = *scheduled.sequence;
-    if (sequence.computed < sequence.tokens.size()) continue;
+    if (sequence.computed < sequence.tokens.size() || sequence.pending_sample) continue;
     scheduled.drafts = blocks_.reserve_drafts(
         sequence, std::min({sequence.drafts.size(), tokens_left, outputs_left}));
     scheduled.length += scheduled.drafts;
@@ -218,7 +219,13 @@ void Scheduler::add_drafts() {
 
 void Scheduler::commit() {
   committed_ = true;
-  for (const ScheduledSeq& scheduled : plan_) blocks_.commit(scheduled);
+  for (const ScheduledSeq& scheduled : plan_) {
+    Sequence& sequence = *scheduled.sequence;
+    // A sequence whose sampling failed never got its pending token, so its blocks hold nothing
+    // true.
+    sequence.computed > sequence.tokens.size() ? blocks_.release(sequence)
+                                               : blocks_.commit(scheduled);
+  }
 }
 
 void Scheduler::settle_drafts() {

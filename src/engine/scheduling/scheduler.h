@@ -41,7 +41,8 @@ class Scheduler {
   std::span<const ScheduledSeq> plan();
   // To be made before the planned step runs.
   std::span<const backends::BlockCopy> copies() const { return blocks_.copies(); }
-  // The planned step has run, so others may reuse what it computed.
+  // The planned step has been submitted, and its pending tokens have come. Later steps may reuse
+  // what it computes; if it fails after all, forget the prefixes.
   void commit();
   // After that, and before any sequence is removed: drops the drafts, and counts as computed those
   // that the sequence has since taken and gone beyond.

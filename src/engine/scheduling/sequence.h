@@ -28,6 +28,11 @@ struct Sequence {
   std::vector<TokenId> cache_tokens;
   std::vector<TokenId> drafts;  // Guesses at the next tokens, to be computed if there is room.
 
+  // While a step that has outputs of this sequence is in flight. If the next token is among them,
+  // the step after it can be planned without knowing that token.
+  bool awaits_samples = false;
+  std::optional<size_t> pending_sample;
+
   // The scheduler and its block manager keep these.
   uint64_t ticket = 0;
   std::optional<size_t> reused;          // Tokens that it found in the cache when it first ran.
@@ -37,6 +42,7 @@ struct Sequence {
   std::set<size_t> checkpoint_positions;       // Lengths at which to snapshot the state.
   std::vector<backends::Snapshot> snapshots;   // The snapshots that the planned step will take.
 
+  size_t length() const { return tokens.size() + (pending_sample ? 1 : 0); }
   std::pair<int64_t, uint64_t> turn() const { return {priority, ticket}; }
   bool is_multimodal() const { return !cache_tokens.empty(); }
 };

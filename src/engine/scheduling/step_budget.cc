@@ -8,7 +8,7 @@ namespace isoline::engine {
 
 StepBudget::Place StepBudget::place_of(const Sequence& sequence, size_t rank,
                                        size_t computed) const {
-  const size_t remaining = sequence.tokens.size() - computed;
+  const size_t remaining = sequence.length() - computed;
   if (remaining <= 1) {
     const Phase phase = 2 * rank < capacity_.tokens ? Phase::kDecode : Phase::kSurplusDecode;
     return {sequence.priority, phase, rank, sequence.ticket};
@@ -52,8 +52,7 @@ ScheduledSeq StepBudget::schedule_within(const Claim& claim, Room room) {
 }
 
 // The peers have one priority and one phase. The oldest's half is held back until its turn.
-void StepBudget::serve(std::span<const Claim> peers, Room& room,
-                       std::vector<ScheduledSeq>& all_scheduled) {
+void StepBudget::serve(std::span<const Claim> peers, Room& room, std::vector<ScheduledSeq>& plan) {
   const Claim& oldest =
       *std::ranges::min_element(peers, {}, [](const Claim& claim) { return claim.place.ticket; });
   ScheduledSeq held =
@@ -62,25 +61,25 @@ void StepBudget::serve(std::span<const Claim> peers, Room& room,
     if (&claim == &oldest) held = {};
     const ScheduledSeq scheduled =
         schedule_within(claim, {room.tokens - held.length, room.outputs - held.outputs});
-    if (scheduled.length > 0) all_scheduled.push_back(scheduled);
+    if (scheduled.length > 0) plan.push_back(scheduled);
     room = {room.tokens - scheduled.length, room.outputs - scheduled.outputs};
   }
 }
 
 std::vector<ScheduledSeq> StepBudget::divide() {
   std::ranges::sort(claims_, {}, &Claim::place);
-  std::vector<ScheduledSeq> all_scheduled;
+  std::vector<ScheduledSeq> plan;
   Room room{capacity_.tokens, capacity_.outputs};
   for (auto first = claims_.begin(); first != claims_.end();) {
     const auto end = std::find_if(first, claims_.end(), [&](const Claim& claim) {
       return claim.place.priority != first->place.priority ||
              claim.place.phase != first->place.phase;
     });
-    serve({first, end}, room, all_scheduled);
+    serve({first, end}, room, plan);
     first = end;
   }
-  std::ranges::sort(all_scheduled, ByTurn(), &ScheduledSeq::sequence);
-  return all_scheduled;
+  std::ranges::sort(plan, ByTurn(), &ScheduledSeq::sequence);
+  return plan;
 }
 
 }  // namespace isoline::engine

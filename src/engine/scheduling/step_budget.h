@@ -52,8 +52,7 @@ class StepBudget {
 
   Place place_of(const Sequence& sequence, size_t rank, size_t computed) const;
   static ScheduledSeq schedule_within(const Claim& claim, Room room);
-  static void serve(std::span<const Claim> peers, Room& room,
-                    std::vector<ScheduledSeq>& all_scheduled);
+  static void serve(std::span<const Claim> peers, Room& room, std::vector<ScheduledSeq>& plan);
 
   backends::Capacity capacity_;
   std::vector<Claim> claims_;

@@ -9,8 +9,9 @@ namespace {
 backends::Capacity capacity_of_draft(const Runtime& runtime) {
   const DraftSource& draft = *runtime.source().draft;
   backends::Capacity capacity = runtime.plan().capacity;
-  capacity.state_blocks =
-      backends::cpu::footprint(draft.graph, cpu_options(draft, capacity)).state_blocks;
+  capacity.state_blocks = runtime.placement()
+                              .device->footprint(draft.graph, draft_options(draft, capacity))
+                              .state_blocks;
   return capacity;
 }
 
@@ -51,7 +52,7 @@ class DraftModel final : public DraftNetwork {
       chunk.state = shadow.state;
       chunk.snapshots = shadow.snapshots;
     }
-    const MatrixView logits = network_.run(step_, {});
+    step_.own_arrays();
     scheduler_.commit();
 
     std::vector<Line> lines;
@@ -61,7 +62,12 @@ class DraftModel final : public DraftNetwork {
       lines.push_back({asked[&shadow]->work, scheduled.drafts + 1, shadow.tokens.size(),
                        shadow.block_table, shadow.draft_state});
     }
-    draft_from(logits, std::move(lines));
+    try {
+      draft_from_step(std::move(lines));
+    } catch (...) {
+      scheduler_.forget_prefixes();
+      throw;
+    }
     scheduler_.settle_drafts();
   }
 

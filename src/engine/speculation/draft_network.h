@@ -16,20 +16,13 @@ class DraftNetwork : public Drafter {
     std::span<const backends::BlockId> state;
   };
 
-  explicit DraftNetwork(Runtime& runtime)
-      : runtime_(runtime),
-        network_(*runtime.draft()),
-        samplers_(runtime.pool().size(), Sampler(backends::cpu::select_kernels())) {}
+  explicit DraftNetwork(Runtime& runtime) : runtime_(runtime) {}
 
-  // `step_` has just given these logits: a row for each line.
-  void draft_from(MatrixView logits, std::vector<Line> lines);
+  // Runs `step_`, which has an output for each line, and then drafts for the lines.
+  void draft_from_step(std::vector<Line> lines);
 
   Runtime& runtime_;
-  backends::Backend& network_;
   backends::Step step_;
-
- private:
-  std::vector<Sampler> samplers_;  // By thread.
 };
 
 }  // namespace isoline::engine

@@ -32,7 +32,7 @@ class MtpHead final : public DraftNetwork {
         lines.push_back({request.work, std::min(request.drafts, room), end, sequence.block_table});
       }
     }
-    draft_from(network_.run(step_, {}), std::move(lines));
+    draft_from_step(std::move(lines));
   }
 };
 

@@ -24,6 +24,8 @@ class Speculator {
   // The step took `seconds`. Each ask comes with the most drafts that its sequence has room for.
   void follow(const backends::Step& step, double seconds, std::span<DraftRequest> requests);
   void forget(const Sequence& sequence);
+  // Whether it runs a network after each step, which must then be the only one in flight.
+  bool runs_a_network() const { return !drafter_->is_free(); }
   const DraftCounts& counts() const { return counts_; }
 
  private:

@@ -13,11 +13,8 @@ using testing::IsEmpty;
 class Script final : public RequestState {
  public:
   explicit Script(std::vector<TokenId> tokens) : RequestState({.tokens = std::move(tokens)}) {}
-  SampleResult read(size_t /*position*/, std::span<const float> /*row*/,
-                    Sampler& /*sampler*/) const override {
-    return {};
-  }
-  std::optional<Update> advance(SampleResult /*result*/) override { return {}; }
+  SamplePlan plan(size_t /*position*/, bool /*is_hurried*/) const override { return {}; }
+  std::optional<Update> advance(backends::Sample /*sample*/) override { return {}; }
 };
 
 std::vector<TokenId> looked_up(std::vector<TokenId> tokens,

@@ -13,7 +13,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS
 list(FILTER sources EXCLUDE REGEX "(_test|/entry_points|/bind_adapter|/stacked_lora)\\.cc$")
 foreach(name base/dtype base/file base/mapped_file base/memory base/portable_math base/thread_pool
         checkpoint/dummy checkpoint/quantization checkpoint/quantize checkpoint/weight
-        engine/requests/sampler)
+        backends/sampling/sampler engine/requests/sampling_rules)
   list(APPEND sources ${root}/src/${name}.cc)
 endforeach()
 

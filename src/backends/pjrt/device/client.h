@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 
+#include "backends/interface/device.h"
 #include "backends/pjrt/tensor_type.h"
 
 namespace isoline::backends::pjrt {
@@ -13,11 +14,6 @@ namespace isoline::backends::pjrt {
 // The plug-in's own objects.
 using Buffer = std::shared_ptr<void>;
 using Executable = std::shared_ptr<void>;
-
-struct DeviceMemory {
-  size_t total;
-  size_t free;
-};
 
 // What we need of a plug-in. Any thread may call it, and a failure is an Error in its words.
 class Client {

@@ -1,4 +1,4 @@
-#include "engine/requests/sampler.h"
+#include "backends/sampling/sampler.h"
 
 #include <algorithm>
 #include <bit>
@@ -7,13 +7,12 @@
 #include <ranges>
 #include <utility>
 
+#include "base/flush_denormals.h"
 #include "base/portable_math.h"
-#include "base/random.h"
 
-namespace isoline::engine {
+namespace isoline::backends {
 namespace {
 
-constexpr double kGreedyBelow = 1e-5;
 constexpr size_t kPart = 512;
 constexpr float kExcluded = -std::numeric_limits<float>::infinity();
 
@@ -58,35 +57,45 @@ void exclude_all_but(std::span<const uint64_t> allowed, std::span<float> logits)
   }
 }
 
-bool has_penalties(const SamplingParams& params) {
-  return params.repetition_penalty != 1 || params.presence_penalty != 0 ||
-         params.frequency_penalty != 0;
+// Repetition counts the prompt too; presence and frequency count the output alone.
+float edited(float logit, const LogitEdit& edit, const SampleSpec& spec) {
+  constexpr float kLimit = std::numeric_limits<float>::max() / 4;
+  logit += edit.bias;
+  if (edit.count == LogitEdit::kUnseen) return logit;
+  const float repetition = spec.repetition_penalty;
+  logit = std::clamp(logit > 0 ? logit / repetition : logit * repetition, -kLimit, kLimit);
+  if (edit.count == 0) return logit;
+  return logit - spec.frequency_penalty * static_cast<float>(edit.count) - spec.presence_penalty;
 }
 
 }  // namespace
 
-bool Sampler::accepts(std::span<const float> logits) const {
-  return kernels_->all_finite(logits.data(), logits.size());
+Sample Sampler::sample(std::span<const float> logits, const SampleSpec& spec) {
+  const FlushDenormals flush;
+  if (!kernels_->all_finite(logits.data(), logits.size())) return {.is_finite = false};
+  if (spec.wanted == SampleSpec::Wanted::kNothing) return {};
+  if (spec.wanted == SampleSpec::Wanted::kRow) return {.row{logits.begin(), logits.end()}};
+  const TokenId token = spec.given != kNoToken ? spec.given : choose(logits, spec);
+  if (token == kNoToken || !spec.logprobs) return {.token = token};
+  if (spec.processed) logits = processed(logits, spec);
+  return {.token = token, .logprobs = score(logits, token, *spec.logprobs, spec.as_logits)};
 }
 
-TokenId Sampler::choose(std::span<const float> logits, const SamplingContext& context) {
-  const SamplingParams& params = context.params;
-  logits = adjust(logits, context);
-  if (params.temperature < kGreedyBelow || params.top_k == 1) return first_largest(logits);
+TokenId Sampler::choose(std::span<const float> logits, const SampleSpec& spec) {
+  logits = adjust(logits, spec);
+  if (spec.is_greedy()) return first_largest(logits);
   const float max = kernels_->maximum(logits.data(), logits.size());
   if (max == kExcluded) return kNoToken;
-  const double total = exponentiate(logits, max, static_cast<float>(1 / params.temperature));
-  return draw(cutoff(logits, params, total),
-              RandomStream(context.seed).uniform(context.output.size()));
+  const double total = exponentiate(logits, max, static_cast<float>(1 / spec.temperature));
+  return draw(cutoff(logits, spec, total), spec.uniform);
 }
 
-std::span<const float> Sampler::processed(std::span<const float> logits,
-                                          const SamplingContext& context) {
-  logits = adjust(logits, context);
-  if (context.params.temperature < kGreedyBelow) return logits;
-  const auto scale = static_cast<float>(1 / context.params.temperature);
+std::span<const float> Sampler::processed(std::span<const float> logits, const SampleSpec& spec) {
+  logits = adjust(logits, spec);
+  if (spec.temperature < kGreedyBelow) return logits;
+  const auto scale = static_cast<float>(1 / spec.temperature);
   const float max = kernels_->maximum(logits.data(), logits.size());
-  const float least = cutoff(logits, context.params, exponentiate(logits, max, scale));
+  const float least = cutoff(logits, spec, exponentiate(logits, max, scale));
   adjusted_.resize(logits.size());
   for (size_t i = 0; i < logits.size(); ++i) {
     adjusted_[i] = weights_[i] >= least ? logits[i] * scale : kExcluded;
@@ -94,45 +103,14 @@ std::span<const float> Sampler::processed(std::span<const float> logits,
   return adjusted_;
 }
 
-std::span<const float> Sampler::adjust(std::span<const float> logits,
-                                       const SamplingContext& context) {
-  const SamplingParams& params = context.params;
-  if (params.allowed_token_ids.empty() && context.forbidden.empty() && params.logit_bias.empty() &&
-      context.allowed.empty() && !has_penalties(params)) {
-    return logits;
-  }
+std::span<const float> Sampler::adjust(std::span<const float> logits, const SampleSpec& spec) {
+  if (spec.edits.empty() && spec.allowed.empty()) return logits;
   adjusted_.assign(logits.begin(), logits.end());
-  for (const auto& [token, bias] : params.logit_bias) adjusted_[token] += bias;
-  if (has_penalties(params)) penalize(context);
-  if (!params.allowed_token_ids.empty()) {
-    candidates_.assign(logits.size(), kExcluded);
-    for (const TokenId token : params.allowed_token_ids) candidates_[token] = adjusted_[token];
-    adjusted_.swap(candidates_);
+  for (const LogitEdit& edit : spec.edits) {
+    adjusted_[edit.token] = edited(logits[edit.token], edit, spec);
   }
-  for (const TokenId token : context.forbidden) adjusted_[token] = kExcluded;
-  exclude_all_but(context.allowed, adjusted_);
+  exclude_all_but(spec.allowed, adjusted_);
   return adjusted_;
-}
-
-// Repetition counts the prompt too; presence and frequency count the output alone.
-void Sampler::penalize(const SamplingContext& context) {
-  constexpr int32_t kDone = -1;
-  constexpr float kLimit = std::numeric_limits<float>::max() / 4;
-  const auto repetition = static_cast<float>(context.params.repetition_penalty);
-  const auto frequency = static_cast<float>(context.params.frequency_penalty);
-  const auto presence = static_cast<float>(context.params.presence_penalty);
-
-  counts_.assign(adjusted_.size(), 0);
-  for (const TokenId token : context.output) ++counts_[token];
-  for (const std::span<const TokenId> tokens : {context.prompt, context.output}) {
-    for (const TokenId token : tokens) {
-      const int32_t count = std::exchange(counts_[token], kDone);
-      if (count == kDone) continue;
-      float& logit = adjusted_[token];
-      logit = std::clamp(logit > 0 ? logit / repetition : logit * repetition, -kLimit, kLimit);
-      if (count > 0) logit = logit - frequency * static_cast<float>(count) - presence;
-    }
-  }
 }
 
 // Only the part that holds it is searched a float at a time.
@@ -154,30 +132,30 @@ double Sampler::exponentiate(std::span<const float> logits, float max, float sca
   weights_.resize(logits.size());
   double total = 0;
   for (size_t i = 0; i < logits.size(); i += kPart) {
-    total += kernels_->exponentiate(
-        &logits[i], std::min(kPart, logits.size() - i), max, scale,
-        {reinterpret_cast<std::byte*>(&weights_[i]), backends::cpu::Encoding::kF32});
+    total +=
+        kernels_->exponentiate(&logits[i], std::min(kPart, logits.size() - i), max, scale,
+                               {reinterpret_cast<std::byte*>(&weights_[i]), cpu::Encoding::kF32});
   }
   return total;
 }
 
 // The smallest weight that survives min-p, then top-k, then top-p. Tokens that tie survive
 // together.
-float Sampler::cutoff(std::span<const float> logits, const SamplingParams& params, double total) {
-  auto cutoff = static_cast<float>(params.min_p);
-  if (params.top_k > 0 && std::cmp_less(params.top_k, weights_.size())) {
-    candidates_.resize(params.top_k);
+float Sampler::cutoff(std::span<const float> logits, const SampleSpec& spec, double total) {
+  auto cutoff = static_cast<float>(spec.min_p);
+  if (spec.top_k > 0 && std::cmp_less(spec.top_k, weights_.size())) {
+    candidates_.resize(spec.top_k);
     // By the logits, since at a high temperature different ones can have the same weight.
     std::ranges::partial_sort_copy(logits, candidates_, std::greater());
     const float least = candidates_.back();
     for (size_t i = 0; i < logits.size(); ++i) weights_[i] = logits[i] < least ? 0 : weights_[i];
     cutoff = std::max(cutoff, std::numeric_limits<float>::min());
   }
-  if (params.top_p == 1) return cutoff;
+  if (spec.top_p == 1) return cutoff;
 
   // Weights below this cannot reach the nucleus of the whole vocabulary even all together.
   const double negligible =
-      cutoff > 0 ? 0 : (1 - params.top_p) * total / static_cast<double>(2 * weights_.size());
+      cutoff > 0 ? 0 : (1 - spec.top_p) * total / static_cast<double>(2 * weights_.size());
   candidates_.clear();
   uint64_t mass = 0;
   for (const float weight : weights_) {
@@ -185,7 +163,7 @@ float Sampler::cutoff(std::span<const float> logits, const SamplingParams& param
     mass += mass_of(weight);
     if (weight >= negligible) candidates_.push_back(weight);
   }
-  return nucleus_edge(candidates_, static_cast<uint64_t>(params.top_p * static_cast<double>(mass)));
+  return nucleus_edge(candidates_, static_cast<uint64_t>(spec.top_p * static_cast<double>(mass)));
 }
 
 TokenId Sampler::draw(float cutoff, double uniform) const {
@@ -219,4 +197,4 @@ Logprobs Sampler::score(std::span<const float> logits, TokenId token, int64_t to
   return result;
 }
 
-}  // namespace isoline::engine
+}  // namespace isoline::backends

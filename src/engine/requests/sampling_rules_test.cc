@@ -1,4 +1,4 @@
-#include "engine/requests/sampler.h"
+#include "engine/requests/sampling_rules.h"
 
 #include <gmock/gmock.h>
 
@@ -7,6 +7,7 @@
 #include <numeric>
 #include <set>
 
+#include "backends/sampling/sampler.h"
 #include "support/numbers.h"
 #include "support/property.h"
 
@@ -14,6 +15,8 @@ namespace isoline::engine {
 namespace {
 
 using namespace isoline::test;
+using backends::Logprobs;
+using backends::Sampler;
 using ::testing::_;
 using ::testing::ElementsAre;
 using ::testing::FieldsAre;
@@ -26,16 +29,20 @@ struct Choice {
   std::vector<TokenId> forbidden;
   std::vector<uint64_t> mask;
 
-  SamplingContext context(uint64_t seed = 0) const {
-    return {params, prompt, output, forbidden, seed, mask};
+  backends::SampleSpec spec(uint64_t seed = 0) const {
+    SamplingParams seeded = params;
+    seeded.seed = seed;
+    SamplingRules rules(seeded, prompt, logits.size());
+    for (const TokenId token : output) rules.push(token);
+    return rules.next(forbidden, mask);
   }
 
   // How often each token is chosen over as many seeds.
   std::vector<size_t> tally(size_t seeds) const {
-    Sampler sampler(backends::cpu::select_kernels());
+    Sampler sampler;
     std::vector<size_t> counts(logits.size());
     for (uint64_t seed = 0; seed < seeds; ++seed) {
-      ++counts.at(sampler.choose(logits, context(seed)));
+      ++counts.at(sampler.choose(logits, spec(seed)));
     }
     return counts;
   }
@@ -141,8 +148,8 @@ TEST(Sampler, TheSoftmaxOfTheProcessedLogitsIsThatDistribution) {
     Choice choice = pick_choice();
     if (choice.params.temperature == 0) choice.params.temperature = 0.3;
     const std::vector<double> probabilities = defined_probabilities(choice);
-    Sampler sampler(backends::cpu::select_kernels());
-    const std::span<const float> logits = sampler.processed(choice.logits, choice.context());
+    Sampler sampler;
+    const std::span<const float> logits = sampler.processed(choice.logits, choice.spec());
     const double max = std::ranges::max(logits);
     double total = 0;
     for (const float logit : logits) total += std::exp(logit - max);
@@ -154,20 +161,20 @@ TEST(Sampler, TheSoftmaxOfTheProcessedLogitsIsThatDistribution) {
 
 TEST(Sampler, GreedyLeavesTheProcessedLogitsUnscaledAndUncut) {
   const Choice choice{.logits{1, 5, 3}, .params{.temperature = 0, .top_k = 1}, .forbidden{0}};
-  Sampler sampler(backends::cpu::select_kernels());
-  const std::span<const float> logits = sampler.processed(choice.logits, choice.context());
+  Sampler sampler;
+  const std::span<const float> logits = sampler.processed(choice.logits, choice.spec());
   EXPECT_THAT(std::vector(logits.begin(), logits.end()), ElementsAre(-kInf, 5, 3));
 }
 
 TEST(Sampler, ChoosesNoTokenIfTheRulesTogetherLeaveNone) {
-  Sampler sampler(backends::cpu::select_kernels());
+  Sampler sampler;
   for (const double temperature : {0, 1}) {
     Choice choice{
         .logits{1, 2, 3, 4}, .params{.temperature = temperature}, .forbidden{1}, .mask{0b0111}};
     choice.params.allowed_token_ids = {0, 1, 3};
-    EXPECT_EQ(sampler.choose(choice.logits, choice.context()), 0);
+    EXPECT_EQ(sampler.choose(choice.logits, choice.spec()), 0);
     choice.mask = {0b0110};
-    EXPECT_EQ(sampler.choose(choice.logits, choice.context()), Sampler::kNoToken);
+    EXPECT_EQ(sampler.choose(choice.logits, choice.spec()), backends::kNoToken);
   }
 }
 
@@ -206,11 +213,10 @@ TEST(Sampler, ExtremeLogitsAndParametersStillGiveTheLikeliestToken) {
 }
 
 TEST(Sampler, ADrawDependsOnTheSeedAndThePositionAlone) {
-  Sampler sampler(backends::cpu::select_kernels());
+  Sampler sampler;
   const std::vector<float> logits(10'000);
-  const SamplingParams params;
   const auto draw = [&](uint64_t seed, const std::vector<TokenId>& output) {
-    return sampler.choose(logits, {.params = params, .output = output, .seed = seed});
+    return sampler.choose(logits, Choice{.logits = logits, .output = output}.spec(seed));
   };
   const TokenId first = draw(1, {5});
   EXPECT_EQ((std::set{first, draw(2, {5}), draw(1, {}), draw(1, {5, 5}), draw(2, {})}).size(), 5);
@@ -224,7 +230,7 @@ TEST(Sampler, LogprobsAreTheLogSoftmaxOfALargeVocabulary) {
   std::vector<float> sorted = logits;
   std::ranges::sort(sorted, std::greater());
 
-  const Logprobs scores = Sampler(backends::cpu::select_kernels()).score(logits, 77, 20);
+  const Logprobs scores = Sampler().score(logits, 77, 20);
   EXPECT_EQ(sorted.at(scores.chosen.rank - 1), logits[77]);
   EXPECT_FLOAT_EQ(scores.chosen.logprob, static_cast<float>(logits[77] - std::log(total)));
   ASSERT_EQ(scores.top.size(), 20);
@@ -235,7 +241,7 @@ TEST(Sampler, LogprobsAreTheLogSoftmaxOfALargeVocabulary) {
 }
 
 TEST(Sampler, RanksStartAtOneAndTiesGoToTheLowerId) {
-  Sampler sampler(backends::cpu::select_kernels());
+  Sampler sampler;
   const std::vector<float> logits{1, 3, 1};
   for (const int64_t all : {-1, 3, 20}) {
     const Logprobs scores = sampler.score(logits, 2, all);
@@ -247,9 +253,11 @@ TEST(Sampler, RanksStartAtOneAndTiesGoToTheLowerId) {
 }
 
 TEST(Sampler, AcceptsOnlyFiniteLogits) {
-  const Sampler sampler(backends::cpu::select_kernels());
-  EXPECT_TRUE(sampler.accepts(std::array{0.0F, -3e38F}));
-  for (const float bad : {kNan, kInf, -kInf}) EXPECT_FALSE(sampler.accepts(std::array{0.0F, bad}));
+  Sampler sampler;
+  EXPECT_TRUE(sampler.sample(std::array{0.0F, -3e38F}, {}).is_finite);
+  for (const float bad : {kNan, kInf, -kInf}) {
+    EXPECT_FALSE(sampler.sample(std::array{0.0F, bad}, {}).is_finite);
+  }
 }
 
 }  // namespace

@@ -1,0 +1,54 @@
+#include "backends/cpu/device.h"
+
+#include <algorithm>
+
+#include "backends/cpu/packed_weights.h"
+#include "checkpoint/packing.h"
+
+namespace isoline::backends::cpu {
+namespace {
+
+Options cpu_options(const BackendOptions& options, collective::Link* link = nullptr) {
+  return {.dtype = options.dtype,
+          .capacity = options.capacity,
+          .kernels = select_kernels(),
+          .cache = options.cache,
+          .activation_bits = options.activation_bits,
+          .link = link};
+}
+
+class CpuDevice final : public Device {
+ public:
+  DeviceTraits traits() const override {
+    return {.name = "cpu", .shard_unit = kPanelWidth, .uses_host_memory = true};
+  }
+
+  Rounding rounding(const BackendOptions& options) const override {
+    return Precision(cpu_options(options)).rounding();
+  }
+
+  Footprint footprint(const graph::Graph& graph, const BackendOptions& options) const override {
+    return cpu::footprint(graph, cpu_options(options));
+  }
+
+  std::unique_ptr<Backend> make_backend(const graph::Graph& graph, const BackendOptions& options,
+                                        ThreadPool& pool, collective::Link* link) override {
+    return cpu::make_backend(graph, cpu_options(options, link), pool);
+  }
+
+  size_t count_repacked(std::span<const graph::Weight> matrices,
+                        const BackendOptions& options) const override {
+    const Precision precision(cpu_options(options));
+    return std::ranges::count_if(matrices, [&](const graph::Weight& matrix) {
+      const checkpoint::Packing* packing = matrix.packing();
+      return packing == nullptr ||
+             *packing->layout != layout_of(matrix, precision.weights(matrix.dtype()));
+    });
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<Device> make_device() { return std::make_shared<CpuDevice>(); }
+
+}  // namespace isoline::backends::cpu

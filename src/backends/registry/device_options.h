@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "backends/pjrt/bucket_settings.h"
+
+namespace isoline::backends {
+
+// What the flags say of the device.
+struct DeviceOptions {
+  enum class Kind : uint8_t { kCpu, kReference, kPjrt };
+
+  Kind kind = Kind::kCpu;
+  bool is_automatic = true;  // No device was named.
+
+  // For a PJRT plug-in.
+  std::string vendor;
+  std::optional<std::string> plugin;
+  std::optional<std::string> cache;  // Of executables.
+  bool trusts_hub = false;           // To supply executables.
+  pjrt::BucketSettings buckets;
+  std::set<std::string> flags_given;  // The given flags that only a plug-in reads.
+};
+
+}  // namespace isoline::backends

@@ -10,10 +10,14 @@ set(ISOLINE_SANITIZERS "" CACHE STRING "Value of -fsanitize, such as address,und
 
 include(cmake/compiler.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
 include(cmake/layers.cmake)
 include(cmake/units.cmake)
 
 add_subdirectory(src)
+if(ISOLINE_HAS_CUDA AND NOT SKBUILD)
+  add_subdirectory(tests/emulator)
+endif()
 if(ISOLINE_TESTS)
   add_subdirectory(tests)
 endif()

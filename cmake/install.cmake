@@ -26,7 +26,7 @@ install(FILES ${from}/serve.yaml ${PROJECT_SOURCE_DIR}/docs/licences.md TYPE DOC
 set(CPACK_GENERATOR DEB)
 set(CPACK_STRIP_FILES ON)
 set(CPACK_PACKAGE_CONTACT "The isoline authors")
-set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "LLM inference engine and server for CPUs")
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "LLM inference engine and server for CPUs and GPUs")
 set(CPACK_PACKAGE_DESCRIPTION "It takes vLLM's flags, and speaks OpenAI's and Anthropic's APIs.")
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)

@@ -9,9 +9,10 @@ function(isoline_expose_headers target folder)
 endfunction()
 
 # Builds src/FOLDER as the library isoline_NAME, and its *_test.cc files as the program NAME_test.
-# ABOVE names the layers it may include, LIBRARIES what it uses privately from outside.
+# ABOVE names the layers it may include, LIBRARIES what it uses privately from outside. With
+# NEEDS_GPU, CTest is not told of the tests.
 function(isoline_layer name)
-  cmake_parse_arguments(PARSE_ARGV 1 layer "" "FOLDER" "ABOVE;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 layer NEEDS_GPU "FOLDER" "ABOVE;LIBRARIES")
   if(NOT layer_FOLDER)
     set(layer_FOLDER ${name})
   endif()
@@ -30,6 +31,8 @@ function(isoline_layer name)
     add_executable(${name}_test)
     isoline_add_sources(${name}_test ${tests})
     target_link_libraries(${name}_test PRIVATE isoline_${name} isoline_test_support)
-    add_test(NAME ${name} COMMAND ${name}_test)
+    if(NOT layer_NEEDS_GPU)
+      add_test(NAME ${name} COMMAND ${name}_test)
+    endif()
   endif()
 endfunction()

@@ -42,25 +42,58 @@ install_build_packages() {
     libavformat-dev libgif-dev libjpeg-dev libspng-dev libswscale-dev libwebp-dev \
     libavif-dev libheif-dev libopenjp2-7-dev libtiff-dev libopenmpi-dev openmpi-bin
   install_pjrt || echo "OpenXLA's wheel cannot be had, so this build will use no accelerator" >&2
+  if has_nvidia_driver; then
+    install_nvcc || echo "NVIDIA's compiler cannot be had, so this build will use no GPU" >&2
+  fi
+}
+
+# install_wheels FOLDER PIP_ARGUMENTS: unpacks wheels into a folder of the cache, once.
+install_wheels() {
+  local folder=$cache/$1
+  [[ -d $folder ]] && return
+  install_packages python3 python3-pip
+  mkdir -p "$cache"
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --no-deps --only-binary :all: \
+    --target "$folder.$$" "${@:2}" >&2 && mv -T "$folder.$$" "$folder"
 }
 
 # OpenXLA's wheel has PJRT's header, which serves every architecture, and a CPU plug-in for x86-64.
 install_pjrt() {
-  local folder=$cache/pjrt-0.0.1
   local hash=55837b6b7b47daa717f2d9a5a03563ea0ceaa338d06a81a1e2d3f060d960decc
-  [[ -d $folder ]] && return
-  install_packages python3 python3-pip
-  mkdir -p "$cache"
-  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --no-deps \
-    --only-binary :all: --platform manylinux_2_27_x86_64 \
-    --target "$folder.$$" --requirement <(echo "xla-cpu-pjrt==0.0.1 --hash=sha256:$hash") >&2 &&
-    mv -T "$folder.$$" "$folder"
+  install_wheels pjrt-0.0.1 --platform manylinux_2_27_x86_64 \
+    --requirement <(echo "xla-cpu-pjrt==0.0.1 --hash=sha256:$hash")
+}
+
+has_nvidia_driver() {
+  [[ -e /dev/nvidiactl || $(PATH=$PATH:/sbin ldconfig -p) == *libcuda.so.1* ]]
+}
+
+# It looks where cmake/cuda.cmake does.
+has_nvcc() {
+  local nvcc
+  for nvcc in nvcc /usr/local/cuda/bin/nvcc "$cache/nvcc-13.0/nvidia/cu13/bin/nvcc"; do
+    [[ $("$nvcc" --version 2>/dev/null) == *"release 13."* ]] && return
+  done
+}
+
+# NVIDIA's own wheels, as pyproject.toml pins them.
+install_nvcc() {
+  has_nvcc || install_wheels nvcc-13.0 --requirement \
+    <(grep -oE 'nvidia-[a-z-]+==[0-9.]+' "$root/pyproject.toml")
+}
+
+install_emulator_packages() {
+  install_build_packages
+  install_packages 'libboost-context1.81-dev|libboost-context1.83-dev'
+  install_nvcc
 }
 
 install_test_packages() {
-  install_build_packages
+  install_emulator_packages
   install_packages chromium iproute2 libgmock-dev libgtest-dev librapidcheck-dev locales openssl \
     qemu-user
+  # What the emulator is held to: a model of the tensor cores, and CuTe with the headers it needs.
+  install_wheels gpu-references-1 mmasim==2.1.1 nvidia-cutlass==4.2.0.0 nvidia-cuda-cccl==13.0.85
   [[ $(uname -m) == aarch64 ]] || install_packages g++-aarch64-linux-gnu libsimde-dev
 }
 
@@ -69,6 +102,7 @@ configure() {
   local folder=$root/build/$1
   if [[ ! -f $folder/build.ninja ]] ||
     { [[ -d $cache/pjrt-0.0.1 ]] && grep -q PJRT_HEADERS-NOTFOUND "$folder/CMakeCache.txt"; } ||
+    { grep -q NVCC-NOTFOUND "$folder/CMakeCache.txt" && has_nvcc; } ||
     { [[ -n ${2-} ]] && ! grep -qx "${2%=*}:[A-Z]*=${2#*=}" "$folder/CMakeCache.txt"; }; then
     (cd "$root" && cmake --preset "$1" ${2:+"-D$2"} --log-level=WARNING >&2)
   fi

@@ -33,7 +33,7 @@ constexpr float from_float8(uint8_t code) {
 
 // To nearest, ties to even. A finite value saturates, and any other becomes NaN.
 template <Float8Format kFormat>
-uint8_t to_float8(float value) {
+constexpr uint8_t to_float8(float value) {
   constexpr uint32_t kDropped = 23 - kFormat.mantissa_bits;
   constexpr uint32_t kSmallestNormal = (128 - kFormat.bias) << 23U;
   constexpr auto kMax = std::bit_cast<uint32_t>(kFormat.max);

@@ -4,6 +4,7 @@
 #include "backends/interface/patch_step.h"
 #include "base/json.h"
 #include "base/machine.h"
+#include "base/memory.h"
 #include "cli/command.h"
 #include "cli/flags/compiled_flags.h"
 #include "cli/flags/engine_flags.h"
@@ -143,12 +144,18 @@ class Bench final : public Command {
         {"repeats", repeats_},
         {"machine", {{"bytes_per_second", limits.bytes_per_second}, {"flops", limits.flops}}},
         {"results", Json::array()}};
+    std::string subject = fmt::format("With {} threads this machine", runtime.pool().size());
+    std::string_view multiplied = arithmetic.name();
+    if (const auto& memory = runtime.placement().devices; memory && !memory->gpu.empty()) {
+      report["machine"]["gpu"] = memory->gpu;
+      report["machine"]["memory"] = memory->total;
+      subject = fmt::format("The {}, with {},", memory->gpu, format_bytes(memory->total));
+      multiplied = "bfloat16, with mma.sync";
+    }
     if (!json_) {
-      std::cout << fmt::format(
-                       "With {} threads this machine reads {:.1f} GB/s and computes {:.0f} GFLOPS "
-                       "in {}.\n\n",
-                       runtime.pool().size(), limits.bytes_per_second / 1e9, limits.flops / 1e9,
-                       arithmetic.name())
+      std::cout << fmt::format("{} reads {:.1f} GB/s and computes {:.0f} GFLOPS in {}.\n\n",
+                               subject, limits.bytes_per_second / 1e9, limits.flops / 1e9,
+                               multiplied)
                 << fmt::format("{:<36}{:>10}{:>20}{:>10}{:>8}  {}\n", "test", "tokens/s",
                                fmt::format("over {} runs", repeats_), "limit", "share", "bound by");
     }

@@ -8,6 +8,7 @@
 #include "cli/command.h"
 #include "cli/flags/engine_flags.h"
 #include "cli/model_report.h"
+#include "engine/loading/device_choice.h"
 
 namespace isoline::cli {
 namespace {
@@ -53,8 +54,8 @@ void print(const Json& report) {
   for (const char* name : {"weights", "workspace", "cache", "total", "available"}) {
     line(name, format_bytes(memory[name].get<size_t>()));
   }
-  std::cout << (memory["fits"].get<bool>() ? "\nIt fits on this machine.\n"
-                                           : "\nIt does not fit on this machine.\n");
+  std::cout << fmt::format("\nIt {} on {}.\n", memory["fits"].get<bool>() ? "fits" : "does not fit",
+                           memory.contains("gpu") ? "the " + text(memory["gpu"]) : "this machine");
 }
 
 class Inspect final : public Command {
@@ -72,6 +73,11 @@ class Inspect final : public Command {
 
   int run() override {
     require_model(options_);
+    // A plug-in's needs are estimated without the plug-in.
+    if (!options_.device_traits().has_static_shapes && !options_.device.plugin) {
+      engine::choose_device(options_);
+      engine::prefer_gpu(options_);
+    }
     const engine::ModelSource source(options_, checkpoint::Contents::kHeaders);
     const Json report = describe_model(source, options_);
     if (json_) {

@@ -6,7 +6,7 @@
 
 #include "base/json.h"
 #include "base/machine.h"
-#include "engine/loading/memory_plan.h"
+#include "engine/loading/setup.h"
 #include "measure/traffic.h"
 
 namespace isoline::cli {
@@ -119,21 +119,26 @@ Json describe_formats(const models::Model& model) {
 }
 
 Json describe_memory(const engine::ModelSource& source, const engine::Options& options) {
-  const auto [capacity, footprint, tower] =
-      engine::MemoryEstimate(source, options, engine::ShardPlacement::whole(options));
+  engine::ShardPlacement placement = engine::ShardPlacement::whole(options);
+  const auto [capacity, footprint, tower] = engine::MemoryEstimate(source, options, placement);
+  const bool is_gpu = options.device.kind == backends::DeviceOptions::Kind::kCuda;
+  if (is_gpu) placement.open_alone();
   const size_t length = options.max_model_len.value_or(source.model.max_positions);
   const size_t cache = options.max_num_seqs * capacity.blocks_for(length) * footprint.per_block;
   const size_t total = footprint.weights + footprint.workspace + cache;
-  const size_t available = available_memory();
-  return {{"dtype", name_of(source.dtype)},
-          {"length", length},
-          {"sequences", options.max_num_seqs},
-          {"weights", footprint.weights},
-          {"workspace", footprint.workspace},
-          {"cache", cache},
-          {"total", total},
-          {"available", available},
-          {"fits", total <= available}};
+  const size_t available =
+      is_gpu ? engine::usable_memory(source, options, placement) : available_memory();
+  Json memory = {{"dtype", name_of(source.dtype)},
+                 {"length", length},
+                 {"sequences", options.max_num_seqs},
+                 {"weights", footprint.weights},
+                 {"workspace", footprint.workspace},
+                 {"cache", cache},
+                 {"total", total},
+                 {"available", available},
+                 {"fits", total <= available}};
+  if (is_gpu) memory["gpu"] = placement.devices->gpu;
+  return memory;
 }
 
 // As if each were a process, on a machine of its own.

@@ -42,6 +42,8 @@ struct Rounding {
   // compute a value twice. A trace then shows the inputs of matmuls before they are rounded.
   bool keeps_bits = true;
 
+  std::string arithmetic;  // The class of the tensor cores; empty for portable numerics.
+
   DType traced_operands() const { return keeps_bits ? operands : DType::kF32; }
 };
 

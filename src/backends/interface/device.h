@@ -31,6 +31,7 @@ struct BackendOptions {
 struct DeviceMemory {
   size_t total;
   size_t free;
+  std::string gpu;  // Its name, if isoline's own kernels run on it.
 };
 
 struct DeviceTraits {

@@ -57,10 +57,19 @@ void FixedBatch::run_step(const Hooks& hooks) {
   step_.bucket = hooks.bucket;
   Observer observer;
   if (hooks.on_trace) observer = [&](const Trace& trace) { hooks.on_trace(trace, step_); };
-  const MatrixView logits =
-      hooks.only_watches ? backend_.run_watched(step_, observer) : backend_.run(step_, observer);
-  for (size_t row = 0; row < outputs_.size() && hooks.on_logits; ++row) {
-    hooks.on_logits(outputs_[row].first, outputs_[row].second, logits.row(row));
+  if (Runner* runner = backend_.runner(); runner != nullptr && !observer && !hooks.on_logits) {
+    // As when serving: tokens leave the device, and rows of logits do not.
+    std::vector<SampleSpec> specs;
+    for (size_t row = 0; row < outputs_.size(); ++row) specs.push_back({.row = row, .top_k = 1});
+    runner->submit(step_);
+    runner->sample(std::move(specs));
+    runner->collect();
+  } else {
+    const MatrixView logits =
+        hooks.only_watches ? backend_.run_watched(step_, observer) : backend_.run(step_, observer);
+    for (size_t row = 0; row < outputs_.size() && hooks.on_logits; ++row) {
+      hooks.on_logits(outputs_[row].first, outputs_[row].second, logits.row(row));
+    }
   }
   step_.clear();
   outputs_.clear();

@@ -11,10 +11,13 @@ namespace isoline::backends {
 
 // What the flags say of the device.
 struct DeviceOptions {
-  enum class Kind : uint8_t { kCpu, kReference, kPjrt };
+  enum class Kind : uint8_t { kCpu, kReference, kCuda, kPjrt };
+  enum class Numerics : uint8_t { kNative, kPortable };
 
   Kind kind = Kind::kCpu;
-  bool is_automatic = true;  // No device was named.
+  bool is_automatic = true;               // No device was named.
+  Numerics numerics = Numerics::kNative;  // A CPU's native numerics are the portable ones.
+  std::optional<std::string> gpu_ids;     // With commas between them.
 
   // For a PJRT plug-in.
   std::string vendor;

@@ -1,5 +1,8 @@
 #include "backends/registry/registry.h"
 
+#include <dlfcn.h>
+#include <fmt/format.h>
+
 #include "backends/cpu/device.h"
 #include "backends/pjrt/device.h"
 #include "backends/pjrt/device/vendors.h"
@@ -7,41 +10,61 @@
 #include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/strings.h"
+
+#ifdef ISOLINE_HAS_CUDA
+#include "backends/cuda/device.h"
+#endif
 
 namespace isoline::backends {
 namespace {
 
 using Kind = DeviceOptions::Kind;
-using pjrt::kVendors;
-using pjrt::Vendor;
+using Numerics = DeviceOptions::Numerics;
 
-const Vendor* find_installed(DeviceOptions& options) {
-  for (const Vendor& vendor : kVendors) {
-    if (!vendor.has_hardware()) continue;
-    options.plugin = vendor.find_plugin();
-    if (options.plugin) {
-      log::info("using {}, through {}; --device cpu would not", vendor.hardware, *options.plugin);
-      return &vendor;
-    }
-    log::warning("this machine has {} but not its plug-in, so THE CPU IS SERVING; {}",
-                 vendor.hardware, vendor.how_to_install);
+void find_installed_plugin(DeviceOptions& options) {
+  if (options.numerics == Numerics::kPortable || !pjrt::has_neuron_device()) return;
+  options.plugin = pjrt::find_neuron_plugin();
+  if (options.plugin) {
+    log::info("using an AWS Neuron device, through {}; --device cpu would not", *options.plugin);
+  } else {
+    log::warning(
+        "this machine has an AWS Neuron device but not its plug-in, so THE CPU IS SERVING; {}",
+        pjrt::kHowToInstallNeuron);
   }
-  return nullptr;
 }
 
-const Vendor* find_named(DeviceOptions& options) {
-  const std::filesystem::path given = options.plugin.value_or("");
-  for (const Vendor& vendor : kVendors) {
-    const bool is_its_file =
-        given.filename() == std::filesystem::path(vendor.libraries[0]).filename();
-    if (vendor.name != options.vendor && !is_its_file) continue;
-    if (!options.plugin) options.plugin = vendor.find_plugin();
-    if (options.plugin) return &vendor;
-    fail("--device {} finds no plug-in: {}; or name its file with --pjrt-plugin", vendor.name,
-         vendor.how_to_install);
+void find_named_plugin(DeviceOptions& options) {
+  if (options.vendor != "neuron") fail("--device pjrt needs --pjrt-plugin");
+  options.plugin = pjrt::find_neuron_plugin();
+  if (options.plugin) return;
+  fail("--device neuron finds no plug-in: {}; or name its file with --pjrt-plugin",
+       pjrt::kHowToInstallNeuron);
+}
+
+// As in vLLM, the ids count among the GPUs that CUDA_VISIBLE_DEVICES leaves, if it is set.
+void narrow_visible_gpus(const std::string& ids) {
+  constexpr const char* kVisible = "CUDA_VISIBLE_DEVICES";
+  const std::optional<std::string> listed = environment({kVisible});
+  std::vector<std::string_view> chosen = split(ids, ", ");
+  for (std::string_view& id : chosen) {
+    const std::optional<size_t> index = parse_number<size_t>(id);
+    if (!listed || !index) continue;
+    const std::vector<std::string_view> visible = split(*listed, ", ");
+    if (*index >= visible.size()) fail("--device-ids has {}, but {} is {}", id, kVisible, *listed);
+    id = visible[*index];
   }
-  if (!options.plugin) fail("--device pjrt needs --pjrt-plugin");
-  return nullptr;
+  ::setenv(kVisible, fmt::format("{}", fmt::join(chosen, ",")).c_str(), 1);
+}
+
+std::shared_ptr<Device> make_cuda_device([[maybe_unused]] const DeviceOptions& options) {
+#ifdef ISOLINE_HAS_CUDA
+  return cuda::make_device(options.numerics == Numerics::kPortable);
+#else
+  fail(
+      "this build of isoline has no CUDA kernels; run scripts/build on a machine that has nvcc 13 "
+      "or NVIDIA's driver, or install the wheel or the Debian package");
+#endif
 }
 
 std::optional<std::string> usual_cache() {
@@ -53,34 +76,38 @@ std::optional<std::string> usual_cache() {
 }  // namespace
 
 void find_device(DeviceOptions& options) {
-  const Vendor* vendor = nullptr;
-  if (options.kind == Kind::kPjrt || (options.is_automatic && options.plugin)) {
-    vendor = find_named(options);
-  } else if (options.is_automatic) {
-    vendor = find_installed(options);
-  } else if (options.plugin) {
-    fail("--pjrt-plugin does not go with this --device");
+  if (const auto ids = std::exchange(options.gpu_ids, std::nullopt)) narrow_visible_gpus(*ids);
+  if (!options.plugin) {
+    if (options.kind == Kind::kPjrt) find_named_plugin(options);
+    if (options.is_automatic) find_installed_plugin(options);
+  } else if (options.kind != Kind::kPjrt && !options.is_automatic) {
+    fail("--pjrt-plugin does not go with --device {}; use --device pjrt", options.vendor);
   }
   if (!options.plugin) {
     for (const std::string& flag : options.flags_given) {
-      log::info("{} has no effect: on the CPU shapes are not fixed, and nothing is compiled", flag);
+      log::info("{} has no effect: only a PJRT plug-in compiles fixed shapes", flag);
     }
     if (options.trusts_hub) {
       log::info("--trust-remote-code has no effect: code in a checkpoint is never run");
     }
     return;
   }
-  options.kind = Kind::kPjrt;
-  if (vendor != nullptr) {
-    options.vendor = vendor->name;
-    vendor->prepare(*options.plugin);
+  if (options.numerics == Numerics::kPortable) {
+    fail("--numerics portable does not go with a PJRT plug-in, whose compiler orders the sums");
   }
+  options.kind = Kind::kPjrt;
+  if (const auto vendor = pjrt::vendor_of(*options.plugin); !vendor.empty())
+    options.vendor = vendor;
+  pjrt::prepare_plugin(options.vendor, *options.plugin);
   if (!options.cache) options.cache = usual_cache();
   if (options.cache == "off") options.cache.reset();
 }
 
+bool has_cuda_driver() { return ::dlopen("libcuda.so.1", RTLD_NOW) != nullptr; }
+
 std::shared_ptr<Device> make_device(const DeviceOptions& options) {
   switch (options.kind) {
+    case Kind::kCuda: return make_cuda_device(options);
     case Kind::kReference: return reference::make_device();
     case Kind::kPjrt:
       return pjrt::make_device({options.vendor, options.plugin, options.cache, options.buckets});

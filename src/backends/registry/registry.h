@@ -10,6 +10,9 @@ namespace isoline::backends {
 // it needs. Fails with what to install. Call it before any thread starts.
 void find_device(DeviceOptions& options);
 
+// Whether this machine has NVIDIA's driver. It may still have no GPU that can serve.
+bool has_cuda_driver();
+
 // It is cheap, and not yet open.
 std::shared_ptr<Device> make_device(const DeviceOptions& options);
 

@@ -24,7 +24,10 @@ Flags model_flags(Options& options) {
       {"--attention-dtype", "TYPE", "Must be the same",
        [&](Text text) { options.attention_dtype = parse_dtype(text); }},
       {"--on-cpu", "", "The same as --device cpu",
-       [&](Text) { options.engine.device.is_automatic = false; }},
+       [&](Text) {
+         options.engine.device.vendor = "cpu";
+         options.engine.device.is_automatic = false;
+       }},
       {"--compile-only", "", "Stop once the model is compiled and self-checked",
        [&](Text) { options.engine.compile.only = true; }},
       {"--compile-dry-run", "", "Load and self-check the checkpoint, write nothing, and stop",

@@ -160,6 +160,7 @@ void prepare_model(engine::Options& options) {
   if (!compile.folder) compile.folder = environment({"NEURON_COMPILED_ARTIFACTS"});
   if (compile.skip && !compile.folder) log::info("--skip-compile has no effect without a folder");
   if (compile.folder) engine::use_compiled_folder(options, defaults_to_save(options));
+  engine::prefer_gpu(options);
 }
 
 }  // namespace isoline::cli

@@ -39,8 +39,8 @@ Flags device_flags(engine::Options& options) {
   backends::DeviceOptions& accelerator = options.device;
   const Flags own{
       {"--device", "DEVICE",
-       "cpu, neuron, cuda, pjrt, or reference for plain and slow float32 loops (default: auto, an "
-       "accelerator whose plug-in is installed, and else the CPU)",
+       "cpu, cuda, neuron, pjrt, or reference for plain and slow float32 loops (default: auto, a "
+       "GPU or Neuron device that can serve the model, and else the CPU)",
        [&](Text text) {
          using Kind = backends::DeviceOptions::Kind;
          using enum Kind;
@@ -49,10 +49,22 @@ Flags device_flags(engine::Options& options) {
                                                          {"reference", kReference},
                                                          {"pjrt", kPjrt},
                                                          {"neuron", kPjrt},
-                                                         {"cuda", kPjrt}});
+                                                         {"cuda", kCuda}});
          accelerator.vendor = text;
          accelerator.is_automatic = text == "auto";
        }},
+      {"--numerics", "NUMERICS",
+       "On a GPU: native uses the tensor cores' own rounding (default), and portable gives the "
+       "CPU's bits",
+       [&](Text text) {
+         using Numerics = backends::DeviceOptions::Numerics;
+         accelerator.numerics = parse_choice<Numerics>(
+             text, {{"native", Numerics::kNative}, {"portable", Numerics::kPortable}});
+       }},
+      {"--device-ids", "IDS",
+       "GPUs by number or UUID, with commas between them. Numbers count among those in "
+       "CUDA_VISIBLE_DEVICES",
+       [&](Text text) { accelerator.gpu_ids = text; }},
       {"--pjrt-plugin", "FILE", "The plug-in's library",
        [&](Text text) { accelerator.plugin = text; }},
       switch_flag("--trust-remote-code",

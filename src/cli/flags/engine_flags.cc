@@ -162,12 +162,12 @@ Flags plugin_flags(engine::Options& options) {
 Flags cache_flags(engine::Options& options) {
   return {
       {"--kv-cache-memory,--kv-cache-memory-bytes", "BYTES",
-       "Size of the cache (default: what --max-num-seqs can fill, up to half the memory left after "
-       "loading)",
+       "Size of the cache (default on the CPU: what --max-num-seqs can fill, up to half the memory "
+       "left after loading)",
        [&](Text text) { options.kv_cache_memory_bytes = parse_size(text, 1, kMaxCacheBytes); }},
       {"--device-memory-utilization,--gpu-memory-utilization", "SHARE",
-       "Size the cache so that the process stays within this share of the machine's or container's "
-       "memory",
+       "Size the cache so that the process stays within this share of the GPU's memory (default: "
+       "0.9), or of the machine's or container's",
        [&](Text text) {
          options.memory_utilization = parse_real(text);
          if (*options.memory_utilization <= 0 || *options.memory_utilization > 1)

@@ -39,15 +39,15 @@ constexpr std::array kMootInEngine{
         "enforce-eager -O,-cc,compilation-config={} optimization-level= performance-mode= "
         "attention-backend= -ac,attention-config={} kernel-config={} moe-backend= linear-backend= "
         "cudagraph-capture-sizes=... cuda-graph-sizes=... max-cudagraph-capture-size= "
-        "max-seq-len-to-capture= enable-flashinfer-autotune disable-cascade-attn device-ids= "
+        "max-seq-len-to-capture= enable-flashinfer-autotune disable-cascade-attn "
         "model-impl= use-fp64-gumbel ir-op-priority={} monokernel sparse-indexer-topk-backend= "
         "jit-monitor-mode= jit-monitor-verbose cudagraph-metrics enable-layerwise-nvtx-tracing "
         "enable-extensible-kv-cache",
-        "it tunes GPU kernels and their compilation"},
+        "it tunes vLLM's kernels and their compilation"},
     FlagGroup{"swap-space= cpu-offload-gb= kv-offloading-size= kv-offloading-backend= "
               "enable-cumem-allocator offload-backend= cpu-offload-params=... offload-group-size= "
               "offload-num-in-group= offload-prefetch-step= offload-params=...",
-              "everything is in main memory already"},
+              "the weights and the cache stay on the device that runs the model"},
     FlagGroup{
         "enable-chunked-prefill max-num-partial-prefills= "
         "max-long-partial-prefills= num-scheduler-steps= use-v2-block-manager preemption-mode= "
@@ -111,7 +111,7 @@ constexpr std::array kRefusedInEngine{
               "reasoning's markers are fixed, and a thinking budget needs no config"},
     FlagGroup{"hf-config-path=", "use --hf-overrides to change the config"},
     FlagGroup{"enable-prompt-embeds enable-mm-embeds", "a prompt is a text or token ids"},
-    FlagGroup{"enable-sleep-mode checkpoint-prepare-on-startup", "there is no GPU memory to free"},
+    FlagGroup{"enable-sleep-mode checkpoint-prepare-on-startup", "a model is never unloaded"},
     FlagGroup{"enable-return-routed-experts aux-output-config={} return-sampling-mask",
               "a reply holds no routing or sampling masks"},
     FlagGroup{"enable-trace-replay", "a request cannot dictate its tokens"},
@@ -212,8 +212,8 @@ void report_inert_variables() {
                                  "VLLM_VIDEO_FETCH_TIMEOUT",
                                  "VLLM_MEDIA_URL_ALLOW_REDIRECTS",
                                  "NEURON_COMPILED_ARTIFACTS"};
-  constexpr std::array kFamilies{"VLLM_", "CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME",
-                                 "PYTORCH_CUDA_ALLOC_CONF", "NEURON_"};
+  constexpr std::array kFamilies{"VLLM_", "NCCL_SOCKET_IFNAME", "PYTORCH_CUDA_ALLOC_CONF",
+                                 "NEURON_"};
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view setting = *entry;
     const std::string_view name = setting.substr(0, setting.find('='));
@@ -223,7 +223,7 @@ void report_inert_variables() {
         is_on(name.size() < setting.size() ? setting.substr(name.size() + 1) : "")) {
       fail("VLLM_USE_MODELSCOPE is refused: models come from a folder or the Hugging Face hub");
     }
-    if (name.starts_with("NEURON_") || name == "CUDA_VISIBLE_DEVICES") {
+    if (name.starts_with("NEURON_")) {
       log::info("{} is left to an accelerator's plug-in, and has no effect on the CPU", name);
       continue;
     }

@@ -79,7 +79,7 @@ Digest fingerprint_of(const ModelSource& source, const Options& options,
                       ThreadPool& pool) {
   Hasher hasher;
   hasher.add(version()).add(meaning_of_config(source));
-  hasher.add(device.identity());
+  hasher.add(device.identity() + rounding.arithmetic);
   if (source.model.uses_long_context) hasher.add("long_factor");
   hasher.add(fmt::format("{} {} {} {} {}", name_of(rounding.operands), name_of(rounding.cache),
                          rounding.terms, options.stored_cache_scales, source.pooling.has_value()));

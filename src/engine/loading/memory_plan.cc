@@ -206,15 +206,18 @@ MemoryPlan::MemoryPlan(const MemoryEstimate& estimate, size_t max_positions, con
   }
   const std::optional<size_t> given_cache = given_cache_bytes(footprint, options);
 
-  // With a share of the memory to fill, a tenth is left for requests and replies.
+  // With a share of the memory to fill, a tenth is left for requests and replies, or for what a
+  // compiler's programs take. A GPU's own kernels take nothing more.
+  const backends::DeviceTraits traits = options.device_traits();
+  const bool fills_a_gpu = traits.memory_share && !traits.has_static_shapes;
   const size_t spare = available - footprint.weights - footprint.workspace;
-  const size_t cache_bytes =
-      given_cache.value_or(options.memory_share() ? spare - spare / 10 : spare / 2);
+  const size_t filled = fills_a_gpu ? spare : spare - spare / 10;
+  const size_t cache_bytes = given_cache.value_or(options.memory_share() ? filled : spare / 2);
   const size_t blocks_per_sequence = capacity.blocks_for(max_model_len);
   capacity.blocks = std::min(cache_bytes / footprint.per_block, kMaxBlocks);
   // The number is part of an accelerator's programs, so it should not follow every change in the
   // free memory.
-  if (options.device_traits().has_static_shapes && !given_cache) {
+  if (traits.has_static_shapes && !given_cache) {
     const size_t unit = std::max<size_t>(std::bit_floor(capacity.blocks) / 4, 1);
     capacity.blocks -= capacity.blocks % unit;
   }
@@ -225,7 +228,8 @@ MemoryPlan::MemoryPlan(const MemoryEstimate& estimate, size_t max_positions, con
     capacity.blocks =
         std::min(capacity.blocks, (blocks_per_sequence + snapshots) * options.max_num_seqs);
   }
-  left_over = spare - std::min(spare, capacity.blocks * footprint.per_block);
+  left_over = fills_a_gpu ? available_memory() / 2
+                          : spare - std::min(spare, capacity.blocks * footprint.per_block);
   if (capacity.blocks >= blocks_per_sequence) return;
 
   const size_t longest =

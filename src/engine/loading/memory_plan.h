@@ -40,7 +40,7 @@ struct MemoryPlan {
   backends::Footprint footprint;
   backends::Capacity tower;
   size_t max_model_len;
-  size_t left_over = 0;  // Bytes, once the cache is full.
+  size_t left_over = 0;  // Bytes on the host, once the cache is full.
 };
 
 }  // namespace isoline::engine

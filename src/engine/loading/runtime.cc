@@ -122,6 +122,7 @@ bool Runtime::repeats_saved_results() {
     log::warning("the logits are not those saved with the compiled model; checking each op");
     return false;
   }
+  backend_->check_kernel_variants();
   if (vision_) vision_->check(options_.self_check);
   perplexity_ = saved->perplexity;
   pass(fmt::format("quick passed in {:.2f} s; the logits have the bits saved when compiling",

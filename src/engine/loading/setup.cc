@@ -21,6 +21,19 @@ size_t adapter_bytes(const ModelSource& source, const LoraOptions& lora,
   return lora.enabled ? lora.resident() * lora.max_rank * per_rank * size_of(source.dtype) : 0;
 }
 
+// An executable is code, so one from the hub needs the user's trust.
+void offer_programs(const ModelSource& source, const Options& options, backends::Device& device) {
+  const std::filesystem::path folder = source.folder.path / checkpoint::kProgramsFolder;
+  if (!device.traits().has_static_shapes || !source.compiled || !exists(folder)) return;
+  if (options.device.trusts_hub || source.folder.path == options.model) {
+    device.offer_programs(folder);
+  } else {
+    log::info("the model's own executables are not used without --trust-remote-code");
+  }
+}
+
+}  // namespace
+
 size_t usable_memory(const ModelSource& source, const Options& options,
                      const ShardPlacement& placement) {
   const size_t available = placement.available_memory();
@@ -34,19 +47,6 @@ size_t usable_memory(const ModelSource& source, const Options& options,
                      : memory_left_in_share(asked / static_cast<double>(placement.neighbours)));
   return share - std::min(share, adapter_bytes(source, options.lora, placement));
 }
-
-// An executable is code, so one from the hub needs the user's trust.
-void offer_programs(const ModelSource& source, const Options& options, backends::Device& device) {
-  const std::filesystem::path folder = source.folder.path / checkpoint::kProgramsFolder;
-  if (!device.traits().has_static_shapes || !source.compiled || !exists(folder)) return;
-  if (options.device.trusts_hub || source.folder.path == options.model) {
-    device.offer_programs(folder);
-  } else {
-    log::info("the model's own executables are not used without --trust-remote-code");
-  }
-}
-
-}  // namespace
 
 // The config gives an estimate at no cost, and only if that is too large are the headers of the
 // files fetched to be sure.

@@ -5,6 +5,10 @@
 // What every process does before it loads its weights, whichever its rank.
 namespace isoline::engine {
 
+// What the flags let the model take of the memory that is available.
+size_t usable_memory(const ModelSource& source, const Options& options,
+                     const ShardPlacement& placement);
+
 // A model that is too large is refused before it is downloaded.
 ModelSource open_if_it_fits(const Options& options, const ShardPlacement& placement);
 

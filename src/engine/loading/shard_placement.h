@@ -17,6 +17,12 @@ struct ShardPlacement {
     return {device, layout, {0, layout.ranks()}};
   }
 
+  // To learn the device's memory, in a process that has all the ranks.
+  void open_alone() {
+    device->open({.all_ranks = layout.ranks(), .own_ranks = layout.ranks()});
+    devices = device->memory();
+  }
+
   // A tower runs before the first stage, on the same ranks.
   graph::Layout tower_layout() const { return {layout.tensor, 1, layout.unit}; }
   bool is_whole() const { return ranks.count == layout.ranks(); }

@@ -19,6 +19,7 @@ namespace fs = std::filesystem;
 
 // Of the header in the build. Neuron's plug-in speaks a range of versions, and is told which.
 constexpr const char* kApiVersion = "0.81";
+constexpr const char* kNeuronLibrary = "libneuronpjrt.so";
 
 std::set<fs::path> entries_of(const fs::path& folder, std::string_view prefix) {
   std::set<fs::path> found;
@@ -126,23 +127,25 @@ void reserve_neuron_cores(size_t process, size_t processes, size_t ranks) {
   if (cores.size() >= processes) ::setenv(kVisible, std::to_string(cores[process]).c_str(), 1);
 }
 
-bool Vendor::has_hardware() const { return ::access(device_file, F_OK) == 0; }
+bool has_neuron_device() { return ::access("/dev/neuron0", F_OK) == 0; }
 
-std::optional<fs::path> Vendor::find_plugin() const {
+std::optional<fs::path> find_neuron_plugin() {
   for (const fs::path& folder : package_folders()) {
-    for (const char* library : libraries) {
-      if (library != nullptr && ::access((folder / library).c_str(), R_OK) == 0) {
-        return folder / library;
-      }
-    }
+    const fs::path plugin = folder / "libneuronxla" / kNeuronLibrary;
+    if (::access(plugin.c_str(), R_OK) == 0) return plugin;
   }
   return std::nullopt;
 }
 
-void Vendor::prepare(const fs::path& plugin) const {
+std::string_view vendor_of(const fs::path& plugin) {
+  if (plugin.filename() == kNeuronLibrary) return "neuron";
+  return plugin.filename() == "xla_cuda_plugin.so" ? "cuda" : "";
+}
+
+void prepare_plugin(std::string_view vendor, const fs::path& plugin) {
   const fs::path package = absolute(plugin).parent_path();
-  if (name == "neuron") return prepare_neuron(package.parent_path());
-  prepare_cuda(package.parent_path().parent_path());
+  if (vendor == "neuron") prepare_neuron(package.parent_path());
+  if (vendor == "cuda") prepare_cuda(package.parent_path().parent_path());
 }
 
 }  // namespace isoline::backends::pjrt

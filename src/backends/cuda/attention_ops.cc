@@ -1,0 +1,119 @@
+#include <bit>
+
+#include "backends/cuda/program.h"
+
+namespace isoline::backends::cuda {
+namespace {
+
+// Follows one input of attention back through the rotation and the norm that were fused before it.
+HeadsArgs::Part heads_of(const graph::Group& group, graph::ValueId value, size_t heads,
+                         Program& program, GroupLaunchers& out) {
+  HeadsArgs::Part part{.heads = u32(heads)};
+  while (const graph::Node* node = group.producer(value)) {
+    if (const auto* rope = node->as<graph::Rope>()) {
+      part.angles = program.angles(*rope->rotary, out);
+      part.frequencies = u32(rope->rotary->frequencies.size());
+    }
+    if (const auto* norm = node->as<graph::Norm>()) {
+      part.gains =
+          program.constants().constant(norm->weight.columns(), [&] { return norm->gains(); });
+      part.epsilon = norm->epsilon;
+    }
+    value = node->inputs[0];
+  }
+  part.x = program.rows_of(value);
+  return part;
+}
+
+Launcher heads_launcher(HeadsArgs args) {
+  const size_t heads = size_t{args.parts[0].heads} + args.parts[1].heads + args.parts[2].heads;
+  return [args, heads](const Stream& stream, const Bucket& bucket) mutable {
+    args.step = bucket.step;
+    stream.launch("heads",
+                  {bucket.tokens, ceil_div(heads, kHeadsPerBlock), size_t{kHeadsPerBlock} * 16},
+                  args);
+  };
+}
+
+Launcher attention_launcher(AttentionArgs args, bool uses_mma) {
+  const uint32_t size = std::max(std::bit_ceil(args.head_size), 64U);
+  const std::string kernel =
+      uses_mma ? fmt::format("attention_{}_{}", name_of(args.queries.type), size) : "attention_fma";
+  LaunchShape shape{args.kv_heads, 0, kFmaAttentionThreads, kFmaAttentionSharedBytes};
+  if (uses_mma) {
+    shape = {size_t{args.kv_heads} * size / value_columns_of(size), 0, kMmaAttentionThreads,
+             mma_attention_shared_bytes(size)};
+  }
+  return [=](const Stream& stream, const Bucket& bucket) mutable {
+    args.step = bucket.step;
+    shape.grid_y = bucket.tiles;
+    stream.launch(kernel, shape, args);
+    stream.launch("attention_merge",
+                  {size_t{args.kv_heads} * args.group, bucket.merges, round_up(args.head_size, 32)},
+                  args);
+  };
+}
+
+}  // namespace
+
+void lower_attention(const graph::Group& group, Program& program, GroupLaunchers& out) {
+  const graph::Node& node = *group.nodes.back();
+  const auto& op = std::get<graph::Attention>(node.op);
+  const graph::KvCache& cache = program.graph().caches[op.cache];
+  if (!op.causal || cache.head_size > kMaxHeadSize || cache.head_size % 2 != 0) {
+    fail("{}: the CUDA backend runs only causal attention, with an even head size up to {}",
+         node.name, kMaxHeadSize);
+  }
+  const Precision& precision = program.precision();
+  const auto by_head = [&](size_t heads, const auto& value_of) {
+    return program.constants().constant(heads, [&] {
+      std::vector<float> values(heads);
+      for (size_t head = 0; head < heads; ++head) values[head] = value_of(head);
+      return values;
+    });
+  };
+  const checkpoint::CacheScales scales =
+      is_float8(precision.rounding.cache) ? cache.scales : checkpoint::CacheScales();
+  const size_t padded = round_up(cache.head_size, kColumnUnit);
+
+  HeadsArgs heads{.head_size = u32(cache.head_size),
+                  .padded_size = u32(padded),
+                  .queries = program.scratch_rows(program.most_rows(node.output), op.heads * padded,
+                                                  precision.operand_format()),
+                  .cache = program.cache_layer(op.cache)};
+  for (size_t i = 0; i < 3; ++i) {
+    heads.parts[i] = heads_of(group, node.inputs[i], i == 0 ? op.heads : cache.heads, program, out);
+  }
+  heads.parts[0].scales = by_head(op.heads, [&](size_t /*head*/) { return op.scale; });
+  heads.parts[1].scales = by_head(cache.heads, [&](size_t head) { return 1 / scales.key(head); });
+  heads.parts[2].scales = by_head(cache.heads, [&](size_t head) { return 1 / scales.value(head); });
+  out.launchers.push_back(heads_launcher(heads));
+
+  const size_t partial_floats = kMaxPartialRows * cache.heads * (padded + kPartialExtraFloats);
+  const AttentionArgs args{
+      .queries = heads.queries,
+      .cache = heads.cache,
+      .head_size = heads.head_size,
+      .padded_size = heads.padded_size,
+      .kv_heads = u32(cache.heads),
+      .group = u32(op.heads / cache.heads),
+      .window = u32(std::min<size_t>(op.window.value_or(SIZE_MAX), INT32_MAX)),
+      .key_scales = by_head(cache.heads, [&](size_t head) { return scales.key(head); }),
+      .value_scales = by_head(cache.heads, [&](size_t head) { return scales.value(head); }),
+      .partials = reinterpret_cast<float*>(program.scratch(partial_floats * sizeof(float))),
+      .out = program.rows_of(node.output)};
+  out.launchers.push_back(attention_launcher(args, precision.uses_mma));
+}
+
+void lower_rope(const graph::Node& node, Program& program, GroupLaunchers& out) {
+  const size_t size = std::get<graph::Rope>(node.op).head_size;
+  const size_t heads = program.graph().values[node.output].width / size;
+  const graph::Group alone{.nodes = {&node}};
+  const HeadsArgs args{.head_size = u32(size),
+                       .padded_size = u32(size),
+                       .parts{heads_of(alone, node.output, heads, program, out)},
+                       .queries = program.rows_of(node.output)};
+  out.launchers.push_back(heads_launcher(args));
+}
+
+}  // namespace isoline::backends::cuda

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "backends/interface/device.h"
+
+// isoline's own kernels on an NVIDIA GPU. A sequence's logits depend on its tokens, the number
+// formats and the class of the tensor cores, and on nothing else here.
+namespace isoline::backends::cuda {
+
+struct Settings {
+  bool is_portable = false;  // The CPU's bits, in place of the tensor cores' for floats.
+  bool uses_graphs = true;
+  std::optional<uint32_t> variant;  // Of every matmul's tiles, for tests and tuning.
+  std::string arithmetic;           // See Rounding.
+  std::function<void(const std::string&)> on_fault;
+};
+
+Footprint footprint(const graph::Graph& graph, const BackendOptions& options, bool is_portable);
+
+// Loads the weights onto Gpu::get().
+std::unique_ptr<Backend> make_backend(const graph::Graph& graph, const BackendOptions& options,
+                                      const Settings& settings, ThreadPool& pool);
+
+}  // namespace isoline::backends::cuda

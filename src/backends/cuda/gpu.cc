@@ -1,0 +1,95 @@
+#include "backends/cuda/gpu.h"
+
+#include <array>
+
+#include "base/memory.h"
+
+extern "C" const unsigned char isoline_fatbin[];  // NOLINT(readability-identifier-naming)
+
+namespace isoline::backends::cuda {
+
+Gpu& Gpu::get() {
+  static Gpu gpu;
+  return gpu;
+}
+
+Gpu::Gpu() {
+  constexpr int kOldestArchitecture = 8;
+  const CUresult started = driver_.cuInit(0);
+  if (started == CUDA_ERROR_NO_DEVICE) {
+    const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+    if (visible == nullptr) fail("NVIDIA's driver finds no GPU");
+    fail("CUDA_VISIBLE_DEVICES is '{}', which leaves no GPU visible", visible);
+  }
+  check(started, "start NVIDIA's driver");
+
+  CUdevice device = 0;
+  check(driver_.cuDeviceGet(&device, 0), "find a GPU");
+  std::array<char, 256> name{};
+  check(driver_.cuDeviceGetName(name.data(), name.size(), device), "name the GPU");
+  name_ = name.data();
+  const auto attribute = [&](CUdevice_attribute which) {
+    int value = 0;
+    check(driver_.cuDeviceGetAttribute(&value, which, device), "query the GPU");
+    return value;
+  };
+  const int major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  if (major < kOldestArchitecture) {
+    fail("the {} has compute capability {}.{}, and isoline needs 8.0 (Ampere) or later", name_,
+         major, attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
+  }
+  multiprocessors_ = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  check(driver_.cuDevicePrimaryCtxRetain(&context_, device), "open the " + name_);
+  check(driver().cuModuleLoadData(&module_, isoline_fatbin), "load the kernels for the " + name_);
+}
+
+const Driver& Gpu::driver() const {
+  driver_.cuCtxSetCurrent(context_);  // If it fails, so does the call that follows.
+  return driver_;
+}
+
+void Gpu::check(CUresult result, std::string_view action) const {
+  if (result != CUDA_SUCCESS) fail("cannot {}: {}", action, driver_.describe(result));
+}
+
+DeviceMemory Gpu::memory() const {
+  DeviceMemory memory{.gpu = name_};
+  check(driver().cuMemGetInfo(&memory.free, &memory.total), "query the GPU's memory");
+  return memory;
+}
+
+Buffer Gpu::allocate(size_t bytes) const {
+  CUdeviceptr address = 0;
+  const CUresult result = driver().cuMemAlloc(&address, std::max<size_t>(bytes, 1));
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+    fail("the {} has no room for another {}; lower --gpu-memory-utilization", name_,
+         format_bytes(bytes));
+  }
+  check(result, "allocate the GPU's memory");
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): only kernels follow it.
+  return {reinterpret_cast<std::byte*>(address),
+          [this](std::byte* data) { driver().cuMemFree(address_of(data)); }};
+}
+
+Buffer Gpu::allocate_pinned(size_t bytes) const {
+  void* memory = nullptr;
+  check(driver().cuMemAllocHost(&memory, std::max<size_t>(bytes, 1)), "pin the host's memory");
+  return {static_cast<std::byte*>(memory),
+          [this](std::byte* data) { driver().cuMemFreeHost(data); }};
+}
+
+CUfunction Gpu::kernel(const std::string& name, size_t shared_bytes) {
+  constexpr size_t kSharedBytesUnasked = size_t{48} << 10U;
+  const std::lock_guard lock(mutex_);
+  if (const auto found = kernels_.find(name); found != kernels_.end()) return found->second;
+  CUfunction function = nullptr;
+  check(driver().cuModuleGetFunction(&function, module_, name.c_str()), "find the kernel " + name);
+  if (shared_bytes > kSharedBytesUnasked) {
+    check(driver_.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                     static_cast<int>(shared_bytes)),
+          "give shared memory to " + name);
+  }
+  return kernels_[name] = function;
+}
+
+}  // namespace isoline::backends::cuda

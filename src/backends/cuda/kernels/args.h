@@ -1,0 +1,220 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/activation_fn.h"
+#include "base/dtype.h"
+
+// What the host passes to the kernels. Every pointer here is to the GPU's memory.
+namespace isoline::backends::cuda {
+
+inline constexpr uint32_t kCacheBlockTokens = 64;
+inline constexpr uint32_t kSegmentKeys = 4 * kCacheBlockTokens;  // As on the CPU.
+inline constexpr uint32_t kMaxHeadSize = 256;
+inline constexpr uint32_t kColumnUnit = 16;  // Rows, heads and vectors are padded to a multiple.
+inline constexpr uint32_t kNoIndex = UINT32_MAX;
+
+// A matrix with a row for each token.
+struct Rows {
+  std::byte* data = nullptr;
+  uint32_t stride = 0;  // In bytes.
+  DType type = DType::kF32;
+  bool rounds_to_bf16 = false;  // While it stores floats.
+};
+
+struct TokenInfo {
+  int32_t token;  // If negative, ~token is the place of a sample that holds it.
+  uint32_t position;
+  uint32_t slot;  // Its cache block times kCacheBlockTokens, plus its place there.
+};
+
+// Consecutive rows of one chunk's attention. A row is a token and one of a key head's query heads.
+struct QueryTile {
+  uint32_t chunk_token;  // The chunk's first, in the step.
+  uint32_t chunk_position;
+  uint32_t block_table;  // Where the chunk's starts.
+  uint32_t first_row;
+  uint32_t rows;
+  // In split decoding, each segment has a tile of its own, and leaves its rows among the partials.
+  uint32_t segment = kNoIndex;
+  uint32_t first_partial = 0;  // Of segment 0.
+};
+
+// The start of the buffer that describes a step. Kernels read all sizes from it, so one CUDA graph
+// serves every step of a bucket. The arrays follow at these offsets.
+struct StepHeader {
+  uint32_t tokens;
+  uint32_t outputs;
+  uint32_t tiles;
+  uint32_t merges;
+  uint32_t tokens_at;   // TokenInfo
+  uint32_t outputs_at;  // uint32_t
+  uint32_t tiles_at;    // QueryTile
+  uint32_t merges_at;   // QueryTile, once for each that is split.
+  uint32_t block_tables_at;
+};
+
+// out = fn(min(a, clamp)) * factor, and then times or plus b.
+struct ElementwiseArgs {
+  const uint32_t* rows;
+  uint32_t width;
+  Rows a;
+  Rows b;
+  Rows out;
+  const StepHeader* select_outputs = nullptr;  // If set, `a` is read at that step's outputs.
+  const uint32_t* columns = nullptr;           // Where to read `a`; kNoIndex gives a zero.
+  ActivationFn fn = ActivationFn::kIdentity;
+  float clamp = __builtin_inff();
+  float factor = 1;
+  bool adds = false;
+};
+inline constexpr uint32_t kElementwiseThreads = 256;
+
+struct NormArgs {
+  const uint32_t* rows;
+  uint32_t size;
+  float epsilon;
+  const float* gains;
+  const float* biases;  // Null for an RMS norm.
+  Rows x;
+  Rows out;
+};
+inline constexpr uint32_t kNormSharedBytes = 4 * 4096 + 16;
+
+// Writes each token's cosines, and then its sines.
+struct AnglesArgs {
+  const StepHeader* step;
+  const float* frequencies;
+  uint32_t count;
+  float amplitude;
+  float* out;
+};
+
+// One layer's part of the paged KV cache: by block, head, keys or values, and token.
+struct CacheLayer {
+  std::byte* data;
+  size_t block_bytes;
+  uint32_t row_bytes;
+  DType type;
+};
+
+// Takes the heads of queries, keys and values through a norm, a rotation and a scale.
+struct HeadsArgs {
+  struct Part {
+    uint32_t heads = 0;
+    Rows x;
+    const float* gains = nullptr;
+    float epsilon = 0;
+    const float* angles = nullptr;
+    uint32_t frequencies = 0;
+    const float* scales = nullptr;  // By head.
+  };
+
+  const StepHeader* step;
+  uint32_t head_size;
+  uint32_t padded_size;
+  Part parts[3];
+  Rows queries;
+  CacheLayer cache;
+};
+inline constexpr uint32_t kHeadsPerBlock = 8;
+
+struct AttentionArgs {
+  const StepHeader* step;
+  Rows queries;  // Scaled, and with padded heads.
+  CacheLayer cache;
+  uint32_t head_size;
+  uint32_t padded_size;
+  uint32_t kv_heads;
+  uint32_t group;   // Query heads for each key head.
+  uint32_t window;  // Below 2^31.
+  const float* key_scales;
+  const float* value_scales;
+  float* partials;  // By row and key head: padded_size sums, and then their softmax.
+  Rows out;
+};
+inline constexpr uint32_t kPartialExtraFloats = 2;
+inline constexpr uint32_t kMmaAttentionRows = 64;
+inline constexpr uint32_t kMmaAttentionThreads = 128;
+inline constexpr uint32_t kFmaAttentionRows = 8;
+inline constexpr uint32_t kFmaAttentionThreads = kSegmentKeys;
+inline constexpr uint32_t kFmaAttentionSharedBytes =
+    kFmaAttentionRows * (kMaxHeadSize + 2 * kSegmentKeys + 2) * 4;
+
+// A block has registers for this many columns of the result. Wider heads take several blocks.
+constexpr uint32_t value_columns_of(uint32_t head_size) {
+  return head_size < 128 ? head_size : 128;
+}
+constexpr uint32_t mma_attention_shared_bytes(uint32_t head_size) {
+  return 2 * (kMmaAttentionRows * head_size +
+              kCacheBlockTokens * (head_size + value_columns_of(head_size))) +
+         16 * kMmaAttentionThreads;
+}
+
+inline constexpr uint32_t kMaxDeviceLogprobs = 20;
+
+// A SampleSpec, with its arrays in the request's buffer.
+struct SampleRow {
+  uint32_t row;
+  uint32_t draws;  // Else the token is `given`.
+  int32_t given;
+  uint32_t edits_at;
+  uint32_t edits;
+  uint32_t mask_at;  // Or kNoIndex.
+  float repetition_penalty;
+  float presence_penalty;
+  float frequency_penalty;
+  uint32_t is_greedy;
+  float inverse_temperature;
+  uint32_t top_k;  // 0 for all.
+  float min_p;
+  uint32_t logprobs;  // Or kNoIndex.
+  double top_p;
+  double uniform;
+};
+
+struct ScoredToken {
+  int32_t token;
+  float logit;
+};
+
+struct SampleOut {
+  uint32_t is_finite;
+  int32_t token;
+  float logit;
+  uint32_t rank;
+  float max;
+  double total;  // Of exp(logit - max).
+  ScoredToken top[kMaxDeviceLogprobs];
+};
+
+struct SampleArgs {
+  const SampleRow* rows;  // The start of the request's buffer.
+  Rows logits;
+  uint32_t vocabulary_size;
+  Rows adjusted;  // Working memory.
+  SampleOut* out;
+  int32_t* tokens;  // For the next step's embedding.
+};
+inline constexpr uint32_t kSamplePart = 512;  // As on the CPU.
+inline constexpr uint32_t kSampleFixedSharedBytes = 4096;
+
+// One tensor-core instruction for each block, on fragments in the order of the lanes.
+struct MmaProbeArgs {
+  const std::byte* a;
+  const std::byte* b;
+  std::byte* c;
+  DType type;
+};
+
+// For measuring the GPU: reads memory, or multiplies in registers.
+struct RateProbeArgs {
+  std::byte* data;
+  size_t bytes;
+  uint32_t rounds;
+};
+inline constexpr uint32_t kRateProbeThreads = 256;
+inline constexpr uint32_t kRateProbeChains = 8;
+
+}  // namespace isoline::backends::cuda

@@ -1,0 +1,224 @@
+#pragma once
+
+#include "backends/cuda/kernels/attention.h"
+#include "backends/cuda/kernels/gemm_pipeline.h"
+
+// Paged flash attention on the tensor cores. A warp has 16 rows, and goes through a segment with an
+// online softmax, a cache block at a time. Hidden keys get a weight of exactly zero, so a row's
+// bits do not depend on which other rows share its tile.
+namespace isoline::backends::cuda::kernels {
+
+// Heads are padded with zeros to kSize.
+template <DType kType, uint32_t kSize>
+class FlashAttention {
+ public:
+  ISOLINE_DEVICE explicit FlashAttention(const AttentionTask& task)
+      : task_(task),
+        key_scale_(load(task.args.key_scales + task.kv_head)),
+        position_{task.position_of(row_of_half(0)), task.position_of(row_of_half(1))} {}
+
+  // Each block's values are fetched while its scores are computed, and the next keys during its
+  // sums.
+  ISOLINE_DEVICE void run() {
+    const bool has_rows = warp_index() * 16 < task_.tile.rows;
+    const uint32_t warp_end = has_rows ? task_.position_of(warp_index() * 16 + 15) + 1 : 0;
+    const std::byte* block = task_.key_at(task_.first_key);
+    store_shared(total_at(0), Softmax());
+    store_shared(total_at(1), Softmax());
+    fetch_queries();
+    fetch_block<kSize>(kKeysAt, block, task_.first_key, 0);
+    ISOLINE_NO_UNROLL
+    for (uint32_t first = task_.first_key; first < task_.end_key; first += kCacheBlockTokens) {
+      const uint32_t next = first + kCacheBlockTokens;
+      wait_for_copies<0>();
+      barrier();
+      fetch_block<kColumns>(kValuesAt, block + task_.values_offset(), first, first_column());
+      if (next < task_.end_key) block = task_.key_at(next);
+      Words4 weights[kCacheBlockTokens / 16] = {};
+      if (first < warp_end) weigh_keys(first, weights);
+
+      wait_for_copies<0>();
+      barrier();
+      if (next < task_.end_key) fetch_block<kSize>(kKeysAt, block, next, 0);
+      if (first < warp_end) add_values(weights);
+      if (has_rows && (next % kSegmentKeys == 0 || next >= task_.end_key)) end_segment();
+    }
+
+    const AttentionTask task = task_.reloaded();
+    const Softmax total[] = {load_shared<Softmax>(total_at(0)), load_shared<Softmax>(total_at(1))};
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < 2 * kOctets; ++i) {
+      const uint32_t half = i / kOctets;
+      const Floats4& sums = totals_[i % kOctets];
+      task.write(row_of_half(half), first_column() + i % kOctets * 8 + lane_index() % 4 * 2,
+                 Floats2{sums[2 * half], sums[2 * half + 1]}, total[half]);
+    }
+  }
+
+ private:
+  static constexpr uint32_t kColumns = value_columns_of(kSize);
+  static constexpr uint32_t kOctets = kColumns / 8;
+  // Queries, keys and values are all 64 swizzled rows, in slabs of 64 columns.
+  static constexpr uint32_t kSlabBytes = kCacheBlockTokens * kRowBytes;
+  static constexpr uint32_t kKeysAt = kSize / 64 * kSlabBytes;
+  static constexpr uint32_t kValuesAt = 2 * kKeysAt;
+  static_assert(kMmaAttentionRows == kCacheBlockTokens);
+
+  ISOLINE_DEVICE static uint32_t first_column() {
+    return block_x() % (kSize / kColumns) * kColumns;
+  }
+  ISOLINE_DEVICE static uint32_t row_of_half(uint32_t half) {
+    return warp_index() * 16 + half * 8 + lane_index() / 4;
+  }
+  // The softmax of the earlier segments, for which there are no registers left.
+  ISOLINE_DEVICE static uint32_t total_at(uint32_t half) {
+    return kValuesAt + kColumns / 64 * kSlabBytes +
+           8 * (half * kMmaAttentionThreads + thread_index());
+  }
+  ISOLINE_DEVICE static uint32_t piece_at(uint32_t row, uint32_t piece) {
+    return piece / 8 * kSlabBytes + swizzled(row, piece % 8);
+  }
+
+  ISOLINE_DEVICE void fetch_queries() const {
+    constexpr uint32_t kPieces = kSize / 8;
+    const uint32_t rows = ceil_div(task_.tile.rows, 16) * 16;
+    ISOLINE_NO_UNROLL
+    for (uint32_t i = thread_index(); i < rows * kPieces; i += kMmaAttentionThreads) {
+      const uint32_t row = i / kPieces;
+      const uint32_t piece = i % kPieces;
+      const bool exists = row < task_.tile.rows && piece * 8 < task_.args.padded_size;
+      copy_async(piece_at(row, piece), task_.query_of(row) + piece * 16, exists ? 16 : 0);
+    }
+  }
+
+  // Tokens that have not been written are read as zeros: zero times a stale NaN is not zero.
+  template <uint32_t kCount>
+  ISOLINE_DEVICE void fetch_block(uint32_t to, const std::byte* rows, uint32_t first_key,
+                                  uint32_t from_column) const {
+    constexpr uint32_t kPieces = kCount / 8;
+    constexpr uint32_t kRowsAtOnce = kMmaAttentionThreads / kPieces;
+    const CacheLayer& cache = task_.args.cache;
+    const uint32_t piece = thread_index() % kPieces;
+    const uint32_t column = from_column + piece * 8;
+    const uint32_t tokens = column < task_.args.padded_size ? task_.end_key - first_key : 0;
+    if (is_float8(cache.type)) {
+      ISOLINE_UNROLL_BY_4
+      for (uint32_t first = 0; first < kCacheBlockTokens; first += kRowsAtOnce) {
+        const uint32_t row = first + thread_index() / kPieces;
+        const auto codes =
+            row < tokens ? load_as<Words2>(rows + row * cache.row_bytes + column) : Words2{};
+        store_shared(to + piece_at(row, piece), widen_float8(codes, cache.type == DType::kE4m3));
+      }
+      return commit_copies();
+    }
+    ISOLINE_UNROLL_BY_4
+    for (uint32_t first = 0; first < kCacheBlockTokens; first += kRowsAtOnce) {
+      const uint32_t row = first + thread_index() / kPieces;
+      copy_async(to + piece_at(row, piece), rows + (row * cache.row_bytes + 2 * column),
+                 row < tokens ? 16 : 0);
+    }
+    commit_copies();
+  }
+
+  ISOLINE_DEVICE static Words4 widen_float8(Words2 codes, bool is_e4m3) {
+    const auto value = [&](uint32_t i) {
+      const uint32_t code = codes[i / 4] >> (i % 4 * 8);
+      return is_e4m3 ? widen(DType::kE4m3, code) : widen(DType::kE5m2, code);
+    };
+    return {pack<kType>(value(0), value(1)), pack<kType>(value(2), value(3)),
+            pack<kType>(value(4), value(5)), pack<kType>(value(6), value(7))};
+  }
+
+  // Gives the block's weights as A fragments, and rescales the segment's sums to their maximum.
+  ISOLINE_DEVICE void weigh_keys(uint32_t first_key, Words4 (&weights)[kCacheBlockTokens / 16]) {
+    constexpr uint32_t kKeyOctets = kCacheBlockTokens / 8;
+    Floats4 scores[kKeyOctets] = {};
+    ISOLINE_UNROLL
+    for (uint32_t piece = 0; piece < kSize / 8; piece += 4) {
+      const uint32_t slab = piece / 8 * kSlabBytes;
+      const uint32_t queries = slab + warp_index() * 16 * kRowBytes;
+      const Words4 first = load_a_fragment(queries, piece % 8);
+      const Words4 second = load_a_fragment(queries, piece % 8 + 2);
+      ISOLINE_UNROLL
+      for (uint32_t octet = 0; octet < kKeyOctets; ++octet) {
+        const Words4 keys = load_b_fragments(kKeysAt + slab + octet * 8 * kRowBytes, piece % 8);
+        mma<kType>(scores[octet], first, keys[0], keys[1]);
+        mma<kType>(scores[octet], second, keys[2], keys[3]);
+      }
+    }
+
+    ISOLINE_UNROLL
+    for (uint32_t half = 0; half < 2; ++half) {
+      const uint32_t distance = position_[half] - (first_key + lane_index() % 4 * 2);
+      float max = max_[half];
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < 2 * kKeyOctets; ++i) {
+        float& score = scores[i / 2][2 * half + i % 2];
+        // The distance to a later key wraps around, past any window.
+        if (distance - (i / 2 * 8 + i % 2) >= task_.args.window) score = -kInfinity;
+        max = fmaxf(score, max);
+      }
+      max = largest_of_lanes(4, max);
+      const float base = max == -kInfinity ? 0 : max;
+      const float rescale = exp_of((max_[half] - base) * key_scale_);
+      max_[half] = max;
+      sum_[half] *= rescale;
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < 2 * kOctets; ++i) sums_[i / 2][2 * half + i % 2] *= rescale;
+      ISOLINE_UNROLL
+      for (uint32_t octet = 0; octet < kKeyOctets; ++octet) {
+        const float even = exp_of((scores[octet][2 * half] - base) * key_scale_);
+        const float odd = exp_of((scores[octet][2 * half + 1] - base) * key_scale_);
+        sum_[half] += even + odd;
+        weights[octet / 2][octet % 2 * 2 + half] = pack<kType>(even, odd);
+      }
+    }
+  }
+
+  ISOLINE_DEVICE void add_values(const Words4 (&weights)[kCacheBlockTokens / 16]) {
+    ISOLINE_UNROLL
+    for (uint32_t step = 0; step < kCacheBlockTokens / 16; ++step) {
+      ISOLINE_UNROLL
+      for (uint32_t octet = 0; octet < kOctets; octet += 2) {
+        const Words4 values = load_matrices_transposed(
+            kValuesAt + piece_at(step * 16 + lane_index() % 16, octet + lane_index() / 16));
+        mma<kType>(sums_[octet], weights[step], values[0], values[1]);
+        mma<kType>(sums_[octet + 1], weights[step], values[2], values[3]);
+      }
+    }
+  }
+
+  ISOLINE_DEVICE void end_segment() {
+    ISOLINE_UNROLL
+    for (uint32_t half = 0; half < 2; ++half) {
+      auto total = load_shared<Softmax>(total_at(half));
+      const SoftmaxMerge merge(total, {max_[half] * key_scale_, sum_of_lanes(4, sum_[half])});
+      store_shared(total_at(half), total);
+      max_[half] = -kInfinity;
+      sum_[half] = 0;
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < 2 * kOctets; ++i) {
+        const uint32_t e = 2 * half + i % 2;
+        totals_[i / 2][e] = merge(totals_[i / 2][e], sums_[i / 2][e]);
+        sums_[i / 2][e] = 0;
+      }
+    }
+  }
+
+  const AttentionTask& task_;
+  float key_scale_;
+  // A thread has two rows, one in each half of the warp's.
+  uint32_t position_[2];
+  float max_[2] = {-kInfinity, -kInfinity};  // Of the segment so far, as are the sums.
+  float sum_[2] = {};
+  Floats4 sums_[kOctets] = {};
+  Floats4 totals_[kOctets] = {};  // Of the earlier segments.
+};
+
+template <DType kType, uint32_t kSize>
+ISOLINE_DEVICE void attend_by_mma(const AttentionArgs& args) {
+  for_each_task<kSize / value_columns_of(kSize)>(
+      args, [](const AttentionTask& task) { FlashAttention<kType, kSize>(task).run(); });
+}
+
+}  // namespace isoline::backends::cuda::kernels

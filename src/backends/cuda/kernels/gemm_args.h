@@ -1,0 +1,230 @@
+#pragma once
+
+#include "backends/cuda/kernels/args.h"
+
+// The layout of weights and the tiles of the matmuls, which the host and the kernels share.
+namespace isoline::backends::cuda {
+
+enum class WeightKind : uint8_t { kF32, kF16, kBf16, kE4m3, kInt8, kInt4, kFp4 };
+
+// A matrix is cut into *strips* of 16 channels, and a strip into *records* along its depth. A
+// record is a row of 128 bytes for each channel, then its scales, and then any zero points. The
+// rows are swizzled as shared memory wants them, so a kernel copies a record as it is.
+inline constexpr uint32_t kStripChannels = 16;
+inline constexpr uint32_t kRowBytes = 128;
+inline constexpr uint32_t kCodeBytes = kStripChannels * kRowBytes;
+
+constexpr bool is_quantized(WeightKind kind) { return kind >= WeightKind::kE4m3; }
+constexpr bool takes_integers(WeightKind kind) { return kind >= WeightKind::kInt8; }
+constexpr uint32_t bits_of(WeightKind kind) {
+  if (kind >= WeightKind::kInt4) return 4;
+  if (is_quantized(kind)) return 8;
+  return kind == WeightKind::kF32 ? 32 : 16;
+}
+// Places and quantization blocks are those of quant_blocks.h.
+constexpr uint32_t record_places(WeightKind kind) { return 8 * kRowBytes / bits_of(kind); }
+constexpr uint32_t block_places(WeightKind kind) { return kind == WeightKind::kFp4 ? 16 : 32; }
+constexpr uint32_t record_blocks(WeightKind kind) {
+  return record_places(kind) / block_places(kind);
+}
+
+// The byte offset of a 16-byte piece in rows of 128 bytes. Any eight rows then cover all the banks.
+constexpr uint32_t swizzled(uint32_t row, uint32_t piece) {
+  return row * kRowBytes + (piece ^ (row % 8)) * 16;
+}
+
+// Where a place is in its row, in bits and before swizzling. Codes lie where unpacking a register
+// leaves them in the order that the tensor cores take.
+constexpr uint32_t bit_of_place(WeightKind kind, uint32_t place) {
+  switch (kind) {
+    case WeightKind::kE4m3:
+      return 8 * (place / 16 * 16 + place % 8 / 2 * 4 + place % 2 * 2 + place % 16 / 8);
+    case WeightKind::kInt4: return 8 * (place / 64 * 32 + place % 32) + place % 64 / 32 * 4;
+    case WeightKind::kFp4:
+      return place / 32 * 128 + place % 16 / 4 * 32 + place % 32 / 16 * 16 + place % 4 * 4;
+    default: return place * bits_of(kind);
+  }
+}
+
+// Channels 8 apart are neighbours among the scales, since one thread has the sums of both.
+constexpr uint32_t scale_index(uint32_t slot, uint32_t row) {
+  return slot * kStripChannels + row % 8 * 2 + row / 8;
+}
+
+struct MatrixLayout {
+  WeightKind kind;
+  DType scale_type = DType::kF32;
+  bool has_zeros = false;
+  uint8_t scale_shift = 0;  // 2^scale_shift consecutive blocks share a slot of scales.
+  uint32_t blocks = 0;
+  uint32_t blocks_per_group = 0;
+  uint32_t records = 0;  // In a strip.
+  uint32_t zeros_at = kCodeBytes;
+  uint32_t record_bytes = kCodeBytes;
+
+  constexpr size_t strip_bytes() const { return size_t{records} * record_bytes; }
+  bool operator==(const MatrixLayout&) const = default;
+};
+
+// The kernels read E4M3 over 256, which is cheapest, and FP4 doubled, which makes it whole.
+constexpr float scale_gain(WeightKind kind) {
+  if (kind == WeightKind::kE4m3) return 256;
+  return kind == WeightKind::kFp4 ? 0.5F : 1;
+}
+
+// Of a format without zero points. FP4's doubled values are raised by 12.
+constexpr uint32_t symmetric_zero(WeightKind kind) {
+  return kind == WeightKind::kFp4 ? 12 : 1U << (bits_of(kind) - 1);
+}
+
+struct StripMatrix {
+  const std::byte* strips = nullptr;
+  uint32_t strip_count = 0;
+  const float* factors = nullptr;  // By channel, as is the bias.
+  const float* bias = nullptr;
+};
+
+struct EmbeddingArgs {
+  const StepHeader* step;
+  const int32_t* sampled_tokens;
+  MatrixLayout layout;
+  StripMatrix table;
+  uint32_t places;
+  const uint32_t* columns;  // Of each place; null if it is the place itself.
+  const float* column_factors;
+  Rows out;
+};
+
+// What a block of quantized activations has beside its codes.
+struct BlockScale {
+  float scale;
+  // With zero points, minus the sum of the codes. Else what the tensor cores' sum starts from.
+  uint32_t start;
+};
+
+// An integer that is added to these bits gives the float 1.5 * 2^23 plus that integer.
+inline constexpr uint32_t kShifterBits = 0x4B40'0000;
+
+struct QuantizeArgs {
+  const uint32_t* rows;
+  Rows x;
+  MatrixLayout layout;
+  uint32_t places;
+  const uint32_t* columns;
+  const float* column_factors;
+  uint32_t terms;
+  size_t term_stride;  // In bytes.
+  Rows out;            // A row is the codes of whole records, and then their BlockScales.
+};
+inline constexpr uint32_t kQuantizeThreads = 128;
+
+inline constexpr uint32_t kMaxGemmMatrices = 3;
+
+// Multiplies x by up to three matrices of one layout. For each result y:
+//
+//   y = (partial + y) * factors + bias;  out = fn(y) * multiplier + residual
+//
+// where any part may be absent. If `is_gated`, out = fn(y of matrix 0) * (y of matrix 1).
+struct GemmArgs {
+  const uint32_t* rows;
+  Rows x;
+  uint32_t x_bytes;  // Of a row. Beyond them it counts as zeros.
+  MatrixLayout layout;
+  StripMatrix matrices[kMaxGemmMatrices];
+  Rows outs[kMaxGemmMatrices];
+  uint32_t first_blocks[kMaxGemmMatrices];  // Of each matrix, along the grid's y.
+  bool is_gated = false;
+  ActivationFn fn = ActivationFn::kIdentity;
+  Rows partial;
+  Rows multiplier;
+  Rows residual;
+};
+
+// Each output is one chain in ascending k, so a tile's shape cannot change a bit.
+enum class Math : uint8_t { kMmaBf16, kMmaF16, kMmaBytes, kFma };
+
+struct GemmFamily {
+  WeightKind kind;
+  Math math;
+  bool has_zeros;
+
+  bool operator==(const GemmFamily&) const = default;
+};
+
+struct GemmTile {
+  uint32_t channels;
+  uint32_t tokens;
+  uint32_t channel_warps;
+  uint32_t token_warps;
+  uint32_t depth;       // Records in a stage of the pipeline.
+  uint32_t shared_kib;  // The pipeline has as many stages as fit.
+
+  constexpr uint32_t threads() const { return 32 * channel_warps * token_warps; }
+};
+
+inline constexpr uint32_t kMostTiles = 4;
+
+constexpr uint32_t tile_count(GemmFamily family) {
+  if (family.math == Math::kFma) return 2;
+  return is_quantized(family.kind) ? 3 : 4;
+}
+
+// From the smallest up. Decoding has narrow tiles, so that every SM streams weights without
+// split-K.
+constexpr GemmTile tile_of(GemmFamily family, uint32_t variant) {
+  constexpr GemmTile kFma[kMostTiles] = {{32, 4, 1, 4, 1, 48}, {64, 32, 1, 4, 1, 64}};
+  constexpr GemmTile kQuantized[kMostTiles] = {
+      {32, 8, 2, 1, 1, 48}, {32, 32, 2, 2, 1, 72}, {128, 64, 4, 2, 1, 98}};
+  constexpr GemmTile kPlain[kMostTiles] = {
+      {32, 8, 2, 1, 2, 52}, {32, 32, 2, 2, 2, 64}, {64, 64, 2, 2, 1, 64}, {128, 128, 2, 2, 1, 98}};
+  if (family.math == Math::kFma) return kFma[variant];
+  return is_quantized(family.kind) ? kQuantized[variant] : kPlain[variant];
+}
+
+// Shared memory. For each record, a stage holds the strips' records, the tokens' activations in
+// swizzled slabs of 128 bytes, and their BlockScales. At the end the sums take its place.
+struct GemmMemory {
+  constexpr GemmMemory(GemmFamily family, GemmTile tile) {
+    const WeightKind kind = family.kind;
+    const uint32_t operand_bytes = takes_integers(kind) ? 1 : family.math == Math::kFma ? 4 : 2;
+    const uint32_t scale_bytes = is_quantized(kind) ? (family.has_zeros ? 5 : 4) : 0;
+    strip_bytes = kCodeBytes + record_blocks(kind) * kStripChannels * scale_bytes;
+    slabs = record_places(kind) * operand_bytes / kRowBytes;
+    x_at = (tile.channels / kStripChannels * strip_bytes + kRowBytes - 1) / kRowBytes * kRowBytes;
+    x_scales_at = x_at + slabs * tile.tokens * kRowBytes;
+    x_scales_stride = takes_integers(kind) ? record_blocks(kind) * 8 + 16 : 0;
+    record_bytes = x_scales_at + tile.tokens * x_scales_stride;
+    stages = 1024 * tile.shared_kib / (tile.depth * record_bytes);
+    sums_stride = 4 * (tile.channels + 4);
+    const uint32_t pipeline = stages * tile.depth * record_bytes;
+    bytes = pipeline > tile.tokens * sums_stride ? pipeline : tile.tokens * sums_stride;
+  }
+
+  uint32_t strip_bytes = 0;
+  uint32_t slabs = 0;
+  uint32_t x_at = 0;
+  uint32_t x_scales_at = 0;
+  uint32_t x_scales_stride = 0;
+  uint32_t record_bytes = 0;
+  uint32_t stages = 0;
+  uint32_t sums_stride = 0;
+  uint32_t bytes = 0;
+};
+
+// X(name, tiles, kind, math, has_zeros). The kernels are gemm_NAME_0, gemm_NAME_1 and so on.
+#define ISOLINE_GEMM_FAMILIES(X)           \
+  X(bf16, 4, kBf16, kMmaBf16, false)       \
+  X(f16, 4, kF16, kMmaF16, false)          \
+  X(e4m3_bf16, 3, kE4m3, kMmaBf16, false)  \
+  X(e4m3_f16, 3, kE4m3, kMmaF16, false)    \
+  X(int8, 3, kInt8, kMmaBytes, false)      \
+  X(int8_zeros, 3, kInt8, kMmaBytes, true) \
+  X(int4, 3, kInt4, kMmaBytes, false)      \
+  X(int4_zeros, 3, kInt4, kMmaBytes, true) \
+  X(fp4, 3, kFp4, kMmaBytes, false)        \
+  X(fma_f32, 2, kF32, kFma, false)         \
+  X(fma_f16, 2, kF16, kFma, false)         \
+  X(fma_bf16, 2, kBf16, kFma, false)       \
+  X(fma_e4m3, 2, kE4m3, kFma, false)
+
+}  // namespace isoline::backends::cuda

@@ -1,0 +1,216 @@
+#pragma once
+
+#include "backends/cuda/kernels/gemm_pipeline.h"
+
+// Matmuls on the tensor cores. Weights are operand A and tokens operand B, so up to 8 tokens cost
+// the same as one, and decoding and prefill use the same instruction.
+namespace isoline::backends::cuda::kernels {
+
+// One warp's part of a tile: kStrips strips of weights by kOctets groups of 8 tokens. Element e of
+// a lane's sums is channel lane / 4 + e / 2 * 8 and token lane % 4 * 2 + e % 2.
+template <GemmFamily kFamily, uint32_t kVariant>
+class MmaWarp {
+ public:
+  using Pipeline = GemmPipeline<kFamily, kVariant>;
+
+  ISOLINE_DEVICE explicit MmaWarp(const MatrixLayout& layout)
+      : layout_(layout),
+        first_strip_(warp_index() % Pipeline::kChannelWarps * kStrips),
+        first_token_(warp_index() / Pipeline::kChannelWarps * kOctets * 8) {}
+
+  ISOLINE_DEVICE void consume(uint32_t record) {
+    constexpr uint32_t kActivationUnits = record_places(kKind) * (kIsInteger ? 1 : 2) / 64;
+    ISOLINE_UNROLL
+    for (uint32_t unit = 0; unit < kActivationUnits; ++unit) {
+      if constexpr (kIsInteger) {
+        multiply_integers(record, unit);
+      } else {
+        multiply_floats(record, unit);
+      }
+    }
+  }
+
+  ISOLINE_DEVICE void put_sums() const {
+    for_each_sum([&](uint32_t strip, uint32_t octet, uint32_t e) {
+      Pipeline::put_sum(first_token_ + octet * 8 + lane_index() % 4 * 2 + e % 2,
+                        (first_strip_ + strip) * kStripChannels + lane_index() / 4 + e / 2 * 8,
+                        sums_[strip][octet][e]);
+    });
+  }
+
+ private:
+  static constexpr WeightKind kKind = kFamily.kind;
+  static constexpr bool kIsInteger = takes_integers(kKind);
+  static constexpr bool kHasZeros = kFamily.has_zeros;
+  static constexpr DType kType = kFamily.math == Math::kMmaBf16 ? DType::kBf16 : DType::kF16;
+  static constexpr uint32_t kStrips =
+      Pipeline::kChannels / Pipeline::kChannelWarps / kStripChannels;
+  static constexpr uint32_t kOctets = Pipeline::kTokens / Pipeline::kTokenWarps / 8;
+
+  template <typename Use>
+  ISOLINE_DEVICE static void for_each_sum(Use use) {
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kStrips * kOctets * 4; ++i)
+      use(i / 4 / kOctets, i / 4 % kOctets, i % 4);
+  }
+
+  ISOLINE_DEVICE uint32_t strip_at(uint32_t record, uint32_t strip) const {
+    return record + Pipeline::strip_at(first_strip_ + strip);
+  }
+
+  // A *unit* is 64 bytes of each token's activations.
+  ISOLINE_DEVICE Words4 load_activations(uint32_t record, uint32_t unit, uint32_t octet) const {
+    const uint32_t rows = Pipeline::slab_at(unit / 2) + (first_token_ + octet * 8) * kRowBytes;
+    return load_b_fragments(record + rows, unit % 2 * 4);
+  }
+
+  // Bytes 1 and 3 of the word, exactly, over 256.
+  ISOLINE_DEVICE static uint32_t widen_odd_bytes(uint32_t codes) {
+    const uint32_t signs = codes & 0x8000'8000U;
+    const uint32_t sizes = codes & 0x7F00'7F00U;
+    if constexpr (kType == DType::kF16) return signs | sizes >> 1U;
+    return multiply_bf16_pairs(signs | sizes >> 4U, 0x7780'7780U);  // 2^112
+  }
+
+  ISOLINE_DEVICE static Words4 widen_e4m3(uint32_t upper, uint32_t lower) {
+    return {widen_odd_bytes(upper << 8U), widen_odd_bytes(lower << 8U), widen_odd_bytes(upper),
+            widen_odd_bytes(lower)};
+  }
+
+  ISOLINE_DEVICE void multiply_floats(uint32_t record, uint32_t unit) {
+    constexpr bool kIsFp8 = kKind == WeightKind::kE4m3;
+    Words4 weights[2][kStrips];
+    ISOLINE_UNROLL
+    for (uint32_t strip = 0; strip < kStrips; ++strip) {
+      if constexpr (kIsFp8) {
+        const Words4 codes = load_a_fragment(strip_at(record, strip), 2 * unit);
+        weights[0][strip] = widen_e4m3(codes[0], codes[1]);
+        weights[1][strip] = widen_e4m3(codes[2], codes[3]);
+      } else {
+        weights[0][strip] = load_a_fragment(strip_at(record, strip), 4 * unit);
+        weights[1][strip] = load_a_fragment(strip_at(record, strip), 4 * unit + 2);
+      }
+    }
+    ISOLINE_UNROLL
+    for (uint32_t octet = 0; octet < kOctets; ++octet) {
+      const Words4 x = load_activations(record, unit, octet);
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < 2 * kStrips; ++i) {
+        const uint32_t step = i / kStrips;
+        const uint32_t strip = i % kStrips;
+        mma<kType>(kIsFp8 ? group_sums_[strip][octet] : sums_[strip][octet], weights[step][strip],
+                   x[2 * step], x[2 * step + 1]);
+      }
+    }
+    if (!kIsFp8 || !groups_.ends_group(layout_)) return;
+    read_scales(record, unit);
+    for_each_sum([&](uint32_t strip, uint32_t octet, uint32_t e) {
+      sums_[strip][octet][e] += group_sums_[strip][octet][e] * scales_[strip][e / 2];
+      group_sums_[strip][octet][e] = 0;
+    });
+  }
+
+  ISOLINE_DEVICE void read_scales(uint32_t record, uint32_t block) {
+    constexpr float kGain = scale_gain(kKind);
+    const uint32_t row = lane_index() / 4;
+    ISOLINE_UNROLL
+    for (uint32_t strip = 0; strip < kStrips; ++strip) {
+      const Floats2 scales = load_scales(layout_, strip_at(record, strip), block, row);
+      scales_[strip] = kGain == 1 ? scales : Floats2{scales[0] * kGain, scales[1] * kGain};
+      if constexpr (kHasZeros) {
+        const uint32_t pair = load_shared<uint16_t>(strip_at(record, strip) + layout_.zeros_at +
+                                                    scale_index(block >> layout_.scale_shift, row));
+        zeros_[strip] = {pair & 0xFFU, pair >> 8U};
+      }
+    }
+  }
+
+  // Four FP4 codes in the low 16 bits, as bytes: doubled, and raised by 12.
+  ISOLINE_DEVICE static uint32_t widen_fp4(uint32_t codes) {
+    const uint32_t positive = permute_bytes(0x0F0E'0D0CU, 0x1814'1210U, codes & 0x7777U);
+    const uint32_t negative = permute_bytes(0x090A'0B0CU, 0x0004'0608U, codes & 0x7777U);
+    return permute_bytes(positive, negative, 0x3210U | (codes & 0x8888U) >> 1U);
+  }
+
+  // The A fragment of one block of a unit, from the unit's codes.
+  ISOLINE_DEVICE static Words4 unpack(const Words4& codes, uint32_t block) {
+    if constexpr (kKind == WeightKind::kFp4) {
+      const uint32_t shift = block % 2 * 16;
+      return {widen_fp4(codes[block / 2 * 2] >> shift),
+              widen_fp4(codes[block / 2 * 2 + 1] >> shift)};
+    }
+    Words4 bytes = codes;
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; kKind == WeightKind::kInt4 && i < 4; ++i) {
+      bytes[i] = codes[i] >> (4 * block) & 0x0F0F'0F0FU;
+    }
+    return bytes;
+  }
+
+  // Each block's sum is exact, and is scaled and added as on the CPU.
+  ISOLINE_DEVICE void multiply_integers(uint32_t record, uint32_t unit) {
+    constexpr uint32_t kBlocks = 64 / block_places(kKind);
+    constexpr bool kIsInt8 = kKind == WeightKind::kInt8;
+    Words4 x[kOctets];
+    Words4 codes[kStrips];
+    ISOLINE_UNROLL
+    for (uint32_t octet = 0; octet < kOctets; ++octet)
+      x[octet] = load_activations(record, unit, octet);
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kBlocks; ++i) {
+      const uint32_t block = unit * kBlocks + i;
+      if (block % (1U << layout_.scale_shift) == 0) read_scales(record, block);
+      Words4 weights[kStrips];
+      ISOLINE_UNROLL
+      for (uint32_t strip = 0; strip < kStrips; ++strip) {
+        if (kIsInt8 || i == 0) {
+          codes[strip] = load_a_fragment(strip_at(record, strip), 2 * (kIsInt8 ? block : unit));
+        }
+        weights[strip] = unpack(codes[strip], i);
+      }
+      ISOLINE_UNROLL
+      for (uint32_t octet = 0; octet < kOctets; ++octet) {
+        const uint32_t token = first_token_ + octet * 8 + lane_index() % 4 * 2;
+        const Words2 tokens[] = {
+            load_shared<Words2>(record + Pipeline::block_scale_at(token, block)),
+            load_shared<Words2>(record + Pipeline::block_scale_at(token + 1, block))};
+        ISOLINE_UNROLL
+        for (uint32_t strip = 0; strip < kStrips; ++strip) {
+          add_block(weights[strip], x[octet], i, tokens, strip, sums_[strip][octet]);
+        }
+      }
+    }
+  }
+
+  // The integer sum starts from kShifterBits, so a subtraction makes it a float.
+  ISOLINE_DEVICE void add_block(const Words4& weights, const Words4& x, uint32_t block,
+                                const Words2 (&tokens)[2], uint32_t strip, Floats4& sums) const {
+    Words4 dots;
+    ISOLINE_UNROLL
+    for (uint32_t e = 0; e < 4; ++e) {
+      const uint32_t start = tokens[e % 2][1];
+      dots[e] = kHasZeros ? zeros_[strip][e / 2] * start + kShifterBits : start;
+    }
+    if constexpr (kKind == WeightKind::kFp4) {
+      mma_bytes(dots, weights[0], weights[1], x[block]);
+    } else {
+      mma_bytes(dots, weights, x[2 * block], x[2 * block + 1]);
+    }
+    ISOLINE_UNROLL
+    for (uint32_t e = 0; e < 4; ++e) {
+      const float scale = scales_[strip][e / 2] * float_of(tokens[e % 2][0]);
+      sums[e] = fmaf(float_of(dots[e]) - float_of(kShifterBits), scale, sums[e]);
+    }
+  }
+
+  const MatrixLayout& layout_;
+  uint32_t first_strip_;
+  uint32_t first_token_;
+  Floats4 sums_[kStrips][kOctets] = {};
+  Floats4 group_sums_[kStrips][kOctets] = {};  // FP8's, not yet scaled.
+  GroupCounter groups_;
+  Floats2 scales_[kStrips] = {};
+  Words2 zeros_[kStrips] = {};
+};
+
+}  // namespace isoline::backends::cuda::kernels

@@ -1,0 +1,1 @@
+#include "backends/cuda/kernels/entry_points.h"

@@ -1,0 +1,190 @@
+#pragma once
+
+#include ISOLINE_SIMT
+
+#include <cmath>
+#include <type_traits>
+
+#include "backends/cuda/kernels/args.h"
+#include "base/float8.h"
+
+// Number formats, and the functions of backends/cpu/kernels/vec.h with the same bits.
+namespace isoline::backends::cuda::kernels {
+
+inline constexpr float kInfinity = __builtin_inff();
+
+ISOLINE_DEVICE uint32_t bits_of(float x) { return __builtin_bit_cast(uint32_t, x); }
+ISOLINE_DEVICE float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+ISOLINE_DEVICE uint32_t lane_index() { return thread_index() % kWarpSize; }
+ISOLINE_DEVICE uint32_t warp_index() { return thread_index() / kWarpSize; }
+
+// For floats, both give `b` if either is a NaN.
+template <typename T>
+ISOLINE_DEVICE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+template <typename T>
+ISOLINE_DEVICE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+ISOLINE_DEVICE uint32_t ceil_div(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
+
+template <typename T>
+ISOLINE_DEVICE T load_as(const void* from) {
+  return load(static_cast<const T*>(from));
+}
+
+template <typename T>
+ISOLINE_DEVICE void store_as(void* to, T value) {
+  store(static_cast<T*>(to), value);
+}
+
+// The array that a field of the header gives the offset of.
+template <typename T>
+ISOLINE_DEVICE const T* step_array(const StepHeader* step, const uint32_t* offset) {
+  return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(step) + load(offset));
+}
+
+ISOLINE_DEVICE float shuffle_xor(float x, uint32_t mask) {
+  return float_of(shuffle_xor(bits_of(x), mask));
+}
+ISOLINE_DEVICE uint64_t shuffle_xor(uint64_t x, uint32_t mask) {
+  const uint64_t high = shuffle_xor(static_cast<uint32_t>(x >> 32U), mask);
+  return high << 32U | shuffle_xor(static_cast<uint32_t>(x), mask);
+}
+
+// Combines each group of `lanes` neighbours into all of them, folding them in halves. The whole
+// warp must take part.
+template <typename T, typename Combine>
+ISOLINE_DEVICE T across_lanes(uint32_t lanes, T x, Combine combine) {
+  ISOLINE_UNROLL
+  for (uint32_t distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    if (distance < lanes) x = combine(x, shuffle_xor(x, distance));
+  }
+  return x;
+}
+template <typename T>
+ISOLINE_DEVICE T sum_of_lanes(uint32_t lanes, T x) {
+  return across_lanes(lanes, x, [](T a, T b) { return a + b; });
+}
+template <typename T>
+ISOLINE_DEVICE T largest_of_lanes(uint32_t lanes, T x) {
+  return across_lanes(lanes, x, [](T a, T b) { return larger(a, b); });
+}
+
+// The CPU sums element i into lane i % 16, and then folds the lanes.
+inline constexpr uint32_t kSumLanes = 16;
+
+ISOLINE_DEVICE float widen_bf16(uint32_t bits) { return float_of(bits << 16U); }
+ISOLINE_DEVICE float round_to_bf16(float x) { return widen_bf16(pack_bf16(x, x)); }
+
+// E4M3's bits, moved to where float16 has them, are the value over 256.
+ISOLINE_DEVICE float widen_e4m3_over_256(uint32_t code) {
+  return widen_f16(static_cast<uint16_t>((code & 0x80U) << 8U | (code & 0x7FU) << 7U));
+}
+
+// Only the low bits of `bits` count.
+ISOLINE_DEVICE float widen(DType type, uint32_t bits) {
+  switch (type) {
+    case DType::kF32: return float_of(bits);
+    case DType::kBf16: return widen_bf16(bits);
+    case DType::kF16: return widen_f16(static_cast<uint16_t>(bits));
+    case DType::kE5m2: return widen_f16(static_cast<uint16_t>(bits << 8U));
+    default:
+      return (bits & 0x7FU) == kFloat8Nan ? float_of(0x7FC0'0000U)
+                                          : 256 * widen_e4m3_over_256(bits);
+  }
+}
+
+ISOLINE_DEVICE float load_element(const std::byte* row, DType type, uint32_t column) {
+  if (type == DType::kF32) return load_as<float>(row + 4 * column);
+  if (is_float8(type)) return widen(type, load_as<uint8_t>(row + column));
+  return widen(type, load_as<uint16_t>(row + 2 * column));
+}
+
+ISOLINE_DEVICE void store_element(std::byte* row, DType type, uint32_t column, float x) {
+  switch (type) {
+    case DType::kF32: return store_as(row + 4 * column, x);
+    case DType::kBf16: return store_as(row + 2 * column, static_cast<uint16_t>(pack_bf16(x, x)));
+    case DType::kF16: return store_as(row + 2 * column, static_cast<uint16_t>(pack_f16(x, x)));
+    case DType::kE4m3: return store_as(row + column, to_float8<kE4m3Format>(x));
+    default: return store_as(row + column, to_float8<kE5m2Format>(x));
+  }
+}
+
+ISOLINE_DEVICE std::byte* row_of(const Rows& rows, uint32_t row) {
+  return rows.data + size_t{row} * rows.stride;
+}
+ISOLINE_DEVICE float* floats_of(const Rows& rows, uint32_t row) {
+  return reinterpret_cast<float*>(row_of(rows, row));
+}
+ISOLINE_DEVICE float load_element(const Rows& rows, uint32_t row, uint32_t column) {
+  return load_element(row_of(rows, row), rows.type, column);
+}
+ISOLINE_DEVICE void store_element(const Rows& rows, uint32_t row, uint32_t column, float x) {
+  store_element(row_of(rows, row), rows.type, column, rows.rounds_to_bf16 ? round_to_bf16(x) : x);
+}
+
+// The column is a multiple of kCount, and the type is not FP8.
+template <uint32_t kCount>
+ISOLINE_DEVICE void store_elements(const Rows& rows, uint32_t row, uint32_t column,
+                                   Vector<float, kCount> x) {
+  if (rows.type == DType::kF32) {
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kCount; ++i) x[i] = rows.rounds_to_bf16 ? round_to_bf16(x[i]) : x[i];
+    return store_as(row_of(rows, row) + 4 * column, x);
+  }
+  Vector<uint32_t, kCount / 2> pairs;
+  ISOLINE_UNROLL
+  for (uint32_t i = 0; i < kCount; i += 2) {
+    pairs[i / 2] = rows.type == DType::kBf16 ? pack_bf16(x[i], x[i + 1]) : pack_f16(x[i], x[i + 1]);
+  }
+  store_as(row_of(rows, row) + 2 * column, pairs);
+}
+
+// For x <= 0. Zero below -86.
+ISOLINE_DEVICE float exp_of(float x) {
+  constexpr float kShifter = 0x1.8p23F + 127;
+  const float power = fmaf(x, 0x1.715476p0F, kShifter);
+  const float n = power - kShifter;
+  const float r = fmaf(n, -0x1.7F7D1Cp-20F, fmaf(n, -0x1.62E4p-1F, x));
+  float series = fmaf(1.0F / 720, r, 1.0F / 120);
+  series = fmaf(series, r, 1.0F / 24);
+  series = fmaf(series, r, 1.0F / 6);
+  series = fmaf(series, r, 0.5F);
+  series = fmaf(fmaf(series, r, 1), r, 1);
+  return x < -86 ? 0 : series * float_of(bits_of(power) << 23U);
+}
+
+ISOLINE_DEVICE float gelu(float x) {
+  const float t = 1 / fmaf(fabsf(x), 0.2316419F, 1);
+  float series = fmaf(1.330274429F, t, -1.821255978F);
+  series = fmaf(series, t, 1.781477937F);
+  series = fmaf(series, t, -0.356563782F);
+  series = fmaf(series, t, 0.319381530F);
+  const float tail = series * t * 0.39894228F * exp_of(x * x * -0.5F);
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+// The three functions that are built on the logistic curve share their code.
+ISOLINE_DEVICE float activate(ActivationFn fn, float x) {
+  if (fn == ActivationFn::kIdentity) return x;
+  if (fn == ActivationFn::kGelu) return gelu(x);
+  const bool by_tanh = fn == ActivationFn::kGeluByTanh;
+  const float z = by_tanh ? x * fmaf(x * x, 1.5957691F * 0.044715F, 1.5957691F) : x;
+  const float decay = exp_of(-fabsf(z));
+  const float numerator = fn == ActivationFn::kSilu ? x : 1;
+  const float y = (z < 0 ? numerator * decay : numerator) / (1 + decay);
+  return by_tanh ? x * y : y;
+}
+
+template <DType kType>
+ISOLINE_DEVICE void mma(Floats4& c, const Words4& a, uint32_t b0, uint32_t b1) {
+  kType == DType::kBf16 ? mma_bf16(c, a, b0, b1) : mma_f16(c, a, b0, b1);
+}
+template <DType kType>
+ISOLINE_DEVICE uint32_t pack(float low, float high) {
+  return kType == DType::kBf16 ? pack_bf16(low, high) : pack_f16(low, high);
+}
+
+}  // namespace isoline::backends::cuda::kernels

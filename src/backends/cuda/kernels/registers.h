@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+
+namespace isoline::backends::cuda::kernels {
+
+// Registers that are loaded or stored with one instruction.
+template <typename T, uint32_t kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T elements[kCount];
+
+  constexpr T& operator[](uint32_t i) { return elements[i]; }
+  constexpr const T& operator[](uint32_t i) const { return elements[i]; }
+};
+
+using Words2 = Vector<uint32_t, 2>;
+using Words4 = Vector<uint32_t, 4>;
+using Floats2 = Vector<float, 2>;
+using Floats4 = Vector<float, 4>;
+
+inline constexpr uint32_t kWarpSize = 32;
+
+}  // namespace isoline::backends::cuda::kernels

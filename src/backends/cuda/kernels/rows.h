@@ -1,0 +1,157 @@
+#pragma once
+
+#include "backends/cuda/kernels/numbers.h"
+
+// Kernels that work on one token's row, all with the CPU's bits.
+namespace isoline::backends::cuda::kernels {
+
+ISOLINE_DEVICE void elementwise(const ElementwiseArgs& args) {
+  const uint32_t row = block_x();
+  const uint32_t column = block_y() * kElementwiseThreads + thread_index();
+  if (row >= load(args.rows) || column >= args.width) return;
+  const StepHeader* step = args.select_outputs;
+  const uint32_t from_row =
+      step != nullptr ? load(step_array<uint32_t>(step, &step->outputs_at) + row) : row;
+  const uint32_t from_column = args.columns != nullptr ? load(args.columns + column) : column;
+  float y = from_column != kNoIndex ? load_element(args.a, from_row, from_column) : 0;
+  y = activate(args.fn, smaller(args.clamp, y)) * args.factor;
+  if (args.b.data != nullptr) {
+    const float b = larger(-args.clamp, smaller(args.clamp, load_element(args.b, row, column)));
+    y = args.adds ? y + b : y * b;
+  }
+  store_element(args.out, row, column, y);
+}
+
+// The sum of term(i) in the CPU's order. All threads compute the terms, and one warp adds them.
+template <typename Term>
+ISOLINE_DEVICE float ordered_sum(uint32_t count, Term term) {
+  constexpr uint32_t kTotalAt = kNormSharedBytes - 16;
+  constexpr uint32_t kAtOnce = kTotalAt / 4;
+  float sum = 0;
+  for (uint32_t first = 0; first < count; first += kAtOnce) {
+    const uint32_t terms = smaller(+kAtOnce, count - first);
+    ISOLINE_UNROLL_BY_4
+    for (uint32_t i = thread_index(); i < terms; i += thread_count()) {
+      store_shared(4 * i, term(first + i));
+    }
+    barrier();
+    if (warp_index() == 0) {
+      for (uint32_t i = lane_index() % kSumLanes; i < terms; i += kSumLanes) {
+        sum += load_shared<float>(4 * i);
+      }
+      const float total = sum_of_lanes(kSumLanes, sum);
+      if (lane_index() == 0) store_shared(kTotalAt, total);
+    }
+    barrier();
+  }
+  return load_shared<float>(kTotalAt);
+}
+
+ISOLINE_DEVICE void normalize(const NormArgs& args) {
+  const uint32_t row = block_x();
+  if (row >= load(args.rows)) return;
+  const uint32_t first = block_y() * args.size;
+  const float* x = floats_of(args.x, row) + first;
+  const auto count = static_cast<float>(args.size);
+  float mean = 0;
+  if (args.biases != nullptr) {
+    mean = ordered_sum(args.size, [&](uint32_t i) { return load(x + i); }) / count;
+  }
+  const float squares = ordered_sum(args.size, [&](uint32_t i) {
+    const float centred = load(x + i) - mean;
+    return centred * centred;
+  });
+  const float scale = 1 / sqrtf(squares / count + args.epsilon);
+  ISOLINE_UNROLL_BY_4
+  for (uint32_t i = thread_index(); i < args.size; i += thread_count()) {
+    const float y = (load(x + i) - mean) * scale;
+    const float gain = load(args.gains + i);
+    store_element(args.out, row, first + i,
+                  args.biases != nullptr ? fmaf(y, gain, load(args.biases + i)) : y * gain);
+  }
+}
+
+// The sum of x^i / (kFirst + 2 i)!, up to 15!.
+template <int kFirst>
+ISOLINE_DEVICE double taylor(double x, double inverse_factorial = 1) {
+  if constexpr (kFirst > 15) {
+    return 0;
+  } else {
+    const double later = taylor<kFirst + 2>(x, inverse_factorial / (kFirst + 1) / (kFirst + 2));
+    return later * x + inverse_factorial;
+  }
+}
+
+// As portable::sincos does it.
+ISOLINE_DEVICE void rotary_angles(const AnglesArgs& args) {
+  const uint32_t row = block_x();
+  if (row >= load(&args.step->tokens)) return;
+  const uint32_t position =
+      load(&step_array<TokenInfo>(args.step, &args.step->tokens_at)[row].position);
+  float* out = args.out + size_t{row} * 2 * args.count;
+  for (uint32_t j = thread_index(); j < args.count; j += thread_count()) {
+    const double angle = static_cast<float>(position) * load(args.frequencies + j);
+    const double quarters = floor(angle * (2 / 3.141592653589793) + 0.5);
+    const double rest = (angle - quarters * 0x1.921FB5p0) - quarters * 0x1.110B4611A6263p-26;
+    const auto sin = static_cast<float>(rest * taylor<1>(-rest * rest));
+    const auto cos = static_cast<float>(taylor<0>(-rest * rest));
+    const auto quarter = static_cast<uint32_t>(static_cast<int64_t>(quarters) & 3);
+    const float sign = quarter < 2 ? args.amplitude : -args.amplitude;
+    store(out + j, (quarter % 2 == 0 ? cos : -sin) * sign);
+    store(out + args.count + j, (quarter % 2 == 0 ? sin : cos) * sign);
+  }
+}
+
+// The row of one token's key in the cache. Its value's is kCacheBlockTokens rows further.
+ISOLINE_DEVICE std::byte* key_row(const CacheLayer& cache, uint32_t block, uint32_t head,
+                                  uint32_t token) {
+  return cache.data + block * cache.block_bytes +
+         (head * 2 * kCacheBlockTokens + token) * cache.row_bytes;
+}
+
+// Half a warp takes a head. The padding after a head is written as zeros.
+ISOLINE_DEVICE void prepare_heads(const HeadsArgs& args) {
+  const uint32_t row = block_x();
+  if (row >= load(&args.step->tokens)) return;
+  uint32_t head = block_y() * kHeadsPerBlock + thread_index() / kSumLanes;
+  uint32_t which = 0;
+  for (; which < 2 && head >= args.parts[which].heads; ++which) head -= args.parts[which].heads;
+  const HeadsArgs::Part& part = args.parts[which];
+  const bool is_live = head < part.heads;
+  const bool has_norm = is_live && part.gains != nullptr;
+  const float* x = floats_of(part.x, row) + head * args.head_size;
+
+  float squares = 0;
+  ISOLINE_UNROLL_BY_4
+  for (uint32_t i = lane_index() % kSumLanes; i < args.head_size; i += kSumLanes) {
+    if (has_norm) squares += load(x + i) * load(x + i);
+  }
+  squares = sum_of_lanes(kSumLanes, squares);
+  if (!is_live) return;
+  const float norm = 1 / sqrtf(squares / static_cast<float>(args.head_size) + part.epsilon);
+  const auto normed = [&](uint32_t i) {
+    return has_norm ? load(x + i) * norm * load(part.gains + i) : load(x + i);
+  };
+  const uint32_t half = part.frequencies;
+  const float* angles = part.angles + size_t{row} * 2 * half;
+  const auto rotated = [&](uint32_t i) {
+    if (i >= 2 * half) return normed(i);
+    const uint32_t j = i < half ? i : i - half;
+    const float other = normed(i < half ? i + half : j) * load(angles + half + j);
+    return fmaf(normed(i), load(angles + j), i < half ? -other : other);
+  };
+
+  Rows out = args.queries;
+  out.data = row_of(out, row) + head * args.padded_size * size_of(out.type);
+  if (which > 0) {
+    const uint32_t slot = load(&step_array<TokenInfo>(args.step, &args.step->tokens_at)[row].slot);
+    const uint32_t token = slot % kCacheBlockTokens + (which - 1) * kCacheBlockTokens;
+    out = {key_row(args.cache, slot / kCacheBlockTokens, head, token), 0, args.cache.type};
+  }
+  const float scale = part.scales != nullptr ? load(part.scales + head) : 1;
+  for (uint32_t i = lane_index() % kSumLanes; i < args.padded_size; i += kSumLanes) {
+    store_element(out, 0, i, i < args.head_size ? rotated(i) * scale : 0);
+  }
+}
+
+}  // namespace isoline::backends::cuda::kernels

@@ -1,0 +1,304 @@
+#pragma once
+
+#include "backends/cuda/kernels/numbers.h"
+
+// Gives what backends::Sampler does, for one row in each block. Its masses are integers, so the
+// order in which threads add them does not matter.
+namespace isoline::backends::cuda::kernels {
+
+class RowSampler {
+ public:
+  ISOLINE_DEVICE explicit RowSampler(const SampleArgs& args)
+      : args_(args),
+        spec_(args.rows + block_x()),
+        out_(args.out + block_x()),
+        size_(args.vocabulary_size),
+        raw_(floats_of(args.logits, load(&spec_->row))) {}
+
+  ISOLINE_DEVICE void run() {
+    // A logit that is not finite counts as the largest of all.
+    const uint64_t best = largest([&](uint32_t token) {
+      const float logit = load(raw_ + token);
+      return fabsf(logit) < kInfinity ? rank_key(logit, token) : ~uint64_t{0};
+    });
+    const bool is_finite = best != ~uint64_t{0};
+    int32_t token = is_finite ? load(&spec_->given) : -1;
+    if (is_finite && load(&spec_->draws) != 0) token = choose(best);
+    if (thread_index() == 0) {
+      store(&out_->is_finite, is_finite ? 1U : 0U);
+      store(&out_->token, token);
+      store(args_.tokens + block_x(), token);
+    }
+    if (token >= 0 && load(&spec_->logprobs) != kNoIndex) score(token, best);
+  }
+
+ private:
+  static constexpr uint32_t kBins = 256;
+  static constexpr uint32_t kWarpsAt = 8 * kBins;  // A uint64_t for each warp.
+  static constexpr float kLargestFloat = 0x1.FFFFFEp127F;
+
+  // Integers in the order of the floats.
+  ISOLINE_DEVICE static uint32_t key_of(float x) {
+    const uint32_t bits = x == 0 ? 0 : bits_of(x);
+    return bits >> 31U != 0 ? ~bits : bits | 0x8000'0000U;
+  }
+  ISOLINE_DEVICE static float float_of_key(uint32_t key) {
+    return float_of(key >> 31U != 0 ? key & 0x7FFF'FFFFU : ~key);
+  }
+  // Of equal logits, the first token has the larger key.
+  ISOLINE_DEVICE static uint64_t rank_key(float logit, uint32_t token) {
+    return uint64_t{key_of(logit)} << 32U | ~token;
+  }
+  ISOLINE_DEVICE static int32_t token_in(uint64_t key) { return ~static_cast<int32_t>(key); }
+  ISOLINE_DEVICE static float logit_in(uint64_t key) {
+    return float_of_key(static_cast<uint32_t>(key >> 32U));
+  }
+  ISOLINE_DEVICE static uint64_t mass_of(float weight) {
+    return static_cast<uint64_t>(static_cast<int64_t>(weight * 0x1p38F));
+  }
+  ISOLINE_DEVICE static uint32_t warp_count() { return thread_count() / kWarpSize; }
+
+  template <typename Use>
+  ISOLINE_DEVICE void for_each_token(Use use) const {
+    ISOLINE_UNROLL_BY_4
+    for (uint32_t token = thread_index(); token < size_; token += thread_count()) use(token);
+  }
+
+  // Leaves each warp's result in shared memory.
+  template <typename Combine>
+  ISOLINE_DEVICE static void share_by_warp(uint64_t own, Combine combine) {
+    own = across_lanes(kWarpSize, own, combine);
+    barrier();
+    if (lane_index() == 0) store_shared(kWarpsAt + 8 * warp_index(), own);
+    barrier();
+  }
+  ISOLINE_DEVICE static uint64_t result_of(uint32_t warp) {
+    return load_shared<uint64_t>(kWarpsAt + 8 * warp);
+  }
+
+  template <typename Combine>
+  ISOLINE_DEVICE static uint64_t across_threads(uint64_t own, Combine combine) {
+    share_by_warp(own, combine);
+    uint64_t all = result_of(0);
+    for (uint32_t warp = 1; warp < warp_count(); ++warp) all = combine(all, result_of(warp));
+    return all;
+  }
+
+  template <typename Term>
+  ISOLINE_DEVICE uint64_t largest(Term term) const {
+    uint64_t own = 0;
+    for_each_token([&](uint32_t token) { own = larger(own, term(token)); });
+    return across_threads(own, [](uint64_t a, uint64_t b) { return larger(a, b); });
+  }
+
+  template <typename Term>
+  ISOLINE_DEVICE uint64_t sum(Term term) const {
+    uint64_t own = 0;
+    for_each_token([&](uint32_t token) { own += term(token); });
+    return across_threads(own, [](uint64_t a, uint64_t b) { return a + b; });
+  }
+
+  struct Entry {
+    uint32_t key;
+    uint64_t measure;
+  };
+
+  // Radix selection: the largest key that, with all larger ones, has the `wanted` measure.
+  template <typename EntryOf>
+  ISOLINE_DEVICE uint32_t select(uint64_t wanted, EntryOf entry_of) const {
+    uint64_t prefix = 0;
+    ISOLINE_NO_UNROLL
+    for (uint32_t known = 32; known > 0; known -= 8) {
+      barrier();
+      for (uint32_t bin = thread_index(); bin < kBins; bin += thread_count()) {
+        store_shared(8 * bin, uint64_t{0});
+      }
+      barrier();
+      for_each_token([&](uint32_t token) {
+        const auto [key, measure] = entry_of(token);
+        if (measure == 0 || uint64_t{key} >> known != prefix) return;
+        atomic_add_shared(8 * ((key >> (known - 8)) % kBins), measure);
+      });
+      barrier();
+      if (thread_index() == 0) {
+        uint32_t bin = kBins - 1;
+        for (; bin > 0 && load_shared<uint64_t>(8 * bin) < wanted; --bin) {
+          wanted -= load_shared<uint64_t>(8 * bin);
+        }
+        store_shared(kWarpsAt, prefix << 8U | bin);
+      }
+      barrier();
+      prefix = result_of(0);
+    }
+    return static_cast<uint32_t>(prefix);
+  }
+
+  template <typename T>
+  ISOLINE_DEVICE const T* array_at(uint32_t offset) const {
+    return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(args_.rows) + offset);
+  }
+
+  // The logits after the edits and the mask.
+  ISOLINE_DEVICE const float* adjust() const {
+    struct Edit {
+      int32_t token;
+      float bias;
+      int32_t count;
+    };
+    const uint32_t edits = load(&spec_->edits);
+    const uint32_t mask_at = load(&spec_->mask_at);
+    if (edits == 0 && mask_at == kNoIndex) return raw_;
+    const auto masked = [&](uint32_t token, float logit) {
+      if (mask_at == kNoIndex) return logit;
+      return (load(array_at<uint32_t>(mask_at) + token / 32) >> (token % 32) & 1U) != 0
+                 ? logit
+                 : -kInfinity;
+    };
+    float* adjusted = floats_of(args_.adjusted, block_x());
+    for_each_token(
+        [&](uint32_t token) { store(adjusted + token, masked(token, load(raw_ + token))); });
+    barrier();
+    for (uint32_t i = thread_index(); i < edits; i += thread_count()) {
+      const Edit edit = load(array_at<Edit>(load(&spec_->edits_at)) + i);
+      float logit = load(raw_ + edit.token) + edit.bias;
+      if (edit.count >= 0) {
+        const float penalty = load(&spec_->repetition_penalty);
+        logit = logit > 0 ? logit / penalty : logit * penalty;
+        logit = larger(-kLargestFloat / 4, smaller(kLargestFloat / 4, logit));
+      }
+      if (edit.count > 0) {
+        logit = logit - load(&spec_->frequency_penalty) * static_cast<float>(edit.count) -
+                load(&spec_->presence_penalty);
+      }
+      store(adjusted + edit.token, masked(edit.token, logit));
+    }
+    barrier();
+    return adjusted;
+  }
+
+  // The k-th largest logit. No less than every thread's own largest can be it, if k threads have
+  // one.
+  ISOLINE_DEVICE float kth_largest(const float* logits, uint32_t k) const {
+    uint32_t own = 0;
+    for_each_token([&](uint32_t token) { own = larger(own, key_of(load(logits + token))); });
+    const uint64_t floor = across_threads(k <= thread_count() ? own : 0,
+                                          [](uint64_t a, uint64_t b) { return smaller(a, b); });
+    return float_of_key(select(k, [&](uint32_t token) {
+      const uint32_t key = key_of(load(logits + token));
+      return Entry{key, key >= floor ? 1U : 0U};
+    }));
+  }
+
+  ISOLINE_DEVICE int32_t choose(uint64_t best) const {
+    const float* logits = adjust();
+    if (logits != raw_) {
+      best = largest([&](uint32_t token) { return rank_key(load(logits + token), token); });
+    }
+    const float max = logit_in(best);
+    if (max == -kInfinity) return -1;
+    if (load(&spec_->is_greedy) != 0) return token_in(best);
+
+    const uint32_t top_k = load(&spec_->top_k);
+    const float least = top_k > 0 ? kth_largest(logits, top_k) : -kInfinity;
+    const float scale = load(&spec_->inverse_temperature);
+    float cutoff = load(&spec_->min_p);
+    const auto weight_of = [&](uint32_t token) {
+      const float logit = load(logits + token);
+      const float weight = exp_of((logit - max) * scale);
+      return logit < least || weight < cutoff ? 0 : weight;
+    };
+    const auto mass = [&](uint32_t token) { return mass_of(weight_of(token)); };
+
+    if (const double top_p = load(&spec_->top_p); top_p != 1) {
+      const auto total = static_cast<double>(sum(mass));
+      // Masses below this cannot reach the nucleus even all together.
+      const auto negligible = static_cast<uint64_t>((1 - top_p) * total / (2.0 * size_));
+      const uint64_t wanted = larger(static_cast<uint64_t>(top_p * total), uint64_t{1});
+      const uint32_t edge = select(wanted, [&](uint32_t token) {
+        const float weight = weight_of(token);
+        return Entry{bits_of(weight), mass_of(weight) >= negligible ? mass_of(weight) : 0};
+      });
+      cutoff = larger(cutoff, float_of(edge));
+    }
+    return draw(mass);
+  }
+
+  // Each warp sums a part of the range, and the search goes on in the part that holds the target.
+  template <typename Mass>
+  ISOLINE_DEVICE int32_t draw(Mass mass) const {
+    uint32_t first = 0;
+    uint64_t target = 0;
+    ISOLINE_NO_UNROLL
+    for (uint32_t count = size_; count > 1;) {
+      const uint32_t part = ceil_div(count, warp_count());
+      const uint32_t end = smaller(count, (warp_index() + 1) * part);
+      uint64_t own = 0;
+      ISOLINE_UNROLL_BY_4
+      for (uint32_t i = warp_index() * part + lane_index(); i < end; i += kWarpSize) {
+        own += mass(first + i);
+      }
+      share_by_warp(own, [](uint64_t a, uint64_t b) { return a + b; });
+      if (count == size_) {
+        uint64_t total = 0;
+        for (uint32_t warp = 0; warp < warp_count(); ++warp) total += result_of(warp);
+        const double place = load(&spec_->uniform) * static_cast<double>(total);
+        target = smaller(total - 1, static_cast<uint64_t>(place));
+      }
+      uint32_t warp = 0;
+      for (; (warp + 1) * part < count && result_of(warp) <= target; ++warp)
+        target -= result_of(warp);
+      first += warp * part;
+      count = smaller(part, count - warp * part);
+    }
+    return static_cast<int32_t>(first);
+  }
+
+  // The host takes the logarithm.
+  ISOLINE_DEVICE void score(int32_t token, uint64_t best) const {
+    const float max = logit_in(best);
+    const uint32_t parts = ceil_div(size_, kSamplePart);
+    for (uint32_t pair = 2 * warp_index(); pair < parts; pair += 2 * warp_count()) {
+      const uint32_t part = pair + lane_index() / kSumLanes;
+      const uint32_t end = smaller(size_, (part + 1) * kSamplePart);
+      float own = 0;
+      ISOLINE_UNROLL_BY_4
+      for (uint32_t i = part * kSamplePart + lane_index() % kSumLanes; i < end; i += kSumLanes) {
+        own += exp_of(load(raw_ + i) - max);
+      }
+      own = sum_of_lanes(kSumLanes, own);
+      if (lane_index() % kSumLanes == 0 && part < parts) {
+        store_shared(kSampleFixedSharedBytes + 4 * part, own);
+      }
+    }
+    const auto key = [&](uint32_t other) { return rank_key(load(raw_ + other), other); };
+    const uint64_t chosen = key(token);
+    const uint64_t ahead = sum([&](uint32_t other) { return key(other) > chosen ? 1U : 0U; });
+    if (thread_index() == 0) {
+      double total = 0;
+      for (uint32_t part = 0; part < parts; ++part) {
+        total += load_shared<float>(kSampleFixedSharedBytes + 4 * part);
+      }
+      store(&out_->total, total);
+      store(&out_->max, max);
+      store(&out_->logit, load(raw_ + token));
+      store(&out_->rank, static_cast<uint32_t>(ahead + 1));
+    }
+    const uint32_t wanted = load(&spec_->logprobs);
+    ISOLINE_NO_UNROLL
+    for (uint32_t i = 0; i < wanted; ++i) {
+      if (i > 0) best = largest([&](uint32_t other) { return key(other) < best ? key(other) : 0; });
+      if (thread_index() != 0) continue;
+      store(&out_->top[i], ScoredToken{token_in(best), load(raw_ + token_in(best))});
+    }
+  }
+
+  const SampleArgs& args_;
+  const SampleRow* spec_;
+  SampleOut* out_;
+  uint32_t size_;
+  const float* raw_;
+};
+
+ISOLINE_DEVICE void sample_row(const SampleArgs& args) { RowSampler(args).run(); }
+
+}  // namespace isoline::backends::cuda::kernels

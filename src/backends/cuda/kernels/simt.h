@@ -1,0 +1,142 @@
+#pragma once
+
+#include <cstdint>
+
+// All that the kernels ask of a GPU. tests/emulator/simt.h has the same names, so g++ compiles the
+// same kernels for the emulator. Kernels therefore touch memory only through these functions, and
+// address shared memory by its offset.
+#define ISOLINE_DEVICE __device__ __forceinline__
+#define ISOLINE_UNROLL _Pragma("unroll")
+#define ISOLINE_UNROLL_BY_4 _Pragma("unroll 4")
+#define ISOLINE_NO_UNROLL _Pragma("unroll 1")
+#define ISOLINE_KERNEL(name, Args, most_threads, ...)           \
+  extern "C" __global__ void __launch_bounds__(most_threads, 1) \
+      name(const __grid_constant__ Args args) {                 \
+    __VA_ARGS__(args);                                          \
+  }
+
+#include "backends/cuda/kernels/registers.h"
+
+namespace isoline::backends::cuda::kernels {
+
+extern __shared__ __align__(128) unsigned char shared_memory[];
+
+ISOLINE_DEVICE uint32_t thread_index() { return threadIdx.x; }
+ISOLINE_DEVICE uint32_t thread_count() { return blockDim.x; }
+ISOLINE_DEVICE uint32_t block_x() { return blockIdx.x; }
+ISOLINE_DEVICE uint32_t block_y() { return blockIdx.y; }
+ISOLINE_DEVICE uint32_t grid_y() { return gridDim.y; }
+
+ISOLINE_DEVICE void barrier() { __syncthreads(); }
+ISOLINE_DEVICE uint32_t shuffle_xor(uint32_t x, uint32_t mask) {
+  return __shfl_xor_sync(~0U, x, mask);
+}
+
+template <typename T>
+ISOLINE_DEVICE T load(const T* from) {
+  return *from;
+}
+template <typename T>
+ISOLINE_DEVICE void store(T* to, T value) {
+  *to = value;
+}
+template <typename T>
+ISOLINE_DEVICE T load_shared(uint32_t offset) {
+  return *reinterpret_cast<const T*>(shared_memory + offset);
+}
+template <typename T>
+ISOLINE_DEVICE void store_shared(uint32_t offset, T value) {
+  *reinterpret_cast<T*>(shared_memory + offset) = value;
+}
+ISOLINE_DEVICE void atomic_add_shared(uint32_t offset, uint64_t value) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(shared_memory + offset), value);
+}
+
+ISOLINE_DEVICE uint32_t shared_address(uint32_t offset) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory)) + offset;
+}
+
+// Starts to write 16 bytes: `bytes` of them from global memory, and then zeros.
+ISOLINE_DEVICE void copy_async(uint32_t offset, const void* from, uint32_t bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(offset)),
+               "l"(from), "r"(bytes)
+               : "memory");
+}
+ISOLINE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Until no more than the latest kPending of this thread's committed groups are in flight.
+template <uint32_t kPending>
+ISOLINE_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Four 8 by 8 matrices of 16-bit elements. Each lane gives the offset of one row.
+ISOLINE_DEVICE Words4 load_matrices(uint32_t offset) {
+  Words4 r;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(offset))
+               : "memory");
+  return r;
+}
+ISOLINE_DEVICE Words4 load_matrices_transposed(uint32_t offset) {
+  Words4 r;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(offset))
+               : "memory");
+  return r;
+}
+
+// The tensor cores: c += a * b, for 16 by 8 sums.
+#define ISOLINE_MMA(shape, kind)                                                  \
+  asm volatile("mma.sync.aligned." shape                                          \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : kind(c[0]), kind(c[1]), kind(c[2]), kind(c[3])                   \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+ISOLINE_DEVICE void mma_bf16(Floats4& c, const Words4& a, uint32_t b0, uint32_t b1) {
+  ISOLINE_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+}
+ISOLINE_DEVICE void mma_f16(Floats4& c, const Words4& a, uint32_t b0, uint32_t b1) {
+  ISOLINE_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+}
+// Unsigned bytes by signed ones, 32 or 16 deep.
+ISOLINE_DEVICE void mma_bytes(Words4& c, const Words4& a, uint32_t b0, uint32_t b1) {
+  ISOLINE_MMA("m16n8k32.row.col.s32.u8.s8.s32", "+r");
+}
+ISOLINE_DEVICE void mma_bytes(Words4& c, uint32_t a0, uint32_t a1, uint32_t b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+      "{%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a0), "r"(a1), "r"(b));
+}
+
+// To nearest, ties to even.
+ISOLINE_DEVICE uint32_t pack_bf16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+ISOLINE_DEVICE uint32_t pack_f16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+ISOLINE_DEVICE float widen_f16(uint16_t bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+// Unlike float32 arithmetic here, it keeps subnormals.
+ISOLINE_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
+  uint32_t pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x8000'8000U));
+  return pair;
+}
+// Byte i of the result is the one of these eight that the low three bits of nibble i name.
+ISOLINE_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t nibbles) {
+  return __byte_perm(low, high, nibbles);
+}
+
+}  // namespace isoline::backends::cuda::kernels

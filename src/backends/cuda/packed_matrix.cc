@@ -1,0 +1,159 @@
+#include "backends/cuda/packed_matrix.h"
+
+#include <bit>
+#include <cstring>
+#include <numeric>
+
+namespace isoline::backends::cuda {
+namespace {
+
+using checkpoint::Code;
+
+// Where a checkpoint stores channels as columns, fewer at once would make its reads too short.
+constexpr size_t kChannelsAtOnce = 256;
+
+MatrixLayout plain_layout(DType dtype, size_t columns) {
+  const WeightKind kind = dtype == DType::kF32   ? WeightKind::kF32
+                          : dtype == DType::kF16 ? WeightKind::kF16
+                                                 : WeightKind::kBf16;
+  return {.kind = kind, .records = u32(ceil_div(columns, record_places(kind)))};
+}
+
+WeightKind kind_of(Code code) {
+  switch (code) {
+    case Code::kUint8: return WeightKind::kInt8;
+    case Code::kUint4: return WeightKind::kInt4;
+    case Code::kE2m1: return WeightKind::kFp4;
+    default: return WeightKind::kE4m3;
+  }
+}
+
+MatrixLayout quantized_layout(const checkpoint::Quantization& format, const QuantBlocks& blocks) {
+  const WeightKind kind = kind_of(format.code);
+  const size_t per_record = record_blocks(kind);
+  const size_t per_slot =
+      blocks.per_group >= blocks.count() ? per_record : std::gcd(blocks.per_group, per_record);
+  const size_t scales = per_record / per_slot * kStripChannels;
+  const size_t zeros_at = kCodeBytes + scales * size_of(format.scale_type);
+  return {.kind = kind,
+          .scale_type = format.scale_type,
+          .has_zeros = format.has_zeros,
+          .scale_shift = static_cast<uint8_t>(std::countr_zero(per_slot)),
+          .blocks = u32(blocks.count()),
+          .blocks_per_group = u32(blocks.per_group),
+          .records = u32(ceil_div(blocks.count(), per_record)),
+          .zeros_at = u32(zeros_at),
+          .record_bytes = u32(zeros_at + (format.has_zeros ? scales : 0))};
+}
+
+// Writes consecutive channels, from the start of a strip, into zeroed memory.
+class StripWriter {
+ public:
+  StripWriter(const MatrixLayout& layout, std::byte* strips) : layout_(layout), strips_(strips) {
+    for (uint32_t place = 0; place < record_places(layout.kind); ++place) {
+      bits_.push_back(bit_of_place(layout.kind, place));
+    }
+  }
+
+  void write_bytes(size_t channel, std::span<const std::byte> row) const {
+    for (size_t at = 0; at < row.size(); at += 16) {
+      std::byte* piece = record_at(channel, at / kRowBytes) +
+                         swizzled(channel % kStripChannels, at % kRowBytes / 16);
+      std::memcpy(piece, &row[at], std::min<size_t>(16, row.size() - at));
+    }
+  }
+
+  void write_codes(size_t channel, const uint8_t* codes, const QuantBlocks& blocks) const {
+    std::vector<std::byte> row(size_t{layout_.records} * kRowBytes);
+    for (size_t first = 0; first < blocks.places; first += bits_.size()) {
+      std::byte* out = &row[first / bits_.size() * kRowBytes];
+      const size_t count = std::min(bits_.size(), blocks.places - first);
+      for (size_t i = 0; i < count; ++i) {
+        const uint32_t column = blocks.column_at(first + i);
+        if (column == QuantBlocks::kPadding) continue;
+        out[bits_[i] / 8] |= std::byte{codes[column]} << (bits_[i] % 8);
+      }
+    }
+    write_bytes(channel, row);
+  }
+
+  void write_scales(size_t channel, std::span<const float> scales, const uint8_t* zeros) const {
+    const uint32_t per_record = record_blocks(layout_.kind);
+    for (uint32_t block = 0; block < layout_.blocks; block += 1U << layout_.scale_shift) {
+      const size_t group = block / layout_.blocks_per_group;
+      const size_t index =
+          scale_index(block % per_record >> layout_.scale_shift, channel % kStripChannels);
+      std::byte* record = record_at(channel, block / per_record);
+      narrow(scales.subspan(group, 1), layout_.scale_type,
+             record + kCodeBytes + index * size_of(layout_.scale_type));
+      if (zeros != nullptr) record[layout_.zeros_at + index] = std::byte{zeros[group]};
+    }
+  }
+
+ private:
+  std::byte* record_at(size_t channel, size_t record) const {
+    return strips_ + channel / kStripChannels * layout_.strip_bytes() +
+           record * layout_.record_bytes;
+  }
+
+  const MatrixLayout& layout_;
+  std::byte* strips_;
+  std::vector<uint32_t> bits_;  // By place in a record.
+};
+
+void write_plain(const graph::Weight& weight, DType dtype, Range channels, const StripWriter& out) {
+  std::vector<std::byte> rows;
+  weight.read_rows(channels.first, channels.count, dtype, rows);
+  const size_t bytes = weight.columns() * size_of(dtype);
+  for (size_t i = 0; i < channels.count; ++i) out.write_bytes(i, {&rows[i * bytes], bytes});
+}
+
+void write_quantized(const graph::Weight& weight, const QuantBlocks& blocks, Range channels,
+                     const StripWriter& out, std::span<float> factors) {
+  const checkpoint::QuantizedRows rows =
+      weight.read_codes(checkpoint::consecutive_rows(channels.first, channels.count));
+  const checkpoint::Quantization& format = *weight.quantization();
+  for (size_t i = 0; i < channels.count; ++i) {
+    out.write_codes(i, &rows.codes[i * weight.columns()], blocks);
+    out.write_scales(i, rows.scales.row(i),
+                     format.has_zeros ? &rows.zeros[i * rows.scales.columns()] : nullptr);
+    if (format.has_factors) factors[channels.first + i] = rows.factors[i] / rows.divisor;
+  }
+}
+
+}  // namespace
+
+PackedMatrix::PackedMatrix(const graph::Weight& weight, const Precision& precision,
+                           Allocator& allocator, ThreadPool& pool)
+    : places(u32(weight.columns())) {
+  const std::optional<checkpoint::Quantization>& format = weight.quantization();
+  const DType dtype = precision.rounding.weights.value_or(weight.dtype());
+  if (format) {
+    blocks.emplace(*format, weight.columns());
+    places = u32(blocks->places);
+    if (!blocks->order.empty()) columns = allocator.constant(places, [&] { return blocks->order; });
+    if (blocks->factors) {
+      column_factors = allocator.constant(weight.columns(), [&] { return blocks->factors->get(); });
+    }
+  }
+  layout = format ? quantized_layout(*format, *blocks) : plain_layout(dtype, weight.columns());
+  strips.strip_count = u32(ceil_div(weight.rows(), kStripChannels));
+  std::byte* data = allocator.allocate(strips.strip_count * layout.strip_bytes());
+  strips.strips = data;
+
+  std::vector<float> factors(format && format->has_factors ? weight.rows() : 0);
+  const size_t parts = allocator.stream() != nullptr ? ceil_div(weight.rows(), kChannelsAtOnce) : 0;
+  pool.for_each(parts, [&](size_t part, size_t /*thread*/) {
+    const size_t first = part * kChannelsAtOnce;
+    const Range channels{first, std::min(kChannelsAtOnce, weight.rows() - first)};
+    std::vector<std::byte> bytes(ceil_div(channels.count, kStripChannels) * layout.strip_bytes());
+    const StripWriter writer(layout, bytes.data());
+    format ? write_quantized(weight, *blocks, channels, writer, factors)
+           : write_plain(weight, dtype, channels, writer);
+    allocator.stream()->upload(data + first / kStripChannels * layout.strip_bytes(), bytes);
+  });
+  if (!factors.empty())
+    strips.factors = allocator.constant(factors.size(), [&] { return factors; });
+}
+
+}  // namespace isoline::backends::cuda

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "backends/cuda/kernels/gemm_args.h"
+#include "backends/interface/device.h"
+#include "backends/interface/quant_blocks.h"
+
+namespace isoline::backends::cuda {
+
+// Where the backend rounds. With portable numerics, and in float32, it is where the CPU does.
+struct Precision {
+  Precision(const BackendOptions& options, bool is_portable)
+      : uses_mma(!is_portable && options.dtype != DType::kF32) {
+    const size_t usual_bits = options.dtype == DType::kF32 ? 8 * kMaxResidualTerms : 8;
+    rounding.cache = options.cache.value_or(options.dtype);
+    rounding.terms = options.activation_bits.value_or(usual_bits) / 8;
+    if (uses_mma || options.dtype == DType::kBf16) {
+      rounding.weights = rounding.operands = options.dtype;
+    }
+  }
+
+  // The format of what enters a matmul. Chains of multiply-adds take it in floats.
+  Rows operand_format() const {
+    if (uses_mma) return {.type = rounding.operands};
+    return {.rounds_to_bf16 = rounding.operands == DType::kBf16};
+  }
+
+  bool uses_mma;  // For floats. Integers always go to the tensor cores, whose sums are then exact.
+  Rounding rounding;
+};
+
+}  // namespace isoline::backends::cuda

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "emulator/kernel_table.h"
+#include "emulator/traffic.h"
+#include "emulator/warp_ops.h"
+
+// Runs a kernel one block at a time, with a fiber for each thread. One launch runs at a time.
+namespace isoline::emulator {
+
+struct Launch {
+  const Kernel* kernel;
+  uint32_t grid_x = 1;
+  uint32_t grid_y = 1;
+  uint32_t threads = kWarpSize;
+  uint32_t shared_bytes = 0;
+  const void* args = nullptr;
+  backends::cuda::TensorCoreClass cores = backends::cuda::kHopperClass;
+  // Blocks and warps then run last to first, which shows a result that depends on their order.
+  bool is_reversed = false;
+  Traffic* traffic = nullptr;  // Counting it is slow.
+};
+
+// Says what the kernel did wrong, if anything.
+std::optional<std::string> run(const Launch& launch);
+
+// The rest is for the running thread of a kernel. Whatever is wrong ends the launch.
+struct Running {
+  uint32_t thread;
+  uint32_t threads;
+  uint32_t block_x;
+  uint32_t block_y;
+  uint32_t grid_y;
+};
+inline Running running;
+
+void barrier();
+Words4 warp_op(WarpOp op, const LaneInput& input);
+
+std::byte* global_at(const void* address, uint32_t bytes, uint32_t alignment);
+const std::byte* read_shared(uint32_t offset, uint32_t bytes, uint32_t alignment);
+std::byte* write_shared(uint32_t offset, uint32_t bytes, uint32_t alignment);
+void atomic_add_shared(uint32_t offset, uint64_t value);
+
+// A copy arrives as late as it may: when its thread waits for it.
+void copy_async(uint32_t offset, const void* from, uint32_t bytes);
+void commit_copies();
+void wait_for_copies(uint32_t pending_groups);
+
+}  // namespace isoline::emulator

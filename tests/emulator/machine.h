@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdlib>
+#include <string>
+
+#include "backends/cuda/tensor_core_model.h"
+
+namespace isoline::emulator {
+
+// The machine that is emulated. docs/gpus.md lists the variables.
+struct Machine {
+  static std::string text(const char* name) {
+    const char* value = std::getenv((std::string("ISOLINE_EMULATED_") + name).c_str());
+    return value != nullptr ? value : "";
+  }
+  static int number(const char* name, int usual) {
+    return text(name).empty() ? usual : std::stoi(text(name));
+  }
+
+  backends::cuda::TensorCoreClass cores() const {
+    auto usual = architecture >= 90 ? backends::cuda::kHopperClass : backends::cuda::kAmpereClass;
+    usual.fraction_bits = number("FRACTION_BITS", usual.fraction_bits);
+    return usual;
+  }
+
+  int gpus = number("GPUS", 1);
+  int architecture = number("SM", 90);
+  int cuda_version = number("CUDA", 13000);
+  int multiprocessors = 4;
+  size_t memory = static_cast<size_t>(number("MIB", 4096)) << 20U;
+  std::string fault_file = text("FAULT");
+  std::string traffic_file = text("TRAFFIC");
+};
+
+}  // namespace isoline::emulator

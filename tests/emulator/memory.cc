@@ -1,0 +1,59 @@
+#include "emulator/memory.h"
+
+#include <sys/mman.h>
+
+#include <cstring>
+#include <new>
+#include <vector>
+
+namespace isoline::emulator {
+namespace {
+
+constexpr uint64_t kFirstAddress = uint64_t{1} << 62U;
+constexpr uint64_t kSpacing = uint64_t{1} << 38U;
+constexpr size_t kLargestPoisoned = size_t{128} << 20U;
+
+struct Allocation {
+  std::byte* data = nullptr;
+  size_t bytes = 0;
+};
+
+// Numbers are never reused, so a freed address stays invalid.
+std::vector<Allocation> allocations;
+size_t in_use = 0;
+
+Allocation* allocation_at(uint64_t address) {
+  const uint64_t number = (address - kFirstAddress) / kSpacing;
+  return number < allocations.size() ? &allocations[number] : nullptr;
+}
+
+}  // namespace
+
+uint64_t allocate(size_t bytes) {
+  void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+  if (bytes <= kLargestPoisoned) std::memset(data, 0xFF, bytes);
+  allocations.push_back({static_cast<std::byte*>(data), bytes});
+  in_use += bytes;
+  return kFirstAddress + (allocations.size() - 1) * kSpacing;
+}
+
+bool release(uint64_t address) {
+  Allocation* found = allocation_at(address);
+  if (found == nullptr || found->data == nullptr || address % kSpacing != 0) return false;
+  ::munmap(found->data, found->bytes);
+  in_use -= found->bytes;
+  *found = {};
+  return true;
+}
+
+size_t bytes_in_use() { return in_use; }
+
+std::byte* find_bytes(uint64_t address, size_t bytes) {
+  const Allocation* found = allocation_at(address);
+  const size_t offset = address % kSpacing;
+  return found != nullptr && offset + bytes <= found->bytes ? found->data + offset : nullptr;
+}
+
+}  // namespace isoline::emulator

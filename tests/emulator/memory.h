@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+// The GPU's memory. An address holds the number of its allocation, so every access is checked
+// exactly, and the host crashes if it follows one.
+namespace isoline::emulator {
+
+// New memory holds NaNs, unless it is very large.
+uint64_t allocate(size_t bytes);
+bool release(uint64_t address);
+size_t bytes_in_use();
+
+// Null unless all these bytes lie in one allocation.
+std::byte* find_bytes(uint64_t address, size_t bytes);
+
+}  // namespace isoline::emulator

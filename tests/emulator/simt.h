@@ -1,0 +1,114 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "backends/cuda/kernels/registers.h"
+#include "emulator/block.h"
+#include "emulator/kernel_table.h"
+
+// The names of src/backends/cuda/kernels/simt.h, for the host.
+#define ISOLINE_DEVICE inline
+#define ISOLINE_UNROLL
+#define ISOLINE_UNROLL_BY_4
+#define ISOLINE_NO_UNROLL
+#define ISOLINE_KERNEL(name, Args, most_threads, ...)     \
+  inline const ::isoline::emulator::Kernel name##_kernel( \
+      #name, sizeof(Args), most_threads,                  \
+      [](const void* args) { __VA_ARGS__(*static_cast<const Args*>(args)); });
+
+namespace isoline::backends::cuda::kernels {
+
+inline uint32_t thread_index() { return emulator::running.thread; }
+inline uint32_t thread_count() { return emulator::running.threads; }
+inline uint32_t block_x() { return emulator::running.block_x; }
+inline uint32_t block_y() { return emulator::running.block_y; }
+inline uint32_t grid_y() { return emulator::running.grid_y; }
+
+inline void barrier() { emulator::barrier(); }
+inline uint32_t shuffle_xor(uint32_t x, uint32_t mask) {
+  return emulator::warp_op(emulator::WarpOp::kShuffle, {.a{x, mask}})[0];
+}
+
+template <typename T>
+T load(const T* from) {
+  T value;
+  std::memcpy(&value, emulator::global_at(from, sizeof value, alignof(T)), sizeof value);
+  return value;
+}
+template <typename T>
+void store(T* to, T value) {
+  std::memcpy(emulator::global_at(to, sizeof value, alignof(T)), &value, sizeof value);
+}
+template <typename T>
+T load_shared(uint32_t offset) {
+  T value;
+  std::memcpy(&value, emulator::read_shared(offset, sizeof value, alignof(T)), sizeof value);
+  return value;
+}
+template <typename T>
+void store_shared(uint32_t offset, T value) {
+  std::memcpy(emulator::write_shared(offset, sizeof value, alignof(T)), &value, sizeof value);
+}
+inline void atomic_add_shared(uint32_t offset, uint64_t value) {
+  emulator::atomic_add_shared(offset, value);
+}
+
+inline void copy_async(uint32_t offset, const void* from, uint32_t bytes) {
+  emulator::copy_async(offset, from, bytes);
+}
+inline void commit_copies() { emulator::commit_copies(); }
+template <uint32_t kPending>
+void wait_for_copies() {
+  emulator::wait_for_copies(kPending);
+}
+
+inline Words4 load_matrices(uint32_t offset) {
+  return emulator::warp_op(emulator::WarpOp::kLoadMatrices, {load_shared<Words4>(offset)});
+}
+inline Words4 load_matrices_transposed(uint32_t offset) {
+  return emulator::warp_op(emulator::WarpOp::kLoadTransposed, {load_shared<Words4>(offset)});
+}
+
+inline void mma_bf16(Floats4& c, const Words4& a, uint32_t b0, uint32_t b1) {
+  c = std::bit_cast<Floats4>(
+      emulator::warp_op(emulator::WarpOp::kMmaBf16, {a, std::bit_cast<Words4>(c), {b0, b1}}));
+}
+inline void mma_f16(Floats4& c, const Words4& a, uint32_t b0, uint32_t b1) {
+  c = std::bit_cast<Floats4>(
+      emulator::warp_op(emulator::WarpOp::kMmaF16, {a, std::bit_cast<Words4>(c), {b0, b1}}));
+}
+inline void mma_bytes(Words4& c, const Words4& a, uint32_t b0, uint32_t b1) {
+  c = emulator::warp_op(emulator::WarpOp::kMmaBytes, {a, c, {b0, b1}});
+}
+// Its fragments are the first halves of the deeper instruction's.
+inline void mma_bytes(Words4& c, uint32_t a0, uint32_t a1, uint32_t b) {
+  mma_bytes(c, Words4{a0, a1, 0, 0}, b, 0);
+}
+
+inline uint32_t pack_bf16(float low, float high) {
+  return static_cast<uint32_t>(to_bf16(high)) << 16U | static_cast<uint32_t>(to_bf16(low));
+}
+inline uint32_t pack_f16(float low, float high) {
+  return static_cast<uint32_t>(to_f16(high)) << 16U | static_cast<uint32_t>(to_f16(low));
+}
+inline float widen_f16(uint16_t bits) { return to_float(static_cast<F16>(bits)); }
+
+inline uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
+  const auto product = [&](uint32_t shift) {
+    return static_cast<float>(model::decode(a >> shift & 0xFFFFU, 8, 7).value *
+                              model::decode(b >> shift & 0xFFFFU, 8, 7).value);
+  };
+  return pack_bf16(product(0), product(16));
+}
+
+inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t nibbles) {
+  const uint64_t bytes = uint64_t{high} << 32U | low;
+  uint32_t result = 0;
+  for (uint32_t i = 0; i < 4; ++i) {
+    result |= static_cast<uint32_t>(bytes >> (8 * (nibbles >> (4 * i) & 7U)) & 0xFFU) << (8 * i);
+  }
+  return result;
+}
+
+}  // namespace isoline::backends::cuda::kernels

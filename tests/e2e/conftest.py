@@ -1,3 +1,5 @@
+import os
+
 import huggingface_hub
 import hypothesis
 import pytest
@@ -8,6 +10,10 @@ from harness.adapters import ENDS, PROJECTIONS, save_adapter
 from harness.checkpoints import save_checkpoint
 
 TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# A real GPU would become the default device. Tests that want one use the emulator.
+if "ISOLINE_TEST_PLUGIN" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 transformers.utils.logging.disable_progress_bar()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -116,9 +116,13 @@ def as_vendor(name, cache):
 
 
 @pytest.mark.parametrize(("asked", "share"), [(None, 0.9), (0.5, 0.5), (0.95, 0.95)])
-def test_cuda_gets_the_share_of_its_memory_that_is_asked_for(tiny_checkpoint, asked, share):
+def test_cuda_gets_the_share_of_its_memory_that_is_asked_for(
+    tiny_checkpoint, tmp_path, asked, share
+):
     """Left to itself, XLA's plug-in has three quarters, and reports that as all there is."""
-    flags = [*as_vendor("cuda", "off"), "--no-enable-bucketing", "--max-model-len", 64]
+    plugin = tmp_path / "xla_cuda_plugin.so"
+    plugin.symlink_to(FAULTY_PLUGIN)
+    flags = [*on_device("off", plugin), "--no-enable-bucketing", "--max-model-len", 64]
     flags += ["--gpu-memory-utilization", asked] if asked else []
     env = WRAPPING | {"LIKE_CUDA": 1, "DEVICE_BYTES": 1000 * 1024}
     available = re.search(r"([\d.]+) KiB is available", refusal(tiny_checkpoint, *flags, env=env))
@@ -194,7 +198,8 @@ def test_what_cannot_be_used_is_named(tiny_checkpoint, tmp_path):
         return refusal(tiny_checkpoint, *flags, env=NO_PYTHON | {"HOME": tmp_path})
 
     assert "needs --pjrt-plugin" in message("--device", "pjrt")
-    assert "pip install 'jax[cuda13]'" in message("--device", "cuda")
+    assert "use --device pjrt" in message("--device", "cuda", "--pjrt-plugin", PLUGIN)
+    assert "does not go with a PJRT" in message(*on_device("off"), "--numerics", "portable")
     assert "install libneuronxla 3" in message("--device", "neuron")
     assert "cannot load the PJRT plug-in" in message("--pjrt-plugin", tmp_path / "absent.so")
     library = re.search(r"=> (\S+libm\.so\S*)", subprocess.check_output(["ldd", BINARY], text=True))

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from harness.dialects import DIALECTS, DOWN, copy_of, twins_of
 from harness.editing import editing_json, editing_tensors
+from harness.gpu import PORTABLE, emulated
 from harness.inspecting import formats_of
 from harness.logits import (
     assert_accurate,
@@ -37,8 +38,8 @@ QUICK = [
 EVERY = [pytest.param(name, marks=[pytest.mark.sanitize] * (name in QUICK)) for name in DIALECTS]
 
 
-def traced(folder, *flags):
-    with serve(folder, *flags) as server:
+def traced(folder, *flags, env=None):
+    with serve(folder, *flags, env=env) as server:
         return trace(server, PROMPT, new_tokens=4)
 
 
@@ -54,6 +55,13 @@ def test_weights_are_exactly_the_tools(name):
     twins = twins_of(name)
     actual, expected = (traced(f, "--device", "reference") for f in (twins.quantized, twins.plain))
     assert_identical([actual], [expected])
+
+
+@pytest.mark.parametrize("name", DIALECTS)
+def test_a_gpu_gives_the_cpus_bits(name):
+    folder = twins_of(name).quantized
+    actual = traced(folder, *PORTABLE, "--self-check", "off", env=emulated())
+    assert_identical([actual], [traced(folder)])
 
 
 @pytest.mark.parametrize("name", EVERY)

@@ -11,6 +11,7 @@ import transformers
 
 from harness.checkpoints import SHAPE, tiny_model, tiny_tokenizer
 from harness.editing import editing_json
+from harness.gpu import CUDA, PORTABLE, emulated
 from harness.program import Server, refusal
 from harness.steering import encode, variant
 
@@ -85,6 +86,15 @@ def test_the_openai_client_gets_the_last_hidden_state(server, checkpoint):
     assert reply.usage.prompt_tokens == reply.usage.total_tokens == sum(map(len, ended(TEXTS)))
     expected = [unit(states[-1]) for states in hidden_states(checkpoint, ended(TEXTS))]
     assert_close([entry.embedding for entry in reply.data], expected)
+
+
+def test_a_gpu_gives_them_too(server, checkpoint):
+    with Server(checkpoint, *PORTABLE, env=emulated()) as gpu:
+        assert embed(gpu, TEXTS) == embed(server, TEXTS)
+    with Server(checkpoint, *CUDA, "--no-enable-prefix-caching", env=emulated()) as gpu:
+        together = embed(gpu, TEXTS)
+        assert together == [embed(gpu, text)[0] for text in TEXTS]
+    assert_close(together, [unit(states[-1]) for states in hidden_states(checkpoint, ended(TEXTS))])
 
 
 @pytest.mark.sanitize

@@ -172,7 +172,7 @@ def test_override_neuron_config_wins_over_the_flags(tiny_checkpoint):
 def test_variables_are_honoured_or_called_moot_without_their_values(tiny_checkpoint):
     moot = {"VLLM_PORT": 1, "VLLM_USE_V1": 1, "NCCL_SOCKET_IFNAME": "lo", "VLLM_NEW": "s3cret"}
     honoured = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": 1, "VLLM_CPU_KVCACHE_SPACE": 1}
-    passed_on = {"CUDA_VISIBLE_DEVICES": 0, "NEURON_CC_FLAGS": "-O1"}
+    passed_on = {"NEURON_CC_FLAGS": "-O1"}
     env = moot | honoured | passed_on
     with Server(tiny_checkpoint, "--max-model-len", 2000, env=env) as server:
         assert set(re.findall(r"(\S+) is left to an accelerator", server.log)) == passed_on.keys()

@@ -17,7 +17,7 @@ from harness.logits import (
     trace,
     traces,
 )
-from harness.matrix import IMPOSSIBLE, MODEL_AXES, Choice, combine, prepare
+from harness.matrix import IMPOSSIBLE, MODEL_AXES, Choice, combine, prepare, rounding_of
 from harness.mixtures import MIXTURES, choose_all_experts
 from harness.rounding import Rounding, assert_explained
 from harness.speculation import speculating
@@ -54,12 +54,6 @@ SENSITIVE = (
     | {"attention": "full", "format": "int4", "bits": 8, "cache": "fp8_e5m2", "adapter": "dora"}
     | BASELINE
 )
-
-
-def rounding_of(cell, layers):
-    if cell["bits"] != "usual":
-        return Rounding(cell["dtype"], layers, cell["bits"], cell["cache"])
-    return Rounding(cell["dtype"], () if cell["dtype"] == "float32" else layers, 8, cell["cache"])
 
 
 @pytest.mark.parametrize(

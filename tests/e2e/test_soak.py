@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from harness import wire
+from harness.gpu import PORTABLE, emulated
 from harness.program import Server, wait_until
 from harness.watching import metric, wait_for_load
 
@@ -101,7 +102,7 @@ def solo_cases(model, count):
     return cases
 
 
-def soak(model, *flags, requests, connections, distinct):
+def soak(model, *flags, requests, connections, distinct, env=None):
     """Returns the server's memory after each request."""
     cases = solo_cases(model, distinct)
     numbers = collections.deque(range(requests))
@@ -128,7 +129,8 @@ def soak(model, *flags, requests, connections, distinct):
             connection.close()
 
     flags += ("--num-gpu-blocks-override", CACHE_TOKENS // 16, "--max-num-batched-tokens", 100)
-    with Server(model, *flags, "--scheduling-policy", "priority", "--threads", 2) as server:
+    flags += ("--scheduling-policy", "priority", "--threads", 2)
+    with Server(model, *flags, env=env) as server:
         sockets = server.sockets()
         with ThreadPoolExecutor(connections) as pool:
             list(pool.map(be_a_client, [server] * connections))
@@ -155,6 +157,11 @@ def soak(model, *flags, requests, connections, distinct):
 @pytest.mark.parametrize("flag", ["--no-async-scheduling", "--async-scheduling"])
 def test_a_short_soak(tiny_checkpoint, flag):
     soak(tiny_checkpoint, flag, requests=100, connections=24, distinct=30)
+
+
+@pytest.mark.long
+def test_a_gpu_under_load_gives_the_cpus_replies(tiny_checkpoint):
+    soak(tiny_checkpoint, *PORTABLE, requests=100, connections=24, distinct=30, env=emulated())
 
 
 @pytest.mark.long

@@ -9,7 +9,8 @@ import transformers
 
 from harness.adapters import lora_flags, peft_logits, save_adapter
 from harness.dialects import preset
-from harness.logits import assert_accurate, serve, trace, transformers_logits
+from harness.gpu import CUDA, PORTABLE, emulated
+from harness.logits import assert_accurate, assert_identical, serve, trace, transformers_logits
 from harness.program import Server
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -72,6 +73,23 @@ def test_logits_match_transformers(trained_model, cache, snapshot, dtype):
     with serve(trained_model, "--dtype", dtype, env=offline(cache)) as server:
         actual = trace(server, STORY, new_tokens=4)
     assert_accurate(actual, transformers_logits(snapshot, actual.tokens), snapshot, dtype)
+
+
+@pytest.mark.long
+def test_a_gpus_logits_match_transformers(trained_model, cache, snapshot):
+    with serve(trained_model, *CUDA, env=offline(cache) | emulated()) as server:
+        actual = trace(server, STORY, new_tokens=4)
+    assert_accurate(actual, transformers_logits(snapshot, actual.tokens), snapshot, "bfloat16")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("flags", [(), ("-q", "int4")], ids=str)
+def test_a_gpu_can_give_the_cpus_bits(trained_model, cache, flags):
+    found = []
+    for device in (("--device", "cpu"), (*PORTABLE, "--self-check", "off")):
+        with serve(trained_model, *flags, *device, env=offline(cache) | emulated()) as server:
+            found.append(trace(server, STORY, new_tokens=3, temperature=1, seed=0))
+    assert_identical(found[:1], found[1:])
 
 
 def test_an_adapters_logits_match_peft(trained_model, cache, snapshot, tmp_path):

@@ -9,7 +9,7 @@ from harness.adapters import ENDS, PROJECTIONS, lora_flags, save_adapter
 from harness.checkpoints import DENSE_FAMILIES, FAMILY_SHAPES, save_checkpoint
 from harness.dialects import DIALECTS
 from harness.mixtures import MIXTURES, STEERING, sizes_for
-from harness.rounding import integer_layers, linear_names
+from harness.rounding import Rounding, integer_layers, linear_names
 from harness.twins import make_twins, twin_at_load
 
 
@@ -71,6 +71,12 @@ def combine(cell, axes=MODEL_AXES):
         total.flags += axes[axis][value].flags
         total.env |= axes[axis][value].env
     return total
+
+
+def rounding_of(cell, layers):
+    if cell["bits"] != "usual":
+        return Rounding(cell["dtype"], layers, cell["bits"], cell["cache"])
+    return Rounding(cell["dtype"], () if cell["dtype"] == "float32" else layers, 8, cell["cache"])
 
 
 def _save(folder, weights, checkpoint):

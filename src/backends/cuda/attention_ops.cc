@@ -61,8 +61,9 @@ void lower_attention(const graph::Group& group, Program& program, GroupLaunchers
   const auto& op = std::get<graph::Attention>(node.op);
   const graph::KvCache& cache = program.graph().caches[op.cache];
   if (!op.causal || cache.head_size > kMaxHeadSize || cache.head_size % 2 != 0) {
-    fail("{}: the CUDA backend runs only causal attention, with an even head size up to {}",
-         node.name, kMaxHeadSize);
+    refuse(op.causal ? fmt::format("heads of an odd size, or above {}", kMaxHeadSize)
+                     : "attention that is not causal",
+           &node);
   }
   const Precision& precision = program.precision();
   const auto by_head = [&](size_t heads, const auto& value_of) {

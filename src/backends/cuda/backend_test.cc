@@ -219,7 +219,7 @@ TEST(Footprint, NamesWhatTheBackendCannotRun) {
   EXPECT_THAT(refusal({.moe = {.experts = 3}}),
               HasSubstr("mixtures of experts yet (route at 0.route)"));
   EXPECT_THAT(refusal({.delta = {0b1}}), HasSubstr("Gated DeltaNet"));
-  EXPECT_THAT(refusal({.head_size = 258}), HasSubstr("head size up to 256"));
+  EXPECT_THAT(refusal({.head_size = 258}), HasSubstr("or above 256"));
 }
 
 }  // namespace

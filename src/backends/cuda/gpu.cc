@@ -35,8 +35,10 @@ Gpu::Gpu() {
   };
   const int major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   if (major < kOldestArchitecture) {
-    fail("the {} has compute capability {}.{}, and isoline needs 8.0 (Ampere) or later", name_,
-         major, attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
+    fail(
+        "the {} has compute capability {}.{}, and isoline needs 8.0 (Ampere) or later; use "
+        "--device cpu",
+        name_, major, attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
   }
   multiprocessors_ = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   check(driver_.cuDevicePrimaryCtxRetain(&context_, device), "open the " + name_);

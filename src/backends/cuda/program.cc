@@ -30,7 +30,7 @@ const char* missing_feature(const graph::Op& op) {
 }  // namespace
 
 void refuse(std::string_view feature, const graph::Node* node) {
-  fail("the CUDA backend does not run {} yet{}", feature,
+  fail("the CUDA backend does not run {} yet{}; use --device cpu", feature,
        node != nullptr ? fmt::format(" ({} at {})", graph::name_of(node->op), node->name) : "");
 }
 

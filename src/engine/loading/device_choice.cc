@@ -1,6 +1,7 @@
 #include "engine/loading/device_choice.h"
 
 #include "base/log.h"
+#include "base/strings.h"
 #include "collective/world.h"
 #include "engine/loading/setup.h"
 
@@ -45,7 +46,8 @@ void prefer_gpu(Options& options) {
     rehearse(source, options);
   } catch (const Error& obstacle) {
     options.device.kind = Kind::kCpu;
-    log::warning("using the CPU, and not the GPU: {}", obstacle.what());
+    log::warning("using the CPU, and not the GPU: {}",
+                 replace_all(obstacle.what(), "; use --device cpu", ""));
   }
 }
 

@@ -1,0 +1,79 @@
+"""What can be known of the kernels' speed and rounding without a GPU. A spill fails the build."""
+
+import collections
+import re
+import struct
+
+import pytest
+
+from harness.editing import write_config
+from harness.gpu import CUDA, emulated
+from harness.program import BINARY, BUILD, Server
+
+FATBIN = BUILD / "isoline.fatbin"
+# Every other one has no exact model, or lets ptxas fuse a multiply with an add.
+EXACT = re.compile(
+    r"(add|sub|mul|fma|div|rcp|sqrt)\.rn(\.ftz\.f32|\.f64)|(abs|neg|max|min)(\.ftz\.f32|\.f64)"
+    r"|(cvt|mov|selp|setp|ld|st|mma|testp)\..*"
+)
+
+
+@pytest.fixture(scope="module", params=["80", "90a", "120f"])
+def instructions(request):
+    """By kernel, in the PTX that nvcc gave to ptxas."""
+    text = (BUILD / f"nvcc/kernels.compute_{request.param}.ptx").read_text()
+    names_and_bodies = re.split(r"\.entry (\w+)", text)[1:]
+    return {
+        name: set(re.findall(r"^\s*(?:@\S+\s+)?([a-z][\w.:]+)", body, re.MULTILINE))
+        for name, body in zip(names_and_bodies[::2], names_and_bodies[1::2], strict=True)
+    }
+
+
+def test_matmuls_and_attention_use_tensor_cores_behind_asynchronous_copies(instructions):
+    fast = [name for name in instructions if re.match(r"gemm_(?!fma)|attention_b?float", name)]
+    assert len(fast) > 30
+    for name in fast:
+        for prefix in ("mma.sync", "ldmatrix", "cp.async.cg"):
+            assert any(each.startswith(prefix) for each in instructions[name]), (name, prefix)
+
+
+def test_all_float_arithmetic_is_exactly_specified(instructions):
+    used = {each for kernel in instructions.values() for each in kernel if re.search(r"\.f(32|64)", each)}
+    assert "fma.rn.ftz.f32" in used
+    assert [each for each in used if not EXACT.fullmatch(each)] == []
+
+
+def test_the_program_holds_code_for_each_generation_and_ptx():
+    data = FATBIN.read_bytes()
+    assert data in BINARY.read_bytes()
+    entries, at = [], struct.unpack_from("<H", data, 6)[0]
+    while at < len(data):
+        kind, header, size, architecture = struct.unpack_from("<H2xIQ12xI", data, at)
+        entries.append(({1: "ptx", 2: "cubin"}[kind], architecture))
+        at += header + size
+    assert sorted(entries) == [("cubin", 80), ("cubin", 90), ("cubin", 120), ("ptx", 80)]
+
+
+@pytest.mark.parametrize("weights", [(), ("-q", "fp8"), ("-q", "int8"), ("-q", "int4")], ids=str)
+def test_accesses_suit_the_banks_and_the_sectors(tmp_path, weights):
+    """With sizes that are whole tiles, as those of real models are."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128, "vocab_size": 256}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    write_config(tmp_path, "qwen3", num_hidden_layers=2, **sizes, **heads)
+    flags = [*CUDA, *weights, "--load-format", "dummy", "--skip-tokenizer-init", "--self-check", "off"]
+    counts = tmp_path / "traffic"
+    for tile in range(4):
+        env = emulated(traffic=counts) | {"ISOLINE_CUDA_TILE": tile}
+        with Server(tmp_path, *flags, env=env) as server:
+            server.complete(list(range(32)), max_tokens=2)
+
+    totals = collections.defaultdict(collections.Counter)
+    for kernel, *figures in map(str.split, counts.read_text().splitlines()):
+        totals[kernel].update(dict(enumerate(map(int, figures))))
+    excess = {
+        kernel: (sums[0] / max(sums[1], 1), sums[2] / sums[3]) for kernel, sums in totals.items()
+    }
+    print(excess)
+    hot = [kernel for kernel in excess if re.match("gemm|attention_bfloat", kernel)]
+    assert len(hot) >= 4
+    assert {kernel: excess[kernel] for kernel in hot if max(excess[kernel]) > 1.1} == {}

@@ -66,7 +66,7 @@ int dispatch(std::vector<std::string> arguments) {
   const std::string first = arguments.empty() ? "" : arguments.front();
   std::vector<std::string> names;
   std::string help =
-      "An LLM inference engine and server for CPUs.\n\nUsage: isoline COMMAND [FLAGS]\n\n";
+      "An LLM inference engine and server for CPUs and GPUs.\n\nUsage: isoline COMMAND [FLAGS]\n\n";
   for (const auto& command : commands) {
     names.push_back(command->name());
     help += fmt::format("  {:12}{}\n", command->name(), command->summary());

@@ -58,7 +58,11 @@ class CudaBackend final : public Backend, Runner {
   }
 
   Runner* runner() override { return this; }
-  void check_kernel_variants() override { check_variants(program_, steps_, stream_); }
+  void check_kernel_variants() override {
+    check_tiles(program_, steps_, stream_);
+    check_split_decoding(program_, steps_, stream_);
+    check_sampler(program_, sampler_, stream_);
+  }
   std::optional<Limits> measure_limits() override { return measure_gpu(stream_); }
 
   Rounding rounding() const override {
@@ -84,7 +88,7 @@ class CudaBackend final : public Backend, Runner {
     Bucket bucket = exact;
     bucket.tokens = up(exact.tokens);
     bucket.outputs = up(exact.outputs);
-    bucket.tiles = std::max(4 * bucket.tokens, stream_.gpu().multiprocessors() / 4);
+    bucket.tiles = std::max(4 * bucket.tokens, stream_.gpu().shape().multiprocessors / 4);
     bucket.merges = exact.merges == 0 ? 0 : bucket.tokens;
     if (std::exchange(graphs_step_, exact.step) != exact.step) graphs_.clear();
     Graph& graph = graphs_[{bucket.tokens, bucket.outputs, bucket.merges}];

@@ -2,7 +2,10 @@
 
 #include <gmock/gmock.h>
 
+#include <cstring>
+
 #include "backends/cuda/probes.h"
+#include "base/random.h"
 #include "graph/quantize.h"
 #include "support/agreement.h"
 #include "support/errors.h"
@@ -195,6 +198,29 @@ TEST(Batching, ChangesNoBit) {
 }
 
 TEST(TensorCores, AreOfAKnownClass) { EXPECT_NE(probe_tensor_cores(Stream(Gpu::get())), nullptr); }
+
+// Any bits at all, and so infinities, NaNs and subnormals too.
+TEST(TensorCores, FollowTheirModelOnExtremeValues) {
+  const Stream stream(Gpu::get());
+  const TensorCoreClass* cores = probe_tensor_cores(stream);
+  ASSERT_NE(cores, nullptr);
+  const RandomStream random(0);
+  uint64_t counter = 0;
+  for (const DType type : {DType::kBf16, DType::kF16}) {
+    for (const uint16_t mask : std::initializer_list<uint16_t>{0xFFFF, 0xBFFF, 0x9FFF, 0x81FF}) {
+      std::vector<uint16_t> halves(64 * sizeof(MmaFragments) / 2);
+      for (uint16_t& half : halves) half = static_cast<uint16_t>(random.bits(counter++) & mask);
+      std::vector<MmaFragments> actual(64);
+      std::memcpy(actual.data(), halves.data(), 2 * halves.size());
+      std::vector<MmaFragments> expected = actual;
+      multiply_on_gpu(stream, type, actual);
+      for (MmaFragments& warp : expected) multiply_as_tensor_cores(*cores, type, warp);
+      EXPECT_TRUE(
+          std::ranges::equal(std::as_bytes(std::span(actual)), std::as_bytes(std::span(expected))))
+          << name_of(type) << ", with the mask " << mask;
+    }
+  }
+}
 
 TEST(Footprint, IsWhatLoadingTakes) {
   ThreadPool pool(1);

@@ -34,13 +34,15 @@ Gpu::Gpu() {
     return value;
   };
   const int major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  const int minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   if (major < kOldestArchitecture) {
     fail(
         "the {} has compute capability {}.{}, and isoline needs 8.0 (Ampere) or later; use "
         "--device cpu",
-        name_, major, attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
+        name_, major, minor);
   }
-  multiprocessors_ = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  shape_.architecture = 10 * major + minor;
+  shape_.multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   check(driver_.cuDevicePrimaryCtxRetain(&context_, device), "open the " + name_);
   check(driver().cuModuleLoadData(&module_, isoline_fatbin), "load the kernels for the " + name_);
 }

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "backends/cuda/driver.h"
+#include "backends/cuda/tile_choice.h"
 #include "backends/interface/device.h"
 
 namespace isoline::backends::cuda {
@@ -21,7 +22,7 @@ class Gpu {
   // The driver, with this GPU current on the calling thread.
   const Driver& driver() const;
   const std::string& name() const { return name_; }
-  size_t multiprocessors() const { return multiprocessors_; }
+  const GpuShape& shape() const { return shape_; }
   DeviceMemory memory() const;
 
   // Freeing either kind does not wait for the work that uses it.
@@ -35,7 +36,7 @@ class Gpu {
 
   const Driver& driver_ = Driver::get();
   std::string name_;
-  size_t multiprocessors_ = 0;
+  GpuShape shape_;
   CUcontext context_ = nullptr;
   CUmodule module_ = nullptr;
   std::mutex mutex_;

@@ -28,17 +28,6 @@ size_t blocks_along_channels(const GemmArgs& args, size_t matrix, const GemmTile
   return ceil_div(std::min(strips, most_channels / kStripChannels), per_block);
 }
 
-// The largest tile that the rows fill at least half of, and that leaves no SM idle.
-uint32_t choose_variant(GemmFamily family, size_t rows, size_t channels, size_t multiprocessors) {
-  uint32_t variant = tile_count(family) - 1;
-  for (; variant > 1; --variant) {
-    const GemmTile tile = tile_of(family, variant);
-    const size_t blocks = ceil_div(rows, tile.tokens) * ceil_div(channels, tile.channels);
-    if (2 * rows > tile.tokens && 4 * blocks >= 3 * multiprocessors) return variant;
-  }
-  return rows > 2 * size_t{tile_of(family, 0).tokens} - 1 ? 1 : 0;
-}
-
 Launcher gemm_launcher(GemmFamily family, graph::Axis axis, const GemmArgs& given,
                        size_t matrices) {
   size_t channels = 0;
@@ -48,9 +37,9 @@ Launcher gemm_launcher(GemmFamily family, graph::Axis axis, const GemmArgs& give
   return [=, args = given, name = name_of(family)](const Stream& stream,
                                                    const Bucket& bucket) mutable {
     const size_t rows = bucket.rows(axis);
-    const uint32_t variant =
-        bucket.variant ? std::min(*bucket.variant, tile_count(family) - 1)
-                       : choose_variant(family, rows, channels, stream.gpu().multiprocessors());
+    const uint32_t variant = bucket.variant
+                                 ? std::min(*bucket.variant, tile_count(family) - 1)
+                                 : choose_tile(stream.gpu().shape(), family, rows, channels);
     const GemmTile tile = tile_of(family, variant);
     size_t blocks = 0;
     for (size_t i = 0; i < kMaxGemmMatrices; ++i) {

@@ -97,7 +97,7 @@ Limits measure_gpu(const Stream& stream) {
   constexpr size_t kFlopsPerWarp = size_t{2} * 16 * 8 * 16;
   const size_t most_mib = std::clamp<size_t>(stream.gpu().memory().free / 2 / kMiB, 1, 2048);
   const Buffer memory = stream.gpu().allocate(most_mib * kMiB);
-  const LaunchShape shape{1, 8 * stream.gpu().multiprocessors(), kRateProbeThreads};
+  const LaunchShape shape{1, 8 * stream.gpu().shape().multiprocessors, kRateProbeThreads};
   // Each size is read whole, and only the last counts: a smaller one may lie in the L2 cache.
   size_t mib = 1;
   const auto read = [&](size_t size) {

@@ -45,6 +45,7 @@ class Program {
   const std::vector<graph::Group>& groups() const { return groups_; }
   const GroupLaunchers& launchers(size_t group) const { return launchers_[group]; }
   const Precision& precision() const { return precision_; }
+  const Capacity& capacity() const { return capacity_; }
   size_t queries_per_key() const { return queries_per_key_; }  // Heads, in every layer.
   Footprint footprint() const;
   size_t scratch_bytes() const { return scratch_needed_; }

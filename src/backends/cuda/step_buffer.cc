@@ -36,7 +36,7 @@ void StepBuffer::add_tiles(const Chunk& chunk, QueryTile tile, size_t& partial_r
   }
 }
 
-Bucket StepBuffer::upload(const Step& step) {
+Bucket StepBuffer::upload(const Step& step, bool may_split) {
   std::vector<TokenInfo> tokens(step.tokens.size());
   for_each_token(step, [&](size_t row, const Chunk& chunk, size_t position) {
     const size_t slot =
@@ -48,7 +48,8 @@ Bucket StepBuffer::upload(const Step& step) {
   tiles_.clear();
   merges_.clear();
   std::vector<BlockId> tables;
-  for (size_t row = 0, partial_rows = 0; const Chunk& chunk : step.chunks) {
+  size_t partial_rows = may_split ? 0 : kMaxPartialRows;
+  for (size_t row = 0; const Chunk& chunk : step.chunks) {
     add_tiles(chunk, {u32(row), u32(chunk.first_position), u32(tables.size())}, partial_rows);
     const auto used =
         chunk.block_table.first(ceil_div(chunk.first_position + chunk.length, kBlockTokens));

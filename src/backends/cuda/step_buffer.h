@@ -11,8 +11,8 @@ class StepBuffer {
  public:
   StepBuffer(const Program& program, const Stream& stream);
 
-  // Returns the step's own sizes.
-  Bucket upload(const Step& step);
+  // Returns the step's own sizes. Only a check has reason to forbid split decoding.
+  Bucket upload(const Step& step, bool may_split = true);
 
  private:
   void add_tiles(const Chunk& chunk, QueryTile tile, size_t& partial_rows);

@@ -15,11 +15,15 @@ struct Logprob {
   TokenId token;
   float logprob;
   size_t rank;  // From 1.
+
+  bool operator==(const Logprob&) const = default;
 };
 
 struct Logprobs {
   Logprob chosen;
   std::vector<Logprob> top;  // The likeliest first.
+
+  bool operator==(const Logprobs&) const = default;
 };
 
 // A token whose logit gets a bias, and then the penalties if the sequence has it.
@@ -63,6 +67,8 @@ struct Sample {
   TokenId token = kNoToken;  // Also if every token is ruled out.
   std::optional<Logprobs> logprobs;
   std::vector<float> row;
+
+  bool operator==(const Sample&) const = default;
 };
 
 // Runs steps, and samples their logits where they are. Work is done in the order of the calls. Only

@@ -151,6 +151,12 @@ struct GemmFamily {
   bool operator==(const GemmFamily&) const = default;
 };
 
+// Of one activation.
+constexpr uint32_t operand_bytes(GemmFamily family) {
+  if (takes_integers(family.kind)) return 1;
+  return family.math == Math::kFma ? 4 : 2;
+}
+
 struct GemmTile {
   uint32_t channels;
   uint32_t tokens;
@@ -186,10 +192,9 @@ constexpr GemmTile tile_of(GemmFamily family, uint32_t variant) {
 struct GemmMemory {
   constexpr GemmMemory(GemmFamily family, GemmTile tile) {
     const WeightKind kind = family.kind;
-    const uint32_t operand_bytes = takes_integers(kind) ? 1 : family.math == Math::kFma ? 4 : 2;
     const uint32_t scale_bytes = is_quantized(kind) ? (family.has_zeros ? 5 : 4) : 0;
     strip_bytes = kCodeBytes + record_blocks(kind) * kStripChannels * scale_bytes;
-    slabs = record_places(kind) * operand_bytes / kRowBytes;
+    slabs = record_places(kind) * operand_bytes(family) / kRowBytes;
     x_at = (tile.channels / kStripChannels * strip_bytes + kRowBytes - 1) / kRowBytes * kRowBytes;
     x_scales_at = x_at + slabs * tile.tokens * kRowBytes;
     x_scales_stride = takes_integers(kind) ? record_blocks(kind) * 8 + 16 : 0;

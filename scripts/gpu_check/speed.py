@@ -1,0 +1,86 @@
+"""The stages that time `isoline bench`."""
+
+import importlib.util
+import json
+import os
+import time
+from typing import Any
+
+from gpu_check.programs import CUDA, ISOLINE, UNCHECKED, output_of
+from gpu_check.stage import Stage
+
+DECODE_FLOOR = 0.6  # Of the bandwidth that is measured.
+PREFILL_FLOOR = 0.45  # Of cuBLAS's rate.
+
+
+def bench(stage: Stage, *arguments: object, **env: str) -> Any:
+    if stage.is_small:
+        arguments += ("--prompt-tokens", 4, "--decode-tokens", 1, "--repeats", 1)
+    return json.loads(output_of(ISOLINE, "bench", *arguments, *UNCHECKED, "--json", **env))
+
+
+def rates_of(report: Any) -> dict[str, float]:
+    return {
+        "{phase} {sequences} x {tokens} at {depth}".format(**each): round(rate, 1)
+        for each in report["results"]
+        for rate in [each["tokens_per_second"]["median"]]
+    }
+
+
+def cublas_flops() -> float | None:
+    if importlib.util.find_spec("torch") is None:
+        return None
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    size, rounds = 8192, 20
+    a, b = torch.randn(2, size, size, device="cuda", dtype=torch.bfloat16)
+    for _ in ("warm-up", "timed"):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(rounds):
+            torch.matmul(a, b)
+        torch.cuda.synchronize()
+    return rounds * 2 * size**3 / (time.perf_counter() - start)
+
+
+def goals(stage: Stage) -> None:
+    """Qwen3-8B's shape, with the time of each op."""
+    model = [*stage.model(stage.config()), *CUDA, "--profile", "--repeats", 3]
+    model += ["--batch-sizes", 1, 2] if stage.is_small else ["--batch-sizes", 1, 4, 16, 64]
+    model += ["--depths", 0] if stage.is_small else ["--prompt-tokens", 4096]
+    plain = bench(stage, *model)
+    prefill, decode = plain["results"][:2]
+    stage.record(bfloat16=plain, decode_share_of_bandwidth=decode["share_of_limit"])
+    misses = ["decoding"] if decode["share_of_limit"] < DECODE_FLOOR else []
+    if not stage.is_small and (cublas := cublas_flops()):
+        share = prefill["tokens_per_second"]["median"] * prefill["flops_per_token"] / cublas
+        stage.record(cublas_flops=cublas, prefill_share_of_cublas=share)
+        misses += ["prefill"] if share < PREFILL_FLOOR else []
+    stage.record(below_the_floor=misses)
+    for method in ("fp8", "int4"):
+        stage.record(**{method: bench(stage, *model, "-q", method)})
+    assert stage.is_small or not misses, f"below the floor: {misses}"
+
+
+def tiles(stage: Stage) -> None:
+    """Each tile for all matmuls, beside the backend's own choice. The weights exceed any L2."""
+    model = [*stage.model(stage.config(num_hidden_layers=4, vocab_size=4096)), *CUDA]
+    model += ["--depths", 0, "--decode-tokens", 8, "--repeats", 3, "--batch-sizes", 1]
+    model += [] if stage.is_small else [8, 16, 32, 64, 128, 256, "--prompt-tokens", 2048]
+    for weights, count in (([], 4), (["-q", "int4"], 3)):
+        for tile in ["", *map(str, range(1 if stage.is_small else count))]:
+            rates = rates_of(bench(stage, *model, *weights, ISOLINE_CUDA_TILE=tile))
+            stage.record(**{" ".join([*weights, f"tile {tile or 'chosen'}"]): rates})
+
+
+def cpu_scaling(stage: Stage) -> None:
+    """The CPU backend on two of Qwen3-8B's layers, from all threads down to one."""
+    model = [*stage.model(stage.config(num_hidden_layers=2, vocab_size=4096)), "--device", "cpu"]
+    model += ["--prompt-tokens", 128, "--decode-tokens", 8, "--batch-sizes", 1]
+    threads = len(os.sched_getaffinity(0))
+    while threads > 0:
+        report = bench(stage, *model, "--depths", 0, "--repeats", 2, "--threads", threads)
+        stage.record(device=report["device"], **{f"{threads} threads": rates_of(report)})
+        threads //= 2

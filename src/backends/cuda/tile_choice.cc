@@ -1,0 +1,64 @@
+#include "backends/cuda/tile_choice.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "base/arithmetic.h"
+
+namespace isoline::backends::cuda {
+namespace {
+
+// What one SM does in a cycle. These follow from NVIDIA's published rates and have not been timed;
+// the `tiles` stage of scripts/gpu-check shows where a row chooses badly.
+struct SmRates {
+  int first_architecture;
+  double mma_flops;  // With mma.sync, which on Hopper has five eighths of the peak.
+  double fma_flops;
+  double l2_bytes;
+};
+
+constexpr std::array kSmRates{
+    SmRates{120, 1024, 256, 32},  // GB10, RTX 50
+    SmRates{90, 2560, 256, 32},   // H100, H200, B200
+    SmRates{86, 1024, 256, 32},   // A10, L4, L40S, RTX 30 and 40
+    SmRates{0, 2048, 128, 40},    // A100
+};
+constexpr double kSharedBytesPerCycle = 128;
+
+// For each place of the depth, on the SM that gets the most blocks.
+double cycles_of(const GpuShape& gpu, GemmFamily family, GemmTile tile, size_t rows,
+                 size_t channels) {
+  const SmRates& sm = *std::ranges::find_if(
+      kSmRates, [&](const SmRates& each) { return each.first_architecture <= gpu.architecture; });
+  const double weights = tile.channels * bits_of(family.kind) / 8.0;
+  const double token = operand_bytes(family);
+  const double multiplying =
+      2.0 * tile.channels * tile.tokens / (family.math == Math::kFma ? sm.fma_flops : sm.mma_flops);
+  const double fetching =
+      (weights + token * static_cast<double>(std::min<size_t>(rows, tile.tokens))) / sm.l2_bytes;
+  const double reading = (weights * tile.token_warps + token * tile.tokens * tile.channel_warps) /
+                         kSharedBytesPerCycle;
+  const size_t blocks = ceil_div(rows, tile.tokens) * ceil_div(channels, tile.channels);
+  const double longest = std::max({multiplying, fetching, reading});
+  const double not_hidden = (multiplying + fetching + reading - longest) / 4;
+  return static_cast<double>(ceil_div(blocks, gpu.multiprocessors)) * (longest + not_hidden);
+}
+
+}  // namespace
+
+uint32_t choose_tile(const GpuShape& gpu, GemmFamily family, size_t rows, size_t channels) {
+  // So few rows wait only for the weights, and the first tile has the most of them in flight.
+  if (rows <= tile_of(family, 0).tokens) return 0;
+  uint32_t best = 0;
+  double least = INFINITY;
+  for (uint32_t variant = 0; variant < tile_count(family); ++variant) {
+    const double cycles = cycles_of(gpu, family, tile_of(family, variant), rows, channels);
+    if (cycles > least) continue;
+    least = cycles;
+    best = variant;
+  }
+  return best;
+}
+
+}  // namespace isoline::backends::cuda

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "backends/cuda/kernels/gemm_args.h"
+
+namespace isoline::backends::cuda {
+
+struct GpuShape {
+  int architecture = 0;  // 90 for sm_90.
+  size_t multiprocessors = 0;
+};
+
+// The tile with which this GPU should finish a matmul soonest. The choice changes no bit.
+uint32_t choose_tile(const GpuShape& gpu, GemmFamily family, size_t rows, size_t channels);
+
+}  // namespace isoline::backends::cuda

@@ -39,7 +39,7 @@ isoline_layer(sampling FOLDER backends/sampling ABOVE cpu)
 isoline_layer(registry FOLDER backends/registry ABOVE cpu pjrt reference
               LIBRARIES ${CMAKE_DL_LIBS})
 if(ISOLINE_HAS_CUDA)
-  isoline_layer(cuda NEEDS_GPU FOLDER backends/cuda ABOVE sampling LIBRARIES ${CMAKE_DL_LIBS})
+  isoline_layer(cuda NEEDS_GPU FOLDER backends/cuda ABOVE sampling collective LIBRARIES ${CMAKE_DL_LIBS})
   target_include_directories(isoline_cuda SYSTEM PUBLIC ${ISOLINE_CUDA_HEADERS})
   isoline_add_fatbin(isoline_cuda)
   target_link_libraries(isoline_registry PRIVATE isoline_cuda)

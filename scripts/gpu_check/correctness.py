@@ -49,7 +49,9 @@ def sanitizer(stage: Stage) -> None:
     tools = ["memcheck", "racecheck", "synccheck"]
 
     def check(tool: str) -> None:
-        stage.record(**{tool: count_tests(SANITIZED, program, "--tool", tool, "--error-exitcode", 1)})
+        stage.record(
+            **{tool: count_tests(SANITIZED, program, "--tool", tool, "--error-exitcode", 1)}
+        )
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(check, tools))

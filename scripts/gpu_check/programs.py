@@ -31,7 +31,9 @@ def output_of(*command: object, **env: str) -> str:
         list(map(str, command)), env=environment(env), capture_output=True, text=True, check=False
     )
     if result.returncode != 0:
-        raise RuntimeError(f"status {result.returncode}:\n{(result.stdout + result.stderr)[-6000:]}")
+        raise RuntimeError(
+            f"status {result.returncode}:\n{(result.stdout + result.stderr)[-6000:]}"
+        )
     return result.stdout
 
 

@@ -25,11 +25,20 @@ constexpr std::array kPhases{"prefill", "decode", "tower"};
 // The limit is the device's own, or else the host's, whichever kernels ISOLINE_ISA chose.
 std::function<backends::Limits()> limits_of(backends::Backend& backend,
                                             measure::Arithmetic arithmetic, size_t bytes,
-                                            ThreadPool& pool) {
-  if (backend.measure_limits()) return [&backend] { return *backend.measure_limits(); };
+                                            engine::Runtime& runtime) {
+  // The stages of a pipeline take turns.
+  const engine::ShardPlacement& placement = runtime.placement();
+  const auto devices = static_cast<double>(std::min(
+      placement.layout.tensor, placement.is_whole() ? placement.device_count() : SIZE_MAX));
+  if (backend.measure_limits()) {
+    return [&backend, devices] {
+      const backends::Limits one = *backend.measure_limits();
+      return backends::Limits{devices * one.bytes_per_second, devices * one.flops};
+    };
+  }
   const auto probe = std::make_shared<measure::LimitProbe>(
       *backends::cpu::supported_kernels().back(), arithmetic,
-      std::min({bytes, kMaxProbeBytes, available_memory() / 4}), pool);
+      std::min({bytes, kMaxProbeBytes, available_memory() / 4}), runtime.pool());
   return [probe] { return probe->measure(); };
 }
 
@@ -134,7 +143,7 @@ class Bench final : public Command {
     const measure::Cost step(graph, rounding, {Workload::Phase::kDecode, 1, 0, 1});
     const measure::Arithmetic arithmetic(graph, rounding);
     const auto measure_limits =
-        limits_of(runtime.backend(), arithmetic, static_cast<size_t>(step.bytes), runtime.pool());
+        limits_of(runtime.backend(), arithmetic, static_cast<size_t>(step.bytes), runtime);
     const backends::Limits limits = measure_limits();
     Json report = {
         {"model", options_.model},
@@ -182,7 +191,7 @@ class Bench final : public Command {
     }
     const graph::Graph& graph = vision->tower().graph;
     const auto measure_limits = limits_of(vision->backend(), {graph, vision->backend().rounding()},
-                                          kMaxProbeBytes / 8, runtime.pool());
+                                          kMaxProbeBytes / 8, runtime);
     const size_t patches = backends::PatchStep::capacity_for(graph, side * side).tokens;
     return measure::ThroughputMeter{graph, vision->backend(), runtime.plan().tower, measure_limits}
         .measure({Workload::Phase::kTower, 1, 0, patches}, repeats_, profile_);

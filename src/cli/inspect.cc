@@ -54,6 +54,7 @@ void print(const Json& report) {
   for (const char* name : {"weights", "workspace", "cache", "total", "available"}) {
     line(name, format_bytes(memory[name].get<size_t>()));
   }
+  if (memory.contains("on_host")) line("experts on the CPU", format_bytes(memory["on_host"]));
   std::cout << fmt::format("\nIt {} on {}.\n", memory["fits"].get<bool>() ? "fits" : "does not fit",
                            memory.contains("gpu") ? "the " + text(memory["gpu"]) : "this machine");
 }

@@ -120,11 +120,13 @@ Json describe_formats(const models::Model& model) {
 
 Json describe_memory(const engine::ModelSource& source, const engine::Options& options) {
   engine::ShardPlacement placement = engine::ShardPlacement::whole(options);
-  const auto [capacity, footprint, tower] = engine::MemoryEstimate(source, options, placement);
   const bool is_gpu = options.device.kind == backends::DeviceOptions::Kind::kCuda;
-  if (is_gpu) placement.open_alone();
+  if (is_gpu) placement.open_early();
+  const engine::MemoryEstimate estimate(source, options, placement);
+  const backends::Footprint& footprint = estimate.footprint;
   const size_t length = options.max_model_len.value_or(source.model.max_positions);
-  const size_t cache = options.max_num_seqs * capacity.blocks_for(length) * footprint.per_block;
+  const size_t cache =
+      options.max_num_seqs * estimate.capacity.blocks_for(length) * footprint.per_block;
   const size_t total = footprint.weights + footprint.workspace + cache;
   const size_t available =
       is_gpu ? engine::usable_memory(source, options, placement) : available_memory();
@@ -138,6 +140,7 @@ Json describe_memory(const engine::ModelSource& source, const engine::Options& o
                  {"available", available},
                  {"fits", total <= available}};
   if (is_gpu) memory["gpu"] = placement.devices->gpu;
+  if (footprint.on_host > 0) memory["on_host"] = footprint.on_host;
   return memory;
 }
 

@@ -111,6 +111,7 @@ struct Options {
   std::optional<std::string> quantization;  // fp8, int8, int4, or the checkpoint's own method.
   std::optional<graph::Recipe> recipe;      // In place of a name.
   std::optional<size_t> activation_bits;
+  size_t cpu_moe_layers = 0;
   std::optional<DType> kv_cache_dtype;
   bool stored_cache_scales = true;
   std::optional<size_t> threads;

@@ -67,6 +67,14 @@ std::vector<std::vector<const Node*>> readers_of(const Graph& graph) {
   return readers;
 }
 
+size_t largest_top_k(const Graph& graph) {
+  size_t most = 1;
+  for (const Node& node : graph.nodes) {
+    if (!experts_of(node.op).empty()) most = std::max(most, graph.values[node.inputs[1]].width / 2);
+  }
+  return most;
+}
+
 size_t feature_width(const Graph& graph) {
   size_t width = 0;
   for (const Node& node : graph.nodes) {

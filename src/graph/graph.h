@@ -282,6 +282,9 @@ std::vector<Weight> matrices_of(const Graph& graph);
 // For each value, the nodes that read it.
 std::vector<std::vector<const Node*>> readers_of(const Graph& graph);
 
+// The most experts that any op takes a token to; 1 if there are none.
+size_t largest_top_k(const Graph& graph);
+
 // How many of a token's features the graph reads.
 size_t feature_width(const Graph& graph);
 

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from harness.dialects import DIALECTS, DOWN, copy_of, twins_of
 from harness.editing import editing_json, editing_tensors
-from harness.gpu import PORTABLE, emulated
+from harness.gpu import PORTABLE, UNCHECKED, emulated
 from harness.inspecting import formats_of
 from harness.logits import (
     assert_accurate,
@@ -60,7 +60,7 @@ def test_weights_are_exactly_the_tools(name):
 @pytest.mark.parametrize("name", DIALECTS)
 def test_a_gpu_gives_the_cpus_bits(name):
     folder = twins_of(name).quantized
-    actual = traced(folder, *PORTABLE, "--self-check", "off", env=emulated())
+    actual = traced(folder, *PORTABLE, *UNCHECKED, env=emulated())
     assert_identical([actual], [traced(folder)])
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from harness import pairwise
-from harness.checkpoints import DENSE_FAMILIES, save_checkpoint
+from harness.checkpoints import save_checkpoint
 from harness.compiled import compile_model, contents
-from harness.gpu import CUDA, PORTABLE, emulated
+from harness.gpu import CUDA, PORTABLE, UNCHECKED, emulated
 from harness.logits import (
     SMALL_VOCABULARY,
     assert_identical,
@@ -20,36 +20,37 @@ from harness.logits import (
     traces,
 )
 from harness.matrix import IMPOSSIBLE, MODEL_AXES, combine, prepare, rounding_of
+from harness.mixtures import MIXTURES, choose_all_experts
 from harness.program import Server
+from harness.ranks import Cluster, mpirun
 from harness.rounding import assert_explained
 from harness.speculation import OFF, draft_counts, speculating
 from harness.watching import metric
 
 AXES = {name: list(values) for name, values in MODEL_AXES.items()}
-AXES |= {"family": DENSE_FAMILIES, "adapter": ["base"]}
 AXES |= {"sm": [90, 80], "source": ["checkpoint", "compiled"], "chunk": [4096, 13]}
+AXES |= {"ranks": ["1x1", "3x1", "2x2"], "cpu_moe": [0, 2]}
 # Every value of every axis is in one of these. All pairs take too long for each run.
 CELLS = """
-    llama   bfloat16 bfloat16 tied full   plain               usual auto     90 checkpoint 4096
-    qwen3   float16  float16  own  window plain               usual fp8_e4m3 80 compiled   13
-    phi3    bfloat16 float32  own  window plain               usual auto     90 checkpoint 13
-    qwen2   bfloat16 bfloat16 own  full   ct-fp8-channel      usual fp8_e5m2 80 checkpoint 13
-    phi3    float16  float16  tied full   ct-fp8-block        usual auto     90 compiled   4096
-    mistral bfloat16 bfloat16 own  window ct-w8a8-asymmetric  16    auto     90 checkpoint 4096
-    llama   float32  float32  own  full   ct-w8-48-asymmetric 8     auto     80 compiled   13
-    qwen3   bfloat16 bfloat16 tied full   ct-w4-128           usual fp8_e4m3 90 compiled   4096
-    qwen2   float16  float16  own  window ct-w4-24-asymmetric usual auto     80 checkpoint 4096
-    qwen3   bfloat16 float32  own  full   ct-w4-group-order   usual auto     90 checkpoint 13
-    llama   bfloat16 bfloat16 own  full   ct-nvfp4            usual auto     90 compiled   13
-    mistral bfloat16 float16  own  full   ct-mxfp4            16    fp8_e5m2 80 checkpoint 4096
-    qwen2   float32  bfloat16 tied window fp8                 usual auto     90 checkpoint 13
-    phi3    bfloat16 bfloat16 own  full   int8                usual auto     80 checkpoint 4096
-    qwen3   bfloat16 bfloat16 tied window int4                8     auto     90 compiled   13
+    llama bfloat16 bfloat16 tied full plain usual auto lora 90 checkpoint 4096 1x1 0
+    qwen3 float16 float16 own window plain usual fp8_e4m3 dora 80 compiled 13 3x1 0
+    phi3 bfloat16 float32 own window plain usual auto base 90 checkpoint 13 2x2 0
+    qwen2 bfloat16 bfloat16 own full ct-fp8-channel usual fp8_e5m2 base 80 checkpoint 13 1x1 2
+    qwen3_moe float16 float16 tied full ct-fp8-block usual auto lora 90 compiled 4096 1x1 0
+    mistral bfloat16 bfloat16 own window ct-w8a8-asymmetric 16 auto base 90 checkpoint 4096 1x1 0
+    llama float32 float32 own full ct-w8-48-asymmetric 8 auto base 80 compiled 13 1x1 0
+    qwen3_5_moe_text bfloat16 bfloat16 tied full ct-w4-128 usual auto base 90 compiled 4096 3x1 0
+    qwen2 float16 float16 own window ct-w4-24-asymmetric usual auto lora 80 checkpoint 4096 1x1 0
+    qwen3_moe bfloat16 float32 own full ct-w4-group-order usual auto base 90 checkpoint 13 1x1 2
+    qwen3_5_text bfloat16 bfloat16 own full ct-nvfp4 usual fp8_e4m3 dora 90 compiled 13 2x2 0
+    mistral bfloat16 float16 own full ct-mxfp4 16 fp8_e5m2 base 80 checkpoint 4096 1x1 0
+    qwen3_next float32 bfloat16 tied full fp8 usual auto lora 90 checkpoint 13 2x2 2
+    phi3 bfloat16 bfloat16 own full int8 usual auto base 80 checkpoint 4096 1x1 0
+    qwen3_5_moe_text bfloat16 bfloat16 tied full int4 8 auto base 90 compiled 13 1x1 0
 """
 QUICK = [
-    dict(zip([axis for axis in AXES if axis != "adapter"], words, strict=True)) | {"adapter": "base"}
+    dict(zip(AXES, (int(word) if word.isdigit() else word for word in line.split()), strict=True))
     for line in CELLS.strip().split("\n")
-    for words in [[int(word) if word.isdigit() else word for word in line.split()]]
 ]
 PAIRS = [pytest.param(cell, marks=pytest.mark.long) for cell in pairwise.cover(AXES, IMPOSSIBLE)]
 
@@ -66,26 +67,34 @@ def fingerprint(server):
 @pytest.mark.parametrize("cell", QUICK + PAIRS, ids=lambda c: "-".join(map(str, c.values())))
 def test_cell(tmp_path, cell):
     model = prepare(tmp_path, cell)
-    flags = combine({axis: cell[axis] for axis in MODEL_AXES}).flags
-    prompts = [random_prompt(length) for length in (66, 5)]
-    served = [model.folder, *flags]
+    flags, fields = (
+        (*combine({axis: cell[axis] for axis in MODEL_AXES}).flags, *model.lora),
+        model.fields,
+    )
+    prompts, env = [random_prompt(length) for length in (66, 5)], emulated(sm=cell["sm"], gpus=2)
+    tensor, pipeline = cell["ranks"].split("x")
+    plain = [model.folder, *flags, "--n-cpu-moe", cell["cpu_moe"]]
+    served = [*plain, "--max-num-batched-tokens", cell["chunk"], "-tp", tensor, "-pp", pipeline]
     if cell["source"] == "compiled":
-        served = [compile_model(model.folder, tmp_path / "compiled", *flags)]
-    served += ["--max-num-batched-tokens", cell["chunk"]]
-    env = emulated(sm=cell["sm"])
+        served[: 1 + len(flags)] = [compile_model(model.folder, tmp_path / "compiled", *flags)]
 
-    with serve(model.folder, *flags) as cpu, serve(*served, *PORTABLE, env=env) as gpu:
-        assert_identical(traces(gpu, prompts, 4, **SAMPLING), traces(cpu, prompts, 4, **SAMPLING))
+    with serve(*plain) as cpu, serve(*served, *PORTABLE, *UNCHECKED, env=env) as gpu:
+        assert_identical(*(traces(each, prompts, 4, **fields, **SAMPLING) for each in (gpu, cpu)))
         assert fingerprint(gpu) == fingerprint(cpu)
 
     with serve(*served, *CUDA, env=env) as server:
-        actual = traces(server, prompts, 4)[0]
-    with serve(model.folder, *flags, *CUDA, env=env) as server:
-        np.testing.assert_array_equal(prefill(server, actual.tokens), actual.rows)
+        actual = traces(server, prompts, 4, **fields)[0]
+    with serve(*plain, *CUDA, *UNCHECKED, env=env) as server:
+        np.testing.assert_array_equal(prefill(server, actual.tokens, **fields), actual.rows)
+    if cell["family"] in MIXTURES:
+        choose_all_experts(model.folder, model.plain)
+        with serve(*plain, *CUDA, *UNCHECKED, env=env) as server:
+            actual = trace(server, prompts[0], 4, **fields)
     reference = ("--device", "reference", *MODEL_AXES["format"][cell["format"]].flags)
-    with serve(model.folder, *reference) as server:
-        exact = prefill(server, actual.tokens)
-    assert_explained(actual, exact, model.plain, rounding_of(cell, model.integer_layers))
+    with serve(model.folder, *reference, *model.lora) as server:
+        exact = prefill(server, actual.tokens, **fields)
+    rounding = dataclasses.replace(rounding_of(cell, model.integer_layers), adapter=model.adapter)
+    assert_explained(actual, exact, model.plain, rounding)
 
 
 @dataclasses.dataclass
@@ -100,7 +109,7 @@ class Baseline:
             self.traces = [self.sample(server, [prompt])[0] for prompt in PROMPTS]
 
     def serve(self, *flags, env=None):
-        flags = (*CUDA, *self.flags, "--self-check", "off", *flags)
+        flags = (*CUDA, *self.flags, *UNCHECKED, *flags)
         return serve(self.folder, *flags, env=emulated() | (env or {}))
 
     def sample(self, server, prompts, new_tokens=NEW_TOKENS, **fields):
@@ -132,6 +141,12 @@ def baseline(request, tmp_path_factory):
 def test_setting_changes_nothing(baseline, flags, env):
     with baseline.serve(*flags, env=env) as server:
         assert_identical(baseline.sample(server, PROMPTS), baseline.traces)
+
+
+def test_processes_that_share_gpus_change_nothing(baseline):
+    flags = (*CUDA, *baseline.flags)
+    with Cluster(mpirun(3), baseline.folder, *flags, env=emulated(gpus=2)) as server:
+        assert_identical(baseline.sample(server, PROMPTS[:2]), baseline.traces[:2])
 
 
 def test_a_draft_model_runs_on_the_gpu_and_changes_nothing(baseline):
@@ -176,12 +191,22 @@ def test_sampling_on_the_device_gives_the_cpus_reply(tiny_checkpoint, fields):
 
 def test_the_fingerprint_names_the_class_of_arithmetic(tiny_checkpoint):
     def of(*flags, env=None):
-        with Server(tiny_checkpoint, *flags, "--self-check", "off", env=env) as server:
+        with Server(tiny_checkpoint, *flags, *UNCHECKED, env=env) as server:
             return fingerprint(server)
 
     ampere, ada, hopper, blackwell = (of(*CUDA, env=emulated(sm=sm)) for sm in (80, 89, 90, 120))
     assert (ampere, hopper) == (ada, blackwell)
     assert len({of(), ampere, hopper}) == 3
+
+
+def test_where_experts_are_enters_the_fingerprint_only_if_it_can_change_bits(tmp_path):
+    def outcome(*flags):
+        with serve(model, *CUDA, *UNCHECKED, *flags, env=emulated()) as server:
+            return fingerprint(server), trace(server, PROMPTS[3], 2).rows.tobytes()
+
+    model = save_checkpoint(tmp_path, "qwen3_moe")
+    assert outcome("-q", "int4") == outcome("-q", "int4", "--cpu-moe")
+    assert len({outcome(*flags)[0] for flags in [(), ("--n-cpu-moe", 1), ("--cpu-moe",)]}) == 3
 
 
 @pytest.mark.parametrize("flags", [(), CUDA])

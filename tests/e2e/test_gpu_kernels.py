@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from harness.editing import write_config
-from harness.gpu import CUDA, emulated
+from harness.gpu import CUDA, UNCHECKED, emulated
 from harness.program import BINARY, BUILD, Server
 
 FATBIN = BUILD / "isoline.fatbin"
@@ -38,9 +38,21 @@ def test_matmuls_and_attention_use_tensor_cores_behind_asynchronous_copies(instr
 
 
 def test_all_float_arithmetic_is_exactly_specified(instructions):
-    used = {each for kernel in instructions.values() for each in kernel if re.search(r"\.f(32|64)", each)}
+    used = {
+        each
+        for kernel in instructions.values()
+        for each in kernel
+        if re.search(r"\.f(32|64)", each)
+    }
     assert "fma.rn.ftz.f32" in used
     assert [each for each in used if not EXACT.fullmatch(each)] == []
+
+
+def test_each_kernel_waits_for_the_one_before_it(instructions, request):
+    """A load through the read-only cache could be moved ahead of the wait."""
+    for name, used in instructions.items():
+        assert not any(each.startswith("ld.global.nc") for each in used), name
+        assert ("griddepcontrol.wait" in used) == ("[80]" not in request.node.name), name
 
 
 def test_the_program_holds_code_for_each_generation_and_ptx():
@@ -60,7 +72,7 @@ def test_accesses_suit_the_banks_and_the_sectors(tmp_path, weights):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128, "vocab_size": 256}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
     write_config(tmp_path, "qwen3", num_hidden_layers=2, **sizes, **heads)
-    flags = [*CUDA, *weights, "--load-format", "dummy", "--skip-tokenizer-init", "--self-check", "off"]
+    flags = [*CUDA, *weights, "--load-format", "dummy", "--skip-tokenizer-init", *UNCHECKED]
     counts = tmp_path / "traffic"
     for tile in range(4):
         env = emulated(traffic=counts) | {"ISOLINE_CUDA_TILE": tile}

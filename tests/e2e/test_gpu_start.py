@@ -8,18 +8,16 @@ import pytest
 
 from harness.checkpoints import save_checkpoint
 from harness.editing import write_config
-from harness.gpu import CUDA, PORTABLE, emulated
+from harness.gpu import CUDA, PORTABLE, UNCHECKED, emulated
 from harness.inspecting import inspect, report_of
 from harness.program import PATIENCE, Server, refusal, run
-from harness.vision import save_vision_checkpoint
 from harness.watching import wait_for_load
 
-QUICK = ("--self-check", "off")
 MIB = 2**20
 
 
 def device_of(model, *flags, env):
-    with Server(model, *QUICK, *flags, env=env) as server:
+    with Server(model, *UNCHECKED, *flags, env=env) as server:
         return re.search(r"device: (.*)", server.log)[1]
 
 
@@ -33,9 +31,13 @@ def assert_stops_cuda_and_leaves_the_cpu(model, flags, env, cause):
 
 def test_a_gpu_is_the_default_device(tiny_checkpoint):
     env = emulated()
-    assert "emulated GPU 0 (sm_90), native numerics of Hopper" in device_of(tiny_checkpoint, env=env)
+    assert "emulated GPU 0 (sm_90), native numerics of Hopper" in device_of(
+        tiny_checkpoint, env=env
+    )
     assert device_of(tiny_checkpoint, "--device", "cpu", env=env).startswith("cpu")
-    assert "GPU 0 (sm_90), portable" in device_of(tiny_checkpoint, "--numerics", "portable", env=env)
+    assert "GPU 0 (sm_90), portable" in device_of(
+        tiny_checkpoint, "--numerics", "portable", env=env
+    )
 
 
 def test_without_a_driver_only_cuda_asks_for_one(tiny_checkpoint, tmp_path):
@@ -56,8 +58,11 @@ def test_without_a_driver_only_cuda_asks_for_one(tiny_checkpoint, tmp_path):
         ({"fraction_bits": 23}, (), "--numerics portable does not depend on that"),
         ({"mib": 2}, (), "not enough memory"),
         ({"mib": 64}, ("--max-model-len", 1024, "--num-gpu-blocks-override", 10**4), "memory"),
-        ({}, ("--enable-lora",), "does not run LoRA adapters yet"),
-        ({"gpus": 2}, ("-tp", 2), "does not run several ranks yet"),
+        (
+            {"gpus": 2, "later_sm": 80},
+            ("-tp", 2),
+            "round otherwise than those of the emulated GPU 0",
+        ),
     ],
     ids=str,
 )
@@ -65,18 +70,43 @@ def test_an_obstacle(tiny_checkpoint, machine, flags, cause):
     assert_stops_cuda_and_leaves_the_cpu(tiny_checkpoint, flags, emulated(**machine), cause)
 
 
-@pytest.mark.parametrize(
-    ("family", "cause"),
-    [("qwen3_moe", "mixtures of experts"), ("qwen3_5_text", "Gated DeltaNet"), (None, "images")],
-)
-def test_a_model_with_an_op_that_has_no_kernel(tmp_path, family, cause):
-    model = save_checkpoint(tmp_path, family) if family else save_vision_checkpoint(tmp_path)
-    assert_stops_cuda_and_leaves_the_cpu(model, (), emulated(), f"does not run {cause}")
+def test_a_model_with_an_op_that_has_no_kernel(tmp_path):
+    model = save_checkpoint(tmp_path, head_dim=258)
+    assert_stops_cuda_and_leaves_the_cpu(
+        model, (), emulated(), "heads of an odd size, or above 256"
+    )
+    assert "; use --device cpu" in refusal(model, *CUDA, env=emulated())
 
 
-def test_a_refusal_names_the_way_out(tiny_checkpoint):
-    for env, flags in [(emulated(sm=75), ()), (emulated(), ("--enable-lora",))]:
-        assert "; use --device cpu" in refusal(tiny_checkpoint, *CUDA, *flags, env=env)
+def test_a_mixture_that_is_too_large_names_the_layers_to_keep_on_the_cpu(tmp_path):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts": 30}  # 12 MB a layer.
+    write_config(tmp_path, "qwen3_moe", **sizes)
+    flags = [*CUDA, *UNCHECKED, "--load-format", "dummy", "--max-num-batched-tokens", 16]
+    env = emulated(mib=24)
+    assert "with --n-cpu-moe 2 it would fit" in refusal(tmp_path, *flags, "--n-cpu-moe", 1, env=env)
+    with Server(tmp_path, *flags, "--n-cpu-moe", 2, env=env) as server:
+        assert "stay on the CPU" in server.log
+        assert server.complete([1, 2], max_tokens=1)["token_ids"]
+
+
+def test_ranks_fill_each_gpu_however_unevenly_they_share_them(tiny_checkpoint):
+    def cache_tokens(*flags):
+        with Server(
+            tiny_checkpoint, *CUDA, *UNCHECKED, *flags, env=emulated(gpus=2, mib=200)
+        ) as server:
+            assert server.complete([1, 2], max_tokens=1)["token_ids"]
+            return int(re.search(r"\((\d+) tokens\)", server.log)[1])
+
+    assert cache_tokens("-tp", 2) > 1.8 * cache_tokens()
+    assert cache_tokens("-pp", 3) < cache_tokens("-tp", 2)
+
+
+def test_unified_memory_leaves_a_tenth_for_the_host(tiny_checkpoint):
+    def cache_mib(sm):
+        with Server(tiny_checkpoint, *UNCHECKED, env=emulated(sm=sm, mib=1000)) as server:
+            return float(re.search(r"cache may grow to ([\d.]+) MiB", server.log)[1])
+
+    assert cache_mib(121) == pytest.approx(0.9 * cache_mib(120), abs=1)
 
 
 def test_a_bad_checkpoint_is_not_blamed_on_the_gpu(tmp_path):
@@ -111,7 +141,7 @@ def test_the_model_and_its_cache_fill_a_share_of_the_gpu(tiny_checkpoint, flags,
     memory = report_of(tiny_checkpoint, *flags, "--max-num-seqs", 256, env=env)["memory"]
     assert memory["gpu"] == "emulated GPU 0 (sm_90)"
     assert memory["available"] == pytest.approx(share * 1000 * MIB)
-    with Server(tiny_checkpoint, *QUICK, *flags, "--max-num-seqs", 256, env=env) as server:
+    with Server(tiny_checkpoint, *UNCHECKED, *flags, "--max-num-seqs", 256, env=env) as server:
         cache = float(re.search(r"cache may grow to ([\d.]+) MiB", server.log)[1]) * MIB
     taken = memory["weights"] + memory["workspace"] + cache
     assert taken == pytest.approx(memory["available"], abs=MIB / 4)
@@ -122,16 +152,22 @@ def test_inspect_and_bench_name_the_gpu(tiny_checkpoint):
     assert "It fits on the emulated GPU 0" in inspect(tiny_checkpoint, env=env)
     flags = ["--prompt-tokens", 4, "--decode-tokens", 2, "--batch-sizes", 2, "--repeats", 1]
     report = json.loads(run("bench", tiny_checkpoint, *flags, "--json", env=env).stdout)
-    assert (report["machine"]["gpu"], report["machine"]["memory"]) == ("emulated GPU 0 (sm_90)", 64 * MIB)
+    assert (report["machine"]["gpu"], report["machine"]["memory"]) == (
+        "emulated GPU 0 (sm_90)",
+        64 * MIB,
+    )
     assert [result["phase"] for result in report["results"]] == ["prefill", "decode"]
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_fault_fails_the_requests_and_the_health_check_and_ends_the_server(
-    tiny_checkpoint, tmp_path
+    tiny_checkpoint, tmp_path, ranks
 ):
     trigger = tmp_path / "fault"
     body = {"prompt": [1, 2], "max_tokens": 1000, "ignore_eos": True}
-    server = Server(tiny_checkpoint, *QUICK, env=emulated(fault=trigger)).__enter__()
+    server = Server(
+        tiny_checkpoint, *UNCHECKED, "-tp", ranks, env=emulated(fault=trigger)
+    ).__enter__()
     try:
         with ThreadPoolExecutor(2) as pool:
             whole = pool.submit(server.post, "/v1/completions", body)

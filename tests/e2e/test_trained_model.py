@@ -9,7 +9,7 @@ import transformers
 
 from harness.adapters import lora_flags, peft_logits, save_adapter
 from harness.dialects import preset
-from harness.gpu import CUDA, PORTABLE, emulated
+from harness.gpu import CUDA, PORTABLE, UNCHECKED, emulated
 from harness.logits import assert_accurate, assert_identical, serve, trace, transformers_logits
 from harness.program import Server
 
@@ -86,7 +86,7 @@ def test_a_gpus_logits_match_transformers(trained_model, cache, snapshot):
 @pytest.mark.parametrize("flags", [(), ("-q", "int4")], ids=str)
 def test_a_gpu_can_give_the_cpus_bits(trained_model, cache, flags):
     found = []
-    for device in (("--device", "cpu"), (*PORTABLE, "--self-check", "off")):
+    for device in (("--device", "cpu"), (*PORTABLE, *UNCHECKED)):
         with serve(trained_model, *flags, *device, env=offline(cache) | emulated()) as server:
             found.append(trace(server, STORY, new_tokens=3, temperature=1, seed=0))
     assert_identical(found[:1], found[1:])

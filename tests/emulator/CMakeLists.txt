@@ -34,9 +34,9 @@ set_target_properties(emulator_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_
 add_test(NAME emulator COMMAND emulator_test)
 
 # The CUDA backend is held to the CPU and the reference, on both classes of tensor cores.
-target_link_libraries(cuda_test PRIVATE isoline_verify)
+target_link_libraries(cuda_test PRIVATE isoline_sharded isoline_verify)
 add_dependencies(cuda_test gpu_emulator)
 set(emulated ${CMAKE_COMMAND} -E env LD_LIBRARY_PATH=${CMAKE_BINARY_DIR}/emulator)
-add_test(NAME cuda_hopper COMMAND ${emulated} $<TARGET_FILE:cuda_test>)
+add_test(NAME cuda_hopper COMMAND ${emulated} ISOLINE_EMULATED_GPUS=2 $<TARGET_FILE:cuda_test>)
 add_test(NAME cuda_ampere COMMAND ${emulated} ISOLINE_EMULATED_SM=80 $<TARGET_FILE:cuda_test>
                                   --gtest_filter=Models*Native*:TensorCores*)

@@ -32,7 +32,8 @@ struct Copy {
 struct Thread {
   fiber continuation;
   std::deque<Copy> copies;
-  uint32_t groups = 0;  // Committed so far.
+  uint32_t groups = 0;    // Committed so far.
+  bool is_early = false;  // The kernel before may still be running.
 };
 
 // A thread that stops hands over to the next lane. The last lane of a warp performs the warp's op
@@ -88,8 +89,11 @@ class Scheduler {
 
   std::byte* global(const void* pointer, uint32_t bytes, uint32_t alignment, const void* site) {
     const auto address = reinterpret_cast<uint64_t>(pointer);
-    std::byte* found = find_bytes(address, bytes);
+    std::byte* found = find_bytes(address, bytes, launch_->gpu);
     if (found == nullptr) fault("an access outside any allocation");
+    if (thread().is_early && is_written(address)) {
+      fault("a use of what kernels write, before waiting for the earlier ones");
+    }
     if ((address & (alignment - 1)) != 0) fault("a misaligned address");
     measure(false, site, address, bytes);
     return found;
@@ -130,7 +134,9 @@ class Scheduler {
     threads_[previous_].continuation = std::move(from);
     const FlushDenormals as_ftz;
     while (true) {
+      thread().is_early = launch_->starts_early;
       launch_->kernel->body(launch_->args);
+      if (thread().is_early) fault("an end before waiting for the earlier kernels");
       if (!thread().copies.empty()) fault("an asynchronous copy that is never waited for");
       stop(kAtEnd);
     }
@@ -153,6 +159,8 @@ Scheduler& scheduler = *new Scheduler;  // Never destroyed: a launch may be runn
 
 std::optional<std::string> run(const Launch& launch) { return scheduler.run(launch); }
 
+void wait_for_earlier_kernels() { scheduler.thread().is_early = false; }
+
 void barrier() { scheduler.stop(kAtBarrier); }
 
 Words4 warp_op(WarpOp op, const LaneInput& input) {
@@ -162,7 +170,15 @@ Words4 warp_op(WarpOp op, const LaneInput& input) {
   return scheduler.out[lane];
 }
 
-std::byte* global_at(const void* address, uint32_t bytes, uint32_t alignment) {
+std::byte* write_global(const void* address, uint32_t bytes, uint32_t alignment) {
+  std::byte* found = scheduler.global(address, bytes, alignment, __builtin_return_address(0));
+  if (scheduler.thread().is_early)
+    scheduler.fault("a store before waiting for the earlier kernels");
+  is_written(reinterpret_cast<uint64_t>(address)) = true;
+  return found;
+}
+
+const std::byte* read_global(const void* address, uint32_t bytes, uint32_t alignment) {
   return scheduler.global(address, bytes, alignment, __builtin_return_address(0));
 }
 
@@ -174,12 +190,8 @@ std::byte* write_shared(uint32_t offset, uint32_t bytes, uint32_t alignment) {
   return scheduler.touch(Access::kWrite, offset, bytes, alignment, __builtin_return_address(0));
 }
 
-void atomic_add_shared(uint32_t offset, uint64_t value) {
-  std::byte* word = scheduler.touch(Access::kAtomic, offset, sizeof value, sizeof value, nullptr);
-  uint64_t sum = 0;
-  std::memcpy(&sum, word, sizeof sum);
-  sum += value;
-  std::memcpy(word, &sum, sizeof sum);
+std::byte* update_shared(uint32_t offset, uint32_t bytes) {
+  return scheduler.touch(Access::kAtomic, offset, bytes, bytes, nullptr);
 }
 
 void copy_async(uint32_t offset, const void* from, uint32_t bytes) {

@@ -18,6 +18,8 @@ struct Launch {
   uint32_t shared_bytes = 0;
   const void* args = nullptr;
   backends::cuda::TensorCoreClass cores = backends::cuda::kHopperClass;
+  int gpu = 0;
+  bool starts_early = false;  // By dependent launch.
   // Blocks and warps then run last to first, which shows a result that depends on their order.
   bool is_reversed = false;
   Traffic* traffic = nullptr;  // Counting it is slow.
@@ -36,13 +38,15 @@ struct Running {
 };
 inline Running running;
 
+void wait_for_earlier_kernels();
 void barrier();
 Words4 warp_op(WarpOp op, const LaneInput& input);
 
-std::byte* global_at(const void* address, uint32_t bytes, uint32_t alignment);
+const std::byte* read_global(const void* address, uint32_t bytes, uint32_t alignment);
+std::byte* write_global(const void* address, uint32_t bytes, uint32_t alignment);
 const std::byte* read_shared(uint32_t offset, uint32_t bytes, uint32_t alignment);
 std::byte* write_shared(uint32_t offset, uint32_t bytes, uint32_t alignment);
-void atomic_add_shared(uint32_t offset, uint64_t value);
+std::byte* update_shared(uint32_t offset, uint32_t bytes);  // Atomically.
 
 // A copy arrives as late as it may: when its thread waits for it.
 void copy_async(uint32_t offset, const void* from, uint32_t bytes);

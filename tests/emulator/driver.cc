@@ -20,7 +20,9 @@
 using Task = std::function<CUresult()>;
 
 // NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
-struct CUctx_st {};
+struct CUctx_st {
+  int gpu;
+};
 struct CUmod_st {};
 struct CUfunc_st {
   const isoline::emulator::Kernel* kernel;
@@ -31,6 +33,7 @@ struct CUgraph_st {
 };
 struct CUgraphExec_st : CUgraph_st {};
 struct CUstream_st {
+  CUcontext context;
   std::deque<Task> tasks;
   size_t done = 0;
   std::unique_ptr<CUgraph_st> capture;
@@ -45,9 +48,9 @@ namespace {
 using namespace isoline::emulator;
 
 const Machine machine;
-const isoline::backends::cuda::TensorCoreClass cores = machine.cores();
 std::mutex mutex;
-CUctx_st context;
+std::map<int, CUctx_st> contexts;
+std::deque<CUstream_st> streams;  // Never freed, since an event may outlive its stream.
 CUmod_st module;
 thread_local CUcontext current = nullptr;
 CUresult lasting_error = CUDA_SUCCESS;
@@ -115,12 +118,22 @@ CUresult run_kernel(Launch launch, const std::vector<std::byte>& args) {
   return CUDA_SUCCESS;
 }
 
-// The list ends at its first invalid entry, so only that one decides whether there is a device 0.
-int first_visible_gpu() {
+// The list ends at its first invalid entry.
+std::vector<int> visible_gpus() {
+  std::vector<int> gpus;
   const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
-  int first = 0;
-  if (list != nullptr && !(std::istringstream(list) >> first)) return -1;
-  return first < machine.gpus ? first : -1;
+  for (int gpu = 0; list == nullptr && gpu < machine.gpus; ++gpu) gpus.push_back(gpu);
+  std::istringstream entries(list != nullptr ? list : "");
+  for (int gpu = 0; entries >> gpu && gpu >= 0 && gpu < machine.gpus; entries.ignore()) {
+    gpus.push_back(gpu);
+  }
+  return gpus;
+}
+
+// Work for a stream needs that stream's context.
+CUresult in_context_of(CUstream stream, const Task& call) {
+  return in_context(
+      [&] { return stream->context == current ? call() : CUDA_ERROR_INVALID_HANDLE; });
 }
 
 }  // namespace
@@ -133,7 +146,7 @@ CUresult cuDriverGetVersion(int* version) {
 }
 
 CUresult cuInit(unsigned /*flags*/) {
-  return first_visible_gpu() < 0 ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
+  return visible_gpus().empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
 }
 
 CUresult cuGetErrorString(CUresult error, const char** text) {
@@ -142,29 +155,42 @@ CUresult cuGetErrorString(CUresult error, const char** text) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGet(CUdevice* device, int ordinal) {
-  *device = ordinal;
-  return ordinal == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
-}
-
-CUresult cuDeviceGetName(char* name, int size, CUdevice /*device*/) {
-  std::snprintf(name, size, "emulated GPU %d (sm_%d)", first_visible_gpu(), machine.architecture);
+CUresult cuDeviceGetCount(int* count) {
+  *count = static_cast<int>(visible_gpus().size());
   return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  if (static_cast<size_t>(ordinal) >= visible_gpus().size()) return CUDA_ERROR_INVALID_DEVICE;
+  *device = visible_gpus()[ordinal];
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
+  std::snprintf(name, size, "emulated GPU %d (sm_%d)", device, machine.architecture_of(device));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  const int architecture = machine.architecture_of(device);
   switch (attribute) {
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = machine.architecture / 10; break;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = machine.architecture % 10; break;
+    case CU_DEVICE_ATTRIBUTE_INTEGRATED: *value = architecture == 121 ? 1 : 0; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = architecture / 10; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = architecture % 10; break;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = machine.multiprocessors; break;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
   return CUDA_SUCCESS;
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext* retained, CUdevice /*device*/) {
-  *retained = &context;
+CUresult cuDevicePrimaryCtxRetain(CUcontext* retained, CUdevice device) {
+  const std::lock_guard lock(mutex);
+  *retained = &contexts.try_emplace(device, CUctx_st{device}).first->second;
   return CUDA_SUCCESS;
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext /*peer*/, unsigned /*flags*/) {
+  return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;  // As between consumer cards. Copies still work.
 }
 
 CUresult cuCtxSetCurrent(CUcontext wanted) {
@@ -181,10 +207,11 @@ CUresult cuModuleLoadData(CUmodule* loaded, const void* image) {
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/, const char* name) {
-  static std::map<std::string, CUfunc_st> functions;
+  static std::map<std::pair<CUcontext, std::string>, CUfunc_st> functions;
   return in_context([&] {
     if (!Kernel::table().contains(name)) return CUDA_ERROR_NOT_FOUND;
-    *function = &functions.try_emplace(name, CUfunc_st{Kernel::table()[name]}).first->second;
+    *function =
+        &functions.try_emplace({current, name}, CUfunc_st{Kernel::table()[name]}).first->second;
     return CUDA_SUCCESS;
   });
 }
@@ -203,7 +230,7 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
   return in_context([&] {
     *total = machine.memory;
-    *free = machine.memory - bytes_in_use();
+    *free = machine.memory - bytes_in_use(current->gpu);
     return CUDA_SUCCESS;
   });
 }
@@ -211,8 +238,8 @@ CUresult cuMemGetInfo(size_t* free, size_t* total) {
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   return in_context([&] {
     if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
-    if (bytes > machine.memory - bytes_in_use()) return CUDA_ERROR_OUT_OF_MEMORY;
-    *address = allocate(bytes);
+    if (bytes > machine.memory - bytes_in_use(current->gpu)) return CUDA_ERROR_OUT_OF_MEMORY;
+    *address = allocate(bytes, current->gpu);
     return CUDA_SUCCESS;
   });
 }
@@ -242,42 +269,56 @@ CUresult cuMemFreeHost(void* memory) {
 
 // Pageable memory is staged before the call returns. Pinned memory is read when the copy runs.
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
-  return in_context([&] {
+  return in_context_of(stream, [&] {
+    const auto target = [=] { return find_bytes(to, bytes, stream->context->gpu); };
     if (is_pinned(from, bytes)) {
       return enqueue(stream, [=] {
-        return copy_bytes(find_bytes(to, bytes), is_pinned(from, bytes) ? from : nullptr, bytes);
+        return copy_bytes(target(), is_pinned(from, bytes) ? from : nullptr, bytes);
       });
     }
     return enqueue(stream, [=, staged = std::string(static_cast<const char*>(from), bytes)] {
-      return copy_bytes(find_bytes(to, bytes), staged.data(), bytes);
+      return copy_bytes(target(), staged.data(), bytes);
     });
   });
 }
 
 // NVIDIA says only that a copy to pageable memory might be synchronous.
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  return in_context([&] {
-    return enqueue(stream, [=] { return copy_bytes(to, find_bytes(from, bytes), bytes); });
+  return in_context_of(stream, [&] {
+    return enqueue(stream, [=] {
+      return copy_bytes(to, find_bytes(from, bytes, stream->context->gpu), bytes);
+    });
   });
 }
 
-CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  return in_context([&] {
-    return enqueue(
-        stream, [=] { return copy_bytes(find_bytes(to, bytes), find_bytes(from, bytes), bytes); });
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext target, CUdeviceptr from, CUcontext source,
+                           size_t bytes, CUstream stream) {
+  return in_context_of(stream, [&] {
+    return enqueue(stream, [=] {
+      return copy_bytes(find_bytes(to, bytes, target->gpu), find_bytes(from, bytes, source->gpu),
+                        bytes);
+    });
   });
 }
 
 CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
   return in_context([&] {
-    *stream = new CUstream_st;
+    *stream = &streams.emplace_back(CUstream_st{current});
     return CUDA_SUCCESS;
   });
 }
 
 // Its work is still done.
 CUresult cuStreamDestroy(CUstream stream) {
-  return in_context([&] { return finish(std::unique_ptr<CUstream_st>(stream).get()); });
+  return in_context([&] { return finish(stream); });
+}
+
+// It waits for what the event stands for now, whatever is recorded later.
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
+  return in_context_of(stream, [&] {
+    if (event->stream == nullptr) return CUDA_SUCCESS;
+    return enqueue(stream, [until = *event] { return run_until(until.stream, until.after); });
+  });
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
@@ -297,7 +338,7 @@ CUresult cuEventDestroy(CUevent event) {
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
-  return in_context([&] {
+  return in_context_of(stream, [&] {
     *event = {stream, stream->done + stream->tasks.size()};
     return CUDA_SUCCESS;
   });
@@ -309,19 +350,30 @@ CUresult cuEventSynchronize(CUevent event) {
   });
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                        unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                        CUstream stream, void** parameters, void** /*extra*/) {
-  return in_context([&] {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
+                          void** /*extra*/) {
+  return in_context_of(config->hStream, [&] {
     const Kernel& kernel = *function->kernel;
-    if (grid_x == 0 || grid_y == 0 || grid_y > 65'535 || grid_z * block_y * block_z != 1 ||
-        threads == 0 || threads % kWarpSize != 0 || threads > kernel.most_threads ||
-        shared_bytes > function->most_shared_bytes) {
+    const Launch launch{.kernel = &kernel,
+                        .grid_x = config->gridDimX,
+                        .grid_y = config->gridDimY,
+                        .threads = config->blockDimX,
+                        .shared_bytes = config->sharedMemBytes,
+                        .cores = machine.cores(current->gpu),
+                        .gpu = current->gpu,
+                        .starts_early = config->numAttrs > 0};
+    const bool knows_attributes =
+        config->numAttrs == 0 ||
+        (config->numAttrs == 1 && machine.architecture_of(launch.gpu) >= 90 &&
+         config->attrs[0].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+    if (launch.grid_x == 0 || launch.grid_y == 0 || launch.grid_y > 65'535 ||
+        config->gridDimZ * config->blockDimY * config->blockDimZ != 1 || launch.threads == 0 ||
+        launch.threads % kWarpSize != 0 || launch.threads > kernel.most_threads ||
+        launch.shared_bytes > function->most_shared_bytes || !knows_attributes) {
       return CUDA_ERROR_INVALID_VALUE;
     }
     const auto* first = static_cast<const std::byte*>(parameters[0]);
-    const Launch launch{&kernel, grid_x, grid_y, threads, shared_bytes, nullptr, cores};
-    return enqueue(stream, [launch, args = std::vector(first, first + kernel.args_bytes)] {
+    return enqueue(config->hStream, [launch, args = std::vector(first, first + kernel.args_bytes)] {
       return run_kernel(launch, args);
     });
   });

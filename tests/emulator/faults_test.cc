@@ -24,6 +24,8 @@ enum class Mistake : uint8_t {
   kBeyondSharedMemory,
   kDivergentBarrier,
   kDivergentMma,
+  kEarlyRead,
+  kEarlyStore,
   kWrongFragment,
   kNoSwizzle,
   kStridedStores,
@@ -62,6 +64,8 @@ void multiply(const Args& args) {
   const uint32_t lane = lane_index();
   fetch(0);
   commit_copies();
+  if (has(kEarlyRead)) sums[0] = load(args.sums);
+  if (!has(kEarlyStore)) kernels::wait_for_earlier_kernels();
   for (uint32_t stage = 0; stage < kStages; ++stage) {
     if (stage + 1 < kStages) fetch(stage + 1);
     commit_copies();
@@ -102,6 +106,7 @@ Outcome outcome_of(Mistake mistake, bool is_reversed = false) {
   const uint64_t input = allocate(2 * rows.size());
   const uint64_t output = allocate(sizeof(Floats4) * kThreads);
   std::memcpy(find_bytes(input, 0), rows.data(), 2 * rows.size());
+  is_written(output) = mistake != Mistake::kEarlyStore;  // As if by an earlier kernel.
   const Args args{mistake, std::bit_cast<std::byte*>(input), std::bit_cast<float*>(output)};
 
   Outcome outcome;
@@ -109,6 +114,7 @@ Outcome outcome_of(Mistake mistake, bool is_reversed = false) {
                        .threads = kThreads,
                        .shared_bytes = 2 * kStageBytes,
                        .args = &args,
+                       .starts_early = true,
                        .is_reversed = is_reversed,
                        .traffic = &outcome.traffic});
   const auto* sums = reinterpret_cast<const float*>(find_bytes(output, 0));
@@ -144,6 +150,8 @@ TEST(Emulator, NamesEachFaultWhicheverWarpRunsFirst) {
       {kOverread, "outside any allocation"},
       {kMisalignedRead, "a misaligned address"},
       {kBeyondSharedMemory, "beyond shared memory"},
+      {kEarlyRead, "what kernels write, before waiting"},
+      {kEarlyStore, "a store before waiting"},
       {kDivergentBarrier, "do not all reach a barrier"},
       {kDivergentMma, "do not all reach an instruction"}};
   for (const bool is_reversed : {false, true}) {

@@ -17,14 +17,19 @@ struct Machine {
     return text(name).empty() ? usual : std::stoi(text(name));
   }
 
-  backends::cuda::TensorCoreClass cores() const {
-    auto usual = architecture >= 90 ? backends::cuda::kHopperClass : backends::cuda::kAmpereClass;
-    usual.fraction_bits = number("FRACTION_BITS", usual.fraction_bits);
+  int architecture_of(int gpu) const { return gpu == 0 ? architecture : later_architecture; }
+
+  backends::cuda::TensorCoreClass cores(int gpu) const {
+    auto usual =
+        architecture_of(gpu) >= 90 ? backends::cuda::kHopperClass : backends::cuda::kAmpereClass;
+    usual.fraction_bits = fraction_bits > 0 ? fraction_bits : usual.fraction_bits;
     return usual;
   }
 
   int gpus = number("GPUS", 1);
   int architecture = number("SM", 90);
+  int later_architecture = number("LATER_SM", architecture);
+  int fraction_bits = number("FRACTION_BITS", 0);
   int cuda_version = number("CUDA", 13000);
   int multiprocessors = 4;
   size_t memory = static_cast<size_t>(number("MIB", 4096)) << 20U;

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <cstring>
+#include <map>
 #include <new>
 #include <vector>
 
@@ -16,11 +17,15 @@ constexpr size_t kLargestPoisoned = size_t{128} << 20U;
 struct Allocation {
   std::byte* data = nullptr;
   size_t bytes = 0;
+  int gpu = 0;
+  bool is_written = false;
+
+  size_t taken() const { return (bytes + 255) / 256 * 256; }
 };
 
 // Numbers are never reused, so a freed address stays invalid.
 std::vector<Allocation> allocations;
-size_t in_use = 0;
+std::map<int, size_t> in_use;
 
 Allocation* allocation_at(uint64_t address) {
   const uint64_t number = (address - kFirstAddress) / kSpacing;
@@ -29,13 +34,13 @@ Allocation* allocation_at(uint64_t address) {
 
 }  // namespace
 
-uint64_t allocate(size_t bytes) {
+uint64_t allocate(size_t bytes, int gpu) {
   void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (data == MAP_FAILED) throw std::bad_alloc();
   if (bytes <= kLargestPoisoned) std::memset(data, 0xFF, bytes);
-  allocations.push_back({static_cast<std::byte*>(data), bytes});
-  in_use += bytes;
+  allocations.push_back({static_cast<std::byte*>(data), bytes, gpu});
+  in_use[gpu] += allocations.back().taken();
   return kFirstAddress + (allocations.size() - 1) * kSpacing;
 }
 
@@ -43,17 +48,20 @@ bool release(uint64_t address) {
   Allocation* found = allocation_at(address);
   if (found == nullptr || found->data == nullptr || address % kSpacing != 0) return false;
   ::munmap(found->data, found->bytes);
-  in_use -= found->bytes;
+  in_use[found->gpu] -= found->taken();
   *found = {};
   return true;
 }
 
-size_t bytes_in_use() { return in_use; }
+size_t bytes_in_use(int gpu) { return in_use[gpu]; }
 
-std::byte* find_bytes(uint64_t address, size_t bytes) {
+bool& is_written(uint64_t address) { return allocation_at(address)->is_written; }
+
+std::byte* find_bytes(uint64_t address, size_t bytes, int gpu) {
   const Allocation* found = allocation_at(address);
   const size_t offset = address % kSpacing;
-  return found != nullptr && offset + bytes <= found->bytes ? found->data + offset : nullptr;
+  const bool is_inside = found != nullptr && found->gpu == gpu && offset + bytes <= found->bytes;
+  return is_inside ? found->data + offset : nullptr;
 }
 
 }  // namespace isoline::emulator

@@ -9,11 +9,13 @@
 namespace isoline::emulator {
 
 // New memory holds NaNs, unless it is very large.
-uint64_t allocate(size_t bytes);
+uint64_t allocate(size_t bytes, int gpu = 0);
 bool release(uint64_t address);
-size_t bytes_in_use();
+size_t bytes_in_use(int gpu);
 
-// Null unless all these bytes lie in one allocation.
-std::byte* find_bytes(uint64_t address, size_t bytes);
+// Null unless all these bytes lie in one allocation of that GPU.
+std::byte* find_bytes(uint64_t address, size_t bytes, int gpu = 0);
+// Whether any kernel has written to that allocation. It can be set.
+bool& is_written(uint64_t address);
 
 }  // namespace isoline::emulator

@@ -25,6 +25,7 @@ inline uint32_t block_x() { return emulator::running.block_x; }
 inline uint32_t block_y() { return emulator::running.block_y; }
 inline uint32_t grid_y() { return emulator::running.grid_y; }
 
+inline void wait_for_earlier_kernels() { emulator::wait_for_earlier_kernels(); }
 inline void barrier() { emulator::barrier(); }
 inline uint32_t shuffle_xor(uint32_t x, uint32_t mask) {
   return emulator::warp_op(emulator::WarpOp::kShuffle, {.a{x, mask}})[0];
@@ -33,12 +34,12 @@ inline uint32_t shuffle_xor(uint32_t x, uint32_t mask) {
 template <typename T>
 T load(const T* from) {
   T value;
-  std::memcpy(&value, emulator::global_at(from, sizeof value, alignof(T)), sizeof value);
+  std::memcpy(&value, emulator::read_global(from, sizeof value, alignof(T)), sizeof value);
   return value;
 }
 template <typename T>
 void store(T* to, T value) {
-  std::memcpy(emulator::global_at(to, sizeof value, alignof(T)), &value, sizeof value);
+  std::memcpy(emulator::write_global(to, sizeof value, alignof(T)), &value, sizeof value);
 }
 template <typename T>
 T load_shared(uint32_t offset) {
@@ -51,7 +52,10 @@ void store_shared(uint32_t offset, T value) {
   std::memcpy(emulator::write_shared(offset, sizeof value, alignof(T)), &value, sizeof value);
 }
 inline void atomic_add_shared(uint32_t offset, uint64_t value) {
-  emulator::atomic_add_shared(offset, value);
+  *reinterpret_cast<uint64_t*>(emulator::update_shared(offset, 8)) += value;
+}
+inline uint32_t atomic_increment_shared(uint32_t offset) {
+  return (*reinterpret_cast<uint32_t*>(emulator::update_shared(offset, 4)))++;
 }
 
 inline void copy_async(uint32_t offset, const void* from, uint32_t bytes) {

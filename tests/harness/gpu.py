@@ -1,12 +1,14 @@
 """The emulated GPU, for the program and through the driver's own interface."""
 
 import ctypes
+import struct
 
 from harness.program import BUILD
 
 EMULATOR = BUILD / "emulator"
 CUDA = ("--device", "cuda")
 PORTABLE = (*CUDA, "--numerics", "portable")
+UNCHECKED = ("--self-check", "off")  # For a second server of a model, since it is slow here.
 
 
 def emulated(**machine):
@@ -57,5 +59,5 @@ class Driver:
     def launch(self, kernel, blocks, threads, arguments):
         function = self.make("cuModuleGetFunction", self._module, kernel.encode())
         parameters = (ctypes.c_char_p * 1)(arguments)
-        shape = (blocks, 1, 1, threads, 1, 1, 0)
-        self.call("cuLaunchKernel", function, *shape, self.stream, parameters, None)
+        config = struct.pack("7I3P", blocks, 1, 1, threads, 1, 1, 0, self.stream.value, 0, 0)
+        self.call("cuLaunchKernelEx", config, function, parameters, None)

@@ -8,14 +8,6 @@
 namespace isoline::backends::cpu {
 namespace {
 
-size_t largest_top_k(const graph::Graph& graph) {
-  size_t most = 1;
-  for (const graph::Node& node : graph.nodes) {
-    if (const auto* route = node.as<graph::TopKRouter>()) most = std::max(most, route->top_k);
-  }
-  return most;
-}
-
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const graph::Graph& graph, const Options& options, const Precision& precision,

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "backends/cpu/panels.h"
-#include "backends/cpu/state_layout.h"
+#include "backends/interface/state_layout.h"
 #include "backends/interface/step.h"
 #include "base/memory.h"
 #include "base/thread_pool.h"
@@ -18,7 +18,7 @@ namespace isoline::backends::cpu {
 // A block may hold a part of a recurrent state instead.
 class PagedKvCache {
  public:
-  static_assert(kBlockTokens == kPanelWidth);
+  static_assert(kBlockTokens == kPanelWidth && StateLayout::kColumnUnit == kStateColumnUnit);
 
   struct Head {
     Panels keys;
@@ -30,8 +30,7 @@ class PagedKvCache {
     }
   };
 
-  // A recurrent state takes at most `state_blocks`, unless that is 0. Ranks share their block
-  // tables, so one with a large part of the state and few keys needs larger blocks, and not more.
+  // A recurrent state takes at most `state_blocks`, unless that is 0.
   PagedKvCache(const graph::Graph& graph, DType dtype, size_t blocks, size_t state_blocks)
       : layers_(graph.caches), dtype_(dtype) {
     size_t bytes = 0;
@@ -42,10 +41,7 @@ class PagedKvCache {
       heads_ += layers_[layer].heads;
       bytes += layers_[layer].heads * (head.keys.bytes() + head.values.bytes());
     }
-    states_ = StateLayout(graph.states, bytes);
-    while (state_blocks > 0 && states_.blocks() > state_blocks) {
-      states_ = StateLayout(graph.states, round_up(block_bytes() + block_bytes() / 32 + 1, 64));
-    }
+    states_ = StateLayout::within(graph.states, bytes, state_blocks);
     memory_ = PageBuffer(blocks * block_bytes());
     marks_ = PageBuffer(blocks * heads_ * sizeof(uint64_t));
   }

@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include "backends/cpu/state_layout.h"
+#include "backends/interface/state_layout.h"
 #include "support/agreement.h"
 #include "support/formats.h"
 #include "support/random_adapter.h"

@@ -15,17 +15,15 @@ class Allocator {
   explicit Allocator(const Stream* stream) : stream_(stream) {}
   Allocator(const Allocator&) = delete;
   Allocator& operator=(const Allocator&) = delete;
-  ~Allocator() {
-    if (stream_ != nullptr) stream_->drain();
-  }
+  ~Allocator();
 
   const Stream* stream() const { return stream_; }
   size_t bytes() const { return bytes_; }
 
-  std::byte* allocate(size_t bytes) {
-    bytes_ += bytes;
-    return stream_ != nullptr ? buffers_.emplace_back(stream_->gpu().allocate(bytes)).get()
-                              : nullptr;
+  std::byte* allocate(size_t bytes);
+  template <typename T>
+  T* allocate_array(size_t count) {
+    return reinterpret_cast<T*>(allocate(count * sizeof(T)));
   }
 
   // `count` elements that make() returns, padded with zeros.
@@ -41,13 +39,37 @@ class Allocator {
     return reinterpret_cast<const T*>(data);
   }
 
+  // What `work` would take.
+  static size_t count(const std::function<void(Allocator&)>& work);
+  // The next allocations, up to these bytes, share one of the driver's, which rounds each of its
+  // larger ones up to 2 MiB.
+  void reserve(size_t bytes);
+
+  // Puts off filling some memory, so that the parts of all matrices are read side by side.
+  void defer(size_t parts, std::function<void(size_t part)> fill);
+  void fill_deferred(ThreadPool& pool);
+
  private:
   const Stream* stream_;
   std::vector<Buffer> buffers_;
   size_t bytes_ = 0;
+  std::span<std::byte> reserved_;
+  std::vector<std::function<void(size_t)>> fills_;
+  std::vector<size_t> first_parts_{0};  // Of each of them, and then the end.
 };
 
 // For the kernels' arguments. The limits on models and steps keep every such size in range.
 constexpr uint32_t u32(size_t size) { return static_cast<uint32_t>(size); }
+
+// The same rows from this row and column on.
+inline Rows shifted(Rows rows, size_t row, size_t column = 0) {
+  if (rows.data != nullptr) rows.data += row * rows.stride + column * size_of(rows.type);
+  return rows;
+}
+
+// Rows start on a line of the L2 cache.
+constexpr uint32_t stride_for(size_t width, DType type) {
+  return u32(round_up(round_up(width, kColumnUnit) * size_of(type), 128));
+}
 
 }  // namespace isoline::backends::cuda

@@ -7,7 +7,7 @@ namespace {
 
 // Follows one input of attention back through the rotation and the norm that were fused before it.
 HeadsArgs::Part heads_of(const graph::Group& group, graph::ValueId value, size_t heads,
-                         Program& program, GroupLaunchers& out) {
+                         Program& program, Launchers& out) {
   HeadsArgs::Part part{.heads = u32(heads)};
   while (const graph::Node* node = group.producer(value)) {
     if (const auto* rope = node->as<graph::Rope>()) {
@@ -17,6 +17,7 @@ HeadsArgs::Part heads_of(const graph::Group& group, graph::ValueId value, size_t
     if (const auto* norm = node->as<graph::Norm>()) {
       part.gains =
           program.constants().constant(norm->weight.columns(), [&] { return norm->gains(); });
+      part.norm_node = u32(node->output);
       part.epsilon = norm->epsilon;
     }
     value = node->inputs[0];
@@ -25,14 +26,10 @@ HeadsArgs::Part heads_of(const graph::Group& group, graph::ValueId value, size_t
   return part;
 }
 
-Launcher heads_launcher(HeadsArgs args) {
+Launcher heads_launcher(const HeadsArgs& args) {
   const size_t heads = size_t{args.parts[0].heads} + args.parts[1].heads + args.parts[2].heads;
-  return [args, heads](const Stream& stream, const Bucket& bucket) mutable {
-    args.step = bucket.step;
-    stream.launch("heads",
-                  {bucket.tokens, ceil_div(heads, kHeadsPerBlock), size_t{kHeadsPerBlock} * 16},
-                  args);
-  };
+  return row_launcher("heads", graph::Axis::kTokens,
+                      {1, ceil_div(heads, kHeadsPerBlock), size_t{kHeadsPerBlock} * 16}, args);
 }
 
 Launcher attention_launcher(AttentionArgs args, bool uses_mma) {
@@ -56,15 +53,14 @@ Launcher attention_launcher(AttentionArgs args, bool uses_mma) {
 
 }  // namespace
 
-void lower_attention(const graph::Group& group, Program& program, GroupLaunchers& out) {
+void lower_attention(const graph::Group& group, Program& program, Launchers& out) {
   const graph::Node& node = *group.nodes.back();
   const auto& op = std::get<graph::Attention>(node.op);
   const graph::KvCache& cache = program.graph().caches[op.cache];
-  if (!op.causal || cache.head_size > kMaxHeadSize || cache.head_size % 2 != 0) {
-    refuse(op.causal ? fmt::format("heads of an odd size, or above {}", kMaxHeadSize)
-                     : "attention that is not causal",
-           &node);
+  if (cache.head_size > kMaxHeadSize || cache.head_size % 2 != 0) {
+    refuse(fmt::format("heads of an odd size, or above {}", kMaxHeadSize), node);
   }
+  if (op.window && !op.causal) refuse("a window that is not causal", node);
   const Precision& precision = program.precision();
   const auto by_head = [&](size_t heads, const auto& value_of) {
     return program.constants().constant(heads, [&] {
@@ -88,7 +84,7 @@ void lower_attention(const graph::Group& group, Program& program, GroupLaunchers
   heads.parts[0].scales = by_head(op.heads, [&](size_t /*head*/) { return op.scale; });
   heads.parts[1].scales = by_head(cache.heads, [&](size_t head) { return 1 / scales.key(head); });
   heads.parts[2].scales = by_head(cache.heads, [&](size_t head) { return 1 / scales.value(head); });
-  out.launchers.push_back(heads_launcher(heads));
+  out.push_back(heads_launcher(heads));
 
   const size_t partial_floats = kMaxPartialRows * cache.heads * (padded + kPartialExtraFloats);
   const AttentionArgs args{
@@ -99,14 +95,15 @@ void lower_attention(const graph::Group& group, Program& program, GroupLaunchers
       .kv_heads = u32(cache.heads),
       .group = u32(op.heads / cache.heads),
       .window = u32(std::min<size_t>(op.window.value_or(SIZE_MAX), INT32_MAX)),
+      .is_causal = op.causal,
       .key_scales = by_head(cache.heads, [&](size_t head) { return scales.key(head); }),
       .value_scales = by_head(cache.heads, [&](size_t head) { return scales.value(head); }),
       .partials = reinterpret_cast<float*>(program.scratch(partial_floats * sizeof(float))),
       .out = program.rows_of(node.output)};
-  out.launchers.push_back(attention_launcher(args, precision.uses_mma));
+  out.push_back(attention_launcher(args, precision.uses_mma));
 }
 
-void lower_rope(const graph::Node& node, Program& program, GroupLaunchers& out) {
+void lower_rope(const graph::Node& node, Program& program, Launchers& out) {
   const size_t size = std::get<graph::Rope>(node.op).head_size;
   const size_t heads = program.graph().values[node.output].width / size;
   const graph::Group alone{.nodes = {&node}};
@@ -114,7 +111,7 @@ void lower_rope(const graph::Node& node, Program& program, GroupLaunchers& out) 
                        .padded_size = u32(size),
                        .parts{heads_of(alone, node.output, heads, program, out)},
                        .queries = program.rows_of(node.output)};
-  out.launchers.push_back(heads_launcher(args));
+  out.push_back(heads_launcher(args));
 }
 
 }  // namespace isoline::backends::cuda

@@ -2,9 +2,9 @@
 
 #include <bit>
 
-#include "backends/cuda/device_sampler.h"
+#include "backends/cuda/device_adapter.h"
 #include "backends/cuda/probes.h"
-#include "backends/cuda/step_buffer.h"
+#include "backends/cuda/rank_exchange.h"
 #include "backends/cuda/variant_check.h"
 
 namespace isoline::backends::cuda {
@@ -12,26 +12,33 @@ namespace {
 
 // A longer step keeps the GPU busy for longer than it takes to launch its kernels one by one.
 constexpr size_t kMostTokensInAGraph = 256;
+constexpr size_t kMostGraphs = 256;
 
 Program count(const graph::Graph& graph, const BackendOptions& options, bool is_portable) {
-  if (options.adapter_rank > 0) refuse("LoRA adapters");
   ThreadPool idle(1);
-  return {graph, Precision(options, is_portable), options.capacity, nullptr, 0, idle};
+  return {graph, options, is_portable, {idle}};
 }
 
 class CudaBackend final : public Backend, Runner {
  public:
   CudaBackend(const graph::Graph& graph, const BackendOptions& options, const Settings& settings,
-              ThreadPool& pool)
+              ThreadPool& pool, Gpu& gpu, collective::Link* link)
       : settings_(settings),
-        stream_(Gpu::get(), settings.on_fault),
-        program_(graph, Precision(options, settings.is_portable), options.capacity, &stream_,
-                 count(graph, options, settings.is_portable).scratch_bytes(), pool),
-        steps_(program_, stream_),
+        stream_(gpu, settings.on_fault),
+        ranks_(link != nullptr
+                   ? std::make_unique<RankExchange>(stream_, *link, settings.ranks_share_process)
+                   : nullptr),
+        program_(graph, options, settings.is_portable,
+                 {pool, &stream_, count(graph, options, settings.is_portable).scratch_bytes(),
+                  ranks_.get()}),
+        steps_(program_),
         sampler_(stream_, {.logits = program_.rows_of(program_.graph().logits),
                            .vocabulary_size = u32(logits_width()),
                            .adjusted = program_.sampler_memory(),
                            .tokens = program_.sampled_tokens()}) {
+    for (size_t i = 0; i < program_.groups().size(); ++i) {
+      settings_.uses_graphs &= !program_.launchers(i).needs_host;
+    }
     stream_.wait();
   }
   CudaBackend(const CudaBackend&) = delete;
@@ -39,30 +46,39 @@ class CudaBackend final : public Backend, Runner {
   ~CudaBackend() override { stream_.drain(); }
 
   MatrixView run(const Step& step, const Observer& observer) override {
-    const auto read = [&](graph::ValueId id) {
-      const bool has_all = program_.graph().values[id].axis == graph::Axis::kTokens;
-      return read_value(program_, stream_, id, has_all ? step.tokens.size() : step.outputs.size());
-    };
     if (observer) {
       const Bucket bucket = begin(step);
+      const std::vector<bool> adapted = adapted_groups(bucket);
       for (size_t i = 0; i < program_.groups().size(); ++i) {
-        launch_group(i, bucket);
+        launch_group(i, adapted[i], bucket);
         stream_.wait();
-        observer({program_.graph(), program_.groups()[i], "cuda", read});
+        observer({program_.graph(), program_.groups()[i], "cuda",
+                  [&](graph::ValueId id) { return read(id, step); }});
       }
     } else {
       submit(step);
     }
-    logits_ = read(program_.graph().logits);
+    logits_ = read(program_.graph().logits, step);
     return logits_.view();
   }
 
   Runner* runner() override { return this; }
-  void check_kernel_variants() override {
-    check_tiles(program_, steps_, stream_);
-    check_split_decoding(program_, steps_, stream_);
-    check_sampler(program_, sampler_, stream_);
+  Matrix hidden(const Step& step) const override { return read(*program_.graph().hidden, step); }
+
+  std::shared_ptr<const LoadedAdapter> load(const graph::Adapter& adapter) const override {
+    if (program_.options().adapter_rank == 0) fail("the CUDA backend was not made for adapters");
+    return std::make_shared<DeviceAdapter>(program_, adapter);
   }
+
+  // A shard can neither sample nor run a step alone.
+  void check_kernel_variants() override {
+    check_tiles(program_, steps_);
+    check_split_decoding(program_, steps_);
+    if (ranks_) return;
+    check_sampler(program_, sampler_);
+    check_overlapped_launches(*this, program_.options().capacity);
+  }
+
   std::optional<Limits> measure_limits() override { return measure_gpu(stream_); }
 
   Rounding rounding() const override {
@@ -80,19 +96,31 @@ class CudaBackend final : public Backend, Runner {
 
  private:
   void submit(const Step& step) override {
-    const Bucket exact = begin(step);
-    if (exact.tokens == 0) return;
-    if (!settings_.uses_graphs || exact.tokens > kMostTokensInAGraph) return launch_all(exact);
+    Bucket bucket = begin(step);
+    if (bucket.tokens == 0) return;
+    const std::vector<bool> adapted = adapted_groups(bucket);
+    const auto launch_all = [&] {
+      for (size_t i = 0; i < adapted.size(); ++i) launch_group(i, adapted[i], bucket);
+    };
+    const bool replaces = std::ranges::any_of(bucket.adapters[0], [](const AdapterRun& run) {
+      return run.adapter != nullptr && run.adapter->replaces_matrices();
+    });
+    if (!settings_.uses_graphs || bucket.tokens > kMostTokensInAGraph || replaces) {
+      return launch_all();
+    }
+
     // The grids are those of the next powers of two, so a few graphs serve all steps.
-    const auto up = [](size_t size) { return size == 0 ? 0 : std::bit_ceil(size); };
-    Bucket bucket = exact;
-    bucket.tokens = up(exact.tokens);
-    bucket.outputs = up(exact.outputs);
+    for (size_t* size : {&bucket.tokens, &bucket.outputs, &bucket.chunks}) {
+      if (*size > 0) *size = std::bit_ceil(*size);
+    }
     bucket.tiles = std::max(4 * bucket.tokens, stream_.gpu().shape().multiprocessors / 4);
-    bucket.merges = exact.merges == 0 ? 0 : bucket.tokens;
-    if (std::exchange(graphs_step_, exact.step) != exact.step) graphs_.clear();
-    Graph& graph = graphs_[{bucket.tokens, bucket.outputs, bucket.merges}];
-    if (!graph) graph = stream_.capture([&] { launch_all(bucket); });
+    if (bucket.merges > 0) bucket.merges = bucket.tokens;
+    if (std::exchange(graphs_step_, bucket.step) != bucket.step || graphs_.size() == kMostGraphs) {
+      graphs_.clear();
+    }
+    Graph& graph =
+        graphs_[{{bucket.tokens, bucket.outputs, bucket.chunks, bucket.merges}, adapted}];
+    if (!graph) graph = stream_.capture(launch_all);
     stream_.launch(graph);
   }
 
@@ -102,27 +130,42 @@ class CudaBackend final : public Backend, Runner {
   Bucket begin(const Step& step) {
     for (const auto [from, to] : step.copies) {
       if (from == to) continue;
-      stream_.copy(program_.block_at(to), program_.block_at(from), program_.block_bytes());
+      stream_.copy_from(stream_.gpu(), program_.block_at(to), program_.block_at(from),
+                        program_.block_bytes());
     }
     Bucket bucket = steps_.upload(step);
     bucket.variant = settings_.variant;
     return bucket;
   }
 
-  void launch_group(size_t group, const Bucket& bucket) const {
-    for (const Launcher& launch : program_.launchers(group).launchers) launch(stream_, bucket);
+  std::vector<bool> adapted_groups(const Bucket& bucket) const {
+    std::vector<bool> adapted(program_.groups().size());
+    for (const auto& [rows, adapter] : bucket.adapters[0]) {
+      for (size_t i = 0; i < adapted.size() && adapter != nullptr; ++i) {
+        if (adapter->changes(i) && !program_.launchers(i).adapted.empty()) adapted[i] = true;
+      }
+    }
+    return adapted;
   }
-  void launch_all(const Bucket& bucket) const {
-    for (size_t i = 0; i < program_.groups().size(); ++i) launch_group(i, bucket);
+
+  void launch_group(size_t group, bool is_adapted, const Bucket& bucket) const {
+    const GroupLaunchers& all = program_.launchers(group);
+    for (const Launcher& launch : is_adapted ? all.adapted : all.launchers) launch(stream_, bucket);
+  }
+
+  Matrix read(graph::ValueId id, const Step& step) const {
+    const bool has_all = program_.graph().values[id].axis == graph::Axis::kTokens;
+    return read_value(program_, id, has_all ? step.tokens.size() : step.outputs.size());
   }
   size_t logits_width() const { return program_.graph().values[program_.graph().logits].width; }
 
   Settings settings_;
   Stream stream_;
+  std::unique_ptr<RankExchange> ranks_;
   Program program_;
   StepBuffer steps_;
   DeviceSampler sampler_;
-  std::map<std::array<size_t, 3>, Graph> graphs_;
+  std::map<std::pair<std::array<size_t, 4>, std::vector<bool>>, Graph> graphs_;
   const StepHeader* graphs_step_ = nullptr;  // The buffer that they read, which moves as it grows.
   Matrix logits_;
 };
@@ -134,8 +177,9 @@ Footprint footprint(const graph::Graph& graph, const BackendOptions& options, bo
 }
 
 std::unique_ptr<Backend> make_backend(const graph::Graph& graph, const BackendOptions& options,
-                                      const Settings& settings, ThreadPool& pool) {
-  return std::make_unique<CudaBackend>(graph, options, settings, pool);
+                                      const Settings& settings, ThreadPool& pool, Gpu& gpu,
+                                      collective::Link* link) {
+  return std::make_unique<CudaBackend>(graph, options, settings, pool, gpu, link);
 }
 
 }  // namespace isoline::backends::cuda

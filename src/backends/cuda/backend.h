@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/interface/device.h"
+#include "backends/cuda/gpu.h"
 
 // isoline's own kernels on an NVIDIA GPU. A sequence's logits depend on its tokens, the number
 // formats and the class of the tensor cores, and on nothing else here.
@@ -11,13 +11,15 @@ struct Settings {
   bool uses_graphs = true;
   std::optional<uint32_t> variant;  // Of every matmul's tiles, for tests and tuning.
   std::string arithmetic;           // See Rounding.
+  bool ranks_share_process = true;
   std::function<void(const std::string&)> on_fault;
 };
 
 Footprint footprint(const graph::Graph& graph, const BackendOptions& options, bool is_portable);
 
-// Loads the weights onto Gpu::get().
+// Loads the weights. `link` leads to the other ranks, if the graph is a shard.
 std::unique_ptr<Backend> make_backend(const graph::Graph& graph, const BackendOptions& options,
-                                      const Settings& settings, ThreadPool& pool);
+                                      const Settings& settings, ThreadPool& pool,
+                                      Gpu& gpu = Gpu::get(), collective::Link* link = nullptr);
 
 }  // namespace isoline::backends::cuda

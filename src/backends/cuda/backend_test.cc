@@ -7,11 +7,13 @@
 #include "backends/cuda/probes.h"
 #include "base/random.h"
 #include "graph/quantize.h"
-#include "support/agreement.h"
 #include "support/errors.h"
 #include "support/formats.h"
+#include "support/gpu_agreement.h"
 #include "support/property.h"
+#include "support/random_adapter.h"
 #include "support/tiny_decoder.h"
+#include "support/tiny_tower.h"
 #include "support/unfused_ops.h"
 
 namespace isoline::backends::cuda {
@@ -21,47 +23,6 @@ using namespace isoline::test;
 using ::testing::HasSubstr;
 
 constexpr std::array kAllTypes{DType::kBf16, DType::kF16, DType::kF32};
-
-BackendOptions options_for(DType dtype, size_t tokens, std::optional<DType> cache = {}) {
-  return {.dtype = dtype, .capacity{tokens, tokens, blocks_for(tokens)}, .cache = cache};
-}
-
-std::vector<uint32_t> bits_on_gpu(const graph::Graph& graph, const BackendOptions& options,
-                                  const Settings& settings, size_t chunk) {
-  ThreadPool pool(1);
-  const auto tokens = random_tokens(options.capacity.tokens, graph.vocabulary_size());
-  return test::bits_of(
-      logits_of(*make_backend(graph, options, settings, pool), tokens, chunk).values());
-}
-
-void expect_the_cpus_bits(const graph::Graph& graph, const BackendOptions& options, size_t chunk) {
-  ThreadPool pool(1);
-  const auto tokens = random_tokens(options.capacity.tokens, graph.vocabulary_size());
-  const auto cpu = cpu::make_backend(graph,
-                                     {options.dtype, options.capacity, cpu::select_kernels(),
-                                      options.cache, options.activation_bits},
-                                     pool);
-  const Matrix expected = logits_of(*cpu, tokens, tokens.size());
-  ASSERT_TRUE(std::isfinite(expected.values().back()));
-  EXPECT_TRUE(bits_on_gpu(graph, options, {.is_portable = true}, chunk) ==
-              test::bits_of(expected.values()))
-      << name_of(options.dtype);
-}
-
-// Each op is within its bound of the reference, and neither the chunks nor the tiles change a bit.
-void expect_sound_native_numerics(const graph::Graph& graph, const BackendOptions& options,
-                                  size_t chunk) {
-  ThreadPool pool(1);
-  const auto tokens = random_tokens(options.capacity.tokens, graph.vocabulary_size());
-  const auto backend = make_backend(graph, options, {}, pool);
-  EXPECT_EQ(verify::trace_drift(*backend, options.capacity, tokens, pool, nullptr).fault,
-            std::nullopt)
-      << name_of(options.dtype);
-  backend->check_kernel_variants();
-  EXPECT_TRUE(bits_on_gpu(graph, options, {.variant = 0}, chunk) ==
-              test::bits_of(logits_of(*backend, tokens, tokens.size()).values()))
-      << name_of(options.dtype);
-}
 
 struct Model {
   const char* name;
@@ -85,6 +46,15 @@ INSTANTIATE_TEST_SUITE_P(
         {"DeepMatmuls", {.intermediate = 2051, .layers = 1}, 9, 4},
         {"WindowOfOne", {.window = 1}, 20},
         {"WindowAcrossSegments", {.qk_norm = true, .window = 100}, 530, 21},
+        {"Experts", {.moe = {.experts = 5, .shared = true}}, 40},
+        {"ExpertsInWholeTiles",
+         {.hidden = 64, .layers = 1, .moe = {70, 4, 32, /*renormalize=*/false}},
+         10},
+        {"OneExpertForAll", {.layers = 1, .moe = {1, 1}}, 30},
+        {"GatedDeltaNet", {.gated_attention = true, .delta = {0b01}}, 70, 34},
+        {"WideGatedDeltaNet",
+         {.layers = 1, .delta = {0b1, 1, 2, 128, 270, 1, /*interleaved=*/true}},
+         20},
     }),
     [](const auto& each) { return each.param.name; });
 
@@ -92,43 +62,51 @@ TEST_P(Decoders, PortableNumericsGiveTheCpusBits) {
   Model model = GetParam();
   for (size_t i = 0; i < kAllTypes.size(); ++i) {
     model.shape.stored = kAllTypes[(i + model.tokens / 10) % kAllTypes.size()];
-    expect_the_cpus_bits(TinyDecoder::build(model.shape), options_for(kAllTypes[i], model.tokens),
-                         model.chunk);
+    const graph::Graph graph = TinyDecoder::build(model.shape);
+    expect_the_cpus_bits(graph, gpu_options(graph, kAllTypes[i], model.tokens), model.chunk);
   }
 }
 
 TEST_P(Decoders, NativeNumericsAreSound) {
   const graph::Graph graph = TinyDecoder::build(GetParam().shape);
   for (const DType dtype : {DType::kBf16, DType::kF16}) {
-    expect_sound_native_numerics(graph, options_for(dtype, GetParam().tokens), GetParam().chunk);
+    expect_sound_native_numerics(graph, gpu_options(graph, dtype, GetParam().tokens),
+                                 GetParam().chunk);
   }
 }
 
 class Formats : public ::testing::TestWithParam<Format> {
  protected:
-  const graph::Graph graph = with_formats(
-      TinyDecoder::build({.hidden = 70, .intermediate = 290, .layers = 1, .biases = true}),
-      {GetParam()});
+  const graph::Graph graph =
+      with_formats(TinyDecoder::build({.hidden = 70,
+                                       .intermediate = 290,
+                                       .layers = 1,
+                                       .biases = true,
+                                       .moe = {.experts = 3, .width = 40, .shared = true}}),
+                   {GetParam()});
 };
 
 INSTANTIATE_TEST_SUITE_P(All, Formats, ::testing::ValuesIn(kFormats),
                          [](const auto& each) { return each.param.name; });
 
 TEST_P(Formats, PortableNumericsGiveTheCpusBits) {
-  for (const DType dtype : kAllTypes) expect_the_cpus_bits(graph, options_for(dtype, 19), 17);
+  for (const DType dtype : kAllTypes)
+    expect_the_cpus_bits(graph, gpu_options(graph, dtype, 19), 17);
 }
 
 TEST_P(Formats, NativeNumericsAreSound) {
   for (const DType dtype : {DType::kBf16, DType::kF16}) {
-    expect_sound_native_numerics(graph, options_for(dtype, 11), 5);
+    expect_sound_native_numerics(graph, gpu_options(graph, dtype, 11), 5);
   }
 }
 
 TEST(MixedFormats, GiveTheCpusBitsAtAnyActivationBits) {
   for (size_t first = 0; first < kFormats.size(); first += 3) {
-    BackendOptions options = options_for(DType::kBf16, 5);
+    const graph::Graph graph =
+        with_formats(TinyDecoder::build({.moe = {.experts = 4, .shared = true}}), kFormats, first);
+    BackendOptions options = gpu_options(graph, DType::kBf16, 5);
     options.activation_bits = first % 2 == 0 ? 8 : 16;
-    expect_the_cpus_bits(with_formats(TinyDecoder::build({}), kFormats, first), options, 3);
+    expect_the_cpus_bits(graph, options, 3);
   }
 }
 
@@ -136,8 +114,9 @@ TEST(QuantizingAtLoad, GivesTheCpusBits) {
   for (const Code code : {Code::kUint4, Code::kUint8, Code::kE4m3}) {
     using enum checkpoint::Granularity;
     const graph::Recipe recipe{{code, code == Code::kE4m3 ? kChannel : kSmallGroup}, true};
-    const graph::Graph graph = graph::quantize(TinyDecoder::build({.tied = true}), recipe);
-    expect_the_cpus_bits(graph, options_for(DType::kBf16, 5), 3);
+    const graph::Graph graph =
+        graph::quantize(TinyDecoder::build({.tied = true, .moe = {.experts = 3}}), recipe);
+    expect_the_cpus_bits(graph, gpu_options(graph, DType::kBf16, 5), 3);
   }
 }
 
@@ -145,34 +124,90 @@ TEST(Fp8Cache, WorksInBothNumerics) {
   const graph::Graph graph = with_cache_scales(TinyDecoder::build({.layers = 1, .qk_norm = true}));
   for (const DType cache : {DType::kE4m3, DType::kE5m2}) {
     const DType dtype = cache == DType::kE4m3 ? DType::kBf16 : DType::kF16;
-    expect_the_cpus_bits(graph, options_for(dtype, 270, cache), 4);
-    expect_sound_native_numerics(graph, options_for(dtype, 270, cache), 29);
+    expect_the_cpus_bits(graph, gpu_options(graph, dtype, 270, cache), 4);
+    expect_sound_native_numerics(graph, gpu_options(graph, dtype, 270, cache), 29);
   }
 }
 
 TEST(GeneralOps, WorkInBothNumerics) {
-  const graph::Graph graph = graph_of_general_ops(/*with_experts=*/false);
-  for (const DType dtype : kAllTypes) expect_the_cpus_bits(graph, options_for(dtype, 9), 4);
-  expect_sound_native_numerics(graph, options_for(DType::kBf16, 9), 4);
+  const graph::Graph graph = graph_of_general_ops(/*with_experts=*/true);
+  for (const DType dtype : kAllTypes) expect_the_cpus_bits(graph, gpu_options(graph, dtype, 9), 4);
+  expect_sound_native_numerics(graph, gpu_options(graph, DType::kBf16, 9), 4);
 }
 
-// Sequences of any lengths share steps in any chunks, on scattered blocks that hold stale NaNs.
+TEST(Adapters, WorkInBothNumericsOnAnyFormat) {
+  const std::vector<AdapterShape> shapes{
+      {.rank = 5},
+      {.rank = 11, .gains = true, .stored = DType::kBf16},
+      {.rank = 2, .biases = true, .expert_stride = 2},
+      {.rank = 1, .weights = true, .stored = DType::kF16, .expert_stride = 3},
+      {.biases = true, .weights = true, .stored = DType::kBf16}};
+  const Shape shape{
+      .biases = true, .qk_norm = true, .moe = {.experts = 3, .shared = true}, .delta = {0b10}};
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    SCOPED_TRACE(i);
+    const graph::Graph graph = with_formats(TinyDecoder::build(shape), kFormats, 3 * i);
+    const graph::Adapter adapter = random_adapter(graph, shapes[i]);
+    for (const DType dtype : kAllTypes) {
+      expect_the_cpus_bits(graph, gpu_options(graph, dtype, 11), 10, &adapter);
+    }
+    expect_sound_native_numerics(graph, gpu_options(graph, kAllTypes[i % 2], 11), 3, &adapter);
+  }
+}
+
+TEST(Tower, GivesTheCpusBits) {
+  ThreadPool pool(1);
+  const graph::Graph tower = tiny_tower();
+  for (const auto& [dtype, side] : {std::pair(DType::kBf16, size_t{9}), {DType::kF32, 1}}) {
+    const BackendOptions options{dtype, PatchStep::capacity_for(tower, side * side)};
+    const auto bits = [&, side = side](const std::unique_ptr<Backend>& backend) {
+      return test::bits_of(features_of(*backend, tower, side, side).values());
+    };
+    EXPECT_TRUE(bits(make_backend(tower, options, {.is_portable = true}, pool)) ==
+                bits(cpu::make_device()->make_backend(tower, options, pool, nullptr)));
+  }
+}
+
+TEST(ExpertsOnTheHost, WorkInBothNumerics) {
+  const graph::Graph graph =
+      with_formats(TinyDecoder::build({.moe = {.experts = 4, .shared = true}}), kFormats);
+  const graph::Adapter adapter = random_adapter(graph, {.rank = 3, .expert_stride = 2});
+  for (const auto& [dtype, tokens] : {std::pair(DType::kBf16, size_t{260}), {DType::kF16, 7}}) {
+    BackendOptions options = gpu_options(graph, dtype, tokens);
+    options.host_expert_layers = dtype == DType::kBf16 ? 1 : 2;
+    EXPECT_GT(footprint(graph, options, /*is_portable=*/false).on_host, 0);
+    expect_the_cpus_bits(graph, options, 258, &adapter);
+    if (tokens < 10) expect_sound_native_numerics(graph, options, 4);
+  }
+}
+
+// Sequences of any lengths and adapters share steps in any chunks, on scattered blocks that hold
+// stale NaNs.
 TEST(Batching, ChangesNoBit) {
   constexpr size_t kSequences = 3;
-  constexpr size_t kBlocksEach = 5;
+  constexpr size_t kLongest = 290;
   ThreadPool pool(1);
-  const graph::Graph graph = TinyDecoder::build({.layers = 1, .poisoned = true});
-  const BackendOptions options{DType::kBf16, {900, 900, kSequences * kBlocksEach}};
+  const graph::Graph graph = TinyDecoder::build(
+      {.hidden = 21, .intermediate = 9, .poisoned = true, .moe = {.experts = 3}, .delta = {0b01}});
+  BackendOptions options = gpu_options(graph, DType::kBf16, kLongest);
+  const size_t state = options.capacity.state_blocks;
+  const size_t each = options.capacity.blocks;
+  options.capacity = {900, 900, kSequences * each, state};
   const auto backend = make_backend(graph, options, {}, pool);
   const auto alone = make_backend(graph, options, {.uses_graphs = false}, pool);
-  check_property(3, [&] {
-    logits_of(*backend, std::vector<TokenId>(900, kPoison), 900);
+  const std::array adapters{
+      random_adapter(graph, {.rank = 3}), graph::Adapter(),
+      random_adapter(graph, {.rank = 9, .weights = true, .expert_stride = 2})};
+  const std::vector<std::shared_ptr<const LoadedAdapter>> loaded{
+      backend->load(adapters[0]), {}, backend->load(adapters[2])};
+  logits_of(*backend, std::vector<TokenId>(900, kPoison), 900, state);
+  check_property(2, [&] {
     std::vector<std::vector<TokenId>> tokens;
     std::vector<std::vector<BlockId>> tables(kSequences);
     for (size_t i = 0; i < kSequences; ++i) {
-      tokens.push_back(random_tokens(pick(i == 0 ? 260 : 1, 290), graph.vocabulary_size(), i));
-      for (size_t j = kBlocksEach; j-- > 0;)
-        tables[i].push_back(static_cast<BlockId>(j * kSequences + i));
+      tokens.push_back(
+          random_tokens(i == 0 ? pick(260, kLongest) : pick(1, 80), graph.vocabulary_size(), i));
+      for (size_t j = each; j-- > 0;) tables[i].push_back(static_cast<BlockId>(j * kSequences + i));
     }
     std::vector<Matrix> logits(kSequences);
     for (bool goes_on = true; std::exchange(goes_on, false);) {
@@ -182,19 +217,52 @@ TEST(Batching, ChangesNoBit) {
         const size_t done = logits[i].rows();
         const size_t count =
             std::min(pick_from<size_t>({1, 1, 3, 40, 130}), tokens[i].size() - done);
-        if (count > 0) step.add(std::span(tokens[i]).subspan(done, count), done, tables[i], count);
+        if (count == 0) continue;
+        step.add(std::span(tokens[i]).subspan(done, count), done, tables[i], count, loaded[i].get())
+            .state = std::span(tables[i]).last(state);
         owners.insert(owners.end(), count, i);
-        goes_on |= count > 0;
+        goes_on = true;
       }
       const MatrixView rows = backend->run(step, {});
       for (size_t row = 0; row < rows.rows; ++row) logits[owners[row]].append(rows.row(row));
     }
     for (size_t i = 0; i < kSequences; ++i) {
+      const auto own = loaded[i] ? alone->load(adapters[i]) : nullptr;
       RC_ASSERT(std::isfinite(logits[i].values().back()));
       RC_ASSERT(test::bits_of(logits[i].values()) ==
-                test::bits_of(logits_of(*alone, tokens[i], 300).values()));
+                test::bits_of(logits_of(*alone, tokens[i], 300, state, own.get()).values()));
     }
   });
+}
+
+TEST(Snapshots, HoldTheStateAtTheirLength) {
+  ThreadPool pool(1);
+  const graph::Graph graph = TinyDecoder::build({.layers = 1, .delta = {0b1}});
+  BackendOptions options = gpu_options(graph, DType::kBf16, 50);
+  const size_t state = options.capacity.state_blocks;
+  options.capacity.blocks = 1 + 4 * state;
+  const auto backend = make_backend(graph, options, {}, pool);
+  std::vector<BlockId> blocks(options.capacity.blocks);
+  std::iota(blocks.begin(), blocks.end(), 0);
+  const std::vector<TokenId> tokens = random_tokens(50, graph.vocabulary_size());
+  std::vector<Snapshot> snapshots;
+  for (const size_t length : {2, 37, 49}) {
+    const auto own = std::span(blocks).subspan(1 + (1 + snapshots.size()) * state, state);
+    snapshots.push_back({length, {own.begin(), own.end()}});
+  }
+  const auto last_logits = [&](size_t first, std::span<const BlockId> from,
+                               std::span<const Snapshot> wanted) {
+    Step step;
+    Chunk& chunk = step.add(std::span(tokens).subspan(first), first, blocks, 1);
+    chunk.state = from;
+    chunk.snapshots = wanted;
+    return test::bits_of(backend->run(step, {}).row(0));
+  };
+  const std::vector<uint32_t> expected =
+      last_logits(0, std::span(blocks).subspan(1, state), snapshots);
+  for (const Snapshot& snapshot : snapshots) {
+    EXPECT_EQ(last_logits(snapshot.length, snapshot.blocks, {}), expected) << snapshot.length;
+  }
 }
 
 TEST(TensorCores, AreOfAKnownClass) { EXPECT_NE(probe_tensor_cores(Stream(Gpu::get())), nullptr); }
@@ -224,8 +292,9 @@ TEST(TensorCores, FollowTheirModelOnExtremeValues) {
 
 TEST(Footprint, IsWhatLoadingTakes) {
   ThreadPool pool(1);
-  const graph::Graph graph = with_formats(TinyDecoder::build({}), kFormats);
-  const BackendOptions options = options_for(DType::kBf16, 100);
+  const graph::Graph graph =
+      with_formats(TinyDecoder::build({.moe = {.experts = 3}, .delta = {0b1}}), kFormats);
+  const BackendOptions options = gpu_options(graph, DType::kBf16, 100);
   const Footprint planned = footprint(graph, options, /*is_portable=*/false);
   const size_t before = Gpu::get().memory().free;
   const auto backend = make_backend(graph, options, {}, pool);
@@ -233,18 +302,15 @@ TEST(Footprint, IsWhatLoadingTakes) {
   const size_t all =
       planned.weights + planned.workspace + options.capacity.blocks * planned.per_block;
   const size_t taken = before - Gpu::get().memory().free;
-  EXPECT_TRUE(Gpu::get().name().starts_with("emulated") ? taken == all
+  EXPECT_TRUE(Gpu::get().name().starts_with("emulated") ? round_up(all, 256) == taken
                                                         : taken <= all + 4 * kGranule);
 }
 
 TEST(Footprint, NamesWhatTheBackendCannotRun) {
   const auto refusal = [](const Shape& shape) {
-    return error_of(
-        [&] { footprint(TinyDecoder::build(shape), options_for(DType::kBf16, 8), false); });
+    return error_of([&] { footprint(TinyDecoder::build(shape), {DType::kBf16, {8, 8}}, false); });
   };
-  EXPECT_THAT(refusal({.moe = {.experts = 3}}),
-              HasSubstr("mixtures of experts yet (route at 0.route)"));
-  EXPECT_THAT(refusal({.delta = {0b1}}), HasSubstr("Gated DeltaNet"));
+  EXPECT_THAT(refusal({.delta = {.layers = 1, .key_size = 129}}), HasSubstr("keys above 128"));
   EXPECT_THAT(refusal({.head_size = 258}), HasSubstr("or above 256"));
 }
 

@@ -1,10 +1,14 @@
 #include "backends/cuda/device.h"
 
+#include <algorithm>
+
 #include "backends/cuda/backend.h"
+#include "backends/cuda/precision.h"
 #include "backends/cuda/probes.h"
-#include "backends/cuda/program.h"
 #include "base/environment.h"
+#include "base/machine.h"
 #include "base/strings.h"
+#include "collective/link.h"
 
 namespace isoline::backends::cuda {
 namespace {
@@ -14,51 +18,80 @@ class CudaDevice final : public Device {
   explicit CudaDevice(bool is_portable) : settings_{.is_portable = is_portable} {}
 
   DeviceTraits traits() const override {
-    return {.name = "cuda", .step_tokens = 4096, .memory_share = 0.9, .overlaps_steps = true};
+    return {.name = "cuda",
+            .shard_unit = kStripChannels,
+            .step_tokens = 4096,
+            .memory_share = 0.9,
+            .overlaps_steps = true};
   }
 
   Rounding rounding(const BackendOptions& options) const override {
-    return Precision(options, settings_.is_portable).rounding;
+    Precision precision(options, settings_.is_portable);
+    if (precision.uses_mma) precision.rounding.arithmetic = settings_.arithmetic;
+    return precision.rounding;
   }
 
   Footprint footprint(const graph::Graph& graph, const BackendOptions& options) const override {
     return cuda::footprint(graph, options, settings_.is_portable);
   }
 
+  // A machine's ranks take its GPUs in turn, and share them if there are too few.
   void open(const DeviceUse& use) override {
-    if (use.all_ranks > 1) refuse("several ranks");
-    const Stream stream(Gpu::get());
     settings_.on_fault = use.on_fault;
+    settings_.ranks_share_process = use.own_ranks == use.all_ranks;
     settings_.uses_graphs = environment({"ISOLINE_CUDA_GRAPHS"}) != "0";
     if (const std::optional<std::string> tile = environment({"ISOLINE_CUDA_TILE"})) {
       settings_.variant = parse_number<uint32_t>(*tile);
       if (!settings_.variant) fail("ISOLINE_CUDA_TILE must be a number, not '{}'", *tile);
     }
-    if (settings_.is_portable) return;
-    const TensorCoreClass* cores = probe_tensor_cores(stream);
-    if (cores == nullptr) {
-      fail(
-          "the tensor cores of the {} round in a way that isoline does not know; --numerics "
-          "portable does not depend on that",
-          stream.gpu().name());
+    const size_t visible = Gpu::count();
+    sharers_ = ceil_div(use.processes, visible);
+    for (size_t i = 0; i < std::min(use.own_ranks, visible); ++i) {
+      Gpu& gpu = Gpu::get((use.process + i) % visible);
+      if (!settings_.is_portable) probe(gpu);
+      for (const Gpu* other : gpus_) gpu.connect_to(*other);
+      gpus_.push_back(&gpu);
+    }
+  }
+
+  std::optional<DeviceMemory> memory() const override {
+    DeviceMemory least{.total = SIZE_MAX, .free = SIZE_MAX, .gpu = gpus_[0]->name()};
+    for (const Gpu* gpu : gpus_) {
+      DeviceMemory own = gpu->memory();
+      // With unified memory the driver counts the page cache as taken.
+      if (gpu->shares_host_memory()) own.free = std::min(own.total, available_memory());
+      // The driver takes more later: for kernels, for graphs, and to round allocations up.
+      least.free = std::min(least.free, own.free - std::min(own.free, own.total / 32));
+      least.total = std::min(least.total, own.total);
+      least.is_the_hosts |= gpu->shares_host_memory();
+    }
+    least.devices = gpus_.size();
+    least.total = least.total / sharers_ * gpus_.size();
+    least.free = least.free / sharers_ * gpus_.size();
+    return least;
+  }
+
+  std::unique_ptr<Backend> make_backend(const graph::Graph& graph, const BackendOptions& options,
+                                        ThreadPool& pool, collective::Link* link) override {
+    Gpu& gpu = *gpus_[link != nullptr ? link->rank() % gpus_.size() : 0];
+    return cuda::make_backend(graph, options, settings_, pool, gpu, link);
+  }
+
+ private:
+  void probe(Gpu& gpu) {
+    const TensorCoreClass* cores = probe_tensor_cores(Stream(gpu));
+    if (cores == nullptr || (!gpus_.empty() && settings_.arithmetic != cores->name)) {
+      fail("the tensor cores of the {} round {}; --numerics portable does not depend on that",
+           gpu.name(),
+           cores == nullptr ? "in a way that isoline does not know"
+                            : "otherwise than those of the " + gpus_[0]->name());
     }
     settings_.arithmetic = cores->name;
   }
 
-  // The driver takes more later: for kernels, for graphs, and to round allocations up.
-  std::optional<DeviceMemory> memory() const override {
-    DeviceMemory memory = Gpu::get().memory();
-    memory.free -= std::min(memory.free, memory.total / 32);
-    return memory;
-  }
-
-  std::unique_ptr<Backend> make_backend(const graph::Graph& graph, const BackendOptions& options,
-                                        ThreadPool& pool, collective::Link* /*link*/) override {
-    return cuda::make_backend(graph, options, settings_, pool);
-  }
-
- private:
   Settings settings_;
+  std::vector<Gpu*> gpus_;
+  size_t sharers_ = 1;  // Processes on each.
 };
 
 }  // namespace

@@ -11,11 +11,11 @@ namespace isoline::backends::cuda {
   X(cuInit) X(cuGetErrorString) X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute)        \
   X(cuDevicePrimaryCtxRetain) X(cuCtxSetCurrent) X(cuModuleLoadData) X(cuModuleGetFunction)      \
   X(cuFuncSetAttribute) X(cuMemGetInfo) X(cuMemAlloc) X(cuMemFree) X(cuMemAllocHost)             \
-  X(cuMemFreeHost) X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemcpyDtoDAsync)                \
+  X(cuMemFreeHost) X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemcpyPeerAsync)                \
   X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) X(cuEventCreate) X(cuEventDestroy) \
-  X(cuEventRecord) X(cuEventSynchronize) X(cuLaunchKernel) X(cuStreamBeginCapture)               \
+  X(cuEventRecord) X(cuEventSynchronize) X(cuLaunchKernelEx) X(cuStreamBeginCapture)             \
   X(cuStreamEndCapture) X(cuGraphInstantiateWithFlags) X(cuGraphDestroy) X(cuGraphExecDestroy)   \
-  X(cuGraphLaunch)
+  X(cuGraphLaunch) X(cuDeviceGetCount) X(cuCtxEnablePeerAccess) X(cuStreamWaitEvent)
 // clang-format on
 
 // NVIDIA's driver, loaded when first needed so that the program starts without one.

@@ -2,29 +2,45 @@
 
 #include <array>
 
+#include "base/environment.h"
 #include "base/memory.h"
 
 extern "C" const unsigned char isoline_fatbin[];  // NOLINT(readability-identifier-naming)
 
 namespace isoline::backends::cuda {
+namespace {
 
-Gpu& Gpu::get() {
-  static Gpu gpu;
-  return gpu;
+void check(CUresult result, std::string_view action) {
+  if (result != CUDA_SUCCESS) fail("cannot {}: {}", action, Driver::get().describe(result));
 }
 
-Gpu::Gpu() {
-  constexpr int kOldestArchitecture = 8;
-  const CUresult started = driver_.cuInit(0);
+}  // namespace
+
+size_t Gpu::count() {
+  const CUresult started = Driver::get().cuInit(0);
   if (started == CUDA_ERROR_NO_DEVICE) {
     const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
     if (visible == nullptr) fail("NVIDIA's driver finds no GPU");
     fail("CUDA_VISIBLE_DEVICES is '{}', which leaves no GPU visible", visible);
   }
   check(started, "start NVIDIA's driver");
+  int visible = 0;
+  check(Driver::get().cuDeviceGetCount(&visible), "count the GPUs");
+  return visible;
+}
 
+Gpu& Gpu::get(size_t index) {
+  static std::mutex mutex;
+  static std::map<size_t, Gpu> all;
+  const std::lock_guard lock(mutex);
+  return all.try_emplace(index, index).first->second;
+}
+
+Gpu::Gpu(size_t index) {
+  constexpr int kOldestArchitecture = 8;
+  if (index >= count()) fail("there is no GPU {}", index);
   CUdevice device = 0;
-  check(driver_.cuDeviceGet(&device, 0), "find a GPU");
+  check(driver_.cuDeviceGet(&device, static_cast<int>(index)), "find a GPU");
   std::array<char, 256> name{};
   check(driver_.cuDeviceGetName(name.data(), name.size(), device), "name the GPU");
   name_ = name.data();
@@ -43,6 +59,10 @@ Gpu::Gpu() {
   }
   shape_.architecture = 10 * major + minor;
   shape_.multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  shares_host_memory_ = attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0;
+  // Others run code that was compiled for sm_80, which cannot wait for the kernel before it.
+  overlaps_kernels_ =
+      (shape_.architecture == 90 || major == 12) && environment({"ISOLINE_CUDA_OVERLAP"}) != "0";
   check(driver_.cuDevicePrimaryCtxRetain(&context_, device), "open the " + name_);
   check(driver().cuModuleLoadData(&module_, isoline_fatbin), "load the kernels for the " + name_);
 }
@@ -52,8 +72,10 @@ const Driver& Gpu::driver() const {
   return driver_;
 }
 
-void Gpu::check(CUresult result, std::string_view action) const {
-  if (result != CUDA_SUCCESS) fail("cannot {}: {}", action, driver_.describe(result));
+// If this is refused, the driver takes copies through the host.
+void Gpu::connect_to(const Gpu& other) const {
+  driver().cuCtxEnablePeerAccess(other.context_, 0);
+  other.driver().cuCtxEnablePeerAccess(context_, 0);
 }
 
 DeviceMemory Gpu::memory() const {

@@ -13,17 +13,25 @@ namespace isoline::backends::cuda {
 
 using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
-// The first visible GPU, with isoline's kernels loaded. Any thread may use it.
+// A GPU, with isoline's kernels loaded. Any thread may use it.
 class Gpu {
  public:
-  // Fails, with the cause and the way out, if it cannot be used.
-  static Gpu& get();
+  // Of those that are visible. Both fail, with the cause and the way out, if none can be used.
+  static size_t count();
+  static Gpu& get(size_t index = 0);
+  explicit Gpu(size_t index);
 
   // The driver, with this GPU current on the calling thread.
   const Driver& driver() const;
   const std::string& name() const { return name_; }
   const GpuShape& shape() const { return shape_; }
+  CUcontext context() const { return context_; }
   DeviceMemory memory() const;
+  bool shares_host_memory() const { return shares_host_memory_; }
+  // Whether a kernel may start before the one before it has ended.
+  bool overlaps_kernels() const { return overlaps_kernels_; }
+  // Lets copies between the two go directly, where the hardware allows it.
+  void connect_to(const Gpu& other) const;
 
   // Freeing either kind does not wait for the work that uses it.
   Buffer allocate(size_t bytes) const;
@@ -31,12 +39,11 @@ class Gpu {
   CUfunction kernel(const std::string& name, size_t shared_bytes);
 
  private:
-  Gpu();
-  void check(CUresult result, std::string_view action) const;
-
   const Driver& driver_ = Driver::get();
   std::string name_;
   GpuShape shape_;
+  bool shares_host_memory_ = false;
+  bool overlaps_kernels_ = false;
   CUcontext context_ = nullptr;
   CUmodule module_ = nullptr;
   std::mutex mutex_;

@@ -109,7 +109,7 @@ void write_plain(const graph::Weight& weight, DType dtype, Range channels, const
 }
 
 void write_quantized(const graph::Weight& weight, const QuantBlocks& blocks, Range channels,
-                     const StripWriter& out, std::span<float> factors) {
+                     const StripWriter& out, std::vector<float>& factors) {
   const checkpoint::QuantizedRows rows =
       weight.read_codes(checkpoint::consecutive_rows(channels.first, channels.count));
   const checkpoint::Quantization& format = *weight.quantization();
@@ -117,43 +117,86 @@ void write_quantized(const graph::Weight& weight, const QuantBlocks& blocks, Ran
     out.write_codes(i, &rows.codes[i * weight.columns()], blocks);
     out.write_scales(i, rows.scales.row(i),
                      format.has_zeros ? &rows.zeros[i * rows.scales.columns()] : nullptr);
-    if (format.has_factors) factors[channels.first + i] = rows.factors[i] / rows.divisor;
+    if (format.has_factors) factors.push_back(rows.factors[i] / rows.divisor);
   }
+}
+
+// Integer experts quantize their inputs each in its own way, so only their layouts must agree.
+bool share_a_launch(const PackedMatrix* a, const PackedMatrix& b) {
+  if (a == nullptr || a->layout != b.layout || a->places != b.places) return false;
+  return takes_integers(b.layout.kind) || a->stacks_with(b);
 }
 
 }  // namespace
 
 PackedMatrix::PackedMatrix(const graph::Weight& weight, const Precision& precision,
-                           Allocator& allocator, ThreadPool& pool)
+                           Allocator& allocator)
     : places(u32(weight.columns())) {
   const std::optional<checkpoint::Quantization>& format = weight.quantization();
   const DType dtype = precision.rounding.weights.value_or(weight.dtype());
   if (format) {
     blocks.emplace(*format, weight.columns());
     places = u32(blocks->places);
-    if (!blocks->order.empty()) columns = allocator.constant(places, [&] { return blocks->order; });
-    if (blocks->factors) {
-      column_factors = allocator.constant(weight.columns(), [&] { return blocks->factors->get(); });
+    if (!blocks->order.empty()) {
+      strips.columns = allocator.constant(places, [&] { return blocks->order; });
     }
+  }
+  const Stream* stream = allocator.stream();
+  const auto upload = [stream](float* to, const std::vector<float>& values) {
+    stream->upload(reinterpret_cast<std::byte*>(to), std::as_bytes(std::span(values)));
+  };
+  if (format && blocks->factors) {
+    auto* factors = allocator.allocate_array<float>(weight.columns());
+    strips.column_factors = factors;
+    allocator.defer(1, [=, this](size_t /*part*/) { upload(factors, blocks->factors->get()); });
   }
   layout = format ? quantized_layout(*format, *blocks) : plain_layout(dtype, weight.columns());
   strips.strip_count = u32(ceil_div(weight.rows(), kStripChannels));
   std::byte* data = allocator.allocate(strips.strip_count * layout.strip_bytes());
   strips.strips = data;
 
-  std::vector<float> factors(format && format->has_factors ? weight.rows() : 0);
-  const size_t parts = allocator.stream() != nullptr ? ceil_div(weight.rows(), kChannelsAtOnce) : 0;
-  pool.for_each(parts, [&](size_t part, size_t /*thread*/) {
+  float* all_factors = nullptr;
+  if (format && format->has_factors) {
+    all_factors = allocator.allocate_array<float>(round_up(weight.rows(), kStripChannels));
+    strips.factors = all_factors;
+  }
+
+  allocator.defer(ceil_div(weight.rows(), kChannelsAtOnce), [=, this](size_t part) {
     const size_t first = part * kChannelsAtOnce;
     const Range channels{first, std::min(kChannelsAtOnce, weight.rows() - first)};
     std::vector<std::byte> bytes(ceil_div(channels.count, kStripChannels) * layout.strip_bytes());
     const StripWriter writer(layout, bytes.data());
-    format ? write_quantized(weight, *blocks, channels, writer, factors)
+    std::vector<float> factors;
+    blocks ? write_quantized(weight, *blocks, channels, writer, factors)
            : write_plain(weight, dtype, channels, writer);
-    allocator.stream()->upload(data + first / kStripChannels * layout.strip_bytes(), bytes);
+    stream->upload(data + first / kStripChannels * layout.strip_bytes(), bytes);
+    factors.resize(round_up(factors.size(), kStripChannels));
+    if (all_factors != nullptr) upload(all_factors + first, factors);
   });
-  if (!factors.empty())
-    strips.factors = allocator.constant(factors.size(), [&] { return factors; });
+}
+
+std::vector<size_t> one_of_each_format(const Matrices& matrices) {
+  std::vector<size_t> found;
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    const auto is_alike = [&](size_t known) {
+      return share_a_launch(matrices[i], *matrices[known]);
+    };
+    if (matrices[i] != nullptr && std::ranges::none_of(found, is_alike)) found.push_back(i);
+  }
+  return found;
+}
+
+MatrixBank make_bank(const Matrices& matrices, const Matrices& formats, size_t expert,
+                     Allocator& allocator) {
+  if (matrices.size() == 1) return {matrices[0]->strips};
+  const auto members = [&] {
+    std::vector<StripMatrix> all(matrices.size());
+    for (size_t i = 0; i < all.size(); ++i) {
+      if (share_a_launch(formats[i], *formats[expert])) all[i] = matrices[i]->strips;
+    }
+    return all;
+  };
+  return {matrices[expert]->strips, allocator.constant(matrices.size(), members)};
 }
 
 }  // namespace isoline::backends::cuda

@@ -7,9 +7,8 @@ namespace isoline::backends::cuda {
 
 // A matrix on the GPU in its stored width, as the strips of gemm_args.h.
 struct PackedMatrix {
-  // Streams it from the checkpoint, a few strips at a time on each of the pool's threads.
-  PackedMatrix(const graph::Weight& weight, const Precision& precision, Allocator& allocator,
-               ThreadPool& pool);
+  // Allocator::fill_deferred streams it from the checkpoint, and it must not move until then.
+  PackedMatrix(const graph::Weight& weight, const Precision& precision, Allocator& allocator);
 
   // Whether one launch can multiply the same prepared activations by both.
   bool stacks_with(const PackedMatrix& other) const {
@@ -20,8 +19,15 @@ struct PackedMatrix {
   MatrixLayout layout;
   StripMatrix strips;
   uint32_t places;
-  const uint32_t* columns = nullptr;  // Of each place, unless that is the place itself.
-  const float* column_factors = nullptr;
 };
+
+// A linear's matrix, or one for each expert. Null for an expert that has none.
+using Matrices = std::vector<const PackedMatrix*>;
+
+// Experts of several formats take a launch for each. Gives one expert of each format.
+std::vector<size_t> one_of_each_format(const Matrices& matrices);
+// Of those experts whose matrix among `formats` has the format of that expert's.
+MatrixBank make_bank(const Matrices& matrices, const Matrices& formats, size_t expert,
+                     Allocator& allocator);
 
 }  // namespace isoline::backends::cuda

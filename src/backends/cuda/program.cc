@@ -1,5 +1,7 @@
 #include "backends/cuda/program.h"
 
+#include "backends/cpu/device.h"
+#include "backends/cuda/kernels/matmul_args.h"
 #include "graph/select_early.h"
 
 namespace isoline::backends::cuda {
@@ -7,67 +9,91 @@ namespace {
 
 static_assert(kCacheBlockTokens == kBlockTokens);
 static_assert(kNoIndex == QuantBlocks::kPadding);
-
-// Rows start on a line of the L2 cache.
-uint32_t stride_for(size_t width, DType type) {
-  return u32(round_up(round_up(width, kColumnUnit) * size_of(type), 128));
-}
+static_assert(kStateThreads == StateLayout::kPieceColumns);
 
 size_t cache_row_bytes(const graph::KvCache& cache, DType type) {
   return round_up(cache.head_size, kColumnUnit) * size_of(type);
 }
 
-// Null for an op that has kernels.
-const char* missing_feature(const graph::Op& op) {
+GroupLaunchers lower(const graph::Group& group, Program& program) {
   using namespace graph;
-  if (is_one_of<TopKRouter, Dispatch, Combine>(op)) return "mixtures of experts";
-  if (is_one_of<Convolution, GatedDelta>(op)) return "Gated DeltaNet";
-  if (is_one_of<Input, Inject, PatchMerge, Concat>(op)) return "images, video or an MTP head";
-  if (is_one_of<AllGather>(op)) return "several ranks";
-  return nullptr;
+  const Node& first = *group.nodes[0];
+  GroupLaunchers out;
+  program.start_scratch_over();
+  if (program.options().keeps_on_host(first)) {
+    lower_host_experts(group, program, out);
+  } else if (is_one_of<Linear, Dispatch, Combine>(first.op)) {
+    lower_matmuls(group, program, out);
+  } else if (group.pattern == Group::Pattern::kAttention) {
+    lower_attention(group, program, out.launchers);
+  } else if (is_one_of<Convolution, GatedDelta>(group.nodes.back()->op)) {
+    lower_recurrence(group, program, out.launchers);
+  } else if (is_one_of<AllGather>(first.op)) {
+    lower_all_gather(first, program, out.launchers);
+    out.needs_host = true;
+  } else {
+    lower_row_op(first, program, out.launchers);
+  }
+  return out;
 }
 
 }  // namespace
 
-void refuse(std::string_view feature, const graph::Node* node) {
-  fail("the CUDA backend does not run {} yet{}; use --device cpu", feature,
-       node != nullptr ? fmt::format(" ({} at {})", graph::name_of(node->op), node->name) : "");
+void refuse(std::string_view feature, const graph::Node& node) {
+  fail("the CUDA backend does not run {} ({} at {}); use --device cpu", feature,
+       graph::name_of(node.op), node.name);
 }
 
-Program::Program(const graph::Graph& graph, const Precision& precision, const Capacity& capacity,
-                 const Stream* stream, size_t scratch_bytes, ThreadPool& pool)
+Program::Program(const graph::Graph& graph, const BackendOptions& options, bool is_portable,
+                 const Site& site)
     : graph_(graph::select_early(graph)),
       groups_(graph::fuse(graph_)),
-      precision_(precision),
-      capacity_(capacity),
-      pool_(pool),
-      weights_(stream),
-      workspace_(stream),
-      scratch_(workspace_.allocate(scratch_bytes)),
-      sampled_tokens_(
-          reinterpret_cast<int32_t*>(workspace_.allocate(capacity.outputs * sizeof(int32_t)))) {
-  for (const graph::Node& node : graph_.nodes) {
-    if (const char* feature = missing_feature(node.op)) refuse(feature, &node);
-    const auto* attention = node.as<graph::Attention>();
-    if (attention == nullptr) continue;
-    // All layers share one list of query tiles.
-    const size_t group = attention->heads / graph_.caches[attention->cache].heads;
-    if (queries_per_key_ == 0) queries_per_key_ = group;
-    if (group != queries_per_key_) refuse("layers that group their heads differently", &node);
-  }
+      options_(options),
+      precision_(options, is_portable),
+      site_(site),
+      weights_(site.stream),
+      workspace_(site.stream),
+      scratch_(workspace_.allocate(site.scratch_bytes)),
+      sampled_tokens_(workspace_.allocate_array<int32_t>(options.capacity.outputs)) {
+  largest_top_k_ = graph::largest_top_k(graph_);
+  survey();
   plan_activations();
   plan_cache();
-  for (const graph::Group& group : groups_) launchers_.push_back(lower(group));
+  for (const graph::Group& group : groups_) launchers_.push_back(lower(group, *this));
+  weights_.fill_deferred(site.pool);
+}
+
+void Program::survey() {
+  size_t experts = 0;
+  for (const graph::Node& node : graph_.nodes) {
+    if (const auto* attention = node.as<graph::Attention>()) {
+      // All layers share one list of query tiles.
+      const size_t group = attention->heads / graph_.caches[attention->cache].heads;
+      if (queries_per_key_ == 0) queries_per_key_ = group;
+      if (group != queries_per_key_) refuse("layers that group their heads differently", node);
+    }
+    if (const size_t count = experts_of(node.op).size(); count > 0) {
+      if (count > kMaxExperts) refuse(fmt::format("more than {} experts", kMaxExperts), node);
+      experts = std::max(experts, count);
+    }
+  }
+  if (experts == 0) return;
+  sorted_ = {workspace_.allocate_array<ExpertSpan>(experts),
+             workspace_.allocate_array<uint32_t>(options_.capacity.tokens * largest_top_k_)};
 }
 
 Footprint Program::footprint() const {
+  const size_t cache = round_up(options_.capacity.blocks * block_bytes(), 256);
   return {.weights = weights_.bytes(),
-          .workspace = workspace_.bytes() - capacity_.blocks * block_bytes_ + scratch_needed_,
-          .per_block = std::max<size_t>(block_bytes_, 1)};
+          .workspace = workspace_.bytes() - cache + scratch_needed_,
+          .per_block = std::max<size_t>(block_bytes(), 1),
+          .state_blocks = states_.blocks(),
+          .on_host = host_bytes_};
 }
 
 size_t Program::most_rows(graph::ValueId value) const {
-  return graph_.values[value].axis == graph::Axis::kTokens ? capacity_.tokens : capacity_.outputs;
+  const Capacity& capacity = options_.capacity;
+  return graph_.values[value].axis == graph::Axis::kTokens ? capacity.tokens : capacity.outputs;
 }
 
 // A value that only feeds matmuls is stored rounded, ready for them.
@@ -75,9 +101,15 @@ void Program::plan_activations() {
   const auto readers = graph::readers_of(graph_);
   const std::map<graph::ValueId, size_t> buffer_of = graph::assign_buffers(graph_, groups_);
   values_.resize(graph_.values.size());
+  for (const graph::Node& node : graph_.nodes) {
+    const auto* gather = node.as<graph::AllGather>();
+    if (gather != nullptr ? gather->feeds_matmuls
+                          : graph::only_feeds_matmuls(node.output, readers[node.output])) {
+      values_[node.output] = precision_.operand_format();
+    }
+  }
   std::vector<size_t> sizes;
   for (const auto& [id, buffer] : buffer_of) {
-    if (graph::only_feeds_matmuls(id, readers[id])) values_[id] = precision_.operand_format();
     values_[id].stride = stride_for(graph_.values[id].width, values_[id].type);
     sizes.resize(std::max(sizes.size(), buffer + 1));
     sizes[buffer] = std::max(sizes[buffer], most_rows(id) * values_[id].stride);
@@ -88,40 +120,56 @@ void Program::plan_activations() {
   for (const auto& [id, buffer] : buffer_of) values_[id].data = buffers[buffer];
 
   sampler_memory_ = values_[graph_.logits];
-  sampler_memory_.data = workspace_.allocate(capacity_.outputs * sampler_memory_.stride);
+  sampler_memory_.data = workspace_.allocate(options_.capacity.outputs * sampler_memory_.stride);
+  features_.stride = u32(graph::feature_width(graph_) * sizeof(float));
+  features_.data = workspace_.allocate(options_.capacity.tokens * features_.stride);
 }
 
 void Program::plan_cache() {
+  size_t bytes = 0;
   for (const graph::KvCache& cache : graph_.caches) {
-    layer_offsets_.push_back(block_bytes_);
-    block_bytes_ +=
-        2 * cache.heads * kBlockTokens * cache_row_bytes(cache, precision_.rounding.cache);
+    layer_offsets_.push_back(bytes);
+    bytes += 2 * cache.heads * kBlockTokens * cache_row_bytes(cache, precision_.rounding.cache);
   }
-  cache_ = workspace_.allocate(capacity_.blocks * block_bytes_);
+  states_ = StateLayout::within(graph_.states, bytes, options_.capacity.state_blocks);
+  cache_ = workspace_.allocate(options_.capacity.blocks * block_bytes());
 }
 
 CacheLayer Program::cache_layer(size_t index) const {
   const DType type = precision_.rounding.cache;
-  return {cache_ != nullptr ? cache_ + layer_offsets_[index] : nullptr, block_bytes_,
+  return {cache_ != nullptr ? cache_ + layer_offsets_[index] : nullptr, block_bytes(),
           u32(cache_row_bytes(graph_.caches[index], type)), type};
 }
 
-GroupLaunchers Program::lower(const graph::Group& group) {
-  using enum graph::Group::Pattern;
-  scratch_used_ = 0;
-  GroupLaunchers out;
-  if (group.pattern == kAttention) {
-    lower_attention(group, *this, out);
-  } else if (group.pattern == kSingle) {
-    lower_row_op(*group.nodes[0], *this, out);
-  } else {
-    lower_linears(group, *this, out);
+StateArgs Program::state_layer(size_t index) {
+  std::vector<StatePiece> pieces;
+  for (size_t head = 0; head < graph_.states[index].heads; ++head) {
+    for (const StateLayout::Piece& piece : states_.pieces(index, head)) {
+      pieces.push_back(
+          {u32(piece.block), u32(piece.offset), u32(piece.first_column), u32(piece.columns)});
+    }
   }
-  return out;
+  return {.cache = cache_,
+          .block_bytes = block_bytes(),
+          .pieces = weights_.constant(pieces.size(), [&] { return pieces; }),
+          .pieces_per_head = u32(states_.pieces(index, 0).size())};
 }
 
-const PackedMatrix& Program::matrix(const graph::Weight& weight) {
-  return matrices_.try_emplace(weight.name(), weight, precision_, weights_, pool_).first->second;
+Matrices Program::matrices_of(const graph::Node& node) {
+  const std::span<const graph::Node> experts = experts_of(node.op);
+  if (site_.stream != nullptr) {
+    weights_.reserve(Allocator::count([&](Allocator& counter) {
+      for (const graph::Node& expert : experts)
+        PackedMatrix(*matrix_of(expert), precision_, counter);
+    }));
+  }
+  Matrices all;
+  for (const graph::Node& each : experts.empty() ? std::span(&node, 1) : experts) {
+    const graph::Weight& weight = *matrix_of(each);
+    all.push_back(
+        &matrices_.try_emplace(weight.name(), weight, precision_, weights_).first->second);
+  }
+  return all;
 }
 
 std::byte* Program::scratch(size_t bytes) {
@@ -136,21 +184,49 @@ Rows Program::scratch_rows(size_t rows, size_t width, Rows format) {
   return format;
 }
 
-const float* Program::angles(const graph::Rotary& rotary, GroupLaunchers& out) {
+const float* Program::angles(const graph::Rotary& rotary, Launchers& out) {
   const auto [entry, is_new] = angles_.try_emplace(&rotary);
   if (!is_new) return entry->second;
   const size_t count = rotary.frequencies.size();
-  entry->second =
-      reinterpret_cast<float*>(workspace_.allocate(capacity_.tokens * 2 * count * sizeof(float)));
-  AnglesArgs args{.frequencies = weights_.constant(count, [&] { return rotary.frequencies; }),
-                  .count = u32(count),
-                  .amplitude = rotary.amplitude,
-                  .out = entry->second};
-  out.launchers.emplace_back([args](const Stream& stream, const Bucket& bucket) mutable {
-    args.step = bucket.step;
-    stream.launch("angles", {bucket.tokens, 1, 64}, args);
-  });
+  entry->second = workspace_.allocate_array<float>(options_.capacity.tokens * 2 * count);
+  const auto axes = [&] { return std::vector<uint32_t>(rotary.axes.begin(), rotary.axes.end()); };
+  const AnglesArgs args{.frequencies = weights_.constant(count, [&] { return rotary.frequencies; }),
+                        .axes = weights_.constant(count, axes),
+                        .count = u32(count),
+                        .amplitude = rotary.amplitude,
+                        .out = entry->second};
+  out.push_back(row_launcher("angles", graph::Axis::kTokens, {1, 1, 64}, args));
   return entry->second;
+}
+
+std::pair<SortedPicks, bool> Program::sorted_picks(graph::ValueId routes) {
+  return {sorted_, std::exchange(sorted_routes_, routes) == routes};
+}
+
+Backend* Program::load_on_host(const graph::Group& group, const graph::Graph& graph,
+                               const BackendOptions& options) {
+  const std::shared_ptr<Device> host = cpu::make_device();
+  const Footprint footprint = host->footprint(graph, options);
+  host_bytes_ += footprint.weights + footprint.workspace;
+  if (site_.stream == nullptr) return nullptr;
+  return (host_backends_[&group] = host->make_backend(graph, options, site_.pool, nullptr)).get();
+}
+
+const Backend* Program::host_backend(const graph::Group& group) const {
+  const auto found = host_backends_.find(&group);
+  return found != host_backends_.end() ? found->second.get() : nullptr;
+}
+
+Matrix read_value(const Program& program, graph::ValueId value, size_t rows) {
+  const Rows& from = program.rows_of(value);
+  std::vector<std::byte> bytes(rows * from.stride);
+  program.site().stream->download(bytes, from.data);
+  program.site().stream->wait();
+  Matrix matrix(rows, program.graph().values[value].width);
+  for (size_t row = 0; row < rows; ++row) {
+    widen(from.type, bytes.data() + row * from.stride, matrix.row(row));
+  }
+  return matrix;
 }
 
 }  // namespace isoline::backends::cuda

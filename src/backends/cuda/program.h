@@ -1,110 +1,116 @@
 #pragma once
 
-#include <functional>
 #include <map>
-#include <set>
 
+#include "backends/cuda/launcher.h"
 #include "backends/cuda/packed_matrix.h"
+#include "backends/interface/state_layout.h"
 
 namespace isoline::backends::cuda {
 
-// The sizes that grids are made for. They may exceed the step's own, which kernels read for
-// themselves.
-struct Bucket {
-  const StepHeader* step = nullptr;
-  size_t tokens = 0;
-  size_t outputs = 0;
-  size_t tiles = 0;
-  size_t merges = 0;
-  std::optional<uint32_t> variant;  // For checks: every matmul's tile, if it has that many.
-  size_t most_channels = SIZE_MAX;  // For checks: matmuls may leave out the later ones.
+class RankExchange;
 
-  size_t rows(graph::Axis axis) const { return axis == graph::Axis::kTokens ? tokens : outputs; }
-  const uint32_t* row_count(graph::Axis axis) const {
-    return axis == graph::Axis::kTokens ? &step->tokens : &step->outputs;
-  }
-};
-
-using Launcher = std::function<void(const Stream& stream, const Bucket& bucket)>;
-
-// What runs one fused group.
-struct GroupLaunchers {
-  std::vector<Launcher> launchers;
-  std::set<std::string> matmul_families;
+// Where a program runs. Without a stream it only counts; that also gives the `scratch_bytes`.
+struct Site {
+  ThreadPool& pool;
+  const Stream* stream = nullptr;
+  size_t scratch_bytes = 0;
+  RankExchange* ranks = nullptr;
 };
 
 // A graph on the GPU: its weights, activations and cache, and the launches of each fused group.
 class Program {
  public:
-  // Without a stream it only counts; that also gives the `scratch_bytes` for loading. Fails on an
-  // op that has no kernel.
-  Program(const graph::Graph& graph, const Precision& precision, const Capacity& capacity,
-          const Stream* stream, size_t scratch_bytes, ThreadPool& pool);
+  // Fails on an op that has no kernel.
+  Program(const graph::Graph& graph, const BackendOptions& options, bool is_portable,
+          const Site& site);
 
   const graph::Graph& graph() const { return graph_; }
   const std::vector<graph::Group>& groups() const { return groups_; }
   const GroupLaunchers& launchers(size_t group) const { return launchers_[group]; }
+  const BackendOptions& options() const { return options_; }
   const Precision& precision() const { return precision_; }
-  const Capacity& capacity() const { return capacity_; }
+  const Site& site() const { return site_; }
   size_t queries_per_key() const { return queries_per_key_; }  // Heads, in every layer.
+  size_t largest_top_k() const { return largest_top_k_; }
   Footprint footprint() const;
   size_t scratch_bytes() const { return scratch_needed_; }
 
   const Rows& rows_of(graph::ValueId value) const { return values_[value]; }
   size_t most_rows(graph::ValueId value) const;
-  std::byte* block_at(BlockId block) const { return cache_ + block * block_bytes_; }
-  size_t block_bytes() const { return block_bytes_; }
+  std::byte* block_at(BlockId block) const { return cache_ + block * block_bytes(); }
+  size_t block_bytes() const { return states_.block_bytes(); }
+  const Rows& features() const { return features_; }
   int32_t* sampled_tokens() const { return sampled_tokens_; }
   const Rows& sampler_memory() const { return sampler_memory_; }
+  // The backend of a group whose experts are on the CPU, or null.
+  const Backend* host_backend(const graph::Group& group) const;
 
   // The rest is for lowering a group.
-  const PackedMatrix& matrix(const graph::Weight& weight);
+  Matrices matrices_of(const graph::Node& node);
   Allocator& constants() { return weights_; }
   CacheLayer cache_layer(size_t index) const;
-  // Memory that lasts while the group runs.
+  StateArgs state_layer(size_t index);
+  // Memory that lasts while the group runs, or until it is started over.
   std::byte* scratch(size_t bytes);
   Rows scratch_rows(size_t rows, size_t width, Rows format);
+  void start_scratch_over() { scratch_used_ = 0; }
   // The step's cosines and sines. The first group that asks computes them.
-  const float* angles(const graph::Rotary& rotary, GroupLaunchers& out);
+  const float* angles(const graph::Rotary& rotary, Launchers& out);
+  // Room for the sorted picks of these routes, and whether an earlier group has left them there.
+  std::pair<SortedPicks, bool> sorted_picks(graph::ValueId routes);
+  // Null while counting.
+  Backend* load_on_host(const graph::Group& group, const graph::Graph& graph,
+                        const BackendOptions& options);
 
  private:
+  void survey();
   void plan_activations();
   void plan_cache();
-  GroupLaunchers lower(const graph::Group& group);
 
   graph::Graph graph_;
   std::vector<graph::Group> groups_;
+  BackendOptions options_;
   Precision precision_;
-  Capacity capacity_;
-  ThreadPool& pool_;
+  Site site_;
   Allocator weights_;
   Allocator workspace_;
   std::map<std::string, PackedMatrix> matrices_;
   std::map<const graph::Rotary*, float*> angles_;
+  std::map<const graph::Group*, std::unique_ptr<Backend>> host_backends_;
+  size_t host_bytes_ = 0;
   std::vector<Rows> values_;
   std::vector<size_t> layer_offsets_;  // Within a cache block.
-  size_t block_bytes_ = 0;
+  StateLayout states_{{}, 0};
   size_t queries_per_key_ = 0;
+  size_t largest_top_k_ = 1;
   std::byte* cache_ = nullptr;
   std::byte* scratch_;
   size_t scratch_used_ = 0;  // By the group that is being lowered.
   size_t scratch_needed_ = 0;
   int32_t* sampled_tokens_;
   Rows sampler_memory_;
+  Rows features_;
+  SortedPicks sorted_;
+  std::optional<graph::ValueId> sorted_routes_;
   std::vector<GroupLaunchers> launchers_;
 };
 
 // Fails, saying that the backend does not run this.
-[[noreturn]] void refuse(std::string_view feature, const graph::Node* node = nullptr);
+[[noreturn]] void refuse(std::string_view feature, const graph::Node& node);
 
-// For kLinears, kLinearAdd, kLinearUnary and kGatedLinears.
-void lower_linears(const graph::Group& group, Program& program, GroupLaunchers& out);
-void lower_attention(const graph::Group& group, Program& program, GroupLaunchers& out);
-void lower_rope(const graph::Node& node, Program& program, GroupLaunchers& out);
+// For a group of linears or of experts.
+void lower_matmuls(const graph::Group& group, Program& program, GroupLaunchers& out);
+void lower_host_experts(const graph::Group& group, Program& program, GroupLaunchers& out);
+void lower_attention(const graph::Group& group, Program& program, Launchers& out);
+void lower_rope(const graph::Node& node, Program& program, Launchers& out);
+void lower_recurrence(const graph::Group& group, Program& program, Launchers& out);
+void lower_all_gather(const graph::Node& node, Program& program, Launchers& out);
 // For any other node that stands alone.
-void lower_row_op(const graph::Node& node, Program& program, GroupLaunchers& out);
-Launcher elementwise_launcher(graph::Axis axis, const ElementwiseArgs& args,
-                              bool selects_outputs = false);
+void lower_row_op(const graph::Node& node, Program& program, Launchers& out);
+
+// The first rows of a value, once the stream has come this far.
+Matrix read_value(const Program& program, graph::ValueId value, size_t rows);
 
 // How many rows of attention may be split over their segments in one step.
 inline constexpr size_t kMaxPartialRows = 8192;

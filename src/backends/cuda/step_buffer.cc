@@ -4,23 +4,75 @@
 #include <cstring>
 
 #include "backends/cuda/byte_writer.h"
+#include "backends/cuda/device_adapter.h"
+#include "backends/cuda/kernels/matmul_args.h"
 
 namespace isoline::backends::cuda {
+namespace {
 
-StepBuffer::StepBuffer(const Program& program, const Stream& stream)
-    : stream_(stream),
-      group_(program.queries_per_key()),
-      tile_rows_(program.precision().uses_mma ? kMmaAttentionRows : kFmaAttentionRows),
-      device_(stream, GrowingBuffer::Place::kDevice),
-      staging_{GrowingBuffer(stream, GrowingBuffer::Place::kPinned),
-               GrowingBuffer(stream, GrowingBuffer::Place::kPinned)},
-      copied_{stream.make_event(), stream.make_event()} {}
+std::vector<TokenInfo> describe_tokens(const Step& step) {
+  std::vector<TokenInfo> tokens(step.tokens.size());
+  for_each_token(step, [&](size_t row, const Chunk& chunk, size_t position) {
+    const size_t slot =
+        chunk.block_table[position / kBlockTokens] * kBlockTokens + position % kBlockTokens;
+    const auto along = [&](size_t axis) { return u32(step.coordinate(row, axis, position)); };
+    tokens[row] = {step.tokens[row],
+                   u32(slot),
+                   step.features_of(row) != nullptr ? 1U : 0U,
+                   {along(0), along(1), along(2)}};
+  });
+  for (const auto [row, sample] : step.pending) tokens[row].token = ~static_cast<int32_t>(sample);
+  return tokens;
+}
+
+std::array<std::vector<AdapterRun>, 2> runs_of(const Step& step) {
+  std::array<std::vector<AdapterRun>, 2> runs;
+  if (std::ranges::none_of(step.chunks, &Chunk::adapter)) return runs;
+  auto output = step.outputs.begin();
+  for_each_token(step, [&](size_t row, const Chunk& chunk, size_t /*position*/) {
+    const auto* adapter = static_cast<const DeviceAdapter*>(chunk.adapter);
+    const auto extend = [&](std::vector<AdapterRun>& all) {
+      if (all.empty() || all.back().adapter != adapter) {
+        all.push_back({{all.empty() ? 0 : all.back().rows.end(), 0}, adapter});
+      }
+      ++all.back().rows.count;
+    };
+    extend(runs[0]);
+    for (; output != step.outputs.end() && *output == row; ++output) extend(runs[1]);
+  });
+  return runs;
+}
+
+std::vector<const Delta*> by_row(const std::vector<AdapterRun>& runs) {
+  std::vector<const Delta*> all;
+  for (const auto& [rows, adapter] : runs) {
+    all.resize(rows.end(), adapter != nullptr ? adapter->deltas() : nullptr);
+  }
+  return all;
+}
+
+}  // namespace
+
+StepBuffer::StepBuffer(const Program& program)
+    : program_(program),
+      stream_(*program.site().stream),
+      device_(stream_, GrowingBuffer::Place::kDevice),
+      reduced_(stream_, GrowingBuffer::Place::kDevice),
+      staging_{GrowingBuffer(stream_, GrowingBuffer::Place::kPinned),
+               GrowingBuffer(stream_, GrowingBuffer::Place::kPinned)},
+      copied_{stream_.make_event(), stream_.make_event()} {}
+
+uint32_t StepBuffer::add_table(std::span<const BlockId> blocks) {
+  tables_.insert(tables_.end(), blocks.begin(), blocks.end());
+  return u32(tables_.size() - blocks.size());
+}
 
 // A chunk of one tile, as in decoding, is split over its segments so that all SMs read its keys.
 void StepBuffer::add_tiles(const Chunk& chunk, QueryTile tile, size_t& partial_rows) {
-  const size_t rows = chunk.length * group_;
+  const size_t tile_rows = program_.precision().uses_mma ? kMmaAttentionRows : kFmaAttentionRows;
+  const size_t rows = chunk.length * program_.queries_per_key();
   const size_t segments = ceil_div(chunk.first_position + chunk.length, kSegmentKeys);
-  if (rows > 0 && rows <= tile_rows_ && segments > 1 &&
+  if (rows > 0 && rows <= tile_rows && segments > 1 &&
       partial_rows + rows * segments <= kMaxPartialRows) {
     tile.rows = u32(rows);
     tile.first_partial = u32(std::exchange(partial_rows, partial_rows + rows * segments));
@@ -29,61 +81,99 @@ void StepBuffer::add_tiles(const Chunk& chunk, QueryTile tile, size_t& partial_r
     return;
   }
   // The last rows see the most keys, so they start first.
-  for (size_t i = ceil_div(rows, tile_rows_); i-- > 0;) {
-    tile.first_row = u32(i * tile_rows_);
-    tile.rows = u32(std::min(tile_rows_, rows - i * tile_rows_));
+  for (size_t i = ceil_div(rows, tile_rows); i-- > 0;) {
+    tile.first_row = u32(i * tile_rows);
+    tile.rows = u32(std::min(tile_rows, rows - i * tile_rows));
     tiles_.push_back(tile);
   }
 }
 
-Bucket StepBuffer::upload(const Step& step, bool may_split) {
-  std::vector<TokenInfo> tokens(step.tokens.size());
-  for_each_token(step, [&](size_t row, const Chunk& chunk, size_t position) {
-    const size_t slot =
-        chunk.block_table[position / kBlockTokens] * kBlockTokens + position % kBlockTokens;
-    tokens[row] = {step.tokens[row], u32(position), u32(slot)};
-  });
-  for (const auto [row, sample] : step.pending) tokens[row].token = ~static_cast<int32_t>(sample);
+void StepBuffer::add_stops(const Chunk& chunk, size_t first_token) {
+  chunks_.push_back({u32(first_token), chunk.first_position == 0 ? 1U : 0U, u32(stops_.size()),
+                     u32(chunk.snapshots.size() + 1)});
+  for (const Snapshot& snapshot : chunk.snapshots) {
+    stops_.push_back({u32(snapshot.length - chunk.first_position), add_table(snapshot.blocks)});
+  }
+  stops_.push_back({u32(chunk.length), add_table(chunk.state)});
+}
 
+void StepBuffer::describe_chunks(const Step& step, bool may_split) {
   tiles_.clear();
   merges_.clear();
-  std::vector<BlockId> tables;
+  chunks_.clear();
+  stops_.clear();
+  tables_.clear();
   size_t partial_rows = may_split ? 0 : kMaxPartialRows;
   for (size_t row = 0; const Chunk& chunk : step.chunks) {
-    add_tiles(chunk, {u32(row), u32(chunk.first_position), u32(tables.size())}, partial_rows);
-    const auto used =
-        chunk.block_table.first(ceil_div(chunk.first_position + chunk.length, kBlockTokens));
-    tables.insert(tables.end(), used.begin(), used.end());
+    const size_t end = chunk.first_position + chunk.length;
+    const uint32_t table = add_table(chunk.block_table.first(ceil_div(end, kBlockTokens)));
+    add_tiles(chunk, {u32(row), u32(chunk.first_position), u32(end - 1), table}, partial_rows);
+    if (!program_.graph().states.empty()) add_stops(chunk, row);
     row += chunk.length;
   }
+}
+
+// Rows that lie one after another on the host too go in one copy.
+void StepBuffer::upload_features(const Step& step) const {
+  const Rows& to = program_.features();
+  const size_t width = to.stride / sizeof(float);
+  for (size_t first = 0, end = 1; first < step.features.size(); first = end++) {
+    const float* from = step.features[first];
+    if (from == nullptr) continue;
+    while (end < step.features.size() && step.features[end] == step.features[end - 1] + width)
+      ++end;
+    stream_.upload(shifted(to, first).data, std::as_bytes(std::span(from, (end - first) * width)));
+  }
+}
+
+Bucket StepBuffer::upload(const Step& step, bool may_split) {
+  constexpr size_t kLongestGrid = 65'535;  // Blocks go round until they have taken all tiles.
+  describe_chunks(step, may_split);
+  upload_features(step);
+  Bucket bucket{.tokens = step.tokens.size(),
+                .outputs = step.outputs.size(),
+                .chunks = chunks_.size(),
+                .tiles = std::min(tiles_.size(), kLongestGrid),
+                .merges = merges_.size(),
+                .adapters = runs_of(step)};
 
   std::vector<std::byte> bytes(sizeof(StepHeader));
-  const StepHeader header{
-      .tokens = u32(tokens.size()),
-      .outputs = u32(step.outputs.size()),
-      .tiles = u32(tiles_.size()),
-      .merges = u32(merges_.size()),
-      .tokens_at = append_array(bytes, tokens),
-      .outputs_at =
-          append_array(bytes, std::vector<uint32_t>(step.outputs.begin(), step.outputs.end())),
-      .tiles_at = append_array(bytes, tiles_),
-      .merges_at = append_array(bytes, merges_),
-      .block_tables_at = append_array(bytes, tables)};
+  StepHeader header{.tokens{u32(bucket.tokens)},
+                    .outputs{u32(bucket.outputs)},
+                    .chunks = u32(chunks_.size()),
+                    .tiles = u32(tiles_.size()),
+                    .merges = u32(merges_.size()),
+                    .tokens_at = append_array(bytes, describe_tokens(step)),
+                    .outputs_at = append_array(
+                        bytes, std::vector<uint32_t>(step.outputs.begin(), step.outputs.end())),
+                    .tiles_at = append_array(bytes, tiles_),
+                    .merges_at = append_array(bytes, merges_),
+                    .chunks_at = append_array(bytes, chunks_),
+                    .stops_at = append_array(bytes, stops_),
+                    .block_tables_at = append_array(bytes, tables_)};
+  const std::array adapters_at{append_array(bytes, by_row(bucket.adapters[0])),
+                               append_array(bytes, by_row(bucket.adapters[1]))};
+  std::byte* device = device_.reserve(bytes.size());
+  bucket.step = reinterpret_cast<const StepHeader*>(device);
+  if (!bucket.adapters[0].empty()) {
+    header.tokens.adapters = reinterpret_cast<const Delta* const*>(device + adapters_at[0]);
+    header.outputs.adapters = reinterpret_cast<const Delta* const*>(device + adapters_at[1]);
+    for (const auto& [rows, adapter] : bucket.adapters[0]) {
+      if (adapter != nullptr) header.rank = std::max(header.rank, u32(adapter->rank()));
+    }
+    const size_t floats =
+        bucket.tokens * program_.largest_top_k() * kMaxLoraProjections * header.rank;
+    header.reduced = reinterpret_cast<float*>(reduced_.reserve(floats * sizeof(float)));
+  }
   std::memcpy(bytes.data(), &header, sizeof header);
 
   const size_t turn = uploads_++ % staging_.size();
   stream_.wait(copied_[turn]);
   std::byte* staged = staging_[turn].reserve(bytes.size());
   std::ranges::copy(bytes, staged);
-  stream_.upload(device_.reserve(bytes.size()), {staged, bytes.size()});
+  stream_.upload(device, {staged, bytes.size()});
   stream_.record(copied_[turn]);
-
-  constexpr size_t kLongestGrid = 65'535;  // Blocks go round until they have taken all tiles.
-  return {.step = reinterpret_cast<const StepHeader*>(device_.data()),
-          .tokens = tokens.size(),
-          .outputs = step.outputs.size(),
-          .tiles = std::min(tiles_.size(), kLongestGrid),
-          .merges = merges_.size()};
+  return bucket;
 }
 
 }  // namespace isoline::backends::cuda

@@ -9,18 +9,22 @@ namespace isoline::backends::cuda {
 // Puts each step on the GPU as one buffer that starts with a StepHeader.
 class StepBuffer {
  public:
-  StepBuffer(const Program& program, const Stream& stream);
+  explicit StepBuffer(const Program& program);
 
   // Returns the step's own sizes. Only a check has reason to forbid split decoding.
   Bucket upload(const Step& step, bool may_split = true);
 
  private:
+  void describe_chunks(const Step& step, bool may_split);
   void add_tiles(const Chunk& chunk, QueryTile tile, size_t& partial_rows);
+  void add_stops(const Chunk& chunk, size_t first_token);
+  uint32_t add_table(std::span<const BlockId> blocks);
+  void upload_features(const Step& step) const;
 
+  const Program& program_;
   const Stream& stream_;
-  size_t group_;  // Query heads for each key head.
-  size_t tile_rows_;
   GrowingBuffer device_;
+  GrowingBuffer reduced_;
   // Two steps may be in flight, and a copy reads its pinned memory only when its turn comes.
   std::array<GrowingBuffer, 2> staging_;
   std::array<Event, 2> copied_;
@@ -28,6 +32,9 @@ class StepBuffer {
 
   std::vector<QueryTile> tiles_;
   std::vector<QueryTile> merges_;
+  std::vector<ChunkInfo> chunks_;
+  std::vector<StateStop> stops_;
+  std::vector<BlockId> tables_;
 };
 
 }  // namespace isoline::backends::cuda

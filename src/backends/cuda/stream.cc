@@ -22,9 +22,20 @@ void Stream::check(CUresult result) const {
 void Stream::launch_with(const std::string& kernel, const LaunchShape& shape, void* args) const {
   if (shape.grid_x == 0 || shape.grid_y == 0) return;
   const auto narrow = [](size_t count) { return static_cast<unsigned>(count); };
-  check(gpu_.driver().cuLaunchKernel(gpu_.kernel(kernel, shape.shared_bytes), narrow(shape.grid_x),
-                                     narrow(shape.grid_y), 1, narrow(shape.threads), 1, 1,
-                                     narrow(shape.shared_bytes), stream_, &args, nullptr));
+  CUlaunchAttribute overlap{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  overlap.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config{.gridDimX = narrow(shape.grid_x),
+                              .gridDimY = narrow(shape.grid_y),
+                              .gridDimZ = 1,
+                              .blockDimX = narrow(shape.threads),
+                              .blockDimY = 1,
+                              .blockDimZ = 1,
+                              .sharedMemBytes = narrow(shape.shared_bytes),
+                              .hStream = stream_,
+                              .attrs = &overlap,
+                              .numAttrs = gpu_.overlaps_kernels() ? 1U : 0U};
+  CUfunction function = gpu_.kernel(kernel, shape.shared_bytes);
+  check(gpu_.driver().cuLaunchKernelEx(&config, function, &args, nullptr));
 }
 
 void Stream::upload(std::byte* to, std::span<const std::byte> from) const {
@@ -37,8 +48,11 @@ void Stream::download(std::span<std::byte> to, const std::byte* from) const {
   check(gpu_.driver().cuMemcpyDtoHAsync(to.data(), address_of(from), to.size(), stream_));
 }
 
-void Stream::copy(std::byte* to, const std::byte* from, size_t bytes) const {
-  check(gpu_.driver().cuMemcpyDtoDAsync(address_of(to), address_of(from), bytes, stream_));
+void Stream::copy_from(const Gpu& source, std::byte* to, const std::byte* from,
+                       size_t bytes) const {
+  if (bytes == 0) return;
+  check(gpu_.driver().cuMemcpyPeerAsync(address_of(to), gpu_.context(), address_of(from),
+                                        source.context(), bytes, stream_));
 }
 
 Graph Stream::capture(const std::function<void()>& work) const {
@@ -71,6 +85,10 @@ Event Stream::make_event() const {
 
 void Stream::record(const Event& event) const {
   check(gpu_.driver().cuEventRecord(event.get(), stream_));
+}
+
+void Stream::follow(CUevent event) const {
+  check(gpu_.driver().cuStreamWaitEvent(stream_, event, 0));
 }
 
 void Stream::wait(const Event& event) const {

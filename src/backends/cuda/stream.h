@@ -39,7 +39,7 @@ class Stream {
   // `upload` returns.
   void upload(std::byte* to, std::span<const std::byte> from) const;
   void download(std::span<std::byte> to, const std::byte* from) const;
-  void copy(std::byte* to, const std::byte* from, size_t bytes) const;
+  void copy_from(const Gpu& source, std::byte* to, const std::byte* from, size_t bytes) const;
 
   // Records, as a CUDA graph, what `work` launches.
   Graph capture(const std::function<void()>& work) const;
@@ -47,6 +47,7 @@ class Stream {
 
   Event make_event() const;
   void record(const Event& event) const;
+  void follow(CUevent event) const;     // Later work waits for it, and the host does not.
   void wait(const Event& event) const;  // Returns at once if it has never been recorded.
   void wait() const;
   void drain() const noexcept;  // Before memory is freed.

@@ -29,6 +29,7 @@ struct Footprint {
   size_t workspace = 0;  // At full capacity.
   size_t per_block = 0;
   size_t state_blocks = 0;
+  size_t on_host = 0;  // Beside all that, if the device has memory of its own.
 };
 
 // Where a backend rounds on purpose. The self-check allows for this and for nothing more.

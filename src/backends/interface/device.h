@@ -20,18 +20,26 @@ struct BackendOptions {
   std::optional<DType> cache;             // An FP8 type, in place of `dtype`.
   std::optional<size_t> activation_bits;  // For integer weights.
   size_t adapter_rank = 0;                // The largest, or 0 without LoRA.
+  size_t host_expert_layers = 0;          // So many first layers keep their experts on the CPU.
 
   // For a device that compiles static shapes.
   bool is_encoder = false;
   size_t max_sequences = 1;
   size_t max_length = 0;
   size_t max_prefill = SIZE_MAX;
+
+  bool keeps_on_host(const graph::Node& node) const {
+    return !experts_of(node.op).empty() && node.layer.value_or(0) < host_expert_layers;
+  }
 };
 
 struct DeviceMemory {
   size_t total;
   size_t free;
   std::string gpu;  // Its name, if isoline's own kernels run on it.
+  // The ranks take so many in turn, each with an equal part of these bytes.
+  size_t devices = 1;
+  bool is_the_hosts = false;
 };
 
 struct DeviceTraits {

@@ -70,6 +70,10 @@ class ShardedBackend final : public Backend {
   std::vector<std::string> buckets() const override {
     return workers_->leader().backend().buckets();
   }
+  void check_kernel_variants() override { workers_->leader().backend().check_kernel_variants(); }
+  std::optional<Limits> measure_limits() override {
+    return workers_->leader().backend().measure_limits();
+  }
   Rounding rounding() const override { return workers_->leader().backend().rounding(); }
 
   std::string describe() const override {

@@ -24,7 +24,7 @@ class Rank {
   Rank(const graph::Graph& graph, const Team& team, const Place& place, collective::Link& link);
 
   const Place& place() const { return place_; }
-  const Backend& backend() const { return *backend_; }
+  Backend& backend() const { return *backend_; }
 
   // Any thread may call these two, even during a step.
   void load(AdapterId id, const graph::Adapter& adapter);

@@ -18,7 +18,7 @@ class WorkerGroup {
   ~WorkerGroup();
 
   // The rest is for the leader's process.
-  const Rank& leader() const { return *ranks_[0]; }
+  Rank& leader() const { return *ranks_[0]; }
   Messages run(collective::Bytes message, const Rank::TraceSink& sink);
   // Any thread may call this, even during a step.
   void load(AdapterId id, const graph::Adapter& adapter, std::span<const AdapterId> forgotten);

@@ -61,6 +61,10 @@ Flags device_flags(engine::Options& options) {
          accelerator.numerics = parse_choice<Numerics>(
              text, {{"native", Numerics::kNative}, {"portable", Numerics::kPortable}});
        }},
+      {"--cpu-moe", "", "On a GPU: keep all experts on the CPU",
+       [&](Text) { options.cpu_moe_layers = SIZE_MAX; }},
+      {"--n-cpu-moe", "N", "On a GPU: keep the experts of the first N layers on the CPU",
+       [&](Text text) { options.cpu_moe_layers = parse_size(text, 0, kMaxLength); }},
       {"--device-ids", "IDS",
        "GPUs by number or UUID, with commas between them. Numbers count among those in "
        "CUDA_VISIBLE_DEVICES",

@@ -9,6 +9,7 @@ backends::BackendOptions language_options(const ModelSource& source, const Optio
           .cache = options.kv_cache_dtype,
           .activation_bits = options.activation_bits,
           .adapter_rank = options.lora.enabled ? options.lora.max_rank : 0,
+          .host_expert_layers = options.cpu_moe_layers,
           .max_sequences = options.max_num_seqs,
           .max_length = max_length,
           .max_prefill = options.max_prompt_length.value_or(SIZE_MAX)};

@@ -12,11 +12,12 @@ using Kind = backends::DeviceOptions::Kind;
 
 // Fails as loading would, but takes no memory.
 void rehearse(const ModelSource& source, const Options& options) {
-  const bool is_launched = !options.parallel.ignores_launcher && collective::find_launch();
-  if (is_launched) fail("the CUDA backend does not run under a launcher yet");
-  const MemoryEstimate before_opening(source, options);  // An op may be missing.
-  ShardPlacement placement = ShardPlacement::whole(options);
-  placement.open_alone();
+  const MemoryEstimate before_opening(source, options);  // An op may have no kernel.
+  const auto launch = options.parallel.ignores_launcher ? std::nullopt : collective::find_launch();
+  const size_t tensor = launch ? launch->ranks / options.parallel.pipeline : 1;
+  ShardPlacement placement = ShardPlacement::whole(options, std::max<size_t>(tensor, 1));
+  if (launch) placement.ranks = {launch->rank, 1};
+  placement.open_early();
   const size_t available = usable_memory(source, options, placement);
   check_fits(source, options, placement, available);
   // Without --max-model-len the context shrinks to what fits, which it says while loading.

@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 
+#include "backends/interface/quant_blocks.h"
 #include "base/json.h"
 #include "base/version.h"
 #include "checkpoint/content_digest.h"
+#include "engine/loading/backend_options.h"
 #include "engine/loading/quantization_choice.h"
 
 namespace isoline::engine {
@@ -23,6 +25,18 @@ std::string describe_buckets(const Options& options) {
   if (!options.device_traits().has_static_shapes) return "";
   return fmt::format("{} {}", make_device(options.device)->settings(),
                      options.max_prompt_length.value_or(0));
+}
+
+// How many groups of experts give other bits for being on the CPU. Integer sums are exact anywhere.
+size_t count_moved_experts(const ModelSource& source, const Options& options) {
+  const backends::BackendOptions backend = language_options(source, options, {}, 0);
+  const auto has_floats = [&](const graph::Node& expert) {
+    const auto& format = graph::matrix_of(expert)->quantization();
+    return options.lora.enabled || !format || !backends::quantizes_activations(format->code);
+  };
+  return std::ranges::count_if(source.model.graph.nodes, [&](const graph::Node& node) {
+    return backend.keeps_on_host(node) && std::ranges::any_of(experts_of(node.op), has_floats);
+  });
 }
 
 // The config, without what says only where it came from.
@@ -45,7 +59,9 @@ std::string identify_weights(const ModelSource& source, const Options& options, 
       checkpoint::ContentDigest(checkpoint::read_checkpoint_tensors(source.folder)).finish(pool));
 }
 
-std::vector<Trait> traits_of(const ModelSource& source, const Options& options) {
+std::vector<Trait> traits_of(const ModelSource& source, const Options& options,
+                             const backends::Device& device) {
+  const std::string arithmetic = device.rounding({source.dtype}).arithmetic;
   const auto number = [](std::optional<size_t> value) {
     return value ? std::to_string(*value) : "auto";
   };
@@ -70,6 +86,8 @@ std::vector<Trait> traits_of(const ModelSource& source, const Options& options) 
       {"speculation by mtp", flag(source.model.mtp_head.has_value())},
       {"--enable-lora", flag(options.lora.enabled)},
       {"--device", std::string(options.device_traits().name)},
+      {"their numerics", arithmetic.empty() ? "portable" : arithmetic},
+      {"--n-cpu-moe", number(options.cpu_moe_layers)},
       {"their buckets", describe_buckets(options)},
   };
 }
@@ -80,6 +98,8 @@ Digest fingerprint_of(const ModelSource& source, const Options& options,
   Hasher hasher;
   hasher.add(version()).add(meaning_of_config(source));
   hasher.add(device.identity() + rounding.arithmetic);
+  const size_t moved = rounding.arithmetic.empty() ? 0 : count_moved_experts(source, options);
+  if (moved > 0) hasher.add(fmt::format("{} on the CPU", moved));
   if (source.model.uses_long_context) hasher.add("long_factor");
   hasher.add(fmt::format("{} {} {} {} {}", name_of(rounding.operands), name_of(rounding.cache),
                          rounding.terms, options.stored_cache_scales, source.pooling.has_value()));

@@ -15,7 +15,8 @@ struct Trait {
 
 // What the processes of one model must have in common. The checkpoint's tensors are only sampled,
 // since no rank should have to read them all.
-std::vector<Trait> traits_of(const ModelSource& source, const Options& options);
+std::vector<Trait> traits_of(const ModelSource& source, const Options& options,
+                             const backends::Device& device);
 
 // Whether its weights are random, or were when it was compiled.
 bool is_dummy(const ModelSource& source, const Options& options);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "backends/interface/patch_step.h"
 #include "base/arithmetic.h"
@@ -25,26 +26,40 @@ constexpr size_t kMaxBlocks = size_t{1} << 24U;
 constexpr size_t kMaxImageTokens = 16'384;  // The published processors' largest.
 constexpr size_t kLeastImageTokens = 256;
 
-// Of those of `ranks` that the layout has.
+void add_to(backends::Footprint& total, const backends::Footprint& more, size_t times = 1) {
+  total.weights += times * more.weights;
+  total.workspace += times * more.workspace;
+  total.per_block += times * more.per_block;
+  total.on_host += more.on_host;
+}
+
+// Of those of `ranks` that the layout has. Each device counts as if it held as much as the fullest.
 backends::Footprint footprint_of(const graph::Graph& graph, backends::BackendOptions options,
                                  const graph::Layout& layout, const ShardPlacement& placement) {
   const Range ranks = placement.ranks;
   const backends::Footprint whole = placement.device->footprint(graph, options);
-  if (layout.ranks() == 1 && ranks.first == 0) return whole;
+  backends::Footprint total{.state_blocks = whole.state_blocks};
+  if (layout.ranks() == 1 && ranks.first == 0) {
+    add_to(total, whole, placement.device_count());
+    return total;
+  }
 
-  // The logits pass through the ranks' outboxes to the leader's matrix.
-  const size_t logits = options.capacity.outputs * graph.values[graph.logits].width * sizeof(float);
-  backends::Footprint total{.workspace = 3 * logits, .state_blocks = whole.state_blocks};
   options.capacity.state_blocks = whole.state_blocks;
   const graph::Graph planned = graph::select_early(graph);
+  std::vector<backends::Footprint> by_device(placement.device_count());
   for (size_t rank = ranks.first; rank < std::min(ranks.end(), layout.ranks()); ++rank) {
-    const backends::Footprint own =
-        placement.device->footprint(graph::shard(planned, layout, rank).graph, options);
-    total.weights += own.weights;
-    total.workspace += own.workspace;
-    total.per_block += own.per_block;
+    add_to(by_device[rank % by_device.size()],
+           placement.device->footprint(graph::shard(planned, layout, rank).graph, options));
   }
-  total.per_block = std::max<size_t>(total.per_block, 1);  // A rank may have no heads.
+  backends::Footprint fullest{.per_block = 1};  // A rank may have no heads.
+  for (const backends::Footprint& own : by_device) {
+    fullest = {std::max(fullest.weights, own.weights), std::max(fullest.workspace, own.workspace),
+               std::max(fullest.per_block, own.per_block), 0, fullest.on_host + own.on_host};
+  }
+  add_to(total, fullest, by_device.size());
+  // The logits pass through the ranks' outboxes to the leader's matrix.
+  total.workspace +=
+      3 * options.capacity.outputs * graph.values[graph.logits].width * sizeof(float);
   return total;
 }
 
@@ -93,10 +108,36 @@ std::string shortage(const backends::Footprint& footprint, const Options& option
       format_bytes(available));
 }
 
+// The fewest layers whose experts must stay on the CPU, if that is enough.
+std::optional<size_t> layers_to_move(const ModelSource& source, Options options,
+                                     const ShardPlacement& placement, size_t available) {
+  const auto is_too_few = [&](size_t layers) {
+    options.cpu_moe_layers = layers;
+    return least_bytes(MemoryEstimate(source, options, placement).footprint, options) > available;
+  };
+  size_t layers = 0;
+  for (const graph::Node& node : source.model.graph.nodes) {
+    if (!experts_of(node.op).empty()) layers = node.layer.value_or(0) + 1;
+  }
+  if (!placement.has_own_gpus() || layers == 0 || is_too_few(layers) ||
+      MemoryEstimate(source, options, placement).footprint.on_host > available_memory()) {
+    return std::nullopt;
+  }
+  size_t too_few = 0;
+  while (too_few + 1 < layers) {
+    const size_t middle = std::midpoint(too_few, layers);
+    (is_too_few(middle) ? too_few : layers) = middle;
+  }
+  return layers;
+}
+
 // The most precise quantization that fits, else the largest model that would.
 std::string what_would_fit(const ModelSource& source, const Options& options,
                            const ShardPlacement& placement, const MemoryEstimate& estimate,
                            size_t available) {
+  if (const std::optional<size_t> layers = layers_to_move(source, options, placement, available)) {
+    return fmt::format("with --n-cpu-moe {} it would fit", *layers);
+  }
   const graph::Graph& graph = source.model.graph;
   const std::vector<graph::Weight> matrices = graph::matrices_of(graph);
   backends::Footprint smallest = estimate.footprint;
@@ -142,14 +183,13 @@ MemoryEstimate::MemoryEstimate(const ModelSource& source, const Options& options
     : capacity{.tokens = options.step_tokens(),
                .outputs =
                    std::min(options.step_tokens(), std::max(options.max_num_seqs, kMinOutputs))},
-      footprint(language_footprint(source.model.graph, source, options, placement, capacity)) {
+      footprint(language_footprint(source.model.graph, source, options, placement, capacity)),
+      fills_gpus(placement.has_own_gpus()) {
   capacity.state_blocks = footprint.state_blocks;
   if (source.draft && placement.ranks.first == 0) {
-    const backends::Footprint own =
-        placement.device->footprint(source.draft->graph, draft_options(*source.draft, capacity));
-    footprint.weights += own.weights;
-    footprint.workspace += own.workspace;
-    footprint.per_block += own.per_block;
+    add_to(footprint,
+           placement.device->footprint(source.draft->graph, draft_options(*source.draft, capacity)),
+           placement.device_count());
   }
   if (!source.model.tower) return;
   const size_t available = placement.available_memory();
@@ -171,6 +211,11 @@ MemoryEstimate::MemoryEstimate(const ModelSource& source, const Options& options
 void check_fits(const ModelSource& source, const Options& options, const ShardPlacement& placement,
                 size_t available) {
   const MemoryEstimate estimate(source, options, placement);
+  if (const size_t host = available_memory() / placement.neighbours;
+      estimate.footprint.on_host > host) {
+    fail("not enough memory: the experts on the CPU need {}, and {} is available",
+         format_bytes(estimate.footprint.on_host), format_bytes(host));
+  }
   if (least_bytes(estimate.footprint, options) <= available) return;
   const bool is_the_cache = estimate.footprint.weights + estimate.footprint.workspace < available &&
                             given_cache_bytes(estimate.footprint, options);
@@ -208,16 +253,14 @@ MemoryPlan::MemoryPlan(const MemoryEstimate& estimate, size_t max_positions, con
 
   // With a share of the memory to fill, a tenth is left for requests and replies, or for what a
   // compiler's programs take. A GPU's own kernels take nothing more.
-  const backends::DeviceTraits traits = options.device_traits();
-  const bool fills_a_gpu = traits.memory_share && !traits.has_static_shapes;
   const size_t spare = available - footprint.weights - footprint.workspace;
-  const size_t filled = fills_a_gpu ? spare : spare - spare / 10;
+  const size_t filled = estimate.fills_gpus ? spare : spare - spare / 10;
   const size_t cache_bytes = given_cache.value_or(options.memory_share() ? filled : spare / 2);
   const size_t blocks_per_sequence = capacity.blocks_for(max_model_len);
   capacity.blocks = std::min(cache_bytes / footprint.per_block, kMaxBlocks);
   // The number is part of an accelerator's programs, so it should not follow every change in the
   // free memory.
-  if (traits.has_static_shapes && !given_cache) {
+  if (options.device_traits().has_static_shapes && !given_cache) {
     const size_t unit = std::max<size_t>(std::bit_floor(capacity.blocks) / 4, 1);
     capacity.blocks -= capacity.blocks % unit;
   }
@@ -228,8 +271,9 @@ MemoryPlan::MemoryPlan(const MemoryEstimate& estimate, size_t max_positions, con
     capacity.blocks =
         std::min(capacity.blocks, (blocks_per_sequence + snapshots) * options.max_num_seqs);
   }
-  left_over = fills_a_gpu ? available_memory() / 2
-                          : spare - std::min(spare, capacity.blocks * footprint.per_block);
+  left_over = estimate.fills_gpus
+                  ? (available_memory() - std::min(available_memory(), footprint.on_host)) / 2
+                  : spare - std::min(spare, capacity.blocks * footprint.per_block);
   if (capacity.blocks >= blocks_per_sequence) return;
 
   const size_t longest =

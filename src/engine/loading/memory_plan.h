@@ -21,6 +21,7 @@ struct MemoryEstimate {
   backends::Capacity capacity;
   backends::Footprint footprint;
   backends::Capacity tower;
+  bool fills_gpus;
 };
 
 // Fails unless the model and the least of caches fit. Gives the size needed, and what would fit.

@@ -148,7 +148,7 @@ void Ranks::share_machine(const Options& options) {
 
 void Ranks::check_alike(const ModelSource& source, const Options& options) {
   if (!link_) return;
-  const std::vector<Trait> traits = traits_of(source, options);
+  const std::vector<Trait> traits = traits_of(source, options, device());
   Writer own;
   for (const Trait& trait : traits) own.put_all(trait.value);
   std::vector<Reader> all = share(*link_, group_->all(), own);

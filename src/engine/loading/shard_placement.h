@@ -17,15 +17,18 @@ struct ShardPlacement {
     return {device, layout, {0, layout.ranks()}};
   }
 
-  // To learn the device's memory, in a process that has all the ranks.
-  void open_alone() {
-    device->open({.all_ranks = layout.ranks(), .own_ranks = layout.ranks()});
+  // To learn the device's memory, before the ranks have started.
+  void open_early() {
+    device->open({.all_ranks = layout.ranks(), .own_ranks = ranks.count, .process = ranks.first});
     devices = device->memory();
   }
 
   // A tower runs before the first stage, on the same ranks.
   graph::Layout tower_layout() const { return {layout.tensor, 1, layout.unit}; }
   bool is_whole() const { return ranks.count == layout.ranks(); }
+  size_t device_count() const { return devices ? devices->devices : 1; }
+  // With isoline's own kernels, and memory that nothing on the host needs.
+  bool has_own_gpus() const { return devices && !devices->gpu.empty() && !devices->is_the_hosts; }
   size_t available_memory() const {
     return devices ? devices->free : isoline::available_memory() / neighbours;
   }

@@ -87,6 +87,9 @@ void log_startup(Runtime& runtime, double seconds) {
             format_bytes(plan.footprint.weights),
             format_bytes(plan.capacity.blocks * plan.footprint.per_block),
             plan.capacity.blocks * backends::kBlockTokens, plan.max_model_len);
+  if (plan.footprint.on_host > 0) {
+    log::info("experts: {} stay on the CPU", format_bytes(plan.footprint.on_host));
+  }
   if (const Vision* vision = runtime.vision())
     log::info("vision: an image may have up to {} tokens", vision->max_tokens());
   if (plan.capacity.state_blocks > 0) {

@@ -25,15 +25,17 @@ struct Rows {
 
 struct TokenInfo {
   int32_t token;  // If negative, ~token is the place of a sample that holds it.
-  uint32_t position;
   uint32_t slot;  // Its cache block times kCacheBlockTokens, plus its place there.
+  uint32_t has_features;
+  uint32_t coordinates[3];
 };
 
 // Consecutive rows of one chunk's attention. A row is a token and one of a key head's query heads.
 struct QueryTile {
   uint32_t chunk_token;  // The chunk's first, in the step.
   uint32_t chunk_position;
-  uint32_t block_table;  // Where the chunk's starts.
+  uint32_t last_position;  // Of the chunk.
+  uint32_t block_table;    // Where the chunk's starts.
   uint32_t first_row;
   uint32_t rows;
   // In split decoding, each segment has a tile of its own, and leaves its rows among the partials.
@@ -41,38 +43,84 @@ struct QueryTile {
   uint32_t first_partial = 0;  // Of segment 0.
 };
 
+// A point in a chunk at which its recurrent state is written out: to a snapshot, or at the end to
+// its own blocks.
+struct StateStop {
+  uint32_t length;
+  uint32_t block_table;
+};
+
+struct ChunkInfo {
+  uint32_t first_token;
+  uint32_t starts_empty;
+  uint32_t first_stop;
+  uint32_t stops;
+};
+
+// What an adapter does to one node. Any part may be absent.
+struct Delta {
+  Rows down;  // A row for each direction, or in an embedding for each token.
+  Rows up;    // A row for each direction.
+  uint32_t rank = 0;
+  float scale = 0;
+  // The CPU takes BF16 in pairs, and the odd element first.
+  uint32_t down_odd_first = 0;
+  uint32_t up_odd_first = 0;
+  const float* gains =
+      nullptr;  // By channel. A norm's take the place of its own, as any bias does.
+  const float* bias = nullptr;
+  Rows table;  // In place of an embedding's.
+};
+
+// A step's tokens, or its outputs.
+struct StepRows {
+  uint32_t count;
+  // For each row, its adapter's Deltas by node, or null. Null if the step has no adapter.
+  const Delta* const* adapters;
+};
+
 // The start of the buffer that describes a step. Kernels read all sizes from it, so one CUDA graph
 // serves every step of a bucket. The arrays follow at these offsets.
 struct StepHeader {
-  uint32_t tokens;
-  uint32_t outputs;
+  StepRows tokens;
+  StepRows outputs;
+  float* reduced;  // Room for what LoRA shrinks the inputs to.
+  uint32_t rank;   // The largest among the step's adapters.
+  uint32_t chunks;
   uint32_t tiles;
   uint32_t merges;
   uint32_t tokens_at;   // TokenInfo
   uint32_t outputs_at;  // uint32_t
   uint32_t tiles_at;    // QueryTile
   uint32_t merges_at;   // QueryTile, once for each that is split.
+  uint32_t chunks_at;   // ChunkInfo
+  uint32_t stops_at;    // StateStop
   uint32_t block_tables_at;
 };
 
-// out = fn(min(a, clamp)) * factor, and then times or plus b.
+// out = fn(min(a, clamp)) * factor, and then joined with any b.
 struct ElementwiseArgs {
-  const uint32_t* rows;
+  enum class Join : uint8_t { kMultiply, kAdd, kReplace };
+
+  const StepHeader* step;
+  const StepRows* rows;
   uint32_t width;
   Rows a;
   Rows b;
   Rows out;
-  const StepHeader* select_outputs = nullptr;  // If set, `a` is read at that step's outputs.
-  const uint32_t* columns = nullptr;           // Where to read `a`; kNoIndex gives a zero.
+  const uint32_t* columns = nullptr;  // Where to read `a`; kNoIndex gives a zero.
   ActivationFn fn = ActivationFn::kIdentity;
   float clamp = __builtin_inff();
   float factor = 1;
-  bool adds = false;
+  Join join = Join::kMultiply;
+  bool selects_outputs = false;  // `a` is read at the step's outputs.
+  bool needs_features = false;   // Only tokens that have features are joined with b.
 };
 inline constexpr uint32_t kElementwiseThreads = 256;
 
 struct NormArgs {
-  const uint32_t* rows;
+  const StepRows* rows;
+  uint32_t node;
   uint32_t size;
   float epsilon;
   const float* gains;
@@ -86,6 +134,7 @@ inline constexpr uint32_t kNormSharedBytes = 4 * 4096 + 16;
 struct AnglesArgs {
   const StepHeader* step;
   const float* frequencies;
+  const uint32_t* axes;
   uint32_t count;
   float amplitude;
   float* out;
@@ -105,6 +154,7 @@ struct HeadsArgs {
     uint32_t heads = 0;
     Rows x;
     const float* gains = nullptr;
+    uint32_t norm_node = 0;
     float epsilon = 0;
     const float* angles = nullptr;
     uint32_t frequencies = 0;
@@ -129,6 +179,7 @@ struct AttentionArgs {
   uint32_t kv_heads;
   uint32_t group;   // Query heads for each key head.
   uint32_t window;  // Below 2^31.
+  bool is_causal;
   const float* key_scales;
   const float* value_scales;
   float* partials;  // By row and key head: padded_size sums, and then their softmax.
@@ -151,6 +202,85 @@ constexpr uint32_t mma_attention_shared_bytes(uint32_t head_size) {
               kCacheBlockTokens * (head_size + value_columns_of(head_size))) +
          16 * kMmaAttentionThreads;
 }
+
+// See StateLayout. A piece lies as strips of 32 columns.
+struct StatePiece {
+  uint32_t block;
+  uint32_t offset;
+  uint32_t first_column;
+  uint32_t columns;
+};
+
+struct StateArgs {
+  const StepHeader* step;
+  std::byte* cache;
+  size_t block_bytes;
+  const StatePiece* pieces;  // By head.
+  uint32_t pieces_per_head;
+};
+
+struct ConvolutionArgs {
+  StateArgs state;
+  uint32_t channels;
+  uint32_t length;
+  const float* taps;  // By tap, and then by channel.
+  Rows x;
+  Rows out;
+};
+inline constexpr uint32_t kStateThreads = 256;
+inline constexpr uint32_t kConvolutionTokens = 32;  // At a time. No convolution has more taps.
+
+// See graph::Slice.
+struct SlicedRows {
+  Rows rows;
+  uint32_t period;
+  uint32_t first;
+  uint32_t count;
+};
+
+struct GatedDeltaArgs {
+  StateArgs state;
+  SlicedRows queries;
+  SlicedRows keys;
+  SlicedRows values;
+  SlicedRows strengths;
+  SlicedRows steps;
+  uint32_t key_size;
+  uint32_t value_size;
+  uint32_t group;  // Value heads for each key head.
+  float epsilon;
+  float query_gain;
+  float key_gain;
+  const float* rates;
+  const float* step_biases;
+  Rows out;
+};
+inline constexpr uint32_t kMaxDeltaKeySize = 128;  // A thread holds a column of the state.
+inline constexpr uint32_t kDeltaTokens = 16;       // At a time.
+
+constexpr uint32_t gated_delta_shared_bytes(uint32_t key_size, uint32_t threads) {
+  return 4 * kDeltaTokens * (2 * key_size + 2 + threads);
+}
+
+// One rank's columns of every period, or its tokens.
+struct Share {
+  uint32_t first;
+  uint32_t count;
+  uint32_t columns_before;  // That the earlier ranks send of a row.
+};
+
+// Puts the ranks' messages, which lie one after another, side by side.
+struct GatherArgs {
+  const StepHeader* step;
+  const StepRows* rows;
+  const Share* shares;
+  uint32_t period;
+  uint32_t width;
+  bool by_token;
+  const std::byte* messages;
+  DType type;
+  Rows out;
+};
 
 inline constexpr uint32_t kMaxDeviceLogprobs = 20;
 

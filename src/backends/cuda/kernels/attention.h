@@ -53,8 +53,9 @@ struct AttentionTask {
   ISOLINE_DEVICE uint32_t token_of(uint32_t row) const {
     return tile.chunk_token + offset_in_chunk(row);
   }
+  // That of the last key that the row sees.
   ISOLINE_DEVICE uint32_t position_of(uint32_t row) const {
-    return tile.chunk_position + offset_in_chunk(row);
+    return args.is_causal ? tile.chunk_position + offset_in_chunk(row) : tile.last_position;
   }
   ISOLINE_DEVICE uint32_t first_visible(uint32_t row) const {
     const uint32_t end = position_of(row) + 1;

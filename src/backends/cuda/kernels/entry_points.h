@@ -7,23 +7,49 @@
 #include "backends/cuda/kernels/attention_mma.h"
 #include "backends/cuda/kernels/gemm_fma.h"
 #include "backends/cuda/kernels/gemm_mma.h"
+#include "backends/cuda/kernels/lora.h"
+#include "backends/cuda/kernels/moe.h"
 #include "backends/cuda/kernels/probes.h"
 #include "backends/cuda/kernels/quantized_rows.h"
+#include "backends/cuda/kernels/recurrence.h"
 #include "backends/cuda/kernels/sample.h"
 
 namespace isoline::backends::cuda::kernels {
+
+// The picks that this block has a part in.
+ISOLINE_DEVICE ExpertSpan span_of(const GemmArgs& args) {
+  if (args.sorted.spans == nullptr) {
+    return {0, args.first_pick, smaller(load(&args.rows->count), args.end_pick) - args.first_pick};
+  }
+  wait_for_earlier_kernels();
+  const ExpertSpan span = load(args.sorted.spans + block_x() / args.splits);
+  return matrix_of(args.matrices[0], span.expert).strips != nullptr ? span : ExpertSpan{};
+}
 
 template <GemmFamily kFamily, uint32_t kVariant>
 ISOLINE_DEVICE void gemm(const GemmArgs& args) {
   using Warp = std::conditional_t<kFamily.math == Math::kFma, FmaWarp<kFamily, kVariant>,
                                   MmaWarp<kFamily, kVariant>>;
-  const GemmPipeline<kFamily, kVariant> pipeline(args);
-  if (pipeline.is_empty()) return;
-  Warp warp(args.layout);
-  pipeline.run([&](uint32_t record) { warp.consume(record); });
-  warp.put_sums();
-  pipeline.finish();
+  using Pipeline = GemmPipeline<kFamily, kVariant>;
+  ISOLINE_NO_UNROLL
+  for (uint32_t done = block_x() % args.splits * Pipeline::kTokens;;
+       done += args.splits * Pipeline::kTokens) {
+    const ExpertSpan span = span_of(args);  // Read anew, which spares its registers.
+    if (done >= span.count) return wait_for_earlier_kernels();
+    const Pipeline pipeline(
+        args, {span.expert, span.first + done, smaller(span.count - done, +Pipeline::kTokens)});
+    Warp warp(args.layout);
+    pipeline.run([&](uint32_t record) { warp.consume(record); });
+    warp.put_sums();
+    pipeline.finish();
+    if (args.sorted.spans == nullptr) return;
+    barrier();
+  }
 }
+
+// A kernel that does nothing until the earlier ones have ended.
+#define ISOLINE_IN_TURN(name, Args, most_threads, ...) \
+  ISOLINE_KERNEL(name, Args, most_threads, wait_for_earlier_kernels(); __VA_ARGS__)
 
 #define ISOLINE_GEMM(name, variant)                                                            \
   ISOLINE_KERNEL(gemm_##name##_##variant, GemmArgs, tile_of(name##_family, variant).threads(), \
@@ -35,9 +61,9 @@ ISOLINE_DEVICE void gemm(const GemmArgs& args) {
   inline constexpr GemmFamily name##_family{WeightKind::kind, Math::math, has_zeros}; \
   static_assert(tile_count(name##_family) == (tiles));                                \
   ISOLINE_GEMMS_##tiles(name)
-#define ISOLINE_ATTENTION(name, type, size)                                      \
-  ISOLINE_KERNEL(attention_##name##_##size, AttentionArgs, kMmaAttentionThreads, \
-                 attend_by_mma<DType::type, size>)
+#define ISOLINE_ATTENTION(name, type, size)                                       \
+  ISOLINE_IN_TURN(attention_##name##_##size, AttentionArgs, kMmaAttentionThreads, \
+                  attend_by_mma<DType::type, size>)
 
 // clang-format off
 ISOLINE_GEMM_FAMILIES(ISOLINE_GEMM_FAMILY)
@@ -47,18 +73,27 @@ ISOLINE_ATTENTION(bfloat16, kBf16, 256)
 ISOLINE_ATTENTION(float16, kF16, 64)
 ISOLINE_ATTENTION(float16, kF16, 128)
 ISOLINE_ATTENTION(float16, kF16, 256)
-ISOLINE_KERNEL(attention_fma, AttentionArgs, kFmaAttentionThreads, attend_by_fma)
-ISOLINE_KERNEL(attention_merge, AttentionArgs, kMaxHeadSize, merge_segments)
-ISOLINE_KERNEL(heads, HeadsArgs, kHeadsPerBlock * kSumLanes, prepare_heads)
-ISOLINE_KERNEL(angles, AnglesArgs, 64, rotary_angles)
-ISOLINE_KERNEL(row_norm, NormArgs, 1024, normalize)
-ISOLINE_KERNEL(row_elementwise, ElementwiseArgs, kElementwiseThreads, elementwise)
-ISOLINE_KERNEL(embedding, EmbeddingArgs, kElementwiseThreads, embed)
-ISOLINE_KERNEL(quantize, QuantizeArgs, kQuantizeThreads, quantize_activations)
-ISOLINE_KERNEL(sample, SampleArgs, 1024, sample_row)
-ISOLINE_KERNEL(probe_mma, MmaProbeArgs, kWarpSize, multiply_fragments)
-ISOLINE_KERNEL(probe_bandwidth, RateProbeArgs, kRateProbeThreads, read_memory)
-ISOLINE_KERNEL(probe_mma_rate, RateProbeArgs, kRateProbeThreads, multiply_in_registers)
+ISOLINE_IN_TURN(attention_fma, AttentionArgs, kFmaAttentionThreads, attend_by_fma)
+ISOLINE_IN_TURN(attention_merge, AttentionArgs, kMaxHeadSize, merge_segments)
+ISOLINE_IN_TURN(heads, HeadsArgs, kHeadsPerBlock * kSumLanes, prepare_heads)
+ISOLINE_IN_TURN(angles, AnglesArgs, 64, rotary_angles)
+ISOLINE_IN_TURN(row_norm, NormArgs, 1024, normalize)
+ISOLINE_IN_TURN(row_elementwise, ElementwiseArgs, kElementwiseThreads, elementwise)
+ISOLINE_IN_TURN(embedding, EmbeddingArgs, kElementwiseThreads, embed)
+ISOLINE_IN_TURN(quantize, QuantizeArgs, kQuantizeThreads, quantize_activations)
+ISOLINE_IN_TURN(gather, GatherArgs, kElementwiseThreads, gather_shares)
+ISOLINE_IN_TURN(moe_route, RouterArgs, kWarpSize, route)
+ISOLINE_IN_TURN(moe_sort, SortArgs, 1024, sort_picks)
+ISOLINE_IN_TURN(moe_combine, CombineArgs, kElementwiseThreads, combine_picks)
+ISOLINE_IN_TURN(lora_shrink, LoraArgs, kLoraThreads, shrink)
+ISOLINE_IN_TURN(lora_expand, LoraArgs, kLoraThreads, expand)
+ISOLINE_IN_TURN(convolution, ConvolutionArgs, kStateThreads, convolve)
+ISOLINE_IN_TURN(gated_delta_32, GatedDeltaArgs, kStateThreads, gated_delta<32>)
+ISOLINE_IN_TURN(gated_delta_128, GatedDeltaArgs, kStateThreads, gated_delta<128>)
+ISOLINE_IN_TURN(sample, SampleArgs, 1024, sample_row)
+ISOLINE_IN_TURN(probe_mma, MmaProbeArgs, kWarpSize, multiply_fragments)
+ISOLINE_IN_TURN(probe_bandwidth, RateProbeArgs, kRateProbeThreads, read_memory)
+ISOLINE_IN_TURN(probe_mma_rate, RateProbeArgs, kRateProbeThreads, multiply_in_registers)
 // clang-format on
 
 }  // namespace isoline::backends::cuda::kernels

@@ -82,6 +82,34 @@ struct StripMatrix {
   uint32_t strip_count = 0;
   const float* factors = nullptr;  // By channel, as is the bias.
   const float* bias = nullptr;
+  const uint32_t* columns = nullptr;  // Of each place; null if it is the place itself.
+  const float* column_factors = nullptr;
+};
+
+// A linear's matrix, or one for each expert. A launch skips the experts that have no strips.
+struct MatrixBank {
+  StripMatrix first;
+  const StripMatrix* experts = nullptr;
+};
+
+// A *pick* is a row and one of its experts, and has the number row * top_k + slot. The results of
+// experts have a row for each pick. Without routes, picks are just rows.
+struct Picks {
+  Rows routes;
+  uint32_t top_k = 1;
+  uint32_t per_input = 1;  // How many share a row of the input.
+};
+
+// An expert's part of the sorted picks.
+struct ExpertSpan {
+  uint32_t expert;
+  uint32_t first;
+  uint32_t count;
+};
+
+struct SortedPicks {
+  ExpertSpan* spans = nullptr;  // One for each expert. Those with picks come first.
+  uint32_t* picks = nullptr;
 };
 
 struct EmbeddingArgs {
@@ -90,8 +118,10 @@ struct EmbeddingArgs {
   MatrixLayout layout;
   StripMatrix table;
   uint32_t places;
-  const uint32_t* columns;  // Of each place; null if it is the place itself.
-  const float* column_factors;
+  uint32_t first_token;
+  uint32_t tokens;
+  uint32_t node;
+  DType operands;
   Rows out;
 };
 
@@ -106,15 +136,15 @@ struct BlockScale {
 inline constexpr uint32_t kShifterBits = 0x4B40'0000;
 
 struct QuantizeArgs {
-  const uint32_t* rows;
+  const StepRows* rows;
+  Picks picks;
   Rows x;
   MatrixLayout layout;
   uint32_t places;
-  const uint32_t* columns;
-  const float* column_factors;
+  MatrixBank bank;
   uint32_t terms;
   size_t term_stride;  // In bytes.
-  Rows out;            // A row is the codes of whole records, and then their BlockScales.
+  Rows out;            // A pick's row is the codes of whole records, and then their BlockScales.
 };
 inline constexpr uint32_t kQuantizeThreads = 128;
 
@@ -126,13 +156,19 @@ inline constexpr uint32_t kMaxGemmMatrices = 3;
 //
 // where any part may be absent. If `is_gated`, out = fn(y of matrix 0) * (y of matrix 1).
 struct GemmArgs {
-  const uint32_t* rows;
+  const StepRows* rows;
+  SortedPicks sorted;       // With these, it is a grouped matmul.
+  uint32_t first_pick = 0;  // Only the picks from here to there are stored.
+  uint32_t end_pick = kNoIndex;
+  uint32_t splits;  // Blocks along the grid's x that share a span.
   Rows x;
   uint32_t x_bytes;  // Of a row. Beyond them it counts as zeros.
+  uint32_t picks_per_x = 1;
   MatrixLayout layout;
-  StripMatrix matrices[kMaxGemmMatrices];
+  MatrixBank matrices[kMaxGemmMatrices];
   Rows outs[kMaxGemmMatrices];
   uint32_t first_blocks[kMaxGemmMatrices];  // Of each matrix, along the grid's y.
+  bool leaves_raw = false;                  // Without the factors and the bias.
   bool is_gated = false;
   ActivationFn fn = ActivationFn::kIdentity;
   Rows partial;
@@ -188,7 +224,8 @@ constexpr GemmTile tile_of(GemmFamily family, uint32_t variant) {
 }
 
 // Shared memory. For each record, a stage holds the strips' records, the tokens' activations in
-// swizzled slabs of 128 bytes, and their BlockScales. At the end the sums take its place.
+// swizzled slabs of 128 bytes, and their BlockScales. At the end the sums take its place. After
+// them come each token's pick and its row of x.
 struct GemmMemory {
   constexpr GemmMemory(GemmFamily family, GemmTile tile) {
     const WeightKind kind = family.kind;
@@ -202,7 +239,8 @@ struct GemmMemory {
     stages = 1024 * tile.shared_kib / (tile.depth * record_bytes);
     sums_stride = 4 * (tile.channels + 4);
     const uint32_t pipeline = stages * tile.depth * record_bytes;
-    bytes = pipeline > tile.tokens * sums_stride ? pipeline : tile.tokens * sums_stride;
+    picks_at = pipeline > tile.tokens * sums_stride ? pipeline : tile.tokens * sums_stride;
+    bytes = picks_at + 8 * tile.tokens;
   }
 
   uint32_t strip_bytes = 0;
@@ -213,6 +251,7 @@ struct GemmMemory {
   uint32_t record_bytes = 0;
   uint32_t stages = 0;
   uint32_t sums_stride = 0;
+  uint32_t picks_at = 0;
   uint32_t bytes = 0;
 };
 

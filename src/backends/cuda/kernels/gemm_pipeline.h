@@ -1,7 +1,6 @@
 #pragma once
 
-#include "backends/cuda/kernels/gemm_args.h"
-#include "backends/cuda/kernels/numbers.h"
+#include "backends/cuda/kernels/picks.h"
 
 // What all matmuls share: the copies that feed shared memory, and the epilogue.
 namespace isoline::backends::cuda::kernels {
@@ -56,22 +55,25 @@ class GemmPipeline {
   static constexpr uint32_t kTokenWarps = tile_of(kFamily, kVariant).token_warps;
   static constexpr WeightKind kKind = kFamily.kind;
 
-  ISOLINE_DEVICE explicit GemmPipeline(const GemmArgs& args)
-      : args_(args), first_token_(block_x() * kTokens) {
-    const uint32_t rows = load(args.rows);
-    tokens_ = rows > first_token_ ? smaller(rows - first_token_, +kTokens) : 0;
+  // `tile` has no more than kTokens picks.
+  ISOLINE_DEVICE GemmPipeline(const GemmArgs& args, ExpertSpan tile)
+      : args_(args), expert_(tile.expert), tokens_(tile.count) {
     matrix_ = block_y() >= args.first_blocks[2] ? 2 : block_y() >= args.first_blocks[1] ? 1 : 0;
     const uint32_t per_block = args.is_gated ? kStrips / 2 : kStrips;
     first_strip_ = (block_y() - args.first_blocks[matrix_]) * per_block;
-    strips_ = smaller(args.matrices[matrix_].strip_count - first_strip_, per_block);
+    strips_ = smaller(args.matrices[matrix_].first.strip_count - first_strip_, per_block);
 
     const size_t bytes = args.layout.strip_bytes();
-    even_ = args.matrices[matrix_].strips + first_strip_ * bytes;
-    odd_ = args.is_gated ? args.matrices[1].strips + first_strip_ * bytes : even_ + bytes;
+    even_ = matrix(matrix_).strips + first_strip_ * bytes;
+    odd_ = args.is_gated ? matrix(1).strips + first_strip_ * bytes : even_ + bytes;
     pair_stride_ = args.is_gated ? bytes : 2 * bytes;
-  }
 
-  ISOLINE_DEVICE bool is_empty() const { return tokens_ == 0; }
+    for (uint32_t token = thread_index(); token < tokens_; token += kThreads) {
+      const uint32_t place = tile.first + token;
+      const uint32_t pick = args.sorted.spans != nullptr ? load(args.sorted.picks + place) : place;
+      store_shared(kPicksAt + 8 * token, Words2{pick, pick / args.picks_per_x});
+    }
+  }
 
   // Offsets within the shared memory of one record.
   ISOLINE_DEVICE static uint32_t strip_at(uint32_t strip) { return strip * kStripBytes; }
@@ -86,14 +88,23 @@ class GemmPipeline {
   // whatever shared memory holds, which reaches only sums that are never stored.
   template <typename Consume>
   ISOLINE_DEVICE void run(Consume consume) const {
+    // The first weights are on their way while the kernel before this one still runs.
+    const uint32_t ahead = smaller((kStages - 1) * kDepth, args_.layout.records);
     ISOLINE_NO_UNROLL
-    for (uint32_t stage = 0; stage + 1 < kStages; ++stage) fetch(stage * kDepth, stage);
+    for (uint32_t record = 0; record < ahead; ++record)
+      fetch_weights(record, record * kRecordBytes);
+    wait_for_earlier_kernels();
+    barrier();
+    ISOLINE_NO_UNROLL
+    for (uint32_t stage = 0; stage + 1 < kStages; ++stage) {
+      fetch</*kWithWeights=*/false>(stage * kDepth, stage);
+    }
     uint32_t stage = 0;
     ISOLINE_NO_UNROLL
     for (uint32_t record = 0; record < args_.layout.records; record += kDepth) {
       wait_for_copies<kStages - 2>();
       barrier();  // All have the stage's copies, and all are done with the stage before it.
-      fetch(record + (kStages - 1) * kDepth, stage == 0 ? kStages - 1 : stage - 1);
+      fetch<true>(record + (kStages - 1) * kDepth, stage == 0 ? kStages - 1 : stage - 1);
       ISOLINE_UNROLL
       for (uint32_t i = 0; i < kDepth; ++i) {
         if (i == 0 || record + i < args_.layout.records)
@@ -117,8 +128,8 @@ class GemmPipeline {
     if (own >= strips_ * kStripChannels) return;
     const uint32_t channel = first_strip_ * kStripChannels + own;
     const uint32_t at = 4 * (args_.is_gated ? own + own / kStripChannels * kStripChannels : own);
-    const Affine first(args_.matrices[matrix_], channel);
-    const Affine second(args_.matrices[args_.is_gated ? 1 : matrix_], channel);
+    const Affine first = affine(matrix_, channel);
+    const Affine second = affine(args_.is_gated ? 1 : matrix_, channel);
 
     const uint32_t step = kThreads / quads;
     ISOLINE_NO_UNROLL
@@ -132,8 +143,11 @@ class GemmPipeline {
       ISOLINE_NO_UNROLL
       for (uint32_t i = 0, token = start; i < kBatch && token < tokens_; ++i, token += step) {
         Floats4 y = finish_quad(token, channel, at, first, second);
-        if (args_.residual.data != nullptr) y = combine(y, residuals[0], /*adds=*/true);
-        store_elements(args_.outs[matrix_], first_token_ + token, channel, y);
+        if (args_.residual.data != nullptr) y = plus(y, residuals[0]);
+        if (const uint32_t pick = pick_of(token);
+            pick >= args_.first_pick && pick < args_.end_pick) {
+          store_elements(args_.outs[matrix_], pick, channel, y);
+        }
         ISOLINE_UNROLL
         for (uint32_t later = 1; later < kBatch; ++later) residuals[later - 1] = residuals[later];
       }
@@ -153,45 +167,38 @@ class GemmPipeline {
   static constexpr uint32_t kXScalesAt = kMemory.x_scales_at;
   static constexpr uint32_t kXScalesStride = kMemory.x_scales_stride;
   static constexpr uint32_t kSumsStride = kMemory.sums_stride;
+  static constexpr uint32_t kPicksAt = kMemory.picks_at;
   static_assert(kStages >= 2 && kMemory.bytes <= 99 * 1024, "the least that any of the GPUs has");
 
-  // Four channels' factors and biases. Where there are none, these leave every float as it is.
-  struct Affine {
-    ISOLINE_DEVICE Affine(const StripMatrix& matrix, uint32_t channel) {
-      if (matrix.factors != nullptr) factors = load_as<Floats4>(matrix.factors + channel);
-      if (matrix.bias != nullptr) bias = load_as<Floats4>(matrix.bias + channel);
-    }
-    ISOLINE_DEVICE Floats4 operator()(Floats4 y) const {
-      return combine(combine(y, factors, /*adds=*/false), bias, /*adds=*/true);
-    }
-
-    Floats4 factors{1, 1, 1, 1};
-    Floats4 bias{-0.0F, -0.0F, -0.0F, -0.0F};
-  };
-
-  ISOLINE_DEVICE static Floats4 combine(Floats4 a, const Floats4& b, bool adds) {
-    ISOLINE_UNROLL
-    for (uint32_t i = 0; i < 4; ++i) a[i] = adds ? a[i] + b[i] : a[i] * b[i];
-    return a;
+  ISOLINE_DEVICE StripMatrix matrix(uint32_t index) const {
+    return matrix_of(args_.matrices[index], expert_);
+  }
+  ISOLINE_DEVICE Affine affine(uint32_t index, uint32_t channel) const {
+    const StripMatrix own = args_.leaves_raw ? StripMatrix() : matrix(index);
+    return {own.factors, own.bias, channel};
+  }
+  ISOLINE_DEVICE static uint32_t pick_of(uint32_t token) {
+    return load_shared<uint32_t>(kPicksAt + 8 * token);
+  }
+  ISOLINE_DEVICE const std::byte* input_of(uint32_t token) const {
+    return row_of(args_.x, load_shared<uint32_t>(kPicksAt + 8 * token + 4));
   }
 
-  ISOLINE_DEVICE Floats4 load_quad(const Rows& rows, uint32_t token, uint32_t channel) const {
-    return load_as<Floats4>(floats_of(rows, first_token_ + token) + channel);
+  ISOLINE_DEVICE static Floats4 load_quad(const Rows& rows, uint32_t token, uint32_t channel) {
+    return load_as<Floats4>(floats_of(rows, pick_of(token)) + channel);
   }
 
   ISOLINE_DEVICE Floats4 finish_quad(uint32_t token, uint32_t channel, uint32_t at,
                                      const Affine& first, const Affine& second) const {
     at += token * kSumsStride;
     auto y = load_shared<Floats4>(at);
-    if (args_.partial.data != nullptr)
-      y = combine(y, load_quad(args_.partial, token, channel), true);
+    if (args_.partial.data != nullptr) y = plus(y, load_quad(args_.partial, token, channel));
     y = first(y);
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < 4; ++i) y[i] = activate(args_.fn, y[i]);
-    if (args_.is_gated)
-      y = combine(y, second(load_shared<Floats4>(at + 4 * kStripChannels)), false);
+    if (args_.is_gated) y = times(y, second(load_shared<Floats4>(at + 4 * kStripChannels)));
     if (args_.multiplier.data == nullptr) return y;
-    return combine(y, load_quad(args_.multiplier, token, channel), false);
+    return times(y, load_quad(args_.multiplier, token, channel));
   }
 
   // Calls copy(i) for this thread's share of kCount pieces.
@@ -204,11 +211,12 @@ class GemmPipeline {
     }
   }
 
+  template <bool kWithWeights>
   ISOLINE_DEVICE void fetch(uint32_t first_record, uint32_t stage) const {
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < kDepth; ++i) {
       if (first_record + i >= args_.layout.records) break;
-      fetch_weights(first_record + i, (stage * kDepth + i) * kRecordBytes);
+      if (kWithWeights) fetch_weights(first_record + i, (stage * kDepth + i) * kRecordBytes);
       fetch_activations(first_record + i, (stage * kDepth + i) * kRecordBytes);
     }
     commit_copies();
@@ -235,15 +243,13 @@ class GemmPipeline {
   }
 
   ISOLINE_DEVICE void fetch_activations(uint32_t record, uint32_t to) const {
-    const std::byte* x = row_of(args_.x, first_token_);
     share_out<kSlabs * kTokens * 8>([&](uint32_t i) {
       const uint32_t slab = i / 8 / kTokens;
       const uint32_t token = i / 8 % kTokens;
       const uint32_t offset = (record * kSlabs + slab) * kRowBytes + i % 8 * 16;
       const uint32_t bytes = smaller(args_.x_bytes - smaller(offset, args_.x_bytes), 16U);
       if (token >= tokens_) return;
-      copy_async(to + slab_at(slab) + swizzled(token, i % 8), x + (token * args_.x.stride + offset),
-                 bytes);
+      copy_async(to + slab_at(slab) + swizzled(token, i % 8), input_of(token) + offset, bytes);
     });
     if constexpr (takes_integers(kKind)) {
       constexpr uint32_t kPieces = record_blocks(kKind) / 2;
@@ -251,14 +257,13 @@ class GemmPipeline {
         const uint32_t token = i / kPieces;
         const uint32_t offset = args_.x_bytes + (record * kPieces + i % kPieces) * 16;
         if (token >= tokens_) return;
-        copy_async(to + block_scale_at(token, i % kPieces * 2),
-                   x + (token * args_.x.stride + offset), 16);
+        copy_async(to + block_scale_at(token, i % kPieces * 2), input_of(token) + offset, 16);
       });
     }
   }
 
   const GemmArgs& args_;
-  uint32_t first_token_;
+  uint32_t expert_;
   uint32_t tokens_;
   uint32_t matrix_;
   uint32_t first_strip_;

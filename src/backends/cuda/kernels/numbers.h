@@ -45,6 +45,38 @@ ISOLINE_DEVICE const T* step_array(const StepHeader* step, const uint32_t* offse
   return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(step) + load(offset));
 }
 
+ISOLINE_DEVICE const TokenInfo* token_info(const StepHeader* step, uint32_t row) {
+  return step_array<TokenInfo>(step, &step->tokens_at) + row;
+}
+
+// The row's adapter, as its Deltas by node; or null.
+ISOLINE_DEVICE const Delta* adapter_of(const StepRows* rows, uint32_t row) {
+  const Delta* const* adapters = load(&rows->adapters);
+  return adapters != nullptr ? load(adapters + row) : nullptr;
+}
+
+// A norm's gains, or those that the row's adapter has for it.
+ISOLINE_DEVICE const float* gains_for(const Delta* adapter, uint32_t node, const float* own) {
+  const float* given = adapter != nullptr ? load(&adapter[node].gains) : nullptr;
+  return given != nullptr ? given : own;
+}
+
+// Integers in the order of the floats.
+ISOLINE_DEVICE uint32_t key_of(float x) {
+  const uint32_t bits = x == 0 ? 0 : bits_of(x);
+  return bits >> 31U != 0 ? ~bits : bits | 0x8000'0000U;
+}
+ISOLINE_DEVICE float float_of_key(uint32_t key) {
+  return float_of(key >> 31U != 0 ? key & 0x7FFF'FFFFU : ~key);
+}
+// Of equal logits, the first has the larger key.
+ISOLINE_DEVICE uint64_t rank_key(float logit, uint32_t index) {
+  return uint64_t{key_of(logit)} << 32U | ~index;
+}
+ISOLINE_DEVICE float logit_in(uint64_t key) {
+  return float_of_key(static_cast<uint32_t>(key >> 32U));
+}
+
 ISOLINE_DEVICE float shuffle_xor(float x, uint32_t mask) {
   return float_of(shuffle_xor(bits_of(x), mask));
 }
@@ -96,6 +128,12 @@ ISOLINE_DEVICE float widen(DType type, uint32_t bits) {
   }
 }
 
+// The type is not FP8.
+ISOLINE_DEVICE float rounded(DType type, float x) {
+  if (type == DType::kF32) return x;
+  return widen(type, type == DType::kBf16 ? pack_bf16(x, x) : pack_f16(x, x));
+}
+
 ISOLINE_DEVICE float load_element(const std::byte* row, DType type, uint32_t column) {
   if (type == DType::kF32) return load_as<float>(row + 4 * column);
   if (is_float8(type)) return widen(type, load_as<uint8_t>(row + column));
@@ -125,7 +163,17 @@ ISOLINE_DEVICE void store_element(const Rows& rows, uint32_t row, uint32_t colum
   store_element(row_of(rows, row), rows.type, column, rows.rounds_to_bf16 ? round_to_bf16(x) : x);
 }
 
-// The column is a multiple of kCount, and the type is not FP8.
+// In these two, the column is a multiple of the count, and the type is not FP8.
+ISOLINE_DEVICE Floats4 load_elements(const Rows& rows, uint32_t row, uint32_t column) {
+  if (rows.type == DType::kF32) return load_as<Floats4>(floats_of(rows, row) + column);
+  const auto pairs = load_as<Words2>(row_of(rows, row) + 2 * column);
+  const auto all = [&](DType type) {
+    return Floats4{widen(type, pairs[0]), widen(type, pairs[0] >> 16U), widen(type, pairs[1]),
+                   widen(type, pairs[1] >> 16U)};
+  };
+  return rows.type == DType::kBf16 ? all(DType::kBf16) : all(DType::kF16);
+}
+
 template <uint32_t kCount>
 ISOLINE_DEVICE void store_elements(const Rows& rows, uint32_t row, uint32_t column,
                                    Vector<float, kCount> x) {
@@ -142,6 +190,27 @@ ISOLINE_DEVICE void store_elements(const Rows& rows, uint32_t row, uint32_t colu
   store_as(row_of(rows, row) + 2 * column, pairs);
 }
 
+ISOLINE_DEVICE Floats4 plus(const Floats4& a, const Floats4& b) {
+  return {a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]};
+}
+ISOLINE_DEVICE Floats4 times(const Floats4& a, const Floats4& b) {
+  return {a[0] * b[0], a[1] * b[1], a[2] * b[2], a[3] * b[3]};
+}
+
+// Four channels' factors and biases. Where there are none, these leave every float as it is.
+struct Affine {
+  ISOLINE_DEVICE Affine(const float* all_factors, const float* biases, uint32_t channel) {
+    if (all_factors != nullptr) factors = load_as<Floats4>(all_factors + channel);
+    if (biases != nullptr) bias = load_as<Floats4>(biases + channel);
+  }
+  ISOLINE_DEVICE Floats4 operator()(const Floats4& y) const {
+    return plus(times(y, factors), bias);
+  }
+
+  Floats4 factors{1, 1, 1, 1};
+  Floats4 bias{-0.0F, -0.0F, -0.0F, -0.0F};
+};
+
 // For x <= 0. Zero below -86.
 ISOLINE_DEVICE float exp_of(float x) {
   constexpr float kShifter = 0x1.8p23F + 127;
@@ -154,6 +223,17 @@ ISOLINE_DEVICE float exp_of(float x) {
   series = fmaf(series, r, 0.5F);
   series = fmaf(fmaf(series, r, 1), r, 1);
   return x < -86 ? 0 : series * float_of(bits_of(power) << 23U);
+}
+
+ISOLINE_DEVICE float softplus(float x) {
+  const float decay = exp_of(-fabsf(x));
+  const float s = decay / (2 + decay);
+  float series = 2.0F / 15;
+  ISOLINE_UNROLL
+  for (int power = 13; power > 0; power -= 2) {
+    series = fmaf(series, s * s, 2.0F / static_cast<float>(power));
+  }
+  return fmaf(series, s, x > 0 ? x : 0);
 }
 
 ISOLINE_DEVICE float gelu(float x) {

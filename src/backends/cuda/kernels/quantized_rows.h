@@ -1,7 +1,6 @@
 #pragma once
 
-#include "backends/cuda/kernels/gemm_args.h"
-#include "backends/cuda/kernels/numbers.h"
+#include "backends/cuda/kernels/picks.h"
 
 // Kernels that make or read one row in a matrix's own order of places.
 namespace isoline::backends::cuda::kernels {
@@ -15,18 +14,22 @@ ISOLINE_DEVICE uint32_t column_at(uint32_t place, uint32_t places, const uint32_
 ISOLINE_DEVICE void quantize_activations(const QuantizeArgs& args) {
   constexpr float kShifter = 0x1.8p23F;
   const WeightKind kind = args.layout.kind;
-  const uint32_t row = block_x();
+  const uint32_t pick = block_x();
   const uint32_t first = 4 * (block_y() * kQuantizeThreads + thread_index());
   const uint32_t all_places = args.layout.records * record_places(kind);
-  if (row >= load(args.rows) || first >= all_places) return;
+  if (pick >= load(&args.rows->count) * args.picks.top_k || first >= all_places) return;
+  const StripMatrix matrix = matrix_of(args.bank, expert_of(args.picks, pick));
+  if (matrix.strips == nullptr) return;
 
-  Floats4 x{};
+  const uint32_t row = pick / args.picks.per_input;
+  const bool is_whole = matrix.columns == nullptr && first + 4 <= args.places;
+  Floats4 x = is_whole ? load_elements(args.x, row, first) : Floats4{};
   ISOLINE_UNROLL
   for (uint32_t i = 0; i < 4; ++i) {
-    const uint32_t column = column_at(first + i, args.places, args.columns);
+    const uint32_t column = column_at(first + i, args.places, matrix.columns);
     if (column == kNoIndex) continue;
-    x[i] = load_element(args.x, row, column);
-    if (args.column_factors != nullptr) x[i] *= load(args.column_factors + column);
+    if (!is_whole) x[i] = load_element(args.x, row, column);
+    if (matrix.column_factors != nullptr) x[i] *= load(matrix.column_factors + column);
   }
 
   const uint32_t lanes = block_places(kind) / 4;
@@ -52,7 +55,7 @@ ISOLINE_DEVICE void quantize_activations(const QuantizeArgs& args) {
       x[i] -= (shifted - kShifter) * step;
     }
     sum = sum_of_lanes(lanes, sum);
-    std::byte* out = row_of(args.out, row) + term * args.term_stride;
+    std::byte* out = row_of(args.out, pick) + term * args.term_stride;
     store_as(out + first, codes);
     if (lane_index() % lanes != 0) continue;
     const uint32_t start =
@@ -95,17 +98,36 @@ ISOLINE_DEVICE float read_weight(const MatrixLayout& layout, const StripMatrix& 
   return (static_cast<float>(code) - static_cast<float>(zero)) * scale;
 }
 
+ISOLINE_DEVICE float adapt_embedding(const Delta& delta, DType operands, uint32_t token,
+                                     uint32_t column, float value) {
+  if (delta.table.data != nullptr) value = load_element(delta.table, token, column);
+  for (uint32_t i = 0; i < delta.rank + delta.rank % 2; ++i) {
+    const uint32_t direction = i ^ delta.up_odd_first;
+    if (direction >= delta.rank) continue;
+    const float reduced =
+        rounded(operands, load_element(delta.down, token, direction) * delta.scale);
+    value = fmaf(load_element(delta.up, direction, column), reduced, value);
+  }
+  return delta.gains != nullptr ? value * load(delta.gains + column) : value;
+}
+
 ISOLINE_DEVICE void embed(const EmbeddingArgs& args) {
   const uint32_t row = block_x();
   const uint32_t place = block_y() * kElementwiseThreads + thread_index();
-  if (row >= load(&args.step->tokens)) return;
-  const uint32_t column = column_at(place, args.places, args.columns);
+  if (row >= load(&args.step->tokens.count)) return;
+  const uint32_t column = column_at(place, args.places, args.table.columns);
   if (column == kNoIndex) return;
-  int32_t token = load(&step_array<TokenInfo>(args.step, &args.step->tokens_at)[row].token);
-  if (token < 0) token = larger(load(args.sampled_tokens + ~token), 0);
-  const float value = read_weight(args.layout, args.table, token, place);
-  const float factor = args.column_factors != nullptr ? load(args.column_factors + column) : 1;
-  store_element(args.out, row, column, value * factor);
+  int32_t given = load(&token_info(args.step, row)->token);
+  if (given < 0) given = larger(load(args.sampled_tokens + ~given), 0);
+  const uint32_t token = given - args.first_token;
+  if (token >= args.tokens) return;
+
+  float value = read_weight(args.layout, args.table, token, place);
+  if (args.table.column_factors != nullptr) value *= load(args.table.column_factors + column);
+  if (const Delta* adapter = adapter_of(&args.step->tokens, row)) {
+    value = adapt_embedding(load(adapter + args.node), args.operands, token, column, value);
+  }
+  store_element(args.out, row, column, value);
 }
 
 }  // namespace isoline::backends::cuda::kernels

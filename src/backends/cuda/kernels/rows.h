@@ -8,18 +8,38 @@ namespace isoline::backends::cuda::kernels {
 ISOLINE_DEVICE void elementwise(const ElementwiseArgs& args) {
   const uint32_t row = block_x();
   const uint32_t column = block_y() * kElementwiseThreads + thread_index();
-  if (row >= load(args.rows) || column >= args.width) return;
-  const StepHeader* step = args.select_outputs;
+  if (row >= load(&args.rows->count) || column >= args.width) return;
+  const StepHeader* step = args.step;
   const uint32_t from_row =
-      step != nullptr ? load(step_array<uint32_t>(step, &step->outputs_at) + row) : row;
+      args.selects_outputs ? load(step_array<uint32_t>(step, &step->outputs_at) + row) : row;
   const uint32_t from_column = args.columns != nullptr ? load(args.columns + column) : column;
   float y = from_column != kNoIndex ? load_element(args.a, from_row, from_column) : 0;
   y = activate(args.fn, smaller(args.clamp, y)) * args.factor;
-  if (args.b.data != nullptr) {
+  if (args.b.data != nullptr &&
+      (!args.needs_features || load(&token_info(step, row)->has_features) != 0)) {
+    using Join = ElementwiseArgs::Join;
     const float b = larger(-args.clamp, smaller(args.clamp, load_element(args.b, row, column)));
-    y = args.adds ? y + b : y * b;
+    y = args.join == Join::kMultiply ? y * b : args.join == Join::kAdd ? y + b : b;
   }
   store_element(args.out, row, column, y);
+}
+
+// An embedding's ranks send all rows, of which each is taken from the rank that has its token.
+ISOLINE_DEVICE void gather_shares(const GatherArgs& args) {
+  const uint32_t row = block_x();
+  const uint32_t column = block_y() * kElementwiseThreads + thread_index();
+  const size_t rows = load(&args.rows->count);
+  if (row >= rows || column >= args.width) return;
+  const uint32_t wanted =
+      args.by_token ? load(&token_info(args.step, row)->token) : column % args.period;
+  Share share = load(args.shares);
+  for (uint32_t i = 1; wanted - share.first >= share.count; ++i) share = load(args.shares + i);
+  const size_t sent = args.by_token ? args.width : args.width / args.period * share.count;
+  const std::byte* from =
+      args.messages + (rows * share.columns_before + row * sent) * size_of(args.type);
+  const uint32_t place =
+      args.by_token ? column : column / args.period * share.count + wanted - share.first;
+  store_element(args.out, row, column, load_element(from, args.type, place));
 }
 
 // The sum of term(i) in the CPU's order. All threads compute the terms, and one warp adds them.
@@ -49,7 +69,10 @@ ISOLINE_DEVICE float ordered_sum(uint32_t count, Term term) {
 
 ISOLINE_DEVICE void normalize(const NormArgs& args) {
   const uint32_t row = block_x();
-  if (row >= load(args.rows)) return;
+  if (row >= load(&args.rows->count)) return;
+  const Delta* adapter = adapter_of(args.rows, row);
+  const float* gains = gains_for(adapter, args.node, args.gains);
+  const float* biases = gains != args.gains ? load(&adapter[args.node].bias) : args.biases;
   const uint32_t first = block_y() * args.size;
   const float* x = floats_of(args.x, row) + first;
   const auto count = static_cast<float>(args.size);
@@ -65,9 +88,9 @@ ISOLINE_DEVICE void normalize(const NormArgs& args) {
   ISOLINE_UNROLL_BY_4
   for (uint32_t i = thread_index(); i < args.size; i += thread_count()) {
     const float y = (load(x + i) - mean) * scale;
-    const float gain = load(args.gains + i);
+    const float gain = load(gains + i);
     store_element(args.out, row, first + i,
-                  args.biases != nullptr ? fmaf(y, gain, load(args.biases + i)) : y * gain);
+                  args.biases != nullptr ? fmaf(y, gain, load(biases + i)) : y * gain);
   }
 }
 
@@ -85,11 +108,10 @@ ISOLINE_DEVICE double taylor(double x, double inverse_factorial = 1) {
 // As portable::sincos does it.
 ISOLINE_DEVICE void rotary_angles(const AnglesArgs& args) {
   const uint32_t row = block_x();
-  if (row >= load(&args.step->tokens)) return;
-  const uint32_t position =
-      load(&step_array<TokenInfo>(args.step, &args.step->tokens_at)[row].position);
+  if (row >= load(&args.step->tokens.count)) return;
   float* out = args.out + size_t{row} * 2 * args.count;
   for (uint32_t j = thread_index(); j < args.count; j += thread_count()) {
+    const uint32_t position = load(&token_info(args.step, row)->coordinates[load(args.axes + j)]);
     const double angle = static_cast<float>(position) * load(args.frequencies + j);
     const double quarters = floor(angle * (2 / 3.141592653589793) + 0.5);
     const double rest = (angle - quarters * 0x1.921FB5p0) - quarters * 0x1.110B4611A6263p-26;
@@ -112,7 +134,7 @@ ISOLINE_DEVICE std::byte* key_row(const CacheLayer& cache, uint32_t block, uint3
 // Half a warp takes a head. The padding after a head is written as zeros.
 ISOLINE_DEVICE void prepare_heads(const HeadsArgs& args) {
   const uint32_t row = block_x();
-  if (row >= load(&args.step->tokens)) return;
+  if (row >= load(&args.step->tokens.count)) return;
   uint32_t head = block_y() * kHeadsPerBlock + thread_index() / kSumLanes;
   uint32_t which = 0;
   for (; which < 2 && head >= args.parts[which].heads; ++which) head -= args.parts[which].heads;
@@ -129,8 +151,11 @@ ISOLINE_DEVICE void prepare_heads(const HeadsArgs& args) {
   squares = sum_of_lanes(kSumLanes, squares);
   if (!is_live) return;
   const float norm = 1 / sqrtf(squares / static_cast<float>(args.head_size) + part.epsilon);
+  const float* gains =
+      has_norm ? gains_for(adapter_of(&args.step->tokens, row), part.norm_node, part.gains)
+               : nullptr;
   const auto normed = [&](uint32_t i) {
-    return has_norm ? load(x + i) * norm * load(part.gains + i) : load(x + i);
+    return has_norm ? load(x + i) * norm * load(gains + i) : load(x + i);
   };
   const uint32_t half = part.frequencies;
   const float* angles = part.angles + size_t{row} * 2 * half;
@@ -144,7 +169,7 @@ ISOLINE_DEVICE void prepare_heads(const HeadsArgs& args) {
   Rows out = args.queries;
   out.data = row_of(out, row) + head * args.padded_size * size_of(out.type);
   if (which > 0) {
-    const uint32_t slot = load(&step_array<TokenInfo>(args.step, &args.step->tokens_at)[row].slot);
+    const uint32_t slot = load(&token_info(args.step, row)->slot);
     const uint32_t token = slot % kCacheBlockTokens + (which - 1) * kCacheBlockTokens;
     out = {key_row(args.cache, slot / kCacheBlockTokens, head, token), 0, args.cache.type};
   }

@@ -37,22 +37,7 @@ class RowSampler {
   static constexpr uint32_t kWarpsAt = 8 * kBins;  // A uint64_t for each warp.
   static constexpr float kLargestFloat = 0x1.FFFFFEp127F;
 
-  // Integers in the order of the floats.
-  ISOLINE_DEVICE static uint32_t key_of(float x) {
-    const uint32_t bits = x == 0 ? 0 : bits_of(x);
-    return bits >> 31U != 0 ? ~bits : bits | 0x8000'0000U;
-  }
-  ISOLINE_DEVICE static float float_of_key(uint32_t key) {
-    return float_of(key >> 31U != 0 ? key & 0x7FFF'FFFFU : ~key);
-  }
-  // Of equal logits, the first token has the larger key.
-  ISOLINE_DEVICE static uint64_t rank_key(float logit, uint32_t token) {
-    return uint64_t{key_of(logit)} << 32U | ~token;
-  }
   ISOLINE_DEVICE static int32_t token_in(uint64_t key) { return ~static_cast<int32_t>(key); }
-  ISOLINE_DEVICE static float logit_in(uint64_t key) {
-    return float_of_key(static_cast<uint32_t>(key >> 32U));
-  }
   ISOLINE_DEVICE static uint64_t mass_of(float weight) {
     return static_cast<uint64_t>(static_cast<int64_t>(weight * 0x1p38F));
   }

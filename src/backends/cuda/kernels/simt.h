@@ -27,6 +27,15 @@ ISOLINE_DEVICE uint32_t block_x() { return blockIdx.x; }
 ISOLINE_DEVICE uint32_t block_y() { return blockIdx.y; }
 ISOLINE_DEVICE uint32_t grid_y() { return gridDim.y; }
 
+// With dependent launch a kernel starts before the one before it has ended. Until this returns, it
+// may only read what no kernel writes. Every thread must call it, and it lets the next kernel
+// start.
+ISOLINE_DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 ISOLINE_DEVICE void barrier() { __syncthreads(); }
 ISOLINE_DEVICE uint32_t shuffle_xor(uint32_t x, uint32_t mask) {
   return __shfl_xor_sync(~0U, x, mask);
@@ -50,6 +59,10 @@ ISOLINE_DEVICE void store_shared(uint32_t offset, T value) {
 }
 ISOLINE_DEVICE void atomic_add_shared(uint32_t offset, uint64_t value) {
   atomicAdd(reinterpret_cast<unsigned long long*>(shared_memory + offset), value);
+}
+// Returns what was there before.
+ISOLINE_DEVICE uint32_t atomic_increment_shared(uint32_t offset) {
+  return atomicAdd(reinterpret_cast<unsigned*>(shared_memory + offset), 1U);
 }
 
 ISOLINE_DEVICE uint32_t shared_address(uint32_t offset) {

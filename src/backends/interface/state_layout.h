@@ -3,16 +3,17 @@
 #include <algorithm>
 #include <vector>
 
-#include "backends/cpu/kernels/kernels.h"
+#include "base/arithmetic.h"
 #include "graph/graph.h"
 
-namespace isoline::backends::cpu {
+namespace isoline::backends {
 
 // Where a sequence's recurrent state lies in the blocks that it has been given. Each head is cut
 // into *pieces* of columns, and no piece crosses the end of a block.
 class StateLayout {
  public:
   static constexpr size_t kPieceColumns = 256;
+  static constexpr size_t kColumnUnit = 32;
 
   struct Piece {
     size_t block;   // Among those of the state.
@@ -45,6 +46,17 @@ class StateLayout {
     }
   }
 
+  // In at most `most_blocks`, unless that is 0. Ranks share their block tables, so one with a large
+  // part of the state and few keys needs larger blocks, and not more.
+  static StateLayout within(const std::vector<graph::RecurrentState>& states,
+                            size_t least_block_bytes, size_t most_blocks) {
+    StateLayout layout(states, least_block_bytes);
+    while (most_blocks > 0 && layout.blocks_ > most_blocks) {
+      layout = {states, round_up(layout.block_bytes_ + layout.block_bytes_ / 32 + 1, 64)};
+    }
+    return layout;
+  }
+
   size_t block_bytes() const { return block_bytes_; }
   size_t blocks() const { return blocks_; }
   const std::vector<Piece>& pieces(size_t state, size_t head) const { return pieces_[state][head]; }
@@ -52,7 +64,7 @@ class StateLayout {
  private:
   static Piece piece_of(const graph::RecurrentState& state, size_t first_column) {
     const size_t columns =
-        round_up(std::min(kPieceColumns, state.columns - first_column), kStateColumnUnit);
+        round_up(std::min(kPieceColumns, state.columns - first_column), kColumnUnit);
     return {.bytes = state.rows * columns * sizeof(float),
             .first_column = first_column,
             .columns = columns};
@@ -63,4 +75,4 @@ class StateLayout {
   std::vector<std::vector<std::vector<Piece>>> pieces_;  // By state and head.
 };
 
-}  // namespace isoline::backends::cpu
+}  // namespace isoline::backends

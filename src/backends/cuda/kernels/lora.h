@@ -1,0 +1,156 @@
+#pragma once
+
+#include "backends/cuda/kernels/matmul_args.h"
+#include "backends/cuda/kernels/picks.h"
+
+// LoRA shrink and expand. Each row finds its own adapter, so one launch serves any mix of them.
+namespace isoline::backends::cuda::kernels {
+
+// The picks that one block takes. There is a block for each pick, but of consecutive rows with one
+// adapter, the first block takes up to kLoraRows and the others none.
+struct LoraTile {
+  ISOLINE_DEVICE explicit LoraTile(const LoraArgs& all) : args(all), first(block_x()) {
+    const uint32_t picks = load(&args.rows->count) * args.picks.top_k;
+    if (first >= picks) return;
+    adapter = adapter_of(args.rows, first / args.picks.top_k);
+    count = 1;
+    if (args.picks.routes.data != nullptr) return;
+    const uint32_t end = smaller(picks, (first / kLoraRows + 1) * kLoraRows);
+    while (first + count < end && adapter_of(args.rows, first + count) == adapter) ++count;
+    if (first % kLoraRows != 0 && adapter_of(args.rows, first - 1) == adapter) count = 0;
+  }
+
+  ISOLINE_DEVICE Delta delta_of(uint32_t projection) const {
+    if (adapter == nullptr) return {};
+    const LoraArgs::Projection& own = args.projections[projection];
+    const uint32_t* nodes = own.expert_nodes;
+    return load(adapter +
+                (nodes != nullptr ? load(nodes + expert_of(args.picks, first)) : own.node));
+  }
+
+  ISOLINE_DEVICE uint32_t input_row(uint32_t i) const { return (first + i) / args.picks.per_input; }
+
+  ISOLINE_DEVICE float* reduced(uint32_t i, uint32_t projection) const {
+    const size_t index = size_t{first + i} * kMaxLoraProjections + projection;
+    return load(&args.step->reduced) + index * load(&args.step->rank);
+  }
+
+  const LoraArgs& args;
+  uint32_t first;
+  uint32_t count = 0;
+  const Delta* adapter = nullptr;
+};
+
+// The CPU's one chain. Lane i gets row i's sum.
+ISOLINE_DEVICE float shrink_in_order(const LoraTile& tile, const Delta& delta, uint32_t direction) {
+  const uint32_t depth = tile.args.depth;
+  if (lane_index() >= tile.count) return 0;
+  const uint32_t row = tile.input_row(lane_index());
+  float sum = 0;
+  ISOLINE_UNROLL_BY_4
+  for (uint32_t i = 0; i < depth + depth % 2; ++i) {
+    const uint32_t k = i ^ delta.down_odd_first;
+    if (k >= depth) continue;
+    sum = fmaf(load_element(delta.down, direction, k), load_element(tile.args.x, row, k), sum);
+  }
+  return sum;
+}
+
+// The lanes share the depth, in an order that depends on nothing else.
+ISOLINE_DEVICE float shrink_by_lanes(const LoraTile& tile, const Delta& delta, uint32_t direction) {
+  const uint32_t depth = tile.args.depth;
+  const uint32_t first_row = tile.input_row(0);
+  float sums[kLoraRows] = {};
+  ISOLINE_UNROLL_BY_4
+  for (uint32_t k = 4 * lane_index(); k < depth; k += 4 * kWarpSize) {
+    const Floats4 down = load_elements(delta.down, direction, k);
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kLoraRows; ++i) {
+      if (i >= tile.count) break;
+      const Floats4 x = load_elements(tile.args.x, first_row + i, k);
+      ISOLINE_UNROLL
+      for (uint32_t e = 0; e < 4; ++e) sums[i] = fmaf(down[e], k + e < depth ? x[e] : 0, sums[i]);
+    }
+  }
+  float own = 0;
+  ISOLINE_UNROLL
+  for (uint32_t i = 0; i < kLoraRows; ++i) {
+    if (i >= tile.count) break;
+    const float sum = sum_of_lanes(kWarpSize, sums[i]);
+    if (lane_index() == i) own = sum;
+  }
+  return own;
+}
+
+// A warp takes one direction at a time.
+ISOLINE_DEVICE void shrink(const LoraArgs& args) {
+  constexpr uint32_t kWarps = kLoraThreads / kWarpSize;
+  const LoraTile tile(args);
+  if (tile.count == 0) return;
+  const uint32_t projection = block_y() % args.count;
+  const Delta delta = tile.delta_of(projection);
+  ISOLINE_NO_UNROLL
+  for (uint32_t direction = block_y() / args.count * kWarps + warp_index(); direction < delta.rank;
+       direction += grid_y() / args.count * kWarps) {
+    const float sum = args.is_portable ? shrink_in_order(tile, delta, direction)
+                                       : shrink_by_lanes(tile, delta, direction);
+    if (lane_index() >= tile.count) continue;
+    store(tile.reduced(lane_index(), projection) + direction,
+          rounded(args.operands, sum * delta.scale));
+  }
+}
+
+// Four channels of one projection, for each of the tile's rows. The adapter's terms go on with the
+// chain of the base weights.
+ISOLINE_DEVICE void expand_channels(const LoraTile& tile, uint32_t projection, uint32_t channel,
+                                    Floats4 (&y)[kLoraRows]) {
+  const LoraArgs::Projection& own = tile.args.projections[projection];
+  const Delta delta = tile.delta_of(projection);
+  ISOLINE_UNROLL
+  for (uint32_t i = 0; i < kLoraRows; ++i) {
+    y[i] = i < tile.count ? load_elements(own.sums, tile.first + i, channel) : Floats4{};
+  }
+  const float* reduced = tile.reduced(0, projection);
+  const uint32_t stride = kMaxLoraProjections * load(&tile.args.step->rank);
+  ISOLINE_UNROLL_BY_4
+  for (uint32_t turn = 0; turn < delta.rank + delta.rank % 2; ++turn) {
+    const uint32_t direction = turn ^ delta.up_odd_first;
+    if (direction >= delta.rank) continue;
+    const Floats4 up = load_elements(delta.up, direction, channel);
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kLoraRows; ++i) {
+      if (i >= tile.count) break;
+      const float x = load(reduced + i * stride + direction);
+      ISOLINE_UNROLL
+      for (uint32_t e = 0; e < 4; ++e) y[i][e] = fmaf(up[e], x, y[i][e]);
+    }
+  }
+  const Affine affine(delta.gains, delta.bias != nullptr ? delta.bias : own.bias, channel);
+  ISOLINE_UNROLL
+  for (Floats4& row : y) row = affine(row);
+}
+
+ISOLINE_DEVICE void expand(const LoraArgs& args) {
+  const LoraTile tile(args);
+  const uint32_t results = args.is_gated ? 1 : args.count;
+  const uint32_t projection = block_y() % results;
+  const uint32_t channel = 4 * (block_y() / results * kLoraThreads + thread_index());
+  if (tile.count == 0 || channel >= args.projections[projection].channels) return;
+  Floats4 y[kLoraRows];
+  Floats4 up[kLoraRows] = {};
+  expand_channels(tile, projection, channel, y);
+  if (args.is_gated) expand_channels(tile, 1, channel, up);
+  ISOLINE_UNROLL
+  for (uint32_t i = 0; i < kLoraRows; ++i) {
+    if (i >= tile.count) break;
+    ISOLINE_UNROLL
+    for (uint32_t e = 0; e < 4; ++e) y[i][e] = activate(args.fn, y[i][e]);
+    if (args.is_gated) y[i] = times(y[i], up[i]);
+    if (args.residual.data != nullptr) {
+      y[i] = plus(y[i], load_elements(args.residual, tile.first + i, channel));
+    }
+    store_elements(args.projections[projection].out, tile.first + i, channel, y[i]);
+  }
+}
+
+}  // namespace isoline::backends::cuda::kernels

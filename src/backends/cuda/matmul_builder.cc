@@ -1,0 +1,178 @@
+#include "backends/cuda/matmul_builder.h"
+
+#include <algorithm>
+#include <ranges>
+
+namespace isoline::backends::cuda {
+namespace {
+
+// An input that other ops read too stays in floats, whatever the numerics.
+GemmFamily family_of(const MatrixLayout& layout, DType input) {
+  if (takes_integers(layout.kind)) return {layout.kind, Math::kMmaBytes, layout.has_zeros};
+  if (input == DType::kF32) return {layout.kind, Math::kFma, false};
+  return {layout.kind, input == DType::kBf16 ? Math::kMmaBf16 : Math::kMmaF16, false};
+}
+
+const char* name_of(GemmFamily family) {
+#define ISOLINE_MATCH(name, tiles, kind, math, has_zeros) \
+  if (family == GemmFamily{WeightKind::kind, Math::math, has_zeros}) return #name;
+  ISOLINE_GEMM_FAMILIES(ISOLINE_MATCH)
+#undef ISOLINE_MATCH
+  fail("the CUDA backend has no matmul for this format");
+}
+
+}  // namespace
+
+void launch_gemm(const Stream& stream, const Bucket& bucket, const MatmulInput& input,
+                 GemmArgs args, size_t matrices) {
+  const GemmFamily family = family_of(args.layout, input.x.type);
+  const bool is_grouped = input.sorted.spans != nullptr;
+  const size_t all_rows = bucket.rows(input.axis);
+  if (all_rows == 0) return;
+  const size_t picks = all_rows * input.picks.top_k;
+  const size_t spans = std::min(picks, input.experts);
+  const size_t rows = is_grouped ? ceil_div(picks, spans)
+                                 : std::min<size_t>(all_rows, args.end_pick) - args.first_pick;
+  size_t strips = 0;
+  for (size_t i = 0; i < matrices; ++i) strips += args.matrices[i].first.strip_count;
+  const uint32_t variant = bucket.variant ? std::min(*bucket.variant, tile_count(family) - 1)
+                                          : choose_tile(stream.gpu().shape(), family, rows,
+                                                        spans * strips * kStripChannels);
+
+  const GemmTile tile = tile_of(family, variant);
+  const size_t per_block = tile.channels / kStripChannels / (args.is_gated ? 2 : 1);
+  size_t blocks = 0;
+  std::ranges::fill(args.first_blocks, kNoIndex);
+  for (size_t i = 0; i < (args.is_gated ? 1 : matrices); ++i) {
+    args.first_blocks[i] = u32(blocks);
+    const size_t own = args.matrices[i].first.strip_count;
+    blocks += ceil_div(std::min(own, bucket.most_channels / kStripChannels), per_block);
+  }
+  args.rows = bucket.step_rows(input.axis);
+  args.sorted = input.sorted;
+  // The blocks of an expert that has more than twice its share take several tiles each.
+  args.splits = u32(ceil_div(is_grouped ? std::min(all_rows, 2 * rows) : rows, tile.tokens));
+  stream.launch(fmt::format("gemm_{}_{}", name_of(family), variant),
+                {spans * args.splits, blocks, tile.threads(), GemmMemory(family, tile).bytes},
+                args);
+}
+
+size_t MatmulBuilder::terms_of(const PackedMatrix& matrix) const {
+  if (!takes_integers(matrix.layout.kind)) return 1;
+  return matrix.blocks->terms_for(program_.precision().rounding.terms);
+}
+
+bool MatmulBuilder::stack(const Projection& a, const Projection& b) const {
+  return std::ranges::equal(a.matrices, b.matrices, [&](const auto* one, const auto* other) {
+    return one->stacks_with(*other) && terms_of(*one) == 1;
+  });
+}
+
+Rows MatmulBuilder::floats_for(const Projection& projection) {
+  return program_.scratch_rows(input_.most_picks, projection.channels, {});
+}
+
+void MatmulBuilder::add_siblings(const std::vector<Projection>& projections) {
+  std::vector<Projection> together;
+  for (const Projection& next : projections) {
+    if (!together.empty() && (together.size() == kMaxGemmMatrices || !stack(together[0], next))) {
+      add(std::exchange(together, {}), {});
+    }
+    together.push_back(next);
+  }
+  add(together, {});
+}
+
+void MatmulBuilder::add_gated(Projection gate, Projection up, ActivationFn fn) {
+  if (stack(gate, up)) return add({gate, up}, {.is_gated = true, .fn = fn});
+  up.out = std::exchange(gate.out, floats_for(gate));
+  add({gate}, {.fn = fn});
+  add({up}, {.multiplier = gate.out});
+}
+
+void MatmulBuilder::add(const std::vector<Projection>& projections, const GemmArgs& epilogue) {
+  const Matrices& formats = projections[0].matrices;
+  const auto has_terms = [&](const PackedMatrix* matrix) { return terms_of(*matrix) > 1; };
+  if (std::ranges::any_of(formats, has_terms)) partial_ = floats_for(projections[0]);
+  for (const size_t expert : one_of_each_format(formats)) {
+    GemmArgs args = epilogue;
+    for (size_t i = 0; i < projections.size(); ++i) {
+      args.matrices[i] = make_bank(projections[i].matrices, formats, expert, program_.constants());
+      args.matrices[i].first.bias = projections[i].bias;
+      args.outs[i] = projections[i].out;
+    }
+    add_terms(*formats[expert], args, projections.size());
+  }
+}
+
+// Each residual term of the activations is a launch. All but the last only add up partial sums.
+void MatmulBuilder::add_terms(const PackedMatrix& matrix, const GemmArgs& last, size_t matrices) {
+  families_.insert(name_of(family_of(matrix.layout, input_.x.type)));
+  const Prepared prepared = prepare(matrix, last.matrices[0]);
+  const GemmArgs earlier{.matrices{last.matrices[0]}, .outs{partial_}, .leaves_raw = true};
+  for (size_t term = 0, terms = terms_of(matrix); term < terms; ++term) {
+    GemmArgs args = term + 1 == terms ? last : earlier;
+    args.layout = matrix.layout;
+    args.x = prepared.x;
+    if (args.x.data != nullptr) args.x.data += term * prepared.term_stride;
+    args.x_bytes = prepared.bytes;
+    args.picks_per_x = prepared.picks_per_x;
+    if (term > 0) args.partial = partial_;
+    out_.emplace_back([args, matrices, input = input_](const Stream& stream, const Bucket& bucket) {
+      launch_gemm(stream, bucket, input, args, matrices);
+    });
+  }
+}
+
+MatmulBuilder::Prepared MatmulBuilder::prepare(const PackedMatrix& matrix, const MatrixBank& bank) {
+  for (const Prepared& known : prepared_) {
+    if (input_.experts == 1 && known.matrix->stacks_with(matrix)) return known;
+  }
+  const bool is_integer = takes_integers(matrix.layout.kind);
+  return prepared_.emplace_back(is_integer ? quantize(matrix, bank) : put_in_place_order(matrix));
+}
+
+// Only FP8 groups that are not whole blocks need their columns moved.
+MatmulBuilder::Prepared MatmulBuilder::put_in_place_order(const PackedMatrix& matrix) {
+  const Rows& x = input_.x;
+  const uint32_t per_input = input_.picks.per_input;
+  const auto stays = [&](size_t place) { return matrix.blocks->column_at(place) == place; };
+  if (!matrix.blocks || std::ranges::all_of(std::views::iota(size_t{0}, input_.width), stays)) {
+    return {&matrix, x, u32(input_.width * size_of(x.type)), per_input};
+  }
+  const Rows moved = program_.scratch_rows(input_.most_picks / per_input, matrix.places, x);
+  const auto part = [&](Rows rows, size_t slot) {
+    rows = shifted(rows, slot);
+    rows.stride *= input_.picks.top_k / per_input;
+    return rows;
+  };
+  for (size_t slot = 0; slot < input_.picks.top_k / per_input; ++slot) {
+    out_.push_back(elementwise_launcher(input_.axis, {.width = matrix.places,
+                                                      .a = part(x, slot),
+                                                      .out = part(moved, slot),
+                                                      .columns = matrix.strips.columns}));
+  }
+  return {&matrix, moved, u32(matrix.places * size_of(x.type)), per_input};
+}
+
+MatmulBuilder::Prepared MatmulBuilder::quantize(const PackedMatrix& matrix,
+                                                const MatrixBank& bank) {
+  const MatrixLayout& layout = matrix.layout;
+  const uint32_t places = layout.records * record_places(layout.kind);
+  const uint32_t stride = u32(round_up(places + places / block_places(layout.kind) * 8, 128));
+  const size_t term_stride = input_.most_picks * stride;
+  const QuantizeArgs args{.picks = input_.picks,
+                          .x = input_.x,
+                          .layout = layout,
+                          .places = matrix.places,
+                          .bank = bank,
+                          .terms = u32(terms_of(matrix)),
+                          .term_stride = term_stride,
+                          .out = {program_.scratch(terms_of(matrix) * term_stride), stride}};
+  const LaunchShape shape{input_.picks.top_k, ceil_div(places / 4, kQuantizeThreads),
+                          kQuantizeThreads};
+  out_.push_back(row_launcher("quantize", input_.axis, shape, args));
+  return {&matrix, args.out, places, 1, term_stride};
+}
+
+}  // namespace isoline::backends::cuda

@@ -1,0 +1,71 @@
+#pragma once
+
+#include "backends/cuda/program.h"
+
+namespace isoline::backends::cuda {
+
+// What a group's matmuls have in common.
+struct MatmulInput {
+  graph::Axis axis;
+  Rows x;  // A row for each token, or in a combine for each pick.
+  size_t width;
+  size_t most_picks;
+  Picks picks;
+  size_t experts = 1;
+  SortedPicks sorted;
+};
+
+struct Projection {
+  const graph::Node* node;
+  Matrices matrices;
+  size_t channels;
+  const float* bias = nullptr;
+  Rows out;  // A row for each pick.
+};
+
+// Launches the matrices of `args`, with the tile that suits the bucket.
+void launch_gemm(const Stream& stream, const Bucket& bucket, const MatmulInput& input,
+                 GemmArgs args, size_t matrices);
+
+// Turns projections of one input into as few launches as their formats allow.
+class MatmulBuilder {
+ public:
+  MatmulBuilder(const MatmulInput& input, Program& program, Launchers& out)
+      : input_(input), program_(program), out_(out) {}
+
+  void add_siblings(const std::vector<Projection>& projections);
+  // `epilogue` says what becomes of the sums.
+  void add(const std::vector<Projection>& projections, const GemmArgs& epilogue);
+  // Into the gate's `out`.
+  void add_gated(Projection gate, Projection up, ActivationFn fn);
+
+  Rows floats_for(const Projection& projection);
+  const std::set<std::string>& families() const { return families_; }
+
+ private:
+  // The activations as one kind of matrix takes them.
+  struct Prepared {
+    const PackedMatrix* matrix;
+    Rows x;
+    uint32_t bytes;
+    uint32_t picks_per_x;
+    size_t term_stride = 0;
+  };
+
+  size_t terms_of(const PackedMatrix& matrix) const;
+  bool stack(const Projection& a, const Projection& b) const;
+  void add_terms(const PackedMatrix& matrix, const GemmArgs& last, size_t matrices);
+  Prepared prepare(const PackedMatrix& matrix, const MatrixBank& bank);
+  Prepared put_in_place_order(const PackedMatrix& matrix);
+  Prepared quantize(const PackedMatrix& matrix, const MatrixBank& bank);
+
+  MatmulInput input_;
+  Program& program_;
+  Launchers& out_;
+  std::vector<Prepared> prepared_;
+  std::set<std::string> families_;
+  // Experts of one format are done before those of the next, so all share this memory.
+  Rows partial_;
+};
+
+}  // namespace isoline::backends::cuda

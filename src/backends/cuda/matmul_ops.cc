@@ -1,0 +1,231 @@
+#include "backends/cuda/device_adapter.h"
+#include "backends/cuda/kernels/matmul_args.h"
+#include "backends/cuda/matmul_builder.h"
+
+namespace isoline::backends::cuda {
+namespace {
+
+// Lowers a group of linears, of dispatches or of a combine, with and without adapters.
+class MatmulLowering {
+ public:
+  MatmulLowering(const graph::Group& group, Program& program)
+      : group_(group),
+        program_(program),
+        first_(*group.nodes.front()),
+        last_(*group.nodes.back()),
+        combines_(first_.as<graph::Combine>() != nullptr),
+        is_gated_(last_.as<graph::Glu>() != nullptr) {
+    const graph::ValueId x = first_.inputs[0];
+    input_ = {value(x).axis, program.rows_of(x), value(x).width, program.most_rows(x)};
+    if (!experts_of(first_.op).empty()) sort_picks();
+    for (const graph::Node* node : group.nodes) {
+      if (matrix_of(*node) != nullptr || !experts_of(node->op).empty()) add_projection(*node);
+    }
+    if (const auto* glu = last_.as<graph::Glu>()) fn_ = glu->fn;
+    if (const auto* unary = last_.as<graph::Unary>()) fn_ = unary->fn;
+    if (last_.as<graph::Add>() != nullptr) {
+      residual_ = program.rows_of(last_.inputs[last_.inputs[0] == first_.output ? 1 : 0]);
+    }
+  }
+
+  void lower(GroupLaunchers& out) {
+    out.launchers = sorting_;
+    MatmulBuilder plain(begin(out.launchers), program_, out.launchers);
+    if (is_gated_) {
+      plain.add_gated(projections_[0], projections_[1], fn_);
+    } else if (projections_.size() > 1) {
+      plain.add_siblings(projections_);
+    } else {
+      plain.add(projections_, {.fn = fn_, .residual = combines_ ? Rows() : residual_});
+    }
+    end(out.launchers);
+    out.matmul_families = plain.families();
+    if (program_.options().adapter_rank > 0) lower_adapted(out.adapted);
+  }
+
+ private:
+  const graph::Value& value(graph::ValueId id) const { return program_.graph().values[id]; }
+
+  void sort_picks() {
+    const graph::ValueId routes = first_.inputs[1];
+    const uint32_t top_k = u32(value(routes).width / 2);
+    const auto [sorted, is_done] = program_.sorted_picks(routes);
+    input_.picks = {program_.rows_of(routes), top_k, combines_ ? 1 : top_k};
+    input_.most_picks *= top_k;
+    input_.experts = experts_of(first_.op).size();
+    input_.sorted = sorted;
+    if (combines_) input_.width /= top_k;
+    if (is_done) return;
+    SortArgs args{.picks = input_.picks, .experts = u32(input_.experts), .sorted = sorted};
+    sorting_.emplace_back(
+        [args, axis = input_.axis](const Stream& stream, const Bucket& bucket) mutable {
+          args.rows = bucket.step_rows(axis);
+          const size_t picks = bucket.rows(axis) * args.picks.top_k;
+          const size_t threads =
+              std::min<size_t>(round_up(std::max<size_t>(picks, args.experts), 32), 1024);
+          stream.launch("moe_sort",
+                        {std::min<size_t>(picks, 1), 1, threads, size_t{4} * args.experts}, args);
+        });
+  }
+
+  void add_projection(const graph::Node& node) {
+    const auto* linear = node.as<graph::Linear>();
+    const size_t channels = matrix_of(linear != nullptr ? node : experts_of(node.op)[0])->rows();
+    Projection& projection =
+        projections_.emplace_back(Projection{&node, program_.matrices_of(node), channels});
+    if (linear != nullptr && linear->bias) {
+      projection.bias =
+          program_.constants().constant(channels, [&] { return linear->bias->read_all(); });
+    }
+  }
+
+  // A value that has its picks side by side, as a matrix with a row for each. That is only a view
+  // if they are aligned, and else `copies` gets what copies them in or out.
+  Rows by_pick(graph::ValueId id, bool is_input, Launchers& copies) {
+    const Rows& rows = program_.rows_of(id);
+    const size_t top_k = input_.picks.top_k;
+    const size_t width = value(id).width / top_k;
+    if (top_k == 1) return rows;
+    Rows picks = rows;
+    picks.stride = u32(width * size_of(rows.type));
+    if (width % kColumnUnit == 0 && rows.stride == top_k * picks.stride) return picks;
+
+    picks = program_.scratch_rows(input_.most_picks, width, rows);
+    for (size_t slot = 0; slot < top_k; ++slot) {
+      ElementwiseArgs args{
+          .width = u32(width), .a = shifted(picks, slot), .out = shifted(rows, 0, slot * width)};
+      args.a.stride *= u32(top_k);
+      if (is_input) std::swap(args.a, args.out);
+      copies.push_back(elementwise_launcher(input_.axis, args));
+    }
+    return picks;
+  }
+
+  // Settles where the input comes from, and where each projection's result goes.
+  MatmulInput begin(Launchers& out) {
+    program_.start_scratch_over();
+    ending_.clear();
+    MatmulInput input = input_;
+    if (combines_) {
+      input.x = by_pick(first_.inputs[0], /*is_input=*/true, out);
+      const size_t width = projections_[0].channels;
+      projections_[0].out = program_.scratch_rows(input.most_picks, width, {});
+      const CombineArgs args{.picks = input.picks,
+                             .width = u32(width),
+                             .sums = projections_[0].out,
+                             .residual = residual_,
+                             .out = program_.rows_of(last_.output)};
+      ending_.push_back(row_launcher("moe_combine", input.axis, across(width), args));
+      return input;
+    }
+    for (size_t i = 0; i < group_.outputs.size(); ++i) {
+      projections_[i].out = by_pick(group_.outputs[i], /*is_input=*/false, ending_);
+    }
+    return input;
+  }
+
+  void end(Launchers& out) const { out.insert(out.end(), ending_.begin(), ending_.end()); }
+
+  // The base weights are read once for all rows, whatever their adapters. Their sums wait in
+  // floats for LoRA's terms, and expanding then does the epilogue's work.
+  void lower_adapted(Launchers& out) {
+    out = sorting_;
+    const MatmulInput input = begin(out);
+    MatmulBuilder base(input, program_, out);
+    std::vector<Projection> sums = projections_;
+    for (Projection& each : sums) {
+      each.bias = nullptr;
+      if (!combines_) each.out = base.floats_for(each);
+    }
+    base.add_siblings(sums);
+    for (const Projection& each : sums) out.push_back(replacement_launcher(input, each));
+    for (size_t first = 0; first < sums.size(); first += kMaxLoraProjections) {
+      add_lora(input, sums, {first, std::min<size_t>(kMaxLoraProjections, sums.size() - first)},
+               out);
+    }
+    end(out);
+  }
+
+  // An adapter that replaces a matrix gets a matmul of its own, over the sums of its rows.
+  static Launcher replacement_launcher(const MatmulInput& input, const Projection& sums) {
+    return [input, node = sums.node, out = sums.out](const Stream& stream, const Bucket& bucket) {
+      for (const auto& [rows, adapter] : bucket.runs(input.axis)) {
+        if (adapter == nullptr) continue;
+        for (const auto& [layout, bank] : adapter->replacements(*node)) {
+          const GemmArgs args{.first_pick = u32(rows.first * input.picks.top_k),
+                              .end_pick = u32(rows.end() * input.picks.top_k),
+                              .x = input.x,
+                              .x_bytes = u32(input.width * size_of(input.x.type)),
+                              .picks_per_x = input.picks.per_input,
+                              .layout = layout,
+                              .matrices{bank},
+                              .outs{out}};
+          launch_gemm(stream, bucket, input, args, 1);
+        }
+      }
+    };
+  }
+
+  void add_lora(const MatmulInput& input, const std::vector<Projection>& sums, Range some,
+                Launchers& out) {
+    const Precision& precision = program_.precision();
+    LoraArgs args{.picks = input.picks,
+                  .x = input.x,
+                  .depth = u32(input.width),
+                  .operands = precision.rounding.operands,
+                  .is_portable = !precision.uses_mma,
+                  .count = u32(some.count),
+                  .is_gated = is_gated_,
+                  .fn = fn_,
+                  .residual = combines_ ? Rows() : residual_};
+    size_t widest = 0;
+    for (size_t i = 0; i < some.count; ++i) {
+      const Projection& own = projections_[some.first + i];
+      args.projections[i] = {.node = u32(own.node->output),
+                             .expert_nodes = nodes_of(experts_of(own.node->op)),
+                             .channels = u32(own.channels),
+                             .sums = sums[some.first + i].out,
+                             .bias = own.bias,
+                             .out = own.out};
+      widest = std::max(widest, own.channels);
+    }
+    const size_t top_k = input.picks.top_k;
+    const size_t along_rank =
+        ceil_div(std::min<size_t>(program_.options().adapter_rank, 64), kLoraThreads / 32);
+    const size_t along_channels = ceil_div(widest, size_t{4} * kLoraThreads);
+    out.push_back(row_launcher("lora_shrink", input.axis,
+                               {top_k, some.count * along_rank, kLoraThreads}, args));
+    out.push_back(row_launcher("lora_expand", input.axis,
+                               {top_k, (is_gated_ ? 1 : some.count) * along_channels, kLoraThreads},
+                               args));
+  }
+
+  const uint32_t* nodes_of(std::span<const graph::Node> experts) {
+    return program_.constants().constant(experts.size(), [&] {
+      std::vector<uint32_t> nodes;
+      for (const graph::Node& expert : experts) nodes.push_back(u32(expert.output));
+      return nodes;
+    });
+  }
+
+  const graph::Group& group_;
+  Program& program_;
+  const graph::Node& first_;
+  const graph::Node& last_;
+  bool combines_;
+  bool is_gated_;
+  MatmulInput input_{};
+  std::vector<Projection> projections_;
+  ActivationFn fn_ = ActivationFn::kIdentity;
+  Rows residual_;
+  Launchers sorting_;
+  Launchers ending_;
+};
+
+}  // namespace
+
+void lower_matmuls(const graph::Group& group, Program& program, GroupLaunchers& out) {
+  MatmulLowering(group, program).lower(out);
+}
+
+}  // namespace isoline::backends::cuda

@@ -34,13 +34,17 @@ install_packages() {
     apt-get install -y -qq --no-install-recommends "${chosen[@]}" >&2
 }
 
+libraries=(
+  'libboost1.81-dev|libboost1.83-dev' libcurl4-openssl-dev libfmt-dev libhwloc-dev libpcre2-dev
+  libspdlog-dev libssl-dev libutf8proc-dev libxxhash-dev libyaml-cpp-dev libzip-dev
+  nlohmann-json3-dev prometheus-cpp-dev libavformat-dev libgif-dev libjpeg-dev libspng-dev
+  libswscale-dev libwebp-dev libavif-dev libheif-dev libopenjp2-7-dev libtiff-dev libopenmpi-dev
+)
+boost_context='libboost-context1.81-dev|libboost-context1.83-dev'
+
 install_build_packages() {
-  install_packages ca-certificates ccache cmake g++ ninja-build pkg-config \
-    'libboost1.81-dev|libboost1.83-dev' libcurl4-openssl-dev libfmt-dev libhwloc-dev \
-    libpcre2-dev libspdlog-dev libssl-dev libutf8proc-dev libxxhash-dev libyaml-cpp-dev \
-    libzip-dev nlohmann-json3-dev prometheus-cpp-dev \
-    libavformat-dev libgif-dev libjpeg-dev libspng-dev libswscale-dev libwebp-dev \
-    libavif-dev libheif-dev libopenjp2-7-dev libtiff-dev libopenmpi-dev openmpi-bin
+  install_packages ca-certificates ccache cmake g++ ninja-build pkg-config openmpi-bin \
+    "${libraries[@]}"
   install_pjrt || echo "OpenXLA's wheel cannot be had, so this build will use no accelerator" >&2
   if has_nvidia_driver; then
     install_nvcc || echo "NVIDIA's compiler cannot be had, so this build will use no GPU" >&2
@@ -84,7 +88,7 @@ install_nvcc() {
 
 install_emulator_packages() {
   install_build_packages
-  install_packages 'libboost-context1.81-dev|libboost-context1.83-dev'
+  install_packages "$boost_context"
   install_nvcc
 }
 

@@ -22,13 +22,14 @@ STAGES: dict[str, tuple[Callable[[Stage], None], int]] = {
     "primitives": (correctness.primitives, 10),
     "kernels": (correctness.kernels, 30),
     "predictions": (correctness.predictions, 30),
-    "speed": (speed.goals, 95),
-    "sameness": (correctness.sameness, 60),
-    "transformers": (peers.transformers, 90),
-    "tiles": (speed.tiles, 60),
-    "sanitizer": (correctness.sanitizer, 60),
-    "pjrt": (peers.pjrt, 55),
-    "cpu": (speed.cpu_scaling, 40),
+    "speed": (speed.goals, 85),
+    "sameness": (correctness.sameness, 55),
+    "features": (speed.features, 60),
+    "transformers": (peers.transformers, 75),
+    "tiles": (speed.tiles, 70),
+    "sanitizer": (correctness.sanitizer, 50),
+    "pjrt": (peers.pjrt, 45),
+    "cpu": (speed.cpu_scaling, 25),
 }
 
 

@@ -17,12 +17,15 @@ from gpu_check.programs import (
     random_prompt,
     serve,
 )
-from gpu_check.stage import TINY, Skipped, Stage
+from gpu_check.stage import TINY, TINY_HYBRID, Skipped, Stage
 
 PREDICTIONS = BUNDLE / "predictions.json"
 PREDICTED = ["", "--dtype float16 --kv-cache-dtype fp8_e4m3", "-q fp8", "-q int8", "-q int4"]
 # Between them, these launch every kind of kernel.
-SANITIZED = "*/OddSizes:*/Int4In128WithZeros:*/Nvfp4:*/Fp8In24:DeviceSampler.GivesTheHostsSamples"
+SANITIZED = (
+    "*/OddSizes:*/Int4In128WithZeros:*/Nvfp4:*/Fp8In24:DeviceSampler.GivesTheHostsSamples:"
+    "Wgmma.*:Adapters.*:*/WindowAcrossSegments"
+)
 
 
 def count_tests(pattern: str, *wrapper: object) -> int:
@@ -59,8 +62,9 @@ def sanitizer(stage: Stage) -> None:
 
 def tiny_digests(stage: Stage, *flags: object, **env: str) -> tuple[str, dict[str, str]]:
     """The device's description, and a digest of a tiny model's replies for each format."""
-    model, digests = stage.model(TINY), {}
+    digests = {}
     for case in PREDICTED:
+        model = stage.model(TINY_HYBRID if case == "-q int4" else TINY)
         with serve(*model, *CUDA, *case.split(), *flags, **env) as server:
             prompts = [random_prompt(length) for length in ((3, 20) if case else (3, 254))]
             digests[case] = digest(server.complete(prompts, 5))
@@ -93,8 +97,9 @@ def sameness(stage: Stage) -> None:
     lengths, tokens, repeats = ((1, 70), 3, 2) if stage.is_small else ((1, 60, 250, 3000), 40, 100)
     prompts = [random_prompt(length) for length in lengths]
     cold = ["--no-enable-prefix-caching", "--no-async-scheduling"]
+    plain = {f"ISOLINE_CUDA_{name}": "0" for name in ("GRAPHS", "OVERLAP", "WGMMA")}
     cold += ["--speculative-config", '{"method": "none"}']
-    with serve(*model, *CUDA, *cold, ISOLINE_CUDA_GRAPHS="0") as server:
+    with serve(*model, *CUDA, *cold, **plain) as server:
         alone = [server.complete([prompt], tokens)[0] for prompt in prompts]
         stage.record(digest=digest(alone))
 
@@ -102,6 +107,7 @@ def sameness(stage: Stage) -> None:
     settings: dict[str, list[object]] = {
         "batched, and then cached": [],
         "chunked": ["--max-num-batched-tokens", 37],
+        "on three ranks": ["-tp", 3],
         "with drafts": ["--speculative-config", json.dumps(drafts)],
     }
     for name, flags in settings.items():

@@ -8,19 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from gpu_check.programs import CUDA, random_prompt, serve
-from gpu_check.stage import TINY, Config, Skipped, Stage
+from gpu_check.stage import TINY, TINY_HYBRID, Config, Skipped, Stage
 
 FLOAT32_TOLERANCE = 1e-4  # Of the logits' standard deviation, as in the tests.
 EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 69}
-HYBRID = {
-    "layer_types": ["linear_attention", "full_attention"],
-    "partial_rotary_factor": 0.5,
-    "head_dim": 28,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6,
-    "linear_key_head_dim": 13,
-    "linear_value_head_dim": 19,
-}
 # Each of the PJRT backend's ops and ways to hold a weight. The self-check judges 16-bit cases.
 PJRT_CASES: dict[str, tuple[Config, str]] = {
     "qwen3": ({}, "--dtype float32"),
@@ -28,7 +19,7 @@ PJRT_CASES: dict[str, tuple[Config, str]] = {
     "fp8 in float16": ({"model_type": "qwen2"}, "-q fp8 --dtype float16 --kv-cache-dtype fp8_e4m3"),
     "int4": ({"model_type": "mistral", "sliding_window": 19}, "-q int4 --dtype float32"),
     "int8 experts": ({"model_type": "qwen3_moe"} | EXPERTS, "-q int8 --dtype float32"),
-    "gated deltanet": ({"model_type": "qwen3_5_text"} | HYBRID, "--dtype float32"),
+    "gated deltanet": (TINY_HYBRID, "--dtype float32"),
 }
 
 

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from gpu_check.programs import CUDA, ISOLINE, UNCHECKED, output_of
-from gpu_check.stage import Stage
+from gpu_check.stage import QWEN3_5_35B, TINY_HYBRID, Stage
 
 DECODE_FLOOR = 0.6  # Of the bandwidth that is measured.
 PREFILL_FLOOR = 0.45  # Of cuBLAS's rate.
@@ -49,7 +49,7 @@ def goals(stage: Stage) -> None:
     """Qwen3-8B's shape, with the time of each op."""
     model = [*stage.model(stage.config()), *CUDA, "--profile", "--repeats", 3]
     model += ["--batch-sizes", 1, 2] if stage.is_small else ["--batch-sizes", 1, 4, 16, 64]
-    model += ["--depths", 0] if stage.is_small else ["--prompt-tokens", 4096]
+    model += ["--depths", 0] if stage.is_small else ["--prompt-tokens", 4096, "--depths", 0, 1024]
     plain = bench(stage, *model)
     prefill, decode = plain["results"][:2]
     stage.record(bfloat16=plain, decode_share_of_bandwidth=decode["share_of_limit"])
@@ -64,12 +64,23 @@ def goals(stage: Stage) -> None:
     assert stage.is_small or not misses, f"below the floor: {misses}"
 
 
+def features(stage: Stage) -> None:
+    """Two adapters beside the base model, and Qwen3.5-35B-A3B's shape in INT4."""
+    config = stage.config(num_hidden_layers=8, vocab_size=32768)
+    adapter, common = stage.adapter(config), [*CUDA, "--depths", 0, "--repeats", 3, "--profile"]
+    dense = [*stage.model(config), *common, "--batch-sizes", 2 if stage.is_small else 16]
+    adapters = ["--enable-lora", "--max-loras", 2, "--lora-modules", f"a={adapter}", f"b={adapter}"]
+    stage.record(base=bench(stage, *dense), adapted=bench(stage, *dense, *adapters))
+    mixture = stage.model(TINY_HYBRID if stage.is_small else QWEN3_5_35B)
+    stage.record(mixture=bench(stage, *mixture, *common, "-q", "int4", "--batch-sizes", 1, 4))
+
+
 def tiles(stage: Stage) -> None:
     """Each tile for all matmuls, beside the backend's own choice. The weights exceed any L2."""
     model = [*stage.model(stage.config(num_hidden_layers=4, vocab_size=4096)), *CUDA]
     model += ["--depths", 0, "--decode-tokens", 8, "--repeats", 3, "--batch-sizes", 1]
     model += [] if stage.is_small else [8, 16, 32, 64, 128, 256, "--prompt-tokens", 2048]
-    for weights, count in (([], 4), (["-q", "int4"], 3)):
+    for weights, count in (([], 7), (["-q", "fp8"], 4), (["-q", "int4"], 3)):
         for tile in ["", *map(str, range(1 if stage.is_small else count))]:
             rates = rates_of(bench(stage, *model, *weights, ISOLINE_CUDA_TILE=tile))
             stage.record(**{" ".join([*weights, f"tile {tile or 'chosen'}"]): rates})

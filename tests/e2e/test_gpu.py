@@ -133,7 +133,7 @@ def baseline(request, tmp_path_factory):
         ((), {}),
         (("--max-num-batched-tokens", 7), {}),
         (("--max-num-batched-tokens", 100, "--max-num-seqs", 3), {"ISOLINE_CUDA_GRAPHS": 0}),
-        (speculating("ngram", prompt_lookup_min=1), {"ISOLINE_CUDA_TILE": 2}),
+        (speculating("ngram", prompt_lookup_min=1), {"ISOLINE_CUDA_TILE": 6}),
         ((), {"ISOLINE_EMULATED_SM": 120}),
     ],
     ids=["batch", "chunks", "no graphs", "drafts and large tiles", "another GPU of the class"],
@@ -143,10 +143,16 @@ def test_setting_changes_nothing(baseline, flags, env):
         assert_identical(baseline.sample(server, PROMPTS), baseline.traces)
 
 
-def test_processes_that_share_gpus_change_nothing(baseline):
-    flags = (*CUDA, *baseline.flags)
-    with Cluster(mpirun(3), baseline.folder, *flags, env=emulated(gpus=2)) as server:
+@pytest.mark.parametrize(
+    ("ranks", "stages", "way"), [(3, 1, "through their hosts"), (4, 2, "through NCCL")]
+)
+def test_processes_change_nothing(baseline, tmp_path, ranks, stages, way):
+    """Three have to share GPUs, which NCCL does not allow."""
+    env = emulated(gpus=4 if ranks == 4 else 2) | {"TMPDIR": tmp_path}
+    flags = (*CUDA, *baseline.flags, "-pp", stages)
+    with Cluster(mpirun(ranks), baseline.folder, *flags, env=env) as server:
         assert_identical(baseline.sample(server, PROMPTS[:2]), baseline.traces[:2])
+        assert f"the GPUs exchange {way}" in server.log
 
 
 def test_a_draft_model_runs_on_the_gpu_and_changes_nothing(baseline):

@@ -14,7 +14,7 @@ FATBIN = BUILD / "isoline.fatbin"
 # Every other one has no exact model, or lets ptxas fuse a multiply with an add.
 EXACT = re.compile(
     r"(add|sub|mul|fma|div|rcp|sqrt)\.rn(\.ftz\.f32|\.f64)|(abs|neg|max|min)(\.ftz\.f32|\.f64)"
-    r"|(cvt|mov|selp|setp|ld|st|mma|testp)\..*"
+    r"|(cvt|mov|selp|setp|ld|st|mma|wgmma|testp)\..*"
 )
 
 
@@ -33,7 +33,10 @@ def test_matmuls_and_attention_use_tensor_cores_behind_asynchronous_copies(instr
     fast = [name for name in instructions if re.match(r"gemm_(?!fma)|attention_b?float", name)]
     assert len(fast) > 30
     for name in fast:
-        for prefix in ("mma.sync", "ldmatrix", "cp.async.cg"):
+        prefixes = ["mma.sync", "ldmatrix"]
+        if re.search(r"wgmma|gemm_b?f16_[56]|gemm_e4m3_\w+_3", name):
+            prefixes = ["wgmma.mma_async", "cp.async.bulk" if "gemm" in name else "fence.proxy"]
+        for prefix in [*prefixes, "cp.async.cg"]:
             assert any(each.startswith(prefix) for each in instructions[name]), (name, prefix)
 
 
@@ -74,7 +77,7 @@ def test_accesses_suit_the_banks_and_the_sectors(tmp_path, weights):
     write_config(tmp_path, "qwen3", num_hidden_layers=2, **sizes, **heads)
     flags = [*CUDA, *weights, "--load-format", "dummy", "--skip-tokenizer-init", *UNCHECKED]
     counts = tmp_path / "traffic"
-    for tile in range(4):
+    for tile in range(4 if weights else 7):
         env = emulated(traffic=counts) | {"ISOLINE_CUDA_TILE": tile}
         with Server(tmp_path, *flags, env=env) as server:
             server.complete(list(range(32)), max_tokens=2)
@@ -89,3 +92,15 @@ def test_accesses_suit_the_banks_and_the_sectors(tmp_path, weights):
     hot = [kernel for kernel in excess if re.match("gemm|attention_bfloat", kernel)]
     assert len(hot) >= 4
     assert {kernel: excess[kernel] for kernel in hot if max(excess[kernel]) > 1.1} == {}
+
+
+@pytest.mark.parametrize(("weights", "most"), [((), 7), (("-q", "fp8"), 7), (("-q", "int4"), 9)])
+def test_a_layer_takes_few_launches_in_decoding(tmp_path, weights, most):
+    write_config(tmp_path, "qwen3", num_hidden_layers=3)
+    flags = [*CUDA, *weights, "--load-format", "dummy", "--skip-tokenizer-init", *UNCHECKED]
+    env = emulated(idle=1, sms=132, launches=tmp_path / "launches")
+    with Server(tmp_path, *flags, "--spec-method", "none", env=env) as server:
+        server.complete([1] * 600, max_tokens=2, ignore_eos=True)
+    names = [line.split()[0] for line in (tmp_path / "launches").read_text().splitlines()]
+    *_, first, second, _ = (i for i, name in enumerate(names) if name.startswith("attention"))
+    assert second - first <= most, names[first:second]

@@ -10,6 +10,7 @@ from harness.checkpoints import save_checkpoint
 from harness.editing import write_config
 from harness.gpu import CUDA, PORTABLE, UNCHECKED, emulated
 from harness.inspecting import inspect, report_of
+from harness.logits import assert_identical, random_prompt, serve, trace
 from harness.program import PATIENCE, Server, refusal, run
 from harness.watching import wait_for_load
 
@@ -112,6 +113,17 @@ def test_unified_memory_leaves_a_tenth_for_the_host(tiny_checkpoint):
 def test_a_bad_checkpoint_is_not_blamed_on_the_gpu(tmp_path):
     write_config(tmp_path, "qwen3")
     assert "GPU" not in refusal(tmp_path, env=emulated())
+
+
+def test_wgmma_is_given_up_loudly_if_it_has_bits_of_its_own(tiny_checkpoint):
+    found = []
+    for machine in ({}, {"wgmma_bits": 23}):
+        env = emulated(**machine) | {"ISOLINE_CUDA_TILE": 6}
+        with serve(tiny_checkpoint, *CUDA, *UNCHECKED, "--dtype", "bfloat16", env=env) as server:
+            found.append(trace(server, random_prompt(9), 2))
+            assert ("warning wgmma gives other bits than mma.sync" in server.log) == bool(machine)
+            assert ("with wgmma" in server.log) != bool(machine)
+    assert_identical(found[:1], found[1:])
 
 
 def test_portable_numerics_work_on_tensor_cores_of_no_known_class(tiny_checkpoint):

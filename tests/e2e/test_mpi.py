@@ -11,6 +11,7 @@ import transformers
 from harness.adapters import UPDATING, load_adapter, lora_flags, save_adapter, unload_adapter
 from harness.dialects import WORDS
 from harness.editing import editing_tensors
+from harness.gpu import CUDA, UNCHECKED, emulated
 from harness.logits import assert_identical, random_prompt, serve, traces
 from harness.mixtures import sizes_for
 from harness.prefixes import CHAT, FIELDS, cached_in
@@ -220,6 +221,21 @@ def test_a_rank_that_stalls(endless):
 def test_a_rank_that_dies(endless):
     with Cluster(mpirun(3), endless, "--load-format", "dummy", fails=True) as cluster:
         assert_fails_in_order(cluster, lambda: os.kill(cluster.pids[1], signal.SIGKILL), "rank 1")
+
+
+@pytest.mark.parametrize(
+    ("fault", "machine"),
+    [(signal.SIGSTOP, {}), (signal.SIGKILL, {"loss": 1})],
+    ids=["stalls", "dies while all wait for its message"],
+)
+def test_a_rank_under_nccl(endless, tmp_path, fault, machine):
+    def fail():
+        cluster.wait_for_log("through NCCL")
+        os.kill(cluster.pids[2], fault)
+
+    flags, env = [*IMPATIENT, *CUDA, *UNCHECKED], emulated(gpus=3, **machine) | {"TMPDIR": tmp_path}
+    with Cluster(mpirun(3), endless, *flags, env=env, fails=True) as cluster:
+        assert_fails_in_order(cluster, fail, "rank 2")
 
 
 def test_a_host_whose_rank_dies(endless, hosts):

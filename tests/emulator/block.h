@@ -18,6 +18,8 @@ struct Launch {
   uint32_t shared_bytes = 0;
   const void* args = nullptr;
   backends::cuda::TensorCoreClass cores = backends::cuda::kHopperClass;
+  backends::cuda::TensorCoreClass wgmma_cores = backends::cuda::kHopperClass;
+  bool is_on_hopper = true;
   int gpu = 0;
   bool starts_early = false;  // By dependent launch.
   // Blocks and warps then run last to first, which shows a result that depends on their order.
@@ -34,16 +36,20 @@ struct Running {
   uint32_t threads;
   uint32_t block_x;
   uint32_t block_y;
+  uint32_t grid_x;
   uint32_t grid_y;
 };
 inline Running running;
 
 void wait_for_earlier_kernels();
 void barrier();
+void barrier_among(uint32_t threads);
+bool is_last_block(uint32_t* counter, uint32_t blocks);
 Words4 warp_op(WarpOp op, const LaneInput& input);
 
 const std::byte* read_global(const void* address, uint32_t bytes, uint32_t alignment);
 std::byte* write_global(const void* address, uint32_t bytes, uint32_t alignment);
+void prefetch(const void* address);
 const std::byte* read_shared(uint32_t offset, uint32_t bytes, uint32_t alignment);
 std::byte* write_shared(uint32_t offset, uint32_t bytes, uint32_t alignment);
 std::byte* update_shared(uint32_t offset, uint32_t bytes);  // Atomically.

@@ -13,6 +13,7 @@
 #include <mutex>
 #include <sstream>
 
+#include "backends/cuda/kernels/args.h"
 #include "emulator/block.h"
 #include "emulator/machine.h"
 #include "emulator/memory.h"
@@ -101,7 +102,28 @@ CUresult copy_bytes(void* to, const void* from, size_t bytes) {
   return CUDA_SUCCESS;
 }
 
+// An idle GPU passes the probe of its tensor cores, samples token 0, and computes nothing else.
+bool is_skipped(const Launch& launch, const std::vector<std::byte>& args) {
+  using isoline::backends::cuda::SampleArgs;
+  using isoline::backends::cuda::SampleOut;
+  const std::string_view name = launch.kernel->name;
+  if (!machine.is_idle || name == "probe_mma") return false;
+  if (name == "sample") {
+    const auto out =
+        reinterpret_cast<uint64_t>(reinterpret_cast<const SampleArgs*>(args.data())->out);
+    std::fill_n(reinterpret_cast<SampleOut*>(find_bytes(out, 0, launch.gpu)), launch.grid_x,
+                SampleOut{.is_finite = 1, .total = 1});
+  }
+  return true;
+}
+
 CUresult run_kernel(Launch launch, const std::vector<std::byte>& args) {
+  if (!machine.launches_file.empty()) {
+    std::ofstream(machine.launches_file, std::ios::app)
+        << launch.kernel->name << ' ' << launch.grid_x * launch.grid_y << ' ' << launch.threads
+        << ' ' << launch.shared_bytes << '\n';
+  }
+  if (is_skipped(launch, args)) return CUDA_SUCCESS;
   if (!machine.fault_file.empty() && std::filesystem::exists(machine.fault_file)) {
     return report("a fault, as asked for");
   }
@@ -217,9 +239,9 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/, const ch
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
-  constexpr int kLeastOfAnyGpu = 99 * 1024;
   return in_context([&] {
-    if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > kLeastOfAnyGpu) {
+    const int most = (machine.architecture_of(current->gpu) == 90 ? 227 : 99) * 1024;
+    if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > most) {
       return CUDA_ERROR_INVALID_VALUE;
     }
     function->most_shared_bytes = value;
@@ -270,6 +292,8 @@ CUresult cuMemFreeHost(void* memory) {
 // Pageable memory is staged before the call returns. Pinned memory is read when the copy runs.
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
   return in_context_of(stream, [&] {
+    // An idle GPU takes only the probe's operands, so its checks at start find nothing different.
+    if (machine.is_idle && bytes > 512) return CUDA_SUCCESS;
     const auto target = [=] { return find_bytes(to, bytes, stream->context->gpu); };
     if (is_pinned(from, bytes)) {
       return enqueue(stream, [=] {
@@ -360,6 +384,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
                         .threads = config->blockDimX,
                         .shared_bytes = config->sharedMemBytes,
                         .cores = machine.cores(current->gpu),
+                        .wgmma_cores = machine.wgmma_cores(current->gpu),
+                        .is_on_hopper = machine.architecture_of(current->gpu) == 90,
                         .gpu = current->gpu,
                         .starts_early = config->numAttrs > 0};
     const bool knows_attributes =

@@ -26,15 +26,24 @@ struct Machine {
     return usual;
   }
 
+  backends::cuda::TensorCoreClass wgmma_cores(int gpu) const {
+    auto usual = cores(gpu);
+    usual.fraction_bits = wgmma_bits > 0 ? wgmma_bits : usual.fraction_bits;
+    return usual;
+  }
+
   int gpus = number("GPUS", 1);
   int architecture = number("SM", 90);
   int later_architecture = number("LATER_SM", architecture);
   int fraction_bits = number("FRACTION_BITS", 0);
+  int wgmma_bits = number("WGMMA_BITS", 0);
   int cuda_version = number("CUDA", 13000);
-  int multiprocessors = 4;
+  int multiprocessors = number("SMS", 4);
+  bool is_idle = number("IDLE", 0) != 0;
   size_t memory = static_cast<size_t>(number("MIB", 4096)) << 20U;
   std::string fault_file = text("FAULT");
   std::string traffic_file = text("TRAFFIC");
+  std::string launches_file = text("LAUNCHES");
 };
 
 }  // namespace isoline::emulator

@@ -18,4 +18,15 @@ std::byte* find_bytes(uint64_t address, size_t bytes, int gpu = 0);
 // Whether any kernel has written to that allocation. It can be set.
 bool& is_written(uint64_t address);
 
+// For BlockRaces: who has used four bytes, and which of them. All start as zeros.
+struct WordHistory {
+  struct Use {
+    uint32_t run;
+    uint8_t bytes;
+  };
+  Use written;
+  Use read;
+};
+WordHistory* history_of(uint64_t address);
+
 }  // namespace isoline::emulator

@@ -5,9 +5,11 @@
 
 #include "backends/cuda/kernels/registers.h"
 #include "emulator/block.h"
+#include "emulator/hopper.h"
 #include "emulator/kernel_table.h"
 
-// The names of src/backends/cuda/kernels/simt.h, for the host.
+// The names of simt.h and simt_hopper.h in src/backends/cuda/kernels, for the host.
+#define ISOLINE_ON_HOPPER(...) __VA_ARGS__
 #define ISOLINE_DEVICE inline
 #define ISOLINE_UNROLL
 #define ISOLINE_UNROLL_BY_4
@@ -23,10 +25,14 @@ inline uint32_t thread_index() { return emulator::running.thread; }
 inline uint32_t thread_count() { return emulator::running.threads; }
 inline uint32_t block_x() { return emulator::running.block_x; }
 inline uint32_t block_y() { return emulator::running.block_y; }
+inline uint32_t grid_x() { return emulator::running.grid_x; }
 inline uint32_t grid_y() { return emulator::running.grid_y; }
 
-inline void wait_for_earlier_kernels() { emulator::wait_for_earlier_kernels(); }
-inline void barrier() { emulator::barrier(); }
+using emulator::barrier;
+using emulator::barrier_among;
+using emulator::is_last_block;
+using emulator::prefetch;
+using emulator::wait_for_earlier_kernels;
 inline uint32_t shuffle_xor(uint32_t x, uint32_t mask) {
   return emulator::warp_op(emulator::WarpOp::kShuffle, {.a{x, mask}})[0];
 }
@@ -58,10 +64,10 @@ inline uint32_t atomic_increment_shared(uint32_t offset) {
   return (*reinterpret_cast<uint32_t*>(emulator::update_shared(offset, 4)))++;
 }
 
-inline void copy_async(uint32_t offset, const void* from, uint32_t bytes) {
-  emulator::copy_async(offset, from, bytes);
-}
-inline void commit_copies() { emulator::commit_copies(); }
+inline uint32_t shared_address(uint32_t offset) { return emulator::kFirstSharedAddress + offset; }
+
+using emulator::commit_copies;
+using emulator::copy_async;
 template <uint32_t kPending>
 void wait_for_copies() {
   emulator::wait_for_copies(kPending);
@@ -113,6 +119,40 @@ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t nibbles) {
     result |= static_cast<uint32_t>(bytes >> (8 * (nibbles >> (4 * i) & 7U)) & 0xFFU) << (8 * i);
   }
   return result;
+}
+
+inline uint32_t warpgroup_index() { return thread_index() / kWarpgroupSize; }
+template <uint32_t kCount>
+void give_up_registers() {}
+template <uint32_t kCount>
+void take_registers() {}
+
+using emulator::arrive_after_copies;
+using emulator::copy_bulk;
+using emulator::fence_async_proxy;
+using emulator::init_mbarrier;
+using emulator::wait_for_phase;
+inline void arrive(uint32_t mbarrier) { emulator::arrive(mbarrier, 0); }
+inline void arrive_expecting(uint32_t mbarrier, uint32_t bytes) {
+  emulator::arrive(mbarrier, bytes);
+}
+
+using emulator::begin_wgmmas;
+using emulator::commit_wgmmas;
+template <uint32_t kPending>
+void wait_for_wgmmas() {
+  emulator::wait_for_wgmmas(kPending);
+}
+inline void pin(Floats4& /*c*/) {}
+inline void pin(Words4& /*a*/) {}
+
+template <DType kType, uint32_t kOctets>
+void wgmma(Floats4 (&c)[kOctets], uint64_t a, uint64_t b) {
+  emulator::wgmma({kType, kOctets, c, nullptr, a, b, false});
+}
+template <DType kType, bool kTransposesB, uint32_t kOctets>
+void wgmma(Floats4 (&c)[kOctets], const Words4& a, uint64_t b) {
+  emulator::wgmma({kType, kOctets, c, &a, 0, b, kTransposesB});
 }
 
 }  // namespace isoline::backends::cuda::kernels

@@ -54,7 +54,10 @@ inline void expect_sound_native_numerics(const graph::Graph& graph,
             std::nullopt)
       << name_of(options.dtype);
   usual->check_kernel_variants();
-  const auto narrow = backends::cuda::make_backend(graph, options, {.variant = 0}, pool);
+  EXPECT_EQ(usual->describe().find("wgmma") != std::string::npos,
+            backends::cuda::Gpu::get().has_wgmma());
+  const auto narrow =
+      backends::cuda::make_backend(graph, options, {.uses_wgmma = false, .variant = 0}, pool);
   EXPECT_TRUE(bits_from(*narrow, graph, options.capacity, chunk, adapter) ==
               bits_from(*usual, graph, options.capacity, tokens.size(), adapter))
       << name_of(options.dtype);

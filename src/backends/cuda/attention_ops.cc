@@ -34,20 +34,20 @@ Launcher heads_launcher(const HeadsArgs& args) {
 
 Launcher attention_launcher(AttentionArgs args, bool uses_mma) {
   const uint32_t size = std::max(std::bit_ceil(args.head_size), 64U);
-  const std::string kernel =
-      uses_mma ? fmt::format("attention_{}_{}", name_of(args.queries.type), size) : "attention_fma";
+  const std::string kind = fmt::format("{}_{}", name_of(args.queries.type), size);
   LaunchShape shape{args.kv_heads, 0, kFmaAttentionThreads, kFmaAttentionSharedBytes};
   if (uses_mma) {
     shape = {size_t{args.kv_heads} * size / value_columns_of(size), 0, kMmaAttentionThreads,
              mma_attention_shared_bytes(size)};
   }
-  return [=](const Stream& stream, const Bucket& bucket) mutable {
-    args.step = bucket.step;
+  return [=, prepare = heads_launcher(args.heads)](const Stream& stream,
+                                                   const Bucket& bucket) mutable {
+    args.step = args.heads.step = bucket.step;
+    args.prepares_heads = uses_mma && bucket.is_small && size == value_columns_of(size);
+    if (!args.prepares_heads) prepare(stream, bucket);
     shape.grid_y = bucket.tiles;
-    stream.launch(kernel, shape, args);
-    stream.launch("attention_merge",
-                  {size_t{args.kv_heads} * args.group, bucket.merges, round_up(args.head_size, 32)},
-                  args);
+    const char* prefix = bucket.uses_wgmma ? "attention_wgmma_" : "attention_";
+    stream.launch(uses_mma ? prefix + kind : "attention_fma", shape, args);
   };
 }
 
@@ -84,7 +84,6 @@ void lower_attention(const graph::Group& group, Program& program, Launchers& out
   heads.parts[0].scales = by_head(op.heads, [&](size_t /*head*/) { return op.scale; });
   heads.parts[1].scales = by_head(cache.heads, [&](size_t head) { return 1 / scales.key(head); });
   heads.parts[2].scales = by_head(cache.heads, [&](size_t head) { return 1 / scales.value(head); });
-  out.push_back(heads_launcher(heads));
 
   const size_t partial_floats = kMaxPartialRows * cache.heads * (padded + kPartialExtraFloats);
   const AttentionArgs args{
@@ -99,7 +98,9 @@ void lower_attention(const graph::Group& group, Program& program, Launchers& out
       .key_scales = by_head(cache.heads, [&](size_t head) { return scales.key(head); }),
       .value_scales = by_head(cache.heads, [&](size_t head) { return scales.value(head); }),
       .partials = reinterpret_cast<float*>(program.scratch(partial_floats * sizeof(float))),
-      .out = program.rows_of(node.output)};
+      .finished_blocks = program.finished_blocks(),
+      .out = program.rows_of(node.output),
+      .heads = heads};
   out.push_back(attention_launcher(args, precision.uses_mma));
 }
 

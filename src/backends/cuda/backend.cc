@@ -6,6 +6,7 @@
 #include "backends/cuda/probes.h"
 #include "backends/cuda/rank_exchange.h"
 #include "backends/cuda/variant_check.h"
+#include "base/log.h"
 
 namespace isoline::backends::cuda {
 namespace {
@@ -26,7 +27,7 @@ class CudaBackend final : public Backend, Runner {
       : settings_(settings),
         stream_(gpu, settings.on_fault),
         ranks_(link != nullptr
-                   ? std::make_unique<RankExchange>(stream_, *link, settings.ranks_share_process)
+                   ? std::make_unique<RankExchange>(stream_, *link, options.ranks, settings_)
                    : nullptr),
         program_(graph, options, settings.is_portable,
                  {pool, &stream_, count(graph, options, settings.is_portable).scratch_bytes(),
@@ -38,6 +39,15 @@ class CudaBackend final : public Backend, Runner {
                            .tokens = program_.sampled_tokens()}) {
     for (size_t i = 0; i < program_.groups().size(); ++i) {
       settings_.uses_graphs &= !program_.launchers(i).needs_host;
+    }
+    settings_.uses_wgmma &= gpu.has_wgmma() && program_.precision().uses_mma;
+    if (const graph::Node* node =
+            settings_.uses_wgmma ? find_wgmma_mismatch(program_, steps_) : nullptr) {
+      log::warning(
+          "wgmma gives other bits than mma.sync on the {}, at {}; isoline will use only mma.sync, "
+          "which is slower",
+          gpu.name(), node->name);
+      settings_.uses_wgmma = false;
     }
     stream_.wait();
   }
@@ -73,13 +83,15 @@ class CudaBackend final : public Backend, Runner {
   // A shard can neither sample nor run a step alone.
   void check_kernel_variants() override {
     check_tiles(program_, steps_);
-    check_split_decoding(program_, steps_);
+    check_split_decoding(program_, steps_, settings_.uses_wgmma);
     if (ranks_) return;
     check_sampler(program_, sampler_);
     check_overlapped_launches(*this, program_.options().capacity);
   }
 
-  std::optional<Limits> measure_limits() override { return measure_gpu(stream_); }
+  std::optional<Limits> measure_limits() override {
+    return measure_gpu(stream_, settings_.uses_wgmma);
+  }
 
   Rounding rounding() const override {
     Rounding result = program_.precision().rounding;
@@ -90,7 +102,7 @@ class CudaBackend final : public Backend, Runner {
   std::string describe() const override {
     const std::string arithmetic = rounding().arithmetic;
     return fmt::format(
-        "cuda, {}, {}", stream_.gpu().name(),
+        "cuda, {}{}, {}", stream_.gpu().name(), settings_.uses_wgmma ? " with wgmma" : "",
         arithmetic.empty() ? "portable numerics" : "native numerics of " + arithmetic);
   }
 
@@ -100,7 +112,14 @@ class CudaBackend final : public Backend, Runner {
     if (bucket.tokens == 0) return;
     const std::vector<bool> adapted = adapted_groups(bucket);
     const auto launch_all = [&] {
-      for (size_t i = 0; i < adapted.size(); ++i) launch_group(i, adapted[i], bucket);
+      for (size_t i = 0; i < adapted.size(); ++i) {
+        if (i + 1 < adapted.size() && !adapted[i + 1] &&
+            !program_.launchers(i + 1).with_norm.empty()) {
+          for (const Launcher& launch : program_.launchers(++i).with_norm) launch(stream_, bucket);
+        } else {
+          launch_group(i, adapted[i], bucket);
+        }
+      }
     };
     const bool replaces = std::ranges::any_of(bucket.adapters[0], [](const AdapterRun& run) {
       return run.adapter != nullptr && run.adapter->replaces_matrices();
@@ -114,12 +133,11 @@ class CudaBackend final : public Backend, Runner {
       if (*size > 0) *size = std::bit_ceil(*size);
     }
     bucket.tiles = std::max(4 * bucket.tokens, stream_.gpu().shape().multiprocessors / 4);
-    if (bucket.merges > 0) bucket.merges = bucket.tokens;
     if (std::exchange(graphs_step_, bucket.step) != bucket.step || graphs_.size() == kMostGraphs) {
       graphs_.clear();
     }
-    Graph& graph =
-        graphs_[{{bucket.tokens, bucket.outputs, bucket.chunks, bucket.merges}, adapted}];
+    Graph& graph = graphs_[{
+        {bucket.tokens, bucket.outputs, bucket.chunks, bucket.is_small ? 1U : 0U}, adapted}];
     if (!graph) graph = stream_.capture(launch_all);
     stream_.launch(graph);
   }
@@ -128,6 +146,7 @@ class CudaBackend final : public Backend, Runner {
   std::vector<Sample> collect() override { return sampler_.collect(); }
 
   Bucket begin(const Step& step) {
+    if (ranks_) ranks_->connect();
     for (const auto [from, to] : step.copies) {
       if (from == to) continue;
       stream_.copy_from(stream_.gpu(), program_.block_at(to), program_.block_at(from),
@@ -135,6 +154,7 @@ class CudaBackend final : public Backend, Runner {
     }
     Bucket bucket = steps_.upload(step);
     bucket.variant = settings_.variant;
+    bucket.uses_wgmma = settings_.uses_wgmma;
     return bucket;
   }
 

@@ -6,13 +6,18 @@
 // formats and the class of the tensor cores, and on nothing else here.
 namespace isoline::backends::cuda {
 
+// Between ranks. NCCL is only a wish, since all of them must have it.
+enum class Transport : uint8_t { kPeerCopies, kNccl, kHosts };
+
 struct Settings {
   bool is_portable = false;  // The CPU's bits, in place of the tensor cores' for floats.
   bool uses_graphs = true;
+  bool uses_wgmma = true;           // If the GPU has it.
   std::optional<uint32_t> variant;  // Of every matmul's tiles, for tests and tuning.
   std::string arithmetic;           // See Rounding.
-  bool ranks_share_process = true;
+  Transport transport = Transport::kPeerCopies;
   std::function<void(const std::string&)> on_fault;
+  std::function<bool()> has_failed;
 };
 
 Footprint footprint(const graph::Graph& graph, const BackendOptions& options, bool is_portable);

@@ -38,7 +38,8 @@ class CudaDevice final : public Device {
   // A machine's ranks take its GPUs in turn, and share them if there are too few.
   void open(const DeviceUse& use) override {
     settings_.on_fault = use.on_fault;
-    settings_.ranks_share_process = use.own_ranks == use.all_ranks;
+    settings_.has_failed = use.has_failed;
+    settings_.uses_wgmma = environment({"ISOLINE_CUDA_WGMMA"}) != "0";
     settings_.uses_graphs = environment({"ISOLINE_CUDA_GRAPHS"}) != "0";
     if (const std::optional<std::string> tile = environment({"ISOLINE_CUDA_TILE"})) {
       settings_.variant = parse_number<uint32_t>(*tile);
@@ -46,6 +47,11 @@ class CudaDevice final : public Device {
     }
     const size_t visible = Gpu::count();
     sharers_ = ceil_div(use.processes, visible);
+    if (use.own_ranks < use.all_ranks) {
+      // NCCL refuses two ranks on one GPU.
+      const bool may_use_nccl = sharers_ == 1 && environment({"ISOLINE_CUDA_NCCL"}) != "0";
+      settings_.transport = may_use_nccl ? Transport::kNccl : Transport::kHosts;
+    }
     for (size_t i = 0; i < std::min(use.own_ranks, visible); ++i) {
       Gpu& gpu = Gpu::get((use.process + i) % visible);
       if (!settings_.is_portable) probe(gpu);

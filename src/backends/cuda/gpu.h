@@ -30,6 +30,7 @@ class Gpu {
   bool shares_host_memory() const { return shares_host_memory_; }
   // Whether a kernel may start before the one before it has ended.
   bool overlaps_kernels() const { return overlaps_kernels_; }
+  bool has_wgmma() const { return shape_.architecture == 90; }
   // Lets copies between the two go directly, where the hardware allows it.
   void connect_to(const Gpu& other) const;
 

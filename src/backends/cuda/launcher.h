@@ -5,6 +5,7 @@
 #include <set>
 
 #include "backends/cuda/allocator.h"
+#include "backends/cuda/kernels/gemm_args.h"
 #include "graph/graph.h"
 
 namespace isoline::backends::cuda {
@@ -25,7 +26,8 @@ struct Bucket {
   size_t outputs = 0;
   size_t chunks = 0;
   size_t tiles = 0;
-  size_t merges = 0;
+  bool is_small = false;  // Each chunk is one tile of attention, and no SM gets two.
+  bool uses_wgmma = false;
   // By axis; empty if no row has an adapter. What a CUDA graph holds must not read them.
   std::array<std::vector<AdapterRun>, 2> adapters;
   std::optional<uint32_t> variant;  // For checks: every matmul's tile, if it has that many.
@@ -46,8 +48,9 @@ using Launchers = std::vector<Launcher>;
 // What runs one fused group.
 struct GroupLaunchers {
   Launchers launchers;
-  Launchers adapted;  // In their place, when one of the step's adapters changes a matmul here.
-  std::set<std::string> matmul_families;
+  Launchers adapted;    // In their place, when one of the step's adapters changes a matmul here.
+  Launchers with_norm;  // In place of the plain ones, and of those of the norm before this group.
+  std::set<GemmFamily> matmul_families;
   bool needs_host = false;  // So that no CUDA graph can hold it.
 };
 

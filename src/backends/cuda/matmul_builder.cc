@@ -21,6 +21,11 @@ const char* name_of(GemmFamily family) {
   fail("the CUDA backend has no matmul for this format");
 }
 
+// wgmma scales FP8's sums only at the end of a record.
+bool suits_wgmma(const MatrixLayout& layout) {
+  return !is_quantized(layout.kind) || layout.groups_are_whole_records();
+}
+
 }  // namespace
 
 void launch_gemm(const Stream& stream, const Bucket& bucket, const MatmulInput& input,
@@ -35,9 +40,11 @@ void launch_gemm(const Stream& stream, const Bucket& bucket, const MatmulInput& 
                                  : std::min<size_t>(all_rows, args.end_pick) - args.first_pick;
   size_t strips = 0;
   for (size_t i = 0; i < matrices; ++i) strips += args.matrices[i].first.strip_count;
-  const uint32_t variant = bucket.variant ? std::min(*bucket.variant, tile_count(family) - 1)
-                                          : choose_tile(stream.gpu().shape(), family, rows,
-                                                        spans * strips * kStripChannels);
+  const GpuShape& gpu = stream.gpu().shape();
+  const uint32_t count = tile_count(family, bucket.uses_wgmma && suits_wgmma(args.layout));
+  const uint32_t variant =
+      bucket.variant ? std::min(*bucket.variant, count - 1)
+                     : choose_tile(gpu, family, count, rows, spans * strips * kStripChannels);
 
   const GemmTile tile = tile_of(family, variant);
   const size_t per_block = tile.channels / kStripChannels / (args.is_gated ? 2 : 1);
@@ -52,9 +59,16 @@ void launch_gemm(const Stream& stream, const Bucket& bucket, const MatmulInput& 
   args.sorted = input.sorted;
   // The blocks of an expert that has more than twice its share take several tiles each.
   args.splits = u32(ceil_div(is_grouped ? std::min(all_rows, 2 * rows) : rows, tile.tokens));
-  stream.launch(fmt::format("gemm_{}_{}", name_of(family), variant),
-                {spans * args.splits, blocks, tile.threads(), GemmMemory(family, tile).bytes},
-                args);
+  args.grid_x = u32(spans * args.splits);
+  args.grid_y = u32(blocks);
+  LaunchShape shape{args.grid_x, blocks, tile.threads(), GemmMemory(family, tile).bytes};
+  if (tile.uses_wgmma) {
+    // A check has few tiles, and should see a block go from one to the next.
+    shape.grid_x =
+        std::min(shape.grid_x * blocks, bucket.most_channels != SIZE_MAX ? 1 : gpu.multiprocessors);
+    shape.grid_y = 1;
+  }
+  stream.launch(fmt::format("gemm_{}_{}", name_of(family), variant), shape, args);
 }
 
 size_t MatmulBuilder::terms_of(const PackedMatrix& matrix) const {
@@ -107,7 +121,7 @@ void MatmulBuilder::add(const std::vector<Projection>& projections, const GemmAr
 
 // Each residual term of the activations is a launch. All but the last only add up partial sums.
 void MatmulBuilder::add_terms(const PackedMatrix& matrix, const GemmArgs& last, size_t matrices) {
-  families_.insert(name_of(family_of(matrix.layout, input_.x.type)));
+  families_.insert(family_of(matrix.layout, input_.x.type));
   const Prepared prepared = prepare(matrix, last.matrices[0]);
   const GemmArgs earlier{.matrices{last.matrices[0]}, .outs{partial_}, .leaves_raw = true};
   for (size_t term = 0, terms = terms_of(matrix); term < terms; ++term) {
@@ -171,6 +185,7 @@ MatmulBuilder::Prepared MatmulBuilder::quantize(const PackedMatrix& matrix,
                           .out = {program_.scratch(terms_of(matrix) * term_stride), stride}};
   const LaunchShape shape{input_.picks.top_k, ceil_div(places / 4, kQuantizeThreads),
                           kQuantizeThreads};
+  if (out_.empty()) first_quantizing_ = args;
   out_.push_back(row_launcher("quantize", input_.axis, shape, args));
   return {&matrix, args.out, places, 1, term_stride};
 }

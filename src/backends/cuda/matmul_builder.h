@@ -40,7 +40,9 @@ class MatmulBuilder {
   void add_gated(Projection gate, Projection up, ActivationFn fn);
 
   Rows floats_for(const Projection& projection);
-  const std::set<std::string>& families() const { return families_; }
+  const std::set<GemmFamily>& families() const { return families_; }
+  // If the first launch of all quantizes the input.
+  const std::optional<QuantizeArgs>& first_quantizing() const { return first_quantizing_; }
 
  private:
   // The activations as one kind of matrix takes them.
@@ -63,7 +65,8 @@ class MatmulBuilder {
   Program& program_;
   Launchers& out_;
   std::vector<Prepared> prepared_;
-  std::set<std::string> families_;
+  std::set<GemmFamily> families_;
+  std::optional<QuantizeArgs> first_quantizing_;
   // Experts of one format are done before those of the next, so all share this memory.
   Rows partial_;
 };

@@ -40,11 +40,30 @@ class MatmulLowering {
     }
     end(out.launchers);
     out.matmul_families = plain.families();
+    if (const auto& quantize = plain.first_quantizing()) fuse_norm(*quantize, out);
     if (program_.options().adapter_rank > 0) lower_adapted(out.adapted);
   }
 
  private:
   const graph::Value& value(graph::ValueId id) const { return program_.graph().values[id]; }
+
+  // A norm's block has the whole row at hand, so it can quantize it too.
+  void fuse_norm(const QuantizeArgs& quantize, GroupLaunchers& out) const {
+    if (&group_ == program_.groups().data() || input_.sorted.spans != nullptr) return;
+    const graph::Node& before = *(&group_ - 1)->nodes.back();
+    const auto* norm = before.as<graph::Norm>();
+    if (norm == nullptr || before.output != first_.inputs[0] ||
+        norm->weight.columns() != input_.width) {
+      return;
+    }
+    out.with_norm = out.launchers;
+    out.with_norm[0] = [args = NormAndQuantizeArgs{program_.norm_args(before), quantize},
+                        axis = input_.axis](const Stream& stream, const Bucket& bucket) mutable {
+      args.norm.rows = args.quantize.rows = bucket.step_rows(axis);
+      stream.launch("norm_and_quantize",
+                    {bucket.rows(axis), 1, norm_threads(args.norm.size), kNormSharedBytes}, args);
+    };
+  }
 
   void sort_picks() {
     const graph::ValueId routes = first_.inputs[1];
@@ -190,11 +209,19 @@ class MatmulLowering {
       widest = std::max(widest, own.channels);
     }
     const size_t top_k = input.picks.top_k;
-    const size_t along_rank =
-        ceil_div(std::min<size_t>(program_.options().adapter_rank, 64), kLoraThreads / 32);
     const size_t along_channels = ceil_div(widest, size_t{4} * kLoraThreads);
-    out.push_back(row_launcher("lora_shrink", input.axis,
-                               {top_k, some.count * along_rank, kLoraThreads}, args));
+    out.emplace_back([args, axis = input.axis, rank = program_.options().adapter_rank](
+                         const Stream& stream, const Bucket& bucket) mutable {
+      constexpr size_t kEnoughBlocks = 1024;
+      args.step = bucket.step;
+      args.rows = bucket.step_rows(axis);
+      const size_t picks = bucket.rows(axis) * args.picks.top_k;
+      const size_t along_rank = std::clamp<size_t>(kEnoughBlocks / (picks + 1), 1, rank);
+      const size_t threads =
+          std::min<size_t>(round_up(ceil_div(args.depth, 4), 32), kLoraShrinkThreads);
+      stream.launch("lora_shrink",
+                    {picks, args.count * along_rank, threads, kLoraShrinkSharedBytes}, args);
+    });
     out.push_back(row_launcher("lora_expand", input.axis,
                                {top_k, (is_gated_ ? 1 : some.count) * along_channels, kLoraThreads},
                                args));

@@ -58,7 +58,8 @@ double best_rate(const Stream& stream, size_t most, const std::function<double(s
 
 }  // namespace
 
-void multiply_on_gpu(const Stream& stream, DType type, std::span<MmaFragments> warps) {
+void multiply_on_gpu(const Stream& stream, DType type, std::span<MmaFragments> warps,
+                     bool uses_wgmma) {
   const auto gathered = [&](auto member) {
     constexpr size_t kBytes = sizeof(MmaFragments{}.*member);
     Buffer buffer = stream.gpu().allocate(warps.size() * kBytes);
@@ -70,7 +71,9 @@ void multiply_on_gpu(const Stream& stream, DType type, std::span<MmaFragments> w
   const Buffer a = gathered(&MmaFragments::a);
   const Buffer b = gathered(&MmaFragments::b);
   const Buffer c = gathered(&MmaFragments::c);
-  stream.launch("probe_mma", {warps.size()}, MmaProbeArgs{a.get(), b.get(), c.get(), type});
+  stream.launch(uses_wgmma ? fmt::format("probe_wgmma_{}", name_of(type)) : "probe_mma",
+                {warps.size(), 1, uses_wgmma ? 128U : 32U, kWgmmaProbeBytes},
+                MmaProbeArgs{a.get(), b.get(), c.get(), type});
   for (size_t i = 0; i < warps.size(); ++i) {
     stream.download(std::as_writable_bytes(std::span(warps[i].c)), c.get() + i * sizeof warps[i].c);
   }
@@ -92,12 +95,13 @@ const TensorCoreClass* probe_tensor_cores(const Stream& stream) {
   return fitting.empty() ? nullptr : fitting[0];
 }
 
-Limits measure_gpu(const Stream& stream) {
+Limits measure_gpu(const Stream& stream, bool uses_wgmma) {
   constexpr size_t kMiB = size_t{1} << 20U;
   constexpr size_t kFlopsPerWarp = size_t{2} * 16 * 8 * 16;
   const size_t most_mib = std::clamp<size_t>(stream.gpu().memory().free / 2 / kMiB, 1, 2048);
   const Buffer memory = stream.gpu().allocate(most_mib * kMiB);
-  const LaunchShape shape{1, 8 * stream.gpu().shape().multiprocessors, kRateProbeThreads};
+  const LaunchShape shape{1, 8 * stream.gpu().shape().multiprocessors, kRateProbeThreads,
+                          kWgmmaProbeBytes};
   // Each size is read whole, and only the last counts: a smaller one may lie in the L2 cache.
   size_t mib = 1;
   const auto read = [&](size_t size) {
@@ -107,7 +111,7 @@ Limits measure_gpu(const Stream& stream) {
   };
   best_rate(stream, most_mib, read);
   const auto multiply = [&](size_t rounds) {
-    stream.launch("probe_mma_rate", shape,
+    stream.launch(uses_wgmma ? "probe_wgmma_rate" : "probe_mma_rate", shape,
                   RateProbeArgs{memory.get(), 0, static_cast<uint32_t>(rounds)});
     return static_cast<double>(shape.grid_y * kRateProbeThreads / 32 * rounds * kRateProbeChains *
                                kFlopsPerWarp);

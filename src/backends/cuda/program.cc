@@ -129,10 +129,17 @@ void Program::plan_cache() {
   size_t bytes = 0;
   for (const graph::KvCache& cache : graph_.caches) {
     layer_offsets_.push_back(bytes);
+    most_key_heads_ = std::max(most_key_heads_, cache.heads);
     bytes += 2 * cache.heads * kBlockTokens * cache_row_bytes(cache, precision_.rounding.cache);
   }
   states_ = StateLayout::within(graph_.states, bytes, options_.capacity.state_blocks);
   cache_ = workspace_.allocate(options_.capacity.blocks * block_bytes());
+
+  const size_t counters = std::min(options_.capacity.tokens, kMaxPartialRows) * most_key_heads_;
+  finished_blocks_ = workspace_.allocate_array<uint32_t>(counters);
+  if (site_.stream == nullptr) return;
+  site_.stream->upload(reinterpret_cast<std::byte*>(finished_blocks_),
+                       std::vector<std::byte>(counters * sizeof(uint32_t)));
 }
 
 CacheLayer Program::cache_layer(size_t index) const {
@@ -196,6 +203,23 @@ const float* Program::angles(const graph::Rotary& rotary, Launchers& out) {
                         .amplitude = rotary.amplitude,
                         .out = entry->second};
   out.push_back(row_launcher("angles", graph::Axis::kTokens, {1, 1, 64}, args));
+  return entry->second;
+}
+
+const NormArgs& Program::norm_args(const graph::Node& node) {
+  const auto [entry, is_new] = norms_.try_emplace(&node);
+  if (!is_new) return entry->second;
+  const auto& op = std::get<graph::Norm>(node.op);
+  const size_t size = op.weight.columns();
+  entry->second = {.node = u32(node.output),
+                   .size = u32(size),
+                   .epsilon = op.epsilon,
+                   .gains = weights_.constant(size, [&] { return op.gains(); }),
+                   .x = rows_of(node.inputs[0]),
+                   .out = rows_of(node.output)};
+  if (op.kind == graph::Norm::Kind::kLayer) {
+    entry->second.biases = weights_.constant(size, [&] { return op.biases(); });
+  }
   return entry->second;
 }
 

@@ -32,6 +32,7 @@ class Program {
   const Precision& precision() const { return precision_; }
   const Site& site() const { return site_; }
   size_t queries_per_key() const { return queries_per_key_; }  // Heads, in every layer.
+  size_t most_key_heads() const { return most_key_heads_; }
   size_t largest_top_k() const { return largest_top_k_; }
   Footprint footprint() const;
   size_t scratch_bytes() const { return scratch_needed_; }
@@ -57,6 +58,8 @@ class Program {
   void start_scratch_over() { scratch_used_ = 0; }
   // The step's cosines and sines. The first group that asks computes them.
   const float* angles(const graph::Rotary& rotary, Launchers& out);
+  const NormArgs& norm_args(const graph::Node& node);
+  uint32_t* finished_blocks() const { return finished_blocks_; }
   // Room for the sorted picks of these routes, and whether an earlier group has left them there.
   std::pair<SortedPicks, bool> sorted_picks(graph::ValueId routes);
   // Null while counting.
@@ -77,13 +80,16 @@ class Program {
   Allocator workspace_;
   std::map<std::string, PackedMatrix> matrices_;
   std::map<const graph::Rotary*, float*> angles_;
+  std::map<const graph::Node*, NormArgs> norms_;
   std::map<const graph::Group*, std::unique_ptr<Backend>> host_backends_;
   size_t host_bytes_ = 0;
   std::vector<Rows> values_;
   std::vector<size_t> layer_offsets_;  // Within a cache block.
   StateLayout states_{{}, 0};
   size_t queries_per_key_ = 0;
+  size_t most_key_heads_ = 0;
   size_t largest_top_k_ = 1;
+  uint32_t* finished_blocks_ = nullptr;
   std::byte* cache_ = nullptr;
   std::byte* scratch_;
   size_t scratch_used_ = 0;  // By the group that is being lowered.

@@ -1,5 +1,7 @@
 #include "backends/cuda/rank_exchange.h"
 
+#include "base/log.h"
+#include "collective/group.h"
 #include "collective/message.h"
 
 namespace isoline::backends::cuda {
@@ -14,17 +16,53 @@ struct Offer {
 
 }  // namespace
 
-RankExchange::RankExchange(const Stream& stream, collective::Link& link, bool shares_process)
+RankExchange::RankExchange(const Stream& stream, collective::Link& link, size_t ranks,
+                           const Settings& settings)
     : stream_(stream),
       link_(link),
-      shares_process_(shares_process),
+      all_{0, ranks},
+      settings_(settings),
       sent_(stream.make_event()),
       received_(stream.make_event()) {}
 
+void RankExchange::connect() {
+  using collective::Reader;
+  using collective::Writer;
+  if (settings_.transport == Transport::kPeerCopies || std::exchange(is_connected_, true)) return;
+  const bool can = settings_.transport == Transport::kNccl && Nccl::is_installed();
+  const NcclId own = can && rank() == 0 ? Nccl::make_id() : NcclId{};
+  const auto answers = collective::exchange(link_, Writer().put(own).put(can).bytes(), all_, all_);
+  const auto unable = std::ranges::find_if(answers, [](collective::Bytes answer) {
+    Reader in(answer);
+    in.get<NcclId>();
+    return !in.get<bool>();
+  });
+  if (unable == answers.end()) {
+    nccl_.emplace(stream_, Reader(answers[0]).get<NcclId>(), rank(), all_.count,
+                  settings_.has_failed);
+  }
+  if (rank() != 0) return;
+  if (nccl_) return log::info("the GPUs exchange through NCCL");
+  log::info("the GPUs exchange through their hosts: rank {} has no NCCL, or no GPU of its own",
+            unable - answers.begin());
+}
+
 void RankExchange::exchange(Range from, Range to, std::span<const size_t> sizes,
                             const std::byte* outbox, std::byte* inbox) {
-  shares_process_ ? copy_from_peers(from, to, sizes, outbox, inbox)
-                  : pass_through_hosts(from, to, sizes, outbox, inbox);
+  if (settings_.transport == Transport::kPeerCopies) {
+    return copy_from_peers(from, to, sizes, outbox, inbox);
+  }
+  if (!nccl_) return pass_through_hosts(from, to, sizes, outbox, inbox);
+
+  // NCCL would wait for a stalled sender for good, and takes any size on trust. The hosts run ahead
+  // of their GPUs, so they have time to check both.
+  const size_t own = from.contains(rank()) ? sizes[rank() - from.first] : 0;
+  const auto told = collective::exchange(link_, collective::Writer().put(own).bytes(), from, to);
+  for (size_t sender = 0; sender < told.size(); ++sender) {
+    if (collective::Reader(told[sender]).get<size_t>() == sizes[sender]) continue;
+    fail("rank {} is out of step", from.first + sender);
+  }
+  nccl_->exchange(from, to, sizes, outbox, inbox);
 }
 
 // An event that its rank has recorded again meanwhile stands for later work, which is as good.

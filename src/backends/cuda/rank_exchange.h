@@ -1,15 +1,23 @@
 #pragma once
 
-#include "backends/cuda/stream.h"
+#include <optional>
+
+#include "backends/cuda/backend.h"
+#include "backends/cuda/nccl.h"
 #include "collective/link.h"
 
 namespace isoline::backends::cuda {
 
 // Carries bytes from some ranks' GPUs to others'. Ranks of one process copy from each other's
-// memory, and their hosts only pass events. Between processes the bytes go through the hosts.
+// memory, and their hosts only pass events. Between processes NCCL carries the bytes, or else the
+// hosts do.
 class RankExchange {
  public:
-  RankExchange(const Stream& stream, collective::Link& link, bool shares_process);
+  RankExchange(const Stream& stream, collective::Link& link, size_t ranks,
+               const Settings& settings);
+
+  // All the ranks call it before each step. The first time, they agree on whether to use NCCL.
+  void connect();
 
   size_t rank() const { return link_.rank(); }
 
@@ -26,7 +34,10 @@ class RankExchange {
 
   const Stream& stream_;
   collective::Link& link_;
-  bool shares_process_;
+  Range all_;
+  const Settings& settings_;
+  bool is_connected_ = false;
+  std::optional<Nccl> nccl_;
   Event sent_;
   Event received_;
 };

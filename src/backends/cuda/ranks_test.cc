@@ -39,7 +39,8 @@ TEST(Ranks, OfAnyLayoutGiveTheBitsOfOne) {
         with_formats(TinyDecoder::build(shape), kFormats, pick(0, kFormats.size()));
     const BackendOptions options =
         gpu_options(graph, one_in(3) ? DType::kF16 : DType::kBf16, pick(1, 9));
-    const Settings settings{.is_portable = one_in(3), .ranks_share_process = !one_in(3)};
+    const Settings settings{.is_portable = one_in(3),
+                            .transport = one_in(3) ? Transport::kHosts : Transport::kPeerCopies};
     const graph::Adapter adapter = random_adapter(
         graph, {pick(0, 5), one_in(2), one_in(2), one_in(3), DType::kF32, pick(1, 3)});
     ThreadPool pool(1);
@@ -51,7 +52,9 @@ TEST(Ranks, OfAnyLayoutGiveTheBitsOfOne) {
                                pick_from<size_t>({1, 16})};
     const auto group = collective::make_local_group(layout.ranks());
     const auto make = [&](const graph::Graph& shard, ThreadPool& own, collective::Link& link) {
-      return make_backend(shard, options, settings, own, Gpu::get(link.rank() % Gpu::count()),
+      BackendOptions shared = options;
+      shared.ranks = layout.ranks();
+      return make_backend(shard, shared, settings, own, Gpu::get(link.rank() % Gpu::count()),
                           &link);
     };
     const auto ranks =

@@ -31,19 +31,9 @@ class RowLowering {
                       .out = args_.out});
   }
 
-  void operator()(const graph::Norm& op) {
-    const size_t size = op.weight.columns();
-    NormArgs args{.node = u32(node_.output),
-                  .size = u32(size),
-                  .epsilon = op.epsilon,
-                  .gains = program_.constants().constant(size, [&] { return op.gains(); }),
-                  .x = args_.a,
-                  .out = args_.out};
-    if (op.kind == graph::Norm::Kind::kLayer) {
-      args.biases = program_.constants().constant(size, [&] { return op.biases(); });
-    }
-    const size_t threads = std::min<size_t>(round_up(ceil_div(size, 4), 32), 1024);
-    add("row_norm", {1, value_.width / size, threads, kNormSharedBytes}, args);
+  void operator()(const graph::Norm& /*op*/) {
+    const NormArgs& args = program_.norm_args(node_);
+    add("row_norm", {1, value_.width / args.size, norm_threads(args.size), kNormSharedBytes}, args);
   }
 
   void operator()(const graph::TopKRouter& op) {

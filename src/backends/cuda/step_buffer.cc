@@ -76,7 +76,7 @@ void StepBuffer::add_tiles(const Chunk& chunk, QueryTile tile, size_t& partial_r
       partial_rows + rows * segments <= kMaxPartialRows) {
     tile.rows = u32(rows);
     tile.first_partial = u32(std::exchange(partial_rows, partial_rows + rows * segments));
-    merges_.push_back(tile);
+    tile.split = splits_++;
     for (tile.segment = 0; tile.segment < segments; ++tile.segment) tiles_.push_back(tile);
     return;
   }
@@ -99,7 +99,7 @@ void StepBuffer::add_stops(const Chunk& chunk, size_t first_token) {
 
 void StepBuffer::describe_chunks(const Step& step, bool may_split) {
   tiles_.clear();
-  merges_.clear();
+  splits_ = 0;
   chunks_.clear();
   stops_.clear();
   tables_.clear();
@@ -134,7 +134,9 @@ Bucket StepBuffer::upload(const Step& step, bool may_split) {
                 .outputs = step.outputs.size(),
                 .chunks = chunks_.size(),
                 .tiles = std::min(tiles_.size(), kLongestGrid),
-                .merges = merges_.size(),
+                .is_small = std::ranges::none_of(tiles_, &QueryTile::first_row) &&
+                            tiles_.size() * program_.most_key_heads() <=
+                                stream_.gpu().shape().multiprocessors,
                 .adapters = runs_of(step)};
 
   std::vector<std::byte> bytes(sizeof(StepHeader));
@@ -142,12 +144,10 @@ Bucket StepBuffer::upload(const Step& step, bool may_split) {
                     .outputs{u32(bucket.outputs)},
                     .chunks = u32(chunks_.size()),
                     .tiles = u32(tiles_.size()),
-                    .merges = u32(merges_.size()),
                     .tokens_at = append_array(bytes, describe_tokens(step)),
                     .outputs_at = append_array(
                         bytes, std::vector<uint32_t>(step.outputs.begin(), step.outputs.end())),
                     .tiles_at = append_array(bytes, tiles_),
-                    .merges_at = append_array(bytes, merges_),
                     .chunks_at = append_array(bytes, chunks_),
                     .stops_at = append_array(bytes, stops_),
                     .block_tables_at = append_array(bytes, tables_)};

@@ -31,7 +31,7 @@ class StepBuffer {
   size_t uploads_ = 0;
 
   std::vector<QueryTile> tiles_;
-  std::vector<QueryTile> merges_;
+  uint32_t splits_ = 0;
   std::vector<ChunkInfo> chunks_;
   std::vector<StateStop> stops_;
   std::vector<BlockId> tables_;

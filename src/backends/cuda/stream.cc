@@ -11,11 +11,15 @@ Stream::Stream(Gpu& gpu, std::function<void(const std::string&)> on_fault)
 
 Stream::~Stream() { gpu_.driver().cuStreamDestroy(stream_); }
 
+void Stream::report_fault(const std::string& message) const {
+  if (on_fault_) on_fault_(message);
+}
+
 void Stream::check(CUresult result) const {
   if (result == CUDA_SUCCESS) return;
   const std::string message =
       fmt::format("the {} has failed: {}", gpu_.name(), gpu_.driver().describe(result));
-  if (on_fault_) on_fault_(message);
+  report_fault(message);
   throw Error(message);
 }
 

@@ -28,6 +28,8 @@ class Stream {
   ~Stream();
 
   Gpu& gpu() const { return gpu_; }
+  CUstream handle() const { return stream_; }
+  void report_fault(const std::string& message) const;
 
   // An empty grid launches nothing.
   template <typename Args>

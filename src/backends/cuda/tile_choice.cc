@@ -25,6 +25,7 @@ constexpr std::array kSmRates{
     SmRates{0, 2048, 128, 40},    // A100
 };
 constexpr double kSharedBytesPerCycle = 128;
+constexpr double kWgmmaFlops = 4096;
 
 // For each place of the depth, on the SM that gets the most blocks.
 double cycles_of(const GpuShape& gpu, GemmFamily family, GemmTile tile, size_t rows,
@@ -33,12 +34,15 @@ double cycles_of(const GpuShape& gpu, GemmFamily family, GemmTile tile, size_t r
       kSmRates, [&](const SmRates& each) { return each.first_architecture <= gpu.architecture; });
   const double weights = tile.channels * bits_of(family.kind) / 8.0;
   const double token = operand_bytes(family);
-  const double multiplying =
-      2.0 * tile.channels * tile.tokens / (family.math == Math::kFma ? sm.fma_flops : sm.mma_flops);
+  const double flops = family.math == Math::kFma ? sm.fma_flops
+                       : tile.uses_wgmma         ? kWgmmaFlops
+                                                 : sm.mma_flops;
+  const double multiplying = 2.0 * tile.channels * tile.tokens / flops;
   const double fetching =
       (weights + token * static_cast<double>(std::min<size_t>(rows, tile.tokens))) / sm.l2_bytes;
-  const double reading = (weights * tile.token_warps + token * tile.tokens * tile.channel_warps) /
-                         kSharedBytesPerCycle;
+  const uint32_t readers = tile.uses_wgmma ? tile.channels / 64 : tile.channel_warps;
+  const double reading =
+      (weights * tile.token_warps + token * tile.tokens * readers) / kSharedBytesPerCycle;
   const size_t blocks = ceil_div(rows, tile.tokens) * ceil_div(channels, tile.channels);
   const double longest = std::max({multiplying, fetching, reading});
   const double not_hidden = (multiplying + fetching + reading - longest) / 4;
@@ -47,12 +51,13 @@ double cycles_of(const GpuShape& gpu, GemmFamily family, GemmTile tile, size_t r
 
 }  // namespace
 
-uint32_t choose_tile(const GpuShape& gpu, GemmFamily family, size_t rows, size_t channels) {
+uint32_t choose_tile(const GpuShape& gpu, GemmFamily family, uint32_t count, size_t rows,
+                     size_t channels) {
   // So few rows wait only for the weights, and the first tile has the most of them in flight.
   if (rows <= tile_of(family, 0).tokens) return 0;
   uint32_t best = 0;
   double least = INFINITY;
-  for (uint32_t variant = 0; variant < tile_count(family); ++variant) {
+  for (uint32_t variant = 0; variant < count; ++variant) {
     const double cycles = cycles_of(gpu, family, tile_of(family, variant), rows, channels);
     if (cycles > least) continue;
     least = cycles;

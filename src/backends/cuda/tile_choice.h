@@ -9,7 +9,9 @@ struct GpuShape {
   size_t multiprocessors = 0;
 };
 
-// The tile with which this GPU should finish a matmul soonest. The choice changes no bit.
-uint32_t choose_tile(const GpuShape& gpu, GemmFamily family, size_t rows, size_t channels);
+// Of the first `count` tiles, the one with which this GPU should finish a matmul soonest. The
+// choice changes no bit.
+uint32_t choose_tile(const GpuShape& gpu, GemmFamily family, uint32_t count, size_t rows,
+                     size_t channels);
 
 }  // namespace isoline::backends::cuda

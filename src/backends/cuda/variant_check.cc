@@ -9,8 +9,13 @@
 namespace isoline::backends::cuda {
 namespace {
 
-constexpr size_t kCheckedRows = 72;  // They reach into every warp of the largest tile.
-constexpr size_t kCheckedChannels = 128;
+// Enough to reach into every warp of the largest tile, and with wgmma into a second tile.
+struct Extent {
+  size_t rows;
+  size_t channels;
+};
+constexpr Extent kForMma{72, 128};
+constexpr Extent kForWgmma{136, 256};
 
 void write_value(const Program& program, graph::ValueId value, size_t rows,
                  const std::function<float(size_t row, size_t column)>& element) {
@@ -44,7 +49,7 @@ std::vector<uint32_t> results_of(const Program& program, const graph::Group& gro
   for (const graph::ValueId output : group.outputs) {
     const Matrix all = read_value(program, output, rows);
     for (size_t row = 0; row < rows; ++row) {
-      for (const float x : all.row(row).first(std::min(all.columns(), kCheckedChannels))) {
+      for (const float x : all.row(row).first(std::min(all.columns(), bucket.most_channels))) {
         bits.push_back(std::bit_cast<uint32_t>(x));
       }
     }
@@ -52,30 +57,10 @@ std::vector<uint32_t> results_of(const Program& program, const graph::Group& gro
   return bits;
 }
 
-void check_tiles_of(const graph::Group& group, const Program& program, StepBuffer& steps) {
-  const size_t rows = std::min(kCheckedRows, program.most_rows(group.outputs[0]));
-  Bucket bucket = steps.upload(
-      {.tokens = std::vector<TokenId>(rows), .outputs = checkpoint::consecutive_rows(0, rows)});
-  bucket.most_channels = kCheckedChannels;
-  for (const graph::ValueId input : group.inputs) randomize(program, input, rows);
-  if (const graph::Node& first = *group.nodes[0]; first.as<graph::Dispatch>() != nullptr) {
-    // Every row goes to the first experts.
-    write_value(program, first.inputs[1], rows,
-                [](size_t /*row*/, size_t slot) { return static_cast<float>(slot); });
-  }
-  bucket.variant = 0;
-  const std::vector<uint32_t> expected = results_of(program, group, bucket, 0);
-  while (++*bucket.variant < kMostTiles) {
-    if (results_of(program, group, bucket, 1) == expected) continue;
-    fail("self-check failed at {}: its matmul gives other bits with tile {} than with tile 0",
-         group.principal(group.outputs[0]).name, *bucket.variant);
-  }
-}
-
-}  // namespace
-
-void check_tiles(const Program& program, StepBuffer& steps) {
-  std::set<std::string> seen;
+// One group for each family of matmuls.
+std::vector<const graph::Group*> sample_of_matmuls(const Program& program) {
+  std::vector<const graph::Group*> sample;
+  std::set<GemmFamily> seen;
   std::set<graph::ValueId> sorted;
   for (size_t i = 0; i < program.groups().size(); ++i) {
     const graph::Node& first = *program.groups()[i].nodes[0];
@@ -84,34 +69,119 @@ void check_tiles(const Program& program, StepBuffer& steps) {
         (!sorted.insert(first.inputs[1]).second || first.as<graph::Combine>() != nullptr)) {
       continue;
     }
-    const std::set<std::string>& families = program.launchers(i).matmul_families;
+    const std::set<GemmFamily>& families = program.launchers(i).matmul_families;
     if (std::ranges::includes(seen, families)) continue;
     seen.insert(families.begin(), families.end());
-    check_tiles_of(program.groups()[i], program, steps);
+    sample.push_back(&program.groups()[i]);
+  }
+  return sample;
+}
+
+Bucket prepare_matmul(const graph::Group& group, const Program& program, StepBuffer& steps,
+                      Extent extent) {
+  const size_t rows = std::min(extent.rows, program.most_rows(group.outputs[0]));
+  Bucket bucket = steps.upload(
+      {.tokens = std::vector<TokenId>(rows), .outputs = checkpoint::consecutive_rows(0, rows)});
+  bucket.most_channels = extent.channels;
+  for (const graph::ValueId input : group.inputs) randomize(program, input, rows);
+  if (const graph::Node& first = *group.nodes[0]; first.as<graph::Dispatch>() != nullptr) {
+    // Every row goes to the first experts.
+    write_value(program, first.inputs[1], rows,
+                [](size_t /*row*/, size_t slot) { return static_cast<float>(slot); });
+  }
+  return bucket;
+}
+
+// The model's first attention, for one sequence of random inputs.
+class AttentionCheck {
+ public:
+  AttentionCheck(const Program& program, StepBuffer& steps, size_t length)
+      : program_(program), steps_(steps), blocks_(ceil_div(length, kBlockTokens)) {
+    std::iota(blocks_.begin(), blocks_.end(), 0);
+    const auto found = std::ranges::find(program.groups(), graph::Group::Pattern::kAttention,
+                                         &graph::Group::pattern);
+    if (found != program.groups().end() && program.options().capacity.blocks >= blocks_.size()) {
+      group_ = &*found;
+    }
+  }
+
+  const graph::Node* node() const { return group_ != nullptr ? group_->nodes.back() : nullptr; }
+
+  // Where `is_plain`, nothing is split, and the heads have a launch of their own.
+  std::vector<uint32_t> attend(Range positions, bool uses_wgmma, bool is_plain) const {
+    Step step;
+    step.add(std::vector<TokenId>(positions.count), positions.first, blocks_, 0);
+    Bucket bucket = steps_.upload(step, !is_plain);
+    bucket.uses_wgmma = uses_wgmma;
+    bucket.is_small &= !is_plain;
+    for (const graph::ValueId input : group_->inputs) {
+      randomize(program_, input, positions.count, positions.first);
+    }
+    return results_of(program_, *group_, bucket, uses_wgmma == is_plain ? 1 : 0);
+  }
+
+ private:
+  const Program& program_;
+  StepBuffer& steps_;
+  std::vector<BlockId> blocks_;
+  const graph::Group* group_ = nullptr;
+};
+
+}  // namespace
+
+const graph::Node* find_wgmma_mismatch(const Program& program, StepBuffer& steps) {
+  for (const graph::Group* group : sample_of_matmuls(program)) {
+    const auto& families = program.launchers(group - program.groups().data()).matmul_families;
+    const auto has_wgmma_tiles = [](GemmFamily family) {
+      return tile_count(family, /*with_wgmma=*/true) > tile_count(family, /*with_wgmma=*/false);
+    };
+    if (std::ranges::none_of(families, has_wgmma_tiles)) continue;
+    Bucket bucket = prepare_matmul(*group, program, steps, kForWgmma);
+    const std::vector<uint32_t> expected = results_of(program, *group, bucket, 0);
+    bucket.uses_wgmma = true;
+    for (const uint32_t variant : {kMostTiles - 2, kMostTiles - 1}) {
+      bucket.variant = variant;
+      if (results_of(program, *group, bucket, 1) != expected) return group->nodes[0];
+    }
+  }
+  const Range positions{0, std::min(kForMma.rows, program.options().capacity.tokens)};
+  const AttentionCheck check(program, steps, positions.count);
+  const bool differs = check.node() != nullptr &&
+                       check.attend(positions, /*uses_wgmma=*/true, /*is_plain=*/true) !=
+                           check.attend(positions, /*uses_wgmma=*/false, /*is_plain=*/true);
+  return differs ? check.node() : nullptr;
+}
+
+void check_tiles(const Program& program, StepBuffer& steps) {
+  for (const graph::Group* group : sample_of_matmuls(program)) {
+    Bucket bucket = prepare_matmul(*group, program, steps, kForMma);
+    bucket.variant = 0;
+    const std::vector<uint32_t> expected = results_of(program, *group, bucket, 0);
+    uint32_t count = 0;
+    for (const GemmFamily family :
+         program.launchers(group - program.groups().data()).matmul_families) {
+      count = std::max(count, tile_count(family, /*with_wgmma=*/false));
+    }
+    while (++*bucket.variant < count) {
+      if (results_of(program, *group, bucket, 1) == expected) continue;
+      fail("self-check failed at {}: its matmul gives other bits with tile {} than with tile 0",
+           group->principal(group->outputs[0]).name, *bucket.variant);
+    }
   }
 }
 
-void check_split_decoding(const Program& program, StepBuffer& steps) {
-  constexpr size_t kLength = kSegmentKeys + 9;
-  const Capacity& capacity = program.options().capacity;
-  const auto group = std::ranges::find(program.groups(), graph::Group::Pattern::kAttention,
-                                       &graph::Group::pattern);
-  std::vector<BlockId> blocks(ceil_div(kLength + 1, kBlockTokens));
-  if (group == program.groups().end() || capacity.blocks < blocks.size()) return;
-  std::iota(blocks.begin(), blocks.end(), 0);
-
-  const auto attend = [&](size_t position, size_t rows, bool splits) {
-    Step step;
-    step.add(std::vector<TokenId>(rows), position, blocks, 0);
-    const Bucket bucket = steps.upload(step, splits);
-    for (const graph::ValueId input : group->inputs) randomize(program, input, rows, position);
-    return results_of(program, *group, bucket, splits ? 1 : 0);
-  };
-  for (size_t done = 0; done < kLength; done += capacity.tokens) {
-    attend(done, std::min(capacity.tokens, kLength - done), /*splits=*/false);
+void check_split_decoding(const Program& program, StepBuffer& steps, bool uses_wgmma) {
+  constexpr Range kLast{kSegmentKeys + 9, 1};
+  const AttentionCheck check(program, steps, kLast.end());
+  if (check.node() == nullptr) return;
+  const size_t most = program.options().capacity.tokens;
+  for (size_t done = 0; done < kLast.first; done += most) {
+    check.attend({done, std::min(most, kLast.first - done)}, uses_wgmma, /*is_plain=*/true);
   }
-  if (attend(kLength, 1, /*splits=*/true) == attend(kLength, 1, /*splits=*/false)) return;
-  fail("self-check failed at {}: split decoding gives other bits", group->nodes.back()->name);
+  // The plain run comes second, so that it cannot supply the last key for the other.
+  const std::vector<uint32_t> split = check.attend(kLast, uses_wgmma, /*is_plain=*/false);
+  if (split == check.attend(kLast, uses_wgmma, /*is_plain=*/true)) return;
+  fail("self-check failed at {}: split decoding gives other bits", check.node()->name);
 }
 
 void check_sampler(const Program& program, DeviceSampler& sampler) {

@@ -21,6 +21,7 @@ struct BackendOptions {
   std::optional<size_t> activation_bits;  // For integer weights.
   size_t adapter_rank = 0;                // The largest, or 0 without LoRA.
   size_t host_expert_layers = 0;          // So many first layers keep their experts on the CPU.
+  size_t ranks = 1;                       // That have a shard of the graph.
 
   // For a device that compiles static shapes.
   bool is_encoder = false;
@@ -66,6 +67,7 @@ struct DeviceUse {
   std::optional<double> memory_share;
   // Is told, on any thread, of a fault after which no step can succeed.
   std::function<void(const std::string&)> on_fault;
+  std::function<bool()> has_failed;  // Whether any rank has. Any thread may ask.
 };
 
 // A kind of hardware, which makes backends. The engine knows devices only as this.

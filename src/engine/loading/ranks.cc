@@ -185,7 +185,8 @@ void Ranks::open_device(const Options& options) {
                           .process = process_,
                           .processes = placement_.neighbours,
                           .memory_share = options.memory_utilization,
-                          .on_fault = std::bind_front(&collective::Group::abort, group_.get())};
+                          .on_fault = std::bind_front(&collective::Group::abort, group_.get()),
+                          .has_failed = [&group = *group_] { return group.failure().has_value(); }};
   // A cache of a given size is not bound by a smaller share.
   if (options.kv_cache_memory_bytes && use.memory_share < 0.9) use.memory_share.reset();
   device().open(use);
@@ -193,7 +194,8 @@ void Ranks::open_device(const Options& options) {
 }
 
 backends::sharded::Team Ranks::team(const graph::Layout& layout,
-                                    const backends::BackendOptions& options) const {
+                                    backends::BackendOptions options) const {
+  options.ranks = layout.ranks();
   const auto make = [this, options](const graph::Graph& shard, ThreadPool& pool,
                                     collective::Link& link) {
     return device().make_backend(shard, options, pool, &link);

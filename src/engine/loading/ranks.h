@@ -23,8 +23,7 @@ class Ranks {
   // Lowers the plan to what the one with the least memory can hold.
   MemoryPlan agree_on(MemoryPlan plan);
 
-  backends::sharded::Team team(const graph::Layout& layout,
-                               const backends::BackendOptions& options) const;
+  backends::sharded::Team team(const graph::Layout& layout, backends::BackendOptions options) const;
   // In the leader's process. A lone rank runs on `pool`.
   std::unique_ptr<backends::Backend> load(const graph::Graph& graph, const graph::Layout& layout,
                                           const backends::BackendOptions& options,

@@ -41,6 +41,7 @@ struct QueryTile {
   // In split decoding, each segment has a tile of its own, and leaves its rows among the partials.
   uint32_t segment = kNoIndex;
   uint32_t first_partial = 0;  // Of segment 0.
+  uint32_t split = 0;          // Its number among the chunks that are split.
 };
 
 // A point in a chunk at which its recurrent state is written out: to a snapshot, or at the end to
@@ -88,11 +89,9 @@ struct StepHeader {
   uint32_t rank;   // The largest among the step's adapters.
   uint32_t chunks;
   uint32_t tiles;
-  uint32_t merges;
   uint32_t tokens_at;   // TokenInfo
   uint32_t outputs_at;  // uint32_t
   uint32_t tiles_at;    // QueryTile
-  uint32_t merges_at;   // QueryTile, once for each that is split.
   uint32_t chunks_at;   // ChunkInfo
   uint32_t stops_at;    // StateStop
   uint32_t block_tables_at;
@@ -129,6 +128,9 @@ struct NormArgs {
   Rows out;
 };
 inline constexpr uint32_t kNormSharedBytes = 4 * 4096 + 16;
+constexpr uint32_t norm_threads(uint32_t size) {
+  return size < 4096 ? (size + 127) / 128 * 32 : 1024;
+}
 
 // Writes each token's cosines, and then its sines.
 struct AnglesArgs {
@@ -182,10 +184,14 @@ struct AttentionArgs {
   bool is_causal;
   const float* key_scales;
   const float* value_scales;
-  float* partials;  // By row and key head: padded_size sums, and then their softmax.
+  float* partials;            // By row and key head: padded_size sums, and then their softmax.
+  uint32_t* finished_blocks;  // By split and key head. Zeros between launches.
   Rows out;
+  // In a small step each block prepares the heads that it needs, which spares a launch.
+  bool prepares_heads = false;
+  HeadsArgs heads;
 };
-inline constexpr uint32_t kPartialExtraFloats = 2;
+inline constexpr uint32_t kPartialExtraFloats = 4;
 inline constexpr uint32_t kMmaAttentionRows = 64;
 inline constexpr uint32_t kMmaAttentionThreads = 128;
 inline constexpr uint32_t kFmaAttentionRows = 8;
@@ -346,5 +352,6 @@ struct RateProbeArgs {
 };
 inline constexpr uint32_t kRateProbeThreads = 256;
 inline constexpr uint32_t kRateProbeChains = 8;
+inline constexpr uint32_t kWgmmaProbeBytes = 8192;  // Of shared memory.
 
 }  // namespace isoline::backends::cuda

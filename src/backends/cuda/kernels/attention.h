@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/kernels/rows.h"
+#include "backends/cuda/kernels/heads.h"
 
 // What both attention kernels share. As on the CPU, each segment of keys has a softmax of its own,
 // and the segments are merged in order, whether one block takes them all or each has its own.
@@ -86,12 +86,15 @@ struct AttentionTask {
   ISOLINE_DEVICE void write(uint32_t row, uint32_t column, Vector<float, kCount> sums,
                             Softmax softmax) const {
     if (row >= tile.rows || column >= args.head_size) return;
-    if (is_split()) {
-      float* partial = partial_of(tile.segment, row);
-      store_as(partial + column, sums);
-      if (column == 0) store_as(partial + args.padded_size, softmax);
-      return;
-    }
+    if (!is_split()) return write_normalized(row, column, sums, softmax);
+    float* partial = partial_of(tile.segment, row);
+    store_as(partial + column, sums);
+    if (column == 0) store_as(partial + args.padded_size, softmax);
+  }
+
+  template <uint32_t kCount>
+  ISOLINE_DEVICE void write_normalized(uint32_t row, uint32_t column, Vector<float, kCount> sums,
+                                       Softmax softmax) const {
     const float scale = load(args.value_scales + kv_head) / softmax.sum;
     column += head_of(row) * args.head_size;
     if constexpr (kCount == 1) {
@@ -109,39 +112,67 @@ struct AttentionTask {
   uint32_t end_key;
 };
 
-// Calls attend(task) for this block's share of the step's tiles. So many blocks share a key head.
-template <uint32_t kBlocksPerHead = 1, typename Attend>
-ISOLINE_DEVICE void for_each_task(const AttentionArgs& args, Attend attend) {
-  const uint32_t count = load(&args.step->tiles);
-  const auto* tiles = step_array<QueryTile>(args.step, &args.step->tiles_at);
+// Merges the segments' partials for four columns of a row.
+ISOLINE_DEVICE void merge_quad(const AttentionTask& task, uint32_t row, uint32_t column,
+                               uint32_t first_segment, uint32_t end_segment) {
+  constexpr uint32_t kBatch = 8;  // Asked for together, to hide their latency.
+  Softmax total;
+  Floats4 sums{};
   ISOLINE_NO_UNROLL
-  for (uint32_t i = block_y(); i < count; i += grid_y()) {
-    const AttentionTask task(args, tiles + i, block_x() / kBlocksPerHead);
-    if (task.first_key < task.end_key) attend(task);
+  for (uint32_t first = first_segment; first < end_segment; first += kBatch) {
+    Softmax softmaxes[kBatch];
+    Floats4 more[kBatch];
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kBatch; ++i) {
+      const float* partial = task.partial_of(smaller(first + i, end_segment - 1), row);
+      softmaxes[i] = load_as<Softmax>(partial + task.args.padded_size);
+      more[i] = load_as<Floats4>(partial + column);
+    }
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kBatch; ++i) {
+      if (first + i >= end_segment) break;
+      const SoftmaxMerge merge(total, softmaxes[i]);
+      ISOLINE_UNROLL
+      for (uint32_t e = 0; e < 4; ++e) sums[e] = merge(sums[e], more[i][e]);
+    }
+  }
+  task.write_normalized<2>(row, column, {sums[0], sums[1]}, total);
+  if (column + 2 < task.args.head_size) {
+    task.write_normalized<2>(row, column + 2, {sums[2], sums[3]}, total);
   }
 }
 
-// Ends split decoding. A block takes one query head, and a thread one column.
-ISOLINE_DEVICE void merge_segments(const AttentionArgs& args) {
-  const uint32_t count = load(&args.step->merges);
-  const auto* tiles = step_array<QueryTile>(args.step, &args.step->merges_at);
-  const uint32_t column = thread_index();
-  if (column >= args.head_size) return;
-  for (uint32_t i = block_y(); i < count; i += grid_y()) {
-    const AttentionTask task(args, tiles + i, block_x() / args.group);
-    for (uint32_t row = block_x() % args.group; row < task.tile.rows; row += args.group) {
-      Softmax total;
-      float sum = 0;
-      ISOLINE_UNROLL_BY_4
-      for (uint32_t segment = task.first_key / kSegmentKeys;
-           segment < ceil_div(task.end_key, kSegmentKeys); ++segment) {
-        const float* partial = task.partial_of(segment, row);
-        const float more = load(partial + column);
-        sum = SoftmaxMerge(total, load_as<Softmax>(partial + args.padded_size))(sum, more);
-      }
-      task.write<1>(row, column, {sum}, total);
-    }
+// In split decoding, the block that finishes last merges the segments.
+ISOLINE_DEVICE void end_split(const AttentionTask& task, uint32_t blocks_per_segment) {
+  const uint32_t first = task.first_visible(0) / kSegmentKeys;
+  const uint32_t end = task.position_of(task.tile.rows - 1) / kSegmentKeys + 1;
+  uint32_t* counter = task.args.finished_blocks + task.tile.split * task.args.kv_heads;
+  if (!is_last_block(counter + task.kv_head, (end - first) * blocks_per_segment)) return;
+  const uint32_t quads = ceil_div(task.args.head_size, 4);
+  ISOLINE_NO_UNROLL
+  for (uint32_t i = thread_index(); i < task.tile.rows * quads; i += thread_count()) {
+    merge_quad(task, i / quads, i % quads * 4, first, end);
   }
+}
+
+// Calls use(task) for this block's share of the step's tiles. So many blocks share a key head.
+template <uint32_t kBlocksPerHead, typename Use>
+ISOLINE_DEVICE void for_each_task(const AttentionArgs& args, Use use) {
+  ISOLINE_NO_UNROLL
+  for (uint32_t i = block_y(); i < load(&args.step->tiles); i += grid_y()) {
+    const AttentionTask task(args, step_array<QueryTile>(args.step, &args.step->tiles_at) + i,
+                             block_x() / kBlocksPerHead);
+    if (task.first_key < task.end_key) use(task);
+  }
+}
+
+template <uint32_t kBlocksPerHead, typename Attend>
+ISOLINE_DEVICE void attend_to_all(const AttentionArgs& args, Attend attend) {
+  for_each_task<kBlocksPerHead>(args, [&](const AttentionTask& task) {
+    attend(task);
+    if (const AttentionTask done = task.reloaded(); done.is_split())
+      end_split(done, kBlocksPerHead);
+  });
 }
 
 }  // namespace isoline::backends::cuda::kernels

@@ -129,7 +129,7 @@ class FmaAttention {
 };
 
 ISOLINE_DEVICE void attend_by_fma(const AttentionArgs& args) {
-  for_each_task(args, [](const AttentionTask& task) { FmaAttention(task).run(); });
+  attend_to_all<1>(args, [](const AttentionTask& task) { FmaAttention(task).run(); });
 }
 
 }  // namespace isoline::backends::cuda::kernels

@@ -2,14 +2,15 @@
 
 #include "backends/cuda/kernels/attention.h"
 #include "backends/cuda/kernels/gemm_pipeline.h"
+#include "backends/cuda/kernels/wgmma.h"
 
 // Paged flash attention on the tensor cores. A warp has 16 rows, and goes through a segment with an
 // online softmax, a cache block at a time. Hidden keys get a weight of exactly zero, so a row's
 // bits do not depend on which other rows share its tile.
 namespace isoline::backends::cuda::kernels {
 
-// Heads are padded with zeros to kSize.
-template <DType kType, uint32_t kSize>
+// Heads are padded with zeros to kSize. With wgmma, the block's warps multiply as one.
+template <DType kType, uint32_t kSize, bool kUsesWgmma>
 class FlashAttention {
  public:
   ISOLINE_DEVICE explicit FlashAttention(const AttentionTask& task)
@@ -25,34 +26,32 @@ class FlashAttention {
     const std::byte* block = task_.key_at(task_.first_key);
     store_shared(total_at(0), Softmax());
     store_shared(total_at(1), Softmax());
-    fetch_queries();
+    if (kSize == kColumns && task_.args.prepares_heads) {
+      prepare_own_heads();
+    } else {
+      fetch_queries();
+    }
     fetch_block<kSize>(kKeysAt, block, task_.first_key, 0);
     ISOLINE_NO_UNROLL
     for (uint32_t first = task_.first_key; first < task_.end_key; first += kCacheBlockTokens) {
       const uint32_t next = first + kCacheBlockTokens;
-      wait_for_copies<0>();
-      barrier();
+      wait_for_all_copies();
       fetch_block<kColumns>(kValuesAt, block + task_.values_offset(), first, first_column());
       if (next < task_.end_key) block = task_.key_at(next);
-      Words4 weights[kCacheBlockTokens / 16] = {};
-      if (first < warp_end) weigh_keys(first, weights);
+      Scores scores = {};
+      Weights weights = {};
+      if constexpr (kUsesWgmma) score_keys_by_wgmma(scores);
+      if (!kUsesWgmma && first < warp_end) score_keys(scores);
+      if (first < warp_end) weigh_keys(first, scores, weights);
 
-      wait_for_copies<0>();
-      barrier();
+      wait_for_all_copies();
       if (next < task_.end_key) fetch_block<kSize>(kKeysAt, block, next, 0);
-      if (first < warp_end) add_values(weights);
+      if constexpr (kUsesWgmma) add_values_by_wgmma(weights);
+      if (!kUsesWgmma && first < warp_end) add_values(weights);
       if (has_rows && (next % kSegmentKeys == 0 || next >= task_.end_key)) end_segment();
     }
 
-    const AttentionTask task = task_.reloaded();
-    const Softmax total[] = {load_shared<Softmax>(total_at(0)), load_shared<Softmax>(total_at(1))};
-    ISOLINE_UNROLL
-    for (uint32_t i = 0; i < 2 * kOctets; ++i) {
-      const uint32_t half = i / kOctets;
-      const Floats4& sums = totals_[i % kOctets];
-      task.write(row_of_half(half), first_column() + i % kOctets * 8 + lane_index() % 4 * 2,
-                 Floats2{sums[2 * half], sums[2 * half + 1]}, total[half]);
-    }
+    write_results();
   }
 
  private:
@@ -62,7 +61,11 @@ class FlashAttention {
   static constexpr uint32_t kSlabBytes = kCacheBlockTokens * kRowBytes;
   static constexpr uint32_t kKeysAt = kSize / 64 * kSlabBytes;
   static constexpr uint32_t kValuesAt = 2 * kKeysAt;
+  static constexpr uint32_t kKeyOctets = kCacheBlockTokens / 8;
   static_assert(kMmaAttentionRows == kCacheBlockTokens);
+
+  using Scores = Floats4[kKeyOctets];
+  using Weights = Words4[kCacheBlockTokens / 16];  // A fragments.
 
   ISOLINE_DEVICE static uint32_t first_column() {
     return block_x() % (kSize / kColumns) * kColumns;
@@ -77,6 +80,39 @@ class FlashAttention {
   }
   ISOLINE_DEVICE static uint32_t piece_at(uint32_t row, uint32_t piece) {
     return piece / 8 * kSlabBytes + swizzled(row, piece % 8);
+  }
+
+  ISOLINE_DEVICE static void wait_for_all_copies() {
+    wait_for_copies<0>();
+    if constexpr (kUsesWgmma) fence_async_proxy();
+    barrier();
+  }
+
+  // The tile is a whole chunk. Its queries go straight to shared memory, and each new key and value
+  // is cached by the one block that reads it.
+  ISOLINE_DEVICE void prepare_own_heads() const {
+    const uint32_t rows = task_.tile.rows;
+    const uint32_t count = rows + 2 * (rows / task_.args.group);
+    ISOLINE_NO_UNROLL
+    for (uint32_t first = 0; first < count; first += kMmaAttentionThreads / kSumLanes) {
+      const uint32_t own = first + thread_index() / kSumLanes;
+      const uint32_t i = smaller(own, count - 1);
+      const bool is_query = i < rows;
+      const uint32_t offset = is_query ? task_.offset_in_chunk(i) : (i - rows) / 2;
+      const uint32_t position = task_.tile.chunk_position + offset;
+      const bool is_cached = own < count && position >= task_.first_key && position < task_.end_key;
+      const Head head(task_.args.heads, task_.tile.chunk_token + offset,
+                      is_query ? 0 : 1 + (i - rows) % 2,
+                      is_query ? task_.head_of(i) : task_.kv_head);
+      head.for_each_pair(kSize, [&](uint32_t column, Floats2 pair) {
+        if (is_query) {
+          store_shared(piece_at(i, column / 8) + column % 8 * 2, pack<kType>(pair[0], pair[1]));
+        } else if (is_cached && column < task_.args.padded_size) {
+          head.store(column, pair);
+        }
+      });
+    }
+    barrier();
   }
 
   ISOLINE_DEVICE void fetch_queries() const {
@@ -129,10 +165,18 @@ class FlashAttention {
             pack<kType>(value(4), value(5)), pack<kType>(value(6), value(7))};
   }
 
-  // Gives the block's weights as A fragments, and rescales the segment's sums to their maximum.
-  ISOLINE_DEVICE void weigh_keys(uint32_t first_key, Words4 (&weights)[kCacheBlockTokens / 16]) {
-    constexpr uint32_t kKeyOctets = kCacheBlockTokens / 8;
-    Floats4 scores[kKeyOctets] = {};
+  ISOLINE_DEVICE static void score_keys_by_wgmma(Scores& scores) {
+    const auto issue = [&] {
+      ISOLINE_UNROLL
+      for (uint32_t step = 0; step < kSize / 16; ++step) {
+        const uint64_t queries = advanced(descriptor_of(0), step / 4 * kSlabBytes + step % 4 * 32);
+        wgmma<kType>(scores, queries, advanced(queries, kKeysAt));
+      }
+    };
+    complete_wgmmas(issue, scores);
+  }
+
+  ISOLINE_DEVICE static void score_keys(Scores& scores) {
     ISOLINE_UNROLL
     for (uint32_t piece = 0; piece < kSize / 8; piece += 4) {
       const uint32_t slab = piece / 8 * kSlabBytes;
@@ -146,7 +190,10 @@ class FlashAttention {
         mma<kType>(scores[octet], second, keys[2], keys[3]);
       }
     }
+  }
 
+  // Also rescales the segment's sums to the new maximum.
+  ISOLINE_DEVICE void weigh_keys(uint32_t first_key, Scores& scores, Weights& weights) {
     ISOLINE_UNROLL
     for (uint32_t half = 0; half < 2; ++half) {
       const uint32_t distance = position_[half] - (first_key + lane_index() % 4 * 2);
@@ -175,7 +222,18 @@ class FlashAttention {
     }
   }
 
-  ISOLINE_DEVICE void add_values(const Words4 (&weights)[kCacheBlockTokens / 16]) {
+  ISOLINE_DEVICE void add_values_by_wgmma(Weights& weights) {
+    const auto issue = [&] {
+      ISOLINE_UNROLL
+      for (uint32_t step = 0; step < kCacheBlockTokens / 16; ++step) {
+        wgmma<kType, true>(sums_, weights[step],
+                           advanced(descriptor_of(kValuesAt, kSlabBytes), step * 16 * kRowBytes));
+      }
+    };
+    complete_wgmmas(issue, sums_, weights);
+  }
+
+  ISOLINE_DEVICE void add_values(const Weights& weights) {
     ISOLINE_UNROLL
     for (uint32_t step = 0; step < kCacheBlockTokens / 16; ++step) {
       ISOLINE_UNROLL
@@ -184,6 +242,34 @@ class FlashAttention {
             kValuesAt + piece_at(step * 16 + lane_index() % 16, octet + lane_index() / 16));
         mma<kType>(sums_[octet], weights[step], values[0], values[1]);
         mma<kType>(sums_[octet + 1], weights[step], values[2], values[3]);
+      }
+    }
+  }
+
+  // The lanes of neighbouring rows trade octets, so that each store fills whole sectors.
+  ISOLINE_DEVICE void write_results() const {
+    const AttentionTask task = task_.reloaded();
+    const uint32_t odd = lane_index() / 4 % 2;
+    ISOLINE_UNROLL
+    for (uint32_t half = 0; half < 2; ++half) {
+      const uint32_t row = row_of_half(half) - odd;
+      const auto own = load_shared<Softmax>(total_at(half));
+      const Softmax other{shuffle_xor(own.max, 4), shuffle_xor(own.sum, 4)};
+      ISOLINE_UNROLL
+      for (uint32_t octet = 0; octet < kOctets; octet += 2) {
+        Floats2 upper;
+        Floats2 lower;
+        ISOLINE_UNROLL
+        for (uint32_t e = 0; e < 2; ++e) {
+          const float left = totals_[octet][2 * half + e];
+          const float right = totals_[octet + 1][2 * half + e];
+          const float traded = shuffle_xor(odd != 0 ? left : right, 4);
+          upper[e] = odd != 0 ? traded : left;
+          lower[e] = odd != 0 ? right : traded;
+        }
+        const uint32_t column = first_column() + (octet + odd) * 8 + lane_index() % 4 * 2;
+        task.write(row, column, upper, odd != 0 ? other : own);
+        task.write(row + 1, column, lower, odd != 0 ? own : other);
       }
     }
   }
@@ -215,10 +301,27 @@ class FlashAttention {
   Floats4 totals_[kOctets] = {};  // Of the earlier segments.
 };
 
-template <DType kType, uint32_t kSize>
+// In a small step, the keys and values come into L2 while the kernel before this one still runs.
+ISOLINE_DEVICE void prefetch_segment(const AttentionTask& task) {
+  const uint32_t end = smaller(task.end_key, task.first_key + kSegmentKeys);
+  const uint32_t first = task.first_key + warp_index() * kCacheBlockTokens;
+  if (first >= end) return;
+  const std::byte* block = task.key_at(first);
+  for (uint32_t at = 128 * lane_index(); at < 2 * task.values_offset(); at += 128 * kWarpSize) {
+    prefetch(block + at);
+  }
+}
+
+template <DType kType, uint32_t kSize, bool kUsesWgmma>
 ISOLINE_DEVICE void attend_by_mma(const AttentionArgs& args) {
-  for_each_task<kSize / value_columns_of(kSize)>(
-      args, [](const AttentionTask& task) { FlashAttention<kType, kSize>(task).run(); });
+  constexpr uint32_t kBlocksPerHead = kSize / value_columns_of(kSize);
+  if (args.prepares_heads) {
+    for_each_task<kBlocksPerHead>(args, [](const AttentionTask& task) { prefetch_segment(task); });
+  }
+  wait_for_earlier_kernels();
+  attend_to_all<kBlocksPerHead>(args, [](const AttentionTask& task) {
+    FlashAttention<kType, kSize, kUsesWgmma>(task).run();
+  });
 }
 
 }  // namespace isoline::backends::cuda::kernels

@@ -6,7 +6,7 @@
 #include "backends/cuda/kernels/attention_fma.h"
 #include "backends/cuda/kernels/attention_mma.h"
 #include "backends/cuda/kernels/gemm_fma.h"
-#include "backends/cuda/kernels/gemm_mma.h"
+#include "backends/cuda/kernels/gemm_wgmma.h"
 #include "backends/cuda/kernels/lora.h"
 #include "backends/cuda/kernels/moe.h"
 #include "backends/cuda/kernels/probes.h"
@@ -16,54 +16,51 @@
 
 namespace isoline::backends::cuda::kernels {
 
-// The picks that this block has a part in.
-ISOLINE_DEVICE ExpertSpan span_of(const GemmArgs& args) {
-  if (args.sorted.spans == nullptr) {
-    return {0, args.first_pick, smaller(load(&args.rows->count), args.end_pick) - args.first_pick};
-  }
-  wait_for_earlier_kernels();
-  const ExpertSpan span = load(args.sorted.spans + block_x() / args.splits);
-  return matrix_of(args.matrices[0], span.expert).strips != nullptr ? span : ExpertSpan{};
-}
-
 template <GemmFamily kFamily, uint32_t kVariant>
 ISOLINE_DEVICE void gemm(const GemmArgs& args) {
   using Warp = std::conditional_t<kFamily.math == Math::kFma, FmaWarp<kFamily, kVariant>,
                                   MmaWarp<kFamily, kVariant>>;
   using Pipeline = GemmPipeline<kFamily, kVariant>;
-  ISOLINE_NO_UNROLL
-  for (uint32_t done = block_x() % args.splits * Pipeline::kTokens;;
-       done += args.splits * Pipeline::kTokens) {
-    const ExpertSpan span = span_of(args);  // Read anew, which spares its registers.
-    if (done >= span.count) return wait_for_earlier_kernels();
-    const Pipeline pipeline(
-        args, {span.expert, span.first + done, smaller(span.count - done, +Pipeline::kTokens)});
-    Warp warp(args.layout);
-    pipeline.run([&](uint32_t record) { warp.consume(record); });
-    warp.put_sums();
-    pipeline.finish();
-    if (args.sorted.spans == nullptr) return;
+  const auto multiply = [&](const auto& locate) {
+    const auto task = locate();
+    Pipeline(args, task).template run<Warp>();
     barrier();
-  }
+    // The largest tile has no registers to hold its task through the pipeline.
+    constexpr bool kIsLarge = Pipeline::kChannels * Pipeline::kTokens > 8192;
+    (kIsLarge ? locate() : task).template finish<Pipeline::kTokens, Pipeline::kThreads>(0, 0);
+    if (args.sorted.spans != nullptr) barrier();  // Another tile may follow.
+  };
+  for_each_tile<Pipeline::kChannels, Pipeline::kTokens>(args, block_x(), block_y(), multiply);
+  wait_for_earlier_kernels();
 }
 
 // A kernel that does nothing until the earlier ones have ended.
 #define ISOLINE_IN_TURN(name, Args, most_threads, ...) \
   ISOLINE_KERNEL(name, Args, most_threads, wait_for_earlier_kernels(); __VA_ARGS__)
 
-#define ISOLINE_GEMM(name, variant)                                                            \
+#define ISOLINE_GEMM(name, variant, body)                                                      \
   ISOLINE_KERNEL(gemm_##name##_##variant, GemmArgs, tile_of(name##_family, variant).threads(), \
-                 gemm<name##_family, variant>)
-#define ISOLINE_GEMMS_2(name) ISOLINE_GEMM(name, 0) ISOLINE_GEMM(name, 1)
-#define ISOLINE_GEMMS_3(name) ISOLINE_GEMMS_2(name) ISOLINE_GEMM(name, 2)
-#define ISOLINE_GEMMS_4(name) ISOLINE_GEMMS_3(name) ISOLINE_GEMM(name, 3)
+                 body<name##_family, variant>)
+#define ISOLINE_HOPPER_GEMM(name, variant) \
+  ISOLINE_ON_HOPPER(ISOLINE_GEMM(name, variant, gemm_by_wgmma))
+#define ISOLINE_GEMMS_2(name) ISOLINE_GEMM(name, 0, gemm) ISOLINE_GEMM(name, 1, gemm)
+#define ISOLINE_GEMMS_3(name) ISOLINE_GEMMS_2(name) ISOLINE_GEMM(name, 2, gemm)
+#define ISOLINE_GEMMS_4(name) ISOLINE_GEMMS_3(name) ISOLINE_HOPPER_GEMM(name, 3)
+#define ISOLINE_GEMMS_7(name)  \
+  ISOLINE_GEMMS_3(name)        \
+  ISOLINE_GEMM(name, 3, gemm)  \
+  ISOLINE_GEMM(name, 4, gemm)  \
+  ISOLINE_HOPPER_GEMM(name, 5) \
+  ISOLINE_HOPPER_GEMM(name, 6)
 #define ISOLINE_GEMM_FAMILY(name, tiles, kind, math, has_zeros)                       \
   inline constexpr GemmFamily name##_family{WeightKind::kind, Math::math, has_zeros}; \
-  static_assert(tile_count(name##_family) == (tiles));                                \
+  static_assert(tile_count(name##_family, true) == (tiles));                          \
   ISOLINE_GEMMS_##tiles(name)
-#define ISOLINE_ATTENTION(name, type, size)                                       \
-  ISOLINE_IN_TURN(attention_##name##_##size, AttentionArgs, kMmaAttentionThreads, \
-                  attend_by_mma<DType::type, size>)
+#define ISOLINE_ATTENTION(name, type, size)                                        \
+  ISOLINE_KERNEL(attention_##name##_##size, AttentionArgs, kMmaAttentionThreads,   \
+                 attend_by_mma<DType::type, size, false>)                          \
+  ISOLINE_ON_HOPPER(ISOLINE_KERNEL(attention_wgmma_##name##_##size, AttentionArgs, \
+                                   kMmaAttentionThreads, attend_by_mma<DType::type, size, true>))
 
 // clang-format off
 ISOLINE_GEMM_FAMILIES(ISOLINE_GEMM_FAMILY)
@@ -74,10 +71,10 @@ ISOLINE_ATTENTION(float16, kF16, 64)
 ISOLINE_ATTENTION(float16, kF16, 128)
 ISOLINE_ATTENTION(float16, kF16, 256)
 ISOLINE_IN_TURN(attention_fma, AttentionArgs, kFmaAttentionThreads, attend_by_fma)
-ISOLINE_IN_TURN(attention_merge, AttentionArgs, kMaxHeadSize, merge_segments)
 ISOLINE_IN_TURN(heads, HeadsArgs, kHeadsPerBlock * kSumLanes, prepare_heads)
 ISOLINE_IN_TURN(angles, AnglesArgs, 64, rotary_angles)
 ISOLINE_IN_TURN(row_norm, NormArgs, 1024, normalize)
+ISOLINE_IN_TURN(norm_and_quantize, NormAndQuantizeArgs, 1024, normalize_and_quantize)
 ISOLINE_IN_TURN(row_elementwise, ElementwiseArgs, kElementwiseThreads, elementwise)
 ISOLINE_IN_TURN(embedding, EmbeddingArgs, kElementwiseThreads, embed)
 ISOLINE_IN_TURN(quantize, QuantizeArgs, kQuantizeThreads, quantize_activations)
@@ -85,7 +82,7 @@ ISOLINE_IN_TURN(gather, GatherArgs, kElementwiseThreads, gather_shares)
 ISOLINE_IN_TURN(moe_route, RouterArgs, kWarpSize, route)
 ISOLINE_IN_TURN(moe_sort, SortArgs, 1024, sort_picks)
 ISOLINE_IN_TURN(moe_combine, CombineArgs, kElementwiseThreads, combine_picks)
-ISOLINE_IN_TURN(lora_shrink, LoraArgs, kLoraThreads, shrink)
+ISOLINE_IN_TURN(lora_shrink, LoraArgs, kLoraShrinkThreads, shrink)
 ISOLINE_IN_TURN(lora_expand, LoraArgs, kLoraThreads, expand)
 ISOLINE_IN_TURN(convolution, ConvolutionArgs, kStateThreads, convolve)
 ISOLINE_IN_TURN(gated_delta_32, GatedDeltaArgs, kStateThreads, gated_delta<32>)
@@ -94,6 +91,12 @@ ISOLINE_IN_TURN(sample, SampleArgs, 1024, sample_row)
 ISOLINE_IN_TURN(probe_mma, MmaProbeArgs, kWarpSize, multiply_fragments)
 ISOLINE_IN_TURN(probe_bandwidth, RateProbeArgs, kRateProbeThreads, read_memory)
 ISOLINE_IN_TURN(probe_mma_rate, RateProbeArgs, kRateProbeThreads, multiply_in_registers)
+ISOLINE_ON_HOPPER(
+  ISOLINE_IN_TURN(probe_wgmma_bfloat16, MmaProbeArgs, kWarpgroupSize,
+                  multiply_fragments_by_wgmma<DType::kBf16>)
+  ISOLINE_IN_TURN(probe_wgmma_float16, MmaProbeArgs, kWarpgroupSize,
+                  multiply_fragments_by_wgmma<DType::kF16>)
+  ISOLINE_IN_TURN(probe_wgmma_rate, RateProbeArgs, kRateProbeThreads, repeat_wgmma))
 // clang-format on
 
 }  // namespace isoline::backends::cuda::kernels

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <compare>
+
 #include "backends/cuda/kernels/args.h"
 
 // The layout of weights and the tiles of the matmuls, which the host and the kernels share.
@@ -63,6 +65,9 @@ struct MatrixLayout {
   uint32_t record_bytes = kCodeBytes;
 
   constexpr size_t strip_bytes() const { return size_t{records} * record_bytes; }
+  constexpr bool groups_are_whole_records() const {
+    return 1U << scale_shift == record_blocks(kind);
+  }
   bool operator==(const MatrixLayout&) const = default;
 };
 
@@ -148,6 +153,11 @@ struct QuantizeArgs {
 };
 inline constexpr uint32_t kQuantizeThreads = 128;
 
+struct NormAndQuantizeArgs {
+  NormArgs norm;
+  QuantizeArgs quantize;
+};
+
 inline constexpr uint32_t kMaxGemmMatrices = 3;
 
 // Multiplies x by up to three matrices of one layout. For each result y:
@@ -161,6 +171,9 @@ struct GemmArgs {
   uint32_t first_pick = 0;  // Only the picks from here to there are stored.
   uint32_t end_pick = kNoIndex;
   uint32_t splits;  // Blocks along the grid's x that share a span.
+  // With wgmma the grid is only notional, and a block for each SM goes through it.
+  uint32_t grid_x;
+  uint32_t grid_y;
   Rows x;
   uint32_t x_bytes;  // Of a row. Beyond them it counts as zeros.
   uint32_t picks_per_x = 1;
@@ -184,7 +197,7 @@ struct GemmFamily {
   Math math;
   bool has_zeros;
 
-  bool operator==(const GemmFamily&) const = default;
+  auto operator<=>(const GemmFamily&) const = default;
 };
 
 // Of one activation.
@@ -193,39 +206,59 @@ constexpr uint32_t operand_bytes(GemmFamily family) {
   return family.math == Math::kFma ? 4 : 2;
 }
 
+// Of the tensor cores, for 16-bit and FP8 weights.
+constexpr DType operand_type(GemmFamily family) {
+  return family.math == Math::kMmaBf16 ? DType::kBf16 : DType::kF16;
+}
+
 struct GemmTile {
   uint32_t channels;
   uint32_t tokens;
   uint32_t channel_warps;
   uint32_t token_warps;
-  uint32_t depth;       // Records in a stage of the pipeline.
-  uint32_t shared_kib;  // The pipeline has as many stages as fit.
+  uint32_t depth;              // Records in a stage of the pipeline.
+  uint32_t shared_kib;         // The pipeline has as many stages as fit.
+  uint32_t copying_warps = 0;  // If there are none, those that multiply copy too.
+  bool uses_wgmma = false;
 
-  constexpr uint32_t threads() const { return 32 * channel_warps * token_warps; }
+  constexpr uint32_t threads() const { return 32 * (channel_warps * token_warps + copying_warps); }
 };
 
-inline constexpr uint32_t kMostTiles = 4;
+inline constexpr uint32_t kMostTiles = 7;
 
-constexpr uint32_t tile_count(GemmFamily family) {
+constexpr uint32_t tile_count(GemmFamily family, bool with_wgmma) {
   if (family.math == Math::kFma) return 2;
-  return is_quantized(family.kind) ? 3 : 4;
+  if (takes_integers(family.kind)) return 3;
+  if (is_quantized(family.kind)) return with_wgmma ? 4 : 3;
+  return with_wgmma ? 7 : 5;
 }
 
 // From the smallest up. Decoding has narrow tiles, so that every SM streams weights without
-// split-K.
+// split-K. An SM may then have just two warps that multiply, so they are spared the copying.
 constexpr GemmTile tile_of(GemmFamily family, uint32_t variant) {
-  constexpr GemmTile kFma[kMostTiles] = {{32, 4, 1, 4, 1, 48}, {64, 32, 1, 4, 1, 64}};
-  constexpr GemmTile kQuantized[kMostTiles] = {
-      {32, 8, 2, 1, 1, 48}, {32, 32, 2, 2, 1, 72}, {128, 64, 4, 2, 1, 98}};
-  constexpr GemmTile kPlain[kMostTiles] = {
-      {32, 8, 2, 1, 2, 52}, {32, 32, 2, 2, 2, 64}, {64, 64, 2, 2, 1, 64}, {128, 128, 2, 2, 1, 98}};
+  constexpr GemmTile kFma[] = {{32, 4, 1, 4, 1, 48}, {64, 32, 1, 4, 1, 64}};
+  constexpr GemmTile kQuantized[] = {{32, 8, 2, 1, 1, 48, 2},
+                                     {32, 32, 2, 2, 1, 72},
+                                     {128, 64, 4, 2, 1, 98},
+                                     {128, 128, 8, 1, 1, 200, 4, true}};
+  constexpr GemmTile kPlain[kMostTiles] = {{32, 8, 2, 1, 2, 52, 2},
+                                           {32, 32, 2, 2, 2, 64},
+                                           {32, 64, 2, 2, 2, 96},
+                                           {64, 64, 2, 2, 1, 64},
+                                           {128, 128, 2, 2, 1, 98},
+                                           {128, 128, 8, 1, 1, 192, 4, true},
+                                           {256, 128, 8, 1, 1, 192, 4, true}};
   if (family.math == Math::kFma) return kFma[variant];
   return is_quantized(family.kind) ? kQuantized[variant] : kPlain[variant];
 }
 
+constexpr uint32_t sums_stride(uint32_t channels) { return 4 * (channels + 4); }
+inline constexpr uint32_t kWgmmaEpilogueTokens = 32;
+
 // Shared memory. For each record, a stage holds the strips' records, the tokens' activations in
-// swizzled slabs of 128 bytes, and their BlockScales. At the end the sums take its place. After
-// them come each token's pick and its row of x.
+// swizzled slabs of 128 bytes, and their BlockScales. At the end the sums take its place, and
+// after them comes each token's row of x. With wgmma the stages stay in use, so a few tokens' sums
+// follow them, and then the mbarriers.
 struct GemmMemory {
   constexpr GemmMemory(GemmFamily family, GemmTile tile) {
     const WeightKind kind = family.kind;
@@ -237,10 +270,12 @@ struct GemmMemory {
     x_scales_stride = takes_integers(kind) ? record_blocks(kind) * 8 + 16 : 0;
     record_bytes = x_scales_at + tile.tokens * x_scales_stride;
     stages = 1024 * tile.shared_kib / (tile.depth * record_bytes);
-    sums_stride = 4 * (tile.channels + 4);
     const uint32_t pipeline = stages * tile.depth * record_bytes;
-    picks_at = pipeline > tile.tokens * sums_stride ? pipeline : tile.tokens * sums_stride;
-    bytes = picks_at + 8 * tile.tokens;
+    sums_at = tile.uses_wgmma ? pipeline : 0;
+    const uint32_t sums_end = sums_at + (tile.uses_wgmma ? kWgmmaEpilogueTokens : tile.tokens) *
+                                            sums_stride(tile.channels);
+    tail_at = pipeline > sums_end ? pipeline : sums_end;
+    bytes = tail_at + (tile.uses_wgmma ? 16 * stages : 4 * tile.tokens);
   }
 
   uint32_t strip_bytes = 0;
@@ -250,17 +285,17 @@ struct GemmMemory {
   uint32_t x_scales_stride = 0;
   uint32_t record_bytes = 0;
   uint32_t stages = 0;
-  uint32_t sums_stride = 0;
-  uint32_t picks_at = 0;
+  uint32_t sums_at = 0;
+  uint32_t tail_at = 0;
   uint32_t bytes = 0;
 };
 
 // X(name, tiles, kind, math, has_zeros). The kernels are gemm_NAME_0, gemm_NAME_1 and so on.
 #define ISOLINE_GEMM_FAMILIES(X)           \
-  X(bf16, 4, kBf16, kMmaBf16, false)       \
-  X(f16, 4, kF16, kMmaF16, false)          \
-  X(e4m3_bf16, 3, kE4m3, kMmaBf16, false)  \
-  X(e4m3_f16, 3, kE4m3, kMmaF16, false)    \
+  X(bf16, 7, kBf16, kMmaBf16, false)       \
+  X(f16, 7, kF16, kMmaF16, false)          \
+  X(e4m3_bf16, 4, kE4m3, kMmaBf16, false)  \
+  X(e4m3_f16, 4, kE4m3, kMmaF16, false)    \
   X(int8, 3, kInt8, kMmaBytes, false)      \
   X(int8_zeros, 3, kInt8, kMmaBytes, true) \
   X(int4, 3, kInt4, kMmaBytes, false)      \

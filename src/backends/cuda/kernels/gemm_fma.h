@@ -79,7 +79,8 @@ class FmaWarp {
     const uint32_t row = lane_index() % kStripChannels;
     ISOLINE_UNROLL
     for (uint32_t channel = 0; channel < kChannels; ++channel) {
-      const Floats2 pair = load_scales(layout_, strip_at(record, channel), block, row % 8);
+      const Floats2 pair =
+          load_scales(layout_, layout_.scale_type, strip_at(record, channel), block, row % 8);
       const float scale = (row < 8 ? pair[0] : pair[1]) * scale_gain(kKind);
       ISOLINE_UNROLL
       for (uint32_t token = 0; token < kTokens; ++token) {

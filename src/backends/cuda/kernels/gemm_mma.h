@@ -6,6 +6,22 @@
 // the same as one, and decoding and prefill use the same instruction.
 namespace isoline::backends::cuda::kernels {
 
+// Bytes 1 and 3 of the word, exactly, over 256.
+template <DType kType>
+ISOLINE_DEVICE uint32_t widen_odd_bytes(uint32_t codes) {
+  const uint32_t signs = codes & 0x8000'8000U;
+  const uint32_t sizes = codes & 0x7F00'7F00U;
+  if constexpr (kType == DType::kF16) return signs | sizes >> 1U;
+  return multiply_bf16_pairs(signs | sizes >> 4U, 0x7780'7780U);  // 2^112
+}
+
+// An A fragment, from the codes of its upper and its lower row.
+template <DType kType>
+ISOLINE_DEVICE Words4 widen_e4m3(uint32_t upper, uint32_t lower) {
+  return {widen_odd_bytes<kType>(upper << 8U), widen_odd_bytes<kType>(lower << 8U),
+          widen_odd_bytes<kType>(upper), widen_odd_bytes<kType>(lower)};
+}
+
 // One warp's part of a tile: kStrips strips of weights by kOctets groups of 8 tokens. Element e of
 // a lane's sums is channel lane / 4 + e / 2 * 8 and token lane % 4 * 2 + e % 2.
 template <GemmFamily kFamily, uint32_t kVariant>
@@ -18,14 +34,26 @@ class MmaWarp {
         first_strip_(warp_index() % Pipeline::kChannelWarps * kStrips),
         first_token_(warp_index() / Pipeline::kChannelWarps * kOctets * 8) {}
 
+  // In decoding a warp may have a scheduler to itself, and hides latency only between branches. So
+  // all that depends on the layout is settled once for several units.
   ISOLINE_DEVICE void consume(uint32_t record) {
-    constexpr uint32_t kActivationUnits = record_places(kKind) * (kIsInteger ? 1 : 2) / 64;
-    ISOLINE_UNROLL
-    for (uint32_t unit = 0; unit < kActivationUnits; ++unit) {
-      if constexpr (kIsInteger) {
+    if constexpr (kIsInteger) {
+      ISOLINE_UNROLL
+      for (uint32_t unit = 0; unit < kUnits; ++unit) {
+        if (unit * kUnitBlocks % kScaledBlocks == 0) read_scales(record, unit * kUnitBlocks);
         multiply_integers(record, unit);
-      } else {
+      }
+    } else if (!kIsFp8 || layout_.groups_are_whole_records()) {
+      if constexpr (kIsFp8) read_scales(record, 0);
+      ISOLINE_UNROLL
+      for (uint32_t unit = 0; unit < kUnits; ++unit) multiply_floats(record, unit);
+      if (kIsFp8 && groups_.ends_group(layout_, kUnits)) scale_group();
+    } else {
+      ISOLINE_NO_UNROLL
+      for (uint32_t unit = 0; unit < kUnits; ++unit) {
+        read_scales(record, unit);
         multiply_floats(record, unit);
+        if (groups_.ends_group(layout_)) scale_group();
       }
     }
   }
@@ -42,10 +70,25 @@ class MmaWarp {
   static constexpr WeightKind kKind = kFamily.kind;
   static constexpr bool kIsInteger = takes_integers(kKind);
   static constexpr bool kHasZeros = kFamily.has_zeros;
-  static constexpr DType kType = kFamily.math == Math::kMmaBf16 ? DType::kBf16 : DType::kF16;
+  static constexpr DType kType = operand_type(kFamily);
   static constexpr uint32_t kStrips =
       Pipeline::kChannels / Pipeline::kChannelWarps / kStripChannels;
   static constexpr uint32_t kOctets = Pipeline::kTokens / Pipeline::kTokenWarps / 8;
+  static constexpr bool kIsFp8 = kKind == WeightKind::kE4m3;
+  // A *unit* is 64 bytes of each token's activations.
+  static constexpr uint32_t kUnits = record_places(kKind) * (kIsInteger ? 1 : 2) / 64;
+  static constexpr uint32_t kUnitBlocks = record_blocks(kKind) / kUnits;
+  // The blocks whose scales are in registers at once.
+  static constexpr uint32_t kScaledBlocks = !kIsInteger    ? 1
+                                            : kStrips == 1 ? record_blocks(kKind)
+                                                           : kUnitBlocks;
+
+  // A lane's part of one strip's block of integers.
+  struct Block {
+    Words4 codes;
+    Floats2 scales;
+    Words2 zeros;
+  };
 
   template <typename Use>
   ISOLINE_DEVICE static void for_each_sum(Use use) {
@@ -58,34 +101,19 @@ class MmaWarp {
     return record + Pipeline::strip_at(first_strip_ + strip);
   }
 
-  // A *unit* is 64 bytes of each token's activations.
   ISOLINE_DEVICE Words4 load_activations(uint32_t record, uint32_t unit, uint32_t octet) const {
     const uint32_t rows = Pipeline::slab_at(unit / 2) + (first_token_ + octet * 8) * kRowBytes;
     return load_b_fragments(record + rows, unit % 2 * 4);
   }
 
-  // Bytes 1 and 3 of the word, exactly, over 256.
-  ISOLINE_DEVICE static uint32_t widen_odd_bytes(uint32_t codes) {
-    const uint32_t signs = codes & 0x8000'8000U;
-    const uint32_t sizes = codes & 0x7F00'7F00U;
-    if constexpr (kType == DType::kF16) return signs | sizes >> 1U;
-    return multiply_bf16_pairs(signs | sizes >> 4U, 0x7780'7780U);  // 2^112
-  }
-
-  ISOLINE_DEVICE static Words4 widen_e4m3(uint32_t upper, uint32_t lower) {
-    return {widen_odd_bytes(upper << 8U), widen_odd_bytes(lower << 8U), widen_odd_bytes(upper),
-            widen_odd_bytes(lower)};
-  }
-
   ISOLINE_DEVICE void multiply_floats(uint32_t record, uint32_t unit) {
-    constexpr bool kIsFp8 = kKind == WeightKind::kE4m3;
     Words4 weights[2][kStrips];
     ISOLINE_UNROLL
     for (uint32_t strip = 0; strip < kStrips; ++strip) {
       if constexpr (kIsFp8) {
         const Words4 codes = load_a_fragment(strip_at(record, strip), 2 * unit);
-        weights[0][strip] = widen_e4m3(codes[0], codes[1]);
-        weights[1][strip] = widen_e4m3(codes[2], codes[3]);
+        weights[0][strip] = widen_e4m3<kType>(codes[0], codes[1]);
+        weights[1][strip] = widen_e4m3<kType>(codes[2], codes[3]);
       } else {
         weights[0][strip] = load_a_fragment(strip_at(record, strip), 4 * unit);
         weights[1][strip] = load_a_fragment(strip_at(record, strip), 4 * unit + 2);
@@ -102,27 +130,39 @@ class MmaWarp {
                    x[2 * step], x[2 * step + 1]);
       }
     }
-    if (!kIsFp8 || !groups_.ends_group(layout_)) return;
-    read_scales(record, unit);
+  }
+
+  ISOLINE_DEVICE void scale_group() {
     for_each_sum([&](uint32_t strip, uint32_t octet, uint32_t e) {
-      sums_[strip][octet][e] += group_sums_[strip][octet][e] * scales_[strip][e / 2];
+      sums_[strip][octet][e] += group_sums_[strip][octet][e] * scales_[0][strip][e / 2];
       group_sums_[strip][octet][e] = 0;
     });
   }
 
-  ISOLINE_DEVICE void read_scales(uint32_t record, uint32_t block) {
-    constexpr float kGain = scale_gain(kKind);
-    const uint32_t row = lane_index() / 4;
-    ISOLINE_UNROLL
-    for (uint32_t strip = 0; strip < kStrips; ++strip) {
-      const Floats2 scales = load_scales(layout_, strip_at(record, strip), block, row);
-      scales_[strip] = kGain == 1 ? scales : Floats2{scales[0] * kGain, scales[1] * kGain};
-      if constexpr (kHasZeros) {
-        const uint32_t pair = load_shared<uint16_t>(strip_at(record, strip) + layout_.zeros_at +
-                                                    scale_index(block >> layout_.scale_shift, row));
-        zeros_[strip] = {pair & 0xFFU, pair >> 8U};
-      }
+  ISOLINE_DEVICE void read_scales(uint32_t record, uint32_t first_block) {
+    switch (layout_.scale_type) {
+      case DType::kF32: return read_scales(DType::kF32, record, first_block);
+      case DType::kBf16: return read_scales(DType::kBf16, record, first_block);
+      case DType::kF16: return read_scales(DType::kF16, record, first_block);
+      default: return read_scales(DType::kE4m3, record, first_block);
     }
+  }
+
+  ISOLINE_DEVICE void read_scales(DType type, uint32_t record, uint32_t first_block) {
+    constexpr float kGain = scale_gain(kKind);
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kScaledBlocks * kStrips; ++i) {
+      const Floats2 scales = load_scales(layout_, type, strip_at(record, i % kStrips),
+                                         first_block + i / kStrips, lane_index() / 4);
+      scales_[i / kStrips][i % kStrips] =
+          kGain == 1 ? scales : Floats2{scales[0] * kGain, scales[1] * kGain};
+    }
+  }
+
+  ISOLINE_DEVICE Words2 read_zeros(uint32_t record, uint32_t block, uint32_t strip) const {
+    const uint32_t index = scale_index(block >> layout_.scale_shift, lane_index() / 4);
+    const uint32_t pair = load_shared<uint16_t>(strip_at(record, strip) + layout_.zeros_at + index);
+    return {pair & 0xFFU, pair >> 8U};
   }
 
   // Four FP4 codes in the low 16 bits, as bytes: doubled, and raised by 12.
@@ -149,7 +189,6 @@ class MmaWarp {
 
   // Each block's sum is exact, and is scaled and added as on the CPU.
   ISOLINE_DEVICE void multiply_integers(uint32_t record, uint32_t unit) {
-    constexpr uint32_t kBlocks = 64 / block_places(kKind);
     constexpr bool kIsInt8 = kKind == WeightKind::kInt8;
     Words4 x[kOctets];
     Words4 codes[kStrips];
@@ -157,16 +196,16 @@ class MmaWarp {
     for (uint32_t octet = 0; octet < kOctets; ++octet)
       x[octet] = load_activations(record, unit, octet);
     ISOLINE_UNROLL
-    for (uint32_t i = 0; i < kBlocks; ++i) {
-      const uint32_t block = unit * kBlocks + i;
-      if (block % (1U << layout_.scale_shift) == 0) read_scales(record, block);
-      Words4 weights[kStrips];
+    for (uint32_t i = 0; i < kUnitBlocks; ++i) {
+      const uint32_t block = unit * kUnitBlocks + i;
+      Block weights[kStrips];
       ISOLINE_UNROLL
       for (uint32_t strip = 0; strip < kStrips; ++strip) {
         if (kIsInt8 || i == 0) {
           codes[strip] = load_a_fragment(strip_at(record, strip), 2 * (kIsInt8 ? block : unit));
         }
-        weights[strip] = unpack(codes[strip], i);
+        weights[strip] = {unpack(codes[strip], i), scales_[block % kScaledBlocks][strip],
+                          kHasZeros ? read_zeros(record, block, strip) : Words2{}};
       }
       ISOLINE_UNROLL
       for (uint32_t octet = 0; octet < kOctets; ++octet) {
@@ -176,29 +215,29 @@ class MmaWarp {
             load_shared<Words2>(record + Pipeline::block_scale_at(token + 1, block))};
         ISOLINE_UNROLL
         for (uint32_t strip = 0; strip < kStrips; ++strip) {
-          add_block(weights[strip], x[octet], i, tokens, strip, sums_[strip][octet]);
+          add_block(weights[strip], x[octet], i, tokens, sums_[strip][octet]);
         }
       }
     }
   }
 
   // The integer sum starts from kShifterBits, so a subtraction makes it a float.
-  ISOLINE_DEVICE void add_block(const Words4& weights, const Words4& x, uint32_t block,
-                                const Words2 (&tokens)[2], uint32_t strip, Floats4& sums) const {
+  ISOLINE_DEVICE static void add_block(const Block& weights, const Words4& x, uint32_t block,
+                                       const Words2 (&tokens)[2], Floats4& sums) {
     Words4 dots;
     ISOLINE_UNROLL
     for (uint32_t e = 0; e < 4; ++e) {
       const uint32_t start = tokens[e % 2][1];
-      dots[e] = kHasZeros ? zeros_[strip][e / 2] * start + kShifterBits : start;
+      dots[e] = kHasZeros ? weights.zeros[e / 2] * start + kShifterBits : start;
     }
     if constexpr (kKind == WeightKind::kFp4) {
-      mma_bytes(dots, weights[0], weights[1], x[block]);
+      mma_bytes(dots, weights.codes[0], weights.codes[1], x[block]);
     } else {
-      mma_bytes(dots, weights, x[2 * block], x[2 * block + 1]);
+      mma_bytes(dots, weights.codes, x[2 * block], x[2 * block + 1]);
     }
     ISOLINE_UNROLL
     for (uint32_t e = 0; e < 4; ++e) {
-      const float scale = scales_[strip][e / 2] * float_of(tokens[e % 2][0]);
+      const float scale = weights.scales[e / 2] * float_of(tokens[e % 2][0]);
       sums[e] = fmaf(float_of(dots[e]) - float_of(kShifterBits), scale, sums[e]);
     }
   }
@@ -209,8 +248,7 @@ class MmaWarp {
   Floats4 sums_[kStrips][kOctets] = {};
   Floats4 group_sums_[kStrips][kOctets] = {};  // FP8's, not yet scaled.
   GroupCounter groups_;
-  Floats2 scales_[kStrips] = {};
-  Words2 zeros_[kStrips] = {};
+  Floats2 scales_[kScaledBlocks][kStrips] = {};
 };
 
 }  // namespace isoline::backends::cuda::kernels

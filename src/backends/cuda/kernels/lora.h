@@ -41,11 +41,11 @@ struct LoraTile {
   const Delta* adapter = nullptr;
 };
 
-// The CPU's one chain. Lane i gets row i's sum.
+// The CPU's one chain. Thread i gets row i's sum.
 ISOLINE_DEVICE float shrink_in_order(const LoraTile& tile, const Delta& delta, uint32_t direction) {
   const uint32_t depth = tile.args.depth;
-  if (lane_index() >= tile.count) return 0;
-  const uint32_t row = tile.input_row(lane_index());
+  if (thread_index() >= tile.count) return 0;
+  const uint32_t row = tile.input_row(thread_index());
   float sum = 0;
   ISOLINE_UNROLL_BY_4
   for (uint32_t i = 0; i < depth + depth % 2; ++i) {
@@ -56,46 +56,57 @@ ISOLINE_DEVICE float shrink_in_order(const LoraTile& tile, const Delta& delta, u
   return sum;
 }
 
-// The lanes share the depth, in an order that depends on nothing else.
-ISOLINE_DEVICE float shrink_by_lanes(const LoraTile& tile, const Delta& delta, uint32_t direction) {
+// The threads share the depth, in an order that depends on nothing else. Thread i gets row i's sum.
+ISOLINE_DEVICE float shrink_by_threads(const LoraTile& tile, const Delta& delta,
+                                       uint32_t direction) {
   const uint32_t depth = tile.args.depth;
   const uint32_t first_row = tile.input_row(0);
   float sums[kLoraRows] = {};
-  ISOLINE_UNROLL_BY_4
-  for (uint32_t k = 4 * lane_index(); k < depth; k += 4 * kWarpSize) {
-    const Floats4 down = load_elements(delta.down, direction, k);
+  ISOLINE_NO_UNROLL
+  for (uint32_t k = 4 * thread_index(); k < depth; k += 4 * kLoraShrinkThreads) {
+    const Words4 weights = load_unwidened(delta.down, direction, k);
+    Words4 rows[kLoraRows];
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < kLoraRows; ++i) {
-      if (i >= tile.count) break;
-      const Floats4 x = load_elements(tile.args.x, first_row + i, k);
+      rows[i] = load_unwidened(tile.args.x, first_row + smaller(i, tile.count - 1), k);
+    }
+    const Floats4 down = widen(delta.down.type, weights);
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kLoraRows; ++i) {
+      const Floats4 x = widen(tile.args.x.type, rows[i]);
       ISOLINE_UNROLL
       for (uint32_t e = 0; e < 4; ++e) sums[i] = fmaf(down[e], k + e < depth ? x[e] : 0, sums[i]);
     }
   }
-  float own = 0;
+  barrier();
   ISOLINE_UNROLL
   for (uint32_t i = 0; i < kLoraRows; ++i) {
     if (i >= tile.count) break;
     const float sum = sum_of_lanes(kWarpSize, sums[i]);
-    if (lane_index() == i) own = sum;
+    if (lane_index() == 0) store_shared(4 * (warp_index() * kLoraRows + i), sum);
   }
-  return own;
+  barrier();
+  float total = 0;
+  for (uint32_t warp = 0; warp < thread_count() / kWarpSize && thread_index() < tile.count;
+       ++warp) {
+    total += load_shared<float>(4 * (warp * kLoraRows + thread_index()));
+  }
+  return total;
 }
 
-// A warp takes one direction at a time.
+// A block takes one direction at a time.
 ISOLINE_DEVICE void shrink(const LoraArgs& args) {
-  constexpr uint32_t kWarps = kLoraThreads / kWarpSize;
   const LoraTile tile(args);
   if (tile.count == 0) return;
   const uint32_t projection = block_y() % args.count;
   const Delta delta = tile.delta_of(projection);
   ISOLINE_NO_UNROLL
-  for (uint32_t direction = block_y() / args.count * kWarps + warp_index(); direction < delta.rank;
-       direction += grid_y() / args.count * kWarps) {
+  for (uint32_t direction = block_y() / args.count; direction < delta.rank;
+       direction += grid_y() / args.count) {
     const float sum = args.is_portable ? shrink_in_order(tile, delta, direction)
-                                       : shrink_by_lanes(tile, delta, direction);
-    if (lane_index() >= tile.count) continue;
-    store(tile.reduced(lane_index(), projection) + direction,
+                                       : shrink_by_threads(tile, delta, direction);
+    if (thread_index() >= tile.count) continue;
+    store(tile.reduced(thread_index(), projection) + direction,
           rounded(args.operands, sum * delta.scale));
   }
 }
@@ -108,21 +119,33 @@ ISOLINE_DEVICE void expand_channels(const LoraTile& tile, uint32_t projection, u
   const Delta delta = tile.delta_of(projection);
   ISOLINE_UNROLL
   for (uint32_t i = 0; i < kLoraRows; ++i) {
-    y[i] = i < tile.count ? load_elements(own.sums, tile.first + i, channel) : Floats4{};
+    const uint32_t pick = tile.first + smaller(i, tile.count - 1);
+    y[i] = load_as<Floats4>(floats_of(own.sums, pick) + channel);
   }
   const float* reduced = tile.reduced(0, projection);
   const uint32_t stride = kMaxLoraProjections * load(&tile.args.step->rank);
-  ISOLINE_UNROLL_BY_4
-  for (uint32_t turn = 0; turn < delta.rank + delta.rank % 2; ++turn) {
-    const uint32_t direction = turn ^ delta.up_odd_first;
-    if (direction >= delta.rank) continue;
-    const Floats4 up = load_elements(delta.up, direction, channel);
+  constexpr uint32_t kBatch = 8;  // Directions that are asked for together.
+  ISOLINE_NO_UNROLL
+  for (uint32_t first = 0; first < delta.rank; first += kBatch) {
+    Words4 ups[kBatch];
+    float xs[kBatch][kLoraRows];
     ISOLINE_UNROLL
-    for (uint32_t i = 0; i < kLoraRows; ++i) {
-      if (i >= tile.count) break;
-      const float x = load(reduced + i * stride + direction);
+    for (uint32_t turn = 0; turn < kBatch; ++turn) {
+      const uint32_t direction = smaller(first + (turn ^ delta.up_odd_first), delta.rank - 1);
+      ups[turn] = load_unwidened(delta.up, direction, channel);
       ISOLINE_UNROLL
-      for (uint32_t e = 0; e < 4; ++e) y[i][e] = fmaf(up[e], x, y[i][e]);
+      for (uint32_t i = 0; i < kLoraRows; ++i) {
+        xs[turn][i] = i < tile.count ? load(reduced + i * stride + direction) : 0;
+      }
+    }
+    ISOLINE_UNROLL
+    for (uint32_t turn = 0; turn < kBatch; ++turn) {
+      if (first + (turn ^ delta.up_odd_first) >= delta.rank) continue;
+      const Floats4 up = widen(delta.up.type, ups[turn]);
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < 4 * kLoraRows; ++i) {
+        y[i / 4][i % 4] = fmaf(up[i % 4], xs[turn][i / 4], y[i / 4][i % 4]);
+      }
     }
   }
   const Affine affine(delta.gains, delta.bias != nullptr ? delta.bias : own.bias, channel);

@@ -37,6 +37,8 @@ struct CombineArgs {
 inline constexpr uint32_t kMaxLoraProjections = 4;
 inline constexpr uint32_t kLoraRows = 8;  // That share one reading of their adapter's weights.
 inline constexpr uint32_t kLoraThreads = 128;
+inline constexpr uint32_t kLoraShrinkThreads = 512;  // Fewer if the depth leaves them nothing.
+inline constexpr uint32_t kLoraShrinkSharedBytes = kLoraShrinkThreads / 32 * kLoraRows * 4;
 
 // For both LoRA shrink and expand. Expanding also does what the matmul's epilogue has left out.
 struct LoraArgs {

@@ -163,15 +163,23 @@ ISOLINE_DEVICE void store_element(const Rows& rows, uint32_t row, uint32_t colum
   store_element(row_of(rows, row), rows.type, column, rows.rounds_to_bf16 ? round_to_bf16(x) : x);
 }
 
-// In these two, the column is a multiple of the count, and the type is not FP8.
-ISOLINE_DEVICE Floats4 load_elements(const Rows& rows, uint32_t row, uint32_t column) {
-  if (rows.type == DType::kF32) return load_as<Floats4>(floats_of(rows, row) + column);
+// In these, the column is a multiple of the count, and the type is not FP8. A load waits only when
+// it is widened, so a kernel can ask for several first.
+ISOLINE_DEVICE Words4 load_unwidened(const Rows& rows, uint32_t row, uint32_t column) {
+  if (rows.type == DType::kF32) return load_as<Words4>(floats_of(rows, row) + column);
   const auto pairs = load_as<Words2>(row_of(rows, row) + 2 * column);
-  const auto all = [&](DType type) {
-    return Floats4{widen(type, pairs[0]), widen(type, pairs[0] >> 16U), widen(type, pairs[1]),
-                   widen(type, pairs[1] >> 16U)};
+  return {pairs[0], pairs[1]};
+}
+ISOLINE_DEVICE Floats4 widen(DType type, const Words4& words) {
+  if (type == DType::kF32) return __builtin_bit_cast(Floats4, words);
+  const auto all = [&](DType half) {
+    return Floats4{widen(half, words[0]), widen(half, words[0] >> 16U), widen(half, words[1]),
+                   widen(half, words[1] >> 16U)};
   };
-  return rows.type == DType::kBf16 ? all(DType::kBf16) : all(DType::kF16);
+  return type == DType::kBf16 ? all(DType::kBf16) : all(DType::kF16);
+}
+ISOLINE_DEVICE Floats4 load_elements(const Rows& rows, uint32_t row, uint32_t column) {
+  return widen(rows.type, load_unwidened(rows, row, column));
 }
 
 template <uint32_t kCount>

@@ -19,5 +19,6 @@ using Floats2 = Vector<float, 2>;
 using Floats4 = Vector<float, 4>;
 
 inline constexpr uint32_t kWarpSize = 32;
+inline constexpr uint32_t kWarpgroupSize = 4 * kWarpSize;
 
 }  // namespace isoline::backends::cuda::kernels

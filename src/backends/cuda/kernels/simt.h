@@ -16,15 +16,17 @@
   }
 
 #include "backends/cuda/kernels/registers.h"
+#include "base/dtype.h"
 
 namespace isoline::backends::cuda::kernels {
 
-extern __shared__ __align__(128) unsigned char shared_memory[];
+extern __shared__ __align__(1024) unsigned char shared_memory[];
 
 ISOLINE_DEVICE uint32_t thread_index() { return threadIdx.x; }
 ISOLINE_DEVICE uint32_t thread_count() { return blockDim.x; }
 ISOLINE_DEVICE uint32_t block_x() { return blockIdx.x; }
 ISOLINE_DEVICE uint32_t block_y() { return blockIdx.y; }
+ISOLINE_DEVICE uint32_t grid_x() { return gridDim.x; }
 ISOLINE_DEVICE uint32_t grid_y() { return gridDim.y; }
 
 // With dependent launch a kernel starts before the one before it has ended. Until this returns, it
@@ -37,6 +39,24 @@ ISOLINE_DEVICE void wait_for_earlier_kernels() {
 }
 
 ISOLINE_DEVICE void barrier() { __syncthreads(); }
+// For so many of the block's threads, in whole warps, which may call it from different places.
+ISOLINE_DEVICE void barrier_among(uint32_t threads) {
+  asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory");
+}
+
+// The whole block calls it. The last of `blocks` to do so sees all that the others have written,
+// and leaves the counter at zero again.
+ISOLINE_DEVICE bool is_last_block(uint32_t* counter, uint32_t blocks) {
+  __syncthreads();
+  bool is_last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    is_last = atomicInc(counter, blocks - 1) == blocks - 1;
+    __threadfence();
+  }
+  return __syncthreads_or(is_last) != 0;
+}
+
 ISOLINE_DEVICE uint32_t shuffle_xor(uint32_t x, uint32_t mask) {
   return __shfl_xor_sync(~0U, x, mask);
 }
@@ -48,6 +68,10 @@ ISOLINE_DEVICE T load(const T* from) {
 template <typename T>
 ISOLINE_DEVICE void store(T* to, T value) {
   *to = value;
+}
+// A hint to bring 128 bytes into L2. It is harmless even while another kernel writes them.
+ISOLINE_DEVICE void prefetch(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 template <typename T>
 ISOLINE_DEVICE T load_shared(uint32_t offset) {
@@ -153,3 +177,5 @@ ISOLINE_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t nibb
 }
 
 }  // namespace isoline::backends::cuda::kernels
+
+#include "backends/cuda/kernels/simt_hopper.h"

@@ -1,0 +1,145 @@
+#pragma once
+
+// The part of simt.h that only sm_90a has. Bulk copies and wgmma run asynchronously, and reach
+// shared memory by a way of their own, the async proxy.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define ISOLINE_ON_HOPPER(...) __VA_ARGS__
+#else
+#define ISOLINE_ON_HOPPER(...)
+#endif
+
+namespace isoline::backends::cuda::kernels {
+
+inline constexpr uint32_t kMbarrierTries = 1U << 26U;  // Then a kernel faults, rather than hang.
+
+// The compiler can see that it is the same in every lane.
+ISOLINE_DEVICE uint32_t warpgroup_index() {
+  return __shfl_sync(~0U, threadIdx.x / kWarpgroupSize, 0);
+}
+
+// A warpgroup sets its threads' number of registers, and takes only what another has given up.
+template <uint32_t kCount>
+ISOLINE_DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <uint32_t kCount>
+ISOLINE_DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// Lets the async proxy see the writes to shared memory that the warp has made or waited for.
+ISOLINE_DEVICE void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// An mbarrier's phase ends after so many arrivals, once the bytes that they expect are there.
+ISOLINE_DEVICE void init_mbarrier(uint32_t offset, uint32_t arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(offset)),
+               "r"(arrivals)
+               : "memory");
+}
+// The whole warp arrives as one.
+ISOLINE_DEVICE void arrive(uint32_t mbarrier) {
+  __syncwarp();
+  if (threadIdx.x % kWarpSize != 0) return;
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(mbarrier))
+               : "memory");
+}
+ISOLINE_DEVICE void arrive_expecting(uint32_t mbarrier, uint32_t bytes) {
+  if (threadIdx.x % kWarpSize == 0) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(mbarrier)),
+        "r"(bytes)
+        : "memory");
+  }
+  __syncwarp();
+}
+// Each lane arrives for itself, once its copy_asyncs so far are done. It does not wait for that.
+ISOLINE_DEVICE void arrive_after_copies(uint32_t mbarrier) {
+  asm volatile(
+      "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(mbarrier))
+      : "memory");
+}
+// Until the latest phase of this parity has ended. The phase before the first counts as odd.
+ISOLINE_DEVICE void wait_for_phase(uint32_t mbarrier, uint32_t parity) {
+  asm volatile(
+      "{ .reg .pred p; .reg .u32 tries; mov.u32 tries, 0;"
+      "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;"
+      "add.u32 tries, tries, 1; setp.lt.u32 p, tries, %2; @p bra AGAIN; trap; DONE: }" ::"r"(
+          shared_address(mbarrier)),
+      "r"(parity), "n"(kMbarrierTries)
+      : "memory");
+}
+
+// Both addresses and the size are multiples of 16. The mbarrier counts the bytes as they arrive.
+ISOLINE_DEVICE void copy_bulk(uint32_t offset, const void* from, uint32_t bytes,
+                              uint32_t mbarrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(offset)),
+      "l"(from), "r"(bytes), "r"(shared_address(mbarrier))
+      : "memory");
+}
+
+// From begin_wgmmas until they have been waited for, their registers must be left alone.
+ISOLINE_DEVICE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+ISOLINE_DEVICE void commit_wgmmas() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+template <uint32_t kPending>
+ISOLINE_DEVICE void wait_for_wgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+// Keeps the compiler from moving any use of these registers past this point.
+ISOLINE_DEVICE void pin(Floats4& c) {
+  asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])::"memory");
+}
+ISOLINE_DEVICE void pin(Words4& a) {
+  asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
+}
+
+// clang-format off
+#define ISOLINE_SUMS(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define ISOLINE_EIGHT_SUMS(i)                                                             \
+  ISOLINE_SUMS(i), ISOLINE_SUMS(i + 1), ISOLINE_SUMS(i + 2), ISOLINE_SUMS(i + 3),         \
+  ISOLINE_SUMS(i + 4), ISOLINE_SUMS(i + 5), ISOLINE_SUMS(i + 6), ISOLINE_SUMS(i + 7)
+#define ISOLINE_FIRST_32                                                                  \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
+  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define ISOLINE_SECOND_32                                                                 \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
+  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define ISOLINE_WGMMA_OF(types, after_32, after_64, ...)                                  \
+  if constexpr (kOctets == 8) {                                                           \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." types                      \
+                 " {" ISOLINE_FIRST_32 "}, " after_32 ";"                                 \
+                 : ISOLINE_EIGHT_SUMS(0) : __VA_ARGS__ : "memory");                       \
+  } else {                                                                                \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." types                     \
+                 " {" ISOLINE_FIRST_32 ", " ISOLINE_SECOND_32 "}, " after_64 ";"          \
+                 : ISOLINE_EIGHT_SUMS(0), ISOLINE_EIGHT_SUMS(8) : __VA_ARGS__ : "memory"); \
+  }
+#define ISOLINE_WGMMA(...)                                                                \
+  static_assert(kOctets == 8 || kOctets == 16);                                           \
+  if constexpr (kType == DType::kBf16) {                                                  \
+    ISOLINE_WGMMA_OF("bf16.bf16", __VA_ARGS__)                                            \
+  } else {                                                                                \
+    ISOLINE_WGMMA_OF("f16.f16", __VA_ARGS__)                                              \
+  }
+// clang-format on
+
+// A warpgroup's c += a * b, 16 deep. Each warp has 16 rows, with the fragments of mma.sync.
+// Operands in shared memory are given by descriptors.
+template <DType kType, uint32_t kOctets>
+ISOLINE_DEVICE void wgmma(Floats4 (&c)[kOctets], uint64_t a, uint64_t b) {
+  ISOLINE_WGMMA("%32, %33, 1, 1, 1, 0, 0", "%64, %65, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+}
+// If B is transposed, its rows in memory run along the sums' columns, and not along the depth.
+template <DType kType, bool kTransposesB, uint32_t kOctets>
+ISOLINE_DEVICE void wgmma(Floats4 (&c)[kOctets], const Words4& a, uint64_t b) {
+  ISOLINE_WGMMA("{%32, %33, %34, %35}, %36, 1, 1, 1, %37",
+                "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", "r"(a[0]), "r"(a[1]), "r"(a[2]),
+                "r"(a[3]), "l"(b), "n"(int{kTransposesB}))
+}
+
+}  // namespace isoline::backends::cuda::kernels

@@ -1,0 +1,183 @@
+// A small warp-specialized matmul, and a sum across blocks, with mistakes planted in them.
+
+#include <gmock/gmock.h>
+
+#include "backends/cuda/kernels/wgmma.h"
+#include "emulator/memory.h"
+
+namespace isoline::backends::cuda::kernels {
+namespace {
+
+using emulator::allocate;
+using emulator::find_bytes;
+using ::testing::HasSubstr;
+using ::testing::Optional;
+
+enum class Slip : uint8_t {
+  kNone,
+  kUnfencedInit,
+  kNoProxyFence,
+  kNoWaitForFilling,
+  kNoWaitForEmptying,
+  kReleaseBeforeTheWait,
+  kWrongParity,
+  kTooFewBytes,
+  kTooManyBytes,
+  kNoWgmmaFence,
+  kIdleWarp,
+  kNoLastWait,
+  kWrongDescriptor,
+};
+
+// Each record is 64 swizzled rows of A. B follows them, and every row of it is 1 and 0 in turn.
+constexpr uint32_t kRecords = 3;
+constexpr uint32_t kOperandBytes = 64 * kRowBytes;
+constexpr uint32_t kFilled = 2 * kOperandBytes;
+constexpr uint32_t kEmptied = kFilled + 8;
+
+struct RingArgs {
+  Slip slip;
+  const std::byte* records;
+  float* sums;
+};
+
+void produce(const RingArgs& args) {
+  using enum Slip;
+  for (uint32_t record = 0; record < kRecords; ++record) {
+    if (args.slip != kNoWaitForEmptying) wait_for_phase(kEmptied, (record + 1) % 2);
+    const uint32_t more = args.slip == kTooManyBytes ? 16 : 0;
+    arrive_expecting(kFilled, args.slip == kTooFewBytes ? 0 : kOperandBytes + more);
+    if (lane_index() == 0)
+      copy_bulk(0, args.records + record * kOperandBytes, kOperandBytes, kFilled);
+    for (uint32_t at = 16 * lane_index(); at < kOperandBytes; at += 16 * kWarpSize) {
+      copy_async(kOperandBytes + at, args.records + kRecords * kOperandBytes, 16);
+    }
+    arrive_after_copies(kFilled);
+  }
+}
+
+void consume(const RingArgs& args) {
+  using enum Slip;
+  Floats4 sums[8] = {};
+  for (uint32_t record = 0; record < kRecords; ++record) {
+    if (args.slip != kNoWaitForFilling || record == 0) {
+      wait_for_phase(kFilled, args.slip == kWrongParity ? 0 : record % 2);
+    }
+    if (args.slip != kNoProxyFence) fence_async_proxy();
+    if (args.slip != kNoWgmmaFence) begin_wgmmas();
+    for (uint32_t along = 0; along < kRowBytes; along += 32) {
+      if (args.slip == kIdleWarp && warp_index() == 2) break;
+      wgmma<DType::kBf16>(sums, descriptor_of(args.slip == kWrongDescriptor ? 0 : along),
+                          descriptor_of(kOperandBytes + along));
+    }
+    commit_wgmmas();
+    if (args.slip == kReleaseBeforeTheWait) arrive(kEmptied);
+    if (args.slip != kNoLastWait || record + 1 < kRecords) wait_for_wgmmas<0>();
+    if (args.slip != kReleaseBeforeTheWait) arrive(kEmptied);
+  }
+  store(args.sums + thread_index(), sums[7][3]);
+}
+
+void multiply_in_a_ring(const RingArgs& args) {
+  if (thread_index() == 0) {
+    init_mbarrier(kFilled, 1 + kWarpSize);
+    init_mbarrier(kEmptied, 4);
+  }
+  if (args.slip != Slip::kUnfencedInit) fence_async_proxy();
+  barrier();
+  warpgroup_index() == 0 ? consume(args) : produce(args);
+}
+
+ISOLINE_KERNEL(ring, RingArgs, kWarpgroupSize + kWarpSize, multiply_in_a_ring)
+
+float weight(uint32_t row, uint32_t k) { return static_cast<float>((row * 31 + k * k) % 13); }
+
+// A wrong result counts as the fault "wrong".
+std::optional<std::string> fault_with(Slip slip, bool is_reversed, bool is_on_hopper = true) {
+  const uint64_t records = allocate(kRecords * kOperandBytes + 16);
+  std::fill_n(reinterpret_cast<uint32_t*>(find_bytes(records + kRecords * kOperandBytes, 16)), 4,
+              pack_bf16(1, 0));
+  const uint64_t sums = allocate(4 * kWarpgroupSize);
+  std::array<float, 64> exact{};
+  for (uint32_t i = 0; i < 64 * 64 * kRecords; ++i) {
+    const uint32_t row = i % 64;
+    const uint32_t k = i / 64;
+    const uint32_t at = k / 64 * kOperandBytes + swizzled(row, k % 64 / 8) + k % 8 * 2;
+    *reinterpret_cast<Bf16*>(find_bytes(records + at, 2)) = to_bf16(weight(row, k));
+    exact[row] += k % 2 == 0 ? weight(row, k) : 0;
+  }
+  const RingArgs args{slip, std::bit_cast<std::byte*>(records), std::bit_cast<float*>(sums)};
+  std::optional<std::string> fault = emulator::run({.kernel = &ring_kernel,
+                                                    .threads = ring_kernel.most_threads,
+                                                    .shared_bytes = kEmptied + 8,
+                                                    .args = &args,
+                                                    .is_on_hopper = is_on_hopper,
+                                                    .is_reversed = is_reversed});
+  for (uint32_t thread = 0; thread < kWarpgroupSize && !fault; ++thread) {
+    const float sum = reinterpret_cast<const float*>(find_bytes(sums, 0))[thread];
+    if (sum != exact[thread / 32 * 16 + 8 + thread % 32 / 4]) fault = "wrong";
+  }
+  return fault;
+}
+
+TEST(Hopper, EachMistakeIsFoundWhicheverWarpRunsFirst) {
+  using enum Slip;
+  const std::vector<std::pair<Slip, const char*>> cases{
+      {kUnfencedInit, "without a proxy fence"},
+      {kNoProxyFence, "without a proxy fence"},
+      {kNoWaitForFilling, ""},
+      {kNoWaitForEmptying, "a race in shared memory"},
+      {kReleaseBeforeTheWait, "a race in shared memory"},
+      {kWrongParity, ""},
+      {kTooFewBytes, "never ends"},
+      {kTooManyBytes, "never ends"},
+      {kNoWgmmaFence, "without wgmma.fence"},
+      {kIdleWarp, "do not all reach a wgmma"},
+      {kNoLastWait, "never waited for"},
+      {kWrongDescriptor, "wrong"}};
+  for (const bool is_reversed : {false, true}) {
+    for (const auto& [slip, words] : cases) {
+      EXPECT_THAT(fault_with(slip, is_reversed), Optional(HasSubstr(words)))
+          << static_cast<int>(slip);
+    }
+    EXPECT_EQ(fault_with(kNone, is_reversed), std::nullopt);
+  }
+  EXPECT_THAT(fault_with(kNone, false, /*is_on_hopper=*/false), Optional(HasSubstr("only sm_90a")));
+}
+
+struct SumArgs {
+  uint32_t waits_for;  // So many blocks, or none.
+  uint32_t stride;
+  uint16_t* parts;
+  uint32_t* counter;
+};
+
+// Neighbouring blocks write halves of one word, which is no race.
+void sum_across_blocks(const SumArgs& args) {
+  if (thread_index() == 0) store(args.parts + block_x() * args.stride, uint16_t{1});
+  if (args.waits_for > 0 ? !is_last_block(args.counter, args.waits_for) : block_x() != 0) return;
+  barrier();
+  if (thread_index() < grid_x()) load(args.parts + thread_index());
+}
+
+ISOLINE_KERNEL(across_blocks, SumArgs, kWarpSize, sum_across_blocks)
+
+TEST(Blocks, RaceUnlessTheLastHasWaitedForAll) {
+  const auto fault_of = [](uint32_t waits_for, uint32_t stride, bool is_reversed) {
+    const uint64_t counter = allocate(4);
+    std::fill_n(find_bytes(counter, 4), 4, std::byte{});
+    const SumArgs args{waits_for, stride, std::bit_cast<uint16_t*>(allocate(8)),
+                       std::bit_cast<uint32_t*>(counter)};
+    return emulator::run(
+        {.kernel = &across_blocks_kernel, .grid_x = 4, .args = &args, .is_reversed = is_reversed});
+  };
+  for (const bool is_reversed : {false, true}) {
+    EXPECT_EQ(fault_of(4, 1, is_reversed), std::nullopt);
+    for (const auto& [waits_for, stride] : {std::pair(0, 1), {3, 1}, {4, 0}}) {
+      EXPECT_THAT(fault_of(waits_for, stride, is_reversed), Optional(HasSubstr("between blocks")));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace isoline::backends::cuda::kernels

@@ -1,0 +1,103 @@
+"""No field of transformers' config classes is passed over without a reason."""
+
+import copy
+import dataclasses
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import transformers
+
+from harness.program import run
+
+FAMILIES = [
+    "llama",
+    "ministral",
+    "mistral",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_next",
+    "qwen3_5",
+    "qwen3_5_text",
+    "qwen3_5_moe",
+    "qwen3_5_moe_text",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+]
+
+HARMLESS = {
+    "only training uses it": """
+        attention_dropout embd_pdrop resid_pdrop initializer_range router_aux_loss_coef
+        pretraining_tp
+    """,
+    "it says what transformers returns, or how": """
+        output_hidden_states output_router_logits return_dict use_cache chunk_size_feed_forward
+    """,
+    "only a classifier has it, and those are refused by their architecture": """
+        id2label label2id problem_type
+    """,
+    "the tokenizer begins a prompt, and nothing is padded": "bos_token_id pad_token_id",
+    "serving reads it, but inspecting has no need to": "eos_token_id",
+    "the family decides it": "is_encoder_decoder",
+    "it says who wrote the file": "transformers_version",
+    "the tensors say what they are": "dtype",
+}
+HARMLESS_KEYS = set(" ".join(HARMLESS.values()).split())
+# With these, the keys that matter only to some layers all matter.
+SETTINGS = {"num_hidden_layers": 2, "use_sliding_window": True, "mlp_only_layers": [0]}
+SETTINGS |= {"num_experts": 10, "sliding_window": 64, "max_window_layers": 1}
+
+
+def fields_of(config):
+    return [field.name for field in dataclasses.fields(config)]
+
+
+def small_config(family):
+    """As a dictionary, and the path to each of its fields."""
+    config = transformers.AutoConfig.for_model(family)
+    parts = {(): config} | {(name,): getattr(config, name) for name in config.sub_configs}
+    whole, paths = config.to_dict(), []
+    for prefix, part in parts.items():
+        own = whole[prefix[0]] if prefix else whole
+        own |= {key: value for key, value in SETTINGS.items() if key in fields_of(part)}
+        own.pop("layer_types", None)
+        own.pop("num_local_experts", None)
+        # In a part, it only repeats the whole's.
+        paths += [(*prefix, key) for key in fields_of(part) if not prefix or key != "architectures"]
+    if text := whole.get("text_config"):
+        whole["vision_config"]["out_hidden_size"] = text["hidden_size"]
+        if "deepstack_visual_indexes" in whole["vision_config"]:
+            whole["vision_config"]["deepstack_visual_indexes"] = [0]
+    return whole, paths
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_field_is_read_or_harmless(tmp_path, family):
+    """A field is read if a value of no possible type is refused by that field's name."""
+    config, paths = small_config(family)
+
+    def inspect_with(path):
+        changed = copy.deepcopy(config)
+        if path:
+            (changed[path[0]] if path[1:] else changed)[path[-1]] = [[None]]
+        folder = tmp_path / ".".join(["model", *path])
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(changed))
+        return run("inspect", folder, "--load-format", "dummy", "--skip-tokenizer-init")
+
+    clean = inspect_with(())
+    assert clean.returncode == 0, clean.stderr
+    paths = [path for path in paths if path[-1] not in HARMLESS_KEYS]
+    with ThreadPoolExecutor(2) as pool:
+        results = dict(zip(paths, pool.map(inspect_with, paths), strict=True))
+    assert [
+        path for path, one in results.items() if one.returncode != 1 or path[-1] not in one.stderr
+    ] == []
+
+
+def test_these_are_all_the_families(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "none"}')
+    listed = run("inspect", tmp_path, "--load-format", "dummy").stderr.partition("families are ")[2]
+    assert sorted(listed.strip().split(", ")) == sorted(FAMILIES)

@@ -100,15 +100,21 @@ def expected_counts(tokens, prompt, most, guess):
 
 
 def assert_drafts_are(server, guesser):
-    """The counts of drafts depend on every one of them that came before a wrong one."""
-    for length in (66, 70, 74):
-        before = draft_counts(server)
+    """The counts of drafts depend on every one of them that came before a wrong one.
+
+    Two random models may hardly ever agree on some few tokens, so others follow until they have.
+    """
+    for i in range(40):
+        before, length = draft_counts(server), 66 + 4 * i
         prompt = random_prompt(64) + random_prompt(length)[64:]  # Most is found in the cache.
-        (one,) = traces(server, [prompt], 50, allowed_token_ids=FEW, prompt_logprobs=None)
+        allowed = [token + i for token in FEW]
+        (one,) = traces(server, [prompt], 50, allowed_token_ids=allowed, prompt_logprobs=None)
         counts = tuple(b - a for a, b in zip(before, draft_counts(server), strict=True))
-        assert counts == expected_counts(one.tokens, length, 3, guesser(one.tokens))
-    _, checked, taken = draft_counts(server)
-    assert 0.1 * checked < taken < 0.9 * checked
+        assert counts == expected_counts(one.tokens, length, 3, guesser(one.tokens, allowed))
+        _, checked, taken = draft_counts(server)
+        if i >= 2 and min(taken, checked - taken) >= 40:
+            return
+    raise AssertionError(f"{taken} of {checked} drafts were right, which shows too little")
 
 
 @pytest.mark.parametrize(
@@ -120,7 +126,7 @@ def test_mtp_drafts_as_the_reference_does(saved, family, flags):
     # At the end of a shared prefix, the head has seen another prompt's next token.
     flags = [*flags.split(), "--no-enable-prefix-caching"]
     with serve(folder, *flags, *flags_for("mtp", saved)) as server:
-        assert_drafts_are(server, lambda tokens: predictor.guesser(tokens, FEW))
+        assert_drafts_are(server, predictor.guesser)
 
 
 @pytest.mark.parametrize(("method", "family"), [("dense", "qwen3"), ("hybrid", "qwen3_5")])
@@ -128,14 +134,15 @@ def test_a_draft_model_drafts_as_transformers_does(saved, method, family):
     model = load_model(saved(family)[0])
 
     @torch.no_grad()
-    def guess(tokens, length, count):
+    def guess(tokens, allowed, length, count):
         tokens = tokens[:length]
         for _ in range(count):
-            tokens = [*tokens, FEW[model(torch.tensor([tokens])).logits[0, -1, FEW].argmax()]]
+            logits = model(torch.tensor([tokens])).logits[0, -1]
+            tokens = [*tokens, allowed[logits[allowed].argmax()]]
         return tokens[length:]
 
     with serve(saved("qwen3_next")[0], *flags_for(f"{method} draft", saved)) as server:
-        assert_drafts_are(server, lambda tokens: functools.partial(guess, tokens))
+        assert_drafts_are(server, lambda *given: functools.partial(guess, *given))
 
 
 def test_a_model_that_drafts_for_itself_is_always_right_even_when_it_samples(saved):

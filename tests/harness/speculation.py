@@ -31,7 +31,7 @@ class Predictor:
 
     def __init__(self, family, **config):
         one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
-        self.whole = tiny_model(WRAPPERS.get(family, family), seed=7, **config | one_layer)
+        self.whole = tiny_model(WRAPPERS.get(family, family), seed=5, **config | one_layer)
         width = self.whole.config.hidden_size
         generator = torch.Generator().manual_seed(6)
         self.own = {

@@ -27,8 +27,11 @@ function(isoline_add_fatbin target)
   set(fatbin ${CMAKE_BINARY_DIR}/isoline.fatbin)
   set(source ${PROJECT_SOURCE_DIR}/src/backends/cuda/kernels/kernels.cu)
   # No multiply is fused unless the code says so, and subnormals are flushed as on the CPU.
-  set(flags -std=c++20 --expt-relaxed-constexpr -fmad=false -ftz=true -ccbin ${CMAKE_CXX_COMPILER}
-            -I${PROJECT_SOURCE_DIR}/src "-DISOLINE_SIMT=\"backends/cuda/kernels/simt.h\"")
+  set(flags -std=c++20 --expt-relaxed-constexpr -fmad=false -ftz=true -I${PROJECT_SOURCE_DIR}/src
+            "-DISOLINE_SIMT=\"backends/cuda/kernels/simt.h\"")
+  if(NOT CMAKE_CROSSCOMPILING)  # The kernels are the same for every host.
+    list(APPEND flags -ccbin ${CMAKE_CXX_COMPILER})
+  endif()
   # The kernels are fitted to the registers that the pinned release gives them.
   execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE release)
   if(CMAKE_COMPILE_WARNING_AS_ERROR AND release MATCHES "release 13\\.0")

@@ -32,6 +32,8 @@ def fingerprint(entry: dict[str, str], settings: bytes) -> str:
 
 def check(entries: list[dict[str, str]], database: Path, cache: Path, settings: bytes) -> bool:
     """Checks one file, under each of the commands that compile it."""
+    if (nearer := Path(entries[0]["file"]).with_name(".clang-tidy")).exists():
+        settings += nearer.read_bytes()
     stamps = [cache / fingerprint(entry, settings) for entry in entries]
     if all(stamp.exists() for stamp in stamps):
         return True

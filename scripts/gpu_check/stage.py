@@ -48,7 +48,8 @@ TINY_HYBRID: Config = TINY | {
 }
 QWEN3_5_35B: Config = TINY_HYBRID | {
     "num_hidden_layers": 40,
-    "layer_types": 10 * ["linear_attention", "linear_attention", "linear_attention", "full_attention"],
+    "layer_types": 10
+    * ["linear_attention", "linear_attention", "linear_attention", "full_attention"],
     "hidden_size": 2048,
     "num_attention_heads": 16,
     "head_dim": 256,

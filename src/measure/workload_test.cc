@@ -17,7 +17,7 @@ constexpr double kWeights = 2 * (kQkv + kRestOfLayer) + kHead;
 constexpr double kCachedPerKey = 20 + 20;
 constexpr double kFlopsPerKey = 2 * (40 + 40);
 
-constexpr backends::Rounding kBf16{DType::kBf16, DType::kBf16, DType::kBf16};
+const backends::Rounding kBf16{DType::kBf16, DType::kBf16, DType::kBf16};
 
 TEST(Cost, DecodeReadsTheWeightsOnceAStepHoweverManySequences) {
   const Cost cost(test::TinyDecoder::build({}), kBf16, {kDecode, 3, 100, 2});

@@ -27,7 +27,9 @@ def built():
 def on_both(ask, model, *flags, gpu=None):
     """What `ask` gets from this machine's program, and from the other."""
     here = serve(model, *flags, env=gpu and emulated(**gpu))
-    there = serve(model, *flags, env=gpu and emulated(**gpu) | {"LD_LIBRARY_PATH": QEMU / "emulator"})
+    there = serve(
+        model, *flags, env=gpu and emulated(**gpu) | {"LD_LIBRARY_PATH": QEMU / "emulator"}
+    )
     there._arguments[0] = str(QEMU / "isoline")
     with here, there:
         assert "device: cuda" in there.log if gpu else "neon" in there.log

@@ -85,7 +85,7 @@ CUresult enqueue(CUstream stream, Task task) {
 }
 
 CUresult report(const std::string& fault) {
-  std::cerr << "emulated GPU: " << fault << std::endl;
+  std::cerr << "emulated GPU: " << fault << '\n';
   return CUDA_ERROR_ILLEGAL_ADDRESS;
 }
 

@@ -134,7 +134,8 @@ PJRT_Error* download_by_columns(PJRT_Buffer_ToHostBuffer_Args* args) {
   PJRT_Event_Await_Args copied{PJRT_Event_Await_Args_STRUCT_SIZE, nullptr, args->event};
   if (PJRT_Error* error = wrapped()->PJRT_Event_Await(&copied)) return error;
   auto* out = static_cast<float*>(args->dst);  // Nothing else is downloaded.
-  const std::vector by_rows(out, out + args->dst_size / sizeof(float));
+  const size_t count = args->dst_size / sizeof(float);
+  const std::vector by_rows(out, out + count);
   const size_t rows = shape.dims[0];
   const size_t columns = by_rows.size() / rows;
   for (size_t i = 0; i < by_rows.size(); ++i) out[i % columns * rows + i / columns] = by_rows[i];

@@ -32,6 +32,7 @@ class Nccl {
   void watch(const std::stop_token& stop, const std::function<bool()>& has_failed);
   void abort();
 
+  const NcclCalls& nccl_;
   const Stream& stream_;
   size_t rank_;
   std::timed_mutex in_use_;

@@ -113,8 +113,8 @@ Limits measure_gpu(const Stream& stream, bool uses_wgmma) {
   const auto multiply = [&](size_t rounds) {
     stream.launch(uses_wgmma ? "probe_wgmma_rate" : "probe_mma_rate", shape,
                   RateProbeArgs{memory.get(), 0, static_cast<uint32_t>(rounds)});
-    return static_cast<double>(shape.grid_y * kRateProbeThreads / 32 * rounds * kRateProbeChains *
-                               kFlopsPerWarp);
+    const size_t warps = shape.grid_y * kRateProbeThreads / 32;
+    return static_cast<double>(warps * rounds * kRateProbeChains * kFlopsPerWarp);
   };
   return {.bytes_per_second = best_rate(stream, 1, [&](size_t /*size*/) { return read(mib); }),
           .flops = best_rate(stream, SIZE_MAX, multiply)};

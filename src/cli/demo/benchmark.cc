@@ -14,7 +14,7 @@
 namespace isoline::cli::demo {
 namespace {
 
-constexpr size_t kBlocks = 20;
+constexpr size_t kRuns = 20;
 constexpr size_t kPromptIds = 100;  // Prompts are drawn from the ids below this.
 
 struct Timings {
@@ -69,7 +69,7 @@ Json section(const measure::Samples& seconds, size_t tokens_credited) {
     json[fmt::format("latency_ms_p{}", percent)] = 1000 * seconds.percentile(percent);
   }
   json["latency_ms_avg"] = 1000 * seconds.mean();
-  json["throughput"] = static_cast<double>(kBlocks * tokens_credited) / seconds.sum();
+  json["throughput"] = static_cast<double>(kRuns * tokens_credited) / seconds.sum();
   return json;
 }
 
@@ -85,8 +85,8 @@ void run_benchmark(engine::Runtime& runtime, const Options& options,
                    const engine::SamplingParams& params, const LoadedAdapters& adapters) {
   Timings warm_up;
   Timings timings;
-  std::cout << fmt::format("Starting end-to-end benchmark with {}\n", kBlocks) << std::flush;
-  for (size_t run = 0; run <= kBlocks; ++run) {
+  std::cout << fmt::format("Starting end-to-end benchmark with {}\n", kRuns) << std::flush;
+  for (size_t run = 0; run <= kRuns; ++run) {
     generate(runtime, options, params, adapters, run == 0 ? warm_up : timings);
   }
 

@@ -10,7 +10,7 @@
 namespace isoline::server {
 namespace {
 
-// Sets of routes, a bit for each QuantConfig.
+// Sets of routes, a bit for each Dialect.
 constexpr unsigned kNowhere = 0;
 constexpr unsigned kInCompletions = 1;
 constexpr unsigned kInChat = 2;
@@ -174,7 +174,7 @@ void for_each_field(const JsonFields& body, const Visit& visit) {
 
 }  // namespace
 
-void check_fields(const JsonFields& body, QuantConfig dialect) {
+void check_fields(const JsonFields& body, Dialect dialect) {
   for_each_field(body, [&](const FieldGroup& group, std::string_view name, const Json& value) {
     if ((group.honoured >> static_cast<unsigned>(dialect) & 1U) != 0 || is_neutral(value, group))
       return;

@@ -6,10 +6,10 @@
 // refused on every route, unless it cannot change a reply. Those, and unknown ones, are ignored.
 namespace isoline::server {
 
-enum class QuantConfig : uint8_t { kCompletions, kChat, kResponses, kMessages };
+enum class Dialect : uint8_t { kCompletions, kChat, kResponses, kMessages };
 
 // Throws for a field that the route does not honour, unless its value asks for nothing.
-void check_fields(const JsonFields& body, QuantConfig dialect);
+void check_fields(const JsonFields& body, Dialect dialect);
 
 // Adds to a chat completion the fields that mean the same on every route, under chat's names.
 void copy_settings(const JsonFields& body, Json& chat);

@@ -175,7 +175,7 @@ void read_scheduling(const JsonFields& body, GenerationRequest& request) {
 }
 
 GenerationRequest read_completion(const JsonFields& given, const Service& service) {
-  check_fields(given, QuantConfig::kCompletions);
+  check_fields(given, Dialect::kCompletions);
   const JsonFields body = with_chat_names(given);
   GenerationRequest request = read_common(body, service);
   // An explicit null asks for as many tokens as there is room for.
@@ -197,7 +197,7 @@ GenerationRequest read_completion(const JsonFields& given, const Service& servic
 }
 
 GenerationRequest read_chat_completion(const JsonFields& given, const Service& service) {
-  check_fields(given, QuantConfig::kChat);
+  check_fields(given, Dialect::kChat);
   const JsonFields body = with_chat_names(given);
   GenerationRequest request = read_common(body, service);
   const auto top = body.get<int64_t>("top_logprobs", 0);

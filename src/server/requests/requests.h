@@ -41,8 +41,8 @@ struct GenerationRequest {
   engine::Request choice(size_t index, engine::AdapterPtr adapter) const;
 };
 
-GenerationRequest read_completion(const JsonFields& body, const Service& service);
-GenerationRequest read_chat_completion(const JsonFields& body, const Service& service);
+GenerationRequest read_completion(const JsonFields& given, const Service& service);
+GenerationRequest read_chat_completion(const JsonFields& given, const Service& service);
 // The fields that bear on the queue and the cache, which embeddings have too.
 void read_scheduling(const JsonFields& body, GenerationRequest& request);
 

@@ -96,7 +96,7 @@ void add_messages_tools(const JsonFields& body, Json& chat) {
 }  // namespace
 
 Json messages_as_chat(const JsonFields& body) {
-  check_fields(body, QuantConfig::kMessages);
+  check_fields(body, Dialect::kMessages);
   Json messages = Json::array();
   if (const std::string system = text_of(body, "system"); !system.empty()) {
     messages.push_back({{"role", "system"}, {"content", system}});

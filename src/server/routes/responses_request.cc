@@ -80,7 +80,7 @@ Json input_items(const JsonFields& body) {
 }
 
 Json response_as_chat(const JsonFields& body, const Json& items) {
-  check_fields(body, QuantConfig::kResponses);
+  check_fields(body, Dialect::kResponses);
   if (std::ranges::count(body.list<std::string>("include"), "message.output_text.logprobs") > 0) {
     body.reject("include", "asks for logprobs, which only the completions routes give");
   }

@@ -35,7 +35,7 @@ void expect_to_follow(const GrammarPointer& grammar, const std::string& token, s
 class RandomGrammar {
  public:
   static constexpr size_t kLongest = 5;
-  using InputProcessor = std::set<std::string>;
+  using Language = std::set<std::string>;
 
   explicit RandomGrammar(std::mt19937& random) {
     for (auto& rule : rules_) {
@@ -70,13 +70,13 @@ class RandomGrammar {
     return symbols[0];
   }
 
-  InputProcessor language() const {
-    std::array<InputProcessor, 5> known{{{}, {}, {}, {"a"}, {"b"}}};
-    for (std::array<InputProcessor, 5> before; before != known;) {
+  Language language() const {
+    std::array<Language, 5> known{{{}, {}, {}, {"a"}, {"b"}}};
+    for (std::array<Language, 5> before; before != known;) {
       before = known;
       for (size_t i = 0; i < rules_.size(); ++i) {
         for (const std::vector<Term>& branch : rules_[i]) {
-          InputProcessor texts{""};
+          Language texts{""};
           for (const Term& term : branch)
             texts = followed_by(texts, known[term.symbol], term.bounds);
           known[i].merge(texts);
@@ -92,9 +92,8 @@ class RandomGrammar {
     Bounds bounds{1, 1};
   };
 
-  static InputProcessor followed_by(InputProcessor heads, const InputProcessor& tails,
-                                    Bounds bounds) {
-    InputProcessor all;
+  static Language followed_by(Language heads, const Language& tails, Bounds bounds) {
+    Language all;
     for (size_t count = 0; count <= std::min<size_t>(bounds.most, kLongest); ++count) {
       if (count >= bounds.least) all.insert(heads.begin(), heads.end());
       for (const std::string& head : std::exchange(heads, {})) {
@@ -115,7 +114,7 @@ TEST(Matcher, AcceptsWhatTheRulesDerive) {
   const Texts texts = all_texts({"a", "b"}, RandomGrammar::kLongest);
   for (int round = 0; round < 200; ++round) {
     const RandomGrammar rules(random);
-    const RandomGrammar::InputProcessor expected = rules.language();
+    const RandomGrammar::Language expected = rules.language();
     if (expected.empty()) continue;
     const auto grammar = build([&](Builder& builder) { return rules.add_to(builder); });
     for (const std::string& text : texts) {

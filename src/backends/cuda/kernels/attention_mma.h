@@ -26,11 +26,7 @@ class FlashAttention {
     const std::byte* block = task_.key_at(task_.first_key);
     store_shared(total_at(0), Softmax());
     store_shared(total_at(1), Softmax());
-    if (kSize == kColumns && task_.args.prepares_heads) {
-      prepare_own_heads();
-    } else {
-      fetch_queries();
-    }
+    if (!task_.args.prepares_heads) fetch_queries();
     fetch_block<kSize>(kKeysAt, block, task_.first_key, 0);
     ISOLINE_NO_UNROLL
     for (uint32_t first = task_.first_key; first < task_.end_key; first += kCacheBlockTokens) {
@@ -52,6 +48,32 @@ class FlashAttention {
     }
 
     write_results();
+  }
+
+  // The tile is a whole chunk. Its queries go straight to shared memory, and each new key and value
+  // is cached by the one block that reads it.
+  ISOLINE_DEVICE static void prepare_own_heads(const AttentionTask& task) {
+    const uint32_t rows = task.tile.rows;
+    const uint32_t count = rows + 2 * (rows / task.args.group);
+    ISOLINE_NO_UNROLL
+    for (uint32_t first = 0; first < count; first += kMmaAttentionThreads / kSumLanes) {
+      const uint32_t own = first + thread_index() / kSumLanes;
+      const uint32_t i = smaller(own, count - 1);
+      const bool is_query = i < rows;
+      const uint32_t offset = is_query ? task.offset_in_chunk(i) : (i - rows) / 2;
+      const uint32_t position = task.tile.chunk_position + offset;
+      const bool is_cached = own < count && position >= task.first_key && position < task.end_key;
+      const Head head(task.args.heads, task.tile.chunk_token + offset,
+                      is_query ? 0 : 1 + (i - rows) % 2, is_query ? task.head_of(i) : task.kv_head);
+      head.for_each_pair(kSize, [&](uint32_t column, Floats2 pair) {
+        if (is_query) {
+          store_shared(piece_at(i, column / 8) + column % 8 * 2, pack<kType>(pair[0], pair[1]));
+        } else if (is_cached && column < task.args.padded_size) {
+          head.store(column, pair);
+        }
+      });
+    }
+    barrier();
   }
 
  private:
@@ -85,33 +107,6 @@ class FlashAttention {
   ISOLINE_DEVICE static void wait_for_all_copies() {
     wait_for_copies<0>();
     if constexpr (kUsesWgmma) fence_async_proxy();
-    barrier();
-  }
-
-  // The tile is a whole chunk. Its queries go straight to shared memory, and each new key and value
-  // is cached by the one block that reads it.
-  ISOLINE_DEVICE void prepare_own_heads() const {
-    const uint32_t rows = task_.tile.rows;
-    const uint32_t count = rows + 2 * (rows / task_.args.group);
-    ISOLINE_NO_UNROLL
-    for (uint32_t first = 0; first < count; first += kMmaAttentionThreads / kSumLanes) {
-      const uint32_t own = first + thread_index() / kSumLanes;
-      const uint32_t i = smaller(own, count - 1);
-      const bool is_query = i < rows;
-      const uint32_t offset = is_query ? task_.offset_in_chunk(i) : (i - rows) / 2;
-      const uint32_t position = task_.tile.chunk_position + offset;
-      const bool is_cached = own < count && position >= task_.first_key && position < task_.end_key;
-      const Head head(task_.args.heads, task_.tile.chunk_token + offset,
-                      is_query ? 0 : 1 + (i - rows) % 2,
-                      is_query ? task_.head_of(i) : task_.kv_head);
-      head.for_each_pair(kSize, [&](uint32_t column, Floats2 pair) {
-        if (is_query) {
-          store_shared(piece_at(i, column / 8) + column % 8 * 2, pack<kType>(pair[0], pair[1]));
-        } else if (is_cached && column < task_.args.padded_size) {
-          head.store(column, pair);
-        }
-      });
-    }
     barrier();
   }
 
@@ -320,7 +315,9 @@ ISOLINE_DEVICE void attend_by_mma(const AttentionArgs& args) {
   }
   wait_for_earlier_kernels();
   attend_to_all<kBlocksPerHead>(args, [](const AttentionTask& task) {
-    FlashAttention<kType, kSize, kUsesWgmma>(task).run();
+    using Attention = FlashAttention<kType, kSize, kUsesWgmma>;
+    if (kBlocksPerHead == 1 && task.args.prepares_heads) Attention::prepare_own_heads(task);
+    Attention(task.reloaded()).run();
   });
 }
 

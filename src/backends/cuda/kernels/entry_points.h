@@ -38,9 +38,11 @@ ISOLINE_DEVICE void gemm(const GemmArgs& args) {
 #define ISOLINE_IN_TURN(name, Args, most_threads, ...) \
   ISOLINE_KERNEL(name, Args, most_threads, wait_for_earlier_kernels(); __VA_ARGS__)
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `body` names a template.
 #define ISOLINE_GEMM(name, variant, body)                                                      \
   ISOLINE_KERNEL(gemm_##name##_##variant, GemmArgs, tile_of(name##_family, variant).threads(), \
                  body<name##_family, variant>)
+// NOLINTEND(bugprone-macro-parentheses)
 #define ISOLINE_HOPPER_GEMM(name, variant) \
   ISOLINE_ON_HOPPER(ISOLINE_GEMM(name, variant, gemm_by_wgmma))
 #define ISOLINE_GEMMS_2(name) ISOLINE_GEMM(name, 0, gemm) ISOLINE_GEMM(name, 1, gemm)

@@ -131,7 +131,7 @@ bool has_neuron_device() { return ::access("/dev/neuron0", F_OK) == 0; }
 
 std::optional<fs::path> find_neuron_plugin() {
   for (const fs::path& folder : package_folders()) {
-    const fs::path plugin = folder / "libneuronxla" / kNeuronLibrary;
+    fs::path plugin = folder / "libneuronxla" / kNeuronLibrary;
     if (::access(plugin.c_str(), R_OK) == 0) return plugin;
   }
   return std::nullopt;

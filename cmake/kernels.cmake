@@ -17,9 +17,9 @@ function(isoline_add_kernels target)
     list(APPEND instruction_sets neon neon_dot neon_i8mm)
   endif()
 
-  # Instrumented, the unrolled tiles take minutes to compile for each set.
+  # Instrumented, the unrolled tiles take minutes to compile for each set, and -O2 doubles that.
   if(ISOLINE_SANITIZERS AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    set(rolled -fdisable-tree-cunrolli -fdisable-tree-cunroll -fdisable-rtl-loop2_unroll)
+    set(rolled -O1 -fdisable-tree-cunrolli -fdisable-tree-cunroll -fdisable-rtl-loop2_unroll)
   endif()
 
   set(source ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../src/backends/cpu/kernels/entry_points.cc)

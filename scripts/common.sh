@@ -126,4 +126,7 @@ use_python_tools() {
     touch "$venv/complete"
   fi
   PATH=$venv/bin:$PATH
+  # Without bytecode, each process that imports torch takes half a minute over it.
+  export PYTHONPYCACHEPREFIX=$cache/bytecode
+  unset PYTHONDONTWRITEBYTECODE
 }

@@ -4,6 +4,7 @@ import huggingface_hub
 import hypothesis
 import pytest
 import requests
+import torch
 import transformers
 
 from harness.adapters import ENDS, PROJECTIONS, save_adapter
@@ -15,6 +16,8 @@ TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 if "ISOLINE_TEST_PLUGIN" not in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+# Two workers and their servers share two cores, where torch's threads would spin for each other.
+torch.set_num_threads(1)
 transformers.utils.logging.disable_progress_bar()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

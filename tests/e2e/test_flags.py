@@ -12,7 +12,7 @@ from harness.watching import samples
 
 MOOT = """
     --trust-remote-code; --swap-space 4; --cpu-offload-gb 0; --enable-chunked-prefill;
-    --async-scheduling; --enforce-eager; --compilation-config {}; --attention-backend FLASH_ATTN;
+    --enforce-eager; --compilation-config {}; --attention-backend FLASH_ATTN;
     --mm-processor-cache-type shm; --mm-encoder-tp-mode data; --interleave-mm-strings;
     --enable-prompt-tokens-details;
     --data-parallel-size 2; --enable-expert-parallel; --distributed-executor-backend ray;
@@ -104,7 +104,7 @@ def test_a_flag_is_not_taken_as_the_value_of_the_one_before():
 
 
 def test_short_names_prefixes_and_negations(tiny_checkpoint):
-    flags = "-tp 2 -pp=2 -dp 2 -ep -n 1 -O3 --no-async_scheduling --no-headless --max-model-l 99"
+    flags = "-tp 2 -pp=2 -dp 2 -ep -n 1 -O3 --no-enforce_eager --no-headless --max-model-l 99"
     with Server(tiny_checkpoint, *flags.split()) as server:
         assert length_of(server) == 99
         assert "4 ranks in 2 stages" in server.log
@@ -112,7 +112,7 @@ def test_short_names_prefixes_and_negations(tiny_checkpoint):
             "--compilation-config",
             "--data-parallel-size",
             "--enable-expert-parallel",
-            "--no-async-scheduling",
+            "--no-enforce-eager",
         ]
 
 

@@ -32,9 +32,8 @@ def assert_stops_cuda_and_leaves_the_cpu(model, flags, env, cause):
 
 def test_a_gpu_is_the_default_device(tiny_checkpoint):
     env = emulated()
-    assert "emulated GPU 0 (sm_90), native numerics of Hopper" in device_of(
-        tiny_checkpoint, env=env
-    )
+    device = device_of(tiny_checkpoint, env=env)
+    assert "emulated GPU 0 (sm_90) with wgmma, native numerics of Hopper" in device
     assert device_of(tiny_checkpoint, "--device", "cpu", env=env).startswith("cpu")
     assert "GPU 0 (sm_90), portable" in device_of(
         tiny_checkpoint, "--numerics", "portable", env=env

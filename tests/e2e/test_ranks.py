@@ -67,7 +67,7 @@ def test_logit_matching_reports_each_op_of_the_whole_model(tiny_checkpoint, tmp_
 def test_a_profile_shows_the_exchanges(tiny_checkpoint):
     flags = "-tp 2 --profile --repeats 1 --prompt-tokens 0 --decode-tokens 2 --batch-sizes 1"
     result = run("bench", tiny_checkpoint, *flags.split())
-    assert "layers.*.mlp.residual.gather (gather)" in result.stdout, result.stderr
+    assert "layers.*.mlp.residual.gather (all_gather)" in result.stdout, result.stderr
 
 
 @pytest.mark.parametrize(

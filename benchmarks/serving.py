@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import random
 import re
 import statistics
@@ -13,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 BINARY = Path(__file__).resolve().parent.parent / "build/release/isoline"
+# The peers run on the CPU, and a GPU would become isoline's default device.
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
 
 
 @dataclass

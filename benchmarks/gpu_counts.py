@@ -27,7 +27,8 @@ FLOPS |= {f"HGMMA.64x{n}x16": 2 * 16 * n * 16 for n in (64, 128)}
 def idle_gpu(**more: object) -> dict[str, str]:
     settings = {"IDLE": 1, "SMS": SMS, "MIB": 80_000} | more
     variables = {f"ISOLINE_EMULATED_{name}": str(value) for name, value in settings.items()}
-    return variables | {"LD_LIBRARY_PATH": str(BINARY.parent / "emulator"), "CUDA_VISIBLE_DEVICES": "0"}
+    variables["CUDA_VISIBLE_DEVICES"] = "0"
+    return variables | {"LD_LIBRARY_PATH": str(BINARY.parent / "emulator")}
 
 
 def flops_of(instructions: list[str]) -> int:

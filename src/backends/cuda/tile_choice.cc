@@ -58,7 +58,10 @@ uint32_t choose_tile(const GpuShape& gpu, GemmFamily family, uint32_t count, siz
   uint32_t best = 0;
   double least = INFINITY;
   for (uint32_t variant = 0; variant < count; ++variant) {
-    const double cycles = cycles_of(gpu, family, tile_of(family, variant), rows, channels);
+    const GemmTile tile = tile_of(family, variant);
+    // A tile that is mostly padding spends power, and so clock speed, which no rate here counts.
+    if (tile.tokens > std::max<size_t>(2 * rows, 32)) break;
+    const double cycles = cycles_of(gpu, family, tile, rows, channels);
     if (cycles > least) continue;
     least = cycles;
     best = variant;

@@ -12,6 +12,7 @@ TEST(TileChoice, GrowsWithTheRowsButLeavesFewSmsIdle) {
     for (const GemmFamily family : {kPlain, kInt4}) {
       const uint32_t count = tile_count(family, gpu.architecture == 90);
       EXPECT_EQ(choose_tile(gpu, family, count, 1, 151'936), 0);
+      EXPECT_EQ(tile_of(family, choose_tile(gpu, family, count, 24, 151'936)).tokens, 32);
       const GemmTile middling = tile_of(family, choose_tile(gpu, family, count, 32, 4096));
       EXPECT_GE(middling.tokens, 32) << "the weights would be read again";
       EXPECT_GE(4096 / middling.channels, gpu.multiprocessors / 2);

@@ -24,6 +24,7 @@ from harness.cuda import cuda_failures
 from harness.demo import FLOAT32, LOGITS, demo, lines_starting
 from harness.dialects import UNEVEN_EXPERTS, twins_of
 from harness.editing import editing_tensors
+from harness.families import MIXTURES
 from harness.logits import (
     FLOAT32_TOLERANCE,
     errors,
@@ -34,8 +35,8 @@ from harness.logits import (
     traces,
     transformers_logits,
 )
-from harness.matrix import IMPOSSIBLE, MODEL_AXES, combine, prepare
-from harness.mixtures import MIXTURES, choose_all_experts, sizes_for
+from harness.matrix import IMPOSSIBLE, MODEL_AXES, combine, prepare, with_every_family
+from harness.mixtures import choose_all_experts, sizes_for
 from harness.prefixes import cached_in
 from harness.program import Server, StartupFailed, run
 from harness.ranks import Cluster, mpirun
@@ -73,7 +74,8 @@ CELLS = """
     qwen3_5_text      bfloat16 bfloat16 tied full   ct-fp8-channel      auto     dora 1x1
     qwen3_5_moe_text  bfloat16 float32  own  full   ct-w4-24-asymmetric auto     base 4x1
 """
-QUICK = [dict(zip(AXES, line.split(), strict=True)) for line in CELLS.strip().split("\n")]
+ROWS = [line.split() for line in CELLS.strip().split("\n")]
+QUICK = with_every_family([dict(zip(AXES, row, strict=True)) for row in ROWS])
 PAIRS = [pytest.param(cell, marks=pytest.mark.long) for cell in pairwise.cover(AXES, IMPOSSIBLE)]
 
 

@@ -107,7 +107,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0}
 
 # The message must name config.json, and hold the words.
 WRONG_CONFIGS = [
-    ({"model_type": "mamba"}, ["mamba", "phi3, qwen2, qwen3"]),
+    ({"model_type": "mamba"}, ["mamba", "supported families", "qwen3"]),
     ({"model_type": None}, ["model_type", "missing"]),
     ({"model_type": "llama"}, ["unexpected", "k_norm"]),
     ({"model_type": "llama", "sliding_window": 64}, ["sliding_window"]),

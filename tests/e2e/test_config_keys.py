@@ -8,30 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import transformers
 
+from harness.families import FAMILIES
 from harness.program import run
 
-FAMILIES = [
-    "llama",
-    "ministral",
-    "mistral",
-    "phi3",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "qwen3_next",
-    "qwen3_5",
-    "qwen3_5_text",
-    "qwen3_5_moe",
-    "qwen3_5_moe_text",
-    "qwen3_vl",
-    "qwen3_vl_moe",
-]
-
 HARMLESS = {
-    "only training uses it": """
-        attention_dropout embd_pdrop resid_pdrop initializer_range router_aux_loss_coef
-        pretraining_tp
-    """,
+    "only training uses it": "attention_dropout initializer_range router_aux_loss_coef",
     "it says what transformers returns, or how": """
         output_hidden_states output_router_logits return_dict use_cache chunk_size_feed_forward
     """,
@@ -44,7 +25,6 @@ HARMLESS = {
     "it says who wrote the file": "transformers_version",
     "the tensors say what they are": "dtype",
 }
-HARMLESS_KEYS = set(" ".join(HARMLESS.values()).split())
 # With these, the keys that matter only to some layers all matter.
 SETTINGS = {"num_hidden_layers": 2, "use_sliding_window": True, "mlp_only_layers": [0]}
 SETTINGS |= {"num_experts": 10, "sliding_window": 64, "max_window_layers": 1}
@@ -89,7 +69,8 @@ def test_every_field_is_read_or_harmless(tmp_path, family):
 
     clean = inspect_with(())
     assert clean.returncode == 0, clean.stderr
-    paths = [path for path in paths if path[-1] not in HARMLESS_KEYS]
+    harmless = " ".join([*HARMLESS.values(), *FAMILIES[family].harmless.values()]).split()
+    paths = [path for path in paths if path[-1] not in harmless]
     with ThreadPoolExecutor(2) as pool:
         results = dict(zip(paths, pool.map(inspect_with, paths), strict=True))
     assert [
@@ -97,7 +78,7 @@ def test_every_field_is_read_or_harmless(tmp_path, family):
     ] == []
 
 
-def test_these_are_all_the_families(tmp_path):
+def test_every_supported_family_has_a_row(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "none"}')
     listed = run("inspect", tmp_path, "--load-format", "dummy").stderr.partition("families are ")[2]
     assert sorted(listed.strip().split(", ")) == sorted(FAMILIES)

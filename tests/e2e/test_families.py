@@ -1,16 +1,16 @@
 """Every family, and every detail of a config, gives transformers' logits."""
 
 import copy
-import dataclasses
 import shutil
 
 import numpy as np
 import pytest
 import torch
 
-from harness.checkpoints import DENSE_FAMILIES, save_checkpoint
+from harness.checkpoints import save_checkpoint
 from harness.compiled import compile_model
 from harness.editing import editing_json, editing_tensors, write_config
+from harness.families import DENSE_FAMILIES, FAMILIES, Detail
 from harness.logits import (
     FLOAT32_TOLERANCE,
     LONG,
@@ -46,63 +46,41 @@ LONGROPE = {
     "long_factor": [1.5 + 2 * pair for pair in range(11)],
 }
 PHI = {"original_max_position_embeddings": 512, "hidden_size": 132}
-WINDOW = {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 0}
 
 
-@dataclasses.dataclass
-class Detail:
-    """Config keys as transformers 4 spells them, and the config that they are a change to."""
-
-    family: str
-    keys: dict
-    base: dict = dataclasses.field(default_factory=dict)
+def scaled(keys, **base):
+    return Detail({"rope_scaling": keys}, base)
 
 
 def yarn_option(**options):
-    return Detail("qwen3", {"rope_scaling": YARN | options}, base={"rope_scaling": YARN})
+    return "qwen3", scaled(YARN | options, rope_scaling=YARN)
 
 
+# These are of code that all families share, so one family stands for the rest.
 DETAILS = {
-    "norm epsilon": Detail("llama", {"rms_norm_eps": 0.1}),
-    "llama attention bias": Detail("llama", {"attention_bias": True}),
-    "llama mlp bias": Detail("llama", {"mlp_bias": True}),
-    "qwen3 attention bias": Detail("qwen3", {"attention_bias": True}),
-    "theta": Detail("qwen2", {"rope_theta": 1e6}),
-    "linear scaling": Detail("llama", {"rope_scaling": {"type": "linear", "factor": 2.5}}),
-    "llama3 scaling": Detail("llama", {"rope_scaling": LLAMA3}, base={"rope_theta": 5e5}),
-    "llama3 band": Detail(
+    "norm epsilon": ("llama", Detail({"rms_norm_eps": 0.1})),
+    "theta": ("qwen2", Detail({"rope_theta": 1e6})),
+    "linear scaling": ("llama", scaled({"type": "linear", "factor": 2.5})),
+    "llama3 scaling": ("llama", scaled(LLAMA3, rope_theta=5e5)),
+    "llama3 band": (
         "llama",
-        {"rope_scaling": LLAMA3 | {"low_freq_factor": 2.0, "high_freq_factor": 9.0}},
-        base={"rope_scaling": LLAMA3},
+        scaled(LLAMA3 | {"low_freq_factor": 2.0, "high_freq_factor": 9.0}, rope_scaling=LLAMA3),
     ),
-    "yarn": Detail("qwen2", {"rope_scaling": YARN}, base={"rope_theta": 1e6}),
+    "yarn": ("qwen2", scaled(YARN, rope_theta=1e6)),
     "yarn betas": yarn_option(beta_fast=8.0, beta_slow=3.0),
     "yarn attention factor": yarn_option(attention_factor=0.8),
     "yarn mscale": yarn_option(mscale=2.0, mscale_all_dim=0.5),
     "yarn untruncated": yarn_option(truncate=False),
-    "yarn factor from the lengths": Detail("qwen3", {"rope_scaling": YARN | {"factor": None}}),
-    "yarn without a trained length": Detail(
-        "qwen3", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, base={"rope_scaling": YARN}
-    ),
-    "qwen2 window": Detail("qwen2", WINDOW),
-    "qwen3 window of one more": Detail("qwen3", {"sliding_window": 38}, base=WINDOW),
-    "window wider than a split": Detail("qwen3", {"sliding_window": 259}, base=WINDOW),
-    "window from a layer on": Detail("qwen2", {"max_window_layers": 2}, base=WINDOW),
-    "window switched off": Detail("qwen2", {"use_sliding_window": False}, base=WINDOW),
-    "mistral window": Detail("mistral", {"sliding_window": 37}, base={"sliding_window": None}),
-    "ministral's layers": Detail(
-        "ministral",
-        {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
-        base={"sliding_window": 37},
-    ),
-    "phi3 window": Detail("phi3", {"sliding_window": 37}),
-    "phi3 partial rotary": Detail("phi3", {"partial_rotary_factor": 0.75}, base={"head_dim": 24}),
-    "longrope": Detail("phi3", {"rope_scaling": LONGROPE}, base=PHI),
-    "window by layer type": Detail(
+    "yarn factor from the lengths": ("qwen3", scaled(YARN | {"factor": None})),
+    "yarn without a trained length": (
         "qwen3",
-        {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
-        base=WINDOW,
+        scaled({"type": "yarn", "factor": 4.0}, rope_scaling=YARN),
     ),
+    "longrope": ("phi3", scaled(LONGROPE, **PHI)),
+} | {
+    f"{family} {name}": (family, detail)
+    for family, row in FAMILIES.items()
+    for name, detail in row.details.items()
 }
 
 SHAPES = {
@@ -150,19 +128,19 @@ def test_weights_of_one_type_run_as_another(tmp_path, stored, dtype):
     assert_matches_transformers(tmp_path, 60, dtype)
 
 
-@pytest.mark.parametrize("detail", DETAILS.values(), ids=DETAILS)
-def test_detail_is_honoured_in_either_spelling(tmp_path, detail):
+@pytest.mark.parametrize(("family", "detail"), DETAILS.values(), ids=DETAILS)
+def test_detail_is_honoured_in_either_spelling(tmp_path, family, detail):
     base = {"vocab_size": SMALL_VOCABULARY} | detail.base
     config = base | detail.keys
-    save_checkpoint(tmp_path, detail.family, **copy.deepcopy(config))
+    save_checkpoint(tmp_path, family, **copy.deepcopy(config))
     actual = assert_matches_transformers(tmp_path, LONG)
 
-    write_config(tmp_path, detail.family, torch_dtype="bfloat16", **config)
+    write_config(tmp_path, family, torch_dtype="bfloat16", **config)
     with serve(tmp_path, "--dtype", "float32") as server:
         assert_identical([trace(server, random_prompt(LONG))], [actual])
 
     # Otherwise a program that ignored the detail would have passed.
-    write_config(tmp_path, detail.family, **base)
+    write_config(tmp_path, family, **base)
     without = transformers_logits(tmp_path, actual.tokens)
     assert errors(actual.rows, without).max() > PLAINLY_DIFFERENT
 
@@ -173,22 +151,12 @@ def test_shape_matches_transformers(tmp_path, shape):
     assert_matches_transformers(tmp_path, 60)
 
 
-@pytest.mark.parametrize(
-    ("family", "implied"),
-    [
-        ("llama", {"head_dim": 14, "num_key_value_heads": 6, "rms_norm_eps": 1e-6}),
-        ("mistral", {"num_key_value_heads": 8, "sliding_window": 4096}),
-        ("phi3", {"head_dim": 14, "num_key_value_heads": 6, "rms_norm_eps": 1e-5}),
-        ("qwen2", {"head_dim": 14, "tie_word_embeddings": False, "hidden_act": "silu"}),
-        ("qwen3", {"head_dim": 128, "attention_bias": False, "rope_parameters": None}),
-    ],
-    ids=DENSE_FAMILIES,
-)
-def test_absent_keys_take_transformers_defaults(tmp_path, family, implied):
-    heads = {"hidden_size": 96, "num_attention_heads": 16} if family == "mistral" else {}
-    save_checkpoint(tmp_path, family, **{"hidden_size": 84} | heads | implied)
+@pytest.mark.parametrize("family", [name for name, row in FAMILIES.items() if row.defaults])
+def test_absent_keys_take_transformers_defaults(tmp_path, family):
+    defaults = FAMILIES[family].defaults
+    save_checkpoint(tmp_path, family, **{"hidden_size": 84} | defaults.base | defaults.keys)
     with editing_json(tmp_path / "config.json") as config:
-        for key in implied:
+        for key in defaults.keys:
             del config[key]
     assert_matches_transformers(tmp_path, SHORT)
 

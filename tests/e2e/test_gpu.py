@@ -9,6 +9,7 @@ import pytest
 from harness import pairwise
 from harness.checkpoints import save_checkpoint
 from harness.compiled import compile_model, contents
+from harness.families import MIXTURES
 from harness.gpu import CUDA, PORTABLE, UNCHECKED, emulated
 from harness.logits import (
     SMALL_VOCABULARY,
@@ -19,8 +20,8 @@ from harness.logits import (
     trace,
     traces,
 )
-from harness.matrix import IMPOSSIBLE, MODEL_AXES, combine, prepare, rounding_of
-from harness.mixtures import MIXTURES, choose_all_experts
+from harness.matrix import IMPOSSIBLE, MODEL_AXES, combine, prepare, rounding_of, with_every_family
+from harness.mixtures import choose_all_experts
 from harness.program import Server
 from harness.ranks import Cluster, mpirun
 from harness.rounding import assert_explained
@@ -48,10 +49,8 @@ CELLS = """
     phi3 bfloat16 bfloat16 own full int8 usual auto base 80 checkpoint 4096 1x1 0
     qwen3_5_moe_text bfloat16 bfloat16 tied full int4 8 auto base 90 compiled 13 1x1 0
 """
-QUICK = [
-    dict(zip(AXES, (int(word) if word.isdigit() else word for word in line.split()), strict=True))
-    for line in CELLS.strip().split("\n")
-]
+ROWS = [[int(w) if w.isdigit() else w for w in line.split()] for line in CELLS.strip().split("\n")]
+QUICK = with_every_family([dict(zip(AXES, row, strict=True)) for row in ROWS])
 PAIRS = [pytest.param(cell, marks=pytest.mark.long) for cell in pairwise.cover(AXES, IMPOSSIBLE)]
 
 # While decoding, these cross the end of a cache block and the split at position 256.

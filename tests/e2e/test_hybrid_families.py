@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from harness.checkpoints import FAMILY_SHAPES, WRAPPERS, load_model, save_checkpoint
+from harness.checkpoints import load_model, save_checkpoint
 from harness.editing import editing_json, editing_tensors, repeat_language_model, write_config
+from harness.families import DENSE_FAMILIES, MIXTURES, TEXT_FAMILIES, WRAPPERS
 from harness.inspecting import report_of
 from harness.logits import (
     FLOAT32_TOLERANCE,
@@ -21,13 +22,13 @@ from harness.logits import (
     trace,
     transformers_logits,
 )
-from harness.mixtures import MIXTURES, choose_all_experts
+from harness.mixtures import choose_all_experts
 from harness.program import refusal
 from harness.quantizers.layers import WEIGHTS, stored_tensors
 from harness.steering import variant
 
-FAMILIES = [*FAMILY_SHAPES, *WRAPPERS]
-MOE, NEXT, DENSE, BOTH = FAMILY_SHAPES
+FAMILIES = [name for name in [*TEXT_FAMILIES, *WRAPPERS] if name not in DENSE_FAMILIES]
+MOE, NEXT, DENSE, BOTH = "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"
 PROMPT = random_prompt(70)  # Longer than a cache block, and than a chunk of transformers' DeltaNet.
 PLAINLY_DIFFERENT = 100 * FLOAT32_TOLERANCE
 SMALL = {"vocab_size": SMALL_VOCABULARY}
@@ -140,15 +141,6 @@ def test_shape_matches_transformers_in_either_spelling(tmp_path, family, keys):
     actual = assert_matches_transformers(tmp_path)
     write_config(tmp_path, family, torch_dtype="bfloat16", **SMALL | keys)
     assert_identical([traced(tmp_path)], [actual])
-
-
-@pytest.mark.parametrize("family", [NEXT, DENSE])
-def test_absent_keys_take_transformers_defaults(tmp_path, family):
-    save_checkpoint(tmp_path, family, head_dim=256, partial_rotary_factor=0.25, **SMALL)
-    with editing_json(tmp_path / "config.json") as config:
-        for key in ["head_dim", "partial_rotary_factor", "rope_parameters", "norm_topk_prob"]:
-            config.pop(key, None)
-    assert_matches_transformers(tmp_path)
 
 
 def test_the_wrapper_decides_whether_the_head_is_tied(tmp_path):

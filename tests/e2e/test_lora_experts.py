@@ -22,8 +22,9 @@ from harness.adapters import (
     post_adapter,
     save_adapter,
 )
-from harness.checkpoints import ANY_SIZE, EXPERTS, SHAPE, save_checkpoint, tiny_model
+from harness.checkpoints import ANY_SIZE, SHAPE, save_checkpoint, tiny_model
 from harness.editing import editing_json, editing_tensors
+from harness.families import EXPERTS
 from harness.logits import FLOAT32_TOLERANCE, SMALL_VOCABULARY, errors, random_prompt, serve, trace
 from harness.prefixes import COLD, FIELDS, PATH
 from harness.program import Server

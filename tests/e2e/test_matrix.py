@@ -6,6 +6,7 @@ import pytest
 
 from harness import pairwise
 from harness.compiled import compile_model
+from harness.families import MIXTURES
 from harness.logits import (
     FLOAT32_TOLERANCE,
     assert_identical,
@@ -18,7 +19,7 @@ from harness.logits import (
     traces,
 )
 from harness.matrix import IMPOSSIBLE, MODEL_AXES, Choice, combine, prepare, rounding_of
-from harness.mixtures import MIXTURES, choose_all_experts
+from harness.mixtures import choose_all_experts
 from harness.rounding import Rounding, assert_explained
 from harness.speculation import speculating
 
@@ -43,9 +44,9 @@ NEEDLESS = [
 
 AXES = MODEL_AXES | EXECUTION_AXES
 VALUES = {axis: list(values) for axis, values in AXES.items()}
-# These only add cells. The others stay the same cases, so that a new failure means a change.
-ADDED_FAMILIES = ["mistral", "phi3"]
-CORE = VALUES | {"family": [name for name in VALUES["family"] if name not in ADDED_FAMILIES]}
+# Any other family only adds cells. These stay the same cases, so that a new failure means a change.
+FIRST = ["llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
+CORE = VALUES | {"family": FIRST}
 CELLS = pairwise.cover(VALUES, IMPOSSIBLE, NEEDLESS, pairwise.cover(CORE, IMPOSSIBLE, NEEDLESS))
 BASELINE = {axis: next(iter(values)) for axis, values in EXECUTION_AXES.items()}
 # Rounding moves one token of this cell far more than it would with the weights before quantizing.

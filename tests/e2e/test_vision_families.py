@@ -13,6 +13,7 @@ from transformers.video_utils import VideoMetadata
 from harness.adapters import PROJECTIONS, UPDATING, adapted, base_model, load_adapter, save_adapter
 from harness.dialects import integers, one_scheme
 from harness.editing import editing_json, editing_tensors, repeat_language_model
+from harness.families import VISION_FAMILIES
 from harness.inspecting import formats_of, report_of
 from harness.logits import FLOAT32_TOLERANCE, errors, serve
 from harness.quantizers.by_ourselves import round_weight
@@ -20,7 +21,6 @@ from harness.quantizers.layers import WEIGHTS, linears, stored_tensors
 from harness.steering import variant
 from harness.twins import Recipe, save_twin
 from harness.vision import (
-    TEXT_SHAPES,
     chat_trace,
     noise,
     processed,
@@ -89,7 +89,7 @@ def test_images(saved, servers, scene):
     assert_matches(servers("qwen3_vl"), vision_model(saved("qwen3_vl")), scene)
 
 
-@pytest.mark.parametrize("family", TEXT_SHAPES)
+@pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_family(saved, servers, family):
     assert_matches(servers(family), vision_model(saved(family)), "turns with a video")
 

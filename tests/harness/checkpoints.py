@@ -6,6 +6,8 @@ import tokenizers
 import torch
 import transformers
 
+from harness.families import FAMILIES, WRAPPERS
+
 # No size is a multiple of a vector, and the MLP is wider than one panel.
 SHAPE = {
     "vocab_size": 331,
@@ -21,26 +23,6 @@ SHAPE = {
     "eos_token_id": 2,
     "pad_token_id": None,
 }
-
-DENSE_FAMILIES = ["llama", "mistral", "phi3", "qwen2", "qwen3"]
-EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 69}
-SHARED_EXPERT = {"shared_expert_intermediate_size": 45}
-HYBRID = {
-    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-    "partial_rotary_factor": 0.5,
-    "head_dim": 28,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6,
-    "linear_key_head_dim": 13,
-    "linear_value_head_dim": 19,
-}
-FAMILY_SHAPES = {
-    "qwen3_moe": EXPERTS,
-    "qwen3_next": HYBRID | EXPERTS | SHARED_EXPERT,
-    "qwen3_5_text": HYBRID,
-    "qwen3_5_moe_text": HYBRID | EXPERTS | SHARED_EXPERT,
-}
-WRAPPERS = {"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
 TOWER = {
     "depth": 1,
     "hidden_size": 24,
@@ -88,7 +70,7 @@ def tiny_tokenizer():
 def tiny_config(family, **config):
     """A wrapper takes `tie_word_embeddings`, and its language model the other keys."""
     if family not in WRAPPERS:
-        shape = SHAPE | FAMILY_SHAPES.get(family, {}) | config
+        shape = SHAPE | FAMILIES[family].shape | config
         return transformers.AutoConfig.for_model(family, **shape)
     tied = config.pop("tie_word_embeddings", False)
     text = tiny_config(WRAPPERS[family], **config)

@@ -5,12 +5,13 @@ import json
 
 import safetensors.torch
 
-from harness.checkpoints import FAMILY_SHAPES, SHAPE
+from harness.checkpoints import SHAPE
+from harness.families import FAMILIES
 
 
 def write_config(folder, family, **config):
     """Writes these keys as they are spelled here, where transformers would respell them."""
-    keys = {"model_type": family} | SHAPE | FAMILY_SHAPES.get(family, {}) | config
+    keys = {"model_type": family} | SHAPE | FAMILIES[family].shape | config
     (folder / "config.json").write_text(json.dumps(keys))
 
 

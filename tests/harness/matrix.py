@@ -6,9 +6,10 @@ from pathlib import Path
 import torch
 
 from harness.adapters import ENDS, PROJECTIONS, lora_flags, save_adapter
-from harness.checkpoints import DENSE_FAMILIES, FAMILY_SHAPES, save_checkpoint
+from harness.checkpoints import save_checkpoint
 from harness.dialects import DIALECTS
-from harness.mixtures import MIXTURES, STEERING, sizes_for
+from harness.families import DENSE_FAMILIES, FAMILIES, MIXTURES, TEXT_FAMILIES
+from harness.mixtures import STEERING, sizes_for
 from harness.rounding import Rounding, integer_layers, linear_names
 from harness.twins import make_twins, twin_at_load
 
@@ -45,7 +46,7 @@ ADAPTERS = {
 
 # These decide the answer.
 MODEL_AXES = {
-    "family": {name: Choice({"family": name}) for name in [*DENSE_FAMILIES, *FAMILY_SHAPES]},
+    "family": {name: Choice({"family": name}) for name in TEXT_FAMILIES},
     "stored": {name: Choice({"dtype": getattr(torch, name)}) for name in DTYPES},
     "dtype": {name: Choice(flags=("--dtype", name)) for name in DTYPES},
     "head": {"own": Choice(), "tied": Choice({"tie_word_embeddings": True})},
@@ -59,9 +60,14 @@ MODEL_AXES = {
     "adapter": {name: Choice() for name in ADAPTERS},
 }
 IMPOSSIBLE = [
-    {"family": name, "attention": "window"}
-    for name in ["llama", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
+    {"family": name, "attention": "window"} for name in TEXT_FAMILIES if not FAMILIES[name].window
 ]
+
+
+def with_every_family(cells):
+    """A family that none of these cells has gets a copy of the first."""
+    present = {cell["family"] for cell in cells}
+    return cells + [cells[0] | {"family": name} for name in TEXT_FAMILIES if name not in present]
 
 
 def combine(cell, axes=MODEL_AXES):
@@ -83,7 +89,7 @@ def _save(folder, weights, checkpoint):
     """Returns a checkpoint that transformers can run, and the layers with integer weights."""
     if weights in STORED_FORMATS:
         changes = {"tie_word_embeddings": False} | checkpoint
-        if checkpoint["family"] in FAMILY_SHAPES:
+        if checkpoint["family"] not in DENSE_FAMILIES:
             changes |= sizes_for(DIALECTS[weights])
         twins = make_twins(DIALECTS[weights], folder, **changes)
         return twins.plain, integer_layers(twins)
@@ -111,9 +117,9 @@ def prepare(scratch, cell):
     if config := ADAPTERS[cell["adapter"]]:
         if cell["adapter"] == "dora" and cell["family"] in MIXTURES:  # peft has none for experts.
             config = config | {"target_modules": PROJECTIONS[:4]}
-        if cell["family"] == "phi3":
+        if fused := FAMILIES[cell["family"]].fused:
             targets = config.get("target_modules", PROJECTIONS)
-            config = config | {"target_modules": [*targets, "qkv_proj", "gate_up_proj"]}
+            config = config | {"target_modules": [*targets, *fused]}
         model.adapter = save_adapter(scratch / "adapter", model.plain, **config)
         # peft doubles the rank where it stacks gate and up.
         model.lora = (*lora_flags({"tuned": model.adapter}), "--max-lora-rank", 32)

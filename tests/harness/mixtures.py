@@ -4,7 +4,6 @@ import torch
 
 from harness.editing import editing_json
 
-MIXTURES = ["qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "qwen3_5_moe"]
 ROUTER = ".mlp.gate"
 SHARED_GATE = ".shared_expert_gate"
 STEERING = (ROUTER, SHARED_GATE, ".in_proj_a", ".in_proj_b", ".in_proj_ba")

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import torch
 
-from harness.checkpoints import WRAPPERS, load_model, tiny_model
+from harness.checkpoints import load_model, tiny_model
 from harness.editing import editing_tensors
+from harness.families import WRAPPERS
 from harness.quantizers.layers import WEIGHTS, stored_tensors
 from harness.watching import metric
 

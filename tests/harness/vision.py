@@ -12,7 +12,8 @@ import torch
 import transformers
 from PIL import Image
 
-from harness.checkpoints import ANY_SIZE, EXPERTS, FAMILY_SHAPES, SHAPE, randomize, tiny_tokenizer
+from harness.checkpoints import ANY_SIZE, SHAPE, randomize, tiny_tokenizer
+from harness.families import FAMILIES
 from harness.logits import Trace
 
 START, END, IMAGE, VIDEO = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
@@ -36,12 +37,6 @@ TOWER = {
     "patch_size": PATCH,
     "num_position_embeddings": 25,
     "out_hidden_size": SHAPE["hidden_size"],
-}
-TEXT_SHAPES = {
-    "qwen3_vl": {},
-    "qwen3_vl_moe": EXPERTS,
-    "qwen3_5": FAMILY_SHAPES["qwen3_5_text"],
-    "qwen3_5_moe": FAMILY_SHAPES["qwen3_5_moe_text"],
 }
 
 
@@ -70,13 +65,12 @@ def save_vision_checkpoint(folder, family="qwen3_vl", dtype=torch.float32, tower
     processor = tiny_processor()
     # A low base turns every pair far enough for a wrong axis to show.
     rotary = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [3, 2, 2]}
-    deep = {"deepstack_visual_indexes": [1, 0]} if family.startswith("qwen3_vl") else {}
     names = ["vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"]
     ids = processor.tokenizer.convert_tokens_to_ids([START, END, IMAGE, VIDEO])
     config = transformers.AutoConfig.for_model(
         family,
-        text_config=SHAPE | TEXT_SHAPES[family] | {"rope_parameters": rotary},
-        vision_config=TOWER | deep | (tower or {}),
+        text_config=SHAPE | FAMILIES[family].shape | {"rope_parameters": rotary},
+        vision_config=TOWER | FAMILIES[family].tower | (tower or {}),
         **dict(zip(names, ids, strict=True)) | outer,
     )
     model = transformers.AutoModelForImageTextToText.from_config(config, **ANY_SIZE)

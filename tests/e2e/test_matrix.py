@@ -21,6 +21,7 @@ from harness.logits import (
 from harness.matrix import IMPOSSIBLE, MODEL_AXES, Choice, combine, prepare, rounding_of
 from harness.mixtures import choose_all_experts
 from harness.rounding import Rounding, assert_explained
+from harness.routing import widen_margins
 from harness.speculation import speculating
 
 # These must not change a bit of it. The first value of each is the baseline.
@@ -73,9 +74,13 @@ def test_cell(tmp_path, cell):
     with serve(folder, *baseline.flags, *lora, env=baseline.env) as server:
         assert_identical(together, [trace(server, prompt, **fields) for prompt in prompts])
     if cell["family"] in MIXTURES:
-        choose_all_experts(folder, plain)
+        if cell is SENSITIVE:  # It is so with all its experts.
+            choose_all_experts(folder, plain)
+            reply = {}
+        else:
+            reply = widen_margins(folder, plain, adapter, prompts[0], new_tokens=12)
         with serve(folder, *run.flags, *lora, env=run.env) as server:
-            together = traces(server, prompts, **fields)
+            together = traces(server, prompts, **fields, **reply)
     reference = ("--device", "reference", *AXES["format"][cell["format"]].flags)
     with serve(folder, *reference, *lora) as server:
         exact = prefill(server, together[0].tokens, **fields)

@@ -75,8 +75,20 @@ class Rounding:
         return output.logits[0].double().numpy()
 
     def errors(self, folder, tokens, gain):
-        exact = Rounding(adapter=self.adapter).logits(folder, tokens)
-        return errors(self.logits(folder, tokens, gain), exact)
+        """Tokens keep their experts, since one that changed them would excuse any error."""
+        routes = []
+
+        def record(scores, k, dim, topk=torch.topk):
+            routes.append(topk(scores, k, dim).indices)
+            return scores.gather(dim, routes[-1]), routes[-1]
+
+        def replay(scores, k, dim):
+            return scores.gather(dim, routes[0]), routes.pop(0)
+
+        with mock.patch("torch.topk", record):
+            exact = Rounding(adapter=self.adapter).logits(folder, tokens)
+        with mock.patch("torch.topk", replay):
+            return errors(self.logits(folder, tokens, gain), exact)
 
 
 def _as_integers(values, bits):

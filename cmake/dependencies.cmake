@@ -65,12 +65,12 @@ endfunction()
 
 option(ISOLINE_VIDEO "Decode video, if FFmpeg's headers are there" ON)
 if(ISOLINE_VIDEO)
-  pkg_check_modules(ffmpeg libavformat>=59 libavcodec libavutil libswscale)
+  pkg_check_modules(ffmpeg IMPORTED_TARGET libavformat>=59 libavcodec libavutil libswscale)
 endif()
 
 option(ISOLINE_MPI "Run across machines, if Open MPI's headers are there" ON)
 if(ISOLINE_MPI)
-  pkg_check_modules(mpi ompi-c>=4)
+  pkg_check_modules(mpi IMPORTED_TARGET ompi-c>=4)
 endif()
 
 # OpenXLA's wheel is among pip's build requirements, and scripts/common.sh unpacks it in the cache.

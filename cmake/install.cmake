@@ -1,10 +1,11 @@
 # What `cmake --install` and the Debian package hold.
-include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
 set_target_properties(isoline_shared PROPERTIES OUTPUT_NAME isoline EXPORT_NAME isoline SOVERSION 0
                       LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
 target_compile_features(isoline_shared INTERFACE cxx_std_20)
+set_target_properties(isoline PROPERTIES INSTALL_RPATH $ORIGIN/../${ISOLINE_MODULE_DESTINATION})
+set_target_properties(isoline_shared PROPERTIES INSTALL_RPATH $ORIGIN/isoline)
 install(TARGETS isoline)
 install(TARGETS isoline_shared EXPORT isoline INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/isoline TYPE INCLUDE)
@@ -33,6 +34,7 @@ set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS ca-certificates)
 # These are loaded only when they are used.
+set(CPACK_PROJECT_CONFIG_FILE ${CMAKE_CURRENT_LIST_DIR}/cpack.cmake)
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "ffmpeg, openmpi-bin")
 set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "libavif16 | libavif15, libheif1, libopenjp2-7, libtiff6")
 include(CPack)

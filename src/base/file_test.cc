@@ -5,7 +5,7 @@
 
 #include <future>
 
-#include "base/json_fields.h"
+#include "base/files.h"
 #include "support/errors.h"
 #include "support/temporary_folder.h"
 
@@ -71,9 +71,11 @@ TEST_F(FileTest, ALockLastsUntilTheFileCloses) {
 }
 
 TEST_F(FileTest, ADanglingLinkIsNotAnAbsentFile) {
-  EXPECT_TRUE(JsonFields::read_if_present(path).keys().empty());
+  const FolderFiles files(path.parent_path());
+  EXPECT_TRUE(files.read_json_if_present(path.filename()).keys().empty());
   fs::create_symlink("gone", path);
-  EXPECT_THAT(error_of([&] { JsonFields::read_if_present(path); }), HasSubstr("cannot open"));
+  EXPECT_THAT(error_of([&] { files.read_json_if_present(path.filename()); }),
+              HasSubstr("cannot open"));
 }
 
 TEST_F(FileTest, AtomicWritersAtOnceNeverShowAPart) {

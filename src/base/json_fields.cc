@@ -51,12 +51,6 @@ JsonFields JsonFields::read(const std::filesystem::path& path) {
   return {read_json_file(path), path.string()};
 }
 
-JsonFields JsonFields::read_if_present(const std::filesystem::path& path) {
-  // A dangling link is a damaged file, not an absent one.
-  const bool present = std::filesystem::exists(std::filesystem::symlink_status(path));
-  return present ? read(path) : JsonFields(Json::object(), path.string());
-}
-
 JsonFields JsonFields::parse(std::string_view text, const std::string& source) {
   return {parse_json(text, source), source};
 }

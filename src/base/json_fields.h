@@ -21,8 +21,6 @@ class JsonFields {
   // `source` names the file, for messages; it may be empty.
   JsonFields(Json object, std::string source);
   static JsonFields read(const std::filesystem::path& path);
-  // An empty object when there is no such file.
-  static JsonFields read_if_present(const std::filesystem::path& path);
   static JsonFields parse(std::string_view text, const std::string& source);
   // A copy, with one member set.
   JsonFields with(const std::string& key, Json value) const;

@@ -7,7 +7,7 @@
 namespace isoline {
 
 // A file's pages in the page cache, which all processes that map it share. If one of them cannot be
-// read, the process ends with a message that says so.
+// read, the process gets SIGBUS.
 class MappedFile {
  public:
   explicit MappedFile(std::filesystem::path path);

@@ -1,5 +1,11 @@
 #include "base/strings.h"
 
+#include <unistd.h>
+
+#include <array>
+
+#include "base/error.h"
+
 namespace isoline {
 
 std::string_view trim(std::string_view text, std::string_view characters) {
@@ -52,6 +58,12 @@ std::string escape_html(std::string_view text) {
     escaped = replace_all(escaped, from, to);
   }
   return escaped;
+}
+
+std::string random_hex() {
+  std::array<unsigned char, 16> bytes{};
+  if (::getentropy(bytes.data(), bytes.size()) != 0) fail("the system gives no random bytes");
+  return fmt::format("{:02x}", fmt::join(bytes, ""));
 }
 
 }  // namespace isoline

@@ -31,4 +31,7 @@ std::optional<T> parse_number(std::string_view text) {
   return result.ec == std::errc() && result.ptr == text.end() ? std::optional(value) : std::nullopt;
 }
 
+// Sixteen random bytes, which nobody can guess.
+std::string random_hex();
+
 }  // namespace isoline

@@ -6,11 +6,12 @@
 #include "base/machine.h"
 #include "base/memory.h"
 #include "cli/command.h"
-#include "cli/flags/compiled_flags.h"
-#include "cli/flags/engine_flags.h"
-#include "cli/flags/values.h"
 #include "cli/loaded_adapters.h"
-#include "engine/loading/follower.h"
+#include "cli/signals.h"
+#include "config/compiled_flags.h"
+#include "config/engine_flags.h"
+#include "config/values.h"
+#include "loading/executor/follower.h"
 #include "measure/throughput.h"
 
 namespace isoline::cli {
@@ -25,9 +26,9 @@ constexpr std::array kPhases{"prefill", "decode", "tower"};
 // The limit is the device's own, or else the host's, whichever kernels ISOLINE_ISA chose.
 std::function<backends::Limits()> limits_of(backends::Backend& backend,
                                             measure::Arithmetic arithmetic, size_t bytes,
-                                            engine::Runtime& runtime) {
+                                            loading::Executor& executor) {
   // The stages of a pipeline take turns.
-  const engine::ShardPlacement& placement = runtime.placement();
+  const loading::ShardPlacement& placement = executor.placement();
   const auto devices = static_cast<double>(std::min(
       placement.layout.tensor, placement.is_whole() ? placement.device_count() : SIZE_MAX));
   if (backend.measure_limits()) {
@@ -38,7 +39,7 @@ std::function<backends::Limits()> limits_of(backends::Backend& backend,
   }
   const auto probe = std::make_shared<measure::LimitProbe>(
       *backends::cpu::supported_kernels().back(), arithmetic,
-      std::min({bytes, kMaxProbeBytes, available_memory() / 4}), runtime.pool());
+      std::min({bytes, kMaxProbeBytes, available_memory() / 4}), executor.pool());
   return [probe] { return probe->measure(); };
 }
 
@@ -96,66 +97,68 @@ class Bench final : public Command {
   Flags flags() override {
     const Flags own{
         {"--prompt-tokens", "N", "Tokens to prefill; 0 to skip that (default: 512)",
-         [&](Text text) { prompt_tokens_ = parse_size(text, 0, kMaxLength); }},
+         [&](Text text) { prompt_tokens_ = config::parse_size(text, 0, config::kMaxLength); }},
         {"--decode-tokens", "N", "Steps to decode; 0 to skip that (default: 32)",
-         [&](Text text) { decode_tokens_ = parse_size(text, 0, kMaxLength); }},
+         [&](Text text) { decode_tokens_ = config::parse_size(text, 0, config::kMaxLength); }},
         {"--batch-sizes", "N...", "Sequences to decode at once (default: 1 4 16)",
-         [&](Text text) { batch_sizes_.push_back(parse_size(text, 1, kMaxSequences)); }},
+         [&](Text text) {
+           batch_sizes_.push_back(config::parse_size(text, 1, config::kMaxSequences));
+         }},
         {"--depths", "N...",
          "Also measure one sequence this far in; 0 for none (default: 4096, if it fits)",
-         [&](Text text) { depths_.push_back(parse_size(text, 0, kMaxLength)); }},
+         [&](Text text) { depths_.push_back(config::parse_size(text, 0, config::kMaxLength)); }},
         {"--image-size", "N", "Also time the vision tower on a square of this many pixels a side",
-         [&](Text text) { image_size_ = parse_size(text, 1, 4096); }},
+         [&](Text text) { image_size_ = config::parse_size(text, 1, 4096); }},
         {"--repeats", "N", "Timed runs of each test (default: 5)",
-         [&](Text text) { repeats_ = parse_size(text, 1, 10'000); }},
+         [&](Text text) { repeats_ = config::parse_size(text, 1, 10'000); }},
         {"--profile", "", "Give the time of each op", [&](Text) { profile_ = true; }},
         {"--json", "", "Print JSON", [&](Text) { json_ = true; }},
-        refused_flag("--max-num-seqs", "N", "--batch-sizes sets it"),
+        config::refused_flag("--max-num-seqs", "N", "--batch-sizes sets it"),
     };
-    Flags shared = engine_flags(options_);
+    Flags shared = config::engine_flags(options_);
     std::erase_if(shared, [](const Flag& flag) { return flag.names == "--max-num-seqs"; });
-    return join({shared, own});
+    return config::join({shared, own});
   }
 
   int run() override {
-    require_model(options_);
+    config::require_model(options_);
     if (prompt_tokens_ == 0 && decode_tokens_ == 0 && !image_size_) {
       throw UsageError("there is nothing to measure with no tokens");
     }
     if (batch_sizes_.empty()) batch_sizes_ = {1, 4, 16};
     options_.max_num_seqs = std::ranges::max(batch_sizes_);
-    prepare_model(options_);
-    if (engine::is_follower()) return engine::follow(options_);
-    engine::Runtime runtime(options_);
-    const std::vector<Workload> workloads = plan(runtime.plan().max_model_len);
+    config::prepare_model(options_);
+    if (loading::is_follower()) return follow_leader(options_);
+    loading::Executor executor(options_);
+    const std::vector<Workload> workloads = plan(executor.plan().max_model_len);
     for (const Workload& workload : workloads) {
-      backends::FixedBatch::check_fits(runtime.plan().capacity, workload.sequences,
+      backends::FixedBatch::check_fits(executor.plan().capacity, workload.sequences,
                                        workload.depth + workload.tokens);
     }
 
     std::vector<std::string> names;
-    for (const engine::AdapterSource& adapter : options_.lora.adapters)
+    for (const loading::AdapterSource& adapter : options_.lora.adapters)
       names.push_back(adapter.name);
-    const LoadedAdapters adapters(runtime, names);
+    const LoadedAdapters adapters(executor, names);
 
-    const graph::Graph& graph = runtime.source().model.graph;
-    const backends::Rounding rounding = runtime.backend().rounding();
+    const graph::Graph& graph = executor.source().model.graph;
+    const backends::Rounding rounding = executor.backend().rounding();
     const measure::Cost step(graph, rounding, {Workload::Phase::kDecode, 1, 0, 1});
     const measure::Arithmetic arithmetic(graph, rounding);
     const auto measure_limits =
-        limits_of(runtime.backend(), arithmetic, static_cast<size_t>(step.bytes), runtime);
+        limits_of(executor.backend(), arithmetic, static_cast<size_t>(step.bytes), executor);
     const backends::Limits limits = measure_limits();
     Json report = {
         {"model", options_.model},
-        {"dtype", name_of(runtime.source().dtype)},
-        {"device", runtime.backend().describe()},
-        {"threads", runtime.pool().size()},
+        {"dtype", name_of(executor.source().dtype)},
+        {"device", executor.backend().describe()},
+        {"threads", executor.pool().size()},
         {"repeats", repeats_},
         {"machine", {{"bytes_per_second", limits.bytes_per_second}, {"flops", limits.flops}}},
         {"results", Json::array()}};
-    std::string subject = fmt::format("With {} threads this machine", runtime.pool().size());
+    std::string subject = fmt::format("With {} threads this machine", executor.pool().size());
     std::string_view multiplied = arithmetic.name();
-    if (const auto& memory = runtime.placement().devices; memory && !memory->gpu.empty()) {
+    if (const auto& memory = executor.placement().devices; memory && !memory->gpu.empty()) {
       report["machine"]["gpu"] = memory->gpu;
       report["machine"]["memory"] = memory->total;
       subject = fmt::format("The {}, with {},", memory->gpu, format_bytes(memory->total));
@@ -169,31 +172,33 @@ class Bench final : public Command {
                                fmt::format("over {} runs", repeats_), "limit", "share", "bound by");
     }
 
-    const measure::ThroughputMeter meter{graph, runtime.backend(), runtime.plan().capacity,
+    const measure::ThroughputMeter meter{graph, executor.backend(), executor.plan().capacity,
                                          measure_limits, adapters.all()};
     const auto record = [&](const Throughput& result) {
       report["results"].push_back(to_json(result));
       if (!json_) print_row(result);
     };
-    if (image_size_) record(measure_tower(runtime));
+    if (image_size_) record(measure_encoder(executor));
     for (const Workload& workload : workloads) record(meter.measure(workload, repeats_, profile_));
     if (json_) std::cout << to_text(report, 2) << '\n';
     return 0;
   }
 
  private:
-  Throughput measure_tower(engine::Runtime& runtime) const {
-    engine::Vision* vision = runtime.vision();
-    if (vision == nullptr) fail("--image-size needs a model with a vision tower");
-    const size_t side = ceil_div(*image_size_, runtime.source().processor->patching.token_side());
-    if (side * side > vision->max_tokens()) {
-      fail("that image has {} tokens, and there is room for {}", side * side, vision->max_tokens());
+  Throughput measure_encoder(loading::Executor& executor) const {
+    loading::EncoderRunner* encoder = executor.encoder();
+    if (encoder == nullptr) fail("--image-size needs a model with a vision tower");
+    const size_t side = ceil_div(*image_size_, executor.source().processor->token_side());
+    if (side * side > encoder->max_tokens()) {
+      fail("that image has {} tokens, and there is room for {}", side * side,
+           encoder->max_tokens());
     }
-    const graph::Graph& graph = vision->tower().graph;
-    const auto measure_limits = limits_of(vision->backend(), {graph, vision->backend().rounding()},
-                                          kMaxProbeBytes / 8, runtime);
+    const graph::Graph& graph = encoder->definition().graph;
+    const auto measure_limits = limits_of(
+        encoder->backend(), {graph, encoder->backend().rounding()}, kMaxProbeBytes / 8, executor);
     const size_t patches = backends::PatchStep::capacity_for(graph, side * side).tokens;
-    return measure::ThroughputMeter{graph, vision->backend(), runtime.plan().tower, measure_limits}
+    return measure::ThroughputMeter{graph, encoder->backend(), executor.plan().encoder,
+                                    measure_limits}
         .measure({Workload::Phase::kTower, 1, 0, patches}, repeats_, profile_);
   }
 
@@ -222,7 +227,7 @@ class Bench final : public Command {
     return workloads;
   }
 
-  engine::Options options_;
+  loading::Options options_;
   size_t prompt_tokens_ = 512;
   size_t decode_tokens_ = 32;
   std::vector<size_t> batch_sizes_;

@@ -1,6 +1,5 @@
 #include <unistd.h>
 
-#include <csignal>
 #include <iostream>
 
 #include "base/environment.h"
@@ -8,31 +7,18 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "cli/command.h"
-#include "cli/flags/compiled_flags.h"
-#include "cli/flags/engine_flags.h"
-#include "cli/flags/values.h"
+#include "cli/signals.h"
+#include "config/compiled_flags.h"
+#include "config/engine_flags.h"
+#include "config/values.h"
 #include "engine/engine.h"
-#include "engine/loading/follower.h"
 #include "engine/multimodal/item_reader.h"
 #include "engine/update_queue.h"
+#include "loading/executor/follower.h"
 #include "text/unicode.h"
 
 namespace isoline::cli {
 namespace {
-
-std::atomic<bool> interrupted = false;
-
-// While it lives, Ctrl-C sets `interrupted` instead of ending the program.
-class InterruptCatcher {
- public:
-  InterruptCatcher() {
-    interrupted = false;
-    std::signal(SIGINT, [](int /*signal*/) { interrupted = true; });
-  }
-  InterruptCatcher(const InterruptCatcher&) = delete;
-  InterruptCatcher& operator=(const InterruptCatcher&) = delete;
-  ~InterruptCatcher() { std::signal(SIGINT, SIG_DFL); }
-};
 
 // A model's text must not drive the terminal.
 void print_as_text(std::string_view text) {
@@ -58,30 +44,30 @@ class Chat final : public Command {
          [&](Text text) { only_message_ = text; }},
         {"--temperature", "T", "0 for the likeliest reply (default: the model's)",
          [&](Text text) {
-           temperature_ = parse_real(text);
+           temperature_ = config::parse_real(text);
            if (*temperature_ < 0) reject("must be at least 0, not {}", text);
          }},
         {"--model-name", "NAME", "Talk to this one of --lora-modules (default: the base model)",
          [&](Text text) { adapter_name_ = text; }},
         {"--max-tokens", "N", "Longest reply",
-         [&](Text text) { max_tokens_ = parse_size(text, 1, kMaxLength); }},
+         [&](Text text) { max_tokens_ = config::parse_size(text, 1, config::kMaxLength); }},
     };
     options_.max_num_seqs = 1;
-    return join({engine_flags(options_), own});
+    return config::join({config::engine_flags(options_), own});
   }
 
   int run() override {
-    require_model(options_);
-    prepare_model(options_);
-    if (engine::is_follower()) return engine::follow(options_);
-    engine::Runtime runtime(options_);
-    runtime.input_processor()
+    config::require_model(options_);
+    config::prepare_model(options_);
+    if (loading::is_follower()) return follow_leader(options_);
+    loading::Executor executor(options_);
+    executor.input_processor()
         .chat_template();  // Without one, fail now rather than after a question.
-    engine::Engine engine(runtime);
+    engine::Engine engine(executor);
     if (adapter_name_ && !engine.adapters().find(*adapter_name_))
       fail("there is no adapter called '{}'", *adapter_name_);
-    if (runtime.source().pooling) fail("this model makes embeddings, and does not generate text");
-    start_over(runtime);
+    if (executor.source().pooling) fail("this model makes embeddings, and does not generate text");
+    start_over(executor);
     int status = 0;
     if (only_message_) {
       answer(*only_message_, engine);
@@ -96,7 +82,7 @@ class Chat final : public Command {
   int converse(engine::Engine& engine) {
     const bool interactive = ::isatty(STDIN_FILENO) != 0;
     if (interactive) {
-      if (engine.runtime().source().model.tower) {
+      if (engine.executor().source().model.encoder) {
         std::cout << "/image FILE or /video FILE adds that to your next message.\n";
       }
       std::cout << "/clear starts over, /exit or Ctrl-D leaves, and Ctrl-C cuts a reply short.\n";
@@ -107,7 +93,7 @@ class Chat final : public Command {
       if (!std::getline(std::cin, line) || trim(line) == "/exit") break;
       try {
         if (trim(line) == "/clear") {
-          start_over(engine.runtime());
+          start_over(engine.executor());
         } else if (const std::string_view word = trim(line).substr(0, trim(line).find(' '));
                    word == "/image" || word == "/video") {
           attach(word.substr(1), trim(trim(trim(line).substr(word.size())), "'\""));
@@ -137,8 +123,8 @@ class Chat final : public Command {
     attached_.push_back({{"type", kind}});
   }
 
-  void start_over(const engine::Runtime& runtime) {
-    pending_ = items_.emplace(runtime);
+  void start_over(const loading::Executor& executor) {
+    pending_ = items_.emplace(executor);
     attached_ = Json::array();
     messages_ = Json::array();
     if (system_prompt_) messages_.push_back({{"role", "system"}, {"content", *system_prompt_}});
@@ -146,7 +132,7 @@ class Chat final : public Command {
 
   // The conversation is left as it was if the message is refused.
   void answer(const std::string& message, engine::Engine& engine) {
-    const engine::InputProcessor& input_processor = engine.runtime().input_processor();
+    const loading::InputProcessor& input_processor = engine.executor().input_processor();
     Json messages = messages_;
     const engine::ItemReader items = *std::exchange(pending_, items_);
     Json parts = std::exchange(attached_, Json::array());
@@ -155,7 +141,7 @@ class Chat final : public Command {
     Json escaped = Json::array();
     for (const Json& each : messages)
       escaped.push_back(input_processor.escape(each, each["role"] == "assistant"));
-    const engine::MultiModalText prompt = input_processor.resolve(
+    const loading::MultiModalText prompt = input_processor.resolve(
         input_processor.chat_template().render({.messages = &escaped}), items.items());
     engine::Request request{input_processor.tokenizer().encode(prompt.text, false),
                             input_processor.default_params()};
@@ -176,7 +162,7 @@ class Chat final : public Command {
     engine::UpdateQueue updates;
     engine.submit(std::move(request), updates.listener(), cancellation);
     std::string reply;
-    while (!interrupted && std::cout) {
+    while (!catcher.caught() && std::cout) {
       const std::optional<engine::Update> update =
           updates.pop_within(std::chrono::milliseconds(50));
       if (!update) continue;
@@ -190,7 +176,7 @@ class Chat final : public Command {
     return reply;
   }
 
-  engine::Options options_;
+  loading::Options options_;
   std::optional<std::string> system_prompt_;
   std::optional<std::string> only_message_;
   std::optional<std::string> adapter_name_;

@@ -4,9 +4,14 @@
 #include <string>
 #include <vector>
 
-#include "cli/flags/flag.h"
+#include "config/flag.h"
 
 namespace isoline::cli {
+
+using config::Flag;
+using config::Flags;
+using config::Text;
+using config::UsageError;
 
 // One of the program's subcommands. Its flags write into the object itself.
 class Command {
@@ -28,9 +33,6 @@ std::unique_ptr<Command> run_command();
 std::unique_ptr<Command> inspect_command();
 std::unique_ptr<Command> bench_command();
 std::unique_ptr<Command> compile_command();
-
-// Applies VLLM_LOGGING_LEVEL.
-void read_log_level();
 
 // The whole program, for the arguments after its name. Returns the exit status.
 int run_program(std::vector<std::string> arguments);

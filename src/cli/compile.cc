@@ -1,9 +1,9 @@
-#include "engine/compiling/compile.h"
+#include "loading/compiling/compile.h"
 
 #include "cli/command.h"
-#include "cli/flags/compiled_flags.h"
-#include "cli/flags/engine_flags.h"
-#include "engine/loading/device_choice.h"
+#include "config/compiled_flags.h"
+#include "config/engine_flags.h"
+#include "loading/executor/device_choice.h"
 
 namespace isoline::cli {
 namespace {
@@ -18,22 +18,22 @@ class Compile final : public Command {
   Flags flags() override {
     const Flag output{"-o,--output", "FOLDER", "Where to write it",
                       [&](Text text) { options_.compile.folder = text; }};
-    return join({engine_flags(options_), {output}});
+    return config::join({config::engine_flags(options_), {output}});
   }
 
   int run() override {
-    require_model(options_);
+    config::require_model(options_);
     if (options_.compile.folder.value_or("").empty()) {
       throw UsageError("name the folder to write, with -o");
     }
     options_.compile.only = true;
-    engine::choose_device(options_);
-    engine::compile(options_, defaults_to_save(options_), *options_.compile.folder);
+    loading::choose_device(options_);
+    loading::compile(options_, config::defaults_to_save(options_), *options_.compile.folder);
     return 0;
   }
 
  private:
-  engine::Options options_;
+  loading::Options options_;
 };
 
 }  // namespace

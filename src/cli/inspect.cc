@@ -6,9 +6,9 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "cli/command.h"
-#include "cli/flags/engine_flags.h"
 #include "cli/model_report.h"
-#include "engine/loading/device_choice.h"
+#include "config/engine_flags.h"
+#include "loading/executor/device_choice.h"
 
 namespace isoline::cli {
 namespace {
@@ -68,18 +68,19 @@ class Inspect final : public Command {
 
   Flags flags() override {
     options_.max_num_seqs = 1;
-    return join({engine_flags(options_),
-                 {{"--json", "", "Print JSON", [&](const std::string&) { json_ = true; }}}});
+    return config::join(
+        {config::engine_flags(options_),
+         {{"--json", "", "Print JSON", [&](const std::string&) { json_ = true; }}}});
   }
 
   int run() override {
-    require_model(options_);
+    config::require_model(options_);
     // A plug-in's needs are estimated without the plug-in.
     if (!options_.device_traits().has_static_shapes && !options_.device.plugin) {
-      engine::choose_device(options_);
-      engine::prefer_gpu(options_);
+      loading::choose_device(options_);
+      loading::prefer_gpu(options_);
     }
-    const engine::ModelSource source(options_, checkpoint::Contents::kHeaders);
+    const loading::ModelSource source(options_, checkpoint::Contents::kHeaders);
     const Json report = describe_model(source, options_);
     if (json_) {
       std::cout << to_text(report, 2) << '\n';
@@ -90,7 +91,7 @@ class Inspect final : public Command {
   }
 
  private:
-  engine::Options options_;
+  loading::Options options_;
   bool json_ = false;
 };
 

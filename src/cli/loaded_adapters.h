@@ -3,17 +3,17 @@
 #include <algorithm>
 #include <map>
 
-#include "engine/adapters/adapter_loading.h"
+#include "loading/executor/adapter_loading.h"
 
 namespace isoline::cli {
 
 // Adapters for a fixed batch, which has no engine to keep them.
 class LoadedAdapters {
  public:
-  // Each name is one of the runtime's options, and may repeat.
-  LoadedAdapters(engine::Runtime& runtime, const std::vector<std::string>& names) {
+  // Each name is one of the executor's options, and may repeat.
+  LoadedAdapters(loading::Executor& executor, const std::vector<std::string>& names) {
     for (const std::string& name : names) {
-      const auto entry = entries_.try_emplace(name, runtime, source_of(runtime, name)).first;
+      const auto entry = entries_.try_emplace(name, executor, source_of(executor, name)).first;
       in_order_.push_back(entry->second.weights.language.get());
     }
     if (!names.empty()) first_ = &entries_.at(names.front()).meaning;
@@ -26,15 +26,15 @@ class LoadedAdapters {
   const graph::Adapter* first() const { return first_; }  // Null if there are none.
 
  private:
-  static const engine::AdapterSource& source_of(const engine::Runtime& runtime,
-                                                const std::string& name) {
-    const auto& sources = runtime.options().lora.adapters;
-    const auto source = std::ranges::find(sources, name, &engine::AdapterSource::name);
+  static const loading::AdapterSource& source_of(const loading::Executor& executor,
+                                                 const std::string& name) {
+    const auto& sources = executor.options().lora.adapters;
+    const auto source = std::ranges::find(sources, name, &loading::AdapterSource::name);
     if (source == sources.end()) fail("there is no adapter called '{}'", name);
     return *source;
   }
 
-  std::map<std::string, engine::CheckedAdapter> entries_;
+  std::map<std::string, loading::CheckedAdapter> entries_;
   std::vector<const backends::LoadedAdapter*> in_order_;
   const graph::Adapter* first_ = nullptr;
 };

@@ -6,7 +6,7 @@
 
 #include "base/json.h"
 #include "base/machine.h"
-#include "engine/loading/setup.h"
+#include "loading/executor/setup.h"
 #include "measure/traffic.h"
 
 namespace isoline::cli {
@@ -55,10 +55,11 @@ Json describe_sizes(const models::Model& model) {
       sizes["head_size"] = graph.caches[attention->cache].head_size;
     }
   }
-  if (model.tower) {
-    const graph::Weight& positions = *model.tower->positions;
-    sizes["vision_parameters"] =
-        count_parameters(model.tower->graph) + positions.rows() * positions.columns();
+  if (model.encoder) {
+    size_t count = count_parameters(model.encoder->graph);
+    for (const graph::Weight& each : model.encoder->host_weights)
+      count += each.rows() * each.columns();
+    sizes["vision_parameters"] = count;
   }
   sizes["vocabulary"] = graph.vocabulary_size();
   sizes["positions"] = model.max_positions;
@@ -96,9 +97,9 @@ std::vector<Part> parts_of(const graph::Graph& graph) {
 
 Json describe_formats(const models::Model& model) {
   std::vector<Part> parts = parts_of(model.graph);
-  if (model.tower) {
-    Part& tower = parts.emplace_back(Part{"vision tower"});
-    for (Part& part : parts_of(model.tower->graph)) tower.formats.merge(part.formats);
+  if (model.encoder) {
+    Part& encoder = parts.emplace_back(Part{"vision tower"});
+    for (Part& part : parts_of(model.encoder->graph)) encoder.formats.merge(part.formats);
   }
   Json groups = Json::array();
   for (size_t first = 0, last = 0; first < parts.size(); first = ++last) {
@@ -118,18 +119,18 @@ Json describe_formats(const models::Model& model) {
   return groups;
 }
 
-Json describe_memory(const engine::ModelSource& source, const engine::Options& options) {
-  engine::ShardPlacement placement = engine::ShardPlacement::whole(options);
+Json describe_memory(const loading::ModelSource& source, const loading::Options& options) {
+  loading::ShardPlacement placement = loading::ShardPlacement::whole(options);
   const bool is_gpu = options.device.kind == backends::DeviceOptions::Kind::kCuda;
   if (is_gpu) placement.open_early();
-  const engine::MemoryEstimate estimate(source, options, placement);
+  const loading::MemoryEstimate estimate(source, options, placement);
   const backends::Footprint& footprint = estimate.footprint;
   const size_t length = options.max_model_len.value_or(source.model.max_positions);
   const size_t cache =
       options.max_num_seqs * estimate.capacity.blocks_for(length) * footprint.per_block;
   const size_t total = footprint.weights + footprint.workspace + cache;
   const size_t available =
-      is_gpu ? engine::usable_memory(source, options, placement) : available_memory();
+      is_gpu ? loading::usable_memory(source, options, placement) : available_memory();
   Json memory = {{"dtype", name_of(source.dtype)},
                  {"length", length},
                  {"sequences", options.max_num_seqs},
@@ -145,15 +146,15 @@ Json describe_memory(const engine::ModelSource& source, const engine::Options& o
 }
 
 // As if each were a process, on a machine of its own.
-Json describe_ranks(const engine::ModelSource& source, const engine::Options& options) {
-  const engine::ShardPlacement whole = engine::ShardPlacement::whole(options);
+Json describe_ranks(const loading::ModelSource& source, const loading::Options& options) {
+  const loading::ShardPlacement whole = loading::ShardPlacement::whole(options);
   const graph::Layout layout = whole.layout;
   const backends::Rounding rounding =
-      whole.device->rounding(engine::language_options(source, options, {}, 0));
+      whole.device->rounding(loading::language_options(source, options, {}, 0));
   Json ranks = Json::array();
   for (size_t rank = 0; rank < layout.ranks() && layout.ranks() > 1; ++rank) {
     const backends::Footprint own =
-        engine::MemoryEstimate(source, options, {whole.device, layout, {rank, 1}}).footprint;
+        loading::MemoryEstimate(source, options, {whole.device, layout, {rank, 1}}).footprint;
     const measure::Traffic traffic(source.model.graph, layout, rank, rounding);
     ranks.push_back({{"weights", own.weights},
                      {"cache_per_token", own.per_block / backends::kBlockTokens},
@@ -166,7 +167,7 @@ Json describe_ranks(const engine::ModelSource& source, const engine::Options& op
 
 }  // namespace
 
-Json describe_model(const engine::ModelSource& source, const engine::Options& options) {
+Json describe_model(const loading::ModelSource& source, const loading::Options& options) {
   return {{"model", options.model},
           {"family", source.model.family},
           {"sizes", describe_sizes(source.model)},

@@ -1,17 +1,18 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <csignal>
 #include <iostream>
 
 #include "base/log.h"
 #include "base/strings.h"
 #include "base/version.h"
 #include "cli/command.h"
-#include "cli/flags/help.h"
-#include "cli/flags/parser.h"
-#include "cli/flags/values.h"
-#include "engine/loading/follower.h"
+#include "cli/signals.h"
+#include "config/engine_flags.h"
+#include "config/help.h"
+#include "config/parser.h"
+#include "config/values.h"
+#include "loading/executor/follower.h"
 
 namespace isoline::cli {
 namespace {
@@ -46,7 +47,7 @@ void print_help(const Command& command, const Flags& flags, const std::string& t
     std::cout << fmt::format(
         "# Flags of `isoline {0}`\n\nThis page is the output of `isoline {0} "
         "--help=markdown`.\n\n{1}",
-        command.name(), flags_as_markdown(flags));
+        command.name(), config::flags_as_markdown(flags));
   } else if (topic == "names") {  // For shell completions.
     std::cout << "--config\n--help\n";
     for (const Flag& flag : flags) {
@@ -55,7 +56,7 @@ void print_help(const Command& command, const Flags& flags, const std::string& t
     }
   } else {
     std::cout << fmt::format("{}\n\nUsage: isoline {} [FLAGS]\n\n{}", command.summary(),
-                             command.name(), flags_as_help(flags, !topic.empty()));
+                             command.name(), config::flags_as_help(flags, !topic.empty()));
   }
 }
 
@@ -73,11 +74,11 @@ int dispatch(std::vector<std::string> arguments) {
     if (command->name() != first) continue;
     const Flags flags = command->flags();
     const auto rest = std::span(arguments).subspan(1);
-    if (const std::optional<std::string> topic = asks_for_help(flags, rest)) {
+    if (const std::optional<std::string> topic = config::asks_for_help(flags, rest)) {
       print_help(*command, flags, *topic);
       return 0;
     }
-    parse_flags(flags, rest);
+    config::parse_flags(flags, rest);
     return command->run();
   }
 
@@ -88,26 +89,21 @@ int dispatch(std::vector<std::string> arguments) {
   } else if (first.empty() || first.starts_with('-')) {
     throw UsageError("name a command, such as: isoline serve MODEL");
   } else {
-    throw UsageError(fmt::format("there is no command '{}'{}", first, suggestion(first, names)));
+    throw UsageError(
+        fmt::format("there is no command '{}'{}", first, config::suggestion(first, names)));
   }
   return 0;
 }
 
 }  // namespace
 
-void read_log_level() {
-  from_variable("VLLM_LOGGING_LEVEL",
-                [](Text level) { log::set_threshold(parse_log_level(level)); });
-}
-
 int run_program(std::vector<std::string> arguments) {
-  // The write that would raise either then fails, and its error names the file.
-  std::signal(SIGPIPE, SIG_IGN);
-  std::signal(SIGXFSZ, SIG_IGN);
   allow_many_descriptors();
   try {
-    read_log_level();
-    if (engine::is_follower()) log::set_threshold(log::Level::kWarning);  // The leader says it all.
+    install_signal_handlers();
+    config::read_log_level();
+    if (loading::is_follower())
+      log::set_threshold(log::Level::kWarning);  // The leader says it all.
     return dispatch(std::move(arguments));
   } catch (const UsageError& error) {
     log::error("{} (see --help)", error.what());

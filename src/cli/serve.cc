@@ -6,10 +6,11 @@
 #include "base/stopwatch.h"
 #include "base/version.h"
 #include "cli/command.h"
-#include "cli/flags/compiled_flags.h"
-#include "cli/flags/server_flags.h"
-#include "engine/loading/follower.h"
-#include "server/api.h"
+#include "cli/signals.h"
+#include "config/compiled_flags.h"
+#include "config/server_flags.h"
+#include "loading/executor/follower.h"
+#include "server/dispatcher.h"
 
 namespace isoline::cli {
 namespace {
@@ -35,29 +36,29 @@ class Serve final : public Command {
     const Stopwatch stopwatch;
     // A port that is taken should not wait for a compiler.
     std::optional<server::HttpServer> http;
-    if (!engine::is_follower() && !options_.engine.compile.only) {
+    if (!loading::is_follower() && !options_.engine.compile.only) {
       options_.settle_access();
       http.emplace(options_.http);
     }
-    prepare_model(options_.engine);
-    if (engine::is_follower()) return engine::follow(options_.engine);
-    engine::Runtime runtime(options_.engine);
-    if (http) serve(runtime, *http, stopwatch);
+    config::prepare_model(options_.engine);
+    if (loading::is_follower()) return follow_leader(options_.engine);
+    loading::Executor executor(options_.engine);
+    if (http) serve(executor, *http, stopwatch);
     return 0;
   }
 
  private:
-  void serve(engine::Runtime& runtime, server::HttpServer& http, const Stopwatch& stopwatch) {
-    take_fingerprint(runtime);
+  void serve(loading::Executor& executor, server::HttpServer& http, const Stopwatch& stopwatch) {
+    take_fingerprint(executor);
     give_back_large_buffers();
     if (http.is_loopback() && !options_.http.socket && options_.api.api_keys.empty())
       options_.api.local_name = options_.http.host.value_or("localhost");
     // Replies in flight refer to the service until the engine has ended them.
     server::HttpService service;
-    engine::Engine engine(runtime);
-    service = server::make_api(engine, options_.api);
+    engine::Engine engine(executor);
+    service = server::make_dispatcher(engine, options_.api);
     const std::jthread watcher([&](const std::stop_token& stop) {
-      if (!runtime.ranks().await_failure(stop)) return;
+      if (!executor.ranks().await_failure(stop)) return;
       std::this_thread::sleep_for(kTimeToReport);
       http.stop();
     });
@@ -71,18 +72,18 @@ class Serve final : public Command {
       }
       log::info("ready in {:.2f} s, listening on {}", stopwatch.seconds(), http.url());
     });
-    runtime.ranks().throw_if_failed();
+    executor.ranks().throw_if_failed();
     log::info("stopping");
   }
 
-  void take_fingerprint(engine::Runtime& runtime) {
-    using enum ServeOptions::Fingerprint;
+  void take_fingerprint(loading::Executor& executor) {
+    using enum config::ServeOptions::Fingerprint;
     if (options_.fingerprint != kFull && options_.fingerprint != kHash) return;
     const std::string release = options_.fingerprint == kFull ? fmt::format("{}-", version()) : "";
-    options_.api.fingerprint = "isoline-" + release + short_hex(runtime.fingerprint());
+    options_.api.fingerprint = "isoline-" + release + short_hex(executor.fingerprint());
   }
 
-  ServeOptions options_;
+  config::ServeOptions options_;
 };
 
 }  // namespace

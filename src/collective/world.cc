@@ -2,8 +2,6 @@
 
 #include "base/error.h"
 
-#if defined(ISOLINE_HAS_MPI)
-
 #include <deque>
 
 #include "collective/message.h"
@@ -17,20 +15,11 @@ namespace {
 constexpr std::chrono::seconds kFollowersLinger{5};
 
 void start_mpi(const Launch& launch) {
-  const Mpi& mpi = Mpi::load();
-  int threading = 0;
-  if (mpi.Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &threading) != MPI_SUCCESS ||
-      threading != MPI_THREAD_MULTIPLE) {
-    fail("Open MPI cannot start with MPI_THREAD_MULTIPLE");
-  }
-  mpi.Comm_set_errhandler(mpi.world, mpi.errors_return);
-  int rank = 0;
-  int ranks = 0;
-  mpi.Comm_rank(mpi.world, &rank);
-  mpi.Comm_size(mpi.world, &ranks);
-  if (static_cast<size_t>(ranks) != launch.ranks || static_cast<size_t>(rank) != launch.rank) {
+  const std::optional<Launch> own = Mpi::load().start();
+  if (!own) fail("Open MPI cannot start with MPI_THREAD_MULTIPLE");
+  if (own->ranks != launch.ranks || own->rank != launch.rank) {
     fail("this is process {} of {}, but to MPI it is rank {} of {}; with srun, pass --mpi=pmix",
-         launch.rank, launch.ranks, rank, ranks);
+         launch.rank, launch.ranks, own->rank, own->ranks);
   }
 }
 
@@ -54,7 +43,7 @@ class World final : public Group {
       if (own() != kLeader) std::this_thread::sleep_for(kFollowersLinger);
     }
     watchdog_.reset();
-    if (!failure()) mpi_.Finalize();
+    if (!failure()) mpi_.finalize();
   }
 
   std::vector<std::unique_ptr<Link>> connect() override {
@@ -79,20 +68,10 @@ class World final : public Group {
 
 }  // namespace
 
+void expect_lost_rank() { Watchdog::hurry(); }
+
 std::unique_ptr<Group> join_world(const Launch& launch, std::chrono::seconds timeout) {
   return std::make_unique<World>(launch, timeout);
 }
 
 }  // namespace isoline::collective
-
-#else
-
-namespace isoline::collective {
-
-std::unique_ptr<Group> join_world(const Launch& /*launch*/, std::chrono::seconds /*timeout*/) {
-  fail("several processes need Open MPI, and this build is without it");
-}
-
-}  // namespace isoline::collective
-
-#endif

@@ -13,8 +13,8 @@ namespace isoline::engine {
 namespace {
 
 // min_tokens forbids the stop tokens for a while, and something must be left to choose.
-void check_a_token_is_left(const SamplingParams& params, const InputProcessor& input_processor,
-                           size_t vocabulary_size) {
+void check_a_token_is_left(const loading::SamplingParams& params,
+                           const loading::InputProcessor& input_processor, size_t vocabulary_size) {
   if (params.min_tokens == 0) return;
   std::set<TokenId> stops(params.stop_token_ids.begin(), params.stop_token_ids.end());
   if (!params.ignore_eos)
@@ -41,14 +41,14 @@ void check_encoder_inputs(const Request& request, size_t most_tokens) {
 
 }  // namespace
 
-Admission::Admission(const Runtime& runtime)
-    : runtime_(runtime), base_seed_(runtime.options().seed.value_or(std::random_device()())) {}
+Admission::Admission(const loading::Executor& executor)
+    : executor_(executor), base_seed_(executor.options().seed.value_or(std::random_device()())) {}
 
 void Admission::validate(const Request& request) const {
-  const Options& options = runtime_.options();
-  const size_t limit = runtime_.plan().max_model_len;
+  const loading::Options& options = executor_.options();
+  const size_t limit = executor_.plan().max_model_len;
   const size_t size = request.prompt.size();
-  const bool replies = !runtime_.source().pooling && !request.params.prompt_only;
+  const bool replies = !executor_.source().pooling && !request.params.prompt_only;
   if (size == 0) throw InputError("the prompt is empty", "prompt");
   if (size + (replies ? 1 : 0) > limit) {
     throw InputError(
@@ -61,15 +61,15 @@ void Admission::validate(const Request& request) const {
                                  *options.max_prompt_length),
                      "prompt");
   }
-  check_token_ids(request.prompt, runtime_.vocabulary_size(), "prompt");
-  check_encoder_inputs(request, runtime_.plan().tower.outputs);
-  request.params.validate(runtime_.vocabulary_size(), options.max_logprobs);
-  check_a_token_is_left(request.params, runtime_.input_processor(), runtime_.vocabulary_size());
+  loading::check_token_ids(request.prompt, executor_.vocabulary_size(), "prompt");
+  check_encoder_inputs(request, executor_.plan().encoder.outputs);
+  request.params.validate(executor_.vocabulary_size(), options.max_logprobs);
+  check_a_token_is_left(request.params, executor_.input_processor(), executor_.vocabulary_size());
 }
 
 void Admission::check_room(size_t requests, size_t in_flight, size_t prompt_tokens) const {
-  const size_t most_requests = runtime_.options().max_num_queued_reqs.value_or(SIZE_MAX);
-  const size_t most_tokens = runtime_.options().max_num_queued_tokens.value_or(SIZE_MAX);
+  const size_t most_requests = executor_.options().max_num_queued_reqs.value_or(SIZE_MAX);
+  const size_t most_tokens = executor_.options().max_num_queued_tokens.value_or(SIZE_MAX);
   if (requests > 1 && requests > most_requests) {
     reject("the request has {} sequences, and --max-num-queued-reqs is {}", requests,
            most_requests);
@@ -99,25 +99,25 @@ Job Admission::make_job(Request request, Listener listener, const Cancellation& 
 }
 
 std::unique_ptr<RequestState> Admission::make_work(Request request) {
-  const int64_t priority = runtime_.options().schedule_by_priority ? request.priority : 0;
+  const int64_t priority = executor_.options().schedule_by_priority ? request.priority : 0;
   const AdapterId adapter = request.adapter ? request.adapter->id : kBaseModel;
   const Digest cache_namespace = Hasher()
                                      .add(fmt::format("{} {}", request.tenant, request.cache_salt))
                                      .add(request.adapter ? request.adapter->digest : Digest{})
                                      .finish();
   std::unique_ptr<RequestState> work;
-  if (const std::optional<models::Pooling>& pooling = runtime_.source().pooling) {
+  if (const std::optional<models::Pooling>& pooling = executor_.source().pooling) {
     work = std::make_unique<Embedding>(std::move(request.prompt), pooling->over);
   } else {
-    SamplingParams& params = request.params;
-    const size_t room = runtime_.plan().max_model_len - request.prompt.size();
+    loading::SamplingParams& params = request.params;
+    const size_t room = executor_.plan().max_model_len - request.prompt.size();
     params.max_tokens = std::min(
-        {params.max_tokens.value_or(room), room, runtime_.input_processor().longest_reply()});
+        {params.max_tokens.value_or(room), room, executor_.input_processor().longest_reply()});
     if (!params.seed)
       params.seed = static_cast<int64_t>(RandomStream(base_seed_).bits(submitted_++));
-    work =
-        std::make_unique<Generation>(std::move(request), runtime_.input_processor(),
-                                     runtime_.vocabulary_size(), runtime_.options().logprobs_mode);
+    work = std::make_unique<Generation>(std::move(request), executor_.input_processor(),
+                                        executor_.vocabulary_size(),
+                                        executor_.options().logprobs_mode);
   }
   work->sequence().priority = priority;
   work->sequence().cache_namespace = cache_namespace;

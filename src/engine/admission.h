@@ -3,14 +3,14 @@
 #include <atomic>
 
 #include "engine/job.h"
-#include "engine/loading/runtime.h"
+#include "loading/executor/executor.h"
 
 namespace isoline::engine {
 
 // Decides which requests the engine takes, and makes jobs of them. It runs on the callers' threads.
 class Admission {
  public:
-  explicit Admission(const Runtime& runtime);
+  explicit Admission(const loading::Executor& executor);
 
   // Throws an InputError if the model can never serve it.
   void validate(const Request& request) const;
@@ -22,7 +22,7 @@ class Admission {
  private:
   std::unique_ptr<RequestState> make_work(Request request);
 
-  const Runtime& runtime_;
+  const loading::Executor& executor_;
   uint64_t base_seed_;
   std::atomic<uint64_t> submitted_ = 0;
 };

@@ -18,7 +18,7 @@ Batch::Batch(Jobs& jobs, std::span<const ScheduledSeq> plan,
   step_.own_arrays();
 }
 
-void Batch::add(const ScheduledSeq& scheduled, const AdapterWeights& adapter) {
+void Batch::add(const ScheduledSeq& scheduled, const loading::AdapterWeights& adapter) {
   const Sequence& sequence = *scheduled.sequence;
   const size_t first = scheduled.first_position;
   const size_t end = scheduled.end_of_tokens();

@@ -41,7 +41,7 @@ class Batch {
     RequestState::SamplePlan plan;
   };
 
-  void add(const ScheduledSeq& scheduled, const AdapterWeights& adapter);
+  void add(const ScheduledSeq& scheduled, const loading::AdapterWeights& adapter);
   Job* find_live(Sequence* sequence) const;
   std::optional<Update> update_from(Job& job, Output& output, backends::Sample sample,
                                     SlowReader& slow_reader);

@@ -20,25 +20,25 @@ constexpr std::chrono::seconds kProbeInterval{1};
 
 }  // namespace
 
-Engine::Engine(Runtime& runtime)
-    : runtime_(runtime),
-      admission_(runtime),
-      adapters_(runtime, [this] { wake_up(); }),
+Engine::Engine(loading::Executor& executor)
+    : executor_(executor),
+      admission_(executor),
+      adapters_(executor, [this] { wake_up(); }),
       adapter_feed_(adapters_),
-      encoder_cache_(
-          runtime.vision() == nullptr
-              ? nullptr
-              : std::make_unique<EncoderCacheManager>(
-                    *runtime.vision(), runtime.options().media.cache_bytes, [this] { wake_up(); })),
-      scheduler_(runtime.plan().capacity, runtime.options().max_num_seqs, scheduling_rules()),
-      speculator_(Speculator::make(runtime)),
+      encoder_cache_(executor.encoder() == nullptr
+                         ? nullptr
+                         : std::make_unique<EncoderCacheManager>(
+                               *executor.encoder(), executor.options().media.cache_bytes,
+                               [this] { wake_up(); })),
+      scheduler_(executor.plan().capacity, executor.options().max_num_seqs, scheduling_rules()),
+      speculator_(Speculator::make(executor)),
       slow_reader_([this] { wake_up(); }),
-      overlaps_steps_(runtime.options().overlaps_steps() &&
+      overlaps_steps_(executor.options().overlaps_steps() &&
                       !(speculator_ && speculator_->runs_a_network())),
       thread_([this] { serve(); }) {}
 
 SchedulingRules Engine::scheduling_rules() {
-  const Options& options = runtime_.options();
+  const loading::Options& options = executor_.options();
   SchedulingRules rules{.max_adapters = options.lora.per_step()};
   if (options.enable_prefix_caching) rules.reuse_unit = options.block_size;
   if (options.long_prefill_token_threshold > 0)
@@ -46,7 +46,7 @@ SchedulingRules Engine::scheduling_rules() {
   if (options.lora.enabled)
     rules.keep_ready = std::bind_front(&AdapterFeed::keep_ready, &adapter_feed_);
   rules.ready_until = [this](const Sequence& sequence, size_t end) {
-    return encoder_cache_->ready_until(sequence, end, adapter_feed_.weights_of(sequence).tower);
+    return encoder_cache_->ready_until(sequence, end, adapter_feed_.weights_of(sequence).encoder);
   };
   return rules;
 }
@@ -73,7 +73,7 @@ Load Engine::load() const {
 }
 
 std::optional<std::string> Engine::failure() const {
-  if (std::optional<std::string> lasting = runtime_.failure()) return lasting;
+  if (std::optional<std::string> lasting = executor_.failure()) return lasting;
   const std::lock_guard lock(mutex_);
   return step_failure_;
 }
@@ -147,7 +147,7 @@ void Engine::serve() {
 
 void Engine::on_idle() {
   adapter_feed_.release_all();
-  const size_t held = runtime_.plan().capacity.blocks - scheduler_.free_blocks();
+  const size_t held = executor_.plan().capacity.blocks - scheduler_.free_blocks();
   if (held > 0) log::error("{} blocks of the cache are held by no request, which is a bug", held);
 }
 
@@ -166,7 +166,7 @@ bool Engine::take_arrivals() {
   woken_ = false;
   if (std::exchange(resetting_, false)) {
     scheduler_.forget_prefixes();
-    if (encoder_cache_) encoder_cache_->encoder().forget_results();
+    if (encoder_cache_) encoder_cache_->worker().forget_results();
   }
   for (Job& job : arrivals_) {
     Sequence& sequence = job.work->sequence();
@@ -223,20 +223,20 @@ void Engine::run_step() {
   deliver();  // A long step should show in the load.
 
   if (!in_flight_) {
-    turn_ = runtime_.take_backend();
+    turn_ = executor_.take_backend();
     step_time_ = {};
   }
-  runtime_.runner().submit(next->step());
+  executor_.runner().submit(next->step());
   const std::unique_ptr<Batch> previous = std::exchange(in_flight_, std::move(next));
   if (previous) read(*previous);
   scheduler_.commit();
   if (previous) retire_ended(*previous);
-  in_flight_->request_samples(runtime_.runner(), runtime_.spare_pool());
+  in_flight_->request_samples(executor_.runner(), executor_.spare_pool());
   if (!overlaps_steps_ || in_flight_->has_drafts()) finish_in_flight();
 }
 
 // Drafts follow a token that is known, and an adapter's self-check needs the backend to itself.
-bool Engine::may_run_ahead() const { return !has_new_drafts_ && !runtime_.is_backend_wanted(); }
+bool Engine::may_run_ahead() const { return !has_new_drafts_ && !executor_.is_backend_wanted(); }
 
 // Null if there is nothing to run. A step may hold only the copies for a sequence that waits.
 std::unique_ptr<Batch> Engine::plan_step() {
@@ -256,7 +256,7 @@ std::unique_ptr<Batch> Engine::plan_step() {
 }
 
 void Engine::read(Batch& batch) {
-  batch.read_samples(runtime_.runner(), runtime_.spare_pool(), slow_reader_,
+  batch.read_samples(executor_.runner(), executor_.spare_pool(), slow_reader_,
                      std::bind_front(&Engine::post, this));
   set_step_failure(std::nullopt);
   if (batch.has_drafts()) scheduler_.settle_drafts();
@@ -326,9 +326,9 @@ void Engine::retire(Job& job) {
 
 void Engine::deliver() {
   Load now{.running = scheduler_.running(),
-           .blocks_held = runtime_.plan().capacity.blocks - scheduler_.free_blocks(),
+           .blocks_held = executor_.plan().capacity.blocks - scheduler_.free_blocks(),
            .preemptions = scheduler_.preemptions(),
-           .inputs_encoded = encoder_cache_ ? encoder_cache_->encoder().inputs_encoded() : 0};
+           .inputs_encoded = encoder_cache_ ? encoder_cache_->worker().inputs_encoded() : 0};
   if (speculator_) now.drafts = speculator_->counts();
   adapter_feed_.list_names(now.running_adapters, now.waiting_adapters);
   {

@@ -31,14 +31,14 @@ struct Load {
 // Serves requests from any number of threads, batching them continuously on a thread of its own.
 class Engine {
  public:
-  // The engine has the runtime's backend and threads to itself for as long as it lives. It loads
+  // The engine has the executor's backend and threads to itself for as long as it lives. It loads
   // the adapters that the options name.
-  explicit Engine(Runtime& runtime);
+  explicit Engine(loading::Executor& executor);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();  // Requests in flight end with an error.
 
-  const Runtime& runtime() const { return runtime_; }
+  const loading::Executor& executor() const { return executor_; }
   AdapterStore& adapters() { return adapters_; }
   // Whoever has had a request's last update no longer sees that request here.
   Load load() const;
@@ -81,7 +81,7 @@ class Engine {
   void retire(Job& job);
   void deliver();
 
-  Runtime& runtime_;
+  loading::Executor& executor_;
   Admission admission_;
 
   mutable std::mutex mutex_;
@@ -98,7 +98,7 @@ class Engine {
 
   // The engine's thread alone touches these.
   AdapterFeed adapter_feed_;
-  std::unique_ptr<EncoderCacheManager> encoder_cache_;  // Null without a tower.
+  std::unique_ptr<EncoderCacheManager> encoder_cache_;  // Null without an encoder.
   Scheduler scheduler_;
   std::unique_ptr<Speculator> speculator_;  // May be null.
   Jobs jobs_;

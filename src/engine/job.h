@@ -16,7 +16,7 @@ struct Job {
   Cancellation cancellation;
   size_t unread_prompt;  // Its share of Load::prompt_tokens.
   std::shared_ptr<const Adapter> adapter;
-  std::vector<PlacedEncoderInput> encoder_inputs;
+  std::vector<loading::PlacedEncoderInput> encoder_inputs;
   std::optional<std::chrono::steady_clock::time_point> started;
   bool ended = false;     // The listener has had its last update.
   bool deferred = false;  // The next token is being chosen off the engine's thread.

@@ -10,11 +10,8 @@
 
 #include "backends/interface/runner.h"
 #include "base/error.h"
-#include "engine/sampling_params.h"
-
-namespace isoline::media {
-struct EncoderInput;
-}  // namespace isoline::media
+#include "loading/input/placeholders.h"
+#include "loading/input/sampling_params.h"
 
 namespace isoline::engine {
 
@@ -26,19 +23,13 @@ class Overloaded : public Error {
   using Error::Error;
 };
 
-// An encoder input, which takes the place of as many of the prompt's tokens as it has.
-struct PlacedEncoderInput {
-  size_t first;
-  std::shared_ptr<const media::EncoderInput> encoder_input;
-};
-
 struct Request {
   std::vector<TokenId> prompt;
-  SamplingParams params;
+  loading::SamplingParams params;
   int64_t priority = 0;    // The lowest goes first, if the engine schedules by priority.
   std::string cache_salt;  // Requests with different salts share no cached prefix.
-  std::shared_ptr<const Adapter> adapter;          // Null for the base model.
-  std::vector<PlacedEncoderInput> encoder_inputs;  // In order.
+  std::shared_ptr<const Adapter> adapter;                   // Null for the base model.
+  std::vector<loading::PlacedEncoderInput> encoder_inputs;  // In order.
   size_t tenant = 0;  // Tenants share no cached prefix or encoder input.
 };
 

@@ -2,8 +2,10 @@
 
 #include <poll.h>
 
-#include "base/json.h"
-#include "cli/flags/parser.h"
+#include "api/requests/constraints.h"
+#include "api/requests/conversation.h"
+#include "api/requests/prompts.h"
+#include "config/parser.h"
 #include "isoline/isoline.h"
 #include "library/session.h"
 
@@ -17,29 +19,41 @@ auto with_standard_errors(const Action& action) {
     return action();
   } catch (const InputError& error) {
     throw std::invalid_argument(error.what());
-  } catch (const cli::UsageError& error) {
+  } catch (const config::UsageError& error) {
     throw std::invalid_argument(error.what());
   }
 }
 
-JsonFields body_of(Json body, const Sampling& sampling) {
-  const auto set = [&](const char* key, const auto& value) {
-    body[key] = value ? Json(*value) : Json();
-  };
-  set("temperature", sampling.temperature);
-  set("top_p", sampling.top_p);
-  set("top_k", sampling.top_k);
-  set("seed", sampling.seed);
-  set("max_tokens", sampling.max_tokens);
-  body["stop"] = sampling.stop;
-  if (!sampling.json_schema.empty()) body["structured_outputs"]["json"] = sampling.json_schema;
-  if (!sampling.adapter.empty()) body["model"] = sampling.adapter;
-  return {std::move(body), ""};
+struct Prompt {
+  std::vector<TokenId> tokens;
+  text::Reasoning reasoning = text::Reasoning::kNone;
+};
+
+api::GenerationRequest request_for(Prompt prompt, const Sampling& sampling,
+                                   const api::Service& service) {
+  if (service.engine.executor().source().pooling) {
+    reject("this model makes embeddings, and does not generate text");
+  }
+  api::GenerationRequest request{.prompts{std::move(prompt.tokens)}};
+  loading::SamplingParams& params = request.params = service.input_processor().default_params();
+  params.temperature = sampling.temperature.value_or(params.temperature);
+  params.top_p = sampling.top_p.value_or(params.top_p);
+  params.top_k = sampling.top_k.value_or(params.top_k);
+  if (sampling.seed != -1) params.seed = sampling.seed;  // As in the server, -1 is no seed.
+  if (sampling.max_tokens) params.max_tokens = sampling.max_tokens;
+  params.stop = sampling.stop;
+  api::constrain_reply(sampling.json_schema, prompt.reasoning, service, params);
+  return request;
 }
 
-Completion complete(library::Session& session, const JsonFields& body, const OnText& on_text) {
+Completion complete(library::Session& session, const std::function<Prompt()>& make_prompt,
+                    const Sampling& sampling, const OnText& on_text) {
   const auto inbox = std::make_shared<library::Inbox>();
-  const auto ticket = with_standard_errors([&] { return session.submit(body, inbox, 0); });
+  const auto ticket = with_standard_errors([&] {
+    const auto adapter = sampling.adapter.empty() ? std::nullopt : std::optional(sampling.adapter);
+    return session.submit(request_for(make_prompt(), sampling, session.service()), adapter, inbox,
+                          0);
+  });
   Completion completion;
   while (true) {
     pollfd letters{inbox->descriptor(), POLLIN};
@@ -64,8 +78,8 @@ struct Llm::State : library::Session {
 Llm::Llm(const std::string& model, std::vector<std::string> flags)
     : state_(with_standard_errors([&] {
         flags.insert(flags.begin(), "--model=" + model);
-        cli::ServeOptions options;
-        cli::parse_flags(options.flags(), flags);
+        config::ServeOptions options;
+        config::parse_flags(options.flags(), flags);
         return std::make_unique<State>(std::move(options));
       })) {}
 
@@ -75,15 +89,23 @@ Llm::~Llm() = default;
 
 Completion Llm::generate(std::string_view prompt, const Sampling& sampling,
                          const OnText& on_text) const {
-  return complete(*state_, body_of({{"prompt", prompt}}, sampling), on_text);
+  const auto encode = [&] { return Prompt{api::encode_prompt(prompt, true, state_->service())}; };
+  return complete(*state_, encode, sampling, on_text);
 }
 
 Completion Llm::chat(const std::vector<Message>& messages, const Sampling& sampling,
                      const OnText& on_text) const {
-  Json list = Json::array();
-  for (const auto& [role, content] : messages)
-    list.push_back({{"role", role}, {"content", content}});
-  return complete(*state_, body_of({{"messages", std::move(list)}}, sampling), on_text);
+  const auto render = [&] {
+    const api::Service& service = state_->service();
+    std::vector<std::pair<std::string, std::string>> turns;
+    for (const auto& [role, content] : messages) turns.emplace_back(role, content);
+    const api::Conversation conversation(turns, service);
+    // A template writes its own BOS.
+    return Prompt{
+        api::encode_prompt(conversation.prompt.text, false, service),
+        service.settings.parse_reasoning ? conversation.reasoning : text::Reasoning::kNone};
+  };
+  return complete(*state_, render, sampling, on_text);
 }
 
 }  // namespace isoline

@@ -2,9 +2,9 @@
 
 #include <memory>
 
-#include "cli/flags/server_flags.h"
+#include "api/requests/requests.h"
+#include "config/server_flags.h"
 #include "library/inbox.h"
-#include "server/requests/requests.h"
 
 // The engine inside another program. It takes the flags of `isoline serve` and the bodies of its
 // requests, so each of those means here what it means there.
@@ -26,14 +26,14 @@ class Ticket {
 class Session {
  public:
   // The options have been filled from their flags.
-  explicit Session(cli::ServeOptions options);
+  explicit Session(config::ServeOptions options);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session();
 
-  const engine::Runtime& runtime() const { return *runtime_; }
+  const loading::Executor& executor() const { return *executor_; }
   engine::Engine& engine() { return *engine_; }
-  server::Metrics& metrics() { return service_->metrics; }
+  api::Service& service() { return *service_; }
 
   // Loads the adapter unless one has that name. Without a path, one must have.
   void provide_adapter(const std::string& name, const std::string& path, bool replace);
@@ -41,17 +41,21 @@ class Session {
   // What the chat template makes of the body's `messages`.
   std::string render(const JsonFields& body) const;
 
+  // The request has one prompt. Its updates go to the inbox, under `tag`.
+  std::unique_ptr<Ticket> submit(const api::GenerationRequest& request,
+                                 const std::optional<std::string>& adapter_name,
+                                 const std::shared_ptr<Inbox>& inbox, size_t tag);
   // `body` has `messages`, one `prompt`, or one `input` to embed. Its `model` may name an adapter.
   // A prompt may hold placeholders for its `images` and `videos`, which are URLs.
   std::unique_ptr<Ticket> submit(const JsonFields& body, const std::shared_ptr<Inbox>& inbox,
                                  size_t tag);
 
  private:
-  server::GenerationRequest read(const JsonFields& body) const;
-  engine::MultiModalText with_items(const JsonFields& body) const;
+  api::GenerationRequest read(const JsonFields& body) const;
+  loading::MultiModalText with_items(const JsonFields& body) const;
 
-  std::unique_ptr<engine::Runtime> runtime_;
-  std::unique_ptr<server::Service> service_;  // Outlives the engine, to take its last updates.
+  std::unique_ptr<loading::Executor> executor_;
+  std::unique_ptr<api::Service> service_;  // Outlives the engine, to take its last updates.
   std::unique_ptr<engine::Engine> engine_;
   std::mutex adapters_mutex_;
 };

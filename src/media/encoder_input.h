@@ -1,28 +1,43 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "base/digest.h"
-#include "media/processor.h"
+#include "media/image.h"
 
 namespace isoline::media {
 
-// What a vision tower takes in at once: an image, or as many frames as a patch is deep. It has been
-// resized to whole tokens.
+// A channel's value is (level / 255 - mean) / deviation.
+struct Normalization {
+  std::array<float, 3> mean{0.5F, 0.5F, 0.5F};
+  std::array<float, 3> deviation{0.5F, 0.5F, 0.5F};
+};
+
+// What a vision encoder takes in at once: an image, or a few frames, resized to whole tokens.
 struct EncoderInput {
-  EncoderInput(std::vector<Image> resized, const Processor::Settings& settings,
-               const Patching& patching);
+  EncoderInput(std::vector<Image> resized, size_t token_side, const Normalization& levels)
+      : frames(std::move(resized)),
+        grid{frames.front().size.width / token_side, frames.front().size.height / token_side},
+        normalization(levels) {
+    Hasher hasher;
+    hasher.add(std::as_bytes(std::span(&grid, 1))).add(std::as_bytes(std::span(&levels, 1)));
+    for (const Image& frame : frames) hasher.add(std::as_bytes(std::span(frame.pixels)));
+    digest = hasher.finish();
+  }
 
   size_t tokens() const { return grid.area(); }
-  // The values of the patch at this row and column of patches: by channel, frame, y and x.
-  void read_patch(const Patching& patching, size_t row, size_t column, std::span<float> out) const;
 
-  std::vector<Image> frames;  // The last stands for any that are missing.
-  Size grid;                  // In tokens.
-  std::array<float, 3> mean;
-  std::array<float, 3> deviation;
-  Digest digest;  // Of the pixels, the grid and the normalization.
+  // The last frame stands for any that are missing.
+  float value(size_t frame, size_t x, size_t y, size_t channel) const {
+    const auto level =
+        static_cast<float>(frames[std::min(frame, frames.size() - 1)].at(x, y)[channel]);
+    return (level / 255 - normalization.mean[channel]) / normalization.deviation[channel];
+  }
+
+  std::vector<Image> frames;
+  Size grid;  // In tokens.
+  Normalization normalization;
+  Digest digest;  // Of all the above.
 };
 
 // One image, or one video.
@@ -33,12 +48,5 @@ struct MultiModalItem {
   std::vector<std::shared_ptr<const EncoderInput>> encoder_inputs;
   std::vector<double> seconds;  // For a video, when each encoder input is.
 };
-
-// Is told how many encoder inputs there will be and their size in tokens, before they take any
-// memory. It refuses by throwing.
-using Admit = std::function<void(size_t encoder_inputs, Size grid)>;
-
-MultiModalItem read_item(MultiModalItem::Kind kind, std::string_view bytes,
-                         const Processor& processor, const Admit& admit);
 
 }  // namespace isoline::media

@@ -1,60 +1,33 @@
 #pragma once
 
-#include <filesystem>
-#include <optional>
+#include <functional>
+#include <memory>
 
 #include "base/json_fields.h"
-#include "media/image.h"
-#include "media/video.h"
+#include "media/encoder_input.h"
 
 namespace isoline::media {
 
-// How a model cuts up what it sees.
-struct Patching {
-  size_t side;    // Of a patch, in pixels.
-  size_t merge;   // A token is a square of this many patches a side.
-  size_t frames;  // A patch is this many frames deep.
-
-  size_t token_side() const { return side * merge; }
-  size_t patch_values() const { return 3 * frames * side * side; }
-};
-
-// The settings of transformers' processors for Qwen3-VL, and their rules for sizes and frames.
+// A family's preprocessing: it decodes an image or a video, and cuts it into encoder inputs.
 class Processor {
  public:
-  struct Settings {
-    size_t min_pixels;  // For a video, over all its frames.
-    size_t max_pixels;
-    std::array<float, 3> mean{0.5F, 0.5F, 0.5F};
-    std::array<float, 3> deviation{0.5F, 0.5F, 0.5F};
-  };
+  // Is told an item's size before it takes any memory, and refuses by throwing. Each of its encoder
+  // inputs has a grid of tokens, and so many frames.
+  using Admit = std::function<void(size_t encoder_inputs, Size grid, size_t frames)>;
 
-  // Whatever the folder does not say is as in the published checkpoints.
-  Processor(const std::filesystem::path& folder, Patching patching);
+  virtual ~Processor() = default;
 
-  // With mm_processor_kwargs, or with media_io_kwargs.
-  Processor with_kwargs(const JsonFields& kwargs) const;
-  Processor with_io_kwargs(const JsonFields& kwargs) const;
+  // A copy with mm_processor_kwargs applied, or with media_io_kwargs.
+  virtual std::shared_ptr<const Processor> with_kwargs(const JsonFields& kwargs) const = 0;
+  virtual std::shared_ptr<const Processor> with_io_kwargs(const JsonFields& kwargs) const = 0;
 
-  Size image_size(Size stored) const;
-  Size frame_size(Size stored, size_t frames) const;
-  std::vector<size_t> sample_frames(const VideoInfo& stored) const;
+  // `max_pixels` lowers the limit for an image.
+  virtual MultiModalItem read(MultiModalItem::Kind kind, std::string_view bytes, size_t max_pixels,
+                              const Admit& admit) const = 0;
 
-  Patching patching;
-  Settings image{65'536, 16'777'216};
-  Settings video{4'096, 25'165'824};
-  Colour background = kWhite;
-
- private:
-  void read_file(const JsonFields& file, Settings& settings) const;
-  void read_sampling(const JsonFields& fields);
-
-  double frames_per_second_ = 2;
-  std::optional<size_t> frames_;  // In place of that.
-  size_t min_frames_ = 4;
-  size_t max_frames_ = 768;
-  bool caps_frames_ = false;
-  size_t max_frame_tokens_ = 768;  // If so.
+  virtual size_t token_side() const = 0;  // In pixels.
+  // Its settings, for the fingerprint.
+  virtual std::vector<std::string> identity() const = 0;
 };
 
 }  // namespace isoline::media

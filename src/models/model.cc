@@ -5,12 +5,11 @@
 #include <map>
 
 #include "base/error.h"
-#include "base/json.h"
 
 namespace isoline::models {
 
-// Each is defined in the file of its name, or of its nearest kin.
-using Family = Model(const JsonFields& config, checkpoint::WeightStore& weights);
+// Each is defined under families/, in the file of its name or of its nearest kin.
+using Family = Model(const JsonFields& config, WeightStore& weights, const BuildOptions& options);
 Family llama, mistral, phi3, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, qwen3_5_moe, qwen3_vl,
     qwen3_vl_moe;
 
@@ -74,39 +73,21 @@ void Model::fit_to_length(size_t length) {
   }
 }
 
-void check_supported(const JsonFields& config, const checkpoint::QuantConfig& dialect) {
+void check_supported(const JsonFields& config, const checkpoint::QuantConfig& quant_config) {
   // Dummy weights cost nothing until they are read.
-  auto weights = checkpoint::WeightStore::dummy(DType::kBf16, dialect);
+  auto weights = WeightStore::dummy(DType::kBf16, quant_config);
   build(config, weights);
 }
 
-Model build(const JsonFields& config, checkpoint::WeightStore& weights) {
+Model build(const JsonFields& config, WeightStore& weights, const BuildOptions& options) {
   Family* family = family_of(config);
   check_task(config);
-  Model model = family(config, weights);
+  Model model = family(config, weights, options);
   model.family = config.require<std::string>("model_type");
   weights.finish();
-  return model;
-}
-
-Model build_with_mtp_head(const JsonFields& config, checkpoint::WeightStore& weights) {
-  Model model = build(config.with(kWantsMtpHead, true), weights);
-  if (!model.mtp_head) {
+  if (options.mtp_head && !model.mtp_head) {
     fail("speculation by mtp needs a model with such a head, and {} has none", model.family);
   }
-  return model;
-}
-
-Model build_headless(const JsonFields& config, checkpoint::WeightStore& weights) {
-  // A tied head needs no tensor of its own.
-  if (weights.has_matrix("model.embed_tokens") ||
-      weights.has_matrix("model.language_model.embed_tokens")) {
-    weights.set_aside("lm_head.weight", "embeddings need no head");
-  }
-  Model model = build(config.with("tie_word_embeddings", true), weights);
-  model.graph.logits = model.graph.nodes.back().inputs[0];
-  model.graph.nodes.pop_back();
-  model.graph.values.pop_back();
   return model;
 }
 

@@ -1,26 +1,32 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
-#include "base/json_fields.h"
 #include "checkpoint/weight_store.h"
-#include "graph/graph.h"
-#include "models/rotary.h"
-#include "models/tower.h"
+#include "models/blocks/rotary.h"
+#include "models/encoder.h"
 
 namespace isoline::models {
 
-// How build_with_mtp_head tells a family.
-inline constexpr const char* kWantsMtpHead = "isoline_predictor";
+using checkpoint::WeightStore;
+
+struct BuildOptions {
+  bool head = true;  // Without it, as for embeddings, the graph gives what the head would be given.
+  bool mtp_head = false;  // With it, the main graph also gives every token's hidden state.
+};
 
 struct Model {
   std::string family;  // config.json's model_type.
   graph::Graph graph;
   size_t max_positions = 0;
-  std::optional<Tower> tower;
+  std::shared_ptr<const Encoder> encoder;  // Null if only text is served.
+  // The part of a tensor's name that marks it as the encoder's, whether or not that is served.
+  std::optional<std::string> encoder_module;
   // Multi-token prediction. From a token, with the hidden state before it as features, it gives
   // logits for the next and a hidden state to go on from.
   std::optional<graph::Graph> mtp_head;
+
   std::optional<LongContext> long_context;
   bool uses_long_context = false;
 
@@ -32,16 +38,9 @@ struct Model {
 
 // Refuses a config that `build` would refuse whatever the weights, so it can run before they are
 // downloaded.
-void check_supported(const JsonFields& config, const checkpoint::QuantConfig& dialect);
+void check_supported(const JsonFields& config, const checkpoint::QuantConfig& quant_config);
 
 // Builds the model that `config` describes, and checks that it accounts for every stored tensor.
-Model build(const JsonFields& config, checkpoint::WeightStore& weights);
-
-// Builds the model with its MTP head. The graph then gives every token's hidden state too.
-Model build_with_mtp_head(const JsonFields& config, checkpoint::WeightStore& weights);
-
-// Builds the model for embeddings: in place of logits, the graph gives what the head would be
-// given.
-Model build_headless(const JsonFields& config, checkpoint::WeightStore& weights);
+Model build(const JsonFields& config, WeightStore& weights, const BuildOptions& options = {});
 
 }  // namespace isoline::models

@@ -22,22 +22,22 @@ Pooling::Over read_mode(const JsonFields& config) {
 
 }  // namespace
 
-std::optional<Pooling> read_pooling(const JsonFields& config, const std::filesystem::path& folder) {
-  const std::filesystem::path path = folder / "modules.json";
-  if (!std::filesystem::exists(path)) {
-    const auto is_headless = [](const std::string& name) { return name.ends_with("Model"); };
+std::optional<Pooling> read_pooling(const JsonFields& config, const Files& files) {
+  const std::string name = "modules.json";
+  if (!files.has(name)) {
+    const auto is_headless = [](const std::string& type) { return type.ends_with("Model"); };
     const bool headless =
         std::ranges::any_of(config.list<std::string>("architectures"), is_headless);
     return headless ? std::optional(Pooling{}) : std::nullopt;
   }
-  Json list = read_json_file(path);
-  const JsonFields file(Json{{"modules", std::move(list)}}, path.string());
+  Json list = parse_json(files.read_text(name), files.path_of(name));
+  const JsonFields file(Json{{"modules", std::move(list)}}, files.path_of(name));
   Pooling pooling{.normalize = false};
   for (const JsonFields& module : file.list<JsonFields>("modules")) {
     const auto type = module.require<std::string>("type");
     if (type.ends_with(".Pooling")) {
-      pooling.over =
-          read_mode(JsonFields::read(folder / module.require<std::string>("path") / "config.json"));
+      const std::filesystem::path folder = module.require<std::string>("path");
+      pooling.over = read_mode(files.read_json(folder / "config.json"));
     } else if (type.ends_with(".Normalize")) {
       pooling.normalize = true;
     } else if (!type.ends_with(".Transformer")) {

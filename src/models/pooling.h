@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <optional>
 
-#include "base/json_fields.h"
+#include "base/files.h"
 
 namespace isoline::models {
 
@@ -17,6 +17,6 @@ struct Pooling {
 
 // What a sentence-transformers folder declares, or a config that names a model without a head.
 // None for a model that generates.
-std::optional<Pooling> read_pooling(const JsonFields& config, const std::filesystem::path& folder);
+std::optional<Pooling> read_pooling(const JsonFields& config, const Files& files);
 
 }  // namespace isoline::models

@@ -2,12 +2,13 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS module.cc)
-target_link_libraries(_native PRIVATE isoline_library)
+target_link_libraries(_native PRIVATE isoline_library isoline_cli)  # For the `isoline` command.
 # Our warnings are for our own code.
 set_target_properties(nanobind-static PROPERTIES COMPILE_WARNING_AS_ERROR OFF)
 target_compile_options(nanobind-static PRIVATE -w)
 
 if(SKBUILD)
+  set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN)
   install(TARGETS _native LIBRARY DESTINATION isoline)
   return()
 endif()

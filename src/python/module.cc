@@ -11,7 +11,8 @@
 #include "base/json.h"
 #include "base/version.h"
 #include "cli/command.h"
-#include "cli/flags/parser.h"
+#include "config/engine_flags.h"
+#include "config/parser.h"
 #include "library/session.h"
 #include "text/detokenizer.h"
 
@@ -37,7 +38,7 @@ void translate(const std::exception_ptr& exception, void* /*payload*/) {
     std::rethrow_exception(exception);
   } catch (const InputError& error) {
     raise(PyExc_ValueError, error);
-  } catch (const cli::UsageError& error) {
+  } catch (const config::UsageError& error) {
     raise(PyExc_ValueError, error);
   } catch (const Error& error) {
     raise(PyExc_RuntimeError, error);
@@ -85,7 +86,7 @@ nb::list take_letters(Inbox& inbox) {
 }
 
 std::string default_params(const Session& session) {
-  const engine::SamplingParams& params = session.runtime().input_processor().default_params();
+  const loading::SamplingParams& params = session.executor().input_processor().default_params();
   Json json = {{"temperature", params.temperature},
                {"top_k", params.top_k},
                {"top_p", params.top_p},
@@ -98,7 +99,7 @@ std::string default_params(const Session& session) {
 }
 
 const text::Tokenizer& tokenizer_of(const Session& session) {
-  return session.runtime().input_processor().tokenizer();
+  return session.executor().input_processor().tokenizer();
 }
 
 void bind_tokenizer(nb::class_<Session>& session) {
@@ -109,8 +110,8 @@ void bind_tokenizer(nb::class_<Session>& session) {
       },
       WithoutGil());
   session.def("decode", [](const Session& self, const std::vector<TokenId>& tokens, bool skip) {
-    const size_t size = std::max(tokenizer_of(self).size(), self.runtime().vocabulary_size());
-    engine::check_token_ids(tokens, size, "token_ids");
+    const size_t size = std::max(tokenizer_of(self).size(), self.executor().vocabulary_size());
+    loading::check_token_ids(tokens, size, "token_ids");
     return text_of(text::decode(tokenizer_of(self), tokens, skip));
   });
   session.def("render", [](const Session& self, const std::string& body) {
@@ -125,8 +126,9 @@ void bind_tokenizer(nb::class_<Session>& session) {
   session.def("named_tokens",
               [](const Session& self) { return to_text(tokenizer_of(self).named_tokens()); });
   session.def("tokenizer_size", [](const Session& self) { return tokenizer_of(self).size(); });
-  session.def("has_tokenizer",
-              [](const Session& self) { return self.runtime().input_processor().has_tokenizer(); });
+  session.def("has_tokenizer", [](const Session& self) {
+    return self.executor().input_processor().has_tokenizer();
+  });
 }
 
 void bind_session(nb::module_& module) {
@@ -134,9 +136,9 @@ void bind_session(nb::module_& module) {
   module.def(
       "load",
       [](const std::string& keywords) {
-        cli::read_log_level();
-        cli::ServeOptions options;
-        cli::parse_keywords(options.flags(), parse_json(keywords, "the keywords"));
+        config::read_log_level();
+        config::ServeOptions options;
+        config::parse_keywords(options.flags(), parse_json(keywords, "the keywords"));
         return std::make_unique<Session>(std::move(options));
       },
       WithoutGil());
@@ -148,10 +150,10 @@ void bind_session(nb::module_& module) {
       WithoutGil());
   session.def("provide_adapter", &Session::provide_adapter, WithoutGil());
   session.def("reset_prefix_cache", [](Session& self) { self.engine().reset_prefix_cache(); });
-  session.def("metrics", [](Session& self) { return self.metrics().text(); });
+  session.def("metrics", [](Session& self) { return self.service().metrics.text(); });
   session.def("default_params", default_params);
   session.def("normalizes", [](const Session& self) {
-    const auto& pooling = self.runtime().source().pooling;
+    const auto& pooling = self.executor().source().pooling;
     return pooling && pooling->normalize;
   });
   bind_tokenizer(session);

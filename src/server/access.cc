@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "api/errors.h"
 #include "base/strings.h"
-#include "server/http/errors.h"
 
 namespace isoline::server {
 namespace {
@@ -47,7 +47,7 @@ bool is_from_browser(const HttpRequest& request) {
 
 }  // namespace
 
-ApiKeys::ApiKeys(const Settings& settings) : share_(settings.share_between_keys) {
+ApiKeys::ApiKeys(const api::Settings& settings) : share_(settings.share_between_keys) {
   for (const std::string& key : settings.api_keys) digests_.push_back(Hasher().add(key).finish());
 }
 
@@ -67,7 +67,7 @@ std::optional<size_t> ApiKeys::admit(const HttpRequest& request) const {
   return tenant;
 }
 
-void check_host(const Settings& settings, const HttpRequest& request) {
+void check_host(const api::Settings& settings, const HttpRequest& request) {
   if (!settings.local_name || !is_from_browser(request)) return;
   const std::string name = host_name_in(request.header("host"));
   const auto is_named = [&](const std::string& origin) { return host_name_in(origin) == name; };
@@ -76,12 +76,13 @@ void check_host(const Settings& settings, const HttpRequest& request) {
       lists(settings.cors.origins, request.header("origin"))) {
     return;
   }
-  throw StatusError(403, fmt::format("a browser may not call this server '{:.255}'; list that "
-                                     "site in --allowed-origins, or set --api-key",
-                                     name));
+  throw api::StatusError(403, fmt::format("a browser may not call this server '{:.255}'; list that "
+                                          "site in --allowed-origins, or set --api-key",
+                                          name));
 }
 
-bool apply_cors(const CorsSettings& cors, const HttpRequest& request, Responder& responder) {
+bool apply_cors(const api::CorsSettings& cors, const HttpRequest& request,
+                api::Responder& responder) {
   const std::string origin = request.header("origin");
   if (origin.empty()) return false;
   const bool welcome = lists(cors.origins, origin);
@@ -97,7 +98,8 @@ bool apply_cors(const CorsSettings& cors, const HttpRequest& request, Responder&
   const std::string headers = request.header("access-control-request-headers");
   if (request.method != "OPTIONS" || method.empty()) return false;
   if (!welcome || !lists(cors.methods, method) || !lists_headers(cors.headers, headers)) {
-    responder.send(400, error_body(400,
+    responder.send(400,
+                   api::error_body(400,
                                    "this origin, method or header is not allowed; see "
                                    "--allowed-origins, --allowed-methods and --allowed-headers"));
     return true;

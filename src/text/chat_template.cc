@@ -1,14 +1,11 @@
 #include "text/chat_template.h"
 
 #include "base/error.h"
-#include "base/file.h"
 #include "base/json.h"
 #include "text/jinja/python_strings.h"
 
 namespace isoline::text {
 namespace {
-
-namespace fs = std::filesystem;
 
 // Appended to the last message to find where it ends. The space tells if the template trims it.
 constexpr std::string_view kEndMark = "ISOLINE_END_OF_FINAL_MESSAGE ";
@@ -56,15 +53,15 @@ ChatTemplate::ChatTemplate(const Strings& sources, Strings named_tokens)
   if (!templates_.contains("default")) fail("none of the chat templates is called 'default'");
 }
 
-ChatTemplate::Strings ChatTemplate::find_sources(const fs::path& folder) {
+ChatTemplate::Strings ChatTemplate::find_sources(const Files& files) {
   Strings sources;
   for (const auto& [name, file] : {std::pair("default", "chat_template.jinja"),
                                    {"tool_use", "additional_chat_templates/tool_use.jinja"}}) {
-    if (fs::exists(folder / file)) sources[name] = read_text_file(folder / file);
+    if (files.has(file)) sources[name] = files.read_text(file);
   }
   for (const char* file : {"tokenizer_config.json", "chat_template.json"}) {
     if (!sources.empty()) break;
-    const JsonFields config = JsonFields::read_if_present(folder / file);
+    const JsonFields config = files.read_json_if_present(file);
     const Json* entry = config.find("chat_template");
     if (entry != nullptr && entry->is_string()) return {{"default", entry->get<std::string>()}};
     for (const JsonFields& named : config.list<JsonFields>("chat_template")) {

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
 
+#include "base/files.h"
 #include "base/json_fields.h"
 #include "text/jinja/template.h"
 
@@ -27,8 +27,8 @@ class ChatTemplate {
   // `sources` holds a template called "default", and perhaps one called "tool_use".
   ChatTemplate(const Strings& sources, Strings named_tokens);
 
-  // The templates that a checkpoint folder holds; none for a base model.
-  static Strings find_sources(const std::filesystem::path& folder);
+  // The templates that a checkpoint holds; none for a base model.
+  static Strings find_sources(const Files& files);
 
   // Throws an InputError if the template refuses the conversation or fails on it.
   std::string render(const ChatInput& input) const;

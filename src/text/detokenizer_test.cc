@@ -37,7 +37,7 @@ std::unique_ptr<Tokenizer> load_tokenizer() {
       fmt::format("{}detokenizer-{}", testing::TempDir(), getpid());
   std::filesystem::create_directory(folder);
   write_file_atomically(folder / "tokenizer.json", to_text(file));
-  auto tokenizer = std::make_unique<Tokenizer>(folder);
+  auto tokenizer = std::make_unique<Tokenizer>(FolderFiles(folder));
   std::filesystem::remove_all(folder);
   return tokenizer;
 }

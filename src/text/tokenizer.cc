@@ -7,10 +7,9 @@
 
 namespace isoline::text {
 
-Tokenizer::Tokenizer(const std::filesystem::path& folder)
-    : Tokenizer(folder, JsonFields::read(folder / "tokenizer.json")) {}
+Tokenizer::Tokenizer(const Files& files) : Tokenizer(files, files.read_json("tokenizer.json")) {}
 
-Tokenizer::Tokenizer(const std::filesystem::path& folder, const JsonFields& file)
+Tokenizer::Tokenizer(const Files& files, const JsonFields& file)
     : normalizer_(file),
       pre_tokenizer_(file),
       model_(file.require<JsonFields>("model")),
@@ -23,7 +22,7 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder, const JsonFields& file
   for (const JsonFields& token : file.list<JsonFields>("added_tokens")) {
     add_token(token, token.require<size_t>("id"));
   }
-  read_config(folder);
+  read_config(files);
 }
 
 void Tokenizer::add_token(const JsonFields& fields, size_t id) {
@@ -46,8 +45,8 @@ void Tokenizer::add_token(const JsonFields& fields, size_t id) {
   entries_[id] = {spelling, decoder_(spelling, false), special};
 }
 
-void Tokenizer::read_config(const std::filesystem::path& folder) {
-  const JsonFields config = JsonFields::read_if_present(folder / "tokenizer_config.json");
+void Tokenizer::read_config(const Files& files) {
+  const JsonFields config = files.read_json_if_present("tokenizer_config.json");
   // Some checkpoints list tokens here that their tokenizer.json lacks.
   if (const auto added = config.get<JsonFields>("added_tokens_decoder")) {
     for (const auto& [key, value] : added->json().items()) {
@@ -61,7 +60,7 @@ void Tokenizer::read_config(const std::filesystem::path& folder) {
   // The separate map is the older place, and counts only in checkpoints of that age.
   std::vector<JsonFields> sources{config};
   if (!config.has("added_tokens_decoder")) {
-    sources.push_back(JsonFields::read_if_present(folder / "special_tokens_map.json"));
+    sources.push_back(files.read_json_if_present("special_tokens_map.json"));
   }
   for (const JsonFields& source : sources) {
     for (const auto& [key, value] : source.json().items()) {

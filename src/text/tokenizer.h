@@ -1,11 +1,11 @@
 #pragma once
 
-#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/files.h"
 #include "text/tokenizer/added_tokens.h"
 #include "text/tokenizer/bpe.h"
 #include "text/tokenizer/escaper.h"
@@ -17,7 +17,7 @@ namespace isoline::text {
 class Tokenizer {
  public:
   // Reads tokenizer.json, and the tokens that tokenizer_config.json adds or names.
-  explicit Tokenizer(const std::filesystem::path& folder);
+  explicit Tokenizer(const Files& files);
 
   // `add_special` adds what the post-processor puts around a sequence, such as BOS.
   std::vector<TokenId> encode(std::string_view text, bool add_special) const;
@@ -52,9 +52,9 @@ class Tokenizer {
     bool special = false;
   };
 
-  Tokenizer(const std::filesystem::path& folder, const JsonFields& file);
+  Tokenizer(const Files& files, const JsonFields& file);
   void add_token(const JsonFields& fields, size_t id);
-  void read_config(const std::filesystem::path& folder);
+  void read_config(const Files& files);
   void encode_as_text(std::string_view word, std::vector<TokenId>& tokens) const;
   const Entry& entry(TokenId id) const;
 

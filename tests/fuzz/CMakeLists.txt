@@ -19,7 +19,7 @@ function(isoline_fuzz name)
   endif()
 endfunction()
 
-isoline_fuzz(config isoline_engine)
+isoline_fuzz(config isoline_loading)
 isoline_fuzz(grammar isoline_text)
 isoline_fuzz(jinja isoline_text)
 isoline_fuzz(manifest isoline_artifact)

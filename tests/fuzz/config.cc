@@ -1,10 +1,12 @@
 // A model's settings, as far as a graph of dummy weights; and an adapter's, as far as binding it.
 
+#include "base/cancellation.h"
 #include "base/json.h"
 #include "checkpoint/adapter/adapter_files.h"
-#include "engine/loading/input_processor.h"
 #include "fuzz/driver/input.h"
 #include "graph/bind_adapter.h"
+#include "loading/input/input_processor.h"
+#include "models/qwen_vision/processor.h"
 
 namespace isoline::fuzz {
 namespace {
@@ -24,8 +26,14 @@ void keep_small(const Json& value) {
   }
 }
 
-void try_sizes(const media::Processor& processor) {
-  processor.image_size({640, 480});
+void try_sizes(const models::qwen_vision::Processor& processor) {
+  // A GIF of one pixel. Its size is worked out, and then refused before it takes any memory.
+  constexpr char kImage[] = "GIF89a\1\0\1\0\x80\0\0\0\0\0\xff\xff\xff,\0\0\0\0\1\0\1\0\0\2\2D\1\0;";
+  try {
+    processor.read(media::MultiModalItem::Kind::kImage, {kImage, sizeof kImage - 1}, SIZE_MAX,
+                   [](size_t, media::Size, size_t) { throw Cancelled(); });
+  } catch (const Cancelled&) {  // NOLINT(bugprone-empty-catch)
+  }
   processor.frame_size({7, 900},
                        processor.sample_frames({.frames = 50, .frames_per_second = 25}).size());
 }
@@ -42,13 +50,14 @@ void run(const Input& input) {
                        "preprocessor_config.json", "video_preprocessor_config.json", "modules.json",
                        "1_Pooling/config.json", checkpoint::kAdapterConfigFile});
 
-  engine::Options options{.model = folder.path(), .dummy_weights = true};
+  loading::Options options{.model = folder.path(), .dummy_weights = true};
   if (input.has("--hf-overrides")) options.hf_overrides = input["--hf-overrides"];
   if (input.has("--quantization")) options.quantization = input["--quantization"];
-  if (input.has("mtp")) options.speculation.method = engine::SpeculationOptions::Method::kMtp;
-  const engine::ModelSource source(options);
-  const engine::InputProcessor language(source, options);
-  if (source.processor) try_sizes(*source.processor);
+  if (input.has("mtp")) options.speculation.method = loading::SpeculationOptions::Method::kMtp;
+  const loading::ModelSource source(options);
+  const loading::InputProcessor language(source, options);
+  if (source.processor)
+    try_sizes(dynamic_cast<const models::qwen_vision::Processor&>(*source.processor));
 
   if (!input.has(checkpoint::kAdapterConfigFile)) return;
   folder.write(checkpoint::kAdapterWeightFile, safetensors_of(input.fields("adapter")));

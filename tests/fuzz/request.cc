@@ -5,7 +5,7 @@
 
 #include "base/json.h"
 #include "fuzz/driver/input.h"
-#include "server/api.h"
+#include "server/dispatcher.h"
 #include "text/tokenizer/byte_level.h"
 
 // Takes the place of the real one at link time, so that no body can reach a host or a file. Every
@@ -46,26 +46,26 @@ std::string tokenizer_of_bytes() {
 class Model {
  public:
   explicit Model(bool pooling)
-      : runtime_(options(test::TemporaryFolder(), pooling)), engine_(runtime_) {
+      : executor_(options(test::TemporaryFolder(), pooling)), engine_(executor_) {
     for (const auto syntax :
          {text::CallSyntax::kHermes, text::CallSyntax::kQwenXml, text::CallSyntax::kLlama}) {
       const bool is_first = apis_.empty();
-      apis_.push_back(server::make_api(engine_, {.model_names = {"m"},
-                                                 .merge_system_messages = !is_first,
-                                                 .parse_reasoning = is_first,
-                                                 .call_syntax = syntax,
-                                                 .enable_auto_tool_choice = true}));
+      apis_.push_back(server::make_dispatcher(engine_, {.model_names = {"m"},
+                                                        .merge_system_messages = !is_first,
+                                                        .parse_reasoning = is_first,
+                                                        .call_syntax = syntax,
+                                                        .enable_auto_tool_choice = true}));
     }
   }
 
   const server::HttpService& api(size_t index) const { return apis_[index % apis_.size()]; }
 
  private:
-  static engine::Options options(const test::TemporaryFolder& folder, bool pooling) {
+  static loading::Options options(const test::TemporaryFolder& folder, bool pooling) {
     folder.write("config.json", kConfig);
     folder.write("preprocessor_config.json", R"({"min_pixels": 16})");
     folder.write("tokenizer.json", tokenizer_of_bytes());
-    engine::Options options{.model = folder.path(), .chat_template = kTemplate};
+    loading::Options options{.model = folder.path(), .chat_template = kTemplate};
     options.dummy_weights = true;
     options.threads = 1;
     options.self_check = verify::Depth::kOff;
@@ -75,7 +75,7 @@ class Model {
     return options;
   }
 
-  engine::Runtime runtime_;
+  loading::Executor executor_;
   engine::Engine engine_;
   std::vector<server::HttpService> apis_;
 };
@@ -83,7 +83,7 @@ class Model {
 using Answer = std::pair<int, std::string>;
 
 // Gives its answer once the server has let go of it.
-class GoneClient final : public server::Responder {
+class GoneClient final : public api::Responder {
  public:
   ~GoneClient() override { promise_.set_value(std::move(answer_)); }
   std::future<Answer> answer() { return promise_.get_future(); }

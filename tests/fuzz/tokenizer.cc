@@ -10,8 +10,9 @@ namespace isoline::fuzz {
 void run(const Input& input) {
   const test::TemporaryFolder folder;
   input.write(folder, {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"});
-  const text::Tokenizer tokenizer(folder.path());
-  text::ChatTemplate::find_sources(folder.path());
+  const FolderFiles files(folder.path());
+  const text::Tokenizer tokenizer(files);
+  text::ChatTemplate::find_sources(files);
 
   as_a_request([&] {
     const std::string text = text::repair_utf8(input["text"]);

@@ -41,7 +41,7 @@ QuantConfig quant_config_of(const JsonFields& settings) {
 
 }  // namespace
 
-QuantConfig read_quant_config(const JsonFields& config, const std::filesystem::path& folder) {
+QuantConfig read_quant_config(const JsonFields& config, const Files& files) {
   if (config.has("quantization")) {
     config.reject("quantization", "is set, as MLX does; its checkpoints are not supported");
   }
@@ -50,10 +50,9 @@ QuantConfig read_quant_config(const JsonFields& config, const std::filesystem::p
       if (section.has(key)) return quant_config_of(section.require<JsonFields>(key));
     }
   }
-  if (exists(folder / kModelOptFile))
-    return modelopt_config(JsonFields::read(folder / kModelOptFile));
-  if (exists(folder / kGptqFile)) {
-    const JsonFields settings = JsonFields::read(folder / kGptqFile);
+  if (files.has(kModelOptFile)) return modelopt_config(files.read_json(kModelOptFile));
+  if (files.has(kGptqFile)) {
+    const JsonFields settings = files.read_json(kGptqFile);
     return settings.has("quant_method") ? quant_config_of(settings) : gptq_config(settings);
   }
   return {};

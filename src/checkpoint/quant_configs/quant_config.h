@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "base/json_fields.h"
+#include "base/files.h"
 #include "checkpoint/quantization.h"
 
 // What a config says of how each matrix is stored. The tensors are then held to that.
@@ -71,7 +71,7 @@ inline constexpr const char* kModelOptFile = "hf_quant_config.json";
 inline constexpr const char* kGptqFile = "quantize_config.json";
 
 // Reads config.json's quantization, or else a side file's. Refuses what it does not know.
-QuantConfig read_quant_config(const JsonFields& config, const std::filesystem::path& folder);
+QuantConfig read_quant_config(const JsonFields& config, const Files& files);
 
 // Each takes its own part of a config.
 QuantConfig compressed_tensors_config(const JsonFields& settings);

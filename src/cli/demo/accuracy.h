@@ -12,11 +12,11 @@ namespace isoline::cli::demo {
 // only the first prompt, they use only the first adapter.
 
 // Throws an Error if the tokens differ.
-void check_tokens(engine::Runtime& runtime, const Options& options, const verify::Tokens& prompt,
+void check_tokens(loading::Executor& executor, const Options& options, const verify::Tokens& prompt,
                   const LoadedAdapters& adapters);
 
 // Returns whether the logits agree.
-bool check_logits(engine::Runtime& runtime, const Options& options, const verify::Tokens& prompt,
+bool check_logits(loading::Executor& executor, const Options& options, const verify::Tokens& prompt,
                   const LoadedAdapters& adapters);
 
 // Such as ['To be', "it's"].

@@ -24,22 +24,22 @@ struct Timings {
 };
 
 // Always to the full length, so that the end of a sequence cannot flatter the figures.
-void generate(engine::Runtime& runtime, const Options& options,
-              const engine::SamplingParams& params, const LoadedAdapters& adapters,
+void generate(loading::Executor& executor, const Options& options,
+              const loading::SamplingParams& params, const LoadedAdapters& adapters,
               Timings& timings) {
   const BenchmarkShape shape(options);
   std::vector<std::vector<TokenId>> inputs(options.batch_size);
   for (size_t row = 0; row < inputs.size(); ++row) {
     for (size_t i = 0; i < shape.prompt; ++i) {
       inputs[row].push_back(static_cast<TokenId>(RandomStream(row).bits(i) %
-                                                 std::min(kPromptIds, runtime.vocabulary_size())));
+                                                 std::min(kPromptIds, executor.vocabulary_size())));
     }
   }
   std::vector<std::vector<TokenId>> sequences = inputs;
   std::vector<engine::SamplingRules> rules;
-  for (engine::SamplingParams seeded = params; const std::vector<TokenId>& prompt : inputs) {
+  for (loading::SamplingParams seeded = params; const std::vector<TokenId>& prompt : inputs) {
     seeded.seed = std::ssize(rules);
-    rules.emplace_back(seeded, prompt, runtime.vocabulary_size());
+    rules.emplace_back(seeded, prompt, executor.vocabulary_size());
   }
   backends::Sampler sampler;
   const auto choose = [&](size_t row, size_t position, std::span<const float> logits) {
@@ -49,7 +49,7 @@ void generate(engine::Runtime& runtime, const Options& options,
     rules[row].push(sample.token);
   };
 
-  backends::FixedBatch batch(runtime.backend(), runtime.plan().capacity, inputs.size(),
+  backends::FixedBatch batch(executor.backend(), executor.plan().capacity, inputs.size(),
                              shape.prompt + shape.output);
   batch.use_adapters(adapters.all());
   const Stopwatch whole;
@@ -81,13 +81,13 @@ BenchmarkShape::BenchmarkShape(const Options& options)
       output(options.max_new_tokens() != 0 ? options.max_new_tokens()
                                            : options.max_length() - prompt) {}
 
-void run_benchmark(engine::Runtime& runtime, const Options& options,
-                   const engine::SamplingParams& params, const LoadedAdapters& adapters) {
+void run_benchmark(loading::Executor& executor, const Options& options,
+                   const loading::SamplingParams& params, const LoadedAdapters& adapters) {
   Timings warm_up;
   Timings timings;
   std::cout << fmt::format("Starting end-to-end benchmark with {}\n", kRuns) << std::flush;
   for (size_t run = 0; run <= kRuns; ++run) {
-    generate(runtime, options, params, adapters, run == 0 ? warm_up : timings);
+    generate(executor, options, params, adapters, run == 0 ? warm_up : timings);
   }
 
   const size_t batch = options.max_batch_size.value_or(options.batch_size);

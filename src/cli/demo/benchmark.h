@@ -14,7 +14,7 @@ struct BenchmarkShape {
 };
 
 // Prints and saves inference_demo's report, with its keys and formulas.
-void run_benchmark(engine::Runtime& runtime, const Options& options,
-                   const engine::SamplingParams& params, const LoadedAdapters& adapters);
+void run_benchmark(loading::Executor& executor, const Options& options,
+                   const loading::SamplingParams& params, const LoadedAdapters& adapters);
 
 }  // namespace isoline::cli::demo

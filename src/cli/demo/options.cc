@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "cli/flags/device_flags.h"
-#include "cli/flags/engine_flags.h"
-#include "cli/flags/lora_flags.h"
-#include "cli/flags/neuron_flags.h"
-#include "cli/flags/parallel_flags.h"
-#include "cli/flags/speculation_flags.h"
-#include "cli/flags/values.h"
+#include "config/device_flags.h"
+#include "config/engine_flags.h"
+#include "config/lora_flags.h"
+#include "config/neuron_flags.h"
+#include "config/parallel_flags.h"
+#include "config/speculation_flags.h"
+#include "config/values.h"
 
 namespace isoline::cli::demo {
 namespace {
@@ -18,11 +18,11 @@ Flags model_flags(Options& options) {
       {"--model-type", "FAMILY", "Must be the checkpoint's",
        [&](Text text) { options.model_type = text; }},
       {"--task-type", "TASK", "causal-lm",
-       [](Text text) { parse_choice<bool>(text, {{"causal-lm", true}}); }},
+       [](Text text) { config::parse_choice<bool>(text, {{"causal-lm", true}}); }},
       {"--torch-dtype", "TYPE", "bfloat16, float16 or float32 (default: that of the weights)",
-       [&](Text text) { options.engine.dtype = parse_dtype(text); }},
+       [&](Text text) { options.engine.dtype = config::parse_dtype(text); }},
       {"--attention-dtype", "TYPE", "Must be the same",
-       [&](Text text) { options.attention_dtype = parse_dtype(text); }},
+       [&](Text text) { options.attention_dtype = config::parse_dtype(text); }},
       {"--on-cpu", "", "The same as --device cpu",
        [&](Text) {
          options.engine.device.vendor = "cpu";
@@ -48,21 +48,27 @@ Flags generation_flags(Options& options) {
        .set = [&](Text text) { options.adapter_ids.push_back(text); },
        .repeats = true},
       {"--batch-size", "N", "Rows in the batch (default: 1)",
-       [&](Text text) { options.batch_size = parse_size(text, 1, kMaxSequences); }},
+       [&](Text text) { options.batch_size = config::parse_size(text, 1, config::kMaxSequences); }},
       {"--seq-len", "N", "Longest prompt plus output (default: 128)",
-       [&](Text text) { options.seq_len = parse_size(text, 2, kMaxLength); }},
+       [&](Text text) { options.seq_len = config::parse_size(text, 2, config::kMaxLength); }},
       {"--max-context-length", "N", "Longest prompt (default: --seq-len)",
-       [&](Text text) { options.given_max_context_length = parse_size(text, 1, kMaxLength); }},
+       [&](Text text) {
+         options.given_max_context_length = config::parse_size(text, 1, config::kMaxLength);
+       }},
       {"--max-length", "N", "Where generation stops (default: --seq-len)",
-       [&](Text text) { options.given_max_length = parse_size(text, 2, kMaxLength); }},
+       [&](Text text) {
+         options.given_max_length = config::parse_size(text, 2, config::kMaxLength);
+       }},
       {"--allow-input-truncation", "", "Cut a prompt that is too long",
        [&](Text) { options.allow_input_truncation = true; }},
       {"--do-sample", "", "Sample, rather than take the likeliest token",
        [&](Text) { options.do_sample = true; }},
-      {"--top-k", "N", "(default: 1)", [&](Text text) { options.top_k = parse_integer(text, -1); }},
-      {"--top-p", "P", "(default: 1)", [&](Text text) { options.top_p = parse_real(text); }},
+      {"--top-k", "N", "(default: 1)",
+       [&](Text text) { options.top_k = config::parse_integer(text, -1); }},
+      {"--top-p", "P", "(default: 1)",
+       [&](Text text) { options.top_p = config::parse_real(text); }},
       {"--temperature", "T", "(default: 1)",
-       [&](Text text) { options.temperature = parse_real(text); }},
+       [&](Text text) { options.temperature = config::parse_real(text); }},
   };
 }
 
@@ -74,15 +80,17 @@ Flags evaluation_flags(Options& options) {
          if (text == "draft-logit-matching") {
            reject("{} is refused: drafts cannot change a result, so use logit-matching", text);
          }
-         options.check = parse_choice<Check>(text, {{"skip-accuracy-check", Check::kNone},
-                                                    {"token-matching", Check::kTokens},
-                                                    {"logit-matching", Check::kLogits}});
+         options.check = config::parse_choice<Check>(text, {{"skip-accuracy-check", Check::kNone},
+                                                            {"token-matching", Check::kTokens},
+                                                            {"logit-matching", Check::kLogits}});
        }},
       {"--num-tokens-to-check", "N", "(default: all)",
-       [&](Text text) { options.num_tokens_to_check = parse_size(text, 1, kMaxLength); }},
+       [&](Text text) {
+         options.num_tokens_to_check = config::parse_size(text, 1, config::kMaxLength);
+       }},
       {"--divergence-difference-tol", "X",
        "Largest gap between two tokens that differ (default: 0.001)",
-       [&](Text text) { options.tolerances.divergence_difference = parse_real(text); }},
+       [&](Text text) { options.tolerances.divergence_difference = config::parse_real(text); }},
       {"--tol-map", "MAP", "Tolerances by top k, such as '{5: (1e-5, 0.02)}'",
        [&](Text text) { options.tolerances.by_top_k = verify::parse_tolerance_map(text); }},
       {"--expected-outputs-path", "FILE",
@@ -94,10 +102,14 @@ Flags evaluation_flags(Options& options) {
       {"--benchmark-report-path", "FILE", "(default: ./benchmark_report.json)",
        [&](Text text) { options.benchmark_report_path = text; }},
       {"--max-new-tokens", "N", "Tokens that the benchmark generates (default: up to --seq-len)",
-       [&](Text text) { options.given_max_new_tokens = parse_size(text, 0, kMaxLength); }},
+       [&](Text text) {
+         options.given_max_new_tokens = config::parse_size(text, 0, config::kMaxLength);
+       }},
       {"--max-batch-size", "N",
        "The batch size in the benchmark's formulas (default: --batch-size)",
-       [&](Text text) { options.max_batch_size = parse_size(text, 1, kMaxSequences); }},
+       [&](Text text) {
+         options.max_batch_size = config::parse_size(text, 1, config::kMaxSequences);
+       }},
   };
 }
 
@@ -118,7 +130,7 @@ Flags own_flags(Options& options) {
                                "--seed",
                                "--activation-bits",
                                "--distributed-timeout-seconds"};
-  Flags flags = engine_flags(options.engine);
+  Flags flags = config::engine_flags(options.engine);
   std::erase_if(flags,
                 [&](const Flag& flag) { return std::ranges::count(kShared, flag.name()) == 0; });
   return flags;
@@ -131,17 +143,17 @@ Flags flags_of(Options& options) {
   const Flag model{"--model-path", "FOLDER|NAME",
                    "A checkpoint or a compiled model: a folder, or a name on the Hugging Face hub",
                    [&](Text text) { options.engine.model = text; }};
-  return join({{model},
-               own_flags(options),
-               model_flags(options),
-               generation_flags(options),
-               evaluation_flags(options),
-               options.quantization.flags(),
-               neuron_lora_flags(options.engine.lora),
-               neuron_parallel_flags(options.engine.parallel),
-               neuron_speculation_flags(options.engine.speculation),
-               bucket_flags(options.engine.device),
-               inert_neuron_flags()});
+  return config::join({{model},
+                       own_flags(options),
+                       model_flags(options),
+                       generation_flags(options),
+                       evaluation_flags(options),
+                       options.quantization.flags(),
+                       config::neuron_lora_flags(options.engine.lora),
+                       config::neuron_parallel_flags(options.engine.parallel),
+                       config::neuron_speculation_flags(options.engine.speculation),
+                       config::bucket_flags(options.engine.device),
+                       config::inert_neuron_flags()});
 }
 
 std::vector<std::string> Options::row_adapters() const {

@@ -4,9 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "cli/flags/flag.h"
-#include "cli/flags/neuron_quantization.h"
-#include "engine/options.h"
+#include "cli/command.h"
+#include "config/flag.h"
+#include "config/neuron_quantization.h"
+#include "loading/options.h"
 #include "verify/logit_comparison.h"
 
 // `isoline run`, which is NxD Inference's inference_demo.
@@ -16,8 +17,8 @@ enum class Check : uint8_t { kNone, kTokens, kLogits };
 
 // Named after the flags that set them.
 struct Options {
-  engine::Options engine;
-  QuantizationFlags quantization;
+  loading::Options engine;
+  config::QuantizationFlags quantization;
   std::optional<std::string> model_type;
   std::vector<std::string> prompts;
   std::vector<std::string> adapter_ids;  // One for each prompt, or one for all; or none.

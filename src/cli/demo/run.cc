@@ -4,11 +4,12 @@
 #include "cli/command.h"
 #include "cli/demo/accuracy.h"
 #include "cli/demo/benchmark.h"
-#include "cli/flags/compiled_flags.h"
+#include "cli/signals.h"
+#include "config/compiled_flags.h"
 #include "engine/engine.h"
-#include "engine/loading/device_choice.h"
-#include "engine/loading/follower.h"
 #include "engine/update_queue.h"
+#include "loading/executor/device_choice.h"
+#include "loading/executor/follower.h"
 #include "text/detokenizer.h"
 
 namespace isoline::cli {
@@ -42,30 +43,31 @@ class Run final : public Command {
         std::max(options_.seq_len, options_.benchmark ? shape.prompt + shape.output : 0);
     options_.engine.max_num_seqs = options_.batch_size;
     options_.quantization.apply(options_.engine);
-    options_.dry_run ? engine::choose_device(options_.engine) : prepare_model(options_.engine);
-    if (engine::is_follower()) return engine::follow(options_.engine);
-    engine::Runtime runtime(options_.engine);
-    check_model(runtime.source());
-    const LoadedAdapters adapters(runtime, options_.row_adapters());
+    options_.dry_run ? loading::choose_device(options_.engine)
+                     : config::prepare_model(options_.engine);
+    if (loading::is_follower()) return follow_leader(options_.engine);
+    loading::Executor executor(options_.engine);
+    check_model(executor.source());
+    const LoadedAdapters adapters(executor, options_.row_adapters());
     if (options_.dry_run || options_.engine.compile.only) return 0;
 
     const std::vector<Tokens> prompts =
-        encode_prompts(runtime.input_processor().tokenizer(), runtime.vocabulary_size());
-    const engine::SamplingParams params = sampling_params(runtime);
+        encode_prompts(executor.input_processor().tokenizer(), executor.vocabulary_size());
+    const loading::SamplingParams params = sampling_params(executor);
     bool accurate = true;
     switch (options_.check) {
       case Check::kNone: std::cout << "\nSkipping accuracy check\n"; break;
-      case Check::kTokens: check_tokens(runtime, options_, prompts[0], adapters); break;
-      case Check::kLogits: accurate = check_logits(runtime, options_, prompts[0], adapters); break;
+      case Check::kTokens: check_tokens(executor, options_, prompts[0], adapters); break;
+      case Check::kLogits: accurate = check_logits(executor, options_, prompts[0], adapters); break;
     }
-    generate(runtime, prompts, params);
+    generate(executor, prompts, params);
     if (!accurate) fail("logit matching failed");
-    if (options_.benchmark) run_benchmark(runtime, options_, params, adapters);
+    if (options_.benchmark) run_benchmark(executor, options_, params, adapters);
     return 0;
   }
 
  private:
-  void check_model(const engine::ModelSource& source) const {
+  void check_model(const loading::ModelSource& source) const {
     if (source.pooling)
       fail("{} makes embeddings, and does not generate text", options_.engine.model);
     if (options_.model_type && options_.model_type != source.model.family) {
@@ -85,7 +87,7 @@ class Run final : public Command {
     for (const std::string& text : options_.prompts) {
       Tokens& prompt = prompts.emplace_back(tokenizer.encode(text, true));
       if (prompt.empty()) fail("a prompt is empty");
-      engine::check_token_ids(prompt, vocabulary_size, "prompt");
+      loading::check_token_ids(prompt, vocabulary_size, "prompt");
       if (prompt.size() <= limit) continue;
       if (!options_.allow_input_truncation) {
         fail(
@@ -100,20 +102,20 @@ class Run final : public Command {
     return prompts;
   }
 
-  engine::SamplingParams sampling_params(const engine::Runtime& runtime) const {
-    engine::SamplingParams params = runtime.input_processor().default_params();
+  loading::SamplingParams sampling_params(const loading::Executor& executor) const {
+    loading::SamplingParams params = executor.input_processor().default_params();
     params.temperature = options_.do_sample ? options_.temperature : 0;
     params.top_k = options_.top_k;
     params.top_p = options_.top_p;
-    params.validate(runtime.vocabulary_size(), 0);
+    params.validate(executor.vocabulary_size(), 0);
     return params;
   }
 
-  void generate(engine::Runtime& runtime, const std::vector<Tokens>& prompts,
-                engine::SamplingParams params) const {
+  void generate(loading::Executor& executor, const std::vector<Tokens>& prompts,
+                loading::SamplingParams params) const {
     std::cout << "\nGenerating outputs...\nPrompts: " << python_list(options_.prompts) << '\n'
               << std::flush;
-    engine::Engine engine(runtime);
+    engine::Engine engine(executor);
     const std::vector<std::string> adapters = options_.row_adapters();
     std::vector<engine::UpdateQueue> queues(prompts.size());
     for (size_t row = 0; row < prompts.size(); ++row) {
@@ -132,7 +134,7 @@ class Run final : public Command {
         tokens.push_back(*update.token);
       }
       std::cout << fmt::format("Output {}: {}\n", row,
-                               text::decode(runtime.input_processor().tokenizer(), tokens, true))
+                               text::decode(executor.input_processor().tokenizer(), tokens, true))
                 << std::flush;
     }
   }

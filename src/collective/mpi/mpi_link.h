@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "collective/group.h"
-#include "collective/mpi/library.h"
+#include "collective/mpi/mpi.h"
 
 namespace isoline::collective {
 
@@ -42,9 +42,7 @@ class MpiLink final : public Link {
     }
     for (size_t peer = to.first; peer < to.end() && from.contains(rank()); ++peer) {
       if (peer == rank()) continue;
-      check(peer, mpi_.Isend(outgoing_.data(), static_cast<int>(outgoing_.size()), mpi_.byte,
-                             static_cast<int>(peer), tag_, mpi_.world,
-                             &pending_.emplace_back(Transfer{peer}).request));
+      check(peer, mpi_.send(outgoing_, peer, tag_, &pending_.emplace_back(Transfer{peer}).request));
     }
     await_transfers(wait);
     return inbox_;
@@ -59,7 +57,7 @@ class MpiLink final : public Link {
   struct Transfer {
     size_t peer;
     Bytes* awaited = nullptr;  // Until the message has announced itself.
-    MPI_Request request = nullptr;
+    Mpi::Request request = nullptr;
   };
 
   static std::span<std::byte> room_in(std::vector<std::byte>& buffer, size_t bytes) {
@@ -91,26 +89,22 @@ class MpiLink final : public Link {
   // Returns whether it is complete.
   bool advance(Transfer& transfer) {
     const size_t peer = transfer.peer;
-    int ready = 0;
-    MPI_Status status{};
     if (transfer.awaited != nullptr) {
-      MPI_Message message = nullptr;
-      check(peer,
-            mpi_.Improbe(static_cast<int>(peer), tag_, mpi_.world, &ready, &message, &status));
-      if (ready == 0) return false;
-      int size = 0;
-      mpi_.Get_count(&status, mpi_.byte, &size);
-      const std::span<std::byte> room = room_in(buffers_.incoming[peer], size);
-      check(peer, mpi_.Imrecv(room.data(), size, mpi_.byte, &message, &transfer.request));
+      std::optional<Mpi::Message> message;
+      check(peer, mpi_.probe(static_cast<int>(peer), tag_, message));
+      if (!message) return false;
+      const std::span<std::byte> room = room_in(buffers_.incoming[peer], message->bytes);
+      check(peer, mpi_.receive(*message, room.data(), &transfer.request));
       *std::exchange(transfer.awaited, nullptr) = room;
       since_ = Clock::now();
     }
-    check(peer, mpi_.Test(&transfer.request, &ready, &status));
-    return ready != 0;
+    bool is_complete = false;
+    check(peer, mpi_.test(transfer.request, is_complete));
+    return is_complete;
   }
 
   void check(size_t peer, int code) {
-    if (code == MPI_SUCCESS) return;
+    if (code == 0) return;
     give_up(
         fmt::format("rank {} cannot be reached from rank {}: MPI error {}", peer, rank(), code));
   }

@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <chrono>
-#include <csignal>
 #include <cstdlib>
 #include <functional>
 #include <thread>
 
 #include "base/log.h"
 #include "collective/group.h"
-#include "collective/mpi/library.h"
+#include "collective/mpi/mpi.h"
 
 namespace isoline::collective {
 
@@ -27,6 +26,8 @@ class Watchdog {
         backstop_(std::bind_front(&Watchdog::see_to_the_end, this)),
         messenger_(std::bind_front(&Watchdog::keep_in_touch, this)) {}
 
+  static void hurry() { hurried_ticks_left = kHurriedTicks; }  // Safe in a signal handler.
+
  private:
   using Duration = std::chrono::milliseconds;
 
@@ -34,15 +35,13 @@ class Watchdog {
   static constexpr std::chrono::seconds kTimeToExit{10};
   static constexpr size_t kMaxNoticeBytes = 2000;  // Every transport sends that much at once.
 
-  // When a rank dies, the launcher sends the others SIGCONT and kills them two seconds later. To
-  // name the dead one and tell the clients before that, they look for it in a hurry.
   static constexpr Duration kHurriedTimeout{600};
   static constexpr int kHurriedTicks = 20;
   static inline std::atomic<int> hurried_ticks_left = 0;
 
   // A beat is an empty message.
   void keep_in_touch(const std::stop_token& stop) {
-    std::signal(SIGCONT, [](int /*signal*/) { hurried_ticks_left = kHurriedTicks; });
+    hurried_ticks_left = 0;  // The others may still be starting.
     while (!group_.failure()) {
       if (stop.stop_requested()) return;
       tell_all({});
@@ -87,29 +86,21 @@ class Watchdog {
 
   void tell_all(std::string_view text) const {
     for (size_t rank = 0; rank < silences_.size(); ++rank) {
-      MPI_Request request = nullptr;
-      if (!group_.own().contains(rank) &&
-          mpi_.Isend(text.data(), static_cast<int>(text.size()), mpi_.byte, static_cast<int>(rank),
-                     kTag, mpi_.world, &request) == MPI_SUCCESS) {
-        mpi_.Request_free(&request);
-      }
+      if (group_.own().contains(rank)) continue;
+      mpi_.send(std::as_bytes(std::span(text)), rank, kTag, nullptr);
     }
   }
 
   // A probe looks before it lets messages in, so it takes two in vain to know that none is there.
   void listen() {
     for (int misses = 0; misses < 2;) {
-      int found = 0;
-      MPI_Message message = nullptr;
-      MPI_Status status{};
-      mpi_.Improbe(MPI_ANY_SOURCE, kTag, mpi_.world, &found, &message, &status);
-      misses = found != 0 ? 0 : misses + 1;
-      if (found == 0) continue;
-      int size = 0;
-      mpi_.Get_count(&status, mpi_.byte, &size);
-      hear_from(status.MPI_SOURCE);
-      std::string notice(size, ' ');
-      mpi_.Mrecv(notice.data(), size, mpi_.byte, &message, &status);
+      std::optional<Mpi::Message> message;
+      mpi_.probe(Mpi::kAnyRank, kTag, message);
+      misses = message ? 0 : misses + 1;
+      if (!message) continue;
+      hear_from(message->source);
+      std::string notice(message->bytes, ' ');
+      mpi_.receive(*message, notice.data(), nullptr);
       if (!notice.empty()) group_.abort(notice);
     }
     ticks_since_listening_ = 0;

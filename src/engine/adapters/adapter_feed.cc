@@ -19,8 +19,8 @@ void AdapterFeed::release_all() {
   if (!states_.empty()) states_ = store_.want({});
 }
 
-const AdapterWeights& AdapterFeed::weights_of(const Sequence& sequence) const {
-  static const AdapterWeights kNone;
+const loading::AdapterWeights& AdapterFeed::weights_of(const Sequence& sequence) const {
+  static const loading::AdapterWeights kNone;
   return sequence.adapter == kBaseModel ? kNone : *states_.at(sequence.adapter).weights;
 }
 

@@ -23,7 +23,7 @@ class AdapterFeed {
   void release_all();
 
   // The sequence's adapter must be ready. Both parts are null for the base model.
-  const AdapterWeights& weights_of(const Sequence& sequence) const;
+  const loading::AdapterWeights& weights_of(const Sequence& sequence) const;
   Failures failures() const;
   void list_names(std::set<std::string>& running, std::set<std::string>& waiting) const;
 

@@ -7,11 +7,11 @@
 
 namespace isoline::engine {
 
-AdapterStore::AdapterStore(Runtime& runtime, std::function<void()> on_change)
-    : runtime_(runtime), on_change_(std::move(on_change)) {
-  const LoraOptions& options = runtime.options().lora;
+AdapterStore::AdapterStore(loading::Executor& executor, std::function<void()> on_change)
+    : executor_(executor), on_change_(std::move(on_change)) {
+  const loading::LoraOptions& options = executor.options().lora;
   // Beyond those that fit, an adapter is packed and self-checked when it is first wanted.
-  for (const AdapterSource& source : options.adapters) {
+  for (const loading::AdapterSource& source : options.adapters) {
     if (named_.contains(source.name)) fail("two adapters are called '{}'", source.name);
     Weights weights;
     const AdapterPtr adapter = named_[source.name] =
@@ -30,12 +30,13 @@ void AdapterStore::stop() {
   if (loader_.joinable()) loader_.join();
 }
 
-AdapterPtr AdapterStore::accept(const AdapterSource& source, bool loads, Weights& weights) {
+AdapterPtr AdapterStore::accept(const loading::AdapterSource& source, bool loads,
+                                Weights& weights) {
   try {
-    checkpoint::AdapterFiles files(locate_adapter(source, runtime_.options()));
-    const auto [meaning, digest] = read_adapter(runtime_, source, files);
+    checkpoint::AdapterFiles files(locate_adapter(source, executor_.options()));
+    const auto [meaning, digest] = read_adapter(executor_, source, files);
     if (loads) {
-      weights = load_adapter(runtime_, meaning, /*check=*/true);
+      weights = load_adapter(executor_, meaning, /*check=*/true);
       log::info("adapter {}: rank {}, {} modules, from {}", source.name, meaning.rank(),
                 meaning.deltas.size(), source.path);
     }
@@ -46,7 +47,7 @@ AdapterPtr AdapterStore::accept(const AdapterSource& source, bool loads, Weights
   }
 }
 
-void AdapterStore::add(const AdapterSource& source, bool replace) {
+void AdapterStore::add(const loading::AdapterSource& source, bool replace) {
   const std::lock_guard turn(adding_);
   if (find(source.name) != nullptr && !replace) {
     throw InputError(
@@ -109,7 +110,7 @@ void AdapterStore::evict() {
     const bool is_useful = resident->state.weights && resident->adapter.use_count() > 1;
     resident = is_useful ? std::next(resident) : residents_.erase(resident);
   }
-  while (residents_.size() > std::max(wanted_, runtime_.options().lora.resident()))
+  while (residents_.size() > std::max(wanted_, executor_.options().lora.resident()))
     residents_.pop_back();
 }
 
@@ -125,9 +126,9 @@ void AdapterStore::load_wanted() {
     lock.unlock();
     State state;
     try {
-      const auto [meaning, digest] = read_adapter(runtime_, adapter->source, adapter->files);
+      const auto [meaning, digest] = read_adapter(executor_, adapter->source, adapter->files);
       if (digest != adapter->digest) fail("its file has changed since it was loaded");
-      state.weights = load_adapter(runtime_, meaning, !adapter->checked);
+      state.weights = load_adapter(executor_, meaning, !adapter->checked);
       adapter->checked = true;
     } catch (const std::exception& error) {
       state.failure =

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <thread>
 
-#include "engine/adapters/adapter_loading.h"
 #include "engine/scheduling/sequence.h"
+#include "loading/executor/adapter_loading.h"
 
 namespace isoline::engine {
 
@@ -15,7 +15,7 @@ inline constexpr size_t kMaxAdapters = 10'000;  // Beyond these, none is added a
 
 // An adapter that has been accepted. Requests hold it, so it outlives its name.
 struct Adapter {
-  AdapterSource source;
+  loading::AdapterSource source;
   AdapterId id;
   checkpoint::AdapterFiles files;
   Digest digest;
@@ -27,10 +27,10 @@ using AdapterPtr = std::shared_ptr<const Adapter>;
 // again when they are wanted, on a thread of its own. Any thread may call it.
 class AdapterStore {
  public:
-  using Weights = std::optional<AdapterWeights>;
+  using Weights = std::optional<loading::AdapterWeights>;
 
   // `on_change` is called when weights that were wanted have come, or have failed to.
-  AdapterStore(Runtime& runtime, std::function<void()> on_change);
+  AdapterStore(loading::Executor& executor, std::function<void()> on_change);
   AdapterStore(const AdapterStore&) = delete;
   AdapterStore& operator=(const AdapterStore&) = delete;
   ~AdapterStore() { stop(); }
@@ -38,7 +38,7 @@ class AdapterStore {
 
   // Reads and checks an adapter, on the calling thread, and then names it. Throws an InputError and
   // changes nothing if it is bad, or if its name is taken and `replace` is not set.
-  void add(const AdapterSource& source, bool replace);
+  void add(const loading::AdapterSource& source, bool replace);
   bool remove(const std::string& name);
   AdapterPtr find(const std::string& name) const;  // Null if there is none.
   std::vector<AdapterPtr> list() const;
@@ -56,11 +56,11 @@ class AdapterStore {
     State state;
   };
 
-  AdapterPtr accept(const AdapterSource& source, bool loads, Weights& weights);
+  AdapterPtr accept(const loading::AdapterSource& source, bool loads, Weights& weights);
   void evict();
   void load_wanted();
 
-  Runtime& runtime_;
+  loading::Executor& executor_;
   std::function<void()> on_change_;
   std::mutex adding_;  // One adapter is added at a time.
   AdapterId next_id_ = kBaseModel + 1;

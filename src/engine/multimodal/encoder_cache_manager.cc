@@ -7,16 +7,17 @@ namespace {
 
 constexpr size_t kMaxStandIns = size_t{1} << 16U;
 
-size_t bytes_per_token(const models::Tower& tower) {
-  return tower.graph.values[tower.graph.logits].width * sizeof(float);
+size_t bytes_per_token(const models::Encoder& encoder) {
+  return encoder.graph.values[encoder.graph.logits].width * sizeof(float);
 }
 
 }  // namespace
 
-EncoderCacheManager::EncoderCacheManager(Vision& vision, size_t bytes,
+EncoderCacheManager::EncoderCacheManager(loading::EncoderRunner& encoder, size_t bytes,
                                          std::function<void()> on_ready)
-    : encoder_(vision, bytes, std::move(on_ready)),
-      budget_(bytes / bytes_per_token(vision.tower())) {}
+    : definition_(encoder.definition()),
+      worker_(encoder, bytes, std::move(on_ready)),
+      budget_(bytes / bytes_per_token(encoder.definition())) {}
 
 // Each encoder input gets a number that no token has, which the prefix cache then compares as it
 // does tokens. One that has been forgotten gets a new number, so it can miss but not be mistaken.
@@ -28,16 +29,17 @@ TokenId EncoderCacheManager::stand_in_for(const Digest& key) {
 }
 
 void EncoderCacheManager::add(Sequence& sequence,
-                              const std::vector<PlacedEncoderInput>& encoder_inputs) {
+                              const std::vector<loading::PlacedEncoderInput>& encoder_inputs) {
   if (encoder_inputs.empty()) return;
   sequence.cache_tokens = sequence.tokens;
   std::vector<Entry>& entries = entries_[&sequence];
-  for (const PlacedEncoderInput& placed : encoder_inputs) {
+  for (const loading::PlacedEncoderInput& placed : encoder_inputs) {
     const Digest key =
         Hasher().add(sequence.cache_namespace).add(placed.encoder_input->digest).finish();
     const size_t origin =
         entries.empty() ? placed.first : entries.back().position_after(placed.first);
-    entries.push_back({placed, key, origin});
+    entries.push_back(
+        {placed, key, origin, origin + definition_.positions_taken(placed.encoder_input->grid)});
     std::fill_n(&sequence.cache_tokens[placed.first], placed.encoder_input->tokens(),
                 stand_in_for(key));
   }
@@ -64,7 +66,7 @@ void EncoderCacheManager::release_unneeded() {
 }
 
 size_t EncoderCacheManager::ready_until(const Sequence& sequence, size_t end,
-                                        const AdapterWeights& adapter) {
+                                        const LoadedAdapterPtr& adapter) {
   size_t ready = end;
   for (Entry& entry : entries_.find(&sequence)->second) {
     if (entry.end() <= sequence.computed) continue;
@@ -72,8 +74,8 @@ size_t EncoderCacheManager::ready_until(const Sequence& sequence, size_t end,
     const size_t tokens = entry.placed.encoder_input->tokens();
     // The first in line goes whatever the budget, so that every sequence gets its turn.
     const bool is_first = std::exchange(first_in_line_, false);
-    if (!entry.encoding && (is_first || held_ + tokens <= budget_ || encoder_.knows(entry.key))) {
-      entry.encoding = encoder_.request(entry.key, entry.placed.encoder_input, adapter);
+    if (!entry.encoding && (is_first || held_ + tokens <= budget_ || worker_.knows(entry.key))) {
+      entry.encoding = worker_.request(entry.key, entry.placed.encoder_input, adapter);
       held_ += tokens;
     }
     if (!entry.encoding || !entry.encoding->done || entry.encoding->failure) {
@@ -113,9 +115,9 @@ void EncoderCacheManager::fill(backends::Step& step, std::span<const ScheduledSe
         continue;
       }
       const size_t index = token - last->placed.first;
-      const size_t width = last->placed.encoder_input->grid.width;
-      step.coordinates.push_back(
-          {last->origin, last->origin + index / width, last->origin + index % width});
+      auto& coordinates = step.coordinates.emplace_back(
+          definition_.coordinates_of(last->placed.encoder_input->grid, index));
+      for (size_t& coordinate : coordinates) coordinate += last->origin;
       step.features.push_back(last->encoding->features.row(index).data());
       if (step.owned.empty() || step.owned.back() != last->encoding) {
         step.owned.push_back(last->encoding);

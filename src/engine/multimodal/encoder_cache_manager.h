@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "engine/multimodal/encoder.h"
+#include "engine/multimodal/encoder_worker.h"
 #include "engine/request.h"
 #include "engine/scheduling/sequence.h"
 
@@ -13,43 +13,43 @@ namespace isoline::engine {
 // the engine's thread.
 class EncoderCacheManager {
  public:
-  using AdapterWeights = std::shared_ptr<const backends::LoadedAdapter>;
+  using LoadedAdapterPtr = std::shared_ptr<const backends::LoadedAdapter>;
 
   // `bytes` is for the features that are kept, and again for those that wait for their step.
-  EncoderCacheManager(Vision& vision, size_t bytes, std::function<void()> on_ready);
+  EncoderCacheManager(loading::EncoderRunner& encoder, size_t bytes,
+                      std::function<void()> on_ready);
 
-  void add(Sequence& sequence, const std::vector<PlacedEncoderInput>& encoder_inputs);
+  void add(Sequence& sequence, const std::vector<loading::PlacedEncoderInput>& encoder_inputs);
   void remove(const Sequence& sequence);
   // Before each plan: lets go of the features that their sequences have passed.
   void release_unneeded();
 
   // How far towards `end` the sequence can be computed now. Asks for what it lacks.
-  size_t ready_until(const Sequence& sequence, size_t end, const AdapterWeights& adapter);
+  size_t ready_until(const Sequence& sequence, size_t end, const LoadedAdapterPtr& adapter);
   Failures failures() const;
   // `plan` are the step's chunks.
   void fill(backends::Step& step, std::span<const ScheduledSeq> plan) const;
 
-  Encoder& encoder() { return encoder_; }
+  EncoderWorker& worker() { return worker_; }
 
  private:
   struct Entry {
-    PlacedEncoderInput placed;
+    loading::PlacedEncoderInput placed;
     Digest key;
-    size_t origin;  // The position that rotary encoding gives its first token.
-    std::shared_ptr<const Encoder::Encoding> encoding;
+    size_t
+        origin;  // The positions that rotary encoding gives its first token, and the text after it.
+    size_t next;
+    std::shared_ptr<const EncoderWorker::Encoding> encoding;
 
     size_t end() const { return placed.first + placed.encoder_input->tokens(); }
-    // Text goes on from the encoder input's longer side, not from its number of tokens.
-    size_t position_after(size_t token) const {
-      const media::Size grid = placed.encoder_input->grid;
-      return origin + std::max(grid.width, grid.height) + token - end();
-    }
+    size_t position_after(size_t token) const { return next + token - end(); }
   };
 
   TokenId stand_in_for(const Digest& key);
   void release(Entry& entry);
 
-  Encoder encoder_;
+  const models::Encoder& definition_;
+  EncoderWorker worker_;
   size_t budget_;  // In tokens, as is the next.
   size_t held_ = 0;
   bool first_in_line_ = true;  // No sequence has come to an encoder input yet in this plan.

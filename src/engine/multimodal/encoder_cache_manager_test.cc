@@ -21,7 +21,7 @@ constexpr const char* kConfig = R"({
                       "patch_size": 4, "num_position_embeddings": 4,
                       "deepstack_visual_indexes": []}})";
 
-Options options_in(const test::TemporaryFolder& folder) {
+loading::Options options_in(const test::TemporaryFolder& folder) {
   folder.write("config.json", kConfig);
   return {.model = folder.path(), .dummy_weights = true};
 }
@@ -30,7 +30,7 @@ class EncoderInputs : public ::testing::Test {
  protected:
   // Starts a sequence that is nothing but new encoder inputs, of these numbers of tokens.
   void start(Sequence& sequence, std::initializer_list<size_t> sizes) {
-    std::vector<PlacedEncoderInput> encoder_inputs;
+    std::vector<loading::PlacedEncoderInput> encoder_inputs;
     for (const size_t tokens : sizes) {
       encoder_inputs.push_back({sequence.tokens.size(), new_input(tokens)});
       sequence.tokens.resize(sequence.tokens.size() + tokens);
@@ -57,26 +57,25 @@ class EncoderInputs : public ::testing::Test {
   std::shared_ptr<const media::EncoderInput> new_input(size_t tokens) {
     media::Image image({tokens * kTokenSide, kTokenSide});
     image.pixels[0] = ++made_;
-    const media::Processor& processor = *source_.processor;
-    return std::make_shared<media::EncoderInput>(std::vector{image}, processor.image,
-                                                 processor.patching);
+    return std::make_shared<media::EncoderInput>(std::vector{image}, kTokenSide,
+                                                 media::Normalization());
   }
 
   // It works in order, so it is done when it has done one more.
   void wait_for_encoder() {
     const auto encoder_input = new_input(1);
-    const auto last = feed_.encoder().request(encoder_input->digest, encoder_input, nullptr);
+    const auto last = feed_.worker().request(encoder_input->digest, encoder_input, nullptr);
     while (!last->done) std::this_thread::yield();
   }
 
   test::TemporaryFolder folder_;
-  Options options_ = options_in(folder_);
-  ModelSource source_{options_};
-  Ranks ranks_{options_};
-  Vision vision_{source_, options_,
-                 backends::PatchStep::capacity_for(source_.model.tower->graph, 2 * kBudget),
-                 ranks_};
-  EncoderCacheManager feed_{vision_, sizeof(float) * kBudget* kWidth, [] {}};
+  loading::Options options_ = options_in(folder_);
+  loading::ModelSource source_{options_};
+  loading::Ranks ranks_{options_};
+  loading::EncoderRunner encoder_{
+      source_, options_,
+      backends::PatchStep::capacity_for(source_.model.encoder->graph, 2 * kBudget), ranks_};
+  EncoderCacheManager feed_{encoder_, sizeof(float) * kBudget* kWidth, [] {}};
   uint8_t made_ = 0;
 };
 

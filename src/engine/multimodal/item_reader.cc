@@ -33,8 +33,8 @@ class Lease {
 
 }  // namespace
 
-ItemReader::ItemReader(const Runtime& runtime)
-    : runtime_(&runtime), processor_(runtime.source().processor) {}
+ItemReader::ItemReader(const loading::Executor& executor)
+    : executor_(&executor), processor_(executor.source().processor) {}
 
 void ItemReader::adjust(const std::optional<JsonFields>& kwargs,
                         const std::optional<JsonFields>& io_kwargs) {
@@ -45,8 +45,8 @@ void ItemReader::adjust(const std::optional<JsonFields>& kwargs,
 void ItemReader::read(media::MultiModalItem::Kind kind, const std::function<std::string()>& fetch,
                       size_t max_pixels) {
   throw_if_cancelled();
-  runtime_->input_processor().placeholders();  // Refuses if the model takes only text.
-  const MediaOptions& options = runtime_->options().media;
+  executor_->input_processor().placeholders();  // Refuses if the model takes only text.
+  const loading::MediaOptions& options = executor_->options().media;
   const bool is_image = kind == media::MultiModalItem::Kind::kImage;
   const size_t limit = is_image ? options.max_images : options.max_videos;
   if (std::cmp_greater_equal(std::ranges::count(items_, kind, &media::MultiModalItem::kind),
@@ -55,13 +55,12 @@ void ItemReader::read(media::MultiModalItem::Kind kind, const std::function<std:
            is_image ? "image" : "video");
   }
 
-  const media::Patching& patching = processor_->patching;
-  const size_t token_pixels = patching.token_side() * patching.token_side();
-  const size_t most = runtime_->plan().tower.outputs;
-  const size_t length = runtime_->plan().max_model_len;
+  const size_t token_pixels = processor_->token_side() * processor_->token_side();
+  const size_t most = executor_->plan().encoder.outputs;
+  const size_t length = executor_->plan().max_model_len;
   std::shared_ptr<Lease> lease;
   size_t tokens = 0;
-  const auto admit = [&](size_t encoder_inputs, media::Size grid) {
+  const auto admit = [&](size_t encoder_inputs, media::Size grid, size_t frames) {
     tokens = encoder_inputs * grid.area();
     if (tokens_ + tokens > length) {
       reject(
@@ -76,12 +75,9 @@ void ItemReader::read(media::MultiModalItem::Kind kind, const std::function<std:
           grid.area(), most, most * token_pixels);
     }
     lease.reset();
-    lease = std::make_shared<Lease>(3 * tokens * token_pixels * (is_image ? 1 : patching.frames));
+    lease = std::make_shared<Lease>(3 * tokens * token_pixels * frames);
   };
-  media::Processor processor = *processor_;
-  for (size_t* pixels : {&processor.image.min_pixels, &processor.image.max_pixels})
-    *pixels = std::min(*pixels, max_pixels);
-  media::MultiModalItem item = media::read_item(kind, fetch(), processor, admit);
+  media::MultiModalItem item = processor_->read(kind, fetch(), max_pixels, admit);
   lease->item = item;
   for (auto& encoder_input : item.encoder_inputs) encoder_input = {lease, encoder_input.get()};
   items_.push_back(std::move(item));

@@ -16,8 +16,8 @@ Finish refusal_by_grammar(const InputError& error) {
 
 }  // namespace
 
-Generation::Generation(Request request, const InputProcessor& input_processor,
-                       size_t vocabulary_size, LogprobsMode mode)
+Generation::Generation(Request request, const loading::InputProcessor& input_processor,
+                       size_t vocabulary_size, loading::LogprobsMode mode)
     : RequestState({.tokens = std::move(request.prompt)}),
       input_processor_(input_processor),
       params_(std::move(request.params)),

@@ -2,10 +2,10 @@
 
 #include <optional>
 
-#include "engine/loading/input_processor.h"
 #include "engine/requests/request_state.h"
 #include "engine/requests/sampling_rules.h"
 #include "engine/requests/thinking_budget.h"
+#include "loading/input/input_processor.h"
 #include "text/detokenizer.h"
 #include "text/grammar/matcher.h"
 #include "text/stop_strings.h"
@@ -16,8 +16,8 @@ namespace isoline::engine {
 class Generation final : public RequestState {
  public:
   // The request must be valid, and have its seed and its max_tokens.
-  Generation(Request request, const InputProcessor& input_processor, size_t vocabulary_size,
-             LogprobsMode mode);
+  Generation(Request request, const loading::InputProcessor& input_processor,
+             size_t vocabulary_size, loading::LogprobsMode mode);
 
   SamplePlan plan(size_t position, bool is_hurried) const override;
   std::optional<Update> advance(backends::Sample sample) override;
@@ -34,9 +34,9 @@ class Generation final : public RequestState {
   std::optional<Finish> finish_after(TokenId token) const;
   void add_text(TokenId token, Update& update);
 
-  const InputProcessor& input_processor_;
-  SamplingParams params_;
-  LogprobsMode mode_;
+  const loading::InputProcessor& input_processor_;
+  loading::SamplingParams params_;
+  loading::LogprobsMode mode_;
   size_t prompt_size_;
   SamplingRules rules_;
   std::optional<TokenId> end_of_sequence_;

@@ -7,7 +7,7 @@
 
 namespace isoline::engine {
 
-SamplingRules::SamplingRules(const SamplingParams& params, std::span<const TokenId> prompt,
+SamplingRules::SamplingRules(const loading::SamplingParams& params, std::span<const TokenId> prompt,
                              size_t vocabulary_size)
     : spec_{.repetition_penalty = static_cast<float>(params.repetition_penalty),
             .presence_penalty = static_cast<float>(params.presence_penalty),

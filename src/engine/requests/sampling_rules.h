@@ -4,14 +4,14 @@
 #include <unordered_map>
 
 #include "backends/interface/runner.h"
-#include "engine/sampling_params.h"
+#include "loading/input/sampling_params.h"
 
 namespace isoline::engine {
 
 // Follows one sequence's tokens, and says how its next one is to be drawn.
 class SamplingRules {
  public:
-  SamplingRules(const SamplingParams& params, std::span<const TokenId> prompt,
+  SamplingRules(const loading::SamplingParams& params, std::span<const TokenId> prompt,
                 size_t vocabulary_size);
 
   void push(TokenId token);

@@ -23,14 +23,14 @@ using ::testing::FieldsAre;
 
 struct Choice {
   std::vector<float> logits;
-  SamplingParams params;
+  loading::SamplingParams params;
   std::vector<TokenId> prompt;
   std::vector<TokenId> output;
   std::vector<TokenId> forbidden;
   std::vector<uint64_t> mask;
 
   backends::SampleSpec spec(uint64_t seed = 0) const {
-    SamplingParams seeded = params;
+    loading::SamplingParams seeded = params;
     seeded.seed = seed;
     SamplingRules rules(seeded, prompt, logits.size());
     for (const TokenId token : output) rules.push(token);
@@ -49,7 +49,7 @@ struct Choice {
 };
 
 double adjusted_logit(const Choice& choice, TokenId token) {
-  const SamplingParams& params = choice.params;
+  const loading::SamplingParams& params = choice.params;
   const auto count_in = [&](const std::vector<TokenId>& tokens) {
     return static_cast<double>(std::ranges::count(tokens, token));
   };
@@ -67,7 +67,7 @@ double adjusted_logit(const Choice& choice, TokenId token) {
 
 // vLLM's steps in vLLM's order, on a sorted vocabulary.
 std::vector<double> defined_probabilities(const Choice& choice) {
-  const SamplingParams& params = choice.params;
+  const loading::SamplingParams& params = choice.params;
   std::vector<std::pair<double, TokenId>> sorted;
   for (TokenId token = 0; token < std::ssize(choice.logits); ++token) {
     sorted.emplace_back(adjusted_logit(choice, token), token);
@@ -203,10 +203,10 @@ TEST(Sampler, TopKTellsCloseLogitsApartAtAnyTemperature) {
 }
 
 TEST(Sampler, ExtremeLogitsAndParametersStillGiveTheLikeliestToken) {
-  for (const SamplingParams& params :
-       std::vector<SamplingParams>{{.temperature = 1e-5},
-                                   {.temperature = 1e6, .top_p = 0.9},
-                                   {.repetition_penalty = 1e-6}}) {
+  for (const loading::SamplingParams& params :
+       std::vector<loading::SamplingParams>{{.temperature = 1e-5},
+                                            {.temperature = 1e6, .top_p = 0.9},
+                                            {.repetition_penalty = 1e-6}}) {
     const Choice choice{.logits{-3e38F, 3e38F, 0}, .params = params, .prompt{0, 1}};
     EXPECT_THAT(choice.tally(20), ElementsAre(0, 20, 0));
   }

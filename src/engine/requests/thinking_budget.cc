@@ -12,8 +12,8 @@ text::ReplyFormat format_after(std::span<const TokenId> prompt, const text::Toke
 
 }  // namespace
 
-ThinkingBudget::ThinkingBudget(const SamplingParams& params, const text::Tokenizer& tokenizer,
-                               std::span<const TokenId> prompt)
+ThinkingBudget::ThinkingBudget(const loading::SamplingParams& params,
+                               const text::Tokenizer& tokenizer, std::span<const TokenId> prompt)
     : tokenizer_(tokenizer),
       parser_(params.reply_format ? *params.reply_format : format_after(prompt, tokenizer)),
       closing_(tokenizer.encode(text::kThinkClose, false)),

@@ -3,7 +3,7 @@
 #include <optional>
 #include <span>
 
-#include "engine/sampling_params.h"
+#include "loading/input/sampling_params.h"
 #include "text/tokenizer.h"
 
 namespace isoline::engine {
@@ -12,7 +12,7 @@ namespace isoline::engine {
 // the model's stead. It lets a tool call that the reasoning has begun finish first.
 class ThinkingBudget {
  public:
-  ThinkingBudget(const SamplingParams& params, const text::Tokenizer& tokenizer,
+  ThinkingBudget(const loading::SamplingParams& params, const text::Tokenizer& tokenizer,
                  std::span<const TokenId> prompt);
 
   void push(TokenId token);

@@ -6,16 +6,16 @@
 namespace isoline::engine {
 namespace {
 
-backends::Capacity capacity_of_draft(const Runtime& runtime) {
-  const DraftSource& draft = *runtime.source().draft;
-  backends::Capacity capacity = runtime.plan().capacity;
-  capacity.state_blocks = runtime.placement()
+backends::Capacity capacity_of_draft(const loading::Executor& executor) {
+  const loading::DraftSource& draft = *executor.source().draft;
+  backends::Capacity capacity = executor.plan().capacity;
+  capacity.state_blocks = executor.placement()
                               .device->footprint(draft.graph, draft_options(draft, capacity))
                               .state_blocks;
   return capacity;
 }
 
-SchedulingRules rules_of_draft(const Options& options) {
+SchedulingRules rules_of_draft(const loading::Options& options) {
   if (!options.enable_prefix_caching) return {};
   return {.reuse_unit = options.block_size};
 }
@@ -24,10 +24,11 @@ SchedulingRules rules_of_draft(const Options& options) {
 // catches up only when drafts are wanted, and knows nothing of adapters or encoder inputs.
 class DraftModel final : public DraftNetwork {
  public:
-  explicit DraftModel(Runtime& runtime)
-      : DraftNetwork(runtime),
-        capacity_(capacity_of_draft(runtime)),
-        scheduler_(capacity_, runtime.options().max_num_seqs, rules_of_draft(runtime.options())) {}
+  explicit DraftModel(loading::Executor& executor)
+      : DraftNetwork(executor),
+        capacity_(capacity_of_draft(executor)),
+        scheduler_(capacity_, executor.options().max_num_seqs, rules_of_draft(executor.options())) {
+  }
 
   void draft(const backends::Step& /*step*/, std::span<const DraftRequest> requests) override {
     std::unordered_map<const Sequence*, const DraftRequest*> asked;  // By shadow.
@@ -78,7 +79,7 @@ class DraftModel final : public DraftNetwork {
  private:
   bool fits(const DraftRequest& request) const {
     const size_t length = request.sequence().tokens.size() + request.drafts;
-    return length <= runtime_.source().draft->max_positions &&
+    return length <= executor_.source().draft->max_positions &&
            capacity_.blocks_for(length) <= capacity_.blocks;
   }
 
@@ -102,8 +103,8 @@ class DraftModel final : public DraftNetwork {
 
 }  // namespace
 
-std::unique_ptr<Drafter> make_draft_model(Runtime& runtime) {
-  return std::make_unique<DraftModel>(runtime);
+std::unique_ptr<Drafter> make_draft_model(loading::Executor& executor) {
+  return std::make_unique<DraftModel>(executor);
 }
 
 }  // namespace isoline::engine

@@ -3,8 +3,8 @@
 namespace isoline::engine {
 
 void DraftNetwork::draft_from_step(std::vector<Line> lines) {
-  const bool feeds_itself = runtime_.source().draft->graph.hidden.has_value();
-  backends::Runner& runner = runtime_.draft_runner();
+  const bool feeds_itself = executor_.source().draft->graph.hidden.has_value();
+  backends::Runner& runner = executor_.draft_runner();
   Matrix hidden;
   do {
     std::vector<backends::SampleSpec> specs;
@@ -17,7 +17,7 @@ void DraftNetwork::draft_from_step(std::vector<Line> lines) {
     runner.sample(std::move(specs));
     const std::vector<backends::Sample> samples = runner.collect();
 
-    if (feeds_itself) hidden = runtime_.draft()->hidden(step_);
+    if (feeds_itself) hidden = executor_.draft()->hidden(step_);
     step_.clear();
     for (size_t row = 0; row < lines.size(); ++row) {
       Line& line = lines[row];

@@ -16,12 +16,12 @@ class DraftNetwork : public Drafter {
     std::span<const backends::BlockId> state;
   };
 
-  explicit DraftNetwork(Runtime& runtime) : runtime_(runtime) {}
+  explicit DraftNetwork(loading::Executor& executor) : executor_(executor) {}
 
   // Runs `step_`, which has an output for each line, and then drafts for the lines.
   void draft_from_step(std::vector<Line> lines);
 
-  Runtime& runtime_;
+  loading::Executor& executor_;
   backends::Step step_;
 };
 

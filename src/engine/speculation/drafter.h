@@ -3,8 +3,8 @@
 #include <memory>
 #include <span>
 
-#include "engine/loading/runtime.h"
 #include "engine/requests/request_state.h"
+#include "loading/executor/executor.h"
 
 namespace isoline::engine {
 
@@ -36,9 +36,9 @@ class Drafter {
 };
 
 // Repeats what followed the last time that the sequence's latest tokens appeared in it.
-std::unique_ptr<Drafter> make_lookup(const SpeculationOptions& options);
-// A draft model and an MTP head both run on Runtime::draft().
-std::unique_ptr<Drafter> make_draft_model(Runtime& runtime);
-std::unique_ptr<Drafter> make_mtp_head(Runtime& runtime);
+std::unique_ptr<Drafter> make_lookup(const loading::SpeculationOptions& options);
+// A draft model and an MTP head both run on Executor::draft().
+std::unique_ptr<Drafter> make_draft_model(loading::Executor& executor);
+std::unique_ptr<Drafter> make_mtp_head(loading::Executor& executor);
 
 }  // namespace isoline::engine

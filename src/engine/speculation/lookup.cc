@@ -48,7 +48,7 @@ class Index {
 
 class Lookup final : public Drafter {
  public:
-  explicit Lookup(const SpeculationOptions& options)
+  explicit Lookup(const loading::SpeculationOptions& options)
       : shortest_(options.shortest_match), longest_(options.longest_match) {}
 
   bool is_free() const override { return true; }
@@ -80,7 +80,7 @@ class Lookup final : public Drafter {
 
 }  // namespace
 
-std::unique_ptr<Drafter> make_lookup(const SpeculationOptions& options) {
+std::unique_ptr<Drafter> make_lookup(const loading::SpeculationOptions& options) {
   return std::make_unique<Lookup>(options);
 }
 

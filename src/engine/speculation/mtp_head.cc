@@ -10,10 +10,10 @@ namespace {
 // numbers as the model's, so it shares prefixes as the model does.
 class MtpHead final : public DraftNetwork {
  public:
-  explicit MtpHead(Runtime& runtime) : DraftNetwork(runtime) {}
+  explicit MtpHead(loading::Executor& executor) : DraftNetwork(executor) {}
 
   void draft(const backends::Step& step, std::span<const DraftRequest> requests) override {
-    const Matrix hidden = runtime_.backend().hidden(step);
+    const Matrix hidden = executor_.backend().hidden(step);
     step_.clear();
     step_.copies = step.copies;
     std::vector<Line> lines;
@@ -38,8 +38,8 @@ class MtpHead final : public DraftNetwork {
 
 }  // namespace
 
-std::unique_ptr<Drafter> make_mtp_head(Runtime& runtime) {
-  return std::make_unique<MtpHead>(runtime);
+std::unique_ptr<Drafter> make_mtp_head(loading::Executor& executor) {
+  return std::make_unique<MtpHead>(executor);
 }
 
 }  // namespace isoline::engine

@@ -12,14 +12,14 @@ constexpr double kLearningShare = 0.01;
 
 }  // namespace
 
-std::unique_ptr<Speculator> Speculator::make(Runtime& runtime) {
-  using enum SpeculationOptions::Method;
-  const Options& options = runtime.options();
-  if (runtime.source().pooling) return nullptr;
+std::unique_ptr<Speculator> Speculator::make(loading::Executor& executor) {
+  using enum loading::SpeculationOptions::Method;
+  const loading::Options& options = executor.options();
+  if (executor.source().pooling) return nullptr;
   std::unique_ptr<Drafter> drafter;
   if (options.speculates_by(kNgram)) drafter = make_lookup(options.speculation);
-  if (options.speculates_by(kDraftModel)) drafter = make_draft_model(runtime);
-  if (options.speculates_by(kMtp)) drafter = make_mtp_head(runtime);
+  if (options.speculates_by(kDraftModel)) drafter = make_draft_model(executor);
+  if (options.speculates_by(kMtp)) drafter = make_mtp_head(executor);
   if (!drafter) return nullptr;
   return std::make_unique<Speculator>(options.speculation, std::move(drafter));
 }

@@ -17,8 +17,8 @@ struct DraftCounts {
 class Speculator {
  public:
   // Null if the options ask for no speculation.
-  static std::unique_ptr<Speculator> make(Runtime& runtime);
-  Speculator(SpeculationOptions options, std::unique_ptr<Drafter> drafter)
+  static std::unique_ptr<Speculator> make(loading::Executor& executor);
+  Speculator(loading::SpeculationOptions options, std::unique_ptr<Drafter> drafter)
       : options_(std::move(options)), drafter_(std::move(drafter)) {}
 
   // The step took `seconds`. Each ask comes with the most drafts that its sequence has room for.
@@ -40,7 +40,7 @@ class Speculator {
   void record_step(double seconds, std::span<const DraftRequest> requests);
   size_t decide(const DraftRequest& request, std::optional<double> price);
 
-  SpeculationOptions options_;
+  loading::SpeculationOptions options_;
   std::unique_ptr<Drafter> drafter_;
   DraftCostModel costs_;
   AcceptanceEstimator usual_acceptance_;  // Of all sequences. A new one starts from them.

@@ -18,7 +18,7 @@ class Script final : public RequestState {
 };
 
 std::vector<TokenId> looked_up(std::vector<TokenId> tokens,
-                               const SpeculationOptions& options = {}) {
+                               const loading::SpeculationOptions& options = {}) {
   Script work(std::move(tokens));
   const DraftRequest request{.work = &work, .drafts = 3};
   make_lookup(options)->draft({}, {&request, 1});

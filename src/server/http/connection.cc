@@ -2,10 +2,10 @@
 
 #include <utility>
 
+#include "api/errors.h"
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "base/strings.h"
-#include "server/http/errors.h"
 
 namespace isoline::server {
 namespace {
@@ -90,7 +90,8 @@ void Connection::interrupt() {
   drain();
   cancellation_.cancel();
   dispatch([this] {
-    if (phase_ == Phase::kHeader || phase_ == Phase::kBody) refuse(503, std::string(kShuttingDown));
+    if (phase_ == Phase::kHeader || phase_ == Phase::kBody)
+      refuse(503, std::string(api::kShuttingDown));
     if (phase_ == Phase::kAnswering && !finished_) report_interruption();
   });
 }
@@ -144,7 +145,7 @@ void Connection::parse() {
       }
       if (taken == 0 && !reader_->is_done()) return;
     }
-  } catch (const StatusError& error) {
+  } catch (const api::StatusError& error) {
     refuse(error.status(), error.what());
   }
 }

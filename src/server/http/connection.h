@@ -15,7 +15,7 @@ class Connection;
 
 // What the connections of one server share.
 struct ConnectionContext {
-  HttpOptions options;
+  config::HttpOptions options;
   const HttpService* service = nullptr;
   std::function<void(std::function<void()>)> run_on_worker;
   std::function<void(std::function<void()>)> run_on_formatter;
@@ -25,7 +25,7 @@ struct ConnectionContext {
 
 // One client: reads a request, lets a worker handle it, writes the response, and starts over. All
 // its state is touched through its transport's callbacks, but for the members that say otherwise.
-class Connection final : public Responder, public std::enable_shared_from_this<Connection> {
+class Connection final : public api::Responder, public std::enable_shared_from_this<Connection> {
  public:
   Connection(std::unique_ptr<Transport> transport, ConnectionContext& context)
       : transport_(std::move(transport)), context_(context) {}

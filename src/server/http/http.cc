@@ -28,7 +28,7 @@ constexpr size_t kFormatters = 8;
 // For clients to take the errors of the requests that are cut short.
 constexpr std::chrono::seconds kLastWords{1};
 
-asio::ssl::context tls_context(const TlsOptions& options) {
+asio::ssl::context tls_context(const config::TlsOptions& options) {
   using Context = asio::ssl::context;
   Context context(Context::tls_server);
   const auto load = [](const std::string& path, const auto& use) {
@@ -196,8 +196,8 @@ struct HttpServer::State {
   }
 };
 
-HttpServer::HttpServer(HttpOptions options) : state_(std::make_unique<State>()) {
-  const HttpOptions& given = state_->context.options = std::move(options);
+HttpServer::HttpServer(config::HttpOptions options) : state_(std::make_unique<State>()) {
+  const config::HttpOptions& given = state_->context.options = std::move(options);
   if (!given.tls.certificate_file.empty()) state_->tls = tls_context(given.tls);
   const std::string host = given.host.value_or("127.0.0.1");
   try {

@@ -1,14 +1,13 @@
 #include "server/http/request_reader.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
 
+#include "api/errors.h"
 #include "base/strings.h"
-#include "server/http/errors.h"
 
 namespace isoline::server {
 
@@ -21,7 +20,7 @@ void check_coding(const http::fields& fields) {
   for (const auto& field : fields) {
     if (field.name() == http::field::transfer_encoding &&
         !boost::beast::iequals(field.value(), "chunked")) {
-      throw StatusError(400, "the only Transfer-Encoding that is read is chunked");
+      throw api::StatusError(400, "the only Transfer-Encoding that is read is chunked");
     }
   }
 }
@@ -46,19 +45,19 @@ size_t RequestReader::read(std::string& input) {
   const size_t taken = parser_->put(boost::asio::const_buffer(input.data(), input.size()), error);
   input.erase(0, taken);
   if (error == http::error::body_limit) {
-    throw StatusError(413,
-                      fmt::format("the request body is over the limit of {} bytes", kMaxBodyBytes));
+    throw api::StatusError(
+        413, fmt::format("the request body is over the limit of {} bytes", kMaxBodyBytes));
   }
   // Beast's limit leaves out the lines that it has taken, a chunk's size line and the trailer.
   header_bytes_ = in_header ? header_bytes_ + taken : 0;
   const bool is_incomplete = error == http::error::need_more;
   const size_t least_bytes = header_bytes_ + (is_incomplete ? input.size() + 1 : 0);
   if (error == http::error::header_limit || least_bytes > kMaxHeaderBytes) {
-    throw StatusError(
+    throw api::StatusError(
         431, fmt::format("the request header is over the limit of {} bytes", kMaxHeaderBytes));
   }
   if (error && !is_incomplete)
-    throw StatusError(400, "the request is not valid HTTP: " + error.message());
+    throw api::StatusError(400, "the request is not valid HTTP: " + error.message());
   if (in_header && has_header()) check_coding(parser_->get());
   return taken;
 }
@@ -95,12 +94,6 @@ HttpRequest RequestReader::head() const {
 
 std::string reason_phrase(int status) {
   return std::string(http::obsolete_reason(static_cast<http::status>(status)));
-}
-
-std::string random_hex() {
-  std::array<unsigned char, 16> bytes{};
-  if (::getentropy(bytes.data(), bytes.size()) != 0) fail("the system gives no random bytes");
-  return fmt::format("{:02x}", fmt::join(bytes, ""));
 }
 
 }  // namespace isoline::server

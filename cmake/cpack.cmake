@@ -1,0 +1,2 @@
+# Read by CPack.
+set(SHLIBDEPS_EXECUTABLE ${CMAKE_CURRENT_LIST_DIR}/../packaging/shlibdeps)

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "base/json_fields.h"
+
+namespace isoline::api {
+
+// The request's `input`, as a list of items.
+Json input_items(const JsonFields& body);
+
+// A request to /v1/responses, as a chat completion. `items` holds the whole conversation.
+Json response_as_chat(const JsonFields& body, const Json& items);
+
+}  // namespace isoline::api

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "base/files.h"
+#include "checkpoint/weight_store.h"
+
+namespace isoline::checkpoint {
+
+// A model as it is stored, in any format.
+class Checkpoint {
+ public:
+  Checkpoint() = default;
+  Checkpoint(const Checkpoint&) = delete;
+  Checkpoint& operator=(const Checkpoint&) = delete;
+  virtual ~Checkpoint() = default;
+
+  // Its config, tokenizer, chat template and other settings.
+  virtual const Files& files() const = 0;
+  // `config` is its own, with the user's overrides.
+  virtual WeightStore weights(const JsonFields& config, const QuantConfig& quant_config) const = 0;
+
+  // What identifies the weights, if that is known without reading them. Else the tensors do.
+  virtual std::optional<std::string> known_identity() const { return std::nullopt; }
+  virtual StoredTensors tensors() const { return {}; }
+};
+
+// A folder as transformers saves it.
+class SafetensorsCheckpoint final : public Checkpoint {
+ public:
+  SafetensorsCheckpoint(Folder folder, Contents contents)
+      : folder_(std::move(folder)), files_(folder_.path), contents_(contents) {}
+
+  const Files& files() const override { return files_; }
+  WeightStore weights(const JsonFields& /*config*/,
+                      const QuantConfig& quant_config) const override {
+    return WeightStore::open(folder_, quant_config, contents_);
+  }
+  StoredTensors tensors() const override { return read_checkpoint_tensors(folder_); }
+
+ private:
+  Folder folder_;
+  FolderFiles files_;
+  Contents contents_;
+};
+
+}  // namespace isoline::checkpoint

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "loading/input/input_processor.h"
+#include "loading/model/model_source.h"
+
+namespace isoline::loading {
+
+// All of a model that does not depend on where it runs: its graphs, the handles of its weights, its
+// tokenizer and its template. Nothing in it changes, so any number of executors can share it.
+struct LoadedModel {
+  LoadedModel(ModelSource opened, const Options& options)
+      : source(std::move(opened)), input_processor(source, options) {}
+
+  const ModelSource source;
+  const InputProcessor input_processor;
+};
+
+}  // namespace isoline::loading

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "models/blocks/network.h"
+#include "models/blocks/rotary.h"
+
+namespace isoline::models {
+
+// Causal grouped-query attention with rotary positions.
+class Attention {
+ public:
+  using Window = std::optional<size_t>;
+
+  struct Style {
+    // The defaults for two keys, if they are not the heads' number and their share of hidden_size.
+    std::optional<size_t> kv_heads;
+    std::optional<size_t> head_size;
+    bool qkv_bias = false;
+    bool output_bias = false;
+    bool qk_norm = false;
+    RotaryStyle rotary;
+  };
+
+  struct Qkv {
+    ValueId queries;
+    ValueId keys;
+    ValueId values;
+  };
+
+  Attention(const JsonFields& config, const Style& style);
+
+  // The whole module, from q_proj, k_proj and v_proj to o_proj.
+  ValueId operator()(Network& network, const std::string& name, ValueId x,
+                     Window window = std::nullopt) const;
+  // What lies between those projections, for a family that has its own.
+  ValueId attend(Network& network, const std::string& name, Qkv qkv,
+                 Window window = std::nullopt) const;
+
+  const size_t heads;
+  const size_t kv_heads;
+  const size_t head_size;
+  const PositionEncoding positions;
+
+ private:
+  Style style_;
+  std::shared_ptr<const graph::Rotary> rotary_;
+};
+
+}  // namespace isoline::models

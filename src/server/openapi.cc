@@ -1,0 +1,148 @@
+#include "base/json.h"
+#include "base/strings.h"
+#include "base/version.h"
+#include "server/routes.h"
+
+namespace isoline::server {
+namespace {
+
+// A line for each object: its name, what it extends, and its members. A `!` marks those that are
+// required, `[]` a list, and `|` a choice. Quoted words are constants.
+constexpr std::string_view kSchemas = R"(
+Scheduled model:string priority:integer cache_salt:string request_id:string
+Truncated truncate_prompt_tokens:integer truncation_side:'left'|'right' add_special_tokens:boolean
+Settings +Scheduled +Truncated temperature:number top_p:number top_k:integer seed:integer
+  min_p:number repetition_penalty:number presence_penalty:number frequency_penalty:number
+  logit_bias:object stop:string|string[] stop_token_ids:integer[] ignore_eos:boolean
+  include_stop_str_in_output:boolean skip_special_tokens:boolean structured_outputs:Structured
+  max_tokens:integer min_tokens:integer thinking_token_budget:integer allowed_token_ids:integer[]
+  bad_words:string[] stream:boolean stream_interval:integer response_format:Format
+  guided_json:object|string guided_regex:string guided_choice:string[] guided_grammar:string
+  guided_whitespace_pattern:string
+Generated +Settings n:integer echo:boolean prompt_logprobs:integer return_token_ids:boolean
+  return_tokens_as_token_ids:boolean stream_options:StreamOptions
+StreamOptions include_usage:boolean continuous_usage_stats:boolean
+Structured json:object|string json_object:boolean regex:string choice:string[] grammar:string
+  structural_tag:string whitespace_pattern:string disable_any_whitespace:boolean
+Format !type:'text'|'json_object'|'json_schema'|'structural_tag' json_schema:NamedSchema
+NamedSchema name:string !schema:object strict:boolean
+Completion +Generated !prompt:string|string[]|integer[]|integer[][] logprobs:integer
+Templated tools:Tool[] documents:object[] chat_template:string chat_template_kwargs:object
+  add_generation_prompt:boolean continue_final_message:boolean reasoning_effort:string
+  mm_processor_kwargs:object media_io_kwargs:object
+Chat +Generated +Templated !messages:Turn[] max_completion_tokens:integer logprobs:boolean
+  top_logprobs:integer tool_choice:'none'|'auto'|'required'|Tool parallel_tool_calls:boolean
+  include_reasoning:boolean
+Turn !role:'system'|'developer'|'user'|'assistant'|'tool' content:string|Part[] reasoning:string
+  tool_calls:ToolCall[] tool_call_id:string
+Part !type:'text'|'image_url'|'video_url' text:string image_url:Link video_url:Link
+Link !url:string detail:'auto'|'low'|'high'|'original'
+Text !type:'text' !text:string
+Tool type:'function' !function:Function
+Function !name:string description:string parameters:object strict:boolean
+ToolCall id:string type:'function' !function:Called
+Called !name:string arguments:string
+Embedding +Scheduled +Truncated input:string|string[]|integer[]|integer[][] messages:Turn[]
+  encoding_format:'float'|'base64' dimensions:integer use_activation:boolean
+Invocation +Generated prompt:string messages:Turn[] input:string
+Tokenize +Templated model:string prompt:string messages:Turn[] add_special_tokens:boolean
+  return_token_strs:boolean
+Detokenize model:string !tokens:integer[]
+Response +Settings !input:string|Item[] instructions:string
+  max_output_tokens:integer tools:FlatTool[] tool_choice:'none'|'auto'|'required'|FlatTool
+  parallel_tool_calls:boolean text:TextSettings reasoning:Effort truncation:'auto'|'disabled'
+  previous_response_id:string store:boolean background:boolean metadata:object
+  chat_template_kwargs:object
+Item type:'message'|'reasoning'|'function_call'|'function_call_output' role:string
+  content:string|Text[] call_id:string name:string arguments:string output:string
+FlatTool +Function !type:'function'
+TextSettings format:FlatFormat
+FlatFormat !type:'text'|'json_object'|'json_schema' name:string schema:object
+Effort effort:string
+CountTokens model:string !messages:BlockTurn[] system:string|Text[] tools:InputTool[]
+  tool_choice:ToolChoice thinking:Thinking output_config:OutputSettings chat_template_kwargs:object
+Message +CountTokens +Settings !max_tokens:integer stop_sequences:string[]
+BlockTurn !role:'user'|'assistant'|'system' !content:string|Block[]
+Block !type:'text'|'thinking'|'tool_use'|'tool_result' text:string thinking:string id:string
+  name:string input:object tool_use_id:string content:string|Text[]
+InputTool !name:string description:string input_schema:object strict:boolean
+ToolChoice !type:'none'|'auto'|'any'|'tool' name:string disable_parallel_tool_use:boolean
+Thinking !type:'enabled'|'adaptive'|'disabled' display:string budget_tokens:integer
+OutputSettings effort:string format:FlatFormat
+UnloadAdapter !lora_name:string
+LoadAdapter +UnloadAdapter !lora_path:string load_inplace:boolean
+)";
+
+Json reference(std::string_view name) {
+  return {{"$ref", fmt::format("#/components/schemas/{}", name)}};
+}
+
+Json schema_of(std::string_view type) {
+  const std::vector<std::string_view> options = split(type, "|");
+  if (options.size() > 1) {
+    Json any;
+    for (const std::string_view option : options) any["anyOf"].push_back(schema_of(option));
+    return any;
+  }
+  if (type.ends_with("[]"))
+    return {{"type", "array"}, {"items", schema_of(type.substr(0, type.size() - 2))}};
+  if (type.starts_with('\'')) return {{"const", trim(type, "'")}};
+  return type.front() <= 'Z' ? reference(type) : Json{{"type", type}};
+}
+
+Json schemas() {
+  Json all;
+  std::string name;
+  for (std::string_view word : split(kSchemas, kAsciiSpace)) {
+    const size_t colon = word.find(':');
+    if (word.starts_with('+')) {
+      all[name]["properties"].update(all[word.substr(1)]["properties"]);
+      for (const Json& key : Json(all[word.substr(1)]["required"]))
+        all[name]["required"].push_back(key);
+    } else if (colon == word.npos) {
+      name = word;
+      all[name] = {{"type", "object"}, {"properties", Json::object()}, {"required", Json::array()}};
+    } else {
+      const std::string_view key = trim(word.substr(0, colon), "!");
+      if (word.starts_with('!')) all[name]["required"].push_back(key);
+      all[name]["properties"][key] = schema_of(word.substr(colon + 1));
+    }
+  }
+  return all;
+}
+
+Json operation(const Route& route) {
+  Json json = {{"summary", route.summary}};
+  if (route.path.find("{id}") != route.path.npos) {
+    json["parameters"].push_back(
+        {{"name", "id"}, {"in", "path"}, {"required", true}, {"schema", schema_of("string")}});
+  }
+  if (!route.body.empty()) {
+    json["requestBody"]["required"] = true;
+    json["requestBody"]["content"]["application/json"]["schema"] = reference(route.body);
+  }
+  json["responses"]["200"]["description"] = "The reply; with `stream`, server-sent events";
+  json["responses"]["default"]["description"] = "A refusal, with its cause under `error`";
+  return json;
+}
+
+}  // namespace
+
+void describe_api(const api::Call& call) {
+  const api::Settings& settings = call.service.settings;
+  Json api = {{"openapi", "3.1.0"}, {"info", {{"title", "isoline"}, {"version", version()}}}};
+  if (!settings.root_path.empty()) api["servers"].push_back({{"url", settings.root_path}});
+  for (const Route& route : routes_of(settings)) {
+    Json& entry = api["paths"][route.path][ascii_lower(route.method)] = operation(route);
+    if (route.access == Route::Access::kKeyed && !settings.api_keys.empty()) {
+      entry["security"].push_back({{"key", Json::array()}});
+    }
+  }
+  static const Json kComponents = {
+      {"schemas", schemas()},
+      {"securitySchemes", {{"key", {{"type", "http"}, {"scheme", "bearer"}}}}}};
+  api["components"] = kComponents;
+  call.answer(api);
+}
+
+}  // namespace isoline::server

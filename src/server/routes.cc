@@ -1,0 +1,60 @@
+#include "server/routes.h"
+
+#include "api/handlers/handlers.h"
+
+namespace isoline::server {
+namespace {
+
+// SageMaker's one route for everything.
+void invoke(const api::Call& call) {
+  if (call.service.engine.executor().source().pooling) return api::embed(call);
+  call.body.has("messages") ? api::chat(call) : api::complete(call);
+}
+
+}  // namespace
+
+std::vector<Route> routes_of(const api::Settings& settings) {
+  using enum Route::Access;
+  using enum Route::Cost;
+  std::vector<Route> routes{
+      {"GET", "/", kOpen, kQuick, send_page_file, "A page to chat in"},
+      {"GET", "/page/{id}", kOpen, kQuick, send_page_file, "A file of that page"},
+      {"GET", "/health", kOpen, kQuick, report_health, "200 while the server takes requests"},
+      {"GET", "/ping", kOpen, kQuick, report_health, "The same as /health"},
+      {"POST", "/ping", kOpen, kQuick, report_health, "The same as /health"},
+      {"GET", "/metrics", kOpen, kQuick, report_metrics, "Prometheus metrics"},
+      {"GET", "/openapi.json", kOpen, kQuick, describe_api, "This description"},
+      {"GET", "/version", kKeyed, kQuick, report_release, "The release"},
+      {"GET", "/about", kKeyed, kQuick, describe_engine, "The device and the self-check's result"},
+      {"GET", "/load", kKeyed, kQuick, report_load, "How many sequences are in flight"},
+      {"GET", "/v1/models", kKeyed, kQuick, list_models, "The names that requests may use"},
+      {"POST", "/tokenize", kKeyed, kText, api::tokenize, "Turn text into tokens", "Tokenize"},
+      {"POST", "/detokenize", kKeyed, kText, api::detokenize, "Turn tokens into text",
+       "Detokenize"},
+      {"POST", "/v1/completions", kKeyed, kModel, api::complete, "Continue a text", "Completion"},
+      {"POST", "/v1/chat/completions", kKeyed, kModel, api::chat, "Answer a conversation", "Chat"},
+      {"POST", "/v1/embeddings", kKeyed, kModel, api::embed, "Embed texts", "Embedding"},
+      {"POST", "/invocations", kKeyed, kModel, invoke, "Any of those three", "Invocation"},
+      {"POST", "/v1/responses", kKeyed, kModel, api::create_response, "Make a response",
+       "Response"},
+      {"GET", "/v1/responses/{id}", kKeyed, kText, api::get_response, "Fetch a stored response"},
+      {"DELETE", "/v1/responses/{id}", kKeyed, kText, api::delete_response, "Forget a response"},
+      {"POST", "/v1/responses/{id}/cancel", kKeyed, kText, api::cancel_response, "Stop a response"},
+      {"POST", "/v1/messages", kKeyed, kModel, api::create_message, "Anthropic's API", "Message"},
+      {"POST", "/v1/messages/count_tokens", kKeyed, kText, api::count_message_tokens,
+       "Count a prompt's tokens", "CountTokens"},
+  };
+  if (settings.update_adapters) {
+    routes.push_back({"POST", "/v1/load_lora_adapter", kKeyed, kText, api::load_adapter,
+                      "Load or replace an adapter", "LoadAdapter"});
+    routes.push_back({"POST", "/v1/unload_lora_adapter", kKeyed, kText, api::unload_adapter,
+                      "Unload an adapter", "UnloadAdapter"});
+  }
+  if (settings.dev_mode) {
+    routes.push_back({"POST", "/reset_prefix_cache", kKeyed, kQuick, reset_prefix_cache,
+                      "Forget every cached prefix"});
+  }
+  return routes;
+}
+
+}  // namespace isoline::server

@@ -1,7 +1,7 @@
-option(ISOLINE_JOIN_SOURCES "Compile the sources of a folder as one unit" ON)
+option(ISOLINE_JOIN_SOURCES "Compile the sources of a layer as one unit" ON)
 
 # Adds to `target` the files that follow, which are under src/. Most of a file's compile time goes
-# to the templates of fmt, nlohmann and the standard library, so the files of a folder share one
+# to the templates of fmt, nlohmann and the standard library, so the files of a layer share one
 # unit. CMake's UNITY_BUILD would include them by absolute path, which ties ccache to one checkout.
 function(isoline_add_sources target)
   if(NOT ISOLINE_JOIN_SOURCES)
@@ -9,18 +9,12 @@ function(isoline_add_sources target)
     return()
   endif()
   cmake_path(SET src NORMALIZE ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../src)
-  set(units "")
+  set(text "")
   foreach(source IN LISTS ARGN)
     cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${src})
-    cmake_path(GET source PARENT_PATH folder)
-    string(REPLACE / _ unit ${folder})
-    list(APPEND units ${unit})
-    string(APPEND text_${unit} "#include \"${source}\"  // NOLINT(bugprone-suspicious-include)\n")
+    string(APPEND text "#include \"${source}\"  // NOLINT(bugprone-suspicious-include)\n")
   endforeach()
-  list(REMOVE_DUPLICATES units)
-  foreach(unit IN LISTS units)
-    set(file ${CMAKE_BINARY_DIR}/units/${target}/${unit}.cc)
-    file(CONFIGURE OUTPUT ${file} CONTENT "${text_${unit}}")
-    target_sources(${target} PRIVATE ${file})
-  endforeach()
+  set(unit ${CMAKE_BINARY_DIR}/units/${target}.cc)
+  file(CONFIGURE OUTPUT ${unit} CONTENT "${text}")
+  target_sources(${target} PRIVATE ${unit})
 endfunction()

@@ -7,12 +7,12 @@
 namespace isoline::api {
 namespace {
 
-using Kind = media::MultiModalItem::Kind;
+using ItemKind = media::MultiModalItem::Kind;
 using Clock = std::chrono::steady_clock;
 
-std::optional<Kind> kind_of(std::string_view type) {
-  if (type == "image_url" || type == "input_image" || type == "image") return Kind::kImage;
-  if (type == "video_url" || type == "input_video" || type == "video") return Kind::kVideo;
+std::optional<ItemKind> kind_of(std::string_view type) {
+  if (type == "image_url" || type == "input_image" || type == "image") return ItemKind::kImage;
+  if (type == "video_url" || type == "input_video" || type == "video") return ItemKind::kVideo;
   return std::nullopt;
 }
 
@@ -46,9 +46,9 @@ MediaParts::MediaParts(const JsonFields& body, const loading::Executor& executor
 }
 
 std::optional<Json> MediaParts::read(const JsonFields& part, const std::string& type) {
-  const std::optional<Kind> kind = kind_of(type);
+  const std::optional<ItemKind> kind = kind_of(type);
   if (!kind) return std::nullopt;
-  const bool is_image = kind == Kind::kImage;
+  const bool is_image = kind == ItemKind::kImage;
   const std::string name = is_image ? "image" : "video";
   // OpenAI's APIs differ on whether the URL has an object around it; transformers has other keys.
   std::string key = name + "_url";

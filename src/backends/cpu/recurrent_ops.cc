@@ -147,7 +147,7 @@ class GatedDeltaOp final : public RecurrentOp {
     }
     for (float& rate : rates_) {
       if (!std::isnan(rate))
-        rate = static_cast<float>(portable::exp(std::clamp(rate, -88.F, 88.F)));
+        rate = static_cast<float>(isoline::portable::exp(std::clamp(rate, -88.F, 88.F)));
     }
     ScratchLayout layout;
     at_ = {.queries = layout.add<float>(kMaxRecurrenceTokens * op.key_size),

@@ -32,7 +32,7 @@ class Target {
   std::optional<NamePattern> pattern_;
 };
 
-struct Rule {
+struct SchemeRule {
   Target target;
   std::optional<Scheme> scheme;
 };
@@ -140,7 +140,7 @@ void check_tensors_keep_their_meaning(const JsonFields& settings) {
 QuantConfig compressed_tensors_config(const JsonFields& settings) {
   check_tensors_keep_their_meaning(settings);
   QuantConfig quant_config{{"compressed-tensors"}};
-  std::vector<Rule> rules;
+  std::vector<SchemeRule> rules;
   if (const auto groups = settings.get<JsonFields>("config_groups")) {
     for (const std::string& name : groups->keys()) {
       const auto group = groups->require<JsonFields>(name);
@@ -152,7 +152,7 @@ QuantConfig compressed_tensors_config(const JsonFields& settings) {
     }
   }
   // Between patterns that match, the library goes by the alphabet.
-  std::ranges::stable_sort(rules, {}, [](const Rule& rule) { return rule.target.text(); });
+  std::ranges::stable_sort(rules, {}, [](const SchemeRule& rule) { return rule.target.text(); });
 
   std::vector<Target> ignored;
   for (std::string& entry : settings.list<std::string>("ignore"))
@@ -164,7 +164,7 @@ QuantConfig compressed_tensors_config(const JsonFields& settings) {
       if (target.match(module) != Match::kNone) return scheme;
     }
     Match best = Match::kNone;
-    for (const Rule& rule : rules) {
+    for (const SchemeRule& rule : rules) {
       const Match match = rule.target.match(module);
       if (match > best) scheme = rule.scheme;
       best = std::max(best, match);

@@ -1,12 +1,14 @@
 """Each example runs, and the C++ one builds against an installed copy."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
 
+from harness.media import frames_of_noise, video
 from harness.program import BUILD, PATIENCE, ROOT, Server, environment
 from harness.python import IMPORTABLE
 from harness.vision import noise, save_vision_checkpoint
@@ -70,6 +72,22 @@ def test_cpp(installed, trained_model, tmp_path):
     assert "Paris" in output_of(tmp_path / "chat", trained_model, "--quantization", "int8")
     wrong = subprocess.run([tmp_path / "chat", "a", "--thread=x"], capture_output=True, text=True)
     assert (wrong.returncode, wrong.stderr.split()[0]) == (1, "--threads")
+
+
+def test_the_installed_program_finds_its_modules_and_needs_neither(installed, tmp_path):
+    assert not re.search("libav|libmpi", output_of("ldd", installed / "bin/isoline"))
+    model = save_vision_checkpoint(tmp_path, "qwen3_vl")
+    clip = tmp_path / "clip.mp4"
+    clip.write_bytes(video(frames_of_noise(4)))
+    chat = [installed / "bin/isoline", "chat", model, "--max-tokens", "1"]
+
+    def attach():
+        return subprocess.run(chat, input=f"/video {clip}\nHi\n", capture_output=True, text=True)
+
+    assert attach().returncode == 0
+    (module,) = installed.rglob("libisoline-ffmpeg.so")
+    module.unlink()
+    assert "video needs FFmpeg's libraries" in attach().stderr
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ import torch
 from harness.adapters import lora_flags
 from harness.checkpoints import tiny_tokenizer
 from harness.logits import FLOAT32_TOLERANCE, errors, random_prompt, transformers_logits
-from harness.program import PATIENCE, Server, environment, wait_until
+from harness.program import PATIENCE, Server, environment, run, wait_until
 from harness.python import IMPORTABLE, ModuleServer, vllm_script
 from harness.steering import save_endless_model, variant
 from harness.vision import END, IMAGE, START, VIDEO, noise, save_vision_checkpoint, user, video
@@ -311,3 +311,19 @@ def test_a_stream_that_is_aborted_or_closed_gives_up_its_place(endless):
 def test_the_module_that_starts_a_server(tiny_checkpoint, server):
     with ModuleServer(sys.executable, tiny_checkpoint, env=IMPORTABLE) as started:
         assert started.complete("a") == server.complete("a")
+
+
+def test_loading_a_compiled_model_installs_no_signal_handler(tiny_checkpoint, tmp_path):
+    assert run("compile", tiny_checkpoint, "-o", tmp_path / "compiled").returncode == 0
+    script = """if True:
+        import re, sys, threading
+        from isoline import LLM
+        def handled():
+            return re.findall(r"Sig(?:Cgt|Ign).*", open("/proc/self/status").read())
+        threading.Thread().start()  # With its first thread, the C library takes signals of its own.
+        before = handled()
+        LLM(sys.argv[1]).generate("Hello")
+        assert handled() == before
+    """
+    command = [sys.executable, "-c", script, tmp_path / "compiled"]
+    subprocess.run(command, env=environment(IMPORTABLE), check=True)

@@ -182,7 +182,7 @@ struct Metrics::State {
 Metrics::Metrics(const engine::Engine& engine, const std::string& model_name)
     : state_(new State{engine, {{"engine", "0"}, {"model_name", text::repair_utf8(model_name)}}}) {
   const loading::Options& options = engine.executor().options();
-  const size_t tokens = engine.executor().plan().capacity.blocks * backends::kBlockTokens;
+  const size_t tokens = engine.executor().plan().capacity.cached_tokens();
   state_->gauges("cache_config_info", "The cache's settings.")
       .Add({{"block_size", std::to_string(options.block_size)},
             {"num_gpu_blocks", std::to_string(tokens / options.block_size)},

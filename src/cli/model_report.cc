@@ -157,7 +157,8 @@ Json describe_ranks(const loading::ModelSource& source, const loading::Options& 
         loading::MemoryEstimate(source, options, {whole.device, layout, {rank, 1}}).footprint;
     const measure::Traffic traffic(source.model.graph, layout, rank, rounding);
     ranks.push_back({{"weights", own.weights},
-                     {"cache_per_token", own.per_block / backends::kBlockTokens},
+                     {"cache_per_token", own.per_block * source.model.graph.cache_groups.size() /
+                                             backends::kBlockTokens},
                      {"exchanges_per_token", traffic.exchanges},
                      {"read_per_token", traffic.bytes_read},
                      {"bytes_per_token", traffic.bytes_sent}});

@@ -179,6 +179,9 @@ Flags cache_flags(loading::Options& options) {
                   "Reuse the prefixes that prompts share (default; --no-enable-prefix-caching "
                   "turns it off)",
                   options.enable_prefix_caching),
+      switch_flag("--disable-hybrid-kv-cache-manager",
+                  "Let sliding-window layers keep their whole history in the cache",
+                  options.disable_hybrid_kv_cache_manager),
       {"--block-size", "N", "Prefixes are reused in multiples of this many tokens (default: 16)",
        [&](Text text) {
          options.block_size = parse_size(text, 1, kMaxSequences);

@@ -51,7 +51,7 @@ constexpr std::array kMootInEngine{
     FlagGroup{
         "enable-chunked-prefill max-num-partial-prefills= "
         "max-long-partial-prefills= num-scheduler-steps= use-v2-block-manager preemption-mode= "
-        "disable-hybrid-kv-cache-manager disable-async-output-proc "
+        "disable-async-output-proc "
         "long-prefill-token-threshold-adaptive scheduler-reserve-full-isl watermark= "
         "prefill-schedule-interval= cache-aware-admission-window= "
         "cache-aware-admission-threshold= async-scheduling-depth= max-num-scheduled-tokens= "

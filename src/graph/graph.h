@@ -236,6 +236,13 @@ struct KvCache {
   size_t heads;
   size_t head_size;
   checkpoint::CacheScales scales;
+  size_t group = 0;  // Index into Graph::cache_groups.
+};
+
+// Layers that keep their keys and values in the same blocks. With a window, they need only the
+// blocks that it has not passed.
+struct CacheGroup {
+  std::optional<size_t> window;
 };
 
 // State whose size does not grow with the sequence, and which cannot be rewound: matrices of
@@ -252,6 +259,7 @@ struct Graph {
   std::vector<Value> values;
   std::vector<Node> nodes;  // In the order of execution.
   std::vector<KvCache> caches;
+  std::vector<CacheGroup> cache_groups{CacheGroup()};
   std::vector<RecurrentState> states;
   ValueId logits = 0;
   std::optional<ValueId> hidden;  // A second result, which keeps its rows.

@@ -49,6 +49,7 @@ Graph select_early(const Graph& graph) {
 
   Graph result{.values = narrowed_values(graph),
                .caches = graph.caches,
+               .cache_groups = graph.cache_groups,
                .states = graph.states,
                .hidden = graph.hidden};
   std::map<ValueId, ValueId> replacements;

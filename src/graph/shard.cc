@@ -73,6 +73,7 @@ class Sharder {
         place_(rank % layout.tensor) {}
 
   Shard run() {
+    result_.graph.cache_groups = whole_.cache_groups;
     for (const Node& node : whole_.nodes) {
       if (node.as<Embedding>() != nullptr) {
         add_embedding(node);
@@ -143,6 +144,7 @@ class Sharder {
       const KvCache& all = whole_.caches[op.cache];
       const Columns heads = columns_in(own.groups);
       KvCache& cache = result_.graph.caches.emplace_back(KvCache{heads.size(), all.head_size});
+      cache.group = all.group;
       cache.scales.keys = elements_of(all.scales.keys, heads);
       cache.scales.values = elements_of(all.scales.values, heads);
     }

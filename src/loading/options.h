@@ -138,6 +138,7 @@ struct Options {
   std::optional<double> memory_utilization;  // The process's share of all memory.
   std::optional<size_t> num_blocks_override;
   std::optional<size_t> max_prompt_length;
+  bool disable_hybrid_kv_cache_manager = false;
   bool enable_prefix_caching = true;
   size_t block_size = 16;  // The unit in which prefixes are reused.
   bool schedule_by_priority = false;

@@ -15,7 +15,8 @@ AdapterCheck::AdapterCheck(backends::Backend& backend, const backends::Capacity&
   constexpr size_t kTokens = 3;
   tokens = tokens.first(std::min({tokens.size(), kTokens, capacity.tokens, capacity.outputs}));
   std::iota(spare_.begin(), spare_.end(), spare);
-  step_.add(tokens, 0, spare_, tokens.size(), &loaded).state = std::span(spare_).subspan(1);
+  step_.add(tokens, 0, spare_, tokens.size(), &loaded).state =
+      std::span(spare_).last(capacity.state_blocks);
   backend.run(step_, [&](const backends::Trace& trace) {
     const auto is_changed = [&](const graph::Node* node) { return adapter.affects(*node); };
     if (std::ranges::none_of(trace.group.nodes, is_changed)) return;

@@ -16,7 +16,7 @@ namespace cpu = backends::cpu;
 using test::AdapterShape;
 using testing::StartsWith;
 
-constexpr backends::Capacity kAdapterCapacity{.tokens = 8, .outputs = 8, .blocks = 2};
+const backends::Capacity kAdapterCapacity{.tokens = 8, .outputs = 8, .blocks = 2};
 constexpr std::array<TokenId, 4> kAdapterPrompt{5, 17, 70, 9};
 
 struct Base {

@@ -20,7 +20,7 @@ using cpu::kPanelWidth;
 using testing::AllOf;
 using testing::HasSubstr;
 
-constexpr backends::Capacity kCapacity{.tokens = 64, .outputs = 64, .blocks = 1};
+const backends::Capacity kCapacity{.tokens = 64, .outputs = 64, .blocks = 1};
 constexpr std::array kDTypes{DType::kF32, DType::kF16, DType::kBf16};
 const std::vector<TokenId> kPrompt{5, 17, 203, 88, 5, 140, 61, 9, 177, 33, 120, 74, 2, 99, 150, 41};
 

@@ -68,7 +68,7 @@ class SelfCheck {
     while (batch.length() < count) append(batch.length() + 1, check);
 
     if (backend_.rounding().keeps_bits) {
-      batch.rewind(capacity_.state_blocks > 0 ? 0 : count - std::min(count, kReplayedTokens));
+      batch.rewind(batch.can_rewind() ? count - std::min(count, kReplayedTokens) : 0);
       append(count, {.on_trace = [&](const Trace& trace, const Step& step) {
                hold_to_decode(trace, step);
              }});

@@ -23,7 +23,7 @@ namespace cpu = backends::cpu;
 using test::EditableModel;
 using testing::HasSubstr;
 
-constexpr backends::Capacity kRoomy{.tokens = 64, .outputs = 64, .blocks = 2};
+const backends::Capacity kRoomy{.tokens = 64, .outputs = 64, .blocks = 2};
 const std::vector<TokenId> kShortPrompt{5, 17, 203, 88, 5, 140, 61, 9};
 
 EditableModel::Edit times(float factor) {

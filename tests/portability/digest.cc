@@ -158,7 +158,7 @@ std::string digest_tower(const Kernels& kernels, DType dtype) {
 
 std::string digest_sampler(const Kernels& kernels) {
   const FlushDenormals flush;
-  const engine::SamplingParams params{
+  const loading::SamplingParams params{
       .temperature = 0.8, .top_k = 200, .top_p = 0.9, .repetition_penalty = 1.1, .seed = 7};
   backends::Sampler sampler(kernels);
   engine::SamplingRules rules(params, {}, 0);

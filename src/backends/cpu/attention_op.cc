@@ -363,8 +363,7 @@ class AttentionOp final : public FusedOp {
     return segment;
   }
   PagedKvCache::Head block_at(const Task& task, size_t position) const {
-    return resources_.cache.at(task.chunk->block_table[position / kBlockTokens], op_.cache,
-                               task.kv_head);
+    return resources_.cache.at(*task.chunk, position, op_.cache, task.kv_head);
   }
 
   size_t weight_stride() const {

@@ -8,7 +8,7 @@
 #include "backends/interface/step.h"
 #include "base/memory.h"
 #include "base/thread_pool.h"
-#include "graph/graph.h"
+#include "graph/cache_groups.h"
 
 namespace isoline::backends::cpu {
 
@@ -32,18 +32,18 @@ class PagedKvCache {
 
   // A recurrent state takes at most `state_blocks`, unless that is 0.
   PagedKvCache(const graph::Graph& graph, DType dtype, size_t blocks, size_t state_blocks)
-      : layers_(graph.caches), dtype_(dtype) {
-    size_t bytes = 0;
-    for (size_t layer = 0; layer < layers_.size(); ++layer) {
-      offsets_.push_back(bytes);
-      const Head head = shape_of(layer);
-      first_heads_.push_back(heads_);
-      heads_ += layers_[layer].heads;
-      bytes += layers_[layer].heads * (head.keys.bytes() + head.values.bytes());
-    }
-    states_ = StateLayout::within(graph.states, bytes, state_blocks);
+      : layers_(graph.caches),
+        groups_(graph.cache_groups.size()),
+        dtype_(dtype),
+        bytes_(graph,
+               [this](const graph::KvCache& layer) {
+                 const Head head = shape_of(layer);
+                 return layer.heads * (head.keys.bytes() + head.values.bytes());
+               }),
+        heads_(graph, std::mem_fn(&graph::KvCache::heads)),
+        states_(StateLayout::within(graph.states, bytes_.size, state_blocks)) {
     memory_ = PageBuffer(blocks * block_bytes());
-    marks_ = PageBuffer(blocks * heads_ * sizeof(uint64_t));
+    marks_ = PageBuffer(blocks * heads_.size * sizeof(uint64_t));
   }
 
   size_t block_bytes() const { return states_.block_bytes(); }
@@ -53,13 +53,14 @@ class PagedKvCache {
     return reinterpret_cast<float*>(start_of(state[piece.block]) + piece.offset);
   }
 
-  Head at(BlockId block, size_t layer, size_t head) const {
-    Head result = shape_of(layer);
+  Head at(const Chunk& chunk, size_t position, size_t layer, size_t head) const {
+    const BlockId block = chunk.block_at(position, layers_[layer].group, groups_);
+    Head result = shape_of(layers_[layer]);
     const size_t key_bytes = result.keys.bytes();
     result.keys.data =
-        start_of(block) + offsets_[layer] + head * (key_bytes + result.values.bytes());
+        start_of(block) + bytes_.offsets[layer] + head * (key_bytes + result.values.bytes());
     result.values.data = result.keys.data + key_bytes;
-    result.broken = marks_.as<uint64_t>() + block * heads_ + first_heads_[layer] + head;
+    result.broken = marks_.as<uint64_t>() + block * heads_.size + heads_.offsets[layer] + head;
     return result;
   }
 
@@ -72,23 +73,23 @@ class PagedKvCache {
                   start_of(blocks.to) + done);
     });
     auto* marks = marks_.as<uint64_t>();
-    std::copy_n(marks + blocks.from * heads_, heads_, marks + blocks.to * heads_);
+    std::copy_n(marks + blocks.from * heads_.size, heads_.size, marks + blocks.to * heads_.size);
   }
 
  private:
   std::byte* start_of(BlockId block) const { return memory_.data() + block * block_bytes(); }
 
-  Head shape_of(size_t layer) const {
-    const size_t size = layers_[layer].head_size;
+  Head shape_of(const graph::KvCache& layer) const {
+    const size_t size = layer.head_size;
     return {{nullptr, dtype_, kBlockTokens, size}, {nullptr, dtype_, size, kBlockTokens}};
   }
 
   std::vector<graph::KvCache> layers_;
+  size_t groups_;
   DType dtype_;
-  std::vector<size_t> offsets_;  // Of each layer within a block.
-  std::vector<size_t> first_heads_;
-  size_t heads_ = 0;
-  StateLayout states_{{}, 0};
+  graph::BlockLayout bytes_;
+  graph::BlockLayout heads_;  // For the marks.
+  StateLayout states_;
   PageBuffer memory_;
   PageBuffer marks_;
 };

@@ -2,6 +2,7 @@
 
 #include "backends/cpu/device.h"
 #include "backends/cuda/kernels/matmul_args.h"
+#include "graph/cache_groups.h"
 #include "graph/select_early.h"
 
 namespace isoline::backends::cuda {
@@ -126,13 +127,14 @@ void Program::plan_activations() {
 }
 
 void Program::plan_cache() {
-  size_t bytes = 0;
+  const graph::BlockLayout layout(graph_, [&](const graph::KvCache& cache) {
+    return 2 * cache.heads * kBlockTokens * cache_row_bytes(cache, precision_.rounding.cache);
+  });
+  layer_offsets_ = layout.offsets;
   for (const graph::KvCache& cache : graph_.caches) {
-    layer_offsets_.push_back(bytes);
     most_key_heads_ = std::max(most_key_heads_, cache.heads);
-    bytes += 2 * cache.heads * kBlockTokens * cache_row_bytes(cache, precision_.rounding.cache);
   }
-  states_ = StateLayout::within(graph_.states, bytes, options_.capacity.state_blocks);
+  states_ = StateLayout::within(graph_.states, layout.size, options_.capacity.state_blocks);
   cache_ = workspace_.allocate(options_.capacity.blocks * block_bytes());
 
   const size_t counters = std::min(options_.capacity.tokens, kMaxPartialRows) * most_key_heads_;
@@ -144,8 +146,12 @@ void Program::plan_cache() {
 
 CacheLayer Program::cache_layer(size_t index) const {
   const DType type = precision_.rounding.cache;
-  return {cache_ != nullptr ? cache_ + layer_offsets_[index] : nullptr, block_bytes(),
-          u32(cache_row_bytes(graph_.caches[index], type)), type};
+  return {cache_ != nullptr ? cache_ + layer_offsets_[index] : nullptr,
+          block_bytes(),
+          u32(cache_row_bytes(graph_.caches[index], type)),
+          type,
+          u32(graph_.caches[index].group),
+          u32(graph_.cache_groups.size())};
 }
 
 StateArgs Program::state_layer(size_t index) {

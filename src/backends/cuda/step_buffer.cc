@@ -12,17 +12,25 @@ namespace {
 
 std::vector<TokenInfo> describe_tokens(const Step& step) {
   std::vector<TokenInfo> tokens(step.tokens.size());
-  for_each_token(step, [&](size_t row, const Chunk& chunk, size_t position) {
-    const size_t slot =
-        chunk.block_table[position / kBlockTokens] * kBlockTokens + position % kBlockTokens;
+  for_each_token(step, [&](size_t row, const Chunk& /*chunk*/, size_t position) {
     const auto along = [&](size_t axis) { return u32(step.coordinate(row, axis, position)); };
     tokens[row] = {step.tokens[row],
-                   u32(slot),
                    step.features_of(row) != nullptr ? 1U : 0U,
                    {along(0), along(1), along(2)}};
   });
   for (const auto [row, sample] : step.pending) tokens[row].token = ~static_cast<int32_t>(sample);
   return tokens;
+}
+
+std::vector<uint32_t> slots_of(const Step& step, size_t groups) {
+  std::vector<uint32_t> slots(step.tokens.size() * groups);
+  for_each_token(step, [&](size_t row, const Chunk& chunk, size_t position) {
+    for (size_t group = 0; group < groups; ++group) {
+      slots[row * groups + group] =
+          u32(chunk.block_at(position, group, groups) * kBlockTokens + position % kBlockTokens);
+    }
+  });
+  return slots;
 }
 
 std::array<std::vector<AdapterRun>, 2> runs_of(const Step& step) {
@@ -106,7 +114,8 @@ void StepBuffer::describe_chunks(const Step& step, bool may_split) {
   size_t partial_rows = may_split ? 0 : kMaxPartialRows;
   for (size_t row = 0; const Chunk& chunk : step.chunks) {
     const size_t end = chunk.first_position + chunk.length;
-    const uint32_t table = add_table(chunk.block_table.first(ceil_div(end, kBlockTokens)));
+    const size_t entries = ceil_div(end, kBlockTokens) * program_.graph().cache_groups.size();
+    const uint32_t table = add_table(chunk.block_table.first(entries));
     add_tiles(chunk, {u32(row), u32(chunk.first_position), u32(end - 1), table}, partial_rows);
     if (!program_.graph().states.empty()) add_stops(chunk, row);
     row += chunk.length;
@@ -140,17 +149,19 @@ Bucket StepBuffer::upload(const Step& step, bool may_split) {
                 .adapters = runs_of(step)};
 
   std::vector<std::byte> bytes(sizeof(StepHeader));
-  StepHeader header{.tokens{u32(bucket.tokens)},
-                    .outputs{u32(bucket.outputs)},
-                    .chunks = u32(chunks_.size()),
-                    .tiles = u32(tiles_.size()),
-                    .tokens_at = append_array(bytes, describe_tokens(step)),
-                    .outputs_at = append_array(
-                        bytes, std::vector<uint32_t>(step.outputs.begin(), step.outputs.end())),
-                    .tiles_at = append_array(bytes, tiles_),
-                    .chunks_at = append_array(bytes, chunks_),
-                    .stops_at = append_array(bytes, stops_),
-                    .block_tables_at = append_array(bytes, tables_)};
+  StepHeader header{
+      .tokens{u32(bucket.tokens)},
+      .outputs{u32(bucket.outputs)},
+      .chunks = u32(chunks_.size()),
+      .tiles = u32(tiles_.size()),
+      .tokens_at = append_array(bytes, describe_tokens(step)),
+      .outputs_at =
+          append_array(bytes, std::vector<uint32_t>(step.outputs.begin(), step.outputs.end())),
+      .tiles_at = append_array(bytes, tiles_),
+      .chunks_at = append_array(bytes, chunks_),
+      .stops_at = append_array(bytes, stops_),
+      .block_tables_at = append_array(bytes, tables_),
+      .slots_at = append_array(bytes, slots_of(step, program_.graph().cache_groups.size()))};
   const std::array adapters_at{append_array(bytes, by_row(bucket.adapters[0])),
                                append_array(bytes, by_row(bucket.adapters[1]))};
   std::byte* device = device_.reserve(bytes.size());

@@ -96,11 +96,15 @@ Bucket prepare_matmul(const graph::Group& group, const Program& program, StepBuf
 class AttentionCheck {
  public:
   AttentionCheck(const Program& program, StepBuffer& steps, size_t length)
-      : program_(program), steps_(steps), blocks_(ceil_div(length, kBlockTokens)) {
-    std::iota(blocks_.begin(), blocks_.end(), 0);
+      : program_(program), steps_(steps) {
+    // Only one layer runs, so the cache groups can have the same blocks.
+    const size_t count = ceil_div(length, kBlockTokens);
+    for (BlockId block = 0; block < count; ++block) {
+      blocks_.insert(blocks_.end(), program.graph().cache_groups.size(), block);
+    }
     const auto found = std::ranges::find(program.groups(), graph::Group::Pattern::kAttention,
                                          &graph::Group::pattern);
-    if (found != program.groups().end() && program.options().capacity.blocks >= blocks_.size()) {
+    if (found != program.groups().end() && program.options().capacity.blocks >= count) {
       group_ = &*found;
     }
   }

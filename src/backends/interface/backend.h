@@ -20,7 +20,28 @@ struct Capacity {
   size_t blocks = 0;
   size_t state_blocks = 0;  // How many of them one recurrent state takes, as the Footprint says.
 
-  size_t blocks_for(size_t length) const { return ceil_div(length, kBlockTokens) + state_blocks; }
+  std::vector<graph::CacheGroup> cache_groups{graph::CacheGroup()};  // The graph's.
+
+  // The most blocks that a sequence ever holds in one group: its window, and one step beyond it.
+  size_t blocks_for(size_t length, const graph::CacheGroup& group) const {
+    const size_t all = ceil_div(length, kBlockTokens);
+    return group.window ? std::min(all, ceil_div(*group.window - 1 + tokens, kBlockTokens) + 1)
+                        : all;
+  }
+
+  // In all groups, and for its recurrent state.
+  size_t blocks_for(size_t length) const {
+    size_t count = state_blocks;
+    for (const graph::CacheGroup& group : cache_groups) count += blocks_for(length, group);
+    return count;
+  }
+
+  // The entries in the block table of a sequence of this length.
+  size_t table_size(size_t length) const {
+    return ceil_div(length, kBlockTokens) * cache_groups.size();
+  }
+  // What the cache holds where no window has passed anything.
+  size_t cached_tokens() const { return blocks / cache_groups.size() * kBlockTokens; }
 };
 
 // The memory that a backend will take, known before it takes any.

@@ -46,10 +46,10 @@ struct DeviceMemory {
 struct DeviceTraits {
   std::string_view name;  // As --device has it.
   bool keeps_bits = true;
-  bool is_sharded = true;         // Else the parallel degree has no effect.
-  size_t shard_unit = 1;          // Ranks are given multiples of this many channels.
-  bool uses_host_memory = false;  // NUMA nodes then matter, and a compiled model can be mapped.
-  bool has_static_shapes = false;
+  bool is_sharded = true;           // Else the parallel degree has no effect.
+  size_t shard_unit = 1;            // Ranks are given multiples of this many channels.
+  bool uses_host_memory = false;    // NUMA nodes then matter, and a compiled model can be mapped.
+  bool has_static_shapes = false;   // All layers then share one cache group.
   size_t largest_image = SIZE_MAX;  // In patches.
 
   // Defaults for --max-num-batched-tokens, --gpu-memory-utilization and --async-scheduling.

@@ -11,7 +11,8 @@ void FixedBatch::check_fits(const Capacity& capacity, size_t sequences, size_t m
   const size_t blocks = capacity.blocks_for(max_length);
   if (sequences * blocks > capacity.blocks) {
     fail("{} sequences of {} tokens need a cache of {} tokens, and it holds {}", sequences,
-         max_length, sequences * blocks * kBlockTokens, capacity.blocks * kBlockTokens);
+         max_length, ceil_div(sequences * blocks, capacity.cache_groups.size()) * kBlockTokens,
+         capacity.cached_tokens());
   }
 }
 
@@ -19,10 +20,20 @@ FixedBatch::FixedBatch(Backend& backend, const Capacity& capacity, size_t sequen
                        size_t max_length)
     : backend_(backend), capacity_(capacity), max_length_(max_length) {
   check_fits(capacity, sequences, max_length);
-  const size_t blocks = capacity.blocks_for(max_length);
+  const size_t groups = capacity.cache_groups.size();
+  size_t next = 0;
   for (size_t i = 0; i < sequences; ++i) {
-    std::vector<BlockId>& table = blocks_.emplace_back(blocks);
-    std::iota(table.begin(), table.end(), static_cast<BlockId>(i * blocks));
+    std::vector<BlockId>& table = blocks_.emplace_back(capacity.table_size(max_length));
+    for (size_t group = 0; group < groups; ++group) {
+      // A window goes round and round its blocks.
+      const size_t count = capacity.blocks_for(max_length, capacity.cache_groups[group]);
+      for (size_t entry = group; entry < table.size(); entry += groups) {
+        table[entry] = static_cast<BlockId>(next + entry / groups % count);
+      }
+      next += count;
+    }
+    for (size_t j = 0; j < capacity.state_blocks; ++j)
+      table.push_back(static_cast<BlockId>(next++));
   }
 }
 

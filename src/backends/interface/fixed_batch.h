@@ -32,9 +32,13 @@ class FixedBatch {
   size_t length() const { return length_; }
   // Shares these out, each to a stretch of the sequences.
   void use_adapters(std::vector<const LoadedAdapter*> adapters) { adapters_ = std::move(adapters); }
-  // Forgets the tokens from `length` on. A recurrent state forgets all or nothing, so with one,
-  // what follows any other length than 0 is good only for timing.
+  // Forgets the tokens from `length` on. Unless that is 0 or can_rewind(), what follows is good
+  // only for timing: a recurrent state forgets all or nothing, and a window reuses its blocks.
   void rewind(size_t length) { length_ = length; }
+  bool can_rewind() const {
+    return capacity_.state_blocks == 0 &&
+           capacity_.blocks_for(max_length_) == capacity_.table_size(max_length_);
+  }
 
   // Appends as many tokens to each sequence, in as few steps as the backend's capacity allows.
   void append(std::span<const std::vector<TokenId>> tokens, Wanted wanted, const Hooks& hooks);

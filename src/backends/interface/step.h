@@ -13,10 +13,12 @@
 
 namespace isoline::backends {
 
-// The cache is handed out in blocks, each holding this many tokens of one sequence in every layer.
-// A recurrent state takes a fixed number of the same blocks, so there is one budget for both.
+// The cache is handed out in blocks, each holding this many tokens of one sequence in every layer
+// of one cache group. A recurrent state takes a fixed number of the same blocks, so there is one
+// budget.
 inline constexpr size_t kBlockTokens = 64;
 using BlockId = uint32_t;
+inline constexpr BlockId kNoBlock = UINT32_MAX;
 
 // An adapter, in the form in which one backend runs it.
 class LoadedAdapter {
@@ -37,11 +39,17 @@ struct Snapshot {
 struct Chunk {
   size_t first_position = 0;
   size_t length = 0;
-  std::span<const BlockId> block_table;    // Position p lives in block_table[p / kBlockTokens].
+  // For each kBlockTokens positions, a block of each cache group. One that is outside its group's
+  // window may be kNoBlock.
+  std::span<const BlockId> block_table;
   const LoadedAdapter* adapter = nullptr;  // Adjacent chunks with one adapter run faster.
   // The recurrent state after exactly the earlier tokens. At position 0 it may hold anything.
   std::span<const BlockId> state;
   std::span<const Snapshot> snapshots;  // By length, each within the chunk or at its end.
+
+  BlockId block_at(size_t position, size_t group, size_t groups) const {
+    return block_table[position / kBlockTokens * groups + group];
+  }
 };
 
 struct BlockCopy {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/reference/evaluator.h"
+#include "graph/cache_groups.h"
 
 namespace isoline::backends::reference {
 namespace {
@@ -106,9 +107,9 @@ Footprint footprint(const graph::Graph& graph, const Capacity& capacity) {
         value.axis == graph::Axis::kTokens ? kLiveValues * capacity.tokens : 2 * capacity.outputs;
     result.workspace = std::max(result.workspace, rows * value.width * sizeof(float));
   }
-  for (const graph::KvCache& cache : graph.caches) {
-    result.per_block += 2 * kBlockTokens * cache.heads * cache.head_size * sizeof(float);
-  }
+  result.per_block = graph::BlockLayout(graph, [](const graph::KvCache& cache) {
+                       return 2 * kBlockTokens * cache.heads * cache.head_size * sizeof(float);
+                     }).size;
   size_t state_bytes = 0;
   for (const graph::RecurrentState& state : graph.states) state_bytes += state.bytes();
   if (graph.caches.empty()) result.per_block = std::max<size_t>(state_bytes, 1);

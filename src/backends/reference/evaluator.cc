@@ -326,7 +326,7 @@ Matrix Evaluator::recur(const graph::GatedDelta& op, std::span<const Matrix* con
 
 void Evaluator::write_kv(size_t cache, const Matrix& keys, const Matrix& values, const Step& step) {
   for_each_token(step, [&](size_t row, const Chunk& chunk, size_t position) {
-    CacheBlock& block = blocks_[{cache, chunk.block_table[position / kBlockTokens]}];
+    CacheBlock& block = blocks_[block_of(cache, chunk, position)];
     if (block.keys.rows() == 0) block.keys = block.values = Matrix(kBlockTokens, keys.columns());
     std::ranges::copy(keys.row(row), block.keys.row(position % kBlockTokens).begin());
     std::ranges::copy(values.row(row), block.values.row(position % kBlockTokens).begin());
@@ -343,7 +343,7 @@ Matrix Evaluator::attend(const graph::Attention& op, const Matrix& queries,
     std::vector<std::span<const float>> values;
     const size_t end = op.causal ? position + 1 : chunk.first_position + chunk.length;
     for (size_t seen = op.first_visible(position); seen < end; ++seen) {
-      const CacheBlock& block = blocks_.at({op.cache, chunk.block_table[seen / kBlockTokens]});
+      const CacheBlock& block = blocks_.at(block_of(op.cache, chunk, seen));
       keys.push_back(block.keys.row(seen % kBlockTokens));
       values.push_back(block.values.row(seen % kBlockTokens));
     }

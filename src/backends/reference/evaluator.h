@@ -16,7 +16,10 @@ namespace isoline::backends::reference {
 class Evaluator {
  public:
   Evaluator(const graph::Graph& graph, ThreadPool& pool)
-      : caches_(graph.caches), state_shapes_(graph.states), pool_(pool) {}
+      : caches_(graph.caches),
+        groups_(graph.cache_groups.size()),
+        state_shapes_(graph.states),
+        pool_(pool) {}
 
   Matrix evaluate(const graph::Op& op, std::span<const Matrix* const> inputs, const Step& step);
   void copy(const BlockCopy& blocks);
@@ -40,7 +43,12 @@ class Evaluator {
   void write_kv(size_t cache, const Matrix& keys, const Matrix& values, const Step& step);
   Matrix attend(const graph::Attention& op, const Matrix& queries, const Step& step) const;
 
+  std::pair<size_t, BlockId> block_of(size_t cache, const Chunk& chunk, size_t position) const {
+    return {cache, chunk.block_at(position, caches_[cache].group, groups_)};
+  }
+
   std::vector<graph::KvCache> caches_;
+  size_t groups_;
   std::vector<graph::RecurrentState> state_shapes_;
   ThreadPool& pool_;
   std::map<std::pair<size_t, BlockId>, CacheBlock> blocks_;  // By cache and block.

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <utility>
 
+#include <ranges>
+
 #include "base/arithmetic.h"
 
 namespace isoline::engine {
 namespace {
 
 using backends::kBlockTokens;
+using backends::kNoBlock;
 
 // A chat template ends a prompt with a few tokens, such as <think>, that it leaves out when the
 // turn becomes history.
@@ -41,34 +44,62 @@ size_t round_down(size_t count, size_t unit) { return count / unit * unit; }
 
 }  // namespace
 
+// The first of a group's blocks that the token at this position reads.
+size_t BlockManager::first_needed(size_t group, size_t position) const {
+  const size_t window = capacity_.cache_groups[group].window.value_or(SIZE_MAX);
+  return (position - std::min(position, window - 1)) / kBlockTokens;
+}
+
 // A position whose logits are wanted must be computed, so the prefix ends before it.
 BlockManager::Prefix BlockManager::find_prefix(Sequence& sequence) const {
   Prefix prefix;
   if (!reuse_unit_) return prefix;
-  const size_t end = round_down(sequence.first_output, matching_unit());
-  for (size_t block = 0; prefix.tokens == block * kBlockTokens && prefix.tokens < end; ++block) {
-    const BlockPool::Match match =
-        pool_.find(digest_before(sequence, block), tokens_of_block(sequence, block, end));
-    prefix.shared.push_back(match.block);
-    prefix.tokens += match.tokens;
-  }
+  prefix.tokens = round_down(sequence.first_output, matching_unit());
+  prefix.shared.assign(capacity_.table_size(prefix.tokens), kNoBlock);
+  shorten_to_blocks(sequence, prefix);
   prefix.common = round_down(prefix.tokens, *reuse_unit_);
-  if (is_recurrent()) {
+  for (size_t with_state = SIZE_MAX; is_recurrent() && prefix.tokens < with_state;) {
     shorten_to_state(sequence, prefix);
-  } else {
-    prefix.tokens = prefix.common;
+    with_state = prefix.tokens;
+    shorten_to_blocks(sequence, prefix);
   }
-  if (prefix.tokens % kBlockTokens != 0)
-    prefix.partial = prefix.shared[prefix.tokens / kBlockTokens];
-  prefix.shared.resize(prefix.tokens / kBlockTokens);
+  const size_t whole = prefix.tokens / kBlockTokens * groups();
+  prefix.partial.assign(prefix.shared.data() + whole,
+                        prefix.shared.data() + capacity_.table_size(prefix.tokens));
+  prefix.shared.resize(whole);
   return prefix;
+}
+
+// A shorter prefix moves the windows back, so this goes on until no group lacks anything.
+void BlockManager::shorten_to_blocks(Sequence& sequence, Prefix& prefix) const {
+  for (size_t before = SIZE_MAX; prefix.tokens < before;) {
+    before = prefix.tokens;
+    for (size_t group = 0; group < groups(); ++group) {
+      prefix.tokens = round_down(find_blocks(sequence, group, prefix), matching_unit());
+    }
+  }
+}
+
+// Enters the blocks that the group needs for the prefix. Returns where the first gap is.
+size_t BlockManager::find_blocks(Sequence& sequence, size_t group, Prefix& prefix) const {
+  const size_t end = prefix.tokens;
+  for (size_t block = first_needed(group, end); block * kBlockTokens < end; ++block) {
+    backends::BlockId& entry = prefix.shared[block * groups() + group];
+    if (entry != kNoBlock) continue;  // It was found for a longer prefix.
+    const std::span<const TokenId> tokens = tokens_of_block(sequence, block, end);
+    const BlockPool::Match match = pool_.find({digest_before(sequence, block), group}, tokens);
+    if (match.tokens > 0) entry = match.block;
+    if (match.tokens < tokens.size()) return block * kBlockTokens + match.tokens;
+  }
+  return end;
 }
 
 void BlockManager::shorten_to_state(Sequence& sequence, Prefix& prefix) const {
   const size_t end = std::exchange(prefix.tokens, 0);
+  prefix.state.clear();
   for (size_t block = ceil_div(end, kBlockTokens); block-- > 0 && prefix.state.empty();) {
     auto [blocks, tokens] =
-        pool_.find_state(digest_before(sequence, block), tokens_of_block(sequence, block, end));
+        pool_.find_state({digest_before(sequence, block)}, tokens_of_block(sequence, block, end));
     if (tokens > 0) prefix.tokens = block * kBlockTokens + tokens;
     prefix.state = std::move(blocks);
   }
@@ -86,20 +117,24 @@ bool BlockManager::promise_prefix(Sequence& sequence, Sequence& other, size_t le
 
 // All or nothing, and for the whole prompt: one that could not finish would only be preempted.
 bool BlockManager::start(Sequence& sequence, const Prefix& prefix) {
-  const size_t held = std::ranges::count_if(
-      prefix.shared, [&](backends::BlockId block) { return pool_.is_held(block); });
+  const size_t held = std::ranges::count_if(prefix.shared, [&](backends::BlockId block) {
+    return block != kNoBlock && pool_.is_held(block);
+  });
   if (capacity_.blocks_for(sequence.tokens.size()) > held + pool_.available()) return false;
   sequence.block_table = prefix.shared;
-  for (const backends::BlockId block : sequence.block_table) pool_.hold(block);
-  for (const backends::BlockId block : prefix.state) pool_.hold(block);
-  if (prefix.tokens % kBlockTokens != 0) pool_.touch(prefix.partial);
-  reserve(sequence);
-  // Even if its source has just been given away: copies come before anything is written.
-  if (prefix.tokens % kBlockTokens != 0) {
-    copies_.push_back({prefix.partial, sequence.block_table[prefix.shared.size()]});
-  }
-  if (is_recurrent()) start_state(sequence, prefix);
   sequence.computed = prefix.tokens;
+  for (const auto* blocks : {&prefix.shared, &prefix.state, &prefix.partial}) {
+    for (const backends::BlockId block : *blocks) {
+      if (block != kNoBlock) pool_.hold(block);
+    }
+  }
+  // A source may be given away once its copy is listed: copies are made in order, before any write.
+  for (const backends::BlockId source : prefix.partial) {
+    pool_.release(source);
+    copies_.push_back({source, sequence.block_table.emplace_back(pool_.allocate())});
+  }
+  reserve(sequence);
+  if (is_recurrent()) start_state(sequence, prefix);
   if (!sequence.reused) sequence.reused = prefix.tokens;
   return true;
 }
@@ -131,10 +166,33 @@ std::vector<backends::BlockId> BlockManager::allocate_state() {
   return blocks;
 }
 
+// A step in flight may still read these, but whoever gets them next writes in a later one.
+void BlockManager::release_passed(Sequence& sequence) {
+  for (size_t group = 0; group < groups(); ++group) {
+    for (size_t block = first_needed(group, sequence.computed); block-- > 0;) {
+      backends::BlockId& entry = sequence.block_table[block * groups() + group];
+      if (entry == kNoBlock) break;
+      pool_.release(std::exchange(entry, kNoBlock));
+    }
+  }
+}
+
 bool BlockManager::reserve(Sequence& sequence, size_t drafts) {
-  const size_t needed = ceil_div(sequence.length() + drafts, kBlockTokens);
-  if (needed > sequence.block_table.size() + pool_.available()) return false;
-  while (sequence.block_table.size() < needed) sequence.block_table.push_back(pool_.allocate());
+  std::vector<backends::BlockId>& table = sequence.block_table;
+  const size_t length = sequence.length() + drafts;
+  table.resize(std::max(table.size(), capacity_.table_size(length)), kNoBlock);
+  std::vector<size_t> missing;
+  for (size_t group = 0; group < groups(); ++group) {
+    const size_t end = capacity_.cache_groups[group].window
+                           ? std::min(length, sequence.computed + capacity_.tokens)
+                           : length;
+    for (size_t block = ceil_div(end, kBlockTokens); block-- > sequence.computed / kBlockTokens &&
+                                                     table[block * groups() + group] == kNoBlock;) {
+      missing.push_back(block * groups() + group);
+    }
+  }
+  if (missing.size() > pool_.available()) return false;
+  for (const size_t entry : missing | std::views::reverse) table[entry] = pool_.allocate();
   return true;
 }
 
@@ -151,9 +209,8 @@ void BlockManager::plan_snapshots(Sequence& sequence) {
 size_t BlockManager::reserve_drafts(Sequence& sequence, size_t most) {
   if (pool_.available() < capacity_.state_blocks) return 0;
   const size_t size = sequence.tokens.size();
-  const size_t room =
-      (sequence.block_table.size() + pool_.available() - capacity_.state_blocks) * kBlockTokens -
-      size;
+  const size_t entries = sequence.block_table.size() + pool_.available() - capacity_.state_blocks;
+  const size_t room = entries / groups() * kBlockTokens - size;
   const size_t drafts = std::min(most, room);
   if (drafts == 0) return 0;
   reserve(sequence, drafts);
@@ -199,15 +256,19 @@ void BlockManager::publish(Sequence& sequence, size_t block) {
   if (!reuse_unit_) return;
   const size_t end = round_down(sequence.computed, std::min(matching_unit(), kBlockTokens));
   if (end <= block * kBlockTokens) return;
-  pool_.publish(sequence.block_table[block], digest_before(sequence, block),
-                tokens_of_block(sequence, block, end));
+  for (size_t group = 0; group < groups(); ++group) {
+    const backends::BlockId id = sequence.block_table[block * groups() + group];
+    if (id == kNoBlock) continue;
+    pool_.publish(id, {digest_before(sequence, block), group},
+                  tokens_of_block(sequence, block, end));
+  }
 }
 
 void BlockManager::publish_state(Sequence& sequence, size_t length,
                                  std::span<const backends::BlockId> blocks) {
   const size_t block = (length - 1) / kBlockTokens;
   publish(sequence, block);
-  pool_.publish_state(blocks, digest_before(sequence, block),
+  pool_.publish_state(blocks, {digest_before(sequence, block)},
                       tokens_of_block(sequence, block, length));
 }
 
@@ -221,7 +282,9 @@ void BlockManager::publish_end(Sequence& sequence) {
 
 // From the end, so that the start of a prefix is the last to be evicted.
 void BlockManager::release(std::vector<backends::BlockId>& blocks) {
-  for (; !blocks.empty(); blocks.pop_back()) pool_.release(blocks.back());
+  for (; !blocks.empty(); blocks.pop_back()) {
+    if (blocks.back() != kNoBlock) pool_.release(blocks.back());
+  }
 }
 
 void BlockManager::release(Sequence& sequence) {

@@ -12,6 +12,10 @@ namespace isoline::engine {
 
 // Gives sequences their blocks and recurrent states, and lets them reuse what others have computed.
 //
+// A cache group with a window holds blocks only from there to the end of the next step. Those that
+// it has passed stay in the prefix cache until their memory is needed, and a prefix can be reused
+// if the window before its end is still there.
+//
 // A recurrent state cannot be rewound, so with one a prefix is reused only as far as a snapshot.
 // Snapshots are taken where a sequence stops, near the end of its prompt, and where prompts
 // diverge. One more is taken before drafts. If any is wrong, those that were right are computed
@@ -21,8 +25,8 @@ class BlockManager {
   // Whole blocks are shared. A block that is wanted only in part is copied, as its taker will
   // write to it.
   struct Prefix {
-    std::vector<backends::BlockId> shared;
-    backends::BlockId partial = 0;
+    std::vector<backends::BlockId> shared;   // The start of a block table.
+    std::vector<backends::BlockId> partial;  // By cache group, or empty.
     size_t tokens = 0;
     std::vector<backends::BlockId> state;
     size_t common = 0;  // The tokens that are in the cache, with or without a state after them.
@@ -43,6 +47,7 @@ class BlockManager {
 
   // Planning a step. A call that returns false has found no room, and changed nothing.
   void begin_step() { copies_.clear(); }
+  void release_passed(Sequence& sequence);
   bool start(Sequence& sequence, const Prefix& prefix);
   bool reserve(Sequence& sequence, size_t drafts = 0);
   void plan_snapshots(Sequence& sequence);
@@ -60,6 +65,10 @@ class BlockManager {
  private:
   // A state may follow any token, and is of no use without the keys and values up to there.
   size_t matching_unit() const { return is_recurrent() ? 1 : *reuse_unit_; }
+  size_t groups() const { return capacity_.cache_groups.size(); }
+  size_t first_needed(size_t group, size_t position) const;
+  void shorten_to_blocks(Sequence& sequence, Prefix& prefix) const;
+  size_t find_blocks(Sequence& sequence, size_t group, Prefix& prefix) const;
   void shorten_to_state(Sequence& sequence, Prefix& prefix) const;
   void start_state(Sequence& sequence, const Prefix& prefix);
   std::vector<backends::BlockId> allocate_state();

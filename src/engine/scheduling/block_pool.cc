@@ -33,7 +33,7 @@ void BlockPool::release(BlockId block) {
   }
 }
 
-void BlockPool::publish(BlockId block, const Digest& before, std::span<const TokenId> tokens) {
+void BlockPool::publish(BlockId block, const Context& before, std::span<const TokenId> tokens) {
   if (find(before, tokens).tokens == tokens.size()) return;
   forget(blocks_[block]);
   blocks_[block].contents =
@@ -59,7 +59,7 @@ void BlockPool::forget(Block& block) {
   }
 }
 
-void BlockPool::publish_state(std::span<const BlockId> blocks, const Digest& before,
+void BlockPool::publish_state(std::span<const BlockId> blocks, const Context& before,
                               std::span<const TokenId> tokens) {
   const auto [state, is_new] = states_.try_emplace(
       {before, std::vector(tokens.begin(), tokens.end())}, blocks.begin(), blocks.end());
@@ -67,7 +67,7 @@ void BlockPool::publish_state(std::span<const BlockId> blocks, const Digest& bef
   for (const BlockId block : blocks) blocks_[block].state = state;
 }
 
-BlockPool::StateMatch BlockPool::find_state(const Digest& before,
+BlockPool::StateMatch BlockPool::find_state(const Context& before,
                                             std::span<const TokenId> tokens) const {
   // If the key before this one is no start of it, any that is lies within what the two share.
   for (Key key{before, {tokens.begin(), tokens.end()}}; !key.second.empty();) {
@@ -80,7 +80,7 @@ BlockPool::StateMatch BlockPool::find_state(const Digest& before,
   return {};
 }
 
-BlockPool::Match BlockPool::find(const Digest& before, std::span<const TokenId> tokens) const {
+BlockPool::Match BlockPool::find(const Context& before, std::span<const TokenId> tokens) const {
   Match best;
   const auto consider = [&](const Contents::value_type& entry) {
     if (entry.first.first != before) return;

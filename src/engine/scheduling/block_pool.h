@@ -17,6 +17,15 @@ class BlockPool {
  public:
   using BlockId = backends::BlockId;
 
+  // Identifies everything that came before some tokens and shaped their keys and values, and the
+  // cache group that those are for.
+  struct Context {
+    Digest before;
+    size_t group = 0;
+
+    auto operator<=>(const Context&) const = default;
+  };
+
   explicit BlockPool(size_t size) : size_(size) {}
 
   size_t available() const { return size_ - blocks_.size() + blank_.size() + idle_.size(); }
@@ -25,14 +34,9 @@ class BlockPool {
   BlockId allocate();  // One must be available.
   void hold(BlockId block);
   void release(BlockId block);
-  void touch(BlockId block) {
-    hold(block);
-    release(block);
-  }
 
-  // `before` identifies everything that came before the tokens, and shaped their keys and values.
   // The block must be held. It may go on to take more tokens, and be published again.
-  void publish(BlockId block, const Digest& before, std::span<const TokenId> tokens);
+  void publish(BlockId block, const Context& before, std::span<const TokenId> tokens);
   void forget_contents();
 
   struct Match {
@@ -40,11 +44,11 @@ class BlockPool {
     size_t tokens = 0;
   };
   // The block that starts with the most of these tokens.
-  Match find(const Digest& before, std::span<const TokenId> tokens) const;
+  Match find(const Context& before, std::span<const TokenId> tokens) const;
 
   // The blocks, which must be held, contain the recurrent state after these tokens. When one of
   // them is needed for something else, all are forgotten.
-  void publish_state(std::span<const BlockId> blocks, const Digest& before,
+  void publish_state(std::span<const BlockId> blocks, const Context& before,
                      std::span<const TokenId> tokens);
   // So that whoever holds its blocks may change them.
   void forget_state(std::span<const BlockId> blocks) { forget(blocks_[blocks.front()]); }
@@ -54,11 +58,11 @@ class BlockPool {
     size_t tokens = 0;
   };
   // The state after the longest start of these tokens.
-  StateMatch find_state(const Digest& before, std::span<const TokenId> tokens) const;
+  StateMatch find_state(const Context& before, std::span<const TokenId> tokens) const;
 
  private:
   // In this order, the longest match with a key is one of its two neighbours.
-  using Key = std::pair<Digest, std::vector<TokenId>>;
+  using Key = std::pair<Context, std::vector<TokenId>>;
   using Contents = std::map<Key, BlockId>;
   using States = std::map<Key, std::vector<BlockId>>;
 

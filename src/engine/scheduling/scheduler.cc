@@ -70,6 +70,7 @@ std::span<const ScheduledSeq> Scheduler::plan() {
 }
 
 void Scheduler::reserve_running() {
+  for (Sequence* sequence : running_) blocks_.release_passed(*sequence);
   for (Sequence* sequence : std::vector(running_.begin(), running_.end())) {
     while (!sequence->block_table.empty() && !blocks_.reserve(*sequence)) {
       Sequence& last = **running_.rbegin();

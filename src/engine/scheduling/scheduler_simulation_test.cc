@@ -40,6 +40,7 @@ struct Coverage {
   size_t failed_snapshots = 0;
   size_t drafts_taken = 0;
   size_t drafts_refused = 0;
+  size_t resumed_past_window = 0;  // Sequences that reused a prefix without its first blocks.
 };
 
 // An engine without a model. Each slot of its cache holds a hash of the scope and the tokens that
@@ -104,8 +105,8 @@ class Simulation {
   // The backend throws after spoiling what it was to write, and every job fails.
   void fail_step() {
     for (const ScheduledSeq& scheduled : scheduler_.plan()) {
-      for (size_t i = 0; i < scheduled.length; ++i)
-        slot(*scheduled.sequence, scheduled.first_position + i) = 0;
+      for (size_t i = 0; i < scheduled.length * groups(); ++i)
+        slot(*scheduled.sequence, scheduled.first_position + i / groups(), i % groups()) = 0;
       store_state(scheduled.sequence->state, 0);
       for (const auto& [length, blocks] : scheduled.sequence->snapshots) store_state(blocks, 0);
       coverage_.failed_snapshots += scheduled.sequence->snapshots.size();
@@ -161,14 +162,18 @@ class Simulation {
     holders_.assign(capacity_.blocks, 0);
     size_t running = 0;
     for (const Job& job : jobs_) {
-      for (const backends::BlockId block : job.block_table) ++holders_.at(block);
+      size_t held = job.state.size();
+      for (const backends::BlockId block : job.block_table) {
+        if (block == backends::kNoBlock) continue;
+        ++holders_.at(block);
+        ++held;
+      }
+      RC_ASSERT(held <= capacity_.blocks_for(job.tokens.size() + job.most_drafts));
       for (const backends::BlockId block : job.state) ++holders_.at(block);
       for (const backends::Snapshot& snapshot : job.snapshots) {
         for (const backends::BlockId block : snapshot.blocks) ++holders_.at(block);
       }
       RC_ASSERT(job.state.size() == (job.block_table.empty() ? 0 : capacity_.state_blocks));
-      RC_ASSERT(job.block_table.size() <=
-                ceil_div(job.tokens.size() + job.most_drafts, kBlockTokens));
       RC_ASSERT(job.draft_state.empty());
       // A state may follow any token.
       if (capacity_.state_blocks == 0 || !rules_.reuse_unit) {
@@ -181,8 +186,14 @@ class Simulation {
     if (std::ranges::max(holders_) > 1) ++coverage_.shares;
   }
 
-  uint64_t& slot(const Sequence& sequence, size_t position) {
-    return cache_.at(sequence.block_table.at(position / kBlockTokens))[position % kBlockTokens];
+  size_t groups() const { return capacity_.cache_groups.size(); }
+
+  backends::BlockId block_at(const Sequence& sequence, size_t position, size_t group) const {
+    return sequence.block_table.at(position / kBlockTokens * groups() + group);
+  }
+
+  uint64_t& slot(const Sequence& sequence, size_t position, size_t group) {
+    return cache_.at(block_at(sequence, position, group))[position % kBlockTokens];
   }
 
   static std::vector<uint64_t> histories(const ScheduledSeq& scheduled) {
@@ -201,9 +212,10 @@ class Simulation {
     const std::vector<uint64_t> hashes = histories(scheduled);
     bool writes_to_shared_block = false;
     for (size_t position = scheduled.first_position; position < hashes.size(); ++position) {
-      slot(*scheduled.sequence, position) = hashes[position];
-      writes_to_shared_block |=
-          holders_[scheduled.sequence->block_table[position / kBlockTokens]] > 1;
+      for (size_t group = 0; group < groups(); ++group) {
+        slot(*scheduled.sequence, position, group) = hashes[position] + group;
+        writes_to_shared_block |= holders_[block_at(*scheduled.sequence, position, group)] > 1;
+      }
     }
     RC_ASSERT(!writes_to_shared_block);
   }
@@ -234,6 +246,9 @@ class Simulation {
   }
 
   void count_start(const ScheduledSeq& scheduled) {
+    if (block_at(*scheduled.sequence, 0, groups() - 1) == backends::kNoBlock) {
+      ++coverage_.resumed_past_window;
+    }
     const std::vector<backends::BlockId>& state = scheduled.sequence->state;
     if (state.empty() || scheduled.first_position == 0) return;
     const bool copied =
@@ -245,9 +260,13 @@ class Simulation {
     Sequence& sequence = *scheduled.sequence;
     const std::vector<uint64_t> hashes = histories(scheduled);
     const size_t end = hashes.size();
-    size_t intact = 0;
-    while (intact < end && slot(sequence, intact) == hashes[intact]) ++intact;
-    RC_ASSERT(intact == end);
+    for (size_t group = 0; group < groups(); ++group) {
+      // Kernels read whole blocks, from the one in which the window starts.
+      const graph::Attention op{.window = capacity_.cache_groups[group].window};
+      size_t intact = op.first_visible(scheduled.first_position) / kBlockTokens * kBlockTokens;
+      while (intact < end && slot(sequence, intact, group) == hashes[intact] + group) ++intact;
+      RC_ASSERT(intact == end);
+    }
     // Each wanted position gets its logits once, in order, even if it is computed again.
     RC_ASSERT(scheduled.outputs <= scheduled.length);
     RC_ASSERT(end - scheduled.outputs == std::min(end, sequence.first_output));
@@ -296,12 +315,20 @@ Job pick_job(size_t longest, size_t adapters) {
 }
 
 Coverage simulate(int cases, const std::vector<std::optional<size_t>>& units, size_t adapters,
-                  bool recurrent = false) {
+                  bool recurrent = false, bool windows = false) {
   Coverage coverage;
   test::check_property(cases, [&] {
     const size_t tokens = pick(1, one_in(4) ? 4 : 200);
     backends::Capacity capacity{tokens, pick(1, tokens), pick(1, 8)};
     const size_t longest = capacity.blocks * kBlockTokens;
+    if (windows) {
+      if (one_in(4)) capacity.cache_groups.clear();
+      for (size_t count = pick(1, 3); count > 0; --count) {
+        capacity.cache_groups.push_back(
+            {one_in(3) ? pick_from<size_t>({1, 64, 65}) : pick(1, 150)});
+      }
+      capacity.blocks = capacity.blocks_for(longest) + (one_in(2) ? 0 : pick(0, 12));
+    }
     if (recurrent) {
       capacity.state_blocks = pick(1, 3);
       capacity.blocks += capacity.state_blocks * pick(1, 5);
@@ -344,6 +371,17 @@ TEST(RecurrentState, EverySequenceStartsFromExactlyTheStateOfItsTokens) {
   EXPECT_GT(coverage.taken_over, 30);
   EXPECT_GT(coverage.failed_snapshots, 10);
   EXPECT_GT(std::min(coverage.drafts_taken, coverage.drafts_refused), 1000);
+}
+
+TEST(CacheGroups, EverySequenceFindsItsWindowsAndHoldsLittleMore) {
+  for (const bool recurrent : {false, true}) {
+    const Coverage coverage = simulate(1000, {std::nullopt, 1, 16, 64, 128}, 0, recurrent, true);
+    EXPECT_GT(coverage.preemptions, 30);
+    EXPECT_GT(coverage.shares, 50);
+    EXPECT_GT(coverage.copies, 50);
+    EXPECT_GT(coverage.resumed_past_window, 30);
+    EXPECT_GT(std::min(coverage.drafts_taken, coverage.drafts_refused), 1000);
+  }
 }
 
 TEST(AdapterTurns, AStepHasOnlyAFewAdaptersAndAllAreReady) {

@@ -134,7 +134,7 @@ TEST(Fairness, TheLongestChunkHoldsOnlyWhileThereAreOthers) {
 
 TEST(Fairness, ARequestOfManyChoicesNeitherKeepsOutNorPreemptsAnother) {
   // It runs out of places, then of tokens, and then of blocks.
-  for (const backends::Capacity capacity :
+  for (const backends::Capacity& capacity :
        {backends::Capacity{64, 16, 200}, {16, 16, 200}, {64, 16, 12}}) {
     Scheduler scheduler(capacity, 16);
     std::list<Sequence> choices(100, prompt_of(3));
@@ -217,8 +217,7 @@ TEST(PrefixCache, AStepThatFailsPublishesNothing) {
   EXPECT_EQ(run_alone(scheduler, prompt_of(200)), 70);
 }
 
-constexpr backends::Capacity kRecurrent{
-    .tokens = 2000, .outputs = 4, .blocks = 60, .state_blocks = 2};
+const backends::Capacity kRecurrent{.tokens = 2000, .outputs = 4, .blocks = 60, .state_blocks = 2};
 
 // It parts from prompt_of's at `position`.
 Sequence fork_of(size_t length, size_t position, TokenId token) {

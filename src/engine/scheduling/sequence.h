@@ -15,11 +15,11 @@ inline constexpr AdapterId kBaseModel = 0;
 
 // All that the scheduler knows of a request.
 struct Sequence {
-  std::vector<TokenId> tokens;  // The prompt, then the output so far.
-  size_t computed = 0;          // How many of them are in the cache.
-  size_t first_output = 0;      // Logits are wanted from this position on.
-  std::vector<backends::BlockId> block_table;
-  int64_t priority = 0;      // The lowest goes first.
+  std::vector<TokenId> tokens;                 // The prompt, then the output so far.
+  size_t computed = 0;                         // How many of them are in the cache.
+  size_t first_output = 0;                     // Logits are wanted from this position on.
+  std::vector<backends::BlockId> block_table;  // See Chunk::block_table. Empty unless it runs.
+  int64_t priority = 0;                        // The lowest goes first.
   uint64_t request = 0;      // Shared by the choices and prompts of one request; 0 if it is alone.
   Digest cache_namespace{};  // Only sequences in one namespace share blocks.
   AdapterId adapter = kBaseModel;

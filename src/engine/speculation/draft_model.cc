@@ -8,11 +8,10 @@ namespace {
 
 backends::Capacity capacity_of_draft(const loading::Executor& executor) {
   const loading::DraftSource& draft = *executor.source().draft;
-  backends::Capacity capacity = executor.plan().capacity;
-  capacity.state_blocks = executor.placement()
-                              .device->footprint(draft.graph, draft_options(draft, capacity))
-                              .state_blocks;
-  return capacity;
+  backends::BackendOptions options = draft_options(draft, executor.plan().capacity);
+  options.capacity.state_blocks =
+      executor.placement().device->footprint(draft.graph, options).state_blocks;
+  return options.capacity;
 }
 
 SchedulingRules rules_of_draft(const loading::Options& options) {

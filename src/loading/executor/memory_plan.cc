@@ -84,22 +84,32 @@ backends::Footprint encoder_footprint(const ModelSource& source, const Options& 
   return result;
 }
 
-std::optional<size_t> given_cache_bytes(const backends::Footprint& footprint,
-                                        const Options& options) {
+std::optional<size_t> given_cache_bytes(const MemoryEstimate& estimate, const Options& options) {
   if (!options.num_blocks_override) return options.kv_cache_memory_bytes;
-  return ceil_div(*options.num_blocks_override * options.block_size, kBlockTokens) *
-         footprint.per_block;
+  return estimate.capacity.table_size(*options.num_blocks_override * options.block_size) *
+         estimate.footprint.per_block;
 }
 
-size_t least_bytes(const backends::Footprint& footprint, const Options& options) {
+size_t least_bytes(const MemoryEstimate& estimate, const Options& options) {
+  const backends::Footprint& footprint = estimate.footprint;
   return footprint.weights + footprint.workspace +
-         given_cache_bytes(footprint, options)
-             .value_or((2 + footprint.state_blocks) * footprint.per_block);
+         given_cache_bytes(estimate, options)
+             .value_or(estimate.capacity.blocks_for(2 * kBlockTokens) * footprint.per_block);
 }
 
-std::string shortage(const backends::Footprint& footprint, const Options& options,
-                     size_t available) {
-  const size_t least = least_bytes(footprint, options);
+// In whole blocks of tokens. A sequence of `too_long` does not fit.
+size_t longest_sequence(const backends::Capacity& capacity, size_t too_long) {
+  size_t fits = 0;
+  for (size_t beyond = ceil_div(too_long, kBlockTokens); fits + 1 < beyond;) {
+    const size_t middle = std::midpoint(fits, beyond);
+    (capacity.blocks_for(middle * kBlockTokens) <= capacity.blocks ? fits : beyond) = middle;
+  }
+  return fits * kBlockTokens;
+}
+
+std::string shortage(const MemoryEstimate& estimate, const Options& options, size_t available) {
+  const backends::Footprint& footprint = estimate.footprint;
+  const size_t least = least_bytes(estimate, options);
   return fmt::format(
       "not enough memory: {} of weights, {} of working space and {} of cache need {}, and {} is "
       "available",
@@ -113,7 +123,7 @@ std::optional<size_t> layers_to_move(const ModelSource& source, Options options,
                                      const ShardPlacement& placement, size_t available) {
   const auto is_too_few = [&](size_t layers) {
     options.cpu_moe_layers = layers;
-    return least_bytes(MemoryEstimate(source, options, placement).footprint, options) > available;
+    return least_bytes(MemoryEstimate(source, options, placement), options) > available;
   };
   size_t layers = 0;
   for (const graph::Node& node : source.model.graph.nodes) {
@@ -140,7 +150,7 @@ std::string what_would_fit(const ModelSource& source, const Options& options,
   }
   const graph::Graph& graph = source.model.graph;
   const std::vector<graph::Weight> matrices = graph::matrices_of(graph);
-  backends::Footprint smallest = estimate.footprint;
+  MemoryEstimate smallest = estimate;
   const bool is_quantized = std::ranges::any_of(
       matrices, [](const graph::Weight& matrix) { return matrix.quantization().has_value(); });
   for (const char* name : {"int8", "int4"}) {
@@ -148,8 +158,8 @@ std::string what_would_fit(const ModelSource& source, const Options& options,
     const auto weights_of = [&](const graph::Graph& each) {
       return language_footprint(each, source, options, placement, estimate.capacity).weights;
     };
-    smallest.weights = estimate.footprint.weights - weights_of(graph) +
-                       weights_of(graph::quantize(graph, *recipe_named(name)));
+    smallest.footprint.weights = estimate.footprint.weights - weights_of(graph) +
+                                 weights_of(graph::quantize(graph, *recipe_named(name)));
     if (least_bytes(smallest, options) > available) continue;
     return fmt::format("with --quantization {} it would fit, in {}", name,
                        format_bytes(least_bytes(smallest, options)));
@@ -182,14 +192,18 @@ MemoryEstimate::MemoryEstimate(const ModelSource& source, const Options& options
                                const ShardPlacement& placement)
     : capacity{.tokens = options.step_tokens(),
                .outputs =
-                   std::min(options.step_tokens(), std::max(options.max_num_seqs, kMinOutputs))},
+                   std::min(options.step_tokens(), std::max(options.max_num_seqs, kMinOutputs)),
+               .cache_groups = source.model.graph.cache_groups},
       footprint(language_footprint(source.model.graph, source, options, placement, capacity)),
       fills_gpus(placement.has_own_gpus()) {
   capacity.state_blocks = footprint.state_blocks;
   if (source.draft && placement.ranks.first == 0) {
-    add_to(footprint,
-           placement.device->footprint(source.draft->graph, draft_options(*source.draft, capacity)),
-           placement.device_count());
+    const graph::Graph& graph = source.draft->graph;
+    backends::Footprint own =
+        placement.device->footprint(graph, draft_options(*source.draft, capacity));
+    own.per_block =
+        ceil_div(own.per_block * graph.cache_groups.size(), capacity.cache_groups.size());
+    add_to(footprint, own, placement.device_count());
   }
   if (!source.model.encoder) return;
   const size_t available = placement.available_memory();
@@ -216,12 +230,12 @@ void check_fits(const ModelSource& source, const Options& options, const ShardPl
     fail("not enough memory: the experts on the CPU need {}, and {} is available",
          format_bytes(estimate.footprint.on_host), format_bytes(host));
   }
-  if (least_bytes(estimate.footprint, options) <= available) return;
+  if (least_bytes(estimate, options) <= available) return;
   const bool is_the_cache = estimate.footprint.weights + estimate.footprint.workspace < available &&
-                            given_cache_bytes(estimate.footprint, options);
+                            given_cache_bytes(estimate, options);
   const bool expects_machines =
       placement.is_whole() && (options.parallel.names_ray || options.parallel.nodes > 1);
-  fail("{}; {}{}", shortage(estimate.footprint, options, available),
+  fail("{}; {}{}", shortage(estimate, options, available),
        is_the_cache ? "ask for a smaller cache"
                     : what_would_fit(source, options, placement, estimate, available),
        expects_machines
@@ -246,10 +260,9 @@ MemoryPlan::MemoryPlan(const MemoryEstimate& estimate, size_t max_positions, con
       footprint(estimate.footprint),
       encoder(estimate.encoder),
       max_model_len(wanted_length(max_positions, options)) {
-  if (least_bytes(footprint, options) > available) {
-    fail("{}", shortage(footprint, options, available));
-  }
-  const std::optional<size_t> given_cache = given_cache_bytes(footprint, options);
+  if (least_bytes(estimate, options) > available)
+    fail("{}", shortage(estimate, options, available));
+  const std::optional<size_t> given_cache = given_cache_bytes(estimate, options);
 
   // With a share of the memory to fill, a tenth is left for requests and replies, or for what a
   // compiler's programs take. A GPU's own kernels take nothing more.
@@ -264,20 +277,20 @@ MemoryPlan::MemoryPlan(const MemoryEstimate& estimate, size_t max_positions, con
     const size_t unit = std::max<size_t>(std::bit_floor(capacity.blocks) / 4, 1);
     capacity.blocks -= capacity.blocks % unit;
   }
-  // More than the running sequences can fill, with a snapshot or two each, would hold only
-  // prefixes, which takes asking for.
+  // More than the running sequences can fill, with a snapshot or two each and what their windows
+  // have passed, would hold only others' prefixes, which takes asking for.
   if (!options.enable_prefix_caching || (!given_cache && !options.memory_share())) {
-    const size_t snapshots = options.enable_prefix_caching ? 2 * capacity.state_blocks : 0;
-    capacity.blocks =
-        std::min(capacity.blocks, (blocks_per_sequence + snapshots) * options.max_num_seqs);
+    const size_t each = options.enable_prefix_caching
+                            ? capacity.table_size(max_model_len) + 3 * capacity.state_blocks
+                            : blocks_per_sequence;
+    capacity.blocks = std::min(capacity.blocks, each * options.max_num_seqs);
   }
   left_over = estimate.fills_gpus
                   ? (available_memory() - std::min(available_memory(), footprint.on_host)) / 2
                   : spare - std::min(spare, capacity.blocks * footprint.per_block);
   if (capacity.blocks >= blocks_per_sequence) return;
 
-  const size_t longest =
-      (capacity.blocks - std::min(capacity.blocks, capacity.state_blocks)) * kBlockTokens;
+  const size_t longest = longest_sequence(capacity, max_model_len);
   const std::string shortfall = fmt::format(
       "a sequence of {} tokens needs {} of cache, and the {} set aside for it holds {} tokens",
       max_model_len, format_bytes(blocks_per_sequence * footprint.per_block),

@@ -168,12 +168,19 @@ MemoryPlan Ranks::agree_on(MemoryPlan plan) {
   const std::string summary = fmt::format(
       "process {} on {}, {}, {} of weights", ::getpid(), first_line_of("/proc/sys/kernel/hostname"),
       describe(places_[0]), format_bytes(plan.footprint.weights));
-  std::vector<Reader> all = share(*link_, group_->all(), Writer().put(plan).put_all(summary));
+  std::vector<Reader> all = share(*link_, group_->all(),
+                                  Writer()
+                                      .put(plan.capacity.blocks)
+                                      .put(plan.max_model_len)
+                                      .put(plan.encoder.tokens)
+                                      .put(plan.encoder.outputs)
+                                      .put(plan.encoder.blocks)
+                                      .put_all(summary));
   for (size_t rank = 0; rank < all.size(); ++rank) {
-    const auto theirs = all[rank].get<MemoryPlan>();
-    plan.capacity.blocks = std::min(plan.capacity.blocks, theirs.capacity.blocks);
-    plan.max_model_len = std::min(plan.max_model_len, theirs.max_model_len);
-    if (theirs.encoder.tokens < plan.encoder.tokens) plan.encoder = theirs.encoder;
+    for (size_t* size : {&plan.capacity.blocks, &plan.max_model_len, &plan.encoder.tokens,
+                         &plan.encoder.outputs, &plan.encoder.blocks}) {
+      *size = std::min(*size, all[rank].get<size_t>());
+    }
     log::info("rank {}: {}", rank, all[rank].get_text());
   }
   return plan;

@@ -86,7 +86,12 @@ void log_startup(Executor& executor, double seconds) {
   log::info("memory: {} of weights; the cache may grow to {} ({} tokens); longest sequence {}",
             format_bytes(plan.footprint.weights),
             format_bytes(plan.capacity.blocks * plan.footprint.per_block),
-            plan.capacity.blocks * backends::kBlockTokens, plan.max_model_len);
+            plan.capacity.cached_tokens(), plan.max_model_len);
+  if (const size_t held = plan.capacity.blocks_for(plan.max_model_len);
+      held < plan.capacity.table_size(plan.max_model_len)) {
+    log::info("sliding windows free what they have passed, so the longest sequence takes only {}",
+              format_bytes(held * plan.footprint.per_block));
+  }
   if (plan.footprint.on_host > 0) {
     log::info("experts: {} stay on the CPU", format_bytes(plan.footprint.on_host));
   }

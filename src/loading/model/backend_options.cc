@@ -25,6 +25,9 @@ backends::BackendOptions encoder_options(const ModelSource& source, const Option
 }
 
 backends::BackendOptions draft_options(const DraftSource& draft, backends::Capacity capacity) {
+  capacity.blocks =
+      ceil_div(capacity.blocks * draft.graph.cache_groups.size(), capacity.cache_groups.size());
+  capacity.cache_groups = draft.graph.cache_groups;
   capacity.state_blocks = 0;
   return {.dtype = draft.dtype, .capacity = capacity, .max_length = draft.max_positions};
 }

@@ -9,7 +9,7 @@ backends::BackendOptions language_options(const ModelSource& source, const Optio
                                           const backends::Capacity& capacity, size_t max_length);
 backends::BackendOptions encoder_options(const ModelSource& source, const Options& options,
                                          const backends::Capacity& capacity);
-// The draft gets as many blocks as the model.
+// From the model's capacity. The draft's cache gets room for as many tokens.
 backends::BackendOptions draft_options(const DraftSource& draft, backends::Capacity capacity);
 
 // The type that a compiled model rounds the plain matrices of `source` to, if any.

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "checkpoint/file_names.h"
+#include "graph/cache_groups.h"
 #include "loading/model/checkpoints.h"
 #include "loading/model/model_config.h"
 #include "loading/model/quantization_choice.h"
@@ -42,6 +43,7 @@ DraftSource open_draft_model(const Options& target, size_t vocabulary_size) {
                   .pooling = false};
   options.media.language_model_only = true;
   options.max_model_len = target.max_model_len;
+  options.disable_hybrid_kv_cache_manager = target.disable_hybrid_kv_cache_manager;
   ModelSource source(options);
   if (const size_t size = source.model.graph.vocabulary_size(); size != vocabulary_size) {
     fail("the draft model {} has a vocabulary of {} tokens, and the model has {}", options.model,
@@ -73,6 +75,11 @@ ModelSource::ModelSource(const checkpoint::Folder& folder, const Options& option
   model = models::build(config, weights,
                         {.head = !pooling, .mtp_head = !pooling && options.speculates_by(kMtp)});
   if (options.max_model_len) model.fit_to_length(*options.max_model_len);
+  // An MTP head uses the model's block table as its own, so that must have one group.
+  if (!options.disable_hybrid_kv_cache_manager && !options.device_traits().has_static_shapes &&
+      !model.mtp_head) {
+    graph::group_caches(model.graph, options.max_model_len.value_or(model.max_positions));
+  }
   set_aside = weights.tensors_set_aside();
   taken = weights.taken();
   const std::optional<DType> given =

@@ -25,7 +25,6 @@ struct Rows {
 
 struct TokenInfo {
   int32_t token;  // If negative, ~token is the place of a sample that holds it.
-  uint32_t slot;  // Its cache block times kCacheBlockTokens, plus its place there.
   uint32_t has_features;
   uint32_t coordinates[3];
 };
@@ -95,6 +94,8 @@ struct StepHeader {
   uint32_t chunks_at;   // ChunkInfo
   uint32_t stops_at;    // StateStop
   uint32_t block_tables_at;
+  // For each token and cache group: its block times kCacheBlockTokens, plus its place there.
+  uint32_t slots_at;
 };
 
 // out = fn(min(a, clamp)) * factor, and then joined with any b.
@@ -148,6 +149,8 @@ struct CacheLayer {
   size_t block_bytes;
   uint32_t row_bytes;
   DType type;
+  uint32_t group;  // Its cache group, of so many.
+  uint32_t groups;
 };
 
 // Takes the heads of queries, keys and values through a norm, a rotation and a scale.

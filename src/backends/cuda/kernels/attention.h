@@ -71,7 +71,8 @@ struct AttentionTask {
 
   ISOLINE_DEVICE const std::byte* key_at(uint32_t position) const {
     const auto* tables = step_array<uint32_t>(args.step, &args.step->block_tables_at);
-    const uint32_t block = load(tables + tile.block_table + position / kCacheBlockTokens);
+    const uint32_t entry = position / kCacheBlockTokens * args.cache.groups + args.cache.group;
+    const uint32_t block = load(tables + (tile.block_table + entry));
     return key_row(args.cache, block, kv_head, position % kCacheBlockTokens);
   }
   ISOLINE_DEVICE uint32_t values_offset() const { return kCacheBlockTokens * args.cache.row_bytes; }

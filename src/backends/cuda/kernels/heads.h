@@ -25,7 +25,8 @@ class Head {
         out_(args.queries) {
     out_.data = row_of(out_, row) + head * args.padded_size * size_of(out_.type);
     if (which > 0) {
-      const uint32_t slot = load(&token_info(args.step, row)->slot);
+      const auto* slots = step_array<uint32_t>(args.step, &args.step->slots_at);
+      const uint32_t slot = load(slots + (row * args.cache.groups + args.cache.group));
       const uint32_t token = slot % kCacheBlockTokens + (which - 1) * kCacheBlockTokens;
       out_ = {key_row(args.cache, slot / kCacheBlockTokens, head, token), 0, args.cache.type};
     }

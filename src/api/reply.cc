@@ -118,9 +118,18 @@ void Reply::start(bool detached) {
         client_waits ? reply->abort(503, std::string(kShuttingDown)) : reply->cancel();
     });
   }
-  if (request_.stream) responder_->expect_events();
   if (service_.settings.log_requests) log_request();
   service_.engine.submit_all(std::move(requests), cancellation_);
+  // Clients give up on a response whose header does not come.
+  if (request_.stream) responder_->post([self] { self->open_stream(); });
+}
+
+void Reply::open_stream() {
+  if (!request_.stream || unfinished_ == 0 || std::exchange(has_stream_, true)) return;
+  responder_->open_events([weak = weak_from_this()] {
+    if (const auto reply = weak.lock(); reply && reply->unfinished_ > 0) reply->break_silence();
+  });
+  admit();
 }
 
 void Reply::log_request() const {
@@ -143,6 +152,7 @@ void Reply::cancel() {
 }
 
 void Reply::abort(int status, const std::string& message) {
+  open_stream();
   cancel();
   fail(status, message);
 }
@@ -152,6 +162,7 @@ void Reply::take(size_t index, engine::Update update) {
   std::optional<CancellationScope> own_scope;  // A detached reply outlives its connection's.
   if (is_detached_) own_scope.emplace(cancellation_);
   try {
+    open_stream();
     absorb(index, std::move(update));
   } catch (...) {
     const StatusError error = explain_exception(id_);
@@ -188,7 +199,11 @@ void Reply::add(Choice& choice, engine::Update update) {
   Track& track = tracks_[choice.index];
   const bool was_reasoning = track.parser.in_reasoning();
   track.parser.push(update.text, choice.parts);
-  if (update.finish) track.parser.finish(choice.parts);
+  if (const auto& finish = update.finish) {
+    const bool is_whole = finish->reason == engine::Finish::Reason::kStop &&
+                          !std::holds_alternative<std::string>(finish->detail);
+    track.parser.finish(is_whole, choice.parts);
+  }
   if (was_reasoning || track.parser.in_reasoning()) ++track.reasoning_tokens;
   if (!request_.include_reasoning) {
     std::erase_if(choice.parts,

@@ -48,6 +48,9 @@ class Reply : public std::enable_shared_from_this<Reply> {
   void start(bool detached = false);
 
  protected:
+  // With a streamed request: once the engine has taken it, and whenever it has long been silent.
+  virtual void admit() {}
+  virtual void break_silence() {}
   // With a streamed request, for each part of a choice.
   virtual void stream(Choice& choice) = 0;
   // When every choice has ended.
@@ -78,6 +81,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
   size_t bytes_for(size_t generated) const;
   void reserve_memory();
   void hold(size_t bytes);
+  void open_stream();
   void abort(int status, const std::string& message);
   void take(size_t index, engine::Update update);
   void absorb(size_t index, engine::Update update);
@@ -97,6 +101,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
   std::vector<Track> tracks_;
   size_t unfinished_;
   bool is_detached_ = false;
+  bool has_stream_ = false;
   size_t prompt_tokens_ = request_.prompt_tokens();
   size_t generated_ = 0;  // By all choices.
   std::shared_ptr<MemoryBudget::Lease> memory_;

@@ -20,13 +20,12 @@ class Responder {
   // Either a whole response...
   virtual void send_as(std::string content_type, int status, std::string body) = 0;
   void send(int status, std::string json) { send_as("application/json", status, std::move(json)); }
-  // ...or a stream of server-sent events, which opens with the first one or the first heartbeat.
-  virtual void expect_events() = 0;
+  // ...or a stream of server-sent events. While it is silent it gets comments, and with each
+  // `on_silence` is posted.
+  virtual void open_events(std::function<void()> on_silence) = 0;
   virtual void send_named_event(std::string name, std::string data) = 0;
   void send_event(std::string data) { send_named_event("", std::move(data)); }
   virtual void end_events() = 0;
-  // Once it has said no, no heartbeat opens a stream, so a whole response may follow.
-  virtual bool is_streaming() = 0;
 
   // Is posted if the client goes, or the server stops while it still waits, before the response is
   // complete. That may have happened already.

@@ -5,8 +5,6 @@
 #include <string>
 #include <vector>
 
-#include "text/tools/tools.h"
-
 namespace isoline::api {
 
 struct CorsSettings {
@@ -34,8 +32,8 @@ struct Settings {
   std::map<std::string, std::string> reasoning_effort_map;
   bool merge_system_messages = false;
   bool parse_reasoning = false;
-  std::optional<text::CallSyntax> call_syntax;
-  bool enable_auto_tool_choice = false;
+  std::optional<std::string> tool_call_parser;  // Else the chat template tells.
+  bool enable_auto_tool_choice = true;
   bool exclude_tools_when_tool_choice_none = false;
   bool strict_tools = false;  // As if every tool were `strict`.
   bool disable_any_whitespace = false;

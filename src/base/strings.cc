@@ -24,6 +24,19 @@ std::vector<std::string_view> split(std::string_view text, std::string_view sepa
   return parts;
 }
 
+std::string percent_decode(std::string_view text) {
+  std::string plain;
+  for (size_t i = 0; i < text.size(); ++i) {
+    uint8_t byte = text[i];
+    if (byte == '%' && i + 2 < text.size()) {
+      std::from_chars(&text[i + 1], text.data() + i + 3, byte, 16);
+      i += 2;
+    }
+    plain += static_cast<char>(byte);
+  }
+  return plain;
+}
+
 bool is_on(std::string_view word) {
   const std::string lower = ascii_lower(trim(word));
   return lower == "1" || lower == "on" || lower == "yes" || lower == "true";

@@ -10,6 +10,8 @@ namespace isoline {
 
 inline constexpr std::string_view kAsciiSpace = " \t\n\r\f\v";
 
+inline bool is_ascii_space(char c) { return kAsciiSpace.find(c) != std::string_view::npos; }
+
 std::string_view trim(std::string_view text, std::string_view characters = kAsciiSpace);
 // The stretches between any of the separators, without the empty ones.
 std::vector<std::string_view> split(std::string_view text, std::string_view separators);
@@ -22,6 +24,7 @@ bool has_dotted_part(std::string_view path, std::string_view part);
 bool is_on(std::string_view word);
 // Makes text safe inside an element or a quoted attribute.
 std::string escape_html(std::string_view text);
+std::string percent_decode(std::string_view text);
 
 // The number that the whole text spells, whatever the locale.
 template <typename T>

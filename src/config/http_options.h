@@ -22,7 +22,7 @@ struct HttpOptions {
   TlsOptions tls;
   std::chrono::seconds patience{60};    // For a header, a body or a write.
   std::chrono::seconds keep_alive{60};  // For the next request.
-  std::chrono::seconds heartbeat{0};    // Between comments on a silent stream; 0 for none.
+  std::chrono::seconds heartbeat{15};   // Between comments on a silent stream; 0 for none.
   std::chrono::seconds drain{30};
 };
 

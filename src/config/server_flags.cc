@@ -7,6 +7,7 @@
 #include "config/media_flags.h"
 #include "config/values.h"
 #include "config/vllm_flags.h"
+#include "text/tools/call_format.h"
 
 namespace isoline::config {
 namespace {
@@ -50,7 +51,7 @@ Flags listener_flags(HttpOptions& http) {
        "Time for a client to send a header or a body, or to take a write (default: 60)",
        [&](Text text) { http.patience = parse_seconds(text, 1); }},
       {"--sse-keep-alive-interval", "SECONDS",
-       "Send a comment this often on a silent stream (default: never)",
+       "Keep a silent stream alive this often; 0 for never (default: 15)",
        [&](Text text) { http.heartbeat = parse_seconds(text, 0); }},
       {"--shutdown-timeout", "SECONDS",
        "Time that requests get to finish after SIGTERM (default: 30)",
@@ -117,8 +118,15 @@ void read_structured_outputs_config(Text text, api::Settings& api) {
     api.parse_reasoning = parse_reasoning_parser(*parser);
 }
 
+std::string call_format_names() {
+  std::vector<std::string_view> names;
+  for (const text::CallFormat& format : text::kCallFormats)
+    std::ranges::copy(split(format.names, " "), std::back_inserter(names));
+  names.erase(std::unique(names.begin(), names.end()), names.end());
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
 Flags chat_flags(api::Settings& api) {
-  using enum text::CallSyntax;
   return {
       {"--default-chat-template-kwargs", "JSON",
        R"(Variables for the template, such as '{"enable_thinking": false}')",
@@ -145,15 +153,15 @@ Flags chat_flags(api::Settings& api) {
        "qwen3 or deepseek_r1: report what precedes `</think>` as reasoning",
        [&](Text text) { api.parse_reasoning = parse_reasoning_parser(text); }},
       {"--tool-call-parser", "NAME",
-       "How the model writes calls: hermes, qwen3_coder, qwen3_xml, llama3_json or llama4_json",
-       [&](Text text) {
-         api.call_syntax = parse_choice<text::CallSyntax>(text, {{"hermes", kHermes},
-                                                                 {"qwen3_coder", kQwenXml},
-                                                                 {"qwen3_xml", kQwenXml},
-                                                                 {"llama3_json", kLlama},
-                                                                 {"llama4_json", kLlama}});
+       fmt::format("How the model writes calls: {} (default: as its template does)",
+                   call_format_names()),
+       [&](Text name) {
+         if (text::find_call_formats(name).empty())
+           reject("must be one of {}, not '{}'", call_format_names(), name);
+         api.tool_call_parser = name;
        }},
-      switch_flag("--enable-auto-tool-choice", "Let the model choose whether to call a tool",
+      switch_flag("--enable-auto-tool-choice",
+                  "Let the model choose whether to call a tool (default)",
                   api.enable_auto_tool_choice),
       switch_flag("--exclude-tools-when-tool-choice-none",
                   "Leave tools that may not be called out of the prompt",
@@ -236,8 +244,6 @@ void ServeOptions::settle() {
               (!tls.key_file && !tls.ca_file && !tls.ciphers && tls.client_certificate == 0),
           "the other --ssl flags need --ssl-certfile");
   require(tls.client_certificate == 0 || tls.ca_file, "--ssl-cert-reqs needs --ssl-ca-certs");
-  require(!api.enable_auto_tool_choice || api.call_syntax,
-          "--enable-auto-tool-choice needs --tool-call-parser");
   require((fingerprint == Fingerprint::kCustom) == api.fingerprint.has_value(),
           "--fingerprint-mode custom and --fingerprint-value go together");
 

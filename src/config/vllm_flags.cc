@@ -125,7 +125,8 @@ constexpr std::array kRefusedInEngine{
 };
 
 constexpr std::array kMootInServer{
-    FlagGroup{"enable-prompt-tokens-details enable-request-id-headers enable-server-load-tracking",
+    FlagGroup{"enable-prompt-tokens-details enable-request-id-headers enable-server-load-tracking "
+              "enable-tokenizer-info-endpoint",
               "it is always on"},
     FlagGroup{"uvicorn-log-level= disable-uvicorn-access-log disable-access-log-for-endpoints= "
               "disable-log-requests "
@@ -159,9 +160,7 @@ constexpr std::array kRefusedInServer{
               "there is no tracing; see /metrics"},
     FlagGroup{"enable-ssl-refresh", "a new certificate takes a restart"},
     FlagGroup{"grpc grpc-port=", "only HTTP is served"},
-    FlagGroup{"enable-tokenizer-info-endpoint tokens-only enable-scale-out "
-              "mm-tensor-refs-config={}",
-              "that route is not served"},
+    FlagGroup{"tokens-only enable-scale-out mm-tensor-refs-config={}", "that route is not served"},
     FlagGroup{"enable-prompt-token-ids", kOneEngine},
     FlagGroup{"enable-per-request-metrics per-request-spec-decode-metrics=",
               "a reply carries no metrics; see /metrics"},

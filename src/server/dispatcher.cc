@@ -30,7 +30,8 @@ std::optional<std::string> match(std::string_view pattern, std::string_view path
     return std::nullopt;
   }
   const std::string id(path.substr(hole, path.size() - hole - after.size()));
-  return id.find('/') == id.npos ? std::optional(id) : std::nullopt;
+  const bool is_whole = id.find('/') == id.npos || pattern.starts_with("/v1/models/");
+  return is_whole ? std::optional(percent_decode(id)) : std::nullopt;
 }
 
 JsonFields read_body(const HttpRequest& request) {

@@ -28,6 +28,7 @@ void report_release(const api::Call& call);
 void report_metrics(const api::Call& call);
 void report_load(const api::Call& call);
 void list_models(const api::Call& call);
+void describe_model(const api::Call& call);
 void describe_engine(const api::Call& call);
 void reset_prefix_cache(const api::Call& call);
 

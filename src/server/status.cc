@@ -24,7 +24,7 @@ void report_load(const api::Call& call) {
   call.answer({{"server_load", call.service.engine.load().in_flight()}});
 }
 
-void list_models(const api::Call& call) {
+static Json model_cards(const api::Call& call) {
   static const std::time_t kCreated = std::time(nullptr);
   Json cards = Json::array();
   const auto add = [&](const std::string& name, const std::string& root, const Json& parent) {
@@ -43,7 +43,19 @@ void list_models(const api::Call& call) {
   for (const engine::AdapterPtr& adapter : call.service.engine.adapters().list()) {
     add(adapter->source.name, adapter->source.path, adapter->source.parent.value_or(names.front()));
   }
-  call.answer({{"object", "list"}, {"data", std::move(cards)}});
+  return cards;
+}
+
+void list_models(const api::Call& call) {
+  call.answer({{"object", "list"}, {"data", model_cards(call)}});
+}
+
+void describe_model(const api::Call& call) {
+  for (const Json& card : model_cards(call)) {
+    if (card["id"] == call.resource) return call.answer(card);
+  }
+  throw api::StatusError(404, fmt::format("The model `{:.200}` does not exist.", call.resource),
+                         "model");
 }
 
 void describe_engine(const api::Call& call) {

@@ -48,7 +48,9 @@ std::string cut_at_mark(std::string_view prompt) {
 ChatTemplate::ChatTemplate(const Strings& sources, Strings named_tokens)
     : named_tokens_(std::move(named_tokens)) {
   for (const char* name : {"default", "tool_use"}) {
-    if (sources.contains(name)) templates_.emplace(name, jinja::Template(sources.at(name)));
+    if (!sources.contains(name)) continue;
+    templates_.emplace(name, jinja::Template(sources.at(name)));
+    source_ += sources.at(name);
   }
   if (!templates_.contains("default")) fail("none of the chat templates is called 'default'");
 }

@@ -33,7 +33,10 @@ class ChatTemplate {
   // Throws an InputError if the template refuses the conversation or fails on it.
   std::string render(const ChatInput& input) const;
 
+  bool mentions(std::string_view text) const { return source_.find(text) != source_.npos; }
+
  private:
+  std::string source_;  // Of all the templates.
   std::map<std::string, jinja::Template> templates_;
   Strings named_tokens_;
 };

@@ -1,12 +1,18 @@
 #pragma once
 
 #include <array>
-
-#include "text/reply_parser.h"
+#include <string_view>
 
 namespace isoline::text {
 
-// What gives a reply its structure. These count as text even where a tokenizer calls them special.
-inline constexpr std::array kMarkers{kThinkOpen, kThinkClose, kCallOpen, kCallClose};
+inline constexpr std::string_view kThinkOpen = "<think>";
+inline constexpr std::string_view kThinkClose = "</think>";
+// What follows kThinkClose in a constrained reply, and is then no part of the content.
+inline constexpr std::string_view kThinkGap = "\n\n";
+
+// The tokens that give a reply its structure. They count as text even where a tokenizer calls them
+// special.
+inline constexpr std::array<std::string_view, 7> kMarkers{
+    kThinkOpen, kThinkClose, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"};
 
 }  // namespace isoline::text

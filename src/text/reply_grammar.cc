@@ -1,72 +1,124 @@
 #include "text/reply_grammar.h"
 
-#include "base/json.h"
+#include <fmt/format.h>
+
+#include <set>
+
+#include "base/strings.h"
+#include "text/grammar/regex.h"
 
 namespace isoline::text {
 
+using grammar::Automaton;
 using grammar::RuleId;
 
 namespace {
 
-RuleId add_call(grammar::Builder& builder, CallSyntax syntax, const std::string& name,
+RuleId add_call(grammar::Builder& builder, const CallFormat& format, const std::string& name,
                 const Json& parameters, const grammar::JsonStyle& style) {
-  const auto between = [&](const std::string& before, grammar::Notation notation,
-                           const std::string& after) {
-    return builder.sequence({builder.literal(before),
-                             grammar::add_json_schema(builder, parameters, style, notation),
-                             builder.literal(after)});
-  };
-  if (syntax == CallSyntax::kQwenXml) {
-    return between(fmt::format("{}\n<function={}>\n", kCallOpen, name),
-                   grammar::Notation::kParameters, fmt::format("</function>\n{}", kCallClose));
-  }
-  if (syntax == CallSyntax::kHermes) {
-    return between(fmt::format("{}\n{{\"name\": {}, \"arguments\": ", kCallOpen, to_text(name)),
-                   grammar::Notation::kObject, fmt::format("}}\n{}", kCallClose));
-  }
-  return between(fmt::format(R"({{"name": {}, "parameters": )", to_text(name)),
-                 grammar::Notation::kObject, "}");
+  if (!format.is_json() && name.find(trim(format.middle)) != name.npos)
+    reject("comes with a name that this tool format cannot spell");
+  return builder.sequence({builder.literal(format.head(name)),
+                           grammar::add_json_schema(builder, parameters, style, format.arguments),
+                           builder.literal(std::string(format.close))});
+}
+
+// What must not stand in prose unless a valid call follows.
+Automaton find_triggers(const Tools& tools, grammar::Budget& budget) {
+  const CallFormat& format = *tools.format;
+  std::set<std::string> triggers;
+  for (const auto& [name, parameters] : tools.parameters) triggers.insert(format.trigger(name));
+  // These steer a model that would spell its call loosely.
+  if (!format.marker().empty()) triggers.insert("\n" + format.marker());
+  if (!format.other_open.empty()) triggers.insert(fmt::format("\n{}", format.other_open));
+  return grammar::containing(std::vector(triggers.begin(), triggers.end()), budget);
+}
+
+// The texts in which only code holds a trigger. With `ends_in_prose`, a call may follow them.
+Automaton free_text(const Automaton& triggers, bool ends_in_prose, grammar::Budget& budget) {
+  using Key = std::pair<CodeSpans, uint32_t>;
+  const uint32_t at_line_start =
+      std::ranges::lower_bound(triggers.states[0].edges, '\n', {}, &Automaton::Edge::last)->target;
+  return grammar::explore(Key{{}, at_line_start}, budget, [&](const Key& at, const auto& add_edge) {
+    for (const Automaton::Edge& edge : triggers.states[at.second].edges) {
+      char32_t first = edge.first;
+      for (const char32_t limit : {U'\n' - 1, +U'\n', U'`' - 1, +U'`', +edge.last}) {
+        const char32_t last = std::min(limit, edge.last);
+        if (last < first) continue;
+        CodeSpans spans = at.first;
+        spans.read(first);
+        const uint32_t target = spans.in_code() ? 0 : edge.target;
+        if (!triggers.states[target].accepting) add_edge(first, last, Key{spans, target});
+        first = last + 1;
+      }
+    }
+    return !ends_in_prose || !at.first.in_code();
+  });
+}
+
+RuleId closed_by_answer(grammar::Builder& builder, RuleId thought, RuleId answer) {
+  return builder.sequence(
+      {thought, builder.literal(fmt::format("{}{}", kThinkClose, kThinkGap)), answer});
+}
+
+RuleId opened(grammar::Builder& builder, Reasoning reasoning, RuleId reasoned, RuleId answer) {
+  if (reasoning == Reasoning::kOpen) return reasoned;
+  return builder.choice(
+      {builder.sequence({builder.literal(std::string(kThinkOpen)), reasoned}), answer});
 }
 
 }  // namespace
 
 RuleId add_calls(grammar::Builder& builder, const Tools& tools, bool single,
-                 const grammar::JsonStyle& style) {
+                 grammar::JsonStyle style, const StringGrammars& strings) {
+  const CallFormat& format = *tools.format;
+  style.any_order = true;
   std::vector<RuleId> calls;
   for (const auto& [name, parameters] : tools.parameters) {
+    style.strings = strings.contains(name) ? strings.at(name).get() : nullptr;
     try {
-      calls.push_back(add_call(builder, tools.syntax, name, *parameters, style));
+      calls.push_back(add_call(builder, format, name, *parameters, style));
     } catch (const InputError& error) {
       reject("holds '{}', whose schema {}", name, error.what());
     }
   }
+  const auto literal = [&](std::string_view text) { return builder.literal(std::string(text)); };
   const RuleId call = builder.choice(calls);
-  if (single) return call;
-  const RuleId separator = builder.literal(tools.has_tags() ? "\n" : "; ");
-  return builder.sequence({call, builder.repeat(builder.sequence({separator, call}))});
+  const RuleId more =
+      single ? literal("") : builder.repeat(builder.sequence({literal(format.separator), call}));
+  return builder.sequence({literal(format.list_open), call, more, literal(format.list_close)});
 }
 
 RuleId add_text_with_calls(grammar::Builder& builder, const Tools& tools, RuleId calls) {
-  std::vector<std::string> openings{std::string(tools.has_tags() ? kCallOpen : R"("name")")};
-  if (tools.syntax == CallSyntax::kQwenXml) openings.emplace_back(kFunctionOpen);
-  return builder.sequence({builder.text_without(openings), builder.optional(calls)});
+  grammar::Budget& budget = builder.budget();
+  const Automaton triggers = find_triggers(tools, budget);
+  return builder.choice(
+      {builder.text(free_text(triggers, false, budget)),
+       builder.sequence({builder.text(free_text(triggers, true, budget)), calls})});
+}
+
+RuleId add_reasoning(grammar::Builder& builder, Reasoning reasoning, RuleId answer) {
+  if (reasoning == Reasoning::kNone) return answer;
+  const RuleId thought = builder.text_without({std::string(kThinkClose)});
+  return opened(builder, reasoning, closed_by_answer(builder, thought, answer), answer);
 }
 
 RuleId add_reasoning(grammar::Builder& builder, Reasoning reasoning, RuleId answer,
-                     std::optional<RuleId> calls) {
-  if (reasoning == Reasoning::kNone) return answer;
-  std::vector<std::string> endings{std::string(kThinkClose)};
-  std::vector<RuleId> sequels{
-      builder.sequence({builder.literal(fmt::format("{}{}", kThinkClose, kThinkGap)), answer})};
-  if (calls) {
-    endings.emplace_back(kCallOpen);
-    const RuleId late_close = builder.literal(fmt::format("\n{}", kThinkClose));
-    sequels.push_back(builder.sequence({*calls, builder.optional(late_close)}));
-  }
-  const RuleId thought = builder.sequence({builder.text_without(endings), builder.choice(sequels)});
-  if (reasoning == Reasoning::kOpen) return thought;
-  return builder.choice(
-      {builder.sequence({builder.literal(std::string(kThinkOpen)), thought}), answer});
+                     const Tools& tools, RuleId calls) {
+  if (reasoning == Reasoning::kNone || !tools.format->may_interrupt_reasoning())
+    return add_reasoning(builder, reasoning, answer);
+  grammar::Budget& budget = builder.budget();
+  const Automaton triggers = find_triggers(tools, budget);
+  const Automaton closed = grammar::containing(std::array{std::string(kThinkClose)}, budget);
+  const auto thought = [&](bool before_call) {
+    return builder.text(subtract(free_text(triggers, before_call, budget), closed, budget));
+  };
+  const RuleId draft = builder.sequence({thought(true), calls});
+  const RuleId late_close = builder.sequence(
+      {builder.optional(builder.literal("\n")), builder.literal(std::string(kThinkClose))});
+  const RuleId ending = builder.choice({closed_by_answer(builder, thought(false), answer),
+                                        builder.sequence({draft, builder.optional(late_close)})});
+  return opened(builder, reasoning, builder.sequence({builder.repeat(draft), ending}), answer);
 }
 
 }  // namespace isoline::text

@@ -6,17 +6,22 @@
 // Grammars for the replies that ReplyParser reads.
 namespace isoline::text {
 
+// By the tool's name, what the strings in its arguments must match.
+using StringGrammars = std::map<std::string, std::shared_ptr<const grammar::Grammar>>;
+
 // One or more calls of these tools, with arguments that are valid under their schemas.
 grammar::RuleId add_calls(grammar::Builder& builder, const Tools& tools, bool single,
-                          const grammar::JsonStyle& style);
+                          grammar::JsonStyle style, const StringGrammars& strings = {});
 
-// Free text, in which nothing opens as a call, and then perhaps `calls`.
+// Free text, and then perhaps `calls`. Outside code, what opens as a call must be one.
 grammar::RuleId add_text_with_calls(grammar::Builder& builder, const Tools& tools,
                                     grammar::RuleId calls);
 
-// Free reasoning, and then `answer`. If there are `calls` with tags, they may cut it short.
+// Free reasoning, and then `answer`.
 grammar::RuleId add_reasoning(grammar::Builder& builder, Reasoning reasoning,
-                              grammar::RuleId answer,
-                              std::optional<grammar::RuleId> calls = std::nullopt);
+                              grammar::RuleId answer);
+// The same, but the reasoning may hold `calls` as drafts, or end the reply with them.
+grammar::RuleId add_reasoning(grammar::Builder& builder, Reasoning reasoning,
+                              grammar::RuleId answer, const Tools& tools, grammar::RuleId calls);
 
 }  // namespace isoline::text

@@ -1,12 +1,17 @@
 #include "text/reply_parser.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "base/json.h"
 #include "base/strings.h"
 
 namespace isoline::text {
 
 using enum ReplyPart::Kind;
+
+// What turns out to be no call is read again, which a perverse reply could make quadratic.
+constexpr size_t kMaxRereadBytes = size_t{1} << 24U;
 
 void append_part(std::vector<ReplyPart>& parts, ReplyPart::Kind kind, std::string_view text) {
   if (text.empty()) return;
@@ -20,135 +25,262 @@ bool ends_in_reasoning(std::string_view text) {
 }
 
 ReplyParser::ReplyParser(ReplyFormat format)
-    : format_(std::move(format)),
-      channel_(format_.reasoning == Reasoning::kOpen ? kReasoning : kContent) {}
+    : format_(std::move(format)), in_reasoning_(format_.reasoning == Reasoning::kOpen) {
+  if (!format_.tools) return;
+  const CallFormat& calls = *format_.tools->format;
+  openings_ = {openings_of(calls, false), openings_of(calls, true)};
+  for (const auto text : {calls.close, calls.separator, calls.list_close, calls.other_close})
+    std::ranges::copy(split(text, kAsciiSpace), std::back_inserter(fillers_));
+}
 
 void ReplyParser::push(std::string_view text, std::vector<ReplyPart>& parts) {
   parts_ = &parts;
-  read(text);
+  pending_.assign(text.rbegin(), text.rend());
+  read_pending();
 }
 
-void ReplyParser::finish(std::vector<ReplyPart>& parts) {
+void ReplyParser::finish(bool is_whole, std::vector<ReplyPart>& parts) {
   parts_ = &parts;
-  while (call_ && !call_is_open_) read(abandon_call());
-  if (call_) {
-    call_->cut_short();
-    if (!format_.single_call || calls_ == 1)
-      append_part(parts, kArguments, call_->take_arguments());
-    call_.reset();
-  }
-  pass_on(std::exchange(marker_, {}));
-  append_part(parts, channel_, std::exchange(space_, {}));
-}
-
-void ReplyParser::read(std::string_view text) {
-  std::string replay;  // What was taken for a call is read again as text, with what follows it.
-  while (!text.empty()) {
-    const char byte = text.front();
-    text.remove_prefix(1);
-    if (!call_) {
-      read_text(byte);
-    } else if (!read_call(byte)) {
-      replay = abandon_call() + std::string(text);
-      text = replay;
+  while (reader_ || !marker_.empty() || held_) {
+    if (reader_) {
+      finish_call(is_whole);
+    } else if (!marker_.empty() && !is_whole && after_call_ && !in_reasoning_) {
+      marker_.clear();  // The start of a closing tag.
+    } else if (!marker_.empty()) {
+      unread(marker_.substr(1));
+      pass_on(std::exchange(marker_, {}).front());
+    } else {
+      const bool is_plain = !held_->is_quoted;
+      settle_held(held_->are_offered ? is_whole || is_plain : is_whole && is_plain && starts_line_);
     }
+    read_pending();
   }
+  emit({});
 }
 
-// Some models make a call before they close their reasoning.
-bool ReplyParser::looks_for_calls() const {
-  if (!format_.tools) return false;
-  return in_reasoning() ? format_.tools->has_tags() : !(format_.content_or_calls && has_content_);
+void ReplyParser::unread(std::string_view text) {
+  pending_.append(text.rbegin(), text.rend());
+  reread_ += text.size();
+}
+
+void ReplyParser::read_pending() {
+  while (!pending_.empty()) {
+    const char byte = pending_.back();
+    pending_.pop_back();
+    reader_ ? read_call(byte) : read_text(byte);
+  }
 }
 
 void ReplyParser::read_text(char byte) {
+  if (held_ && !held_->sequel.empty()) {
+    held_->sequel += byte;
+    if (!is_ascii_space(byte)) settle_held(false);
+    return;
+  }
   if (gap_left_ > 0 && byte == kThinkGap[kThinkGap.size() - gap_left_]) {
     --gap_left_;
     return;
   }
   gap_left_ = 0;
+
   marker_ += byte;
-  while (!marker_.empty()) {
-    bool may_be_marker = false;
-    const auto is = [&](std::string_view marker, bool expected) {
-      may_be_marker = may_be_marker || (expected && marker.starts_with(marker_));
-      return expected && marker == marker_;
-    };
-    if (is(kThinkOpen, at_start_ && format_.reasoning != Reasoning::kNone)) {
-      channel_ = kReasoning;
-    } else if (is(kThinkClose, in_reasoning())) {
-      append_part(*parts_, kReasoning, std::exchange(space_, {}));
-      channel_ = kContent;
-      gap_left_ = format_.constrained ? kThinkGap.size() : 0;
-    } else if (looks_for_calls() && is(format_.tools->opening(), true)) {
-      open_call(format_.tools->opening());
-    } else if (looks_for_calls() &&
-               is(kFunctionOpen,
-                  format_.tools->syntax == CallSyntax::kQwenXml && !in_reasoning())) {
-      open_call(kFunctionOpen);  // Qwen3-Coder often leaves out the outer tag.
-    } else if (looks_for_calls() && is(format_.tools->filler(after_call_), true)) {
-      // It only stands between calls.
-    } else if (may_be_marker) {
-      return;
+  if (read_marker()) return;
+  unread(marker_.substr(1));
+  const char first = std::exchange(marker_, {}).front();
+  const auto may_open = [&](const std::string& opening) {
+    return opening.empty() ? !is_ascii_space(first) : opening.front() == first;
+  };
+  const bool opens =
+      looks_for_calls() && std::ranges::any_of(openings_[in_list_ ? 1 : 0], may_open);
+  opens ? open_call(first) : pass_on(first);
+}
+
+// Returns false if `marker_` is neither a marker nor the start of one.
+bool ReplyParser::read_marker() {
+  bool may_be_marker = false;
+  const auto is = [&](std::string_view marker) {
+    may_be_marker = may_be_marker || marker.starts_with(marker_);
+    return marker == marker_;
+  };
+  if (at_start_ && format_.reasoning != Reasoning::kNone && is(kThinkOpen)) {
+    in_reasoning_ = true;
+    if (!format_.reports_reasoning) emit(marker_);
+  } else if (in_reasoning_ && is(kThinkClose)) {
+    if (held_) {
+      held_->sequel = marker_;
     } else {
-      pass_on(marker_.substr(0, 1));
-      marker_.erase(0, 1);
-      continue;
+      emit(format_.reports_reasoning ? "" : marker_);
+      in_reasoning_ = in_list_ = false;
+      starts_line_ = true;
+      spans_ = {};
+      gap_left_ = format_.constrained && format_.reports_reasoning ? kThinkGap.size() : 0;
     }
-    at_start_ = false;
-    marker_.clear();
+  } else if (after_call_ && std::ranges::any_of(fillers_, is)) {
+    in_list_ = in_list_ && marker_ != format_.tools->format->list_close;
+    if (held_) {
+      held_->text += marker_;
+      held_->ends_line = false;
+    }
+  } else {
+    return may_be_marker;
   }
-}
-
-void ReplyParser::open_call(std::string_view opening) {
-  call_ = format_.tools->read_call();
-  unproven_ = opening_ = opening;
-  if (opening != kFunctionOpen) return;
-  for (const char byte : opening) call_->read(byte);
-}
-
-// Returns false if what began as a call is none.
-bool ReplyParser::read_call(char byte) {
-  const CallReader::Status status = call_->read(byte);
-  if (!call_is_open_) {
-    unproven_ += byte;
-    if (!call_->name()) return status == CallReader::Status::kReading;
-    if (opening_ == kFunctionOpen && !format_.tools->parameters.contains(*call_->name()))
-      return false;
-    call_is_open_ = true;
-    space_.clear();
-    ++calls_;
-    if (!format_.single_call || calls_ == 1) append_part(*parts_, kCall, *call_->name());
-  }
-  const std::string arguments = call_->take_arguments();
-  if (!format_.single_call || calls_ == 1) append_part(*parts_, kArguments, arguments);
-  if (status != CallReader::Status::kReading) {
-    call_.reset();
-    call_is_open_ = false;
-    after_call_ = true;
-  }
-  if (status == CallReader::Status::kEndedBefore) read_text(byte);
+  at_start_ = false;
+  marker_.clear();
   return true;
 }
 
-// Passes on the opening as text, and returns the rest.
-std::string ReplyParser::abandon_call() {
-  call_.reset();
-  pass_on(opening_);
-  return unproven_.substr(opening_.size());
+bool ReplyParser::looks_for_calls() const {
+  if (!format_.tools || reread_ > kMaxRereadBytes) return false;
+  if (format_.constrained && spans_.in_code()) return false;
+  if (in_reasoning_) return format_.tools->format->may_interrupt_reasoning();
+  return format_.content != ReplyFormat::Content::kContentOrCalls || !has_content_;
 }
 
-void ReplyParser::pass_on(std::string_view text) {
-  if (text.empty()) return;
-  const bool is_space = trim(text).empty();
-  at_start_ = at_start_ && is_space && format_.reasoning == Reasoning::kOpen;
-  if (is_space && looks_for_calls()) {
-    if (!after_call_) space_ += text;
+bool ReplyParser::is_offered(const std::string& name) const {
+  return format_.tools->parameters.contains(name);
+}
+
+void ReplyParser::open_call(char byte) {
+  const bool is_doubtful =
+      is_quoted() || held_ || !(format_.constrained || starts_line_ || after_call_);
+  reader_ = std::make_unique<CallReader>(
+      CallContext{*format_.tools, format_.constrained, is_doubtful}, openings_[in_list_ ? 1 : 0]);
+  read_call(byte);
+}
+
+void ReplyParser::read_call(char byte) {
+  const CallReader::Status status = reader_->read(byte);
+  if (!is_committed_) {
+    unproven_ += byte;
+    const Call& call = reader_->call();
+    if (!may_be_call()) return abandon_call();
+    if (call.has_begun && !reader_->is_doubtful() && is_offered(call.name)) {
+      commit_call();
+    } else if (status == CallReader::Status::kEnded && Json::accept(call.arguments)) {
+      if (!held_) held_ = Held{.is_quoted = is_quoted()};
+      held_->text += std::exchange(unproven_, {});
+      held_->calls.push_back(call);
+      held_->are_offered = held_->are_offered && is_offered(call.name);
+      held_->ends_line = false;
+      return close_call();
+    } else {
+      if (status != CallReader::Status::kReading) abandon_call();
+      return;
+    }
+  }
+  add_arguments(reader_->take_arguments());
+  if (status != CallReader::Status::kReading) close_call();
+  if (status == CallReader::Status::kEndedBefore) unread({&byte, 1});
+}
+
+bool ReplyParser::may_be_call() const {
+  const CallFormat& format = *format_.tools->format;
+  const Call& call = reader_->call();
+  if (format_.constrained) {
+    // Any other spelling was free text to the grammar.
+    if (after_call_ && !in_reasoning_) return true;
+    const std::string expected = call.name.empty() ? format.opening() : format.trigger(call.name);
+    return (unproven_.starts_with(expected) || expected.starts_with(unproven_)) &&
+           (call.name.empty() || is_offered(call.name));
+  }
+  if (in_reasoning_ && unproven_.ends_with(kThinkClose)) return false;
+  if (call.name.empty() || is_offered(call.name)) return true;
+  // A model may make up a tool, and its client should get to tell it so.
+  const bool is_marked = !format.marker().empty() &&
+                         (format.other_open.empty() || !unproven_.starts_with(format.other_open));
+  return in_list_ || is_marked;
+}
+
+void ReplyParser::commit_call() {
+  is_committed_ = true;
+  unproven_.clear();
+  add_call({reader_->call().name});
+}
+
+void ReplyParser::close_call() {
+  reader_.reset();
+  is_committed_ = at_start_ = false;
+  after_call_ = true;
+  in_list_ = !format_.tools->format->list_open.empty();
+}
+
+void ReplyParser::abandon_call() {
+  reader_.reset();
+  unread(std::string_view(unproven_).substr(1));
+  pass_on(std::exchange(unproven_, {}).front());
+}
+
+void ReplyParser::finish_call(bool is_whole) {
+  if (!is_committed_) {
+    const CallFormat& format = *format_.tools->format;
+    const Call& call = reader_->call();
+    const bool is_marked = !format.marker().empty();
+    if (is_whole || is_quoted()) return abandon_call();
+    if (is_offered(call.name) && (call.has_begun || is_marked || format_.constrained)) {
+      if (held_) settle_held(true);
+      commit_call();
+    } else if (after_call_ || (format_.constrained && is_marked)) {
+      unproven_.clear();  // The start of a call that was cut short.
+      return reader_.reset();
+    } else {
+      return abandon_call();
+    }
+  }
+  const std::string rest = reader_->finish(is_whole && reread_ <= kMaxRereadBytes);
+  add_arguments(reader_->take_arguments());
+  rest.empty() ? close_call() : unread(rest);
+}
+
+void ReplyParser::add_call(const Call& call) {
+  space_.clear();
+  if (++calls_ == 1 || !format_.single_call) append_part(*parts_, kCall, call.name);
+  add_arguments(call.arguments);
+}
+
+void ReplyParser::add_arguments(std::string_view arguments) {
+  if (calls_ == 1 || !format_.single_call) append_part(*parts_, kArguments, arguments);
+}
+
+void ReplyParser::settle_held(bool are_calls) {
+  const Held held = *std::exchange(held_, std::nullopt);
+  if (are_calls) {
+    for (const Call& call : held.calls) add_call(call);
+  } else {
+    after_call_ = in_list_ = false;
+    // The grammar's free text starts afresh after a call.
+    if (!format_.constrained) std::ranges::for_each(held.text, [&](char c) { spans_.read(c); });
+    starts_line_ = held.ends_line;
+    emit(held.text);
+  }
+  unread(held.sequel);
+}
+
+void ReplyParser::pass_on(char byte) {
+  const bool is_space = is_ascii_space(byte);
+  if (held_ && is_space) {
+    held_->text += byte;
+    held_->ends_line = held_->ends_line || byte == '\n';
     return;
   }
-  after_call_ = false;
-  has_content_ = !in_reasoning();
-  append_part(*parts_, channel_, std::exchange(space_, {}).append(text));
+  if (held_) settle_held(!held_->is_quoted && held_->are_offered && held_->ends_line);
+
+  at_start_ = at_start_ && is_space && format_.reasoning == Reasoning::kOpen;
+  starts_line_ = byte == '\n' || (starts_line_ && is_space);
+  spans_.read(byte);
+  if (is_space && looks_for_calls()) {
+    if (!after_call_) space_ += byte;
+    return;
+  }
+  after_call_ = in_list_ = false;
+  has_content_ = !in_reasoning_;
+  emit({&byte, 1});
+}
+
+void ReplyParser::emit(std::string_view text) {
+  const bool is_reasoning = in_reasoning_ && format_.reports_reasoning;
+  const std::string all = std::exchange(space_, {}).append(text);
+  if (is_reasoning || format_.content != ReplyFormat::Content::kNoContent)
+    append_part(*parts_, is_reasoning ? kReasoning : kContent, all);
 }
 
 }  // namespace isoline::text

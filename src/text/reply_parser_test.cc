@@ -1,6 +1,7 @@
 #include "text/reply_parser.h"
 
 #include "base/json.h"
+#include "base/strings.h"
 #include "support/grammars.h"
 #include "text/reply_grammar.h"
 #include "text/unicode.h"
@@ -9,26 +10,28 @@ namespace isoline::text {
 namespace {
 
 using namespace test;
-using enum CallSyntax;
 using enum ReplyPart::Kind;
 using Parts = std::vector<ReplyPart>;
 
-constexpr std::array kSyntaxes{kHermes, kQwenXml, kLlama};
+const CallFormat* const kHermes = &call_format("hermes");
+const CallFormat* const kQwenXml = &call_format("qwen3_xml");
+const CallFormat* const kLlama = &call_format("llama3_json");
+const CallFormat* const kPythonic = &call_format("pythonic");
 constexpr const char* kParameters =
     R"({"properties": {"s": {"type": "string"}, "n": {"type": "integer"},
     "list": {"type": "array", "items": {"type": "string"}}, "maybe": {"type": ["boolean", "null"]}}})";
 
 // One tool, called f.
-ReplyFormat format_of(CallSyntax syntax, std::string_view parameters = kParameters) {
+ReplyFormat format_of(const CallFormat* syntax, std::string_view parameters = kParameters) {
   const auto schema = std::make_shared<const Json>(parse_json(parameters, "it"));
   return {.tools = std::make_shared<const Tools>(Tools{syntax, {{"f", schema}}})};
 }
 
-Parts parse(const ReplyFormat& format, std::string_view text) {
+Parts parse(const ReplyFormat& format, std::string_view text, bool is_whole = true) {
   ReplyParser parser(format);
   Parts parts;
   parser.push(text, parts);
-  parser.finish(parts);
+  parser.finish(is_whole, parts);
   return parts;
 }
 
@@ -41,9 +44,10 @@ std::string shown(const Parts& parts) {
 }
 
 void expect_parts(const ReplyFormat& format,
-                  const std::vector<std::pair<std::string, std::string>>& table) {
+                  const std::vector<std::pair<std::string, std::string>>& table,
+                  bool is_whole = true) {
   for (const auto& [text, expected] : table)
-    EXPECT_EQ(shown(parse(format, text)), expected) << text;
+    EXPECT_EQ(shown(parse(format, text, is_whole)), expected) << text;
 }
 
 GrammarPointer calls_of(const Tools& tools) {
@@ -65,8 +69,9 @@ TEST(ReplyParser, Hermes) {
       {{"Hi.\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"s\": "
         "\"}\\\"</tool_call>\"}}\n</tool_call>\n",
         R"(say(Hi.)call(f)with({"s": "}\"</tool_call>"}))"},
-       {R"(<tool_call>{"arguments": {"n": 1}, "name": "g"}</tool_call>Bye)",
-        R"(call(g)with({"n": 1})say(Bye))"},
+       {R"(<tool_call>{"arguments": {"n": 1}, "name": "f"}</tool_call>Bye)",
+        R"(call(f)with({"n": 1})say(Bye))"},
+       {R"(<tool_call>{"name": "g"}</tool_call>)", "call(g)with({})"},
        {R"(<tool_call>{"name": "f"}</tool_call><tool_call>{"name": "f", "arguments": "{\"n\": 1}"})",
         R"(call(f)with({})call(f)with({"n": 1}))"},
        {R"(<tool_call>{"name": "f", "arguments": {"n": 1)", R"(call(f)with({"n": 1))"},
@@ -100,22 +105,94 @@ TEST(ReplyParser, Llama) {
        {R"({"name": "f"}; {a})", R"(say({"name": "f"}; {a}))"}});
 }
 
-TEST(ReplyParser, ACallMayComeBeforeTheReasoningEnds) {
+TEST(ReplyParser, Mistral) {
+  const std::vector<const CallFormat*> formats = find_call_formats("mistral");
+  expect_parts(
+      format_of(formats[0]),
+      {{R"([TOOL_CALLS] [{"name": "f", "arguments": {"n": 1}, "id": "123456789"},{"name": "f"}])",
+        R"(call(f)with({"n": 1})call(f)with({}))"}});
+  expect_parts(format_of(formats[1]),
+               {{R"(Hi.[TOOL_CALLS]f[ARGS]{"n": 1}[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{})",
+                 R"(say(Hi.)call(f)with({"n": 1})call(f)with({}))"}});
+}
+
+TEST(ReplyParser, Pythonic) {
+  expect_parts(
+      format_of(kPythonic),
+      {{R"([f(s='it\'s "x"\n\xe9', n = -1.5e3, list=('a', ), maybe=None,), f()])",
+        R"(call(f)with({"s": "it's \u0022x\u0022\n\u00e9", "n": -1.5e3, "list": ["a"], "maybe": null})call(f)with({}))"},
+       {"[f(s='''a')\n''', n={'k': [True]})]",
+        R"(call(f)with({"s": "a')\u000a", "n": {"k": [true]}}))"},
+       {R"([f(s='', n=2 + 3, list="\d")])",
+        R"(call(f)with({"s": "", "n": "2 + 3", "list": "\\d"}))"},
+       {"[a link](f) [f(x)] [g()]", "say([a link](f) [f(x)] [g()])"}});
+}
+
+TEST(ReplyParser, ACallInTheReasoningCountsOnlyIfItEndsTheReply) {
   const std::string call = R"(<tool_call>{"name": "f"}</tool_call>)";
+  const std::string unknown = R"(<tool_call>{"name": "g"}</tool_call>)";
   ReplyFormat format = format_of(kHermes);
   format.reasoning = Reasoning::kOpen;
-  expect_parts(format, {{"a" + call + "</think>b", "think(a)call(f)with({})say(b)"},
+  expect_parts(format, {{"a" + call, "think(a)call(f)with({})"},
+                        {"a" + call + "\n</think>\n", "think(a)call(f)with({})"},
+                        {"a" + call + "</think>b", "think(a" + call + ")say(b)"},
+                        {call + "</think>" + call, "think(" + call + ")call(f)with({})"},
+                        {call + " No.", "think(" + call + " No.)"},
+                        {unknown, "think(" + unknown + ")"},
                         {"<tool_call></think>b", "think(<tool_call>)say(b)"}});
-  format.constrained = format.single_call = true;
-  expect_parts(format, {{"a" + call + "\n" + call + "\n</think>", "think(a)call(f)with({})"}});
+  expect_parts(format, {{"a" + call, "think(a" + call + ")"}}, false);
+
+  format.reports_reasoning = false;
+  expect_parts(format,
+               {{call + "</think>b\n" + call, "say(" + call + "</think>b)call(f)with({})"}});
+}
+
+TEST(ReplyParser, ACallWithinALineCountsIfItEndsTheLine) {
+  const std::string call = R"(<tool_call>{"name": "f"}</tool_call>)";
+  expect_parts(format_of(kHermes),
+               {{"Sure. " + call, "say(Sure.)call(f)with({})"},
+                {"Sure. " + call + "\nBye", "say(Sure.)call(f)with({})say(Bye)"},
+                {"Write " + call + ".", "say(Write " + call + ".)"},
+                {"A ` and\n" + call + "!", "say(A ` and)call(f)with({})say(!)"}});
+}
+
+TEST(ReplyParser, AReplyThatIsCutShortLeaksNoMarkup) {
+  for (const CallFormat& syntax : kCallFormats) {
+    ReplyFormat format = format_of(&syntax);
+    const std::vector<std::pair<std::string, Json>> calls(2, {"f", {{"s", "abc"}, {"n", 1}}});
+    const std::string text = write_calls(syntax, calls);
+    for (const bool is_forced : {false, true}) {
+      format.constrained = is_forced;
+      format.content =
+          is_forced ? ReplyFormat::Content::kNoContent : ReplyFormat::Content::kAnyContent;
+      for (size_t size = is_forced ? 0 : text.find("abc"); size <= text.size(); ++size) {
+        const Parts parts = parse(format, text.substr(0, size), false);
+        EXPECT_EQ(std::ranges::count(parts, kContent, &ReplyPart::kind), 0) << shown(parts);
+        EXPECT_EQ(shown(parts).find('<'), std::string::npos) << shown(parts);
+      }
+    }
+  }
+}
+
+TEST(ReplyParser, AnXmlValueMayQuoteItsTags) {
+  const std::string head = "<tool_call>\n<function=f>\n<parameter=s>\n";
+  expect_parts(format_of(kQwenXml),
+               {{head + "a </parameter> b\n</parameter>\n</function>",
+                 R"(call(f)with({"s": "a </parameter> b"}))"},
+                {head + "a\n<parameter=x> b\n</parameter>\n</function>\n</tool_call>",
+                 R"(call(f)with({"s": "a\n<parameter=x> b"}))"},
+                // Here the model has forgotten to close them.
+                {head + "a\n<parameter=n>\n1\n</function>\n</tool_call>",
+                 R"(call(f)with({"s": "a", "n": 1}))"}});
 }
 
 TEST(ReplyParser, AConstrainedAnswerMayQuoteACall) {
   const std::string answer = R"(["<tool_call>{\"name\": \"f\"}", <tool_call>{"name": "f"}])";
   ReplyFormat format = format_of(kHermes);
-  format.constrained = format.content_or_calls = true;
+  format.constrained = true;
+  format.content = ReplyFormat::Content::kContentOrCalls;
   expect_parts(format, {{answer, "say(" + answer + ")"},
-                        {R"(<tool_call>{"name": "f"})", "call(f)with({})"}});
+                        {"<tool_call>\n{\"name\": \"f\"}", "call(f)with({})"}});
 }
 
 TEST(ReplyParser, ArgumentsComeAsTheyAreWritten) {
@@ -144,6 +221,15 @@ std::string random_reply(std::mt19937& random) {
                               "</parameter>",
                               "</function>",
                               "<|python_tag|>",
+                              "[TOOL_CALLS]",
+                              "f[ARGS]",
+                              "functools[",
+                              "[f(",
+                              "s=",
+                              ")",
+                              "]",
+                              "'",
+                              "`",
                               "{",
                               "}",
                               "\"",
@@ -162,9 +248,10 @@ std::string random_reply(std::mt19937& random) {
 
 TEST(ReplyParser, ThePartsDoNotDependOnHowTheTextIsCut) {
   std::mt19937 random(1);
-  const std::array formats{format_of(kHermes), format_of(kQwenXml), format_of(kLlama)};
+  std::vector<ReplyFormat> formats;
+  for (const CallFormat& syntax : kCallFormats) formats.push_back(format_of(&syntax));
   for (int round = 0; round < 30'000; ++round) {
-    ReplyFormat format = formats[round % 3];
+    ReplyFormat format = formats[round % formats.size()];
     format.reasoning = static_cast<Reasoning>(random() % 3);
     format.constrained = random() % 4 == 0;
     const std::string text = random_reply(random);
@@ -182,7 +269,7 @@ TEST(ReplyParser, ThePartsDoNotDependOnHowTheTextIsCut) {
       parser.push(character, parts);
       if (random() % 3 == 0) take(std::exchange(parts, {}));
     }
-    parser.finish(parts);
+    parser.finish(true, parts);
     take(parts);
     ASSERT_EQ(shown(joined), shown(parse(format, text))) << text;
     ASSERT_FALSE(HasFailure());
@@ -195,8 +282,86 @@ TEST(ReplyParser, ThePartsDoNotDependOnHowTheTextIsCut) {
   }
 }
 
+struct Message {
+  std::string reasoning;
+  std::string content;
+  std::vector<std::pair<std::string, Json>> calls;
+};
+
+// Its texts quote the format's markup: whole calls, their starts and their ends.
+Message random_message(const CallFormat& syntax, std::mt19937& random) {
+  const auto pick = [&](const Texts& texts) { return texts[random() % texts.size()]; };
+  const std::pair<std::string, Json> example{pick({"f", "g"}), {{"s", "x"}, {"n", 1}}};
+  const std::string call = write_calls(syntax, {&example, 1});
+  const std::string start = call.substr(0, 1 + random() % call.size());
+  const size_t head = syntax.head("f").size();
+  const std::string end = call.substr(head + random() % (call.size() - head));
+  const auto text = [&](Texts phrases) {
+    for (const char* plain :
+         {"a", "é😀", " ", "\n", "\"", "'", "\\", "{", "]", ",", "<", "<think>"})
+      phrases.emplace_back(plain);
+    std::string all = "A";
+    for (size_t left = random() % 6; left > 0; --left) all += pick(phrases);
+    return all + " z.";
+  };
+
+  Message message{.reasoning = text({call, "\n" + call + "\n", start, end, "`"})};
+  if (random() % 2 == 0) {
+    message.content = text({"\n```\n" + call + "\n```\n", "\n```\n" + start + "\n```\n", "</think>",
+                            "See `" + replace_all(call, "\n", "") + "`.", "See " + call + " too",
+                            "See " + replace_all(start, "\n", "") + " too", end});
+  }
+  // Without escapes, tags that do not pair up cannot always be told from the real ones.
+  const bool has_escapes = syntax.arguments != grammar::Notation::kParameters;
+  const Texts quotes = has_escapes
+                           ? Texts{call, start, end, "</think>", "```"}
+                           : Texts{call,          "</parameter> a", "</function>", "</tool_call>",
+                                   "<tool_call>", "<function=f>",   "</think>",    "```"};
+  for (size_t left = random() % 3; left > 0; --left) {
+    message.calls.emplace_back(
+        "f", Json{{"s", text(quotes)}, {"list", {text({call, start, end})}}, {"maybe", nullptr}});
+  }
+  return message;
+}
+
+TEST(ReplyParser, AnyMessageIsReadBackInAnyFormat) {
+  std::mt19937 random(1);
+  for (int round = 0; round < 14'000; ++round) {
+    const CallFormat& syntax = kCallFormats[round % kCallFormats.size()];
+    const Message written = random_message(syntax, random);
+    std::string text = fmt::format("<think>{}</think>{}", written.reasoning, written.content);
+    if (!written.calls.empty()) text += "\n" + write_calls(syntax, written.calls);
+
+    ReplyFormat format = format_of(&syntax);
+    format.reasoning = Reasoning::kIfOpened;
+    ReplyParser parser(format);
+    Parts parts;
+    for (size_t at = 0, size = 0; at < text.size(); at += size) {
+      size = 1 + random() % 9;
+      parser.push(text.substr(at, size), parts);
+    }
+    parser.finish(true, parts);
+
+    Message read;
+    for (const auto& [kind, part] : parts) {
+      if (kind == kReasoning) read.reasoning += part;
+      if (kind == kContent) read.content += part;
+      if (kind == kCall) read.calls.emplace_back(part, nullptr);
+      if (kind == kArguments) read.calls.back().second = Json::parse(part, nullptr, false);
+    }
+    ASSERT_EQ(read.reasoning, written.reasoning) << text;
+    ASSERT_EQ(read.content, written.content) << text;
+    ASSERT_EQ(read.calls, written.calls) << text;
+  }
+}
+
+TEST(ReplyParser, APerverseReplyTakesBoundedWork) {
+  const std::string text = repeated("a [f(s=(", 20'000);
+  EXPECT_EQ(parse(format_of(kPythonic), text), (Parts{{kContent, text}}));
+}
+
 // The grammar of the schema alone, which has tests of its own, is the judge of the arguments.
-void expect_valid_calls(CallSyntax syntax, std::string_view parameters) {
+void expect_valid_calls(const CallFormat* syntax, std::string_view parameters) {
   static const Texts kPhrases{"\"",
                               "]",
                               "}",
@@ -218,15 +383,22 @@ void expect_valid_calls(CallSyntax syntax, std::string_view parameters) {
                               "<parameter=",
                               "</function>",
                               "</tool_call>",
+                              "<tool_call>\n",
+                              "[TOOL_CALLS]",
+                              "`",
+                              ")",
+                              "'",
                               "</think>"};
   ReplyFormat format = format_of(syntax, parameters);
   format.reasoning = Reasoning::kOpen;
-  format.constrained = true;
+  format.constrained = format.single_call = true;
   const GrammarPointer replies = build([&](grammar::Builder& builder) {
-    return add_reasoning(builder, format.reasoning, add_calls(builder, *format.tools, true, {}));
+    const grammar::RuleId calls = add_calls(builder, *format.tools, true, {});
+    return add_reasoning(builder, format.reasoning, calls, *format.tools, calls);
   });
   const GrammarPointer valid = build([&](grammar::Builder& builder) {
-    return grammar::add_json_schema(builder, *format.tools->parameters.at("f"));
+    return grammar::add_json_schema(builder, *format.tools->parameters.at("f"),
+                                    {.any_order = true});
   });
   std::mt19937 random(1);
   for (int round = 0; round < 40; ++round) {
@@ -240,7 +412,8 @@ void expect_valid_calls(CallSyntax syntax, std::string_view parameters) {
 }
 
 TEST(ReplyGrammar, WhatItAllowsIsReadAsValidCalls) {
-  for (const CallSyntax syntax : kSyntaxes) {
+  for (const CallFormat& format : kCallFormats) {
+    const CallFormat* syntax = &format;
     expect_valid_calls(syntax, kParameters);
     expect_valid_calls(
         syntax,
@@ -259,8 +432,40 @@ TEST(ReplyGrammar, FreeTextCannotOpenACallOfItsOwn) {
   });
   const std::string call =
       "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"n\": 1}}\n</tool_call>";
-  expect_language(replies, {"Hi <b>", "Hi " + call + "\n" + call},
+  expect_language(replies,
+                  {"Hi <b>", "Hi " + call + "\n" + call, "Use <tool_call> tags",
+                   "```\n" + call + "\n```\nSo.\n" + call, "```\n<tool_call>\nx"},
                   {R"(<tool_call>{"name": "f"}</tool_call>)"});
+}
+
+TEST(ReplyGrammar, ArgumentsComeInAnyOrderAndOnce) {
+  const char* parameters =
+      R"({"properties": {"end": {}, "start": {}, "x": {}}, "required": ["start"]})";
+  for (const CallFormat& syntax : kCallFormats) {
+    const auto call = [&](const Texts& keys) {
+      std::pair<std::string, Json> written{"f", Json::object()};
+      for (const std::string& key : keys) append_member(written.second, key, "v");
+      return write_calls(syntax, {&written, 1});
+    };
+    expect_language(calls_of(*format_of(&syntax, parameters).tools),
+                    {call({"start", "end"}), call({"x", "end", "start"}), call({"start"})},
+                    {call({"end"}), call({}), call({"start", "end", "start"})});
+  }
+}
+
+TEST(ReplyGrammar, ACustomToolsTextFollowsItsGrammar) {
+  const StringGrammars strings{{"f", ebnf(R"(root ::= "\"" [a\\]+ "\n")")}};
+  for (const CallFormat& syntax : kCallFormats) {
+    const ReplyFormat format = format_of(&syntax);
+    const auto call = [&](const char* text) {
+      const std::pair<std::string, Json> written{"f", {{"s", text}}};
+      return write_calls(syntax, {&written, 1});
+    };
+    expect_language(build([&](grammar::Builder& builder) {
+                      return add_calls(builder, *format.tools, true, {}, strings);
+                    }),
+                    {call("\"a\\a\n")}, {call("\"b\n"), call("\"a")});
+  }
 }
 
 TEST(ReplyParser, NoByteIsLostAroundAMarker) {
@@ -316,12 +521,16 @@ TEST(ReplyGrammar, AHundredToolsWithFormatsFit) {
   for (size_t i = 0; i < 20; ++i)
     properties[fmt::format("property_{}", i)] =
         parse_json("{" + kinds[i % kinds.size()] + "}", "it");
-  for (const CallSyntax syntax : kSyntaxes) {
-    Tools tools{syntax};
+  for (const CallFormat& syntax : kCallFormats) {
+    Tools tools{&syntax};
     for (int i = 0; i < 100; ++i)
       tools.parameters[fmt::format("tool_{}", i)] =
           std::make_shared<const Json>(Json{{"properties", properties}});
-    EXPECT_NO_THROW(calls_of(tools));
+    EXPECT_NO_THROW(build([&](grammar::Builder& builder) {
+      const grammar::RuleId calls = add_calls(builder, tools, false, {});
+      return add_reasoning(builder, Reasoning::kOpen, add_text_with_calls(builder, tools, calls),
+                           tools, calls);
+    }));
   }
 }
 

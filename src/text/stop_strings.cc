@@ -1,9 +1,33 @@
 #include "text/stop_strings.h"
 
+#include <utility>
+
+#include "base/strings.h"
+
 namespace isoline::text {
 
-std::string StopStrings::push(std::string_view text) {
+std::string StopStrings::release_reasoning() {
+  if (reasoning_ == Reasoning::kIfOpened && !kThinkOpen.starts_with(held_))
+    reasoning_ = held_.starts_with(kThinkOpen) ? Reasoning::kOpen : Reasoning::kNone;
+  size_t size = 0;
+  for (; reasoning_ == Reasoning::kOpen && size < held_.size(); ++size) {
+    tail_ = (tail_ + held_[size]).substr(tail_.size() == kThinkClose.size() ? 1 : 0);
+    in_gap_ = tail_ == kThinkClose;
+    if (in_gap_) reasoning_ = Reasoning::kNone;
+  }
+  while (in_gap_ && size < held_.size() && is_ascii_space(held_[size])) ++size;
+  in_gap_ = in_gap_ && size == held_.size();
+  std::string released = held_.substr(0, size);
+  held_.erase(0, size);
+  return released;
+}
+
+std::string StopStrings::push(std::string_view text, bool may_stop) {
   held_ += text;
+  std::string released = release_reasoning();
+  if (reasoning_ != Reasoning::kNone) return released;
+  if (!may_stop) return released + std::exchange(held_, {});
+
   size_t safe = std::string::npos;
   size_t first_end = std::string::npos;
   for (const std::string& stop : stops_) {
@@ -24,7 +48,7 @@ std::string StopStrings::push(std::string_view text) {
     safe = 0;
     while (safe < held_.size() && !may_begin_stop(safe)) ++safe;
   }
-  std::string released = held_.substr(0, safe);
+  released += held_.substr(0, safe);
   held_.erase(0, matched_ ? held_.size() : safe);
   return released;
 }

@@ -79,5 +79,17 @@ TEST(StopStrings, TheOutcomeDoesNotDependOnHowTheTextIsCut) {
   }
 }
 
+TEST(StopStrings, NoneMatchesBeforeTheAnswer) {
+  for (const auto& [reasoning, text, expected] :
+       {std::tuple(Reasoning::kOpen, "a\nthink</think>\n\nb\nc", "a\nthink</think>\n\nb"),
+        {Reasoning::kIfOpened, "<think>\n</think>b think", "<think>\n</think>b "},
+        {Reasoning::kIfOpened, "<thinker", "<"}}) {
+    StopStrings filter({"\n", "think"}, false, reasoning);
+    std::string shown;
+    for (const char* at = text; *at != 0 && !filter.matched(); ++at) shown += filter.push({at, 1});
+    EXPECT_EQ(shown + filter.finish(), expected);
+  }
+}
+
 }  // namespace
 }  // namespace isoline::text

@@ -16,7 +16,7 @@ ReplyFormat format_of(const Input& input) {
   const auto choice = [&](const char* key, size_t count) {
     return static_cast<uint8_t>(given.get<size_t>(key, 0) % count);
   };
-  Tools tools{static_cast<CallSyntax>(choice("syntax", 3))};
+  Tools tools{&kCallFormats[choice("syntax", kCallFormats.size())]};
   const JsonFields schemas = input.fields("tools");
   for (const std::string& name : schemas.keys())
     tools.parameters[name] = std::make_shared<const Json>(schemas.require<JsonFields>(name).json());
@@ -24,17 +24,18 @@ ReplyFormat format_of(const Input& input) {
           .constrained = choice("constrained", 2) == 1,
           .tools = tools.parameters.empty() ? nullptr : std::make_shared<const Tools>(tools),
           .single_call = choice("single_call", 2) == 1,
-          .content_or_calls = choice("content_or_calls", 2) == 1};
+          .content = static_cast<ReplyFormat::Content>(choice("content_or_calls", 3))};
 }
 
 // As in a stream, the parts are taken away after each piece.
 std::vector<ReplyPart> parse(const ReplyFormat& format, std::string_view reply, size_t piece) {
+  const bool is_whole = reply.size() % 2 == 0;
   ReplyParser parser(format);
   std::vector<ReplyPart> all;
   for (bool ended = false; !ended; reply.remove_prefix(std::min(piece, reply.size()))) {
     std::vector<ReplyPart> parts;
     ended = reply.empty();
-    ended ? parser.finish(parts) : parser.push(reply.substr(0, piece), parts);
+    ended ? parser.finish(is_whole, parts) : parser.push(reply.substr(0, piece), parts);
     for (const ReplyPart& part : parts) append_part(all, part.kind, part.text);
   }
   return all;
@@ -52,7 +53,7 @@ void run(const Input& input) {
       check(is_valid_utf8(parts[i].text), "no character is cut");
       if (parts[i].kind != kArguments) continue;
       check(i > 0 && parts[i - 1].kind == kCall, "arguments follow their call");
-      if (format.tools->syntax == CallSyntax::kQwenXml && i + 1 < parts.size())
+      if (format.tools->format->arguments == grammar::Notation::kParameters && i + 1 < parts.size())
         check(Json::accept(parts[i].text), "a whole call's arguments are JSON: " + parts[i].text);
     }
   } catch (const Error& error) {

@@ -47,14 +47,12 @@ class Model {
  public:
   explicit Model(bool pooling)
       : executor_(options(test::TemporaryFolder(), pooling)), engine_(executor_) {
-    for (const auto syntax :
-         {text::CallSyntax::kHermes, text::CallSyntax::kQwenXml, text::CallSyntax::kLlama}) {
+    for (const char* parser : {"hermes", "qwen3_coder", "llama3_json", "pythonic"}) {
       const bool is_first = apis_.empty();
       apis_.push_back(server::make_dispatcher(engine_, {.model_names = {"m"},
                                                         .merge_system_messages = !is_first,
                                                         .parse_reasoning = is_first,
-                                                        .call_syntax = syntax,
-                                                        .enable_auto_tool_choice = true}));
+                                                        .tool_call_parser = parser}));
     }
   }
 
@@ -92,10 +90,9 @@ class GoneClient final : public api::Responder {
   void send_as(std::string /*type*/, int status, std::string body) override {
     answer_ = {status, std::move(body)};
   }
-  void expect_events() override {}
+  void open_events(std::function<void()> /*on_silence*/) override {}
   void send_named_event(std::string /*name*/, std::string /*data*/) override {}
   void end_events() override {}
-  bool is_streaming() override { return false; }
   void on_interruption(std::function<void(bool)> callback) override { callback(false); }
   void post(std::function<void()> /*task*/) override {}
 

@@ -22,7 +22,7 @@ class BlockReply : public Reply {
     bool is_cut = false;  // By the limit on tokens.
   };
 
-  virtual void begin() = 0;
+  virtual void begin() {}  // With the first token.
   virtual void open(const Block& block) = 0;
   virtual void extend(const Block& block, const std::string& text) = 0;
   virtual void close(const Block& block) = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "api/requests/tool_offer.h"
 #include "base/json.h"
 #include "text/unicode.h"
 
@@ -129,6 +130,13 @@ Json ChoiceWriter::tool_calls(const Choice& choice) const {
       continue;
     }
     if (request_.stream) calls.back()["index"] = count - 1;
+  }
+  for (Json& call : calls) {
+    const Json function = request_.custom_tools.empty() ? Json() : call["function"];
+    if (function.is_null() || !request_.custom_tools.contains(function["name"])) continue;
+    const Json custom = {{"name", function["name"]},
+                         {"input", custom_input(function["arguments"])}};
+    call = {{"id", call["id"]}, {"type", "custom"}, {"custom", custom}};
   }
   return calls;
 }

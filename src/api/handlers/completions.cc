@@ -59,7 +59,7 @@ class CompletionReply final : public Reply {
   void finish() override { request().stream ? end_stream() : send_whole(); }
 
   void fail(int status, const std::string& message) override {
-    if (!responder().is_streaming()) return responder().send(status, error_body(status, message));
+    if (!request().stream) return responder().send(status, error_body(status, message));
     responder().send_event(error_body(status, message));
     end_stream();
   }
@@ -106,8 +106,10 @@ void complete(const Call& call) {
 }
 
 void chat(const Call& call) {
-  std::make_shared<CompletionReply>(call, read_chat_completion(call.body, call.service), true)
-      ->start();
+  GenerationRequest request = read_chat_completion(call.body, call.service);
+  if (request.stream && !request.custom_tools.empty())
+    call.body.reject("stream", "has no chunk for a custom tool's call; use /v1/responses");
+  std::make_shared<CompletionReply>(call, std::move(request), true)->start();
 }
 
 }  // namespace isoline::api

@@ -10,6 +10,7 @@ void chat(const Call& call);
 void embed(const Call& call);
 
 void create_response(const Call& call);
+void count_response_tokens(const Call& call);
 void get_response(const Call& call);
 void cancel_response(const Call& call);
 void delete_response(const Call& call);
@@ -22,5 +23,6 @@ void unload_adapter(const Call& call);
 
 void tokenize(const Call& call);
 void detokenize(const Call& call);
+void describe_tokenizer(const Call& call);
 
 }  // namespace isoline::api

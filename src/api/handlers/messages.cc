@@ -3,7 +3,6 @@
 #include "api/handlers/handlers.h"
 #include "api/requests/conversation.h"
 #include "api/requests/messages_request.h"
-#include "api/requests/translation.h"
 #include "base/json.h"
 
 namespace isoline::api {
@@ -91,8 +90,7 @@ class MessageReply final : public BlockReply {
   }
 
   void fail(int status, const std::string& message) override {
-    if (!responder().is_streaming())
-      return responder().send(status, anthropic_error_body(status, message));
+    if (!request().stream) return responder().send(status, anthropic_error_body(status, message));
     responder().send_named_event("error", anthropic_error_body(status, message));
     responder().end_events();
   }
@@ -104,14 +102,13 @@ class MessageReply final : public BlockReply {
 
 void create_message(const Call& call) {
   call.body.require<size_t>("max_tokens");
-  std::make_shared<MessageReply>(call, read_translated(messages_as_chat(call.body), call.service))
-      ->start();
+  const JsonFields chat(messages_as_chat(call.body), "");
+  std::make_shared<MessageReply>(call, read_chat_completion(chat, call.service))->start();
 }
 
 void count_message_tokens(const Call& call) {
-  const loading::MultiModalText prompt =
-      translated_prompt(messages_as_chat(call.body), call.service);
-  call.answer({{"input_tokens", all_tokens(prompt, call.service, false).size()}});
+  const Conversation conversation({messages_as_chat(call.body), ""}, call.service);
+  call.answer({{"input_tokens", all_tokens(conversation.prompt, call.service, false).size()}});
 }
 
 }  // namespace isoline::api

@@ -3,6 +3,8 @@
 #include "api/errors.h"
 #include "api/handlers/block_reply.h"
 #include "api/handlers/handlers.h"
+#include "api/handlers/response_items.h"
+#include "api/requests/conversation.h"
 #include "api/requests/responses_request.h"
 #include "api/requests/translation.h"
 #include "base/json.h"
@@ -20,6 +22,42 @@ ResponseStore::Entry stored(const Call& call, const std::string& id, const std::
                                : fmt::format("; storing them needs {}", kNeedsStore);
   throw StatusError(404, fmt::format("there is no response with the id '{:.80}'{}", id, hint),
                     field);
+}
+
+// An item's id is KIND_RESPONSE_INDEX, so that a reference to it leads to its stored response.
+Json referenced_item(const Call& call, const std::string& id,
+                     std::map<std::string, Json>& outputs) {
+  const std::vector<std::string_view> parts = split(id, "_");
+  const std::string response = parts.size() == 3 ? fmt::format("resp_{}", parts[1]) : id;
+  if (!outputs.contains(response)) {
+    outputs[response] =
+        parse_json(stored(call, response, "input").response, "the stored response")["output"];
+  }
+  for (const Json& item : outputs[response]) {
+    if (item["id"] == id) return item;
+  }
+  throw StatusError(404, fmt::format("there is no item with the id '{:.80}'", id), "input");
+}
+
+// With those of the previous response.
+Json all_items(const Call& call) {
+  Json items = input_items(call.body);
+  std::map<std::string, Json> outputs;
+  std::set<std::string> referenced;
+  for (Json& item : items) {
+    if (!item.is_object() || !item.value("id", Json()).is_string()) continue;
+    const Json type = item.value("type", Json());
+    if (type != "item_reference" && (!type.is_null() || item.contains("role"))) continue;
+    // Else a small body could stand for any amount of text.
+    if (!referenced.insert(item["id"]).second) call.body.reject("input", "refers to an item twice");
+    item = referenced_item(call, item["id"], outputs);
+  }
+  if (const auto previous = call.body.get<std::string>("previous_response_id")) {
+    const Json earlier = parse_json(stored(call, *previous, "previous_response_id").items,
+                                    "the stored conversation");
+    items.insert(items.begin(), earlier.begin(), earlier.end());
+  }
+  return items;
 }
 
 // All of a response that is known before it runs.
@@ -46,10 +84,11 @@ Json outline(const Call& call, const GenerationRequest& request) {
 
 class ResponseReply final : public BlockReply {
  public:
-  ResponseReply(const Call& call, GenerationRequest wanted, Json items)
+  ResponseReply(const Call& call, GenerationRequest wanted, Json items, ResponsesTools tools)
       : BlockReply(call, std::move(wanted)),
         response_(outline(call, request())),
         items_(std::move(items)),
+        tools_(std::move(tools)),
         stores_(call.body.get("store", true) && service().settings.store_responses),
         background_(call.body.get("background", false)) {
     if (background_ && !stores_)
@@ -82,10 +121,10 @@ class ResponseReply final : public BlockReply {
  private:
   ResponseStore::Key key() const { return {tenant(), response_["id"]}; }
 
-  static std::string item_id(const Block& block) {
-    return (block.kind == Kind::kContent ? "msg_"
-                                         : (block.kind == Kind::kReasoning ? "rs_" : "fc_")) +
-           block.id;
+  std::string item_id(const Block& block) const {
+    const char* kind =
+        block.kind == Kind::kContent ? "msg" : (block.kind == Kind::kReasoning ? "rs" : "fc");
+    return fmt::format("{}{}_{}", kind, key().second.substr(key().second.find('_')), block.index);
   }
 
   static Json part(const Block& block) {
@@ -96,18 +135,18 @@ class ResponseReply final : public BlockReply {
             {"logprobs", Json::array()}};
   }
 
-  static Json item(const Block& block, const char* status) {
+  std::optional<Json> item(const Block& block, const char* status) const {
     Json json = {{"id", item_id(block)}, {"status", status}};
     const Json content = block.text.empty() ? Json::array() : Json::array({part(block)});
     if (block.kind == Kind::kContent) {
       json.update({{"type", "message"}, {"role", "assistant"}, {"content", content}});
     } else if (block.kind == Kind::kReasoning) {
       json.update({{"type", "reasoning"}, {"summary", Json::array()}, {"content", content}});
+    } else if (const auto call =
+                   call_item(tools_.find(block.tool), "call_" + block.id, block.text)) {
+      json.update(*call);
     } else {
-      json.update({{"type", "function_call"},
-                   {"call_id", "call_" + block.id},
-                   {"name", block.tool},
-                   {"arguments", block.text}});
+      return std::nullopt;
     }
     return json;
   }
@@ -125,41 +164,58 @@ class ResponseReply final : public BlockReply {
     announce(type, std::move(fields));
   }
 
-  static std::string channel(const Block& block) {
-    if (block.kind == Kind::kArguments) return "function_call_arguments";
-    return block.kind == Kind::kContent ? "output_text" : "reasoning_text";
+  // Empty for a tool whose calls have no events of their own.
+  std::string channel(const Block& block) const {
+    if (block.kind != Kind::kArguments)
+      return block.kind == Kind::kContent ? "output_text" : "reasoning_text";
+    const std::string type = tools_.find(block.tool).type;
+    if (type == "function") return "function_call_arguments";
+    return type == "custom" ? "custom_tool_call_input" : "";
   }
 
-  static std::string part_event(const Block& block) {
-    return block.kind == Kind::kContent ? "content_part" : "reasoning_part";
-  }
-
-  void begin() override {
+  void admit() override {
     for (const char* type : {"created", "in_progress"}) announce(type, {{"response", response_}});
   }
 
+  // Codex gives up on a stream that has only comments.
+  void break_silence() override { announce("in_progress", {{"response", response_}}); }
+
+  void announce_item(const Block& block, const char* type, const Json& json) {
+    announce(type, {{"output_index", block.index}, {"item", json}});
+  }
+
   void open(const Block& block) override {
-    announce("output_item.added",
-             {{"output_index", block.index}, {"item", item(block, "in_progress")}});
+    if (channel(block).empty()) return;
+    announce_item(block, "output_item.added", *item(block, "in_progress"));
     if (block.kind != Kind::kArguments)
-      announce_inside(block, part_event(block) + ".added", {{"part", part(block)}});
+      announce_inside(block, "content_part.added", {{"part", part(block)}});
   }
 
   void extend(const Block& block, const std::string& text) override {
-    announce_inside(block, channel(block) + ".delta", {{"delta", text}});
+    const std::string name = channel(block);
+    if (!name.empty() && name != "custom_tool_call_input")
+      announce_inside(block, name + ".delta", {{"delta", text}});
   }
 
   void close(const Block& block) override {
-    if (block.kind == Kind::kArguments) {
-      announce_inside(block, channel(block) + ".done",
-                      {{"name", block.tool}, {"arguments", block.text}});
+    const std::string name = channel(block);
+    const std::optional<Json> whole =
+        item(block, block.is_cut && !name.empty() ? "incomplete" : "completed");
+    if (!whole) return;
+    if (name.empty()) {
+      announce_item(block, "output_item.added", *item(block, "in_progress"));
+    } else if (whole->contains("input")) {
+      announce_inside(block, name + ".delta", {{"delta", (*whole)["input"]}});
+      announce_inside(block, name + ".done", {{"input", (*whole)["input"]}});
+    } else if (block.kind == Kind::kArguments) {
+      announce_inside(block, name + ".done",
+                      {{"name", (*whole)["name"]}, {"arguments", block.text}});
     } else {
-      announce_inside(block, channel(block) + ".done", {{"text", block.text}});
-      announce_inside(block, part_event(block) + ".done", {{"part", part(block)}});
+      announce_inside(block, name + ".done", {{"text", block.text}});
+      announce_inside(block, "content_part.done", {{"part", part(block)}});
     }
-    response_["output"].push_back(item(block, block.is_cut ? "incomplete" : "completed"));
-    announce("output_item.done",
-             {{"output_index", block.index}, {"item", response_["output"].back()}});
+    response_["output"].push_back(*whole);
+    announce_item(block, "output_item.done", *whole);
   }
 
   void end(const Choice& choice) override {
@@ -176,7 +232,7 @@ class ResponseReply final : public BlockReply {
   }
 
   void fail(int status, const std::string& message) override {
-    if (!background_ && !responder().is_streaming())
+    if (!background_ && !request().stream)
       return responder().send(status, error_body(status, message));
     response_["error"] = {{"code", status == 400 ? "invalid_prompt" : "server_error"},
                           {"message", message}};
@@ -200,6 +256,7 @@ class ResponseReply final : public BlockReply {
 
   Json response_;
   Json items_;
+  ResponsesTools tools_;
   bool stores_;
   bool background_;
   size_t events_ = 0;
@@ -208,14 +265,20 @@ class ResponseReply final : public BlockReply {
 }  // namespace
 
 void create_response(const Call& call) {
-  Json items = input_items(call.body);
-  if (const auto previous = call.body.get<std::string>("previous_response_id")) {
-    const Json earlier = parse_json(stored(call, *previous, "previous_response_id").items,
-                                    "the stored conversation");
-    items.insert(items.begin(), earlier.begin(), earlier.end());
-  }
-  GenerationRequest request = read_translated(response_as_chat(call.body, items), call.service);
-  std::make_shared<ResponseReply>(call, std::move(request), std::move(items))->run();
+  Json items = all_items(call);
+  ResponsesTools tools;
+  GenerationRequest request =
+      read_chat_completion({response_as_chat(call.body, items, tools), ""}, call.service);
+  std::make_shared<ResponseReply>(call, std::move(request), std::move(items), std::move(tools))
+      ->run();
+}
+
+void count_response_tokens(const Call& call) {
+  ResponsesTools tools;
+  const Conversation conversation({response_as_chat(call.body, all_items(call), tools), ""},
+                                  call.service);
+  call.answer({{"object", "response.input_tokens"},
+               {"input_tokens", all_tokens(conversation.prompt, call.service, false).size()}});
 }
 
 void get_response(const Call& call) {

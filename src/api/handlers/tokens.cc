@@ -24,6 +24,10 @@ void tokenize(const Call& call) {
                {"token_strs", std::move(names)}});
 }
 
+void describe_tokenizer(const Call& call) {
+  call.responder->send(200, call.service.input_processor().tokenizer_info());
+}
+
 void detokenize(const Call& call) {
   if (!call.body.has("tokens")) call.body.reject("tokens", "is missing");
   const auto tokens = call.body.list<TokenId>("tokens");

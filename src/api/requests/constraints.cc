@@ -137,50 +137,59 @@ void read_constraint(const JsonFields& body, const Service& service, GenerationR
 }
 
 void read_chat_constraints(const JsonFields& body, const Service& service,
-                           text::Reasoning reasoning, GenerationRequest& request) {
+                           const Conversation& conversation, GenerationRequest& request) {
+  using enum text::Reasoning;
+  using enum text::ReplyFormat::Content;
+  const Settings& settings = service.settings;
   const std::optional<Constraint> constraint = find_constraint(body);
-  const std::optional<ToolOffer> offer = read_tool_offer(body, service.settings);
+  const std::optional<ToolOffer> offer = read_tool_offer(body, settings, conversation.call_format);
+  const bool is_forced = offer && offer->required;
+  const bool answers = constraint && !is_forced;
+
   text::ReplyFormat& format = request.format;
-  format.constrained = constraint || (offer && (offer->required || offer->any_strict));
+  format.constrained = constraint || (offer && offer->needs_grammar);
+  format.content = is_forced ? kNoContent : (answers ? kContentOrCalls : kAnyContent);
+  // Where the model may choose to call, a call that it drafts must be told from one that it makes.
+  const bool may_draft = offer && format.content == kAnyContent;
+  format.reports_reasoning = settings.parse_reasoning || (may_draft && !settings.tool_call_parser);
+  const text::Reasoning reasoning =
+      settings.parse_reasoning || may_draft ? conversation.reasoning : kNone;
   // Left free, a reply is reasoning until it says otherwise, as in vLLM.
-  format.reasoning = reasoning == text::Reasoning::kIfOpened && !format.constrained
-                         ? text::Reasoning::kOpen
-                         : reasoning;
+  format.reasoning =
+      reasoning == kIfOpened && !format.constrained && settings.parse_reasoning ? kOpen : reasoning;
   if (offer) {
     format.tools = std::make_shared<const text::Tools>(offer->tools);
     format.single_call = offer->named || !body.get("parallel_tool_calls", true);
     request.names_tool = offer->named;
+    request.custom_tools = offer->custom;
   }
-  if ((offer || reasoning != text::Reasoning::kNone) &&
-      has_special_markers(service.input_processor().tokenizer())) {
+  if ((offer || reasoning != kNone) && has_special_markers(service.input_processor().tokenizer()))
     request.params.skip_special_tokens = false;
-  }
   if (!format.constrained) return;
 
-  const grammar::JsonStyle style = read_style(body, service.settings);
-  const bool answers = constraint && !(offer && offer->required);
+  const grammar::JsonStyle style = read_style(body, settings);
   grammar::Builder builder;
   std::vector<RuleId> replies;
-  std::optional<RuleId> tagged_calls;
+  RuleId calls = 0;
   if (offer) {
     replies.push_back(blaming(body, "tools", [&] {
-      const RuleId calls = text::add_calls(builder, offer->enforced, format.single_call, style);
-      if (offer->tools.has_tags()) tagged_calls = calls;
-      return offer->required || answers ? calls
-                                        : text::add_text_with_calls(builder, offer->tools, calls);
+      calls = text::add_calls(builder, offer->enforced, format.single_call, style, offer->grammars);
+      return may_draft ? text::add_text_with_calls(builder, offer->tools, calls) : calls;
     }));
   }
-  format.content_or_calls = answers;
   request.params.grammar =
       blaming(answers ? constraint->owner : body, answers ? constraint->key : "tools", [&] {
         if (answers) replies.push_back(add_constraint(builder, *constraint, style));
+        const RuleId answer = builder.choice(replies);
         return builder.finish(
-            text::add_reasoning(builder, reasoning, builder.choice(replies), tagged_calls));
+            offer ? text::add_reasoning(builder, reasoning, answer, offer->tools, calls)
+                  : text::add_reasoning(builder, reasoning, answer));
       });
 }
 
 void constrain_reply(std::string_view json_schema, text::Reasoning reasoning,
                      const Service& service, loading::SamplingParams& params) {
+  params.reply_format = {.reasoning = reasoning};
   params.skip_special_tokens = reasoning == text::Reasoning::kNone ||
                                !has_special_markers(service.input_processor().tokenizer());
   if (json_schema.empty()) return;
@@ -191,7 +200,7 @@ void constrain_reply(std::string_view json_schema, text::Reasoning reasoning,
         parse_json(json_schema, "holds text that", {.max_values = kMaxRequestValues});
     grammar::Builder builder;
     const RuleId answer = grammar::add_json_schema(builder, schema, style);
-    params.grammar = builder.finish(text::add_reasoning(builder, reasoning, answer, std::nullopt));
+    params.grammar = builder.finish(text::add_reasoning(builder, reasoning, answer));
   } catch (const InputError& error) {
     reject("'json_schema' {}", error.what());
   }

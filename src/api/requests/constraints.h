@@ -1,5 +1,6 @@
 #pragma once
 
+#include "api/requests/conversation.h"
 #include "api/requests/requests.h"
 
 // What a request allows the model to say: its tools, and its structured output in any spelling.
@@ -10,7 +11,7 @@ void read_constraint(const JsonFields& body, const Service& service, GenerationR
 
 // Sets the request's grammar and the format of its reply.
 void read_chat_constraints(const JsonFields& body, const Service& service,
-                           text::Reasoning reasoning, GenerationRequest& request);
+                           const Conversation& conversation, GenerationRequest& request);
 
 // For a caller without a request body. The reply follows `json_schema`, unless that is empty.
 void constrain_reply(std::string_view json_schema, text::Reasoning reasoning,

@@ -1,6 +1,9 @@
 #include "api/requests/conversation.h"
 
+#include "api/requests/documents.h"
+#include "api/requests/history.h"
 #include "api/requests/media_parts.h"
+#include "api/requests/tool_offer.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/strings.h"
@@ -30,10 +33,12 @@ Json read_content(const JsonFields& message, MediaParts& media) {
     const auto type = part.require<std::string>("type");
     if (type == "text" || type == "input_text" || type == "output_text" || type == "refusal") {
       add_text(part.require<std::string>(type == "refusal" ? "refusal" : "text"));
+    } else if (type == "file" || type == "input_file") {
+      add_text(read_file_part(part.get("file", part)));
     } else if (std::optional<Json> item = media.read(part, type)) {
       parts.push_back(*std::move(item));
     } else {
-      part.reject("type", "is not a kind of text, image or video");
+      part.reject("type", "is not a kind of text, file, image or video");
     }
   }
   return media.items().size() > items_before ? parts : Json(text);
@@ -42,6 +47,13 @@ Json read_content(const JsonFields& message, MediaParts& media) {
 // Templates expect a call's arguments as an object, where the API sends them as JSON text. The
 // limit on a body's values did not see those, so `parsed` counts their bytes over the conversation.
 Json read_tool_call(const JsonFields& call, size_t& parsed) {
+  if (const auto custom = call.get<JsonFields>("custom")) {
+    const Json arguments = {{kCustomInput, custom->require<std::string>("input")}};
+    return {
+        {"id", call.get<std::string>("id", "")},
+        {"type", "function"},
+        {"function", {{"name", custom->require<std::string>("name")}, {"arguments", arguments}}}};
+  }
   Json result = call.json();
   const auto function = call.require<JsonFields>("function");
   const Json* arguments = function.find("arguments");
@@ -63,9 +75,7 @@ Json read_tool_call(const JsonFields& call, size_t& parsed) {
 }
 
 Json read_message(const JsonFields& message, MediaParts& media, size_t& argument_bytes) {
-  // Templates know no developer, and some would leave the message out without a word.
-  const auto role = message.require<std::string>("role");
-  Json result = {{"role", role == "developer" ? "system" : role},
+  Json result = {{"role", message.require<std::string>("role")},
                  {"content", read_content(message, media)}};
   for (const JsonFields& call : message.list<JsonFields>("tool_calls")) {
     result["tool_calls"].push_back(read_tool_call(call, argument_bytes));
@@ -83,48 +93,61 @@ Json read_message(const JsonFields& message, MediaParts& media, size_t& argument
   return result;
 }
 
-std::string text_of(const JsonFields& system) {
-  const Json* content = system.find("content");
-  if (content == nullptr || !content->is_array()) return system.get<std::string>("content", "");
-  std::string text;
-  for (size_t i = 0; const Json& part : *content) {
-    if (i++ != 0) text += '\n';
-    if (part.is_object() && !part.contains("text")) reject("a system message can hold only text");
-    text += system.convert<std::string>(part.is_object() ? part["text"] : part, "content");
-  }
-  return text;
-}
-
 Json with_default_variables(Json variables, const Settings& settings) {
   const Json defaults = parse_json(settings.default_chat_template_kwargs, "the default variables");
   for (const auto& [name, value] : defaults.items()) variables.emplace(name, Json(value));
   return variables;
 }
 
-// As the template is to see them. A developer's messages are among the system's by now.
-Json prepare_messages(Json messages, bool had_developer, const Service& service) {
-  if (had_developer || service.settings.merge_system_messages) {
-    messages = merge_system_messages(messages);
-  }
+void escape_messages(Json& messages, const Service& service) {
   for (Json& message : messages) {
     const bool is_assistants = message["role"] == "assistant";
     message = service.input_processor().escape(std::move(message), is_assistants);
   }
-  return messages;
 }
 
-Json read_variables(const JsonFields& body, const Service& service) {
+void place_system_messages(const text::TemplateProbe& probe, const Settings& settings,
+                           Json& messages) {
+  if (settings.merge_system_messages) merge_system_messages(messages);
+  fit_system_messages(probe, messages);
+}
+
+Json read_variables(const JsonFields& body, const text::ChatTemplate& chat_template,
+                    const Service& service) {
   const Settings& settings = service.settings;
   const auto kwargs = body.get<JsonFields>("chat_template_kwargs");
   Json variables = kwargs ? kwargs->json() : Json::object();
-  if (const auto effort = body.get<std::string>("reasoning_effort")) {
-    const auto mapped = settings.reasoning_effort_map.find(*effort);
-    const std::string& name =
-        mapped != settings.reasoning_effort_map.end() ? mapped->second : *effort;
+  const auto effort = body.get<std::string>("reasoning_effort");
+  const bool sets_effort = effort && !variables.contains("reasoning_effort");
+  const bool is_mapped = effort && settings.reasoning_effort_map.contains(*effort);
+  if (effort) {
+    const std::string& name = is_mapped ? settings.reasoning_effort_map.at(*effort) : *effort;
     variables.emplace("reasoning_effort", name);
     variables.emplace("enable_thinking", name != "none");
   }
-  return with_default_variables(service.input_processor().escape(std::move(variables)), settings);
+  variables =
+      with_default_variables(service.input_processor().escape(std::move(variables)), settings);
+  if (sets_effort && !is_mapped) {
+    const std::string nearest =
+        text::TemplateProbe(chat_template, variables).nearest_effort(*effort);
+    if (nearest != *effort) variables["reasoning_effort"] = nearest;
+  }
+  return variables;
+}
+
+// Mistral's two formats share a name, and the later one has a token of its own.
+const text::CallFormat* choose_call_format(const text::TemplateProbe& probe,
+                                           const Service& service) {
+  const std::optional<std::string>& parser = service.settings.tool_call_parser;
+  if (!parser) return probe.call_format();
+  const std::vector<const text::CallFormat*> named = text::find_call_formats(*parser);
+  for (const text::CallFormat* format : named) {
+    if (named.size() > 1 && (format == probe.call_format() ||
+                             service.input_processor().tokenizer().find(format->middle))) {
+      return format;
+    }
+  }
+  return named.front();
 }
 
 text::Reasoning reasoning_after(std::string_view prompt, const text::ChatInput& input) {
@@ -137,17 +160,26 @@ text::Reasoning reasoning_after(std::string_view prompt, const text::ChatInput& 
   return is_off ? text::Reasoning::kNone : text::Reasoning::kIfOpened;
 }
 
-std::string render(const JsonFields& body, const Service& service, const text::ChatInput& input) {
+std::optional<text::ChatTemplate> read_own_template(const JsonFields& body,
+                                                    const Service& service) {
   const auto source = body.get<std::string>("chat_template");
-  if (!source) return service.input_processor().chat_template().render(input);
+  if (!source) return std::nullopt;
   if (!service.settings.trust_request_chat_template) {
     body.reject("chat_template", "needs --trust-request-chat-template; or use --chat-template");
   }
   try {
-    return service.input_processor().compile({{"default", *source}}).render(input);
+    return service.input_processor().compile({{"default", *source}});
   } catch (const Error& error) {
     throw InputError(error.what(), "chat_template");
   }
+}
+
+Json read_messages(const JsonFields& body, MediaParts& media) {
+  Json messages = Json::array();
+  size_t argument_bytes = 0;
+  for (const JsonFields& message : with_results_in_order(body.list<JsonFields>("messages")))
+    messages.push_back(read_message(message, media, argument_bytes));
+  return messages;
 }
 
 }  // namespace
@@ -158,50 +190,41 @@ const Json* find_objects(const JsonFields& body, const char* key) {
   return body.list<JsonFields>(key).empty() ? nullptr : list;
 }
 
-Json merge_system_messages(const Json& messages) {
-  std::optional<std::string> merged;
-  Json rest = Json::array();
-  for (const Json& message : messages) {
-    if (message["role"] == "system" || message["role"] == "developer") {
-      std::string& text = merged ? merged->append("\n\n") : merged.emplace();
-      text += text_of(JsonFields(message, ""));
-    } else {
-      rest.push_back(message);
-    }
-  }
-  if (merged) rest.insert(rest.begin(), Json{{"role", "system"}, {"content", *merged}});
-  return rest;
-}
-
 Conversation::Conversation(const JsonFields& body, const Service& service) {
   const Settings& settings = service.settings;
   if (find_objects(body, "messages") == nullptr) body.reject("messages", "is missing or empty");
-  Json messages = Json::array();
   for (const char* key : {"mm_processor_kwargs", "media_io_kwargs"}) {
     if (!settings.trust_request_mm_kwargs && body.has(key) && !body.find(key)->empty())
       body.reject(key, "is refused by --no-trust-request-mm-kwargs");
   }
   MediaParts media(body, service.engine.executor());
-  size_t argument_bytes = 0;
-  bool has_developer = false;
-  for (const JsonFields& message : body.list<JsonFields>("messages")) {
-    messages.push_back(read_message(message, media, argument_bytes));
-    has_developer |= *message.find("role") == "developer";
-  }
+  Json messages = read_messages(body, media);
   if (messages.back()["role"] == settings.response_role && messages.back()["content"].is_string()) {
     last_own_text = messages.back()["content"];
   }
-  messages = prepare_messages(std::move(messages), has_developer, service);
+  escape_messages(messages, service);
+
   const loading::InputProcessor& input_processor = service.input_processor();
-  const auto escaped = [&](const char* key) {
-    const Json* list = find_objects(body, key);
-    return list != nullptr ? input_processor.escape(*list) : Json();
-  };
-  const Json tools = escaped("tools");
-  const Json documents = escaped("documents");
-  const Json variables = read_variables(body, service);
-  const bool hides_tools = settings.exclude_tools_when_tool_choice_none &&
-                           body.json().value("tool_choice", Json()) == "none";
+  const std::optional<text::ChatTemplate> own_template = read_own_template(body, service);
+  const text::ChatTemplate& chat_template =
+      own_template ? *own_template : input_processor.chat_template();
+  const Json variables = read_variables(body, chat_template, service);
+  const Json* given_documents = find_objects(body, "documents");
+  const Json documents = input_processor.escape(given_documents ? *given_documents : Json());
+  const Json tools = input_processor.escape(tools_as_functions(body));
+  const bool forbids_calls = body.json().value("tool_choice", Json()) == "none";
+
+  const text::TemplateProbe probe(chat_template, variables);
+  const auto has_calls = [](const Json& message) { return message.contains("tool_calls"); };
+  if (!tools.is_null() || std::any_of(messages.begin(), messages.end(), has_calls)) {
+    call_format = choose_call_format(probe, service);
+    const text::CallFormat& format = call_format ? *call_format : text::call_format(kPlainCalls);
+    fit_calls(probe, format, messages);
+    if (!tools.is_null() && !forbids_calls) fit_tools(probe, format, tools, messages);
+  }
+  place_system_messages(probe, settings, messages);
+
+  const bool hides_tools = settings.exclude_tools_when_tool_choice_none && forbids_calls;
   const text::ChatInput input{
       .messages = &messages,
       .tools = hides_tools || tools.is_null() ? nullptr : &tools,
@@ -211,7 +234,14 @@ Conversation::Conversation(const JsonFields& body, const Service& service) {
           body.get("add_generation_prompt", !service.engine.executor().source().pooling),
       .continue_final_message = body.get("continue_final_message", false),
   };
-  prompt = input_processor.resolve(render(body, service, input), media.items());
+  std::string rendered;
+  try {
+    rendered = chat_template.render(input);
+  } catch (const Error& error) {
+    if (!own_template) throw;
+    throw InputError(error.what(), "chat_template");
+  }
+  prompt = input_processor.resolve(std::move(rendered), media.items());
   reasoning = reasoning_after(prompt.text, input);
 }
 
@@ -219,16 +249,15 @@ Conversation::Conversation(std::span<const std::pair<std::string, std::string>> 
                            const Service& service) {
   if (turns.empty()) reject("'messages' is missing or empty");
   Json messages = Json::array();
-  bool has_developer = false;
-  for (const auto& [role, content] : turns) {
-    has_developer |= role == "developer";
+  for (const auto& [role, content] : turns)
     messages.push_back({{"role", role}, {"content", content}});
-  }
-  messages = prepare_messages(std::move(messages), has_developer, service);
+  escape_messages(messages, service);
+
+  const text::ChatTemplate& chat_template = service.input_processor().chat_template();
   const Json variables = with_default_variables(Json::object(), service.settings);
+  place_system_messages({chat_template, variables}, service.settings, messages);
   const text::ChatInput input{.messages = &messages, .variables = &variables};
-  const loading::InputProcessor& input_processor = service.input_processor();
-  prompt = input_processor.resolve(input_processor.chat_template().render(input), {});
+  prompt = service.input_processor().resolve(chat_template.render(input), {});
   reasoning = reasoning_after(prompt.text, input);
 }
 

@@ -16,6 +16,8 @@ struct Conversation {
   // Where the prompt leaves the reply. With kIfOpened, the model has yet to say whether it thinks.
   text::Reasoning reasoning = text::Reasoning::kNone;
   std::string last_own_text;  // The last message's, if it has the reply's role.
+  // How the model writes calls. Null if the request has no tools, or nothing tells.
+  const text::CallFormat* call_format = nullptr;
 };
 
 // With each encoder input's tokens, and whether or not the model has room for them.
@@ -24,8 +26,5 @@ std::vector<TokenId> all_tokens(const loading::MultiModalText& prompt, const Ser
 
 // Null for an empty list too.
 const Json* find_objects(const JsonFields& body, const char* key);
-
-// Moves what every system message says into one, at the start.
-Json merge_system_messages(const Json& messages);
 
 }  // namespace isoline::api

@@ -31,6 +31,7 @@ bool mentions_media(const Json& body) {
   if (!body.is_structured()) return false;
   if (body.contains("previous_response_id")) return true;
   const auto type = body.find("type");
+  if (type != body.end() && *type == "computer_screenshot") return true;
   if (type != body.end() && type->is_string() && kind_of(type->get_ref<const std::string&>())) {
     return true;
   }

@@ -1,5 +1,6 @@
 #include "api/requests/messages_request.h"
 
+#include "api/requests/documents.h"
 #include "api/requests/fields.h"
 #include "api/requests/translation.h"
 #include "base/json.h"
@@ -29,17 +30,35 @@ std::string text_of(const JsonFields& owner, const char* key) {
   return text.value_or("");
 }
 
-// A text or an image, as a chat completion has it.
-Json part_of(const JsonFields& block) {
-  const auto type = block.require<std::string>("type");
-  if (type == "text") return {{"type", "text"}, {"text", block.require<std::string>("text")}};
-  if (type != "image") block.reject("type", "must be text or image");
+Json text_part(const std::string& text) { return {{"type", "text"}, {"text", text}}; }
+
+Json image_part(const JsonFields& block) {
   const auto source = block.require<JsonFields>("source");
   const auto kind = source.require<std::string>("type");
   if (kind != "url" && kind != "base64") source.reject("type", "must be base64 or url");
   const std::string url = kind == "url" ? source.require<std::string>("url")
                                         : "data:;base64," + source.require<std::string>("data");
   return {{"type", "image_url"}, {"image_url", url}};
+}
+
+// Adds a block of content, as a chat completion has it.
+void add_parts(const JsonFields& block, Json& parts) {
+  const auto type = block.require<std::string>("type");
+  if (type == "text") return parts.push_back(text_part(block.require<std::string>("text")));
+  if (type == "image") return parts.push_back(image_part(block));
+  if (type == "tool_reference")
+    return parts.push_back(text_part("Tool found: " + block.require<std::string>("tool_name")));
+  if (type != "document" && type != "search_result")
+    block.reject("type", "is not a kind of block that this model takes");
+
+  const JsonFields source = type == "document" ? block.require<JsonFields>("source") : block;
+  const auto kind = source.require<std::string>("type");
+  if (kind != "text" && kind != "content" && type == "document")
+    source.reject("type", "must be text or content: a PDF cannot be read");
+  parts.push_back(text_part(document_opening(block)));
+  if (kind == "text") parts.push_back(text_part(source.require<std::string>("data")));
+  for (const JsonFields& inner : blocks_of(source, "content")) add_parts(inner, parts);
+  parts.push_back(text_part(kDocumentClose));
 }
 
 // Each result of a tool becomes a message of its own.
@@ -52,9 +71,7 @@ void add_message(const JsonFields& message, Json& messages) {
   std::optional<std::string> reasoning;
   for (const JsonFields& block : blocks_of(message, "content")) {
     const auto type = block.require<std::string>("type");
-    if (type == "text" || type == "image") {
-      own["content"].push_back(part_of(block));
-    } else if (type == "thinking") {
+    if (type == "thinking") {
       add_line(reasoning, block.require<std::string>("thinking"));
     } else if (type == "tool_use") {
       const auto id = block.require<std::string>("id");
@@ -66,22 +83,32 @@ void add_message(const JsonFields& message, Json& messages) {
     } else if (type == "tool_result") {
       const auto id = block.require<std::string>("tool_use_id");
       Json result = Json::array();
-      for (const JsonFields& each : blocks_of(block, "content")) result.push_back(part_of(each));
+      for (const JsonFields& each : blocks_of(block, "content")) add_parts(each, result);
       messages.push_back({{"role", "tool"}, {"tool_call_id", id}, {"content", result}});
     } else if (type != "redacted_thinking") {
-      block.reject("type", "is not a kind of block that this model takes");
+      add_parts(block, own["content"]);
     }
   }
   if (reasoning) own["reasoning"] = *reasoning;
   if (own.size() > 1) messages.push_back(std::move(own));
 }
 
-void add_messages_tools(const JsonFields& body, Json& chat) {
-  for (const JsonFields& tool : body.list<JsonFields>("tools")) {
-    if (tool.get<std::string>("type", "custom") != "custom")
-      tool.reject("type", "names a tool that only Anthropic runs");
-    chat["tools"].push_back(function_tool(tool, "input_schema"));
+void add_messages_tool(const JsonFields& tool, Json& chat) {
+  const auto type = tool.get<std::string>("type", "custom");
+  if (type == "custom") return chat["tools"].push_back(function_tool(tool, "input_schema"));
+  for (const char* hosted : {"web_search_", "web_fetch_", "code_execution_", "tool_search_tool_"}) {
+    if (type.starts_with(hosted)) return;
   }
+  const Json* known = find_client_tool(type.substr(0, type.rfind("_20")));  // Its date.
+  if (known == nullptr || known->contains("call"))
+    tool.reject("type", "names a tool that only Anthropic's models know");
+  const JsonFields described =
+      JsonFields(*known, "").with("name", tool.require<std::string>("name"));
+  chat["tools"].push_back(function_tool(described, "parameters"));
+}
+
+void add_messages_tools(const JsonFields& body, Json& chat) {
+  for (const JsonFields& tool : body.list<JsonFields>("tools")) add_messages_tool(tool, chat);
   const auto choice = body.get<JsonFields>("tool_choice");
   if (!choice) return;
   const auto type = choice->require<std::string>("type");

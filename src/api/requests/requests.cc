@@ -213,9 +213,7 @@ GenerationRequest read_chat_completion(const JsonFields& given, const Service& s
       .read_into(conversation.prompt, request);
   if (body.get("echo", false)) request.echoes = {conversation.last_own_text};
   limit_copies(body, request);
-  const bool parses = service.settings.parse_reasoning;
-  read_chat_constraints(body, service, parses ? conversation.reasoning : text::Reasoning::kNone,
-                        request);
+  read_chat_constraints(body, service, conversation, request);
   // The budget holds whether or not the reasoning is reported as such.
   request.params.reply_format = request.format;
   request.params.reply_format->reasoning = conversation.reasoning;

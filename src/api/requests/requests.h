@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -34,6 +35,7 @@ struct GenerationRequest {
   text::ReplyFormat format;
   bool include_reasoning = true;
   bool names_tool = false;  // tool_choice does.
+  std::set<std::string> custom_tools;
 
   size_t choices() const { return prompts.size() * n; }
   const std::vector<TokenId>& prompt_of(size_t choice) const { return prompts[choice / n]; }

@@ -27,45 +27,105 @@ Json& own_turn(Json& messages, std::initializer_list<const char*> not_yet) {
   return messages.back();
 }
 
-void add_item(const JsonFields& item, Json& messages) {
-  const auto type = item.get<std::string>("type", "message");
-  const auto content = [&](const char* key) -> const Json& {
-    if (!item.has(key)) item.reject(key, "is missing");
-    return *item.find(key);
-  };
-  if (type == "message") {
-    const auto role = item.require<std::string>("role");
-    if (role != "assistant") messages.push_back({{"role", role}});
-    (role == "assistant" ? own_turn(messages, {"content"}) : messages.back())["content"] =
-        content("content");
-  } else if (type == "reasoning") {
-    own_turn(messages, {"reasoning", "content", "tool_calls"})["reasoning"] = reasoning_of(item);
-  } else if (type == "function_call") {
-    Json call = {{"id", item.require<std::string>("call_id")}, {"type", "function"}};
-    call["function"]["name"] = item.require<std::string>("name");
-    call["function"]["arguments"] = item.require<std::string>("arguments");
-    own_turn(messages, {})["tool_calls"].push_back(std::move(call));
-  } else if (type == "function_call_output") {
-    messages.push_back({{"role", "tool"}});
-    messages.back()["tool_call_id"] = item.require<std::string>("call_id");
-    messages.back()["content"] = content("output");
-  } else {
-    item.reject("type", "is not a kind of item that this server takes");
-  }
+std::string flat_name_of(const JsonFields& call) {
+  return ResponsesTools::Tool{.space = call.get<std::string>("namespace", ""),
+                              .name = call.require<std::string>("name")}
+      .flat_name();
 }
 
-void add_responses_tools(const JsonFields& body, Json& chat) {
-  for (const JsonFields& tool : body.list<JsonFields>("tools")) {
-    if (tool.require<std::string>("type") != "function")
-      tool.reject("type", "must be function: the server runs no tools");
-    chat["tools"].push_back(function_tool(tool, "parameters"));
+// None if the item is no call of a tool that the client runs.
+std::optional<Json> read_call(const JsonFields& item, const std::string& type) {
+  if (type == "custom_tool_call") {
+    const Json custom = {{"name", flat_name_of(item)},
+                         {"input", item.require<std::string>("input")}};
+    return Json{{"type", "custom"}, {"custom", custom}};
   }
-  const Json* choice = body.find("tool_choice");
-  if (choice != nullptr && choice->is_object()) {
-    chat["tool_choice"]["function"]["name"] =
-        body.require<JsonFields>("tool_choice").require<std::string>("name");
-  } else if (choice != nullptr) {
-    chat["tool_choice"] = *choice;
+  Json function;
+  if (type == "function_call") {
+    function = {{"name", flat_name_of(item)},
+                {"arguments", item.require<std::string>("arguments")}};
+  } else if (type == "computer_call") {
+    function = {{"name", item.has("actions") ? "computer" : "computer_use_preview"},
+                {"arguments", Json::object()}};
+    copy_members(item, {item.has("actions") ? "actions" : "action"}, function["arguments"]);
+  } else {
+    const std::string name = type.substr(0, type.rfind("_call"));
+    const Json* known = type.ends_with("_call") ? find_client_tool(name) : nullptr;
+    if (known == nullptr || !known->contains("key")) return std::nullopt;
+    const auto key = (*known)["key"].get<std::string>();
+    function = {{"name", name}, {"arguments", Json::object()}};
+    // The model sees the call as it wrote it.
+    const Json added = (*known)["call"].value(key, Json::object());
+    const auto arguments = item.require<JsonFields>(key);
+    for (const auto& [member, value] : arguments.json().items()) {
+      if (!value.is_null() && added.value(member, Json()) != value)
+        append_member(function["arguments"], member, value);
+    }
+  }
+  return Json{{"type", "function"}, {"function", std::move(function)}};
+}
+
+// None if the item is no result of such a tool.
+std::optional<Json> read_result(const JsonFields& item, const std::string& type,
+                                ResponsesTools& tools) {
+  if (type == "tool_search_output") {
+    std::string text = "Tools found:";
+    for (const JsonFields& tool : item.list<JsonFields>("tools")) {
+      tools.add(tool);
+      text += " " + tool.get("name", tool.require<std::string>("type"));
+    }
+    return text;
+  }
+  if (type == "apply_patch_call_output") {
+    const auto output = item.get<std::string>("output");
+    return item.require<std::string>("status") + (output ? "\n" + *output : "");
+  }
+  if (type == "computer_call_output")
+    return Json::array({item.require<JsonFields>("output").with("type", "input_image").json()});
+  if (type != "function_call_output" && type != "custom_tool_call_output" &&
+      type != "local_shell_call_output" && type != "shell_call_output") {
+    return std::nullopt;
+  }
+  if (!item.has("output")) item.reject("output", "is missing");
+  return type == "shell_call_output" ? Json(to_text(*item.find("output"))) : *item.find("output");
+}
+
+void add_message_item(const JsonFields& item, Json& messages) {
+  const auto role = item.require<std::string>("role");
+  if (!item.has("content")) item.reject("content", "is missing");
+  if (role != "assistant") messages.push_back({{"role", role}});
+  (role == "assistant" ? own_turn(messages, {"content"}) : messages.back())["content"] =
+      *item.find("content");
+}
+
+// `settings` gets those that the item changes.
+void add_item(const JsonFields& item, Json& messages, ResponsesTools& tools, Json& settings) {
+  const auto type = item.get<std::string>("type", "message");
+  // A local shell's result, and a hosted search for tools, have no `call_id`.
+  const auto call_id = [&] {
+    if (type.starts_with("tool_search")) return item.get<std::string>("call_id", "");
+    const bool uses_id = type == "local_shell_call_output" && !item.has("call_id");
+    return item.require<std::string>(uses_id ? "id" : "call_id");
+  };
+  if (type == "message") {
+    add_message_item(item, messages);
+  } else if (type == "reasoning") {
+    own_turn(messages, {"reasoning", "content", "tool_calls"})["reasoning"] = reasoning_of(item);
+  } else if (std::optional<Json> call = read_call(item, type)) {
+    Json& listed = own_turn(messages, {})["tool_calls"].emplace_back(Json{{"id", call_id()}});
+    listed.update(*call);
+  } else if (std::optional<Json> result = read_result(item, type, tools)) {
+    messages.push_back({{"role", "tool"}, {"tool_call_id", call_id()}, {"content", *result}});
+  } else if (type == "additional_tools") {
+    for (const JsonFields& tool : item.list<JsonFields>("tools")) tools.add(tool);
+  } else if (type == "configuration_update") {
+    if (const auto change = item.get<JsonFields>("tools")) tools.update(*change);
+    copy_members(item, {"reasoning", "text"}, settings);
+  } else if (type == "current_time_reminder") {
+    messages.push_back({{"role", "system"},
+                        {"content", "The time is " + item.require<std::string>("current_time")}});
+  } else {
+    item.reject("type", "is not a kind of item that this server takes");
   }
 }
 
@@ -79,7 +139,7 @@ Json input_items(const JsonFields& body) {
   return *input;
 }
 
-Json response_as_chat(const JsonFields& body, const Json& items) {
+Json response_as_chat(const JsonFields& body, const Json& items, ResponsesTools& tools) {
   check_fields(body, Dialect::kResponses);
   if (std::ranges::count(body.list<std::string>("include"), "message.output_text.logprobs") > 0) {
     body.reject("include", "asks for logprobs, which only the completions routes give");
@@ -89,11 +149,18 @@ Json response_as_chat(const JsonFields& body, const Json& items) {
     chat["messages"].push_back({{"role", "system"}, {"content", *instructions}});
   }
   if (items.empty()) body.reject("input", "is empty");
+  for (const JsonFields& tool : body.list<JsonFields>("tools")) tools.add(tool);
+  Json changes = Json::object();
   for (const JsonFields& item : JsonFields(Json{{"input", items}}, "").list<JsonFields>("input")) {
-    add_item(item, chat["messages"]);
+    add_item(item, chat["messages"], tools, changes);
   }
-  copy_settings(body, chat);
-  add_responses_tools(body, chat);
+  if (chat["messages"].empty()) body.reject("input", "holds no message");
+
+  JsonFields settings = body;
+  for (const auto& [key, value] : changes.items()) settings = settings.with(key, value);
+  check_fields(settings, Dialect::kResponses);
+  copy_settings(settings, chat);
+  tools.add_to_chat(body, chat);
   return chat;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/json_fields.h"
+#include "api/requests/responses_tools.h"
 
 namespace isoline::api {
 
@@ -8,6 +8,6 @@ namespace isoline::api {
 Json input_items(const JsonFields& body);
 
 // A request to /v1/responses, as a chat completion. `items` holds the whole conversation.
-Json response_as_chat(const JsonFields& body, const Json& items);
+Json response_as_chat(const JsonFields& body, const Json& items, ResponsesTools& tools);
 
 }  // namespace isoline::api

@@ -1,19 +1,18 @@
 #pragma once
 
-#include "api/requests/requests.h"
+#include "base/json_fields.h"
 
 // What the APIs that are put as chat completions have in common.
 namespace isoline::api {
-
-// Reads a request of another API that has been put as a chat completion. Their agents send system
-// messages anywhere, so those are merged if the template refuses them.
-GenerationRequest read_translated(Json chat, const Service& service);
-loading::MultiModalText translated_prompt(Json chat, const Service& service);
 
 // Copies those of the members that are set.
 void copy_members(const JsonFields& from, std::initializer_list<const char*> keys, Json& to);
 
 // A tool as chat completions list it.
 Json function_tool(const JsonFields& tool, const char* schema_key);
+
+// For a tool that the client runs, and that an API knows by its type alone: its description and
+// parameters, and for Responses the items of its calls. Null for any other type.
+const Json* find_client_tool(std::string_view type);
 
 }  // namespace isoline::api

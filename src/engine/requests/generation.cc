@@ -14,6 +14,11 @@ Finish refusal_by_grammar(const InputError& error) {
   return refusal(fmt::format("the structured output {}", error.what()));
 }
 
+text::Reasoning reported_reasoning(const loading::SamplingParams& params) {
+  const std::optional<text::ReplyFormat>& format = params.reply_format;
+  return format && format->reports_reasoning ? format->reasoning : text::Reasoning::kNone;
+}
+
 }  // namespace
 
 Generation::Generation(Request request, const loading::InputProcessor& input_processor,
@@ -25,7 +30,7 @@ Generation::Generation(Request request, const loading::InputProcessor& input_pro
       prompt_size_(sequence().tokens.size()),
       rules_(params_, sequence().tokens, vocabulary_size),
       stop_tokens_(std::move(params_.stop_token_ids)),
-      stop_strings_(params_.stop, params_.include_stop_str_in_output) {
+      stop_strings_(params_.stop, params_.include_stop_str_in_output, reported_reasoning(params_)) {
   if (!params_.prompt_logprobs) sequence().first_output = prompt_size_ - 1;
   const std::vector<TokenId>& end_tokens = input_processor.end_tokens();
   if (!params_.ignore_eos && !end_tokens.empty()) {
@@ -174,7 +179,7 @@ void Generation::add_text(TokenId token, Update& update) {
   std::string text = is_hidden ? "" : detokenizer_->push(token);
   if (update.finish) text += detokenizer_->finish();
 
-  update.text = generated() <= params_.min_tokens ? text : stop_strings_.push(text);
+  update.text = stop_strings_.push(text, generated() > params_.min_tokens);
   if (const auto& stop = stop_strings_.matched()) {
     update.finish = Finish{Finish::Reason::kStop, *stop};
   }

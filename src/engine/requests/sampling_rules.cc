@@ -12,9 +12,9 @@ SamplingRules::SamplingRules(const loading::SamplingParams& params, std::span<co
     : spec_{.repetition_penalty = static_cast<float>(params.repetition_penalty),
             .presence_penalty = static_cast<float>(params.presence_penalty),
             .frequency_penalty = static_cast<float>(params.frequency_penalty),
-            .temperature = params.temperature,
+            .temperature = params.top_p == 0 ? 0 : params.temperature,
             .top_k = params.top_k,
-            .top_p = params.top_p,
+            .top_p = params.top_p == 0 ? 1 : params.top_p,
             .min_p = params.min_p},
       has_penalties_(params.repetition_penalty != 1 || params.presence_penalty != 0 ||
                      params.frequency_penalty != 0),

@@ -30,6 +30,19 @@ void escape_strings(Json& value, const text::Escaper& escaper, bool is_assistant
   value = std::move(object);
 }
 
+std::string describe(const text::Tokenizer& tokenizer, const Files& files,
+                     const text::ChatTemplate::Strings& templates) {
+  Json info = files.read_json_if_present("tokenizer_config.json").json();
+  for (const char* key : {"added_tokens_decoder", "chat_template", "tokenizer_file", "vocab_file",
+                          "merges_file", "name_or_path"}) {
+    info.erase(key);
+  }
+  info.emplace("tokenizer_class", "PreTrainedTokenizerFast");
+  for (const auto& [name, token] : tokenizer.named_tokens()) info[name] = token;
+  if (templates.contains("default")) info["chat_template"] = templates.at("default");
+  return to_text(info);
+}
+
 }  // namespace
 
 std::shared_ptr<const Files> tokenizer_files(const ModelSource& source, const Options& options) {
@@ -102,6 +115,7 @@ void InputProcessor::load_chat_template(const Files& files, const Options& optio
           ? text::ChatTemplate::Strings{{"default", read_given_template(*options.chat_template)}}
           : text::ChatTemplate::find_sources(files);
   for (const auto& [name, source] : sources) tokenizer_->escape_delimiters_of(source);
+  tokenizer_info_ = describe(*tokenizer_, files, sources);
   try {
     if (!sources.empty()) chat_template_.emplace(compile(sources));
   } catch (const Error& error) {
@@ -166,6 +180,11 @@ grammar::TokenTrie InputProcessor::make_token_trie(size_t vocabulary_size) const
 const text::Tokenizer& InputProcessor::tokenizer() const {
   if (!tokenizer_) reject("this model has no tokenizer, so it takes only token ids");
   return *tokenizer_;
+}
+
+const std::string& InputProcessor::tokenizer_info() const {
+  tokenizer();  // It throws if there is none.
+  return tokenizer_info_;
 }
 
 const text::ChatTemplate& InputProcessor::chat_template() const {

@@ -25,6 +25,9 @@ class InputProcessor {
   const text::Tokenizer& tokenizer() const;
   const text::ChatTemplate& chat_template() const;
   const Placeholders& placeholders() const;  // Throws if the model takes only text.
+  // JSON: tokenizer_config.json's settings, with the special tokens and the template in use.
+  const std::string& tokenizer_info() const;
+
   // A template of a request's own.
   text::ChatTemplate compile(text::ChatTemplate::Strings sources) const;
   // What a template should be given for a client's message, tools or variables, so that special
@@ -49,6 +52,7 @@ class InputProcessor {
   void load_generation_config(const ModelSource& source, const Options& options);
 
   std::unique_ptr<text::Tokenizer> tokenizer_;
+  std::string tokenizer_info_;
   bool escapes_;
   std::optional<Placeholders> placeholders_;
   std::string why_text_only_ = "this model takes only text";

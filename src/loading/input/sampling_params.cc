@@ -40,7 +40,7 @@ void SamplingParams::read_distribution(const JsonFields& fields) {
 void SamplingParams::validate(size_t vocabulary_size, int64_t max_logprobs) const {
   require_between(temperature, 0, 1e6, "temperature");
   require(top_k >= -1, "top_k", "at least 1, or 0 or -1 for all", top_k);
-  require(top_p > 0 && top_p <= 1, "top_p", "above 0 and at most 1", top_p);
+  require_between(top_p, 0, 1, "top_p");
   require_between(min_p, 0, 1, "min_p");
   require_between(repetition_penalty, 1e-6, 1e6, "repetition_penalty");
   require_between(presence_penalty, -2, 2, "presence_penalty");

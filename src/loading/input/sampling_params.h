@@ -24,7 +24,7 @@ inline constexpr size_t kMaxStopStringBytes = 1024;
 struct SamplingParams {
   double temperature = 1;
   int64_t top_k = 0;  // 0 or -1 for all.
-  double top_p = 1;
+  double top_p = 1;   // 0 is greedy.
   double min_p = 0;
   double repetition_penalty = 1;
   double presence_penalty = 0;
@@ -50,7 +50,8 @@ struct SamplingParams {
   std::shared_ptr<const grammar::Grammar> grammar;
 
   std::optional<size_t> thinking_token_budget;
-  // Where a chat's reply reasons, for that budget. Without it, the prompt's own markers tell.
+  // Where a chat's reply reasons, for that budget and for `stop`. Without it, the prompt's own
+  // markers tell the budget.
   std::optional<text::ReplyFormat> reply_format;
 
   // Overrides the fields that generation_config.json and a request have in common.

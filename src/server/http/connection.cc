@@ -98,8 +98,7 @@ void Connection::interrupt() {
 
 void Connection::await_request(std::chrono::seconds patience) {
   phase_ = Phase::kIdle;
-  streaming_ = finished_ = head_only_ = intercepted_ = false;
-  form_ = Form::kUndecided;
+  finished_ = head_only_ = intercepted_ = false;
   headers_.clear();
   reader_.emplace();
   transport_->set(Timer::kRead, patience, guarded(&Connection::time_out));
@@ -217,43 +216,38 @@ void Connection::send_as(std::string content_type, int status, std::string body)
   });
 }
 
-void Connection::expect_events() {
-  if (context_.options.heartbeat.count() == 0) return;
-  dispatch([this] {
-    if (phase_ != Phase::kAnswering || finished_) return;
-    transport_->set(Timer::kRead, context_.options.heartbeat, guarded(&Connection::send_heartbeat));
-  });
-}
-
-// The first to ask has its way.
-Connection::Form Connection::decide_form(Form wanted) {
-  Form form = Form::kUndecided;
-  return form_.compare_exchange_strong(form, wanted) ? wanted : form;
-}
-
-bool Connection::is_streaming() { return decide_form(Form::kWhole) == Form::kStream; }
-
-void Connection::send_heartbeat() {
-  if (!finished_ && decide_form(Form::kStream) == Form::kStream) write_event(": keep-alive\n\n");
-}
-
-void Connection::send_named_event(std::string name, std::string data) {
-  form_ = Form::kStream;
-  const std::string heading = name.empty() ? "" : "event: " + std::move(name) + "\n";
-  dispatch([this, event = heading + "data: " + std::move(data) + "\n\n"] { write_event(event); });
-}
-
-void Connection::write_event(const std::string& event) {
-  if (!std::exchange(streaming_, true)) {
+void Connection::open_events(std::function<void()> on_silence) {
+  dispatch([this, on_silence = std::move(on_silence)] {
+    on_silence_ = on_silence;
     keep_alive_ = keep_alive_ && chunked_;  // Else only closing can end the stream.
     write(response_head(200, fmt::format("Content-Type: text/event-stream; charset=utf-8\r\n"
                                          "Cache-Control: no-cache{}",
                                          chunked_ ? "\r\nTransfer-Encoding: chunked" : "")),
           false);
-  }
+    await_silence();
+  });
+}
+
+void Connection::await_silence() {
+  if (context_.options.heartbeat.count() == 0 || phase_ != Phase::kAnswering || finished_) return;
+  transport_->set(Timer::kRead, context_.options.heartbeat, guarded(&Connection::send_heartbeat));
+}
+
+void Connection::send_heartbeat() {
+  if (finished_) return;
+  write_event(": keep-alive\n\n");
+  post(on_silence_);
+}
+
+void Connection::send_named_event(std::string name, std::string data) {
+  const std::string heading = name.empty() ? "" : "event: " + std::move(name) + "\n";
+  dispatch([this, event = heading + "data: " + std::move(data) + "\n\n"] { write_event(event); });
+}
+
+void Connection::write_event(const std::string& event) {
   if (queued_.size() > kMaxUnreadBytes) return close();
   write(chunked_ ? fmt::format("{:x}\r\n{}\r\n", event.size(), event) : event, false);
-  expect_events();
+  await_silence();
 }
 
 void Connection::end_events() {

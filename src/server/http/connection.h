@@ -38,16 +38,14 @@ class Connection final : public api::Responder, public std::enable_shared_from_t
 
   void add_header(std::string name, std::string value) override;
   void send_as(std::string content_type, int status, std::string body) override;
-  void expect_events() override;
+  void open_events(std::function<void()> on_silence) override;
   void send_named_event(std::string name, std::string data) override;
   void end_events() override;
-  bool is_streaming() override;
   void on_interruption(std::function<void(bool)> callback) override;
   void post(std::function<void()> task) override;
 
  private:
   enum class Phase : uint8_t { kIdle, kHeader, kBody, kAnswering, kLingering, kClosed };
-  enum class Form : uint8_t { kUndecided, kWhole, kStream };
 
   template <typename... Args>
   auto guarded(void (Connection::*step)(Args...));
@@ -55,7 +53,6 @@ class Connection final : public api::Responder, public std::enable_shared_from_t
   void dispatch(std::function<void()> step);
   void run_tasks();
   void report_interruption();
-  Form decide_form(Form wanted);
 
   void await_request(std::chrono::seconds patience);
   void on_handshake(bool succeeded);
@@ -70,6 +67,7 @@ class Connection final : public api::Responder, public std::enable_shared_from_t
 
   std::string response_head(int status, const std::string& fields) const;
   void write_event(const std::string& event);
+  void await_silence();
   void send_heartbeat();
   void write(std::string bytes, bool is_last);
   void flush(bool succeeded);
@@ -83,7 +81,7 @@ class Connection final : public api::Responder, public std::enable_shared_from_t
 
   // Any thread touches these.
   Cancellation cancellation_;
-  std::atomic<Form> form_ = Form::kUndecided;
+  std::function<void()> on_silence_;
   std::mutex tasks_mutex_;
   std::deque<std::function<void()>> tasks_;  // Posted. The first is running, or is about to.
 
@@ -102,7 +100,6 @@ class Connection final : public api::Responder, public std::enable_shared_from_t
   bool keep_alive_ = false;
   bool chunked_ = false;
   bool head_only_ = false;
-  bool streaming_ = false;
   bool finished_ = false;  // The response's last byte is queued.
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <span>
@@ -31,6 +32,7 @@ struct Automaton {
   static Automaton one_of(std::span<const std::string> texts, Budget& budget);
 
   bool accepts(std::string_view text) const;
+  bool accepts_any() const { return std::ranges::any_of(states, &State::accepting); }
 };
 
 Automaton intersect(const Automaton& a, const Automaton& b, Budget& budget);

@@ -1,5 +1,6 @@
 #include "text/grammar/builder.h"
 
+#include "base/json.h"
 #include "text/grammar/regex.h"
 #include "text/unicode.h"
 
@@ -33,13 +34,9 @@ RuleId Builder::literal(const std::string& text) {
   budget_.spend(text.size() / 8);
   if (const auto known = literals_.find(text); known != literals_.end()) return known->second;
   const RuleId rule = add_rule();
-  StateId at = start_of(rule);
-  for (const char c : text) {
-    const StateId next = add_state(rule);
-    grammar_.states[at].bytes.push_back({static_cast<uint8_t>(c), static_cast<uint8_t>(c), next});
-    at = next;
-  }
-  accept_at(at);
+  const StateId end = text.empty() ? start_of(rule) : add_state(rule);
+  add_bytes(start_of(rule), text, end);
+  accept_at(end);
   return literals_[text] = rule;
 }
 
@@ -138,6 +135,79 @@ RuleId Builder::text(const Automaton& automaton, Bounds length, const Speller& s
 
 RuleId Builder::text_without(const std::vector<std::string>& words) {
   return text(complement(containing(words, budget_)));
+}
+
+RuleId Builder::unordered(const std::vector<Member>& members, RuleId before_first,
+                          RuleId before_later) {
+  const RuleId rule = add_rule();
+  const StateId empty = add_state(rule, true);
+  const StateId begun = add_state(rule, true);
+  std::vector<RuleId> required;
+  uint64_t required_bits = 0;
+  uint64_t next_bit = 1;
+  for (const auto& [member, count] : members) {
+    const uint64_t bit = count == Member::Count::kAny ? 0 : std::exchange(next_bit, next_bit << 1U);
+    for (const auto& [from, before] : {std::pair(empty, before_first), {begun, before_later}}) {
+      add_call(from, sequence({before, member}), begun);
+      grammar_.states[from].calls.back().bit = bit;
+    }
+    if (count != Member::Count::kOnce) continue;
+    required.push_back(member);
+    required_bits |= bit;
+  }
+  add_call(start_of(rule), sequence(required), empty);
+  grammar_.states[start_of(rule)].calls.back().is_assumed = true;
+  grammar_.rules[rule].required = required_bits;
+  return rule;
+}
+
+RuleId Builder::embed(const Grammar& other, bool escaped) {
+  const auto first_rule = static_cast<RuleId>(grammar_.rules.size());
+  const auto first_state = static_cast<StateId>(grammar_.states.size());
+  for (const Grammar::Rule& rule : other.rules)
+    grammar_.rules.emplace_back(rule).start += first_state;
+  for (const Grammar::State& state : other.states) {
+    budget_.spend(state.bytes.size() + state.calls.size());
+    const StateId id = add_state(first_rule + state.rule, state.accepting);
+    for (const StateId target : state.skips) add_skip(id, first_state + target);
+    for (Grammar::Call call : state.calls) {
+      call.rule += first_rule;
+      call.target += first_state;
+      grammar_.states[id].calls.push_back(call);
+    }
+  }
+  for (StateId id = 0; id < other.states.size(); ++id) {
+    for (Grammar::ByteEdge edge : other.states[id].bytes) {
+      edge.target += first_state;
+      escaped ? add_escaped(first_state + id, edge)
+              : grammar_.states[first_state + id].bytes.push_back(edge);
+    }
+  }
+  return first_rule + other.root;
+}
+
+void Builder::add_escaped(StateId from, Grammar::ByteEdge edge) {
+  const CharSet bytes{{edge.first, edge.last}};
+  const CharSet special = bytes & (CharSet{{0, 0x1F}} | CharSet::of("\"\\"));
+  const CharSet plain = bytes & ~special;
+  for (const auto [first, last] : plain.ranges()) {
+    grammar_.states[from].bytes.push_back(
+        {static_cast<uint8_t>(first), static_cast<uint8_t>(last), edge.target});
+  }
+  for (const auto [first, last] : special.ranges()) {
+    for (char32_t code = first; code <= last; ++code) {
+      const std::string quoted = to_text(text::to_utf8(code));
+      add_bytes(from, quoted.substr(1, quoted.size() - 2), edge.target);
+    }
+  }
+}
+
+void Builder::add_bytes(StateId from, std::string_view bytes, StateId to) {
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    const StateId next = i + 1 == bytes.size() ? to : add_state(grammar_.states[to].rule);
+    const auto byte = static_cast<uint8_t>(bytes[i]);
+    grammar_.states[std::exchange(from, next)].bytes.push_back({byte, byte, next});
+  }
 }
 
 RuleId Builder::shared(const std::string& key, const std::function<RuleId()>& build) {

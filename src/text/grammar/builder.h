@@ -28,6 +28,17 @@ class Builder {
   // Any text that holds none of `words`.
   RuleId text_without(const std::vector<std::string>& words);
 
+  struct Member {
+    RuleId rule;
+    enum class Count : uint8_t { kOnce, kAtMostOnce, kAny } count;
+  };
+  static constexpr size_t kMaxUnordered = 64;  // Of the members that are counted.
+  // The members in any order, each after one of the two rules.
+  RuleId unordered(const std::vector<Member>& members, RuleId before_first, RuleId before_later);
+
+  // The texts of another grammar, with the escapes of a JSON string or as they are.
+  RuleId embed(const Grammar& other, bool escaped);
+
   // The rule that `build` gave when this key was first seen. Tools have much in common.
   RuleId shared(const std::string& key, const std::function<RuleId()>& build);
 
@@ -39,12 +50,15 @@ class Builder {
   void add_call(StateId from, RuleId rule, StateId to);
   void add_skip(StateId from, StateId to);
   void accept_at(StateId state) { grammar_.states[state].accepting = true; }
+  void make_unique(RuleId items) { grammar_.rules[items].is_unique = true; }
 
   // Refuses a grammar that nothing matches.
   std::shared_ptr<const Grammar> finish(RuleId root);
 
  private:
   void add_utf8(StateId from, CharSet::Range range, StateId to);
+  void add_bytes(StateId from, std::string_view bytes, StateId to);
+  void add_escaped(StateId from, Grammar::ByteEdge edge);
 
   Grammar grammar_;
   Budget budget_{kCompileSteps};

@@ -24,6 +24,8 @@ std::optional<std::string_view> common_terminal(std::string_view name) {
       {"ESCAPED_STRING", R"("([^"\\\n]|\\.)*")"},
       {"WS", R"([ \t\f\r\n]+)"},
       {"WS_INLINE", R"([ \t]+)"},
+      {"CR", R"(\r)"},
+      {"LF", R"(\n)"},
       {"NEWLINE", R"((\r?\n)+)"},
   };
   const auto found = kTerminals.find(name);
@@ -184,7 +186,7 @@ class EbnfParser {
         text += text::to_utf8(input_.character());
         continue;
       }
-      const CharSet::Range escaped = input_.escape().ranges().front();
+      const CharSet::Range escaped = input_.escape(builder_.budget()).ranges().front();
       if (escaped.first != escaped.last) input_.reject("has a class inside a string");
       if (escaped.first >= 0xD800 && escaped.first <= 0xDFFF)
         input_.reject("has half of a surrogate pair");

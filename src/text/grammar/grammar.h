@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "text/grammar/scanner.h"
@@ -14,7 +15,8 @@ using StateId = uint32_t;
 
 // A context-free grammar over bytes. Each rule is a small automaton, whose edges read a byte, call
 // a rule, or skip ahead. A rule may bound the number of its calls, so `maxLength: 65536` is a
-// counter rather than 65,536 states.
+// counter rather than 65,536 states. Likewise, members in any order are a bit each rather than a
+// state for each subset.
 struct Grammar {
   struct ByteEdge {
     uint8_t first;
@@ -25,6 +27,9 @@ struct Grammar {
   struct Call {
     RuleId rule;
     StateId target;
+    uint64_t bit = 0;  // If it has one, it is made at most once.
+    // It reads nothing, and only shows the analysis that the calls which are required can be made.
+    bool is_assumed = false;
   };
 
   struct State {
@@ -42,6 +47,10 @@ struct Grammar {
     bool repeats = false;       // It only calls one rule, over and over.
     bool nullable = false;      // It matches the empty text.
     uint32_t longest_exit = 0;  // The largest calls_left.least of its states.
+    // If set, it has no bounds, and is complete once the calls with these bits have been made.
+    std::optional<uint64_t> required;
+    bool is_unique =
+        false;  // It is the inside of a JSON array or object, and repeats no item or key.
   };
 
   std::vector<State> states;

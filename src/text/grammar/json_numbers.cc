@@ -83,30 +83,50 @@ NumberRules::Limit safe_from_rounding(const NumberRules::Limit& limit, size_t fr
   return {as_decimal(inside), limit.is_upper, false};
 }
 
-// Scaled by a power of ten, the divisor is whole, and the states are the remainders.
+// What has been read of a number, by the remainder of all but the zeros that it ends in.
+struct Remainder {
+  uint32_t value = 0;
+  size_t zeros = 0;
+  bool in_fraction = false;
+  size_t decimals = 0;
+
+  auto operator<=>(const Remainder&) const = default;
+};
+
+// Scaled by a power of ten, the divisor is whole. Its own final zeros are counted rather than
+// divided by, so 86400 takes few more states than 864.
 Automaton multiples_of(const std::string& text, Budget& budget) {
   const Decimal value(text);
-  const uint32_t divisor = parse_number<uint32_t>(value.whole + value.fraction).value_or(0);
+  const std::string digits = value.whole + value.fraction;
+  const std::string stem = digits.substr(0, digits.find_last_not_of('0') + 1);
+  const size_t zeros = digits.size() - stem.size();
+  const uint32_t divisor = parse_number<uint32_t>(stem).value_or(0);
   if (value.negative || divisor == 0 || divisor > kMaxDivisor) {
-    reject("needs a multipleOf above 0 whose digits come to at most {}", kMaxDivisor);
+    reject("needs a multipleOf above 0 whose significant digits come to at most {}", kMaxDivisor);
   }
+  const auto after = [&](Remainder read, uint32_t digit) {
+    read.decimals += read.in_fraction ? 1 : 0;
+    if (digit == 0 && read.zeros < zeros) {
+      ++read.zeros;
+      return read;
+    }
+    for (; digit != 0 && read.zeros > 0; --read.zeros) read.value = read.value * 10 % divisor;
+    read.value = (read.value * 10 + digit) % divisor;
+    return read;
+  };
   const size_t scale = value.fraction.size();
-  using Read = std::tuple<uint32_t, bool, size_t>;  // Remainder, past the point, digits past it.
-  return explore(Read{}, budget, [&](const Read& read, const auto& add_edge) {
-    auto [remainder, in_fraction, digits] = read;
-    if (remainder == 0 && !in_fraction) add_edge('-', '-', read);
-    if (!in_fraction) add_edge('.', '.', Read{remainder, true, 0});
-    if (in_fraction && digits == scale) {
+  const Remainder start{.zeros = zeros};
+  return explore(start, budget, [&](Remainder read, const auto& add_edge) {
+    if (read == start) add_edge('-', '-', read);
+    if (!read.in_fraction) add_edge('.', '.', Remainder{read.value, read.zeros, true});
+    if (read.in_fraction && read.decimals == scale) {
       add_edge('0', '0', read);
     } else {
-      for (char32_t c = '0'; c <= '9'; ++c) {
-        add_edge(c, c,
-                 Read{(remainder * 10 + (c - '0')) % divisor, in_fraction,
-                      in_fraction ? digits + 1 : 0});
-      }
+      for (uint32_t digit = 0; digit <= 9; ++digit)
+        add_edge('0' + digit, '0' + digit, after(read, digit));
     }
-    for (; digits < scale; ++digits) remainder = remainder * 10 % divisor;
-    return remainder == 0;
+    for (size_t i = read.decimals; i < scale; ++i) read = after(read, 0);
+    return read.value == 0 && read.zeros == zeros;
   });
 }
 

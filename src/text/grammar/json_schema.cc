@@ -17,7 +17,10 @@ namespace {
 // How one value is written.
 struct Form {
   unsigned types = kAnyType;
-  bool as_parameters = false;
+  Notation notation = Notation::kObject;  // Of an object.
+  bool as_python = false;                 // A constant may be True, False or None.
+  // It is in an array of unique items, where equal values are best written alike.
+  bool is_ordered = false;
   // If set, a string goes without quotes, and must not read as a value of these types.
   std::optional<unsigned> bare_among;
 
@@ -67,7 +70,11 @@ std::string mistakable_among(unsigned types) {
 class SchemaCompiler {
  public:
   SchemaCompiler(Builder& builder, const Json& document, const JsonStyle& style)
-      : builder_(builder), budget_(builder.budget()), strings_(builder), document_(document) {
+      : builder_(builder),
+        budget_(builder.budget()),
+        strings_(builder),
+        document_(document),
+        style_(style) {
     padding_ = style.whitespace ? whitespace(*style.whitespace) : builder_.literal("");
     const RuleId gap = style.whitespace ? padding_ : builder_.literal(" ");
     comma_ = builder_.sequence({builder_.literal(","), gap});
@@ -94,7 +101,7 @@ class SchemaCompiler {
   };
 
   // The rule is filled in later, so schemas may refer to themselves, and to any depth.
-  RuleId rule_for(const Schema& schema, const Form& form = {}) {
+  RuleId rule_for(const Schema& schema, const Form& form) {
     // Which branch of a `oneOf` was taken does not always show in the identity.
     if (schema.rivals().empty()) {
       const auto known = rules_.find({schema.identity(), form});
@@ -118,27 +125,44 @@ class SchemaCompiler {
       }
       return rules;
     }
-    check_no_rival_matches(schema, budget_);
+    const ExtraKeys extra = rule_out_rivals(schema, budget_);
     if (const auto values = valid_literals(schema, budget_)) return {literals(*values, form)};
 
-    if ((types & kNull) != 0) rules.push_back(builder_.literal("null"));
+    if ((types & kNull) != 0) rules.push_back(constant(nullptr, form));
     if ((types & kBoolean) != 0)
-      rules.push_back(builder_.choice({builder_.literal("true"), builder_.literal("false")}));
+      rules.push_back(builder_.choice({constant(true, form), constant(false, form)}));
     if ((types & kInteger) != 0) rules.push_back(number(schema));
     if ((types & kString) != 0) rules.push_back(string(schema, form));
-    if ((types & kArray) != 0) rules.push_back(array(schema));
-    if ((types & kObject) != 0) rules.push_back(object(schema, form.as_parameters));
+    if ((types & kArray) != 0) rules.push_back(array(schema, form));
+    if ((types & kObject) != 0) rules.push_back(object(schema, form, extra));
     return rules;
   }
 
+  static std::vector<std::string> spellings(const Json& value, const Form& form) {
+    if (!form.as_python || !(value.is_null() || value.is_boolean())) return {to_text(value)};
+    return {to_text(value), value.is_null() ? "None" : (value == true ? "True" : "False")};
+  }
+
+  RuleId constant(const Json& value, const Form& form) {
+    std::vector<RuleId> rules;
+    for (const std::string& text : spellings(value, form)) rules.push_back(builder_.literal(text));
+    return builder_.choice(rules);
+  }
+
   RuleId literals(const std::vector<const Json*>& values, const Form& form) {
-    if (form.as_parameters) reject("has constant arguments, which this tool format cannot spell");
+    if (form.notation != Notation::kObject)
+      reject("has constant arguments, which this tool format cannot spell");
     std::vector<std::string> texts;
     std::vector<std::string> bare;
+    std::set<nlohmann::json> seen;
     for (const Json* value : values) {
       if ((type_of(*value) & form.types) == 0) continue;
-      form.bare_among && value->is_string() ? bare.push_back(*value)
-                                            : texts.push_back(to_text(*value));
+      if (form.is_ordered && !seen.insert(nlohmann::json(*value)).second) continue;
+      if (form.bare_among && value->is_string()) {
+        bare.push_back(*value);
+      } else {
+        std::ranges::move(spellings(*value, form), std::back_inserter(texts));
+      }
     }
     const RuleId rule = builder_.text(Automaton::one_of(texts, budget_));
     if (bare.empty()) return rule;
@@ -153,6 +177,10 @@ class SchemaCompiler {
   }
 
   RuleId string(const Schema& schema, const Form& form) {
+    if (style_.strings != nullptr) {
+      const RuleId quote = builder_.literal(form.bare_among ? "" : "\"");
+      return builder_.sequence({quote, builder_.embed(*style_.strings, !form.bare_among), quote});
+    }
     const std::string key =
         fmt::format("string {} {}", form.bare_among.value_or(0), scalar_keywords(schema));
     return builder_.shared(key, [&] {
@@ -169,56 +197,71 @@ class SchemaCompiler {
     return mistakable_[among];
   }
 
-  RuleId array(const Schema& schema) {
-    const Bounds count = bounds_of(schema, "Items");
+  RuleId array(const Schema& schema, const Form& outer) {
+    Bounds count = bounds_of(schema, "Items");
     const size_t prefix = schema.prefix_size();
     const Schema rest = schema.item(prefix, budget_);
+    const bool is_unique = std::ranges::any_of(
+        schema.all("uniqueItems"), [](const Place& unique) { return *unique.json == true; });
+    if (const auto choices = is_unique ? rest.literals(budget_) : std::nullopt)
+      count.most = static_cast<uint32_t>(std::min<size_t>(count.most, prefix + choices->size()));
+
+    const Form form{.is_ordered = outer.is_ordered || is_unique};
     std::vector<Entry> entries;
-    for (const Place& unique : schema.all("uniqueItems")) {
-      if (*unique.json != true || count.most <= 1) continue;
-      // Choices that come in the schema's order cannot repeat.
-      const auto choices = valid_literals(rest, budget_);
-      if (!choices || prefix > 0 || rest.open_union()) {
-        unique.reject("is supported only for items from an enum");
-      }
-      std::set<Json> seen;
-      for (const Json* value : *choices) {
-        // Equal objects may list their keys in different orders.
-        if (value->is_structured()) unique.reject("is not supported for constant lists or objects");
-        if (seen.insert(*value).second)
-          entries.push_back({builder_.literal(to_text(*value)), kOptional});
-      }
-      return bracketed("[", list(entries, {}, count, padding_, comma_), "]");
-    }
     for (size_t i = 0; i < prefix; ++i) {
       entries.push_back(
-          {rule_for(schema.item(i, budget_)), i < count.least ? kRequired : kUnlessEnded});
+          {rule_for(schema.item(i, budget_), form), i < count.least ? kRequired : kUnlessEnded});
     }
     // A count alone would hide that a list which must hold itself can never end.
-    if (count.least > prefix) entries.push_back({rule_for(rest), kRequired});
-    return bracketed("[", list(entries, {rule_for(rest)}, count, padding_, comma_), "]");
+    if (count.least > prefix) entries.push_back({rule_for(rest, form), kRequired});
+    const RuleId items = list(entries, {rule_for(rest, form)}, count, padding_, comma_);
+    if (is_unique) builder_.make_unique(items);
+    return bracketed("[", items, "]");
   }
 
-  RuleId object(const Schema& schema, bool as_parameters) {
+  RuleId object(const Schema& schema, const Form& form, const ExtraKeys& extra) {
     const std::vector<std::string> names = schema.property_names();
-    const std::set<std::string> required = schema.required_names();
-    const Keys keys = allowed_keys(schema);
+    std::set<std::string> required = schema.required_names();
+    required.insert(extra.required.begin(), extra.required.end());
+    Schema key_schema;
+    for (const Place& place : schema.all("propertyNames")) key_schema.add(place, budget_);
+    Keys keys = allowed_keys(key_schema);
+    for (const std::string& name : extra.forbidden)
+      keys.texts = subtract(keys.texts, Automaton::one_of({&name, 1}, budget_), budget_);
     std::vector<Entry> entries;
     for (const std::string& name : names) {
-      const Schema value = schema.property(name, budget_);
-      const RuleId rule = as_parameters ? named_parameter(name, value)
-                                        : member(builder_.literal(to_text(name)), value);
+      const RuleId rule = named_member(name, schema.property(name, budget_), form);
       entries.push_back({keys.allow(name) ? rule : builder_.choice({}),
                          required.contains(name) ? kRequired : kOptional});
     }
-
-    const std::vector<RuleId> others = other_members(schema, names, keys, as_parameters);
+    const std::vector<RuleId> others = other_members(schema, names, keys, form);
     const Bounds count = bounds_of(schema, "Properties");
-    if (!others.empty() && count.least > required.size() + 1) {
-      schema.all("minProperties")[0].reject("cannot be enforced on keys that could repeat");
-    }
-    if (!as_parameters) return bracketed("{", list(entries, others, count, padding_, comma_), "}");
-    return list(entries, others, count, builder_.literal(""), builder_.literal(""));
+    const bool is_json = form.notation == Notation::kObject;
+    const bool counts_others = !others.empty() && count.least > required.size() + 1;
+    if (counts_others && !is_json)
+      schema.all("minProperties")[0].reject("cannot be enforced in this tool format");
+
+    const RuleId first = is_json ? padding_ : builder_.literal("");
+    const RuleId later = form.notation == Notation::kParameters ? first : comma_;
+    const bool is_counted =
+        count.least > required.size() || count.most < (others.empty() ? names.size() : kUnbounded);
+    const bool is_ordered = !style_.any_order || form.is_ordered || is_counted ||
+                            entries.size() > Builder::kMaxUnordered;
+    const RuleId members = is_ordered ? list(entries, others, count, first, later)
+                                      : builder_.unordered(counted(entries, others), first, later);
+    if (counts_others) builder_.make_unique(members);
+    return is_json ? bracketed("{", members, "}") : members;
+  }
+
+  static std::vector<Builder::Member> counted(const std::vector<Entry>& entries,
+                                              const std::vector<RuleId>& others) {
+    using enum Builder::Member::Count;
+    std::vector<Builder::Member> members;
+    members.reserve(entries.size() + others.size());
+    for (const Entry& entry : entries)
+      members.push_back({entry.rule, entry.presence == kRequired ? kOnce : kAtMostOnce});
+    for (const RuleId other : others) members.push_back({other, kAny});
+    return members;
   }
 
   struct Keys {
@@ -231,10 +274,19 @@ class SchemaCompiler {
     }
   };
 
-  Keys allowed_keys(const Schema& schema) {
-    Schema names;
-    for (const Place& place : schema.all("propertyNames")) names.add(place, budget_);
-    if (const auto options = names.open_union()) options->reject("is not supported for keys");
+  Keys allowed_keys(const Schema& names, size_t depth = 0) {
+    if (const auto options = names.open_union()) {
+      const bool is_exclusive = needs_proof_by_pairs(names, *options, budget_);
+      Automaton refused = Automaton::anything();
+      for (size_t i = 0; i < options->json->size(); ++i) {
+        if (is_exclusive || depth == kMaxNesting) options->reject("is not supported for keys");
+        Keys branch = allowed_keys(names.with_branch(*options, i, budget_), depth + 1);
+        if (branch.length.most != kUnbounded)
+          options->reject("is not supported for keys with a maxLength");
+        refused = subtract(refused, at_least(branch.texts, branch.length.least, budget_), budget_);
+      }
+      return {complement(std::move(refused))};
+    }
     if ((names.types() & kString) == 0) return {Automaton::one_of({}, budget_)};
     const auto values = valid_literals(names, budget_);
     if (!values) return {strings_of(names, budget_), bounds_of(names, "Length")};
@@ -247,14 +299,16 @@ class SchemaCompiler {
 
   // The members that are not named. Each key matches one pattern, or none.
   std::vector<RuleId> other_members(const Schema& schema, const std::vector<std::string>& names,
-                                    const Keys& keys, bool as_parameters) {
+                                    const Keys& keys, const Form& form) {
+    const bool as_parameters = form.notation == Notation::kParameters;
     // In a union, another branch could change the type that such a parameter is read as.
     if (!invites_other_keys(schema) || (as_parameters && is_union_)) return {};
     const std::set<std::string> patterns = key_patterns(schema);
     Automaton unnamed = subtract(keys.texts, Automaton::one_of(names, budget_), budget_);
-    if (as_parameters)
-      unnamed =
-          subtract(unnamed, compile_regex(R"([>\n]|^\s|\s$)", Match::kAnywhere, budget_), budget_);
+    if (form.notation != Notation::kObject) {
+      const char* unspellable = as_parameters ? R"([>\n]|^\s|\s$)" : R"([^\w.-]|^$|^.{65})";
+      unnamed = subtract(unnamed, compile_regex(unspellable, Match::kAnywhere, budget_), budget_);
+    }
 
     std::vector<RuleId> members;
     const auto add = [&](const std::string* matched) {
@@ -264,24 +318,33 @@ class SchemaCompiler {
         texts = intersect(texts, &pattern == matched ? matching : complement(matching), budget_);
       }
       const Schema value = schema.unnamed_property(matched, budget_);
-      members.push_back(as_parameters ? parameter(builder_.text(texts, keys.length), value,
-                                                  possible_types(value, budget_))
-                                      : member(strings_.quoted(texts, keys.length), value));
+      const RuleId key = form.notation == Notation::kObject ? strings_.quoted(texts, keys.length)
+                                                            : builder_.text(texts, keys.length);
+      members.push_back(as_parameters ? parameter(key, value, possible_types(value, budget_))
+                                      : member(key, value, form));
     };
     for (const std::string& pattern : patterns) add(&pattern);
     if (patterns.empty() || !schema.all("additionalProperties").empty()) add(nullptr);
     return members;
   }
 
-  RuleId member(RuleId key, const Schema& value) {
-    return builder_.sequence({key, colon_, rule_for(value)});
+  RuleId member(RuleId key, const Schema& value, const Form& object) {
+    const bool as_python = object.notation == Notation::kKeywords;
+    return builder_.sequence(
+        {key, as_python ? builder_.literal("=") : colon_,
+         rule_for(value, {.as_python = as_python, .is_ordered = object.is_ordered})});
   }
 
-  // The reader knows the whole schema, and not which of its branches was taken.
-  RuleId named_parameter(const std::string& name, const Schema& value) {
-    if (name.find('>') != std::string::npos || trim(name) != name) {
+  RuleId named_member(const std::string& name, const Schema& value, const Form& object) {
+    if (object.notation == Notation::kObject)
+      return member(builder_.literal(to_text(name)), value, object);
+    const bool as_python = object.notation == Notation::kKeywords;
+    if (name.find_first_of(as_python ? kNotInKeywords : ">") != name.npos || trim(name) != name ||
+        (as_python && (name.empty() || name.size() > kMaxKeywordBytes))) {
       reject("has the property '{:.40}', which this tool format cannot spell", name);
     }
+    if (as_python) return member(builder_.literal(name), value, object);
+    // The reader knows the whole schema, and not which of its branches was taken.
     Budget own(kStepsToFindTypes);
     const unsigned types = types_read(document_, name, own);
     budget_.spend(own.spent());
@@ -338,6 +401,7 @@ class SchemaCompiler {
   Budget& budget_;
   JsonStrings strings_;
   const Json& document_;
+  const JsonStyle& style_;
   bool is_union_ = false;  // At the top.
   RuleId padding_;
   RuleId comma_;
@@ -355,7 +419,7 @@ RuleId add_json_schema(Builder& builder, const Json& schema, const JsonStyle& st
   whole.add({&schema, "#", &schema, &builder.budget()}, builder.budget());
   return SchemaCompiler(builder, schema, style)
       .run(whole, {.types = notation == Notation::kValue ? kAnyType : kObject,
-                   .as_parameters = notation == Notation::kParameters});
+                   .notation = notation == Notation::kValue ? Notation::kObject : notation});
 }
 
 unsigned property_types(const Json& schema, const std::string& name) {

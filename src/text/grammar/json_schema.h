@@ -14,17 +14,23 @@ inline constexpr const char* kJsonWhitespace = R"(( |\n[ \t]{0,40})?)";
 struct JsonStyle {
   // A regular expression for what may stand around members. None for Python's `{"a": 1, "b": 2}`.
   std::optional<std::string> whitespace = kJsonWhitespace;
+  bool any_order = false;            // Else properties come in the schema's.
+  const Grammar* strings = nullptr;  // What each string must match, in place of its keywords.
 };
 
 enum class Notation : uint8_t {
   kValue,
   kObject,
   kParameters,  // An object as Qwen3-Coder's `<parameter=NAME>` elements.
+  kKeywords,    // An object as Python's keyword arguments.
 };
 
-// Adds texts that are all valid under a JSON schema, and returns their rule. Properties come in the
-// schema's order, and where some are named, others come only if the schema invites them. Throws an
-// InputError that names the place of a keyword that it cannot enforce.
+inline constexpr size_t kMaxKeywordBytes = 256;
+inline constexpr std::string_view kNotInKeywords = "=,()[]{}\"'";
+
+// Adds texts that are all valid under a JSON schema, and returns their rule. Where some properties
+// are named, others come only if the schema invites them. Throws an InputError that names the place
+// of a keyword that it cannot enforce.
 RuleId add_json_schema(Builder& builder, const Json& schema, const JsonStyle& style = {},
                        Notation notation = Notation::kValue);
 

@@ -77,10 +77,17 @@ TEST(JsonSchema, Formats) {
            {"uri", "https://a.b:80/c?d=%20#e", "/c"},
            {"uri-reference", "../c", "a b"},
            {"json-pointer", "/a~1b", "/a~2"},
+           {"regex", R"(^(?:[a-f\\d]{2,4}|x+?)$)", "(a"},
+           {"uri-template", "/a/{b}{?c,d}", "{a"},
            {"byte", "YQ==", "YQ="}}) {
     expect_values(R"({"type": "string", "format": ")" + format + "\"}", {'"' + good + '"'},
                   {'"' + bad + '"'});
   }
+}
+
+TEST(JsonSchema, AnUnknownFormatIsAnAnnotation) {
+  expect_values(R"({"type": "string", "format": "colour", "maxLength": 3})", {R"("?")"},
+                {R"("blue")"});
 }
 
 TEST(JsonSchema, Arrays) {
@@ -92,7 +99,7 @@ TEST(JsonSchema, Arrays) {
                 {"[1,2,2]"}, {"[1,1]"});
   expect_values(
       R"({"type": "array", "items": {"enum": [1, 2, 1.0, 3]}, "uniqueItems": true, "minItems": 2})",
-      {"[1,3]"}, {"[1,1]", "[1,1.0]", "[3]"});
+      {"[1,3]", "[3,2,1]"}, {"[1,1]", "[1,1.0]", "[3]"});
 }
 
 TEST(JsonSchema, Objects) {
@@ -136,13 +143,10 @@ TEST(JsonSchema, WhatCannotBeEnforcedIsRefusedWithItsPlace) {
   }
   for (const auto& [text, words] : std::vector<std::pair<std::string, std::string>>{
            {R"({"type": "text"})", "#/type, which is not a type"},
-           {R"({"items": {"format": "colour"}})", "#/items/format, which is 'colour'"},
            {R"({"pattern": "(a)\\1"})", "#/pattern, which uses \\1"},
            {R"({"minLength": -1})", "#/minLength, which must be a count"},
            {R"({"maximum": "1"})", "#/maximum, which must be a number"},
            {R"({"multipleOf": 0})", "#/multipleOf"},
-           {R"({"uniqueItems": true})", "#/uniqueItems"},
-           {R"({"minProperties": 2})", "#/minProperties"},
            {R"({"$ref": "other.json"})", "#/$ref, which must point into"},
            {R"({"$ref": "#/$defs/a"})", "#/$ref, which points to nothing"},
            {R"({"oneOf": [{"type": "integer"}, {"type": "number"}]})",
@@ -230,12 +234,38 @@ TEST(JsonSchema, AWhitespacePatternCannotBreakTheJson) {
   expect_language(schema(R"({"type": "array"})", {R"(\s*|x)"}), {"[ \n1\t]"}, {"[\f1]", "[x1]"});
 }
 
-TEST(JsonSchema, UniqueObjectsAreRefused) {
+TEST(JsonSchema, KeysThatAreCountedDoNotRepeat) {
+  expect_values(R"({"type": "object", "minProperties": 2,
+                    "propertyNames": {"anyOf": [{"const": "a"}, {"pattern": "^[b1]$"}]}})",
+                {R"({"a": "a", "b": {"a": [1]}})"},
+                {R"({"a": 1, "a": 2})", R"({"a": 1})", R"({"a": 1, "c": 2})"});
+}
+
+TEST(JsonSchema, ABranchOfOneOfIsKeptApartFromTheOthers) {
+  expect_values(R"({"type": "object", "oneOf": [{"properties": {"k": {"const": 1}}},
+                    {"oneOf": [{"properties": {"k": {"const": 2}}}, {"properties": {"k": {"const": 3}}}]}]})",
+                {R"({"k": 1})", R"({"k": 3})"}, {"{}"});
+  expect_values(R"({"type": "object", "oneOf": [{"required": ["a"]}, {"required": ["b"]}]})",
+                {R"({"a": 1, "c": 2})", R"({"b": 1})"},
+                {R"({"a": 1, "b": 2})", R"({"b": 1, "a": 2})"});
+  expect_values(
+      R"({"oneOf": [{"type": "number", "maximum": 2}, {"type": "number", "exclusiveMinimum": 2},
+                    {"type": "string", "pattern": "^a"}, {"type": "string", "pattern": "^b"}]})",
+      {"2", "2.5", R"("ab")"}, {R"("c")"});
   EXPECT_TRUE(is_refused(
-      [] {
-        schema(R"({"uniqueItems": true, "items": {"enum": [{"a": 1, "b": 2}, {"b": 2, "a": 1}]}})");
-      },
-      "#/uniqueItems"));
+      [] { schema(R"({"type": "number", "oneOf": [{"maximum": 2}, {"minimum": 2}]})"); }, "oneOf"));
+}
+
+TEST(JsonSchema, ALargeRoundDivisor) {
+  expect_language(schema(R"({"type": "integer", "multipleOf": 86400})"),
+                  {"0", "-86400", "432000", "8640000"}, {"864", "8640", "86500", "43200"});
+}
+
+TEST(JsonSchema, UniqueItemsAreComparedByValue) {
+  expect_values(R"({"type": "array", "uniqueItems": true})",
+                {R"([1, 10, "1", true, [1, 1], {"a": 1}, {"a": 2}, "],"])"},
+                {"[1, 1e0]", "[0, -0]", R"(["é", "\u00e9"])", "[[1,2], [ 1, 2 ]]",
+                 R"([{"a": 1, "b": 2}, {"b": 2, "a": 1}])"});
 }
 
 // Each is compiled once for every branch beside it.
@@ -272,7 +302,7 @@ TEST(JsonSchema, WideUnionsWithTagsFit) {
 TEST(JsonSchema, TagsThatDoNotTellBranchesApartAreRefused) {
   for (const std::string& branches :
        {numbered(R"({"enum": [@, "both"]})", 2), std::string(R"({"const": 1}, {"const": 1.0})"),
-        numbered(R"({"type": "object", "properties": {"kind": {"const": @}}})", 2),
+        numbered(R"({"type": "object", "properties": {"kind": {"enum": [@, 2]}}})", 2),
         numbered(R"({"properties": {"kind": {"const": @}}, "required": ["kind"]})", 2)}) {
     EXPECT_TRUE(is_refused([&] { schema(R"({"oneOf": [)" + branches + "]}"); }, "may match"))
         << branches;

@@ -38,6 +38,29 @@ RuleId JsonStrings::spell(const CharSet& set) {
   return spellings_[set] = builder_.choice(ways);
 }
 
+// The regular expressions that ECMA-262 and Python both take, with up to three levels of groups.
+static std::string pattern_of_patterns() {
+  std::string ranges;
+  for (const auto& [first, last] : {std::pair('0', '9'), {'a', 'z'}, {'A', 'Z'}}) {
+    for (char low = first; low <= last; ++low) ranges += fmt::format("|{0}-[{0}-{1}]", low, last);
+  }
+  std::string counts = R"(\d{1,3},?|\d,[1-9]\d{1,2}|\d\d,[1-9]\d\d)";
+  for (char low = '0'; low <= '9'; ++low) {
+    counts += fmt::format("|{0},[{0}-9]", low);
+    if (low < '9') counts += fmt::format(R"(|{}\d,[{}-9]\d)", low, static_cast<char>(low + 1));
+  }
+  const std::string escape = R"(\\[dDsSwWnrt\\^$.|?*+()[\]{}/-])";
+  const std::string set = R"(\[\^?([^\\\][^-]|)" + escape + ranges + R"()+-?\])";
+  const std::string quantifier = R"((([*+?]|\{()" + counts + R"()\})\??)?)";
+  std::string pattern;
+  for (int level = 0; level <= 3; ++level) {
+    const std::string group = level == 0 ? "" : R"(|\((\?:)?)" + pattern + R"(\))";
+    pattern = fmt::format(R"((([^\\^$|?*+()[\]{{}}]|{}|{}{}){}|[$^|]|\\[bB])*)", escape, set, group,
+                          quantifier);
+  }
+  return pattern;
+}
+
 std::optional<std::string> format_pattern(std::string_view format) {
   static const auto kPatterns = [] {
     const std::string leap_year =
@@ -80,6 +103,7 @@ std::optional<std::string> format_pattern(std::string_view format) {
         {"email", email},
         {"idn-email", email},
         {"hostname", host},
+        {"idn-hostname", host},
         {"ipv4", "(" + octet + R"(\.){3})" + octet},
         {"ipv6", ipv6},
         {"uuid", uuid},
@@ -88,6 +112,8 @@ std::optional<std::string> format_pattern(std::string_view format) {
         {"iri", uri},
         {"uri-reference", reference},
         {"iri-reference", reference},
+        {"uri-template", "(" + part + R"(|[:/?#]|\{[+#./;?&]?\w+\*?(,\w+\*?)*\})*)"},
+        {"regex", pattern_of_patterns()},
         {"json-pointer", pointer},
         {"relative-json-pointer", R"((0|[1-9]\d*)(#|)" + pointer + ")"},
         {"byte", base64},
@@ -95,10 +121,6 @@ std::optional<std::string> format_pattern(std::string_view format) {
     for (int version = 1; version <= 8; ++version) {  // pydantic's.
       patterns[fmt::format("uuid{}", version)] =
           fmt::format("{0}{{8}}-{0}{{4}}-{1}{0}{{3}}-[89ab]{0}{{3}}-{0}{{12}}", hex, version);
-    }
-    // These say how a string is used, and any string has them.
-    for (const char* hint : {"binary", "password", "path", "file-path", "directory-path"}) {
-      patterns[hint] = "[^]*";
     }
     return patterns;
   }();

@@ -21,7 +21,8 @@ class JsonStrings {
   std::optional<RuleId> unicode_escape_;
 };
 
-// A regular expression whose whole matches all have this JSON Schema format. None if it is unknown.
+// A regular expression whose whole matches all have this JSON Schema format. None for an
+// annotation.
 std::optional<std::string> format_pattern(std::string_view format);
 
 }  // namespace isoline::grammar

@@ -24,6 +24,7 @@ Matcher::Matcher(std::shared_ptr<const Grammar> grammar) : grammar_(std::move(gr
     if (byte == 0 || opens_class[byte]) ++classes_;
     class_of_[byte] = static_cast<uint8_t>(classes_ - 1);
   }
+  has_unique_arrays_ = std::ranges::any_of(grammar_->rules, &Grammar::Rule::is_unique);
   intern({});
   current_ = intern(close({{grammar_->rules[grammar_->root].start, kOutside, 0, grammar_->root}}));
 }
@@ -34,12 +35,13 @@ void Matcher::renew_budget() {
 
 bool Matcher::advance(std::string_view bytes) {
   renew_budget();
-  SetId at = current_;
-  for (const char byte : bytes) at = step(at, static_cast<uint8_t>(byte));
-  if (at == kDead) return false;
+  Position at{current_, unique_};
+  if (!move_on(at, bytes) || !can_avoid_repeat(at)) return false;
   const bool is_crowded = size_ > 2 * size_kept_ + kSpareSize;
   if (is_crowded && is_hurried_) throw TooSlow{};
-  current_ = at;
+  current_ = at.set;
+  unique_ = std::move(at.unique);
+  unique_.settle();
   if (is_crowded) forget_the_past();
   if (size_kept_ > kMaxSize) reject("is too complex: it leaves too many rules open");
   return true;
@@ -47,6 +49,13 @@ bool Matcher::advance(std::string_view bytes) {
 
 const Matcher::Mask& Matcher::allowed_tokens(const TokenTrie& trie) {
   renew_budget();
+  if (!has_unique_arrays_) return grammatical_tokens(trie);
+  unique_mask_ = grammatical_tokens(trie);
+  forbid_repeats(trie, unique_mask_);
+  return unique_mask_;
+}
+
+const Matcher::Mask& Matcher::grammatical_tokens(const TokenTrie& trie) {
   budget_.spend(sets_[current_].items->size() / 32);
   const SetId start = with_distant_counts_reset(trie.longest_token);
   if (const auto known = masks_.find(start); known != masks_.end()) return known->second;
@@ -184,7 +193,8 @@ Matcher::Items Matcher::close(Items pending) {
       add(Item{target, item.origin, item.calls, item.called_as});
     for (const Grammar::Call& call : state.calls) {
       const std::optional<Item> returned = after_call(item, call);
-      if (!returned) continue;
+      if (returned && call.is_assumed) add(returned);
+      if (!returned || call.is_assumed) continue;
       const Grammar::Rule& callee = grammar_->rules[call.rule];
       // A tail call leaves nothing to come back to, so right recursion is as cheap as a loop.
       if (is_finished(*returned)) {
@@ -222,6 +232,10 @@ Matcher::Items Matcher::resumed_by(const Item& complete) {
 // None if the rule could no longer keep to its bounds.
 std::optional<Matcher::Item> Matcher::after_call(Item caller, const Grammar::Call& call) const {
   const Grammar::State& target = grammar_->states[call.target];
+  if (grammar_->rules[target.rule].required) {
+    if ((caller.calls & call.bit) != 0) return std::nullopt;
+    return Item{call.target, caller.origin, caller.calls | call.bit, caller.called_as};
+  }
   const Bounds bounds = grammar_->rules[target.rule].calls;
   const uint64_t calls = caller.calls + 1;
   if (calls + target.calls_left.least > bounds.most) return std::nullopt;
@@ -229,19 +243,22 @@ std::optional<Matcher::Item> Matcher::after_call(Item caller, const Grammar::Cal
   // Without an upper bound, counting on would only keep equal sets apart.
   const uint64_t counted =
       bounds.most == kUnbounded ? std::min<uint64_t>(calls, bounds.least) : calls;
-  return Item{call.target, caller.origin, static_cast<uint32_t>(counted), caller.called_as};
+  return Item{call.target, caller.origin, counted, caller.called_as};
 }
 
 bool Matcher::is_complete(const Item& item) const {
   const Grammar::State& state = grammar_->states[item.state];
-  return state.accepting && item.calls >= grammar_->rules[state.rule].calls.least;
+  const Grammar::Rule& rule = grammar_->rules[state.rule];
+  return state.accepting && item.calls >= rule.calls.least &&
+         (rule.required.value_or(0) & ~item.calls) == 0;
 }
 
 // Complete, and with no way to go on.
 bool Matcher::is_finished(const Item& item) const {
   const Grammar::State& state = grammar_->states[item.state];
+  const Grammar::Rule& rule = grammar_->rules[state.rule];
   return is_complete(item) && state.bytes.empty() && state.skips.empty() &&
-         (state.calls.empty() || item.calls == grammar_->rules[state.rule].calls.most);
+         (state.calls.empty() || (!rule.required && item.calls == rule.calls.most));
 }
 
 Matcher::SetId Matcher::intern(Items items) {
@@ -250,7 +267,10 @@ Matcher::SetId Matcher::intern(Items items) {
   Set set{.items = &entry->first};
   for (const Item& item : entry->first) {
     set.can_end = set.can_end || (item.origin == kOutside && is_complete(item));
-    set.can_continue = set.can_continue || !grammar_->states[item.state].bytes.empty();
+    const Grammar::State& state = grammar_->states[item.state];
+    const Grammar::Rule& rule = grammar_->rules[state.rule];
+    set.can_continue = set.can_continue || !state.bytes.empty();
+    set.opens_unique_array = set.opens_unique_array || (rule.is_unique && item.state == rule.start);
   }
   sets_.push_back(set);
   transitions_.resize(sets_.size() * classes_, kUnknown);
@@ -264,8 +284,8 @@ Matcher::SetId Matcher::with_distant_counts_reset(size_t horizon) {
   Items items = *sets_[current_].items;
   for (Item& item : items) {
     const Grammar::Rule& rule = grammar_->rules[grammar_->states[item.state].rule];
-    if (item.calls + horizon + rule.longest_exit < rule.calls.most) {
-      item.calls = std::min(item.calls, rule.calls.least);
+    if (!rule.required && item.calls + horizon + rule.longest_exit < rule.calls.most) {
+      item.calls = std::min<uint64_t>(item.calls, rule.calls.least);
     }
   }
   return intern(std::move(items));

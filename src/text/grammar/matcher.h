@@ -8,6 +8,7 @@
 #include "text/grammar/budget.h"
 #include "text/grammar/grammar.h"
 #include "text/grammar/token_trie.h"
+#include "text/grammar/unique_items.h"
 
 namespace isoline::grammar {
 
@@ -43,8 +44,8 @@ class Matcher {
   // A rule in progress.
   struct Item {
     StateId state;
-    SetId origin;  // The set of its callers.
-    uint32_t calls;
+    SetId origin;      // The set of its callers.
+    uint64_t calls;    // Their number; or, if the rule has `required` ones, their bits.
     RuleId called_as;  // Its own rule, or the one whose place it took by a tail call.
 
     auto operator<=>(const Item&) const = default;
@@ -55,6 +56,13 @@ class Matcher {
     const Items* items;
     bool can_end;
     bool can_continue;
+    bool opens_unique_array;
+  };
+
+  // A place in a text.
+  struct Position {
+    SetId set;
+    UniqueItems unique;
   };
 
   SetId step(SetId from, uint8_t byte) {
@@ -63,6 +71,13 @@ class Matcher {
   }
 
   void renew_budget();
+  const Mask& grammatical_tokens(const TokenTrie& trie);
+
+  // In matcher_unique.cc.
+  bool move_on(Position& position, std::string_view bytes);
+  bool can_avoid_repeat(const Position& start);
+  void forbid_repeats(const TokenTrie& trie, Mask& mask);
+
   SetId after_plain_character(SetId from);
   std::optional<size_t> plain_characters_allowed(SetId from);
   SetId find_transition(SetId from, uint8_t byte);
@@ -94,6 +109,10 @@ class Matcher {
   size_t size_ = 0;  // Of all sets, in items and transitions.
   size_t size_kept_ = 0;
   SetId current_ = kDead;
+
+  bool has_unique_arrays_ = false;
+  UniqueItems unique_;
+  Mask unique_mask_;
 };
 
 }  // namespace isoline::grammar

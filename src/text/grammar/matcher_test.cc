@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <set>
 
+#include "base/json.h"
 #include "support/grammars.h"
+#include "text/grammar/json_schema.h"
 
 namespace isoline::grammar {
 namespace {
@@ -29,6 +31,44 @@ void expect_to_follow(const GrammarPointer& grammar, const std::string& token, s
     ASSERT_TRUE(matcher.advance(token));
   }
   EXPECT_TRUE(matcher.can_end());
+}
+
+// The mask is found by other means than `advance`, which follows one token at a time.
+TEST(Matcher, UniqueItemsAreMaskedWithoutDeadEnds) {
+  Texts tokens = all_texts({"[", "]", ",", "1", "0", "\"", "a", " "}, 3);
+  tokens.insert(tokens.end(), {"-", ".", "{", "}", ":", "true", "false", "t", "rue", R"("a","a")"});
+  const TokenTrie trie = trie_of(tokens);
+  std::mt19937 random(1);
+  for (const char* items :
+       {R"({"type": "boolean"})", R"({"type": "integer", "minimum": -1, "maximum": 1})",
+        R"({"type": "string", "pattern": "^a{0,2}$"})", R"({"enum": [1, 1.0, 10, "a"]})",
+        R"({"type": "array", "items": {"enum": [0, 1]}, "uniqueItems": true})",
+        R"({"type": "object", "properties": {"a": {"enum": [0, 1]}}})"}) {
+    const Json schema = Json::parse(fmt::format(
+        R"({{"type": "array", "minItems": 2, "uniqueItems": true, "items": {}}})", items));
+    const GrammarPointer grammar =
+        build([&](Builder& builder) { return add_json_schema(builder, schema); });
+    for (int round = 0; round < 10; ++round) {
+      Matcher matcher(grammar);
+      std::string text;
+      while (!matcher.can_end()) {
+        const Matcher::Mask mask = matcher.allowed_tokens(trie);
+        Texts allowed;
+        for (size_t token = 1; token < tokens.size(); ++token) {
+          if (has(mask, token)) allowed.push_back(tokens[token]);
+          if (round > 0) continue;
+          ASSERT_EQ(Matcher(grammar).advance(text + tokens[token]), has(mask, token))
+              << text << " " << tokens[token];
+        }
+        ASSERT_FALSE(allowed.empty()) << text;
+        const std::string next = allowed[random() % allowed.size()];
+        ASSERT_TRUE(matcher.advance(next)) << text << next;
+        text += next;
+      }
+      const nlohmann::json list = nlohmann::json::parse(text);
+      EXPECT_EQ(std::set<nlohmann::json>(list.begin(), list.end()).size(), list.size()) << text;
+    }
+  }
 }
 
 // Three rules that call each other freely, with the short texts of each worked out by definition.

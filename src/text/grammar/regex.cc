@@ -1,93 +1,37 @@
 #include "text/grammar/regex.h"
 
 #include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
 
-#include "text/grammar/scanner.h"
+#include "text/grammar/regex_parser.h"
 #include "text/unicode.h"
 
 namespace isoline::grammar {
 namespace {
 
-struct Expression {
-  enum class Kind : uint8_t { kCharacter, kStart, kEnd, kSequence, kChoice, kRepeat };
-
-  Kind kind;
-  CharSet characters;
-  std::vector<Expression> parts;
-  Bounds bounds;
-};
-using enum Expression::Kind;
-
-class RegexParser {
- public:
-  RegexParser(Scanner& input, Budget& budget) : input_(input), budget_(budget) {}
-
-  // Up to a closing parenthesis or the end.
-  Expression choice(size_t depth) {
-    if (depth > kMaxNesting) input_.reject(fmt::format("nests over {} groups", kMaxNesting));
-    Expression result{kChoice};
-    do {
-      result.parts.push_back(sequence(depth));
-    } while (input_.take("|"));
-    return result;
-  }
-
- private:
-  Expression sequence(size_t depth) {
-    constexpr size_t kStepsPerAtom = 16;
-    budget_.spend(kStepsPerAtom);
-    Expression result{kSequence};
-    while (!input_.rest().empty() && input_.rest()[0] != '|' && input_.rest()[0] != ')') {
-      budget_.spend(kStepsPerAtom);
-      result.parts.push_back(atom(depth));
-      if (const std::optional<Bounds> bounds = input_.quantifier()) {
-        input_.take("?");  // Laziness does not change which texts match.
-        Expression repeat{.kind = kRepeat, .bounds = *bounds};
-        repeat.parts.push_back(std::move(result.parts.back()));
-        result.parts.back() = std::move(repeat);
-      }
-    }
-    return result;
-  }
-
-  Expression atom(size_t depth) {
-    if (input_.quantifier()) input_.reject("has nothing to repeat");
-    if (input_.take("(")) return group(depth + 1);
-    if (input_.take("^") || input_.take("\\A")) return {kStart};
-    if (input_.take("$") || input_.take("\\Z") || input_.take("\\z")) return {kEnd};
-    if (input_.take("[")) return {kCharacter, input_.bracketed_class(budget_)};
-    if (input_.take("\\")) return {kCharacter, input_.escape()};
-    if (input_.take("."))
-      return {kCharacter, ~CharSet{{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}}};
-    const char32_t code = input_.character();
-    return {kCharacter, {{code, code}}};
-  }
-
-  Expression group(size_t depth) {
-    for (const char* opening : {"?=", "?!", "?<=", "?<!"}) {
-      if (input_.take(opening)) input_.reject("uses a lookaround that does not follow a leading ^");
-    }
-    if (input_.take("?P<") || input_.take("?<")) {
-      while (!input_.take(">")) input_.character();
-    } else if (!input_.take("?:") && input_.take("?")) {
-      input_.reject("uses a flag or a kind of group that is not supported");
-    }
-    Expression inside = choice(depth);
-    input_.expect(")");
-    return inside;
-  }
-
-  Scanner& input_;
-  Budget& budget_;
-};
+template <typename T>
+std::vector<T> sorted_set(std::vector<T> values) {
+  std::ranges::sort(values);
+  values.erase(std::unique(values.begin(), values.end()), values.end());
+  return values;
+}
 
 // Thompson's construction, and then the subset construction.
+//
+// A thread that passes a lookahead takes it along, as threads of its own that must or must not come
+// to a match. A lookbehind is an automaton that runs beside the threads from the start of the text.
 class Determinizer {
+  using enum Expression::Kind;
+
  public:
   Determinizer(const Expression& expression, bool skips_head, bool skips_tail, Budget& budget)
-      : budget_(budget), skips_tail_(skips_tail) {
-    add({kCharacter, skips_tail ? &anything_ : &nothing_, {kFinal}});
-    start_ = compile(expression, kFinal);
+      : budget_(budget) {
+    intern({});
+    add({kCharacter, &anything_, {kMatched}});
+    add({kCharacter, &nothing_, {kEnded}});
+    start_ = compile(expression, skips_tail ? kMatched : kEnded);
     if (!skips_head) return;
     start_ = add({kChoice, nullptr, {start_}});
     const uint32_t skip = add({kCharacter, &anything_, {start_}});
@@ -96,28 +40,50 @@ class Determinizer {
 
   Automaton run() {
     visits_.assign(nodes_.size(), 0);
-    // The first key is marked, since only there can ^ be passed.
-    return explore(Nodes{}, budget_, [&](const Nodes& key, const auto& add_edge) {
-      const bool at_start = key.empty();
-      const Nodes from = at_start ? Nodes{start_} : key;
-      const Nodes live = closure(from, at_start, false);
-      const std::vector<char32_t> cuts = boundaries(live);
+    // The first key has no threads, since only there can ^ be passed.
+    const Key first{{}, std::vector<uint32_t>(lookbehinds_.size())};
+    return explore(first, budget_, [&](const Key& key, const auto& add_edge) {
+      const auto& [threads, behind] = key;
+      const Threads from = threads.empty() ? Threads{{start_, 0}} : threads;
+      const Threads live = closure(from, {behind, threads.empty(), false});
+      const std::vector<char32_t> cuts = boundaries(live, behind);
       for (size_t i = 0; i + 1 < cuts.size(); ++i) {
-        Nodes next = after(live, cuts[i]);
-        if (!next.empty()) add_edge(cuts[i], cuts[i + 1] - 1, std::move(next));
+        Threads next = after(live, cuts[i]);
+        if (next.empty()) continue;
+        add_edge(cuts[i], cuts[i + 1] - 1, Key{std::move(next), after(behind, cuts[i])});
       }
-      return std::ranges::count(closure(from, at_start, true), kFinal) > 0;
+      return matches(closure(from, {behind, threads.empty(), true}));
     });
   }
 
  private:
-  using Nodes = std::vector<uint32_t>;
-  static constexpr uint32_t kFinal = 0;
+  static constexpr uint32_t kMatched = 0;  // Nothing that follows matters.
+  static constexpr uint32_t kEnded = 1;    // Nothing may follow.
 
   struct Node {
     Expression::Kind kind;
     const CharSet* characters;
-    Nodes next;
+    std::vector<uint32_t> next;
+    uint32_t inside = 0;  // A lookahead's first node, or a lookbehind's index.
+    bool is_negated = false;
+  };
+
+  struct Thread {
+    uint32_t node;
+    uint32_t lookaheads;  // The id of those that are undecided; 0 for none.
+
+    auto operator<=>(const Thread&) const = default;
+  };
+  using Threads = std::vector<Thread>;
+  using Lookahead = std::pair<Threads, bool>;  // And whether it is negated.
+  using Lookaheads = std::vector<Lookahead>;
+  using States = std::vector<uint32_t>;  // Of the lookbehinds.
+  using Key = std::pair<Threads, States>;
+
+  struct Place {
+    const States& behind;
+    bool at_start;
+    bool at_end;
   };
 
   uint32_t add(Node node) {
@@ -136,11 +102,16 @@ class Determinizer {
         for (size_t i = parts.size(); i-- > 0;) next = compile(parts[i], next);
         return next;
       case kChoice: {
-        Nodes branches;
+        std::vector<uint32_t> branches;
+        branches.reserve(parts.size());
         for (const Expression& part : parts) branches.push_back(compile(part, next));
         return add({kChoice, nullptr, std::move(branches)});
       }
       case kRepeat: return compile_repeat(parts[0], expression.bounds, next);
+      case kLookahead:
+      case kLookbehind:
+        return add(
+            {expression.kind, nullptr, {next}, inside_of(expression), expression.is_negated});
       default: return add({expression.kind, &expression.characters, {next}});
     }
   }
@@ -160,60 +131,151 @@ class Determinizer {
     return entry;
   }
 
-  // The nodes that read a character, among those reached without reading one.
-  Nodes closure(Nodes pending, bool at_start, bool at_end) {
-    ++visit_;
-    Nodes readers;
-    while (!pending.empty()) {
-      const uint32_t id = pending.back();
-      pending.pop_back();
-      budget_.spend(1);
-      if (std::exchange(visits_[id], visit_) == visit_) continue;
-      const Node& node = nodes_[id];
-      if (node.kind == kCharacter) {
-        readers.push_back(id);
-      } else if ((node.kind != kStart || at_start) && (node.kind != kEnd || at_end)) {
-        pending.insert(pending.end(), node.next.begin(), node.next.end());
-      }
+  // The copies that a repeat makes of a lookaround share it.
+  uint32_t inside_of(const Expression& lookaround) {
+    if (const auto known = insides_.find(&lookaround); known != insides_.end())
+      return known->second;
+    if (lookaround.kind == kLookahead) {
+      const uint32_t first = compile(lookaround.parts[0], kMatched);
+      return insides_[&lookaround] = first;
     }
-    return readers;
+    lookbehinds_.push_back(Determinizer(lookaround.parts[0], true, false, budget_).run());
+    return insides_[&lookaround] = static_cast<uint32_t>(lookbehinds_.size() - 1);
   }
 
-  std::vector<char32_t> boundaries(const Nodes& live) {
-    std::vector<char32_t> cuts;
-    for (const uint32_t id : live) {
-      budget_.spend(nodes_[id].characters->ranges().size());
-      for (const CharSet::Range& range : nodes_[id].characters->ranges()) {
-        cuts.insert(cuts.end(), {range.first, range.last + 1});
+  // Leaves out those that have been met. None if one has failed.
+  std::optional<uint32_t> intern(Lookaheads lookaheads) {
+    Lookaheads undecided;
+    for (Lookahead& lookahead : lookaheads) {
+      const auto& [threads, is_negated] = lookahead;
+      budget_.spend(8 + threads.size());
+      const bool has_matched = std::ranges::count(threads, Thread{kMatched, 0}) > 0;
+      if (!has_matched && !threads.empty()) {
+        undecided.push_back(std::move(lookahead));
+      } else if (has_matched == is_negated) {
+        return std::nullopt;
       }
     }
+    const auto [entry, is_new] = ids_.try_emplace(sorted_set(std::move(undecided)), ids_.size());
+    if (is_new) lookaheads_.push_back(&entry->first);
+    return entry->second;
+  }
+
+  // Replaces the threads of each lookahead.
+  template <typename Change>
+  std::optional<uint32_t> changed(uint32_t id, const Change& change) {
+    if (id == 0) return 0;
+    Lookaheads lookaheads = *lookaheads_[id];
+    for (auto& [threads, is_negated] : lookaheads) threads = change(threads);
+    return intern(std::move(lookaheads));
+  }
+
+  // The threads that read a character, among those reached without reading one.
+  Threads closure(const Threads& from, const Place& place) {
+    Threads pending;
+    for (const Thread& thread : from) {
+      const auto close = [&](const Threads& inner) { return closure(inner, place); };
+      if (const auto id = changed(thread.lookaheads, close)) pending.push_back({thread.node, *id});
+    }
+    const uint32_t visit = ++visit_;
+    std::set<Thread> seen;  // Those with lookaheads.
+    Threads readers;
+    while (!pending.empty()) {
+      const Thread thread = pending.back();
+      pending.pop_back();
+      budget_.spend(thread.lookaheads == 0 ? 1 : 4);
+      if (thread.lookaheads == 0 ? std::exchange(visits_[thread.node], visit) == visit
+                                 : !seen.insert(thread).second) {
+        continue;
+      }
+      if (nodes_[thread.node].kind == kCharacter) {
+        readers.push_back(thread);
+      } else if (const std::optional<uint32_t> id = pass(thread, place)) {
+        for (const uint32_t next : nodes_[thread.node].next) pending.push_back({next, *id});
+      }
+    }
+    return sorted_set(std::move(readers));
+  }
+
+  // The thread's lookaheads beyond a node that reads nothing. None if it cannot pass.
+  std::optional<uint32_t> pass(const Thread& thread, const Place& place) {
+    const Node& node = nodes_[thread.node];
+    if (node.kind == kLookahead) {
+      Lookaheads lookaheads = *lookaheads_[thread.lookaheads];
+      lookaheads.emplace_back(closure({{node.inside, 0}}, place), node.is_negated);
+      return intern(std::move(lookaheads));
+    }
+    const bool fails =
+        (node.kind == kStart && !place.at_start) || (node.kind == kEnd && !place.at_end) ||
+        (node.kind == kLookbehind &&
+         lookbehinds_[node.inside].states[place.behind[node.inside]].accepting == node.is_negated);
+    return fails ? std::nullopt : std::optional(thread.lookaheads);
+  }
+
+  // At the end of the text.
+  bool matches(const Threads& live) {
+    budget_.spend(live.size());
+    return std::ranges::any_of(live, [&](const Thread& thread) {
+      return thread.node <= kEnded &&
+             std::ranges::all_of(*lookaheads_[thread.lookaheads], [&](const Lookahead& lookahead) {
+               return matches(lookahead.first) != lookahead.second;
+             });
+    });
+  }
+
+  void find_sets(const Threads& live, std::set<const CharSet*>& sets) {
+    budget_.spend(live.size());
+    for (const Thread& thread : live) {
+      sets.insert(nodes_[thread.node].characters);
+      for (const Lookahead& inner : *lookaheads_[thread.lookaheads]) find_sets(inner.first, sets);
+    }
+  }
+
+  std::vector<char32_t> boundaries(const Threads& live, const States& behind) {
+    std::set<const CharSet*> sets;
+    find_sets(live, sets);
+    std::vector<char32_t> cuts;
+    const auto cut_at = [&](const auto& ranges) {
+      budget_.spend(ranges.size());
+      for (const auto& range : ranges) cuts.insert(cuts.end(), {range.first, range.last + 1});
+    };
+    for (const CharSet* set : sets) cut_at(set->ranges());
+    for (size_t i = 0; i < behind.size(); ++i) cut_at(lookbehinds_[i].states[behind[i]].edges);
     return sorted_set(std::move(cuts));
   }
 
-  Nodes after(const Nodes& live, char32_t code) {
+  Threads after(const Threads& live, char32_t code) {
     budget_.spend(live.size());
-    Nodes next;
-    for (const uint32_t id : live) {
-      // After a match, nothing that follows matters.
-      if (id == kFinal && skips_tail_) return {kFinal};
-      if (nodes_[id].characters->contains(code)) next.push_back(nodes_[id].next[0]);
+    if (!live.empty() && live.front() == Thread{kMatched, 0}) return {live.front()};
+    Threads next;
+    for (const Thread& thread : live) {
+      const Node& node = nodes_[thread.node];
+      if (!node.characters->contains(code)) continue;
+      const auto read = [&](const Threads& inner) { return after(inner, code); };
+      if (const auto id = changed(thread.lookaheads, read)) next.push_back({node.next[0], *id});
     }
     return sorted_set(std::move(next));
   }
 
-  template <typename T>
-  static std::vector<T> sorted_set(std::vector<T> values) {
-    std::ranges::sort(values);
-    values.erase(std::unique(values.begin(), values.end()), values.end());
-    return values;
+  // A lookbehind may match anywhere, so its automaton has an edge for every character.
+  States after(States behind, char32_t code) {
+    budget_.spend(behind.size());
+    for (size_t i = 0; i < behind.size(); ++i) {
+      const std::vector<Automaton::Edge>& edges = lookbehinds_[i].states[behind[i]].edges;
+      behind[i] = std::ranges::lower_bound(edges, code, {}, &Automaton::Edge::last)->target;
+    }
+    return behind;
   }
 
   Budget& budget_;
-  bool skips_tail_;
   CharSet anything_ = CharSet::all();
   CharSet nothing_;
   std::vector<Node> nodes_;
   uint32_t start_;
+  std::map<const Expression*, uint32_t> insides_;
+  std::vector<Automaton> lookbehinds_;
+  std::map<Lookaheads, uint32_t> ids_;
+  std::vector<const Lookaheads*> lookaheads_;
   std::vector<uint32_t> visits_;  // By node, the last closure that came by.
   uint32_t visit_ = 0;
 };
@@ -221,31 +283,12 @@ class Determinizer {
 }  // namespace
 
 Automaton compile_regex(std::string_view pattern, Match match, Budget& budget) {
-  budget.spend(pattern.size());
-  Scanner input(pattern);
-  RegexParser parser(input, budget);
-  const bool looks_ahead = pattern.starts_with("^(?=") || pattern.starts_with("^(?!");
-  Automaton result = Automaton::anything();
-  if (looks_ahead) input.take("^");
-  while (looks_ahead && (input.rest().starts_with("(?=") || input.rest().starts_with("(?!"))) {
-    const bool positive = input.rest()[2] == '=';
-    input.skip(3);
-    Automaton ahead = Determinizer(parser.choice(1), false, true, budget).run();
-    input.expect(")");
-    if (!positive) ahead = complement(std::move(ahead));
-    result = intersect(result, ahead, budget);
-  }
-
-  const Expression rest = parser.choice(0);
-  if (!input.rest().empty()) input.reject("has a ')' that closes nothing");
-  if (looks_ahead && rest.parts.size() > 1)
-    input.reject("has both a lookahead and a top-level '|'");
   const bool anywhere = match == Match::kAnywhere;
-  Automaton main = Determinizer(rest, anywhere && !looks_ahead, anywhere, budget).run();
-  return looks_ahead ? intersect(result, main, budget) : main;
+  return Determinizer(parse_regex(pattern, budget), anywhere, anywhere, budget).run();
 }
 
 Automaton containing(std::span<const std::string> words, Budget& budget) {
+  using enum Expression::Kind;
   Expression choice{kChoice};
   for (const std::string& word : words) {
     budget.spend(16 * word.size());

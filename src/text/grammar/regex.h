@@ -9,7 +9,7 @@ namespace isoline::grammar {
 enum class Match : uint8_t { kWhole, kAnywhere };
 
 // The texts that a regular expression matches. What an automaton cannot hold, such as a
-// backreference, is refused with an InputError; lookaheads may only follow a leading ^.
+// backreference, is refused with an InputError.
 Automaton compile_regex(std::string_view pattern, Match match, Budget& budget);
 
 // The texts that hold any of `words`.

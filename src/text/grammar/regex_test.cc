@@ -2,7 +2,9 @@
 
 #include <regex>
 
+#include "base/strings.h"
 #include "support/grammars.h"
+#include "text/tokenizer/pattern.h"
 #include "text/unicode.h"
 
 namespace isoline::grammar {
@@ -55,6 +57,61 @@ TEST(Regex, AgreesWithTheStandardLibrary) {
   }
 }
 
+std::string random_lookarounds(std::mt19937& random, int depth) {
+  static const Texts kBehind{"(?<=a)", "(?<!b)", "(?<=[ab] )", "(?<!^a|1)", "\\b", "\\B"};
+  std::string pattern;
+  for (size_t left = 1 + random() % 3; left > 0; --left) {
+    const size_t kind = random() % 6;
+    if (kind == 0) {
+      pattern += kBehind[random() % kBehind.size()];
+    } else if (kind < 4 && depth > 0) {
+      pattern += std::array{"(?=", "(?!", "(?:"}[kind - 1] + random_lookarounds(random, depth - 1);
+      pattern += kind == 3 ? "|.)*" : ")";
+    } else {
+      pattern += random_pattern(random, 0);
+    }
+  }
+  return pattern;
+}
+
+TEST(Regex, LookaroundsAgreeWithPcre) {
+  std::mt19937 random(1);
+  const Texts texts = all_texts({"a", "b", "1", " "}, 4);
+  for (int round = 0; round < 400; ++round) {
+    const std::string pattern = random_lookarounds(random, 1 + round % 2);
+    // Tokenizers have no use for \b, so Pattern refuses it.
+    const std::string spelled =
+        replace_all(replace_all(pattern, "\\b", "(?:(?<=[ab1])(?![ab1])|(?<![ab1])(?=[ab1]))"),
+                    "\\B", "(?:(?<=[ab1])(?=[ab1])|(?<![ab1])(?![ab1]))");
+    for (const Match match : {Match::kWhole, Match::kAnywhere}) {
+      const Automaton ours = compile(pattern, match);
+      const auto reference =
+          text::Pattern::regex(match == Match::kWhole ? "^(?:" + spelled + ")$" : spelled);
+      for (const std::string& text : std::span(texts).subspan(1)) {
+        bool matches = false;
+        reference.cut(text, [&](std::string_view, bool matched) { matches |= matched; });
+        ASSERT_EQ(ours.accepts(text), matches) << pattern << " '" << text << "'";
+      }
+    }
+  }
+}
+
+TEST(Regex, FlagsAndNamedClasses) {
+  for (const auto& [pattern, good, bad] : std::vector<std::array<std::string, 3>>{
+           {R"(\p{L}+\pN)", "aé你٣", "a!1"},
+           {R"(\p{Script=Greek}\P{Lowercase_Letter})", "αΩ", "aΩ"},
+           {R"([\p{Extended_Pictographic}[:digit:]]+)", "😀1", "a"},
+           {"(?i)é[^k][a-c]", "ÉxB", "éKb"},
+           {"(?i:a)b(?i)c", "AbC", "ABc"},
+           {"(?i)a(?-i)b", "Ab", "AB"},
+           {"(?s).(?-s:.)", "\na", "\n\n"},
+           {"(?m)a$\n?^b", "a\nb", "ab"},
+           {"(?x) a + # Any number.\n \\ b", "aa b", "aab"}}) {
+    EXPECT_TRUE(compile(pattern).accepts(good)) << pattern;
+    EXPECT_FALSE(compile(pattern).accepts(bad)) << pattern;
+  }
+}
+
 TEST(Regex, EscapesNameWholeCharacters) {
   for (const char* pattern :
        {"😀", R"(\ud83d\ude00)", R"(\u{1F600})", R"(\U0001f600)", ".", "\\S"}) {
@@ -66,17 +123,14 @@ TEST(Regex, EscapesNameWholeCharacters) {
 TEST(Regex, WhatCannotBeEnforcedIsRefusedWithItsPlace) {
   for (const auto& [pattern, words] : std::vector<std::pair<std::string, std::string>>{
            {R"((a)\1)", R"(uses \1, which is not supported (after 5 characters))"},
-           {R"(\bx)", R"(uses \b)"},
-           {R"(\p{L})", R"(uses \p)"},
-           {"a(?=b)", "lookaround"},
-           {"(?<!a)b", "lookaround"},
-           {"^(?=a)a|b", "top-level '|'"},
-           {"(?i)a", "flag"},
+           {R"(\p{Elvish})", "Unicode property"},
+           {"(?<!a(?=b))b", "inside a lookbehind"},
+           {"(?>a)", "flag"},
            {"a*+", "nothing to repeat"},
            {"a{3,2}", "bad count"},
            {"a{99999999999}", "bad count"},
            {"[b-a]", "bad range"},
-           {"[[:alpha:]]", "POSIX"},
+           {"[[:^alpha:]]", "POSIX"},
            {"[a", "ends too soon"},
            {"(a", "lacks a ')'"},
            {"a)", "closes nothing"},

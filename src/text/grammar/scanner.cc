@@ -4,26 +4,11 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "text/grammar/char_classes.h"
 #include "text/unicode.h"
 
 namespace isoline::grammar {
 namespace {
-
-// As in ECMA-262, which JSON Schema's patterns follow.
-std::optional<CharSet> class_named(char32_t letter) {
-  switch (letter) {
-    case 'd': return CharSet{{'0', '9'}};
-    case 'w': return CharSet{{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
-    case 's':
-      return CharSet{{'\t', '\r'},     {' ', ' '},       {0xA0, 0xA0},     {0x1680, 0x1680},
-                     {0x2000, 0x200A}, {0x2028, 0x2029}, {0x202F, 0x202F}, {0x205F, 0x205F},
-                     {0x3000, 0x3000}, {0xFEFF, 0xFEFF}};
-    case 'D':
-    case 'W':
-    case 'S': return ~*class_named(letter - 'A' + 'a');
-    default: return std::nullopt;
-  }
-}
 
 CharSet only(char32_t code) { return {{code, code}}; }
 
@@ -62,12 +47,14 @@ char32_t Scanner::hexadecimal(size_t digits) {
   return code;
 }
 
+char32_t Scanner::braced_hexadecimal() {
+  const char32_t code = hexadecimal(rest_.find('}'));
+  expect("}");
+  return code;
+}
+
 char32_t Scanner::unicode_escape() {
-  if (take("{")) {
-    const char32_t code = hexadecimal(rest_.find('}'));
-    expect("}");
-    return code;
-  }
+  if (take("{")) return braced_hexadecimal();
   const char32_t code = hexadecimal(4);
   if (code < 0xD800 || code > 0xDBFF || !take("\\u")) return code;
   const char32_t low = hexadecimal(4);
@@ -75,15 +62,29 @@ char32_t Scanner::unicode_escape() {
   return 0x10000 + ((code - 0xD800) << 10U) + (low - 0xDC00);
 }
 
-CharSet Scanner::escape() {
+CharSet Scanner::property(Budget& budget) {
+  constexpr size_t kLongestName = 64;
+  const bool is_braced = take("{");
+  const bool negated = is_braced && take("^");
+  const std::string_view name = rest_.substr(0, is_braced ? rest_.find('}') : 1);
+  const auto set = name.size() <= kLongestName ? unicode_class(name, budget) : std::nullopt;
+  if (!set) reject("names a Unicode property that is not known");
+  skip(name.size());
+  if (is_braced) expect("}");
+  return negated ? ~*set : *set;
+}
+
+CharSet Scanner::escape(Budget& budget) {
   constexpr std::u32string_view kLetters = U"nrtfv0";
   constexpr std::u32string_view kControls(U"\n\r\t\f\v\0", kLetters.size());
   const char32_t letter = character();
-  if (const auto named = class_named(letter)) return *named;
+  if (const auto named = escaped_class(letter)) return *named;
+  if (letter == 'p') return property(budget);
+  if (letter == 'P') return ~property(budget);
   if (letter == '0' && rest_.substr(0, 1).find_first_of("01234567") == 0)
     reject("uses an octal escape, which is not supported");
   if (const size_t i = kLetters.find(letter); i != kLetters.npos) return only(kControls[i]);
-  if (letter == 'x') return only(hexadecimal(2));
+  if (letter == 'x') return only(take("{") ? braced_hexadecimal() : hexadecimal(2));
   if (letter == 'u') return only(unicode_escape());
   if (letter == 'U') return only(hexadecimal(8));
   if (letter < 0x80 && std::isalnum(static_cast<int>(letter)) != 0) {
@@ -92,23 +93,34 @@ CharSet Scanner::escape() {
   return only(letter);
 }
 
-CharSet Scanner::bracketed_class(Budget& budget) {
-  const auto member = [&] { return take("\\") ? escape() : only(character()); };
+CharSet Scanner::class_member(Budget& budget) {
+  if (take("\\b")) return only('\b');
+  if (take("\\")) return escape(budget);
+  const std::string_view name = rest_.substr(0, 10).substr(0, rest_.substr(0, 10).find(":]"));
+  const auto named = name.starts_with("[:") ? posix_class(name.substr(2)) : std::nullopt;
+  if (!named) return only(character());
+  skip(name.size());
+  expect(":]");
+  return *named;
+}
+
+CharSet Scanner::bracketed_class(Budget& budget, bool ignores_case) {
   const bool negated = take("^");
   std::vector<CharSet::Range> ranges;
   while (!take("]")) {
-    if (rest_.starts_with("[:")) reject("uses a POSIX class, which is not supported");
-    const CharSet low = member();
+    if (rest_.starts_with("[:^")) reject("uses a negated POSIX class, which is not supported");
+    const CharSet low = class_member(budget);
     budget.spend(8 * low.ranges().size());
     ranges.insert(ranges.end(), low.ranges().begin(), low.ranges().end());
     if (!is_one_character(low) || rest_.starts_with("-]") || !take("-")) continue;
-    const CharSet high = member();
+    const CharSet high = class_member(budget);
     if (!is_one_character(high) || high.ranges()[0].last < ranges.back().first) {
       reject("has a bad range");
     }
     ranges.back().last = high.ranges()[0].last;
   }
-  const CharSet members(std::move(ranges));
+  CharSet members(std::move(ranges));
+  if (ignores_case) members = with_both_cases(members, budget);
   return negated ? ~members : members;
 }
 

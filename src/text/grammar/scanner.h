@@ -29,9 +29,9 @@ class Scanner {
 
   char32_t character();
   // After a backslash: one character, or a class such as \d.
-  CharSet escape();
+  CharSet escape(Budget& budget);
   // After an opening bracket.
-  CharSet bracketed_class(Budget& budget);
+  CharSet bracketed_class(Budget& budget, bool ignores_case = false);
   // *, +, ?, {n}, {n,}, {,m} or {n,m}, if that comes next.
   std::optional<Bounds> quantifier();
 
@@ -40,7 +40,10 @@ class Scanner {
 
  private:
   char32_t hexadecimal(size_t digits);
+  char32_t braced_hexadecimal();
   char32_t unicode_escape();
+  CharSet property(Budget& budget);
+  CharSet class_member(Budget& budget);
 
   std::string_view text_;
   std::string_view rest_;

@@ -19,16 +19,7 @@ constexpr std::array kUnsupported{
 
 // Undoes the escapes of a URI, and then those of a JSON pointer.
 std::string unescape(std::string_view segment) {
-  std::string plain;
-  for (size_t i = 0; i < segment.size(); ++i) {
-    uint8_t byte = segment[i];
-    if (byte == '%' && i + 2 < segment.size()) {
-      std::from_chars(&segment[i + 1], segment.data() + i + 3, byte, 16);
-      i += 2;
-    }
-    plain += static_cast<char>(byte);
-  }
-  return replace_all(replace_all(plain, "~1", "/"), "~0", "~");
+  return replace_all(replace_all(percent_decode(segment), "~1", "/"), "~0", "~");
 }
 
 bool has_own_base(const Json& schema) {
@@ -43,6 +34,12 @@ bool only_points_elsewhere(const Json& schema) {
   return schema.is_object() &&
          std::ranges::all_of(schema.get_ref<const Json::object_t&>(),
                              [](const auto& member) { return kNeutral.contains(member.first); });
+}
+
+// The second is how zod-to-json-schema says "any value" to OpenAI.
+bool allows_anything(const Json& schema) {
+  return schema == true || schema == Json::object() ||
+         schema == Json{{"$ref", "#/definitions/OpenAiAnyType"}};
 }
 
 Place resolve(const Place& reference, Budget& budget) {
@@ -158,7 +155,7 @@ void Schema::add(const Place& place, Budget& budget) {
       if (const auto options = part.find(keyword)) identity_.insert(options->json);
     }
     const auto negated = json.find("not");
-    if (json == false || (negated != json.end() && *negated == Json::object())) {
+    if (json == false || (negated != json.end() && allows_anything(*negated))) {
       impossible_ = true;
       continue;
     }

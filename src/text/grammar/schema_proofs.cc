@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/json.h"
+#include "text/grammar/schema_scalars.h"
 
 namespace isoline::grammar {
 namespace {
@@ -22,7 +23,80 @@ unsigned over_branches(const Schema& schema, Budget& budget, const Function& typ
   return all;
 }
 
-bool never_matches(const Schema& written, const Schema& rival, Budget& budget, size_t depth) {
+bool never_matches(const Schema& written, const Schema& rival, Budget& budget, size_t depth,
+                   ExtraKeys* extra = nullptr);
+
+bool numbers_are_below(const Schema& low, const Schema& high) {
+  for (const std::string most : {"maximum", "exclusiveMaximum"}) {
+    for (const std::string least : {"minimum", "exclusiveMinimum"}) {
+      const bool may_touch = most != "maximum" || least != "minimum";
+      for (const Place& top : low.all(most)) {
+        for (const Place& bottom : high.all(least)) {
+          if (top.json->is_number() && bottom.json->is_number() &&
+              (*top.json < *bottom.json || (may_touch && *top.json == *bottom.json))) {
+            return true;
+          }
+        }
+      }
+    }
+  }
+  return false;
+}
+
+bool sizes_differ(const Schema& a, const Schema& b, const std::string& what) {
+  return bounds_of(a, what).most < bounds_of(b, what).least ||
+         bounds_of(b, what).most < bounds_of(a, what).least;
+}
+
+bool strings_differ(const Schema& written, const Schema& rival, Budget& budget) {
+  // Of a format, only the common forms are known.
+  return sizes_differ(written, rival, "Length") ||
+         (rival.all("format").empty() &&
+          !intersect(strings_of(written, budget), strings_of(rival, budget), budget).accepts_any());
+}
+
+bool arrays_differ(const Schema& written, const Schema& rival, Budget& budget, size_t depth) {
+  const bool has_item = bounds_of(written, "Items").least + bounds_of(rival, "Items").least > 0;
+  return sizes_differ(written, rival, "Items") ||
+         (has_item && never_matches(written.item(0, budget), rival.item(0, budget), budget, depth));
+}
+
+bool objects_differ(const Schema& written, const Schema& rival, Budget& budget, size_t depth,
+                    ExtraKeys* extra) {
+  const std::vector<std::string> names = written.property_names();
+  const std::set<std::string> required = written.required_names();
+  const bool closed = !invites_other_keys(written);
+  std::set<std::string> present = required;
+  for (const std::string& name : rival.required_names()) {
+    budget.spend(1 + names.size() / 8 * (1 + name.size() / 64));
+    if (closed && std::ranges::count(names, name) == 0) return true;
+    present.insert(name);
+  }
+  const auto differs = [&](const std::string& name) {
+    return never_matches(written.property(name, budget), rival.property(name, budget), budget,
+                         depth);
+  };
+  if (std::ranges::any_of(present, differs)) return true;
+  if (extra == nullptr) return false;
+
+  for (const std::string& name : names) {
+    if (extra->forbidden.contains(name) || !written.property(name, budget).literals(budget) ||
+        !differs(name)) {
+      continue;
+    }
+    extra->required.insert(name);
+    return true;
+  }
+  for (const std::string& name : rival.required_names()) {
+    if (required.contains(name) || extra->required.contains(name)) continue;
+    extra->forbidden.insert(name);
+    return true;
+  }
+  return false;
+}
+
+bool never_matches(const Schema& written, const Schema& rival, Budget& budget, size_t depth,
+                   ExtraKeys* extra) {
   const unsigned common = possible_types(written, budget) & possible_types(rival, budget);
   if (common == 0) return true;
   const auto ours = written.literals(budget);
@@ -34,20 +108,26 @@ bool never_matches(const Schema& written, const Schema& rival, Budget& budget, s
     };
     return std::ranges::find_first_of(*ours, *theirs, may_equal) == ours->end();
   }
-  if (common != kObject || ours || depth == kMaxDepth) return false;
+  if (++depth > kMaxDepth) return false;
 
-  const std::vector<std::string> names = written.property_names();
-  const bool closed = !invites_other_keys(written) && !written.open_union();
-  std::set<std::string> present = written.required_names();
-  for (const std::string& name : rival.required_names()) {
-    budget.spend(1 + names.size() / 8 * (1 + name.size() / 64));
-    if (closed && std::ranges::count(names, name) == 0) return true;
-    present.insert(name);
+  for (const Schema* side : {&rival, &written}) {
+    const std::optional<Place> options = side->open_union();
+    for (size_t i = 0; options && i < options->json->size(); ++i) {
+      const Schema branch = side->with_branch(*options, i, budget);
+      if (!never_matches(side == &rival ? written : branch, side == &rival ? branch : rival, budget,
+                         depth, extra)) {
+        return false;
+      }
+    }
+    if (options) return true;
   }
-  return !written.open_union() && std::ranges::any_of(present, [&](const std::string& name) {
-    return never_matches(written.property(name, budget), rival.property(name, budget), budget,
-                         depth + 1);
-  });
+  const auto has = [&](unsigned types) { return (common & types) != 0; };
+  return !has(kNull | kBoolean) &&
+         (!has(kInteger | kFraction) || numbers_are_below(written, rival) ||
+          numbers_are_below(rival, written)) &&
+         (!has(kString) || strings_differ(written, rival, budget)) &&
+         (!has(kArray) || (!ours && arrays_differ(written, rival, budget, depth))) &&
+         (!has(kObject) || (!ours && objects_differ(written, rival, budget, depth, extra)));
 }
 
 // Whether each branch has constants of its own: for the whole value, or else for the property
@@ -116,15 +196,17 @@ bool needs_proof_by_pairs(const Schema& schema, const Place& options, Budget& bu
          });
 }
 
-void check_no_rival_matches(const Schema& schema, Budget& budget) {
+ExtraKeys rule_out_rivals(const Schema& schema, Budget& budget) {
+  ExtraKeys extra;
   for (const Place& place : schema.rivals()) {
     Schema rival;
     rival.add(place, budget);
-    if (never_matches(schema, rival, budget, 0)) continue;
+    if (never_matches(schema, rival, budget, 0, &extra)) continue;
     place.reject(
         "may match the same value as another branch; oneOf needs branches that differ in "
-        "type, constants or required properties, and anyOf does not");
+        "type, range, constants or required properties, and anyOf does not");
   }
+  return extra;
 }
 
 }  // namespace isoline::grammar

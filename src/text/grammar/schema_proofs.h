@@ -17,8 +17,15 @@ bool invites_other_keys(const Schema& schema);
 // or by those of one required property.
 bool needs_proof_by_pairs(const Schema& schema, const Place& options, Budget& budget);
 
+// What an object is held to beyond its schema.
+struct ExtraKeys {
+  std::set<std::string> required;
+  std::set<std::string> forbidden;
+};
+
 // A `oneOf` is enforced as a plain choice, so the values written for one branch must provably fail
-// the others: by their type, their constants, or a required property. Throws an InputError if not.
-void check_no_rival_matches(const Schema& schema, Budget& budget);
+// the others. An object may be made to, by a tag that it need not have or by leaving out a key.
+// Throws an InputError if there is no proof.
+ExtraKeys rule_out_rivals(const Schema& schema, Budget& budget);
 
 }  // namespace isoline::grammar

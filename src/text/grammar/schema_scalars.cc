@@ -67,13 +67,13 @@ Automaton strings_of(const Schema& schema, Budget& budget) {
   for (const Place& pattern : schema.all("pattern")) {
     restrict_to(pattern, pattern.string(), Match::kAnywhere);
   }
+  const Automaton by_pattern = strings;
   for (const Place& format : schema.all("format")) {
-    const std::optional<std::string> pattern = format_pattern(format.string());
-    if (!pattern)
-      format.reject(fmt::format("is '{:.40}', a format that is not supported", format.string()));
-    restrict_to(format, *pattern, Match::kWhole);
+    if (const std::optional<std::string> pattern = format_pattern(format.string()))
+      restrict_to(format, *pattern, Match::kWhole);
   }
-  return strings;
+  // zod calls a time without seconds a date-time too, and its pattern says what it means.
+  return strings.accepts_any() || schema.all("pattern").empty() ? strings : by_pattern;
 }
 
 Automaton numbers_of(const Schema& schema, Budget& budget) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/strings.h"
 #include "text/unicode.h"
 
 namespace isoline::grammar {
@@ -16,6 +17,14 @@ bool is_plain(std::string_view bytes) {
   };
   return std::ranges::none_of(bytes, needs_escape) && text::is_valid_utf8(bytes) &&
          text::count_characters(bytes) <= TokenTrie::kMaxPlainLength;
+}
+
+bool is_punctuated(std::string_view bytes) {
+  const auto ends_number = [](char digit, char next) {
+    return digit >= '0' && digit <= '9' && is_ascii_space(next);
+  };
+  return bytes.find_first_of("\",[]{}") != bytes.npos ||
+         std::ranges::adjacent_find(bytes, ends_number) != bytes.end();
 }
 
 // The tokens must be sorted.
@@ -60,6 +69,7 @@ TokenTrie::TokenTrie(std::span<const std::string_view> spellings)
 
   Tokens others;
   for (const auto& [bytes, id] : tokens) {
+    if (is_punctuated(bytes)) punctuated.emplace_back(bytes, id);
     if (!is_plain(bytes)) {
       others.emplace_back(bytes, id);
       continue;

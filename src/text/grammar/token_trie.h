@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -29,6 +30,8 @@ struct TokenTrie {
   std::vector<Node> unplain_nodes;  // A tree of only the other tokens.
   std::vector<std::vector<uint64_t>>
       plain_within;  // By length, a bit for each plain token up to it.
+  // The tokens that can open a JSON array or end one of its items, with their ids.
+  std::vector<std::pair<std::string, uint32_t>> punctuated;
   size_t vocabulary_size;
   size_t longest_token = 0;
 };

@@ -68,8 +68,8 @@ std::string replace(const Pattern& pattern, std::string_view content, std::strin
 // What becomes of the matches when text is split at a pattern.
 enum class Matches : uint8_t { kRemoved, kIsolated, kWithPrevious, kWithNext, kContiguous };
 
-void split(const Pattern& pattern, Matches rule, bool invert, std::string_view text,
-           const Sink& sink) {
+void split_by(const Pattern& pattern, Matches rule, bool invert, std::string_view text,
+              const Sink& sink) {
   std::string_view word;
   bool word_matched = false;  // Of its last piece.
   pattern.cut(text, [&](std::string_view piece, bool found) {
@@ -91,7 +91,7 @@ void split(const Pattern& pattern, Matches rule, bool invert, std::string_view t
 PreTokenizer::Step split_step(Pattern pattern, Matches rule, bool invert = false) {
   return [pattern = std::move(pattern), rule, invert](std::string_view text, bool /*at_start*/,
                                                       const Sink& sink) {
-    split(pattern, rule, invert, text, sink);
+    split_by(pattern, rule, invert, text, sink);
   };
 }
 

@@ -1,18 +1,27 @@
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/json.h"
 #include "base/strings.h"
 #include "text/grammar/json_schema.h"
 #include "text/grammar/schema.h"
-#include "text/tools/tools.h"
+#include "text/tools/call_reader.h"
 #include "text/tools/value_scanner.h"
 
 namespace isoline::text {
 namespace {
 
+constexpr std::string_view kFunctionOpen = "<function=";
 constexpr std::string_view kFunctionClose = "</function>";
+constexpr std::string_view kCallClose = "</tool_call>";
 constexpr std::string_view kParameterOpen = "<parameter=";
-constexpr std::string_view kParameterClose = "\n</parameter>";
-constexpr std::string_view kNextParameter = "\n<parameter=";  // Models forget to close the last.
+constexpr std::string_view kParameterClose = "</parameter>";
+constexpr std::array kAfterValue{kParameterOpen, kFunctionClose, kCallClose};
+constexpr std::array kInValue{kParameterOpen, kParameterClose, kFunctionOpen, kFunctionClose};
+
+bool begins_any(std::span<const std::string_view> tags, std::string_view text) {
+  return std::ranges::any_of(tags, [&](std::string_view tag) { return tag.starts_with(text); });
+}
 
 // Byte by byte, so the pieces need not be whole characters.
 std::string escape(std::string_view text) {
@@ -43,111 +52,167 @@ std::string as_json(const std::string& text, unsigned types) {
   return to_text(text);
 }
 
-// Writes the parameters as a JSON object. A string is passed on as it comes.
-class XmlCallReader final : public CallReader {
+// Writes the parameters as a JSON object. A string is passed on as it comes, up to its first tag.
+//
+// The notation has no escapes, and a value may quote its tags. So </parameter> ends a value only if
+// it closes no <parameter= within the value, and another of the call's tags follows it.
+class XmlArgumentReader final : public NotationReader {
  public:
-  explicit XmlCallReader(const Tools& tools) : tools_(tools) {}
+  using NotationReader::NotationReader;
 
   Status read(char byte) override {
     held_ += byte;
-    if (!name()) return read_name();
-    return types_ ? read_value() : read_between_parameters();
+    return value_ ? read_value(byte) : read_between_parameters();
   }
 
-  void cut_short() override { write(value_); }
+  std::string finish(bool is_whole) override {
+    if (!value_) {
+      if (is_whole && call().has_begun) write("}");
+      return {};
+    }
+    const size_t end = is_whole ? find_end_of_value() : value_->close.value_or(held_.npos);
+    if (end == held_.npos) {
+      if (value_->has_tags) add_to_value(held_);
+      write(value_->text);
+      return {};
+    }
+    const std::string rest = held_.substr(end);
+    end_value(end);
+    return is_whole ? rest : "";
+  }
 
  private:
-  Status read_name() {
-    if (trim(held_).empty()) held_.clear();
-    if (kFunctionOpen.starts_with(held_)) return Status::kReading;
-    if (!held_.starts_with(kFunctionOpen) || held_.back() == '\n' ||
-        held_.size() > kFunctionOpen.size() + kMaxToolNameBytes + 1) {
-      return Status::kEnded;
-    }
-    if (held_.back() != '>') return Status::kReading;
-    const std::string called = take_attribute(kFunctionOpen);
-    if (called.empty()) return Status::kEnded;
-    open(called);
-    write("{");
-    return Status::kReading;
-  }
-
-  std::string take_attribute(std::string_view opening) {
-    const std::string tag = std::exchange(held_, {});
-    return std::string(trim(tag.substr(opening.size(), tag.size() - opening.size() - 1)));
-  }
+  struct Value {
+    unsigned types;
+    std::string text;  // What is not written yet.
+    bool has_begun = false;
+    char opening = 0;  // Its first byte that is not white space.
+    ValueScanner scanner;
+    bool has_tags = false;
+    size_t open_tags = 0;
+    std::optional<size_t> close;  // Where in `held_` the tag starts that may end it.
+    std::string after_close;
+  };
 
   Status read_between_parameters() {
     if (held_.starts_with(kParameterOpen)) {
-      if (held_.back() == '>') begin_value(take_attribute(kParameterOpen));
+      if (held_.back() == '>') begin_value();
       return Status::kReading;
     }
     if (held_ == kFunctionClose || held_ == kCallClose) {
-      write("}");
+      write(std::exchange(call().has_begun, true) ? "}" : "{}");
       return Status::kEnded;
     }
-    while (!kParameterOpen.starts_with(held_) && !kFunctionClose.starts_with(held_) &&
-           !kCallClose.starts_with(held_)) {
-      held_.erase(0, 1);
+    for (; !begins_any(kAfterValue, held_); held_.erase(0, 1)) {
+      if (!call().has_begun && !is_ascii_space(held_.front())) return Status::kEndedBefore;
     }
     return Status::kReading;
   }
 
-  void begin_value(const std::string& key) {
-    const auto tool = tools_.parameters.find(*name());
-    types_ = tool != tools_.parameters.end() ? grammar::property_types(*tool->second, key)
-                                             : grammar::kAnyType;
-    if (types_ == grammar::kAnyType) types_ = grammar::kString;
-    write(fmt::format("{}\"{}\": {}", parameters_++ == 0 ? "" : ", ", escape(key),
-                      types_ == grammar::kString ? "\"" : ""));
-    at_value_start_ = true;
-    opening_ = 0;
-    scanner_ = {};
+  const Json* schema() const {
+    const auto tool = context().tools.parameters.find(call().name);
+    return tool != context().tools.parameters.end() ? tool->second.get() : nullptr;
+  }
+
+  void begin_value() {
+    held_.pop_back();
+    const std::string key(trim(std::exchange(held_, {}).substr(kParameterOpen.size())));
+    unsigned types = schema() ? grammar::property_types(*schema(), key) : grammar::kAnyType;
+    if (types == grammar::kAnyType) types = grammar::kString;
+    write(fmt::format("{}\"{}\": {}", std::exchange(call().has_begun, true) ? ", " : "{",
+                      escape(key), types == grammar::kString ? "\"" : ""));
+    value_ = Value{types};
   }
 
   // A newline on either side of a value belongs to the tags.
-  Status read_value() {
-    if (std::exchange(at_value_start_, false) && held_ == "\n") held_.clear();
-    const std::string_view unbroken = kParameterClose.substr(1);
-    // A list or an object may quote the tag, though never after a raw newline.
-    while (!kParameterClose.starts_with(held_) && !kNextParameter.starts_with(held_) &&
-           (in_json_string() || !unbroken.starts_with(held_))) {
-      if (opening_ == 0 && kAsciiSpace.find(held_.front()) == std::string_view::npos)
-        opening_ = held_.front();
-      scanner_.read(held_.front());
-      value_ += held_.front();
-      held_.erase(0, 1);
+  Status read_value(char byte) {
+    Value& value = *value_;
+    if (!std::exchange(value.has_begun, true) && byte == '\n') held_.clear();
+    if (value.close && (!value.after_close.empty() || !is_ascii_space(byte))) {
+      value.after_close += byte;
+      if (std::ranges::count(kAfterValue, value.after_close) > 0) {
+        std::string tag = std::move(value.after_close);
+        end_value(*value.close);
+        held_ = std::move(tag);
+        return read_between_parameters();
+      }
+      if (!begins_any(kAfterValue, value.after_close)) value.close.reset();
     }
-    const bool is_string = types_ == grammar::kString;
-    if (is_string) write(escape(std::exchange(value_, {})));
-    if (held_.ends_with(unbroken) || held_ == kNextParameter) {
-      write(is_string ? "\"" : as_json(std::exchange(value_, {}), *types_));
-      held_ = held_ == kNextParameter ? kParameterOpen : "";
-      types_.reset();
+
+    if (value.opening == 0 && !is_ascii_space(byte)) value.opening = byte;
+    value.scanner.read(byte);
+    // A mention of an opening would otherwise swallow the real call that follows it.
+    if (context().is_doubtful && !context().is_constrained && has_read(kFunctionOpen))
+      return Status::kEndedBefore;
+    if (has_read(kParameterOpen) && !context().is_constrained) ++value.open_tags;
+    if (has_read(kParameterClose) && value.open_tags > 0) {
+      --value.open_tags;
+    } else if (has_read(kParameterClose)) {
+      value.close = held_.size() - kParameterClose.size();
+      value.after_close.clear();
+    }
+
+    value.has_tags |= std::ranges::any_of(kInValue, [&](auto tag) { return has_read(tag); });
+    while (!value.has_tags && !begins_any(kInValue, trim_newline(held_))) {
+      add_to_value(held_.substr(0, 1));
+      held_.erase(0, 1);
     }
     return Status::kReading;
   }
 
-  bool in_json_string() const {
-    const unsigned type =
-        opening_ == '[' ? grammar::kArray : (opening_ == '{' ? grammar::kObject : 0U);
-    return (*types_ & type) != 0 && scanner_.in_string();
+  static std::string_view trim_newline(std::string_view text) {
+    return text.substr(text.starts_with('\n') ? 1 : 0);
   }
 
-  const Tools& tools_;
-  std::string held_;  // It may be the start of a tag.
-  size_t parameters_ = 0;
-  std::optional<unsigned> types_;  // Of the parameter that is being read.
-  bool at_value_start_ = false;
-  char opening_ = 0;  // The value's first byte that is not white space.
-  ValueScanner scanner_;
-  std::string value_;
+  // A list or an object may quote any tag, though never after a raw newline.
+  bool has_read(std::string_view tag) const {
+    if (!held_.ends_with(tag)) return false;
+    const char opening = value_->opening;
+    const unsigned type =
+        opening == '[' ? grammar::kArray : (opening == '{' ? grammar::kObject : 0U);
+    const bool starts_line = held_.size() > tag.size() && *(held_.rbegin() + tag.size()) == '\n';
+    return starts_line || (value_->types & type) == 0 || !value_->scanner.in_string();
+  }
+
+  // For a value whose tags did not pair up: it mentions one, or the model forgot to close it.
+  size_t find_end_of_value() const {
+    const std::string_view text = held_;
+    const Json* known =
+        schema() && schema()->contains("properties") ? &schema()->at("properties") : nullptr;
+    for (size_t at = text.find('<'); at != text.npos; at = text.find('<', at + 1)) {
+      const std::string_view rest = text.substr(at);
+      if (rest.starts_with(kParameterClose)) {
+        const std::string_view next = trim(rest.substr(kParameterClose.size()));
+        const auto follows = [&](std::string_view tag) { return next.starts_with(tag); };
+        if (next.empty() || std::ranges::any_of(kAfterValue, follows)) return at;
+      } else if (known && rest.starts_with(kParameterOpen) && at > 0 && text[at - 1] == '\n') {
+        const std::string_view key = rest.substr(kParameterOpen.size(), kMaxToolNameBytes);
+        if (known->contains(key.substr(0, key.find('>')))) return at;
+      }
+    }
+    return std::min(text.find(kParameterClose), text.find(kFunctionClose));
+  }
+
+  void add_to_value(std::string_view text) {
+    if (value_->types == grammar::kString) return write(escape(text));
+    value_->text += text;
+  }
+
+  void end_value(size_t end) {
+    add_to_value(held_.substr(0, end > 0 && held_[end - 1] == '\n' ? end - 1 : end));
+    write(value_->types == grammar::kString ? "\"" : as_json(value_->text, value_->types));
+    value_.reset();
+    held_.clear();
+  }
+
+  std::string held_;  // A value's text from its first tag on, or what may be the start of a tag.
+  std::optional<Value> value_;
 };
 
 }  // namespace
 
-std::unique_ptr<CallReader> read_xml_call(const Tools& tools) {
-  return std::make_unique<XmlCallReader>(tools);
+std::unique_ptr<NotationReader> read_xml_arguments(const CallContext& context, Call& call) {
+  return std::make_unique<XmlArgumentReader>(context, call);
 }
 
 }  // namespace isoline::text

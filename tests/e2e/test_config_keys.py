@@ -26,7 +26,7 @@ HARMLESS = {
     "the tensors say what they are": "dtype",
 }
 # With these, the keys that matter only to some layers all matter.
-SETTINGS = {"num_hidden_layers": 2, "use_sliding_window": True, "mlp_only_layers": [0]}
+SETTINGS = {"num_hidden_layers": 4, "use_sliding_window": True, "mlp_only_layers": [0]}
 SETTINGS |= {"num_experts": 10, "sliding_window": 64, "max_window_layers": 1}
 
 

@@ -55,8 +55,8 @@ std::string take_python_string(std::string_view& rest) {
   return json + '"';
 }
 
-// What is no literal, such as 2 + 3, is passed on as a string.
-std::string python_to_json(std::string_view literal) {
+// None for what is no literal, such as 2 + 3.
+std::optional<std::string> python_to_json(std::string_view literal) {
   static const std::map<std::string_view, std::string_view> kWords{
       {"True", "true"}, {"False", "false"}, {"None", "null"}, {"(", "["}, {")", "]"}};
   std::string json;
@@ -74,7 +74,7 @@ std::string python_to_json(std::string_view literal) {
     json += word;
   }
   const bool is_json = !json.starts_with("\xEF\xBB\xBF") && Json::accept(json);
-  return is_json ? json : to_text(repair_utf8(literal));
+  return is_json ? std::optional(json) : std::nullopt;
 }
 
 // Finds where a Python expression ends.
@@ -122,7 +122,10 @@ class PythonArgumentReader final : public NotationReader {
       scanner_->read(byte);
       return Status::kReading;
     }
-    write(python_to_json(trim(std::exchange(held_, {}))));
+    const std::optional<std::string> value = python_to_json(trim(held_));
+    if (!value && context().is_doubtful) return Status::kEndedBefore;
+    write(value ? *value : to_text(trim(held_)));
+    held_.clear();
     scanner_.reset();
     return byte == ')' ? read_key(byte) : Status::kReading;
   }

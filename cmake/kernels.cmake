@@ -22,10 +22,27 @@ function(isoline_add_kernels target)
     set(rolled -O1 -fdisable-tree-cunrolli -fdisable-tree-cunroll -fdisable-rtl-loop2_unroll)
   endif()
 
+  # A sanitizer's build runs where it is made, so it leaves out the sets that cannot run there.
+  set(features avx2=avx2 avx512=avx512vl avx512_vnni=avx512_vnni avx512_bf16=avx512_bf16
+               avx512_amx=amx_int8 neon_dot=asimddp neon_i8mm=i8mm)
+  if(ISOLINE_SANITIZERS)
+    file(STRINGS /proc/cpuinfo host REGEX "^(flags|Features)" LIMIT_COUNT 1)
+    set(empty_table ${CMAKE_BINARY_DIR}/units/no_kernels.cc)
+    file(CONFIGURE OUTPUT ${empty_table} CONTENT [[
+#include "backends/cpu/kernels/kernels.h"
+namespace isoline::backends::cpu::ISOLINE_ISA { extern const Kernels kKernels{}; }
+]])
+  endif()
+
   set(source ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../src/backends/cpu/kernels/entry_points.cc)
   foreach(isa IN LISTS instruction_sets)
     string(REGEX REPLACE "_.*" "" vector_layer ${isa})
-    add_library(kernels_${isa} OBJECT ${source})
+    string(REGEX MATCH ";${isa}=([^;]+)" needs_feature ";${features}")
+    if(host AND needs_feature AND NOT host MATCHES " ${CMAKE_MATCH_1}")
+      add_library(kernels_${isa} OBJECT ${empty_table})
+    else()
+      add_library(kernels_${isa} OBJECT ${source})
+    endif()
     target_compile_options(kernels_${isa} PRIVATE -O2 ${flags_${isa}} ${rolled})
     target_compile_definitions(kernels_${isa} PRIVATE ISOLINE_ISA=${isa}
       ISOLINE_VECTOR_LAYER="backends/cpu/kernels/vec_${vector_layer}.h")

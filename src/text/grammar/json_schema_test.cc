@@ -256,6 +256,12 @@ TEST(JsonSchema, ABranchOfOneOfIsKeptApartFromTheOthers) {
       [] { schema(R"({"type": "number", "oneOf": [{"maximum": 2}, {"minimum": 2}]})"); }, "oneOf"));
 }
 
+TEST(JsonSchema, ALookaheadMayBoundTheLength) {
+  expect_values(R"({"type": "string", "pattern": "^(?=.{1,253}$)([a-z]{1,63}\\.)+[a-z]{2,63}$"})",
+                {'"' + repeated("a.", 125) + "abc\""},
+                {'"' + repeated("a.", 126) + "ab\"", R"("ab")"});
+}
+
 TEST(JsonSchema, ALargeRoundDivisor) {
   expect_language(schema(R"({"type": "integer", "multipleOf": 86400})"),
                   {"0", "-86400", "432000", "8640000"}, {"864", "8640", "86500", "43200"});

@@ -49,10 +49,9 @@ bool sizes_differ(const Schema& a, const Schema& b, const std::string& what) {
 }
 
 bool strings_differ(const Schema& written, const Schema& rival, Budget& budget) {
-  // Of a format, only the common forms are known.
   return sizes_differ(written, rival, "Length") ||
-         (rival.all("format").empty() &&
-          !intersect(strings_of(written, budget), strings_of(rival, budget), budget).accepts_any());
+         !intersect(strings_of(written, budget), strings_by_pattern(rival, budget), budget)
+              .accepts_any();
 }
 
 bool arrays_differ(const Schema& written, const Schema& rival, Budget& budget, size_t depth) {

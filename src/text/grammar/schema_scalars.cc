@@ -8,19 +8,35 @@
 #include "text/grammar/json_numbers.h"
 #include "text/grammar/json_strings.h"
 #include "text/grammar/regex.h"
+#include "text/grammar/regex_parser.h"
 #include "text/unicode.h"
 
 namespace isoline::grammar {
 namespace {
 
 // Gives a fault in a keyword's value the keyword's place.
-Automaton at(const Place& place, const std::function<Automaton()>& compile) {
+template <typename Compile>
+auto at(const Place& place, const Compile& compile) {
   try {
     return compile();
   } catch (const InputError& error) {
     if (!error.field().empty()) throw;
     place.reject(error.what());
   }
+}
+
+// A pattern such as a host name's may begin with ^(?=.{1,253}$). As a bound on the length that is a
+// counter, where as a lookahead it would multiply the states. Returns the pattern without it.
+std::string take_length(const Place& place, Bounds& length) {
+  const std::string& pattern = place.string();
+  Scanner input(pattern);
+  if (!input.take("^(?=.") || !input.rest().starts_with('{')) return pattern;
+  const std::optional<Bounds> bounds = at(place, [&] { return input.quantifier(); });
+  const auto parse = [&] { return parse_regex(pattern, *place.budget); };
+  if (!bounds || !(input.take("$)") || input.take(R"(\.?$))")) || at(place, parse).parts.size() > 1)
+    return pattern;
+  length = {std::max(length.least, bounds->least), std::min(length.most, bounds->most)};
+  return fmt::format("^(?=.*$){}", input.rest());
 }
 
 std::string decimal(const Json& number) {
@@ -55,22 +71,32 @@ Bounds bounds_of(const Schema& schema, const std::string& what) {
     bounds.least = std::max(bounds.least, count(place));
   for (const Place& place : schema.all("max" + what))
     bounds.most = std::min(bounds.most, count(place));
+  if (what != "Length") return bounds;
+  for (const Place& pattern : schema.all("pattern")) take_length(pattern, bounds);
   return bounds;
 }
 
-Automaton strings_of(const Schema& schema, Budget& budget) {
+Automaton strings_by_pattern(const Schema& schema, Budget& budget) {
   Automaton strings = Automaton::anything();
-  const auto restrict_to = [&](const Place& place, const std::string& pattern, Match match) {
-    strings = at(place,
-                 [&] { return intersect(strings, compile_regex(pattern, match, budget), budget); });
-  };
-  for (const Place& pattern : schema.all("pattern")) {
-    restrict_to(pattern, pattern.string(), Match::kAnywhere);
+  for (const Place& place : schema.all("pattern")) {
+    Bounds length;
+    const std::string pattern = take_length(place, length);
+    strings = at(place, [&] {
+      return intersect(strings, compile_regex(pattern, Match::kAnywhere, budget), budget);
+    });
   }
-  const Automaton by_pattern = strings;
+  return strings;
+}
+
+Automaton strings_of(const Schema& schema, Budget& budget) {
+  const Automaton by_pattern = strings_by_pattern(schema, budget);
+  Automaton strings = by_pattern;
   for (const Place& format : schema.all("format")) {
-    if (const std::optional<std::string> pattern = format_pattern(format.string()))
-      restrict_to(format, *pattern, Match::kWhole);
+    const std::optional<std::string> pattern = format_pattern(format.string());
+    if (!pattern) continue;
+    strings = at(format, [&] {
+      return intersect(strings, compile_regex(*pattern, Match::kWhole, budget), budget);
+    });
   }
   // zod calls a time without seconds a date-time too, and its pattern says what it means.
   return strings.accepts_any() || schema.all("pattern").empty() ? strings : by_pattern;

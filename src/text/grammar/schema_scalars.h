@@ -12,6 +12,8 @@ Bounds bounds_of(const Schema& schema, const std::string& what);
 
 // Leaves the length aside, which is bounds_of(schema, "Length").
 Automaton strings_of(const Schema& schema, Budget& budget);
+// The same, whatever their `format`, of which only the common forms are known.
+Automaton strings_by_pattern(const Schema& schema, Budget& budget);
 Automaton numbers_of(const Schema& schema, Budget& budget);
 
 // Equal for schemas that say the same of strings and numbers.

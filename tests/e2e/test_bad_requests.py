@@ -75,7 +75,7 @@ def calling(*arguments):
 # In each, the first field is the one to blame.
 BAD_VALUES = [
     *({"temperature": value} for value in (-0.1, 1e300, "hot", True)),
-    *({"top_p": value} for value in (0, 1.1)),
+    *({"top_p": value} for value in (-0.1, 1.1)),
     *({"top_k": value} for value in (-2, 1.5, 2**63)),
     *({"min_p": value} for value in (-0.1, 1.1)),
     *({"repetition_penalty": value} for value in (0, 1e300)),
@@ -116,7 +116,7 @@ REFUSALS = [
     (CHAT, {"continue_final_message": True}),
     (CHAT, {"chat_template": "{{ 1 }}"}),
     (CHAT, {"chat_template_kwargs": []}),
-    (CHAT, {"tool_choice": None, "tools": TOOLS}),
+    (CHAT, {"tool_choice": "any", "tools": TOOLS}),
     (CHAT, {"tool_choice": "required"}),
     ("/tokenize", {"prompt": [5]}),
     *(("/detokenize", {"tokens": value}) for value in (None, [-1], [BEYOND])),

@@ -17,11 +17,11 @@ TEMPLATE = (
     "{% if documents %}{{ documents | tojson }}{% endif %}"
     "{% if enable_thinking is false %}Be brief.{% endif %}{{ reasoning_effort }}"
     "{% for message in messages %}"
-    "{% if message.role == 'system' and not loop.first %}"
-    "{{ raise_exception('The system message must come first.') }}"
+    "{% if message.role == 'assistant' and loop.first %}"
+    "{{ raise_exception('The assistant must not come first.') }}"
     "{% endif %}"
     "{{ message.name }}{{ message.reasoning_content }}"
-    "{% for call in message.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}"
+    "{% for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}"
     "{% endfor %}" + CHATML
 )
 
@@ -195,9 +195,9 @@ def test_a_message_is_put_in_the_form_that_templates_expect(server, sent, seen):
 
 @pytest.mark.sanitize
 def test_a_template_that_raises_gives_its_message(server):
-    response = server.post(PATH, {"messages": [*HELLO, TURNS[0]]})
+    response = server.post(PATH, {"messages": [TURNS[-1], *HELLO]})
     assert response.status_code == 400
-    assert "The system message must come first." in response.json()["error"]["message"]
+    assert "The assistant must not come first." in response.json()["error"]["message"]
 
 
 def test_a_template_may_be_given_as_a_file(tiny_checkpoint, tmp_path):

@@ -35,11 +35,18 @@ def unthinking(chat, messages=HELLO, **fields):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_second_system_message_is_refused_in_the_template_s_words(plain, stream):
-    body = {"messages": [FIRST, *HELLO, SECOND, *HELLO], "stream": stream}
+def test_a_refusal_is_in_the_template_s_words(plain, stream):
+    body = {"messages": [FIRST], "stream": stream}
     response = plain.server.post("/v1/chat/completions", body)
     assert response.status_code == 400
-    assert "System message must be at the beginning." in response.json()["error"]["message"]
+    assert "No user query found in messages." in response.json()["error"]["message"]
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("second", [SECOND, DEVELOPER], ids=["system", "developer"])
+def test_a_late_system_message_joins_the_user_s(plain, second):
+    noted = {"role": "user", "content": "Hello\n\n<system>\nRhyme.\n</system>"}
+    assert plain.ours([FIRST, *HELLO, second]) == plain.theirs([FIRST, noted])
 
 
 @pytest.mark.sanitize

@@ -86,6 +86,25 @@ CONVERSATIONS = {
 }
 
 
+# The conversations that a template would refuse or leave parts out of, and that are refitted.
+BEYOND = {
+    **dict.fromkeys(
+        ["qwen2", "llama3", "llama3_1_v2", "smollm2"],
+        ("tools", "call", "call-with-text", "two-calls"),
+    ),
+    **dict.fromkeys(["llama3_1", "llama3_2"], ("two-calls",)),
+    **dict.fromkeys(["qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_vl"], ("late-system",)),
+}
+
+
+def shows_all(prompt, messages, tools=()):
+    texts = [one["content"].strip() for one in messages if one["role"] in ("system", "user")]
+    texts += [": -3}" for message in messages if message["role"] == "tool"]
+    texts += ["Tells the time"] if tools else []
+    texts += ["<Tromsø>" for message in messages if "tool_calls" in message]
+    return all(prompt.count(text) >= texts.count(text) for text in texts)
+
+
 def as_sent(conversation):
     """The API carries a call's arguments as JSON text."""
     conversation = copy.deepcopy(conversation)
@@ -98,6 +117,7 @@ def as_sent(conversation):
 @pytest.fixture(scope="module", params=TEMPLATES)
 def chat(request, tmp_path_factory):
     with Chat(tmp_path_factory.mktemp("published"), published_template(request.param)) as chat:
+        chat.name = request.param
         yield chat
 
 
@@ -111,7 +131,12 @@ def test_renders_or_refuses_as_transformers_does(chat, name):
             expected, complaint = chat.theirs(**conversation, variables=variables), None
         except jinja2.TemplateError as error:
             expected, complaint = None, str(error)
-        if complaint:
+        if name in BEYOND.get(chat.name, ()):
+            assert complaint or not shows_all(expected, **conversation)
+            assert shows_all(
+                chat.ours(**as_sent(conversation), variables=variables), **conversation
+            )
+        elif complaint:
             assert chat.refusal(**as_sent(conversation), variables=variables) == complaint
         else:
             assert chat.ours(**as_sent(conversation), variables=variables) == expected

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import transformers
 
+from harness.checkpoints import CHATML
 from harness.program import Server
 from harness.structured import (
     CHAT,
@@ -33,7 +34,11 @@ SCHEMAS = {
     },
 }
 TOOLS = [function(name, schema) for name, schema in SCHEMAS.items()]
-MARKERS = ["</think>", "<tool_call>"]
+CALL = "\n<tool_call>"  # Inside a line, the tag may be a mere mention.
+MARKERS = ["</think>", "<tool_call>", CALL]
+PARSERS = ["hermes", "qwen3_coder", "llama3_json", "mistral", "pythonic", "phi4_mini_json"]
+# It names the tools, so they are not described at a length that leaves no room for a reply.
+TEMPLATE = "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}" + CHATML
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +47,7 @@ def checkpoint(tiny_checkpoint, tmp_path_factory):
     folder = shutil.copytree(tiny_checkpoint, tmp_path_factory.mktemp("marked"), dirs_exist_ok=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(MARKERS)
+    tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -51,7 +57,7 @@ def biased(server, marker, bias):
     return {**favouring(), str(token): bias}
 
 
-@pytest.fixture(scope="module", params=["hermes", "qwen3_coder", "llama3_json", None])
+@pytest.fixture(scope="module", params=[*PARSERS, None])
 def server(request, checkpoint):
     with Server(checkpoint, *(parsing(request.param) if request.param else ())) as server:
         yield server
@@ -129,7 +135,7 @@ def test_a_refusal_names_the_tool_and_the_place(server):
 def test_under_auto_only_a_strict_tool_is_enforced(checkpoint, parser):
     strict = [function(name, schema, strict=True) for name, schema in SCHEMAS.items()]
     with Server(checkpoint, *parsing(parser)) as server:
-        messages = draw_messages(server, tools=strict, logit_bias=biased(server, "<tool_call>", 3))
+        messages = draw_messages(server, tools=strict, logit_bias=biased(server, CALL, 3))
         assert {bool(names_called(message)) for message in messages} == {True, False}
         # An agent's user cannot edit its schemas, so one that is not enforced is not judged.
         assert draw_messages(server, tools=[function("odd", record(a={"not": TEXT}))], n=4)
@@ -144,7 +150,7 @@ def test_under_auto_only_a_strict_tool_is_enforced(checkpoint, parser):
 
 @pytest.mark.sanitize
 def test_a_constraint_waits_for_the_end_of_the_reasoning(checkpoint):
-    flags = ("--reasoning-parser", "qwen3", "--chat-template", "{{ messages[0].content }}<think>\n")
+    flags = ("--reasoning-parser", "qwen3", "--chat-template", TEMPLATE + "<think>\n")
     with Server(checkpoint, *flags, *parsing("hermes")) as server:
         fields = {"logit_bias": biased(server, "</think>", 3), "n": 12}
         answers = draw_messages(server, response_format=as_format(SCHEMAS["mixed"]), **fields)

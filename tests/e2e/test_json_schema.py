@@ -49,6 +49,8 @@ SCHEMAS = {
     "tuple": {"prefixItems": [INTEGER, TEXT], **list_of(False, minItems=1)},
     "old-tuple": {"$schema": DRAFT_7, **list_of([NULL, TEXT], additionalItems=BOOLEAN, minItems=3)},
     "set": list_of({"enum": ["a", "b", 1, 1.0]}, uniqueItems=True, minItems=2),
+    "set of numbers": list_of({**INTEGER, "minimum": 0, "maximum": 99}, uniqueItems=True),
+    "unknown format": {**TEXT, "format": "colour", "maxLength": 4},
     "map": {"type": "object", "additionalProperties": BOOLEAN, "minProperties": 1},
     "key-names": {"type": "object", "propertyNames": {"pattern": "^[xy]{2}$"}, "maxProperties": 2},
     "key-patterns": {
@@ -202,9 +204,7 @@ def test_valid_json_in_the_usual_styles_is_left_alone(tmp_path):
         ({"not": TEXT}, "not"),
         ({"if": TEXT, "then": {"minLength": 1}}, "if"),
         (list_of(INTEGER, contains={"const": 1}), "contains"),
-        (list_of(INTEGER, uniqueItems=True), "uniqueItems"),
         ({"oneOf": [INTEGER, NUMBER]}, "oneOf"),
-        ({**TEXT, "format": "colour"}, "format"),
         ({**TEXT, "pattern": "(a"}, "pattern"),
         ({**TEXT, "pattern": r"(a)\1"}, "pattern"),
         ({**TEXT, "maxLength": -1}, "maxLength"),

@@ -43,6 +43,7 @@ def generate(reference, **options):
         ({"temperature": 1e-6}, {}),
         ({"temperature": 5, "top_k": 1}, {}),
         ({"top_p": 1e-9}, {}),
+        ({"temperature": 5, "top_p": 0}, {}),
         ({"min_p": 1}, {}),
         ({"temperature": 0, "repetition_penalty": 1.3}, {"repetition_penalty": 1.3}),
         ({"temperature": 0, "repetition_penalty": 0.7}, {"repetition_penalty": 0.7}),

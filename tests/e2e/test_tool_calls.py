@@ -209,7 +209,7 @@ def test_malformed_arguments_are_passed_on_as_written(tmp_path):
 
 @pytest.fixture(scope="module")
 def plain(tiny_checkpoint):
-    with Server(tiny_checkpoint) as server:
+    with Server(tiny_checkpoint, "--no-enable-auto-tool-choice") as server:
         yield server
 
 
@@ -217,7 +217,7 @@ def plain(tiny_checkpoint):
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
-        ({"tools": TOOLS}, "--enable-auto-tool-choice"),
+        ({"tools": TOOLS}, "--no-enable-auto-tool-choice"),
         ({"tool_choice": "required"}, "'tools'"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": function("other", {})}, "does not list"),

@@ -80,3 +80,29 @@ def hear(server, messages, **fields):
     (choice,) = whole_and_streamed(server, messages, **fields).choices
     reasoning, content, calls, finish = summary(choice)
     return reasoning, content, [(name, json.loads(text)) for name, text in calls], finish
+
+
+def calling(*calls, **fields):
+    """An assistant's message as a template takes it. The calls' ids end in their places."""
+    made = [
+        {"id": call_id(place), "type": "function", "function": {"name": name, "arguments": values}}
+        for place, (name, values) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": made, **fields}
+
+
+def call_id(place):
+    return f"call{place:05}"
+
+
+def result(place, content):
+    return {"role": "tool", "tool_call_id": call_id(place), "content": content}
+
+
+def as_sent(messages):
+    """The API carries a call's arguments as JSON text."""
+    messages = json.loads(json.dumps(messages))
+    for message in messages:
+        for call in message.get("tool_calls", []):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    return messages

@@ -7,7 +7,7 @@ namespace isoline::server {
 namespace {
 
 // A line for each object: its name, what it extends, and its members. A `!` marks those that are
-// required, `[]` a list, and `|` a choice. Quoted words are constants.
+// required, `[]` a list, and `|` a choice, which may end a line. Quoted words are constants.
 constexpr std::string_view kSchemas = R"(
 Scheduled model:string priority:integer cache_salt:string request_id:string
 Truncated truncate_prompt_tokens:integer truncation_side:'left'|'right' add_special_tokens:boolean
@@ -31,17 +31,23 @@ Templated tools:Tool[] documents:object[] chat_template:string chat_template_kwa
   add_generation_prompt:boolean continue_final_message:boolean reasoning_effort:string
   mm_processor_kwargs:object media_io_kwargs:object
 Chat +Generated +Templated !messages:Turn[] max_completion_tokens:integer logprobs:boolean
-  top_logprobs:integer tool_choice:'none'|'auto'|'required'|Tool parallel_tool_calls:boolean
-  include_reasoning:boolean
+  top_logprobs:integer tool_choice:'none'|'auto'|'required'|Tool|Subset
+  parallel_tool_calls:boolean include_reasoning:boolean
 Turn !role:'system'|'developer'|'user'|'assistant'|'tool' content:string|Part[] reasoning:string
   tool_calls:ToolCall[] tool_call_id:string
-Part !type:'text'|'image_url'|'video_url' text:string image_url:Link video_url:Link
+Part !type:'text'|'image_url'|'video_url'|'file' text:string image_url:Link video_url:Link file:File
+File !file_data:string filename:string
 Link !url:string detail:'auto'|'low'|'high'|'original'
 Text !type:'text' !text:string
-Tool type:'function' !function:Function
+Tool type:'function'|'custom' function:Function custom:Custom
+Custom !name:string description:string format:InputFormat
+InputFormat !type:'text'|'grammar' grammar:Grammar syntax:'lark'|'regex' definition:string
+Grammar !syntax:'lark'|'regex' !definition:string
+Subset !type:'allowed_tools' !allowed_tools:Allowed
+Allowed !mode:'auto'|'required' !tools:Tool[]
 Function !name:string description:string parameters:object strict:boolean
-ToolCall id:string type:'function' !function:Called
-Called !name:string arguments:string
+ToolCall id:string type:'function'|'custom' function:Called custom:Called
+Called !name:string arguments:string input:string
 Embedding +Scheduled +Truncated input:string|string[]|integer[]|integer[][] messages:Turn[]
   encoding_format:'float'|'base64' dimensions:integer use_activation:boolean
 Invocation +Generated prompt:string messages:Turn[] input:string
@@ -49,13 +55,25 @@ Tokenize +Templated model:string prompt:string messages:Turn[] add_special_token
   return_token_strs:boolean
 Detokenize model:string !tokens:integer[]
 Response +Settings !input:string|Item[] instructions:string
-  max_output_tokens:integer tools:FlatTool[] tool_choice:'none'|'auto'|'required'|FlatTool
+  max_output_tokens:integer tools:FlatTool[] tool_choice:'none'|'auto'|'required'|FlatChoice
   parallel_tool_calls:boolean text:TextSettings reasoning:Effort truncation:'auto'|'disabled'
   previous_response_id:string store:boolean background:boolean metadata:object
   chat_template_kwargs:object
-Item type:'message'|'reasoning'|'function_call'|'function_call_output' role:string
-  content:string|Text[] call_id:string name:string arguments:string output:string
-FlatTool +Function !type:'function'
+Item type:'message'|'reasoning'|'item_reference'|'additional_tools'|'configuration_update'|
+  'current_time_reminder'|'function_call'|'function_call_output'|'custom_tool_call'|
+  'custom_tool_call_output'|'shell_call'|'shell_call_output'|'local_shell_call'|
+  'local_shell_call_output'|'apply_patch_call'|'apply_patch_call_output'|'tool_search_call'|
+  'tool_search_output'|'computer_call'|'computer_call_output' id:string role:string
+  content:string|FlatPart[] call_id:string name:string namespace:string arguments:string|object
+  input:string action:object actions:object[] operation:object status:string
+  output:string|object|object[] tools:object|object[] reasoning:Effort text:TextSettings
+  current_time:string
+FlatPart !type:'text'|'input_text'|'output_text'|'input_image'|'input_file' text:string
+  image_url:string file_data:string filename:string
+FlatTool !type:'function'|'custom'|'namespace'|'shell'|'local_shell'|'apply_patch'|'tool_search'|
+  'computer'|'computer_use_preview' name:string description:string parameters:object strict:boolean
+  format:InputFormat tools:object[] execution:string display_width:integer display_height:integer
+FlatChoice !type:string name:string namespace:string mode:'auto'|'required' tools:object[]
 TextSettings format:FlatFormat
 FlatFormat !type:'text'|'json_object'|'json_schema' name:string schema:object
 Effort effort:string
@@ -63,9 +81,11 @@ CountTokens model:string !messages:BlockTurn[] system:string|Text[] tools:InputT
   tool_choice:ToolChoice thinking:Thinking output_config:OutputSettings chat_template_kwargs:object
 Message +CountTokens +Settings !max_tokens:integer stop_sequences:string[]
 BlockTurn !role:'user'|'assistant'|'system' !content:string|Block[]
-Block !type:'text'|'thinking'|'tool_use'|'tool_result' text:string thinking:string id:string
-  name:string input:object tool_use_id:string content:string|Text[]
-InputTool !name:string description:string input_schema:object strict:boolean
+Block !type:'text'|'image'|'thinking'|'tool_use'|'tool_result'|'document'|'search_result'|
+  'tool_reference' text:string thinking:string id:string name:string input:object tool_use_id:string
+  content:string|Text[] source:Source|string title:string context:string tool_name:string
+Source !type:'text'|'content'|'base64'|'url' data:string url:string content:string|Text[]
+InputTool type:string !name:string description:string input_schema:object strict:boolean
 ToolChoice !type:'none'|'auto'|'any'|'tool' name:string disable_parallel_tool_use:boolean
 Thinking !type:'enabled'|'adaptive'|'disabled' display:string budget_tokens:integer
 OutputSettings effort:string format:FlatFormat
@@ -93,7 +113,8 @@ Json schema_of(std::string_view type) {
 Json schemas() {
   Json all;
   std::string name;
-  for (std::string_view word : split(kSchemas, kAsciiSpace)) {
+  const std::string table = replace_all(kSchemas, "|\n  ", "|");
+  for (std::string_view word : split(table, kAsciiSpace)) {
     const size_t colon = word.find(':');
     if (word.starts_with('+')) {
       all[name]["properties"].update(all[word.substr(1)]["properties"]);

@@ -72,7 +72,8 @@ def pictures(**kwargs):
 
 # The limit, and the fields of a chat request of any size.
 SIZES = {
-    "tools": (1024, tools),
+    # They are described in the prompt, which then outgrows this model.
+    "tools": (1024, lambda size: tools(size) | {"truncate_prompt_tokens": 16}),
     "a tool's name": (256, lambda size: tools(1, "f" * size)),
     "cache_salt": (1024, lambda size: {"cache_salt": "a" * size}),
     "groups in a regex": (100, lambda size: constraint(regex=groups(size, "a"))),

@@ -4,6 +4,7 @@ import anthropic
 import pydantic
 import pytest
 
+from harness.clients import messages_of
 from harness.program import Server
 from harness.scripted import asking_for, save_scripted
 from harness.text import HELLO, observed_chat
@@ -26,10 +27,6 @@ def server(tmp_path_factory):
     folder = save_scripted(tmp_path_factory.mktemp("scripted"), scripts, "qwen3")
     with Server(folder, "--reasoning-parser", "qwen3", *parsing("hermes")) as server:
         yield server
-
-
-def messages_of(server):
-    return anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0).messages
 
 
 def gist(message):
@@ -195,9 +192,10 @@ def test_a_last_message_of_the_assistant_s_is_continued(chat):
     assert prompt_of(chat, messages=messages) == expected
 
 
-def test_a_late_system_message_is_merged_if_the_template_refuses_it(chat):
+def test_a_late_system_message_joins_its_neighbour_if_the_template_refuses_it(chat):
     sent = [*HELLO, {"role": "system", "content": "Rhyme."}, *HELLO]
-    seen = [{"role": "system", "content": "Be brief.\n\nRhyme."}, *HELLO, *HELLO]
+    noted = {"role": "user", "content": "Hello\n\n<system>\nRhyme.\n</system>"}
+    seen = [{"role": "system", "content": "Be brief."}, noted, *HELLO]
     assert prompt_of(chat, system="Be brief.", messages=sent) == chat.theirs(seen)
 
 
@@ -208,11 +206,11 @@ def test_a_late_system_message_is_merged_if_the_template_refuses_it(chat):
     [
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0].role"),
-        ({"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "content[0].type"),
+        ({"messages": [{"role": "user", "content": [{"type": "unheard_of"}]}]}, "content[0].type"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "content[0].source"),
         ({"messages": [{"role": "user", "content": "x" * 5000}]}, "4096"),
         ({"max_tokens": None}, "max_tokens"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "unheard_of_20250305", "name": "a"}]}, "tools[0].type"),
         ({"tools": OFFERED, "tool_choice": {"type": "tool", "name": "other"}}, "tool_choice"),
     ],
 )

@@ -45,7 +45,7 @@ def test_the_description_is_valid_openapi_and_lists_the_routes(description):
 
 POSTED = [
     *("/v1/completions", CHAT, "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
-    *("/v1/embeddings", "/invocations", "/tokenize", "/detokenize"),
+    *("/v1/embeddings", "/invocations", "/tokenize", "/detokenize", "/v1/responses/input_tokens"),
 ]
 
 

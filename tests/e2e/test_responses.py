@@ -6,6 +6,7 @@ import openai
 import pydantic
 import pytest
 
+from harness.clients import checked_events
 from harness.program import Server
 from harness.scripted import cue, save_scripted
 from harness.text import observed_chat
@@ -93,19 +94,10 @@ def test_a_named_tool_is_called_whatever_the_model_wants(server):
 
 def test_events_are_numbered_typed_and_add_up_to_their_items(server):
     request = {"model": server.model, "input": cue(CALLS), "tools": FLAT_TOOLS}
-    events = list(server.client().responses.create(**request, stream=True))
-    assert [event.sequence_number for event in events] == list(range(len(events)))
-    assert [event.type for event in events[:2]] == ["response.created", "response.in_progress"]
-    for event in events:
-        if "reasoning_part" not in event.type:  # These are vLLM's own.
-            type(event).model_validate(event.to_dict())
-    for index, item in enumerate(events[-1].response.output):
-        added, *inner, done = (e for e in events if getattr(e, "output_index", None) == index)
-        assert (added.type, added.item.id) == ("response.output_item.added", item.id)
-        assert (done.type, done.item) == ("response.output_item.done", item)
-        assert {event.item_id for event in inner} == {item.id}
-        text = "".join(event.delta for event in inner if event.type.endswith(".delta"))
-        assert text == (item.arguments if item.type == "function_call" else item.content[0].text)
+    events = checked_events(server.client().responses.create(**request, stream=True))
+    steps = [event["type"].removeprefix("response.") for event in events]
+    assert steps[:4] == ["created", "in_progress", "output_item.added", "content_part.added"]
+    assert (steps.count("content_part.done"), steps.count("function_call_arguments.done")) == (2, 2)
 
 
 def test_the_client_parses_a_format_and_a_strict_call(server):
@@ -171,7 +163,7 @@ def test_items_become_the_prompt_that_transformers_makes(chat):
         ({"input": []}, 400, "input"),
         ({"input": [{"type": "web_search_call"}]}, 400, "input[0].type"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, 400, "content[0]"),
-        ({"tools": [{"type": "web_search"}]}, 400, "tools[0].type"),
+        ({"tools": [{"type": "unheard_of"}]}, 400, "tools[0].type"),
         ({"include": ["message.output_text.logprobs"]}, 400, "include"),
         ({"text": {"format": {"type": "json_schema", "schema": {"if": {}}}}}, 400, "#/if"),
         ({"background": True}, 400, "VLLM_ENABLE_RESPONSES_API_STORE"),
@@ -184,6 +176,16 @@ def test_what_cannot_be_done_is_refused(server, fields, status, reason):
         server.client().responses.create(**{"model": server.model, "input": "Hi", **fields})
     assert refusal.value.status_code == status
     assert reason in refusal.value.body["message"]
+
+
+def test_a_failure_after_admission_is_the_stream_s_last_event(chat):
+    unmeetable = {"structured_outputs": {"choice": ["swordfish"]}, "allowed_token_ids": [5]}
+    stream = chat.server.client().responses.create(input="Hi", stream=True, extra_body=unmeetable)
+    *_, last = checked_events(stream)
+    assert (last["type"], last["response"]["error"]["code"]) == (
+        "response.failed",
+        "invalid_prompt",
+    )
 
 
 def test_nothing_is_stored_unless_the_operator_asks(server):

@@ -8,8 +8,11 @@ import pytest
 from harness.checkpoints import tiny_tokenizer
 from harness.program import PATIENCE, Server
 from harness.steering import save_endless_model, spell
+from harness.text import HELLO
 
 pytestmark = pytest.mark.sanitize
+
+STORE = {"VLLM_ENABLE_RESPONSES_API_STORE": 1}
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +20,7 @@ def server(tmp_path_factory):
     folder = save_endless_model(tmp_path_factory.mktemp("endless"))
     tiny_tokenizer().save_pretrained(folder)
     flags = ("--load-format", "dummy", "--threads", 1)
-    with Server(folder, *flags, env={"VLLM_ENABLE_RESPONSES_API_STORE": 1}) as server:
+    with Server(folder, *flags, env=STORE) as server:
         yield server
 
 
@@ -69,6 +72,35 @@ def test_a_follow_up_sees_the_earlier_turns_but_not_their_instructions(responses
     prompt = tiny_tokenizer().apply_chat_template(messages, add_generation_prompt=True)
     assert third.usage.input_tokens == len(prompt["input_ids"])
     assert third.previous_response_id == second.id
+
+
+@pytest.mark.parametrize("kind", [{"type": "item_reference"}, {"type": None}, {}])
+def test_a_reference_stands_for_a_stored_item(responses, kind):
+    first = responses.create(input="one", **saying("X", "Y"))
+    (item,) = first.output
+    one, two = ({"role": "user", "content": text} for text in ("one", "two"))
+    referring = [one, {"id": item.id, **kind}, two]
+    count = responses.input_tokens.count
+    assert count(input=referring) == count(input=[one, item, two]) != count(input=[one, two])
+    assert count(input=referring) == count(input="two", previous_response_id=first.id)
+    usage = responses.create(input=referring, **saying("Z")).usage
+    assert usage.input_tokens == count(input=referring).input_tokens
+    with pytest.raises(openai.NotFoundError):
+        count(input=[one, {"id": item.id + "0", **kind}])
+    responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError):
+        count(input=referring)
+
+
+def test_another_key_cannot_refer_to_an_item(tiny_checkpoint):
+    with Server(tiny_checkpoint, "--api-key", "a", "b", env=STORE) as server:
+        owner, other = (server.client().with_options(api_key=key).responses for key in "ab")
+        (item,) = owner.create(input="one", **saying("X")).output
+        referring = [{"type": "item_reference", "id": item.id}, *HELLO]
+        owner.create(input=referring, max_output_tokens=1)
+        for act in (other.create, other.input_tokens.count):
+            with pytest.raises(openai.NotFoundError):
+                act(input=referring)
 
 
 def test_a_background_response_is_fetched_when_it_is_done(responses):

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from harness import wire
+from harness.clients import checked_events, messages_of
 from harness.program import PATIENCE, Server, wait_until
 from harness.steering import save_endless_model
 from harness.text import HELLO
@@ -98,7 +99,7 @@ def test_the_queue_is_bounded_by_default(one_place):
 @pytest.mark.parametrize(("policy", "order"), [("fcfs", [0, 1, 2, 3]), ("priority", [3, 1, 2, 0])])
 def test_a_lower_priority_goes_first_if_the_policy_says_so(one_place, policy, order):
     with (
-        one_place("--scheduling-policy", policy) as server,
+        one_place("--scheduling-policy", policy, "--sse-keep-alive-interval", 0) as server,
         occupied(server, priority=-9) as running,
         contextlib.ExitStack() as stack,
     ):
@@ -111,7 +112,7 @@ def test_a_lower_priority_goes_first_if_the_policy_says_so(one_place, policy, or
         for index in order:
             running.close()
             running = queue[index]
-            assert running.read_line() == b"HTTP/1.1 200 OK\r\n"
+            assert any(line.startswith(b'data: {"id"') for line in iter(running.read_line, b""))
 
 
 def test_clients_that_dawdle_are_timed_out_but_a_long_wait_for_a_reply_is_not(one_place):
@@ -168,6 +169,33 @@ def test_a_silent_stream_gets_heartbeats_and_then_its_reply(one_place):
         running.close()
         assert len(wire.parse_events(response.read().replace(beat, b""))) == 3
         assert_completed(whole)
+
+
+def test_a_stream_opens_while_its_request_is_queued(one_place, tiny_checkpoint):
+    flags = ("--sse-keep-alive-interval", 0, "--tokenizer", tiny_checkpoint)
+    with one_place(*flags) as server, occupied(server) as running:
+        client = server.client().with_options(timeout=PATIENCE)
+        request = {"model": server.model, "max_tokens": 2, "stream": True}
+        chat = client.chat.completions.create(**request, messages=HELLO)
+        message = messages_of(server).create(**request, messages=HELLO, timeout=PATIENCE)
+        response = client.responses.create(input="Hello", max_output_tokens=2, stream=True)
+        assert next(response).type == "response.created"
+        wait_for_load(server, 1, 3)
+        running.close()
+        assert list(chat)[-1].choices[0].finish_reason
+        assert list(message)[-1].type == "message_stop"
+        assert list(response)[-1].response.usage
+
+
+def test_a_silent_response_repeats_that_it_is_in_progress(one_place, tiny_checkpoint):
+    """Codex does not count a comment as a sign of life."""
+    flags = ("--sse-keep-alive-interval", 1, "--tokenizer", tiny_checkpoint)
+    with one_place(*flags) as server, occupied(server) as running:
+        stream = server.client().responses.create(input="Hi", max_output_tokens=2, stream=True)
+        early = [next(stream) for _ in range(3)]
+        assert [event.type for event in early[1:]] == ["response.in_progress"] * 2
+        running.close()
+        assert checked_events([*early, *stream])[-1]["response"]["usage"]
 
 
 def test_sigterm_finishes_the_requests_in_flight_and_takes_no_more(one_place):

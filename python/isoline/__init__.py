@@ -5,7 +5,16 @@ from isoline.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from isoline.engine.async_llm_engine import AsyncLLM, AsyncLLMEngine
 from isoline.entrypoints.llm import LLM
 from isoline.inputs import PromptType, TextPrompt, TokensPrompt
-from isoline.outputs import CompletionOutput, EmbeddingOutput, EmbeddingRequestOutput, RequestOutput
+from isoline.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
 from isoline.sampling_params import SamplingParams
 
 __all__ = [
@@ -14,6 +23,10 @@ __all__ = [
     "AsyncLLM",
     "AsyncLLMEngine",
     "CompletionOutput",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "EngineArgs",

@@ -12,6 +12,7 @@ namespace isoline::checkpoint {
 inline constexpr std::array kTokenizerFiles{
     "tokenizer.json",      "tokenizer_config.json", "special_tokens_map.json",
     "chat_template.jinja", "chat_template.json",    "additional_chat_templates/tool_use.jinja",
+    "vocab.txt",
 };
 
 inline constexpr std::array kSettingsFiles{
@@ -23,7 +24,13 @@ inline constexpr std::array kSettingsFiles{
     "preprocessor_config.json",
     "video_preprocessor_config.json",
     "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     "1_Pooling/config.json",
+    "2_Dense/config.json",
+    "2_Dense/model.safetensors",
+    "3_Dense/config.json",
+    "3_Dense/model.safetensors",
 };
 
 inline constexpr std::array kAdapterFiles{kAdapterConfigFile, kAdapterWeightFile,

@@ -87,6 +87,7 @@ Flags meaning_flags(loading::Options& options) {
                                                                   {"generate", false},
                                                                   {"pooling", true},
                                                                   {"embed", true},
+                                                                  {"score", true},
                                                                   {"embedding", true}});
     if (pooling) options.pooling = pooling;
   };
@@ -95,11 +96,10 @@ Flags meaning_flags(loading::Options& options) {
        [&](Text text) { options.hf_overrides = parse_object(text); }},
       {"--rope-scaling", "JSON", "The same, for that key", override_key("rope_scaling")},
       {"--rope-theta", "X", "Likewise", override_key("rope_theta")},
-      {"--task,--runner", "TASK", "auto (default), generate, or pooling or embed for embeddings",
-       set_task},
+      {"--task,--runner", "TASK", "auto (default), generate, or pooling, embed or score", set_task},
       {"--convert", "TASK", "The same", set_task},
       {"--override-pooler-config,--pooler-config", "JSON",
-       "pooling_type (LAST or MEAN), and use_activation to normalize",
+       "pooling_type (CLS, LAST or MEAN), and use_activation to normalize",
        [&](Text text) { options.pooler_config = parse_object(text); }},
   };
 }

@@ -107,7 +107,7 @@ std::unique_ptr<RequestState> Admission::make_work(Request request) {
                                      .finish();
   std::unique_ptr<RequestState> work;
   if (const std::optional<models::Pooling>& pooling = executor_.source().pooling) {
-    work = std::make_unique<Embedding>(std::move(request.prompt), pooling->over);
+    work = std::make_unique<Embedding>(std::move(request), *pooling, executor_.pooler());
   } else {
     loading::SamplingParams& params = request.params;
     const size_t room = executor_.plan().max_model_len - request.prompt.size();

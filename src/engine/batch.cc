@@ -14,6 +14,10 @@ Batch::Batch(Jobs& jobs, std::span<const ScheduledSeq> plan,
   for (const ScheduledSeq& scheduled : scheduled_) {
     states_.push_back(jobs_.at(scheduled.sequence).work);
     add(scheduled, adapters.weights_of(*scheduled.sequence));
+    if (const auto features = states_.back()->features(); !features.empty()) {
+      std::ranges::copy(features.subspan(scheduled.first_position, scheduled.length),
+                        std::back_inserter(step_.features));
+    }
   }
   step_.own_arrays();
 }

@@ -40,8 +40,9 @@ Engine::Engine(loading::Executor& executor)
 SchedulingRules Engine::scheduling_rules() {
   const loading::Options& options = executor_.options();
   SchedulingRules rules{.max_adapters = options.lora.per_step()};
-  if (options.enable_prefix_caching) rules.reuse_unit = options.block_size;
-  if (options.long_prefill_token_threshold > 0)
+  const bool may_cut = !executor_.plan().capacity.whole_sequences;
+  if (options.enable_prefix_caching && may_cut) rules.reuse_unit = options.block_size;
+  if (options.long_prefill_token_threshold > 0 && may_cut)
     rules.longest_chunk = options.long_prefill_token_threshold;
   if (options.lora.enabled)
     rules.keep_ready = std::bind_front(&AdapterFeed::keep_ready, &adapter_feed_);

@@ -30,7 +30,8 @@ struct Request {
   std::string cache_salt;  // Requests with different salts share no cached prefix.
   std::shared_ptr<const Adapter> adapter;                   // Null for the base model.
   std::vector<loading::PlacedEncoderInput> encoder_inputs;  // In order.
-  size_t tenant = 0;  // Tenants share no cached prefix or encoder input.
+  size_t second_text = SIZE_MAX;  // Where in the prompt the second token type starts.
+  size_t tenant = 0;              // Tenants share no cached prefix or encoder input.
 };
 
 using backends::Logprob;

@@ -67,6 +67,12 @@ std::vector<std::vector<const Node*>> readers_of(const Graph& graph) {
   return readers;
 }
 
+bool is_causal(const Graph& graph) {
+  return std::ranges::none_of(graph.nodes, [](const Node& node) {
+    return node.as<Attention>() != nullptr && !node.as<Attention>()->causal;
+  });
+}
+
 size_t largest_top_k(const Graph& graph) {
   size_t most = 1;
   for (const Node& node : graph.nodes) {

@@ -290,6 +290,9 @@ std::vector<Weight> matrices_of(const Graph& graph);
 // For each value, the nodes that read it.
 std::vector<std::vector<const Node*>> readers_of(const Graph& graph);
 
+// If not, a sequence must be computed whole, in one step.
+bool is_causal(const Graph& graph);
+
 // The most experts that any op takes a token to; 1 if there are none.
 size_t largest_top_k(const Graph& graph);
 

@@ -4,6 +4,7 @@
 
 #include "api/requests/conversation.h"
 #include "api/requests/media_parts.h"
+#include "api/requests/pooling_inputs.h"
 #include "api/requests/prompts.h"
 #include "base/json.h"
 #include "config/compiled_flags.h"
@@ -75,16 +76,15 @@ loading::MultiModalText Session::with_items(const JsonFields& body) const {
 }
 
 api::GenerationRequest Session::read(const JsonFields& body) const {
-  const api::PromptReader reader(body, *service_, 0);
-  api::GenerationRequest request;
-  if (body.has("input")) {
+  if (body.has("input") || body.has("text_1")) {
     if (!executor_->source().pooling) reject("to embed with this model, set runner='pooling'");
-    request.prompts = reader.read("input", 1);
-    api::read_scheduling(body, request);
-    return request;
+    if (body.has("input")) return api::read_pooled_inputs(body, *service_);
+    return api::read_scored_texts(body, body.list<std::string>("text_1"),
+                                  body.list<std::string>("text_2"), *service_);
   }
   if (body.has("messages")) return api::read_chat_completion(body, *service_);
-  request = api::read_completion(body, *service_);
+  const api::PromptReader reader(body, *service_, 0);
+  api::GenerationRequest request = api::read_completion(body, *service_);
   if (body.has("images") || body.has("videos")) reader.read_into(with_items(body), request);
   return request;
 }

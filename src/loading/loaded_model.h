@@ -1,6 +1,7 @@
 #pragma once
 
 #include "loading/input/input_processor.h"
+#include "loading/input/pooler.h"
 #include "loading/model/model_source.h"
 
 namespace isoline::loading {
@@ -9,10 +10,13 @@ namespace isoline::loading {
 // tokenizer and its template. Nothing in it changes, so any number of executors can share it.
 struct LoadedModel {
   LoadedModel(ModelSource opened, const Options& options)
-      : source(std::move(opened)), input_processor(source, options) {}
+      : source(std::move(opened)),
+        input_processor(source, options),
+        pooler(source.pooling ? std::make_unique<Pooler>(source, input_processor) : nullptr) {}
 
   const ModelSource source;
   const InputProcessor input_processor;
+  const std::unique_ptr<const Pooler> pooler;  // Null if the model generates.
 };
 
 }  // namespace isoline::loading

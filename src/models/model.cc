@@ -10,13 +10,15 @@ namespace isoline::models {
 
 // Each is defined under families/, in the file of its name or of its nearest kin.
 using Family = Model(const JsonFields& config, WeightStore& weights, const BuildOptions& options);
-Family llama, mistral, phi3, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, qwen3_5_moe, qwen3_vl,
-    qwen3_vl_moe;
+Family bert, distilbert, roberta, llama, mistral, phi3, qwen2, qwen3, qwen3_moe, qwen3_next,
+    qwen3_5, qwen3_5_moe, qwen3_vl, qwen3_vl_moe;
 
 namespace {
 
 Family* family_of(const JsonFields& config) {
   static const std::map<std::string, Family*> kFamilies{
+      {"bert", bert},
+      {"distilbert", distilbert},
       {"llama", llama},
       {"ministral", mistral},
       {"mistral", mistral},
@@ -31,6 +33,8 @@ Family* family_of(const JsonFields& config) {
       {"qwen3_5_moe_text", qwen3_5_moe},
       {"qwen3_vl", qwen3_vl},
       {"qwen3_vl_moe", qwen3_vl_moe},
+      {"roberta", roberta},
+      {"xlm-roberta", roberta},
   };
   const auto name = config.require<std::string>("model_type");
   if (kFamilies.contains(name)) return kFamilies.at(name);
@@ -43,18 +47,29 @@ Family* family_of(const JsonFields& config) {
 
 void check_task(const JsonFields& config) {
   for (const std::string& architecture : config.list<std::string>("architectures")) {
-    if (!architecture.ends_with("ForCausalLM") && !architecture.ends_with("Model") &&
-        !architecture.ends_with("ForConditionalGeneration")) {
-      config.reject(
-          "architectures",
-          fmt::format("names {}, which does not generate text or embed it", architecture));
+    const auto is = [&](const char* task) { return architecture.ends_with(task); };
+    const bool is_own_task = is_text_encoder(config)
+                                 ? is("ForMaskedLM") || is("ForPreTraining")
+                                 : is("ForCausalLM") || is("ForConditionalGeneration");
+    if (!is_own_task && !is("ForSequenceClassification") && (!is("Model") || is("LMHeadModel"))) {
+      config.reject("architectures",
+                    fmt::format("names {}, which does not generate, embed or classify a whole text",
+                                architecture));
     }
   }
 }
 
 }  // namespace
 
+bool is_text_encoder(const JsonFields& config) {
+  const auto type = config.get<std::string>("model_type");
+  return type == "bert" || type == "distilbert" || type == "roberta" || type == "xlm-roberta";
+}
+
 void Model::fit_to_length(size_t length) {
+  if (learned_positions && length > max_positions)
+    fail("a length of {} is asked for, but the model has learned only {} positions", length,
+         max_positions);
   if (!long_context || length <= max_positions) return;
   uses_long_context = true;
   max_positions = long_context->max_positions;

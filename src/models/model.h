@@ -6,6 +6,7 @@
 #include "checkpoint/weight_store.h"
 #include "models/blocks/rotary.h"
 #include "models/encoder.h"
+#include "models/pooling.h"
 
 namespace isoline::models {
 
@@ -14,6 +15,15 @@ using checkpoint::WeightStore;
 struct BuildOptions {
   bool head = true;  // Without it, as for embeddings, the graph gives what the head would be given.
   bool mtp_head = false;  // With it, the main graph also gives every token's hidden state.
+};
+
+// What is added to a token's embedding, as its features: a row for its position, and one for its
+// type, which tells the second text of a pair.
+struct LearnedPositions {
+  graph::Weight positions;
+  std::optional<graph::Weight> types;
+  // RoBERTa's: this token has the row of its id, and the others count on from there.
+  std::optional<int32_t> padding;
 };
 
 struct Model {
@@ -27,6 +37,8 @@ struct Model {
   // logits for the next and a hidden state to go on from.
   std::optional<graph::Graph> mtp_head;
 
+  std::optional<LearnedPositions> learned_positions;
+  std::vector<Dense> classifier;  // From the pooled vector to the labels' logits.
   std::optional<LongContext> long_context;
   bool uses_long_context = false;
 
@@ -35,6 +47,9 @@ struct Model {
   // come decides instead, once.
   void fit_to_length(size_t length);
 };
+
+// Whether it is a model such as BERT, which reads a text both ways and generates none.
+bool is_text_encoder(const JsonFields& config);
 
 // Refuses a config that `build` would refuse whatever the weights, so it can run before they are
 // downloaded.

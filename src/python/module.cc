@@ -156,6 +156,17 @@ void bind_session(nb::module_& module) {
     const auto& pooling = self.executor().source().pooling;
     return pooling && pooling->normalize;
   });
+  session.def("has_prompt", [](const Session& self, const std::string& name) {
+    const auto& pooling = self.executor().source().pooling;
+    return pooling && pooling->prompts.contains(name);
+  });
+  session.def("classifies", [](const Session& self) {
+    const auto& pooling = self.executor().source().pooling;
+    return pooling && !pooling->labels.empty();
+  });
+  session.def("activate", [](const Session& self, std::vector<float> logits) {
+    return self.executor().pooler().activate(std::move(logits));
+  });
   bind_tokenizer(session);
 }
 

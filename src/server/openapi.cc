@@ -49,7 +49,10 @@ Function !name:string description:string parameters:object strict:boolean
 ToolCall id:string type:'function'|'custom' function:Called custom:Called
 Called !name:string arguments:string input:string
 Embedding +Scheduled +Truncated input:string|string[]|integer[]|integer[][] messages:Turn[]
-  encoding_format:'float'|'base64' dimensions:integer use_activation:boolean
+  encoding_format:'float'|'base64' dimensions:integer use_activation:boolean prompt_name:string
+Scored +Scheduled truncate_prompt_tokens:integer use_activation:boolean instruction:string
+Score +Scored !queries:string|string[] !documents:string|string[]
+Rerank +Scored !query:string !documents:string[] top_n:integer
 Invocation +Generated prompt:string messages:Turn[] input:string
 Tokenize +Templated model:string prompt:string messages:Turn[] add_special_tokens:boolean
   return_token_strs:boolean

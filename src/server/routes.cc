@@ -7,7 +7,11 @@ namespace {
 
 // SageMaker's one route for everything.
 void invoke(const api::Call& call) {
-  if (call.service.engine.executor().source().pooling) return api::embed(call);
+  if (const auto& pooling = call.service.engine.executor().source().pooling) {
+    if (call.body.has("query")) return api::rerank(call);
+    if (call.body.has("queries") || call.body.has("text_1")) return api::score(call);
+    return pooling->labels.empty() ? api::embed(call) : api::classify(call);
+  }
   call.body.has("messages") ? api::chat(call) : api::complete(call);
 }
 
@@ -37,7 +41,14 @@ std::vector<Route> routes_of(const api::Settings& settings) {
       {"POST", "/v1/completions", kKeyed, kModel, api::complete, "Continue a text", "Completion"},
       {"POST", "/v1/chat/completions", kKeyed, kModel, api::chat, "Answer a conversation", "Chat"},
       {"POST", "/v1/embeddings", kKeyed, kModel, api::embed, "Embed texts", "Embedding"},
-      {"POST", "/invocations", kKeyed, kModel, invoke, "Any of those three", "Invocation"},
+      {"POST", "/pooling", kKeyed, kModel, api::pool, "The model's vector for texts", "Embedding"},
+      {"POST", "/classify", kKeyed, kModel, api::classify, "Classify texts", "Embedding"},
+      {"POST", "/score", kKeyed, kModel, api::score, "Score pairs of texts", "Score"},
+      {"POST", "/v1/score", kKeyed, kModel, api::score, "The same as /score", "Score"},
+      {"POST", "/rerank", kKeyed, kModel, api::rerank, "Order documents for a query", "Rerank"},
+      {"POST", "/v1/rerank", kKeyed, kModel, api::rerank, "The same as /rerank", "Rerank"},
+      {"POST", "/v2/rerank", kKeyed, kModel, api::rerank, "The same as /rerank", "Rerank"},
+      {"POST", "/invocations", kKeyed, kModel, invoke, "Any of those, by the body", "Invocation"},
       {"POST", "/v1/responses", kKeyed, kModel, api::create_response, "Make a response",
        "Response"},
       {"POST", "/v1/responses/input_tokens", kKeyed, kText, api::count_response_tokens,

@@ -6,10 +6,13 @@
 
 namespace isoline::text {
 
-// Follows Markdown's backticks, to tell code from prose.
+// Follows Markdown's backticks and tildes, to tell code from prose.
 class CodeSpans {
  public:
   void read(char32_t character) {
+    tildes_ = character == '~' && after_run() == 0 ? std::min(tildes_ + 1, kLongestRun) : 0;
+    if (tildes_ == kFence) in_tildes_ = !in_tildes_;
+    if (in_tildes_) return;
     if (character == '`') {
       run_ = std::min(run_ + 1, kLongestRun);
       return;
@@ -21,7 +24,7 @@ class CodeSpans {
   }
 
   // For the next character, unless that is a backtick.
-  bool in_code() const { return after_run() > 0; }
+  bool in_code() const { return in_tildes_ || after_run() > 0; }
 
   auto operator<=>(const CodeSpans&) const = default;
 
@@ -37,6 +40,8 @@ class CodeSpans {
 
   uint32_t opened_by_ = 0;  // So many backticks.
   uint32_t run_ = 0;
+  uint32_t tildes_ = 0;
+  bool in_tildes_ = false;
 };
 
 }  // namespace isoline::text

@@ -42,7 +42,8 @@ Automaton free_text(const Automaton& triggers, bool ends_in_prose, grammar::Budg
   return grammar::explore(Key{{}, at_line_start}, budget, [&](const Key& at, const auto& add_edge) {
     for (const Automaton::Edge& edge : triggers.states[at.second].edges) {
       char32_t first = edge.first;
-      for (const char32_t limit : {U'\n' - 1, +U'\n', U'`' - 1, +U'`', +edge.last}) {
+      for (const char32_t limit :
+           {U'\n' - 1, +U'\n', U'`' - 1, +U'`', U'~' - 1, +U'~', +edge.last}) {
         const char32_t last = std::min(limit, edge.last);
         if (last < first) continue;
         CodeSpans spans = at.first;
@@ -86,7 +87,13 @@ RuleId add_calls(grammar::Builder& builder, const Tools& tools, bool single,
   const RuleId call = builder.choice(calls);
   const RuleId more =
       single ? literal("") : builder.repeat(builder.sequence({literal(format.separator), call}));
-  return builder.sequence({literal(format.list_open), call, more, literal(format.list_close)});
+  // SentencePiece puts a space after a special token.
+  const size_t marked = std::min(format.marker().size(), format.list_open.size());
+  const bool may_space = marked > 0 && marked < format.list_open.size();
+  return builder.sequence({literal(format.list_open.substr(0, marked)),
+                           builder.repeat(literal(" "), {.most = may_space ? 1U : 0U}),
+                           literal(format.list_open.substr(marked)), call, more,
+                           literal(format.list_close)});
 }
 
 RuleId add_text_with_calls(grammar::Builder& builder, const Tools& tools, RuleId calls) {

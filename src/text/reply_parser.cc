@@ -179,7 +179,8 @@ bool ReplyParser::may_be_call() const {
   if (format_.constrained) {
     // Any other spelling was free text to the grammar.
     if (after_call_ && !in_reasoning_) return true;
-    const std::string expected = call.name.empty() ? format.opening() : format.trigger(call.name);
+    const bool needs_name = call.name.empty() && format.marker().empty();
+    const std::string expected = needs_name ? format.opening() : format.trigger(call.name);
     return (unproven_.starts_with(expected) || expected.starts_with(unproven_)) &&
            (call.name.empty() || is_offered(call.name));
   }
@@ -271,6 +272,7 @@ void ReplyParser::pass_on(char byte) {
     if (!after_call_) space_ += byte;
     return;
   }
+  if (after_call_ && has_content_) space_ = "\n";  // It parts the texts around the calls.
   after_call_ = in_list_ = false;
   has_content_ = !in_reasoning_;
   emit({&byte, 1});

@@ -151,9 +151,9 @@ TEST(ReplyParser, ACallWithinALineCountsIfItEndsTheLine) {
   const std::string call = R"(<tool_call>{"name": "f"}</tool_call>)";
   expect_parts(format_of(kHermes),
                {{"Sure. " + call, "say(Sure.)call(f)with({})"},
-                {"Sure. " + call + "\nBye", "say(Sure.)call(f)with({})say(Bye)"},
+                {"Sure. " + call + "\nBye", "say(Sure.)call(f)with({})say(\nBye)"},
                 {"Write " + call + ".", "say(Write " + call + ".)"},
-                {"A ` and\n" + call + "!", "say(A ` and)call(f)with({})say(!)"}});
+                {"A ` and\n" + call + "!", "say(A ` and)call(f)with({})say(\n!)"}});
 }
 
 TEST(ReplyParser, AReplyThatIsCutShortLeaksNoMarkup) {

@@ -3,20 +3,21 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/strings.h"
+#include "text/tokenizer/bert.h"
 #include "text/unicode.h"
 
 namespace isoline::text {
 
-Tokenizer::Tokenizer(const Files& files) : Tokenizer(files, files.read_json("tokenizer.json")) {}
+Tokenizer::Tokenizer(const Files& files) : Tokenizer(files, read_tokenizer_file(files)) {}
 
 Tokenizer::Tokenizer(const Files& files, const JsonFields& file)
     : normalizer_(file),
       pre_tokenizer_(file),
-      model_(file.require<JsonFields>("model")),
+      model_(Vocabulary::read(file.require<JsonFields>("model"))),
       post_processor_(file),
       decoder_(file) {
-  entries_.reserve(model_.tokens().size());
-  for (const std::string& token : model_.tokens()) {
+  entries_.reserve(model_->tokens().size());
+  for (const std::string& token : model_->tokens()) {
     entries_.push_back({token, token.empty() ? "" : decoder_(token, false)});
   }
   for (const JsonFields& token : file.list<JsonFields>("added_tokens")) {
@@ -94,8 +95,8 @@ std::optional<std::vector<TokenId>> Tokenizer::encode_within(std::string_view te
     const std::string plain = is_escaped ? escaper_.unescape(stretch) : "";
     const auto on_word = [&](std::string_view word) {
       const bool may_not_fit = tokens.size() + word.size() > limit;
-      if (may_not_fit && tokens.size() + model_.least_tokens(word) > limit) throw TooMany{};
-      is_escaped ? encode_as_text(word, tokens) : model_.encode(word, tokens);
+      if (may_not_fit && tokens.size() + model_->least_tokens(word) > limit) throw TooMany{};
+      is_escaped ? encode_as_text(word, tokens) : model_->encode(word, tokens);
     };
     pre_tokenizer_(is_escaped ? plain : stretch, std::exchange(at_start, false), on_word);
   };
@@ -124,14 +125,14 @@ void Tokenizer::escape_delimiters_of(std::string_view chat_template) {
 // Some vocabularies can merge their way to a special token, which is then spelled out.
 void Tokenizer::encode_as_text(std::string_view word, std::vector<TokenId>& tokens) const {
   std::vector<TokenId> merged;
-  model_.encode(word, merged);
+  model_->encode(word, merged);
   for (const TokenId id : merged) {
-    if (!is_special(id) || word.find(model_.tokens()[id]) == word.npos) {
+    if (!is_special(id) || word.find(model_->tokens()[id]) == word.npos) {
       tokens.push_back(id);
       continue;
     }
-    for (const std::string_view character : split_characters(model_.tokens()[id]))
-      model_.encode(character, tokens);
+    for (const std::string_view character : split_characters(model_->tokens()[id]))
+      model_->encode(character, tokens);
   }
 }
 
@@ -139,7 +140,7 @@ std::string Tokenizer::opening_bytes_of(TokenId id) const { return decoder_(entr
 
 std::optional<TokenId> Tokenizer::find(std::string_view name) const {
   const auto added = added_ids_.find(name);
-  return added != added_ids_.end() ? added->second : model_.find(name);
+  return added != added_ids_.end() ? added->second : model_->find(name);
 }
 
 const Tokenizer::Entry& Tokenizer::entry(TokenId id) const {

@@ -7,9 +7,9 @@
 
 #include "base/files.h"
 #include "text/tokenizer/added_tokens.h"
-#include "text/tokenizer/bpe.h"
 #include "text/tokenizer/escaper.h"
 #include "text/tokenizer/stages.h"
+#include "text/tokenizer/vocabulary.h"
 
 namespace isoline::text {
 
@@ -18,12 +18,17 @@ class Tokenizer {
  public:
   // Reads tokenizer.json, and the tokens that tokenizer_config.json adds or names.
   explicit Tokenizer(const Files& files);
+  static bool is_among(const Files& files) {
+    return files.has("tokenizer.json") || files.has("vocab.txt");
+  }
 
   // `add_special` adds what the post-processor puts around a sequence, such as BOS.
   std::vector<TokenId> encode(std::string_view text, bool add_special) const;
   // Gives up early on a text of more than `limit` tokens.
   std::optional<std::vector<TokenId>> encode_within(std::string_view text, bool add_special,
                                                     size_t limit) const;
+
+  const PostProcessor::Pair& pair_template() const { return post_processor_.pair; }
 
   // Some tokenizers do not call their turn delimiters special, such as DeepSeek's <｜User｜>. Has
   // the escaper take in the added tokens of that form which a chat template writes.
@@ -60,7 +65,7 @@ class Tokenizer {
 
   Normalizer normalizer_;
   PreTokenizer pre_tokenizer_;
-  Bpe model_;
+  std::unique_ptr<const Vocabulary> model_;
   PostProcessor post_processor_;
   TokenDecoder decoder_;
   AddedTokenFinder raw_tokens_;

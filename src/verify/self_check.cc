@@ -43,7 +43,8 @@ class SelfCheck {
 
   SelfCheckReport run(std::span<const TokenId> prompt) {
     const size_t count = prompt.size();
-    const size_t first_decoded = count - std::min(count, kDecodeSteps);
+    const size_t first_decoded =
+        capacity_.whole_sequences ? count : count - std::min(count, kDecodeSteps);
     FixedBatch batch(backend_, capacity_, 1, count);
     const auto append = [&](size_t end, const FixedBatch::Hooks& hooks) {
       const std::vector tokens(&prompt[batch.length()], prompt.data() + end);
@@ -67,7 +68,7 @@ class SelfCheck {
     if (first_decoded > 0) append(first_decoded, check);
     while (batch.length() < count) append(batch.length() + 1, check);
 
-    if (backend_.rounding().keeps_bits) {
+    if (backend_.rounding().keeps_bits && !capacity_.whole_sequences) {
       batch.rewind(batch.can_rewind() ? count - std::min(count, kReplayedTokens) : 0);
       append(count, {.on_trace = [&](const Trace& trace, const Step& step) {
                hold_to_decode(trace, step);

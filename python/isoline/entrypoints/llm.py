@@ -13,7 +13,15 @@ from isoline._request import Request, provide_adapter
 from isoline.engine.arg_utils import EngineArgs
 from isoline.inputs import Conversation, PromptType
 from isoline.lora.request import LoRARequest
-from isoline.outputs import EmbeddingOutput, EmbeddingRequestOutput, RequestOutput
+from isoline.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
 from isoline.sampling_params import SamplingParams
 from isoline.tokenizer import Tokenizer
 
@@ -95,22 +103,85 @@ class LLM:
         tokenization_kwargs: Body | None = None,
     ) -> list[EmbeddingRequestOutput]:
         session, shared = self._open_session(), _shared_fields(tokenization_kwargs, None)
-        bodies = [shared | prompt_fields(each, session) for each in _listed(prompts)]
-        for body in bodies:
-            if body.keys() & {"images", "videos"}:
-                raise ValueError("embed takes only text")
-            body["input"] = body.pop("prompt", None)
+        if session.classifies():
+            raise ValueError("this model is a classifier or a reranker; use classify or score")
         outputs = []
-        for request in self._run(bodies, None, lora_request, None, use_tqdm):
+        for request in self._pool(prompts, shared, lora_request, use_tqdm):
             length = (math.hypot(*request.embedding) or 1) if session.normalizes() else 1
             embedding = EmbeddingOutput([value / length for value in request.embedding])
-            done = request.output
-            outputs.append(
-                EmbeddingRequestOutput(
-                    done.request_id, embedding, done.prompt_token_ids, done.num_cached_tokens or 0
-                )
-            )
+            outputs.append(EmbeddingRequestOutput(*_pooled_fields(request, embedding)))
         return outputs
+
+    def classify(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        use_tqdm: ProgressBar = True,
+        lora_request: Adapters = None,
+        tokenization_kwargs: Body | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        if not self._open_session().classifies():
+            raise ValueError("this model has no head for classification")
+        shared = _shared_fields(tokenization_kwargs, None)
+        return [
+            ClassificationRequestOutput(
+                *_pooled_fields(each, ClassificationOutput(self._scores_of(each)))
+            )
+            for each in self._pool(prompts, shared, lora_request, use_tqdm)
+        ]
+
+    def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        /,
+        *,
+        use_tqdm: ProgressBar = True,
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Body | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """One query against each document, or each query against its own."""
+        session, shared = self._open_session(), _shared_fields(tokenization_kwargs, None)
+        queries, documents = (
+            [each] if isinstance(each, str) else each for each in (data_1, data_2)
+        )
+        if len(queries) not in (1, len(documents)):
+            raise ValueError("there must be one query, or one for each document")
+        if session.classifies():
+            pairs = zip(itertools.cycle(queries), documents)
+            bodies = [shared | {"text_1": query, "text_2": document} for query, document in pairs]
+            scored = self._run(bodies, None, lora_request, None, use_tqdm)
+            scores = [self._scores_of(each)[0] for each in scored]
+        else:
+
+            def embed(texts: Sequence[str], name: str) -> list[Request]:
+                prompt = {"prompt_name": name} if session.has_prompt(name) else {}
+                return self._pool(texts, shared | prompt, lora_request, use_tqdm)
+
+            asked, scored = embed(queries, "query"), embed(documents, "document")
+            scores = list(map(_cosine, itertools.cycle(asked), scored))
+        return [
+            ScoringRequestOutput(*_pooled_fields(request, ScoringOutput(score)))
+            for request, score in zip(scored, scores, strict=True)
+        ]
+
+    def _pool(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        shared: Body,
+        adapters: Adapters,
+        progress: ProgressBar,
+    ) -> list[Request]:
+        bodies = [shared | prompt_fields(each, self._open_session()) for each in _listed(prompts)]
+        for body in bodies:
+            if body.keys() & {"images", "videos"}:
+                raise ValueError("a pooling model takes only text")
+            body["input"] = body.pop("prompt", None)
+        return self._run(bodies, None, adapters, None, progress)
+
+    def _scores_of(self, request: Request) -> list[float]:
+        session = self._open_session()
+        return session.activate(request.embedding) if session.normalizes() else request.embedding
 
     def get_tokenizer(self) -> Tokenizer:
         return Tokenizer(self._open_session)
@@ -204,3 +275,13 @@ def _shared_fields(tokenization: Body | None, processor: Body | None) -> Body:
     if unknown := (tokenization or {}).keys() - known:
         raise ValueError(f"tokenization_kwargs cannot have {', '.join(sorted(unknown))}")
     return {"mm_processor_kwargs": processor, **(tokenization or {})}
+
+
+def _pooled_fields(request: Request, pooled: T) -> tuple[str, T, list[int], int]:
+    done = request.output
+    return done.request_id, pooled, done.prompt_token_ids, done.num_cached_tokens or 0
+
+
+def _cosine(a: Request, b: Request) -> float:
+    product = math.fsum(x * y for x, y in zip(a.embedding, b.embedding, strict=True))
+    return product / (math.hypot(*a.embedding) * math.hypot(*b.embedding) or 1)

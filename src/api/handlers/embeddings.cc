@@ -3,12 +3,9 @@
 #include <cmath>
 #include <ctime>
 
-#include "api/errors.h"
-#include "api/handlers/choices.h"
 #include "api/handlers/handlers.h"
-#include "api/reply.h"
-#include "api/requests/conversation.h"
-#include "api/requests/prompts.h"
+#include "api/handlers/pooled_reply.h"
+#include "api/requests/pooling_inputs.h"
 #include "base/json.h"
 
 namespace isoline::api {
@@ -21,9 +18,7 @@ struct Encoding {
   bool as_base64;
 };
 
-Encoding read_encoding(const JsonFields& body, const loading::ModelSource& source) {
-  const graph::Graph& graph = source.model.graph;
-  const size_t width = graph.values[graph.logits].width;
+Encoding read_encoding(const JsonFields& body, const models::Pooling& pooling, size_t width) {
   const auto format = body.get<std::string>("encoding_format", "float");
   if (format != "float" && format != "base64")
     body.reject("encoding_format", "must be float or base64");
@@ -34,8 +29,7 @@ Encoding read_encoding(const JsonFields& body, const loading::ModelSource& sourc
   const size_t dimensions = body.get("dimensions", width);
   if (dimensions < 1 || dimensions > width)
     body.reject("dimensions", fmt::format("must be between 1 and {}", width));
-  return {width, dimensions,
-          body.get("use_activation", body.get("normalize", source.pooling->normalize)),
+  return {width, dimensions, body.get("use_activation", body.get("normalize", pooling.normalize)),
           format == "base64"};
 }
 
@@ -54,63 +48,43 @@ Json encode(std::vector<float> values, const Encoding& encoding) {
   return text;
 }
 
-class EmbeddingReply final : public Reply {
- public:
-  EmbeddingReply(const Call& call, GenerationRequest wanted, const Encoding& encoding)
-      : Reply(call, std::move(wanted)), encoding_(encoding) {}
+// `key` holds each vector, in an entry that is an `object`.
+void send_vectors(const Call& call, const char* id_prefix, const char* object, const char* key) {
+  const models::Pooling& pooling = pooling_of(call.service);
+  const loading::Pooler& pooler = call.service.engine.executor().pooler();
+  Encoding encoding = read_encoding(call.body, pooling, pooler.width());
+  const bool activates = !pooling.labels.empty() && std::exchange(encoding.normalize, false);
 
- private:
-  void stream(Choice& /*choice*/) override {}
-
-  void finish() override {
-    const Usage total = usage();
-    std::string text;
-    open_member({{"id", "embd-" + id()},
-                 {"object", "list"},
-                 {"created", std::time(nullptr)},
-                 {"model", model()},
-                 {"usage",
-                  {{"prompt_tokens", total.prompt},
-                   {"total_tokens", total.prompt},
-                   {"completion_tokens", 0},
-                   {"prompt_tokens_details", {{"cached_tokens", total.cached}}}}}},
-                "data", text);
-    for (Choice& choice : choices()) {
-      text += choice.index == 0 ? '[' : ',';
-      text += to_text({{"index", choice.index},
-                       {"object", "embedding"},
-                       {"embedding", encode(std::move(choice.embedding), encoding_)}});
+  GenerationRequest request = read_pooled_inputs(call.body, call.service);
+  // The whole vector, and its text in a buffer that is growing.
+  request.embedding_bytes =
+      encoding.width * sizeof(float) + encoding.dimensions * (encoding.as_base64 ? 12 : 44);
+  const auto list = [=, &pooler](auto choices, const auto& add) {
+    for (Choice& choice : choices) {
+      if (activates) choice.embedding = pooler.activate(std::move(choice.embedding));
+      add({{"index", choice.index},
+           {"object", object},
+           {key, encode(std::move(choice.embedding), encoding)}});
     }
-    responder().send(200, std::move(text) + "]}");
-  }
-
-  void fail(int status, const std::string& message) override {
-    responder().send(status, error_body(status, message));
-  }
-
-  Encoding encoding_;
-};
+  };
+  std::make_shared<PooledReply>(call, std::move(request),
+                                PooledReply::Shape{id_prefix, "data", list})
+      ->start();
+}
 
 }  // namespace
 
 void embed(const Call& call) {
-  constexpr size_t kMaxInputs = 2048;
-  const loading::ModelSource& source = call.service.engine.executor().source();
-  if (!source.pooling)
-    reject("this model generates text; for embeddings, start it with --runner pooling");
-  const Encoding encoding = read_encoding(call.body, source);
-  GenerationRequest request;
-  // The whole vector, and its text in a buffer that is growing.
-  request.embedding_bytes =
-      encoding.width * sizeof(float) + encoding.dimensions * (encoding.as_base64 ? 12 : 44);
-  read_scheduling(call.body, request);
-  const PromptReader reader(call.body, call.service, 0);
-  if (call.body.has("messages")) {
-    reader.read_into(Conversation(call.body, call.service).prompt, request);
-  } else {
-    request.prompts = reader.read("input", kMaxInputs);
-  }
-  std::make_shared<EmbeddingReply>(call, std::move(request), encoding)->start();
+  if (!pooling_of(call.service).labels.empty())
+    reject("this model is a classifier or a reranker; use /classify, /score or /rerank");
+  send_vectors(call, "embd-", "embedding", "embedding");
+}
+
+void pool(const Call& call) {
+  const std::string own = pooling_of(call.service).labels.empty() ? "embed" : "classify";
+  if (call.body.get("task", own) != own)
+    call.body.reject("task", "must be " + own + " for this model");
+  send_vectors(call, "pool-", "pooling", "data");
 }
 
 }  // namespace isoline::api

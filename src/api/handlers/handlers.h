@@ -7,7 +7,12 @@ namespace isoline::api {
 
 void complete(const Call& call);
 void chat(const Call& call);
+
 void embed(const Call& call);
+void pool(const Call& call);
+void classify(const Call& call);
+void score(const Call& call);
+void rerank(const Call& call);
 
 void create_response(const Call& call);
 void count_response_tokens(const Call& call);

@@ -32,7 +32,9 @@ Json computer_action() {
         "!type:double_click|move !x:integer !y:integer", "!type:drag| !path:point[]",
         "!type:keypress| !keys:string[]", "!type:type| !text:string", "!type:screenshot|wait",
         "!type:scroll| !x:integer !y:integer !scroll_x:integer !scroll_y:integer"}) {
-    actions.push_back(object_of(action));
+    const std::string_view fields = action;
+    const bool uses_mouse = fields.find("!x:") != fields.npos || fields.ends_with("point[]");
+    actions.push_back(object_of(std::string(fields) + (uses_mouse ? " keys:string[]" : "")));
   }
   return {{"anyOf", actions}};
 }
@@ -59,13 +61,15 @@ Json client_tools() {
       {"call",
        {{"type", "local_shell_call"}, {"action", {{"type", "exec"}, {"env", Json::object()}}}}},
       {"key", "action"}};
+  Json patch = object_of("!type:create_file|update_file|delete_file !path:string diff:string");
+  patch["anyOf"] = Json::parse(
+      R"([{"required": ["diff"]}, {"properties": {"type": {"const": "delete_file"}}}])");
   tools["apply_patch"] = {
       {"description",
        "Create, update or delete a file. For a new file, `diff` is its lines, each after a +. For "
        "an update, it is hunks that each start with a line @@, in which a line starts with a "
-       "space, a - or a +. For a deletion it is empty."},
-      {"parameters",
-       object_of("!type:create_file|update_file|delete_file !path:string !diff:string")},
+       "space, a - or a +."},
+      {"parameters", patch},
       {"call", {{"type", "apply_patch_call"}}},
       {"key", "operation"}};
   tools["tool_search"] = {{"description", "Find more tools."},

@@ -155,7 +155,15 @@ Json with_notes_in_turns(Json messages, size_t kept) {
   const auto add_waiting = [&] {
     if (!waiting.empty()) result.push_back({{"role", "user"}, {"content", waiting}});
   };
+  bool after_note = false;
   for (Json& message : messages) {
+    // Some templates take no two of the user's messages in a row.
+    if (std::exchange(after_note, false) && message["role"] == "user" &&
+        result.back()["role"] == "user") {
+      append_content(result.back()["content"], "\n\n");
+      append_content(result.back()["content"], message["content"]);
+      continue;
+    }
     if (!is_system(message) || result.size() < kept) {
       if (takes_note(message) && !waiting.empty()) {
         prepend_content(message["content"], waiting + "\n\n");
@@ -169,6 +177,7 @@ Json with_notes_in_turns(Json messages, size_t kept) {
     const std::string note = fmt::format("<system>\n{}\n</system>", system_text(message));
     if (!result.empty() && takes_note(result.back())) {
       append_content(result.back()["content"], "\n\n" + note);
+      after_note = true;
     } else {
       waiting += (waiting.empty() ? "" : "\n\n") + note;
     }
@@ -196,10 +205,13 @@ std::vector<JsonFields> with_results_in_order(std::vector<JsonFields> messages) 
   };
   std::vector<JsonFields> ordered;
   for (auto at = messages.begin(); at != messages.end();) {
-    const auto end = std::find_if(at + 1, messages.end(), is_assistants);
-    const std::vector<JsonFields> calls = at->list<JsonFields>("tool_calls");
-    ordered.push_back(*at);
-    order_results(calls, {at + 1, end}, ordered);
+    std::vector<JsonFields> calls;
+    do {
+      std::ranges::move(at->list<JsonFields>("tool_calls"), std::back_inserter(calls));
+      ordered.push_back(*at++);
+    } while (at != messages.end() && is_assistants(*at));
+    const auto end = std::find_if(at, messages.end(), is_assistants);
+    order_results(calls, {at, end}, ordered);
     at = end;
   }
   return ordered;

@@ -83,6 +83,9 @@ void add_message(const JsonFields& message, Json& messages) {
     } else if (type == "tool_result") {
       const auto id = block.require<std::string>("tool_use_id");
       Json result = Json::array();
+      if (block.get("is_error", false)) result.push_back(text_part("Error:"));
+      if (block.get<std::string>("status") == "running")
+        result.push_back(text_part("Still running."));
       for (const JsonFields& each : blocks_of(block, "content")) add_parts(each, result);
       messages.push_back({{"role", "tool"}, {"tool_call_id", id}, {"content", result}});
     } else if (type != "redacted_thinking") {

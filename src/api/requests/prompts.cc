@@ -58,18 +58,22 @@ void PromptReader::read_into(const loading::MultiModalText& prompt,
 std::vector<TokenId> PromptReader::truncated(std::vector<TokenId> tokens,
                                              size_t kept_at_end) const {
   if (!limit_ || tokens.size() <= *limit_) return tokens;
-  const size_t kept_at_start = keeps_start_ ? *limit_ - std::min(*limit_, kept_at_end) : 0;
+  // An encoder reads its text at the token that opens it.
+  const size_t opening = service_.engine.executor().source().model.learned_positions ? 1 : 0;
+  const size_t kept_at_start = keeps_start_ ? *limit_ - std::min(*limit_, kept_at_end) : opening;
   const auto cut = tokens.begin() + static_cast<ptrdiff_t>(kept_at_start);
   tokens.erase(cut, cut + static_cast<ptrdiff_t>(tokens.size() - *limit_));
   tokens.shrink_to_fit();
   return tokens;
 }
 
-std::vector<std::vector<TokenId>> PromptReader::read(const char* key, size_t most) const {
+std::vector<std::vector<TokenId>> PromptReader::read(const char* key, size_t most,
+                                                     const Edit& edit) const {
   const Json* field = body_.find(key);
   if (field == nullptr) body_.reject(key, "is missing");
   const bool add_special = body_.get("add_special_tokens", true);
   const auto read_one = [&](const Json& prompt) {
+    if (prompt.is_string() && edit) return encode(edit(prompt), add_special);
     if (prompt.is_string()) return encode(prompt.get_ref<const std::string&>(), add_special);
     if (!prompt.is_array())
       body_.reject(key, "must be a text, a list of token ids, or a list of either");

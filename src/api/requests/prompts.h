@@ -21,7 +21,11 @@ class PromptReader {
   // Makes a conversation the request's one prompt.
   void read_into(const loading::MultiModalText& prompt, GenerationRequest& request) const;
   // From a text or a list of token ids, or a list of up to `most` of either.
-  std::vector<std::vector<TokenId>> read(const char* key, size_t most) const;
+  // Each text goes through `edit` first.
+  using Edit = std::function<std::string(const std::string&)>;
+  std::vector<std::vector<TokenId>> read(const char* key, size_t most, const Edit& edit = {}) const;
+
+  std::optional<size_t> limit() const { return limit_; }  // To which a prompt is cut.
 
  private:
   std::vector<TokenId> truncated(std::vector<TokenId> tokens, size_t kept_at_end) const;

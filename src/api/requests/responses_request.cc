@@ -133,6 +133,7 @@ void add_item(const JsonFields& item, Json& messages, ResponsesTools& tools, Jso
 
 Json input_items(const JsonFields& body) {
   const Json* input = body.find("input");
+  if (input == nullptr && body.has("previous_response_id")) return Json::array();
   if (input == nullptr) body.reject("input", "is missing");
   if (input->is_string()) return Json::array({{{"role", "user"}, {"content", *input}}});
   if (!input->is_array()) body.reject("input", "must be a text or a list of items");

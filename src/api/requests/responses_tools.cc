@@ -69,8 +69,8 @@ void ResponsesTools::add(const JsonFields& tool, const std::string& space,
                                       : function_tool(JsonFields(described, ""), "parameters");
 
   const auto same = std::ranges::find(tools_, added.flat_name(), &Tool::flat_name);
-  if (same != tools_.end() && same->space != space)
-    tool.reject("name", "is the same as another tool's, once joined to its namespace");
+  if (same != tools_.end() && (same->space != space || same->type != type))
+    tool.reject("name", "is the same as another tool's, or is once joined to its namespace");
   if (same == tools_.end() && tools_.size() == kMaxTools)
     reject("'tools' lists more than {}", kMaxTools);
   (same != tools_.end() ? *same : tools_.emplace_back()) = std::move(added);

@@ -21,6 +21,7 @@ struct Capacity {
   size_t state_blocks = 0;  // How many of them one recurrent state takes, as the Footprint says.
 
   std::vector<graph::CacheGroup> cache_groups{graph::CacheGroup()};  // The graph's.
+  bool whole_sequences = false;  // The graph is not causal, so each must fit in one step.
 
   // The most blocks that a sequence ever holds in one group: its window, and one step beyond it.
   size_t blocks_for(size_t length, const graph::CacheGroup& group) const {

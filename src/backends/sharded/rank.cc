@@ -19,7 +19,7 @@ Rank::Rank(const graph::Graph& graph, const Team& team, const Place& place, coll
     : group_(team.group),
       layout_(team.layout),
       // The first stage would wait for each part's hidden states.
-      overlaps_(team.overlaps && layout_.pipeline > 1 && !graph.hidden),
+      overlaps_(team.overlaps && layout_.pipeline > 1 && !graph.hidden && is_causal(graph)),
       place_(place),
       link_(link),
       shard_(graph::shard(graph, layout_, link.rank())),

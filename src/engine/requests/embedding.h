@@ -1,34 +1,48 @@
 #pragma once
 
 #include "engine/requests/request_state.h"
-#include "models/pooling.h"
+#include "loading/input/pooler.h"
 
 namespace isoline::engine {
 
-// A request to a model without a head. Its one update holds the pooled outputs, not yet normalized.
+// A request to a pooling model. Its one update holds an embedding that is not yet normalized, or a
+// classifier's logits.
 class Embedding final : public RequestState {
+  using enum models::Pooling::Over;
+
  public:
-  Embedding(std::vector<TokenId> prompt, models::Pooling::Over over)
-      : RequestState({.tokens = std::move(prompt)}) {
-    if (over == models::Pooling::Over::kLast)
-      sequence().first_output = sequence().tokens.size() - 1;
+  Embedding(Request request, const models::Pooling& pooling, const loading::Pooler& pooler)
+      : RequestState({.tokens = std::move(request.prompt)}), pooler_(pooler), over_(pooling.over) {
+    std::vector<TokenId>& tokens = sequence().tokens;
+    while (over_ == kLast && tokens.size() > 1 && tokens.back() == pooling.padding)
+      tokens.pop_back();
+    if (over_ == kLast) sequence().first_output = tokens.size() - 1;
+    features_ = pooler.features_of(tokens, request.second_text);
   }
 
-  SamplePlan plan(size_t /*position*/, bool /*is_hurried*/) const override {
-    return {{.wanted = backends::SampleSpec::Wanted::kRow}};
+  std::span<const float* const> features() const override { return features_; }
+
+  SamplePlan plan(size_t position, bool /*is_hurried*/) const override {
+    using enum backends::SampleSpec::Wanted;
+    return {{.wanted = over_ != kFirst || position == 0 ? kRow : kNothing}};
   }
 
   std::optional<Update> advance(backends::Sample sample) override {
-    sums_.resize(sample.row.size());
-    for (size_t i = 0; i < sums_.size(); ++i) sums_[i] += sample.row[i];
-    ++rows_;
+    if (over_ != kFirst || rows_ == 0) {
+      sums_.resize(sample.row.size());
+      for (size_t i = 0; i < sums_.size(); ++i) sums_[i] += sample.row[i];
+      ++rows_;
+    }
     if (++sequence().first_output < sequence().tokens.size()) return std::nullopt;
-    Update update{.finish = Finish{Finish::Reason::kStop}};
-    for (const double sum : sums_) update.embedding.push_back(static_cast<float>(sum / rows_));
-    return update;
+    for (double& sum : sums_) sum /= rows_;
+    return Update{.finish = Finish{Finish::Reason::kStop},
+                  .embedding = pooler_.project(std::move(sums_))};
   }
 
  private:
+  const loading::Pooler& pooler_;
+  models::Pooling::Over over_;
+  std::vector<const float*> features_;
   std::vector<double> sums_;
   double rows_ = 0;
 };

@@ -32,6 +32,9 @@ class RequestState {
   // Takes the next position's sample, whose row was finite. Inside the prompt there is no update.
   virtual std::optional<Update> advance(backends::Sample sample) = 0;
 
+  // By position, what is added to each token's embedding; or nothing.
+  virtual std::span<const float* const> features() const { return {}; }
+
   // How many tokens may still follow the next one. None until its reply has begun.
   virtual size_t room_for_drafts() const { return 0; }
   // How the token after the sequence's drafts would be sampled.

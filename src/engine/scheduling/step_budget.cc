@@ -9,7 +9,7 @@ namespace isoline::engine {
 StepBudget::Place StepBudget::place_of(const Sequence& sequence, size_t rank,
                                        size_t computed) const {
   const size_t remaining = sequence.length() - computed;
-  if (remaining <= 1) {
+  if (remaining <= 1 && !capacity_.whole_sequences) {
     const Phase phase = 2 * rank < capacity_.tokens ? Phase::kDecode : Phase::kSurplusDecode;
     return {sequence.priority, phase, rank, sequence.ticket};
   }
@@ -44,19 +44,22 @@ bool StepBudget::has_room_for(const Sequence& sequence, size_t rank, size_t comp
   return claimed < capacity_.tokens;
 }
 
-ScheduledSeq StepBudget::schedule_within(const Claim& claim, Room room) {
+ScheduledSeq StepBudget::schedule_within(const Claim& claim, Room room) const {
   const size_t first = claim.sequence->computed;
+  if (capacity_.whole_sequences && claim.end > room.tokens) return {claim.sequence, first, 0, 0};
   const size_t first_output = std::max(first, claim.sequence->first_output);
   const size_t end = std::min({claim.end, first + room.tokens, first_output + room.outputs});
   return {claim.sequence, first, end - first, end - std::min(end, first_output)};
 }
 
 // The peers have one priority and one phase. The oldest's half is held back until its turn.
-void StepBudget::serve(std::span<const Claim> peers, Room& room, std::vector<ScheduledSeq>& plan) {
+void StepBudget::serve(std::span<const Claim> peers, Room& room,
+                       std::vector<ScheduledSeq>& plan) const {
   const Claim& oldest =
       *std::ranges::min_element(peers, {}, [](const Claim& claim) { return claim.place.ticket; });
-  ScheduledSeq held =
-      schedule_within(oldest, {ceil_div(room.tokens, 2), ceil_div(room.outputs, 2)});
+  ScheduledSeq held = schedule_within(
+      oldest,
+      capacity_.whole_sequences ? room : Room{ceil_div(room.tokens, 2), ceil_div(room.outputs, 2)});
   for (const Claim& claim : peers) {
     if (&claim == &oldest) held = {};
     const ScheduledSeq scheduled =

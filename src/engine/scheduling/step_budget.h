@@ -15,7 +15,8 @@ namespace isoline::engine {
 // - The oldest prefill is sure of half of what is left, so that it never starves.
 // - The rest goes to the prompts that are nearest their end, counting their request's earlier ones.
 //
-// So a short prompt passes a long one, and prompts of equal length are served as they arrived.
+// So a short prompt passes a long one, and prompts of equal length are served as they arrived. If
+// sequences must be whole, each gets all its tokens or none, and the oldest goes first.
 class StepBudget {
  public:
   explicit StepBudget(const backends::Capacity& capacity) : capacity_(capacity) {}
@@ -51,8 +52,8 @@ class StepBudget {
   };
 
   Place place_of(const Sequence& sequence, size_t rank, size_t computed) const;
-  static ScheduledSeq schedule_within(const Claim& claim, Room room);
-  static void serve(std::span<const Claim> peers, Room& room, std::vector<ScheduledSeq>& plan);
+  ScheduledSeq schedule_within(const Claim& claim, Room room) const;
+  void serve(std::span<const Claim> peers, Room& room, std::vector<ScheduledSeq>& plan) const;
 
   backends::Capacity capacity_;
   std::vector<Claim> claims_;

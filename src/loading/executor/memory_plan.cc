@@ -26,6 +26,18 @@ constexpr size_t kMaxBlocks = size_t{1} << 24U;
 constexpr size_t kMaxImageTokens = 16'384;  // The published processors' largest.
 constexpr size_t kLeastImageTokens = 256;
 
+backends::Capacity step_capacity(const ModelSource& source, const Options& options) {
+  const size_t tokens = options.step_tokens();
+  if (graph::is_causal(source.model.graph)) {
+    return {.tokens = tokens,
+            .outputs = std::min(tokens, std::max(options.max_num_seqs, kMinOutputs)),
+            .cache_groups = source.model.graph.cache_groups};
+  }
+  const size_t whole =
+      std::max({tokens, options.max_model_len.value_or(source.model.max_positions), kBlockTokens});
+  return {.tokens = whole, .outputs = whole, .whole_sequences = true};
+}
+
 void add_to(backends::Footprint& total, const backends::Footprint& more, size_t times = 1) {
   total.weights += times * more.weights;
   total.workspace += times * more.workspace;
@@ -190,10 +202,7 @@ size_t wanted_length(size_t max_positions, const Options& options) {
 
 MemoryEstimate::MemoryEstimate(const ModelSource& source, const Options& options,
                                const ShardPlacement& placement)
-    : capacity{.tokens = options.step_tokens(),
-               .outputs =
-                   std::min(options.step_tokens(), std::max(options.max_num_seqs, kMinOutputs)),
-               .cache_groups = source.model.graph.cache_groups},
+    : capacity(step_capacity(source, options)),
       footprint(language_footprint(source.model.graph, source, options, placement, capacity)),
       fills_gpus(placement.has_own_gpus()) {
   capacity.state_blocks = footprint.state_blocks;

@@ -63,7 +63,7 @@ InputProcessor::InputProcessor(const ModelSource& source, const Options& options
       token_trie_(
           [this, size = source.model.graph.vocabulary_size()] { return make_token_trie(size); }) {
   const std::shared_ptr<const Files> files = tokenizer_files(source, options);
-  if (!options.skip_tokenizer_init && files->has("tokenizer.json")) {
+  if (!options.skip_tokenizer_init && text::Tokenizer::is_among(*files)) {
     tokenizer_ = std::make_unique<text::Tokenizer>(*files);
     if (source.model.encoder) find_placeholders(*source.model.encoder);
     load_chat_template(*files, options);

@@ -70,6 +70,9 @@ DType stored_dtype(const models::Model& model, const JsonFields& config) {
 
 std::optional<models::Pooling> choose_pooling(const JsonFields& config, const Files& files,
                                               const Options& options, bool compiled_to_pool) {
+  if (options.pooling == false &&
+      (models::is_text_encoder(config) || models::is_classifier(config)))
+    fail("this model cannot generate text: it is an encoder or a classifier");
   if (options.pooling == false) return std::nullopt;
   std::optional<models::Pooling> pooling = models::read_pooling(config, files);
   const JsonFields given = JsonFields::parse(options.pooler_config, "--pooler-config");
@@ -81,10 +84,11 @@ std::optional<models::Pooling> choose_pooling(const JsonFields& config, const Fi
   given.allow_only({"pooling_type", "seq_pooling_type", "normalize", "use_activation"});
   pooling->normalize = given.get("use_activation", given.get("normalize", pooling->normalize));
   for (const char* key : {"pooling_type", "seq_pooling_type"}) {
+    using enum models::Pooling::Over;
     const auto type = given.get<std::string>(key);
-    if (type && type != "LAST" && type != "MEAN") given.reject(key, "must be LAST or MEAN");
-    if (type)
-      pooling->over = type == "LAST" ? models::Pooling::Over::kLast : models::Pooling::Over::kMean;
+    if (type && type != "LAST" && type != "MEAN" && type != "CLS")
+      given.reject(key, "must be CLS, LAST or MEAN");
+    if (type) pooling->over = type == "LAST" ? kLast : (type == "MEAN" ? kMean : kFirst);
   }
   return pooling;
 }

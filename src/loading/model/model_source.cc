@@ -34,6 +34,15 @@ checkpoint::Folder locate_model(const Options& options, checkpoint::Contents con
   return checkpoint::locate(options.model, wanted);
 }
 
+void check_can_attend_both_ways(const ModelSource& source, const Options& options) {
+  if (!source.pooling)
+    source.config.reject("is_causal", "must be true, unless the runner is pooling");
+  if (options.device_traits().has_static_shapes)
+    fail("a text's attention in both directions is not implemented for PJRT; use --device cpu");
+  if (is_float8(options.kv_cache_dtype.value_or(DType::kF32)))
+    fail("this model keeps no KV cache, so leave out --kv-cache-dtype");
+}
+
 DraftSource open_draft_model(const Options& target, size_t vocabulary_size) {
   Options options{.model = target.speculation.model,
                   .revision = target.speculation.revision,
@@ -75,6 +84,9 @@ ModelSource::ModelSource(const checkpoint::Folder& folder, const Options& option
   model = models::build(config, weights,
                         {.head = !pooling, .mtp_head = !pooling && options.speculates_by(kMtp)});
   if (options.max_model_len) model.fit_to_length(*options.max_model_len);
+  if (pooling && pooling->max_length && !options.max_model_len)
+    model.max_positions = std::min(model.max_positions, *pooling->max_length);
+  if (!graph::is_causal(model.graph)) check_can_attend_both_ways(*this, options);
   // An MTP head uses the model's block table as its own, so that must have one group.
   if (!options.disable_hybrid_kv_cache_manager && !options.device_traits().has_static_shapes &&
       !model.mtp_head) {

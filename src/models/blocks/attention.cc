@@ -23,12 +23,12 @@ Attention::Attention(const JsonFields& config, const Style& style)
       head_size(read_head_size(config, heads, style.head_size)),
       positions(read_rotary(config, head_size, style.rotary)),
       style_(style),
+      is_causal_(config.get("is_causal", true)),
       rotary_(std::make_shared<graph::Rotary>(positions.rotary)) {
   if (heads % kv_heads != 0) {
     config.reject("num_key_value_heads",
                   fmt::format("is {}, which does not divide {} heads", kv_heads, heads));
   }
-  if (!config.get("is_causal", true)) config.reject("is_causal", "is supported only as true");
   if (config.get("use_bidirectional_attention", false)) {
     config.reject("use_bidirectional_attention", "is not supported");
   }
@@ -49,6 +49,7 @@ ValueId Attention::operator()(Network& network, const std::string& name, ValueId
 }
 
 ValueId Attention::attend(Network& network, const std::string& name, Qkv qkv, Window window) const {
+  if (window && !is_causal_) fail("{}: a sliding window needs is_causal to be true", name);
   auto [q, k, v] = qkv;
   if (style_.qk_norm) {
     q = network.norm(name + ".q_norm", q, head_size);
@@ -57,7 +58,8 @@ ValueId Attention::attend(Network& network, const std::string& name, Qkv qkv, Wi
   q = network.graph.rope(name + ".q_rope", q, {rotary_, head_size});
   k = network.graph.rope(name + ".k_rope", k, {rotary_, head_size});
   return network.graph.attention(
-      name, q, k, v, {head_size, window, network.weights.take_cache_scales(name, kv_heads)});
+      name, q, k, v,
+      {head_size, window, network.weights.take_cache_scales(name, kv_heads), is_causal_});
 }
 
 }  // namespace isoline::models

@@ -5,7 +5,7 @@
 
 namespace isoline::models {
 
-// Causal grouped-query attention with rotary positions.
+// Grouped-query attention with rotary positions. It is causal unless the config says otherwise.
 class Attention {
  public:
   using Window = std::optional<size_t>;
@@ -42,6 +42,7 @@ class Attention {
 
  private:
   Style style_;
+  bool is_causal_;
   std::shared_ptr<const graph::Rotary> rotary_;
 };
 

@@ -27,6 +27,7 @@ LanguageModel::LanguageModel(const JsonFields& whole_config, WeightStore& store,
       layers(at_most(config, "num_hidden_layers", std::nullopt, kMaxLayers)),
       hidden_size(dimension(config, "hidden_size")),
       options_(options),
+      whole_config_(whole_config),
       is_tied_(whole_config.get("tie_word_embeddings", config.get("tie_word_embeddings", false))),
       has_experts_(style.has_experts),
       prefix_(prefix_of(whole_config.has("text_config"), store)) {
@@ -59,12 +60,16 @@ Model LanguageModel::finish(ValueId x, const PositionEncoding& positions) {
   // An MTP head wants the last norm of every token.
   const ValueId normed = norm(prefix_ + "norm", options_.mtp_head ? x : select(x));
   x = options_.mtp_head ? select(normed) : normed;
-  if (options_.head) {
-    x = graph.linear(kHead, x, {head()});
-  } else {
-    weights.set_aside(kHead, "embeddings need no head");
-  }
   Model model;
+  if (!is_classifier(whole_config_) && options_.head) {
+    x = graph.linear(kHead, x, {head()});
+  } else if (is_classifier(whole_config_) && whole_config_.has("classifier_from_token")) {
+    model.classifier = {{head()}};
+  } else if (is_classifier(whole_config_)) {
+    model.classifier = {{matrix("score", read_labels(whole_config_).size(), hidden_size)}};
+  }
+  if (!options_.head) weights.set_aside(kHead, "embeddings need no head");
+
   model.graph = graph.finish(x);
   if (options_.mtp_head) model.graph.hidden = normed;
   model.max_positions = positions.max_positions;

@@ -35,6 +35,7 @@ class LanguageModel : public Network {
   Weight head();
 
   BuildOptions options_;
+  JsonFields whole_config_;
   bool is_tied_;
   bool has_experts_;
   std::string prefix_;

@@ -41,16 +41,20 @@ std::optional<std::pair<std::string_view, std::string_view>> halves_of(const Jso
 }  // namespace
 
 Bpe::Bpe(const JsonFields& model)
-    : fuse_unknown_(model.get("fuse_unk", false)),
+    : Vocabulary(model.require<JsonFields>("vocab")),
+      longest_(size_t{1} << kStartHashBits, kStartBytes - 1),
+      fuse_unknown_(model.get("fuse_unk", false)),
       byte_fallback_(model.get("byte_fallback", false)),
       whole_words_first_(model.get("ignore_merges", false)) {
-  const auto type = model.get<std::string>("type", "BPE");
-  if (type != "BPE") model.reject("type", fmt::format("is '{}'; only BPE is supported", type));
   if (model.get("dropout", 0.0) != 0) model.reject("dropout", "is not supported");
   for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (!model.get<std::string>(key, "").empty()) model.reject(key, "is not supported");
   }
-  read_vocabulary(model.require<JsonFields>("vocab"));
+  for (const std::string& token : tokens()) {
+    if (token.size() < kStartBytes) continue;
+    uint32_t& longest = longest_[hash_of_start(token.data())];
+    longest = std::max(longest, static_cast<uint32_t>(token.size()));
+  }
   read_merges(model);
   if (const auto unknown = model.get<std::string>("unk_token")) {
     unknown_ = find(*unknown);
@@ -58,29 +62,6 @@ Bpe::Bpe(const JsonFields& model)
     const bool spells_every_byte =
         find(byte_fallback_ ? "<0x00>" : spell_bytes({"\0", 1})).has_value();
     if (!unknown_ && !spells_every_byte) model.reject("unk_token", "is not in the vocabulary");
-  }
-}
-
-void Bpe::read_vocabulary(const JsonFields& vocabulary) {
-  const auto& entries = vocabulary.json().get_ref<const Json::object_t&>();
-  for (const auto& [token, value] : entries) {
-    const auto id = vocabulary.convert<size_t>(value, token);
-    if (id >= kMaxVocabulary) {
-      vocabulary.reject(token, fmt::format("has id {}; the limit is {}", id, kMaxVocabulary - 1));
-    }
-    tokens_.resize(std::max(tokens_.size(), id + 1));
-    if (!tokens_[id].empty()) {
-      vocabulary.reject(token, fmt::format("shares id {} with another token", id));
-    }
-    tokens_[id] = token;
-  }
-  ids_.reserve(tokens_.size());
-  longest_.assign(size_t{1} << kStartHashBits, kStartBytes - 1);
-  for (size_t id = 0; id < tokens_.size(); ++id) {
-    if (!tokens_[id].empty()) ids_.emplace(tokens_[id], id);
-    if (tokens_[id].size() < kStartBytes) continue;
-    uint32_t& longest = longest_[hash_of_start(tokens_[id].data())];
-    longest = std::max(longest, static_cast<uint32_t>(tokens_[id].size()));
   }
 }
 
@@ -100,11 +81,6 @@ void Bpe::read_merges(const JsonFields& model) {
     }
     merges_[pair_key(*left, *right)] = {rank, *result};
   }
-}
-
-std::optional<TokenId> Bpe::find(std::string_view token) const {
-  const auto found = ids_.find(token);
-  return found != ids_.end() ? std::optional(found->second) : std::nullopt;
 }
 
 const Bpe::Merge* Bpe::merge_of(TokenId left, TokenId right) const {

@@ -7,7 +7,9 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "text/tokenizer/bert.h"
 #include "text/tokenizer/byte_level.h"
+#include "text/tokenizer/charsmap.h"
 #include "text/tokenizer/pattern.h"
 #include "text/unicode.h"
 
@@ -137,6 +139,50 @@ std::string decode_byte_token(const std::string& token, bool /*first*/) {
   return is_byte ? std::string(1, static_cast<char>(byte)) : token;
 }
 
+std::string strip_spaces(bool left, bool right, std::string_view text) {
+  while (left && !text.empty() && is_white_space(first_character(text).code))
+    text.remove_prefix(first_character(text).size);
+  while (right && !text.empty() && is_white_space(last_character(text).code))
+    text.remove_suffix(last_character(text).size);
+  return std::string(text);
+}
+
+std::string decode_word_piece(const std::string& prefix, bool cleans, const std::string& token,
+                              bool first) {
+  if (first) return token;
+  if (token.starts_with(prefix)) return token.substr(prefix.size());
+  const auto begins = [&](std::string_view start) { return token.starts_with(start); };
+  const bool joins = cleans && std::ranges::any_of(split(". ? ! , n't 'm 's 've 're", " "), begins);
+  return joins ? token : " " + token;
+}
+
+std::vector<TokenId> special_ids(const JsonFields& step, const JsonFields& piece) {
+  const auto name = piece.require<JsonFields>("SpecialToken").require<std::string>("id");
+  return step.require<JsonFields>("special_tokens").require<JsonFields>(name).list<TokenId>("ids");
+}
+
+PostProcessor::Pair read_pair_template(const JsonFields& step) {
+  PostProcessor::Pair pair{.first_of_second_type = std::nullopt};
+  const std::array parts{&pair.before, &pair.between, &pair.after};
+  size_t texts = 0;
+  for (const JsonFields& piece : step.list<JsonFields>("pair")) {
+    const bool is_text = piece.has("Sequence");
+    const auto type = piece.require<JsonFields>(is_text ? "Sequence" : "SpecialToken");
+    if (texts == 1 && !pair.first_of_second_type && type.get<size_t>("type_id", 0) == 1)
+      pair.first_of_second_type = pair.between.size();
+    if (is_text && ++texts == parts.size()) step.reject("pair", "has more than two texts");
+    if (!is_text) std::ranges::copy(special_ids(step, piece), std::back_inserter(*parts[texts]));
+  }
+  return pair;
+}
+
+TokenId id_in_pair(const JsonFields& step, const char* key) {
+  const Json* pair = step.find(key);
+  if (pair == nullptr || !pair->is_array() || pair->size() != 2)
+    step.reject(key, "must be a token and its id");
+  return step.convert<TokenId>((*pair)[1], key);
+}
+
 }  // namespace
 
 Normalizer::Normalizer(const JsonFields& file) {
@@ -149,6 +195,13 @@ Normalizer::Normalizer(const JsonFields& file) {
     if (kForms.contains(type)) {
       steps_.emplace_back(
           [form = kForms.at(type)](std::string_view text) { return normalize(text, form); });
+    } else if (type == "BertNormalizer") {
+      steps_.emplace_back(BertNormalizer(step));
+    } else if (type == "Precompiled") {
+      steps_.emplace_back(Charsmap(step));
+    } else if (type == "Strip") {
+      steps_.emplace_back(std::bind_front(strip_spaces, step.get("strip_left", true),
+                                          step.get("strip_right", true)));
     } else if (type == "Prepend") {
       steps_.emplace_back([prefix = inserted(step, "prepend")](std::string_view text) {
         return text.empty() ? "" : prefix + std::string(text);
@@ -177,6 +230,11 @@ PreTokenizer::PreTokenizer(const JsonFields& file) {
     if (type == "Split") {
       steps_.push_back(split_step(Pattern::read(step.require<JsonFields>("pattern")),
                                   read_behavior(step), step.get("invert", false)));
+    } else if (type == "BertPreTokenizer" || type == "WhitespaceSplit") {
+      steps_.emplace_back([is_bert = type == "BertPreTokenizer"](
+                              std::string_view text, bool /*at_start*/, const Sink& sink) {
+        split_words(is_bert, text, sink);
+      });
     } else if (type == "Digits") {
       steps_.push_back(split_step(Pattern::regex(kDigit), step.get("individual_digits", false)
                                                               ? Matches::kIsolated
@@ -224,7 +282,16 @@ void PreTokenizer::run_from(size_t step, std::string_view text, bool at_start, s
 PostProcessor::PostProcessor(const JsonFields& file) {
   for (const JsonFields& step : steps_of(file, "post_processor", "processors")) {
     if (type_of(step) == "ByteLevel") continue;  // It only adjusts offsets.
+    if (type_of(step) == "BertProcessing" || type_of(step) == "RobertaProcessing") {
+      before = {id_in_pair(step, "cls")};
+      after = {id_in_pair(step, "sep")};
+      pair = type_of(step) == "BertProcessing"
+                 ? Pair{before, after, after, 1}
+                 : Pair{before, {after[0], after[0]}, after, std::nullopt};
+      continue;
+    }
     if (type_of(step) != "TemplateProcessing") reject_type(step);
+    pair = read_pair_template(step);
     auto position = before.begin();
     std::vector<TokenId>* side = &before;
     for (const JsonFields& piece : step.list<JsonFields>("single")) {
@@ -233,9 +300,7 @@ PostProcessor::PostProcessor(const JsonFields& file) {
         position = after.end();
         continue;
       }
-      const auto name = piece.require<JsonFields>("SpecialToken").require<std::string>("id");
-      const auto token = step.require<JsonFields>("special_tokens").require<JsonFields>(name);
-      for (const TokenId id : token.list<TokenId>("ids")) position = side->insert(position, id) + 1;
+      for (const TokenId id : special_ids(step, piece)) position = side->insert(position, id) + 1;
     }
   }
 }
@@ -253,6 +318,9 @@ TokenDecoder::TokenDecoder(const JsonFields& file) {
       steps_.emplace_back([](const std::string& token, bool /*first*/) {
         return unspell_bytes(token).value_or(token);
       });
+    } else if (type == "WordPiece" && !fused) {
+      steps_.emplace_back(std::bind_front(decode_word_piece, step.get<std::string>("prefix", "##"),
+                                          step.get("cleanup", true)));
     } else if (type == "ByteFallback" && !fused) {
       steps_.emplace_back(decode_byte_token);
     } else if (type == "Replace" && !fused) {

@@ -45,6 +45,15 @@ struct PostProcessor {
 
   std::vector<TokenId> before;
   std::vector<TokenId> after;
+
+  // For two texts: before A between B after. The token type is 1 from some token of `between` on.
+  struct Pair {
+    std::vector<TokenId> before;
+    std::vector<TokenId> between;
+    std::vector<TokenId> after;
+    std::optional<size_t> first_of_second_type = 0;  // None if it stays 0.
+  };
+  Pair pair;
 };
 
 // Tells which bytes a token stands for.

@@ -42,7 +42,9 @@ std::string write_arguments(const Json& arguments, grammar::Notation notation) {
 
 std::string CallFormat::marker() const {
   const std::string text = opening();
-  const std::string word = text.substr(0, text.find_first_of("\n{"));
+  const size_t bracket = text.find("][");
+  const std::string word =
+      text.substr(0, bracket != text.npos ? bracket + 1 : text.find_first_of("\n{"));
   return word.size() > 1 ? word : "";
 }
 
@@ -53,7 +55,8 @@ std::string CallFormat::head(const std::string& name) const {
 }
 
 std::string CallFormat::trigger(const std::string& name) const {
-  return marker().empty() ? std::string(list_open) + head(name) : opening();
+  if (marker().empty()) return std::string(list_open) + head(name);
+  return list_open.empty() ? opening() : marker();
 }
 
 std::vector<const CallFormat*> find_call_formats(std::string_view name) {

@@ -23,10 +23,14 @@ std::string take_python_escape(std::string_view& rest) {
     rest.remove_prefix(digits + 1);
     return code < 0x10000 ? fmt::format("\\u{:04x}", code) : to_utf8(code);
   }
+  if (letter >= '0' && letter <= '7') {
+    const std::string_view octal = rest.substr(0, 3);
+    rest.remove_prefix(std::from_chars(octal.begin(), octal.end(), code, 8).ptr - octal.begin());
+    return fmt::format("\\u{:04x}", code);
+  }
   static const std::map<char, std::string> kEscapes{
-      {'n', "\\n"}, {'r', "\\r"},     {'t', "\\t"},     {'b', "\\b"},
-      {'f', "\\f"}, {'"', "\\\""},    {'\\', "\\\\"},   {'\'', "'"},
-      {'\n', ""},   {'a', "\\u0007"}, {'v', "\\u000b"}, {'0', "\\u0000"}};
+      {'n', "\\n"},   {'r', "\\r"}, {'t', "\\t"}, {'b', "\\b"},     {'f', "\\f"},    {'"', "\\\""},
+      {'\\', "\\\\"}, {'\'', "'"},  {'\n', ""},   {'a', "\\u0007"}, {'v', "\\u000b"}};
   const auto known = kEscapes.find(letter);
   if (rest.empty() || known == kEscapes.end()) return "\\\\";  // Python keeps the backslash.
   rest.remove_prefix(1);
@@ -34,7 +38,7 @@ std::string take_python_escape(std::string_view& rest) {
 }
 
 // `rest` starts with a quote.
-std::string take_python_string(std::string_view& rest) {
+std::string take_python_string(std::string_view& rest, bool is_raw) {
   const std::string triple(3, rest.front());
   const std::string quote = triple.substr(0, rest.starts_with(triple) ? 3 : 1);
   rest.remove_prefix(quote.size());
@@ -42,7 +46,10 @@ std::string take_python_string(std::string_view& rest) {
   while (!rest.empty() && !rest.starts_with(quote)) {
     const char byte = rest.front();
     rest.remove_prefix(1);
-    if (byte == '\\') {
+    if (byte == '\\' && is_raw) {
+      json += "\\\\";
+      if (rest.find_first_of("\\\"'") == 0) json += take_python_escape(rest);
+    } else if (byte == '\\') {
       json += take_python_escape(rest);
     } else if (byte == '"' || static_cast<uint8_t>(byte) < 0x20) {
       json += fmt::format("\\u{:04x}", int{byte});
@@ -55,14 +62,30 @@ std::string take_python_string(std::string_view& rest) {
   return json + '"';
 }
 
+// Python also has such as +1, 1_000, .5 and 1.
+std::string as_json_number(std::string_view word) {
+  std::string number = replace_all(word.substr(word.starts_with('+') ? 1 : 0), "_", "");
+  const size_t point = number.find('.');
+  if (point == number.npos) return number;
+  if (number.find_first_of("0123456789", point) != point + 1) number.insert(point + 1, "0");
+  if (number.find_first_not_of('-') == point) number.insert(point, "0");
+  return number;
+}
+
 // None for what is no literal, such as 2 + 3.
 std::optional<std::string> python_to_json(std::string_view literal) {
   static const std::map<std::string_view, std::string_view> kWords{
       {"True", "true"}, {"False", "false"}, {"None", "null"}, {"(", "["}, {")", "]"}};
   std::string json;
   for (std::string_view rest = literal; !rest.empty();) {
-    if (rest.front() == '"' || rest.front() == '\'') {
-      json += take_python_string(rest);
+    const bool is_raw =
+        rest.find_first_of("rR") == 0 && rest.substr(1, 1).find_first_of("\"'") == 0;
+    if (is_raw || rest.front() == '"' || rest.front() == '\'') {
+      rest.remove_prefix(is_raw ? 1 : 0);
+      const std::string text = take_python_string(rest, is_raw);
+      // Strings side by side are one.
+      const size_t last = json.find_last_not_of(kAsciiSpace);
+      last != json.npos&& json[last] == '"' ? json.replace(last, json.npos, text, 1) : json += text;
       continue;
     }
     const size_t size = std::max<size_t>(rest.find_first_of("\"'()[]{},: \t\r\n"), 1);
@@ -71,7 +94,8 @@ std::optional<std::string> python_to_json(std::string_view literal) {
     if (kWords.contains(word)) word = kWords.at(word);
     const size_t last = word == "]" || word == "}" ? json.find_last_not_of(kAsciiSpace) : json.npos;
     if (last != json.npos && json[last] == ',') json.resize(last);
-    json += word;
+    const bool is_number = word.find_first_not_of("0123456789+-._eE") == word.npos && word != ".";
+    json += is_number ? as_json_number(word) : std::string(word);
   }
   const bool is_json = !json.starts_with("\xEF\xBB\xBF") && Json::accept(json);
   return is_json ? std::optional(json) : std::nullopt;

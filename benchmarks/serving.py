@@ -75,7 +75,7 @@ def describe(rates: list[float]) -> str:
 
 
 @contextmanager
-def serve(model: Path, *flags: str, launcher: Sequence[str] = ()) -> Iterator[Server]:
+def serve(model: Path | str, *flags: str, launcher: Sequence[str] = ()) -> Iterator[Server]:
     command = [*launcher, str(BINARY), "serve", str(model), "--host", "127.0.0.1", "--port", "0"]
     if "dummy" in flags:  # Random weights repeat themselves, which would flatter speculation.
         command += ["--spec-method", "none"]

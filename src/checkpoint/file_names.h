@@ -31,6 +31,8 @@ inline constexpr std::array kSettingsFiles{
     "2_Dense/model.safetensors",
     "3_Dense/config.json",
     "3_Dense/model.safetensors",
+    "4_Dense/config.json",
+    "4_Dense/model.safetensors",
 };
 
 inline constexpr std::array kAdapterFiles{kAdapterConfigFile, kAdapterWeightFile,

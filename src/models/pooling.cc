@@ -136,6 +136,10 @@ std::optional<Pooling> read_pooling(const JsonFields& config, const Files& files
   const JsonFields transformer = files.read_json_if_present("sentence_bert_config.json");
   if (transformer.has("max_seq_length"))
     pooling.max_length = dimension(transformer, "max_seq_length");
+  const double length =
+      files.read_json_if_present("tokenizer_config.json").get("model_max_length", 0.0);
+  if (has_modules && !pooling.max_length && length >= 1 && length <= kMaxDimension)
+    pooling.max_length = static_cast<size_t>(length);
   pooling.lowercases = transformer.get("do_lower_case", false);
   if (const auto prompts = settings.get<JsonFields>("prompts")) {
     for (const std::string& name : prompts->keys())

@@ -184,7 +184,8 @@ bool ReplyParser::may_be_call() const {
     return (unproven_.starts_with(expected) || expected.starts_with(unproven_)) &&
            (call.name.empty() || is_offered(call.name));
   }
-  if (in_reasoning_ && unproven_.ends_with(kThinkClose)) return false;
+  // A value may quote the marker, but the real one ends its line, and the answer must not wait.
+  if (in_reasoning_ && unproven_.ends_with("</think>\n")) return false;
   if (call.name.empty() || is_offered(call.name)) return true;
   // A model may make up a tool, and its client should get to tell it so.
   const bool is_marked = !format.marker().empty() &&
@@ -242,10 +243,19 @@ void ReplyParser::add_arguments(std::string_view arguments) {
   if (calls_ == 1 || !format_.single_call) append_part(*parts_, kArguments, arguments);
 }
 
+// If these are no calls, the marker in them was the real one.
+bool ReplyParser::held_past_reasoning(const Held& held) const {
+  return in_reasoning_ && !format_.constrained && held.text.find(kThinkClose) != held.text.npos;
+}
+
 void ReplyParser::settle_held(bool are_calls) {
   const Held held = *std::exchange(held_, std::nullopt);
   if (are_calls) {
     for (const Call& call : held.calls) add_call(call);
+  } else if (held_past_reasoning(held)) {
+    after_call_ = in_list_ = false;
+    unread(held.text.substr(1) + held.sequel);
+    return pass_on(held.text.front());
   } else {
     after_call_ = in_list_ = false;
     // The grammar's free text starts afresh after a call.
@@ -262,6 +272,10 @@ void ReplyParser::pass_on(char byte) {
     held_->text += byte;
     held_->ends_line = held_->ends_line || byte == '\n';
     return;
+  }
+  if (held_ && held_past_reasoning(*held_)) {
+    held_->text += byte;
+    return settle_held(false);
   }
   if (held_) settle_held(!held_->is_quoted && held_->are_offered && held_->ends_line);
 

@@ -98,6 +98,7 @@ class ReplyParser {
   void finish_call(bool is_whole);
   void add_call(const Call& call);
   void add_arguments(std::string_view arguments);
+  bool held_past_reasoning(const Held& held) const;
   void settle_held(bool are_calls);
 
   void pass_on(char byte);

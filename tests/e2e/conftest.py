@@ -45,11 +45,16 @@ def tiny_adapters(tiny_checkpoint, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trained_model():
-    """The name of a trained model on the hub. Only an unreachable hub skips its tests."""
+def hub():
+    """Only an unreachable hub skips the tests that need it."""
     try:
         url = huggingface_hub.hf_hub_url(TRAINED_MODEL, "config.json")
         requests.head(url, timeout=30).raise_for_status()
     except (requests.ConnectionError, requests.Timeout) as error:
         pytest.skip(f"the hub is unreachable: {error}")
+
+
+@pytest.fixture(scope="session")
+def trained_model(hub):
+    """The name of a trained model on the hub."""
     return TRAINED_MODEL

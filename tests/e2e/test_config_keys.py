@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import transformers
 
+from harness.encoders import ENCODERS
 from harness.families import FAMILIES
 from harness.program import run
 
@@ -16,7 +17,7 @@ HARMLESS = {
     "it says what transformers returns, or how": """
         output_hidden_states output_router_logits return_dict use_cache chunk_size_feed_forward
     """,
-    "only a classifier has it, and those are refused by their architecture": """
+    "only a classifier reads it": """
         id2label label2id problem_type
     """,
     "the tokenizer begins a prompt, and nothing is padded": "bos_token_id pad_token_id",
@@ -24,6 +25,14 @@ HARMLESS = {
     "the family decides it": "is_encoder_decoder",
     "it says who wrote the file": "transformers_version",
     "the tensors say what they are": "dtype",
+}
+HARMLESS_TO_ENCODERS = {
+    "only training uses it": """
+        attention_probs_dropout_prob hidden_dropout_prob classifier_dropout dropout qa_dropout
+        seq_classif_dropout
+    """,
+    "it concerns the head for masked tokens, which is left out": "tie_word_embeddings",
+    "it says how the saved table was first filled": "sinusoidal_pos_embds",
 }
 # With these, the keys that matter only to some layers all matter.
 SETTINGS = {"num_hidden_layers": 4, "use_sliding_window": True, "mlp_only_layers": [0]}
@@ -53,7 +62,7 @@ def small_config(family):
     return whole, paths
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *ENCODERS])
 def test_every_field_is_read_or_harmless(tmp_path, family):
     """A field is read if a value of no possible type is refused by that field's name."""
     config, paths = small_config(family)
@@ -69,7 +78,8 @@ def test_every_field_is_read_or_harmless(tmp_path, family):
 
     clean = inspect_with(())
     assert clean.returncode == 0, clean.stderr
-    harmless = " ".join([*HARMLESS.values(), *FAMILIES[family].harmless.values()]).split()
+    own = HARMLESS_TO_ENCODERS if family in ENCODERS else FAMILIES[family].harmless
+    harmless = " ".join([*HARMLESS.values(), *own.values()]).split()
     paths = [path for path in paths if path[-1] not in harmless]
     with ThreadPoolExecutor(2) as pool:
         results = dict(zip(paths, pool.map(inspect_with, paths), strict=True))
@@ -81,4 +91,4 @@ def test_every_field_is_read_or_harmless(tmp_path, family):
 def test_every_supported_family_has_a_row(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "none"}')
     listed = run("inspect", tmp_path, "--load-format", "dummy").stderr.partition("families are ")[2]
-    assert sorted(listed.strip().split(", ")) == sorted(FAMILIES)
+    assert sorted(listed.strip().split(", ")) == sorted([*FAMILIES, *ENCODERS])

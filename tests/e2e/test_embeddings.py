@@ -26,9 +26,7 @@ def sentence_files(mode, *later):
         for path, name in [("", "Transformer"), ("1_Pooling", "Pooling")]
         + [("2", n) for n in later]
     ]
-    modes = {
-        f"pooling_mode_{name}": name == mode for name in ("cls_token", "mean_tokens", "lasttoken")
-    }
+    modes = {f"pooling_mode_{name}": name == mode for name in ("cls_token", "mean_tokens", mode)}
     return {"modules.json": modules, "1_Pooling/config.json": {**modes, "include_prompt": True}}
 
 
@@ -195,8 +193,8 @@ def test_a_text_may_fill_the_context(server):
 @pytest.mark.parametrize(
     ("files", "reason"),
     [
-        (sentence_files("cls_token"), "pooling_mode"),
-        (sentence_files("lasttoken", "Dense"), "Dense"),
+        (sentence_files("max_tokens"), "pooling_mode"),
+        (sentence_files("lasttoken", "LayerNorm"), "LayerNorm"),
     ],
 )
 def test_a_step_that_is_not_implemented_stops_the_start(checkpoint, tmp_path, files, reason):

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from harness.encoders import save_classifier, save_encoder
+from harness.program import Server
 from harness.structured import as_format, record
 from harness.text import observed_chat
 from harness.tools import function
@@ -147,6 +149,14 @@ REFUSED = [
     {"type": "item_reference", "id": "msg_1_0"},
 ]
 
+CUT = {"truncate_prompt_tokens": 9, "truncation_side": "right", "use_activation": True}
+POOLED = {
+    "/score": {"queries": ["q", "r"], "documents": ["d", "e"], "instruction": "i"},
+    "/rerank": {"query": "q", "documents": [{"text": "d"}], "top_n": 1, "max_tokens_per_doc": 0},
+    "/classify": {"input": ["t", [5]], "add_special_tokens": True, "prompt_name": None},
+    "/pooling": {"input": ["t"], "task": None, "dimensions": 1, "encoding_format": "base64"},
+}
+
 
 def mangled(value):
     """Copies with one value inside replaced."""
@@ -183,3 +193,13 @@ def test_a_wrong_value_is_accepted_or_refused_in_plain_words(server, path, sampl
 def test_so_is_one_in_an_item_that_may_not_be_found(server):
     for item in REFUSED:
         check_mangled(server, "/v1/responses", {"input": [USER, item]}, (200, 400, 404))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("save", [save_encoder, save_classifier])
+def test_so_is_one_for_a_pooling_model(tmp_path, save):
+    with Server(save(tmp_path, num_labels=1)) as server:
+        for path, sample in POOLED.items():
+            if path != "/classify" or save is save_classifier:
+                server.call(path, **sample, **CUT)
+            check_mangled(server, path, sample | CUT, (200, 400))

@@ -194,8 +194,8 @@ def test_a_last_message_of_the_assistant_s_is_continued(chat):
 
 def test_a_late_system_message_joins_its_neighbour_if_the_template_refuses_it(chat):
     sent = [*HELLO, {"role": "system", "content": "Rhyme."}, *HELLO]
-    noted = {"role": "user", "content": "Hello\n\n<system>\nRhyme.\n</system>"}
-    seen = [{"role": "system", "content": "Be brief."}, noted, *HELLO]
+    noted = {"role": "user", "content": "Hello\n\n<system>\nRhyme.\n</system>\n\nHello"}
+    seen = [{"role": "system", "content": "Be brief."}, noted]
     assert prompt_of(chat, system="Be brief.", messages=sent) == chat.theirs(seen)
 
 

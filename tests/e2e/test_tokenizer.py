@@ -199,7 +199,7 @@ def split_at(pattern, behavior="Isolated"):
 REFUSED = {
     "Lowercase": {"normalizer": {"type": "Sequence", "normalizers": [{"type": "Lowercase"}]}},
     "Whitespace": {"pre_tokenizer": {"type": "Whitespace"}},
-    "BertProcessing": {"post_processor": {"type": "BertProcessing"}},
+    "Reversed": {"post_processor": {"type": "Reversed"}},
     "CTC": {"decoder": {"type": "CTC"}},
     "behavior": {"pre_tokenizer": split_at("a", "Shuffled")},
     "(a": {"pre_tokenizer": split_at("(a")},
@@ -216,7 +216,7 @@ REFUSED = {
     "(?i)": {"pre_tokenizer": split_at("a(?i)b|c")},
     "&&": {"pre_tokenizer": split_at("[a-z&&b]")},
     "[a[b]]": {"pre_tokenizer": split_at("[a[b]]")},
-    "Unigram": {"model": {"type": "Unigram"}},
+    "WordLevel": {"model": {"type": "WordLevel"}},
     "dropout": {"model": {"dropout": 0.1}},
     "end_of_word_suffix": {"model": {"end_of_word_suffix": "</w>"}},
     "vocab' is missing": {"model": {"vocab": None}},

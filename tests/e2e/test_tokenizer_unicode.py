@@ -8,28 +8,11 @@ import random
 import unicodedata
 
 import pytest
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
+from tokenizers import AddedToken, Regex, normalizers
 from tokenizers import pre_tokenizers as pre
 
 from harness.text import encode, serve_tokenizer
-from harness.vocabularies import BYTES
-
-EVERY = [chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000]
-# Planes 4 to 13 are empty, and 15 and 16 are private. Slower checks take a sample of them.
-SAMPLED = [
-    character
-    for character in EVERY
-    if ord(character) >> 16 < 4 or 0xE0000 <= ord(character) < 0xE1000 or ord(character) % 251 == 0
-]
-
-
-def spelling(*merges, **stages):
-    """A token for each byte, and for each of the merges."""
-    tokens = sorted(pre.ByteLevel.alphabet()) + [left + right for left, right in merges]
-    tokenizer = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, list(merges)))
-    for name, stage in {"pre_tokenizer": BYTES, "decoder": decoders.ByteLevel(), **stages}.items():
-        setattr(tokenizer, name, stage)
-    return tokenizer
+from harness.vocabularies import BYTES, EVERY, SAMPLED, spelling
 
 
 def sweep(folder, tokenizer, samples):

@@ -23,6 +23,14 @@ AWKWARD = [
     "<s>a</s> <s> b<s><s>\n</s><s</s <think>c",
 ]
 
+EVERY = [chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000]
+# Planes 4 to 13 are empty, and 15 and 16 are private. Slower checks take a sample of them.
+SAMPLED = [
+    character
+    for character in EVERY
+    if ord(character) >> 16 < 4 or 0xE0000 <= ord(character) < 0xE1000 or ord(character) % 251 == 0
+]
+
 
 def words_pattern(letters=r"\p{L}", digits=r"\p{N}", not_punctuation=r"\p{L}"):
     return (
@@ -36,6 +44,15 @@ QWEN3_5_WORDS = words_pattern(letters=r"[\p{L}\p{M}]", not_punctuation=r"\p{L}\p
 LLAMA3_WORDS = words_pattern(digits=r"\p{N}{1,3}")
 BYTES = pre.ByteLevel(add_prefix_space=False, use_regex=False)
 BOS = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+
+
+def spelling(*merges, **stages):
+    """A token for each byte, and for each of the merges."""
+    tokens = sorted(pre.ByteLevel.alphabet()) + [left + right for left, right in merges]
+    tokenizer = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, list(merges)))
+    for name, stage in {"pre_tokenizer": BYTES, "decoder": decoders.ByteLevel(), **stages}.items():
+        setattr(tokenizer, name, stage)
+    return tokenizer
 
 
 def edited(tokenizer, edit):

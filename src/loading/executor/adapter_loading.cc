@@ -9,13 +9,13 @@
 namespace isoline::loading {
 namespace {
 
-checkpoint::HeldTensors extract_encoder(checkpoint::HeldTensors& tensors, std::string_view module) {
-  checkpoint::HeldTensors encoder;
+checkpoint::HeldTensors extract_module(checkpoint::HeldTensors& tensors, std::string_view module) {
+  checkpoint::HeldTensors extracted;
   for (auto next = tensors.begin(); next != tensors.end();) {
     const auto tensor = next++;
-    if (has_dotted_part(tensor->first, module)) encoder.insert(tensors.extract(tensor));
+    if (has_dotted_part(tensor->first, module)) extracted.insert(tensors.extract(tensor));
   }
-  return encoder;
+  return extracted;
 }
 
 std::shared_ptr<const backends::LoadedAdapter> load_language(Executor& executor,
@@ -49,8 +49,11 @@ BoundAdapter read_adapter(Executor& executor, const AdapterSource& given,
   // With the encoder left out on purpose, its part of the adapter can change no answer.
   checkpoint::HeldTensors encoder;
   if (source.model.encoder_module && (source.model.encoder || !options.media.wants_encoder())) {
-    encoder = extract_encoder(tensors, *source.model.encoder_module);
+    encoder = extract_module(tensors, *source.model.encoder_module);
   }
+  // Likewise BERT's pooler, which only a classifier uses.
+  if (source.model.learned_positions && source.model.classifier.empty())
+    extract_module(tensors, "pooler");
   const std::optional<DType> rounding = executor.backend().rounding().weights;
   graph::Adapter adapter;
   if (!tensors.empty() || encoder.empty() || !source.model.encoder) {

@@ -23,6 +23,16 @@ bool is_among(std::span<const CodeRange> ranges, char32_t code) {
   return range != ranges.end() && range->first <= code;
 }
 
+// With the letters of Unicode 16 and 17, which utf8proc may not know.
+std::string lowered(char32_t code, std::string_view bytes) {
+  if (code == 0xA7CB) return "ɤ";
+  if (code == 0xA7DC) return "ƛ";
+  if (code >= 0x10D50 && code <= 0x10D65) return to_utf8(code + 0x20);
+  if (code >= 0x16EA0 && code <= 0x16EB8) return to_utf8(code + 0x1B);
+  constexpr std::u32string_view kBeforeTheirOwn = U"\u1C89\uA7CC\uA7CE\uA7D2\uA7D4\uA7DA";
+  return kBeforeTheirOwn.find(code) != kBeforeTheirOwn.npos ? to_utf8(code + 1) : to_lower(bytes);
+}
+
 // write(code, bytes, out) appends what becomes of each character.
 template <typename Write>
 std::string rewritten(std::string_view text, const Write& write) {
@@ -86,7 +96,7 @@ std::string BertNormalizer::operator()(std::string_view text) const {
   if (strips_accents) result = normalize(result, NormalForm::kNfd);
   return rewritten(result, [&](char32_t code, std::string_view bytes, std::string& out) {
     if (strips_accents && code > 0xFF && is_among(kBertAccents, code)) return;
-    lowercases ? out.append(to_lower(bytes)) : out.append(bytes);
+    lowercases ? out.append(lowered(code, bytes)) : out.append(bytes);
   });
 }
 

@@ -11,13 +11,19 @@
 namespace isoline::text {
 namespace {
 
+// utf8proc may not know the marks of Unicode 16 and 17, so an old one stands in for them.
+int32_t as_known(char32_t code) {
+  const bool is_recent_mark =
+      code == 0x897 || (code >= 0x1ACF && code <= 0x1ADD) || (code >= 0x1AE0 && code <= 0x1AEB);
+  return static_cast<int32_t>(is_recent_mark ? 0x300 : code);
+}
+
 std::string_view take_grapheme(std::string_view& rest) {
   Character last = first_character(rest);
   size_t size = last.size;
   for (int32_t state = 0; size < rest.size(); size += last.size) {
     const Character next = first_character(rest.substr(size));
-    if (utf8proc_grapheme_break_stateful(static_cast<int32_t>(last.code),
-                                         static_cast<int32_t>(next.code), &state)) {
+    if (utf8proc_grapheme_break_stateful(as_known(last.code), as_known(next.code), &state)) {
       break;
     }
     last = next;

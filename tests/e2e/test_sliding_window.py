@@ -44,15 +44,17 @@ def longest(server):
 
 
 def test_the_same_memory_holds_over_four_times_the_context(model, plain):
-    with Server(model, *cache_of(2048), WHOLE_HISTORY) as before:
-        with Server(model, *cache_of(2048)) as after:
-            sizes = {re.search(r"may grow to (.*?) \(", each.log)[1] for each in (before, after)}
-            assert len(sizes) == 1
-            assert longest(after) >= 4 * longest(before) == 4 * 2048
-            prompt = token_source(0)(longest(after) - 6)
-            assert reused(after, plain, prompt) == 0
-            assert reused(after, plain, prompt) == (len(prompt) - 1) // 16 * 16
-            assert metric(after, "num_preemptions_total") == 0
+    with (
+        Server(model, *cache_of(2048), WHOLE_HISTORY) as before,
+        Server(model, *cache_of(2048)) as after,
+    ):
+        sizes = {re.search(r"may grow to (.*?) \(", each.log)[1] for each in (before, after)}
+        assert len(sizes) == 1
+        assert longest(after) >= 4 * longest(before) == 4 * 2048
+        prompt = token_source(0)(longest(after) - 6)
+        assert reused(after, plain, prompt) == 0
+        assert reused(after, plain, prompt) == (len(prompt) - 1) // 16 * 16
+        assert metric(after, "num_preemptions_total") == 0
 
 
 def test_logits_are_transformers_long_after_blocks_were_reused(model):

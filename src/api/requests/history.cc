@@ -98,7 +98,7 @@ Json with_calls_as_text(Json messages, const text::CallFormat& format) {
   bool after_result = false;
   for (Json& message : messages) {
     if (message.contains("tool_calls")) {
-      const char* gap = message["content"] == "" ? "" : "\n";
+      const char* gap = message["content"] == Json("") ? "" : "\n";
       append_content(message["content"], gap + spelled_calls(message["tool_calls"], format));
       message.erase("tool_calls");
     }
@@ -128,10 +128,11 @@ Json with_single_calls(Json messages) {
     if (message.contains("tool_calls")) {
       calls = std::exchange(message["tool_calls"], Json::array({message["tool_calls"][0]}));
       next = 0;
-    } else if (message["role"] == "tool" && next++ > 0 && next <= calls.size()) {
+    } else if (message["role"] == "tool" && next > 0 && next < calls.size()) {
       result.push_back(
-          {{"role", "assistant"}, {"content", ""}, {"tool_calls", Json::array({calls[next - 1]})}});
+          {{"role", "assistant"}, {"content", ""}, {"tool_calls", Json::array({calls[next]})}});
     }
+    if (message["role"] == "tool") ++next;
     result.push_back(std::move(message));
   }
   return result;

@@ -186,9 +186,11 @@ bool BlockManager::reserve(Sequence& sequence, size_t drafts) {
     const size_t end = capacity_.cache_groups[group].window
                            ? std::min(length, sequence.computed + capacity_.tokens)
                            : length;
-    for (size_t block = ceil_div(end, kBlockTokens); block-- > sequence.computed / kBlockTokens &&
-                                                     table[block * groups() + group] == kNoBlock;) {
-      missing.push_back(block * groups() + group);
+    for (size_t block = ceil_div(end, kBlockTokens); block > sequence.computed / kBlockTokens;
+         --block) {
+      const size_t entry = (block - 1) * groups() + group;
+      if (table[entry] != kNoBlock) break;
+      missing.push_back(entry);
     }
   }
   if (missing.size() > pool_.available()) return false;

@@ -85,7 +85,8 @@ MultiModalText Placeholders::resolve(std::string_view rendered,
   for (size_t i = 0; i < kinds_.size(); ++i) {
     const auto [before, after] =
         encoder_.in_template(static_cast<MultiModalItem::Kind>(i), delimiters_);
-    unwrapped = replace_all(unwrapped, before + kinds_[i].mark + after, kinds_[i].mark);
+    unwrapped = replace_all(unwrapped, fmt::format("{}{}{}", before, kinds_[i].mark, after),
+                            kinds_[i].mark);
   }
   std::string_view rest = unwrapped;
 

@@ -76,8 +76,9 @@ void Pooler::add_layer(const models::Dense& dense) {
               dense.activation};
   for (size_t output = 0; output < weight.rows(); ++output) {
     for (size_t input = 0; input < width_; ++input) {
-      if (!std::isfinite(layer.columns.row(input)[output] = rows.row(output)[input]))
-        fail("{} has values that are not finite", weight.name());
+      const float value = rows.row(output)[input];
+      if (!std::isfinite(value)) fail("{} has values that are not finite", weight.name());
+      layer.columns.row(input)[output] = value;
     }
   }
   layers_.push_back(std::move(layer));

@@ -118,7 +118,7 @@ void split_words(bool at_punctuation, std::string_view text,
 
 JsonFields read_tokenizer_file(const Files& files) {
   const JsonFields config = files.read_json_if_present("tokenizer_config.json");
-  const JsonFields file =
+  JsonFields file =
       files.has("tokenizer.json") || !files.has("vocab.txt")
           ? files.read_json("tokenizer.json")
           : JsonFields(file_for_vocabulary(files, config), files.path_of("vocab.txt"));

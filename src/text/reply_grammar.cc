@@ -58,8 +58,8 @@ Automaton free_text(const Automaton& triggers, bool ends_in_prose, grammar::Budg
 }
 
 RuleId closed_by_answer(grammar::Builder& builder, RuleId thought, RuleId answer) {
-  return builder.sequence(
-      {thought, builder.literal(fmt::format("{}{}", kThinkClose, kThinkGap)), answer});
+  return builder.sequence({thought, builder.literal(std::string(kThinkClose)),
+                           builder.optional(builder.literal(std::string(kThinkGap))), answer});
 }
 
 RuleId opened(grammar::Builder& builder, Reasoning reasoning, RuleId reasoned, RuleId answer) {
@@ -96,12 +96,19 @@ RuleId add_calls(grammar::Builder& builder, const Tools& tools, bool single,
                            literal(format.list_close)});
 }
 
-RuleId add_text_with_calls(grammar::Builder& builder, const Tools& tools, RuleId calls) {
+RuleId add_text_with_calls(grammar::Builder& builder, const Tools& tools, RuleId calls,
+                           Reasoning reasoning) {
   grammar::Budget& budget = builder.budget();
   const Automaton triggers = find_triggers(tools, budget);
-  return builder.choice(
-      {builder.text(free_text(triggers, false, budget)),
-       builder.sequence({builder.text(free_text(triggers, true, budget)), calls})});
+  const auto text = [&](bool before_call) {
+    const Automaton free = free_text(triggers, before_call, budget);
+    if (reasoning != Reasoning::kIfOpened) return builder.text(free);
+    // The parser would take that for reasoning, whose code ends with it.
+    const std::string start = fmt::format("^{}", kThinkOpen);
+    return builder.text(
+        subtract(free, compile_regex(start, grammar::Match::kAnywhere, budget), budget));
+  };
+  return builder.choice({text(false), builder.sequence({text(true), calls})});
 }
 
 RuleId add_reasoning(grammar::Builder& builder, Reasoning reasoning, RuleId answer) {

@@ -15,7 +15,7 @@ grammar::RuleId add_calls(grammar::Builder& builder, const Tools& tools, bool si
 
 // Free text, and then perhaps `calls`. Outside code, what opens as a call must be one.
 grammar::RuleId add_text_with_calls(grammar::Builder& builder, const Tools& tools,
-                                    grammar::RuleId calls);
+                                    grammar::RuleId calls, Reasoning reasoning = Reasoning::kNone);
 
 // Free reasoning, and then `answer`.
 grammar::RuleId add_reasoning(grammar::Builder& builder, Reasoning reasoning,

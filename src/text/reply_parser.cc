@@ -185,7 +185,8 @@ bool ReplyParser::may_be_call() const {
            (call.name.empty() || is_offered(call.name));
   }
   // A value may quote the marker, but the real one ends its line, and the answer must not wait.
-  if (in_reasoning_ && unproven_.ends_with("</think>\n")) return false;
+  const std::string_view before_last(unproven_.data(), unproven_.size() - 1);
+  if (in_reasoning_ && before_last.ends_with("</think>\n") && unproven_.back() != '<') return false;
   if (call.name.empty() || is_offered(call.name)) return true;
   // A model may make up a tool, and its client should get to tell it so.
   const bool is_marked = !format.marker().empty() &&

@@ -438,6 +438,17 @@ TEST(ReplyGrammar, FreeTextCannotOpenACallOfItsOwn) {
                   {R"(<tool_call>{"name": "f"}</tool_call>)"});
 }
 
+TEST(ReplyGrammar, CodeInTheReasoningEndsWithIt) {
+  const ReplyFormat format = format_of(kHermes);
+  const GrammarPointer replies = build([&](grammar::Builder& builder) {
+    const grammar::RuleId calls = add_calls(builder, *format.tools, false, {});
+    const auto answer = add_text_with_calls(builder, *format.tools, calls, Reasoning::kIfOpened);
+    return add_reasoning(builder, Reasoning::kIfOpened, answer, *format.tools, calls);
+  });
+  const std::string start = "<think>```</think>\n\n<tool_call>\n{\"name\": \"f\", \"arguments\": ";
+  expect_language(replies, {start + "{}}\n</tool_call>"}, {start + "{\"x\": 1}}\n</tool_call>"});
+}
+
 TEST(ReplyGrammar, ArgumentsComeInAnyOrderAndOnce) {
   const char* parameters =
       R"({"properties": {"end": {}, "start": {}, "x": {}}, "required": ["start"]})";

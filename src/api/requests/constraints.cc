@@ -157,6 +157,7 @@ void read_chat_constraints(const JsonFields& body, const Service& service,
   // Left free, a reply is reasoning until it says otherwise, as in vLLM.
   format.reasoning =
       reasoning == kIfOpened && !format.constrained && settings.parse_reasoning ? kOpen : reasoning;
+  if (format.reports_reasoning) request.params.before_stops = format.reasoning;
   if (offer) {
     format.tools = std::make_shared<const text::Tools>(offer->tools);
     format.single_call = offer->named || !body.get("parallel_tool_calls", true);
@@ -174,7 +175,7 @@ void read_chat_constraints(const JsonFields& body, const Service& service,
   if (offer) {
     replies.push_back(blaming(body, "tools", [&] {
       calls = text::add_calls(builder, offer->enforced, format.single_call, style, offer->grammars);
-      return may_draft ? text::add_text_with_calls(builder, offer->tools, calls) : calls;
+      return may_draft ? text::add_text_with_calls(builder, offer->tools, calls, reasoning) : calls;
     }));
   }
   request.params.grammar =
@@ -189,7 +190,7 @@ void read_chat_constraints(const JsonFields& body, const Service& service,
 
 void constrain_reply(std::string_view json_schema, text::Reasoning reasoning,
                      const Service& service, loading::SamplingParams& params) {
-  params.reply_format = {.reasoning = reasoning};
+  params.before_stops = reasoning;
   params.skip_special_tokens = reasoning == text::Reasoning::kNone ||
                                !has_special_markers(service.input_processor().tokenizer());
   if (json_schema.empty()) return;

@@ -65,19 +65,23 @@ void order_results(const std::vector<JsonFields>& calls, std::span<JsonFields> t
   const bool are_known = !results.contains(SIZE_MAX);
   auto next = results.begin();
   size_t answered = 0;
-  for (const JsonFields& message : turn) {
-    if (!has_ids || message.json().value("role", Json()) != "tool") {
-      ordered.push_back(message);
-      continue;
-    }
-    for (; are_known && answered < next->first; ++answered) {
+  const auto skip_to = [&](size_t place) {
+    for (; are_known && answered < place; ++answered) {
       ordered.emplace_back(Json{{"role", "tool"},
                                 {"tool_call_id", id_of(calls[answered], "id")},
                                 {"content", "(no result)"}},
                            "");
     }
+  };
+  for (const JsonFields& message : turn) {
+    if (!has_ids || message.json().value("role", Json()) != "tool") {
+      ordered.push_back(message);
+      continue;
+    }
+    skip_to(next->first);
     answered = next->first + 1;
     ordered.push_back(*(next++)->second);
+    if (next == results.end()) skip_to(calls.size());
   }
 }
 

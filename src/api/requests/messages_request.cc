@@ -2,6 +2,7 @@
 
 #include "api/requests/documents.h"
 #include "api/requests/fields.h"
+#include "api/requests/tool_offer.h"
 #include "api/requests/translation.h"
 #include "base/json.h"
 
@@ -111,7 +112,9 @@ void add_messages_tool(const JsonFields& tool, Json& chat) {
 }
 
 void add_messages_tools(const JsonFields& body, Json& chat) {
-  for (const JsonFields& tool : body.list<JsonFields>("tools")) add_messages_tool(tool, chat);
+  const std::vector<JsonFields> tools = body.list<JsonFields>("tools");
+  if (tools.size() > kMaxTools) body.reject("tools", fmt::format("lists more than {}", kMaxTools));
+  for (const JsonFields& tool : tools) add_messages_tool(tool, chat);
   const auto choice = body.get<JsonFields>("tool_choice");
   if (!choice) return;
   const auto type = choice->require<std::string>("type");

@@ -8,6 +8,8 @@
 namespace isoline::api {
 namespace {
 
+constexpr size_t kMaxRepeatedBytes = size_t{1} << 24U;
+
 // Qwen3-Reranker's published recipe.
 constexpr std::string_view kRerankerOpening =
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
@@ -92,8 +94,10 @@ class PairReader {
     if (!service_.engine.executor().source().config.get("is_original_qwen3_reranker", false))
       return escaped(query + std::string(document));
     // vLLM's example has the client put the recipe around its texts.
-    if (query.starts_with("<|im_start|>"))
-      return fmt::format("{}{}{}", query, escaped(document), kRerankerEnding);
+    if (query.starts_with(kRerankerOpening))
+      return fmt::format("{}{}{}", kRerankerOpening,
+                         escaped(query.substr(kRerankerOpening.size()) + std::string(document)),
+                         kRerankerEnding);
     return fmt::format("{}<Instruct>: {}\n<Query>: {}\n<Document>: {}{}", kRerankerOpening,
                        escaped(instruction.value_or(kRerankerInstruction)), escaped(query),
                        escaped(document), kRerankerEnding);
@@ -102,7 +106,7 @@ class PairReader {
   // Only the document is cut, since the prompt's end is where the model answers.
   std::vector<TokenId> as_prompt(const std::string& query, std::string document,
                                  bool has_template) const {
-    if (query.starts_with("<|im_start|>") && document.ends_with(kRerankerEnding))
+    if (query.starts_with(kRerankerOpening) && document.ends_with(kRerankerEnding))
       document.resize(document.size() - kRerankerEnding.size());
     std::vector<TokenId> prompt = encode(render(query, document, has_template));
     std::vector<TokenId> kept = prompt.size() > limit_.value_or(SIZE_MAX)
@@ -170,6 +174,12 @@ GenerationRequest read_scored_texts(const JsonFields& body, std::span<const std:
     return request.prompts.empty() || request.prompts.back().size() <= service.max_model_len();
   };
   if (!pooling.labels.empty()) {
+    const size_t shared = (queries.size() == 1 ? queries[0].size() : 0) +
+                          body.get<std::string>("instruction", "").size();
+    if (shared * documents.size() > kMaxRepeatedBytes)
+      reject(
+          "the query and the instruction, once for each document, are over the limit of {} bytes",
+          kMaxRepeatedBytes);
     const PairReader reader(body, service);
     for (size_t i = 0; i < documents.size() && may_go_on(); ++i)
       reader.add(queries[i % queries.size()], documents[i], request);

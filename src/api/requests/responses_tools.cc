@@ -13,6 +13,8 @@
 namespace isoline::api {
 namespace {
 
+constexpr size_t kMaxToolChanges = 8 * kMaxTools;
+
 bool is_hosted(const JsonFields& tool, const std::string& type) {
   if (type == "tool_search") return tool.get<std::string>("execution") != "client";
   if (type == "shell" && tool.has("environment"))
@@ -38,8 +40,9 @@ std::string ResponsesTools::Tool::flat_name() const {
 void ResponsesTools::add(const JsonFields& tool) {
   if (tool.require<std::string>("type") != "namespace") return add(tool, "", "");
   auto preamble = tool.get<std::string>("description", "");
+  const auto space = tool.require<std::string>("name");
   for (const JsonFields& member : tool.list<JsonFields>("tools"))
-    add(member, tool.require<std::string>("name"), std::exchange(preamble, {}));
+    add(member, space, std::exchange(preamble, {}));
 }
 
 void ResponsesTools::add(const JsonFields& tool, const std::string& space,
@@ -52,6 +55,12 @@ void ResponsesTools::add(const JsonFields& tool, const std::string& space,
     tool.reject("type", "is not a kind of tool that this server knows");
 
   Tool added{type, space, is_named ? tool.require<std::string>("name") : type};
+  const std::string flat_name = added.flat_name();
+  if (flat_name.size() > text::kMaxToolNameBytes)
+    tool.reject("name", fmt::format("must be at most {} bytes, with its namespace",
+                                    text::kMaxToolNameBytes));
+  if (++definitions_ > kMaxToolChanges)
+    reject("tools are defined more than {} times", kMaxToolChanges);
   Json described = is_named ? tool.json() : *known;
   if (!is_named) {
     copy_members(tool, {"description", "parameters"}, described);
@@ -64,11 +73,11 @@ void ResponsesTools::add(const JsonFields& tool, const std::string& space,
   }
   if (!preamble.empty())
     described["description"] = trim(preamble + "\n\n" + tool.get<std::string>("description", ""));
-  described["name"] = added.flat_name();
+  described["name"] = flat_name;
   added.definition = type == "custom" ? Json{{"type", type}, {type, described}}
                                       : function_tool(JsonFields(described, ""), "parameters");
 
-  const auto same = std::ranges::find(tools_, added.flat_name(), &Tool::flat_name);
+  const auto same = std::ranges::find(tools_, flat_name, &Tool::flat_name);
   if (same != tools_.end() && (same->space != space || same->type != type))
     tool.reject("name", "is the same as another tool's, or is once joined to its namespace");
   if (same == tools_.end() && tools_.size() == kMaxTools)
@@ -78,6 +87,8 @@ void ResponsesTools::add(const JsonFields& tool, const std::string& space,
 
 void ResponsesTools::update(const JsonFields& change) {
   const auto set_active = [&](const JsonFields& reference, bool is_active) {
+    if (++definitions_ > kMaxToolChanges)
+      reject("tools are changed more than {} times", kMaxToolChanges);
     for (const Tool* tool : named_by(reference)) tools_[tool - tools_.data()].is_active = is_active;
   };
   for (Tool& tool : tools_) tool.is_active = tool.is_active && !change.has("replace");

@@ -39,6 +39,7 @@ class ResponsesTools {
   Json read_choice(const JsonFields& body) const;
 
   std::vector<Tool> tools_;
+  size_t definitions_ = 0;  // And other changes, each of which searches the tools.
 };
 
 }  // namespace isoline::api

@@ -14,11 +14,6 @@ Finish refusal_by_grammar(const InputError& error) {
   return refusal(fmt::format("the structured output {}", error.what()));
 }
 
-text::Reasoning reported_reasoning(const loading::SamplingParams& params) {
-  const std::optional<text::ReplyFormat>& format = params.reply_format;
-  return format && format->reports_reasoning ? format->reasoning : text::Reasoning::kNone;
-}
-
 }  // namespace
 
 Generation::Generation(Request request, const loading::InputProcessor& input_processor,
@@ -30,7 +25,7 @@ Generation::Generation(Request request, const loading::InputProcessor& input_pro
       prompt_size_(sequence().tokens.size()),
       rules_(params_, sequence().tokens, vocabulary_size),
       stop_tokens_(std::move(params_.stop_token_ids)),
-      stop_strings_(params_.stop, params_.include_stop_str_in_output, reported_reasoning(params_)) {
+      stop_strings_(params_.stop, params_.include_stop_str_in_output, params_.before_stops) {
   if (!params_.prompt_logprobs) sequence().first_output = prompt_size_ - 1;
   const std::vector<TokenId>& end_tokens = input_processor.end_tokens();
   if (!params_.ignore_eos && !end_tokens.empty()) {
@@ -154,7 +149,8 @@ std::optional<Finish> Generation::follow_grammar(TokenId token) {
   if (!matcher_ || is_end_token(token)) return std::nullopt;
   try {
     matcher_->hurry(false);
-    matcher_->advance(input_processor_.tokenizer().bytes_of(token));
+    if (!matcher_->advance(input_processor_.tokenizer().bytes_of(token)))
+      reject("cannot go on from the token that was chosen");
     return std::nullopt;
   } catch (const InputError& error) {
     return refusal_by_grammar(error);

@@ -36,6 +36,7 @@ struct SamplingParams {
   std::optional<size_t> max_tokens;  // Else as many as the context has room for.
   size_t min_tokens = 0;
   std::vector<std::string> stop;
+  text::Reasoning before_stops = text::Reasoning::kNone;  // In which those do not match.
   std::vector<TokenId> stop_token_ids;
   bool ignore_eos = false;
   bool include_stop_str_in_output = false;
@@ -50,8 +51,7 @@ struct SamplingParams {
   std::shared_ptr<const grammar::Grammar> grammar;
 
   std::optional<size_t> thinking_token_budget;
-  // Where a chat's reply reasons, for that budget and for `stop`. Without it, the prompt's own
-  // markers tell the budget.
+  // Where a chat's reply reasons, for that budget. Without it, the prompt's own markers tell.
   std::optional<text::ReplyFormat> reply_format;
 
   // Overrides the fields that generation_config.json and a request have in common.

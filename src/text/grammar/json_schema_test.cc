@@ -235,6 +235,9 @@ TEST(JsonSchema, AWhitespacePatternCannotBreakTheJson) {
 }
 
 TEST(JsonSchema, KeysThatAreCountedDoNotRepeat) {
+  expect_language(
+      schema(R"({"properties": {"a": false}, "additionalProperties": true, "minProperties": 2})"),
+      {R"({"b": 1, "c": 2})"}, {R"({"b": 1, "b": 2})"});
   expect_values(R"({"type": "object", "minProperties": 2,
                     "propertyNames": {"anyOf": [{"const": "a"}, {"pattern": "^[b1]$"}]}})",
                 {R"({"a": "a", "b": {"a": [1]}})"},

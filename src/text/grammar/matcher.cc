@@ -188,7 +188,9 @@ Matcher::Items Matcher::close(Items pending) {
     if (!seen.insert(item).second) continue;
     const Grammar::State& state = grammar_->states[item.state];
     budget_.spend(state.calls.size() / 8);
-    bool matters = !state.bytes.empty() || (item.origin == kOutside && is_complete(item));
+    const Grammar::Rule& own = grammar_->rules[state.rule];
+    bool matters = !state.bytes.empty() || (own.is_unique && item.state == own.start) ||
+                   (item.origin == kOutside && is_complete(item));
     for (const StateId target : state.skips)
       add(Item{target, item.origin, item.calls, item.called_as});
     for (const Grammar::Call& call : state.calls) {

@@ -8,11 +8,12 @@ namespace isoline::grammar {
 
 // Returns false, and leaves `position` unusable, if the bytes cannot follow it.
 bool Matcher::move_on(Position& position, std::string_view bytes) {
-  budget_.spend(2 + position.unique.item().size() / 256);
+  budget_.spend(2 + position.unique.depth() * (1 + position.unique.item().size() / 256));
   for (const char byte : bytes) {
     position.set = step(position.set, static_cast<uint8_t>(byte));
     if (position.set == kDead || !position.unique.read(byte)) return false;
     if (sets_[position.set].opens_unique_array) position.unique.open_array(byte == '{');
+    if (position.unique.depth() > kMaxNesting) return false;
   }
   return true;
 }

@@ -46,7 +46,8 @@ class RegexParser {
     constexpr size_t kStepsPerAtom = 16;
     budget_.spend(kStepsPerAtom);
     Expression result{kSequence};
-    for (skip_comments(); input_.rest().find_first_of("|)") != 0 && !input_.rest().empty();
+    for (skip_comments();
+         input_.rest().substr(0, 1).find_first_of("|)") != 0 && !input_.rest().empty();
          skip_comments()) {
       budget_.spend(kStepsPerAtom);
       result.parts.push_back(atom(depth));

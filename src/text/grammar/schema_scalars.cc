@@ -52,6 +52,7 @@ std::string decimal_at(const Place& place) {
 void add_width(const std::string& format, NumberRules& rules) {
   const bool is_signed = format.starts_with("int");
   if (!is_signed && !format.starts_with("uint")) return;
+  if (format.find_first_not_of("0123456789", is_signed ? 3 : 4) != format.npos) return;
   const unsigned bits = parse_number<unsigned>(format.substr(is_signed ? 3 : 4)).value_or(64);
   const uint64_t most = UINT64_MAX >> (64 - std::clamp(bits, 2U, 64U) + (is_signed ? 1 : 0));
   rules.integer = true;

@@ -74,8 +74,9 @@ bool UniqueItems::may_repeat() const {
         std::ranges::any_of(array.recent, begins)) {
       return true;
     }
-    // Such as 1.0 after 1, or the sign of -0.
-    if (array.item.find_first_of("-0123456789") != 0) return false;
+    // Such as 1.0 after 1, the sign of -0, or an exponent, which has few digits to differ by.
+    if (array.item.substr(0, 1).find_first_of("-0123456789") != 0) return false;
+    if (array.item.find_first_of("eE") != std::string::npos) return true;
     const std::string number = array.item.substr(0, array.item.find_last_not_of("+-.eE") + 1);
     return array.holds(number.empty() ? "0" : number);
   });

@@ -17,6 +17,7 @@ class UniqueItems {
   // The byte just read has opened such an array.
   void open_array(bool is_object);
 
+  size_t depth() const { return arrays_.size(); }
   bool in_array() const { return !arrays_.empty(); }
   // Whether an item is due, or has begun, that does not differ from all the earlier ones yet.
   bool may_repeat() const;

@@ -65,7 +65,7 @@ class JsonCallReader final : public NotationReader {
     scanner_.read(byte);
     // What is no call is read again, once for each brace that opens within it.
     if (!call().has_begun && scanner_.depth() > kMaxJsonDepth) return false;
-    const bool is_delimited = token_.find_first_of("\"{[") == 0;
+    const bool is_delimited = token_[0] == '"' || token_[0] == '{' || token_[0] == '[';
     return !is_delimited || !scanner_.is_closed() || end_token();
   }
 

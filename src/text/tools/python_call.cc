@@ -48,7 +48,7 @@ std::string take_python_string(std::string_view& rest, bool is_raw) {
     rest.remove_prefix(1);
     if (byte == '\\' && is_raw) {
       json += "\\\\";
-      if (rest.find_first_of("\\\"'") == 0) json += take_python_escape(rest);
+      if (rest.substr(0, 1).find_first_of("\\\"'") == 0) json += take_python_escape(rest);
     } else if (byte == '\\') {
       json += take_python_escape(rest);
     } else if (byte == '"' || static_cast<uint8_t>(byte) < 0x20) {
@@ -79,7 +79,7 @@ std::optional<std::string> python_to_json(std::string_view literal) {
   std::string json;
   for (std::string_view rest = literal; !rest.empty();) {
     const bool is_raw =
-        rest.find_first_of("rR") == 0 && rest.substr(1, 1).find_first_of("\"'") == 0;
+        (rest.front() == 'r' || rest.front() == 'R') && rest.substr(1, 1).find_first_of("\"'") == 0;
     if (is_raw || rest.front() == '"' || rest.front() == '\'') {
       rest.remove_prefix(is_raw ? 1 : 0);
       const std::string text = take_python_string(rest, is_raw);

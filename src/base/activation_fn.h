@@ -4,6 +4,16 @@
 
 namespace isoline {
 
-enum class ActivationFn : uint8_t { kIdentity, kSilu, kSigmoid, kGelu, kGeluByTanh };
+enum class ActivationFn : uint8_t {
+  kIdentity,
+  kSilu,
+  kSigmoid,
+  kGelu,
+  kGeluByTanh,
+  kQuickGelu,  // x * sigmoid(kQuickGeluSlope * x)
+  kTanh,
+};
+
+inline constexpr float kQuickGeluSlope = 1.702F;
 
 }  // namespace isoline

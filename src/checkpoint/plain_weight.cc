@@ -8,7 +8,7 @@ namespace isoline::checkpoint {
 namespace {
 
 // Reading one row of a transposed matrix costs nearly as much as reading all of it. Such matrices
-// are experts, and small, so each thread keeps the last one that it read.
+// are small, so each thread keeps the last one that it read.
 Weight::Reader transposing_reader(const StoredTensor& tensor) {
   const size_t element = size_of(*tensor.float_type());
   const size_t rows = tensor.shape[0];
@@ -30,7 +30,7 @@ Weight plain_weight(std::string name, const StoredTensor& tensor) {
   const DType dtype = *tensor.float_type();
   const size_t rows = tensor.shape.size() > 1 ? tensor.shape.front() : 1;
   const size_t columns = tensor.bytes / size_of(dtype) / rows;
-  if (tensor.column_stride != 0) {
+  if (tensor.column_stride != 0 || tensor.row_step != 1) {
     return {std::move(name), dtype, rows, columns, transposing_reader(tensor)};
   }
   return {

@@ -28,6 +28,7 @@ struct StoredTensor {
   std::string type;  // As the header spells it: "BF16", "I64".
   Shape shape;
   size_t column_stride = 0;  // In elements, for a matrix that is stored column by column.
+  size_t row_step = 1;       // Its rows are every so many of those that are stored.
 
   // None for a type that is not one of the three plain float formats.
   std::optional<DType> float_type() const;

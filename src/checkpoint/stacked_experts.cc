@@ -22,8 +22,9 @@ class Unstacker {
 
   void split(const Stack& stack, std::optional<size_t> block_rows) const {
     const std::string name = experts_.module + "." + stack.name;
-    const StoredTensor weights = ledger_.take(name);
     const size_t height = stack.projections.size() * stack.rows;
+    if (ledger_.find(name + "_blocks") != nullptr) return split_mxfp4(stack, name, height);
+    const StoredTensor weights = ledger_.take(name);
     weights.expect_shape({transposed_ ? Shape{experts_.count, stack.columns, height}
                                       : Shape{experts_.count, height, stack.columns}});
     share_out(weights, stack, "weight", true);
@@ -31,7 +32,7 @@ class Unstacker {
     if (ledger_.find(name + "_scale_inv") != nullptr) {
       const StoredTensor scales = ledger_.take(name + "_scale_inv");
       const bool divides = block_rows && stack.projections.size() > 1;
-      if (divides && stack.rows % *block_rows != 0) {
+      if (divides && (experts_.is_interleaved ? *block_rows > 1 : stack.rows % *block_rows != 0)) {
         scales.reject(fmt::format("has a block of {} rows that spans the gate and up projections",
                                   *block_rows));
       }
@@ -43,6 +44,15 @@ class Unstacker {
   }
 
  private:
+  // gpt-oss keeps each group of 32 codes as an axis of 16 bytes.
+  void split_mxfp4(const Stack& stack, const std::string& name, size_t height) const {
+    StoredTensor blocks = ledger_.take(name + "_blocks");
+    blocks.expect_shape({{experts_.count, height, stack.columns / 32, 16}});
+    blocks.shape = {experts_.count, height, stack.columns / 32 * 16};
+    share_out(blocks, stack, "weight_packed", true);
+    share_out(ledger_.take(name + "_scales"), stack, "weight_scale", true);
+  }
+
   // Unless it `divides`, each projection gets all of its expert's part.
   void share_out(const StoredTensor& stacked, const Stack& stack, const char* suffix,
                  bool divides) const {
@@ -63,6 +73,10 @@ class Unstacker {
       part.column_stride = part.shape[0];
     }
     if (parts > 1) part.shape[0] /= parts;
+    if (parts > 1 && experts_.is_interleaved) {
+      step /= std::max<size_t>(part.shape[0], 1);
+      part.row_step = parts;
+    }
     for (size_t expert = 0; expert < experts_.count; ++expert) {
       for (size_t i = 0; i < stack.projections.size(); ++i) {
         part.offset = stacked.offset + expert * parts * part.bytes + i % parts * step;
@@ -83,10 +97,10 @@ class Unstacker {
 void unstack_experts(Ledger& ledger, const ExpertShape& experts, std::optional<size_t> block_rows) {
   const StoredTensor* gate_up = ledger.find(experts.module + ".gate_up_proj");
   const StoredTensor* down = ledger.find(experts.module + ".down_proj");
-  if (gate_up == nullptr) return;
+  if (gate_up == nullptr && ledger.find(experts.module + ".gate_up_proj_blocks") == nullptr) return;
   // Only the shapes tell. One of the two can be square, but not both.
   const bool transposed =
-      down != nullptr &&
+      gate_up != nullptr && down != nullptr &&
       gate_up->shape == Shape{experts.count, experts.inputs, 2 * experts.width} &&
       down->shape == Shape{experts.count, experts.width, experts.inputs};
   const Unstacker unstacker(ledger, experts, transposed);

@@ -12,6 +12,7 @@ struct ExpertShape {
   size_t count;
   size_t inputs;
   size_t width;
+  bool is_interleaved = false;  // Whether a stack's rows go to gate and up in turn.
 };
 
 // Some checkpoints stack a layer's experts in two tensors, gate_up_proj and down_proj, and some

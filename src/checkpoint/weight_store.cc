@@ -8,6 +8,7 @@
 #include "checkpoint/plain_weight.h"
 #include "checkpoint/quant_configs/scales.h"
 #include "checkpoint/quant_configs/stored_matrix.h"
+#include "checkpoint/tensor_names.h"
 
 namespace isoline::checkpoint {
 namespace {
@@ -59,7 +60,16 @@ WeightStore WeightStore::open(const Folder& folder, QuantConfig quant_config, Co
     tensors = under_model(std::move(tensors));
   }
   WeightStore store;
-  store.ledger_ = {folder.path.string(), std::move(tensors)};
+  StoredTensors renamed;
+  for (auto& [stored_name, tensor] : tensors) {
+    const std::string name = modern_name(stored_name);
+    const auto [entry, is_new] = renamed.try_emplace(name, std::move(tensor));
+    if (!is_new) entry->second.reject(fmt::format("is also stored as {}", stored_name));
+    if (name == stored_name) continue;
+    store.stored_names_[name.substr(0, name.rfind('.'))] =
+        stored_name.substr(0, stored_name.rfind('.'));
+  }
+  store.ledger_ = {folder.path.string(), std::move(renamed)};
   store.quant_config_ = std::move(quant_config);
   store.contents_ = contents;
   return store;
@@ -88,6 +98,17 @@ bool WeightStore::has_matrix(const std::string& module) const {
 Weight WeightStore::take_matrix(const Module& module) {
   return record(catalog_ ? take_listed(module.name + ".weight", module.rows, module.columns)
                          : read_matrix(module));
+}
+
+Weight WeightStore::take_transposed(const std::string& name, size_t rows, size_t columns) {
+  if (catalog_) return record(take_listed(name, rows, columns));
+  if (dummy_type_) return take_tensor(name, {rows, columns});
+  StoredTensor tensor = ledger_.take(name);
+  tensor.expect_floats();
+  tensor.expect_shape({{columns, rows}});
+  tensor.shape = {rows, columns};
+  tensor.column_stride = rows;
+  return record(plain_weight(name, tensor));
 }
 
 Weight WeightStore::take_tensor(const std::string& name, const Shape& shape) {
@@ -171,12 +192,16 @@ void WeightStore::unstack(const ExpertShape& experts) {
 
 std::optional<Scheme> WeightStore::scheme_of(const Module& module) const {
   if (!quant_config_.scheme_of) return unannounced_scheme(ledger_, module);
-  std::optional<Scheme> scheme = quant_config_.scheme_of(module);
+  // A config may know a module by either name.
+  Module as_stored = module;
+  if (stored_names_.contains(module.name)) as_stored.name = stored_names_.at(module.name);
+  std::optional<Scheme> scheme = quant_config_.scheme_of(as_stored);
   if (module.plain == Module::Plain::kIfListed) return scheme;
 
   const StoredTensor* stored = find_codes(ledger_, module.name);
   if (!scheme && stored != nullptr && !stored->float_type()) {
-    scheme = quant_config_.scheme_of(respelled(module));
+    scheme = quant_config_.scheme_of(module);
+    if (!scheme) scheme = quant_config_.scheme_of(respelled(module));
   }
   if (scheme) {
     scheme->may_be_plain = true;

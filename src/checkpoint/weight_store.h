@@ -33,6 +33,8 @@ class WeightStore {
   bool has_matrix(const std::string& module) const;
   // Each fails unless the tensors exist, and have exactly the shapes and types that it takes.
   Weight take_matrix(const Module& module);
+  // One that is stored with its inputs as rows, under this tensor's name.
+  Weight take_transposed(const std::string& name, size_t rows, size_t columns);
   Weight take_vector(const std::string& name, size_t size) { return take_tensor(name, {size}); }
   // One that is never quantized, as a matrix whose rows run along its first axis.
   Weight take_tensor(const std::string& name, const Shape& shape);
@@ -69,6 +71,7 @@ class WeightStore {
   std::optional<DType> dummy_type_;
   std::optional<Catalog> catalog_;
   Catalog taken_;
+  std::map<std::string, std::string> stored_names_;  // Of the modules that were renamed.
   std::vector<std::string> quantized_modules_;
 };
 

@@ -38,7 +38,7 @@ class Binder {
     }
     std::string wrappers = "model.";
     for (const auto& [name, module] : modules) {
-      if (name.starts_with("layers."))
+      if (name.starts_with("layers.") && module.path.ends_with(name))
         wrappers = module.path.substr(0, module.path.size() - name.size());
     }
     const std::map<std::string, LoraDelta> stacked =
@@ -117,6 +117,9 @@ class Binder {
       delta.weight = base_weights_.at(own->name());
     if (trained_.contains(node.name)) delta.weight = trained_.at(node.name);
     if (module == nullptr) return delta;
+    if (node.as<HeadLinear>() != nullptr) {
+      fail("it adapts {}, which latent attention does not run as a linear layer", module->path);
+    }
     if (const auto* norm = node.as<Norm>()) {
       delta.weight = module->take_if_present("weight", {norm->weight.columns()});
       if (norm->bias) delta.bias = module->take_if_present("bias", {norm->weight.columns()});
@@ -125,6 +128,9 @@ class Binder {
 
     if (auto saved = module->take_if_present("weight", {own->rows(), own->columns()}))
       delta.weight = std::move(saved);
+    if (config_.fan_in_fan_out && delta.weight && node.layer) {
+      fail("it stores all of {}, which is not supported with fan_in_fan_out", module->path);
+    }
     const auto* linear = node.as<Linear>();
     if (linear != nullptr && linear->bias)
       delta.bias = module->take_if_present("bias", {own->rows()});
@@ -175,7 +181,7 @@ class Binder {
       fail("its config lists {} in modules_to_save, but it has no tensors for that", module);
     }
     // In transformers 5 a router is no linear, so target_modules need not have reached it.
-    const bool is_router = module.ends_with(".mlp.gate");
+    const bool is_router = module.ends_with(".mlp.gate") || module.ends_with(".mlp.router");
     const bool is_targeted = config_.targets_parameter(module + ".weight") ||
                              (!is_router && config_.targets(module, node.layer));
     if (is_matrix && (delta == nullptr || !delta->low_rank) && is_targeted) {
@@ -186,7 +192,7 @@ class Binder {
   // With this setting peft makes the tied head follow the embedding, whether or not it saves both.
   void check_tying() const {
     const Node& first = graph_.nodes.front();
-    const Node& last = graph_.nodes.back();
+    const Node& last = graph_.head();
     if (!config_.ensure_weight_tying || matrix_of(first) == nullptr || matrix_of(last) == nullptr ||
         matrix_of(first)->name() != matrix_of(last)->name())
       return;

@@ -21,6 +21,11 @@ ValueId Builder::embedding(std::string name, Embedding op) {
   return append(std::move(name), std::move(op), {}, output);
 }
 
+ValueId Builder::position_embedding(std::string name, PositionEmbedding op) {
+  const Value output{Axis::kTokens, op.table.columns()};
+  return append(std::move(name), std::move(op), {}, output);
+}
+
 ValueId Builder::input(std::string name, Input op) {
   return append(std::move(name), op, {}, {Axis::kTokens, op.width});
 }
@@ -47,7 +52,21 @@ ValueId Builder::linear(std::string name, ValueId x, Linear op) {
   return append(std::move(name), std::move(op), {x}, output);
 }
 
+ValueId Builder::head_linear(std::string name, ValueId x, HeadLinear op) {
+  if (op.matrices.size() * op.head_size != width(x) ||
+      std::max(op.multiplied.end(), op.copied.end()) > op.head_size ||
+      op.matrices.front().columns() != op.multiplied.count) {
+    fail("{}: its matrices do not fit the {} inputs that it is given", name, width(x));
+  }
+  // A matmul reads BF16 in pairs.
+  check_divides(name, 2, op.multiplied.count, "a pair");
+  check_divides(name, 2, op.output_size(), "a pair");
+  const Value output{graph_.values[x].axis, op.matrices.size() * op.output_size()};
+  return append(std::move(name), std::move(op), {x}, output);
+}
+
 ValueId Builder::rope(std::string name, ValueId x, Rope op) {
+  check_divides(name, op.rotary->distance(), op.rotary->frequencies.size(), "a pair's distance");
   check_has_all_tokens(name, x);
   check_divides(name, op.head_size, width(x), "the head size");
   if (2 * op.rotary->frequencies.size() > op.head_size) {
@@ -69,19 +88,38 @@ ValueId Builder::attention(std::string name, ValueId queries, ValueId keys, Valu
   const size_t kv_heads = width(keys) / options.head_size;
   check_divides(name, kv_heads, heads, "the number of key-value heads");
 
-  // Attention that is not causal needs its keys only while it runs, so the layers share one cache.
-  const bool shares = !options.causal && last_shared_ &&
-                      graph_.caches[*last_shared_].heads == kv_heads &&
-                      graph_.caches[*last_shared_].head_size == options.head_size;
-  const Attention op{
-      .cache = shares ? *last_shared_ : graph_.caches.size(),
-      .heads = heads,
-      .scale = static_cast<float>(1 / std::sqrt(static_cast<double>(options.head_size))),
-      .window = options.window,
-      .causal = options.causal};
-  if (!options.causal) last_shared_ = op.cache;
-  if (!shares) graph_.caches.push_back({kv_heads, options.head_size, options.cache_scales});
-  return append(std::move(name), op, {queries, keys, values}, graph_.values[queries]);
+  if (options.sinks && options.sinks->columns() != heads) {
+    fail("{}: {} sinks for {} heads", name, options.sinks->columns(), heads);
+  }
+
+  const double scale =
+      options.scale.value_or(1 / std::sqrt(static_cast<double>(options.head_size)));
+  Attention op{.cache = cache_for(keys, values, options),
+               .heads = heads,
+               .scale = static_cast<float>(scale),
+               .window = options.window,
+               .causal = options.causal,
+               .sees_whole_images = options.sees_whole_images,
+               .sinks = options.sinks};
+  return append(std::move(name), std::move(op), {queries, keys, values}, graph_.values[queries]);
+}
+
+// Attention that is not causal needs its keys only while it runs, so such layers share a cache too.
+size_t Builder::cache_for(ValueId keys, ValueId values, const AttentionOptions& options) {
+  for (const Node& node : graph_.nodes) {
+    const auto* other = node.as<Attention>();
+    if (other == nullptr || other->causal != options.causal) continue;
+    const bool is_alike = width(node.inputs[1]) == width(keys) &&
+                          graph_.caches[other->cache].head_size == options.head_size;
+    const bool is_same =
+        node.inputs[1] == keys && node.inputs[2] == values && other->window == options.window;
+    if (is_alike && (is_same || !options.causal)) return other->cache;
+  }
+  graph_.caches.push_back({.heads = width(keys) / options.head_size,
+                           .head_size = options.head_size,
+                           .scales = options.cache_scales,
+                           .is_latent = keys == values && options.causal});
+  return graph_.caches.size() - 1;
 }
 
 ValueId Builder::convolution(std::string name, ValueId x, Weight taps) {
@@ -116,10 +154,17 @@ ValueId Builder::gated_delta(std::string name, const DeltaInputs& inputs, size_t
 }
 
 ValueId Builder::route(std::string name, ValueId logits, TopKRouter op) {
-  if (op.top_k == 0 || op.top_k > width(logits)) {
-    fail("{}: cannot choose {} of {} experts", name, op.top_k, width(logits));
+  check_divides(name, op.groups, width(logits), "the number of groups");
+  const size_t group = width(logits) / op.groups;
+  if (op.top_k == 0 || op.top_groups > op.groups || op.top_k > op.top_groups * group) {
+    fail("{}: cannot choose {} of {} experts", name, op.top_k, op.top_groups * group);
   }
-  return append(std::move(name), op, {logits}, {graph_.values[logits].axis, 2 * op.top_k});
+  if (op.groups > 1 && group < 2) fail("{}: a group needs at least two experts", name);
+  if (op.scoring == TopKRouter::Scoring::kSoftmax && (op.bias || op.top_groups < op.groups)) {
+    fail("{}: routing by softmax takes neither a bias nor groups", name);
+  }
+  const Value output{graph_.values[logits].axis, 2 * op.top_k};
+  return append(std::move(name), std::move(op), {logits}, output);
 }
 
 ValueId Builder::dispatch(std::string name, ValueId x, ValueId routes,
@@ -148,13 +193,16 @@ Experts Builder::adopt(const std::string& name, ValueId routes, size_t inputs,
   const Value output{graph_.values[routes].axis, experts.front().weight.rows()};
   auto nodes = std::make_shared<std::vector<Node>>();
   nodes->reserve(experts.size());
-  for (auto& [expert, weight] : experts) {
+  for (auto& [expert, weight, bias] : experts) {
     if (weight.rows() != output.width || weight.columns() != inputs) {
       fail("{}: the weight is {} by {}, not {} by {}", expert, weight.rows(), weight.columns(),
            output.width, inputs);
     }
-    nodes->push_back(
-        {std::move(expert), Linear{std::move(weight)}, {}, graph_.values.size(), layer_});
+    nodes->push_back({std::move(expert),
+                      Linear{std::move(weight), std::move(bias)},
+                      {},
+                      graph_.values.size(),
+                      layer_});
     graph_.values.push_back(output);
   }
   return nodes;
@@ -175,6 +223,10 @@ ValueId Builder::unary(std::string name, ValueId x, Unary op) {
 ValueId Builder::glu(std::string name, ValueId gate, ValueId up, Glu op) {
   check_alike(name, gate, up);
   return append(std::move(name), op, {gate, up}, graph_.values[gate]);
+}
+
+ValueId Builder::clamp(std::string name, ValueId x, Clamp op) {
+  return append(std::move(name), std::move(op), {x}, graph_.values[x]);
 }
 
 ValueId Builder::mul(std::string name, ValueId a, ValueId b) {

@@ -12,6 +12,9 @@ struct AttentionOptions {
   std::optional<size_t> window;
   checkpoint::CacheScales cache_scales;
   bool causal = true;
+  std::optional<double> scale;  // Of the scores, if that is not 1 / sqrt(head_size).
+  bool sees_whole_images = false;
+  std::optional<Weight> sinks;
 };
 
 struct DeltaInputs {
@@ -25,6 +28,7 @@ struct DeltaInputs {
 struct Expert {
   std::string name;
   Weight weight;
+  std::optional<Weight> bias;
 };
 
 // Appends ops to a graph, and refuses any whose shapes do not fit.
@@ -36,12 +40,14 @@ class Builder {
   void set_layer(std::optional<size_t> layer) { layer_ = layer; }
 
   ValueId embedding(std::string name, Embedding op);
+  ValueId position_embedding(std::string name, PositionEmbedding op);
   ValueId input(std::string name, Input op);
   ValueId inject(std::string name, ValueId x, Inject op);
   ValueId norm(std::string name, ValueId x, Norm op);
   ValueId linear(std::string name, ValueId x, Linear op);
+  ValueId head_linear(std::string name, ValueId x, HeadLinear op);
   ValueId rope(std::string name, ValueId x, Rope op);
-  // Also declares the cache that the op needs.
+  // Also declares the cache that the op needs, unless an earlier one has these keys and values.
   ValueId attention(std::string name, ValueId queries, ValueId keys, ValueId values,
                     const AttentionOptions& options);
   // The recurrent ops also declare their states.
@@ -54,6 +60,7 @@ class Builder {
   ValueId slice(std::string name, ValueId x, Slice op);
   ValueId unary(std::string name, ValueId x, Unary op);
   ValueId glu(std::string name, ValueId gate, ValueId up, Glu op = {});
+  ValueId clamp(std::string name, ValueId x, Clamp op);
   ValueId mul(std::string name, ValueId a, ValueId b);
   ValueId scale(std::string name, ValueId x, Scale op);
   ValueId add(std::string name, ValueId a, ValueId b);
@@ -65,6 +72,7 @@ class Builder {
 
  private:
   ValueId append(std::string name, Op op, std::vector<ValueId> inputs, Value output);
+  size_t cache_for(ValueId keys, ValueId values, const AttentionOptions& options);
   Experts adopt(const std::string& name, ValueId routes, size_t inputs,
                 std::vector<Expert> experts);
   void check_same_rows(const std::string& name, ValueId a, ValueId b) const;
@@ -73,7 +81,6 @@ class Builder {
 
   Graph graph_;
   std::optional<size_t> layer_;
-  std::optional<size_t> last_shared_;  // A cache.
 };
 
 }  // namespace isoline::graph

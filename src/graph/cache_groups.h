@@ -4,8 +4,8 @@
 
 namespace isoline::graph {
 
-// Sorts the caches into groups by their layers' windows. All groups get the same number of layers,
-// so that any block can serve any of them. A window of `max_length` or more counts as none.
+// Sorts the caches into groups by their layers' windows. Any block must serve any group, so the
+// groups are made as alike in size as can be. A window of `max_length` or more counts as none.
 void group_caches(Graph& graph, size_t max_length);
 
 // Where each cache starts in a block of its group, given the room that each takes.

@@ -15,6 +15,9 @@ std::optional<HeadShape> heads_of(const Graph& graph, const Node& node) {
   if (const auto* delta = node.as<GatedDelta>()) {
     return HeadShape{delta->value_heads(), delta->key_heads, delta->value_size};
   }
+  if (const auto* linear = node.as<HeadLinear>()) {
+    return HeadShape{linear->matrices.size(), linear->matrices.size(), linear->output_size()};
+  }
   return std::nullopt;
 }
 
@@ -46,9 +49,12 @@ bool Division::reads_whole(const Node& node, size_t input) const {
   const size_t width = graph_.values[node.inputs[input]].width;
   if (const auto* norm = node.as<Norm>()) {
     // That of a lone key head spans its value too, but is better made twice than gathered.
-    const auto takes_heads = [](const Node* each) { return is_one_of<Rope, Attention>(each->op); };
+    const auto takes_one_head = [&](const Node* each) {
+      if (const auto* rope = each->as<Rope>()) return rope->head_size == width;
+      return each->as<Attention>() != nullptr && heads_of(graph_, *each)->size == width;
+    };
     return norm->weight.columns() == width &&
-           std::ranges::none_of(readers_[node.output], takes_heads);
+           std::ranges::none_of(readers_[node.output], takes_one_head);
   }
   if (node.as<Mul>() != nullptr) return input == 0 && width == 1;
   return traits_of(node.op).reads == OpTraits::Reads::kAllColumns;

@@ -26,7 +26,7 @@ struct HeadShape {
   size_t per_group() const { return heads / groups; }
 };
 
-// For attention and Gated DeltaNet.
+// For the ops that have heads.
 std::optional<HeadShape> heads_of(const Graph& graph, const Node& node);
 
 // What all ranks must agree on: which stage makes each value, which of its columns each of the

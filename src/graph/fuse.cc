@@ -22,7 +22,8 @@ class Fuser {
     for (const Node& node : graph_.nodes) {
       if (node.as<Attention>() != nullptr) fuse_attention(node);
       if (node.as<GatedDelta>() != nullptr) fuse_slices(node);
-      if (const auto* glu = node.as<Glu>(); glu != nullptr && std::isinf(glu->clamp)) {
+      if (const auto* glu = node.as<Glu>();
+          glu != nullptr && std::isinf(glu->clamp) && glu->up_offset == 0) {
         fuse_gate<Linear>(node, Pattern::kGatedLinears);
         fuse_gate<Dispatch>(node, Pattern::kGatedDispatch);
       }
@@ -57,7 +58,7 @@ class Fuser {
   void fuse_attention(const Node& attention) {
     const size_t head_size = graph_.caches[std::get<Attention>(attention.op).cache].head_size;
     std::vector<const Node*> nodes;
-    for (ValueId value : {attention.inputs[0], attention.inputs[1]}) {
+    for (ValueId value : attention.inputs) {
       const Node* rope = private_producer<Rope>(value);
       if (rope != nullptr && std::get<Rope>(rope->op).head_size != head_size) continue;
       if (rope != nullptr) value = rope->inputs[0];

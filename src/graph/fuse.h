@@ -17,7 +17,7 @@ struct Group {
     kLinearAdd,      // linear, add
     kLinearUnary,    // linear, unary
     kGatedLinears,   // linear (gate), linear (up), glu without a clamp
-    kAttention,      // [rms_norm] [rope] on the queries, the same on the keys, attention
+    kAttention,      // [rms_norm] [rope] on each input, attention
     kGatedDelta,     // [slice] on each input, gated_delta
     kGatedDispatch,  // dispatch (gate), dispatch (up), glu without a clamp
     kCombineAdd,     // combine, add

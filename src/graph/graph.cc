@@ -15,6 +15,22 @@ std::vector<float> Norm::biases() const {
   return bias ? bias->read_all() : std::vector<float>(weight.columns());
 }
 
+std::vector<float> TopKRouter::biases(size_t experts) const {
+  return bias ? bias->read_all() : std::vector<float>(experts);
+}
+
+std::vector<float> TopKRouter::factors(size_t experts) const {
+  std::vector<float> result =
+      expert_scales ? expert_scales->read_all() : std::vector(experts, 1.0F);
+  for (float& factor : result) factor *= scale;
+  return result;
+}
+
+const Node& Graph::head() const {
+  return *std::find_if(nodes.rbegin(), nodes.rend(),
+                       [](const Node& node) { return !is_one_of<Unary, Scale>(node.op); });
+}
+
 size_t Graph::vocabulary_size() const {
   const auto* embedding = nodes.front().as<Embedding>();
   return embedding != nullptr ? embedding->table.rows() : values[logits].width;
@@ -70,6 +86,12 @@ std::vector<std::vector<const Node*>> readers_of(const Graph& graph) {
 bool is_causal(const Graph& graph) {
   return std::ranges::none_of(graph.nodes, [](const Node& node) {
     return node.as<Attention>() != nullptr && !node.as<Attention>()->causal;
+  });
+}
+
+bool sees_whole_images(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const Node& node) {
+    return node.as<Attention>() != nullptr && node.as<Attention>()->sees_whole_images;
   });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <memory>
@@ -30,15 +31,20 @@ using ValueId = size_t;
 
 struct Node;
 
-// Element j of a head and element j + frequencies.size() turn by position * frequencies[j]. Any
-// elements after those stay as they are.
+// Pair j of a head's elements turns by position * frequencies[j]. Any elements after the pairs stay
+// as they are.
 struct Rotary {
   std::vector<float> frequencies;
   float amplitude = 1;
   // Which of a token's coordinates each frequency takes as its position. Empty for the first.
   std::vector<uint8_t> axes;
 
+  // Between the two elements of a pair, if that is less than the number of pairs.
+  std::optional<size_t> short_distance;
+
   size_t axis_of(size_t frequency) const { return axes.empty() ? 0 : axes[frequency]; }
+  size_t distance() const { return short_distance.value_or(frequencies.size()); }
+  size_t first_of(size_t pair) const { return pair + pair / distance() * distance(); }
 };
 
 // What an adapter makes of the matmul y of an embedding or a linear, before any bias:
@@ -55,6 +61,16 @@ struct Embedding {
   Weight table;
   std::optional<LowRank> low_rank;
   size_t first_token = 0;  // A shard has only some tokens. The rows of the others are undefined.
+};
+
+// () -> the table's row for each token's position. A table of one row is a constant.
+struct PositionEmbedding {
+  Weight table;
+  size_t positions_per_row = 1;
+
+  size_t row_at(size_t position) const {
+    return std::min(position / positions_per_row, table.rows() - 1);
+  }
 };
 
 // A token may come with *features*: a row of floats, such as a patch's pixels.
@@ -93,22 +109,40 @@ struct Linear {
   bool is_router = false;  // A router's or a gate's few outputs are not worth quantizing.
 };
 
+// (x) -> for each head of x, its `copied` columns, and then its `multiplied` ones times a matrix of
+// its own. Latent attention enters and leaves its latent space this way.
+struct HeadLinear {
+  std::vector<Weight> matrices;  // By head, and never quantized.
+  size_t head_size;
+  Range multiplied;
+  Range copied;
+
+  size_t output_size() const { return copied.count + matrices.front().rows(); }
+};
+
 // (x) -> each head of x, turned by its token's position
 struct Rope {
   std::shared_ptr<const Rotary> rotary;
   size_t head_size;
 };
 
-// (queries, keys, values) -> attention over the sequence so far. Adds to the cache.
+// (queries, keys, values) -> attention over the sequence so far. Adds to the cache, where layers
+// that share their keys and values write the same again.
 struct Attention {
   size_t cache;  // Index into Graph::caches.
   size_t heads;
   float scale;
-  std::optional<size_t> window;  // How many keys a token sees, its own included.
-  bool causal = true;  // If not, a token sees all its chunk, which must be the whole sequence.
+  std::optional<size_t> window;  // A token sees the keys that are nearer than this.
+  bool causal = true;  // If not, it sees later keys too, and its chunk must be the whole sequence.
+  bool sees_whole_images = false;  // Though causal, a token sees the rest of its own image.
+  std::optional<Weight> sinks;     // By head, the score of one more key, whose value is zero.
 
   size_t first_visible(size_t position) const {
     return window && position >= *window ? position + 1 - *window : 0;
+  }
+  size_t end_of_visible(size_t position, size_t end_of_chunk, size_t rest_of_image) const {
+    if (causal) return position + 1 + (sees_whole_images ? rest_of_image : 0);
+    return window ? std::min(position + *window, end_of_chunk) : end_of_chunk;
   }
 };
 
@@ -141,11 +175,22 @@ struct GatedDelta {
 // (logits) -> *routes*: the numbers of the experts with the largest logits, in ascending order, and
 // then their scores. Of equal logits the first wins.
 struct TopKRouter {
-  enum class Scoring : uint8_t { kSoftmax, kSigmoid };
+  enum class Scoring : uint8_t { kSoftmax, kIdentity };
+  static constexpr float kEpsilon = 1e-20F;  // Added to the sum that renormalizes.
 
   size_t top_k;
   bool renormalize;  // So that the chosen experts' scores add up to 1.
   Scoring scoring = Scoring::kSoftmax;
+  std::optional<Weight> bias;  // Added to the logits for choosing, and not for scoring.
+  // Experts are chosen only from the groups whose two largest logits add up to the most.
+  size_t groups = 1;
+  size_t top_groups = 1;
+  // Both multiply the scores at the end.
+  float scale = 1;
+  std::optional<Weight> expert_scales;
+
+  std::vector<float> biases(size_t experts) const;  // Zeros, if it has none.
+  std::vector<float> factors(size_t experts) const;
 };
 
 // A linear for each expert. These nodes are not among the graph's own, and have no inputs.
@@ -176,10 +221,18 @@ struct Unary {
   ActivationFn fn;
 };
 
-// (gate, up) -> fn(min(gate, clamp)) * min(max(up, -clamp), clamp). By default, SwiGLU.
+// (gate, up) -> fn(min(gate, clamp)) * (min(max(up, -clamp), clamp) + up_offset). By default,
+// SwiGLU.
 struct Glu {
   ActivationFn fn = ActivationFn::kSilu;
   float clamp = INFINITY;
+  float up_offset = -0.0F;  // Adding this zero changes no bit.
+};
+
+// (x) -> min(max(x, low), high), each of which has one element
+struct Clamp {
+  Weight low;
+  Weight high;
 };
 
 // (a, b) -> a * b. An `a` of one column holds for the whole row.
@@ -214,9 +267,10 @@ struct AllGather {
   bool feeds_matmuls;  // And nothing else, in the whole graph.
 };
 
-using Op = std::variant<Embedding, Input, Inject, Norm, Linear, Rope, Attention, Convolution,
-                        GatedDelta, TopKRouter, Dispatch, Combine, Slice, Unary, Glu, Mul, Scale,
-                        Add, SelectOutputs, PatchMerge, Concat, AllGather>;
+using Op =
+    std::variant<Embedding, PositionEmbedding, Input, Inject, Norm, Linear, HeadLinear, Rope,
+                 Attention, Convolution, GatedDelta, TopKRouter, Dispatch, Combine, Slice, Unary,
+                 Glu, Clamp, Mul, Scale, Add, SelectOutputs, PatchMerge, Concat, AllGather>;
 
 struct Node {
   std::string name;  // The module's path in the checkpoint, such as model.layers.3.mlp.up_proj.
@@ -236,7 +290,8 @@ struct KvCache {
   size_t heads;
   size_t head_size;
   checkpoint::CacheScales scales;
-  size_t group = 0;  // Index into Graph::cache_groups.
+  size_t group = 0;        // Index into Graph::cache_groups.
+  bool is_latent = false;  // Its values are its keys.
 };
 
 // Layers that keep their keys and values in the same blocks. With a window, they need only the
@@ -265,6 +320,8 @@ struct Graph {
   std::optional<ValueId> hidden;  // A second result, which keeps its rows.
 
   size_t vocabulary_size() const;
+  // The node that makes the logits, but for any elementwise ops after it.
+  const Node& head() const;
 };
 
 template <typename... Ops>
@@ -292,6 +349,9 @@ std::vector<std::vector<const Node*>> readers_of(const Graph& graph);
 
 // If not, a sequence must be computed whole, in one step.
 bool is_causal(const Graph& graph);
+
+// If so, a step must not end within an image.
+bool sees_whole_images(const Graph& graph);
 
 // The most experts that any op takes a token to; 1 if there are none.
 size_t largest_top_k(const Graph& graph);

@@ -7,7 +7,7 @@ namespace {
 
 using enum OpTraits::Reads;
 
-std::string_view name_for(ActivationFn fn, const std::array<std::string_view, 5>& names) {
+std::string_view name_for(ActivationFn fn, const std::array<std::string_view, 7>& names) {
   return names.at(static_cast<size_t>(fn));
 }
 
@@ -26,12 +26,18 @@ constexpr OpTraits indivisible(std::string_view name, bool is_row_wise) {
 // It has no default, so an op that is missing here does not compile.
 struct TraitsTable {
   OpTraits operator()(const Embedding& /*op*/) const { return indivisible("embedding", false); }
+  OpTraits operator()(const PositionEmbedding& /*op*/) const {
+    return indivisible("position_embedding", false);
+  }
   OpTraits operator()(const Input& /*op*/) const { return indivisible("input", false); }
   OpTraits operator()(const Inject& /*op*/) const { return indivisible("inject", false); }
   OpTraits operator()(const Norm& op) const {
     return {op.kind == Norm::Kind::kRms ? "rms_norm" : "layer_norm", kSomeColumns, true};
   }
   OpTraits operator()(const Linear& /*op*/) const { return matmul("linear"); }
+  OpTraits operator()(const HeadLinear& /*op*/) const {
+    return {"head_linear", kSomeColumns, true};
+  }
   OpTraits operator()(const Rope& /*op*/) const { return {"rope", kSomeColumns}; }
   OpTraits operator()(const Attention& /*op*/) const { return {"attention", kSomeColumns}; }
   OpTraits operator()(const Convolution& /*op*/) const { return {"convolution", kSameColumn}; }
@@ -42,11 +48,14 @@ struct TraitsTable {
   // Not row-wise: dropping rows before a slice would copy columns that no rank makes.
   OpTraits operator()(const Slice& /*op*/) const { return {"slice", kSomeColumns}; }
   OpTraits operator()(const Unary& op) const {
-    return elementwise(name_for(op.fn, {"identity", "silu", "sigmoid", "gelu", "gelu"}));
+    return elementwise(
+        name_for(op.fn, {"identity", "silu", "sigmoid", "gelu", "gelu", "gelu", "tanh"}));
   }
   OpTraits operator()(const Glu& op) const {
-    return elementwise(name_for(op.fn, {"bilinear", "swiglu", "sigmoid_gate", "geglu", "geglu"}));
+    return elementwise(name_for(
+        op.fn, {"bilinear", "swiglu", "sigmoid_gate", "geglu", "geglu", "swiglu", "tanh_gate"}));
   }
+  OpTraits operator()(const Clamp& /*op*/) const { return elementwise("clamp"); }
   OpTraits operator()(const Mul& /*op*/) const { return elementwise("mul"); }
   OpTraits operator()(const Scale& /*op*/) const { return elementwise("scale"); }
   OpTraits operator()(const Add& /*op*/) const { return elementwise("add"); }

@@ -39,7 +39,7 @@ class Quantizer {
  public:
   Quantizer(const Graph& graph, const Recipe& recipe)
       : recipe_(recipe),
-        logits_(graph.logits),
+        logits_(graph.head().output),
         balances_(recipe.rule.granularity == Granularity::kSmallGroup) {
     if (balances_) balance_ = balance_inputs(graph);
   }

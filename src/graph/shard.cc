@@ -118,6 +118,11 @@ class Sharder {
   Op narrow(const Node& node, const Columns& columns) {
     const Overloaded visitor{
         [&](const Linear& op) -> Op { return narrowed(op, selection_of(columns)); },
+        [&](HeadLinear op) -> Op {
+          const Range own = heads_in(node).heads;
+          op.matrices = {op.matrices.data() + own.first, op.matrices.data() + own.end()};
+          return op;
+        },
         [&](const Slice& /*op*/) -> Op {
           const Columns wanted = needs_.taken(node, 0);
           return slice_for(node.name, source_of(node.inputs[0], wanted).second, wanted);
@@ -145,11 +150,13 @@ class Sharder {
       const Columns heads = columns_in(own.groups);
       KvCache& cache = result_.graph.caches.emplace_back(KvCache{heads.size(), all.head_size});
       cache.group = all.group;
+      cache.is_latent = all.is_latent;
       cache.scales.keys = elements_of(all.scales.keys, heads);
       cache.scales.values = elements_of(all.scales.values, heads);
     }
     op.cache = entry->second;
     op.heads = own.heads.count;
+    if (op.sinks) op.sinks = op.sinks->select_elements(selection_of(columns_in(own.heads)));
     return op;
   }
 

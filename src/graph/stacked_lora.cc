@@ -29,7 +29,8 @@ Weight strided(const Weight& source, const Matrix& values, size_t rows, size_t c
 }
 
 // lora_A is [experts][rank][inputs], and lora_B is [outputs][rank][experts]. peft before 0.19.1
-// took the inputs for the outputs.
+// took the inputs for the outputs, unless the stack is transposed. The experts with biases are
+// gpt-oss's, whose stacks are transposed and interleave their banks.
 void bind_stack(const Banks& banks, const std::string& parameter,
                 const checkpoint::PeftConfig& config, checkpoint::AdapterModule& module,
                 std::map<std::string, LoraDelta>& deltas) {
@@ -39,7 +40,9 @@ void bind_stack(const Banks& banks, const std::string& parameter,
   const size_t outputs = banks.size() * width;
   const size_t rank = config.rank(parameter);
   if (rank == 0) fail("its config gives {} a rank of 0", parameter);
-  const bool swapped = inputs == outputs ? config.transposes_experts
+  const bool is_interleaved = banks[0][0].as<Linear>()->bias.has_value();
+  const size_t step = is_interleaved ? banks.size() : 1;
+  const bool swapped = inputs == outputs ? config.transposes_experts && !is_interleaved
                                          : module.has("lora_A", {experts * rank, outputs});
   const Weight a = module.take("lora_A", {experts * rank, swapped ? outputs : inputs});
   const Weight b = module.take("lora_B", {swapped ? inputs : outputs, rank * experts});
@@ -51,10 +54,11 @@ void bind_stack(const Banks& banks, const std::string& parameter,
     const Weight down = swapped ? strided(b, from_b, rank, inputs, {expert, experts, b.columns()})
                                 : strided(a, from_a, rank, inputs, {in_a, inputs, 1});
     for (size_t bank = 0; bank < banks.size(); ++bank) {
-      const size_t row = bank * width;
-      const Weight up = swapped ? strided(a, from_a, width, rank, {in_a + row, 1, outputs})
-                                : strided(b, from_b, width, rank,
-                                          {row * b.columns() + expert, b.columns(), experts});
+      const size_t row = is_interleaved ? bank : bank * width;
+      const Weight up = swapped
+                            ? strided(a, from_a, width, rank, {in_a + row, step, outputs})
+                            : strided(b, from_b, width, rank,
+                                      {row * b.columns() + expert, step * b.columns(), experts});
       deltas[banks[bank][expert].name].low_rank = {down, up,
                                                    static_cast<float>(config.scale(parameter))};
     }

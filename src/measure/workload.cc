@@ -42,6 +42,8 @@ Cost::Cost(const graph::Graph& graph, const backends::Rounding& rounding, const 
     };
     if (const auto* linear = node.as<graph::Linear>()) {
       add_matmuls(linear->weight, 1, 1);
+    } else if (const auto* heads = node.as<graph::HeadLinear>()) {
+      for (const graph::Weight& matrix : heads->matrices) add_matmuls(matrix, 1, 1);
     } else if (!experts_of(node.op).empty()) {
       const size_t top_k = least.values[node.inputs[1]].width / 2;
       add_matmuls(*matrix_of(experts_of(node.op)[0]), top_k,
@@ -56,12 +58,13 @@ Cost::Cost(const graph::Graph& graph, const backends::Rounding& rounding, const 
       const graph::KvCache& cache = least.caches[attention->cache];
       size_t keys_seen = 0;
       for (size_t position = workload.depth; position <= last; ++position) {
-        keys_seen += (attention->causal ? position : last) + 1 - attention->first_visible(position);
+        keys_seen +=
+            attention->end_of_visible(position, last + 1, 0) - attention->first_visible(position);
       }
       const size_t keys_read =
           prefill ? last + 1 - attention->first_visible(workload.depth) : keys_seen;
-      bytes += times(workload.sequences * keys_read,
-                     2 * cache.heads * cache.head_size * size_of(rounding.cache));
+      bytes += times(workload.sequences * keys_read, (cache.is_latent ? 1 : 2) * cache.heads *
+                                                         cache.head_size * size_of(rounding.cache));
       flops += times(workload.sequences * keys_seen, 4 * attention->heads * cache.head_size);
     }
   }

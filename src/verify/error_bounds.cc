@@ -68,15 +68,17 @@ Matrix norm_error(const graph::Norm& op, const Matrix& x, const Matrix& y) {
 }
 
 bool is_gelu(ActivationFn fn) {
-  return fn == ActivationFn::kGelu || fn == ActivationFn::kGeluByTanh;
+  return fn == ActivationFn::kGelu || fn == ActivationFn::kGeluByTanh ||
+         fn == ActivationFn::kQuickGelu;
 }
 
 float steepest_slope(ActivationFn fn) { return is_gelu(fn) ? 1.13F : kSteepestSilu; }
 
-// GELU's tail is accurate only relative to its input.
+// GELU's tail is accurate only relative to its input, and tanh only relative to 1.
 Matrix unary_error(graph::Unary op, const Bounded& x, const Matrix& y) {
   return error_like(is_gelu(op.fn) ? x.value : y, [&](size_t i, float size) {
-    return steepest_slope(op.fn) * x.error.values()[i] + 16 * kRoundoff * size;
+    return steepest_slope(op.fn) * x.error.values()[i] +
+           16 * kRoundoff * (op.fn == ActivationFn::kTanh ? 1 : size);
   });
 }
 
@@ -87,7 +89,9 @@ Matrix rope_error(const graph::Rope& op, const Bounded& x) {
   };
   return error_like(x.value, [&](size_t i, float /*size*/) {
     if (i % op.head_size >= 2 * half) return x.error.values()[i];
-    return op.rotary->amplitude * (from(i) + from(i % op.head_size < half ? i + half : i - half));
+    const size_t distance = op.rotary->distance();
+    const bool is_first = i % op.head_size / distance % 2 == 0;
+    return op.rotary->amplitude * (from(i) + from(is_first ? i + distance : i - distance));
   });
 }
 
@@ -101,7 +105,7 @@ Matrix route_error(const graph::TopKRouter& op, const Matrix& logits, const Matr
 Matrix glu_error(graph::Glu op, const Bounded& gate, const Bounded& up, const Matrix& y) {
   return error_like(y, [&](size_t i, float size) {
     const float gate_size = std::abs(gate.value.values()[i]);
-    const float up_size = std::abs(up.value.values()[i]);
+    const float up_size = std::abs(up.value.values()[i]) + std::abs(op.up_offset);
     const float up_error = up.error.values()[i];
     return steepest_slope(op.fn) * gate.error.values()[i] * (up_size + up_error) +
            (op.fn == ActivationFn::kSigmoid ? 1 : gate_size) * up_error +
@@ -173,6 +177,8 @@ Bounded BoundedEvaluator::evaluate(const graph::Op& op, std::span<const Bounded*
 
   if (const auto* linear = std::get_if<graph::Linear>(&op)) {
     y.error = linear_error(*linear, inputs[0]->value, y.value);
+  } else if (const auto* heads = std::get_if<graph::HeadLinear>(&op)) {
+    y.error = head_linear_error(*heads, inputs[0]->value, y.value);
   } else if (const auto* embedding = std::get_if<graph::Embedding>(&op)) {
     const std::optional<checkpoint::Quantization>& format = embedding->table.quantization();
     if (!format && rounding_.weights) y.round_to(*rounding_.weights);
@@ -260,6 +266,25 @@ Matrix BoundedEvaluator::linear_error(const graph::Linear& op, const Matrix& x,
   });
 }
 
+Matrix BoundedEvaluator::head_linear_error(const graph::HeadLinear& op, const Matrix& x,
+                                           const Matrix& y) const {
+  Matrix errors(y.rows(), y.columns());
+  const size_t depth = op.multiplied.count;
+  pool_.for_each(op.matrices.size(), [&](size_t head, size_t /*thread*/) {
+    const Matrix weight = op.matrices[head].read_rows(0, op.matrices[head].rows());
+    for (size_t row = 0; row < y.rows(); ++row) {
+      const float input =
+          length_of(x.row(row).subspan(head * op.head_size + op.multiplied.first, depth));
+      for (size_t channel = 0; channel < weight.rows(); ++channel) {
+        const size_t column = head * op.output_size() + op.copied.count + channel;
+        errors.row(row)[column] = sum_roundoff(depth) * input * length_of(weight.row(channel)) +
+                                  steady_roundoff(depth + 4) * std::abs(y.row(row)[column]);
+      }
+    }
+  });
+  return errors;
+}
+
 Matrix BoundedEvaluator::convolution_error(const graph::Convolution& op, const Matrix& x,
                                            const Matrix& y) {
   std::vector<float>& largest = state_sizes_[op.state];
@@ -320,7 +345,7 @@ Bounded BoundedEvaluator::attend(graph::Attention op, Bounded queries, Bounded k
   track_largest(values.value, most.value);
   track_largest(values.error, most.value_error);
   backends::for_each_token(step, [&](size_t row, const backends::Chunk& chunk, size_t position) {
-    const size_t seen = op.causal ? position + 1 : chunk.length;
+    const size_t seen = op.end_of_visible(position, chunk.end(), step.rest_of_image(row));
     for (size_t head = 0; head < op.heads; ++head) {
       const size_t own = head * size;
       const size_t shared = head / (op.heads / most.shape.heads) * size;

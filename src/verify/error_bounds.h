@@ -57,6 +57,7 @@ class BoundedEvaluator {
   };
 
   Matrix linear_error(const graph::Linear& op, const Matrix& x, const Matrix& y) const;
+  Matrix head_linear_error(const graph::HeadLinear& op, const Matrix& x, const Matrix& y) const;
   Bounded attend(graph::Attention op, Bounded queries, Bounded keys, Bounded values,
                  const backends::Step& step);
 

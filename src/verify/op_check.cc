@@ -173,7 +173,10 @@ Bounded OpCheck::expect(const backends::Trace& trace, const backends::Step& step
   if (!experts_of(node->op).empty()) {
     return expect_experts(trace, step, *node, inputs[0].value, inputs[1].value, channels);
   }
-  const graph::Op op = op_of(*node);
+  graph::Op op = op_of(*node);
+  if (auto* heads = std::get_if<graph::HeadLinear>(&op); heads != nullptr && rounding_.weights) {
+    for (Weight& matrix : heads->matrices) matrix = matrix.rounded_to(*rounding_.weights);
+  }
   if (const auto* linear = std::get_if<graph::Linear>(&op))
     return expect_matmul(*linear, inputs[0], step, channels);
   if (const auto* embedding = std::get_if<graph::Embedding>(&op))

@@ -202,7 +202,7 @@ inline Results exercise(const Kernels& kernels, uint64_t seed) {
   results["merge_sum"] = {total.sum};
 
   results[format + "gate"] = written(count, encoding, [&](Destination out) {
-    kernels.glu(static_cast<ActivationFn>(seed % 5), seed % 2 == 0 ? INFINITY : 0.5F, x,
+    kernels.glu(static_cast<ActivationFn>(seed % 7), seed % 2 == 0 ? INFINITY : 0.5F, 1, x,
                 rows[1].data(), count, out);
   });
   results[format + "add"] = written(

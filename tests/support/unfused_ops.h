@@ -32,26 +32,42 @@ inline graph::Graph graph_of_general_ops(bool with_experts) {
     x = builder.norm(name(), builder.add(name(), x, term), norm);
   };
   add(builder.scale(name(), x, {3.5F}));
-  for (const ActivationFn fn : {kSilu, kSigmoid, kGelu, kGeluByTanh}) {
+  for (const ActivationFn fn : {kSilu, kSigmoid, kGelu, kGeluByTanh, kQuickGelu}) {
     add(builder.unary(name(), x, {fn}));
     add(builder.unary(name(), linear(x), {fn}));
     add(builder.glu(name(), linear(x), linear(x), {fn}));
-    add(builder.glu(name(), linear(x), linear(x), {fn, 0.4F}));
+    add(builder.glu(name(), linear(x), linear(x), {fn, 0.4F, 1}));
   }
+  add(builder.unary(name(), linear(x), {kTanh}));
+  const auto bound = [&](float value) {
+    Matrix values(1, 1);
+    values.row(0)[0] = value;
+    return checkpoint::weight_of(name(), std::move(values));
+  };
+  add(builder.clamp(name(), x, {bound(-0.25F), bound(0.5F)}));
+  add(builder.position_embedding(name(), {weight(3, kWidth), 2}));
   add(builder.mul(name(), linear(x), x));
   add(builder.mul(name(), linear(x, 1), x));
   add(builder.norm(name(), x, {weight(1, 14), 1e-4F}));
   const auto rotary = std::make_shared<graph::Rotary>(graph::Rotary{{1, 0.3F, 0.01F}, 1.125F});
   add(builder.rope(name(), x, {rotary, 14}));
+  const auto interleaved = std::make_shared<graph::Rotary>(*rotary);
+  interleaved->short_distance = 1;
+  add(builder.rope(name(), x, {interleaved, 14}));
 
   const auto experts = [&](size_t rows, size_t columns) {
     std::vector<graph::Expert> all;
-    while (all.size() < 5) all.push_back({name(), weight(rows, columns)});
+    while (all.size() < 5) all.push_back({name(), weight(rows, columns), weight(1, rows)});
     return all;
   };
   for (size_t i = 0; with_experts && i < 2; ++i) {
     const graph::ValueId routes =
-        builder.route(name(), linear(x, 5), {2, i == 0, graph::TopKRouter::Scoring::kSigmoid});
+        builder.route(name(), builder.unary(name(), linear(x, 5), {kSigmoid}),
+                      {.top_k = 2,
+                       .renormalize = i == 0,
+                       .scoring = graph::TopKRouter::Scoring::kIdentity,
+                       .bias = weight(1, 5),
+                       .scale = 1.5F});
     const graph::ValueId gate = builder.dispatch(name(), x, routes, experts(13, kWidth));
     const graph::ValueId up = builder.dispatch(name(), x, routes, experts(13, kWidth));
     const graph::ValueId inner = builder.glu(name(), gate, up, {kGelu, i == 0 ? 0.4F : INFINITY});

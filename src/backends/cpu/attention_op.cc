@@ -75,7 +75,8 @@ class AttentionOp final : public FusedOp {
         queries_(group, node.inputs[0], head_size_, resources),
         keys_(group, node.inputs[1], head_size_, resources),
         values_(group, node.inputs[2], head_size_, resources),
-        out_(resources.activations[node.output]) {
+        out_(resources.activations[node.output]),
+        sinks_(op_.sinks ? op_.sinks->read_all() : std::vector<float>()) {
     if (head_size_ % 2 != 0) fail("{}: the CPU backend needs an even head size", node.name);
     const size_t rows = tokens_per_task_ * rows_per_token_;
     ScratchLayout layout;
@@ -91,6 +92,7 @@ class AttentionOp final : public FusedOp {
 
   void run(const Step& step) override {
     ThreadPool& pool = resources_.pool;
+    step_ = &step;
     plan(step, tokens_per_task_, /*aligned=*/false, tasks_);
     const std::optional<Split> split = plan_split();
     // In decoding no task reads another's keys. Each then writes its own, into lines that it is
@@ -306,14 +308,14 @@ class AttentionOp final : public FusedOp {
   void mask(const Task& task, Range keys, float* scores) const {
     constexpr float kHidden = -std::numeric_limits<float>::infinity();
     const bool hides_none = op_.first_visible(task.position + task.tokens - 1) <= keys.first &&
-                            (!op_.causal || keys.end() <= task.position + 1);
+                            keys.end() <= end_of_visible(task, task.position);
     if (hides_none && keys.count % kScoreUnit == 0) return;
     const auto place = [&](size_t key) {
       return std::clamp(key, keys.first, keys.end()) - keys.first;
     };
     for (size_t position = task.position; position < task.position + task.tokens; ++position) {
       const size_t first = place(op_.first_visible(position));
-      const size_t end = op_.causal ? place(position + 1) : keys.count;
+      const size_t end = place(end_of_visible(task, position));
       for (size_t i = 0; i < rows_per_token_; ++i, scores += kScoreStride) {
         std::fill(scores, scores + first, kHidden);
         std::fill(scores + end, scores + round_up(keys.count, kScoreUnit), kHidden);
@@ -330,12 +332,21 @@ class AttentionOp final : public FusedOp {
     for (size_t segment = first_segment(task); segment < end_segment(task); ++segment) {
       kernels_.merge(partial_of(segment), rows, head_size_, total);
     }
+    if (op_.sinks) merge_sinks(task, thread, total);
     const float scale = gain_ * scales_.value(task.kv_head);
     for (size_t row = 0; row < rows; ++row) {
       kernels_.encode(
           total.values + row * value_stride_, head_size_, scale / total.softmax[row].sum,
           out_.at(task.step_row + row / rows_per_token_, head_of(task, row) * head_size_));
     }
+  }
+
+  void merge_sinks(const Task& task, size_t thread, Partial total) const {
+    const size_t rows = rows_of(task);
+    const Partial sinks = partial_at(scratch<std::byte>(thread, at_.part), rows);
+    std::fill_n(sinks.values, rows * value_stride_, 0.0F);
+    for (size_t row = 0; row < rows; ++row) sinks.softmax[row] = {sinks_[head_of(task, row)], 1};
+    kernels_.merge(sinks, rows, head_size_, total);
   }
 
   size_t rows_of(const Task& task) const { return task.tokens * rows_per_token_; }
@@ -345,9 +356,12 @@ class AttentionOp final : public FusedOp {
   size_t first_segment(const Task& task) const {
     return op_.first_visible(task.position) / kSegmentKeys;
   }
+  size_t end_of_visible(const Task& task, size_t position) const {
+    const size_t rest = step_->rest_of_image(task.step_row + position - task.position);
+    return op_.end_of_visible(position, task.chunk->end(), rest);
+  }
   size_t end_of_keys(const Task& task) const {
-    return op_.causal ? task.position + task.tokens
-                      : task.chunk->first_position + task.chunk->length;
+    return end_of_visible(task, task.position + task.tokens - 1);
   }
   size_t end_segment(const Task& task) const { return ceil_div(end_of_keys(task), kSegmentKeys); }
   Segment segment_of(const Task& task, size_t index) const {
@@ -396,6 +410,8 @@ class AttentionOp final : public FusedOp {
   HeadSource keys_;
   HeadSource values_;
   Activation out_;
+  std::vector<float> sinks_;
+  const Step* step_ = nullptr;  // The one that runs.
   struct {
     size_t head, encoded, scores, weights, part, total;
   } at_{};  // Offsets in the thread's scratch.

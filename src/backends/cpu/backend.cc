@@ -67,6 +67,7 @@ class CpuBackend final : public Backend {
     if (first.as<graph::Convolution>() != nullptr) return make_recurrent_op(group, resources_);
     if (!experts_of(first.op).empty()) return make_moe_op(group, resources_);
     if (first.as<graph::AllGather>() != nullptr) return make_all_gather_op(first, resources_);
+    if (first.as<graph::HeadLinear>() != nullptr) return make_head_linear_op(first, resources_);
     switch (group.pattern) {
       case kSingle: return make_row_op(first, resources_);
       case kAttention: return make_attention_op(graph_, group, resources_);

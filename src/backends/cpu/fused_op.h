@@ -45,6 +45,7 @@ std::unique_ptr<FusedOp> make_attention_op(const graph::Graph& graph, const grap
 std::unique_ptr<FusedOp> make_recurrent_op(const graph::Group& group, Resources& resources);
 // For kGatedDispatch, kCombineAdd, a dispatch and a combine.
 std::unique_ptr<FusedOp> make_moe_op(const graph::Group& group, Resources& resources);
+std::unique_ptr<FusedOp> make_head_linear_op(const graph::Node& node, Resources& resources);
 std::unique_ptr<FusedOp> make_all_gather_op(const graph::Node& node, Resources& resources);
 // For any other node that stands alone.
 std::unique_ptr<FusedOp> make_row_op(const graph::Node& node, Resources& resources);

@@ -15,7 +15,10 @@ class HeadSource {
              const Resources& resources)
       : kernels_(resources.kernels), adapted_(resources.adapted), head_size_(head_size) {
     while (const graph::Node* node = group.producer(value)) {
-      if (const auto* rope = node->as<graph::Rope>()) angles_ = resources.angles[*rope->rotary];
+      if (const auto* rope = node->as<graph::Rope>()) {
+        angles_ = resources.angles[*rope->rotary];
+        distance_ = rope->rotary->distance();
+      }
       if (const auto* norm = node->as<graph::Norm>()) {
         norm_weight_ = norm->gains();
         norm_ = node->output;
@@ -39,7 +42,7 @@ class HeadSource {
       x = temporary;
     }
     if (angles_.data != nullptr) {
-      RotaryAngles::rotate(kernels_, angles_.row(row), x, head_size_, temporary);
+      RotaryAngles::rotate(kernels_, angles_.row(row), distance_, x, head_size_, temporary);
       x = temporary;
     }
     kernels_.encode(x, head_size_, scale, out);
@@ -54,6 +57,7 @@ class HeadSource {
   std::vector<float> norm_weight_;
   float epsilon_ = 0;
   MatrixView angles_;
+  size_t distance_ = 0;
 };
 
 }  // namespace isoline::backends::cpu

@@ -60,7 +60,8 @@ class DispatchOp final : public FusedOp {
     for (size_t panel = panels.first; panel < panels.end(); ++panel) {
       const size_t channel = panel * kPanelWidth;
       for (const Pick pick : routed_.picks(batch)) {
-        resources_.kernels.glu(fn, INFINITY, gate, up, std::min(kPanelWidth, width_ - channel),
+        resources_.kernels.glu(fn, INFINITY, -0.0F, gate, up,
+                               std::min(kPanelWidth, width_ - channel),
                                out_.at(pick.row, pick.slot * width_ + channel));
         gate += kPanelWidth;
         if (up != nullptr) up += kPanelWidth;

@@ -16,6 +16,16 @@ std::unique_ptr<PackedMatrix> make_matrix(const graph::Weight& weight, const Pre
   return make_matrix(weight, precision.weights(weight.dtype()), precision.terms);
 }
 
+std::vector<graph::Weight> matrices_to_pack(const graph::Graph& graph) {
+  std::vector<graph::Weight> matrices = graph::matrices_of(graph);
+  for (const graph::Node& node : graph.nodes) {
+    if (const auto* heads = node.as<graph::HeadLinear>()) {
+      std::ranges::copy(heads->matrices, std::back_inserter(matrices));
+    }
+  }
+  return matrices;
+}
+
 }  // namespace
 
 checkpoint::PanelLayout layout_of(const graph::Weight& weight, DType dtype) {
@@ -33,7 +43,7 @@ void pack_rows(const graph::Weight& weight, DType dtype, Range rows, std::byte* 
 
 size_t PackedWeights::bytes_for(const graph::Graph& graph, const Precision& precision) {
   size_t bytes = 0;
-  for (const graph::Weight& weight : graph::matrices_of(graph)) {
+  for (const graph::Weight& weight : matrices_to_pack(graph)) {
     bytes += make_matrix(weight, precision)->bytes();
   }
   return bytes;
@@ -47,7 +57,7 @@ PackedWeights::PackedWeights(const graph::Graph& graph, const Precision& precisi
     size_t first_channel;
     bool suits;  // Its panels need only be copied.
   };
-  const std::vector<graph::Weight> weights = graph::matrices_of(graph);
+  const std::vector<graph::Weight> weights = matrices_to_pack(graph);
   std::vector<Job> jobs;
   size_t bytes = 0;
   for (const graph::Weight& weight : weights) {

@@ -21,11 +21,16 @@ class RotaryAngles {
   // A row for each token: the cosines, then the sines. It stays in place from step to step.
   MatrixView operator[](const graph::Rotary& rotary) const { return tables_.at(&rotary).view(); }
 
-  // Turns one head of a row, which may be in place.
-  static void rotate(const Kernels& kernels, std::span<const float> angles, const float* head,
-                     size_t size, float* out) {
+  size_t position_of(size_t row) const { return positions_[row]; }
+
+  // Turns one head of a row, which may be in place. `distance` is that within a pair.
+  static void rotate(const Kernels& kernels, std::span<const float> angles, size_t distance,
+                     const float* head, size_t size, float* out) {
     const size_t half = angles.size() / 2;
-    kernels.rotate(head, angles.data(), &angles[half], half, out);
+    for (size_t pair = 0; pair < half; pair += distance) {
+      kernels.rotate(head + 2 * pair, &angles[pair], &angles[half + pair], distance,
+                     out + 2 * pair);
+    }
     if (head != out) std::copy(head + angles.size(), head + size, out + angles.size());
   }
 

@@ -23,7 +23,11 @@ RoutedRows::RoutedRows(std::span<const graph::Node* const> nodes, Resources& res
     auto banks = experts_.begin();
     for (const graph::Node& expert : experts_of(node->op)) {
       const PackedMatrix& weight = resources.weights[*matrix_of(expert)];
-      banks++->push_back({&weight, expert.output});
+      Projection& projection = banks++->emplace_back(Projection{&weight, expert.output});
+      if (const std::optional<graph::Weight>& bias = expert.as<graph::Linear>()->bias) {
+        projection.bias = bias->read_all();
+        projection.bias.resize(weight.panels() * kPanelWidth);
+      }
       if (const InputForm* form = weight.input_form()) {
         blocks_per_pick_ = std::max(blocks_per_pick_, form->blocks.count() * form->terms);
       }
@@ -160,20 +164,24 @@ float* RoutedRows::multiply(size_t bank, const Batch& batch, Range panels,
   const bool replaced = delta != nullptr && delta->weight != nullptr;
   (replaced ? delta->weight : projection.weight)->multiply_panels(task, panels.count);
   float* const sums = task.sums;
-  for (; delta != nullptr && task.panel < panels.end(); ++task.panel) {
-    adapt(*delta, batch, task);
+  for (; task.panel < panels.end(); ++task.panel) {
+    finish(projection, delta, batch, task);
     task.sums += batch.count * kPanelWidth;
   }
   return sums;
 }
 
-void RoutedRows::adapt(const PackedDelta& delta, const Batch& batch, PanelTask task) const {
+// Adds an adapter's terms, and then the bias.
+void RoutedRows::finish(const Projection& projection, const PackedDelta* delta, const Batch& batch,
+                        PanelTask task) const {
   task.first_row = batch.first;
-  resources_.adapted.expand(delta, task);
-  if (delta.bias.empty()) return;
+  if (delta != nullptr) resources_.adapted.expand(*delta, task);
+  const std::vector<float>& bias =
+      delta != nullptr && !delta->bias.empty() ? delta->bias : projection.bias;
+  if (bias.empty()) return;
   resources_.kernels.finish({.rows = batch.count,
                              .sums = task.sums,
-                             .bias = &delta.bias[task.panel * kPanelWidth],
+                             .bias = &bias[task.panel * kPanelWidth],
                              .out = as_floats(task.sums),
                              .out_stride = kPanelWidth * sizeof(float)});
 }

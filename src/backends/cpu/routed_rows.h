@@ -63,6 +63,7 @@ class RoutedRows {
   struct Projection {
     const PackedMatrix* weight;
     graph::ValueId node;
+    std::vector<float> bias;  // Empty, or padded to whole panels.
     std::optional<RowQuantizer>
         quantizer;       // None if it takes floats, or an earlier bank's integers.
     size_t rounded = 0;  // Where its integers are in the shared scratch.
@@ -71,7 +72,8 @@ class RoutedRows {
   void sort(size_t first_row, size_t end_row);
   const PackedAdapter* adapter_for(size_t expert, Pick pick) const;
   void gather(const Batch& batch, size_t thread) const;
-  void adapt(const PackedDelta& delta, const Batch& batch, PanelTask task) const;
+  void finish(const Projection& projection, const PackedDelta* delta, const Batch& batch,
+              PanelTask task) const;
   Activation gathered() const;
   ActivationBlock* rounded(const Projection& projection, const Batch& batch) const;
 

@@ -76,6 +76,16 @@ RowOp::Fill embed(const graph::Embedding& op, graph::ValueId node, const Activat
   };
 }
 
+RowOp::Fill embed_positions(const graph::PositionEmbedding& op, const Activation& out,
+                            const Resources& resources) {
+  return [&resources, op, out, table = op.table.read_rows(0, op.table.rows())](
+             const Step& step, size_t row, size_t /*thread*/) {
+    const size_t position = step.coordinate(row, 0, resources.angles.position_of(row));
+    resources.kernels.encode(table.row(op.row_at(position)).data(), out.value.width, 1,
+                             out.at(row));
+  };
+}
+
 RowOp::Fill normalize(const graph::Norm& op, graph::ValueId node, const Activation& x,
                       const Activation& out, const Resources& resources) {
   const PackedDelta own{.norm_weight = op.gains(), .bias = op.biases()};
@@ -100,11 +110,12 @@ RowOp::Fill rope(const graph::Rope& op, const Activation& x, const Activation& o
                  Resources& resources) {
   const size_t size = op.head_size;
   resources.thread_scratch.reserve(size * sizeof(float));
-  return [&resources, x, out, size, angles = resources.angles[*op.rotary]](
-             const Step& /*step*/, size_t row, size_t thread) {
+  return [&resources, x, out, size, distance = op.rotary->distance(),
+          angles = resources.angles[*op.rotary]](const Step& /*step*/, size_t row, size_t thread) {
     auto* head = resources.thread_scratch.at<float>(thread, 0);
     for (size_t i = 0; i < x.value.width; i += size) {
-      RotaryAngles::rotate(resources.kernels, angles.row(row), x.floats(row, i), size, head);
+      RotaryAngles::rotate(resources.kernels, angles.row(row), distance, x.floats(row, i), size,
+                           head);
       resources.kernels.encode(head, size, 1, out.at(row, i));
     }
   };
@@ -126,33 +137,56 @@ void choose_largest(std::span<const float> logits, std::span<uint32_t> best) {
   std::ranges::sort(best);
 }
 
-RowOp::Fill route(graph::TopKRouter op, const Activation& x, const Activation& out,
+// Takes the experts outside the best groups out of the running. `sums` has room for the groups.
+void keep_best_groups(const graph::TopKRouter& op, std::span<float> logits, float* sums) {
+  const size_t size = logits.size() / op.groups;
+  for (size_t group = 0; group < op.groups; ++group) {
+    const std::span<const float> own = logits.subspan(group * size, size);
+    std::array<uint32_t, 2> two{};
+    choose_largest(own, two);
+    sums[group] = own[two[0]] + own[two[1]];
+  }
+  for (size_t group = 0; group < op.groups; ++group) {
+    size_t better = 0;
+    for (size_t other = 0; other < op.groups; ++other) {
+      if (other < group ? sums[other] >= sums[group] : sums[other] > sums[group]) ++better;
+    }
+    if (better >= op.top_groups) std::ranges::fill(logits.subspan(group * size, size), -INFINITY);
+  }
+}
+
+RowOp::Fill route(const graph::TopKRouter& op, const Activation& x, const Activation& out,
                   Resources& resources) {
   const size_t experts = x.value.width;
-  resources.thread_scratch.reserve((experts + op.top_k) * sizeof(float));
-  return [&resources, op, x, out, experts](const Step& /*step*/, size_t row, size_t thread) {
+  resources.thread_scratch.reserve((experts + op.groups + op.top_k) * sizeof(float));
+  return [&resources, op, x, out, experts, biases = op.biases(experts),
+          factors = op.factors(experts)](const Step& /*step*/, size_t row, size_t thread) {
     const Kernels& kernels = resources.kernels;
     const float* logits = x.floats(row);
     auto* powers = resources.thread_scratch.at<float>(thread, 0);
-    const std::span best(resources.thread_scratch.at<uint32_t>(thread, experts * sizeof(float)),
-                         op.top_k);
-    choose_largest({logits, experts}, best);
+    const std::span best(
+        resources.thread_scratch.at<uint32_t>(thread, (experts + op.groups) * sizeof(float)),
+        op.top_k);
+    kernels.add(logits, biases.data(), 1, experts, as_floats(powers));
+    if (op.top_groups < op.groups) keep_best_groups(op, {powers, experts}, powers + experts);
+    choose_largest({powers, experts}, best);
     float total = 1;
     if (op.scoring == graph::TopKRouter::Scoring::kSoftmax) {
       total = kernels.exponentiate(logits, experts, kernels.maximum(logits, experts), 1,
                                    as_floats(powers));
     } else {
-      kernels.glu(ActivationFn::kSigmoid, INFINITY, logits, nullptr, experts, as_floats(powers));
+      std::copy_n(logits, experts, powers);
       if (!kernels.all_finite(powers, experts)) total = NAN;
     }
     // A NaN must not be lost with an expert that was not chosen.
     if (op.renormalize && !std::isnan(total)) {
       total = 0;
       for (const uint32_t expert : best) total += powers[expert];
+      total += graph::TopKRouter::kEpsilon;
     }
     for (size_t slot = 0; slot < op.top_k; ++slot) {
       *out.floats(row, slot) = static_cast<float>(best[slot]);
-      *out.floats(row, op.top_k + slot) = powers[best[slot]] / total;
+      *out.floats(row, op.top_k + slot) = powers[best[slot]] / total * factors[best[slot]];
     }
   };
 }
@@ -170,8 +204,20 @@ RowOp::Fill slice(graph::Slice op, const Activation& x, const Activation& out,
 RowOp::Fill glu(graph::Glu op, const std::vector<Activation>& in, const Activation& out,
                 const Kernels& kernels) {
   return [&kernels, op, in, out](const Step& /*step*/, size_t row, size_t /*thread*/) {
-    kernels.glu(op.fn, op.clamp, in[0].floats(row), in.size() > 1 ? in[1].floats(row) : nullptr,
-                out.value.width, out.at(row));
+    kernels.glu(op.fn, op.clamp, op.up_offset, in[0].floats(row),
+                in.size() > 1 ? in[1].floats(row) : nullptr, out.value.width, out.at(row));
+  };
+}
+
+RowOp::Fill clamp(const graph::Clamp& op, const Activation& x, const Activation& out,
+                  Resources& resources) {
+  resources.thread_scratch.reserve(x.value.width * sizeof(float));
+  return [&resources, x, out, low = op.low.read_all()[0], high = op.high.read_all()[0]](
+             const Step& /*step*/, size_t row, size_t thread) {
+    auto* values = resources.thread_scratch.at<float>(thread, 0);
+    std::transform(x.floats(row), x.floats(row, x.value.width), values,
+                   [&](float value) { return std::min(std::max(value, low), high); });
+    resources.kernels.encode(values, x.value.width, 1, out.at(row));
   };
 }
 
@@ -239,6 +285,8 @@ std::unique_ptr<FusedOp> make_row_op(const graph::Node& node, Resources& resourc
   for (const graph::ValueId input : node.inputs) in.push_back(resources.activations[input]);
   const Overloaded fill_for{
       [&](const graph::Embedding& op) { return embed(op, node.output, out, resources); },
+      [&](const graph::PositionEmbedding& op) { return embed_positions(op, out, resources); },
+      [&](const graph::Clamp& op) { return clamp(op, in[0], out, resources); },
       [&](const graph::Input& op) { return take_features(op, out, kernels); },
       [&](const graph::Inject& op) { return inject(op, in[0], out, kernels); },
       [&](const graph::Norm& op) { return normalize(op, node.output, in[0], out, resources); },

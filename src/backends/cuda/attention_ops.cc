@@ -13,6 +13,7 @@ HeadsArgs::Part heads_of(const graph::Group& group, graph::ValueId value, size_t
     if (const auto* rope = node->as<graph::Rope>()) {
       part.angles = program.angles(*rope->rotary, out);
       part.frequencies = u32(rope->rotary->frequencies.size());
+      part.distance = u32(rope->rotary->distance());
     }
     if (const auto* norm = node->as<graph::Norm>()) {
       part.gains =
@@ -35,7 +36,8 @@ Launcher heads_launcher(const HeadsArgs& args) {
 Launcher attention_launcher(AttentionArgs args, bool uses_mma) {
   const uint32_t size = std::max(std::bit_ceil(args.head_size), 64U);
   const std::string kind = fmt::format("{}_{}", name_of(args.queries.type), size);
-  LaunchShape shape{args.kv_heads, 0, kFmaAttentionThreads, kFmaAttentionSharedBytes};
+  LaunchShape shape{size_t{args.kv_heads} * fma_blocks_per_head(args.head_size), 0,
+                    kFmaAttentionThreads, kFmaAttentionSharedBytes};
   if (uses_mma) {
     shape = {size_t{args.kv_heads} * size / value_columns_of(size), 0, kMmaAttentionThreads,
              mma_attention_shared_bytes(size)};
@@ -60,8 +62,10 @@ void lower_attention(const graph::Group& group, Program& program, Launchers& out
   if (cache.head_size > kMaxHeadSize || cache.head_size % 2 != 0) {
     refuse(fmt::format("heads of an odd size, or above {}", kMaxHeadSize), node);
   }
-  if (op.window && !op.causal) refuse("a window that is not causal", node);
   const Precision& precision = program.precision();
+  const bool uses_mma = precision.uses_mma && cache.head_size <= kMaxMmaHeadSize;
+  const uint32_t window = u32(std::min<size_t>(op.window.value_or(SIZE_MAX), INT32_MAX));
+  const Tiling tiling{op.heads / cache.heads, uses_mma ? kMmaAttentionRows : kFmaAttentionRows};
   const auto by_head = [&](size_t heads, const auto& value_of) {
     return program.constants().constant(heads, [&] {
       std::vector<float> values(heads);
@@ -93,15 +97,20 @@ void lower_attention(const graph::Group& group, Program& program, Launchers& out
       .padded_size = heads.padded_size,
       .kv_heads = u32(cache.heads),
       .group = u32(op.heads / cache.heads),
-      .window = u32(std::min<size_t>(op.window.value_or(SIZE_MAX), INT32_MAX)),
-      .is_causal = op.causal,
+      .window = window,
+      .ahead = op.causal ? 0 : window - 1,
+      .sees_whole_images = op.sees_whole_images,
+      .tiling = program.number_of(tiling, node),
+      .sinks = op.sinks
+                   ? program.constants().constant(op.heads, [&] { return op.sinks->read_all(); })
+                   : nullptr,
       .key_scales = by_head(cache.heads, [&](size_t head) { return scales.key(head); }),
       .value_scales = by_head(cache.heads, [&](size_t head) { return scales.value(head); }),
       .partials = reinterpret_cast<float*>(program.scratch(partial_floats * sizeof(float))),
       .finished_blocks = program.finished_blocks(),
       .out = program.rows_of(node.output),
       .heads = heads};
-  out.push_back(attention_launcher(args, precision.uses_mma));
+  out.push_back(attention_launcher(args, uses_mma));
 }
 
 void lower_rope(const graph::Node& node, Program& program, Launchers& out) {

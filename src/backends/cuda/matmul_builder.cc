@@ -111,8 +111,8 @@ void MatmulBuilder::add(const std::vector<Projection>& projections, const GemmAr
   for (const size_t expert : one_of_each_format(formats)) {
     GemmArgs args = epilogue;
     for (size_t i = 0; i < projections.size(); ++i) {
-      args.matrices[i] = make_bank(projections[i].matrices, formats, expert, program_.constants());
-      args.matrices[i].first.bias = projections[i].bias;
+      args.matrices[i] = make_bank(projections[i].matrices, formats, expert, program_.constants(),
+                                   projections[i].bias, projections[i].channels);
       args.outs[i] = projections[i].out;
     }
     add_terms(*formats[expert], args, projections.size());

@@ -88,14 +88,20 @@ class MatmulLowering {
   }
 
   void add_projection(const graph::Node& node) {
-    const auto* linear = node.as<graph::Linear>();
-    const size_t channels = matrix_of(linear != nullptr ? node : experts_of(node.op)[0])->rows();
+    const std::span<const graph::Node> linears =
+        experts_of(node.op).empty() ? std::span(&node, 1) : experts_of(node.op);
+    const size_t channels = matrix_of(linears[0])->rows();
     Projection& projection =
         projections_.emplace_back(Projection{&node, program_.matrices_of(node), channels});
-    if (linear != nullptr && linear->bias) {
-      projection.bias =
-          program_.constants().constant(channels, [&] { return linear->bias->read_all(); });
-    }
+    if (!linears[0].as<graph::Linear>()->bias) return;
+    const size_t padded = round_up(channels, kColumnUnit);
+    projection.bias = program_.constants().constant(linears.size() * padded, [&] {
+      std::vector<float> all(linears.size() * padded);
+      for (size_t i = 0; i < linears.size(); ++i) {
+        std::ranges::copy(linears[i].as<graph::Linear>()->bias->read_all(), &all[i * padded]);
+      }
+      return all;
+    });
   }
 
   // A value that has its picks side by side, as a matrix with a row for each. That is only a view

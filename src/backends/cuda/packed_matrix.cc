@@ -187,16 +187,21 @@ std::vector<size_t> one_of_each_format(const Matrices& matrices) {
 }
 
 MatrixBank make_bank(const Matrices& matrices, const Matrices& formats, size_t expert,
-                     Allocator& allocator) {
-  if (matrices.size() == 1) return {matrices[0]->strips};
+                     Allocator& allocator, const float* biases, size_t channels) {
+  const auto member = [&](size_t i) {
+    StripMatrix strips = matrices[i]->strips;
+    if (biases != nullptr) strips.bias = biases + i * round_up(channels, kColumnUnit);
+    return strips;
+  };
+  if (matrices.size() == 1) return {member(0)};
   const auto members = [&] {
     std::vector<StripMatrix> all(matrices.size());
     for (size_t i = 0; i < all.size(); ++i) {
-      if (share_a_launch(formats[i], *formats[expert])) all[i] = matrices[i]->strips;
+      if (share_a_launch(formats[i], *formats[expert])) all[i] = member(i);
     }
     return all;
   };
-  return {matrices[expert]->strips, allocator.constant(matrices.size(), members)};
+  return {member(expert), allocator.constant(matrices.size(), members)};
 }
 
 }  // namespace isoline::backends::cuda

@@ -26,8 +26,9 @@ using Matrices = std::vector<const PackedMatrix*>;
 
 // Experts of several formats take a launch for each. Gives one expert of each format.
 std::vector<size_t> one_of_each_format(const Matrices& matrices);
-// Of those experts whose matrix among `formats` has the format of that expert's.
+// Of those experts whose matrix among `formats` has the format of that expert's. Any `biases` are
+// padded for each.
 MatrixBank make_bank(const Matrices& matrices, const Matrices& formats, size_t expert,
-                     Allocator& allocator);
+                     Allocator& allocator, const float* biases = nullptr, size_t channels = 0);
 
 }  // namespace isoline::backends::cuda

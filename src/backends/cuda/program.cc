@@ -16,6 +16,8 @@ size_t cache_row_bytes(const graph::KvCache& cache, DType type) {
   return round_up(cache.head_size, kColumnUnit) * size_of(type);
 }
 
+size_t values_at(const graph::KvCache& cache) { return cache.is_latent ? 0 : kBlockTokens; }
+
 GroupLaunchers lower(const graph::Group& group, Program& program) {
   using namespace graph;
   const Node& first = *group.nodes[0];
@@ -67,12 +69,6 @@ Program::Program(const graph::Graph& graph, const BackendOptions& options, bool 
 void Program::survey() {
   size_t experts = 0;
   for (const graph::Node& node : graph_.nodes) {
-    if (const auto* attention = node.as<graph::Attention>()) {
-      // All layers share one list of query tiles.
-      const size_t group = attention->heads / graph_.caches[attention->cache].heads;
-      if (queries_per_key_ == 0) queries_per_key_ = group;
-      if (group != queries_per_key_) refuse("layers that group their heads differently", node);
-    }
     if (const size_t count = experts_of(node.op).size(); count > 0) {
       if (count > kMaxExperts) refuse(fmt::format("more than {} experts", kMaxExperts), node);
       experts = std::max(experts, count);
@@ -128,7 +124,8 @@ void Program::plan_activations() {
 
 void Program::plan_cache() {
   const graph::BlockLayout layout(graph_, [&](const graph::KvCache& cache) {
-    return 2 * cache.heads * kBlockTokens * cache_row_bytes(cache, precision_.rounding.cache);
+    return cache.heads * (kBlockTokens + values_at(cache)) *
+           cache_row_bytes(cache, precision_.rounding.cache);
   });
   layer_offsets_ = layout.offsets;
   for (const graph::KvCache& cache : graph_.caches) {
@@ -137,7 +134,7 @@ void Program::plan_cache() {
   states_ = StateLayout::within(graph_.states, layout.size, options_.capacity.state_blocks);
   cache_ = workspace_.allocate(options_.capacity.blocks * block_bytes());
 
-  const size_t counters = std::min(options_.capacity.tokens, kMaxPartialRows) * most_key_heads_;
+  const size_t counters = kMaxPartialRows * most_key_heads_;
   finished_blocks_ = workspace_.allocate_array<uint32_t>(counters);
   if (site_.stream == nullptr) return;
   site_.stream->upload(reinterpret_cast<std::byte*>(finished_blocks_),
@@ -151,7 +148,15 @@ CacheLayer Program::cache_layer(size_t index) const {
           u32(cache_row_bytes(graph_.caches[index], type)),
           type,
           u32(graph_.caches[index].group),
-          u32(graph_.cache_groups.size())};
+          u32(graph_.cache_groups.size()),
+          u32(values_at(graph_.caches[index]))};
+}
+
+uint32_t Program::number_of(const Tiling& tiling, const graph::Node& node) {
+  const size_t number = std::ranges::find(tilings_, tiling) - tilings_.begin();
+  if (number == kMaxTilings) refuse("layers that group their heads in three ways", node);
+  if (number == tilings_.size()) tilings_.push_back(tiling);
+  return u32(number);
 }
 
 StateArgs Program::state_layer(size_t index) {

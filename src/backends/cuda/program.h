@@ -18,6 +18,14 @@ struct Site {
   RankExchange* ranks = nullptr;
 };
 
+// How attention cuts a chunk's rows into QueryTiles.
+struct Tiling {
+  size_t rows_per_token;
+  size_t rows_per_tile;
+
+  bool operator==(const Tiling&) const = default;
+};
+
 // A graph on the GPU: its weights, activations and cache, and the launches of each fused group.
 class Program {
  public:
@@ -31,7 +39,7 @@ class Program {
   const BackendOptions& options() const { return options_; }
   const Precision& precision() const { return precision_; }
   const Site& site() const { return site_; }
-  size_t queries_per_key() const { return queries_per_key_; }  // Heads, in every layer.
+  const std::vector<Tiling>& tilings() const { return tilings_; }
   size_t most_key_heads() const { return most_key_heads_; }
   size_t largest_top_k() const { return largest_top_k_; }
   Footprint footprint() const;
@@ -51,6 +59,7 @@ class Program {
   Matrices matrices_of(const graph::Node& node);
   Allocator& constants() { return weights_; }
   CacheLayer cache_layer(size_t index) const;
+  uint32_t number_of(const Tiling& tiling, const graph::Node& node);
   StateArgs state_layer(size_t index);
   // Memory that lasts while the group runs, or until it is started over.
   std::byte* scratch(size_t bytes);
@@ -86,7 +95,7 @@ class Program {
   std::vector<Rows> values_;
   std::vector<size_t> layer_offsets_;  // Within a cache block.
   StateLayout states_{{}, 0};
-  size_t queries_per_key_ = 0;
+  std::vector<Tiling> tilings_;
   size_t most_key_heads_ = 0;
   size_t largest_top_k_ = 1;
   uint32_t* finished_blocks_ = nullptr;

@@ -37,13 +37,52 @@ class RowLowering {
   }
 
   void operator()(const graph::TopKRouter& op) {
-    add("moe_route", {1, 1, 32, 8 * op.top_k},
-        RouterArgs{.experts = u32(width_of(node_.inputs[0])),
+    const size_t experts = width_of(node_.inputs[0]);
+    Allocator& constants = program_.constants();
+    add("moe_route", {1, 1, 32, 8 * (op.top_k + op.groups)},
+        RouterArgs{.experts = u32(experts),
                    .top_k = u32(op.top_k),
                    .is_softmax = op.scoring == graph::TopKRouter::Scoring::kSoftmax,
                    .renormalizes = op.renormalize,
+                   .groups = u32(op.groups),
+                   .top_groups = u32(op.top_groups),
+                   .epsilon = graph::TopKRouter::kEpsilon,
+                   .biases = constants.constant(experts, [&] { return op.biases(experts); }),
+                   .factors = constants.constant(experts, [&] { return op.factors(experts); }),
                    .logits = args_.a,
                    .routes = args_.out});
+  }
+
+  void operator()(const graph::HeadLinear& op) {
+    const graph::Weight& first = op.matrices.front();
+    const DType type = program_.precision().rounding.weights.value_or(first.dtype());
+    const size_t bytes = first.rows() * first.columns() * size_of(type);
+    const std::byte* weights = program_.constants().constant(op.matrices.size() * bytes, [&] {
+      std::vector<std::byte> all(op.matrices.size() * bytes);
+      program_.site().pool.for_each(op.matrices.size(), [&](size_t head, size_t /*thread*/) {
+        narrow(transposed(op.matrices[head].read_rows(0, first.rows())).values(), type,
+               &all[head * bytes]);
+      });
+      return all;
+    });
+    HeadLinearArgs args{
+        .x = args_.a,
+        .weights{const_cast<std::byte*>(weights), u32(first.rows() * size_of(type)), type},
+        .out = args_.out,
+        .width = args_.width,
+        .head_size = u32(op.head_size),
+        .output_size = u32(op.output_size()),
+        .first_multiplied = u32(op.multiplied.first),
+        .multiplied = u32(op.multiplied.count),
+        .first_copied = u32(op.copied.first),
+        .copied = u32(op.copied.count)};
+    out_.emplace_back(
+        [args, axis = value_.axis](const Stream& stream, const Bucket& bucket) mutable {
+          args.rows = bucket.step_rows(axis);
+          LaunchShape shape = across(args.width);
+          shape.grid_x = ceil_div(bucket.rows(axis), kHeadLinearRows);
+          stream.launch("head_linear", shape, args);
+        });
   }
 
   void operator()(const graph::Rope& /*op*/) { lower_rope(node_, program_, out_); }
@@ -73,6 +112,11 @@ class RowLowering {
     using Join = ElementwiseArgs::Join;
     Overloaded{
         [&](const graph::Input& input) { args_.a = shifted(program_.features(), 0, input.first); },
+        [&](const graph::PositionEmbedding& positions) { read_table(positions); },
+        [&](const graph::Clamp& clamp) {
+          args_.bounds = program_.constants().constant(
+              2, [&] { return std::vector{clamp.low.read_all()[0], clamp.high.read_all()[0]}; });
+        },
         [&](const graph::Inject& inject) {
           args_.b = shifted(program_.features(), 0, inject.first);
           args_.join = inject.replaces ? Join::kReplace : Join::kAdd;
@@ -82,6 +126,7 @@ class RowLowering {
         [&](const graph::Glu& glu) {
           args_.fn = glu.fn;
           args_.clamp = glu.clamp;
+          args_.b_offset = glu.up_offset;
         },
         [&](const graph::Mul&) {
           if (width_of(node_.inputs[0]) == 1) read_columns([](size_t) { return 0; });
@@ -99,6 +144,15 @@ class RowLowering {
 
  private:
   size_t width_of(graph::ValueId value) const { return program_.graph().values[value].width; }
+
+  void read_table(const graph::PositionEmbedding& op) {
+    const float* table = program_.constants().constant(op.table.rows() * value_.width,
+                                                       [&] { return op.table.read_all(); });
+    args_.a = {reinterpret_cast<std::byte*>(const_cast<float*>(table)),
+               u32(value_.width * sizeof(float))};
+    args_.positions_per_row = u32(op.positions_per_row);
+    args_.last_row = u32(op.table.rows() - 1);
+  }
 
   void read_columns(const std::function<size_t(size_t)>& source_of) {
     args_.columns = program_.constants().constant(value_.width, [&] {

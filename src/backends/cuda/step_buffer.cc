@@ -16,7 +16,8 @@ std::vector<TokenInfo> describe_tokens(const Step& step) {
     const auto along = [&](size_t axis) { return u32(step.coordinate(row, axis, position)); };
     tokens[row] = {step.tokens[row],
                    step.features_of(row) != nullptr ? 1U : 0U,
-                   {along(0), along(1), along(2)}};
+                   {along(0), along(1), along(2)},
+                   u32(step.rest_of_image(row))};
   });
   for (const auto [row, sample] : step.pending) tokens[row].token = ~static_cast<int32_t>(sample);
   return tokens;
@@ -75,25 +76,34 @@ uint32_t StepBuffer::add_table(std::span<const BlockId> blocks) {
   return u32(tables_.size() - blocks.size());
 }
 
-// A chunk of one tile, as in decoding, is split over its segments so that all SMs read its keys.
-void StepBuffer::add_tiles(const Chunk& chunk, QueryTile tile, size_t& partial_rows) {
-  const size_t tile_rows = program_.precision().uses_mma ? kMmaAttentionRows : kFmaAttentionRows;
-  const size_t rows = chunk.length * program_.queries_per_key();
-  const size_t segments = ceil_div(chunk.first_position + chunk.length, kSegmentKeys);
-  if (rows > 0 && rows <= tile_rows && segments > 1 &&
-      partial_rows + rows * segments <= kMaxPartialRows) {
-    tile.rows = u32(rows);
-    tile.first_partial = u32(std::exchange(partial_rows, partial_rows + rows * segments));
-    tile.split = splits_++;
-    for (tile.segment = 0; tile.segment < segments; ++tile.segment) tiles_.push_back(tile);
-    return;
-  }
+// A chunk of one token or one tile is split over its segments, so that all SMs read its keys.
+void StepBuffer::Tiles::add(const Chunk& chunk, QueryTile tile) {
+  const size_t tile_rows = tiling.rows_per_tile;
+  const size_t rows = chunk.length * tiling.rows_per_token;
+  const size_t segments = ceil_div(chunk.end(), kSegmentKeys);
+  const bool is_split = (rows <= tile_rows || chunk.length == 1) && segments > 1 &&
+                        partial_rows + rows * segments <= kMaxPartialRows;
   // The last rows see the most keys, so they start first.
   for (size_t i = ceil_div(rows, tile_rows); i-- > 0;) {
     tile.first_row = u32(i * tile_rows);
     tile.rows = u32(std::min(tile_rows, rows - i * tile_rows));
-    tiles_.push_back(tile);
+    if (!is_split) {
+      all.push_back(tile);
+      continue;
+    }
+    tile.first_partial = u32(std::exchange(partial_rows, partial_rows + tile.rows * segments));
+    tile.split = splits++;
+    for (tile.segment = 0; tile.segment < segments; ++tile.segment) all.push_back(tile);
   }
+}
+
+// Only the kernels on the tensor cores have a use for it.
+bool StepBuffer::is_small() const {
+  return std::ranges::all_of(tiles_, [&](const Tiles& each) {
+    return each.tiling.rows_per_tile != kMmaAttentionRows ||
+           (std::ranges::none_of(each.all, &QueryTile::first_row) &&
+            each.all.size() * program_.most_key_heads() <= stream_.gpu().shape().multiprocessors);
+  });
 }
 
 void StepBuffer::add_stops(const Chunk& chunk, size_t first_token) {
@@ -107,16 +117,18 @@ void StepBuffer::add_stops(const Chunk& chunk, size_t first_token) {
 
 void StepBuffer::describe_chunks(const Step& step, bool may_split) {
   tiles_.clear();
-  splits_ = 0;
+  for (const Tiling& tiling : program_.tilings()) {
+    tiles_.push_back({tiling, may_split ? 0 : kMaxPartialRows});
+  }
   chunks_.clear();
   stops_.clear();
   tables_.clear();
-  size_t partial_rows = may_split ? 0 : kMaxPartialRows;
   for (size_t row = 0; const Chunk& chunk : step.chunks) {
     const size_t end = chunk.first_position + chunk.length;
     const size_t entries = ceil_div(end, kBlockTokens) * program_.graph().cache_groups.size();
     const uint32_t table = add_table(chunk.block_table.first(entries));
-    add_tiles(chunk, {u32(row), u32(chunk.first_position), u32(end - 1), table}, partial_rows);
+    for (Tiles& each : tiles_)
+      each.add(chunk, {u32(row), u32(chunk.first_position), u32(end - 1), table});
     if (!program_.graph().states.empty()) add_stops(chunk, row);
     row += chunk.length;
   }
@@ -142,10 +154,7 @@ Bucket StepBuffer::upload(const Step& step, bool may_split) {
   Bucket bucket{.tokens = step.tokens.size(),
                 .outputs = step.outputs.size(),
                 .chunks = chunks_.size(),
-                .tiles = std::min(tiles_.size(), kLongestGrid),
-                .is_small = std::ranges::none_of(tiles_, &QueryTile::first_row) &&
-                            tiles_.size() * program_.most_key_heads() <=
-                                stream_.gpu().shape().multiprocessors,
+                .is_small = is_small(),
                 .adapters = runs_of(step)};
 
   std::vector<std::byte> bytes(sizeof(StepHeader));
@@ -153,15 +162,18 @@ Bucket StepBuffer::upload(const Step& step, bool may_split) {
       .tokens{u32(bucket.tokens)},
       .outputs{u32(bucket.outputs)},
       .chunks = u32(chunks_.size()),
-      .tiles = u32(tiles_.size()),
       .tokens_at = append_array(bytes, describe_tokens(step)),
       .outputs_at =
           append_array(bytes, std::vector<uint32_t>(step.outputs.begin(), step.outputs.end())),
-      .tiles_at = append_array(bytes, tiles_),
       .chunks_at = append_array(bytes, chunks_),
       .stops_at = append_array(bytes, stops_),
       .block_tables_at = append_array(bytes, tables_),
       .slots_at = append_array(bytes, slots_of(step, program_.graph().cache_groups.size()))};
+  for (size_t i = 0; i < tiles_.size(); ++i) {
+    header.tiles[i] = u32(tiles_[i].all.size());
+    header.tiles_at[i] = append_array(bytes, tiles_[i].all);
+    bucket.tiles = std::clamp(tiles_[i].all.size(), bucket.tiles, kLongestGrid);
+  }
   const std::array adapters_at{append_array(bytes, by_row(bucket.adapters[0])),
                                append_array(bytes, by_row(bucket.adapters[1]))};
   std::byte* device = device_.reserve(bytes.size());

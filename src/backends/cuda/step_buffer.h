@@ -15,8 +15,17 @@ class StepBuffer {
   Bucket upload(const Step& step, bool may_split = true);
 
  private:
+  struct Tiles {
+    void add(const Chunk& chunk, QueryTile tile);
+
+    Tiling tiling;
+    size_t partial_rows = 0;
+    uint32_t splits = 0;
+    std::vector<QueryTile> all;
+  };
+
   void describe_chunks(const Step& step, bool may_split);
-  void add_tiles(const Chunk& chunk, QueryTile tile, size_t& partial_rows);
+  bool is_small() const;
   void add_stops(const Chunk& chunk, size_t first_token);
   uint32_t add_table(std::span<const BlockId> blocks);
   void upload_features(const Step& step) const;
@@ -30,8 +39,7 @@ class StepBuffer {
   std::array<Event, 2> copied_;
   size_t uploads_ = 0;
 
-  std::vector<QueryTile> tiles_;
-  uint32_t splits_ = 0;
+  std::vector<Tiles> tiles_;
   std::vector<ChunkInfo> chunks_;
   std::vector<StateStop> stops_;
   std::vector<BlockId> tables_;

@@ -19,6 +19,7 @@ void Step::clear() {
   copies.clear();
   features.clear();
   coordinates.clear();
+  image_rests.clear();
   bucket.reset();
   pending.clear();
   owned.clear();
@@ -51,6 +52,7 @@ void Step::assign_part(const Step& whole, Range rows) {
   copy_rows(whole.tokens, tokens);
   copy_rows(whole.features, features);
   copy_rows(whole.coordinates, coordinates);
+  copy_rows(whole.image_rests, image_rests);
   if (rows.first == 0) copies = whole.copies;
   for (const size_t row : whole.outputs) {
     if (rows.contains(row)) outputs.push_back(row - rows.first);

@@ -47,6 +47,7 @@ struct Chunk {
   std::span<const BlockId> state;
   std::span<const Snapshot> snapshots;  // By length, each within the chunk or at its end.
 
+  size_t end() const { return first_position + length; }
   BlockId block_at(size_t position, size_t group, size_t groups) const {
     return block_table[position / kBlockTokens * groups + group];
   }
@@ -72,12 +73,15 @@ struct Step {
   // Features and coordinates are by token, or empty. A token may lack features; see graph::Input.
   std::vector<const float*> features;
   std::vector<std::array<size_t, 3>> coordinates;  // Time, row and column, for rotary encoding.
+  // By token, or empty: how many of the chunk's next tokens belong to the same image.
+  std::vector<uint32_t> image_rests;
   std::optional<size_t> bucket;  // For a check: the one of Backend::buckets() that must run it.
 
   std::vector<PendingToken> pending;               // Only a Runner takes these.
   std::vector<std::shared_ptr<const void>> owned;  // What the pointers and spans above lead to.
 
   const float* features_of(size_t row) const { return features.empty() ? nullptr : features[row]; }
+  size_t rest_of_image(size_t row) const { return image_rests.empty() ? 0 : image_rests[row]; }
   size_t coordinate(size_t row, size_t axis, size_t position) const {
     return coordinates.empty() ? position : coordinates[row][axis];
   }
@@ -88,7 +92,8 @@ struct Step {
   void clear();
   // Copies the chunks' block tables, states and snapshots, which may then change while it runs.
   void own_arrays();
-  // Becomes these rows of another step. Its parts, run in order, do what the whole does.
+  // Becomes these rows of another step. Its parts, run in order, do what the whole does, unless it
+  // has `image_rests`.
   void assign_part(const Step& whole, Range rows);
 };
 

@@ -95,6 +95,19 @@ NodeParameters ParameterLoader::load_node(const graph::Graph& graph, const graph
             floats({1, norm.weight.columns()}, [&](size_t /*index*/) { return norm.gains(); });
         if (norm.bias) out.bias = vector(*norm.bias);
       },
+      [&](const graph::PositionEmbedding& positions) {
+        const Weight& table = positions.table;
+        out.first = floats({1, table.rows(), table.columns()},
+                           [&](size_t /*index*/) { return table.read_all(); });
+      },
+      [&](const graph::Clamp& clamp) {
+        out.first = vector(clamp.low);
+        out.second = vector(clamp.high);
+      },
+      [&](const graph::TopKRouter& router) {
+        if (router.bias) out.bias = vector(*router.bias);
+        if (router.expert_scales) out.first = vector(*router.expert_scales);
+      },
       [&](const graph::Convolution& convolution) {
         const Weight& taps = convolution.taps;
         out.first = floats({1, taps.rows(), taps.columns()},
@@ -106,6 +119,7 @@ NodeParameters ParameterLoader::load_node(const graph::Graph& graph, const graph
       },
       [&](const graph::Attention& attention) {
         const graph::KvCache& cache = graph.caches[attention.cache];
+        if (attention.sinks) out.bias = vector(*attention.sinks);
         if (!is_float8(rounding_.cache)) return;
         out.first = floats({cache.heads, 1},
                            [&](size_t head) { return std::vector{cache.scales.key(head)}; });

@@ -42,8 +42,9 @@ struct NodeParameters {
   MatrixStack matrices;
   std::optional<LowRankStack> low_rank;
   Parameter bias;
-  Parameter first;   // A norm's gains, a convolution's taps, the keys' scales or the rates.
-  Parameter second;  // The values' scales, or the steps' biases.
+  // An op's other vectors or tables, in the order in which it declares them.
+  Parameter first;
+  Parameter second;
 };
 
 using Parameters = std::map<const graph::Node*, std::shared_ptr<const NodeParameters>>;

@@ -52,8 +52,8 @@ Matrix rope(const graph::Rope& op, Matrix x, const Step& step) {
       const float cos = std::cos(angle) * op.rotary->amplitude;
       const float sin = std::sin(angle) * op.rotary->amplitude;
       for (size_t head = 0; head < x.columns(); head += op.head_size) {
-        float& a = x.row(row)[head + j];
-        float& b = x.row(row)[head + j + half];
+        float& a = x.row(row)[head + op.rotary->first_of(j)];
+        float& b = (&a)[op.rotary->distance()];
         std::tie(a, b) = std::pair(a * cos - b * sin, b * cos + a * sin);
       }
     }
@@ -95,6 +95,14 @@ Matrix inject(const graph::Inject& op, Matrix x, const Step& step) {
   return x;
 }
 
+Matrix embed_positions(const graph::PositionEmbedding& op, const Step& step) {
+  Matrix y(0, op.table.columns());
+  for_each_token(step, [&](size_t row, const Chunk& /*chunk*/, size_t position) {
+    y.append(op.table.read_rows(op.row_at(step.coordinate(row, 0, position)), 1).row(0));
+  });
+  return y;
+}
+
 Matrix input(const graph::Input& op, const Step& step) {
   return inject({op.first, true}, Matrix(step.tokens.size(), op.width), step);
 }
@@ -108,6 +116,8 @@ double activate(ActivationFn fn, double x) {
     case ActivationFn::kGelu: return x * (1 + std::erf(x / std::numbers::sqrt2)) / 2;
     case ActivationFn::kGeluByTanh:
       return x * (1 + std::tanh(slope * (x + 0.044715 * x * x * x))) / 2;
+    case ActivationFn::kQuickGelu: return x / (1 + std::exp(-kQuickGeluSlope * x));
+    case ActivationFn::kTanh: return std::tanh(x);
   }
   return NAN;
 }
@@ -120,8 +130,15 @@ Matrix unary(graph::Unary op, Matrix x) {
 Matrix glu(graph::Glu op, const Matrix& gates, const Matrix& ups) {
   return combine(gates, ups, [op](float gate, float up) {
     return static_cast<float>(activate(op.fn, std::min(gate, op.clamp)) *
-                              std::clamp(up, -op.clamp, op.clamp));
+                              (std::clamp(up, -op.clamp, op.clamp) + op.up_offset));
   });
+}
+
+Matrix clamped(const graph::Clamp& op, Matrix x) {
+  const float low = op.low.read_all()[0];
+  const float high = op.high.read_all()[0];
+  for (float& element : x.values()) element = std::min(std::max(element, low), high);
+  return x;
 }
 
 Matrix scaled(Matrix x, float factor) {
@@ -148,28 +165,49 @@ Matrix multiply(const Matrix& a, Matrix b) {
   return b;
 }
 
+// In ascending order.
+std::vector<size_t> places_of_largest(std::span<const float> values, size_t count) {
+  std::vector<size_t> places = checkpoint::consecutive_rows(0, values.size());
+  std::ranges::stable_sort(places, std::greater(), [&](size_t place) {
+    return std::isnan(values[place]) ? -INFINITY : values[place];
+  });
+  places.resize(count);
+  std::ranges::sort(places);
+  return places;
+}
+
+std::vector<size_t> choose_experts(const graph::TopKRouter& op, std::span<const float> logits) {
+  std::vector<float> biased = op.biases(logits.size());
+  std::ranges::transform(logits, biased, biased.begin(), std::plus());
+  if (op.groups == 1) return places_of_largest(biased, op.top_k);
+
+  const size_t size = logits.size() / op.groups;
+  std::vector<float> sums;
+  for (size_t first = 0; first < biased.size(); first += size) {
+    const std::vector<size_t> two = places_of_largest(std::span(biased).subspan(first, size), 2);
+    sums.push_back(biased[first + two[0]] + biased[first + two[1]]);
+  }
+  const std::vector<size_t> groups = places_of_largest(sums, op.top_groups);
+  for (size_t expert = 0; expert < biased.size(); ++expert) {
+    if (std::ranges::count(groups, expert / size) == 0) biased[expert] = -INFINITY;
+  }
+  return places_of_largest(biased, op.top_k);
+}
+
 Matrix route(const graph::TopKRouter& op, const Matrix& logits) {
+  const std::vector<float> factors = op.factors(logits.columns());
   Matrix routes(logits.rows(), 2 * op.top_k);
   for (size_t row = 0; row < logits.rows(); ++row) {
-    const std::span<const float> own = logits.row(row);
-    std::vector<size_t> experts = checkpoint::consecutive_rows(0, own.size());
-    std::ranges::stable_sort(experts, std::greater(), [&](size_t expert) {
-      return std::isnan(own[expert]) ? -INFINITY : own[expert];
-    });
-    experts.resize(op.top_k);
-    std::ranges::sort(experts);
-
-    std::vector<float> shares(own.begin(), own.end());
-    if (op.scoring == graph::TopKRouter::Scoring::kSoftmax) {
-      softmax(shares);
-    } else {
-      for (float& x : shares) x = static_cast<float>(activate(ActivationFn::kSigmoid, x));
-    }
-    float total = 0;
-    for (const size_t expert : experts) total += shares[expert];
+    const std::vector<size_t> experts = choose_experts(op, logits.row(row));
+    std::vector<float> scores(logits.row(row).begin(), logits.row(row).end());
+    if (op.scoring == graph::TopKRouter::Scoring::kSoftmax) softmax(scores);
+    float total = graph::TopKRouter::kEpsilon;
+    for (const size_t expert : experts) total += scores[expert];
     for (size_t slot = 0; slot < op.top_k; ++slot) {
-      routes.row(row)[slot] = static_cast<float>(experts[slot]);
-      routes.row(row)[op.top_k + slot] = shares[experts[slot]] / (op.renormalize ? total : 1);
+      const size_t expert = experts[slot];
+      routes.row(row)[slot] = static_cast<float>(expert);
+      routes.row(row)[op.top_k + slot] =
+          scores[expert] / (op.renormalize ? total : 1) * factors[expert];
     }
   }
   return routes;
@@ -182,6 +220,9 @@ Matrix Evaluator::evaluate(const graph::Op& op, std::span<const Matrix* const> i
   return std::visit(
       Overloaded{
           [&](const graph::Embedding& embedding) { return embed(embedding, step); },
+          [&](const graph::PositionEmbedding& table) { return embed_positions(table, step); },
+          [&](const graph::HeadLinear& heads) { return head_linear(heads, *inputs[0]); },
+          [&](const graph::Clamp& bounds) { return clamped(bounds, *inputs[0]); },
           [&](const graph::Norm& norm) { return normalize(norm, *inputs[0]); },
           [&](const graph::Linear& projection) { return linear(projection, *inputs[0]); },
           [&](const graph::Rope& rotation) { return rope(rotation, *inputs[0], step); },
@@ -234,6 +275,20 @@ Matrix Evaluator::linear(const graph::Linear& op, const Matrix& x) const {
   const std::vector<float> bias = op.bias ? op.bias->read_all() : std::vector<float>(y.columns());
   for (size_t i = 0; i < y.values().size(); ++i) y.values()[i] += bias[i % y.columns()];
   return y;
+}
+
+Matrix Evaluator::head_linear(const graph::HeadLinear& op, const Matrix& x) const {
+  std::vector<Matrix> parts;
+  for (size_t head = 0; head < op.matrices.size(); ++head) {
+    const auto columns = [&](Range range) {
+      return slice({x.columns(), head * op.head_size + range.first, range.count}, x);
+    };
+    if (op.copied.count > 0) parts.push_back(columns(op.copied));
+    parts.push_back(matmul(op.matrices[head], columns(op.multiplied)));
+  }
+  std::vector<const Matrix*> pointers(parts.size());
+  std::iota(pointers.begin(), pointers.end(), parts.data());
+  return concat(pointers);
 }
 
 void Evaluator::add_low_rank(const graph::LowRank& low_rank, Matrix reduced, Matrix& y) const {
@@ -337,11 +392,12 @@ Matrix Evaluator::attend(const graph::Attention& op, const Matrix& queries,
                          const Step& step) const {
   const size_t size = caches_[op.cache].head_size;
   const size_t heads_per_key = op.heads / caches_[op.cache].heads;
+  const std::vector<float> sinks = op.sinks ? op.sinks->read_all() : std::vector<float>();
   Matrix y(queries.rows(), queries.columns());
   for_each_token(step, [&](size_t row, const Chunk& chunk, size_t position) {
     std::vector<std::span<const float>> keys;
     std::vector<std::span<const float>> values;
-    const size_t end = op.causal ? position + 1 : chunk.first_position + chunk.length;
+    const size_t end = op.end_of_visible(position, chunk.end(), step.rest_of_image(row));
     for (size_t seen = op.first_visible(position); seen < end; ++seen) {
       const CacheBlock& block = blocks_.at(block_of(op.cache, chunk, seen));
       keys.push_back(block.keys.row(seen % kBlockTokens));
@@ -354,6 +410,7 @@ Matrix Evaluator::attend(const graph::Attention& op, const Matrix& queries,
       for (size_t t = 0; t < keys.size(); ++t) {
         weights[t] = dot(query, keys[t].subspan(shared, size)) * op.scale;
       }
+      if (op.sinks) weights.push_back(sinks[head]);
       softmax(weights);
       const std::span<float> out = y.row(row).subspan(head * size, size);
       for (size_t t = 0; t < keys.size(); ++t) {

@@ -31,6 +31,7 @@ class Evaluator {
   };
 
   Matrix linear(const graph::Linear& op, const Matrix& x) const;
+  Matrix head_linear(const graph::HeadLinear& op, const Matrix& x) const;
   Matrix embed(const graph::Embedding& op, const Step& step) const;
   Matrix matmul(const graph::Weight& matrix, const Matrix& x) const;
   void add_low_rank(const graph::LowRank& low_rank, Matrix reduced, Matrix& y) const;

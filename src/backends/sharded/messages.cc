@@ -33,7 +33,7 @@ std::optional<Weight> read_weight(Reader& in) {
 
 void write_step(const Step& step, size_t feature_width, Writer& out) {
   out.put_all(step.tokens).put_all(step.outputs).put_all(step.copies).put_all(step.coordinates);
-  out.put(step.bucket.value_or(SIZE_MAX)).put(step.features.size());
+  out.put_all(step.image_rests).put(step.bucket.value_or(SIZE_MAX)).put(step.features.size());
   for (const float* features : step.features) {
     out.put_all(std::span(features, features != nullptr ? feature_width : 0));
   }
@@ -51,6 +51,7 @@ const Step& ReceivedStep::read(Reader& in, const Find& find) {
   in.get_all(step_.outputs);
   in.get_all(step_.copies);
   in.get_all(step_.coordinates);
+  in.get_all(step_.image_rests);
   const auto bucket = in.get<size_t>();
   step_.bucket = bucket != SIZE_MAX ? std::optional(bucket) : std::nullopt;
   step_.features.resize(in.get<size_t>());

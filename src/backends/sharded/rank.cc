@@ -67,7 +67,7 @@ Messages Rank::run(collective::Bytes message, const TraceSink& sink) {
 void Rank::run_in_parts(const Step& step) {
   const Range rows{0, step.tokens.size()};
   const size_t parts = std::min(rows.count / kLeastPartTokens, kPartsPerStage * layout_.pipeline);
-  if (!overlaps_ || parts <= 1) return post(backend_->run(step, {}));
+  if (!overlaps_ || parts <= 1 || !step.image_rests.empty()) return post(backend_->run(step, {}));
 
   logits_.clear();
   size_t width = 0;

@@ -4,11 +4,12 @@
 #include <array>
 
 #include "base/error.h"
+#include "checkpoint/tensor_names.h"
 
 namespace isoline::checkpoint {
 
 std::string_view without_wrappers(std::string_view path) {
-  for (const std::string_view wrapper : {"model.", "language_model."}) {
+  for (const std::string_view wrapper : {"model.", "language_model.", "transformer."}) {
     if (path.starts_with(wrapper)) return without_wrappers(path.substr(wrapper.size()));
   }
   return path;
@@ -64,7 +65,7 @@ AdapterModules group_by_module(const HeldTensors& tensors) {
     const auto [suffix, part] = *std::ranges::find_if(
         kSuffixes, [&](const auto& known) { return path.ends_with(known.first); });
     path.remove_suffix(suffix.size());
-    AdapterModule& module = modules[std::string(without_wrappers(path))];
+    AdapterModule& module = modules[std::string(without_wrappers(modern_name(path)))];
     module.path = path;
     module.add(part, name, tensor);
   }

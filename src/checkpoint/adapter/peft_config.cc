@@ -16,8 +16,7 @@ bool is_set(const Json& value) { return !value.empty() && value != false; }
 JsonFields supported(const JsonFields& config) {
   if (config.require<std::string>("peft_type") != "LORA")
     config.reject("peft_type", "must be LORA");
-  constexpr std::array kChangeMeaning{"alora_invocation_tokens", "layer_replication",
-                                      "fan_in_fan_out"};
+  constexpr std::array kChangeMeaning{"alora_invocation_tokens", "layer_replication"};
   constexpr std::array kUnderstood{"use_dora",     "use_rslora",   "eva_config",
                                    "loftq_config", "corda_config", "runtime_config"};
   for (const auto& [key, value] : config.json().items()) {
@@ -123,6 +122,7 @@ PeftConfig::PeftConfig(const JsonFields& config)
       use_dora(config.get("use_dora", false)),
       lora_bias(config.get("lora_bias", false)),
       ensure_weight_tying(config.get("ensure_weight_tying", false)),
+      fan_in_fan_out(config.get("fan_in_fan_out", false)),
       transposes_experts(release_of(config) < std::array<size_t, 3>{0, 19, 1}),
       rank_(config.get<size_t>("r", 8)),
       alpha_(config.get("lora_alpha", 8.0)),

@@ -30,6 +30,7 @@ class PeftConfig {
   bool use_dora;
   bool lora_bias;
   bool ensure_weight_tying;
+  bool fan_in_fan_out;      // The base model stores its matrices transposed. A and B are as ever.
   bool transposes_experts;  // Whether the peft that saved it did.
 
  private:

@@ -8,10 +8,19 @@ namespace {
 
 void read_rows(const StoredTensor& tensor, size_t row_bytes, const std::vector<size_t>& rows,
                std::span<std::byte> out) {
+  const size_t stride = tensor.row_step * row_bytes;
   for (size_t first = 0, end = 1; first < rows.size(); first = end++) {
     while (end < rows.size() && rows[end] == rows[end - 1] + 1) ++end;
-    tensor.file->read(tensor.offset + rows[first] * row_bytes,
-                      out.subspan(first * row_bytes, (end - first) * row_bytes));
+    const std::span<std::byte> run = out.subspan(first * row_bytes, (end - first) * row_bytes);
+    if (tensor.row_step == 1) {
+      tensor.file->read(tensor.offset + rows[first] * stride, run);
+      continue;
+    }
+    std::vector<std::byte> all((end - first - 1) * stride + row_bytes);
+    tensor.file->read(tensor.offset + rows[first] * stride, all);
+    for (size_t i = 0; i < end - first; ++i) {
+      std::memcpy(&run[i * row_bytes], &all[i * stride], row_bytes);
+    }
   }
 }
 
@@ -65,6 +74,7 @@ ChannelTable::Selection ChannelTable::read(Rows channels) const {
   const size_t element = line_bytes / height;
   const auto read =
       element == 1 ? read_columns<1> : (element == 2 ? read_columns<2> : read_columns<4>);
+  for (size_t& line : wanted) line *= tensor.row_step;
   read(tensor, height, width, wanted, selection.bytes.data());
   return selection;
 }

@@ -12,6 +12,18 @@ namespace {
 
 constexpr int64_t kMaxGroup = int64_t{1} << 24U;
 
+// gpt-oss's, which concerns only its experts.
+QuantConfig mxfp4_config(const JsonFields& /*settings*/) {
+  const auto scheme_of = [](const Module& module) -> std::optional<Scheme> {
+    if (!has_dotted_part(module.name, "experts")) return std::nullopt;
+    return Scheme{.packing = Scheme::Packing::kCompressed,
+                  .code = Code::kE2m1,
+                  .group = 32,
+                  .scales = Scheme::Scales::kExponents};
+  };
+  return {{"mxfp4", "gpt_oss_mxfp4"}, scheme_of};
+}
+
 QuantConfig quant_config_of(const JsonFields& settings) {
   static const std::map<std::string, QuantConfig (*)(const JsonFields&)> kMethods{
       {"auto-round", auto_round_config},
@@ -21,6 +33,7 @@ QuantConfig quant_config_of(const JsonFields& settings) {
       {"fp8", fp8_config},
       {"gptq", gptq_config},
       {"modelopt", modelopt_config},
+      {"mxfp4", mxfp4_config},
   };
   if (!settings.has("quant_method") && settings.has("quant_algo")) {
     return modelopt_config(settings);
@@ -28,15 +41,12 @@ QuantConfig quant_config_of(const JsonFields& settings) {
   const auto method = ascii_lower(settings.require<std::string>("quant_method"));
   if (kMethods.contains(method)) return kMethods.at(method)(settings);
   if (method == "intel/auto-round" || method == "auto_round") return auto_round_config(settings);
-  if (method == "mxfp4") {
-    settings.reject("quant_method",
-                    "is 'mxfp4', which is defined only for gpt-oss's experts; MXFP4 is read in "
-                    "compressed-tensors' format");
-  }
   std::vector<std::string_view> known;
   for (const auto& [name, read] : kMethods) known.push_back(name);
-  settings.reject("quant_method", fmt::format("is '{}'; the supported methods are {}", method,
-                                              fmt::join(known, ", ")));
+  settings.reject(
+      "quant_method",
+      fmt::format("is '{}'; the supported methods are {}, and -q quantizes a checkpoint of floats",
+                  method, fmt::join(known, ", ")));
 }
 
 }  // namespace

@@ -88,6 +88,11 @@ class Compiler {
   void write(artifact::StagingDir& staging, const Defaults& defaults, const fs::path& target) {
     artifact::PackingPlan plan{all_matrices(source_), rounding_of(source_), source_.taken};
     for (const graph::Weight& matrix : plan.matrices) plan.rest.weights.erase(matrix.name());
+    // A family may take a matrix only to derive others from it.
+    std::erase_if(plan.rest.weights, [&](const auto& entry) {
+      if (entry.second.quantization()) plan.matrices.push_back(entry.second);
+      return entry.second.quantization().has_value();
+    });
     const artifact::FileRecords records = write_weights(plan, staging);
     Manifest manifest{std::string(version()), inputs_->origin, defaults, inputs_->adapters,
                       records};

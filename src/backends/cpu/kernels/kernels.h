@@ -233,8 +233,8 @@ struct Kernels {
   void (*layer_norm)(const float* x, const float* weight, const float* bias, size_t count,
                      float epsilon, Destination out);
   // See graph::Glu. Without `up`, it is graph::Unary.
-  void (*glu)(ActivationFn fn, float clamp, const float* gates, const float* up, size_t count,
-              Destination out);
+  void (*glu)(ActivationFn fn, float clamp, float up_offset, const float* gates, const float* up,
+              size_t count, Destination out);
   // out = a + b * scale. May work in place.
   void (*add)(const float* a, const float* b, float scale, size_t count, Destination out);
   // Turns x[j] and x[j + half] by the angle of cos[j] and sin[j]. May work in place.

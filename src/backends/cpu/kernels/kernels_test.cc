@@ -177,7 +177,7 @@ TEST_P(KernelTest, GatesFollowTheirFormulas) {
       if (count % 5 == 0) gates.back() *= 1e36F;
       const std::vector<float> x = numbers.ordinary(count);
       const std::vector<float> y = written(count, Encoding::kF32, [&](Destination out) {
-        kernels.glu(fn, INFINITY, gates.data(), x.data(), count, out);
+        kernels.glu(fn, INFINITY, 0, gates.data(), x.data(), count, out);
       });
       for (size_t i = 0; i < count; ++i) {
         const double gate = gates[i];

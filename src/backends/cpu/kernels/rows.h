@@ -40,14 +40,17 @@ inline void layer_norm(const float* x, const float* weight, const float* bias, s
   }
 }
 
-[[gnu::flatten]] inline void glu(ActivationFn fn, float clamp, const float* gates, const float* up,
-                                 size_t count, Destination out) {
+[[gnu::flatten]] inline void glu(ActivationFn fn, float clamp, float up_offset, const float* gates,
+                                 const float* up, size_t count, Destination out) {
   const auto at_most = [](Floats x, Floats limit) {
     return x > limit ? limit : x;
   };  // Keeps a NaN.
   for (size_t i = 0; i < count; i += kLanes) {
     Floats y = activate(fn, at_most(load(gates + i, count - i), splat(clamp)));
-    if (up != nullptr) y *= -at_most(-at_most(load(up + i, count - i), splat(clamp)), splat(clamp));
+    if (up != nullptr) {
+      y *=
+          splat(up_offset) - at_most(-at_most(load(up + i, count - i), splat(clamp)), splat(clamp));
+    }
     store(y, out, i, count - i);
   }
 }

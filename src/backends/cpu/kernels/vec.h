@@ -271,6 +271,8 @@ inline Floats activate(ActivationFn fn, Floats x) {
   if (fn == ActivationFn::kIdentity) return x;
   if (fn == ActivationFn::kSilu) return silu(x);
   if (fn == ActivationFn::kSigmoid) return sigmoid(x);
+  if (fn == ActivationFn::kQuickGelu) return x * sigmoid(x * splat(kQuickGeluSlope));
+  if (fn == ActivationFn::kTanh) return fma(sigmoid(x + x), splat(2), splat(-1));
   return fn == ActivationFn::kGelu ? gelu(x) : gelu_by_tanh(x);
 }
 

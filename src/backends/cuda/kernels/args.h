@@ -11,7 +11,9 @@ namespace isoline::backends::cuda {
 
 inline constexpr uint32_t kCacheBlockTokens = 64;
 inline constexpr uint32_t kSegmentKeys = 4 * kCacheBlockTokens;  // As on the CPU.
-inline constexpr uint32_t kMaxHeadSize = 256;
+inline constexpr uint32_t kMaxHeadSize = 576;
+inline constexpr uint32_t kMaxMmaHeadSize = 256;
+inline constexpr uint32_t kMaxTilings = 2;   // Layers that cut a step into other tiles.
 inline constexpr uint32_t kColumnUnit = 16;  // Rows, heads and vectors are padded to a multiple.
 inline constexpr uint32_t kNoIndex = UINT32_MAX;
 
@@ -27,6 +29,7 @@ struct TokenInfo {
   int32_t token;  // If negative, ~token is the place of a sample that holds it.
   uint32_t has_features;
   uint32_t coordinates[3];
+  uint32_t rest_of_image;
 };
 
 // Consecutive rows of one chunk's attention. A row is a token and one of a key head's query heads.
@@ -87,18 +90,18 @@ struct StepHeader {
   float* reduced;  // Room for what LoRA shrinks the inputs to.
   uint32_t rank;   // The largest among the step's adapters.
   uint32_t chunks;
-  uint32_t tiles;
-  uint32_t tokens_at;   // TokenInfo
-  uint32_t outputs_at;  // uint32_t
-  uint32_t tiles_at;    // QueryTile
-  uint32_t chunks_at;   // ChunkInfo
-  uint32_t stops_at;    // StateStop
+  uint32_t tiles[kMaxTilings];
+  uint32_t tokens_at;              // TokenInfo
+  uint32_t outputs_at;             // uint32_t
+  uint32_t tiles_at[kMaxTilings];  // QueryTile
+  uint32_t chunks_at;              // ChunkInfo
+  uint32_t stops_at;               // StateStop
   uint32_t block_tables_at;
   // For each token and cache group: its block times kCacheBlockTokens, plus its place there.
   uint32_t slots_at;
 };
 
-// out = fn(min(a, clamp)) * factor, and then joined with any b.
+// out = fn(min(a, clamp)) * factor, then joined with any b, and then held within any bounds.
 struct ElementwiseArgs {
   enum class Join : uint8_t { kMultiply, kAdd, kReplace };
 
@@ -112,11 +115,31 @@ struct ElementwiseArgs {
   ActivationFn fn = ActivationFn::kIdentity;
   float clamp = __builtin_inff();
   float factor = 1;
+  float b_offset = -0.0F;
+  const float* bounds = nullptr;
+  uint32_t positions_per_row = 0;  // If set, `a` is a table that is read at each token's position.
+  uint32_t last_row = 0;
   Join join = Join::kMultiply;
   bool selects_outputs = false;  // `a` is read at the step's outputs.
   bool needs_features = false;   // Only tokens that have features are joined with b.
 };
 inline constexpr uint32_t kElementwiseThreads = 256;
+
+// See graph::HeadLinear.
+struct HeadLinearArgs {
+  const StepRows* rows;
+  Rows x;
+  Rows weights;  // A row for each head and input.
+  Rows out;
+  uint32_t width;  // Of the result.
+  uint32_t head_size;
+  uint32_t output_size;
+  uint32_t first_multiplied;
+  uint32_t multiplied;
+  uint32_t first_copied;
+  uint32_t copied;
+};
+inline constexpr uint32_t kHeadLinearRows = 8;
 
 struct NormArgs {
   const StepRows* rows;
@@ -151,6 +174,7 @@ struct CacheLayer {
   DType type;
   uint32_t group;  // Its cache group, of so many.
   uint32_t groups;
+  uint32_t values_at;  // In rows from a head's keys. Zero if they are the same.
 };
 
 // Takes the heads of queries, keys and values through a norm, a rotation and a scale.
@@ -163,6 +187,7 @@ struct HeadsArgs {
     float epsilon = 0;
     const float* angles = nullptr;
     uint32_t frequencies = 0;
+    uint32_t distance = 1;          // Within a pair.
     const float* scales = nullptr;  // By head.
   };
 
@@ -184,7 +209,10 @@ struct AttentionArgs {
   uint32_t kv_heads;
   uint32_t group;   // Query heads for each key head.
   uint32_t window;  // Below 2^31.
-  bool is_causal;
+  uint32_t ahead;   // How many later keys a token sees. Likewise.
+  bool sees_whole_images;
+  uint32_t tiling;
+  const float* sinks;  // By query head, or null.
   const float* key_scales;
   const float* value_scales;
   float* partials;            // By row and key head: padded_size sums, and then their softmax.
@@ -209,7 +237,10 @@ constexpr uint32_t value_columns_of(uint32_t head_size) {
 constexpr uint32_t mma_attention_shared_bytes(uint32_t head_size) {
   return 2 * (kMmaAttentionRows * head_size +
               kCacheBlockTokens * (head_size + value_columns_of(head_size))) +
-         16 * kMmaAttentionThreads;
+         32 * kMmaAttentionThreads;
+}
+constexpr uint32_t fma_blocks_per_head(uint32_t head_size) {
+  return (head_size + kFmaAttentionThreads - 1) / kFmaAttentionThreads;
 }
 
 // See StateLayout. A piece lies as strips of 32 columns.

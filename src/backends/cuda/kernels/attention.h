@@ -35,7 +35,7 @@ struct AttentionTask {
   ISOLINE_DEVICE AttentionTask(const AttentionArgs& all, const QueryTile* at, uint32_t head)
       : args(all), source(at), tile(load(at)), kv_head(head) {
     first_key = first_visible(0) / kCacheBlockTokens * kCacheBlockTokens;
-    end_key = position_of(tile.rows - 1) + 1;
+    end_key = last_visible(tile.rows - 1) + 1;
     if (is_split()) {
       first_key = larger(first_key, tile.segment * kSegmentKeys);
       end_key = smaller(end_key, (tile.segment + 1) * kSegmentKeys);
@@ -53,9 +53,14 @@ struct AttentionTask {
   ISOLINE_DEVICE uint32_t token_of(uint32_t row) const {
     return tile.chunk_token + offset_in_chunk(row);
   }
-  // That of the last key that the row sees.
   ISOLINE_DEVICE uint32_t position_of(uint32_t row) const {
-    return args.is_causal ? tile.chunk_position + offset_in_chunk(row) : tile.last_position;
+    return tile.chunk_position + offset_in_chunk(row);
+  }
+  ISOLINE_DEVICE uint32_t last_visible(uint32_t row) const {
+    const uint32_t ahead = args.sees_whole_images
+                               ? load(&token_info(args.step, token_of(row))->rest_of_image)
+                               : args.ahead;
+    return smaller(position_of(row) + ahead, tile.last_position);
   }
   ISOLINE_DEVICE uint32_t first_visible(uint32_t row) const {
     const uint32_t end = position_of(row) + 1;
@@ -75,7 +80,9 @@ struct AttentionTask {
     const uint32_t block = load(tables + (tile.block_table + entry));
     return key_row(args.cache, block, kv_head, position % kCacheBlockTokens);
   }
-  ISOLINE_DEVICE uint32_t values_offset() const { return kCacheBlockTokens * args.cache.row_bytes; }
+  ISOLINE_DEVICE uint32_t values_offset() const {
+    return args.cache.values_at * args.cache.row_bytes;
+  }
 
   ISOLINE_DEVICE float* partial_of(uint32_t segment, uint32_t row) const {
     const size_t index = size_t{tile.first_partial + segment * tile.rows + row} * args.kv_heads;
@@ -96,6 +103,11 @@ struct AttentionTask {
   template <uint32_t kCount>
   ISOLINE_DEVICE void write_normalized(uint32_t row, uint32_t column, Vector<float, kCount> sums,
                                        Softmax softmax) const {
+    if (args.sinks != nullptr) {
+      const SoftmaxMerge merge(softmax, {load(args.sinks + head_of(row)), 1});
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < kCount; ++i) sums[i] = merge(sums[i], 0);
+    }
     const float scale = load(args.value_scales + kv_head) / softmax.sum;
     column += head_of(row) * args.head_size;
     if constexpr (kCount == 1) {
@@ -146,7 +158,7 @@ ISOLINE_DEVICE void merge_quad(const AttentionTask& task, uint32_t row, uint32_t
 // In split decoding, the block that finishes last merges the segments.
 ISOLINE_DEVICE void end_split(const AttentionTask& task, uint32_t blocks_per_segment) {
   const uint32_t first = task.first_visible(0) / kSegmentKeys;
-  const uint32_t end = task.position_of(task.tile.rows - 1) / kSegmentKeys + 1;
+  const uint32_t end = task.last_visible(task.tile.rows - 1) / kSegmentKeys + 1;
   uint32_t* counter = task.args.finished_blocks + task.tile.split * task.args.kv_heads;
   if (!is_last_block(counter + task.kv_head, (end - first) * blocks_per_segment)) return;
   const uint32_t quads = ceil_div(task.args.head_size, 4);
@@ -157,22 +169,23 @@ ISOLINE_DEVICE void end_split(const AttentionTask& task, uint32_t blocks_per_seg
 }
 
 // Calls use(task) for this block's share of the step's tiles. So many blocks share a key head.
-template <uint32_t kBlocksPerHead, typename Use>
-ISOLINE_DEVICE void for_each_task(const AttentionArgs& args, Use use) {
+template <typename Use>
+ISOLINE_DEVICE void for_each_task(const AttentionArgs& args, uint32_t blocks_per_head, Use use) {
   ISOLINE_NO_UNROLL
-  for (uint32_t i = block_y(); i < load(&args.step->tiles); i += grid_y()) {
-    const AttentionTask task(args, step_array<QueryTile>(args.step, &args.step->tiles_at) + i,
-                             block_x() / kBlocksPerHead);
+  for (uint32_t i = block_y(); i < load(args.step->tiles + args.tiling); i += grid_y()) {
+    const auto* tiles = step_array<QueryTile>(args.step, args.step->tiles_at + args.tiling);
+    const AttentionTask task(args, tiles + i, block_x() / blocks_per_head);
     if (task.first_key < task.end_key) use(task);
   }
 }
 
-template <uint32_t kBlocksPerHead, typename Attend>
-ISOLINE_DEVICE void attend_to_all(const AttentionArgs& args, Attend attend) {
-  for_each_task<kBlocksPerHead>(args, [&](const AttentionTask& task) {
+template <typename Attend>
+ISOLINE_DEVICE void attend_to_all(const AttentionArgs& args, uint32_t blocks_per_head,
+                                  Attend attend) {
+  for_each_task(args, blocks_per_head, [&](const AttentionTask& task) {
     attend(task);
     if (const AttentionTask done = task.reloaded(); done.is_split())
-      end_split(done, kBlocksPerHead);
+      end_split(done, blocks_per_head);
   });
 }
 

@@ -3,7 +3,7 @@
 #include "backends/cuda/kernels/attention.h"
 
 // Attention with the CPU's bits. In turn, a thread takes a key, a warp a row's softmax, and a
-// thread a column of the values.
+// thread a column of the values. A head that is wider than a block takes several.
 namespace isoline::backends::cuda::kernels {
 
 class FmaAttention {
@@ -14,12 +14,16 @@ class FmaAttention {
         odd_first_(type_ == DType::kBf16 || is_float8(type_) ? 1 : 0) {}
 
   ISOLINE_DEVICE void run() {
-    const uint32_t column = thread_index();
-    for (uint32_t row = 0; row < kRows && column < task_.args.head_size; ++row) {
-      const float query =
-          row < task_.tile.rows ? load_as<float>(task_.query_of(row) + 4 * column) : 0;
-      store_shared(at(kQueriesAt, column, row), query);
+    const uint32_t size = task_.args.head_size;
+    for (uint32_t i = thread_index(); i < kRows * size; i += kFmaAttentionThreads) {
+      const uint32_t row = i / size;
+      const float query = row < task_.tile.rows
+                              ? load_element(task_.query_of(row), task_.args.queries.type, i % size)
+                              : 0;
+      store_shared(at(kQueriesAt, i % size, row), query);
     }
+    const uint32_t column =
+        block_x() % fma_blocks_per_head(size) * kFmaAttentionThreads + thread_index();
     Softmax softmax[kRows];
     float totals[kRows] = {};
     ISOLINE_NO_UNROLL
@@ -50,7 +54,7 @@ class FmaAttention {
   static constexpr uint32_t kScoresAt = 4 * kRows * kMaxHeadSize;               // [row][key]
   static constexpr uint32_t kWeightsAt = kScoresAt + 4 * kRows * kSegmentKeys;  // [key][row]
   static constexpr uint32_t kSoftmaxAt = kWeightsAt + 4 * kRows * kSegmentKeys;
-  static_assert(kFmaAttentionThreads == kRows * kWarpSize && kFmaAttentionThreads >= kMaxHeadSize);
+  static_assert(kFmaAttentionThreads == kRows * kWarpSize);
 
   ISOLINE_DEVICE static uint32_t at(uint32_t table, uint32_t index, uint32_t row) {
     return table + 4 * (index * kRows + row);
@@ -79,7 +83,7 @@ class FmaAttention {
     }
     ISOLINE_UNROLL
     for (uint32_t row = 0; row < kRows; ++row) {
-      const bool is_visible = key >= task_.first_visible(row) && key <= task_.position_of(row);
+      const bool is_visible = key >= task_.first_visible(row) && key <= task_.last_visible(row);
       store_shared(kScoresAt + 4 * (row * kSegmentKeys + thread_index()),
                    is_visible ? scores[row] : -kInfinity);
     }
@@ -129,7 +133,8 @@ class FmaAttention {
 };
 
 ISOLINE_DEVICE void attend_by_fma(const AttentionArgs& args) {
-  attend_to_all<1>(args, [](const AttentionTask& task) { FmaAttention(task).run(); });
+  attend_to_all(args, fma_blocks_per_head(args.head_size),
+                [](const AttentionTask& task) { FmaAttention(task).run(); });
 }
 
 }  // namespace isoline::backends::cuda::kernels

@@ -14,18 +14,20 @@ template <DType kType, uint32_t kSize, bool kUsesWgmma>
 class FlashAttention {
  public:
   ISOLINE_DEVICE explicit FlashAttention(const AttentionTask& task)
-      : task_(task),
-        key_scale_(load(task.args.key_scales + task.kv_head)),
-        position_{task.position_of(row_of_half(0)), task.position_of(row_of_half(1))} {}
+      : task_(task), key_scale_(load(task.args.key_scales + task.kv_head)) {}
 
   // Each block's values are fetched while its scores are computed, and the next keys during its
   // sums.
   ISOLINE_DEVICE void run() {
     const bool has_rows = warp_index() * 16 < task_.tile.rows;
-    const uint32_t warp_end = has_rows ? task_.position_of(warp_index() * 16 + 15) + 1 : 0;
+    const uint32_t warp_end = has_rows ? task_.last_visible(warp_index() * 16 + 15) + 1 : 0;
     const std::byte* block = task_.key_at(task_.first_key);
-    store_shared(total_at(0), Softmax());
-    store_shared(total_at(1), Softmax());
+    ISOLINE_UNROLL
+    for (uint32_t half = 0; half < 2; ++half) {
+      const uint32_t last = task_.last_visible(row_of_half(half));
+      store_shared(total_at(half), Softmax());
+      store_shared(visible_at(half), Words2{last, last - task_.first_visible(row_of_half(half))});
+    }
     if (!task_.args.prepares_heads) fetch_queries();
     fetch_block<kSize>(kKeysAt, block, task_.first_key, 0);
     ISOLINE_NO_UNROLL
@@ -100,6 +102,8 @@ class FlashAttention {
     return kValuesAt + kColumns / 64 * kSlabBytes +
            8 * (half * kMmaAttentionThreads + thread_index());
   }
+  // The last key that the row sees, and how many it sees before that one.
+  ISOLINE_DEVICE static uint32_t visible_at(uint32_t half) { return total_at(2 + half); }
   ISOLINE_DEVICE static uint32_t piece_at(uint32_t row, uint32_t piece) {
     return piece / 8 * kSlabBytes + swizzled(row, piece % 8);
   }
@@ -191,13 +195,14 @@ class FlashAttention {
   ISOLINE_DEVICE void weigh_keys(uint32_t first_key, Scores& scores, Weights& weights) {
     ISOLINE_UNROLL
     for (uint32_t half = 0; half < 2; ++half) {
-      const uint32_t distance = position_[half] - (first_key + lane_index() % 4 * 2);
+      const auto visible = load_shared<Words2>(visible_at(half));
+      const uint32_t distance = visible[0] - (first_key + lane_index() % 4 * 2);
       float max = max_[half];
       ISOLINE_UNROLL
       for (uint32_t i = 0; i < 2 * kKeyOctets; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
         // The distance to a later key wraps around, past any window.
-        if (distance - (i / 2 * 8 + i % 2) >= task_.args.window) score = -kInfinity;
+        if (distance - (i / 2 * 8 + i % 2) > visible[1]) score = -kInfinity;
         max = fmaxf(score, max);
       }
       max = largest_of_lanes(4, max);
@@ -289,7 +294,6 @@ class FlashAttention {
   const AttentionTask& task_;
   float key_scale_;
   // A thread has two rows, one in each half of the warp's.
-  uint32_t position_[2];
   float max_[2] = {-kInfinity, -kInfinity};  // Of the segment so far, as are the sums.
   float sum_[2] = {};
   Floats4 sums_[kOctets] = {};
@@ -311,10 +315,10 @@ template <DType kType, uint32_t kSize, bool kUsesWgmma>
 ISOLINE_DEVICE void attend_by_mma(const AttentionArgs& args) {
   constexpr uint32_t kBlocksPerHead = kSize / value_columns_of(kSize);
   if (args.prepares_heads) {
-    for_each_task<kBlocksPerHead>(args, [](const AttentionTask& task) { prefetch_segment(task); });
+    for_each_task(args, kBlocksPerHead, [](const AttentionTask& task) { prefetch_segment(task); });
   }
   wait_for_earlier_kernels();
-  attend_to_all<kBlocksPerHead>(args, [](const AttentionTask& task) {
+  attend_to_all(args, kBlocksPerHead, [](const AttentionTask& task) {
     using Attention = FlashAttention<kType, kSize, kUsesWgmma>;
     if (kBlocksPerHead == 1 && task.args.prepares_heads) Attention::prepare_own_heads(task);
     Attention(task.reloaded()).run();

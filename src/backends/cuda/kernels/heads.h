@@ -5,11 +5,11 @@
 // The norm, the rotation and the scale of attention's heads, with the CPU's bits.
 namespace isoline::backends::cuda::kernels {
 
-// The row of one token's key in the cache. Its value's is kCacheBlockTokens rows further.
+// The row of one token's key in the cache. Its value's is `values_at` rows further.
 ISOLINE_DEVICE std::byte* key_row(const CacheLayer& cache, uint32_t block, uint32_t head,
                                   uint32_t token) {
   return cache.data + block * cache.block_bytes +
-         (head * 2 * kCacheBlockTokens + token) * cache.row_bytes;
+         (head * (kCacheBlockTokens + cache.values_at) + token) * cache.row_bytes;
 }
 
 // Half a warp's head. The whole warp must take part, so a half that has none repeats another's.
@@ -27,7 +27,7 @@ class Head {
     if (which > 0) {
       const auto* slots = step_array<uint32_t>(args.step, &args.step->slots_at);
       const uint32_t slot = load(slots + (row * args.cache.groups + args.cache.group));
-      const uint32_t token = slot % kCacheBlockTokens + (which - 1) * kCacheBlockTokens;
+      const uint32_t token = slot % kCacheBlockTokens + (which - 1) * args.cache.values_at;
       out_ = {key_row(args.cache, slot / kCacheBlockTokens, head, token), 0, args.cache.type};
     }
     float squares = 0;
@@ -86,13 +86,16 @@ class Head {
   ISOLINE_DEVICE float rotated(uint32_t i) const {
     const uint32_t half = part_.frequencies;
     const bool turns = i < 2 * half;
-    const uint32_t j = i < half ? i : i - half;
+    const uint32_t run = i / part_.distance;
+    const bool is_first = run % 2 == 0;
+    const uint32_t j = i - (run + 1) / 2 * part_.distance;
     const float* angles = part_.angles + size_t{row_} * 2 * half + j;
     const float cos = turns ? load(angles) : 1;
     const float sin = turns ? load(angles + half) : 0;
     const float own = normed(i);
-    const float other = normed(i < half ? i + half : j) * sin;
-    return turns ? fmaf(own, cos, i < half ? -other : other) : own;
+    const uint32_t partner = is_first ? i + part_.distance : i - part_.distance;
+    const float other = normed(turns ? partner : i) * sin;
+    return turns ? fmaf(own, cos, is_first ? -other : other) : own;
   }
 
   const HeadsArgs& args_;

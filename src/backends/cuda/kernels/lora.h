@@ -148,7 +148,12 @@ ISOLINE_DEVICE void expand_channels(const LoraTile& tile, uint32_t projection, u
       }
     }
   }
-  const Affine affine(delta.gains, delta.bias != nullptr ? delta.bias : own.bias, channel);
+  const float* bias = own.bias;
+  if (bias != nullptr) {
+    bias +=
+        expert_of(tile.args.picks, tile.first) * ceil_div(own.channels, kColumnUnit) * kColumnUnit;
+  }
+  const Affine affine(delta.gains, delta.bias != nullptr ? delta.bias : bias, channel);
   ISOLINE_UNROLL
   for (Floats4& row : y) row = affine(row);
 }

@@ -11,6 +11,11 @@ struct RouterArgs {
   uint32_t top_k;
   bool is_softmax;
   bool renormalizes;
+  uint32_t groups;
+  uint32_t top_groups;
+  float epsilon;
+  const float* biases;
+  const float* factors;
   Rows logits;
   Rows routes;
 };
@@ -46,8 +51,8 @@ struct LoraArgs {
     uint32_t node = 0;
     const uint32_t* expert_nodes = nullptr;
     uint32_t channels = 0;
-    Rows sums;  // Of the base weights.
-    const float* bias = nullptr;
+    Rows sums;                    // Of the base weights.
+    const float* bias = nullptr;  // For each expert, padded.
     Rows out;
   };
 

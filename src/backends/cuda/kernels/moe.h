@@ -6,18 +6,54 @@
 // Routing, with the CPU's bits. The experts themselves are a grouped matmul.
 namespace isoline::backends::cuda::kernels {
 
-// One warp takes a row. Shared memory has the chosen experts by logit, and then by number.
+// Leaves at `sums` the sum of each group's two largest logits, and after them whether it is chosen.
+template <typename Logit>
+ISOLINE_DEVICE void choose_groups(const RouterArgs& args, uint32_t sums, Logit logit_of) {
+  const uint32_t size = args.experts / args.groups;
+  for (uint32_t group = lane_index(); group < args.groups; group += kWarpSize) {
+    float best = -kInfinity;
+    float second = -kInfinity;
+    for (uint32_t i = 0; i < size; ++i) {
+      const float logit = logit_of(group * size + i);
+      second = larger(second, smaller(best, logit));
+      best = larger(best, logit);
+    }
+    store_shared(sums + 4 * group, best + second);
+  }
+  barrier();
+  for (uint32_t group = lane_index(); group < args.groups; group += kWarpSize) {
+    const auto key = [&](uint32_t i) { return rank_key(load_shared<float>(sums + 4 * i), i); };
+    uint32_t better = 0;
+    for (uint32_t other = 0; other < args.groups; ++other)
+      better += key(other) > key(group) ? 1 : 0;
+    store_shared(sums + 4 * (args.groups + group), better < args.top_groups ? 1U : 0U);
+  }
+  barrier();
+}
+
+// One warp takes a row. Shared memory has the chosen experts by logit, then by number, and then the
+// groups.
 ISOLINE_DEVICE void route(const RouterArgs& args) {
   const uint32_t row = block_x();
   if (row >= load(&args.rows->count)) return;
   const float* logits = floats_of(args.logits, row);
+  const auto biased = [&](uint32_t expert) {
+    return load(logits + expert) + load(args.biases + expert);
+  };
+  const bool has_groups = args.top_groups < args.groups;
+  if (has_groups) choose_groups(args, 8 * args.top_k, biased);
+  const auto is_eligible = [&](uint32_t expert) {
+    return !has_groups ||
+           load_shared<uint32_t>(8 * args.top_k +
+                                 4 * (args.groups + expert * args.groups / args.experts)) != 0;
+  };
   float max = 0;
   uint64_t last = 0;
   for (uint32_t slot = 0; slot < args.top_k; ++slot) {
     uint64_t best = 0;
     ISOLINE_UNROLL_BY_4
     for (uint32_t expert = lane_index(); expert < args.experts; expert += kWarpSize) {
-      const uint64_t key = rank_key(load(logits + expert), expert);
+      const uint64_t key = rank_key(is_eligible(expert) ? biased(expert) : -kInfinity, expert);
       if (slot == 0 || key < last) best = larger(best, key);
     }
     last = largest_of_lanes(kWarpSize, best);
@@ -37,7 +73,7 @@ ISOLINE_DEVICE void route(const RouterArgs& args) {
   const auto chosen = [&](uint32_t slot) { return load_shared<uint32_t>(4 * (args.top_k + slot)); };
   const auto score = [&](uint32_t expert) {
     const float logit = load(logits + expert);
-    return args.is_softmax ? exp_of(logit - max) : activate(ActivationFn::kSigmoid, logit);
+    return args.is_softmax ? exp_of(logit - max) : logit;
   };
   float total = 0;
   ISOLINE_UNROLL_BY_4
@@ -50,11 +86,13 @@ ISOLINE_DEVICE void route(const RouterArgs& args) {
     total = args.renormalizes ? 0 : 1;
     for (uint32_t slot = 0; slot < args.top_k && args.renormalizes; ++slot)
       total += score(chosen(slot));
+    total += args.epsilon;
   }
   float* routes = floats_of(args.routes, row);
   for (uint32_t slot = lane_index(); slot < args.top_k; slot += kWarpSize) {
     store(routes + slot, static_cast<float>(chosen(slot)));
-    store(routes + args.top_k + slot, score(chosen(slot)) / total);
+    store(routes + args.top_k + slot,
+          score(chosen(slot)) / total * load(args.factors + chosen(slot)));
   }
 }
 

@@ -254,16 +254,19 @@ ISOLINE_DEVICE float gelu(float x) {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
-// The three functions that are built on the logistic curve share their code.
+// The functions that are built on the logistic curve share their code.
 ISOLINE_DEVICE float activate(ActivationFn fn, float x) {
   if (fn == ActivationFn::kIdentity) return x;
   if (fn == ActivationFn::kGelu) return gelu(x);
   const bool by_tanh = fn == ActivationFn::kGeluByTanh;
-  const float z = by_tanh ? x * fmaf(x * x, 1.5957691F * 0.044715F, 1.5957691F) : x;
+  const bool is_quick = fn == ActivationFn::kQuickGelu;
+  const float slope = is_quick ? kQuickGeluSlope : (fn == ActivationFn::kTanh ? 2.0F : 1.0F);
+  const float z = x * (by_tanh ? fmaf(x * x, 1.5957691F * 0.044715F, 1.5957691F) : slope);
   const float decay = exp_of(-fabsf(z));
   const float numerator = fn == ActivationFn::kSilu ? x : 1;
   const float y = (z < 0 ? numerator * decay : numerator) / (1 + decay);
-  return by_tanh ? x * y : y;
+  if (fn == ActivationFn::kTanh) return fmaf(y, 2, -1);
+  return by_tanh || is_quick ? x * y : y;
 }
 
 template <DType kType>

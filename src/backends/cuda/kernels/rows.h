@@ -10,18 +10,54 @@ ISOLINE_DEVICE void elementwise(const ElementwiseArgs& args) {
   const uint32_t column = block_y() * kElementwiseThreads + thread_index();
   if (row >= load(&args.rows->count) || column >= args.width) return;
   const StepHeader* step = args.step;
-  const uint32_t from_row =
+  uint32_t from_row =
       args.selects_outputs ? load(step_array<uint32_t>(step, &step->outputs_at) + row) : row;
+  if (args.positions_per_row != 0) {
+    const uint32_t position = load(&token_info(step, row)->coordinates[0]);
+    from_row = smaller(position / args.positions_per_row, args.last_row);
+  }
   const uint32_t from_column = args.columns != nullptr ? load(args.columns + column) : column;
   float y = from_column != kNoIndex ? load_element(args.a, from_row, from_column) : 0;
   y = activate(args.fn, smaller(args.clamp, y)) * args.factor;
   if (args.b.data != nullptr &&
       (!args.needs_features || load(&token_info(step, row)->has_features) != 0)) {
     using Join = ElementwiseArgs::Join;
-    const float b = larger(-args.clamp, smaller(args.clamp, load_element(args.b, row, column)));
+    const float b =
+        larger(-args.clamp, smaller(args.clamp, load_element(args.b, row, column))) + args.b_offset;
     y = args.join == Join::kMultiply ? y * b : args.join == Join::kAdd ? y + b : b;
   }
+  if (args.bounds != nullptr) y = smaller(load(args.bounds + 1), larger(load(args.bounds), y));
   store_element(args.out, row, column, y);
+}
+
+// A thread has one column of a few rows, and sums as the CPU does.
+ISOLINE_DEVICE void multiply_heads(const HeadLinearArgs& args) {
+  const uint32_t first = block_x() * kHeadLinearRows;
+  const uint32_t column = block_y() * kElementwiseThreads + thread_index();
+  const uint32_t rows = load(&args.rows->count);
+  if (first >= rows || column >= args.width) return;
+  const uint32_t head = column / args.output_size;
+  const uint32_t own = column % args.output_size;
+  const auto input = [&](uint32_t i, uint32_t k) {
+    return load(floats_of(args.x, smaller(first + i, rows - 1)) + head * args.head_size + k);
+  };
+  float sums[kHeadLinearRows] = {};
+  const uint32_t odd_first = args.weights.type == DType::kBf16 ? 1 : 0;
+  ISOLINE_UNROLL_BY_4
+  for (uint32_t turn = 0; turn < args.multiplied && own >= args.copied; ++turn) {
+    const uint32_t k = turn ^ odd_first;
+    const float weight = load_element(args.weights, head * args.multiplied + k, own - args.copied);
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kHeadLinearRows; ++i) {
+      sums[i] = fmaf(input(i, args.first_multiplied + k), weight, sums[i]);
+    }
+  }
+  ISOLINE_UNROLL
+  for (uint32_t i = 0; i < kHeadLinearRows; ++i) {
+    if (first + i >= rows) break;
+    store_element(args.out, first + i, column,
+                  own < args.copied ? input(i, args.first_copied + own) : sums[i]);
+  }
 }
 
 // An embedding's ranks send all rows, of which each is taken from the rank that has its token.

@@ -146,11 +146,13 @@ Tensor lower_linear(Scope& scope, const NodeParameters& own, const Tensor& x) {
 }
 
 // Neuron has no sort, so each expert counts those that beat it.
-Tensor lower_route(const graph::TopKRouter& op, const Tensor& logits) {
+Tensor lower_route(Scope& scope, const graph::TopKRouter& op, const NodeParameters& parameters,
+                   const Tensor& logits) {
   Program& program = *logits.program;
   const size_t rows = logits.dim(0);
   const size_t experts = logits.dim(1);
-  const Tensor ordered = select(compare(logits, "EQ", logits), logits, -INFINITY);
+  const Tensor biased = op.bias ? logits + scope.parameter(parameters.bias) : logits;
+  const Tensor ordered = select(compare(biased, "EQ", biased), biased, -INFINITY);
   const Tensor own = reshape(ordered, {rows, experts, 1});
   const Tensor other = reshape(ordered, {rows, 1, experts});
   const Tensor others = iota(program, {experts, experts}, 1);
@@ -170,9 +172,10 @@ Tensor lower_route(const graph::TopKRouter& op, const Tensor& logits) {
   };
   const Tensor numbers = by_slot(convert(iota(program, dims, 2), kF32));
   const bool by_softmax = op.scoring == graph::TopKRouter::Scoring::kSoftmax;
-  const Tensor shares =
-      by_slot(reshape(by_softmax ? softmax(logits) : sigmoid(logits), {rows, 1, experts}));
-  return concat({numbers, op.renormalize ? shares / sum(shares, 1) : shares}, 1);
+  Tensor shares = by_slot(reshape(by_softmax ? softmax(logits) : logits, {rows, 1, experts}));
+  if (op.renormalize) shares = shares / (sum(shares, 1) + graph::TopKRouter::kEpsilon);
+  if (op.expert_scales) shares = shares * by_slot(scope.parameter(parameters.first));
+  return concat({numbers, shares * op.scale}, 1);
 }
 
 Tensor lower_experts(Scope& scope, const NodeParameters& own, const Tensors& inputs,

@@ -22,15 +22,28 @@ Tensor lower_rope(Scope& scope, const graph::Rope& op, const Tensor& x) {
   const size_t rows = x.dim(0);
   const size_t half = op.rotary->frequencies.size();
   const Tensor turns = scope.feed(kTurns, op.rotary.get());
-  const Tensor cos = reshape(slice(turns, 0, {0, 1}), {rows, 1, half});
-  const Tensor sin = reshape(slice(turns, 0, {1, 1}), {rows, 1, half});
-  const Tensor heads = reshape(x, {rows, x.dim(1) / op.head_size, op.head_size});
-  const Tensor a = slice(heads, 2, {0, half});
-  const Tensor b = slice(heads, 2, {half, half});
-  Tensors parts{a * cos - b * sin, b * cos + a * sin};
+  const size_t distance = op.rotary->distance();
+  const size_t count = x.dim(1) / op.head_size;
+  const Tensor cos = reshape(slice(turns, 0, {0, 1}), {rows, 1, half / distance, distance});
+  const Tensor sin = reshape(slice(turns, 0, {1, 1}), {rows, 1, half / distance, distance});
+  const Tensor heads = reshape(x, {rows, count, op.head_size});
+  const Tensor runs =
+      reshape(slice(heads, 2, {0, 2 * half}), {rows, count, half / distance, 2 * distance});
+  const Tensor a = slice(runs, 3, {0, distance});
+  const Tensor b = slice(runs, 3, {distance, distance});
+  Tensors parts{
+      reshape(concat({a * cos - b * sin, b * cos + a * sin}, 3), {rows, count, 2 * half})};
   if (2 * half < op.head_size)
     parts.push_back(slice(heads, 2, {2 * half, op.head_size - 2 * half}));
   return reshape(concat(parts, 2), x.dims());
+}
+
+Tensor lower_positions(Scope& scope, const graph::PositionEmbedding& op,
+                       const NodeParameters& own) {
+  const Tensor table = reshape(scope.parameter(own.first), {op.table.rows(), op.table.columns()});
+  Tensor rows = reshape(scope.feed(kPositions), {scope.shape.rows()});
+  if (op.positions_per_row > 1) rows = rows / static_cast<double>(op.positions_per_row);
+  return take(table, binary("minimum", rows, static_cast<double>(op.table.rows() - 1)));
 }
 
 Tensor lower_inject(Scope& scope, const graph::Inject& op, const Tensor& x) {
@@ -48,6 +61,8 @@ Tensor lower_slice(const graph::Slice& op, const Tensor& x) {
 Tensor activated(ActivationFn fn, const Tensor& x) {
   if (fn == ActivationFn::kIdentity) return x;
   if (fn == ActivationFn::kSilu) return silu(x);
+  if (fn == ActivationFn::kQuickGelu) return x * sigmoid(x * kQuickGeluSlope);
+  if (fn == ActivationFn::kTanh) return 2 * sigmoid(x + x) - 1;
   return fn == ActivationFn::kSigmoid ? sigmoid(x) : gelu(x, fn == ActivationFn::kGeluByTanh);
 }
 
@@ -56,7 +71,7 @@ Tensor lower_glu(const graph::Glu& op, Tensor gate, Tensor up) {
     gate = binary("minimum", gate, op.clamp);
     up = binary("minimum", binary("maximum", up, -op.clamp), op.clamp);
   }
-  return activated(op.fn, gate) * up;
+  return activated(op.fn, gate) * (op.up_offset != 0 ? up + op.up_offset : up);
 }
 
 Tensor lower_join(Scope& scope, size_t count, const Tensor& x) {
@@ -66,11 +81,31 @@ Tensor lower_join(Scope& scope, size_t count, const Tensor& x) {
                  {outputs, count * x.dim(1)});
 }
 
+void check_can_lower(const graph::Node& node) {
+  if (node.as<graph::HeadLinear>() != nullptr) {
+    fail("latent attention is not implemented for PJRT (at {}); use --device cpu", node.name);
+  }
+  if (const auto* op = node.as<graph::TopKRouter>(); op != nullptr && op->top_groups < op->groups) {
+    fail("routing by groups is not implemented for PJRT (at {}); use --device cpu", node.name);
+  }
+  if (const auto* op = node.as<graph::Attention>(); op != nullptr && op->sees_whole_images) {
+    fail(
+        "attention in both directions within an image is not implemented for PJRT; use "
+        "--language-model-only or --device cpu");
+  }
+}
+
 Tensor lower_node(Scope& scope, const graph::Node& node, const NodeParameters& own) {
+  check_can_lower(node);
   Tensors x;
   for (const graph::ValueId input : node.inputs) x.push_back(scope.value(input));
   const Overloaded visitor{
       [&](const graph::Embedding& op) { return lower_embedding(scope, op, own); },
+      [&](const graph::PositionEmbedding& op) { return lower_positions(scope, op, own); },
+      [&](const graph::Clamp&) {
+        const Tensor above = binary("maximum", x[0], scope.parameter(own.first));
+        return binary("minimum", above, scope.parameter(own.second));
+      },
       [&](const graph::Input& op) {
         return slice(scope.feed(kFeatures), 1, {1 + op.first, op.width});
       },
@@ -81,7 +116,7 @@ Tensor lower_node(Scope& scope, const graph::Node& node, const NodeParameters& o
       [&](const graph::Attention& op) { return lower_attention(scope, op, own, x); },
       [&](const graph::Convolution& op) { return lower_convolution(scope, op, own, x[0]); },
       [&](const graph::GatedDelta& op) { return lower_gated_delta(scope, op, own, x); },
-      [&](const graph::TopKRouter& op) { return lower_route(op, x[0]); },
+      [&](const graph::TopKRouter& op) { return lower_route(scope, op, own, x[0]); },
       [&](const graph::Dispatch&) { return lower_experts(scope, own, x, false); },
       [&](const graph::Combine&) { return lower_experts(scope, own, x, true); },
       [&](const graph::Slice& op) { return lower_slice(op, x[0]); },
@@ -93,6 +128,7 @@ Tensor lower_node(Scope& scope, const graph::Node& node, const NodeParameters& o
       [&](const graph::SelectOutputs&) { return lower_join(scope, 1, x[0]); },
       [&](const graph::PatchMerge& op) { return lower_join(scope, op.count, x[0]); },
       [&](const graph::Concat&) { return concat(x, 1); },
+      [](const graph::HeadLinear&) -> Tensor { fail("latent attention is not lowered"); },
       [](const graph::AllGather&) -> Tensor { fail("a gather is no part of a program"); },
   };
   return std::visit(visitor, node.op);

@@ -73,7 +73,8 @@ class Scope {
 // matmuls.cc
 Tensor lower_embedding(Scope& scope, const graph::Embedding& op, const NodeParameters& own);
 Tensor lower_linear(Scope& scope, const NodeParameters& own, const Tensor& x);
-Tensor lower_route(const graph::TopKRouter& op, const Tensor& logits);
+Tensor lower_route(Scope& scope, const graph::TopKRouter& op, const NodeParameters& parameters,
+                   const Tensor& logits);
 Tensor lower_experts(Scope& scope, const NodeParameters& own, const Tensors& inputs, bool combines);
 
 // sequences.cc

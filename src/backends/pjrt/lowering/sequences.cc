@@ -89,8 +89,13 @@ Tensor lower_attention(Scope& scope, const graph::Attention& op, const NodeParam
       is_seen = is_seen & compare(age, "LT", static_cast<double>(*op.window));
     }
   }
-  const Tensor weights = reshape(softmax(select(is_seen, scores, -INFINITY)),
-                                 {sequences, shared, group * tokens, context});
+  Tensor seen = select(is_seen, scores, -INFINITY);
+  if (op.sinks) {
+    const Tensor sinks = reshape(scope.parameter(own.bias), {1, shared, group, 1, 1});
+    seen = concat({seen, stretch(sinks, {sequences, shared, group, tokens, 1})}, 4);
+  }
+  const Tensor weights =
+      reshape(slice(softmax(seen), 4, {0, context}), {sequences, shared, group * tokens, context});
   const Tensor mixed = reshape(matmul(weights, transpose(values, {0, 2, 3, 1})),
                                {sequences, shared, group, tokens, size});
   return reshape(transpose(mixed, {0, 3, 1, 2, 4}), inputs[0].dims());

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "text/markers.h"
+
 namespace isoline::api {
 
 struct CorsSettings {
@@ -31,7 +33,7 @@ struct Settings {
   bool trust_request_mm_kwargs = true;
   std::map<std::string, std::string> reasoning_effort_map;
   bool merge_system_messages = false;
-  bool parse_reasoning = false;
+  const text::ReasoningFormat* reasoning_parser = nullptr;
   std::optional<std::string> tool_call_parser;  // Else the chat template tells.
   bool enable_auto_tool_choice = true;
   bool exclude_tools_when_tool_choice_none = false;

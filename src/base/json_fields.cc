@@ -63,6 +63,14 @@ JsonFields JsonFields::with(const std::string& key, Json value) const {
   return copy;
 }
 
+JsonFields JsonFields::with_defaults(std::string_view defaults) const {
+  Json filled = parse_json(defaults, "the defaults");
+  filled.update(*object_);
+  JsonFields copy(std::move(filled), source_);
+  copy.path_ = path_;
+  return copy;
+}
+
 const Json* JsonFields::find(std::string_view key) const {
   const auto member = object_->find(key);
   return member == object_->end() || member->is_null() ? nullptr : &*member;

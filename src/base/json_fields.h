@@ -24,6 +24,8 @@ class JsonFields {
   static JsonFields parse(std::string_view text, const std::string& source);
   // A copy, with one member set.
   JsonFields with(const std::string& key, Json value) const;
+  // A copy, with those members of a JSON text that this object leaves out.
+  JsonFields with_defaults(std::string_view defaults) const;
 
   const Json& json() const { return *object_; }
   const Json* find(std::string_view key) const;

@@ -12,7 +12,7 @@ namespace isoline::checkpoint {
 inline constexpr std::array kTokenizerFiles{
     "tokenizer.json",      "tokenizer_config.json", "special_tokens_map.json",
     "chat_template.jinja", "chat_template.json",    "additional_chat_templates/tool_use.jinja",
-    "vocab.txt",
+    "vocab.txt",           "tiktoken.model",
 };
 
 inline constexpr std::array kSettingsFiles{

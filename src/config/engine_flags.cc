@@ -99,7 +99,7 @@ Flags meaning_flags(loading::Options& options) {
       {"--task,--runner", "TASK", "auto (default), generate, or pooling, embed or score", set_task},
       {"--convert", "TASK", "The same", set_task},
       {"--override-pooler-config,--pooler-config", "JSON",
-       "pooling_type (CLS, LAST or MEAN), and use_activation to normalize",
+       "pooling_type (ALL, CLS, LAST, MEAN or STEP), step_tag_id, and use_activation to normalize",
        [&](Text text) { options.pooler_config = parse_object(text); }},
   };
 }

@@ -7,6 +7,7 @@
 #include "config/media_flags.h"
 #include "config/values.h"
 #include "config/vllm_flags.h"
+#include "text/reply_parser.h"
 #include "text/tools/call_format.h"
 
 namespace isoline::config {
@@ -102,8 +103,18 @@ Flags access_flags(api::Settings& api, loading::Options& engine) {
   };
 }
 
-bool parse_reasoning_parser(Text text) {
-  return parse_choice<bool>(text, {{"qwen3", true}, {"deepseek_r1", true}, {"", false}});
+std::string reasoning_format_names() {
+  std::vector<std::string_view> names;
+  for (const text::ReasoningFormat& format : text::kReasoningFormats)
+    std::ranges::copy(split(format.names, " "), std::back_inserter(names));
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+const text::ReasoningFormat* parse_reasoning_parser(Text name) {
+  const text::ReasoningFormat* format = text::find_reasoning_format(name);
+  if (format == nullptr && !name.empty())
+    reject("must be one of {}, not '{}'", reasoning_format_names(), name);
+  return format;
 }
 
 void read_structured_outputs_config(Text text, api::Settings& api) {
@@ -115,7 +126,7 @@ void read_structured_outputs_config(Text text, api::Settings& api) {
     log::info("the backend in --structured-outputs-config has no effect: there is only one");
   api.disable_any_whitespace = config.get("disable_any_whitespace", api.disable_any_whitespace);
   if (const auto parser = config.get<std::string>("reasoning_parser"))
-    api.parse_reasoning = parse_reasoning_parser(*parser);
+    api.reasoning_parser = parse_reasoning_parser(*parser);
 }
 
 std::string call_format_names() {
@@ -150,8 +161,8 @@ Flags chat_flags(api::Settings& api) {
       {"--response-role", "ROLE", "The role of a reply (default: assistant)",
        [&](Text text) { api.response_role = text; }},
       {"--reasoning-parser", "NAME",
-       "qwen3 or deepseek_r1: report what precedes `</think>` as reasoning",
-       [&](Text text) { api.parse_reasoning = parse_reasoning_parser(text); }},
+       fmt::format("Report reasoning apart from the answer: {}", reasoning_format_names()),
+       [&](Text text) { api.reasoning_parser = parse_reasoning_parser(text); }},
       {"--tool-call-parser", "NAME",
        fmt::format("How the model writes calls: {} (default: as its template does)",
                    call_format_names()),

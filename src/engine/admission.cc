@@ -106,7 +106,10 @@ std::unique_ptr<RequestState> Admission::make_work(Request request) {
                                      .add(request.adapter ? request.adapter->digest : Digest{})
                                      .finish();
   std::unique_ptr<RequestState> work;
-  if (const std::optional<models::Pooling>& pooling = executor_.source().pooling) {
+  const std::optional<models::Pooling>& pooling = executor_.source().pooling;
+  if (pooling && request.is_by_token) {
+    work = std::make_unique<TokenEmbeddings>(std::move(request), *pooling, executor_.pooler());
+  } else if (pooling) {
     work = std::make_unique<Embedding>(std::move(request), *pooling, executor_.pooler());
   } else {
     loading::SamplingParams& params = request.params;

@@ -29,7 +29,8 @@ Engine::Engine(loading::Executor& executor)
                          ? nullptr
                          : std::make_unique<EncoderCacheManager>(
                                *executor.encoder(), executor.options().media.cache_bytes,
-                               [this] { wake_up(); })),
+                               [this] { wake_up(); },
+                               graph::sees_whole_images(executor.source().model.graph))),
       scheduler_(executor.plan().capacity, executor.options().max_num_seqs, scheduling_rules()),
       speculator_(Speculator::make(executor)),
       slow_reader_([this] { wake_up(); }),

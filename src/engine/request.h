@@ -31,6 +31,7 @@ struct Request {
   std::shared_ptr<const Adapter> adapter;                   // Null for the base model.
   std::vector<loading::PlacedEncoderInput> encoder_inputs;  // In order.
   size_t second_text = SIZE_MAX;  // Where in the prompt the second token type starts.
+  bool is_by_token = false;       // A pooling model gives each token's vector, one after another.
   size_t tenant = 0;              // Tenants share no cached prefix or encoder input.
 };
 

@@ -119,7 +119,7 @@ TEST(Builder, ADeltaNetLayerDeclaresTwoStatesAndNoCache) {
 }
 
 TEST(Builder, EachAttentionDeclaresItsOwnCache) {
-  const auto cache = ::testing::FieldsAre(3, 10, ::testing::_, 0);
+  const auto cache = ::testing::FieldsAre(3, 10, ::testing::_, 0, false);
   EXPECT_THAT(TinyDecoder::build({.heads = 6, .kv_heads = 3}).caches, ElementsAre(cache, cache));
 }
 

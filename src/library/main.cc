@@ -27,6 +27,7 @@ auto with_standard_errors(const Action& action) {
 struct Prompt {
   std::vector<TokenId> tokens;
   text::Reasoning reasoning = text::Reasoning::kNone;
+  const text::ReasoningFormat* markers = &text::kThinkTags;
 };
 
 api::GenerationRequest request_for(Prompt prompt, const Sampling& sampling,
@@ -42,6 +43,7 @@ api::GenerationRequest request_for(Prompt prompt, const Sampling& sampling,
   if (sampling.seed != -1) params.seed = sampling.seed;  // As in the server, -1 is no seed.
   if (sampling.max_tokens) params.max_tokens = sampling.max_tokens;
   params.stop = sampling.stop;
+  params.reasoning_markers = prompt.markers;
   api::constrain_reply(sampling.json_schema, prompt.reasoning, service, params);
   return request;
 }
@@ -101,9 +103,9 @@ Completion Llm::chat(const std::vector<Message>& messages, const Sampling& sampl
     for (const auto& [role, content] : messages) turns.emplace_back(role, content);
     const api::Conversation conversation(turns, service);
     // A template writes its own BOS.
-    return Prompt{
-        api::encode_prompt(conversation.prompt.text, false, service),
-        service.settings.parse_reasoning ? conversation.reasoning : text::Reasoning::kNone};
+    return Prompt{api::encode_prompt(conversation.prompt.text, false, service),
+                  conversation.parses_reasoning ? conversation.reasoning : text::Reasoning::kNone,
+                  conversation.markers};
   };
   return complete(*state_, render, sampling, on_text);
 }

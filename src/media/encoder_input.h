@@ -47,6 +47,7 @@ struct MultiModalItem {
   Kind kind;
   std::vector<std::shared_ptr<const EncoderInput>> encoder_inputs;
   std::vector<double> seconds;  // For a video, when each encoder input is.
+  size_t tile_columns = 0;      // If an image is cut into tiles, which the whole of it follows.
 };
 
 }  // namespace isoline::media

@@ -42,8 +42,12 @@ Image decode_image(std::string_view bytes, Colour background = kWhite);
 // `orientation` is EXIF's, from 1 to 8.
 Image upright(Image image, unsigned orientation);
 
-// Antialiased and bicubic: the width and then the height, each exactly as Pillow does it. That is
+enum class Filter : uint8_t { kLanczos = 1, kBilinear = 2, kBicubic = 3 };  // Pillow's numbers.
+
+// Antialiased: the width and then the height, each exactly as Pillow does it. That is
 // within a level of torchvision, which transformers uses.
-Image resize(Image image, Size size);
+Image resize(Image image, Size size, Filter filter = Filter::kBicubic);
+
+Image crop(const Image& image, size_t left, size_t top, Size size);
 
 }  // namespace isoline::media

@@ -26,6 +26,9 @@ class Processor {
                               const Admit& admit) const = 0;
 
   virtual size_t token_side() const = 0;  // In pixels.
+  virtual size_t max_tokens() const = 0;  // Of one encoder input.
+  // What to tell a user whose image must become at most so many tokens.
+  virtual std::string how_to_shrink(size_t tokens) const = 0;
   // Its settings, for the fingerprint.
   virtual std::vector<std::string> identity() const = 0;
 };

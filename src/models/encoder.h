@@ -29,20 +29,27 @@ class Encoder {
 
   // An item's placeholder, with any of the first text that the template wrote around it, becomes
   // one placeholder for each of its encoder inputs, inside the second.
-  virtual Surround in_template(media::MultiModalItem::Kind kind, Spellings names) const = 0;
+  virtual Surround in_template(media::MultiModalItem::Kind /*kind*/, Spellings /*names*/) const {
+    return {};
+  }
   virtual Surround in_prompt(const media::MultiModalItem& item, size_t input,
                              Spellings names) const = 0;
 
   // The rotary coordinates of one token of an encoder input, and the position of the text after it.
   // Both count from the position of its first token.
-  virtual std::array<size_t, 3> coordinates_of(media::Size grid, size_t token) const = 0;
-  virtual size_t positions_taken(media::Size grid) const = 0;
+  virtual std::array<size_t, 3> coordinates_of(media::Size /*grid*/, size_t token) const {
+    return {token, token, token};
+  }
+  virtual size_t positions_taken(media::Size grid) const { return grid.area(); }
 
   // It takes patches, and gives the features of the language model's tokens; see
   // backends::PatchStep.
   graph::Graph graph;
   std::vector<graph::Weight> host_weights;  // Those that are not in the graph.
-  std::array<TokenId, 2> placeholders{};    // By media::MultiModalItem::Kind.
+  std::vector<TokenId>
+      placeholders;  // By media::MultiModalItem::Kind, for the kinds that it takes.
+  std::optional<TokenId> image_in_template;  // If a template writes another than its placeholder.
+  std::optional<TokenId> filler;  // The token that the graph is given in place of a placeholder.
   std::vector<TokenId> delimiters;
 };
 

@@ -5,23 +5,45 @@
 #include <map>
 
 #include "base/error.h"
+#include "base/log.h"
 
 namespace isoline::models {
 
-// Each is defined under families/, in the file of its name or of its nearest kin.
-using Family = Model(const JsonFields& config, WeightStore& weights, const BuildOptions& options);
-Family bert, distilbert, roberta, llama, mistral, phi3, qwen2, qwen3, qwen3_moe, qwen3_next,
-    qwen3_5, qwen3_5_moe, qwen3_vl, qwen3_vl_moe;
+Family bert, deepseek_v3, distilbert, gemma3, gemma4, gemma4_unified, glm4_moe, glm4_moe_lite, gpt2,
+    gpt_oss, granite, idefics3, kimi_k25, llama, minimax_m2, ministral3, mistral, mistral3,
+    mistral4, mixtral, modernbert, phi3, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, qwen3_5_moe,
+    qwen3_vl, qwen3_vl_moe, roberta, smollm3;
 
 namespace {
 
 Family* family_of(const JsonFields& config) {
   static const std::map<std::string, Family*> kFamilies{
       {"bert", bert},
+      {"deepseek_v3", deepseek_v3},
       {"distilbert", distilbert},
+      {"gemma3", gemma3},
+      {"gemma3_text", gemma3},
+      {"gemma4", gemma4},
+      {"gemma4_text", gemma4},
+      {"gemma4_unified", gemma4_unified},
+      {"gemma4_unified_text", gemma4_unified},
+      {"glm4_moe", glm4_moe},
+      {"glm4_moe_lite", glm4_moe_lite},
+      {"gpt2", gpt2},
+      {"gpt_oss", gpt_oss},
+      {"granite", granite},
+      {"idefics3", idefics3},
+      {"kimi_k2", deepseek_v3},
+      {"kimi_k25", kimi_k25},
       {"llama", llama},
+      {"minimax_m2", minimax_m2},
       {"ministral", mistral},
+      {"ministral3", ministral3},
       {"mistral", mistral},
+      {"mistral3", mistral3},
+      {"mistral4", mistral4},
+      {"mixtral", mixtral},
+      {"modernbert", modernbert},
       {"phi3", phi3},
       {"qwen2", qwen2},
       {"qwen3", qwen3},
@@ -34,6 +56,8 @@ Family* family_of(const JsonFields& config) {
       {"qwen3_vl", qwen3_vl},
       {"qwen3_vl_moe", qwen3_vl_moe},
       {"roberta", roberta},
+      {"smollm3", smollm3},
+      {"smolvlm", idefics3},
       {"xlm-roberta", roberta},
   };
   const auto name = config.require<std::string>("model_type");
@@ -48,13 +72,16 @@ Family* family_of(const JsonFields& config) {
 void check_task(const JsonFields& config) {
   for (const std::string& architecture : config.list<std::string>("architectures")) {
     const auto is = [&](const char* task) { return architecture.ends_with(task); };
-    const bool is_own_task = is_text_encoder(config)
-                                 ? is("ForMaskedLM") || is("ForPreTraining")
-                                 : is("ForCausalLM") || is("ForConditionalGeneration");
-    if (!is_own_task && !is("ForSequenceClassification") && (!is("Model") || is("LMHeadModel"))) {
-      config.reject("architectures",
-                    fmt::format("names {}, which does not generate, embed or classify a whole text",
-                                architecture));
+    const bool is_own_task =
+        is_text_encoder(config)
+            ? is("ForMaskedLM") || is("ForPreTraining")
+            : is("ForCausalLM") || is("ForConditionalGeneration") || is("GPT2LMHeadModel");
+    const bool is_headless =
+        is("Model") && !is("HeadModel") && !is("HeadsModel") && !is("RewardModel");
+    if (!is_own_task && !is_headless && !is_classifier(architecture)) {
+      config.reject(
+          "architectures",
+          fmt::format("names {}, which does not generate, embed or classify", architecture));
     }
   }
 }
@@ -63,11 +90,32 @@ void check_task(const JsonFields& config) {
 
 bool is_text_encoder(const JsonFields& config) {
   const auto type = config.get<std::string>("model_type");
-  return type == "bert" || type == "distilbert" || type == "roberta" || type == "xlm-roberta";
+  return type == "bert" || type == "distilbert" || type == "modernbert" || type == "roberta" ||
+         type == "xlm-roberta";
+}
+
+bool has_encoder(const JsonFields& config, WeightStore& weights,
+                 const std::vector<std::string>& modules) {
+  const bool is_stored =
+      weights.is_dummy() || std::ranges::any_of(modules, [&](const std::string& module) {
+        return weights.has_prefix("model." + module + ".");
+      });
+  if (config.has("vision_config") && is_stored) return true;
+  if (config.has("vision_config"))
+    log::warning("the config has a vision tower and the weights do not; serving text only");
+  for (const std::string& module : modules) weights.set_aside(module, "only text is served");
+  return false;
+}
+
+Model without_encoder(Model model, WeightStore& weights, std::vector<std::string> modules) {
+  for (const std::string& module : modules)
+    weights.set_aside(module, "this family's images are not supported");
+  model.encoder_modules = std::move(modules);
+  return model;
 }
 
 void Model::fit_to_length(size_t length) {
-  if (learned_positions && length > max_positions)
+  if (has_fixed_length && length > max_positions)
     fail("a length of {} is asked for, but the model has learned only {} positions", length,
          max_positions);
   if (!long_context || length <= max_positions) return;

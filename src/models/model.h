@@ -30,9 +30,10 @@ struct Model {
   std::string family;  // config.json's model_type.
   graph::Graph graph;
   size_t max_positions = 0;
+  bool has_fixed_length = false;           // Its positions are learned, so there are no more.
   std::shared_ptr<const Encoder> encoder;  // Null if only text is served.
-  // The part of a tensor's name that marks it as the encoder's, whether or not that is served.
-  std::optional<std::string> encoder_module;
+  // The parts of a tensor's name that mark it as the encoder's, whether or not that is served.
+  std::vector<std::string> encoder_modules;
   // Multi-token prediction. From a token, with the hidden state before it as features, it gives
   // logits for the next and a hidden state to go on from.
   std::optional<graph::Graph> mtp_head;
@@ -47,6 +48,15 @@ struct Model {
   // come decides instead, once.
   void fit_to_length(size_t length);
 };
+
+// Each is defined under families/, in the file of its name or of its nearest kin.
+using Family = Model(const JsonFields& config, WeightStore& weights, const BuildOptions& options);
+
+// Whether both the config and the checkpoint have an encoder. If not, its modules are set aside.
+bool has_encoder(const JsonFields& config, WeightStore& weights,
+                 const std::vector<std::string>& modules);
+// For a family whose encoder is not implemented, and which therefore takes only text.
+Model without_encoder(Model model, WeightStore& weights, std::vector<std::string> modules);
 
 // Whether it is a model such as BERT, which reads a text both ways and generates none.
 bool is_text_encoder(const JsonFields& config);

@@ -90,15 +90,38 @@ Pooling::Scoring read_scoring(const JsonFields& config, const JsonFields& settin
   return labels == 1 || problem == "multi_label_classification" ? kSigmoid : kSoftmax;
 }
 
+constexpr const char* kRewardModel = "Qwen2ForRewardModel";
+constexpr const char* kProcessRewardModel = "Qwen2ForProcessRewardModel";
+constexpr int32_t kQwenStepToken = 151'651;  // <extra_0>, which ends each step of a solution.
+
+bool names_architecture(const JsonFields& config, std::string_view ending) {
+  return std::ranges::any_of(config.list<std::string>("architectures"),
+                             [&](const std::string& name) { return name.ends_with(ending); });
+}
+
 }  // namespace
 
+bool is_classifier(std::string_view architecture) {
+  return architecture.ends_with("ForSequenceClassification") ||
+         architecture.ends_with("ForTokenClassification") || architecture == kRewardModel ||
+         architecture == kProcessRewardModel;
+}
+
 bool is_classifier(const JsonFields& config) {
-  return std::ranges::any_of(config.list<std::string>("architectures"), [](const auto& name) {
-    return name.ends_with("ForSequenceClassification");
-  });
+  return names_architecture(config, "ForSequenceClassification") || classifies_tokens(config);
+}
+
+bool classifies_tokens(const JsonFields& config) {
+  return names_architecture(config, "ForTokenClassification") || is_reward_model(config);
+}
+
+bool is_reward_model(const JsonFields& config) {
+  return names_architecture(config, kRewardModel) ||
+         names_architecture(config, kProcessRewardModel);
 }
 
 std::vector<std::string> read_labels(const JsonFields& config) {
+  if (names_architecture(config, kRewardModel)) return {"reward"};
   std::vector<std::string> labels = config.list<std::string>("classifier_from_token");
   const bool is_two_way = config.get("is_original_qwen3_reranker", false) ||
                           config.get<std::string>("method") == "from_2_way_softmax";
@@ -116,12 +139,11 @@ std::vector<std::string> read_labels(const JsonFields& config) {
 }
 
 std::optional<Pooling> read_pooling(const JsonFields& config, const Files& files) {
-  const auto is_headless = [](const std::string& type) { return type.ends_with("Model"); };
+  const bool is_headless =
+      names_architecture(config, "Model") && !names_architecture(config, "LMHeadModel");
   const bool has_modules = files.has("modules.json");
-  if (!has_modules && !is_text_encoder(config) && !is_classifier(config) &&
-      std::ranges::none_of(config.list<std::string>("architectures"), is_headless)) {
+  if (!has_modules && !is_text_encoder(config) && !is_classifier(config) && !is_headless)
     return std::nullopt;
-  }
   Pooling pooling{.over = is_text_encoder(config) ? Pooling::Over::kFirst : Pooling::Over::kLast};
   const JsonFields settings = files.read_json_if_present("config_sentence_transformers.json");
   if (is_classifier(config)) {
@@ -130,6 +152,12 @@ std::optional<Pooling> read_pooling(const JsonFields& config, const Files& files
     pooling.label_tokens = config.list<std::string>("classifier_from_token");
     if (!is_text_encoder(config) && pooling.label_tokens.empty())
       pooling.padding = config.get<int32_t>("pad_token_id");
+    pooling.is_by_token = classifies_tokens(config);
+    if (names_architecture(config, kRewardModel)) pooling.scoring = Pooling::Scoring::kIdentity;
+    if (names_architecture(config, kProcessRewardModel)) pooling.step_token = kQwenStepToken;
+    const auto over = config.get<std::string>("classifier_pooling", "cls");  // ModernBERT's.
+    if (over != "cls" && over != "mean") config.reject("classifier_pooling", "must be cls or mean");
+    if (over == "mean") pooling.over = Pooling::Over::kMean;
   }
   if (has_modules) read_modules(files, pooling);
 

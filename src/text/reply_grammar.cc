@@ -16,9 +16,16 @@ namespace {
 
 RuleId add_call(grammar::Builder& builder, const CallFormat& format, const std::string& name,
                 const Json& parameters, const grammar::JsonStyle& style) {
-  if (!format.is_json() && name.find(trim(format.middle)) != name.npos)
+  if (!format.is_json() && name.find(format.end_of_name()) != name.npos)
     reject("comes with a name that this tool format cannot spell");
-  return builder.sequence({builder.literal(format.head(name)),
+  const RuleId head =
+      !format.is_numbered
+          ? builder.literal(format.head(name))
+          : builder.sequence(
+                {builder.literal(fmt::format("{}{}:", format.open, name)),
+                 builder.repeat(builder.character(grammar::CharSet::of("0123456789")), {1, 6}),
+                 builder.literal(std::string(format.middle))});
+  return builder.sequence({head,
                            grammar::add_json_schema(builder, parameters, style, format.arguments),
                            builder.literal(std::string(format.close))});
 }
@@ -57,15 +64,28 @@ Automaton free_text(const Automaton& triggers, bool ends_in_prose, grammar::Budg
   });
 }
 
-RuleId closed_by_answer(grammar::Builder& builder, RuleId thought, RuleId answer) {
-  return builder.sequence({thought, builder.literal(std::string(kThinkClose)),
-                           builder.optional(builder.literal(std::string(kThinkGap))), answer});
+RuleId closed_by_answer(grammar::Builder& builder, RuleId thought, RuleId answer,
+                        const ReasoningFormat& markers) {
+  const RuleId gap = builder.literal(std::string(markers.is_harmony() ? "" : kThinkGap));
+  return builder.sequence(
+      {thought, builder.literal(std::string(markers.close)), builder.optional(gap), answer});
 }
 
-RuleId opened(grammar::Builder& builder, Reasoning reasoning, RuleId reasoned, RuleId answer) {
+RuleId opened(grammar::Builder& builder, Reasoning reasoning, RuleId reasoned, RuleId answer,
+              const ReasoningFormat& markers) {
   if (reasoning == Reasoning::kOpen) return reasoned;
   return builder.choice(
-      {builder.sequence({builder.literal(std::string(kThinkOpen)), reasoned}), answer});
+      {builder.sequence({builder.literal(std::string(markers.open)), reasoned}), answer});
+}
+
+// An answer, or calls after a preamble on the commentary channel.
+RuleId add_harmony_messages(grammar::Builder& builder, RuleId calls, Reasoning reasoning,
+                            const ReasoningFormat& markers) {
+  const RuleId text = builder.text_without({std::string(markers.close)});
+  const RuleId preamble = builder.sequence({builder.literal("<|channel|>commentary<|message|>"),
+                                            text, builder.literal(std::string(markers.close))});
+  return builder.choice({add_content(builder, reasoning, text, markers),
+                         builder.sequence({builder.optional(preamble), calls})});
 }
 
 }  // namespace
@@ -74,6 +94,7 @@ RuleId add_calls(grammar::Builder& builder, const Tools& tools, bool single,
                  grammar::JsonStyle style, const StringGrammars& strings) {
   const CallFormat& format = *tools.format;
   style.any_order = true;
+  style.tags = format.tags;
   std::vector<RuleId> calls;
   for (const auto& [name, parameters] : tools.parameters) {
     style.strings = strings.contains(name) ? strings.at(name).get() : nullptr;
@@ -85,8 +106,9 @@ RuleId add_calls(grammar::Builder& builder, const Tools& tools, bool single,
   }
   const auto literal = [&](std::string_view text) { return builder.literal(std::string(text)); };
   const RuleId call = builder.choice(calls);
-  const RuleId more =
-      single ? literal("") : builder.repeat(builder.sequence({literal(format.separator), call}));
+  const RuleId more = single || format.is_harmony
+                          ? literal("")
+                          : builder.repeat(builder.sequence({literal(format.separator), call}));
   // SentencePiece puts a space after a special token.
   const size_t marked = std::min(format.marker().size(), format.list_open.size());
   const bool may_space = marked > 0 && marked < format.list_open.size();
@@ -97,42 +119,53 @@ RuleId add_calls(grammar::Builder& builder, const Tools& tools, bool single,
 }
 
 RuleId add_text_with_calls(grammar::Builder& builder, const Tools& tools, RuleId calls,
-                           Reasoning reasoning) {
+                           Reasoning reasoning, const ReasoningFormat& markers) {
+  if (markers.is_harmony()) return add_harmony_messages(builder, calls, reasoning, markers);
   grammar::Budget& budget = builder.budget();
   const Automaton triggers = find_triggers(tools, budget);
   const auto text = [&](bool before_call) {
     const Automaton free = free_text(triggers, before_call, budget);
     if (reasoning != Reasoning::kIfOpened) return builder.text(free);
     // The parser would take that for reasoning, whose code ends with it.
-    const std::string start = fmt::format("^{}", kThinkOpen);
+    std::string start = "^";
+    for (const char byte : markers.open) start += fmt::format("\\x{:02x}", int{byte});
     return builder.text(
         subtract(free, compile_regex(start, grammar::Match::kAnywhere, budget), budget));
   };
   return builder.choice({text(false), builder.sequence({text(true), calls})});
 }
 
-RuleId add_reasoning(grammar::Builder& builder, Reasoning reasoning, RuleId answer) {
-  if (reasoning == Reasoning::kNone) return answer;
-  const RuleId thought = builder.text_without({std::string(kThinkClose)});
-  return opened(builder, reasoning, closed_by_answer(builder, thought, answer), answer);
+RuleId add_content(grammar::Builder& builder, Reasoning reasoning, RuleId content,
+                   const ReasoningFormat& markers) {
+  if (reasoning == Reasoning::kNone || !markers.is_harmony()) return content;
+  return builder.sequence({builder.literal(std::string(markers.answer_open)), content});
 }
 
 RuleId add_reasoning(grammar::Builder& builder, Reasoning reasoning, RuleId answer,
-                     const Tools& tools, RuleId calls) {
+                     const ReasoningFormat& markers) {
+  if (reasoning == Reasoning::kNone) return answer;
+  const RuleId thought = builder.text_without({std::string(markers.close)});
+  return opened(builder, reasoning, closed_by_answer(builder, thought, answer, markers), answer,
+                markers);
+}
+
+RuleId add_reasoning(grammar::Builder& builder, Reasoning reasoning, RuleId answer,
+                     const Tools& tools, RuleId calls, const ReasoningFormat& markers) {
   if (reasoning == Reasoning::kNone || !tools.format->may_interrupt_reasoning())
-    return add_reasoning(builder, reasoning, answer);
+    return add_reasoning(builder, reasoning, answer, markers);
   grammar::Budget& budget = builder.budget();
   const Automaton triggers = find_triggers(tools, budget);
-  const Automaton closed = grammar::containing(std::array{std::string(kThinkClose)}, budget);
+  const Automaton closed = grammar::containing(std::array{std::string(markers.close)}, budget);
   const auto thought = [&](bool before_call) {
     return builder.text(subtract(free_text(triggers, before_call, budget), closed, budget));
   };
   const RuleId draft = builder.sequence({thought(true), calls});
   const RuleId late_close = builder.sequence(
-      {builder.optional(builder.literal("\n")), builder.literal(std::string(kThinkClose))});
-  const RuleId ending = builder.choice({closed_by_answer(builder, thought(false), answer),
+      {builder.optional(builder.literal("\n")), builder.literal(std::string(markers.close))});
+  const RuleId ending = builder.choice({closed_by_answer(builder, thought(false), answer, markers),
                                         builder.sequence({draft, builder.optional(late_close)})});
-  return opened(builder, reasoning, builder.sequence({builder.repeat(draft), ending}), answer);
+  return opened(builder, reasoning, builder.sequence({builder.repeat(draft), ending}), answer,
+                markers);
 }
 
 }  // namespace isoline::text

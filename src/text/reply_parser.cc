@@ -13,19 +13,25 @@ using enum ReplyPart::Kind;
 // What turns out to be no call is read again, which a perverse reply could make quadratic.
 constexpr size_t kMaxRereadBytes = size_t{1} << 24U;
 
-void append_part(std::vector<ReplyPart>& parts, ReplyPart::Kind kind, std::string_view text) {
-  if (text.empty()) return;
-  if (kind == kCall || parts.empty() || parts.back().kind != kind) parts.push_back({kind, ""});
-  parts.back().text += text;
+bool ends_in_reasoning(std::string_view text, const ReasoningFormat& markers) {
+  const size_t open = text.rfind(markers.open);
+  return open != text.npos && text.find(markers.close, open) == text.npos;
 }
 
-bool ends_in_reasoning(std::string_view text) {
-  const size_t open = text.rfind(kThinkOpen);
-  return open != text.npos && text.find(kThinkClose, open) == text.npos;
+const ReasoningFormat* find_reasoning_format(std::string_view name) {
+  for (const ReasoningFormat& format : kReasoningFormats) {
+    if (std::ranges::count(split(format.names, " "), name) > 0) return &format;
+  }
+  return nullptr;
 }
 
 ReplyParser::ReplyParser(ReplyFormat format)
     : format_(std::move(format)), in_reasoning_(format_.reasoning == Reasoning::kOpen) {
+  if (format_.markers->is_harmony()) {
+    std::optional<ReplyPart::Kind> open;
+    if (format_.reasoning != Reasoning::kIfOpened) open = in_reasoning_ ? kReasoning : kContent;
+    harmony_.emplace(*format_.markers, format_.tools != nullptr, open);
+  }
   if (!format_.tools) return;
   const CallFormat& calls = *format_.tools->format;
   openings_ = {openings_of(calls, false), openings_of(calls, true)};
@@ -35,12 +41,22 @@ ReplyParser::ReplyParser(ReplyFormat format)
 
 void ReplyParser::push(std::string_view text, std::vector<ReplyPart>& parts) {
   parts_ = &parts;
+  if (harmony_) {
+    std::vector<ReplyPart> read;
+    harmony_->push(text, read);
+    return add_harmony_parts(read);
+  }
   pending_.assign(text.rbegin(), text.rend());
   read_pending();
 }
 
 void ReplyParser::finish(bool is_whole, std::vector<ReplyPart>& parts) {
   parts_ = &parts;
+  if (harmony_) {
+    std::vector<ReplyPart> read;
+    harmony_->finish(read);
+    return add_harmony_parts(read);
+  }
   while (reader_ || !marker_.empty() || held_) {
     if (reader_) {
       finish_call(is_whole);
@@ -56,6 +72,19 @@ void ReplyParser::finish(bool is_whole, std::vector<ReplyPart>& parts) {
     read_pending();
   }
   emit({});
+}
+
+void ReplyParser::add_harmony_parts(const std::vector<ReplyPart>& parts) {
+  for (const auto& [kind, text] : parts) {
+    if (kind == kCall) {
+      add_call({text});
+    } else if (kind == kArguments) {
+      add_arguments(text);
+    } else {
+      in_reasoning_ = kind == kReasoning;
+      emit(text);
+    }
+  }
 }
 
 void ReplyParser::unread(std::string_view text) {
@@ -102,10 +131,10 @@ bool ReplyParser::read_marker() {
     may_be_marker = may_be_marker || marker.starts_with(marker_);
     return marker == marker_;
   };
-  if (at_start_ && format_.reasoning != Reasoning::kNone && is(kThinkOpen)) {
+  if (at_start_ && format_.reasoning != Reasoning::kNone && is(format_.markers->open)) {
     in_reasoning_ = true;
     if (!format_.reports_reasoning) emit(marker_);
-  } else if (in_reasoning_ && is(kThinkClose)) {
+  } else if (in_reasoning_ && is(format_.markers->close)) {
     if (held_) {
       held_->sequel = marker_;
     } else {
@@ -185,8 +214,10 @@ bool ReplyParser::may_be_call() const {
            (call.name.empty() || is_offered(call.name));
   }
   // A value may quote the marker, but the real one ends its line, and the answer must not wait.
-  const std::string_view before_last(unproven_.data(), unproven_.size() - 1);
-  if (in_reasoning_ && before_last.ends_with("</think>\n") && unproven_.back() != '<') return false;
+  const std::string_view read(unproven_.data(), unproven_.size() - 1);
+  const bool follows_marker =
+      read.ends_with('\n') && read.substr(0, read.size() - 1).ends_with(format_.markers->close);
+  if (in_reasoning_ && follows_marker && unproven_.back() != '<') return false;
   if (call.name.empty() || is_offered(call.name)) return true;
   // A model may make up a tool, and its client should get to tell it so.
   const bool is_marked = !format.marker().empty() &&
@@ -246,7 +277,8 @@ void ReplyParser::add_arguments(std::string_view arguments) {
 
 // If these are no calls, the marker in them was the real one.
 bool ReplyParser::held_past_reasoning(const Held& held) const {
-  return in_reasoning_ && !format_.constrained && held.text.find(kThinkClose) != held.text.npos;
+  return in_reasoning_ && !format_.constrained &&
+         held.text.find(format_.markers->close) != held.text.npos;
 }
 
 void ReplyParser::settle_held(bool are_calls) {

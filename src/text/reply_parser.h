@@ -6,37 +6,24 @@
 #include <vector>
 
 #include "text/code_spans.h"
+#include "text/harmony_parser.h"
 #include "text/markers.h"
+#include "text/reply_part.h"
 #include "text/tools/call_reader.h"
 
 namespace isoline::text {
 
-// A stretch of a reply, with what it is.
-struct ReplyPart {
-  enum class Kind : uint8_t {
-    kReasoning,
-    kContent,
-    kCall,       // Opens a tool call. The text is the tool's name.
-    kArguments,  // More of the last call's arguments, which together are a JSON object.
-  };
-
-  Kind kind;
-  std::string text;
-
-  bool operator==(const ReplyPart&) const = default;
-};
-
-// Adds to the last part, if that is of the same kind.
-void append_part(std::vector<ReplyPart>& parts, ReplyPart::Kind kind, std::string_view text);
-
 enum class Reasoning : uint8_t {
   kNone,
-  kOpen,      // The reply is reasoning until kThinkClose.
-  kIfOpened,  // Likewise, but only if it starts with kThinkOpen.
+  kOpen,      // The reply is reasoning until the closing marker.
+  kIfOpened,  // Likewise, but only if it starts with the opening one.
 };
 
-// Whether the text's last kThinkOpen is still to be closed.
-bool ends_in_reasoning(std::string_view text);
+// Whether the text's last opening marker is still to be closed.
+bool ends_in_reasoning(std::string_view text, const ReasoningFormat& markers);
+
+// Null if there is none of that name.
+const ReasoningFormat* find_reasoning_format(std::string_view name);
 
 struct ReplyFormat {
   enum class Content : uint8_t {
@@ -46,6 +33,7 @@ struct ReplyFormat {
   };
 
   Reasoning reasoning = Reasoning::kNone;
+  const ReasoningFormat* markers = &kThinkTags;
   bool reports_reasoning = true;       // Else it is content, with its markers.
   bool constrained = false;            // A grammar from reply_grammar.h governs the reply.
   std::shared_ptr<const Tools> tools;  // Null if calls are not looked for.
@@ -67,8 +55,10 @@ class ReplyParser {
   void push(std::string_view text, std::vector<ReplyPart>& parts);
   void finish(bool is_whole, std::vector<ReplyPart>& parts);
 
-  bool in_reasoning() const { return in_reasoning_ && (!held_ || held_->sequel.empty()); }
-  bool in_call() const { return reader_ != nullptr; }
+  bool in_reasoning() const {
+    return harmony_ ? harmony_->in_reasoning() : in_reasoning_ && (!held_ || held_->sequel.empty());
+  }
+  bool in_call() const { return harmony_ ? harmony_->in_call() : reader_ != nullptr; }
 
  private:
   // Complete calls that may yet turn out to be text.
@@ -81,6 +71,7 @@ class ReplyParser {
     std::string sequel;  // The end of the reasoning, and the white space after it.
   };
 
+  void add_harmony_parts(const std::vector<ReplyPart>& parts);
   void unread(std::string_view text);
   void read_pending();
   void read_text(char byte);
@@ -105,6 +96,7 @@ class ReplyParser {
   void emit(std::string_view text);
 
   ReplyFormat format_;
+  std::optional<HarmonyParser> harmony_;              // If set, it reads the whole reply.
   std::array<std::vector<std::string>, 2> openings_;  // Outside a list of calls, and inside.
   std::vector<std::string_view> fillers_;             // What may follow a call, and means nothing.
   std::vector<ReplyPart>* parts_ = nullptr;

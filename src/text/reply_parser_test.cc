@@ -17,6 +17,12 @@ const CallFormat* const kHermes = &call_format("hermes");
 const CallFormat* const kQwenXml = &call_format("qwen3_xml");
 const CallFormat* const kLlama = &call_format("llama3_json");
 const CallFormat* const kPythonic = &call_format("pythonic");
+// Harmony has a parser of its own, and one call to a reply.
+const std::vector<CallFormat> kTaggedFormats = [] {
+  std::vector<CallFormat> formats(kCallFormats.begin(), kCallFormats.end());
+  std::erase_if(formats, [](const CallFormat& format) { return format.is_harmony; });
+  return formats;
+}();
 constexpr const char* kParameters =
     R"({"properties": {"s": {"type": "string"}, "n": {"type": "integer"},
     "list": {"type": "array", "items": {"type": "string"}}, "maybe": {"type": ["boolean", "null"]}}})";
@@ -312,22 +318,27 @@ Message random_message(const CallFormat& syntax, std::mt19937& random) {
                             "See " + replace_all(start, "\n", "") + " too", end});
   }
   // Without escapes, tags that do not pair up cannot always be told from the real ones.
-  const bool has_escapes = syntax.arguments != grammar::Notation::kParameters;
-  const Texts quotes = has_escapes
-                           ? Texts{call, start, end, "</think>", "```"}
-                           : Texts{call,          "</parameter> a", "</function>", "</tool_call>",
-                                   "<tool_call>", "<function=f>",   "</think>",    "```"};
+  const bool is_gemma = syntax.arguments == grammar::Notation::kGemma;
+  Texts quotes{call, start, end, "</think>", "```"};
+  if (is_gemma) quotes = {"<|tool_call>call:f{", "}<tool_call|>", "<|\"", "</think>", "```"};
+  if (syntax.arguments == grammar::Notation::kParameters) {
+    quotes = {call, fmt::format("{} a", trim(syntax.tags.value_close)), "</think>", "```"};
+    for (const std::string_view tag : split(syntax.close, "\n")) quotes.emplace_back(tag);
+    const std::string opening = syntax.head("f");
+    for (const std::string_view tag : split(opening, "\n")) quotes.emplace_back(tag);
+  }
+  const Texts in_list = is_gemma ? quotes : Texts{call, start, end};
   for (size_t left = random() % 3; left > 0; --left) {
     message.calls.emplace_back(
-        "f", Json{{"s", text(quotes)}, {"list", {text({call, start, end})}}, {"maybe", nullptr}});
+        "f", Json{{"s", text(quotes)}, {"list", {text(in_list)}}, {"maybe", nullptr}});
   }
   return message;
 }
 
 TEST(ReplyParser, AnyMessageIsReadBackInAnyFormat) {
   std::mt19937 random(1);
-  for (int round = 0; round < 14'000; ++round) {
-    const CallFormat& syntax = kCallFormats[round % kCallFormats.size()];
+  for (int round = 0; round < 28'000; ++round) {
+    const CallFormat& syntax = kTaggedFormats[round % kTaggedFormats.size()];
     const Message written = random_message(syntax, random);
     std::string text = fmt::format("<think>{}</think>{}", written.reasoning, written.content);
     if (!written.calls.empty()) text += "\n" + write_calls(syntax, written.calls);
@@ -352,6 +363,40 @@ TEST(ReplyParser, AnyMessageIsReadBackInAnyFormat) {
     ASSERT_EQ(read.reasoning, written.reasoning) << text;
     ASSERT_EQ(read.content, written.content) << text;
     ASSERT_EQ(read.calls, written.calls) << text;
+  }
+}
+
+ReplyFormat harmony() {
+  ReplyFormat format = format_of(&call_format("openai"));
+  format.reasoning = Reasoning::kIfOpened;
+  format.markers = find_reasoning_format("openai_gptoss");
+  return format;
+}
+
+TEST(ReplyParser, Harmony) {
+  const std::string next = "<|end|><|start|>assistant";
+  const std::string thought = "<|channel|>analysis<|message|>Hm <|end|>." + next;
+  const std::string call = R"(<|message|>{"s": "<|end|><|start|>assistant"})";
+  const std::string called = R"(call(f)with({"s": "<|end|><|start|>assistant"}))";
+  const std::vector<std::pair<std::string, std::string>> table{
+      {thought + "<|channel|>final<|message|>Say " + next,
+       "think(Hm <|end|>.)say(Say " + next + ")"},
+      {"<|channel|>final <|constrain|>json<|message|>{}", "say({})"},
+      {thought + thought + "<|channel|>fin", "think(Hm <|end|>.\nHm <|end|>.)"},
+      {"<|channel|>commentary to=functions.f <|constrain|>json" + call, called},
+      {" to=functions.f<|channel|>commentary json" + call, called},
+      {"<|channel|>analysis to=functions.f code" + call, called},
+      {"<|channel|>commentary<|message|>Wait." + next + " to=functions.f" + call,
+       "say(Wait.)" + called},
+      {"<|channel|>analysis<|message|>Hm<|end|>", "think(Hm)"},
+      {"No header.", "say(No header.)"}};
+  expect_parts(harmony(), table);
+  for (const auto& [text, expected] : table) {
+    ReplyParser parser(harmony());
+    Parts parts;
+    for (const char byte : text) parser.push({&byte, 1}, parts);
+    parser.finish(true, parts);
+    EXPECT_EQ(shown(parts), expected);
   }
 }
 
@@ -412,7 +457,7 @@ void expect_valid_calls(const CallFormat* syntax, std::string_view parameters) {
 }
 
 TEST(ReplyGrammar, WhatItAllowsIsReadAsValidCalls) {
-  for (const CallFormat& format : kCallFormats) {
+  for (const CallFormat& format : kTaggedFormats) {
     const CallFormat* syntax = &format;
     expect_valid_calls(syntax, kParameters);
     expect_valid_calls(

@@ -7,16 +7,21 @@
 namespace isoline::text {
 
 std::string StopStrings::release_reasoning() {
-  if (reasoning_ == Reasoning::kIfOpened && !kThinkOpen.starts_with(held_))
-    reasoning_ = held_.starts_with(kThinkOpen) ? Reasoning::kOpen : Reasoning::kNone;
+  if (reasoning_ == Reasoning::kIfOpened && !markers_->open.starts_with(held_))
+    reasoning_ = held_.starts_with(markers_->open) ? Reasoning::kOpen : Reasoning::kNone;
   size_t size = 0;
   for (; reasoning_ == Reasoning::kOpen && size < held_.size(); ++size) {
-    tail_ = (tail_ + held_[size]).substr(tail_.size() == kThinkClose.size() ? 1 : 0);
-    in_gap_ = tail_ == kThinkClose;
+    tail_ = (tail_ + held_[size]).substr(tail_.size() == markers_->close.size() ? 1 : 0);
+    in_gap_ = tail_ == markers_->close;
     if (in_gap_) reasoning_ = Reasoning::kNone;
   }
   while (in_gap_ && size < held_.size() && is_ascii_space(held_[size])) ++size;
   in_gap_ = in_gap_ && size == held_.size();
+  while (reasoning_ == Reasoning::kNone && size < held_.size() && !header_.empty()) {
+    const bool goes_on = header_.starts_with(held_[size]);
+    header_.remove_prefix(goes_on ? 1 : header_.size());
+    size += goes_on ? 1 : 0;
+  }
   std::string released = held_.substr(0, size);
   held_.erase(0, size);
   return released;

@@ -15,10 +15,12 @@ class StopStrings {
   // No stop may be empty. With `keep_stop`, the matched string is passed on too. None matches in
   // the reasoning, or in the white space that follows it.
   StopStrings(std::vector<std::string> stops, bool keep_stop,
-              Reasoning reasoning = Reasoning::kNone)
+              Reasoning reasoning = Reasoning::kNone, const ReasoningFormat& markers = kThinkTags)
       : stops_(std::move(stops)),
         keep_stop_(keep_stop),
-        reasoning_(stops_.empty() ? Reasoning::kNone : reasoning) {}
+        reasoning_(stops_.empty() ? Reasoning::kNone : reasoning),
+        markers_(&markers),
+        header_(reasoning_ == Reasoning::kNone ? "" : markers.answer_open) {}
 
   // Returns what is now safe to show. Must not be called after a match.
   std::string push(std::string_view text, bool may_stop = true);
@@ -34,7 +36,9 @@ class StopStrings {
   std::vector<std::string> stops_;
   bool keep_stop_;
   Reasoning reasoning_;  // Of the text that is still to come.
-  std::string tail_;     // The reasoning's last bytes.
+  const ReasoningFormat* markers_;
+  std::string_view header_;  // What is still to come of the answer's.
+  std::string tail_;         // The reasoning's last bytes.
   bool in_gap_ = false;
   std::string held_;
   std::optional<std::string> matched_;

@@ -14,6 +14,7 @@ namespace {
 constexpr std::array kEfforts{"none", "minimal", "low", "medium", "high", "xhigh", "max"};
 constexpr const char* kOffered = "probe_offered";
 constexpr const char* kCalled = "probe_called";
+constexpr const char* kPassed = "probe_passed";
 
 // Each message says "probe" and its place.
 Json conversation(std::initializer_list<const char*> roles) {
@@ -68,38 +69,62 @@ bool TemplateProbe::shows_tools(bool after_system_message) const {
   return prompt.find(kOffered) != prompt.npos || (prompt.empty() && !render(messages).empty());
 }
 
-std::string TemplateProbe::render_calls(size_t count) const {
+std::string TemplateProbe::render_calls(size_t count, bool as_text) const {
   Json messages = conversation({"user", "assistant"});
   messages[1]["content"] = "";
   for (size_t i = 0; i < count; ++i) {
     const std::string id = fmt::format("{:09}", i);
-    const Json function = {{"name", kCalled}, {"arguments", {{"key", "value"}}}};
+    const Json arguments = {{"key", kPassed}};
+    const Json function = {{"name", kCalled},
+                           {"arguments", as_text ? Json(to_text(arguments)) : arguments}};
     messages[1]["tool_calls"].push_back({{"id", id}, {"type", "function"}, {"function", function}});
     messages.push_back({{"role", "tool"}, {"content", "result"}, {"tool_call_id", id}});
   }
   return render(messages, true);
 }
 
+bool TemplateProbe::takes_arguments_as_text() const {
+  return render_calls(1, false).empty() && !render_calls(1, true).empty();
+}
+
 bool TemplateProbe::shows_calls(size_t count) const {
-  const std::string prompt = render_calls(count);
+  const std::string prompt = render_calls(count, takes_arguments_as_text());
   size_t found = 0;
-  for (size_t at = prompt.find(kCalled); at != prompt.npos; at = prompt.find(kCalled, at + 1))
+  for (size_t at = prompt.find(kPassed); at != prompt.npos; at = prompt.find(kPassed, at + 1))
     ++found;
   return found >= count;
 }
 
-const CallFormat* TemplateProbe::call_format() const {
-  const std::string prompt = without_spaces(render_calls(1));
-  const bool has_call = prompt.find(kCalled) != prompt.npos;
-  for (const CallFormat& format : kCallFormats) {
-    const auto shows = [&](std::string_view text) {
-      return prompt.find(without_spaces(text)) != prompt.npos;
-    };
-    if (!has_call && !format.marker().empty() && shows(format.marker())) return &format;
-    if (shows(std::string(format.list_open) + format.head(kCalled))) return &format;
-    if (!format.id_marker.empty() && shows(fmt::format("{}{}", format.opening(), kCalled)))
-      return &format;
+const ReasoningFormat& TemplateProbe::reasoning_format() const {
+  for (const ReasoningFormat& format : kReasoningFormats) {
+    if (template_.mentions(std::string(trim(format.open)))) return format;
   }
+  return kThinkTags;
+}
+
+const CallFormat* TemplateProbe::call_format() const {
+  if (reasoning_format().is_harmony()) return &text::call_format("openai");
+  const std::string exact = render_calls(1, takes_arguments_as_text());
+  const std::string prompt = without_spaces(exact);
+  const bool has_call = prompt.find(kCalled) != prompt.npos;
+  const auto shows = [&](std::string_view text) {
+    return prompt.find(without_spaces(text)) != prompt.npos;
+  };
+  const CallFormat* alike = nullptr;  // But for its white space.
+  for (const CallFormat& format : kCallFormats) {
+    std::string marker = format.marker();
+    if (marker.ends_with(">[")) marker.pop_back();
+    if (!has_call && !marker.empty() && shows(marker)) return &format;
+    const std::string head = std::string(format.list_open) + format.head(kCalled);
+    const std::string_view first_key =
+        format.arguments == grammar::Notation::kParameters ? format.tags.key_open : "";
+    if (exact.find(head + std::string(first_key)) != exact.npos) return &format;
+    if (alike != nullptr) continue;
+    if (shows(head + std::string(first_key)) ||
+        (!format.id_marker.empty() && shows(format.opening() + kCalled)))
+      alike = &format;
+  }
+  if (alike != nullptr) return alike;
   // A template that knows nothing of tools leaves the choice to their description.
   return has_call || shows_tools(false) ? nullptr : &kCallFormats.front();
 }
@@ -107,6 +132,10 @@ const CallFormat* TemplateProbe::call_format() const {
 std::string TemplateProbe::nearest_effort(const std::string& effort) const {
   const auto* wanted = std::ranges::find(kEfforts, effort);
   if (wanted == kEfforts.end() || !template_.mentions("reasoning_effort")) return effort;
+
+  // Harmony's template prints whatever it is given, and the models know three levels.
+  if (reasoning_format().is_harmony())
+    return kEfforts[std::clamp<ptrdiff_t>(wanted - kEfforts.begin(), 2, 4)];
 
   const auto rendered = [&](const std::string& level) {
     Json variables = variables_;

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "text/chat_template.h"
+#include "text/markers.h"
 #include "text/tools/call_format.h"
 
 namespace isoline::text {
@@ -22,8 +23,12 @@ class TemplateProbe {
   bool shows_tools(bool after_system_message) const;
   // Whether an assistant's message with this many calls is shown with them.
   bool shows_calls(size_t count) const;
+  // Whether it shows calls only if their arguments are JSON text, and not an object.
+  bool takes_arguments_as_text() const;
   // How it writes calls, or asks for them. Null if that is in no known format.
   const CallFormat* call_format() const;
+
+  const ReasoningFormat& reasoning_format() const;
 
   // The nearest level of reasoning effort that it takes, and the higher of two that are as near.
   std::string nearest_effort(const std::string& effort) const;
@@ -32,7 +37,7 @@ class TemplateProbe {
   // Empty if the template refuses.
   std::string render(const Json& messages, bool with_tools = false,
                      const Json* variables = nullptr) const;
-  std::string render_calls(size_t count) const;
+  std::string render_calls(size_t count, bool as_text) const;
 
   const ChatTemplate& template_;
   const Json& variables_;

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/strings.h"
+#include "text/markers.h"
 #include "text/tokenizer/bert.h"
 #include "text/unicode.h"
 
@@ -134,6 +135,11 @@ void Tokenizer::encode_as_text(std::string_view word, std::vector<TokenId>& toke
     for (const std::string_view character : split_characters(model_->tokens()[id]))
       model_->encode(character, tokens);
   }
+}
+
+bool Tokenizer::is_marker(std::string_view name) const {
+  return std::ranges::count(kMarkers, name) > 0 ||
+         (std::ranges::count(kHarmonyMarkers, name) > 0 && find(kHarmonyMarkers.front()));
 }
 
 std::string Tokenizer::opening_bytes_of(TokenId id) const { return decoder_(entry(id).name, true); }

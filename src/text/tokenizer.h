@@ -19,8 +19,11 @@ class Tokenizer {
   // Reads tokenizer.json, and the tokens that tokenizer_config.json adds or names.
   explicit Tokenizer(const Files& files);
   static bool is_among(const Files& files) {
-    return files.has("tokenizer.json") || files.has("vocab.txt");
+    return files.has("tokenizer.json") || files.has("vocab.txt") || files.has("tiktoken.model");
   }
+
+  // Whether the token gives a reply its structure; see text/markers.h.
+  bool is_marker(std::string_view name) const;
 
   // `add_special` adds what the post-processor puts around a sequence, such as BOS.
   std::vector<TokenId> encode(std::string_view text, bool add_special) const;

@@ -24,7 +24,7 @@ from harness.cuda import cuda_failures
 from harness.demo import FLOAT32, LOGITS, demo, lines_starting
 from harness.dialects import UNEVEN_EXPERTS, twins_of
 from harness.editing import editing_tensors
-from harness.families import MIXTURES
+from harness.families import FAMILIES, MIXTURES
 from harness.logits import (
     FLOAT32_TOLERANCE,
     errors,
@@ -38,6 +38,7 @@ from harness.logits import (
 from harness.matrix import IMPOSSIBLE, MODEL_AXES, combine, prepare, with_every_family
 from harness.mixtures import choose_all_experts, sizes_for
 from harness.prefixes import cached_in
+from harness.program import refusal
 from harness.program import Server, StartupFailed, run
 from harness.ranks import Cluster, mpirun
 from harness.rounding import Rounding, assert_explained
@@ -75,7 +76,10 @@ CELLS = """
     qwen3_5_moe_text  bfloat16 float32  own  full   ct-w4-24-asymmetric auto     base 4x1
 """
 ROWS = [line.split() for line in CELLS.strip().split("\n")]
+REFUSED = [name for name, row in FAMILIES.items() if not row.on_pjrt]
 QUICK = with_every_family([dict(zip(AXES, row, strict=True)) for row in ROWS])
+QUICK = [cell for cell in QUICK if cell["family"] not in REFUSED]
+AXES["family"] = [name for name in AXES["family"] if name not in REFUSED]
 PAIRS = [pytest.param(cell, marks=pytest.mark.long) for cell in pairwise.cover(AXES, IMPOSSIBLE)]
 
 
@@ -100,6 +104,12 @@ def serve_ranks(*arguments):
 
 def assert_exact(actual, exact):
     assert errors(actual.rows, exact).max() <= FLOAT32_TOLERANCE
+
+
+@pytest.mark.parametrize("family", REFUSED)
+def test_latent_attention_is_refused_by_name(tmp_path, family):
+    folder = save_checkpoint(tmp_path / "model", family)
+    assert "latent attention" in refusal(folder, *on_device(tmp_path / "programs"))
 
 
 @pytest.mark.parametrize("cell", QUICK + PAIRS, ids=lambda cell: "-".join(cell.values()))

@@ -71,7 +71,7 @@ def test_the_template_chooses_the_format(bare, template):
     assert heard == ("", "", calls, "tool_calls")
 
 
-@pytest.mark.parametrize("template", ["glm4_7", "gptoss", "gemma4", "olmo3_instruct"])
+@pytest.mark.parametrize("template", ["olmo3_instruct"])
 def test_an_unknown_format_is_not_guessed(bare, template):
     tools = [{**tool, "function": {**tool["function"], "description": "Tells."}} for tool in TOOLS]
     body = {"messages": asking_for(""), "tools": tools, "max_tokens": 1, **under(template)}

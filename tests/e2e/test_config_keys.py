@@ -29,14 +29,21 @@ HARMLESS = {
 HARMLESS_TO_ENCODERS = {
     "only training uses it": """
         attention_probs_dropout_prob hidden_dropout_prob classifier_dropout dropout qa_dropout
-        seq_classif_dropout
+        seq_classif_dropout embedding_dropout mlp_dropout initializer_cutoff_factor
+        deterministic_flash_attn
     """,
-    "it concerns the head for masked tokens, which is left out": "tie_word_embeddings",
+    "it concerns the head for masked tokens, which is left out": """
+        tie_word_embeddings decoder_bias sparse_prediction sparse_pred_ignore_index
+    """,
+    "only a classifier reads it": "classifier_activation classifier_bias classifier_pooling",
+    "the tokenizer puts it around a text": "cls_token_id sep_token_id",
     "it says how the saved table was first filled": "sinusoidal_pos_embds",
 }
 # With these, the keys that matter only to some layers all matter.
 SETTINGS = {"num_hidden_layers": 4, "use_sliding_window": True, "mlp_only_layers": [0]}
 SETTINGS |= {"num_experts": 10, "sliding_window": 64, "max_window_layers": 1}
+SETTINGS |= {"enable_moe_block": True, "top_k_experts": 2, "num_local_experts": 8}
+SETTINGS |= {"n_routed_experts": 16, "first_k_dense_replace": 1}
 
 
 def fields_of(config):
@@ -45,20 +52,28 @@ def fields_of(config):
 
 def small_config(family):
     """As a dictionary, and the path to each of its fields."""
-    config = transformers.AutoConfig.for_model(family)
+    parts = {"vision_config": {}} if family in ("gemma4", "gemma4_unified") else {}
+    config = transformers.AutoConfig.for_model(family.replace("kimi_k2", "deepseek_v3", family == "kimi_k2"), **parts)
     parts = {(): config} | {(name,): getattr(config, name) for name in config.sub_configs}
-    whole, paths = config.to_dict(), []
+    whole, paths = config.to_dict() | {"model_type": family}, []
     for prefix, part in parts.items():
+        if part is None:
+            continue
         own = whole[prefix[0]] if prefix else whole
         own |= {key: value for key, value in SETTINGS.items() if key in fields_of(part)}
-        own.pop("layer_types", None)
-        own.pop("num_local_experts", None)
+        for key in ["layer_types", "mlp_layer_types", "per_layer_config"]:
+            own.pop(key, None)
+        if "num_experts" in own:
+            own.pop("num_local_experts", None)
+            own["moe_intermediate_size"] = 64
         # In a part, it only repeats the whole's.
         paths += [(*prefix, key) for key in fields_of(part) if not prefix or key != "architectures"]
-    if text := whole.get("text_config"):
-        whole["vision_config"]["out_hidden_size"] = text["hidden_size"]
-        if "deepstack_visual_indexes" in whole["vision_config"]:
-            whole["vision_config"]["deepstack_visual_indexes"] = [0]
+    if "out_hidden_size" in (tower := whole.get("vision_config") or {}):
+        tower["out_hidden_size"] = whole["text_config"]["hidden_size"]
+    if "deepstack_visual_indexes" in tower:
+        tower["deepstack_visual_indexes"] = [0]
+    if "image_size" in tower:
+        tower["image_size"] = 32 * tower["patch_size"]
     return whole, paths
 
 
@@ -80,7 +95,7 @@ def test_every_field_is_read_or_harmless(tmp_path, family):
     assert clean.returncode == 0, clean.stderr
     own = HARMLESS_TO_ENCODERS if family in ENCODERS else FAMILIES[family].harmless
     harmless = " ".join([*HARMLESS.values(), *own.values()]).split()
-    paths = [path for path in paths if path[-1] not in harmless]
+    paths = [path for path in paths if not set(path) & set(harmless)]
     with ThreadPoolExecutor(2) as pool:
         results = dict(zip(paths, pool.map(inspect_with, paths), strict=True))
     assert [

@@ -92,6 +92,8 @@ def test_each_family_by_its_first_token_and_by_the_mean(tmp_path, family):
         ("bert", {"hidden_act": "gelu_new"}),
         ("bert", {"hidden_act": "silu", "type_vocab_size": 3, "num_attention_heads": 1}),
         ("distilbert", {"sinusoidal_pos_embds": True}),
+        ("modernbert", dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias"], True)),
+        ("modernbert", {"local_rope_theta": 50.0, "global_attn_every_n_layers": 3}),
         ("roberta", {"pad_token_id": 3}),
         ("xlm-roberta", {"tie_word_embeddings": False}),
     ],
@@ -178,6 +180,74 @@ def test_each_familys_cross_encoder(tmp_path, family):
             fields = {"truncate_prompt_tokens": length, "use_activation": False}
             ours = score(server, queries, documents, **fields)
             np.testing.assert_allclose(ours, reference.logits(pairs, length=length)[:, 0], 0, 2e-5)
+
+
+def test_modernbert_may_classify_the_mean(tmp_path):
+    config = {"classifier_pooling": "mean", "classifier_bias": True, "norm_bias": True}
+    reference = classifier_reference(save_classifier(tmp_path, "modernbert", **config))
+    with Server(tmp_path) as server:
+        assert_close(classify(server, TEXTS), reference.logits(TEXTS).softmax(-1))
+
+
+@pytest.mark.parametrize("family", ENCODERS[1:-1])
+def test_each_family_has_the_same_bits_anywhere(tmp_path, family):
+    folder = save_encoder(tmp_path / "model", family)
+    add_modules(folder)
+    with Server(folder, "-q", "int8", "--threads", 1) as server:
+        alone = [embed(server, prompt)[0] for prompt in SHORT]
+    compiled = compile_model(folder, tmp_path / "compiled", "-q", "int8")
+    with Server(compiled, "-tp", 3, "-pp", 2, "--self-check", "full") as server:
+        assert embed(server, SHORT) == alone
+    with Server(compiled, *PORTABLE, *UNCHECKED, env=emulated()) as gpu:
+        assert embed(gpu, SHORT) == alone
+
+
+def pooled(server, texts, **fields):
+    return [each["data"] for each in server.call("/pooling", input=texts, **fields)["data"]]
+
+
+@pytest.mark.sanitize
+def test_an_embedding_for_each_token(bert, server):
+    states = Reference(bert).states(TEXTS)
+    for ours, theirs in zip(pooled(server, TEXTS, task="token_embed"), states, strict=True):
+        assert_close(ours, map(unit, theirs))
+
+
+@pytest.mark.parametrize("family", [*ENCODERS, "qwen3"])
+def test_a_classifier_of_tokens(tmp_path, family):
+    kind = transformers.AutoModelForTokenClassification
+    (save_encoder if family in ENCODERS else save_decoder)(tmp_path, family, kind, num_labels=3)
+    reference = Reference(tmp_path, kind)
+    with Server(tmp_path, "--max-num-batched-tokens", 19) as server:
+        for ours, text in zip(pooled(server, DOCUMENTS), DOCUMENTS, strict=True):
+            assert_close(ours, reference.logits([text])[0].softmax(-1))
+        assert "/pooling" in rejection(server, "/classify", input="a")
+
+
+@pytest.mark.parametrize("labels", [1, 2], ids=["outcome", "process"])
+def test_qwen_s_reward_models(tmp_path, labels):
+    """Their head is in the checkpoints' own code: two linear layers, with a ReLU between."""
+    model = Reference(save_decoder(tmp_path, "qwen2", transformers.AutoModel)).model
+    head = randomize(nn.Sequential(nn.Linear(78, 78), nn.ReLU(), nn.Linear(78, labels)))
+    with editing_tensors(tmp_path / "model.safetensors") as tensors:
+        tensors |= {f"model.{name}": tensors.pop(name) for name in list(tensors)}
+        tensors |= head.state_dict(prefix="score.")
+    with editing_json(tmp_path / "config.json") as config:
+        config["architectures"] = [f"Qwen2For{'Process' * (labels == 2)}RewardModel"]
+    prompt = [9, 8, 7, 9, 9, 7, 5]
+    rewards = head(model(torch.tensor([prompt])).last_hidden_state[0]).detach()
+    flags = ("--pooler-config.step_tag_id", 7) if labels == 2 else ()
+    with Server(tmp_path, *flags) as server:
+        (ours,) = pooled(server, prompt)
+    np.testing.assert_allclose(ours, rewards[[2, 5]].softmax(-1) if flags else rewards, 0, 2e-5)
+
+
+def test_gemma3_may_attend_both_ways(tmp_path):
+    """As EmbeddingGemma does."""
+    kind = transformers.AutoModel
+    add_modules(save_decoder(tmp_path, "gemma3_text", kind, use_bidirectional_attention=True))
+    with Server(tmp_path) as server:
+        assert_close(embed(server, DOCUMENTS), Reference(tmp_path).embeddings(DOCUMENTS))
 
 
 def identity(logits):

@@ -6,10 +6,13 @@ import pytest
 import torch
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from harness.checkpoints import tiny_model, tiny_tokenizer
+from harness.adapters import lora_flags, peft_logits, save_adapter
+from harness.compiled import compile_model
+from harness.checkpoints import save_checkpoint, tiny_model, tiny_tokenizer
 from harness.editing import editing_json, editing_tensors
-from harness.logits import SMALL_VOCABULARY, assert_identical, random_prompt, serve, trace
+from harness.logits import FLOAT32_TOLERANCE, errors, transformers_logits, SMALL_VOCABULARY, assert_identical, random_prompt, serve, trace
 from harness.program import refusal
 from harness.quantizers.layers import WEIGHTS, stored_tensors
 from harness.steering import variant
@@ -46,6 +49,57 @@ def test_layout_changes_nothing(tmp_path, width, dtype):
         expected = traced(apart, *flags)
         for folder in [stacked, tmp_path / "turned"]:
             assert_identical(traced(folder, *flags), expected)
+
+
+@pytest.mark.sanitize
+def test_gpt_oss_in_mxfp4_as_it_is_published(tmp_path):
+    """transformers reads such codes back, which gives the twin."""
+    sizes = {"hidden_size": 96, "intermediate_size": 64, "vocab_size": SMALL_VOCABULARY}
+    twin = save_checkpoint(tmp_path / "twin", "gpt_oss", **sizes)
+    folder, generator = variant(twin, tmp_path / "mxfp4", {}), torch.Generator().manual_seed(0)
+    with editing_json(folder / "config.json") as config:
+        spared = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens"]
+        config["quantization_config"] = {
+            "quant_method": "mxfp4",
+            "modules_to_not_convert": [*spared, "lm_head"],
+        }
+    with editing_tensors(twin / WEIGHTS) as plain, editing_tensors(folder / WEIGHTS) as packed:
+        for name in [name for name in plain if name.endswith(STACKS)]:
+            experts, inputs, outputs = packed.pop(name).shape
+            groups = (experts, outputs, inputs // 32)
+            blocks = torch.randint(256, (*groups, 16), generator=generator, dtype=torch.uint8)
+            scales = torch.randint(120, 124, groups, generator=generator, dtype=torch.uint8)
+            packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            plain[name] = convert_moe_packed_tensors(blocks, scales).contiguous()
+    (exact,) = traced(folder, "--device", "reference")
+    assert errors(exact.rows, transformers_logits(twin, exact.tokens)).max() <= FLOAT32_TOLERANCE
+    expected = traced(folder)
+    assert_identical(traced(compile_model(folder, tmp_path / "compiled"), "-tp", 3), expected)
+
+
+def test_an_adapter_of_gpt_oss_s_interleaved_experts(tmp_path):
+    folder = save_checkpoint(tmp_path / "model", "gpt_oss", torch.float32)
+    stacks = [f"mlp.{name}" for name in STACKS]
+    adapter = save_adapter(tmp_path, folder, target_modules=["q_proj"], target_parameters=stacks)
+    with serve(folder, *lora_flags({"tuned": adapter})) as server:
+        actual = trace(server, random_prompt(21), model="tuned")
+    expected = peft_logits(folder, adapter, actual.tokens)
+    assert errors(actual.rows, expected).max() <= FLOAT32_TOLERANCE
+
+
+def test_an_adapter_of_what_latent_attention_absorbs_is_refused(tmp_path):
+    folder = save_checkpoint(tmp_path / "model", "deepseek_v3")
+    adapter = save_adapter(tmp_path, folder, target_modules=["kv_b_proj"])
+    assert "kv_b_proj, which latent attention" in refusal(folder, *lora_flags({"tuned": adapter}))
+
+
+def test_deepseek_s_mtp_layer_is_set_aside(tmp_path):
+    folder = save_checkpoint(tmp_path, "deepseek_v3", vocab_size=SMALL_VOCABULARY)
+    expected = traced(folder)
+    with editing_tensors(folder / WEIGHTS) as tensors:
+        for name in ["eh_proj", "enorm", "shared_head.head"]:
+            tensors[f"model.layers.3.{name}.weight"] = torch.ones(4, 4)
+    assert_identical(traced(folder), expected)
 
 
 def save_stacked_fp8(folder, block, width=66):

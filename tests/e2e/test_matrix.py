@@ -48,7 +48,13 @@ VALUES = {axis: list(values) for axis, values in AXES.items()}
 # Any other family only adds cells. These stay the same cases, so that a new failure means a change.
 FIRST = ["llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
 CORE = VALUES | {"family": FIRST}
-CELLS = pairwise.cover(VALUES, IMPOSSIBLE, NEEDLESS, pairwise.cover(CORE, IMPOSSIBLE, NEEDLESS))
+SECOND = VALUES | {"family": ["llama", "mistral", "phi3", *FIRST[1:]]}
+CELLS = pairwise.cover(SECOND, IMPOSSIBLE, NEEDLESS, pairwise.cover(CORE, IMPOSSIBLE, NEEDLESS))
+# The rest meet every format only in the long tests.
+LATER = [name for name in VALUES["family"] if name not in SECOND["family"]]
+POSTPONED = [{"family": family, "format": name} for family in LATER for name in VALUES["format"]]
+CELLS = pairwise.cover(VALUES, IMPOSSIBLE, NEEDLESS + POSTPONED, CELLS)
+LONG = pairwise.cover(VALUES, IMPOSSIBLE, NEEDLESS, CELLS)[len(CELLS) :]
 BASELINE = {axis: next(iter(values)) for axis, values in EXECUTION_AXES.items()}
 # Rounding moves one token of this cell far more than it would with the weights before quantizing.
 SENSITIVE = (
@@ -59,7 +65,7 @@ SENSITIVE = (
 
 
 @pytest.mark.parametrize(
-    "cell", [*CELLS, SENSITIVE], ids=lambda cell: "-".join(map(str, cell.values()))
+    "cell", [*CELLS, SENSITIVE, *(pytest.param(cell, marks=pytest.mark.long) for cell in LONG)], ids=lambda cell: "-".join(map(str, cell.values()))
 )
 def test_cell(tmp_path, cell):
     run, baseline = combine(cell, AXES), combine(cell | BASELINE, AXES)
@@ -74,7 +80,8 @@ def test_cell(tmp_path, cell):
     with serve(folder, *baseline.flags, *lora, env=baseline.env) as server:
         assert_identical(together, [trace(server, prompt, **fields) for prompt in prompts])
     if cell["family"] in MIXTURES:
-        if cell is SENSITIVE:  # It is so with all its experts.
+        # The first is so with all its experts. Only Qwen's routers can be fitted.
+        if cell is SENSITIVE or cell["family"] in LATER:
             choose_all_experts(folder, plain)
             reply = {}
         else:

@@ -1,5 +1,6 @@
 """Token ids and decoded text equal those of the `tokenizers` library."""
 
+import base64
 import itertools
 import json
 import random
@@ -11,7 +12,10 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as pre
 
-from harness.program import refusal
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from harness.editing import write_config
+from harness.program import Server, refusal
 from harness.text import FLAGS, decode, encode, serve_files, serve_tokenizer, write_files
 from harness.vocabularies import AWKWARD, FAMILIES, byte_level, isolate, qwen, trained
 
@@ -55,6 +59,37 @@ def test_generated_text(family, text):
 
 def test_long_runs_of_one_character(family):
     check(*family, [unit * 20_000 + "x" for unit in [" ", "\n", "a", "1", ".", "\u0301", "🙂"]])
+
+
+def test_kimi_s_ranks_are_read_without_a_tokenizer_json(tmp_path):
+    """The library's regex engine takes Kimi's pattern as it is published."""
+    upper, lower = (
+        rf"[{cases}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cases in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+    )
+    start, end = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    pattern = rf"[\p{{Han}}]+|{start}{upper}*{lower}+{end}|{start}{upper}+{lower}*{end}"
+    pattern += r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    texts = [*AWKWARD, "camelCaseHTTPServer 中文abc中文かなA漢 the dog<|im_end|>x"]
+    tokenizer = byte_level(isolate(pattern))
+    as_byte = {character: byte for byte, character in bytes_to_unicode().items()}
+    special = {id: token.content for id, token in tokenizer.get_added_tokens_decoder().items()}
+    ranked = [id for id in range(tokenizer.get_vocab_size()) if id not in special]
+    lines = [
+        f"{base64.b64encode(bytes(map(as_byte.get, tokenizer.id_to_token(id)))).decode()} {rank}"
+        for rank, id in enumerate(ranked)
+    ]
+    added = {len(ranked) + i: {"content": name} for i, name in enumerate(special.values())}
+    renumbered = {id: rank for rank, id in enumerate([*ranked, *special])}
+    config = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added}
+    write_config(tmp_path, "qwen3", vocab_size=len(renumbered))
+    (tmp_path / "tiktoken.model").write_text("\n".join(lines) + "\n")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with Server(tmp_path, "--load-format", "dummy") as server:
+        for text in texts:
+            ids = tokenizer.encode(text, add_special_tokens=False).ids
+            assert encode(server, text) == [renumbered[id] for id in ids], text
+    (tmp_path / "tiktoken.model").write_text("\n".join(lines[1:]))
+    assert "tiktoken.model: line 1" in refusal(tmp_path, "--load-format", "dummy")
 
 
 def test_special_tokens_are_added_only_on_request(family):

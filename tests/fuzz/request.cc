@@ -51,7 +51,7 @@ class Model {
       const bool is_first = apis_.empty();
       apis_.push_back(server::make_dispatcher(engine_, {.model_names = {"m"},
                                                         .merge_system_messages = !is_first,
-                                                        .parse_reasoning = is_first,
+                                                        .reasoning_parser = is_first ? &text::kThinkTags : nullptr,
                                                         .tool_call_parser = parser}));
     }
   }

@@ -1,5 +1,6 @@
 """Tiny checkpoints, saved by transformers, in which a wrong detail changes the logits."""
 
+import copy
 import functools
 
 import tokenizers
@@ -31,6 +32,21 @@ TOWER = {
     "patch_size": 2,
     "num_position_embeddings": 9,
 }
+
+# Stored tensors that are no parameters, by the ends of their names: a mean and a spread.
+BUFFERS = {
+    "e_score_correction_bias": (0, 0.1),
+    "layer_scalar": (0.8, 0.1),
+    "std_bias": (0, 2),
+    "std_scale": (0.3, 0.1),
+    "put_min": (-1.5, 0.2),
+    "put_max": (1.5, 0.2),
+}
+
+# transformers has this class, and reaches it only through the wrapper's.
+transformers.AutoModelForCausalLM._model_mapping._extra_content[transformers.Mistral4Config] = (
+    transformers.Mistral4ForCausalLM
+)
 
 # transformers' usual product for experts takes only sizes that are whole vectors.
 ANY_SIZE = {"experts_implementation": "eager"}
@@ -67,11 +83,18 @@ def tiny_tokenizer():
     )
 
 
+def with_one_vocabulary(keys):
+    """Gemma 4's second embedding has a size of its own."""
+    if "hidden_size_per_layer_input" not in keys:
+        return keys
+    return keys | {"vocab_size_per_layer_input": keys["vocab_size"]}
+
+
 def tiny_config(family, **config):
     """A wrapper takes `tie_word_embeddings`, and its language model the other keys."""
     if family not in WRAPPERS:
-        shape = SHAPE | FAMILIES[family].shape | config
-        return transformers.AutoConfig.for_model(family, **shape)
+        shape = copy.deepcopy(SHAPE | FAMILIES[family].shape | config)
+        return transformers.AutoConfig.for_model(family, **with_one_vocabulary(shape))
     tied = config.pop("tie_word_embeddings", False)
     text = tiny_config(WRAPPERS[family], **config)
     tower = TOWER | {"out_hidden_size": text.hidden_size}
@@ -81,7 +104,7 @@ def tiny_config(family, **config):
 
 
 def model_class(config):
-    if config.model_type in WRAPPERS:
+    if hasattr(config, "text_config"):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -120,6 +143,13 @@ def randomize(model, seed=0):
                 parameter.copy_(noise / parameter[0].numel() ** 0.5)
             else:
                 parameter.copy_(noise / parameter.shape[-1] ** 0.5)
+        for module in model.modules():  # Gemma 4 leaves the scale of its scores to this norm.
+            if hasattr(module, "q_norm") and getattr(module, "scaling", None) == 1:
+                module.q_norm.weight /= module.head_dim**0.5
+        for name, buffer in model.named_buffers():
+            for ending, (mean, spread) in BUFFERS.items():
+                if name.endswith(ending):
+                    buffer.copy_(mean + spread * torch.randn(buffer.shape, generator=generator))
     return model.eval()
 
 

@@ -5,14 +5,14 @@ import json
 
 import safetensors.torch
 
-from harness.checkpoints import SHAPE
+from harness.checkpoints import SHAPE, with_one_vocabulary
 from harness.families import FAMILIES
 
 
 def write_config(folder, family, **config):
     """Writes these keys as they are spelled here, where transformers would respell them."""
     keys = {"model_type": family} | SHAPE | FAMILIES[family].shape | config
-    (folder / "config.json").write_text(json.dumps(keys))
+    (folder / "config.json").write_text(json.dumps(with_one_vocabulary(keys)))
 
 
 @contextlib.contextmanager

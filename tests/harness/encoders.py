@@ -13,7 +13,7 @@ from tokenizers import pre_tokenizers as pre
 
 from harness.checkpoints import randomize
 
-ENCODERS = ["bert", "distilbert", "roberta", "xlm-roberta"]
+ENCODERS = ["bert", "distilbert", "modernbert", "roberta", "xlm-roberta"]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 WIDTH, POSITIONS = 84, 300  # The size of a head must be even.
@@ -32,6 +32,9 @@ BERT = {
 SHAPES = {
     "bert": BERT,
     "distilbert": {"dim": WIDTH, "hidden_dim": 149, "n_layers": 3, "n_heads": 6},
+    "modernbert": BERT
+    | {"norm_eps": 1e-2, "local_attention": 22, "global_attn_every_n_layers": 2}
+    | dict.fromkeys([f"{name}_token_id" for name in ("pad", "bos", "eos", "cls", "sep")], 1),
     "roberta": BERT | {"type_vocab_size": 1},
     "xlm-roberta": BERT | {"type_vocab_size": 1},
 }
@@ -46,7 +49,7 @@ def numbered(tokens):
 def encoder_tokenizer(family):
     """Of the kind that the family's published models have."""
     special = ["<s>", "<pad>", "</s>", "<unk>"]
-    if family == "roberta":
+    if family in ("modernbert", "roberta"):
         tokens = [*special, *sorted(pre.ByteLevel.alphabet()), "he", "the"]
         tokenizer = Tokenizer(models.BPE(numbered(tokens), [("h", "e"), ("t", "he")]))
         tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)

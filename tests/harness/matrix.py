@@ -9,7 +9,7 @@ from harness.adapters import ENDS, PROJECTIONS, lora_flags, save_adapter
 from harness.checkpoints import save_checkpoint
 from harness.dialects import DIALECTS
 from harness.families import DENSE_FAMILIES, FAMILIES, MIXTURES, TEXT_FAMILIES
-from harness.mixtures import STEERING, sizes_for
+from harness.mixtures import STEERING, ranks_for, sizes_for
 from harness.rounding import Rounding, integer_layers, linear_names
 from harness.twins import make_twins, twin_at_load
 
@@ -61,6 +61,11 @@ MODEL_AXES = {
 }
 IMPOSSIBLE = [
     {"family": name, "attention": "window"} for name in TEXT_FAMILIES if not FAMILIES[name].window
+] + [
+    {"family": name, "format": stored}
+    for name in TEXT_FAMILIES
+    for stored in STORED_FORMATS
+    if FAMILIES[name].conv1d
 ]
 
 
@@ -91,6 +96,7 @@ def _save(folder, weights, checkpoint):
         changes = {"tie_word_embeddings": False} | checkpoint
         if checkpoint["family"] not in DENSE_FAMILIES:
             changes |= sizes_for(DIALECTS[weights])
+        changes |= ranks_for(DIALECTS[weights], FAMILIES[checkpoint["family"]].shape)
         twins = make_twins(DIALECTS[weights], folder, **changes)
         return twins.plain, integer_layers(twins)
     save_checkpoint(folder, **checkpoint)

@@ -46,10 +46,16 @@ class Rounding:
         def product(values, weight, linear=torch.nn.functional.linear):
             return linear(as_input(values), weight)
 
+        def transposed_product(values, weight):  # As gpt-oss's experts have it.
+            return torch.matmul(as_input(values), weight)
+
         for name in self.layers:
             layer = model.get_submodule(name)
             if name.endswith(".experts"):  # One module makes all their products.
                 layer.forward = mock.patch("torch.nn.functional.linear", product)(layer.forward)
+                layer.forward = mock.patch("torch.Tensor.__matmul__", transposed_product)(
+                    layer.forward
+                )
             else:
                 layer.register_forward_pre_hook(lambda _, inputs: as_input(inputs[0]))
 
@@ -78,11 +84,11 @@ class Rounding:
         """Tokens keep their experts, since one that changed them would excuse any error."""
         routes = []
 
-        def record(scores, k, dim, topk=torch.topk):
+        def record(scores, k, dim, topk=torch.topk, **_):
             routes.append(topk(scores, k, dim).indices)
             return scores.gather(dim, routes[-1]), routes[-1]
 
-        def replay(scores, k, dim):
+        def replay(scores, k, dim, **_):
             return scores.gather(dim, routes[0]), routes.pop(0)
 
         with mock.patch("torch.topk", record):
@@ -108,7 +114,7 @@ def linear_names(folder):
         for name, module in skeleton(
             transformers.AutoConfig.from_pretrained(folder)
         ).named_modules()
-        if isinstance(module, torch.nn.Linear) or name.endswith((ROUTER, ".experts"))
+        if isinstance(module, torch.nn.Linear | transformers.Conv1D) or name.endswith((ROUTER, ".experts"))
     )
 
 
@@ -116,7 +122,7 @@ def integer_layers(twins):
     """The layers whose weights are integers or FP4. Only their inputs may be rounded."""
     tensors = stored_tensors(twins.quantized)
     owners = {
-        re.sub(r"(?<=experts)\..*", "", name.rpartition(".")[0])
+        re.sub(r"(?<=experts)\..*", "", name.rpartition(".")[0].replace("block_sparse_moe", "mlp"))
         for name, one in tensors.items()
         if not one.is_floating_point()
     }

@@ -12,11 +12,14 @@ from unittest import mock
 import safetensors.torch
 import torch
 
-from harness.checkpoints import tiny_model, tiny_tokenizer
+from harness.checkpoints import skeleton, tiny_model, tiny_tokenizer
 from harness.compiled import Weights, compile_model
 from harness.editing import editing_json, editing_tensors
-from harness.mixtures import ROUTER, SHARED_GATE, with_linear_layers
+from harness.mixtures import ROUTER, SHARED_GATE, stored_part, with_linear_layers
 from harness.quantizers.layers import WEIGHTS, linears, stored_tensors
+
+# transformers does not load these families' experts from a gate_proj, up_proj and down_proj each.
+UNMERGED = ["gemma4_text", "gpt_oss", "minimax_m2", "mistral4", "mixtral"]
 
 
 class Recipe:
@@ -63,9 +66,20 @@ def save_twin(model, folder, weights, stored):
     assert {weight.dtype for weight in weights.values()} == {torch.float32}
     model.save_pretrained(folder)
     tensors = stored_tensors(folder)
+    if (family := model.config.model_type) in UNMERGED:
+        tensors, stored = (
+            {name.replace(".block_sparse_moe.", ".mlp."): one for name, one in each.items()}
+            for each in (tensors, stored)
+        )
     for name, weight in replaced.items():  # Or the tool was driven wrongly.
         assert 0 < (weight - tensors[name]).norm() < tensors[name].float().norm() / 3, name
     tensors = {name: (tensors | stored | replaced)[name].float().contiguous() for name in tensors}
+    if family in UNMERGED:
+        shapes = skeleton(model.config).state_dict()
+        stacks = {name: torch.zeros(shapes[name].shape) for name in shapes if ".experts." in name}
+        for name in [name for name in tensors if ".experts." in name]:
+            stored_part(stacks, name, family).copy_(tensors.pop(name))
+        tensors |= stacks
     safetensors.torch.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
     config = json.loads((folder / "config.json").read_text()) | {"dtype": "float32"}
     (folder / "config.json").write_text(json.dumps(config))
@@ -86,11 +100,13 @@ def twin_at_load(folder, method):
     """Writes `folder`.float32, with the weights that `--quantization method` makes of `folder`."""
     compiled = compile_model(folder, folder.with_name(f"{folder.name}.{method}"), "-q", method)
     plain = shutil.copytree(folder, folder.with_name(f"{folder.name}.float32"))
+    family = json.loads((folder / "config.json").read_text())["model_type"]
     with editing_tensors(plain / WEIGHTS) as tensors:
-        for name, weight in Weights(compiled).quantized().items():
-            assert 0 < (weight - tensors[name]).norm() < tensors[name].float().norm() / 3, name
-            tensors[name] = weight
         tensors |= {name: tensor.float() for name, tensor in tensors.items()}
+        for name, weight in Weights(compiled).quantized().items():
+            stored = stored_part(tensors, name, family)
+            assert 0 < (weight - stored).norm() < stored.norm() / 3, name
+            stored.copy_(weight)
     with editing_json(plain / "config.json") as config:
         config["dtype"] = "float32"
     return plain

@@ -145,7 +145,7 @@ def chat_trace(server, messages, new_tokens=6, **fields):
     )
 
 
-def _width_then_height(image, size, *arguments, resize=Image.Image.resize, **options):
+def width_then_height(image, size, *arguments, resize=Image.Image.resize, **options):
     """The order of torchvision. For some shapes, Pillow takes the other and rounds differently."""
     wide = resize(image, (size[0], image.height), *arguments, **options)
     return resize(wide, size, *arguments, **options)
@@ -161,7 +161,7 @@ def processed(messages, **media):
     text = processor.tokenizer.apply_chat_template(
         plain, chat_template=TEMPLATE, tokenize=False, add_generation_prompt=True
     )
-    with mock.patch.object(Image.Image, "resize", _width_then_height):
+    with mock.patch.object(Image.Image, "resize", width_then_height):
         return dict(processor(text=[text], return_tensors="pt", **media))
 
 

@@ -19,7 +19,8 @@ class CompletionReply final : public Reply {
                  {"total_tokens", usage.prompt + usage.generated},
                  {"completion_tokens", usage.generated},
                  {"prompt_tokens_details", {{"cached_tokens", usage.cached}}}};
-    if (chat_ && service().settings.parse_reasoning)
+    if (chat_ &&
+        (service().settings.reasoning_parser != nullptr || request().format.markers->is_mandatory))
       json["completion_tokens_details"] = {{"reasoning_tokens", usage.reasoning}};
     return json;
   }

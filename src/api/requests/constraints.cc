@@ -118,6 +118,7 @@ RuleId add_constraint(grammar::Builder& builder, const Constraint& constraint,
 
 // The parser must see its markers, even where the tokenizer counts them as special.
 bool has_special_markers(const text::Tokenizer& tokenizer) {
+  if (tokenizer.find(text::kHarmonyMarkers.front())) return true;
   return std::ranges::any_of(text::kMarkers, [&](std::string_view marker) {
     const std::optional<TokenId> id = tokenizer.find(marker);
     return id && tokenizer.is_special(*id);
@@ -151,12 +152,14 @@ void read_chat_constraints(const JsonFields& body, const Service& service,
   format.content = is_forced ? kNoContent : (answers ? kContentOrCalls : kAnyContent);
   // Where the model may choose to call, a call that it drafts must be told from one that it makes.
   const bool may_draft = offer && format.content == kAnyContent;
-  format.reports_reasoning = settings.parse_reasoning || (may_draft && !settings.tool_call_parser);
-  const text::Reasoning reasoning =
-      settings.parse_reasoning || may_draft ? conversation.reasoning : kNone;
-  // Left free, a reply is reasoning until it says otherwise, as in vLLM.
-  format.reasoning =
-      reasoning == kIfOpened && !format.constrained && settings.parse_reasoning ? kOpen : reasoning;
+  const bool parses = conversation.parses_reasoning;
+  const text::ReasoningFormat& markers = *conversation.markers;
+  format.markers = request.params.reasoning_markers = &markers;
+  format.reports_reasoning = parses || (may_draft && !settings.tool_call_parser);
+  const text::Reasoning reasoning = parses || may_draft ? conversation.reasoning : kNone;
+  format.reasoning = reasoning == kIfOpened && !format.constrained && parses && markers.is_assumed
+                         ? kOpen
+                         : reasoning;
   if (format.reports_reasoning) request.params.before_stops = format.reasoning;
   if (offer) {
     format.tools = std::make_shared<const text::Tools>(offer->tools);
@@ -175,16 +178,19 @@ void read_chat_constraints(const JsonFields& body, const Service& service,
   if (offer) {
     replies.push_back(blaming(body, "tools", [&] {
       calls = text::add_calls(builder, offer->enforced, format.single_call, style, offer->grammars);
-      return may_draft ? text::add_text_with_calls(builder, offer->tools, calls, reasoning) : calls;
+      return may_draft ? text::add_text_with_calls(builder, offer->tools, calls, reasoning, markers)
+                       : calls;
     }));
   }
   request.params.grammar =
       blaming(answers ? constraint->owner : body, answers ? constraint->key : "tools", [&] {
-        if (answers) replies.push_back(add_constraint(builder, *constraint, style));
+        if (answers)
+          replies.push_back(text::add_content(
+              builder, reasoning, add_constraint(builder, *constraint, style), markers));
         const RuleId answer = builder.choice(replies);
         return builder.finish(
-            offer ? text::add_reasoning(builder, reasoning, answer, offer->tools, calls)
-                  : text::add_reasoning(builder, reasoning, answer));
+            offer ? text::add_reasoning(builder, reasoning, answer, offer->tools, calls, markers)
+                  : text::add_reasoning(builder, reasoning, answer, markers));
       });
 }
 
@@ -201,7 +207,9 @@ void constrain_reply(std::string_view json_schema, text::Reasoning reasoning,
         parse_json(json_schema, "holds text that", {.max_values = kMaxRequestValues});
     grammar::Builder builder;
     const RuleId answer = grammar::add_json_schema(builder, schema, style);
-    params.grammar = builder.finish(text::add_reasoning(builder, reasoning, answer));
+    const text::ReasoningFormat& markers = *params.reasoning_markers;
+    params.grammar = builder.finish(text::add_reasoning(
+        builder, reasoning, text::add_content(builder, reasoning, answer, markers), markers));
   } catch (const InputError& error) {
     reject("'json_schema' {}", error.what());
   }

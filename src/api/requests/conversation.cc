@@ -139,7 +139,9 @@ Json read_variables(const JsonFields& body, const text::ChatTemplate& chat_templ
 const text::CallFormat* choose_call_format(const text::TemplateProbe& probe,
                                            const Service& service) {
   const std::optional<std::string>& parser = service.settings.tool_call_parser;
-  if (!parser) return probe.call_format();
+  if (!parser || probe.reasoning_format().is_harmony()) return probe.call_format();
+  if (text::call_format(*parser).is_harmony)
+    reject("--tool-call-parser {} needs a chat template for Harmony", *parser);
   const std::vector<const text::CallFormat*> named = text::find_call_formats(*parser);
   for (const text::CallFormat* format : named) {
     if (named.size() > 1 && (format == probe.call_format() ||
@@ -150,14 +152,27 @@ const text::CallFormat* choose_call_format(const text::TemplateProbe& probe,
   return named.front();
 }
 
-text::Reasoning reasoning_after(std::string_view prompt, const text::ChatInput& input) {
+// Where a template has markers that must be parsed, no flag can name others.
+const text::ReasoningFormat* choose_markers(const text::TemplateProbe& probe,
+                                            const Settings& settings) {
+  const text::ReasoningFormat& own = probe.reasoning_format();
+  const text::ReasoningFormat* named = settings.reasoning_parser;
+  if (own.is_mandatory || named == nullptr) return &own;
+  if (named->is_harmony())
+    reject("--reasoning-parser {} needs a chat template for Harmony", named->names);
+  return named;
+}
+
+text::Reasoning reasoning_after(std::string_view prompt, const text::ChatInput& input,
+                                const text::ReasoningFormat& markers) {
   if (input.continue_final_message) {
-    return text::ends_in_reasoning(prompt) ? text::Reasoning::kOpen : text::Reasoning::kNone;
+    return text::ends_in_reasoning(prompt, markers) ? text::Reasoning::kOpen
+                                                    : text::Reasoning::kNone;
   }
-  if (trim(prompt).ends_with(text::kThinkOpen)) return text::Reasoning::kOpen;
-  const bool is_off = trim(prompt).ends_with(text::kThinkClose) ||
+  if (trim(prompt).ends_with(trim(markers.open))) return text::Reasoning::kOpen;
+  const bool is_off = trim(prompt).ends_with(markers.close) ||
                       input.variables->value("enable_thinking", Json()) == false;
-  return is_off ? text::Reasoning::kNone : text::Reasoning::kIfOpened;
+  return is_off && !markers.is_mandatory ? text::Reasoning::kNone : text::Reasoning::kIfOpened;
 }
 
 std::optional<text::ChatTemplate> read_own_template(const JsonFields& body,
@@ -211,10 +226,13 @@ Conversation::Conversation(const JsonFields& body, const Service& service) {
   const Json variables = read_variables(body, chat_template, service);
   const Json* given_documents = find_objects(body, "documents");
   const Json documents = input_processor.escape(given_documents ? *given_documents : Json());
-  const Json tools = input_processor.escape(tools_as_functions(body));
+  Json tools = input_processor.escape(tools_as_functions(body));
   const bool forbids_calls = body.json().value("tool_choice", Json()) == "none";
 
   const text::TemplateProbe probe(chat_template, variables);
+  markers = choose_markers(probe, settings);
+  parses_reasoning = settings.reasoning_parser != nullptr || markers->is_mandatory;
+  if (markers->is_harmony()) fit_to_harmony(messages, tools);
   const auto has_calls = [](const Json& message) { return message.contains("tool_calls"); };
   if (!tools.is_null() || std::any_of(messages.begin(), messages.end(), has_calls)) {
     call_format = choose_call_format(probe, service);
@@ -242,7 +260,7 @@ Conversation::Conversation(const JsonFields& body, const Service& service) {
     throw InputError(error.what(), "chat_template");
   }
   prompt = input_processor.resolve(std::move(rendered), media.items());
-  reasoning = reasoning_after(prompt.text, input);
+  reasoning = reasoning_after(prompt.text, input, *markers);
 }
 
 Conversation::Conversation(std::span<const std::pair<std::string, std::string>> turns,
@@ -255,10 +273,13 @@ Conversation::Conversation(std::span<const std::pair<std::string, std::string>> 
 
   const text::ChatTemplate& chat_template = service.input_processor().chat_template();
   const Json variables = with_default_variables(Json::object(), service.settings);
-  place_system_messages({chat_template, variables}, service.settings, messages);
+  const text::TemplateProbe probe(chat_template, variables);
+  markers = choose_markers(probe, service.settings);
+  parses_reasoning = service.settings.reasoning_parser != nullptr || markers->is_mandatory;
+  place_system_messages(probe, service.settings, messages);
   const text::ChatInput input{.messages = &messages, .variables = &variables};
   prompt = service.input_processor().resolve(chat_template.render(input), {});
-  reasoning = reasoning_after(prompt.text, input);
+  reasoning = reasoning_after(prompt.text, input, *markers);
 }
 
 std::vector<TokenId> all_tokens(const loading::MultiModalText& prompt, const Service& service,

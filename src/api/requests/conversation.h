@@ -15,6 +15,8 @@ struct Conversation {
   loading::MultiModalText prompt;
   // Where the prompt leaves the reply. With kIfOpened, the model has yet to say whether it thinks.
   text::Reasoning reasoning = text::Reasoning::kNone;
+  const text::ReasoningFormat* markers = &text::kThinkTags;
+  bool parses_reasoning = false;
   std::string last_own_text;  // The last message's, if it has the reply's role.
   // How the model writes calls. Null if the request has no tools, or nothing tells.
   const text::CallFormat* call_format = nullptr;

@@ -149,6 +149,32 @@ void shorten_id(Json& owner, const char* key, size_t length) {
   owner[key] = id.substr(id.size() - length);
 }
 
+// Kimi reads a call's name from its id.
+void number_calls(Json& messages) {
+  std::map<Json, Json> ids;
+  size_t count = 0;
+  for (Json& message : messages) {
+    if (const auto id = ids.find(message.value("tool_call_id", Json()));
+        id != ids.end() && message["role"] == "tool")
+      message["tool_call_id"] = id->second;
+    if (!message.contains("tool_calls")) continue;
+    for (Json& call : message["tool_calls"]) {
+      const Json& name = call["function"]["name"];
+      const Json id =
+          fmt::format("functions.{}:{}", name.is_string() ? name.get<std::string>() : "", count++);
+      ids[std::exchange(call["id"], id)] = id;
+    }
+  }
+}
+
+void write_arguments_as_text(Json& messages) {
+  for (Json& message : messages) {
+    if (!message.contains("tool_calls")) continue;
+    for (Json& call : message["tool_calls"])
+      call["function"]["arguments"] = to_text(call["function"]["arguments"]);
+  }
+}
+
 // A note joins the message before it, so that it starts no new turn: templates drop the reasoning
 // of all turns but the last.
 Json with_notes_in_turns(Json messages, size_t kept) {
@@ -246,10 +272,29 @@ void fit_calls(const text::TemplateProbe& probe, const text::CallFormat& format,
       if (format.id_length > 0) shorten_id(call, "id", format.id_length);
     }
   }
-  if (most_calls > 0 && !probe.shows_calls(1)) {
+  if (most_calls == 0) return;
+  if (format.is_numbered) number_calls(messages);
+  if (!probe.shows_calls(1)) {
     messages = with_calls_as_text(std::move(messages), format);
-  } else if (most_calls > 1 && !probe.shows_calls(2)) {
-    messages = with_single_calls(std::move(messages));
+    return;
+  }
+  if (most_calls > 1 && !probe.shows_calls(2)) messages = with_single_calls(std::move(messages));
+  if (probe.takes_arguments_as_text()) write_arguments_as_text(messages);
+}
+
+void fit_to_harmony(Json& messages, Json& tools) {
+  for (Json& tool : tools) {
+    if (tool.contains("function") && tool["function"].is_object() &&
+        tool["function"]["description"].is_null())
+      tool["function"]["description"] = "";
+  }
+  for (Json& message : messages) {
+    if (!message.contains("tool_calls") || !message.contains("reasoning")) continue;
+    // The template puts the content of such a message on the analysis channel too.
+    message["thinking"] = message["reasoning"];
+    if (message["content"] == Json("") || !message["content"].is_string()) continue;
+    append_content(message["thinking"], "\n\n");
+    append_content(message["thinking"], std::exchange(message["content"], ""));
   }
 }
 

@@ -26,4 +26,7 @@ void merge_system_messages(Json& messages);
 // Leaves no developer message, and system messages only where the template keeps them.
 void fit_system_messages(const text::TemplateProbe& probe, Json& messages);
 
+// gpt-oss's template takes reasoning as `thinking`, but not beside content, and needs descriptions.
+void fit_to_harmony(Json& messages, Json& tools);
+
 }  // namespace isoline::api

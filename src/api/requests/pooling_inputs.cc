@@ -38,6 +38,10 @@ void truncate_pair(std::vector<TokenId>& first, std::vector<TokenId>& second, si
   (first_is_longer ? first : second).resize(room - shorter.size());
 }
 
+void check_pools_texts(const models::Pooling& pooling) {
+  if (pooling.is_by_token) reject("this model gives a result for each token; use /pooling");
+}
+
 class PairReader {
  public:
   PairReader(const JsonFields& body, const Service& service)
@@ -134,13 +138,16 @@ const models::Pooling& pooling_of(const Service& service) {
   return *pooling;
 }
 
-GenerationRequest read_pooled_inputs(const JsonFields& body, const Service& service) {
+GenerationRequest read_pooled_inputs(const JsonFields& body, const Service& service,
+                                     bool is_by_token) {
   const models::Pooling& pooling = pooling_of(service);
+  if (!is_by_token) check_pools_texts(pooling);
   const auto name = body.get<std::string>("prompt_name");
   if (name && !pooling.prompts.contains(*name))
     body.reject("prompt_name", "is not among the checkpoint's prompts");
   GenerationRequest request;
   read_scheduling(body, request);
+  request.is_by_token = is_by_token;
   const PromptReader reader(body, service, 0);
   if (body.has("messages")) {
     reader.read_into(Conversation(body, service).prompt, request);
@@ -155,6 +162,7 @@ GenerationRequest read_scored_texts(const JsonFields& body, std::span<const std:
                                     std::span<const std::string> documents,
                                     const Service& service) {
   const models::Pooling& pooling = pooling_of(service);
+  check_pools_texts(pooling);
   if (pooling.labels.size() > 1)
     reject("this model has {} labels, and a score needs one", pooling.labels.size());
   if (queries.empty() || documents.empty()) reject("there must be a query and a document");

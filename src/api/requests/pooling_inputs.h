@@ -11,7 +11,8 @@ inline constexpr size_t kMaxPooledInputs = 2048;
 const models::Pooling& pooling_of(const Service& service);
 
 // `input`, or `messages`. A text gets the checkpoint's prompt that the request names.
-GenerationRequest read_pooled_inputs(const JsonFields& body, const Service& service);
+GenerationRequest read_pooled_inputs(const JsonFields& body, const Service& service,
+                                     bool is_by_token = false);
 
 // For a cross-encoder, a prompt for each pair: one query goes with every document, or each with its
 // own. For an embedding model, the queries and then the documents.

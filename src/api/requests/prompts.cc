@@ -59,7 +59,8 @@ std::vector<TokenId> PromptReader::truncated(std::vector<TokenId> tokens,
                                              size_t kept_at_end) const {
   if (!limit_ || tokens.size() <= *limit_) return tokens;
   // An encoder reads its text at the token that opens it.
-  const size_t opening = service_.engine.executor().source().model.learned_positions ? 1 : 0;
+  const size_t opening =
+      models::is_text_encoder(service_.engine.executor().source().config) ? 1 : 0;
   const size_t kept_at_start = keeps_start_ ? *limit_ - std::min(*limit_, kept_at_end) : opening;
   const auto cut = tokens.begin() + static_cast<ptrdiff_t>(kept_at_start);
   tokens.erase(cut, cut + static_cast<ptrdiff_t>(tokens.size() - *limit_));

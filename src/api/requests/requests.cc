@@ -158,7 +158,8 @@ engine::Request GenerationRequest::choice(size_t index, engine::AdapterPtr adapt
                           .priority = priority,
                           .cache_salt = cache_salt,
                           .adapter = std::move(adapter),
-                          .encoder_inputs = encoder_inputs};
+                          .encoder_inputs = encoder_inputs,
+                          .is_by_token = is_by_token};
   if (!second_texts.empty()) request.second_text = second_texts[index];
   if (auto& seed = request.params.seed) {
     seed = static_cast<int64_t>(static_cast<uint64_t>(*seed) + index % n);

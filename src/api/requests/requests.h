@@ -17,6 +17,7 @@ inline constexpr size_t kMaxChoices = 1024;  // Prompts times n.
 struct GenerationRequest {
   std::vector<std::vector<TokenId>> prompts;
   std::vector<loading::PlacedEncoderInput> encoder_inputs;  // In the one prompt of a conversation.
+  bool is_by_token = false;
   std::vector<size_t> second_texts;  // By prompt, if each is a pair; see engine::Request.
   size_t n = 1;
   loading::SamplingParams params;

@@ -9,7 +9,8 @@
 namespace isoline::checkpoint {
 
 std::string_view without_wrappers(std::string_view path) {
-  for (const std::string_view wrapper : {"model.", "language_model.", "transformer."}) {
+  for (const std::string_view wrapper :
+       {"model.", "language_model.", "text_model.", "transformer."}) {
     if (path.starts_with(wrapper)) return without_wrappers(path.substr(wrapper.size()));
   }
   return path;

@@ -14,8 +14,9 @@ size_t bytes_per_token(const models::Encoder& encoder) {
 }  // namespace
 
 EncoderCacheManager::EncoderCacheManager(loading::EncoderRunner& encoder, size_t bytes,
-                                         std::function<void()> on_ready)
+                                         std::function<void()> on_ready, bool keeps_images_whole)
     : definition_(encoder.definition()),
+      keeps_images_whole_(keeps_images_whole),
       worker_(encoder, bytes, std::move(on_ready)),
       budget_(bytes / bytes_per_token(encoder.definition())) {}
 
@@ -42,6 +43,8 @@ void EncoderCacheManager::add(Sequence& sequence,
         {placed, key, origin, origin + definition_.positions_taken(placed.encoder_input->grid)});
     std::fill_n(&sequence.cache_tokens[placed.first], placed.encoder_input->tokens(),
                 stand_in_for(key));
+    if (keeps_images_whole_)
+      sequence.whole_images.push_back({placed.first, placed.encoder_input->tokens()});
   }
 }
 
@@ -115,6 +118,12 @@ void EncoderCacheManager::fill(backends::Step& step, std::span<const ScheduledSe
         continue;
       }
       const size_t index = token - last->placed.first;
+      const size_t row = step.features.size();
+      if (definition_.filler) step.tokens[row] = *definition_.filler;
+      if (keeps_images_whole_) {
+        step.image_rests.resize(step.tokens.size());
+        step.image_rests[row] = static_cast<uint32_t>(last->end() - token - 1);
+      }
       auto& coordinates = step.coordinates.emplace_back(
           definition_.coordinates_of(last->placed.encoder_input->grid, index));
       for (size_t& coordinate : coordinates) coordinate += last->origin;

@@ -16,8 +16,8 @@ class EncoderCacheManager {
   using LoadedAdapterPtr = std::shared_ptr<const backends::LoadedAdapter>;
 
   // `bytes` is for the features that are kept, and again for those that wait for their step.
-  EncoderCacheManager(loading::EncoderRunner& encoder, size_t bytes,
-                      std::function<void()> on_ready);
+  EncoderCacheManager(loading::EncoderRunner& encoder, size_t bytes, std::function<void()> on_ready,
+                      bool keeps_images_whole = false);
 
   void add(Sequence& sequence, const std::vector<loading::PlacedEncoderInput>& encoder_inputs);
   void remove(const Sequence& sequence);
@@ -49,6 +49,7 @@ class EncoderCacheManager {
   void release(Entry& entry);
 
   const models::Encoder& definition_;
+  bool keeps_images_whole_;
   EncoderWorker worker_;
   size_t budget_;  // In tokens, as is the next.
   size_t held_ = 0;

@@ -48,6 +48,8 @@ void ItemReader::read(media::MultiModalItem::Kind kind, const std::function<std:
   executor_->input_processor().placeholders();  // Refuses if the model takes only text.
   const loading::MediaOptions& options = executor_->options().media;
   const bool is_image = kind == media::MultiModalItem::Kind::kImage;
+  if (static_cast<size_t>(kind) >= executor_->source().model.encoder->placeholders.size())
+    reject("video is not supported for this model's family; send its frames as images");
   const size_t limit = is_image ? options.max_images : options.max_videos;
   if (std::cmp_greater_equal(std::ranges::count(items_, kind, &media::MultiModalItem::kind),
                              limit)) {
@@ -65,14 +67,12 @@ void ItemReader::read(media::MultiModalItem::Kind kind, const std::function<std:
     if (tokens_ + tokens > length) {
       reject(
           "This model's maximum context length is {} tokens, and with it the prompt's images "
-          "take {}; lower max_pixels in mm_processor_kwargs",
-          length, tokens_ + tokens);
+          "take {}; {}",
+          length, tokens_ + tokens, processor_->how_to_shrink(std::min(most, length - tokens_)));
     }
     if (grid.area() > most) {
-      reject(
-          "it is {} tokens at once, and there is memory for {}; set max_pixels in "
-          "mm_processor_kwargs to {} or less",
-          grid.area(), most, most * token_pixels);
+      reject("it is {} tokens at once, and there is memory for {}; {}", grid.area(), most,
+             processor_->how_to_shrink(most));
     }
     lease.reset();
     lease = std::make_shared<Lease>(3 * tokens * token_pixels * frames);

@@ -25,7 +25,8 @@ Generation::Generation(Request request, const loading::InputProcessor& input_pro
       prompt_size_(sequence().tokens.size()),
       rules_(params_, sequence().tokens, vocabulary_size),
       stop_tokens_(std::move(params_.stop_token_ids)),
-      stop_strings_(params_.stop, params_.include_stop_str_in_output, params_.before_stops) {
+      stop_strings_(params_.stop, params_.include_stop_str_in_output, params_.before_stops,
+                    *params_.reasoning_markers) {
   if (!params_.prompt_logprobs) sequence().first_output = prompt_size_ - 1;
   const std::vector<TokenId>& end_tokens = input_processor.end_tokens();
   if (!params_.ignore_eos && !end_tokens.empty()) {

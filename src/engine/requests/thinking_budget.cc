@@ -5,9 +5,11 @@
 namespace isoline::engine {
 namespace {
 
-text::ReplyFormat format_after(std::span<const TokenId> prompt, const text::Tokenizer& tokenizer) {
-  const bool is_open = text::ends_in_reasoning(text::decode(tokenizer, prompt, false));
-  return {.reasoning = is_open ? text::Reasoning::kOpen : text::Reasoning::kIfOpened};
+text::ReplyFormat format_after(std::span<const TokenId> prompt, const text::Tokenizer& tokenizer,
+                               const text::ReasoningFormat& markers) {
+  const bool is_open = text::ends_in_reasoning(text::decode(tokenizer, prompt, false), markers);
+  return {.reasoning = is_open ? text::Reasoning::kOpen : text::Reasoning::kIfOpened,
+          .markers = &markers};
 }
 
 }  // namespace
@@ -15,10 +17,13 @@ text::ReplyFormat format_after(std::span<const TokenId> prompt, const text::Toke
 ThinkingBudget::ThinkingBudget(const loading::SamplingParams& params,
                                const text::Tokenizer& tokenizer, std::span<const TokenId> prompt)
     : tokenizer_(tokenizer),
-      parser_(params.reply_format ? *params.reply_format : format_after(prompt, tokenizer)),
-      closing_(tokenizer.encode(text::kThinkClose, false)),
+      parser_(params.reply_format ? *params.reply_format
+                                  : format_after(prompt, tokenizer, *params.reasoning_markers)),
+      closing_(tokenizer.encode(params.reasoning_markers->close, false)),
       left_(*params.thinking_token_budget) {
-  if (closing_.empty()) reject("a thinking budget needs a tokenizer that can spell </think>");
+  if (closing_.empty())
+    reject("a thinking budget needs a tokenizer that can spell {}",
+           params.reasoning_markers->close);
 }
 
 void ThinkingBudget::push(TokenId token) {

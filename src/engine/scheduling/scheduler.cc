@@ -194,7 +194,8 @@ bool Scheduler::wait_for_longer_prefix(Sequence& sequence, size_t found) const {
 void Scheduler::claim(Sequence& sequence, size_t rank) {
   const bool is_alone = running_.size() + waiting_.size() == 1;
   const size_t most = std::min(capacity_.tokens, is_alone ? SIZE_MAX : rules_.longest_chunk);
-  const size_t end = std::min(sequence.length(), sequence.computed + most);
+  const size_t end =
+      sequence.image_around(std::min(sequence.length(), sequence.computed + most)).end();
   budget_.claim(sequence, rank, sequence.is_multimodal() ? rules_.ready_until(sequence, end) : end);
 }
 

@@ -26,7 +26,8 @@ struct Sequence {
   // If it has encoder inputs, what the prefix cache knows it by: its tokens, with a stand-in for
   // each encoder input's. The scheduler adds those that are generated.
   std::vector<TokenId> cache_tokens;
-  std::vector<TokenId> drafts;  // Guesses at the next tokens, to be computed if there is room.
+  std::vector<Range> whole_images;  // If its tokens see all of their image, no step may end in one.
+  std::vector<TokenId> drafts;      // Guesses at the next tokens, to be computed if there is room.
 
   // While a step that has outputs of this sequence is in flight. If the next token is among them,
   // the step after it can be planned without knowing that token.
@@ -45,6 +46,13 @@ struct Sequence {
   size_t length() const { return tokens.size() + (pending_sample ? 1 : 0); }
   std::pair<int64_t, uint64_t> turn() const { return {priority, ticket}; }
   bool is_multimodal() const { return !cache_tokens.empty(); }
+  // The image that a step would cut if it ended here; else no tokens, at that position.
+  Range image_around(size_t end) const {
+    for (const Range image : whole_images) {
+      if (image.first < end && end < image.end()) return image;
+    }
+    return {end, 0};
+  }
 };
 
 // The part of a sequence that a step computes.

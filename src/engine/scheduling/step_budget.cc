@@ -48,7 +48,8 @@ ScheduledSeq StepBudget::schedule_within(const Claim& claim, Room room) const {
   const size_t first = claim.sequence->computed;
   if (capacity_.whole_sequences && claim.end > room.tokens) return {claim.sequence, first, 0, 0};
   const size_t first_output = std::max(first, claim.sequence->first_output);
-  const size_t end = std::min({claim.end, first + room.tokens, first_output + room.outputs});
+  const size_t most = std::min({claim.end, first + room.tokens, first_output + room.outputs});
+  const size_t end = std::max(first, claim.sequence->image_around(most).first);
   return {claim.sequence, first, end - first, end - std::min(end, first_output)};
 }
 
@@ -60,6 +61,7 @@ void StepBudget::serve(std::span<const Claim> peers, Room& room,
   ScheduledSeq held = schedule_within(
       oldest,
       capacity_.whole_sequences ? room : Room{ceil_div(room.tokens, 2), ceil_div(room.outputs, 2)});
+  if (held.length == 0) held = schedule_within(oldest, room);  // An image may need more than half.
   for (const Claim& claim : peers) {
     if (&claim == &oldest) held = {};
     const ScheduledSeq scheduled =

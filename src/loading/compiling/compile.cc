@@ -151,8 +151,9 @@ class Compiler {
     trial.parallel = {.tensor = 1, .ignores_launcher = true};
     trial.self_check = std::max(trial.self_check, verify::Depth::kQuick);
     trial.map_weights = trial.may_outgrow_memory = true;
-    trial.skip_tokenizer_init |=
-        !inputs_->files.contains("tokenizer.json") && !inputs_->files.contains("vocab.txt");
+    trial.skip_tokenizer_init |= !inputs_->files.contains("tokenizer.json") &&
+                                 !inputs_->files.contains("vocab.txt") &&
+                                 !inputs_->files.contains("tiktoken.model");
     trial.max_model_len = std::min(backends::kBlockTokens, source_.model.max_positions);
     trial.max_num_seqs = 1;
     trial.speculation = {};

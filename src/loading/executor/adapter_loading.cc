@@ -48,8 +48,9 @@ BoundAdapter read_adapter(Executor& executor, const AdapterSource& given,
   ThreadPool pool(files.config().use_dora ? executor.pool().size() : 1);
   // With the encoder left out on purpose, its part of the adapter can change no answer.
   checkpoint::HeldTensors encoder;
-  if (source.model.encoder_module && (source.model.encoder || !options.media.wants_encoder())) {
-    encoder = extract_module(tensors, *source.model.encoder_module);
+  for (const std::string& module : source.model.encoder_modules) {
+    if (source.model.encoder || !options.media.wants_encoder())
+      encoder.merge(extract_module(tensors, module));
   }
   // Likewise BERT's pooler, which only a classifier uses.
   if (source.model.learned_positions && source.model.classifier.empty())

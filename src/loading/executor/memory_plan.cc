@@ -23,14 +23,17 @@ using backends::kBlockTokens;
 // Lets a prompt whose logprobs are wanted advance at a fair pace however few sequences may run.
 constexpr size_t kMinOutputs = 64;
 constexpr size_t kMaxBlocks = size_t{1} << 24U;
-constexpr size_t kMaxImageTokens = 16'384;  // The published processors' largest.
 constexpr size_t kLeastImageTokens = 256;
 
 backends::Capacity step_capacity(const ModelSource& source, const Options& options) {
-  const size_t tokens = options.step_tokens();
+  // An image that must be whole has to fit beside the sequences that are decoding.
+  const size_t image =
+      graph::sees_whole_images(source.model.graph) ? source.processor->max_tokens() : 0;
+  const size_t tokens =
+      std::max(options.step_tokens(), image > 0 ? image + options.max_num_seqs : 0);
   if (graph::is_causal(source.model.graph)) {
     return {.tokens = tokens,
-            .outputs = std::min(tokens, std::max(options.max_num_seqs, kMinOutputs)),
+            .outputs = std::min(tokens, image + std::max(options.max_num_seqs, kMinOutputs)),
             .cache_groups = source.model.graph.cache_groups};
   }
   const size_t whole =
@@ -221,7 +224,7 @@ MemoryEstimate::MemoryEstimate(const ModelSource& source, const Options& options
   const size_t patches = std::min<size_t>(placement.device->traits().largest_image, UINT32_MAX);
   const size_t longest = std::min(options.max_model_len.value_or(source.model.max_positions),
                                   ceil_div(patches, per_token));
-  for (size_t tokens = std::min(longest, kMaxImageTokens);; tokens /= 2) {
+  for (size_t tokens = std::min(longest, source.processor->max_tokens());; tokens /= 2) {
     encoder = backends::PatchStep::capacity_for(source.model.encoder->graph, tokens);
     own = encoder_footprint(source, options, placement, encoder);
     const size_t needed = footprint.weights + own.weights + 2 * own.workspace;

@@ -161,6 +161,9 @@ void InputProcessor::load_generation_config(const ModelSource& source, const Opt
   if (tokenizer_ && tokenizer_->named_tokens().contains("eos_token")) {
     add_end_token(tokenizer_->find(tokenizer_->named_tokens().at("eos_token")).value_or(-1));
   }
+  // The first configs of gpt-oss left this one out.
+  if (tokenizer_ && tokenizer_->find(text::kHarmonyMarkers.front()))
+    add_end_token(tokenizer_->find(text::kHarmonyCallEnd).value_or(-1));
   JsonFields declaring = config.has("eos_token_id") ? config : source.config;
   if (!declaring.has("eos_token_id")) declaring = models::text_config(source.config);
   std::ranges::for_each(declaring.list<TokenId>("eos_token_id"), add_end_token);
@@ -170,8 +173,7 @@ grammar::TokenTrie InputProcessor::make_token_trie(size_t vocabulary_size) const
   std::vector<std::string_view> spellings(vocabulary_size);
   for (TokenId id = 0; std::cmp_less(id, vocabulary_size); ++id) {
     const std::string_view bytes = tokenizer().bytes_of(id);
-    if (!tokenizer().is_special(id) || std::ranges::count(text::kMarkers, bytes) > 0)
-      spellings[id] = bytes;
+    if (!tokenizer().is_special(id) || tokenizer().is_marker(bytes)) spellings[id] = bytes;
   }
   for (const TokenId id : end_tokens_) spellings[id] = {};
   return grammar::TokenTrie(spellings);

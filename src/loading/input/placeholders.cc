@@ -33,7 +33,7 @@ std::vector<PlacedEncoderInput> MultiModalText::expand(std::vector<TokenId>& pro
   size_t seen = 0;
   for (const TokenId token : prompt) {
     size_t count = 1;
-    if (token == tokens[0] || token == tokens[1]) {
+    if (std::ranges::count(tokens, token) > 0) {
       const size_t index = seen++;
       if (encoder_inputs.size() < slots.size() && slots[encoder_inputs.size()].index == index) {
         encoder_inputs.push_back({expanded.size(), slots[encoder_inputs.size()].encoder_input});
@@ -50,9 +50,12 @@ std::vector<PlacedEncoderInput> MultiModalText::expand(std::vector<TokenId>& pro
 
 Placeholders::Placeholders(const text::Tokenizer& tokenizer, const models::Encoder& encoder)
     : encoder_(encoder) {
-  for (size_t i = 0; const TokenId token : encoder.placeholders) {
-    kinds_[i++] = {token, token_name(tokenizer, token), fmt::format("<|{}|>", random_hex())};
+  for (const TokenId token : encoder.placeholders) {
+    const std::string name = token_name(tokenizer, token);
+    kinds_.push_back({token, name, name, fmt::format("<|{}|>", random_hex())});
   }
+  if (encoder.image_in_template)
+    kinds_[0].in_template = token_name(tokenizer, *encoder.image_in_template);
   for (const TokenId token : encoder.delimiters)
     delimiters_.push_back(token_name(tokenizer, token));
 }
@@ -60,23 +63,26 @@ Placeholders::Placeholders(const text::Tokenizer& tokenizer, const models::Encod
 std::vector<MultiModalItem::Kind> Placeholders::kinds_in(std::string_view text) const {
   std::vector<MultiModalItem::Kind> kinds;
   for (; !text.empty(); text.remove_prefix(1)) {
-    if (text.starts_with(kinds_[0].name)) kinds.push_back(MultiModalItem::Kind::kImage);
-    if (text.starts_with(kinds_[1].name)) kinds.push_back(MultiModalItem::Kind::kVideo);
+    for (size_t i = 0; i < kinds_.size(); ++i) {
+      if (text.starts_with(kinds_[i].in_template))
+        kinds.push_back(static_cast<MultiModalItem::Kind>(i));
+    }
   }
   return kinds;
 }
 
 std::string Placeholders::mark(std::string_view source) const {
-  const auto& [image, video] = kinds_;
-  return replace_all(replace_all(source, image.name, image.mark), video.name, video.mark);
+  std::string marked(source);
+  for (const Kind& kind : kinds_) marked = replace_all(marked, kind.in_template, kind.mark);
+  return marked;
 }
 
 MultiModalText Placeholders::resolve(std::string_view rendered,
                                      std::span<const media::MultiModalItem> items) const {
-  const auto& [image, video] = kinds_;
   const auto images = static_cast<size_t>(
       std::ranges::count(items, MultiModalItem::Kind::kImage, &MultiModalItem::kind));
-  const std::pair marks(count_of(rendered, image.mark), count_of(rendered, video.mark));
+  const std::pair marks(count_of(rendered, kinds_[0].mark),
+                        kinds_.size() > 1 ? count_of(rendered, kinds_[1].mark) : 0);
   if (marks != std::pair(images, items.size() - images)) {
     reject("the chat template makes room for {} images and {} videos, and there are {} and {}",
            marks.first, marks.second, images, items.size() - images);
@@ -90,10 +96,10 @@ MultiModalText Placeholders::resolve(std::string_view rendered,
   }
   std::string_view rest = unwrapped;
 
-  MultiModalText result{.tokens = {image.token, video.token}};
+  MultiModalText result{.tokens = encoder_.placeholders};
   const auto append = [&](std::string_view text) {
     result.text += text;
-    result.placeholders += count_of(text, image.name) + count_of(text, video.name);
+    for (const Kind& kind : kinds_) result.placeholders += count_of(text, kind.name);
   };
   for (const MultiModalItem& item : items) {
     const Kind& kind = kinds_[static_cast<size_t>(item.kind)];

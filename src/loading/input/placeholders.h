@@ -25,7 +25,7 @@ struct MultiModalText {
   std::string text;
   std::vector<Slot> slots;
   size_t placeholders = 0;
-  std::array<TokenId, 2> tokens{};
+  std::vector<TokenId> tokens;
 
   // Repeats each encoder input's placeholder in the tokens of the text, once for each of its own.
   std::vector<PlacedEncoderInput> expand(std::vector<TokenId>& prompt) const;
@@ -50,10 +50,11 @@ class Placeholders {
   struct Kind {
     TokenId token;
     std::string name;
+    std::string in_template;
     std::string mark;
   };
 
-  std::array<Kind, 2> kinds_;  // By media::MultiModalItem::Kind.
+  std::vector<Kind> kinds_;  // By media::MultiModalItem::Kind.
   const models::Encoder& encoder_;
   std::vector<std::string> delimiters_;
 };

@@ -2,22 +2,31 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
+#include <numeric>
 
 #include "base/error.h"
+#include "base/portable_math.h"
 
 namespace isoline::loading {
 namespace {
 
-// The C library's last bits depend on its version and on the CPU.
-double portable_exp(double x) {
-  constexpr double kLn2 = 0.6931471805599453;
-  constexpr int kTerms = 14;
-  x = std::clamp(x, -700.0, 700.0);
-  const double power = std::round(x / kLn2);
-  const double rest = x - power * kLn2;
+double bounded_exp(double x) { return portable::exp(std::clamp(x, -690.0, 690.0)); }
+
+// The normal distribution's integral, by the series whose terms all have one sign.
+double normal_cdf(double x) {
+  constexpr int kTerms = 120;
+  if (std::abs(x) > 8) return x > 0 ? 1 : 0;
   double sum = 1;
-  for (int term = kTerms; term > 0; --term) sum = 1 + sum * rest / term;
-  return std::ldexp(sum, static_cast<int>(power));
+  for (int term = kTerms; term > 0; --term) sum = 1 + sum * x * x / (2 * term + 1);
+  return 0.5 + x * sum * portable::exp(-x * x / 2) / std::sqrt(2 * std::numbers::pi);
+}
+
+double activated(models::Dense::Activation activation, double x) {
+  using enum models::Dense::Activation;
+  if (activation == kRelu) return std::max(x, 0.0);
+  if (activation == kTanh) return 1 - 2 / (bounded_exp(2 * x) + 1);
+  return activation == kGelu ? x * normal_cdf(x) : x;
 }
 
 // The head's rows for the tokens that stand for the labels.
@@ -81,8 +90,23 @@ void Pooler::add_layer(const models::Dense& dense) {
       layer.columns.row(input)[output] = value;
     }
   }
+  if (dense.norm) {
+    layer.norm_gains = dense.norm->gains();
+    layer.norm_biases = dense.norm->biases();
+    layer.epsilon = dense.norm->epsilon;
+  }
   layers_.push_back(std::move(layer));
   width_ = weight.rows();
+}
+
+void Pooler::Layer::normalize(std::span<double> values) const {
+  const auto count = static_cast<double>(values.size());
+  const double mean = std::accumulate(values.begin(), values.end(), 0.0) / count;
+  double squares = 0;
+  for (const double x : values) squares += (x - mean) * (x - mean);
+  const double deviation = std::sqrt(squares / count + epsilon);
+  for (size_t i = 0; i < values.size(); ++i)
+    values[i] = (values[i] - mean) / deviation * norm_gains[i] + norm_biases[i];
 }
 
 std::vector<const float*> Pooler::features_of(std::span<const TokenId> tokens,
@@ -104,11 +128,8 @@ std::vector<float> Pooler::project(std::vector<double> pooled) const {
       const std::span<const float> column = layer.columns.row(input);
       for (size_t i = 0; i < sums.size(); ++i) sums[i] += pooled[input] * column[i];
     }
-    for (double& x : sums) {
-      if (layer.activation == models::Dense::Activation::kRelu) x = std::max(x, 0.0);
-      if (layer.activation == models::Dense::Activation::kTanh)
-        x = 1 - 2 / (portable_exp(2 * x) + 1);
-    }
+    for (double& x : sums) x = activated(layer.activation, x);
+    if (!layer.norm_gains.empty()) layer.normalize(sums);
     pooled = std::move(sums);
   }
   std::vector<float> result(pooled.size());
@@ -121,10 +142,10 @@ std::vector<float> Pooler::activate(std::vector<float> logits) const {
   if (scoring_ == kIdentity) return logits;
   const double largest = std::ranges::max(logits);
   double total = 0;
-  for (const double logit : logits) total += portable_exp(logit - largest);
+  for (const double logit : logits) total += bounded_exp(logit - largest);
   for (float& logit : logits) {
-    logit = static_cast<float>(scoring_ == kSigmoid ? 1 / (1 + portable_exp(-logit))
-                                                    : portable_exp(logit - largest) / total);
+    logit = static_cast<float>(scoring_ == kSigmoid ? 1 / (1 + bounded_exp(-logit))
+                                                    : bounded_exp(logit - largest) / total);
   }
   return logits;
 }

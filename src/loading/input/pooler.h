@@ -28,6 +28,11 @@ class Pooler {
     Matrix columns;  // A row for each input.
     std::vector<float> bias;
     models::Dense::Activation activation;
+    std::vector<float> norm_gains;  // Empty unless a layer norm follows.
+    std::vector<float> norm_biases;
+    double epsilon = 0;
+
+    void normalize(std::span<double> values) const;
   };
 
   void add_positions(const models::LearnedPositions& learned);

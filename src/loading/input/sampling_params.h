@@ -37,6 +37,7 @@ struct SamplingParams {
   size_t min_tokens = 0;
   std::vector<std::string> stop;
   text::Reasoning before_stops = text::Reasoning::kNone;  // In which those do not match.
+  const text::ReasoningFormat* reasoning_markers = &text::kThinkTags;
   std::vector<TokenId> stop_token_ids;
   bool ignore_eos = false;
   bool include_stop_str_in_output = false;

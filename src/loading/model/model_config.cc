@@ -81,13 +81,22 @@ std::optional<models::Pooling> choose_pooling(const JsonFields& config, const Fi
     return std::nullopt;
   }
   if (!pooling) pooling.emplace();
-  given.allow_only({"pooling_type", "seq_pooling_type", "normalize", "use_activation"});
+  given.allow_only(
+      {"pooling_type", "seq_pooling_type", "normalize", "use_activation", "step_tag_id"});
+  if (given.has("step_tag_id")) pooling->step_token = given.get<int32_t>("step_tag_id");
   pooling->normalize = given.get("use_activation", given.get("normalize", pooling->normalize));
   for (const char* key : {"pooling_type", "seq_pooling_type"}) {
     using enum models::Pooling::Over;
     const auto type = given.get<std::string>(key);
+    if (type == "ALL" || type == "STEP") {
+      if (type == "STEP" && !pooling->step_token)
+        given.reject(key, "is STEP, which needs a step_tag_id");
+      if (type == "ALL") pooling->step_token.reset();
+      pooling->is_by_token = true;
+      continue;
+    }
     if (type && type != "LAST" && type != "MEAN" && type != "CLS")
-      given.reject(key, "must be CLS, LAST or MEAN");
+      given.reject(key, "must be ALL, CLS, LAST, MEAN or STEP");
     if (type) pooling->over = type == "LAST" ? kLast : (type == "MEAN" ? kMean : kFirst);
   }
   return pooling;

@@ -29,37 +29,58 @@ Attention::Attention(const JsonFields& config, const Style& style)
     config.reject("num_key_value_heads",
                   fmt::format("is {}, which does not divide {} heads", kv_heads, heads));
   }
-  if (config.get("use_bidirectional_attention", false)) {
-    config.reject("use_bidirectional_attention", "is not supported");
-  }
-  if (config.has("dual_chunk_attention_config")) {
-    config.reject("dual_chunk_attention_config", "is not supported");
+  require_false(config, "use_bidirectional_attention");
+  for (const char* key : {"dual_chunk_attention_config", "per_layer_config"}) {
+    if (config.has(key)) config.reject(key, "is not supported");
   }
 }
 
 ValueId Attention::operator()(Network& network, const std::string& name, ValueId x,
                               Window window) const {
-  const auto project = [&](const char* part, size_t count) {
-    return network.linear(name + part, x, count * head_size, style_.qkv_bias);
-  };
-  const Qkv qkv{project(".q_proj", heads), project(".k_proj", kv_heads),
-                project(".v_proj", kv_heads)};
-  const ValueId mixed = attend(network, name, qkv, window);
+  const ValueId mixed = attend(network, name, project(network, name, x), window);
   return network.linear(name + ".o_proj", mixed, network.graph.width(x), style_.output_bias);
 }
 
 ValueId Attention::attend(Network& network, const std::string& name, Qkv qkv, Window window) const {
-  if (window && !is_causal_) fail("{}: a sliding window needs is_causal to be true", name);
   auto [q, k, v] = qkv;
   if (style_.qk_norm) {
     q = network.norm(name + ".q_norm", q, head_size);
     k = network.norm(name + ".k_norm", k, head_size);
   }
-  q = network.graph.rope(name + ".q_rope", q, {rotary_, head_size});
-  k = network.graph.rope(name + ".k_rope", k, {rotary_, head_size});
-  return network.graph.attention(
-      name, q, k, v,
-      {head_size, window, network.weights.take_cache_scales(name, kv_heads), is_causal_});
+  q = rotate(network, name + ".q_rope", q);
+  k = rotate(network, name + ".k_rope", k);
+  return mix(network, name, {q, k, v}, window);
+}
+
+Attention::Qkv Attention::project(Network& network, const std::string& name, ValueId x) const {
+  const auto linear = [&](const char* part, size_t count) {
+    return network.linear(name + part, x, count * head_size, style_.qkv_bias);
+  };
+  return {linear(".q_proj", heads), linear(".k_proj", kv_heads), linear(".v_proj", kv_heads)};
+}
+
+ValueId Attention::rotate(Network& network, const std::string& name, ValueId x) const {
+  return style_.rotates ? network.graph.rope(name, x, {rotary_, head_size}) : x;
+}
+
+ValueId Attention::mix(Network& network, const std::string& name, Qkv qkv, Window window) const {
+  if (window && !is_causal_ && !style_.slides_both_ways)
+    fail("{}: a sliding window needs is_causal to be true", name);
+  graph::AttentionOptions options{head_size, window};
+  options.cache_scales = network.weights.take_cache_scales(name, kv_heads);
+  options.causal = is_causal_;
+  options.scale = style_.scale;
+  options.sees_whole_images = style_.sees_whole_images;
+  if (style_.has_sinks) options.sinks = network.weights.take_vector(name + ".sinks", heads);
+  const ValueId queries = with_query_gains(network, name, qkv.queries, positions);
+  return network.graph.attention(name, queries, qkv.keys, qkv.values, options);
+}
+
+ValueId with_query_gains(Network& network, const std::string& name, ValueId queries,
+                         const PositionEncoding& positions) {
+  if (!positions.query_gains) return queries;
+  const ValueId gains = network.graph.position_embedding(name + ".gains", *positions.query_gains);
+  return network.graph.mul(name + ".q_gained", gains, queries);
 }
 
 }  // namespace isoline::models

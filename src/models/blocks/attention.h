@@ -17,6 +17,11 @@ class Attention {
     bool qkv_bias = false;
     bool output_bias = false;
     bool qk_norm = false;
+    bool has_sinks = false;
+    bool rotates = true;
+    bool sees_whole_images = false;
+    bool slides_both_ways = false;  // Whether a window has a meaning if it is not causal.
+    std::optional<double> scale;    // Of the scores, if that is not 1 / sqrt(head_size).
     RotaryStyle rotary;
   };
 
@@ -35,6 +40,11 @@ class Attention {
   ValueId attend(Network& network, const std::string& name, Qkv qkv,
                  Window window = std::nullopt) const;
 
+  // The steps, for a family that does more between them.
+  Qkv project(Network& network, const std::string& name, ValueId x) const;
+  ValueId rotate(Network& network, const std::string& name, ValueId x) const;
+  ValueId mix(Network& network, const std::string& name, Qkv qkv, Window window) const;
+
   const size_t heads;
   const size_t kv_heads;
   const size_t head_size;
@@ -45,5 +55,8 @@ class Attention {
   bool is_causal_;
   std::shared_ptr<const graph::Rotary> rotary_;
 };
+
+ValueId with_query_gains(Network& network, const std::string& name, ValueId queries,
+                         const PositionEncoding& positions);
 
 }  // namespace isoline::models

@@ -46,6 +46,28 @@ std::optional<std::vector<bool>> layer_types(const JsonFields& config, size_t la
   return matches;
 }
 
+std::vector<bool> sliding_layers(const JsonFields& config, size_t layers, size_t period) {
+  std::vector<bool> slides(layers);
+  for (size_t i = 0; i < layers; ++i) slides[i] = (i + 1) % period != 0;
+  return layer_types(config, layers, "sliding_attention").value_or(slides);
+}
+
+ActivationFn read_activation(const JsonFields& config, std::string_view key, const char* fallback) {
+  const auto name = config.get<std::string>(key, fallback);
+  if (name == "gelu") return ActivationFn::kGelu;
+  if (name == "gelu_new" || name == "gelu_pytorch_tanh") return ActivationFn::kGeluByTanh;
+  if (name == "silu" || name == "swish") return ActivationFn::kSilu;
+  config.reject(key, "must be a GELU or SiLU");
+}
+
+void require_text(const JsonFields& config, std::string_view key, const std::string& only) {
+  if (config.get(key, only) != only) config.reject(key, "must be " + only);
+}
+
+void require_false(const JsonFields& config, std::string_view key) {
+  if (config.get(key, false)) config.reject(key, "is not supported");
+}
+
 void require_silu(const JsonFields& config) {
   const char* key = "hidden_act";
   const auto name = config.get<std::string>(key, "silu");

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/activation_fn.h"
 #include "base/json_fields.h"
 
 // Readers for the parts of config.json that families share.
@@ -30,6 +31,16 @@ JsonFields text_config(const JsonFields& config);
 // For each layer, whether layer_types calls it `type` and not full_attention. None without the key.
 std::optional<std::vector<bool>> layer_types(const JsonFields& config, size_t layers,
                                              std::string_view type);
+
+// For each layer, whether it slides. Without layer_types, the last of every `period` does not.
+std::vector<bool> sliding_layers(const JsonFields& config, size_t layers, size_t period);
+
+// A GELU or SiLU, by transformers' name for it.
+ActivationFn read_activation(const JsonFields& config, std::string_view key, const char* fallback);
+
+// Refuses a key that is present and is not this text, or is true.
+void require_text(const JsonFields& config, std::string_view key, const std::string& only);
+void require_false(const JsonFields& config, std::string_view key);
 
 // Refuses any other hidden_act.
 void require_silu(const JsonFields& config);

@@ -7,6 +7,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "base/arithmetic.h"
+#include "base/json.h"
 #include "base/portable_math.h"
 #include "models/blocks/config.h"
 
@@ -19,7 +21,7 @@ constexpr std::array kKnownKeys{
     "rope_type", "type",      "rope_theta",       "partial_rotary_factor",
     "factor",    "finetuned", "low_freq_factor",  "high_freq_factor",
     "beta_fast", "beta_slow", "attention_factor", "original_max_position_embeddings",
-    "truncate",  "mscale",    "mscale_all_dim",
+    "truncate",  "mscale",    "mscale_all_dim",   "max_position_embeddings",
 };
 
 // Rounded to float32 at the points where transformers rounds, since models were trained that way.
@@ -50,7 +52,8 @@ void apply_llama3(const JsonFields& scaling, double trained_length, graph::Rotar
 }
 
 void apply_yarn(const JsonFields& scaling, double trained_length, double factor, double theta,
-                graph::Rotary& rotary) {
+                PositionEncoding& encoding) {
+  graph::Rotary& rotary = encoding.rotary;
   const auto size = static_cast<double>(2 * rotary.frequencies.size());
   const auto pair_that_turns = [&](double times) {
     return size * portable::log(trained_length / (times * kTurn)) / (2 * portable::log(theta));
@@ -75,6 +78,27 @@ void apply_yarn(const JsonFields& scaling, double trained_length, double factor,
   const double below = scaling.get("mscale_all_dim", 0.0);
   const double suggested = above != 0 && below != 0 ? gain(above) / gain(below) : gain(1);
   rotary.amplitude = static_cast<float>(positive(scaling, "attention_factor", suggested));
+  encoding.latent_gain = gain(below) * gain(below);
+}
+
+// Unlike with a partial rotary, the pairs are those of the whole head, and the slow ones stay
+// still.
+void apply_proportional(const JsonFields& scaling, std::vector<float>& frequencies) {
+  const double share = positive(scaling, "partial_rotary_factor", 1);
+  if (share > 1) scaling.reject("partial_rotary_factor", "must be at most 1");
+  const auto turned = static_cast<size_t>(share * static_cast<double>(frequencies.size()));
+  for (size_t j = 0; j < frequencies.size(); ++j) {
+    slow_down(frequencies[j], positive(scaling, "factor", 1), 1);
+    if (j >= turned) frequencies[j] = 0;
+  }
+}
+
+graph::PositionEmbedding query_gains(double beta, size_t trained_length) {
+  constexpr size_t kMaxRows = size_t{1} << 16U;
+  Matrix gains(std::min(ceil_div(kMaxDimension, trained_length), kMaxRows), 1);
+  for (double count = 1; float& gain : gains.values())
+    gain = static_cast<float>(1 + beta * portable::log(count++));
+  return {checkpoint::weight_of("query gains", std::move(gains)), trained_length};
 }
 
 std::vector<float> slowed_by(const JsonFields& scaling, const char* key,
@@ -101,8 +125,12 @@ void apply_longrope(const JsonFields& scaling, double trained_length, PositionEn
   encoding.max_positions = static_cast<size_t>(std::min(trained_length, declared_length));
 }
 
+std::string type_of(const JsonFields& scaling) {
+  return scaling.get("rope_type", scaling.get<std::string>("type", "default"));
+}
+
 bool is_longrope(const JsonFields& scaling) {
-  const auto type = scaling.get("rope_type", scaling.get<std::string>("type", ""));
+  const std::string type = type_of(scaling);
   return type == "longrope" || type == "su";  // Phi-3's first name for it.
 }
 
@@ -116,6 +144,7 @@ std::vector<JsonFields> sections_of(const JsonFields& config, const RotaryStyle&
       if (!style.sections.empty() && (key == "mrope_section" || key == "mrope_interleaved"))
         continue;
       if (is_longrope(*section) && (key == "short_factor" || key == "long_factor")) continue;
+      if (style.has_query_gains && key == "llama_4_scaling_beta") continue;
       if (section->has(key) && std::ranges::count(kKnownKeys, key) == 0) {
         section->reject(key, "is not supported");
       }
@@ -135,6 +164,7 @@ const JsonFields& holder_of(const std::vector<JsonFields>& sections, const char*
 size_t turned_size(const std::vector<JsonFields>& sections, size_t head_size,
                    const RotaryStyle& style) {
   const char* key = "partial_rotary_factor";
+  if (sections.size() > 1 && type_of(sections.front()) == "proportional") return head_size;
   if (!style.share) {
     for (const JsonFields& section : sections) {
       if (section.get(key, 1.0) != 1.0) section.reject(key, "is supported only as 1");
@@ -194,6 +224,8 @@ PositionEncoding read_rotary(const JsonFields& config, size_t head_size, const R
   const auto declared_length = static_cast<double>(encoding.max_positions);
   const auto trained_length = static_cast<double>(
       dimension(config.has(trained_key) ? config : scaling, trained_key, encoding.max_positions));
+  if (const double beta = scaling.get("llama_4_scaling_beta", 0.0); beta != 0)
+    encoding.query_gains = query_gains(beta, dimension(scaling, trained_key));
   double stretched_length = 0;
   if (is_longrope(scaling)) {
     apply_longrope(scaling, trained_length, encoding);
@@ -204,30 +236,48 @@ PositionEncoding read_rotary(const JsonFields& config, size_t head_size, const R
   } else if (type == "yarn") {
     if (theta <= 1) scaling.reject(type_key, "is 'yarn', which needs a rope_theta above 1");
     const double factor = positive(scaling, "factor", declared_length / trained_length);
-    apply_yarn(scaling, trained_length, factor, theta, encoding.rotary);
+    apply_yarn(scaling, trained_length, factor, theta, encoding);
     stretched_length = trained_length * factor;
   } else if (type == "linear") {
     const double factor = positive(scaling, "factor");
     for (float& frequency : encoding.rotary.frequencies) slow_down(frequency, factor, 1);
     stretched_length = declared_length * factor;
+  } else if (type == "proportional") {
+    apply_proportional(scaling, encoding.rotary.frequencies);
   } else if (type != "default") {
-    scaling.reject(
-        type_key,
-        fmt::format("is '{}'; the supported types are default, linear, llama3, longrope and yarn",
-                    type));
+    scaling.reject(type_key,
+                   fmt::format("is '{}'; the supported types are default, linear, llama3, "
+                               "longrope, proportional and yarn",
+                               type));
   }
+  if (!style.stretches) return encoding;
   encoding.max_positions = static_cast<size_t>(
       std::clamp(stretched_length, declared_length, static_cast<double>(kMaxDimension)));
   return encoding;
 }
 
-graph::Rotary read_axial_rotary(const JsonFields& config, size_t head_size) {
+void require_rotary(const JsonFields& config) {
+  if (!config.has("rope_parameters") && !config.has("rope_scaling"))
+    config.reject("rope_parameters", "is missing");
+}
+
+JsonFields for_layer_type(const JsonFields& config, bool slides, const char* theta_key,
+                          double theta) {
+  const JsonFields own = config.with("rope_theta", positive(config, theta_key, theta));
+  const auto by_type = config.get<JsonFields>("rope_parameters");
+  if (!by_type) return own;
+  by_type->allow_only({"full_attention", "sliding_attention"});
+  const auto section = by_type->get<JsonFields>(slides ? "sliding_attention" : "full_attention");
+  return own.with("rope_parameters", section ? section->json() : Json());
+}
+
+graph::Rotary read_axial_rotary(const JsonFields& config, size_t head_size, double theta) {
   const JsonFields own = config.get("rope_parameters", config);
   const auto type = own.get<std::string>("rope_type", "axial");
   if (type != "axial" && type != "default") own.reject("rope_type", "must be axial");
   graph::Rotary rotary;
   for (uint8_t axis = 1; axis <= 2; ++axis) {
-    for (const float each : base_frequencies(positive(own, "rope_theta", 10'000), head_size / 2)) {
+    for (const float each : base_frequencies(positive(own, "rope_theta", theta), head_size / 2)) {
       rotary.frequencies.push_back(each);
       rotary.axes.push_back(axis);
     }

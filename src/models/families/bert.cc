@@ -40,9 +40,7 @@ class Bert : Network {
     if (hidden_ % heads_ != 0) config.reject(names.heads_key, "must divide the hidden size");
     if (config.get<std::string>("position_embedding_type", "absolute") != "absolute")
       config.reject("position_embedding_type", "must be absolute");
-    for (const char* key : {"is_decoder", "add_cross_attention"}) {
-      if (config.get(key, false)) config.reject(key, "is not supported");
-    }
+    for (const char* key : {"is_decoder", "add_cross_attention"}) require_false(config, key);
   }
 
   const std::string& prefix() const { return prefix_; }
@@ -73,20 +71,24 @@ class Bert : Network {
     const auto table = [&](const char* which, size_t rows) {
       return weights.take_tensor(name + which + "_embeddings.weight", {rows, hidden_});
     };
+    model.has_fixed_length = true;
     model.learned_positions = {table("position", places), std::nullopt, padding};
     if (types > 0) model.learned_positions->types = table("token_type", types);
     return model;
   }
 
-  // A classifier has one hidden layer. Any other head is left out.
-  Model finish(Model model, const std::string& hidden, Dense::Activation activation,
+  // A classifier of texts has one hidden layer, and one of tokens has none. Any other head is left
+  // out.
+  Model finish(Model model, const std::string& hidden, Dense::Activation between,
                const std::string& output) {
     const auto dense = [&](const std::string& name, size_t outputs) {
       return Dense{matrix(name, outputs, hidden_), weights.take_vector(name + ".bias", outputs)};
     };
-    if (is_classifier(config_)) {
+    if (classifies_tokens(config_)) {
+      model.classifier = {dense("classifier", read_labels(config_).size())};
+    } else if (is_classifier(config_)) {
       model.classifier = {dense(hidden, hidden_), dense(output, read_labels(config_).size())};
-      model.classifier.front().activation = activation;
+      model.classifier.front().activation = between;
     }
     for (const char* head :
          {"pooler", "cls", "lm_head", "vocab_transform", "vocab_layer_norm", "vocab_projector"}) {
@@ -108,16 +110,9 @@ class Bert : Network {
   }
 
   ValueId mlp(const std::string& layer, ValueId x) {
-    static const std::map<std::string, ActivationFn> kActivations{
-        {"gelu", ActivationFn::kGelu},
-        {"gelu_new", ActivationFn::kGeluByTanh},
-        {"gelu_pytorch_tanh", ActivationFn::kGeluByTanh},
-        {"silu", ActivationFn::kSilu}};
-    const auto fn = kActivations.find(config_.get<std::string>(names_.activation_key, "gelu"));
-    if (fn == kActivations.end()) config_.reject(names_.activation_key, "must be a GELU or SiLU");
+    const ActivationFn fn = read_activation(config_, names_.activation_key, "gelu");
     x = linear(layer + names_.up, x, dimension(config_, names_.width_key, 3072), true);
-    return linear(layer + names_.down, graph.unary(layer + "activation", x, {fn->second}), hidden_,
-                  true);
+    return linear(layer + names_.down, graph.unary(layer + "activation", x, {fn}), hidden_, true);
   }
 
   // The first checkpoints have TensorFlow's names.

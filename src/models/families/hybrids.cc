@@ -106,7 +106,7 @@ Model with_vision(const JsonFields& config, WeightStore& weights, const BuildOpt
   Hybrid hybrid(config, weights, options, has_experts, {11, 11, 10});
   Model model = hybrid.build(qwen_vision::build(config, weights, hybrid.net.hidden_size,
                                                 {.deep_stack = false, .start_token = 248'053}));
-  model.encoder_module = qwen_vision::kModule;
+  model.encoder_modules = {qwen_vision::kModule};
   return model;
 }
 

@@ -34,7 +34,7 @@ Model vision_qwen(const JsonFields& config, WeightStore& weights, const BuildOpt
     }
   }
   Model model = net.finish(x, attention.positions);
-  model.encoder_module = qwen_vision::kModule;
+  model.encoder_modules = {qwen_vision::kModule};
   return model;
 }
 

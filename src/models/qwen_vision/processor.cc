@@ -8,6 +8,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/json.h"
+#include "models/vision/settings.h"
 
 namespace isoline::models::qwen_vision {
 namespace {
@@ -33,14 +34,6 @@ void read_pixels(const JsonFields& fields, Processor::Settings& settings) {
     read(*size, "min_pixels", "max_pixels");
   }
   read(fields, "min_pixels", "max_pixels");
-}
-
-void read_levels(const JsonFields& file, const char* key, std::array<float, 3>& levels) {
-  const auto given = file.list<double>(key);
-  if (given.size() != 3 && given.size() > 1) file.reject(key, "must be three numbers");
-  for (size_t c = 0; c < 3 && !given.empty(); ++c) {
-    levels[c] = static_cast<float>(given[c % given.size()]);
-  }
 }
 
 // Sides in whole `unit`s, as near as the limits on `frames` times their product allow.
@@ -72,12 +65,10 @@ Size fit(Size stored, size_t unit, size_t frames, size_t least, size_t most) {
 }  // namespace
 
 Processor::Processor(const Files& files, Patching model_patching) : patching(model_patching) {
-  const JsonFields both = files.read_json_if_present("processor_config.json");
-  const auto section = [&](const char* key, const char* file) {
-    return both.has(key) ? both.require<JsonFields>(key) : files.read_json_if_present(file);
-  };
-  read_file(section("image_processor", "preprocessor_config.json"), image);
-  const JsonFields for_video = section("video_processor", "video_preprocessor_config.json");
+  read_file(vision::read_processor_file(files, "image_processor", "preprocessor_config.json"),
+            image);
+  const JsonFields for_video =
+      vision::read_processor_file(files, "video_processor", "video_preprocessor_config.json");
   read_file(for_video, video);
   read_sampling(for_video);
 }
@@ -89,20 +80,10 @@ void Processor::read_file(const JsonFields& file, Settings& settings) const {
     if (file.get(key, own) != own)
       file.reject(key, fmt::format("must be {}, as in config.json", own));
   }
-  for (const char* key : {"do_resize", "do_rescale", "do_normalize"}) {
-    if (!file.get(key, true)) file.reject(key, "is supported only as true");
-  }
+  if (!file.get("do_normalize", true)) file.reject("do_normalize", "is supported only as true");
   if (file.get<size_t>("resample", 3) != 3) file.reject("resample", "must be 3, for bicubic");
-  if (std::abs(file.get("rescale_factor", 1.0 / 255) * 255 - 1) > 1e-6) {
-    file.reject("rescale_factor", "must be 1/255");
-  }
   read_pixels(file, settings);
-  read_levels(file, "image_mean", settings.levels.mean);
-  read_levels(file, "image_std", settings.levels.deviation);
-  if (!std::ranges::all_of(settings.levels.deviation,
-                           [](float each) { return std::isnormal(each); })) {
-    file.reject("image_std", "must not be zero");
-  }
+  vision::read_normalization(file, settings.levels);
 }
 
 void Processor::read_sampling(const JsonFields& fields) {
@@ -147,17 +128,13 @@ std::shared_ptr<const media::Processor> Processor::with_io_kwargs(const JsonFiel
       result.max_frames_ = between(*own, "num_frames", 1, kMaxSampledFrames);
     }
   }
-  if (const auto own = kwargs.get<JsonFields>("image")) {
-    const char* key = "rgba_background_color";
-    own->allow_only({key});
-    const auto levels = own->list<size_t>(key);
-    if (own->has(key) && (levels.size() != 3 || std::ranges::max(levels) > 255)) {
-      own->reject(key, "must be three numbers from 0 to 255");
-    }
-    for (size_t c = 0; c < levels.size(); ++c)
-      result.background[c] = static_cast<uint8_t>(levels[c]);
-  }
+  result.background = vision::read_background(kwargs, background);
   return std::make_shared<Processor>(result);
+}
+
+std::string Processor::how_to_shrink(size_t tokens) const {
+  return fmt::format("set max_pixels in mm_processor_kwargs to {} or less",
+                     tokens * token_side() * token_side());
 }
 
 Size Processor::frame_size(Size stored, size_t frames) const {

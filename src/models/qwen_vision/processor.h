@@ -32,6 +32,8 @@ class Processor final : public media::Processor {
   MultiModalItem read(MultiModalItem::Kind kind, std::string_view bytes, size_t max_pixels,
                       const Admit& admit) const override;
   size_t token_side() const override { return patching.side * patching.merge; }
+  size_t max_tokens() const override { return 16'384; }  // The published processors' largest.
+  std::string how_to_shrink(size_t tokens) const override;
   std::vector<std::string> identity() const override;
 
   Size frame_size(Size stored, size_t frames) const;

@@ -55,8 +55,8 @@ Form bare_form(unsigned types) {
 }
 
 // The strings that would not be read back as themselves, as a pattern to be found anywhere.
-std::string mistakable_among(unsigned types) {
-  std::string pattern = "</parameter>|\n<parameter=";
+std::string mistakable_among(unsigned types, const ParameterTags& tags) {
+  std::string pattern = fmt::format("{}|\n{}", trim(tags.value_close), tags.key_open);
   for (const auto& [type, opening] : {std::pair<unsigned, const char*>(kNull, R"(null\s*$)"),
                                       {kBoolean, R"(([tT]rue|[fF]alse)\s*$)"},
                                       {kInteger | kFraction, R"([-+.\deE]+\s*$)"},
@@ -67,16 +67,23 @@ std::string mistakable_among(unsigned types) {
   return pattern;
 }
 
+std::string gemma_key(const std::string& key) {
+  const bool is_plain =
+      !key.empty() && trim(key) == key && key.find_first_of(":,{}[]<\"\n") == key.npos;
+  return is_plain ? key : fmt::format("{0}{1}{0}", kGemmaQuote, key);
+}
+
 class SchemaCompiler {
  public:
-  SchemaCompiler(Builder& builder, const Json& document, const JsonStyle& style)
+  SchemaCompiler(Builder& builder, const Json& document, const JsonStyle& style, bool is_gemma)
       : builder_(builder),
         budget_(builder.budget()),
         strings_(builder),
         document_(document),
-        style_(style) {
-    padding_ = style.whitespace ? whitespace(*style.whitespace) : builder_.literal("");
-    const RuleId gap = style.whitespace ? padding_ : builder_.literal(" ");
+        style_(style),
+        is_gemma_(is_gemma) {
+    padding_ = style.whitespace && !is_gemma ? whitespace(*style.whitespace) : builder_.literal("");
+    const RuleId gap = style.whitespace || is_gemma ? padding_ : builder_.literal(" ");
     comma_ = builder_.sequence({builder_.literal(","), gap});
     colon_ = builder_.sequence({builder_.literal(":"), gap});
   }
@@ -138,7 +145,9 @@ class SchemaCompiler {
     return rules;
   }
 
-  static std::vector<std::string> spellings(const Json& value, const Form& form) {
+  std::vector<std::string> spellings(const Json& value, const Form& form) const {
+    if (is_gemma_ && to_text(value).find(R"(<|\"|>)") != std::string::npos) return {};
+    if (is_gemma_) return {to_gemma_notation(value)};
     if (!form.as_python || !(value.is_null() || value.is_boolean())) return {to_text(value)};
     return {to_text(value), value.is_null() ? "None" : (value == true ? "True" : "False")};
   }
@@ -178,22 +187,33 @@ class SchemaCompiler {
 
   RuleId string(const Schema& schema, const Form& form) {
     if (style_.strings != nullptr) {
-      const RuleId quote = builder_.literal(form.bare_among ? "" : "\"");
-      return builder_.sequence({quote, builder_.embed(*style_.strings, !form.bare_among), quote});
+      const bool is_json = !form.bare_among && !is_gemma_;
+      const RuleId quote =
+          builder_.literal(is_json ? "\"" : std::string(is_gemma_ ? kGemmaQuote : ""));
+      return builder_.sequence({quote, builder_.embed(*style_.strings, is_json), quote});
     }
-    const std::string key =
-        fmt::format("string {} {}", form.bare_among.value_or(0), scalar_keywords(schema));
+    const std::string key = fmt::format("string {} {} {}", is_gemma_, form.bare_among.value_or(0),
+                                        scalar_keywords(schema));
     return builder_.shared(key, [&] {
       const Automaton texts = strings_of(schema, budget_);
       const Bounds length = bounds_of(schema, "Length");
+      if (is_gemma_) return gemma_string(texts, length);
       if (!form.bare_among) return strings_.quoted(texts, length);
       return builder_.text(subtract(texts, mistakable(*form.bare_among), budget_), length);
     });
   }
 
+  RuleId gemma_string(const Automaton& texts, Bounds length) {
+    const std::string quote(kGemmaQuote);
+    const RuleId text =
+        builder_.text(subtract(texts, containing({&quote, 1}, budget_), budget_), length);
+    return builder_.sequence({builder_.literal(quote), text, builder_.literal(quote)});
+  }
+
   const Automaton& mistakable(unsigned among) {
     if (!mistakable_.contains(among))
-      mistakable_[among] = compile_regex(mistakable_among(among), Match::kAnywhere, budget_);
+      mistakable_[among] =
+          compile_regex(mistakable_among(among, style_.tags), Match::kAnywhere, budget_);
     return mistakable_[among];
   }
 
@@ -203,6 +223,8 @@ class SchemaCompiler {
     const Schema rest = schema.item(prefix, budget_);
     const bool is_unique = std::ranges::any_of(
         schema.all("uniqueItems"), [](const Place& unique) { return *unique.json == true; });
+    if (is_unique && is_gemma_)
+      schema.all("uniqueItems")[0].reject("cannot be enforced in this tool format");
     if (const auto choices = is_unique ? rest.literals(budget_) : std::nullopt)
       count.most = static_cast<uint32_t>(std::min<size_t>(count.most, prefix + choices->size()));
 
@@ -238,7 +260,7 @@ class SchemaCompiler {
     const Bounds count = bounds_of(schema, "Properties");
     const bool is_json = form.notation == Notation::kObject;
     const bool counts_others = !others.empty() && count.least > required.size() + 1;
-    if (counts_others && !is_json)
+    if (counts_others && (!is_json || is_gemma_))
       schema.all("minProperties")[0].reject("cannot be enforced in this tool format");
 
     const RuleId first = is_json ? padding_ : builder_.literal("");
@@ -305,8 +327,11 @@ class SchemaCompiler {
     if (!invites_other_keys(schema) || (as_parameters && is_union_)) return {};
     const std::set<std::string> patterns = key_patterns(schema);
     Automaton unnamed = subtract(keys.texts, Automaton::one_of(names, budget_), budget_);
-    if (form.notation != Notation::kObject) {
-      const char* unspellable = as_parameters ? R"([>\n]|^\s|\s$)" : R"([^\w.-]|^$|^.{65})";
+    const bool are_quoted = form.notation == Notation::kObject && !is_gemma_;
+    if (!are_quoted) {
+      const std::string unspellable =
+          as_parameters ? fmt::format(R"([{}\n]|^\s|\s$)", style_.tags.not_in_keys)
+                        : R"([^\w.-]|^$|^.{65})";
       unnamed = subtract(unnamed, compile_regex(unspellable, Match::kAnywhere, budget_), budget_);
     }
 
@@ -318,8 +343,8 @@ class SchemaCompiler {
         texts = intersect(texts, &pattern == matched ? matching : complement(matching), budget_);
       }
       const Schema value = schema.unnamed_property(matched, budget_);
-      const RuleId key = form.notation == Notation::kObject ? strings_.quoted(texts, keys.length)
-                                                            : builder_.text(texts, keys.length);
+      const RuleId key =
+          are_quoted ? strings_.quoted(texts, keys.length) : builder_.text(texts, keys.length);
       members.push_back(as_parameters ? parameter(key, value, possible_types(value, budget_))
                                       : member(key, value, form));
     };
@@ -337,10 +362,10 @@ class SchemaCompiler {
 
   RuleId named_member(const std::string& name, const Schema& value, const Form& object) {
     if (object.notation == Notation::kObject)
-      return member(builder_.literal(to_text(name)), value, object);
+      return member(builder_.literal(is_gemma_ ? gemma_key(name) : to_text(name)), value, object);
     const bool as_python = object.notation == Notation::kKeywords;
-    if (name.find_first_of(as_python ? kNotInKeywords : ">") != name.npos || trim(name) != name ||
-        (as_python && (name.empty() || name.size() > kMaxKeywordBytes))) {
+    if (name.find_first_of(as_python ? kNotInKeywords : style_.tags.not_in_keys) != name.npos ||
+        trim(name) != name || (as_python && (name.empty() || name.size() > kMaxKeywordBytes))) {
       reject("has the property '{:.40}', which this tool format cannot spell", name);
     }
     if (as_python) return member(builder_.literal(name), value, object);
@@ -352,9 +377,9 @@ class SchemaCompiler {
   }
 
   RuleId parameter(RuleId key, const Schema& value, unsigned read_as) {
-    return builder_.sequence({builder_.literal("<parameter="), key, builder_.literal(">\n"),
-                              rule_for(value, bare_form(read_as)),
-                              builder_.literal("\n</parameter>\n")});
+    const auto tag = [&](std::string_view text) { return builder_.literal(std::string(text)); };
+    return builder_.sequence({tag(style_.tags.key_open), key, tag(style_.tags.value_open),
+                              rule_for(value, bare_form(read_as)), tag(style_.tags.value_close)});
   }
 
   // The entries in order, and then any number of `others`. Each is one call, so they are counted.
@@ -402,6 +427,7 @@ class SchemaCompiler {
   JsonStrings strings_;
   const Json& document_;
   const JsonStyle& style_;
+  bool is_gemma_;
   bool is_union_ = false;  // At the top.
   RuleId padding_;
   RuleId comma_;
@@ -417,9 +443,22 @@ RuleId add_json_schema(Builder& builder, const Json& schema, const JsonStyle& st
                        Notation notation) {
   Schema whole;
   whole.add({&schema, "#", &schema, &builder.budget()}, builder.budget());
-  return SchemaCompiler(builder, schema, style)
+  const bool has_braces = notation == Notation::kValue || notation == Notation::kGemma;
+  return SchemaCompiler(builder, schema, style, notation == Notation::kGemma)
       .run(whole, {.types = notation == Notation::kValue ? kAnyType : kObject,
-                   .notation = notation == Notation::kValue ? Notation::kObject : notation});
+                   .notation = has_braces ? Notation::kObject : notation});
+}
+
+std::string to_gemma_notation(const Json& value) {
+  if (value.is_string()) return fmt::format("{0}{1}{0}", kGemmaQuote, value.get<std::string>());
+  if (!value.is_structured()) return to_text(value);
+  std::string members;
+  for (const auto& [key, member] : value.items()) {
+    members +=
+        fmt::format("{}{}{}", members.empty() ? "" : ",",
+                    value.is_object() ? gemma_key(key) + ":" : "", to_gemma_notation(member));
+  }
+  return value.is_object() ? "{" + members + "}" : "[" + members + "]";
 }
 
 unsigned property_types(const Json& schema, const std::string& name) {

@@ -5,6 +5,7 @@
 
 #include "base/json.h"
 #include "text/tokenizer/bert_tables.h"
+#include "text/tokenizer/tiktoken.h"
 #include "text/unicode.h"
 
 namespace isoline::text {
@@ -118,6 +119,8 @@ void split_words(bool at_punctuation, std::string_view text,
 
 JsonFields read_tokenizer_file(const Files& files) {
   const JsonFields config = files.read_json_if_present("tokenizer_config.json");
+  if (!files.has("tokenizer.json") && files.has(kTiktokenFile))
+    return read_tiktoken_file(files, config);
   JsonFields file =
       files.has("tokenizer.json") || !files.has("vocab.txt")
           ? files.read_json("tokenizer.json")

@@ -24,15 +24,18 @@ std::string write_value(const Json& value, bool as_python) {
                            : fmt::format("[{}]", fmt::join(members, ", "));
 }
 
-std::string write_arguments(const Json& arguments, grammar::Notation notation) {
+std::string write_arguments(const Json& arguments, const CallFormat& format) {
+  const grammar::Notation notation = format.arguments;
+  if (notation == grammar::Notation::kGemma) return grammar::to_gemma_notation(arguments);
   if (notation == grammar::Notation::kObject) return write_value(arguments, false);
   std::string text;
   for (const auto& [key, value] : arguments.items()) {
     if (notation == grammar::Notation::kKeywords) {
       text += fmt::format("{}{}={}", text.empty() ? "" : ", ", key, write_value(value, true));
     } else {
-      text += fmt::format("<parameter={}>\n{}\n</parameter>\n", key,
-                          value.is_string() ? value.get<std::string>() : write_value(value, false));
+      text += fmt::format("{}{}{}{}{}", format.tags.key_open, key, format.tags.value_open,
+                          value.is_string() ? value.get<std::string>() : write_value(value, false),
+                          format.tags.value_close);
     }
   }
   return text;
@@ -41,6 +44,7 @@ std::string write_arguments(const Json& arguments, grammar::Notation notation) {
 }  // namespace
 
 std::string CallFormat::marker() const {
+  if (list_open.ends_with('>')) return std::string(list_open);
   const std::string text = opening();
   const size_t bracket = text.find("][");
   const std::string word =
@@ -48,10 +52,15 @@ std::string CallFormat::marker() const {
   return word.size() > 1 ? word : "";
 }
 
+std::string_view CallFormat::end_of_name() const {
+  if (!trim(middle).empty()) return trim(middle);
+  return arguments == grammar::Notation::kParameters ? "<" : "{";
+}
+
 std::string CallFormat::head(const std::string& name) const {
   const std::string quoted = to_text(name);
-  return fmt::format("{}{}{}", open, is_json() ? quoted.substr(1, quoted.size() - 2) : name,
-                     middle);
+  return fmt::format("{}{}{}{}", open, is_json() ? quoted.substr(1, quoted.size() - 2) : name,
+                     is_numbered ? ":0" : "", middle);
 }
 
 std::string CallFormat::trigger(const std::string& name) const {
@@ -71,8 +80,8 @@ std::string write_calls(const CallFormat& format,
                         std::span<const std::pair<std::string, Json>> calls) {
   std::vector<std::string> texts;
   for (const auto& [name, arguments] : calls) {
-    texts.push_back(fmt::format("{}{}{}", format.head(name),
-                                write_arguments(arguments, format.arguments), format.close));
+    texts.push_back(
+        fmt::format("{}{}{}", format.head(name), write_arguments(arguments, format), format.close));
   }
   return fmt::format("{}{}{}", format.list_open, fmt::join(texts, format.separator),
                      format.list_close);

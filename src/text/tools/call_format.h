@@ -25,6 +25,7 @@ struct CallFormat {
   std::string_view open;
   std::string_view middle;
   grammar::Notation arguments = grammar::Notation::kObject;
+  grammar::ParameterTags tags;
   std::string_view close;
   std::string_view separator;
   std::string_view list_close;
@@ -35,6 +36,9 @@ struct CallFormat {
   std::string_view id_marker;  // It may put an id between the name and `middle`.
   size_t id_length = 0;        // What the family's templates demand of a call's id.
 
+  bool is_numbered = false;  // Kimi's: ":N" follows the name, and functions.NAME:N is the id.
+  bool is_harmony = false;   // HarmonyParser reads it, and a call ends the reply.
+
   static constexpr std::string_view kJsonOpen = R"({"name": ")";
 
   // Whether a call is a JSON object that holds its name and its arguments.
@@ -42,16 +46,20 @@ struct CallFormat {
   std::string opening() const { return std::string(list_open).append(open); }
   // The first word of the opening. Empty where only a tool's name tells a call from other text.
   std::string marker() const;
+  // `middle`; or where that is blank, the first byte of the arguments.
+  std::string_view end_of_name() const;
   // All of a call that precedes its arguments.
   std::string head(const std::string& name) const;
   // The text from which on a constrained reply is held to a call of this tool.
   std::string trigger(const std::string& name) const;
   // Whether a model may make its calls without closing its reasoning.
-  bool may_interrupt_reasoning() const { return list_open.empty() && !marker().empty(); }
+  bool may_interrupt_reasoning() const {
+    return list_open.empty() && !marker().empty() && !is_harmony;
+  }
 };
 
 inline constexpr std::array kCallFormats{
-    CallFormat{.names = "hermes qwen3_json",
+    CallFormat{.names = "hermes qwen3_json granite4",
                .open = "<tool_call>\n{\"name\": \"",
                .middle = R"(", "arguments": )",
                .close = "}\n</tool_call>",
@@ -91,6 +99,62 @@ inline constexpr std::array kCallFormats{
                .close = ")",
                .separator = ", ",
                .list_close = "]<|tool_call_end|>"},
+    CallFormat{.names = "granite",
+               .list_open = "<|tool_call|>[",
+               .open = CallFormat::kJsonOpen,
+               .middle = R"(", "arguments": )",
+               .close = "}",
+               .separator = ", ",
+               .list_close = "]",
+               .other_open = "<tool_call>[{"},
+    CallFormat{.names = "gemma4",
+               .open = "<|tool_call>call:",
+               .arguments = grammar::Notation::kGemma,
+               .close = "<tool_call|>"},
+    CallFormat{.names = "openai",
+               .open = "<|channel|>commentary to=functions.",
+               .middle = " <|constrain|>json<|message|>",
+               .is_harmony = true},
+    CallFormat{.names = "deepseek_v3",
+               .list_open = "<｜tool▁calls▁begin｜>",
+               .open = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+               .middle = "\n```json\n",
+               .close = "\n```<｜tool▁call▁end｜>",
+               .separator = "\n",
+               .list_close = "<｜tool▁calls▁end｜>"},
+    CallFormat{.names = "deepseek_v31",
+               .list_open = "<｜tool▁calls▁begin｜>",
+               .open = "<｜tool▁call▁begin｜>",
+               .middle = "<｜tool▁sep｜>",
+               .close = "<｜tool▁call▁end｜>",
+               .list_close = "<｜tool▁calls▁end｜>"},
+    CallFormat{.names = "kimi_k2",
+               .list_open = "<|tool_calls_section_begin|>",
+               .open = "<|tool_call_begin|>functions.",
+               .middle = "<|tool_call_argument_begin|>",
+               .close = "<|tool_call_end|>",
+               .list_close = "<|tool_calls_section_end|>",
+               .is_numbered = true},
+    CallFormat{.names = "glm45",
+               .open = "<tool_call>",
+               .middle = "\n",
+               .arguments = grammar::Notation::kParameters,
+               .tags = {"<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n", "<>"},
+               .close = "</tool_call>",
+               .separator = "\n"},
+    CallFormat{.names = "glm47",
+               .open = "<tool_call>",
+               .arguments = grammar::Notation::kParameters,
+               .tags = {"<arg_key>", "</arg_key><arg_value>", "</arg_value>", "<>"},
+               .close = "</tool_call>"},
+    CallFormat{.names = "minimax_m2",
+               .list_open = "<minimax:tool_call>\n",
+               .open = "<invoke name=\"",
+               .middle = "\">\n",
+               .arguments = grammar::Notation::kParameters,
+               .tags = {"<parameter name=\"", "\">", "</parameter>\n", "\">"},
+               .close = "</invoke>\n",
+               .list_close = "</minimax:tool_call>"},
     CallFormat{.names = "llama3_json llama4_json",
                .open = CallFormat::kJsonOpen,
                .middle = R"(", "parameters": )",

@@ -59,6 +59,11 @@ std::unique_ptr<NotationReader> read_json_arguments(const CallContext& context, 
 std::unique_ptr<NotationReader> read_xml_arguments(const CallContext& context, Call& call);
 std::unique_ptr<NotationReader> read_python_arguments(const CallContext& context, Call& call);
 
+std::unique_ptr<NotationReader> read_gemma_arguments(const CallContext& context, Call& call);
+
+// A string's bytes as JSON holds them. They need not be whole characters.
+std::string escape_bytes(std::string_view text);
+
 // The ways in which a call may open, without their white space.
 std::vector<std::string> openings_of(const CallFormat& format, bool in_list);
 

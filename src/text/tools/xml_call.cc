@@ -11,27 +11,35 @@
 namespace isoline::text {
 namespace {
 
-constexpr std::string_view kFunctionOpen = "<function=";
-constexpr std::string_view kFunctionClose = "</function>";
-constexpr std::string_view kCallClose = "</tool_call>";
-constexpr std::string_view kParameterOpen = "<parameter=";
-constexpr std::string_view kParameterClose = "</parameter>";
-constexpr std::array kAfterValue{kParameterOpen, kFunctionClose, kCallClose};
-constexpr std::array kInValue{kParameterOpen, kParameterClose, kFunctionOpen, kFunctionClose};
+// A format's tags, without the white space that models vary.
+struct Tags {
+  explicit Tags(const CallFormat& format)
+      : function_open(format.open.substr(format.open.rfind('<'))),
+        function_close(split(format.close, kAsciiSpace).front()),
+        call_close(split(format.close, kAsciiSpace).back()),
+        parameter_open(format.tags.key_open),
+        key_close(format.tags.value_open.substr(0, format.tags.value_open.find('>') + 1)),
+        value_open(without_spaces(format.tags.value_open)),
+        parameter_close(trim(format.tags.value_close)),
+        has_newlines(format.tags.value_close.starts_with('\n')) {}
+
+  std::string_view function_open;
+  std::string_view function_close;
+  std::string_view call_close;
+  std::string_view parameter_open;
+  std::string_view key_close;
+  std::string value_open;
+  std::string_view parameter_close;
+  bool has_newlines;  // On either side of a value, where they belong to the tags.
+  std::array<std::string_view, 3> after_value{parameter_open, function_close, call_close};
+  std::array<std::string_view, 4> in_value{parameter_open, parameter_close, function_open,
+                                           function_close};
+};
+
+constexpr size_t kMaxKeyBytes = 4096;
 
 bool begins_any(std::span<const std::string_view> tags, std::string_view text) {
   return std::ranges::any_of(tags, [&](std::string_view tag) { return tag.starts_with(text); });
-}
-
-// Byte by byte, so the pieces need not be whole characters.
-std::string escape(std::string_view text) {
-  std::string escaped;
-  for (const char byte : text) {
-    const bool is_plain = static_cast<uint8_t>(byte) >= 0x20 && byte != '"' && byte != '\\';
-    const std::string quoted = is_plain ? "" : to_text(std::string(1, byte));
-    escaped += is_plain ? std::string(1, byte) : quoted.substr(1, quoted.size() - 2);
-  }
-  return escaped;
 }
 
 // A value is written bare, and only the tool's schema tells 12 from "12".
@@ -95,15 +103,15 @@ class XmlArgumentReader final : public NotationReader {
   };
 
   Status read_between_parameters() {
-    if (held_.starts_with(kParameterOpen)) {
-      if (held_.back() == '>') begin_value();
-      return Status::kReading;
+    if (held_.starts_with(tags_.parameter_open)) {
+      if (held_.back() == '>' && without_spaces(held_).ends_with(tags_.value_open)) begin_value();
+      return held_.size() > kMaxKeyBytes ? Status::kEndedBefore : Status::kReading;
     }
-    if (held_ == kFunctionClose || held_ == kCallClose) {
+    if (held_ == tags_.function_close || held_ == tags_.call_close) {
       write(std::exchange(call().has_begun, true) ? "}" : "{}");
       return Status::kEnded;
     }
-    for (; !begins_any(kAfterValue, held_); held_.erase(0, 1)) {
+    for (; !begins_any(tags_.after_value, held_); held_.erase(0, 1)) {
       if (!call().has_begun && !is_ascii_space(held_.front())) return Status::kEndedBefore;
     }
     return Status::kReading;
@@ -115,45 +123,45 @@ class XmlArgumentReader final : public NotationReader {
   }
 
   void begin_value() {
-    held_.pop_back();
-    const std::string key(trim(std::exchange(held_, {}).substr(kParameterOpen.size())));
+    held_.resize(
+        std::clamp(held_.rfind(tags_.key_close), tags_.parameter_open.size(), held_.size()));
+    const std::string key(trim(std::exchange(held_, {}).substr(tags_.parameter_open.size())));
     unsigned types = schema() ? grammar::property_types(*schema(), key) : grammar::kAnyType;
     if (types == grammar::kAnyType) types = grammar::kString;
     write(fmt::format("{}\"{}\": {}", std::exchange(call().has_begun, true) ? ", " : "{",
-                      escape(key), types == grammar::kString ? "\"" : ""));
+                      escape_bytes(key), types == grammar::kString ? "\"" : ""));
     value_ = Value{types};
   }
 
-  // A newline on either side of a value belongs to the tags.
   Status read_value(char byte) {
     Value& value = *value_;
-    if (!std::exchange(value.has_begun, true) && byte == '\n') held_.clear();
+    if (!std::exchange(value.has_begun, true) && byte == '\n' && tags_.has_newlines) held_.clear();
     if (value.close && (!value.after_close.empty() || !is_ascii_space(byte))) {
       value.after_close += byte;
-      if (std::ranges::count(kAfterValue, value.after_close) > 0) {
+      if (std::ranges::count(tags_.after_value, value.after_close) > 0) {
         std::string tag = std::move(value.after_close);
         end_value(*value.close);
         held_ = std::move(tag);
         return read_between_parameters();
       }
-      if (!begins_any(kAfterValue, value.after_close)) value.close.reset();
+      if (!begins_any(tags_.after_value, value.after_close)) value.close.reset();
     }
 
     if (value.opening == 0 && !is_ascii_space(byte)) value.opening = byte;
     value.scanner.read(byte);
     // A mention of an opening would otherwise swallow the real call that follows it.
-    if (context().is_doubtful && !context().is_constrained && has_read(kFunctionOpen))
+    if (context().is_doubtful && !context().is_constrained && has_read(tags_.function_open))
       return Status::kEndedBefore;
-    if (has_read(kParameterOpen) && !context().is_constrained) ++value.open_tags;
-    if (has_read(kParameterClose) && value.open_tags > 0) {
+    if (has_read(tags_.parameter_open) && !context().is_constrained) ++value.open_tags;
+    if (has_read(tags_.parameter_close) && value.open_tags > 0) {
       --value.open_tags;
-    } else if (has_read(kParameterClose)) {
-      value.close = held_.size() - kParameterClose.size();
+    } else if (has_read(tags_.parameter_close)) {
+      value.close = held_.size() - tags_.parameter_close.size();
       value.after_close.clear();
     }
 
-    value.has_tags |= std::ranges::any_of(kInValue, [&](auto tag) { return has_read(tag); });
-    while (!value.has_tags && !begins_any(kInValue, trim_newline(held_))) {
+    value.has_tags |= std::ranges::any_of(tags_.in_value, [&](auto tag) { return has_read(tag); });
+    while (!value.has_tags && !begins_any(tags_.in_value, trim_newline(held_))) {
       add_to_value(held_.substr(0, 1));
       held_.erase(0, 1);
     }
@@ -181,30 +189,33 @@ class XmlArgumentReader final : public NotationReader {
         schema() && schema()->contains("properties") ? &schema()->at("properties") : nullptr;
     for (size_t at = text.find('<'); at != text.npos; at = text.find('<', at + 1)) {
       const std::string_view rest = text.substr(at);
-      if (rest.starts_with(kParameterClose)) {
-        const std::string_view next = trim(rest.substr(kParameterClose.size()));
+      if (rest.starts_with(tags_.parameter_close)) {
+        const std::string_view next = trim(rest.substr(tags_.parameter_close.size()));
         const auto follows = [&](std::string_view tag) { return next.starts_with(tag); };
-        if (next.empty() || std::ranges::any_of(kAfterValue, follows)) return at;
-      } else if (known && rest.starts_with(kParameterOpen) && at > 0 && text[at - 1] == '\n') {
-        const std::string_view key = rest.substr(kParameterOpen.size(), kMaxToolNameBytes);
-        if (known->contains(key.substr(0, key.find('>')))) return at;
+        if (next.empty() || std::ranges::any_of(tags_.after_value, follows)) return at;
+      } else if (known && rest.starts_with(tags_.parameter_open) && at > 0 &&
+                 text[at - 1] == '\n') {
+        const std::string_view key = rest.substr(tags_.parameter_open.size(), kMaxToolNameBytes);
+        if (known->contains(key.substr(0, key.find(tags_.key_close)))) return at;
       }
     }
-    return std::min(text.find(kParameterClose), text.find(kFunctionClose));
+    return std::min(text.find(tags_.parameter_close), text.find(tags_.function_close));
   }
 
   void add_to_value(std::string_view text) {
-    if (value_->types == grammar::kString) return write(escape(text));
+    if (value_->types == grammar::kString) return write(escape_bytes(text));
     value_->text += text;
   }
 
   void end_value(size_t end) {
-    add_to_value(held_.substr(0, end > 0 && held_[end - 1] == '\n' ? end - 1 : end));
+    add_to_value(
+        held_.substr(0, tags_.has_newlines && end > 0 && held_[end - 1] == '\n' ? end - 1 : end));
     write(value_->types == grammar::kString ? "\"" : as_json(value_->text, value_->types));
     value_.reset();
     held_.clear();
   }
 
+  Tags tags_{*context().tools.format};
   std::string held_;  // A value's text from its first tag on, or what may be the start of a tag.
   std::optional<Value> value_;
 };

@@ -6,37 +6,32 @@
 
 #include "base/json.h"
 #include "base/machine.h"
+#include "base/strings.h"
 #include "loading/executor/setup.h"
 #include "measure/traffic.h"
 
 namespace isoline::cli {
 namespace {
 
-size_t count_parameters(const graph::Graph& graph) {
+size_t count_parameters(const loading::ModelSource& source, bool of_encoder) {
   size_t count = 0;
-  for (const graph::Weight& matrix : graph::matrices_of(graph)) {
-    count += matrix.rows() * matrix.columns();
-  }
-  for (const graph::Node& node : graph.nodes) {
-    if (const auto* norm = node.as<graph::Norm>())
-      count += norm->weight.columns() * (norm->bias ? 2 : 1);
-    if (const auto* linear = node.as<graph::Linear>(); linear != nullptr && linear->bias) {
-      count += linear->bias->columns();
-    }
-    if (const auto* convolution = node.as<graph::Convolution>()) {
-      count += convolution->taps.rows() * convolution->taps.columns();
-    }
-    if (const auto* delta = node.as<graph::GatedDelta>()) count += 2 * delta->value_heads();
+  for (const auto& entry : source.taken.weights) {
+    const auto holds = [&](std::string_view module) {
+      return has_dotted_part(entry.first, module);
+    };
+    if (std::ranges::any_of(source.model.encoder_modules, holds) == of_encoder && !holds("mtp"))
+      count += entry.second.rows() * entry.second.columns();
   }
   return count;
 }
 
-Json describe_sizes(const models::Model& model) {
+Json describe_sizes(const loading::ModelSource& source) {
+  const models::Model& model = source.model;
   const graph::Graph& graph = model.graph;
-  Json sizes = {{"parameters", count_parameters(graph)}};
+  Json sizes = {{"parameters", count_parameters(source, /*of_encoder=*/false)}};
   for (const graph::Node& node : graph.nodes) {
     if (node.layer) sizes["layers"] = *node.layer + 1;
-    if (node.as<graph::Embedding>() != nullptr) {
+    if (node.as<graph::Embedding>() != nullptr && !sizes.contains("hidden_size")) {
       sizes["hidden_size"] = graph.values[node.output].width;
     }
     if (node.name.ends_with(".mlp.up_proj")) sizes["mlp_size"] = graph.values[node.output].width;
@@ -55,12 +50,7 @@ Json describe_sizes(const models::Model& model) {
       sizes["head_size"] = graph.caches[attention->cache].head_size;
     }
   }
-  if (model.encoder) {
-    size_t count = count_parameters(model.encoder->graph);
-    for (const graph::Weight& each : model.encoder->host_weights)
-      count += each.rows() * each.columns();
-    sizes["vision_parameters"] = count;
-  }
+  if (model.encoder) sizes["vision_parameters"] = count_parameters(source, /*of_encoder=*/true);
   sizes["vocabulary"] = graph.vocabulary_size();
   sizes["positions"] = model.max_positions;
   return sizes;
@@ -171,7 +161,7 @@ Json describe_ranks(const loading::ModelSource& source, const loading::Options& 
 Json describe_model(const loading::ModelSource& source, const loading::Options& options) {
   return {{"model", options.model},
           {"family", source.model.family},
-          {"sizes", describe_sizes(source.model)},
+          {"sizes", describe_sizes(source)},
           {"formats", describe_formats(source.model)},
           {"set_aside", source.set_aside},
           {"ranks", describe_ranks(source, options)},

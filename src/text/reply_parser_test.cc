@@ -299,9 +299,13 @@ Message random_message(const CallFormat& syntax, std::mt19937& random) {
   const auto pick = [&](const Texts& texts) { return texts[random() % texts.size()]; };
   const std::pair<std::string, Json> example{pick({"f", "g"}), {{"s", "x"}, {"n", 1}}};
   const std::string call = write_calls(syntax, {&example, 1});
-  const std::string start = call.substr(0, 1 + random() % call.size());
+  const auto whole_characters = [&](size_t size) {
+    while (!is_valid_utf8(call.substr(0, size))) ++size;
+    return size;
+  };
+  const std::string start = call.substr(0, whole_characters(1 + random() % call.size()));
   const size_t head = syntax.head("f").size();
-  const std::string end = call.substr(head + random() % (call.size() - head));
+  const std::string end = call.substr(whole_characters(head + random() % (call.size() - head)));
   const auto text = [&](Texts phrases) {
     for (const char* plain :
          {"a", "é😀", " ", "\n", "\"", "'", "\\", "{", "]", ",", "<", "<think>"})
@@ -311,11 +315,13 @@ Message random_message(const CallFormat& syntax, std::mt19937& random) {
     return all + " z.";
   };
 
+  const bool has_fence = call.find("```") != call.npos;
+  const std::string fence = has_fence ? "\n````\n" : "\n```\n";
   Message message{.reasoning = text({call, "\n" + call + "\n", start, end, "`"})};
   if (random() % 2 == 0) {
-    message.content = text({"\n```\n" + call + "\n```\n", "\n```\n" + start + "\n```\n", "</think>",
+    message.content = text({fence + call + fence, fence + start + fence, "</think>",
                             "See `" + replace_all(call, "\n", "") + "`.", "See " + call + " too",
-                            "See " + replace_all(start, "\n", "") + " too", end});
+                            "See " + replace_all(start, "\n", "") + " too", has_fence ? replace_all(end, "\n", "") : end});
   }
   // Without escapes, tags that do not pair up cannot always be told from the real ones.
   const bool is_gemma = syntax.arguments == grammar::Notation::kGemma;
@@ -425,6 +431,9 @@ void expect_valid_calls(const CallFormat* syntax, std::string_view parameters) {
                               "\\\"",
                               "</parameter>",
                               "\n</parameter>\n",
+                              "<|\"|>",
+                              "</arg_value>",
+                              "</parameter>\n",
                               "<parameter=",
                               "</function>",
                               "</tool_call>",

@@ -89,10 +89,13 @@ bool TemplateProbe::takes_arguments_as_text() const {
 
 bool TemplateProbe::shows_calls(size_t count) const {
   const std::string prompt = render_calls(count, takes_arguments_as_text());
-  size_t found = 0;
-  for (size_t at = prompt.find(kPassed); at != prompt.npos; at = prompt.find(kPassed, at + 1))
-    ++found;
-  return found >= count;
+  const auto occurrences = [&](const char* word) {
+    size_t found = 0;
+    for (size_t at = prompt.find(word); at != prompt.npos; at = prompt.find(word, at + 1)) ++found;
+    return found;
+  };
+  // Kimi's template shows a call's name only as a part of its id.
+  return std::max(occurrences(kCalled), occurrences(kPassed)) >= count;
 }
 
 const ReasoningFormat& TemplateProbe::reasoning_format() const {

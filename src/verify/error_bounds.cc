@@ -204,7 +204,11 @@ Bounded BoundedEvaluator::evaluate(const graph::Op& op, std::span<const Bounded*
     y.error = glu_error(*glu, *inputs[0], *inputs[1], y.value);
   } else if (std::holds_alternative<graph::Add>(op)) {
     y.error = error_like(y.value, [&](size_t i, float size) {
-      return inputs[0]->error.values()[i] + inputs[1]->error.values()[i] + 2 * kRoundoff * size;
+      // A compiler may compute an input again, and fuse its last product with the sum.
+      const float terms =
+          std::abs(inputs[0]->value.values()[i]) + std::abs(inputs[1]->value.values()[i]);
+      return inputs[0]->error.values()[i] + inputs[1]->error.values()[i] +
+             2 * kRoundoff * (rounding_.keeps_bits ? size : terms);
     });
   }
   return y;

@@ -72,6 +72,8 @@ def small_config(family):
         tower["out_hidden_size"] = whole["text_config"]["hidden_size"]
     if "deepstack_visual_indexes" in tower:
         tower["deepstack_visual_indexes"] = [0]
+    if family == "glm4_moe":  # By default, half of its head is an odd size.
+        whole["head_dim"] = 128
     if "image_size" in tower:
         tower["image_size"] = 32 * tower["patch_size"]
     return whole, paths

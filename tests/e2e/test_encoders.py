@@ -229,13 +229,13 @@ def test_qwen_s_reward_models(tmp_path, labels):
     """Their head is in the checkpoints' own code: two linear layers, with a ReLU between."""
     model = Reference(save_decoder(tmp_path, "qwen2", transformers.AutoModel)).model
     head = randomize(nn.Sequential(nn.Linear(78, 78), nn.ReLU(), nn.Linear(78, labels)))
+    prompt = [9, 8, 7, 9, 9, 7, 5]
+    rewards = head(model(torch.tensor([prompt])).last_hidden_state[0]).detach()
     with editing_tensors(tmp_path / "model.safetensors") as tensors:
         tensors |= {f"model.{name}": tensors.pop(name) for name in list(tensors)}
         tensors |= head.state_dict(prefix="score.")
     with editing_json(tmp_path / "config.json") as config:
         config["architectures"] = [f"Qwen2For{'Process' * (labels == 2)}RewardModel"]
-    prompt = [9, 8, 7, 9, 9, 7, 5]
-    rewards = head(model(torch.tensor([prompt])).last_hidden_state[0]).detach()
     flags = ("--pooler-config.step_tag_id", 7) if labels == 2 else ()
     with Server(tmp_path, *flags) as server:
         (ours,) = pooled(server, prompt)

@@ -42,7 +42,7 @@ def test_a_greedy_completion_is_transformers_token_for_token(name):
 def test_smolvlm_describes_a_picture(edge):
     picture = Image.new("RGB", (400, 300), "white")
     ImageDraw.Draw(picture).ellipse((110, 60, 290, 240), "red")
-    question, size = "What shape is this, and what color?", {"longest_edge": edge}
+    question, size = "Describe the image in one sentence.", {"longest_edge": edge}
     with Server(SMOLVLM, "--dtype", "float32") as server:
         fields = {"max_tokens": 16, "mm_processor_kwargs": {"size": size}, **GREEDY}
         reply = server.call("/v1/chat/completions", messages=[user(picture, question)], **fields)

@@ -143,7 +143,10 @@ def randomize(model, seed=0):
                 parameter.copy_(noise / parameter[0].numel() ** 0.5)
             else:
                 parameter.copy_(noise / parameter.shape[-1] ** 0.5)
-        for module in model.modules():  # Gemma 4 leaves the scale of its scores to this norm.
+        # Gemma 4 leaves the size of its scores, and of its router's logits, to learned gains.
+        for module in model.modules():
+            if hasattr(module, "per_expert_scale"):
+                module.scale *= len(module.scale) ** 0.5
             if hasattr(module, "q_norm") and getattr(module, "scaling", None) == 1:
                 module.q_norm.weight /= module.head_dim**0.5
         for name, buffer in model.named_buffers():

@@ -166,7 +166,7 @@ FAMILIES = {
         | {"attention_multiplier": 0.17, "logits_scaling": 1.3}
     ),
     "idefics3": Family(alias=True, harmless=ONLY_TRAINING),
-    "kimi_k2": Family(alias=True),
+    "kimi_k2": Family(alias=True, harmless=ONLY_TRAINING | NO_MTP),
     "kimi_k25": Family(
         alias=True,
         harmless=ONLY_TRAINING

@@ -150,5 +150,10 @@ def image_logits(model, inputs, tokens):
     media = {key: value for key, value in inputs.items() if key.startswith(("pixel", "image"))}
     for key in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
         media[key] = torch.nn.functional.pad(inputs[key], (0, len(tokens) - 1 - len(prompt)))
+    if model.config.model_type == "gemma4_unified":
+        # Its `forward` alone lets full layers see ahead, unlike its `generate` and Google's code.
+        media["attention_mask"] = model.create_masks_for_generate(
+            model.config, torch.zeros(1, len(tokens) - 1, 1), None, None, None, **media
+        )
     with torch.no_grad():
         return model(input_ids=torch.tensor([tokens[:-1]]), **media).logits[0].double().numpy()

@@ -345,7 +345,7 @@ TEST(Footprint, NamesWhatTheBackendCannotRun) {
     return error_of([&] { footprint(TinyDecoder::build(shape), {DType::kBf16, {8, 8}}, false); });
   };
   EXPECT_THAT(refusal({.delta = {.layers = 1, .key_size = 129}}), HasSubstr("keys above 128"));
-  EXPECT_THAT(refusal({.head_size = 258}), HasSubstr("or above 256"));
+  EXPECT_THAT(refusal({.head_size = 578}), HasSubstr("or above 576"));
 }
 
 }  // namespace

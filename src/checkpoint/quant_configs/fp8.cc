@@ -58,7 +58,8 @@ QuantConfig fp8_config(const JsonFields& settings) {
     read_block(settings, "weight_block_size", scheme);
     scheme.scale_name = "weight_scale_inv";
   }
-  if (const auto format = settings.get<std::string>("fmt", "e4m3"); format != "e4m3") {
+  const auto format = settings.get<std::string>("fmt", "e4m3");
+  if (format != "e4m3" && format != "float8_e4m3fn") {
     settings.reject("fmt", fmt::format("is '{}'; only e4m3 is supported", format));
   }
   const auto activations = settings.get<std::string>("activation_scheme", "dynamic");

@@ -33,7 +33,7 @@ class GemmaArgumentReader final : public NotationReader {
   }
 
   std::string finish(bool /*is_whole*/) override {
-    write(escape_bytes(held_));
+    if (!kGemmaQuote.starts_with(held_)) write(escape_bytes(held_));
     return {};
   }
 

@@ -105,7 +105,8 @@ class XmlArgumentReader final : public NotationReader {
   Status read_between_parameters() {
     if (held_.starts_with(tags_.parameter_open)) {
       if (held_.back() == '>' && without_spaces(held_).ends_with(tags_.value_open)) begin_value();
-      return held_.size() > kMaxKeyBytes ? Status::kEndedBefore : Status::kReading;
+      const bool meets_call = context().is_doubtful && held_.ends_with(tags_.function_open);
+      return meets_call || held_.size() > kMaxKeyBytes ? Status::kEndedBefore : Status::kReading;
     }
     if (held_ == tags_.function_close || held_ == tags_.call_close) {
       write(std::exchange(call().has_begun, true) ? "}" : "{}");
@@ -150,7 +151,7 @@ class XmlArgumentReader final : public NotationReader {
     if (value.opening == 0 && !is_ascii_space(byte)) value.opening = byte;
     value.scanner.read(byte);
     // A mention of an opening would otherwise swallow the real call that follows it.
-    if (context().is_doubtful && !context().is_constrained && has_read(tags_.function_open))
+    if (context().is_doubtful && !context().is_constrained && has_read_opening())
       return Status::kEndedBefore;
     if (has_read(tags_.parameter_open) && !context().is_constrained) ++value.open_tags;
     if (has_read(tags_.parameter_close) && value.open_tags > 0) {
@@ -166,6 +167,13 @@ class XmlArgumentReader final : public NotationReader {
       held_.erase(0, 1);
     }
     return Status::kReading;
+  }
+
+  // Where the format starts a line with it, one within a line is only quoted.
+  bool has_read_opening() const {
+    const bool starts_line = context().tools.format->opening().find('\n') != std::string::npos;
+    return has_read(tags_.function_open) &&
+           (!starts_line || held_.ends_with(fmt::format("\n{}", tags_.function_open)));
   }
 
   static std::string_view trim_newline(std::string_view text) {

@@ -26,6 +26,7 @@ def stored_tensors(folder):
 
 def tensors_of(layer, tensors):
     """One layer's tensors, by the last part of their names."""
+    tensors = {name.replace(".block_sparse_moe.", ".mlp."): one for name, one in tensors.items()}
     return {
         name.removeprefix(f"{layer}."): tensor
         for name, tensor in tensors.items()

@@ -169,6 +169,15 @@ Weight WeightStore::read_tensor(const std::string& name, const Shape& shape) {
   return plain_weight(name, tensor);
 }
 
+void WeightStore::expect_integers(const std::string& name, const std::vector<int64_t>& values) {
+  if (ledger_.find(name) == nullptr) return;
+  const StoredTensor tensor = ledger_.take(name);
+  tensor.expect_shape({{values.size()}});
+  if (tensor.file && tensor.read_integers() != values)
+    tensor.reject("is not what config.json gives");
+  ledger_.set_aside(name, "recomputed from the config");
+}
+
 CacheScales WeightStore::take_cache_scales(const std::string& attention, size_t heads) {
   if (dummy_type_ || (catalog_ && !catalog_->cache_scales.contains(attention))) return {};
   CacheScales scales = catalog_ ? catalog_->cache_scales.at(attention)

@@ -38,6 +38,8 @@ class WeightStore {
   Weight take_vector(const std::string& name, size_t size) { return take_tensor(name, {size}); }
   // One that is never quantized, as a matrix whose rows run along its first axis.
   Weight take_tensor(const std::string& name, const Shape& shape);
+  // Sets aside a tensor of integers, if it is stored, and fails unless it holds these.
+  void expect_integers(const std::string& name, const std::vector<int64_t>& values);
   CacheScales take_cache_scales(const std::string& attention, size_t heads);
   // After this each expert's projections can be taken as modules, however they are stored.
   void unstack(const ExpertShape& experts);

@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "base/stopwatch.h"
+#include "engine/ngram_features.h"
 
 namespace isoline::engine {
 namespace {
@@ -35,6 +36,7 @@ Engine::Engine(loading::Executor& executor)
       speculator_(Speculator::make(executor)),
       slow_reader_([this] { wake_up(); }),
       overlaps_steps_(executor.options().overlaps_steps() &&
+                      executor.source().model.ngrams.empty() &&
                       !(speculator_ && speculator_->runs_a_network())),
       thread_([this] { serve(); }) {}
 
@@ -246,6 +248,8 @@ std::unique_ptr<Batch> Engine::plan_step() {
   const std::span<const ScheduledSeq> plan = scheduler_.plan();
   auto batch = std::make_unique<Batch>(jobs_, plan, scheduler_.copies(), adapter_feed_);
   if (encoder_cache_) encoder_cache_->fill(batch->step(), batch->scheduled());
+  if (const models::Model& model = executor_.source().model; !model.ngrams.empty())
+    add_ngram_features(model, batch->scheduled(), batch->step(), executor_.spare_pool());
   const Clock::time_point now = Clock::now();
   for (const ScheduledSeq& scheduled : plan) {
     if (auto& started = jobs_.at(scheduled.sequence).started; !started) started = now;

@@ -1,14 +1,27 @@
 #include "graph/op_traits.h"
 
-#include <array>
-
 namespace isoline::graph {
 namespace {
 
 using enum OpTraits::Reads;
 
-std::string_view name_for(ActivationFn fn, const std::array<std::string_view, 7>& names) {
-  return names.at(static_cast<size_t>(fn));
+struct ActivationNames {
+  std::string_view alone;
+  std::string_view gated;
+};
+
+constexpr ActivationNames names_of(ActivationFn fn) {
+  switch (fn) {
+    case ActivationFn::kIdentity: break;
+    case ActivationFn::kSilu: return {"silu", "swiglu"};
+    case ActivationFn::kSigmoid: return {"sigmoid", "sigmoid_gate"};
+    case ActivationFn::kGelu:
+    case ActivationFn::kGeluByTanh: return {"gelu", "geglu"};
+    case ActivationFn::kQuickGelu: return {"gelu", "swiglu"};
+    case ActivationFn::kTanh: return {"tanh", "tanh_gate"};
+    case ActivationFn::kSignedRoot: return {"signed_root", "signed_root_gate"};
+  }
+  return {"identity", "bilinear"};
 }
 
 constexpr OpTraits elementwise(std::string_view name) {
@@ -47,14 +60,8 @@ struct TraitsTable {
   OpTraits operator()(const Combine& /*op*/) const { return matmul("combine"); }
   // Not row-wise: dropping rows before a slice would copy columns that no rank makes.
   OpTraits operator()(const Slice& /*op*/) const { return {"slice", kSomeColumns}; }
-  OpTraits operator()(const Unary& op) const {
-    return elementwise(
-        name_for(op.fn, {"identity", "silu", "sigmoid", "gelu", "gelu", "gelu", "tanh"}));
-  }
-  OpTraits operator()(const Glu& op) const {
-    return elementwise(name_for(
-        op.fn, {"bilinear", "swiglu", "sigmoid_gate", "geglu", "geglu", "swiglu", "tanh_gate"}));
-  }
+  OpTraits operator()(const Unary& op) const { return elementwise(names_of(op.fn).alone); }
+  OpTraits operator()(const Glu& op) const { return elementwise(names_of(op.fn).gated); }
   OpTraits operator()(const Clamp& /*op*/) const { return elementwise("clamp"); }
   OpTraits operator()(const Mul& /*op*/) const { return elementwise("mul"); }
   OpTraits operator()(const Scale& /*op*/) const { return elementwise("scale"); }

@@ -12,7 +12,7 @@ namespace isoline::models {
 Family bert, deepseek_v3, distilbert, gemma3, gemma4, gemma4_unified, glm4_moe, glm4_moe_lite, gpt2,
     gpt_oss, granite, idefics3, kimi_k25, llama, minimax_m2, ministral3, mistral, mistral3,
     mistral4, mixtral, modernbert, phi3, qwen2, qwen3, qwen3_moe, qwen3_next, qwen3_5, qwen3_5_moe,
-    qwen3_vl, qwen3_vl_moe, roberta, smollm3;
+    qwen3_vl, qwen3_vl_moe, qwen4_exp, roberta, smollm3;
 
 namespace {
 
@@ -55,6 +55,8 @@ Family* family_of(const JsonFields& config) {
       {"qwen3_5_moe_text", qwen3_5_moe},
       {"qwen3_vl", qwen3_vl},
       {"qwen3_vl_moe", qwen3_vl_moe},
+      {"qwen4_exp", qwen4_exp},
+      {"qwen4_exp_text", qwen4_exp},
       {"roberta", roberta},
       {"smollm3", smollm3},
       {"smolvlm", idefics3},
@@ -115,9 +117,9 @@ Model without_encoder(Model model, WeightStore& weights, std::vector<std::string
 }
 
 void Model::fit_to_length(size_t length) {
-  if (has_fixed_length && length > max_positions)
-    fail("a length of {} is asked for, but the model has learned only {} positions", length,
-         max_positions);
+  if (why_no_longer != nullptr && length > max_positions)
+    fail("a length of {} is asked for, but the limit is {}: {}", length, max_positions,
+         why_no_longer);
   if (!long_context || length <= max_positions) return;
   uses_long_context = true;
   max_positions = long_context->max_positions;

@@ -6,6 +6,7 @@
 #include "checkpoint/weight_store.h"
 #include "models/blocks/rotary.h"
 #include "models/encoder.h"
+#include "models/ngram_embedding.h"
 #include "models/pooling.h"
 
 namespace isoline::models {
@@ -30,13 +31,17 @@ struct Model {
   std::string family;  // config.json's model_type.
   graph::Graph graph;
   size_t max_positions = 0;
-  bool has_fixed_length = false;           // Its positions are learned, so there are no more.
+  const char* why_no_longer = nullptr;     // If set, no flag can take it past that length.
   std::shared_ptr<const Encoder> encoder;  // Null if only text is served.
   // The parts of a tensor's name that mark it as the encoder's, whether or not that is served.
   std::vector<std::string> encoder_modules;
   // Multi-token prediction. From a token, with the hidden state before it as features, it gives
   // logits for the next and a hidden state to go on from.
   std::optional<graph::Graph> mtp_head;
+
+  // With any, a token's features are an image's embedding or zeros, then 1 unless it is of an
+  // image, and then its rows of each table.
+  std::vector<NgramEmbedding> ngrams;
 
   std::optional<LearnedPositions> learned_positions;
   std::vector<Dense> classifier;  // From the pooled vector to the labels' logits.

@@ -107,9 +107,9 @@ def assert_exact(actual, exact):
 
 
 @pytest.mark.parametrize("family", REFUSED)
-def test_latent_attention_is_refused_by_name(tmp_path, family):
+def test_an_op_that_is_not_lowered_is_refused_by_name(tmp_path, family):
     folder = save_checkpoint(tmp_path / "model", family)
-    assert "latent attention" in refusal(folder, *on_device(tmp_path / "programs"))
+    assert "a linear for each head" in refusal(folder, *on_device(tmp_path / "programs"))
 
 
 @pytest.mark.parametrize("cell", QUICK + PAIRS, ids=lambda cell: "-".join(cell.values()))

@@ -84,7 +84,6 @@ def test_another_models_adapter(refused, tmp_path, model, options, named):
         ("layer_replication", [[0, 2], [1, 2]]),
         ("trainable_token_indices", "all"),
         ("use_qalora", True),
-        ("fan_in_fan_out", True),
         ("arrow_config", {"top_k": 3}),
         ("use_bdlora", {"nblocks": 2}),
         ("lora_alpha", "much"),

@@ -43,6 +43,7 @@ HARMLESS_TO_ENCODERS = {
 SETTINGS = {"num_hidden_layers": 4, "use_sliding_window": True, "mlp_only_layers": [0]}
 SETTINGS |= {"num_experts": 10, "sliding_window": 64, "max_window_layers": 1}
 SETTINGS |= {"enable_moe_block": True, "top_k_experts": 2, "num_local_experts": 8}
+SETTINGS |= {"ple_layer_ids": [1], "indexer_budget": 64, "eos_token_id": 2}
 SETTINGS |= {"n_routed_experts": 16, "first_k_dense_replace": 1}
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import numpy as np
 import pytest
@@ -31,6 +32,7 @@ FAMILIES = [name for name in [*TEXT_FAMILIES, *WRAPPERS] if name not in DENSE_FA
 MOE, NEXT, DENSE, BOTH = "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"
 PROMPT = random_prompt(70)  # Longer than a cache block, and than a chunk of transformers' DeltaNet.
 PLAINLY_DIFFERENT = 100 * FLOAT32_TOLERANCE
+UNUSED = r"^mtp\.|\.indexer\.|\.layer_multipliers|\.ngram_heads_"
 SMALL = {"vocab_size": SMALL_VOCABULARY}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 MROPE = {"mrope_section": [3, 2, 2], "mrope_interleaved": True}
@@ -87,7 +89,7 @@ def test_as_stored_errs_no_more_than_transformers(saved, tmp_path, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_tensor_is_counted_or_set_aside(saved, family):
     report, tensors = report_of(saved[family]), stored_tensors(saved[family])
-    unused = {name for name in tensors if name.startswith("mtp.")}
+    unused = {name for name in tensors if re.search(UNUSED, name)}
     assert (report["family"], set(report["set_aside"])) == (family, unused)
     counted = report["sizes"]["parameters"] + report["sizes"].get("vision_parameters", 0)
     assert counted == sum(tensors[name].numel() for name in set(tensors) - unused)
@@ -141,6 +143,21 @@ def test_shape_matches_transformers_in_either_spelling(tmp_path, family, keys):
     actual = assert_matches_transformers(tmp_path)
     write_config(tmp_path, family, torch_dtype="bfloat16", **SMALL | keys)
     assert_identical([traced(tmp_path)], [actual])
+
+
+def test_qwen4_exp_ends_where_its_indexer_would_drop_keys(tmp_path):
+    save_checkpoint(tmp_path, "qwen4_exp_text", indexer_budget=76, **SMALL)
+    assert len(assert_matches_transformers(tmp_path).tokens) == 76
+    with serve(tmp_path) as server:
+        assert server.post("/v1/completions", {"prompt": [3] * 77}).status_code == 400
+    env = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": 1}
+    assert "sparse indexer" in refusal(tmp_path, "--max-model-len", 77, env=env)
+
+
+def test_its_hashes_must_be_those_of_its_config(saved, tmp_path):
+    with editing_json(variant(saved["qwen4_exp_text"], tmp_path, {}) / "config.json") as config:
+        config["seed"] += 1
+    assert "layer_multipliers is not what config.json gives" in refusal(tmp_path)
 
 
 def test_the_wrapper_decides_whether_the_head_is_tied(tmp_path):

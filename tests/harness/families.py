@@ -16,6 +16,7 @@ class Family:
     shape: dict = field(default_factory=dict)  # What its tiny config adds to checkpoints.SHAPE.
     window: bool = False  # Whether its attention can slide.
     fused: tuple = ()  # Projections that an adapter targets, beyond the usual seven.
+    saved: tuple = ("norm",)  # What an adapter with modules_to_save trains whole.
     defaults: Detail | None = None  # Keys that a config may omit, and the values that they take.
     details: dict = field(default_factory=dict)  # By name. Each must change the logits.
     harmless: dict = field(default_factory=dict)  # Keys that nothing need read, by the reason.
@@ -72,6 +73,26 @@ GEMMA4 = UNTIED | {
     "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
     "global_head_dim": 40,
     "final_logit_softcapping": 3.0,
+}
+QWEN4 = HYBRID_EXPERTS | {
+    "output_gate_type": "sigmoid",
+    "hc_count": 3,
+    "hc_lowrank": 17,
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 36,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 100,
+    "split_ngram_parts": 3,
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 28,
+    "indexer_budget": 512,
+    "indexer_compress_ratio": 4,
+}
+INDEXER = {
+    "the indexer is left out": """
+        indexer_n_heads indexer_kv_heads indexer_head_dim indexer_compress_ratio
+    """
 }
 ONLY_TRAINING = {"only training uses it": "pretraining_tp router_jitter_noise"}
 NO_MTP = {"the tensors say whether there is an MTP head": "num_mtp_layers"}
@@ -266,6 +287,15 @@ FAMILIES = {
     "qwen3_5_moe_text": Family(HYBRID_EXPERTS),
     "qwen3_5": Family(HYBRID, tower={}, text="qwen3_5_text"),
     "qwen3_5_moe": Family(HYBRID_EXPERTS, tower={}, text="qwen3_5_moe_text"),
+    "qwen4_exp": Family(QWEN4, tower={}, text="qwen4_exp_text", harmless=INDEXER),
+    "qwen4_exp_text": Family(
+        QWEN4,
+        fused=("input_mix_weight_up", "key_proj"),
+        saved=("q_norm",),
+        details={"gate": Detail({"output_gate_type": "silu"}), "end": Detail({"eos_token_id": 9})},
+        harmless=INDEXER,
+        on_pjrt=False,
+    ),
     "qwen3_vl": Family(tower=DEEPSTACK),
     "qwen3_vl_moe": Family(EXPERTS, tower=DEEPSTACK),
 }

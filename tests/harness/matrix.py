@@ -123,6 +123,8 @@ def prepare(scratch, cell):
     if config := ADAPTERS[cell["adapter"]]:
         if cell["adapter"] == "dora" and cell["family"] in MIXTURES:  # peft has none for experts.
             config = config | {"target_modules": PROJECTIONS[:4]}
+        if "modules_to_save" in config:
+            config = config | {"modules_to_save": list(FAMILIES[cell["family"]].saved)}
         if fused := FAMILIES[cell["family"]].fused:
             targets = config.get("target_modules", PROJECTIONS)
             config = config | {"target_modules": [*targets, *fused]}

@@ -10,6 +10,7 @@ from harness.families import TOP_K_KEYS
 ROUTER = ".mlp.gate"
 SHARED_GATE = ".shared_expert_gate"
 STEERING = (ROUTER, SHARED_GATE, ".in_proj_a", ".in_proj_b", ".in_proj_ba", ".router.proj")
+STEERING += (".block_inject_weight",)
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(weight|bias)")
 
 
@@ -45,7 +46,8 @@ def ranks_for(recipe, shape):
     """Likewise the other widths that some families' linear layers take in."""
     if not (hidden := recipe.model.get("hidden_size")):
         return {}
-    keys = ["q_lora_rank", "kv_lora_rank", "hidden_size_per_layer_input"]
+    keys = ["q_lora_rank", "kv_lora_rank", "hidden_size_per_layer_input", "hc_lowrank"]
+    keys += ["ple_embed_dim"]
     ranks = {key: hidden for key in keys if shape.get(key)}
     heads = recipe.model.get("num_attention_heads", 6)
     size = recipe.model.get("head_dim", 22)

@@ -60,6 +60,10 @@ def uneven_model(family="qwen3", dtype=torch.bfloat16, spared=(ROUTER, SHARED_GA
     return model.to(dtype)
 
 
+def widened(tensor):
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
 def save_twin(model, folder, weights, stored):
     """`stored` comes before the model's own tensors, since some tools round norms and biases."""
     replaced = {f"{layer}.weight": weight for layer, weight in weights.items()}
@@ -73,7 +77,7 @@ def save_twin(model, folder, weights, stored):
         )
     for name, weight in replaced.items():  # Or the tool was driven wrongly.
         assert 0 < (weight - tensors[name]).norm() < tensors[name].float().norm() / 3, name
-    tensors = {name: (tensors | stored | replaced)[name].float().contiguous() for name in tensors}
+    tensors = {name: widened((tensors | stored | replaced)[name]).contiguous() for name in tensors}
     if family in UNMERGED:
         shapes = skeleton(model.config).state_dict()
         stacks = {name: torch.zeros(shapes[name].shape) for name in shapes if ".experts." in name}
@@ -102,7 +106,7 @@ def twin_at_load(folder, method):
     plain = shutil.copytree(folder, folder.with_name(f"{folder.name}.float32"))
     family = json.loads((folder / "config.json").read_text())["model_type"]
     with editing_tensors(plain / WEIGHTS) as tensors:
-        tensors |= {name: tensor.float() for name, tensor in tensors.items()}
+        tensors |= {name: widened(tensor) for name, tensor in tensors.items()}
         for name, weight in Weights(compiled).quantized().items():
             stored = stored_part(tensors, name, family)
             assert 0 < (weight - stored).norm() < stored.norm() / 3, name

@@ -118,6 +118,9 @@ double activate(ActivationFn fn, double x) {
       return x * (1 + std::tanh(slope * (x + 0.044715 * x * x * x))) / 2;
     case ActivationFn::kQuickGelu: return x / (1 + std::exp(-kQuickGeluSlope * x));
     case ActivationFn::kTanh: return std::tanh(x);
+    case ActivationFn::kSignedRoot:
+      return x == 0 ? x
+                    : std::copysign(std::sqrt(std::max<double>(std::abs(x), kLeastRadicand)), x);
   }
   return NAN;
 }

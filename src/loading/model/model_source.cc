@@ -54,6 +54,8 @@ DraftSource open_draft_model(const Options& target, size_t vocabulary_size) {
   options.max_model_len = target.max_model_len;
   options.disable_hybrid_kv_cache_manager = target.disable_hybrid_kv_cache_manager;
   ModelSource source(options);
+  if (!source.model.ngrams.empty())
+    fail("the draft model {} has an n-gram table, which is not supported", options.model);
   if (const size_t size = source.model.graph.vocabulary_size(); size != vocabulary_size) {
     fail("the draft model {} has a vocabulary of {} tokens, and the model has {}", options.model,
          size, vocabulary_size);

@@ -41,6 +41,18 @@ ValueId Attention::operator()(Network& network, const std::string& name, ValueId
   return network.linear(name + ".o_proj", mixed, network.graph.width(x), style_.output_bias);
 }
 
+ValueId Attention::gated(Network& network, const std::string& name, ValueId x) const {
+  const ValueId both = network.linear(name + ".q_proj", x, 2 * heads * head_size, style_.qkv_bias);
+  const ValueId k = network.linear(name + ".k_proj", x, kv_heads * head_size, style_.qkv_bias);
+  const ValueId v = network.linear(name + ".v_proj", x, kv_heads * head_size, style_.qkv_bias);
+  const ValueId gate =
+      network.graph.slice(name + ".gate", both, {2 * head_size, head_size, head_size});
+  const ValueId q = network.graph.slice(name + ".q", both, {2 * head_size, 0, head_size});
+  ValueId y = attend(network, name, {q, k, v});
+  y = network.graph.glu(name + ".gated", gate, y, {ActivationFn::kSigmoid});
+  return network.linear(name + ".o_proj", y, network.graph.width(x), style_.output_bias);
+}
+
 ValueId Attention::attend(Network& network, const std::string& name, Qkv qkv, Window window) const {
   auto [q, k, v] = qkv;
   if (style_.qk_norm) {

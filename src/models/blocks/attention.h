@@ -36,6 +36,8 @@ class Attention {
   // The whole module, from q_proj, k_proj and v_proj to o_proj.
   ValueId operator()(Network& network, const std::string& name, ValueId x,
                      Window window = std::nullopt) const;
+  // The same, where q_proj gives each head's query and then the gate of its output.
+  ValueId gated(Network& network, const std::string& name, ValueId x) const;
   // What lies between those projections, for a family that has its own.
   ValueId attend(Network& network, const std::string& name, Qkv qkv,
                  Window window = std::nullopt) const;

@@ -46,8 +46,8 @@ DeltaNet::DeltaNet(const JsonFields& config, size_t layers)
                   fmt::format("is {}, which does not divide {} heads", key_heads, value_heads));
   }
   require_silu(config);
-  const auto gate = config.get<std::string>("output_gate_type", "silu");
-  if (gate != "silu" && gate != "swish") config.reject("output_gate_type", "must be silu");
+  const auto type = config.get<std::string>("output_gate_type", "silu");
+  if (type != "silu" && type != "swish") config.reject("output_gate_type", "must be silu");
   if (const auto types = layer_types(config, layers, "linear_attention")) {
     in_layer = *types;
     return;
@@ -95,7 +95,8 @@ ValueId DeltaNet::operator()(Network& network, const std::string& name, ValueId 
   // Of all the model's norms, this one alone has no offset.
   const Weight gains = network.weights.take_vector(name + ".norm.weight", value_size);
   y = graph.norm(name + ".norm", y, {gains, network.epsilon});
-  return network.linear(name + ".out_proj", graph.glu(name + ".gated", z, y), graph.width(x));
+  return network.linear(name + ".out_proj", graph.glu(name + ".gated", z, y, {gate}),
+                        graph.width(x));
 }
 
 }  // namespace isoline::models

@@ -25,6 +25,7 @@ struct DeltaNet {
   size_t taps;
   // Two projections, whose rows go key head by key head, in place of four.
   bool interleaved = false;
+  ActivationFn gate = ActivationFn::kSilu;  // Of its output.
   std::vector<bool> in_layer;
 };
 

@@ -65,7 +65,8 @@ Model LanguageModel::finish(ValueId x, const PositionEncoding& positions) {
   graph.set_layer(std::nullopt);
   const auto select = [&](ValueId all) { return graph.select_outputs(prefix_ + "outputs", all); };
   // An MTP head wants the last norm of every token.
-  const ValueId normed = norm(prefix_ + names_.norm, options_.mtp_head ? x : select(x));
+  if (!options_.mtp_head) x = select(x);
+  const ValueId normed = names_.norm != nullptr ? norm(prefix_ + names_.norm, x) : x;
   x = options_.mtp_head ? select(normed) : normed;
   Model model;
   if (is_classifier(whole_config_)) {

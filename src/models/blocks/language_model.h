@@ -14,7 +14,7 @@ class LanguageModel : public Network {
     std::optional<std::string> prefix;  // If that is not "model." or "model.language_model.".
     const char* embedding = "embed_tokens";
     const char* layers = "layers";
-    const char* norm = "norm";
+    const char* norm = "norm";  // Null if it has no last norm.
   };
 
   struct Style {

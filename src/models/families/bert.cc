@@ -71,7 +71,7 @@ class Bert : Network {
     const auto table = [&](const char* which, size_t rows) {
       return weights.take_tensor(name + which + "_embeddings.weight", {rows, hidden_});
     };
-    model.has_fixed_length = true;
+    model.why_no_longer = "the model has learned no more positions";
     model.learned_positions = {table("position", places), std::nullopt, padding};
     if (types > 0) model.learned_positions->types = table("token_type", types);
     return model;

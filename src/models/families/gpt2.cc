@@ -60,7 +60,7 @@ Model gpt2(const JsonFields& config, WeightStore& weights, const BuildOptions& o
   for (const char* mask : {"attn.bias", "attn.masked_bias"})
     weights.set_aside(mask, "it is the causal mask");
   Model model = net.finish(x, {.max_positions = places});
-  model.has_fixed_length = true;
+  model.why_no_longer = "the model has learned no more positions";
   return model;
 }
 

@@ -17,6 +17,8 @@ class Hybrid {
       : net(config, weights, options, {.norm_offset = 1, .has_experts = has_experts}),
         delta_net(net.config, net.layers),
         attention_(net.config, {.head_size = 256,
+                                .qkv_bias = net.config.get("attention_bias", false),
+                                .output_bias = net.config.get("attention_bias", false),
                                 .qk_norm = true,
                                 .rotary{.share = 0.25, .sections = std::move(rotary_sections)}}),
         wants_mtp_head_(options.mtp_head) {
@@ -54,25 +56,11 @@ class Hybrid {
                 bool has_experts) const {
     ValueId y = in.norm(name + "input_layernorm", x);
     y = is_recurrent ? delta_net(in, name + "linear_attn", y)
-                     : gated_attention(in, name + "self_attn", y);
+                     : attention_.gated(in, name + "self_attn", y);
     x = in.residual(name + "self_attn", x, y);
     y = in.norm(name + "post_attention_layernorm", x);
     y = has_experts ? (*moe)(in, name + "mlp", y) : in.mlp(name + "mlp", y);
     return in.residual(name + "mlp", x, y);
-  }
-
-  // q_proj gives each head's query, and then the gate of its output.
-  ValueId gated_attention(LanguageModel& in, const std::string& name, ValueId x) const {
-    const size_t size = attention_.head_size;
-    const bool bias = in.config.get("attention_bias", false);
-    const ValueId both = in.linear(name + ".q_proj", x, 2 * attention_.heads * size, bias);
-    const ValueId k = in.linear(name + ".k_proj", x, attention_.kv_heads * size, bias);
-    const ValueId v = in.linear(name + ".v_proj", x, attention_.kv_heads * size, bias);
-    const ValueId gate = in.graph.slice(name + ".gate", both, {2 * size, size, size});
-    const ValueId q = in.graph.slice(name + ".q", both, {2 * size, 0, size});
-    ValueId y = attention_.attend(in, name, {q, k, v});
-    y = in.graph.glu(name + ".gated", gate, y, {ActivationFn::kSigmoid});
-    return in.linear(name + ".o_proj", y, in.hidden_size, bias);
   }
 
   // One more layer, which shares the embedding and the head of the `main` graph.

@@ -267,12 +267,22 @@ inline Floats gelu(Floats x) {
   return x * (x < Floats{} ? tail : splat(1) - tail);
 }
 
+[[gnu::noinline]] inline Floats signed_root(Floats x) {
+  for (size_t i = 0; i < sizeof(x) / sizeof(float); ++i) {
+    const float size = __builtin_fabsf(x[i]);
+    const float root = __builtin_sqrtf(size < kLeastRadicand ? kLeastRadicand : size);
+    x[i] = size == 0 ? x[i] : __builtin_copysignf(root, x[i]);
+  }
+  return x;
+}
+
 inline Floats activate(ActivationFn fn, Floats x) {
   if (fn == ActivationFn::kIdentity) return x;
   if (fn == ActivationFn::kSilu) return silu(x);
   if (fn == ActivationFn::kSigmoid) return sigmoid(x);
   if (fn == ActivationFn::kQuickGelu) return x * sigmoid(x * splat(kQuickGeluSlope));
   if (fn == ActivationFn::kTanh) return fma(sigmoid(x + x), splat(2), splat(-1));
+  if (fn == ActivationFn::kSignedRoot) return signed_root(x);
   return fn == ActivationFn::kGelu ? gelu(x) : gelu_by_tanh(x);
 }
 

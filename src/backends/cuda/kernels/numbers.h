@@ -258,6 +258,10 @@ ISOLINE_DEVICE float gelu(float x) {
 ISOLINE_DEVICE float activate(ActivationFn fn, float x) {
   if (fn == ActivationFn::kIdentity) return x;
   if (fn == ActivationFn::kGelu) return gelu(x);
+  if (fn == ActivationFn::kSignedRoot) {
+    const float root = sqrtf(fabsf(x) < kLeastRadicand ? kLeastRadicand : fabsf(x));
+    return x == 0 ? x : (x < 0 ? -root : root);
+  }
   const bool by_tanh = fn == ActivationFn::kGeluByTanh;
   const bool is_quick = fn == ActivationFn::kQuickGelu;
   const float slope = is_quick ? kQuickGeluSlope : (fn == ActivationFn::kTanh ? 2.0F : 1.0F);

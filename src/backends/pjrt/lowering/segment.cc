@@ -62,6 +62,7 @@ Tensor activated(ActivationFn fn, const Tensor& x) {
   if (fn == ActivationFn::kIdentity) return x;
   if (fn == ActivationFn::kSilu) return silu(x);
   if (fn == ActivationFn::kQuickGelu) return x * sigmoid(x * kQuickGeluSlope);
+  if (fn == ActivationFn::kSignedRoot) fail("a signed root is not implemented for PJRT");
   if (fn == ActivationFn::kTanh) return 2 * sigmoid(x + x) - 1;
   return fn == ActivationFn::kSigmoid ? sigmoid(x) : gelu(x, fn == ActivationFn::kGeluByTanh);
 }
@@ -83,7 +84,7 @@ Tensor lower_join(Scope& scope, size_t count, const Tensor& x) {
 
 void check_can_lower(const graph::Node& node) {
   if (node.as<graph::HeadLinear>() != nullptr) {
-    fail("latent attention is not implemented for PJRT (at {}); use --device cpu", node.name);
+    fail("a linear for each head is not implemented for PJRT (at {}); use --device cpu", node.name);
   }
   if (const auto* op = node.as<graph::TopKRouter>(); op != nullptr && op->top_groups < op->groups) {
     fail("routing by groups is not implemented for PJRT (at {}); use --device cpu", node.name);
@@ -128,7 +129,7 @@ Tensor lower_node(Scope& scope, const graph::Node& node, const NodeParameters& o
       [&](const graph::SelectOutputs&) { return lower_join(scope, 1, x[0]); },
       [&](const graph::PatchMerge& op) { return lower_join(scope, op.count, x[0]); },
       [&](const graph::Concat&) { return concat(x, 1); },
-      [](const graph::HeadLinear&) -> Tensor { fail("latent attention is not lowered"); },
+      [](const graph::HeadLinear&) -> Tensor { fail("a linear for each head is not lowered"); },
       [](const graph::AllGather&) -> Tensor { fail("a gather is no part of a program"); },
   };
   return std::visit(visitor, node.op);

@@ -321,7 +321,8 @@ Message random_message(const CallFormat& syntax, std::mt19937& random) {
   if (random() % 2 == 0) {
     message.content = text({fence + call + fence, fence + start + fence, "</think>",
                             "See `" + replace_all(call, "\n", "") + "`.", "See " + call + " too",
-                            "See " + replace_all(start, "\n", "") + " too", has_fence ? replace_all(end, "\n", "") : end});
+                            "See " + replace_all(start, "\n", "") + " too",
+                            has_fence ? replace_all(end, "\n", "") : end});
   }
   // Without escapes, tags that do not pair up cannot always be told from the real ones.
   const bool is_gemma = syntax.arguments == grammar::Notation::kGemma;

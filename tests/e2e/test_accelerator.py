@@ -38,8 +38,7 @@ from harness.logits import (
 from harness.matrix import IMPOSSIBLE, MODEL_AXES, combine, prepare, with_every_family
 from harness.mixtures import choose_all_experts, sizes_for
 from harness.prefixes import cached_in
-from harness.program import refusal
-from harness.program import Server, StartupFailed, run
+from harness.program import Server, StartupFailed, refusal, run
 from harness.ranks import Cluster, mpirun
 from harness.rounding import Rounding, assert_explained
 from harness.twins import make_twins

@@ -54,7 +54,9 @@ def fields_of(config):
 def small_config(family):
     """As a dictionary, and the path to each of its fields."""
     parts = {"vision_config": {}} if family in ("gemma4", "gemma4_unified") else {}
-    config = transformers.AutoConfig.for_model(family.replace("kimi_k2", "deepseek_v3", family == "kimi_k2"), **parts)
+    config = transformers.AutoConfig.for_model(
+        family.replace("kimi_k2", "deepseek_v3", family == "kimi_k2"), **parts
+    )
     parts = {(): config} | {(name,): getattr(config, name) for name in config.sub_configs}
     whole, paths = config.to_dict() | {"model_type": family}, []
     for prefix, part in parts.items():

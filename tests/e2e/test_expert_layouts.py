@@ -9,10 +9,19 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from harness.adapters import lora_flags, peft_logits, save_adapter
-from harness.compiled import compile_model
 from harness.checkpoints import save_checkpoint, tiny_model, tiny_tokenizer
+from harness.compiled import compile_model
 from harness.editing import editing_json, editing_tensors
-from harness.logits import FLOAT32_TOLERANCE, errors, transformers_logits, SMALL_VOCABULARY, assert_identical, random_prompt, serve, trace
+from harness.logits import (
+    FLOAT32_TOLERANCE,
+    SMALL_VOCABULARY,
+    assert_identical,
+    errors,
+    random_prompt,
+    serve,
+    trace,
+    transformers_logits,
+)
 from harness.program import refusal
 from harness.quantizers.layers import WEIGHTS, stored_tensors
 from harness.steering import variant

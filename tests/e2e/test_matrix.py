@@ -65,7 +65,9 @@ SENSITIVE = (
 
 
 @pytest.mark.parametrize(
-    "cell", [*CELLS, SENSITIVE, *(pytest.param(cell, marks=pytest.mark.long) for cell in LONG)], ids=lambda cell: "-".join(map(str, cell.values()))
+    "cell",
+    [*CELLS, SENSITIVE, *(pytest.param(cell, marks=pytest.mark.long) for cell in LONG)],
+    ids=lambda cell: "-".join(map(str, cell.values())),
 )
 def test_cell(tmp_path, cell):
     run, baseline = combine(cell, AXES), combine(cell | BASELINE, AXES)

@@ -130,7 +130,9 @@ def test_mistral_s_reasoning(tmp_path):
 NEXT = "<|end|><|start|>assistant"
 THOUGHT = f"<|channel|>analysis<|message|>It is north.{NEXT}"
 ANSWER = THOUGHT + '<|channel|>final<|message|>{"cold": true}'
-CALL = "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>" + json.dumps(OSLO[1])
+CALL = "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>" + json.dumps(
+    OSLO[1]
+)
 ANNOUNCED = f"{THOUGHT}<|channel|>commentary<|message|>One moment.{NEXT}{CALL}"
 DESCRIBED = [function(**tool["function"], description="Tells.") for tool in TOOLS]
 

@@ -49,10 +49,11 @@ class Model {
       : executor_(options(test::TemporaryFolder(), pooling)), engine_(executor_) {
     for (const char* parser : {"hermes", "qwen3_coder", "llama3_json", "pythonic"}) {
       const bool is_first = apis_.empty();
-      apis_.push_back(server::make_dispatcher(engine_, {.model_names = {"m"},
-                                                        .merge_system_messages = !is_first,
-                                                        .reasoning_parser = is_first ? &text::kThinkTags : nullptr,
-                                                        .tool_call_parser = parser}));
+      apis_.push_back(server::make_dispatcher(
+          engine_, {.model_names = {"m"},
+                    .merge_system_messages = !is_first,
+                    .reasoning_parser = is_first ? &text::kThinkTags : nullptr,
+                    .tool_call_parser = parser}));
     }
   }
 

@@ -124,7 +124,11 @@ def by_pillow(image, size, interpolation, antialias):
     assert antialias
     stored = Image.fromarray(image.permute(1, 2, 0).numpy())
     resized = width_then_height(stored, size[::-1], Image.Resampling(interpolation))
-    return torch.tensor(bytearray(resized.tobytes()), dtype=torch.uint8).view(*size, 3).permute(2, 0, 1)
+    return (
+        torch.tensor(bytearray(resized.tobytes()), dtype=torch.uint8)
+        .view(*size, 3)
+        .permute(2, 0, 1)
+    )
 
 
 def image_inputs(family, messages, images, **options):

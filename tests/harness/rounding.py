@@ -114,7 +114,8 @@ def linear_names(folder):
         for name, module in skeleton(
             transformers.AutoConfig.from_pretrained(folder)
         ).named_modules()
-        if isinstance(module, torch.nn.Linear | transformers.Conv1D) or name.endswith((ROUTER, ".experts"))
+        if isinstance(module, torch.nn.Linear | transformers.Conv1D)
+        or name.endswith((ROUTER, ".experts"))
     )
 
 

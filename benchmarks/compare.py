@@ -22,6 +22,8 @@ SHAPE = Path(__file__).parent / "shapes/qwen3-0.6b"
 SETTINGS = ((), ("-thp",), ("-rtr",), ("-rtr", "-thp"), ("-rtr", "-thp", "-no-fa"))
 # Each of our formats, and the peer's that it is held to.
 FORMATS = {"bfloat16": None, "int8": "Q8_0", "int4": "Q4_0"}
+# Both engines serve the same file of these.
+GGUF_FORMATS = ["Q4_K_M", "Q6_K", "Q8_0", "IQ4_XS"]
 DEPTH, CHUNK, STEPS_AT_DEPTH = 4096, 512, 8
 
 
@@ -135,14 +137,17 @@ def row_of(name: str, ours: list[float], theirs: list[float], switches: tuple[st
 
 def compare_format(name: str, arguments: argparse.Namespace, folder: Path) -> None:
     model = folder / "bfloat16.gguf"
-    flags = ["--load-format", "dummy", "--threads", str(arguments.threads)]
-    if kind := FORMATS[name]:
+    ours, flags = arguments.shape, ["--load-format", "dummy"]
+    if name in GGUF_FORMATS:
+        ours = model = quantize_gguf(arguments.peer, model, name)
+        flags = []
+    elif kind := FORMATS[name]:
         flags += ["--quantization", name]
         model = quantize_gguf(arguments.peer, model, kind)
     os.sync()
     settings = tuple(tuple(shlex.split(each)) for each in arguments.switches) or SETTINGS
     peer = Peer(arguments.peer / "llama-batched-bench", model, arguments.threads, settings)
-    with serve(arguments.shape, *flags) as server:
+    with serve(ours, *flags, "--threads", str(arguments.threads)) as server:
         for test in TESTS:
             print(f"| {name} {compare(test, server, peer, arguments.rounds)}", flush=True)
         if arguments.depth_rounds:
@@ -153,7 +158,7 @@ def compare_format(name: str, arguments: argparse.Namespace, folder: Path) -> No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=Path, help="the folder of the peer's programs")
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--formats", nargs="+", choices=[*FORMATS, *GGUF_FORMATS], default=list(FORMATS))
     parser.add_argument("--shape", type=Path, default=SHAPE, help="a folder with a Qwen3 config")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)

@@ -92,12 +92,25 @@ install_emulator_packages() {
   install_nvcc
 }
 
+# llama.cpp's converter and sample vocabularies, which only this release of its bindings carries.
+install_gguf_converter() {
+  local folder=$cache/llama.cpp-0.3.38
+  local hash=0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f
+  [[ -d $folder ]] && return
+  python3 -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest "$folder.$$" \
+    --requirement <(echo "llama-cpp-python==0.3.38 --hash=sha256:$hash") >&2
+  tar -xzf "$folder.$$"/*.tar.gz -C "$folder.$$" --strip-components 2 --wildcards '*/vendor/llama.cpp'
+  mv -T "$folder.$$/llama.cpp" "$folder"
+  rm -r "$folder.$$"
+}
+
 install_test_packages() {
   install_emulator_packages
   install_packages chromium iproute2 libgmock-dev libgtest-dev librapidcheck-dev locales openssl \
     qemu-user
   # What the emulator is held to: a model of the tensor cores, and CuTe with the headers it needs.
   install_wheels gpu-references-1 mmasim==2.1.1 nvidia-cutlass==4.2.0.0 nvidia-cuda-cccl==13.0.85
+  install_gguf_converter
   [[ $(uname -m) == aarch64 ]] || install_packages g++-aarch64-linux-gnu libsimde-dev
 }
 

@@ -8,6 +8,7 @@ target_compile_definitions(isoline_base PRIVATE ISOLINE_VERSION="${PROJECT_VERSI
 isoline_layer(checkpoint ABOVE base LIBRARIES CURL::libcurl OpenSSL::Crypto PkgConfig::pcre2
               PkgConfig::xxhash PkgConfig::zip)
 isoline_layer(text ABOVE base LIBRARIES OpenSSL::Crypto PkgConfig::pcre2 PkgConfig::utf8proc)
+isoline_layer(gguf ABOVE checkpoint text)
 isoline_layer(media ABOVE base LIBRARIES CURL::libcurl GIF::GIF JPEG::JPEG PkgConfig::spng
               PkgConfig::webp ${CMAKE_DL_LIBS})
 foreach(decoder avif heif openjp2 tiff)
@@ -46,7 +47,7 @@ endif()
 isoline_layer(artifact ABOVE cpu LIBRARIES PkgConfig::xxhash)
 isoline_layer(verify ABOVE reference)
 isoline_layer(measure ABOVE cpu)
-isoline_layer(loading ABOVE text models verify artifact sharded sampling registry)
+isoline_layer(loading ABOVE gguf models verify artifact sharded sampling registry)
 isoline_layer(engine ABOVE loading)
 isoline_layer(api ABOVE engine LIBRARIES OpenSSL::Crypto PkgConfig::prometheus)
 isoline_layer(config ABOVE api LIBRARIES PkgConfig::yaml)
@@ -57,7 +58,7 @@ isoline_layer(server ABOVE config LIBRARIES Boost::headers OpenSSL::SSL)
 isoline_embed(isoline_server server/page)
 isoline_layer(cli ABOVE server measure)
 
-foreach(layer base checkpoint media graph cpu)
+foreach(layer base checkpoint gguf media graph cpu)
   target_compile_options(isoline_${layer} PRIVATE ${ISOLINE_VECTORIZE})
 endforeach()
 

@@ -69,7 +69,8 @@ class CompiledModel::Reader {
     auto group_of = table<uint32_t>(address, form.columns);
     std::vector<size_t> sizes(format.groups(form.columns));
     for (const uint32_t group : group_of) {
-      if (!is_integer(format.code) || group >= sizes.size() || ++sizes[group] > format.group) {
+      if (format.code == checkpoint::Code::kE4m3 || group >= sizes.size() ||
+          ++sizes[group] > format.group) {
         reject("a table of groups does not fit its matrix");
       }
     }

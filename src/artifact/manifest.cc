@@ -58,20 +58,23 @@ std::optional<Manifest> Manifest::read(const std::filesystem::path& folder) {
   const std::string text = read_text_file(path);
   try {
     const JsonFields fields = JsonFields::parse(text, "it");
-    if (const auto format = fields.require<size_t>("format"); format > kFormatVersion) {
+    const auto format = fields.require<size_t>("format");
+    if (format > kFirstReleases.size()) {
       fail("{} has format {}, which needs isoline {} or later; this is {}", path.string(), format,
            fields.require<std::string>("needs_release"), version());
     }
     if (sealed(text) != text) throw Damage(path, "it does not match its checksum");
-    return parse(fields);
+    Manifest manifest = parse(fields);
+    manifest.format = std::max<size_t>(format, 1);
+    return manifest;
   } catch (const InputError& error) {
     throw Damage(path, error.what());
   }
 }
 
 std::string Manifest::text() const {
-  Json json = {{"format", kFormatVersion},
-               {"needs_release", kFirstReleaseOfFormat},
+  Json json = {{"format", format},
+               {"needs_release", needs_release()},
                {"release", release},
                {"origin",
                 {{"weights", origin.weights},

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <map>
 #include <optional>
@@ -11,8 +12,8 @@
 // Compiled models on disk. docs/compiled-models.md describes the format.
 namespace isoline::artifact {
 
-inline constexpr size_t kFormatVersion = 1;
-inline constexpr const char* kFirstReleaseOfFormat = "0.1.0";
+// The first release that reads each format. A model is written in the oldest that can hold it.
+inline constexpr std::array kFirstReleases{"0.1.0", "0.2.0"};
 
 struct FileRecord {
   size_t bytes;
@@ -49,6 +50,9 @@ struct Manifest {
   std::vector<std::string> adapters;            // Names. Each is in the folder of its index.
   FileRecords files;
   std::optional<Results> results;
+  size_t format = 1;
+
+  const char* needs_release() const { return kFirstReleases.at(format - 1); }
 };
 
 std::string adapter_folder(size_t index);

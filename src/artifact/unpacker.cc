@@ -28,17 +28,30 @@ Unpacker::Unpacker(const Form& form)
   if (columns_ > 2 * layout_.panel_bytes) reject("a row is larger than its panel");
   const size_t groups = format.groups(columns_);
   type_ = layout_.wide_scales ? DType::kF32 : format.scale_type;
-  scales_ = tabulate(layout_.scales, groups, 8 * size_of(type_));
+  const size_t scales = format.stored_scales(columns_);
+  scales_ = tabulate(layout_.scales, scales, 8 * size_of(type_));
+  if (format.has_offsets) offsets_ = tabulate(layout_.offsets, scales, 8 * size_of(type_));
+  if (format.has_sub_scales()) sub_scales_ = tabulate(layout_.sub_scales, groups, 8);
+  if (format.has_sub_scales() && format.has_offsets)
+    sub_offsets_ = tabulate(layout_.sub_offsets, groups, 8);
   if (format.has_zeros) zeros_ = tabulate(layout_.zeros, groups, 8);
   if (format.has_factors) factors_ = tabulate(layout_.factors, 1, 32);
-  // The last group may lack places that it has no columns for, so those are checked as they are
-  // used.
-  values_ = tabulate(layout_.values, 0, bits_of(format.code));
-  values_.by_index.resize(groups * std::min(format.group, columns_));
-  for (size_t i = 0; i < values_.by_index.size(); ++i) {
+  values_ = tabulate_codes(layout_.values, format, low_bits_of(format.code));
+  if (const size_t bits = high_bits_of(format.code); bits > 0)
+    high_bits_ = tabulate_codes(layout_.high_bits, format, bits);
+}
+
+// The last group may lack places that it has no columns for, so those are checked as they are used.
+Unpacker::Offsets Unpacker::tabulate_codes(const checkpoint::Field& field,
+                                           const checkpoint::Quantization& format,
+                                           size_t bits) const {
+  Offsets offsets = tabulate(field, 0, bits);
+  offsets.by_index.resize(format.groups(columns_) * std::min(format.group, columns_));
+  for (size_t i = 0; i < offsets.by_index.size(); ++i) {
     const size_t place = i / format.group * layout_.group_places + i % format.group;
-    values_.by_index[i] = offset_of(place, layout_.values.by_index);
+    offsets.by_index[i] = offset_of(place, field.by_index);
   }
+  return offsets;
 }
 
 Unpacker::Offsets Unpacker::tabulate(const checkpoint::Field& field, size_t count,
@@ -78,42 +91,57 @@ void Unpacker::read_values(const std::byte* panels, size_t first_row,
   }
 }
 
-checkpoint::QuantizedRows Unpacker::read_codes(const std::byte* panels,
-                                               const checkpoint::Quantization& format,
-                                               checkpoint::Rows rows) const {
-  const size_t groups = format.groups(columns_);
+void Unpacker::gather_bits(const std::byte* panels, const Offsets& offsets,
+                           const checkpoint::Quantization& format, checkpoint::Rows rows,
+                           size_t width, size_t shift, uint8_t* codes) const {
   std::vector<size_t> reordered;
-  std::span<const size_t> bits = std::span(values_.by_index).first(columns_);
+  std::span<const size_t> bits = std::span(offsets.by_index).first(columns_);
   if (format.reordering) {
-    std::vector<size_t> filled(groups);
+    std::vector<size_t> filled(format.groups(columns_));
     for (const uint32_t g : *format.reordering) {
-      reordered.push_back(values_.by_index[g * format.group + filled[g]++]);
+      reordered.push_back(offsets.by_index[g * format.group + filled[g]++]);
     }
     bits = reordered;
   }
-  const size_t width = bits_of(format.code);
-  if (std::ranges::max(values_.by_row) + std::ranges::max(bits) + width > 8 * layout_.panel_bytes) {
+  if (std::ranges::max(offsets.by_row) + std::ranges::max(bits) + width > 8 * layout_.panel_bytes) {
     fail("a layout of the compiled model reaches outside its panel");
   }
-
-  checkpoint::QuantizedRows out;
-  out.codes.resize(rows.size() * columns_);
-  out.scales = Matrix(rows.size(), groups);
-  out.zeros.resize(format.has_zeros ? rows.size() * groups : 0);
-  out.factors.resize(format.has_factors ? rows.size() : 0);
-  std::vector<std::byte> scales(groups * size_of(type_));
   const unsigned mask = (1U << width) - 1;
-  for (size_t i = 0; i < rows.size(); ++i) {
-    const std::byte* panel = panels + rows[i] / layout_.panel_rows * layout_.panel_bytes;
-    const size_t first = values_.by_row[rows[i] % layout_.panel_rows];
-    uint8_t* codes = &out.codes[i * columns_];
+  for (const size_t row : rows) {
+    const std::byte* panel = panels + row / layout_.panel_rows * layout_.panel_bytes;
+    const size_t first = offsets.by_row[row % layout_.panel_rows];
     for (const size_t offset : bits) {
       const size_t bit = first + offset;
-      *codes++ = static_cast<uint8_t>(std::to_integer<unsigned>(panel[bit / 8]) >> bit % 8 & mask);
+      const unsigned field = std::to_integer<unsigned>(panel[bit / 8]) >> bit % 8 & mask;
+      *codes++ |= static_cast<uint8_t>(field << shift);
     }
-    gather(panels, scales_, rows[i], size_of(type_), scales.data());
-    widen(type_, scales.data(), out.scales.row(i));
-    for (float& scale : out.scales.row(i)) scale /= static_cast<float>(layout_.scale_gain);
+  }
+}
+
+checkpoint::QuantizedRows Unpacker::read_codes(const std::byte* panels,
+                                               const checkpoint::Quantization& format,
+                                               checkpoint::Rows rows) const {
+  auto out = checkpoint::QuantizedRows::blank(format, rows.size(), columns_);
+  const size_t high = high_bits_of(format.code);
+  const size_t low = bits_of(format.code) - high;
+  gather_bits(panels, values_, format, rows, low, 0, out.codes.data());
+  if (high > 0) gather_bits(panels, high_bits_, format, rows, high, low, out.codes.data());
+
+  const size_t groups = format.groups(columns_);
+  std::vector<std::byte> stored(groups * size_of(type_));
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const auto read_floats = [&](const Offsets& offsets, std::span<float> values) {
+      gather(panels, offsets, rows[i], size_of(type_), stored.data());
+      widen(type_, stored.data(), values);
+      for (float& value : values) value /= static_cast<float>(layout_.scale_gain);
+    };
+    read_floats(scales_, out.scales.row(i));
+    if (format.has_offsets) read_floats(offsets_, out.offsets.row(i));
+    if (format.has_sub_scales()) {
+      gather(panels, sub_scales_, rows[i], 1, &out.sub_scales[i * groups]);
+      if (format.has_offsets)
+        gather(panels, sub_offsets_, rows[i], 1, &out.sub_offsets[i * groups]);
+    }
     if (format.has_zeros) gather(panels, zeros_, rows[i], 1, &out.zeros[i * groups]);
     if (format.has_factors) gather(panels, factors_, rows[i], sizeof(float), &out.factors[i]);
   }

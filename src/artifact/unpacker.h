@@ -24,6 +24,12 @@ class Unpacker {
   };
 
   Offsets tabulate(const checkpoint::Field& field, size_t count, size_t bits) const;
+  Offsets tabulate_codes(const checkpoint::Field& field, const checkpoint::Quantization& format,
+                         size_t bits) const;
+  // Adds `width` bits to each of `codes`, from bit `shift` on.
+  void gather_bits(const std::byte* panels, const Offsets& offsets,
+                   const checkpoint::Quantization& format, checkpoint::Rows rows, size_t width,
+                   size_t shift, uint8_t* codes) const;
   // Copies whole bytes.
   void gather(const std::byte* panels, const Offsets& offsets, size_t row, size_t element_bytes,
               void* out) const;
@@ -35,6 +41,10 @@ class Unpacker {
   Offsets scales_;
   Offsets zeros_;
   Offsets factors_;
+  Offsets high_bits_;
+  Offsets offsets_;
+  Offsets sub_scales_;
+  Offsets sub_offsets_;
 };
 
 }  // namespace isoline::artifact

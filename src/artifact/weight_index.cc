@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "artifact/type_names.h"
+#include "backends/interface/quant_blocks.h"
 #include "base/json.h"
 
 namespace isoline::artifact {
@@ -19,14 +20,22 @@ constexpr size_t kMaxBits = size_t{1} << 35U;
 constexpr size_t kMaxDigitCount = 8;
 constexpr size_t kMaxPanelRows = 4096;
 
-constexpr std::array<Spelling<Code>, 4> kCodes{{{Code::kUint8, "uint8"},
+constexpr std::array<Spelling<Code>, 8> kCodes{{{Code::kUint8, "uint8"},
+                                                {Code::kUint6, "uint6"},
+                                                {Code::kUint5, "uint5"},
+                                                {Code::kUint3, "uint3"},
+                                                {Code::kIq4, "iq4"},
                                                 {Code::kUint4, "uint4"},
                                                 {Code::kE2m1, "e2m1"},
                                                 {Code::kE4m3, "e4m3"}}};
 constexpr std::array<Spelling<DType>, 4> kScaleTypes{
     {kFloatTypes[0], kFloatTypes[1], kFloatTypes[2], {DType::kE4m3, "e4m3"}}};
-constexpr std::array<std::pair<const char*, Field PanelLayout::*>, 4> kFields{
+constexpr std::array<std::pair<const char*, Field PanelLayout::*>, 8> kFields{
     {{"values", &PanelLayout::values},
+     {"high_bits", &PanelLayout::high_bits},
+     {"offsets", &PanelLayout::offsets},
+     {"sub_scales", &PanelLayout::sub_scales},
+     {"sub_offsets", &PanelLayout::sub_offsets},
      {"scales", &PanelLayout::scales},
      {"zeros", &PanelLayout::zeros},
      {"factors", &PanelLayout::factors}}};
@@ -73,11 +82,14 @@ Form read_form(const JsonFields& fields) {
   const size_t group = within(fields, "group", 1, form.columns + kMaxPanelRows);
   const DType scale_type = read_spelled(fields, "scale_type", kScaleTypes);
   form.quantization = {code, group, scale_type, fields.has("zeros"), fields.has("factors")};
+  form.quantization->has_offsets = fields.has("offsets");
+  if (fields.has("sub_scales"))
+    form.quantization->groups_per_scale = within(fields, "groups_per_scale", 2, kMaxPanelRows);
   layout.group_places = within(fields, "group_places", group, group + kMaxPanelRows);
   layout.wide_scales = fields.require<bool>("wide_scales");
   layout.scale_gain = within(fields, "scale_gain", 1, kMaxBits);
   const bool splits_pairs = group < form.columns && group % 2 == 1;
-  if ((fields.has("zeros") && !is_integer(code)) ||
+  if ((fields.has("zeros") && !is_integer(code)) || !backends::has_kernels(*form.quantization) ||
       (code == Code::kE4m3 && (fields.has("factors") || splits_pairs))) {
     fields.reject("code", "does not go with the rest of its form");
   }
@@ -91,6 +103,7 @@ Json to_json(const Form& form) {
     json["code"] = spell(format->code, kCodes);
     json["group"] = format->group;
     json["scale_type"] = spell(format->scale_type, kScaleTypes);
+    if (format->has_sub_scales()) json["groups_per_scale"] = format->groups_per_scale;
     json["group_places"] = layout.group_places;
     json["wide_scales"] = layout.wide_scales;
     json["scale_gain"] = layout.scale_gain;

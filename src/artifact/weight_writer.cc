@@ -174,6 +174,15 @@ FileRecord write_file(const PackingPlan& plan, std::span<const Job> jobs, FileWr
 
 }  // namespace
 
+size_t oldest_format_for(const PackingPlan& plan) {
+  const auto needs_second = [](const Weight& matrix) {
+    const auto& format = matrix.quantization();
+    return format && (format->code > checkpoint::Code::kE4m3 || format->has_offsets ||
+                      (format->reordering && !is_integer(format->code)));
+  };
+  return std::ranges::any_of(plan.matrices, needs_second) ? 2 : 1;
+}
+
 FileRecords write_weights(const PackingPlan& plan, const StagingDir& staging, ThreadPool& pool) {
   Planner planner(plan);
   if (const size_t room = std::filesystem::space(staging.folder()).available;

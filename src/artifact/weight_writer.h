@@ -16,6 +16,9 @@ struct PackingPlan {
   std::function<void(const checkpoint::Weight&)> after_reading;
 };
 
+// Format 2 added GGUF's codes, offsets and sub-scales.
+size_t oldest_format_for(const PackingPlan& plan);
+
 // Writes the files of weights and their index, a few megabytes at a time.
 FileRecords write_weights(const PackingPlan& plan, const StagingDir& staging, ThreadPool& pool);
 

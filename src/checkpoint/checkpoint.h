@@ -21,6 +21,8 @@ class Checkpoint {
   // What identifies the weights, if that is known without reading them. Else the tensors do.
   virtual std::optional<std::string> known_identity() const { return std::nullopt; }
   virtual StoredTensors tensors() const { return {}; }
+  // What `--dtype auto` means, if that is not simply the type of its matrices.
+  virtual std::optional<DType> dtype() const { return std::nullopt; }
 };
 
 // A folder as transformers saves it.

@@ -24,6 +24,7 @@ void fill_with_levels(const RandomStream& random, const std::vector<std::byte>& 
 // The root mean square of a random code's value.
 float spread_of(Code code) {
   if (code == Code::kE4m3) return 100;
+  if (code == Code::kIq4) return 70;
   return code == Code::kE2m1 ? 3 : 0.6F * static_cast<float>(middle_of(code));
 }
 
@@ -32,8 +33,10 @@ QuantizedRows random_codes(const RandomStream& random, const Quantization& forma
   const size_t groups = format.groups(columns);
   const auto mask = static_cast<uint8_t>((1U << bits_of(format.code)) - 1);
   const float unit = 1 / (spread_of(format.code) * std::sqrt(static_cast<float>(columns)));
-  QuantizedRows out{.codes = std::vector<uint8_t>(rows.size() * columns),
-                    .scales = Matrix(rows.size(), groups)};
+  constexpr int kUsualSubScale = 32;
+  const auto byte = [](uint64_t value) { return static_cast<uint8_t>(value); };
+  const float middle = middle_of(format.code);
+  auto out = QuantizedRows::blank(format, rows.size(), columns);
   for (size_t i = 0; i < rows.size(); ++i) {
     const RandomStream row(random.bits(rows[i]));
     for (size_t k = 0; k < columns; k += 8) {
@@ -41,12 +44,24 @@ QuantizedRows random_codes(const RandomStream& random, const Quantization& forma
       std::memcpy(&out.codes[i * columns + k], &bits, std::min<size_t>(8, columns - k));
     }
     for (size_t g = 0; g < groups; ++g) {
-      const auto scale = static_cast<float>(0.5 + row.uniform(8 * g + 1));
-      out.scales.row(i)[g] = round_to(format.scale_type, format.has_factors ? scale : scale * unit);
-      const uint64_t zero = middle_of(format.code) - 2 + row.bits(8 * g + 2) % 4;
-      if (format.has_zeros) out.zeros.push_back(static_cast<uint8_t>(zero));
+      auto scale = static_cast<float>(0.5 + row.uniform(8 * g + 1));
+      if (!format.has_factors) scale *= unit;
+      if (format.has_sub_scales()) {
+        scale /= kUsualSubScale;
+        const uint64_t own = kSubScaleZero + kUsualSubScale / 2 + row.bits(8 * g + 4) % 32;
+        const bool is_negative = !format.has_offsets && row.bits(8 * g + 5) % 2 == 0;
+        out.sub_scales[i * groups + g] = byte(is_negative ? 256 - own : own);
+        if (format.has_offsets)
+          out.sub_offsets[i * groups + g] = byte(own - 2 + row.bits(8 * g + 6) % 4);
+      }
+      const size_t index = g / format.groups_per_scale;
+      out.scales.row(i)[index] = round_to(format.scale_type, scale);
+      if (format.has_offsets)
+        out.offsets.row(i)[index] = round_to(format.scale_type, scale * (middle - 0.5F));
+      if (format.has_zeros)
+        out.zeros[i * groups + g] = byte(middle_of(format.code) - 2 + row.bits(8 * g + 2) % 4);
     }
-    if (format.has_factors) out.factors.push_back(unit * static_cast<float>(0.5 + row.uniform(3)));
+    if (format.has_factors) out.factors[i] = unit * static_cast<float>(0.5 + row.uniform(3));
   }
   const bool has_nan = format.code == Code::kE4m3;
   for (uint8_t& code : out.codes) code &= has_nan && (code & 0x7FU) == kFloat8Nan ? 0 : mask;

@@ -54,7 +54,7 @@ bool single_file_replaces(const std::vector<std::string>& shards) {
 }
 
 StoredTensors read_checkpoint_tensors(const Folder& checkpoint) {
-  const auto& [folder, remote] = checkpoint;
+  const fs::path& folder = checkpoint.path;
   const auto read = [&checkpoint](const fs::path& path) {
     const auto found = checkpoint.remote_files.find(path);
     return found != checkpoint.remote_files.end() ? read_tensors(path, found->second)
@@ -62,7 +62,8 @@ StoredTensors read_checkpoint_tensors(const Folder& checkpoint) {
   };
   const fs::path index = folder / kWeightIndexFile;
   const fs::path single = folder / kSingleWeightFile;
-  const bool has_single = remote.contains(single) || fs::exists(fs::symlink_status(single));
+  const bool has_single =
+      checkpoint.remote_files.contains(single) || fs::exists(fs::symlink_status(single));
   if (!fs::exists(index)) {
     if (!has_single) explain_missing_weights(folder);
     return read(single);

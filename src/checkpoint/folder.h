@@ -15,6 +15,8 @@ enum class Contents : uint8_t { kWeights, kHeaders };
 struct Folder {
   std::filesystem::path path;
   std::map<std::filesystem::path, HeaderSource> remote_files;
+  std::optional<std::filesystem::path> gguf;    // If set, this file is the model,
+  std::optional<std::filesystem::path> mmproj;  // and this one its vision tower.
 };
 
 // The distinct file names in a weight index, sorted.

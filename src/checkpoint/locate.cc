@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "checkpoint/file_names.h"
+#include "checkpoint/gguf_files.h"
 #include "checkpoint/hub/cache.h"
 #include "checkpoint/safetensors.h"
 
@@ -25,28 +26,62 @@ bool is_hub_name(std::string_view name) {
          name.back() != '/' && name.find("..") == std::string_view::npos;
 }
 
-// A GGUF file among `files`, if there are no safetensors beside it.
-std::optional<std::string> lone_gguf(const std::vector<std::string>& files) {
-  std::optional<std::string> found;
-  for (const std::string& file : files) {
-    if (file.ends_with(".safetensors")) return std::nullopt;
-    if (file.ends_with(".gguf")) found = file;
+// A folder or a repository, and which of its GGUF files is meant.
+struct ModelName {
+  ModelName(const std::string& model, const Wanted& wanted) : place(model) {
+    if (wanted.adapter || fs::exists(model)) return;
+    size_t cut = model.rfind(':');
+    if (model.ends_with(".gguf") && cut == model.npos) cut = model.find('/', model.find('/') + 1);
+    if (cut == model.npos) return;
+    const std::string start = model.substr(0, cut);
+    if (fs::is_directory(start) ? model[cut] != ':' : !is_hub_name(start)) return;
+    place = start;
+    label = model.substr(cut + 1);
   }
-  return found;
+
+  std::string place;
+  std::string label;
+};
+
+Folder with_gguf(const fs::path& path, const fs::path& file, const Wanted& wanted) {
+  Folder folder{.path = path, .gguf = file};
+  if (const auto tower = wanted.mmproj ? choose_mmproj(files_under(path)) : std::nullopt)
+    folder.mmproj = path / *tower;
+  return folder;
 }
 
-void check_not_gguf(const fs::path& model) {
-  std::vector<std::string> files{model};
-  if (fs::is_directory(model)) {
-    for (const fs::directory_entry& entry : fs::directory_iterator(model)) {
-      files.push_back(entry.path());
-    }
-  } else if (fs::is_regular_file(model) && fs::file_size(model) >= 4) {
-    std::string magic(4, '\0');
-    File(model).read(0, std::as_writable_bytes(std::span(magic)));
-    if (magic == "GGUF") refuse_gguf(model);
+Folder on_disk(const fs::path& path, const ModelName& name, const Wanted& wanted) {
+  Folder folder{path};
+  const bool is_other = wanted.adapter || fs::exists(path / kManifestFile) ||
+                        (!wanted.weights_if && fs::exists(path / "config.json"));
+  if (is_other && name.label.empty()) return folder;
+  const auto file = choose_gguf(files_under(path), name.label, name.place);
+  return file ? with_gguf(path, path / *file, wanted) : folder;
+}
+
+HeaderSource on_hub(const hub::Client& client, const std::string& commit, const std::string& file) {
+  return {client.describe(commit, file).size,
+          std::bind_front(&hub::Client::read, client, commit, file)};
+}
+
+Folder download_gguf(const hub::Client& client, const hub::Cache& cache,
+                     const hub::Listing& listing, const std::string& first, const Wanted& wanted) {
+  const std::string& commit = listing.commit;
+  Folder folder{cache.snapshot(commit)};
+  folder.gguf = folder.path / first;
+  std::vector<std::string> parts = gguf_parts(first);
+  if (const auto tower = wanted.mmproj ? choose_mmproj(listing.files) : std::nullopt)
+    folder.mmproj = folder.path / parts.emplace_back(*tower);
+  for (const std::string& part : parts) {
+    if (!fs::exists(folder.path / part))
+      folder.remote_files[folder.path / part] = on_hub(client, commit, part);
   }
-  if (const auto gguf = lone_gguf(files)) refuse_gguf(*gguf);
+  if (folder.remote_files.empty() || !wanted.weights_if || wanted.contents == Contents::kHeaders)
+    return folder;
+  wanted.weights_if(folder);
+  for (const std::string& part : parts) cache.fetch(client, commit, part);
+  folder.remote_files.clear();
+  return folder;
 }
 
 void download_compiled(const hub::Client& client, const hub::Cache& cache,
@@ -57,7 +92,7 @@ void download_compiled(const hub::Client& client, const hub::Cache& cache,
     }
   }
   if (wanted.contents == Contents::kHeaders) return;
-  wanted.weights_if(cache.snapshot(listing.commit));
+  wanted.weights_if({cache.snapshot(listing.commit)});
   for (const std::string& file : listing.files) {
     if (holds_packed_weights(file)) cache.fetch(client, listing.commit, file);
   }
@@ -74,16 +109,14 @@ hub::Listing list(const hub::Client& client, const hub::Cache& cache, const std:
 }
 
 Folder download(const hub::Client& client, const hub::Cache& cache, const hub::Listing& listing,
-                const Wanted& wanted) {
+                const ModelName& name, const Wanted& wanted) {
   const std::string& commit = listing.commit;
   Folder folder{cache.snapshot(commit)};
   const auto fetch_if_listed = [&](const std::string& file,
                                    Contents contents = Contents::kWeights) {
     if (std::ranges::count(listing.files, file) == 0) return false;
     if (contents == Contents::kHeaders && !fs::exists(folder.path / file)) {
-      folder.remote_files[folder.path / file] = {
-          client.describe(commit, file).size,
-          std::bind_front(&hub::Client::read, client, commit, file)};
+      folder.remote_files[folder.path / file] = on_hub(client, commit, file);
     } else {
       cache.fetch(client, commit, file);
     }
@@ -95,6 +128,11 @@ Folder download(const hub::Client& client, const hub::Cache& cache, const hub::L
       fetch_if_listed(kAdapterPickleFile);
     return folder;
   }
+  if (wanted.weights_if || !name.label.empty() ||
+      std::ranges::count(listing.files, "config.json") == 0) {
+    if (const auto first = choose_gguf(listing.files, name.label, name.place))
+      return download_gguf(client, cache, listing, *first, wanted);
+  }
   for (const char* file : kSettingsFiles) fetch_if_listed(file);
   for (const char* file : kTokenizerFiles) fetch_if_listed(file);
   if (fetch_if_listed(kManifestFile) && wanted.weights_if) {
@@ -103,8 +141,7 @@ Folder download(const hub::Client& client, const hub::Cache& cache, const hub::L
   }
   if (!wanted.weights_if) return folder;
 
-  if (const auto gguf = lone_gguf(listing.files)) refuse_gguf(*gguf);
-  wanted.weights_if(folder.path);
+  wanted.weights_if(folder);
   fetch_if_listed("neuron_config.json");  // So that a lack of weights can be explained.
   const bool has_single = fetch_if_listed(kSingleWeightFile, wanted.contents);
   if (!fetch_if_listed(kWeightIndexFile)) return folder;
@@ -143,9 +180,13 @@ std::optional<fs::path> find_compiled(const std::string& model, const Wanted& wa
   return cache.snapshot(listing.commit);
 }
 
-Folder locate(const std::string& model, const Wanted& wanted) {
-  if (wanted.weights_if) check_not_gguf(model);
-  if (fs::is_directory(model)) return {model};
+Folder locate(const std::string& given, const Wanted& wanted) {
+  const ModelName name(given, wanted);
+  const std::string& model = name.place;
+  if (fs::is_directory(model)) return on_disk(model, name, wanted);
+  if (!wanted.adapter && is_gguf_file(model))
+    return with_gguf(fs::absolute(model).parent_path(), model, wanted);
+  if (model.ends_with(".gguf") && !fs::exists(model)) fail("there is no file {}", model);
   if (fs::exists(model))
     fail("{} is a file; give the folder that holds {}", model,
          wanted.adapter ? kAdapterConfigFile : "config.json");
@@ -157,7 +198,7 @@ Folder locate(const std::string& model, const Wanted& wanted) {
   const hub::Cache cache(root, model);
   const std::optional<std::string> cached = cache.recall(wanted.revision);
   if (settings.offline) {
-    if (cached) return {cache.snapshot(*cached)};
+    if (cached) return on_disk(cache.snapshot(*cached), name, wanted);
     fail("{} is not a folder and not in the cache at {}, and HF_HUB_OFFLINE forbids downloading it",
          model, root.string());
   }
@@ -169,9 +210,9 @@ Folder locate(const std::string& model, const Wanted& wanted) {
   } catch (const Error& error) {
     if (!cached) fail("{} is not a folder, and {}", model, error.what());
     log::warning("{}; using the cached copy", error.what());
-    return {cache.snapshot(*cached)};
+    return on_disk(cache.snapshot(*cached), name, wanted);
   }
-  Folder folder = download(client, cache, listing, wanted);
+  Folder folder = download(client, cache, listing, name, wanted);
   cache.remember(wanted.revision, listing.commit);
   return folder;
 }

@@ -48,6 +48,10 @@ struct PanelLayout {
   Field factors;
   bool wide_scales = false;  // Scales are float32, whatever the format's type.
   size_t scale_gain = 1;     // Scales are stored times this power of two.
+  Field high_bits;
+  Field offsets;
+  Field sub_scales;
+  Field sub_offsets;
 
   bool operator==(const PanelLayout&) const = default;
 };

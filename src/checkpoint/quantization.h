@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -15,13 +16,40 @@
 //
 //   W[n][k] = (value(code[n][k]) - zero[n][g]) * (scale[n][g] * factor[n] / divisor) * column[k]
 //
-// where g is the group of column k.
+// where g is the group of column k. A format with offsets has no zeros and no factors:
+//
+//   W[n][k] = code[n][k] * scale[n][g] - offset[n][g]
 namespace isoline::checkpoint {
 
-enum class Code : uint8_t { kUint8, kUint4, kE2m1, kE4m3 };
+enum class Code : uint8_t { kUint8, kUint4, kE2m1, kE4m3, kUint3, kUint5, kUint6, kIq4 };
 
-constexpr size_t bits_of(Code code) { return code == Code::kUint4 || code == Code::kE2m1 ? 4 : 8; }
-constexpr bool is_integer(Code code) { return code == Code::kUint8 || code == Code::kUint4; }
+// GGUF's IQ4 codes stand for these, less 128.
+inline constexpr std::array<uint8_t, 16> kIq4Levels{1,   24,  45,  63,  79,  93,  106, 118,
+                                                    129, 141, 153, 166, 181, 197, 217, 241};
+
+constexpr size_t bits_of(Code code) {
+  switch (code) {
+    case Code::kUint3: return 3;
+    case Code::kUint5: return 5;
+    case Code::kUint6: return 6;
+    case Code::kUint8:
+    case Code::kE4m3: return 8;
+    default: return 4;
+  }
+}
+// Once packed, a code is a byte or a nibble, and any further bits lie apart.
+constexpr size_t low_bits_of(Code code) { return bits_of(code) == 8 ? 8 : 4; }
+constexpr size_t high_bits_of(Code code) {
+  return bits_of(code) > low_bits_of(code) ? bits_of(code) - 4 : 0;
+}
+constexpr bool is_integer(Code code) {
+  return code != Code::kE2m1 && code != Code::kE4m3 && code != Code::kIq4;
+}
+
+// With sub-scales, the groups of this many columns share one stored scale and offset. Each group
+// multiplies them by bytes of its own, less kSubScaleZero.
+inline constexpr size_t kSuperBlock = 256;
+inline constexpr int kSubScaleZero = 128;
 
 // The zero of a symmetric format.
 constexpr uint8_t middle_of(Code code) {
@@ -40,8 +68,12 @@ struct Quantization {
   // The group of each column, if that is not k / group.
   std::shared_ptr<const std::vector<uint32_t>> reordering;
   ColumnFactors column_factors;  // Null for ones.
+  bool has_offsets = false;      // They have the scales' type.
+  size_t groups_per_scale = 1;   // More than one if there are sub-scales.
 
+  bool has_sub_scales() const { return groups_per_scale > 1; }
   size_t groups(size_t columns) const { return ceil_div(columns, group); }
+  size_t stored_scales(size_t columns) const { return ceil_div(groups(columns), groups_per_scale); }
   size_t group_of(size_t column) const {
     return reordering ? (*reordering)[column] : column / group;
   }
@@ -56,11 +88,21 @@ using Rows = std::span<const size_t>;
 std::vector<size_t> consecutive_rows(size_t first, size_t count);
 
 struct QuantizedRows {
-  std::vector<uint8_t> codes;  // [rows][columns]
-  Matrix scales;               // [rows][groups]
-  std::vector<uint8_t> zeros;  // [rows][groups], if the format has them.
-  std::vector<float> factors;  // [rows], if the format has them.
-  float divisor = 1;           // Apart from the factors, since dividing rounds differently.
+  std::vector<uint8_t> codes;        // [rows][columns]
+  Matrix scales;                     // [rows][stored scales]
+  std::vector<uint8_t> zeros;        // [rows][groups], if the format has them.
+  std::vector<float> factors;        // [rows], if the format has them.
+  float divisor = 1;                 // Apart from the factors, since dividing rounds differently.
+  Matrix offsets;                    // As the scales, if the format has them.
+  std::vector<uint8_t> sub_scales;   // [rows][groups], if the format has them.
+  std::vector<uint8_t> sub_offsets;  // Likewise.
+
+  // Zeroed, with room for all that the format has.
+  static QuantizedRows blank(const Quantization& format, size_t rows, size_t columns);
+
+  // Of one group, with its sub-scale and its row's factor.
+  float scale_of(const Quantization& format, size_t row, size_t group) const;
+  float offset_of(const Quantization& format, size_t row, size_t group) const;
 };
 
 Matrix dequantize(const Quantization& format, const QuantizedRows& rows);

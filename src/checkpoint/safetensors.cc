@@ -30,7 +30,8 @@ std::string read_header(const std::string& name, const HeaderSource& source) {
 
   const std::string text = source.read(0, kLengthBytes);
   if (text == "version ") fail("{} is a Git LFS pointer, not the weights; run git lfs pull", name);
-  if (text.starts_with("GGUF")) refuse_gguf(name);
+  if (text.starts_with("GGUF"))
+    fail("{} is GGUF, whatever its name; name that file as the model", name);
   uint64_t length = 0;
   std::memcpy(&length, text.data(), kLengthBytes);
   if (length > kMaxHeaderBytes) {
@@ -132,13 +133,6 @@ void StoredTensor::expect_shape(const std::vector<Shape>& shapes) const {
   if (std::ranges::count(shapes, shape) > 0) return;
   reject(fmt::format("has shape {}, but config.json calls for {}", to_string(shape),
                      to_string(shapes.front())));
-}
-
-void refuse_gguf(const std::string& place) {
-  fail(
-      "{} is GGUF, llama.cpp's format, which is not read. Use the model's safetensors checkpoint "
-      "with --quantization int8 for Q8_0 or int4 for Q4_0, or an FP8, GPTQ or AWQ checkpoint",
-      place);
 }
 
 StoredTensors read_tensors(const std::string& path, const HeaderSource& file) {

@@ -58,7 +58,4 @@ StoredTensors read_safetensors(const std::filesystem::path& path);
 // Reads only the header, for tensors whose bytes are not needed.
 StoredTensors read_tensors(const std::string& path, const HeaderSource& file);
 
-// Says that `place` is or holds a GGUF file, and what to use instead.
-[[noreturn]] void refuse_gguf(const std::string& place);
-
 }  // namespace isoline::checkpoint

@@ -64,6 +64,12 @@ class Weight {
   // later ones.
   Weight with_rows(std::span<const size_t> rows, const Weight& values) const;
 
+  Weight renamed(std::string name) const {
+    Weight copy = *this;
+    copy.name_ = std::move(name);
+    return copy;
+  }
+
   // A quantized weight stays as it is.
   Weight rounded_to(DType dtype) const;
 

@@ -43,11 +43,12 @@ Flags model_flags(loading::Options& options) {
        [](Text text) { log::set_threshold(parse_log_level(text)); }},
       saved_defaults(options),
       {"--load-format", "FORMAT",
-       "auto or another of vLLM's ways to read safetensors; or dummy for random weights",
+       "auto or another of vLLM's ways to read safetensors or GGUF; or dummy for random weights",
        [&](Text text) {
          options.dummy_weights = parse_choice<bool>(text, {{"auto", false},
                                                            {"safetensors", false},
                                                            {"dummy", true},
+                                                           {"gguf", false},
                                                            {"hf", false},
                                                            {"fastsafetensors", false},
                                                            {"instanttensor", false},
@@ -111,9 +112,8 @@ Flags format_flags(loading::Options& options) {
       {"-q,--quantization", "METHOD",
        "fp8, int8 or int4, to quantize at load; a quantized checkpoint needs no flag",
        [&](Text text) {
-         if (text == "gguf") checkpoint::refuse_gguf("what --quantization asks for");
          options.quantization = text == "fp8_per_channel" ? "fp8" : text;
-         if (text == "None" || text == "none") options.quantization.reset();
+         if (text == "None" || text == "none" || text == "gguf") options.quantization.reset();
        }},
       {"--activation-bits", "N",
        "8 or 16, for the inputs of integer and FP4 weights (default: 8, unless in float32)",
@@ -253,7 +253,8 @@ void read_log_level() {
 }
 
 void require_model(loading::Options& options) {
-  if (options.model.empty()) throw UsageError("name a model: a folder, or a name on the hub");
+  if (options.model.empty())
+    throw UsageError("name a model: a folder, a GGUF file or a name on the hub");
   settle_lora(options.lora);
   check_speculation(options);
 }

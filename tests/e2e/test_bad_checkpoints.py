@@ -111,7 +111,7 @@ WRONG_CONFIGS = [
     ({"model_type": None}, ["model_type", "missing"]),
     ({"model_type": "llama"}, ["unexpected", "k_norm"]),
     ({"model_type": "llama", "sliding_window": 64}, ["sliding_window"]),
-    ({"architectures": ["Qwen3ForTokenClassification"]}, ["Qwen3ForTokenClassification"]),
+    ({"architectures": ["Qwen3ForQuestionAnswering"]}, ["Qwen3ForQuestionAnswering"]),
     ({"quantization_config": {"quant_method": "hqq"}}, ["quant_method", "hqq"]),
     ({"compression_config": {"format": "pack-quantized"}}, ["compression_config"]),
     ({"hidden_act": "gelu"}, ["hidden_act", "gelu"]),

@@ -1,6 +1,5 @@
 """A quantized checkpoint that could be misread is refused, with the tensor or the key named."""
 
-import gguf
 import pytest
 import torch
 
@@ -233,16 +232,3 @@ def test_damaged_side_file(tmp_path, dialect, name):
     path = copy_of(dialect, tmp_path) / name
     path.write_text(path.read_text()[:40])
     assert_refused(tmp_path, name)
-
-
-@pytest.mark.sanitize
-def test_gguf_is_refused_with_what_to_use_instead(tmp_path):
-    path = tmp_path / "model-q4_0.gguf"
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.write_header_to_file()
-    writer.close()
-    advice = ["GGUF", "safetensors", "--quantization"]
-    assert_refused(path, *advice)
-    assert_refused(tmp_path, *advice)
-    (copy_of("fp8-tensor", tmp_path) / WEIGHTS).unlink()
-    assert_refused(tmp_path, *advice)

@@ -86,7 +86,7 @@ def test_bad_usage_exits_with_status_2(arguments, words):
         "--threads 1.5",
         "--dtype int4",
         "--device gpu",
-        "--load-format gguf",
+        "--load-format pickle",
         "--max-model-len 1",
         "--max-model-len 4x",
         "--max-model-len k",

@@ -1,6 +1,7 @@
 """Every format that was ever released still opens, and means what it did.
 
-Never rewrite a folder under formats/. For a new format, run this file: it adds the missing one.
+Never rewrite a folder under formats/. For a new format, make `add_newest_format` compile what needs
+it, and run this file.
 """
 
 import json
@@ -11,24 +12,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness.adapters import lora_flags, peft_logits, save_adapter
-from harness.checkpoints import save_checkpoint
 from harness.compiled import MANIFEST, compile_model
-from harness.dialects import DIALECTS
-from harness.editing import editing_json
-from harness.logits import (
-    FLOAT32_TOLERANCE,
-    errors,
-    prefill,
-    random_prompt,
-    serve,
-    transformers_logits,
-)
-from harness.twins import make_twins
+from harness.ggufs import QUANTIZED, rewrite, save_gguf, with_types
+from harness.logits import FLOAT32_TOLERANCE, errors, prefill, random_prompt, serve
 
 FORMATS = Path(__file__).parent / "formats"
 TOKENS = random_prompt(7)
-SMALL = {"num_hidden_layers": 1, "tie_word_embeddings": True}
 EXACT = ["--dtype", "float32", "--skip-tokenizer-init"]
 
 
@@ -43,39 +32,34 @@ def test_it_gives_the_logits_stored_beside_it(model, device):
             assert errors(rows, expected).max() <= FLOAT32_TOLERANCE
 
 
-def test_the_current_format_is_among_them(tiny_checkpoint, tmp_path):
-    manifest = json.loads((compile_model(tiny_checkpoint, tmp_path) / MANIFEST).read_text())
-    kept = [json.loads(path.read_text())["format"] for path in FORMATS.glob(f"*/*/{MANIFEST}")]
-    assert set(kept) == set(range(1, manifest["format"] + 1))
+def format_of(folder):
+    return json.loads((folder / MANIFEST).read_text())["format"]
 
 
-def add_current_format(scratch):
-    """The logits are transformers' and peft's, but for weights that only isoline quantizes so."""
+def compile_newest(scratch):
+    """A model with every type of GGUF, and its twin as the gguf package reads it."""
+    shape = {"hidden_size": 256, "intermediate_size": 32, "head_dim": 16, "num_hidden_layers": 3}
+    source = save_gguf(scratch, "llama", num_attention_heads=2, tie_word_embeddings=True, **shape)
+    source = rewrite(source, scratch / "bare.gguf", {"tokenizer.ggml.model": "none"})
+    small, large = QUANTIZED[:5], ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "IQ4_NL"]
+    path, twin = with_types(source, scratch / "mixed.gguf", [*large, *small, "MXFP4"])
+    return compile_model(path, scratch / "gguf", *EXACT), twin
 
-    def keep(name, source, logits, *flags):
-        for file in [*source.glob("tokenizer*"), *source.glob("*.jinja")]:
-            file.unlink()
-        compile_model(source, scratch / "kept" / name, *EXACT, *flags)
-        np.savez(scratch / "kept" / name, **{k: v.astype("f4") for k, v in logits.items()})
 
-    for name in ["ct-fp8-small-block", "ct-w4-group-order", "ct-nvfp4"]:
-        twins = make_twins(DIALECTS[name], scratch / name, **SMALL)
-        keep(name, twins.quantized, {"base": transformers_logits(twins.plain, TOKENS)})
-    source = save_checkpoint(scratch / "plain", **SMALL)
-    adapter = save_adapter(scratch / "adapter", source, r=2, target_modules=["q_proj"])
-    logits = {
-        "base": transformers_logits(source, TOKENS),
-        "tuned": peft_logits(source, adapter, TOKENS),
-    }
-    with editing_json(adapter / "adapter_config.json") as config:
-        config["base_model_name_or_path"] = None
-    keep("bfloat16", source, logits, *lora_flags({"tuned": adapter}))
-    with serve(source, *EXACT, "-q", "int4", "--device", "reference") as server:
-        keep("int4", source, {"base": prefill(server, TOKENS)}, "-q", "int4")
-    version = json.loads((scratch / "kept/int4" / MANIFEST).read_text())["format"]
-    shutil.copytree(scratch / "kept", FORMATS / str(version))
+def test_a_model_takes_the_oldest_format_that_holds_it_and_each_is_kept(tiny_checkpoint, tmp_path):
+    assert format_of(compile_model(tiny_checkpoint, tmp_path / "plain")) == 1
+    kept = {format_of(folder) for folder in FORMATS.glob("*/*/")}
+    assert kept == set(range(1, format_of(compile_newest(tmp_path)[0]) + 1))
+
+
+def add_newest_format(scratch):
+    compiled, twin = compile_newest(scratch)
+    (FORMATS / str(format_of(compiled))).mkdir()
+    kept = shutil.copytree(compiled, FORMATS / str(format_of(compiled)) / compiled.name)
+    with serve(twin, *EXACT, "--device", "reference") as server:
+        np.savez(kept, base=prefill(server, TOKENS).astype("f4"))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        add_current_format(Path(folder))
+        add_newest_format(Path(folder))

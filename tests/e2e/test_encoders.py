@@ -465,7 +465,7 @@ def test_a_compiled_reranker_keeps_its_head(tmp_path, family):
         ({"num_attention_heads": 5}, "num_attention_heads"),
         ({"num_hidden_layers": 2}, "layer.2"),
         ({"max_position_embeddings": POSITIONS + 1}, "position_embeddings"),
-        ({"architectures": ["BertForTokenClassification"]}, "BertForTokenClassification"),
+        ({"architectures": ["BertForQuestionAnswering"]}, "BertForQuestionAnswering"),
         ({"architectures": ["BertLMHeadModel"]}, "BertLMHeadModel"),
         ({"architectures": ["BertForSequenceClassification"]}, "classifier"),
         ({"model_type": "roberta", "pad_token_id": POSITIONS}, "pad_token_id"),

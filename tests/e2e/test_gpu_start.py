@@ -71,9 +71,9 @@ def test_an_obstacle(tiny_checkpoint, machine, flags, cause):
 
 
 def test_a_model_with_an_op_that_has_no_kernel(tmp_path):
-    model = save_checkpoint(tmp_path, head_dim=258)
+    model = save_checkpoint(tmp_path, head_dim=578)
     assert_stops_cuda_and_leaves_the_cpu(
-        model, (), emulated(), "heads of an odd size, or above 256"
+        model, (), emulated(), "heads of an odd size, or above 576"
     )
     assert "; use --device cpu" in refusal(model, *CUDA, env=emulated())
 

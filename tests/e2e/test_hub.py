@@ -486,12 +486,3 @@ def test_side_file_of_a_quantized_checkpoint_is_fetched(hub, env, dialect):
         assert fetched.complete([5, 6], logprobs=1) == local.complete([5, 6], logprobs=1)
     [side_file] = folder.glob("*quant*.json")
     assert side_file.name in hub.downloads()
-
-
-def test_repository_of_gguf_files_is_refused_before_they_are_fetched(hub, env, tmp_path):
-    folder = tmp_path / "converted"
-    folder.mkdir()
-    (folder / "model-q4_0.gguf").write_bytes(b"GGUF")
-    hub.publish(folder)
-    assert "GGUF" in refusal(NAME, env=env)
-    assert hub.downloads() == []

@@ -158,7 +158,7 @@ LONG = "a " * POSITIONS
         ("classifier", "/classify", {"input": LONG}, str(POSITIONS)),
         ("classifier", "/pooling", {"input": "a", "task": "embed"}, "task"),
         ("embedder", "/classify", {"input": "a"}, "no head"),
-        ("embedder", "/pooling", {"input": "a", "task": "token_embed"}, "task"),
+        ("embedder", "/pooling", {"input": "a", "task": "token_classify"}, "task"),
         ("embedder", "/v1/embeddings", {"input": "", "add_special_tokens": False}, "empty"),
     ],
 )

@@ -255,6 +255,7 @@ def test_a_stream_that_outlasts_the_drain_ends_with_an_error(
         response = connection.read_stream()
         server.process.terminate()
         assert b"the server is shutting down" in response.read().split(event)[1]
+        server.process.wait(PATIENCE)  # A second signal could meet it on its way out.
 
 
 def test_sigint_does_not_drain(one_place):

@@ -20,6 +20,7 @@ function(isoline_fuzz name)
 endfunction()
 
 isoline_fuzz(config isoline_loading)
+isoline_fuzz(gguf isoline_gguf isoline_models)
 isoline_fuzz(grammar isoline_text)
 isoline_fuzz(jinja isoline_text)
 isoline_fuzz(manifest isoline_artifact)

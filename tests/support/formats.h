@@ -25,10 +25,14 @@ struct Format {
   bool has_zeros = false;
   bool has_factors = false;
   bool reordered = false;
+  bool has_offsets = false;
+  size_t groups_per_scale = 1;
 
   checkpoint::Quantization for_columns(size_t columns) const {
     checkpoint::Quantization format{*code, std::min(group, columns), scale_type, has_zeros,
                                     has_factors};
+    format.has_offsets = has_offsets;
+    format.groups_per_scale = groups_per_scale;
     if (!reordered) return format;
     Numbers numbers(columns);
     std::vector<uint32_t> groups(columns);
@@ -57,6 +61,14 @@ inline const std::vector<Format> kFormats{
     {"Fp8", Code::kE4m3},
     {"Fp8In24", Code::kE4m3, 24},
     {"Fp8In128", Code::kE4m3, 128},
+    {"Q4K", Code::kUint4, 32, DType::kF16, false, false, false, true, 8},
+    {"Q41", Code::kUint4, 32, DType::kF16, false, false, false, true},
+    {"Q5KReordered", Code::kUint5, 32, DType::kF16, false, false, true, true, 8},
+    {"Q50", Code::kUint5, 32, DType::kF16},
+    {"Q6K", Code::kUint6, 16, DType::kF16, false, false, false, false, 16},
+    {"Q3K", Code::kUint3, 16, DType::kF16, false, false, false, false, 16},
+    {"Q2K", Code::kUint3, 16, DType::kF16, false, false, false, true, 16},
+    {"Iq4Xs", Code::kIq4, 32, DType::kF16, false, false, false, false, 8},
 };
 
 inline Format format_named(std::string_view name) {

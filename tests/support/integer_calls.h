@@ -26,7 +26,13 @@ struct IntegerCall {
   std::vector<uint8_t> zeros;  // [groups][kWidth]
   std::vector<float> factors;  // [kWidth]; empty for ones.
   std::vector<float> start;    // [rows][kWidth]; empty to start from zero.
+  std::vector<float> offsets;  // As the scales. With sub-scales, only the first of those are used.
+  std::vector<uint8_t> sub_scales;  // [groups][kWidth]
+  std::vector<uint8_t> sub_offsets;
 
+  size_t groups_per_scale() const {
+    return format.has_sub_scales ? checkpoint::kSuperBlock / length() : 1;
+  }
   size_t length() const { return backends::quant_block_length(format.code); }
   size_t depth() const { return blocks * length(); }
   size_t levels() const { return size_t{1} << checkpoint::bits_of(format.code); }
@@ -34,10 +40,12 @@ struct IntegerCall {
   template <typename Draw>
   static IntegerCall random(Numbers& numbers, size_t rows, const Draw& draw,
                             size_t most_blocks = 5) {
-    constexpr std::array kCodes{Code::kUint8, Code::kUint8, Code::kUint4, Code::kUint4,
-                                Code::kE2m1};
+    constexpr std::array kCodes{Code::kUint8, Code::kUint8, Code::kUint4, Code::kUint4, Code::kE2m1,
+                                Code::kUint4, Code::kUint3, Code::kUint5, Code::kUint6, Code::kIq4};
+    constexpr size_t kFirstOfGguf = 5;
     constexpr std::array kScaleTypes{DType::kF32, DType::kF16, DType::kBf16, DType::kE4m3};
-    const Code code = kCodes[numbers.below(kCodes.size())];
+    const size_t kind = numbers.below(kCodes.size());
+    const Code code = kCodes[kind];
     IntegerCall call{.format = {code, kScaleTypes[numbers.below(kScaleTypes.size())],
                                 checkpoint::is_integer(code) && numbers.below(2) == 0},
                      .bf16_input = numbers.below(2) == 0,
@@ -45,11 +53,21 @@ struct IntegerCall {
                      .rows = rows,
                      .blocks = 1 + numbers.below(most_blocks),
                      .blocks_per_group = 1 + numbers.below(3)};
+    if (kind >= kFirstOfGguf) {
+      const bool may_have_offsets = code != Code::kUint6 && code != Code::kIq4;
+      call.format = {code, DType::kF16, false,
+                     code == Code::kUint4 || (may_have_offsets && numbers.below(2) == 0),
+                     numbers.below(3) > 0};
+      call.blocks_per_group = 1;
+    }
     const size_t scales = ceil_div(call.blocks, call.blocks_per_group) * kWidth;
     call.x = rounded_to(call.bf16_input ? DType::kBf16 : DType::kF32, draw(rows * call.depth()));
     call.codes = numbers.bytes(call.depth() * kWidth, call.levels());
     call.scales = rounded_to(call.format.scale_type, draw(scales));
     call.zeros = numbers.bytes(scales, call.levels());
+    call.offsets = rounded_to(call.format.scale_type, draw(scales));
+    call.sub_scales = numbers.bytes(scales, 256);
+    call.sub_offsets = numbers.bytes(scales, 256);
     if (numbers.below(2) == 0) call.factors = draw(kWidth);
     if (numbers.below(2) == 0) call.start = draw(rows * kWidth);
     return call;
@@ -57,7 +75,8 @@ struct IntegerCall {
 
   // As IntegerFormat describes it.
   std::vector<std::byte> panel() const {
-    const size_t per_byte = 8 / checkpoint::bits_of(format.code);
+    const size_t per_byte = 8 / checkpoint::low_bits_of(format.code);
+    const size_t high_bits = checkpoint::high_bits_of(format.code);
     std::vector<std::byte> bytes;
     for (size_t block = 0; block < blocks; ++block) {
       if (block % blocks_per_group == 0) append_header(block / blocks_per_group, bytes);
@@ -65,7 +84,15 @@ struct IntegerCall {
         for (size_t i = 0; i < 4 * kWidth; ++i) {
           const size_t at = (k + i % 4) * kWidth + i / 4;
           const int high = per_byte == 2 ? codes[at + 4 * kWidth] << 4U : 0;
-          bytes.push_back(static_cast<std::byte>(codes[at] | high));
+          bytes.push_back(
+              static_cast<std::byte>((per_byte == 2 ? codes[at] % 16 : codes[at]) | high));
+        }
+      }
+      for (size_t i = 0; i < 4 * kWidth && high_bits > 0; ++i) {
+        std::byte& fields = bytes.emplace_back();
+        for (size_t step = 0; step < length() / 4; ++step) {
+          const uint8_t code = codes[(block * length() + 4 * step + i % 4) * kWidth + i / 4];
+          fields |= std::byte{code} >> 4U << (step * high_bits);
         }
       }
     }
@@ -73,14 +100,21 @@ struct IntegerCall {
   }
 
   void append_header(size_t group, std::vector<std::byte>& bytes) const {
-    for (size_t i = 0; i < kWidth; ++i) {
-      const size_t channel = format.scale_type == DType::kE4m3 ? i / 2 + i % 2 * kWidth / 2 : i;
-      const auto scale = stored_as(format.scale_type, {&scales[group * kWidth + channel], 1});
-      for (const std::byte byte : scale) bytes.push_back(byte);
-    }
-    for (size_t i = 0; i < kWidth && format.has_zeros; ++i) {
-      bytes.push_back(std::byte{zeros[group * kWidth + i]});
-    }
+    const auto append_floats = [&](const std::vector<float>& values) {
+      for (size_t i = 0; i < kWidth && group % groups_per_scale() == 0; ++i) {
+        const size_t channel = format.scale_type == DType::kE4m3 ? i / 2 + i % 2 * kWidth / 2 : i;
+        const auto value = stored_as(format.scale_type, {&values[group * kWidth + channel], 1});
+        for (const std::byte byte : value) bytes.push_back(byte);
+      }
+    };
+    const auto append_bytes = [&](const std::vector<uint8_t>& values) {
+      for (size_t i = 0; i < kWidth; ++i) bytes.push_back(std::byte{values[group * kWidth + i]});
+    };
+    append_floats(scales);
+    if (format.has_offsets) append_floats(offsets);
+    if (format.has_zeros) append_bytes(zeros);
+    if (format.has_sub_scales) append_bytes(sub_scales);
+    if (format.has_sub_scales && format.has_offsets) append_bytes(sub_offsets);
   }
 
   std::vector<float> run(const backends::cpu::Kernels& kernels) const {

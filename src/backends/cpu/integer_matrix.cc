@@ -17,13 +17,20 @@ class IntegerMatrix final : public PackedMatrix {
   IntegerMatrix(const graph::Weight& weight, size_t terms)
       : PackedMatrix(weight.rows()),
         stored_(*weight.quantization()),
-        form_{{stored_.code, stored_.scale_type, stored_.has_zeros},
+        form_{{stored_.code, stored_.scale_type, stored_.has_zeros, stored_.has_offsets,
+               stored_.has_sub_scales()},
               QuantBlocks(stored_, weight.columns())},
-        nibbles_(bits_of(stored_.code) == 4),
+        nibbles_(low_bits_of(stored_.code) == 4),
+        high_bits_(high_bits_of(stored_.code)),
         groups_(ceil_div(form_.blocks.count(), form_.blocks.per_group)),
-        header_bytes_(kPanelWidth * (size_of(stored_.scale_type) + (stored_.has_zeros ? 1 : 0))),
-        block_bytes_(kPanelWidth * form_.blocks.length / (nibbles_ ? 2 : 1)),
-        stream_bytes_(groups_ * header_bytes_ + form_.blocks.count() * block_bytes_) {
+        scale_bytes_(kPanelWidth * size_of(stored_.scale_type) * (stored_.has_offsets ? 2 : 1)),
+        header_bytes_(kPanelWidth * (stored_.has_sub_scales() ? (stored_.has_offsets ? 2 : 1)
+                                                              : (stored_.has_zeros ? 1 : 0))),
+        low_bytes_(kPanelWidth * form_.blocks.length / (nibbles_ ? 2 : 1)),
+        block_bytes_(low_bytes_ + kPanelWidth * form_.blocks.length * high_bits_ / 8),
+        group_bytes_(header_bytes_ + form_.blocks.per_group * block_bytes_),
+        stream_bytes_(ceil_div(groups_, stored_.groups_per_scale) * scale_bytes_ +
+                      groups_ * header_bytes_ + form_.blocks.count() * block_bytes_) {
     form_.terms = form_.blocks.terms_for(terms);
     panel_bytes_ = stream_bytes_ + (stored_.has_factors ? kPanelWidth * sizeof(float) : 0);
   }
@@ -44,32 +51,48 @@ class IntegerMatrix final : public PackedMatrix {
         }
       }
     }
-    for (size_t i = 0; i < count; ++i) write_scales(rows, i, first + i);
+    for (size_t done = 0; done < count; done += kPanelWidth) {
+      write_scales(rows, {done, std::min(kPanelWidth, count - done)}, first + done);
+    }
   }
 
   checkpoint::PanelLayout layout() const override {
     constexpr size_t kLaneBits = 8 * kLaneBytes;
     const size_t places = form_.blocks.per_group * form_.blocks.length;
-    const checkpoint::Digit group{0, 8 * (header_bytes_ + form_.blocks.per_group * block_bytes_)};
+    const checkpoint::Digit by_scale{0,
+                                     8 * (scale_bytes_ + stored_.groups_per_scale * group_bytes_)};
+    const auto then_by_group = [&](checkpoint::Digits digits) {
+      if (stored_.has_sub_scales()) digits.push_back({stored_.groups_per_scale, 8 * group_bytes_});
+      digits.push_back(by_scale);
+      return digits;
+    };
+    const auto bytes_at = [&](size_t offset) {
+      return checkpoint::Field{8 * (scale_bytes_ + offset), {{0, 8}}, then_by_group({})};
+    };
     checkpoint::PanelLayout layout{kPanelWidth, panel_bytes_, places};
     const size_t per_byte = nibbles_ ? 2 : 1;
-    layout.values = {8 * header_bytes_, {{0, kLaneBits}}};
-    layout.values.by_index = {{kLaneBytes, 8},
-                              {per_byte, 4},
-                              {places / kLaneBytes / per_byte, kPanelWidth * kLaneBits},
-                              group};
-    layout.scales = {0, {{0, 8 * size_of(stored_.scale_type)}}, {group}};
+    layout.values = {8 * (scale_bytes_ + header_bytes_), {{0, kLaneBits}}};
+    layout.values.by_index =
+        then_by_group({{kLaneBytes, 8},
+                       {per_byte, 4},
+                       {places / kLaneBytes / per_byte, kPanelWidth * kLaneBits}});
+    if (high_bits_ > 0) {
+      layout.high_bits = {layout.values.first + 8 * low_bytes_, layout.values.by_row,
+                          then_by_group({{kLaneBytes, 8}, {places / kLaneBytes, high_bits_}})};
+    }
+    layout.scales = {0, {{0, 8 * size_of(stored_.scale_type)}}, {by_scale}};
     if (stored_.scale_type == DType::kE4m3) layout.scales.by_row = {{kPanelWidth / 2, 16}, {0, 8}};
-    if (stored_.has_zeros) layout.zeros = {8 * (header_bytes_ - kPanelWidth), {{0, 8}}, {group}};
+    if (stored_.has_offsets) layout.offsets = {4 * scale_bytes_, layout.scales.by_row, {by_scale}};
+    if (stored_.has_zeros) layout.zeros = bytes_at(0);
+    if (stored_.has_sub_scales()) layout.sub_scales = bytes_at(0);
+    if (stored_.has_sub_scales() && stored_.has_offsets) layout.sub_offsets = bytes_at(kPanelWidth);
     if (stored_.has_factors) layout.factors = {8 * stream_bytes_, {{0, 32}}};
     return layout;
   }
 
   void read_channel(size_t channel, std::span<float> out) const override {
     const QuantBlocks& blocks = form_.blocks;
-    const size_t groups = stored_.groups(out.size());
-    QuantizedRows row{std::vector<uint8_t>(out.size()), Matrix(1, groups),
-                      std::vector<uint8_t>(groups)};
+    auto row = QuantizedRows::blank(stored_, 1, out.size());
     for (size_t block = 0; block < blocks.count(); ++block) {
       const auto* from = reinterpret_cast<const uint8_t*>(block_at(channel, block));
       for (size_t k = 0; k < blocks.length; ++k) {
@@ -77,13 +100,24 @@ class IntegerMatrix final : public PackedMatrix {
         uint8_t code =
             from[(nibbles_ ? step / 2 : step) * kPanelWidth * kLaneBytes + k % kLaneBytes];
         if (nibbles_) code = step % 2 == 0 ? code & 0x0FU : code >> 4U;
+        if (high_bits_ > 0) {
+          const unsigned high = from[low_bytes_ + k % kLaneBytes] >> (step * high_bits_);
+          code |= static_cast<uint8_t>((high & ((1U << high_bits_) - 1)) << 4U);
+        }
         const uint32_t column = blocks.column_at(block * blocks.length + k);
         if (column != QuantBlocks::kPadding) row.codes[column] = code;
       }
     }
-    for (size_t g = 0; g < groups_; ++g) {
-      widen(stored_.scale_type, scale_at(channel, g), row.scales.row(0).subspan(g, 1));
-      if (stored_.has_zeros) row.zeros[g] = std::to_integer<uint8_t>(*zero_at(channel, g));
+    for (size_t i = 0; i < row.scales.columns(); ++i) {
+      const std::byte* scale = scale_at(channel, i);
+      widen(stored_.scale_type, scale, row.scales.row(0).subspan(i, 1));
+      if (stored_.has_offsets)
+        widen(stored_.scale_type, scale + scale_bytes_ / 2, row.offsets.row(0).subspan(i, 1));
+    }
+    for (size_t g = 0; g < groups_ && header_bytes_ > 0; ++g) {
+      const auto* header = reinterpret_cast<const uint8_t*>(header_at(channel, g));
+      (stored_.has_zeros ? row.zeros : row.sub_scales)[g] = header[0];
+      if (stored_.has_offsets) row.sub_offsets[g] = header[kPanelWidth];
     }
     if (stored_.has_factors) row.factors = {factors(channel / kPanelWidth)[channel % kPanelWidth]};
     std::ranges::copy(dequantize(stored_, row).values(), out.begin());
@@ -146,42 +180,67 @@ class IntegerMatrix final : public PackedMatrix {
   }
 
   void write_block(const uint8_t* codes, std::byte* out) const {
-    const bool nibbles = nibbles_;
-    for (const uint8_t* end = codes + form_.blocks.length; codes < end; codes += 2 * kLaneBytes) {
-      std::array<uint32_t, 2> steps{};
-      std::memcpy(steps.data(), codes, sizeof steps);
-      if (nibbles) steps[0] |= steps[1] << 4U;
-      for (size_t i = 0; i < (nibbles ? 1 : 2); ++i, out += kPanelWidth * kLaneBytes) {
-        std::memcpy(out, &steps[i], kLaneBytes);
+    const size_t high_bits = high_bits_;
+    const size_t steps = form_.blocks.length / kLaneBytes;
+    const auto put = [&](uint32_t word) {
+      std::memcpy(std::exchange(out, out + kPanelWidth * kLaneBytes), &word, kLaneBytes);
+    };
+    std::array<uint32_t, kMaxQuantBlock / kLaneBytes> words{};
+    for (size_t i = 0; i < steps; ++i) std::memcpy(&words[i], codes + i * kLaneBytes, kLaneBytes);
+    if (!nibbles_) return void(std::ranges::for_each(words, put));
+    constexpr uint32_t kLow = 0x0F0F'0F0F;
+    for (size_t i = 0; i < steps; i += 2) put((words[i] & kLow) | (words[i + 1] & kLow) << 4U);
+    if (high_bits == 0) return;
+    uint32_t high = 0;
+    for (size_t i = 0; i < steps; ++i) high |= (words[i] >> 4U & kLow) << (i * high_bits);
+    put(high);
+  }
+
+  // Of the channels of one panel, from its first on.
+  void write_scales(const QuantizedRows& rows, Range own, size_t channel) const {
+    const auto write_floats = [&](const Matrix& values, size_t offset) {
+      for (size_t index = 0; index < values.columns(); ++index) {
+        std::array<float, kPanelWidth> across{};
+        for (size_t i = 0; i < own.count; ++i)
+          across[lane_of(i)] = values.row(own.first + i)[index];
+        narrow(across, stored_.scale_type, scale_at(channel, index) + offset);
       }
+    };
+    const auto write_bytes = [&](const std::vector<uint8_t>& values, size_t offset) {
+      const size_t stride = values.size() / rows.scales.rows();
+      for (size_t g = 0; g < groups_; ++g) {
+        std::byte* out = header_at(channel, g) + offset;
+        for (size_t i = 0; i < own.count; ++i)
+          out[i] = std::byte{values[(own.first + i) * stride + g]};
+      }
+    };
+    write_floats(rows.scales, 0);
+    if (stored_.has_offsets) write_floats(rows.offsets, scale_bytes_ / 2);
+    if (header_bytes_ > 0) write_bytes(stored_.has_zeros ? rows.zeros : rows.sub_scales, 0);
+    if (header_bytes_ > kPanelWidth) write_bytes(rows.sub_offsets, kPanelWidth);
+    for (size_t i = 0; i < own.count && stored_.has_factors; ++i) {
+      factors(channel / kPanelWidth)[i] = rows.factors[own.first + i] / rows.divisor;
     }
   }
 
-  void write_scales(const QuantizedRows& rows, size_t row, size_t channel) const {
-    for (size_t g = 0; g < groups_; ++g) {
-      narrow(rows.scales.row(row).subspan(g, 1), stored_.scale_type, scale_at(channel, g));
-      if (stored_.has_zeros) {
-        *zero_at(channel, g) = std::byte{rows.zeros[row * rows.scales.columns() + g]};
-      }
-    }
-    if (stored_.has_factors) {
-      factors(channel / kPanelWidth)[channel % kPanelWidth] = rows.factors[row] / rows.divisor;
-    }
-  }
-
-  std::byte* group_at(size_t channel, size_t group) const {
-    return panel(channel / kPanelWidth) +
-           group * (header_bytes_ + form_.blocks.per_group * block_bytes_);
-  }
-  std::byte* scale_at(size_t channel, size_t group) const {
+  // Among the scales.
+  size_t lane_of(size_t channel) const {
     constexpr size_t kHalf = kPanelWidth / 2;
     const size_t lane = channel % kPanelWidth;
-    return group_at(channel, group) + (stored_.scale_type == DType::kE4m3
-                                           ? lane % kHalf * 2 + lane / kHalf
-                                           : lane * size_of(stored_.scale_type));
+    return stored_.scale_type == DType::kE4m3 ? lane % kHalf * 2 + lane / kHalf : lane;
   }
-  std::byte* zero_at(size_t channel, size_t group) const {
-    return group_at(channel, group) + header_bytes_ - kPanelWidth + channel % kPanelWidth;
+  std::byte* scale_at(size_t channel, size_t index) const {
+    return panel(channel / kPanelWidth) +
+           index * (scale_bytes_ + stored_.groups_per_scale * group_bytes_) +
+           lane_of(channel) * size_of(stored_.scale_type);
+  }
+  // After any scales and offsets.
+  std::byte* group_at(size_t channel, size_t group) const {
+    return panel(channel / kPanelWidth) + (group / stored_.groups_per_scale + 1) * scale_bytes_ +
+           group * group_bytes_;
+  }
+  std::byte* header_at(size_t channel, size_t group) const {
+    return group_at(channel, group) + channel % kPanelWidth;
   }
   std::byte* block_at(size_t channel, size_t block) const {
     return group_at(channel, block / form_.blocks.per_group) + header_bytes_ +
@@ -194,9 +253,13 @@ class IntegerMatrix final : public PackedMatrix {
   checkpoint::Quantization stored_;
   InputForm form_;
   bool nibbles_;
+  size_t high_bits_;
   size_t groups_;
-  size_t header_bytes_;
+  size_t scale_bytes_;   // With any offsets.
+  size_t header_bytes_;  // A group's zero points, or its sub-scales and sub-offsets.
+  size_t low_bytes_;     // Of a block, without its high bits.
   size_t block_bytes_;
+  size_t group_bytes_;
   size_t stream_bytes_;
 };
 

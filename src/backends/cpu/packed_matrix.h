@@ -17,7 +17,7 @@ struct InputForm {
 
   bool operator==(const InputForm& other) const {
     return format.code == other.format.code && format.has_zeros == other.format.has_zeros &&
-           blocks == other.blocks;
+           format.has_offsets == other.format.has_offsets && blocks == other.blocks;
   }
 };
 

@@ -24,6 +24,10 @@ WeightKind kind_of(Code code) {
     case Code::kUint8: return WeightKind::kInt8;
     case Code::kUint4: return WeightKind::kInt4;
     case Code::kE2m1: return WeightKind::kFp4;
+    case Code::kUint3: return WeightKind::kInt3;
+    case Code::kUint5: return WeightKind::kInt5;
+    case Code::kUint6: return WeightKind::kInt6;
+    case Code::kIq4: return WeightKind::kIq4;
     default: return WeightKind::kE4m3;
   }
 }
@@ -31,19 +35,26 @@ WeightKind kind_of(Code code) {
 MatrixLayout quantized_layout(const checkpoint::Quantization& format, const QuantBlocks& blocks) {
   const WeightKind kind = kind_of(format.code);
   const size_t per_record = record_blocks(kind);
-  const size_t per_slot =
-      blocks.per_group >= blocks.count() ? per_record : std::gcd(blocks.per_group, per_record);
+  const bool has_one_slot =
+      format.has_sub_scales() || (blocks.per_group >= blocks.count() && blocks.per_group > 1);
+  const size_t per_slot = has_one_slot ? per_record : std::gcd(blocks.per_group, per_record);
   const size_t scales = per_record / per_slot * kStripChannels;
-  const size_t zeros_at = kCodeBytes + scales * size_of(format.scale_type);
+  const size_t scale_bytes = scales * size_of(format.scale_type);
+  const size_t zeros_at = scales_at(kind) + scale_bytes;
+  const size_t end =
+      zeros_at + (format.has_offsets ? scale_bytes : (format.has_zeros ? scales : 0));
+  const size_t sub_scale_bytes = format.has_sub_scales() ? per_record * kStripChannels : 0;
   return {.kind = kind,
           .scale_type = format.scale_type,
-          .has_zeros = format.has_zeros,
+          .zero = format.has_offsets ? Zero::kOffset
+                                     : (format.has_zeros ? Zero::kStored : Zero::kMiddle),
           .scale_shift = static_cast<uint8_t>(std::countr_zero(per_slot)),
           .blocks = u32(blocks.count()),
           .blocks_per_group = u32(blocks.per_group),
           .records = u32(ceil_div(blocks.count(), per_record)),
           .zeros_at = u32(zeros_at),
-          .record_bytes = u32(zeros_at + (format.has_zeros ? scales : 0))};
+          .sub_scales_at = format.has_sub_scales() ? u32(end) : 0,
+          .record_bytes = u32(end + sub_scale_bytes * (format.has_offsets ? 2 : 1))};
 }
 
 // Writes consecutive channels, from the start of a strip, into zeroed memory.
@@ -65,28 +76,48 @@ class StripWriter {
 
   void write_codes(size_t channel, const uint8_t* codes, const QuantBlocks& blocks) const {
     std::vector<std::byte> row(size_t{layout_.records} * kRowBytes);
+    const bool has_high_bits = high_bits_of(layout_.kind) > 0;
     for (size_t first = 0; first < blocks.places; first += bits_.size()) {
       std::byte* out = &row[first / bits_.size() * kRowBytes];
       const size_t count = std::min(bits_.size(), blocks.places - first);
       for (size_t i = 0; i < count; ++i) {
         const uint32_t column = blocks.column_at(first + i);
         if (column == QuantBlocks::kPadding) continue;
-        out[bits_[i] / 8] |= std::byte{codes[column]} << (bits_[i] % 8);
+        std::byte code{codes[column]};
+        if (has_high_bits) {
+          const uint32_t at = high_bit_of_place(layout_.kind, channel % kStripChannels, u32(i));
+          record_at(channel, first / bits_.size())[at / 8] |= code >> 4U << (at % 8);
+          code &= std::byte{0x0F};
+        }
+        out[bits_[i] / 8] |= code << (bits_[i] % 8);
       }
     }
     write_bytes(channel, row);
   }
 
-  void write_scales(size_t channel, std::span<const float> scales, const uint8_t* zeros) const {
+  void write_scales(size_t channel, const checkpoint::Quantization& format,
+                    const checkpoint::QuantizedRows& rows, size_t groups) const {
     const uint32_t per_record = record_blocks(layout_.kind);
+    const DType type = layout_.scale_type;
     for (uint32_t block = 0; block < layout_.blocks; block += 1U << layout_.scale_shift) {
-      const size_t group = block / layout_.blocks_per_group;
+      const size_t group = block / layout_.blocks_per_group / format.groups_per_scale;
       const size_t index =
           scale_index(block % per_record >> layout_.scale_shift, channel % kStripChannels);
       std::byte* record = record_at(channel, block / per_record);
-      narrow(scales.subspan(group, 1), layout_.scale_type,
-             record + kCodeBytes + index * size_of(layout_.scale_type));
-      if (zeros != nullptr) record[layout_.zeros_at + index] = std::byte{zeros[group]};
+      const auto write = [&](const Matrix& values, uint32_t at) {
+        narrow(values.row(channel).subspan(group, 1), type, record + at + index * size_of(type));
+      };
+      write(rows.scales, scales_at(layout_.kind));
+      if (format.has_offsets) write(rows.offsets, layout_.zeros_at);
+      if (format.has_zeros)
+        record[layout_.zeros_at + index] = std::byte{rows.zeros[channel * groups + group]};
+    }
+    for (uint32_t block = 0; block < layout_.blocks && format.has_sub_scales(); ++block) {
+      std::byte* own = record_at(channel, block / per_record) +
+                       scale_index(block % per_record, channel % kStripChannels);
+      own[layout_.sub_scales_at] = std::byte{rows.sub_scales[channel * groups + block]};
+      if (format.has_offsets)
+        own[layout_.sub_offsets_at()] = std::byte{rows.sub_offsets[channel * groups + block]};
     }
   }
 
@@ -115,8 +146,7 @@ void write_quantized(const graph::Weight& weight, const QuantBlocks& blocks, Ran
   const checkpoint::Quantization& format = *weight.quantization();
   for (size_t i = 0; i < channels.count; ++i) {
     out.write_codes(i, &rows.codes[i * weight.columns()], blocks);
-    out.write_scales(i, rows.scales.row(i),
-                     format.has_zeros ? &rows.zeros[i * rows.scales.columns()] : nullptr);
+    out.write_scales(i, format, rows, format.groups(weight.columns()));
     if (format.has_factors) factors.push_back(rows.factors[i] / rows.divisor);
   }
 }

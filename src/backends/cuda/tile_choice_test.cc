@@ -6,8 +6,8 @@ namespace isoline::backends::cuda {
 namespace {
 
 TEST(TileChoice, GrowsWithTheRowsButLeavesFewSmsIdle) {
-  constexpr GemmFamily kPlain{WeightKind::kBf16, Math::kMmaBf16, false};
-  constexpr GemmFamily kInt4{WeightKind::kInt4, Math::kMmaBytes, false};
+  constexpr GemmFamily kPlain{WeightKind::kBf16, Math::kMmaBf16};
+  constexpr GemmFamily kInt4{WeightKind::kInt4, Math::kMmaBytes};
   for (const GpuShape gpu : {GpuShape{80, 108}, {89, 142}, {90, 132}, {121, 48}}) {
     for (const GemmFamily family : {kPlain, kInt4}) {
       const uint32_t count = tile_count(family, gpu.architecture == 90);

@@ -4,6 +4,17 @@
 
 namespace isoline::backends {
 
+bool has_kernels(const checkpoint::Quantization& format) {
+  using enum checkpoint::Code;
+  const checkpoint::Code code = format.code;
+  if (code == kUint8 || code == kE2m1 || code == kE4m3 || (code == kUint4 && !format.has_offsets))
+    return !format.has_offsets && !format.has_sub_scales();
+  const size_t length = quant_block_length(code);
+  return format.scale_type == DType::kF16 && format.group <= length && !format.has_zeros &&
+         !format.has_factors && !(format.has_offsets && (code == kUint6 || code == kIq4)) &&
+         (!format.has_sub_scales() || format.groups_per_scale * length == checkpoint::kSuperBlock);
+}
+
 QuantBlocks::QuantBlocks(const checkpoint::Quantization& format, size_t columns)
     : length(quant_block_length(format.code)),
       per_group(ceil_div(format.group, length)),

@@ -25,12 +25,18 @@ constexpr bool quantizes_activations(checkpoint::Code code) {
   return code != checkpoint::Code::kE4m3;
 }
 constexpr size_t quant_block_length(checkpoint::Code code) {
-  return code == checkpoint::Code::kE2m1 ? 16 : kMaxQuantBlock;
+  using enum checkpoint::Code;
+  return code == kE2m1 || code == kUint3 || code == kUint6 ? 16 : kMaxQuantBlock;
 }
 
-// For 8-bit weights, the sum of places 2i and 2i + 1 counts towards `largest` too. That costs a
-// third of a bit, and keeps a pair of products within 16 bits, which AVX2 needs to be fast.
-constexpr bool limits_pairs(checkpoint::Code code) { return code == checkpoint::Code::kUint8; }
+// For weights that span a byte, the sum of places 2i and 2i + 1 counts towards `largest` too. That
+// costs a third of a bit, and keeps a pair of products within 16 bits, which AVX2 needs to be fast.
+constexpr bool limits_pairs(checkpoint::Code code) {
+  return code == checkpoint::Code::kUint8 || code == checkpoint::Code::kIq4;
+}
+
+// Whether the kernels take it. Offsets, sub-scales and GGUF's own codes go only as GGUF has them.
+bool has_kernels(const checkpoint::Quantization& format);
 
 // Which columns go into which block. A group is padded to whole blocks.
 struct QuantBlocks {

@@ -30,19 +30,32 @@ void copy_to(std::span<std::byte> out, size_t first, const T& values) {
   std::ranges::copy(std::as_bytes(std::span(values)), &out[first * sizeof values[0]]);
 }
 
+// IQ4's levels are looked up on the host.
+checkpoint::Code uploaded_code(checkpoint::Code code) {
+  return code == checkpoint::Code::kIq4 ? checkpoint::Code::kUint8 : code;
+}
+
+size_t uploaded_bytes(checkpoint::Code code, size_t columns) {
+  return bits_of(uploaded_code(code)) <= 4 ? ceil_div(columns, 2) : columns;
+}
+
 // The host's copies of a stack's parts that have a row for each of its rows.
 struct HostCodes {
-  void append(const Quantization& format, const checkpoint::QuantizedRows& rows, size_t columns) {
-    const size_t width = bits_of(format.code) == 4 ? ceil_div(columns, 2) : columns;
+  void append(const Quantization& format, checkpoint::QuantizedRows rows, size_t columns) {
+    const size_t width = uploaded_bytes(format.code, columns);
+    if (format.code == checkpoint::Code::kIq4) {
+      for (uint8_t& code : rows.codes) code = checkpoint::kIq4Levels[code];
+    }
     for (size_t row = 0; row < rows.scales.rows(); ++row) {
       const uint8_t* own = &rows.codes[row * columns];
       const auto low = codes.insert(codes.end(), own, own + width);
       for (size_t k = width; k < columns; ++k) {
         low[static_cast<ptrdiff_t>(k - width)] |= static_cast<uint8_t>(own[k] << 4U);
       }
-      const float factor = format.has_factors ? rows.factors[row] : 1;
-      for (const float scale : rows.scales.row(row))
-        scales.push_back(scale * factor / rows.divisor);
+      for (size_t group = 0; group < format.groups(columns); ++group) {
+        scales.push_back(rows.scale_of(format, row, group));
+        if (format.has_offsets) offsets.push_back(rows.offset_of(format, row, group));
+      }
     }
     zeros.insert(zeros.end(), rows.zeros.begin(), rows.zeros.end());
     zeros.resize(scales.size(), middle_of(format.code));
@@ -50,6 +63,7 @@ struct HostCodes {
 
   std::vector<uint8_t> codes;
   std::vector<float> scales;
+  std::vector<float> offsets;
   std::vector<uint8_t> zeros;
 };
 
@@ -160,8 +174,8 @@ void ParameterLoader::load_products(const graph::Op& op, const MatrixStack* know
 MatrixStack ParameterLoader::stack(const std::vector<Weight>& weights) {
   const auto kind_of = [](const Weight& weight) {
     const std::optional<Quantization>& format = weight.quantization();
-    return format ? std::tuple(weight.dtype(), format->code, format->group)
-                  : std::tuple(weight.dtype(), checkpoint::Code{}, size_t{0});
+    return format ? std::tuple(weight.dtype(), format->code, format->group, format->has_offsets)
+                  : std::tuple(weight.dtype(), checkpoint::Code{}, size_t{0}, false);
   };
   const Weight& first = weights[0];
   const bool are_alike = std::ranges::all_of(
@@ -226,8 +240,10 @@ MatrixStack ParameterLoader::stack_quantized(const std::vector<Weight>& weights)
                   [&](std::span<std::byte> out) { copy_to(out, 0, values); });
   };
   const size_t groups = result.format->groups(columns);
+  result.format->code = uploaded_code(result.format->code);
   result.values =
-      upload_all(Element::kU8, ceil_div(columns * bits_of(result.format->code), 8), host.codes);
+      upload_all(Element::kU8, uploaded_bytes(result.format->code, columns), host.codes);
+  if (result.format->has_offsets) result.offsets = upload_all(Element::kF32, groups, host.offsets);
   result.scales = upload_all(Element::kF32, groups, host.scales);
   if (any_has(&Quantization::has_zeros))
     result.zeros = upload_all(Element::kU8, groups, host.zeros);

@@ -21,10 +21,12 @@ struct MatrixStack {
   size_t columns = 0;
   DType dtype = DType::kF32;
   std::optional<checkpoint::Quantization> format;
-  // [matrices, rows, columns]. Of nibbles, the second half of a row is in the high halves.
+  // [matrices, rows, columns], with a byte for a code of more than four bits. Of nibbles, the
+  // second half of a row is in the high halves.
   Parameter values;
   Parameter scales;          // [matrices, rows, groups], with any factors folded in.
   Parameter zeros;           // Likewise.
+  Parameter offsets;         // Likewise.
   Parameter groups;          // [matrices, columns], if they are out of order.
   Parameter column_factors;  // Likewise, if there are any.
 };

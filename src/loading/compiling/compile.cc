@@ -54,7 +54,7 @@ std::string model_card(const ModelSource& source, const Manifest& manifest) {
       "later.\nThe licence of the checkpoint that it was made from applies.\n\n"
       "- Weights: {}\n- Adapters: {}\n- Compiled by isoline {}\n{}{}",
       source.pooling ? "feature-extraction" : "text-generation", source.model.family,
-      artifact::kFirstReleaseOfFormat, fmt::join(formats, "; "), manifest.adapters.size(),
+      manifest.needs_release(), fmt::join(formats, "; "), manifest.adapters.size(),
       manifest.release, flags.empty() ? "" : "\nIts defaults, which flags override:\n\n", flags);
 }
 
@@ -96,6 +96,7 @@ class Compiler {
     const artifact::FileRecords records = write_weights(plan, staging);
     Manifest manifest{std::string(version()), inputs_->origin, defaults, inputs_->adapters,
                       records};
+    manifest.format = artifact::oldest_format_for(plan);
     const auto add_files = [&](const std::map<std::string, std::string>& files) {
       for (const auto& [name, contents] : files) {
         staging.create(name)->append(contents);
@@ -205,7 +206,7 @@ bool provide(const Options& options, const Defaults& defaults, const fs::path& f
   if (foreign && !is_compiled) return do_without(*foreign + ", and is left untouched");
   if (wish.skip && !is_compiled)
     fail("--skip-compile: {} holds no compiled model", folder.string());
-  if (wish.skip && !fs::is_directory(options.model)) {
+  if (wish.skip && !fs::exists(options.model)) {
     log::info("{} is not a folder here, so {} is not compared with it", options.model,
               folder.string());
     return true;

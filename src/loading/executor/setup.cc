@@ -51,17 +51,17 @@ size_t usable_memory(const ModelSource& source, const Options& options,
 // The config gives an estimate at no cost, and only if that is too large are the headers of the
 // files fetched to be sure.
 ModelSource open_if_it_fits(const Options& options, const ShardPlacement& placement) {
-  const auto veto = [&](const std::filesystem::path& folder) {
+  const auto veto = [&](const checkpoint::Folder& folder) {
     const size_t available = placement.available_memory();
     Options guess = options;
-    guess.model = folder;
+    guess.model = folder.path;
     guess.dummy_weights = true;
     guess.quantization.reset();
     guess.recipe.reset();
     guess.kv_cache_dtype.reset();
     guess.speculation = {};
-    // A compiled model's config does not say how it is quantized.
-    if (!exists(folder / checkpoint::kManifestFile) &&
+    // The config of a compiled model or of GGUF does not say how it is quantized.
+    if (!folder.gguf && !exists(folder.path / checkpoint::kManifestFile) &&
         MemoryEstimate(ModelSource(guess), guess, placement).footprint.weights <= available) {
       return;
     }

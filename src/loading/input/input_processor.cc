@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "gguf/checkpoint.h"
 #include "loading/model/identity.h"
 #include "models/blocks/config.h"
 #include "text/markers.h"
@@ -51,7 +52,8 @@ std::shared_ptr<const Files> tokenizer_files(const ModelSource& source, const Op
   const std::string name = options.tokenizer.value_or(options.model);
   checkpoint::Wanted wanted = wanted_of(name, options);
   wanted.revision = options.tokenizer_revision.value_or(wanted.revision);
-  return std::make_shared<FolderFiles>(checkpoint::locate(name, wanted).path);
+  const checkpoint::Folder folder = checkpoint::locate(name, wanted);
+  return folder.gguf ? gguf::open_tokenizer(folder) : std::make_shared<FolderFiles>(folder.path);
 }
 
 std::string read_given_template(const std::string& given) {

@@ -4,6 +4,7 @@
 #include "base/machine.h"
 #include "base/topology.h"
 #include "checkpoint/file_names.h"
+#include "gguf/checkpoint.h"
 #include "loading/model/model_config.h"
 #include "loading/model/quantization_choice.h"
 
@@ -14,19 +15,19 @@ using checkpoint::Checkpoint;
 using checkpoint::QuantConfig;
 using checkpoint::WeightStore;
 
-// A folder's settings, with random weights.
+// Another's settings, with random weights.
 class DummyCheckpoint final : public Checkpoint {
  public:
-  explicit DummyCheckpoint(const std::filesystem::path& folder) : files_(folder) {}
+  explicit DummyCheckpoint(std::shared_ptr<const Checkpoint> real) : real_(std::move(real)) {}
 
-  const Files& files() const override { return files_; }
+  const Files& files() const override { return real_->files(); }
   WeightStore weights(const JsonFields& config, const QuantConfig& quant_config) const override {
     return WeightStore::dummy(declared_dtype(config), quant_config);
   }
   std::optional<std::string> known_identity() const override { return kDummyIdentity; }
 
  private:
-  FolderFiles files_;
+  std::shared_ptr<const Checkpoint> real_;
 };
 
 class CompiledCheckpoint final : public Checkpoint {
@@ -72,11 +73,14 @@ std::shared_ptr<const Checkpoint> open_checkpoint(checkpoint::Folder folder,
                                                   const std::optional<artifact::Manifest>& compiled,
                                                   const Options& options,
                                                   checkpoint::Contents contents) {
-  if (options.dummy_weights) return std::make_shared<DummyCheckpoint>(folder.path);
   if (compiled) {
     return std::make_shared<CompiledCheckpoint>(folder.path, *compiled, options, contents);
   }
-  return std::make_shared<checkpoint::SafetensorsCheckpoint>(std::move(folder), contents);
+  const std::shared_ptr<const Checkpoint> stored =
+      folder.gguf
+          ? gguf::open(folder, contents)
+          : std::make_shared<checkpoint::SafetensorsCheckpoint>(std::move(folder), contents);
+  return options.dummy_weights ? std::make_shared<DummyCheckpoint>(stored) : stored;
 }
 
 }  // namespace isoline::loading

@@ -22,12 +22,14 @@ checkpoint::Folder locate_model(const Options& options, checkpoint::Contents con
                                 const ModelSource::Veto& veto) {
   checkpoint::Wanted wanted = wanted_of(options.model, options);
   wanted.contents = contents;
+  wanted.mmproj = options.media.wants_encoder();
   // An unsupported model is refused before gigabytes of it are fetched.
   if (!options.dummy_weights) {
-    wanted.weights_if = [&](const std::filesystem::path& folder) {
-      const FolderFiles files(folder);
-      if (!files.has(checkpoint::kManifestFile))
-        supported_config(read_config(files, options), files);
+    wanted.weights_if = [&](const checkpoint::Folder& folder) {
+      if (!exists(folder.path / checkpoint::kManifestFile)) {
+        const auto stored = open_checkpoint(folder, {}, options, checkpoint::Contents::kHeaders);
+        supported_config(read_config(stored->files(), options), stored->files());
+      }
       if (veto) veto(folder);
     };
   }
@@ -76,7 +78,8 @@ ModelSource::ModelSource(const Options& options, checkpoint::Contents contents, 
 
 ModelSource::ModelSource(const checkpoint::Folder& folder, const Options& options,
                          checkpoint::Contents contents)
-    : compiled(options.dummy_weights ? std::nullopt : artifact::Manifest::read(folder.path)),
+    : compiled(options.dummy_weights || folder.gguf ? std::nullopt
+                                                    : artifact::Manifest::read(folder.path)),
       checkpoint(open_checkpoint(folder, compiled, options, contents)),
       config(read_config(files(), options)),
       pooling(choose_pooling(config, files(), options, compiled && compiled->origin.pooling)) {
@@ -96,8 +99,8 @@ ModelSource::ModelSource(const checkpoint::Folder& folder, const Options& option
   }
   set_aside = weights.tensors_set_aside();
   taken = weights.taken();
-  const std::optional<DType> given =
-      compiled && !options.dtype ? compiled->origin.dtype : options.dtype;
+  const std::optional<DType> own = compiled ? compiled->origin.dtype : checkpoint->dtype();
+  const std::optional<DType> given = options.dtype ? options.dtype : own;
   dtype = given ? *given : stored_dtype(model, config);
   if (model.encoder) {
     const MediaOptions& media = options.media;

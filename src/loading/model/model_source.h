@@ -26,7 +26,7 @@ struct DraftSource {
 // a graph. Its weights are still on disk.
 struct ModelSource {
   // Sees the folder of a model on the hub before its weights are there, and refuses by throwing.
-  using Veto = std::function<void(const std::filesystem::path& folder)>;
+  using Veto = std::function<void(const checkpoint::Folder& folder)>;
 
   // Downloads what is missing.
   explicit ModelSource(const Options& options,

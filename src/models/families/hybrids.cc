@@ -102,7 +102,10 @@ Model with_vision(const JsonFields& config, WeightStore& weights, const BuildOpt
 
 Model qwen3_next(const JsonFields& config, WeightStore& weights, const BuildOptions& options) {
   Hybrid hybrid(config, weights, options, /*has_experts=*/true, {});
-  hybrid.delta_net.interleaved = true;
+  // GGUF stores the projections apart, as Qwen3.5 does.
+  const auto first = std::ranges::find(hybrid.delta_net.in_layer, true);
+  hybrid.delta_net.interleaved = !weights.has_matrix(fmt::format(
+      "model.layers.{}.linear_attn.in_proj_qkv", first - hybrid.delta_net.in_layer.begin()));
   hybrid.moe->renormalize = config.get("norm_topk_prob", true);
   hybrid.moe->read_dense_layers(config);
   return hybrid.build(nullptr);

@@ -15,14 +15,6 @@ namespace {
 
 constexpr size_t kMaxTiktokenBytes = 1024;  // Of one token.
 
-// Kimi's rule for words is o200k's, but runs of Han characters stand alone.
-std::string kimi_pattern() {
-  return fmt::format(
-      R"(\p{{Han}}+|{0}{1}*{2}+{3}|{0}{1}+{2}*{3}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
-      R"([^\r\n\p{L}\p{N}]?)", R"((?:(?!\p{Han})[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]))",
-      R"((?:(?!\p{Han})[\p{Ll}\p{Lm}\p{Lo}\p{M}]))", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?");
-}
-
 // Each line is a token in base64, and its rank.
 std::vector<std::string> read_ranked_tokens(const Files& files) {
   const std::string text = files.read_text(kTiktokenFile);
@@ -46,6 +38,13 @@ std::vector<std::string> read_ranked_tokens(const Files& files) {
 }
 
 }  // namespace
+
+std::string kimi_pattern() {
+  return fmt::format(
+      R"(\p{{Han}}+|{0}{1}*{2}+{3}|{0}{1}+{2}*{3}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
+      R"([^\r\n\p{L}\p{N}]?)", R"((?:(?!\p{Han})[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]))",
+      R"((?:(?!\p{Han})[\p{Ll}\p{Lm}\p{Lo}\p{M}]))", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?");
+}
 
 JsonFields read_tiktoken_file(const Files& files, const JsonFields& config) {
   // The pattern is in the checkpoint's Python code, so it is known only for this class.

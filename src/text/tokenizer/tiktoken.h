@@ -10,4 +10,7 @@ inline constexpr const char* kTiktokenFile = "tiktoken.model";
 // `config` is tokenizer_config.json, which names the special ones.
 JsonFields read_tiktoken_file(const Files& files, const JsonFields& config);
 
+// Kimi's rule for words is o200k's, but runs of Han characters stand alone.
+std::string kimi_pattern();
+
 }  // namespace isoline::text

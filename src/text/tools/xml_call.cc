@@ -105,8 +105,13 @@ class XmlArgumentReader final : public NotationReader {
   Status read_between_parameters() {
     if (held_.starts_with(tags_.parameter_open)) {
       if (held_.back() == '>' && without_spaces(held_).ends_with(tags_.value_open)) begin_value();
-      const bool meets_call = context().is_doubtful && held_.ends_with(tags_.function_open);
-      return meets_call || held_.size() > kMaxKeyBytes ? Status::kEndedBefore : Status::kReading;
+      // A quoted call that breaks off must not swallow a real one.
+      const bool breaks_off =
+          held_.ends_with(tags_.function_open) ||
+          (held_.ends_with('\n') &&
+           held_.find(tags_.key_close, tags_.parameter_open.size()) == held_.npos);
+      const bool ends = (context().is_doubtful && breaks_off) || held_.size() > kMaxKeyBytes;
+      return ends ? Status::kEndedBefore : Status::kReading;
     }
     if (held_ == tags_.function_close || held_ == tags_.call_close) {
       write(std::exchange(call().has_begun, true) ? "}" : "{}");

@@ -45,11 +45,12 @@ def quantize_in_activation_order(model, folder, groups):
         places[name] = order.argsort()
     shuffled = quantize(model, folder, groups)
     with editing_tensors(folder / WEIGHTS) as tensors:
+        stored = {name.replace(".block_sparse_moe.", ".mlp."): name for name in tensors}
         for name, place in places.items():
-            packed = f"{name}.weight_packed"
+            packed = stored[f"{name}.weight_packed"]
             codes = unpack_from_int32(tensors[packed], bits, shuffled[name].shape)
             tensors[packed] = pack_to_int32(codes[:, place], bits).contiguous()
-            tensors[f"{name}.weight_g_idx"] = (place // weights["group_size"]).int()
+            tensors[packed.replace("_packed", "_g_idx")] = (place // weights["group_size"]).int()
     with editing_json(folder / "config.json") as config:
         [group] = config["quantization_config"]["config_groups"].values()
         group["weights"]["actorder"] = "group"

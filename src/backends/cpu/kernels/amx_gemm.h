@@ -13,7 +13,7 @@ inline constexpr size_t kSteps = kMaxQuantBlock / kStepLength;
 inline constexpr size_t kVectors = kPanelWidth / kLanes;
 inline constexpr size_t kSliceBlocks = 8;  // Unpacked, they stay in L1.
 
-// FP4's blocks are so short that scaling them is nearly all the work.
+// With shorter blocks, scaling them is nearly all the work.
 constexpr bool takes(Code code) { return quant_block_length(code) == kMaxQuantBlock; }
 
 // Registers 0 and 1 hold sums, 2 and 3 inputs, and 4 and 5 weights. The unit does not rename them,
@@ -77,10 +77,11 @@ struct UnpackedBlock {
 
 // A byte less a zero of its own may not fit in a byte. It loses 128, and the rest is made good
 // later.
-template <Code kCode, bool kZeros>
-inline constexpr bool kOwesZeros = kZeros && kCode == Code::kUint8;
+template <Code kCode, Zero kZero>
+inline constexpr Zero kOwed =
+    kZero == Zero::kStored && kCode != Code::kUint8 ? Zero::kMiddle : kZero;
 
-template <Code kCode, bool kZeros>
+template <Code kCode, Zero kZero>
 [[gnu::always_inline]] inline void unpack(const std::byte* block, const GroupScales& group,
                                           UnpackedBlock& out) {
   using Bytes = uint8_t __attribute__((vector_size(sizeof(Words))));
@@ -89,15 +90,18 @@ template <Code kCode, bool kZeros>
     const size_t at = v * kLanes;
     store(load(group.scales + at), out.group.scales + at);
     Words zeros = Words{} + Dot<kCode>::kZero;
-    if constexpr (kOwesZeros<kCode, kZeros>) {
+    if constexpr (kZero == Zero::kOffset) {
+      store(load(group.zeros + at), out.group.zeros + at);
+      zeros = Words{};
+    } else if constexpr (kOwed<kCode, kZero> == Zero::kStored) {
       store(load(group.zeros + at) - Dot<kCode>::kZero, out.group.zeros + at);
-    } else if constexpr (kZeros) {
+    } else if constexpr (kZero == Zero::kStored) {
       zeros = __builtin_convertvector(load(group.zeros + at), Words);
     }
     const auto zero_bytes = reinterpret_cast<Bytes>(zeros * 0x0101'0101U);
 #pragma GCC unroll 8
     for (size_t step = 0; step < kSteps; ++step) {
-      const Words codes = Dot<kCode>::weights(block + v * sizeof(Words), step);
+      const Words codes = Dot<kCode>::weights(block + v * sizeof(Words), 0, step);
       out.codes[v][step] = reinterpret_cast<Words>(reinterpret_cast<Bytes>(codes) - zero_bytes);
     }
   }
@@ -109,25 +113,20 @@ struct Slice {
   size_t count;
 };
 
-template <bool kOwes>
+template <Zero kOwes>
 [[gnu::always_inline]] inline void add_dots(const Words (&dots)[kRows], const ActivationBlock* x,
                                             const GroupScales& group, size_t channel,
                                             Floats (&sums)[kRows]) {
-  const Floats scales = load(group.scales + channel);
 #pragma GCC unroll 16
   for (size_t r = 0; r < kRows; ++r) {
-    Floats dot = to_floats(dots[r]);
-    if constexpr (kOwes) {
-      dot = fma(load(group.zeros + channel), to_floats(splat_word(&x[r].start)), dot);
-    }
-    sums[r] = fma(dot, scales * splat(x[r].scale), sums[r]);
+    sums[r] = add_dot<kOwes>(dots[r], group, channel, InputScales(x[r]), sums[r]);
   }
 }
 
 // A tile is kRows rows of one vector, whose sums stay in registers for a slice. Three blocks are
 // under way at once, from one tile into the next: one is multiplied, one stored, and one scaled.
 // Waiting for each takes half as long again.
-template <bool kOwes>
+template <Zero kOwes>
 [[gnu::always_inline]] inline void add_slice(const Slice& slice, const QuantGemmArgs& p,
                                              NextSlice next) {
   const size_t tiles = p.rows / kRows * kVectors;
@@ -177,7 +176,7 @@ template <bool kOwes>
 }
 
 // For a multiple of kRows rows.
-template <Code kCode, bool kZeros>
+template <Code kCode, Zero kZero>
 [[gnu::noinline]] void multiply(const QuantGemmArgs& args) {
   const QuantGemmArgs p = args;  // A copy, which the stores below cannot alias.
   const Registers registers;
@@ -192,14 +191,14 @@ template <Code kCode, bool kZeros>
     for (size_t block = 0; block < slice.count;
          ++block, --left_in_group, w += Dot<kCode>::kBlockBytes) {
       if (left_in_group == 0) {
-        w = read_group<kCode, kZeros>(w, p.format.scale_type, group);
+        w = read_group<kCode, kZero>(w, p.format, group);
         left_in_group = p.blocks_per_group;
       }
-      unpack<kCode, kZeros>(w, group, slice.blocks[block]);
+      unpack<kCode, kZero>(w, group, slice.blocks[block]);
     }
     const NextSlice next(first + kSliceBlocks < p.blocks ? w : p.prefetch_next, slice_bytes,
                          p.rows / kRows * kVectors * slice.count);
-    add_slice<kOwesZeros<kCode, kZeros>>(slice, p, next);
+    add_slice<kOwed<kCode, kZero>>(slice, p, next);
   }
 }
 

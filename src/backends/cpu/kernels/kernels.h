@@ -87,10 +87,16 @@ using checkpoint::Code;
 // for every channel if the format has them, and the codes of its blocks. E4M3 scales are in pairs,
 // of channels c and c + 32. Bytes have an interleave of 4; so do nibbles, with element k + 4 in the
 // high half of element k's byte. A zero point is one of the codes.
+//
+// A block of 5 or 6 bits ends with a word for each channel. Element k has its high bits in byte
+// k % 4 of that, as field k / 4. Offsets follow the scales. With sub-scales, only the first group
+// of a super-block has those two, and each group then has its sub-scales and any sub-offsets.
 struct IntegerFormat {
   Code code;  // Not kE4m3.
   DType scale_type;
   bool has_zeros;
+  bool has_offsets = false;
+  bool has_sub_scales = false;
 };
 
 // One residual term of one block of one token's inputs; see quant_blocks.h.
@@ -114,7 +120,8 @@ struct QuantizeArgs {
 };
 
 // sums[row][channel] = the sum over blocks of dot * (weights' scale * inputs' scale), as a chain of
-// fused multiply-adds, where dot is the exact sum of (code - zero) * input code.
+// fused multiply-adds, where dot is the exact sum of (code - zero) * input code. With offsets, each
+// block then adds offset * (inputs' scale * -(the sum of their codes)) in the same way.
 struct QuantGemmArgs {
   const ActivationBlock* x;  // x[block * x_stride + row]
   size_t x_stride;

@@ -40,12 +40,12 @@ template <typename Weight, typename Input, size_t kRows>
 }
 
 // One integer matmul, on its way through its panel.
-template <Code kCode, bool kZeros, size_t kRows>
+template <Code kCode, Zero kZero, size_t kRows>
 class IntegerStream {
  public:
   using Step = Dot<kCode>;
-  static constexpr size_t kBytes = Step::kBlockBytes < kTurnBytes ? Step::kBlockBytes : kTurnBytes;
-  static constexpr size_t kTurnsPerBlock = Step::kBlockBytes / kBytes;
+  static constexpr size_t kTurnsPerBlock = Step::kBlockBytes < 2 * kTurnBytes ? 1 : 2;
+  static constexpr size_t kBytes = Step::kBlockBytes / kTurnsPerBlock;
 
   void start(const QuantGemmArgs& args, size_t lead) {
     w_ = args.panel;
@@ -56,31 +56,30 @@ class IntegerStream {
     __builtin_memset(sums_, 0, kRows * kPanelWidth * sizeof(float));
   }
 
-  [[gnu::always_inline]] void enter_group(DType scale_type) {
+  [[gnu::always_inline]] void enter_group(IntegerFormat format) {
     LinePrefetcher prefetcher{ahead_of(w_, lead_, end_, prefetch_next_)};
-    const std::byte* codes = read_group<kCode, kZeros>(w_, scale_type, group_);
+    const std::byte* codes = read_group<kCode, kZero>(w_, format, group_);
     for (const std::byte* at = w_; at < codes; at += kCacheLine) prefetcher.keep_up<kCacheLine>();
     w_ = codes;
   }
 
   [[gnu::always_inline]] void take(size_t turn, const ActivationBlock* x) {
-    constexpr size_t kPartLength = 2 * kStepLength;
-    constexpr size_t kPartBytes = Step::kBlockBytes * kPartLength / Step::kLength;
-    constexpr size_t kParts = kBytes / kPartBytes;
+    constexpr size_t kParts = Step::kSteps / 2 / kTurnsPerBlock;
+    constexpr size_t kPartBytes = kBytes / kParts;
     const std::byte* const w = w_;
     LinePrefetcher prefetcher{ahead_of(w, lead_, end_, prefetch_next_)};
 #pragma GCC unroll 4
     for (size_t tile = 0; tile < kTiles; ++tile) {
       const size_t channel = tile * kVectors * kLanes;
       Words dots[kRows][kVectors];
-      turn == 0 ? begin_dots<kCode, kZeros>(dots, x) : copy(waiting_[tile], dots);
+      turn == 0 ? begin_dots<Step, kZero>(dots, x) : copy(waiting_[tile], dots);
 #pragma GCC unroll 4
       for (size_t part = 0; part < kParts; ++part) {
         prefetcher.keep_up<kPartBytes / kTiles>();
-        take_steps<kCode, 2>(w + part * kPartBytes + channel * kStepLength, x,
-                             (turn * kParts + part) * kPartLength, dots);
+        take_steps<Step, 2>(w - turn * kBytes + channel * kStepLength, x,
+                            2 * (turn * kParts + part), dots);
       }
-      turn + 1 == kTurnsPerBlock ? add_dots<kCode, kZeros>(dots, group_, x, channel, sums_)
+      turn + 1 == kTurnsPerBlock ? add_dots<Step, kZero>(dots, group_, x, channel, sums_)
                                  : copy(dots, waiting_[tile]);
     }
     w_ = w + kBytes;
@@ -107,9 +106,9 @@ class IntegerStream {
   float* sums_;
 };
 
-template <Code kCode, bool kZeros, size_t kRows>
+template <Code kCode, Zero kZero, size_t kRows>
 [[gnu::noinline]] void interleave_streams(const QuantGemmArgs* args, size_t count) {
-  using Stream = IntegerStream<kCode, kZeros, kRows>;
+  using Stream = IntegerStream<kCode, kZero, kRows>;
   const QuantGemmArgs shape = args[0];
   Stream streams[kMaxStreams];
   // Nibbles take long enough to multiply that their prefetches do not pile up.
@@ -122,7 +121,7 @@ template <Code kCode, bool kZeros, size_t kRows>
 #pragma GCC unroll 2
     for (size_t turn = 0; turn < Stream::kTurnsPerBlock; ++turn) {
       for (Stream* stream = streams; stream < streams + count; ++stream) {
-        if (turn == 0 && enters_group) stream->enter_group(shape.format.scale_type);
+        if (turn == 0 && enters_group) stream->enter_group(shape.format);
         stream->take(turn, shape.x + block * shape.x_stride);
       }
     }
@@ -147,8 +146,8 @@ inline void multi_stream_gemv(const GemmArgs* args, size_t count) {
 
 inline void multi_stream_quant_gemv(const QuantGemmArgs* args, size_t count) {
   with_rows(args->rows, [&]<size_t kRows>() {
-    with_format(args->format, [&]<Code kCode, bool kZeros>() {
-      interleave_streams<kCode, kZeros, kRows>(args, count);
+    with_format(args->format, [&]<Code kCode, Zero kZero>() {
+      interleave_streams<kCode, kZero, kRows>(args, count);
     });
   });
 }

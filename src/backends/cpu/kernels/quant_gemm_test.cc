@@ -15,6 +15,8 @@ double level_of(const IntegerCall& call, size_t k, size_t channel) {
   constexpr std::array kFp4{0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
   const int code = call.codes[k * kPanelWidth + channel];
   if (call.format.code == Code::kE2m1) return code < 8 ? kFp4[code] : -kFp4[code - 8];
+  if (call.format.code == Code::kIq4) return checkpoint::kIq4Levels[code] - 128;
+  if (call.format.has_offsets) return code;
   const size_t group = k / call.length() / call.blocks_per_group;
   return code - (call.format.has_zeros ? call.zeros[group * kPanelWidth + channel]
                                        : static_cast<int>(call.levels() / 2));
@@ -28,19 +30,29 @@ std::vector<float> multiply_term(const IntegerCall& call, std::span<float> left)
     const size_t first = block * call.length();
     float largest = 0;
     for (size_t k = first; k < first + call.length(); ++k) {
-      const float pair = call.format.code == Code::kUint8 ? left[k] + left[k ^ 1U] : 0;
+      const float pair = limits_pairs(call.format.code) ? left[k] + left[k ^ 1U] : 0;
       largest = std::max({largest, std::abs(left[k]), std::abs(pair)});
     }
     const float step = largest / 127;
     std::array<double, kPanelWidth> dots{};
+    float minus_sum = 0;
     for (size_t k = first; k < first + call.length() && largest >= kNegligibleInput; ++k) {
       const float code = std::rint(left[k] * (127 / largest));
       left[k] -= code * step;
+      minus_sum -= code;
       for (size_t i = 0; i < kPanelWidth; ++i) dots[i] += code * level_of(call, k, i);
     }
     for (size_t i = 0; i < kPanelWidth; ++i) {
-      const float scale = call.scales[block / call.blocks_per_group * kPanelWidth + i];
-      sums[i] = std::fma(static_cast<float>(dots[i]), scale * step, sums[i]);
+      const auto own = [&](const std::vector<float>& floats, const std::vector<uint8_t>& bytes) {
+        const size_t group = block / call.blocks_per_group;
+        const float stored = floats[(group - group % call.groups_per_scale()) * kPanelWidth + i];
+        const auto sub_scale = static_cast<float>(bytes[group * kPanelWidth + i] - 128);
+        return call.format.has_sub_scales ? stored * sub_scale : stored;
+      };
+      sums[i] =
+          std::fma(static_cast<float>(dots[i]), own(call.scales, call.sub_scales) * step, sums[i]);
+      if (call.format.has_offsets)
+        sums[i] = std::fma(own(call.offsets, call.sub_offsets), step * minus_sum, sums[i]);
     }
   }
   return sums;

@@ -29,8 +29,9 @@ template <typename Combine>
 }
 
 // Writes one residual term of each block, and leaves in `x` what that misses.
-template <Code kCode, size_t kVectors>
+template <bool kLimitsPairs, size_t kVectors>
 [[gnu::always_inline]] inline void take_term(Floats (&x)[kBlocksTogether][kVectors], uint32_t zero,
+                                             bool for_offsets,
                                              ActivationBlock* const (&out)[kBlocksTogether]) {
   // Adding this rounds a float to a whole number, which the low bits then hold.
   const Floats shifter = splat(0x1.8p23F);
@@ -42,7 +43,7 @@ template <Code kCode, size_t kVectors>
   each<kBlocksTogether>([&](size_t r) {
     each<kVectors>([&](size_t v) {
       sizes[r] = larger(sizes[r], size_bits(x[r][v]));
-      if constexpr (limits_pairs(kCode)) {
+      if constexpr (kLimitsPairs) {
         sizes[r] = larger(sizes[r], size_bits(x[r][v] + swap_lanes<1>(x[r][v])));
       }
     });
@@ -65,18 +66,18 @@ template <Code kCode, size_t kVectors>
   });
   // With an infinite scale, the sums would depend on how each CPU treats the codes.
   const Floats scales = steps + (steps - steps);  // NOLINT(misc-redundant-expression)
-  const Words starts = across_each(sums, [](Words a, Words b) { return a + b; }) * (0 - zero);
+  Words starts = across_each(sums, [](Words a, Words b) { return a + b; }) * (0 - zero);
+  if (for_offsets) starts = bits_of(scales * to_floats(starts));
   each<kBlocksTogether>([&](size_t r) {
     out[r]->scale = scales[r];
     out[r]->start = starts[r];
   });
 }
 
-template <Code kCode, typename Input>
-[[gnu::flatten]] void quantize_blocks(const QuantizeArgs& rounding) {
-  constexpr size_t kVectors = Dot<kCode>::kLength / kLanes;
+template <size_t kLength, bool kLimitsPairs, typename Input>
+[[gnu::flatten]] void quantize_blocks(const QuantizeArgs& rounding, uint32_t zero) {
+  constexpr size_t kVectors = kLength / kLanes;
   const QuantizeArgs job = rounding;
-  const uint32_t zero = job.format.has_zeros ? 1 : Dot<kCode>::kZero;
   const auto* from = reinterpret_cast<const Input*>(job.x);
 
   for (size_t first = 0; first < job.blocks; first += kBlocksTogether) {
@@ -93,7 +94,7 @@ template <Code kCode, typename Input>
       });
     });
     for (size_t term = 0; term < job.terms; ++term) {
-      take_term<kCode>(x, zero, out);
+      take_term<kLimitsPairs>(x, zero, job.format.has_offsets, out);
       each<kBlocksTogether>([&](size_t r) {
         __builtin_prefetch(out[r] + 2, 1);  // For a later row. The blocks of one are far apart.
         ++out[r];
@@ -104,9 +105,10 @@ template <Code kCode, typename Input>
 
 template <typename Input>
 void quantize_from(const QuantizeArgs& rounding) {
-  if (rounding.format.code == Code::kE2m1) return quantize_blocks<Code::kE2m1, Input>(rounding);
-  if (rounding.format.code == Code::kUint4) return quantize_blocks<Code::kUint4, Input>(rounding);
-  quantize_blocks<Code::kUint8, Input>(rounding);
+  with_format(rounding.format, [&]<Code kCode, Zero kZero>() {
+    quantize_blocks<Dot<kCode>::kLength, limits_pairs(kCode), Input>(
+        rounding, kZero == Zero::kMiddle ? Dot<kCode>::kZero : 1);
+  });
 }
 
 inline void quantize_activations(const QuantizeArgs& rounding) {

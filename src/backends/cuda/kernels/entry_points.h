@@ -54,9 +54,9 @@ ISOLINE_DEVICE void gemm(const GemmArgs& args) {
   ISOLINE_GEMM(name, 4, gemm)  \
   ISOLINE_HOPPER_GEMM(name, 5) \
   ISOLINE_HOPPER_GEMM(name, 6)
-#define ISOLINE_GEMM_FAMILY(name, tiles, kind, math, has_zeros)                       \
-  inline constexpr GemmFamily name##_family{WeightKind::kind, Math::math, has_zeros}; \
-  static_assert(tile_count(name##_family, true) == (tiles));                          \
+#define ISOLINE_GEMM_FAMILY(name, tiles, kind, math, zero)                             \
+  inline constexpr GemmFamily name##_family{WeightKind::kind, Math::math, Zero::zero}; \
+  static_assert(tile_count(name##_family, true) == (tiles));                           \
   ISOLINE_GEMMS_##tiles(name)
 #define ISOLINE_ATTENTION(name, type, size)                                        \
   ISOLINE_KERNEL(attention_##name##_##size, AttentionArgs, kMmaAttentionThreads,   \

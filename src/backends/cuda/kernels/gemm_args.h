@@ -7,17 +7,38 @@
 // The layout of weights and the tiles of the matmuls, which the host and the kernels share.
 namespace isoline::backends::cuda {
 
-enum class WeightKind : uint8_t { kF32, kF16, kBf16, kE4m3, kInt8, kInt4, kFp4 };
+enum class WeightKind : uint8_t {
+  kF32,
+  kF16,
+  kBf16,
+  kE4m3,
+  kInt8,
+  kInt4,
+  kFp4,
+  kInt3,
+  kInt5,
+  kInt6,
+  kIq4
+};
+
+// What a weight's value lacks beside its scale.
+enum class Zero : uint8_t { kMiddle, kStored, kOffset };
 
 // A matrix is cut into *strips* of 16 channels, and a strip into *records* along its depth. A
-// record is a row of 128 bytes for each channel, then its scales, and then any zero points. The
-// rows are swizzled as shared memory wants them, so a kernel copies a record as it is.
+// record is a row of 128 bytes for each channel, the high bits of codes of 5 or 6, the scales, any
+// zero points or offsets, and any sub-scales and sub-offsets. The rows are swizzled as shared
+// memory wants them, so a kernel copies a record as it is.
 inline constexpr uint32_t kStripChannels = 16;
 inline constexpr uint32_t kRowBytes = 128;
 inline constexpr uint32_t kCodeBytes = kStripChannels * kRowBytes;
 
 constexpr bool is_quantized(WeightKind kind) { return kind >= WeightKind::kE4m3; }
 constexpr bool takes_integers(WeightKind kind) { return kind >= WeightKind::kInt8; }
+constexpr uint32_t high_bits_of(WeightKind kind) {
+  if (kind == WeightKind::kInt5) return 1;
+  return kind == WeightKind::kInt6 ? 2 : 0;
+}
+// Without those.
 constexpr uint32_t bits_of(WeightKind kind) {
   if (kind >= WeightKind::kInt4) return 4;
   if (is_quantized(kind)) return 8;
@@ -25,7 +46,14 @@ constexpr uint32_t bits_of(WeightKind kind) {
 }
 // Places and quantization blocks are those of quant_blocks.h.
 constexpr uint32_t record_places(WeightKind kind) { return 8 * kRowBytes / bits_of(kind); }
-constexpr uint32_t block_places(WeightKind kind) { return kind == WeightKind::kFp4 ? 16 : 32; }
+constexpr uint32_t block_places(WeightKind kind) {
+  using enum WeightKind;
+  return kind == kFp4 || kind == kInt3 || kind == kInt6 ? 16 : 32;
+}
+// Whether a code is an index into a table of levels.
+constexpr bool has_levels(WeightKind kind) {
+  return kind == WeightKind::kFp4 || kind == WeightKind::kIq4;
+}
 constexpr uint32_t record_blocks(WeightKind kind) {
   return record_places(kind) / block_places(kind);
 }
@@ -38,14 +66,28 @@ constexpr uint32_t swizzled(uint32_t row, uint32_t piece) {
 // Where a place is in its row, in bits and before swizzling. Codes lie where unpacking a register
 // leaves them in the order that the tensor cores take.
 constexpr uint32_t bit_of_place(WeightKind kind, uint32_t place) {
-  switch (kind) {
-    case WeightKind::kE4m3:
-      return 8 * (place / 16 * 16 + place % 8 / 2 * 4 + place % 2 * 2 + place % 16 / 8);
-    case WeightKind::kInt4: return 8 * (place / 64 * 32 + place % 32) + place % 64 / 32 * 4;
-    case WeightKind::kFp4:
-      return place / 32 * 128 + place % 16 / 4 * 32 + place % 32 / 16 * 16 + place % 4 * 4;
-    default: return place * bits_of(kind);
-  }
+  if (kind == WeightKind::kE4m3)
+    return 8 * (place / 16 * 16 + place % 8 / 2 * 4 + place % 2 * 2 + place % 16 / 8);
+  if (has_levels(kind))
+    return place / 32 * 128 + place % 16 / 4 * 32 + place % 32 / 16 * 16 + place % 4 * 4;
+  if (bits_of(kind) == 4) return 8 * (place / 64 * 32 + place % 32) + place % 64 / 32 * 4;
+  return place * bits_of(kind);
+}
+
+// High bits lie in *planes*, of 16 bytes for each lane of a warp. Those are shaped like the lane's
+// fragment of 32 places, and each byte has fields for several such runs.
+inline constexpr uint32_t kPlaneBytes = 32 * 16;
+
+// From the start of the record.
+constexpr uint32_t high_bit_of_place(WeightKind kind, uint32_t row, uint32_t place) {
+  const uint32_t field = place / 32 * high_bits_of(kind);
+  const uint32_t lane = row % 8 * 4 + place % 16 / 4;
+  const uint32_t word = place % 32 / 16 * 2 + row / 8;
+  return 8 * (kCodeBytes + field / 8 * kPlaneBytes + lane * 16 + word * 4 + place % 4) + field % 8;
+}
+
+constexpr uint32_t scales_at(WeightKind kind) {
+  return kCodeBytes + high_bits_of(kind) * kPlaneBytes;
 }
 
 // Channels 8 apart are neighbours among the scales, since one thread has the sums of both.
@@ -56,13 +98,18 @@ constexpr uint32_t scale_index(uint32_t slot, uint32_t row) {
 struct MatrixLayout {
   WeightKind kind;
   DType scale_type = DType::kF32;
-  bool has_zeros = false;
+  Zero zero = Zero::kMiddle;
   uint8_t scale_shift = 0;  // 2^scale_shift consecutive blocks share a slot of scales.
   uint32_t blocks = 0;
   uint32_t blocks_per_group = 0;
-  uint32_t records = 0;  // In a strip.
-  uint32_t zeros_at = kCodeBytes;
+  uint32_t records = 0;            // In a strip.
+  uint32_t zeros_at = kCodeBytes;  // Or the offsets.
+  uint32_t sub_scales_at = 0;      // Zero if there are none. They have a slot for each block.
   uint32_t record_bytes = kCodeBytes;
+
+  constexpr uint32_t sub_offsets_at() const {
+    return sub_scales_at + record_blocks(kind) * kStripChannels;
+  }
 
   constexpr size_t strip_bytes() const { return size_t{records} * record_bytes; }
   constexpr bool groups_are_whole_records() const {
@@ -79,7 +126,12 @@ constexpr float scale_gain(WeightKind kind) {
 
 // Of a format without zero points. FP4's doubled values are raised by 12.
 constexpr uint32_t symmetric_zero(WeightKind kind) {
-  return kind == WeightKind::kFp4 ? 12 : 1U << (bits_of(kind) - 1);
+  switch (kind) {
+    case WeightKind::kFp4: return 12;
+    case WeightKind::kIq4: return 128;
+    case WeightKind::kInt3: return 4;
+    default: return 1U << (bits_of(kind) + high_bits_of(kind) - 1);
+  }
 }
 
 struct StripMatrix {
@@ -133,7 +185,8 @@ struct EmbeddingArgs {
 // What a block of quantized activations has beside its codes.
 struct BlockScale {
   float scale;
-  // With zero points, minus the sum of the codes. Else what the tensor cores' sum starts from.
+  // With zero points, minus the sum of the codes; with offsets, the bits of that times the scale.
+  // Else what the tensor cores' sum starts from.
   uint32_t start;
 };
 
@@ -195,7 +248,7 @@ enum class Math : uint8_t { kMmaBf16, kMmaF16, kMmaBytes, kFma };
 struct GemmFamily {
   WeightKind kind;
   Math math;
-  bool has_zeros;
+  Zero zero = Zero::kMiddle;
 
   auto operator<=>(const GemmFamily&) const = default;
 };
@@ -227,7 +280,8 @@ struct GemmTile {
 inline constexpr uint32_t kMostTiles = 7;
 
 constexpr uint32_t tile_count(GemmFamily family, bool with_wgmma) {
-  if (family.math == Math::kFma) return 2;
+  // Files of under four bits are too rare to repay compiling a third.
+  if (family.math == Math::kFma || family.kind == WeightKind::kInt3) return 2;
   if (takes_integers(family.kind)) return 3;
   if (is_quantized(family.kind)) return with_wgmma ? 4 : 3;
   return with_wgmma ? 7 : 5;
@@ -249,6 +303,10 @@ constexpr GemmTile tile_of(GemmFamily family, uint32_t variant) {
                                            {128, 128, 8, 1, 1, 192, 4, true},
                                            {256, 128, 8, 1, 1, 192, 4, true}};
   if (family.math == Math::kFma) return kFma[variant];
+  // With 128 channels, two stages of 6 bits would not fit.
+  if ((family.kind == WeightKind::kInt6 && variant == 2) ||
+      (family.kind == WeightKind::kInt3 && variant == 1))
+    return {64, 64, 2, 2, 1, 98};
   return is_quantized(family.kind) ? kQuantized[variant] : kPlain[variant];
 }
 
@@ -262,8 +320,8 @@ inline constexpr uint32_t kWgmmaEpilogueTokens = 32;
 struct GemmMemory {
   constexpr GemmMemory(GemmFamily family, GemmTile tile) {
     const WeightKind kind = family.kind;
-    const uint32_t scale_bytes = is_quantized(kind) ? (family.has_zeros ? 5 : 4) : 0;
-    strip_bytes = kCodeBytes + record_blocks(kind) * kStripChannels * scale_bytes;
+    const uint32_t scale_bytes = is_quantized(kind) ? (family.zero == Zero::kStored ? 5 : 4) : 0;
+    strip_bytes = scales_at(kind) + record_blocks(kind) * kStripChannels * scale_bytes;
     slabs = record_places(kind) * operand_bytes(family) / kRowBytes;
     x_at = (tile.channels / kStripChannels * strip_bytes + kRowBytes - 1) / kRowBytes * kRowBytes;
     x_scales_at = x_at + slabs * tile.tokens * kRowBytes;
@@ -290,20 +348,27 @@ struct GemmMemory {
   uint32_t bytes = 0;
 };
 
-// X(name, tiles, kind, math, has_zeros). The kernels are gemm_NAME_0, gemm_NAME_1 and so on.
-#define ISOLINE_GEMM_FAMILIES(X)           \
-  X(bf16, 7, kBf16, kMmaBf16, false)       \
-  X(f16, 7, kF16, kMmaF16, false)          \
-  X(e4m3_bf16, 4, kE4m3, kMmaBf16, false)  \
-  X(e4m3_f16, 4, kE4m3, kMmaF16, false)    \
-  X(int8, 3, kInt8, kMmaBytes, false)      \
-  X(int8_zeros, 3, kInt8, kMmaBytes, true) \
-  X(int4, 3, kInt4, kMmaBytes, false)      \
-  X(int4_zeros, 3, kInt4, kMmaBytes, true) \
-  X(fp4, 3, kFp4, kMmaBytes, false)        \
-  X(fma_f32, 2, kF32, kFma, false)         \
-  X(fma_f16, 2, kF16, kFma, false)         \
-  X(fma_bf16, 2, kBf16, kFma, false)       \
-  X(fma_e4m3, 2, kE4m3, kFma, false)
+// X(name, tiles, kind, math, zero). The kernels are gemm_NAME_0, gemm_NAME_1 and so on.
+#define ISOLINE_GEMM_FAMILIES(X)                \
+  X(bf16, 7, kBf16, kMmaBf16, kMiddle)          \
+  X(f16, 7, kF16, kMmaF16, kMiddle)             \
+  X(e4m3_bf16, 4, kE4m3, kMmaBf16, kMiddle)     \
+  X(e4m3_f16, 4, kE4m3, kMmaF16, kMiddle)       \
+  X(int8, 3, kInt8, kMmaBytes, kMiddle)         \
+  X(int8_zeros, 3, kInt8, kMmaBytes, kStored)   \
+  X(int6, 3, kInt6, kMmaBytes, kMiddle)         \
+  X(int5, 3, kInt5, kMmaBytes, kMiddle)         \
+  X(int5_offsets, 3, kInt5, kMmaBytes, kOffset) \
+  X(int4, 3, kInt4, kMmaBytes, kMiddle)         \
+  X(int4_zeros, 3, kInt4, kMmaBytes, kStored)   \
+  X(int4_offsets, 3, kInt4, kMmaBytes, kOffset) \
+  X(int3, 2, kInt3, kMmaBytes, kMiddle)         \
+  X(int3_offsets, 2, kInt3, kMmaBytes, kOffset) \
+  X(iq4, 3, kIq4, kMmaBytes, kMiddle)           \
+  X(fp4, 3, kFp4, kMmaBytes, kMiddle)           \
+  X(fma_f32, 2, kF32, kFma, kMiddle)            \
+  X(fma_f16, 2, kF16, kFma, kMiddle)            \
+  X(fma_bf16, 2, kBf16, kFma, kMiddle)          \
+  X(fma_e4m3, 2, kE4m3, kFma, kMiddle)
 
 }  // namespace isoline::backends::cuda

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/cuda/kernels/codes.h"
 #include "backends/cuda/kernels/gemm_pipeline.h"
 
 // Matmuls on the tensor cores. Weights are operand A and tokens operand B, so up to 8 tokens cost
@@ -69,7 +70,12 @@ class MmaWarp {
  private:
   static constexpr WeightKind kKind = kFamily.kind;
   static constexpr bool kIsInteger = takes_integers(kKind);
-  static constexpr bool kHasZeros = kFamily.has_zeros;
+  static constexpr bool kHasZeros = kFamily.zero == Zero::kStored;
+  static constexpr bool kHasOffsets = kFamily.zero == Zero::kOffset;
+  // These have F16 scales, and may have sub-scales.
+  static constexpr bool kIsGguf = kHasOffsets || kKind > WeightKind::kFp4;
+  static constexpr uint32_t kHighBits = high_bits_of(kKind);
+  static constexpr bool kHasShortBlocks = block_places(kKind) == 16;
   static constexpr DType kType = operand_type(kFamily);
   static constexpr uint32_t kStrips =
       Pipeline::kChannels / Pipeline::kChannelWarps / kStripChannels;
@@ -88,6 +94,7 @@ class MmaWarp {
     Words4 codes;
     Floats2 scales;
     Words2 zeros;
+    Floats2 offsets;
   };
 
   template <typename Use>
@@ -140,6 +147,7 @@ class MmaWarp {
   }
 
   ISOLINE_DEVICE void read_scales(uint32_t record, uint32_t first_block) {
+    if constexpr (kIsGguf) return read_gguf_scales(record, first_block);
     switch (layout_.scale_type) {
       case DType::kF32: return read_scales(DType::kF32, record, first_block);
       case DType::kBf16: return read_scales(DType::kBf16, record, first_block);
@@ -159,32 +167,55 @@ class MmaWarp {
     }
   }
 
+  ISOLINE_DEVICE void read_gguf_scales(uint32_t record, uint32_t first_block) {
+    const auto read_all = [&](const auto& read) {
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < kScaledBlocks * kStrips; ++i) {
+        const uint32_t strip = strip_at(record, i % kStrips);
+        const uint32_t index = scale_index(first_block + i / kStrips, lane_index() / 4);
+        scales_[i / kStrips][i % kStrips] =
+            read(strip + scales_at(kKind), strip + layout_.sub_scales_at, index);
+        if constexpr (kHasOffsets) {
+          offsets_[i / kStrips][i % kStrips] =
+              read(strip + layout_.zeros_at, strip + layout_.sub_offsets_at(), index);
+        }
+      }
+    };
+    const auto halves = [](uint32_t floats, uint32_t /*bytes*/, uint32_t index) {
+      const auto pair = load_shared<uint32_t>(floats + 2 * index);
+      return Floats2{widen(DType::kF16, pair), widen(DType::kF16, pair >> 16U)};
+    };
+    if (layout_.sub_scales_at == 0) return read_all(halves);
+    read_all([&](uint32_t floats, uint32_t bytes, uint32_t index) {
+      const Floats2 shared = halves(floats, 0, scale_index(0, lane_index() / 4));
+      const uint32_t pair = load_shared<uint16_t>(bytes + index);
+      return Floats2{shared[0] * value_of_sub_scale(pair & 0xFFU),
+                     shared[1] * value_of_sub_scale(pair >> 8U)};
+    });
+  }
+
   ISOLINE_DEVICE Words2 read_zeros(uint32_t record, uint32_t block, uint32_t strip) const {
     const uint32_t index = scale_index(block >> layout_.scale_shift, lane_index() / 4);
     const uint32_t pair = load_shared<uint16_t>(strip_at(record, strip) + layout_.zeros_at + index);
     return {pair & 0xFFU, pair >> 8U};
   }
 
-  // Four FP4 codes in the low 16 bits, as bytes: doubled, and raised by 12.
-  ISOLINE_DEVICE static uint32_t widen_fp4(uint32_t codes) {
-    const uint32_t positive = permute_bytes(0x0F0E'0D0CU, 0x1814'1210U, codes & 0x7777U);
-    const uint32_t negative = permute_bytes(0x090A'0B0CU, 0x0004'0608U, codes & 0x7777U);
-    return permute_bytes(positive, negative, 0x3210U | (codes & 0x8888U) >> 1U);
-  }
-
-  // The A fragment of one block of a unit, from the unit's codes.
-  ISOLINE_DEVICE static Words4 unpack(const Words4& codes, uint32_t block) {
-    if constexpr (kKind == WeightKind::kFp4) {
-      const uint32_t shift = block % 2 * 16;
-      return {widen_fp4(codes[block / 2 * 2] >> shift),
-              widen_fp4(codes[block / 2 * 2 + 1] >> shift)};
-    }
-    Words4 bytes = codes;
+  // The A fragment of one block of a unit, from the unit's codes and its plane of high bits.
+  ISOLINE_DEVICE static Words4 unpack(const Words4& codes, const Words4& high, uint32_t unit,
+                                      uint32_t block) {
+    if constexpr (kKind == WeightKind::kInt8) return codes;
+    const uint32_t run = kHasShortBlocks ? block / 2 : block;  // Of 32 places.
+    Words4 bytes;
     ISOLINE_UNROLL
-    for (uint32_t i = 0; kKind == WeightKind::kInt4 && i < 4; ++i) {
-      bytes[i] = codes[i] >> (4 * block) & 0x0F0F'0F0FU;
+    for (uint32_t i = 0; i < 4; ++i) {
+      bytes[i] = has_levels(kKind) ? look_up_levels(kKind, codes[2 * run + i % 2] >> (i / 2 * 16))
+                                   : codes[i] >> (4 * run) & 0x0F0F'0F0FU;
+      if constexpr (kHighBits > 0) {
+        constexpr uint32_t kMask = ((1U << kHighBits) - 1) * 0x0101'0101U;
+        bytes[i] |= (high[i] >> ((2 * unit + run) * kHighBits % 8) & kMask) << 4U;
+      }
     }
-    return bytes;
+    return kHasShortBlocks && block % 2 == 1 ? Words4{bytes[2], bytes[3]} : bytes;
   }
 
   // Each block's sum is exact, and is scaled and added as on the CPU.
@@ -192,6 +223,7 @@ class MmaWarp {
     constexpr bool kIsInt8 = kKind == WeightKind::kInt8;
     Words4 x[kOctets];
     Words4 codes[kStrips];
+    Words4 high[kStrips] = {};
     ISOLINE_UNROLL
     for (uint32_t octet = 0; octet < kOctets; ++octet)
       x[octet] = load_activations(record, unit, octet);
@@ -204,8 +236,14 @@ class MmaWarp {
         if (kIsInt8 || i == 0) {
           codes[strip] = load_a_fragment(strip_at(record, strip), 2 * (kIsInt8 ? block : unit));
         }
-        weights[strip] = {unpack(codes[strip], i), scales_[block % kScaledBlocks][strip],
-                          kHasZeros ? read_zeros(record, block, strip) : Words2{}};
+        if (kHighBits > 0 && i == 0) {
+          const uint32_t plane = kCodeBytes + 2 * unit * kHighBits / 8 * kPlaneBytes;
+          high[strip] = load_shared<Words4>(strip_at(record, strip) + plane + 16 * lane_index());
+        }
+        weights[strip] = {unpack(codes[strip], high[strip], unit, i),
+                          scales_[block % kScaledBlocks][strip],
+                          kHasZeros ? read_zeros(record, block, strip) : Words2{},
+                          offsets_[block % kScaledBlocks][strip]};
       }
       ISOLINE_UNROLL
       for (uint32_t octet = 0; octet < kOctets; ++octet) {
@@ -227,10 +265,10 @@ class MmaWarp {
     Words4 dots;
     ISOLINE_UNROLL
     for (uint32_t e = 0; e < 4; ++e) {
-      const uint32_t start = tokens[e % 2][1];
+      const uint32_t start = kHasOffsets ? kShifterBits : tokens[e % 2][1];
       dots[e] = kHasZeros ? weights.zeros[e / 2] * start + kShifterBits : start;
     }
-    if constexpr (kKind == WeightKind::kFp4) {
+    if constexpr (kHasShortBlocks) {
       mma_bytes(dots, weights.codes[0], weights.codes[1], x[block]);
     } else {
       mma_bytes(dots, weights.codes, x[2 * block], x[2 * block + 1]);
@@ -239,6 +277,8 @@ class MmaWarp {
     for (uint32_t e = 0; e < 4; ++e) {
       const float scale = weights.scales[e / 2] * float_of(tokens[e % 2][0]);
       sums[e] = fmaf(float_of(dots[e]) - float_of(kShifterBits), scale, sums[e]);
+      if constexpr (kHasOffsets)
+        sums[e] = fmaf(weights.offsets[e / 2], float_of(tokens[e % 2][1]), sums[e]);
     }
   }
 
@@ -249,6 +289,7 @@ class MmaWarp {
   Floats4 group_sums_[kStrips][kOctets] = {};  // FP8's, not yet scaled.
   GroupCounter groups_;
   Floats2 scales_[kScaledBlocks][kStrips] = {};
+  Floats2 offsets_[kScaledBlocks][kStrips] = {};
 };
 
 }  // namespace isoline::backends::cuda::kernels

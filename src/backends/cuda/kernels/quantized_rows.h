@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/cuda/kernels/codes.h"
 #include "backends/cuda/kernels/picks.h"
 #include "backends/cuda/kernels/rows.h"
 
@@ -38,7 +39,7 @@ ISOLINE_DEVICE void quantize_places(const QuantizeArgs& args, uint32_t first) {
     // Compared as integers, a NaN is the largest. It then reaches the sums through the scale.
     uint32_t size =
         larger(larger(size_of(x[0]), size_of(x[1])), larger(size_of(x[2]), size_of(x[3])));
-    if (kind == WeightKind::kInt8) {
+    if (kind == WeightKind::kInt8 || kind == WeightKind::kIq4) {
       size = larger(size, larger(size_of(x[0] + x[1]), size_of(x[2] + x[3])));
     }
     const float largest = float_of(largest_of_lanes(lanes, size));
@@ -58,10 +59,12 @@ ISOLINE_DEVICE void quantize_places(const QuantizeArgs& args, uint32_t first) {
     std::byte* out = row_of(args.out, pick) + term * args.term_stride;
     store_as(out + first, codes);
     if (lane_index() % lanes != 0) continue;
-    const uint32_t start =
-        args.layout.has_zeros ? 0 - sum : kShifterBits - symmetric_zero(kind) * sum;
     const float scale =
         step + (step - step);  // NOLINT(misc-redundant-expression): NaN if infinite.
+    const Zero zero = args.layout.zero;
+    uint32_t start = zero == Zero::kMiddle ? kShifterBits - symmetric_zero(kind) * sum : 0 - sum;
+    if (zero == Zero::kOffset)
+      start = bits_of(scale * static_cast<float>(static_cast<int32_t>(start)));
     store_as(out + all_places + first / block_places(kind) * sizeof(BlockScale),
              BlockScale{scale, start});
   }
@@ -103,13 +106,28 @@ ISOLINE_DEVICE float read_weight(const MatrixLayout& layout, const StripMatrix& 
     return widen(kind == WeightKind::kBf16 ? DType::kBf16 : DType::kF16, bits);
 
   const uint32_t index = scale_index(place / block_places(kind) >> layout.scale_shift, row);
-  float scale = load_element(record + kCodeBytes, layout.scale_type, index);
+  const auto of_block = [&](uint32_t floats_at, uint32_t bytes_at) {
+    const float stored = load_element(record + floats_at, layout.scale_type, index);
+    if (layout.sub_scales_at == 0) return stored;
+    const uint32_t own = bytes_at + scale_index(place / block_places(kind), row);
+    return stored * value_of_sub_scale(load_as<uint8_t>(record + own));
+  };
+  float scale = of_block(scales_at(kind), layout.sub_scales_at);
   if (matrix.factors != nullptr) scale *= load(matrix.factors + channel);
   if (kind == WeightKind::kE4m3) return widen(DType::kE4m3, bits) * scale;
   if (kind == WeightKind::kFp4) return value_of_fp4(bits & 0xFU) * scale;
-  const uint32_t zero =
-      layout.has_zeros ? load_as<uint8_t>(record + layout.zeros_at + index) : symmetric_zero(kind);
-  const uint32_t code = bits & (kind == WeightKind::kInt8 ? 0xFFU : 0xFU);
+  uint32_t code = bits & (kind == WeightKind::kInt8 ? 0xFFU : 0xFU);
+  if (kind == WeightKind::kIq4) code = look_up_levels(kind, code) & 0xFFU;
+  if (high_bits_of(kind) > 0) {
+    const uint32_t at = high_bit_of_place(kind, row, place);
+    const uint32_t high = load_as<uint8_t>(record + at / 8);
+    code |= (high >> (at % 8) & ((1U << high_bits_of(kind)) - 1)) << 4U;
+  }
+  if (layout.zero == Zero::kOffset)
+    return static_cast<float>(code) * scale - of_block(layout.zeros_at, layout.sub_offsets_at());
+  const uint32_t zero = layout.zero == Zero::kStored
+                            ? load_as<uint8_t>(record + layout.zeros_at + index)
+                            : symmetric_zero(kind);
   return (static_cast<float>(code) - static_cast<float>(zero)) * scale;
 }
 

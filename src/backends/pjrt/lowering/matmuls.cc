@@ -35,7 +35,7 @@ class Multiplier {
     Tensor values = picked_rows(stack.values);
     if (!stack.format) return decode(bitcast(values, storage_of(stack.dtype)), stack.dtype);
     const checkpoint::Code code = stack.format->code;
-    if (bits_of(code) == 4) {
+    if (bits_of(code) <= 4) {
       values = slice(concat({values & 0x0F, values >> 4}, 2), 2, {0, stack.columns});
     }
     values = decode(values, code);
@@ -43,10 +43,11 @@ class Multiplier {
         stack.groups ? std::optional(picked(stack.groups)) : std::nullopt;
     if (stack.zeros) {
       values = values - by_column(convert(picked_rows(stack.zeros), kF32), stack, groups);
-    } else if (is_integer(code)) {
+    } else if (is_integer(code) && !stack.offsets) {
       values = values - middle_of(code);
     }
     values = values * by_column(picked_rows(stack.scales), stack, groups);
+    if (stack.offsets) values = values - by_column(picked_rows(stack.offsets), stack, groups);
     if (!stack.column_factors) return values;
     return values * reshape(picked(stack.column_factors), {values.dim(0), 1, stack.columns});
   }

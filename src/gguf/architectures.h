@@ -1,0 +1,14 @@
+#pragma once
+
+#include "gguf/decoder.h"
+
+namespace isoline::gguf {
+
+// Fills the config and the catalog. Fails for an architecture that is not known.
+void import_language_model(Import& file, const JsonFields& metadata);
+
+// Each completes what Decoder has begun, and returns the model_type.
+using Architecture = const char*(Decoder& model);
+Architecture deepseek2, gemma3, gemma4, qwen35, qwen3next;
+
+}  // namespace isoline::gguf

@@ -1,0 +1,179 @@
+"""What llama.cpp's converter makes of each family gives the logits of transformers."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+
+from harness.adapters import lora_flags, peft_logits, save_adapter
+from harness.checkpoints import save_checkpoint
+from harness.editing import editing_json
+from harness.families import YARN
+from harness.ggufs import VOCABULARY, convert, save_gguf
+from harness.images import save_image_checkpoint
+from harness.logits import (
+    FLOAT32_TOLERANCE,
+    errors,
+    prefill,
+    random_prompt,
+    serve,
+    trace,
+    transformers_logits,
+)
+from harness.speculation import Predictor, draft_counts, speculating
+from harness.vision import END, IMAGE, START, chat_trace, noise, save_vision_checkpoint, user
+
+TOKENS = [token % VOCABULARY for token in random_prompt(70)]
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 32}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 6, "long_factor": [1.0, 3.0] * 3}
+NO_MTP = ["--no-mtp"]
+SQUARE = {"hidden_size": 132}  # These converters take a head to be its share of this.
+# A family, its config and the converter's flags. The format cannot say all that a config can.
+CASES = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama3": ("llama", {"rope_scaling": LLAMA3, "tie_word_embeddings": True}),
+    "llama fused": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, "--fuse-qkv"),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mixtral": ("mixtral", {}),
+    "ministral3": ("ministral3", {}),
+    "granite": ("granite", SQUARE),
+    "smollm3": ("smollm3", {}),
+    "phi3": ("phi3", SQUARE | {"original_max_position_embeddings": 1024, "sliding_window": 37}),
+    "phi3 long": (
+        "phi3",
+        {"hidden_size": 96, "head_dim": 16, "partial_rotary_factor": 0.75}
+        | {"original_max_position_embeddings": 32, "rope_scaling": LONGROPE},
+    ),
+    "qwen2": ("qwen2", {"rope_scaling": YARN | {"factor": 32.0}}),
+    "qwen3": ("qwen3", {}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
+    "qwen3_moe fused": ("qwen3_moe", {"norm_topk_prob": True}, "--fuse-gate-up-exps"),
+    "qwen3_next": ("qwen3_next", {}, *NO_MTP),
+    "qwen3_5": ("qwen3_5_text", {}, *NO_MTP),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {}, *NO_MTP),
+    "gemma3": (
+        "gemma3_text",
+        {"num_hidden_layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 22}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "gemma4": ("gemma4_text", {}),
+    "gemma4 dense": ("gemma4_unified_text", {}),
+    "gpt_oss": ("gpt_oss", {"swiglu_limit": 7.0}),
+    "gpt2": ("gpt2", {"n_inner": None, "n_ctx": 1024}),
+    "glm4_moe": ("glm4_moe", {}, *NO_MTP),
+    "glm4_moe_lite": ("glm4_moe_lite", {}, *NO_MTP),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}, "scoring_func": "sigmoid"},
+    ),
+    "minimax_m2": ("minimax_m2", {"rotary_dim": 10, "head_dim": 20}),
+}
+
+
+def assert_matches(path, expected, *flags, **fields):
+    with serve(path, "--max-model-len", 100, *flags) as server:
+        assert errors(prefill(server, TOKENS, **fields), expected).max() <= FLOAT32_TOLERANCE
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_matches_transformers(tmp_path, case):
+    family, config, *flags = CASES[case]
+    path = save_gguf(tmp_path, family, *flags, **config)
+    assert_matches(path, transformers_logits(tmp_path / "model", TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("case", "targets"),
+    [("llama", ["q_proj", "k_proj"]), ("qwen3_5", ["in_proj_qkv", "in_proj_z", "out_proj"])],
+)
+def test_an_adapter_meets_the_rows_that_it_was_trained_on(tmp_path, case, targets):
+    family, config, *flags = CASES[case]
+    path = save_gguf(tmp_path, family, *flags, **config)
+    adapter = save_adapter(tmp_path / "adapter", tmp_path / "model", target_modules=targets)
+    expected = peft_logits(tmp_path / "model", adapter, TOKENS)
+    assert_matches(path, expected, *lora_flags({"tuned": adapter}), model="tuned")
+
+
+@pytest.mark.parametrize(("outtype", "dtype"), [("bf16", "bfloat16"), ("f16", "float16")])
+def test_a_plain_file_is_served_in_its_own_type(tmp_path, outtype, dtype):
+    folder = save_checkpoint(tmp_path / "m", "llama", getattr(torch, dtype), vocab_size=VOCABULARY)
+    path = convert(folder, tmp_path / "model.gguf", outtype=outtype)
+    with serve(folder) as original, serve(path) as converted:
+        np.testing.assert_array_equal(prefill(converted, TOKENS), prefill(original, TOKENS))
+
+
+def test_an_mtp_head_guesses_as_it_does_in_safetensors(tmp_path):
+    folder = save_checkpoint(tmp_path / "m", "qwen3_5", torch.float32, vocab_size=VOCABULARY)
+    Predictor("qwen3_5", vocab_size=VOCABULARY).add_to(folder)
+    counts = []
+    for model in [folder, convert(folder, tmp_path / "model.gguf")]:
+        with serve(model, *speculating("mtp", num_speculative_tokens=3)) as server:
+            trace(server, TOKENS, new_tokens=90, allowed_token_ids=[7, 19, 40])
+            counts.append(draft_counts(server))
+    assert counts[0] == counts[1]
+    assert 0 < counts[0][2] < counts[0][1]
+
+
+def converted_with_tower(folder):
+    (files := folder.with_name("files")).mkdir()
+    convert(folder, files / "mmproj-F32.gguf", "--mmproj")
+    return convert(folder, files / "model-F32.gguf")
+
+
+def assert_sees_alike(folder, path, *flags):
+    messages = [user("What is ", noise(50, 30), "?")]
+    with serve(folder, *flags) as original, serve(path, *flags) as converted:
+        ours, expected = (chat_trace(s, messages, logit_bias={}) for s in (converted, original))
+    assert ours.tokens == expected.tokens
+    assert errors(ours.rows, expected.rows).max() <= FLOAT32_TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe"])
+def test_qwens_tower_is_read_from_the_mmproj_file(tmp_path, family):
+    folder = save_vision_checkpoint(tmp_path / "model", family)
+    flags = ["--mm-processor-kwargs", '{"min_pixels": 256, "max_pixels": 16384}']
+    assert_sees_alike(folder, converted_with_tower(folder), *flags)
+
+
+def test_gemmas_tower_is_read_from_the_mmproj_file(tmp_path):
+    folder = save_image_checkpoint(tmp_path / "model", "gemma3", **CASES["gemma3"][1])
+    published = {START: "<start_of_image>", END: "<end_of_image>", IMAGE: "<image_soft_token>"}
+    for file, (old, new) in itertools.product(folder.glob("*.j*"), published.items()):
+        file.write_text(file.read_text().replace(old, new))
+    assert_sees_alike(folder, converted_with_tower(folder))
+
+
+def test_a_tower_is_used_only_if_it_can_be_no_other_models(tmp_path):
+    folder = save_image_checkpoint(tmp_path / "model", "idefics3")
+    path = converted_with_tower(folder)
+    assert_sees_alike(folder, path)
+    path.with_name("another-F32.gguf").touch()
+    with serve(path) as server:
+        reply = server.post("/v1/chat/completions", {"messages": [user(noise(9, 9))]})
+    assert reply.status_code == 400
+
+
+def test_a_trained_bert_embeds_as_its_original_does(hub, tmp_path):
+    wanted = ["*.json", "model.safetensors", "vocab.txt"]
+    folder = snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=wanted)
+    path = convert(folder, tmp_path / "model.gguf", is_tiny=False)
+    texts = ["A Café's naïveté, [SEP] and 你好!", "Unaffable tokenizers"]
+    with serve(folder) as original, serve(path) as converted:
+        ours, expected = (s.call("/v1/embeddings", input=texts) for s in (converted, original))
+    assert ours["data"] == expected["data"]
+
+
+def test_an_embedder_pools_as_its_file_says(tmp_path):
+    folder = save_checkpoint(tmp_path / "model", "qwen3", torch.float32, vocab_size=VOCABULARY)
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+    modules = [{"path": p, "type": f"sentence_transformers.models.{t}"} for p, t in kinds.items()]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    with serve(folder) as original, serve(convert(folder, tmp_path / "model.gguf")) as converted:
+        ours, expected = (s.call("/v1/embeddings", input=TOKENS) for s in (converted, original))
+    assert ours["data"] == expected["data"]

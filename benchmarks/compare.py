@@ -139,8 +139,8 @@ def compare_format(name: str, arguments: argparse.Namespace, folder: Path) -> No
     model = folder / "bfloat16.gguf"
     ours, flags = arguments.shape, ["--load-format", "dummy"]
     if name in GGUF_FORMATS:
-        ours = model = quantize_gguf(arguments.peer, model, name)
-        flags = []
+        ours = model = quantize_gguf(arguments.quantizer or arguments.peer, model, name)
+        flags = ["--spec-method", "none"]
     elif kind := FORMATS[name]:
         flags += ["--quantization", name]
         model = quantize_gguf(arguments.peer, model, kind)
@@ -158,7 +158,12 @@ def compare_format(name: str, arguments: argparse.Namespace, folder: Path) -> No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=Path, help="the folder of the peer's programs")
-    parser.add_argument("--formats", nargs="+", choices=[*FORMATS, *GGUF_FORMATS], default=list(FORMATS))
+    parser.add_argument(
+        "--formats", nargs="+", choices=[*FORMATS, *GGUF_FORMATS], default=list(FORMATS)
+    )
+    parser.add_argument(
+        "--quantizer", type=Path, help="llama.cpp's folder, since a fork's mixes hold its own types"
+    )
     parser.add_argument("--shape", type=Path, default=SHAPE, help="a folder with a Qwen3 config")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)

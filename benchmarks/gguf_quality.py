@@ -30,7 +30,9 @@ def by_peer(peer: Path, model: Path, count: int) -> tuple[list[list[int]], list[
     with saved.open("rb") as file:
         vocabulary = int(np.fromfile(file, "<i4", 5)[3])
         windows = np.fromfile(file, "<i4", count * WINDOW).reshape(count, WINDOW).tolist()
-        row = np.dtype([("step", "<f4"), ("least", "<f4"), ("codes", "<u2", -(-vocabulary // 2) * 2)])
+        row = np.dtype(
+            [("step", "<f4"), ("least", "<f4"), ("codes", "<u2", -(-vocabulary // 2) * 2)]
+        )
         stored = np.fromfile(file, row).reshape(count, -1)
     predictions = []
     for window, rows in zip(windows, stored, strict=True):

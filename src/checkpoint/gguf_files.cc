@@ -78,7 +78,8 @@ std::vector<std::string> gguf_parts(const std::string& path) {
 
 std::optional<std::string> choose_gguf(const std::vector<std::string>& files,
                                        const std::string& label, const std::string& place) {
-  if (std::ranges::count(files, label) > 0) return gguf_parts(label).front();
+  if (label.ends_with(kGgufExtension) && std::ranges::count(files, label) > 0)
+    return gguf_parts(label).front();
   std::set<std::string> models;
   for (const std::string& file : files) {
     if (label.empty() && file.ends_with(".safetensors")) return std::nullopt;

@@ -128,16 +128,21 @@ Block<kSuperBlock, 8> iq4_xs(const uint8_t* b) {
           as_sub_scales(joined<4>(unpack<4, 1, 8>(b + 4), unpack<2, 1, 8>(b + 2)), 32)};
 }
 
+template <size_t kCount>
+void append(const Bytes<kCount>& bytes, uint8_t*& out) {
+  if constexpr (kCount > 0) std::memcpy(std::exchange(out, out + kCount), bytes.data(), kCount);
+}
+
 template <auto kRead, size_t kBytes>
 [[gnu::flatten]] void split_row(const uint8_t* stored, size_t blocks, RowParts out) {
   for (size_t i = 0; i < blocks; ++i) {
     const auto block = kRead(stored + i * kBytes);
-    out.codes = std::ranges::copy(block.codes, out.codes).out;
+    append(block.codes, out.codes);
     out.scales[i] = block.scale;
-    out.sub_scales = std::ranges::copy(block.sub_scales, out.sub_scales).out;
+    append(block.sub_scales, out.sub_scales);
     if (out.offsets == nullptr) continue;
     out.offsets[i] = block.offset;
-    out.sub_offsets = std::ranges::copy(block.sub_offsets, out.sub_offsets).out;
+    append(block.sub_offsets, out.sub_offsets);
   }
 }
 

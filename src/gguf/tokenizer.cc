@@ -35,7 +35,9 @@ struct Tokens {
   // `role` is such as "bos".
   std::optional<size_t> id_of(std::string_view role) const {
     const std::string key = fmt::format("tokenizer.ggml.{}_token_id", role);
-    const auto id = metadata.get<size_t>(key);
+    std::optional<size_t> id = metadata.get<size_t>(key);
+    if (!id && metadata.get<std::string>(kModelKey) == "llama" && (role == "bos" || role == "eos"))
+      id = role == "bos" ? 1 : 2;  // SentencePiece's own.
     if (id == UINT32_MAX) return std::nullopt;
     if (id >= texts.size()) metadata.reject(key, "is not in the vocabulary");
     return id;

@@ -317,12 +317,14 @@ Message random_message(const CallFormat& syntax, std::mt19937& random) {
 
   const bool has_fence = call.find("```") != call.npos;
   const std::string fence = has_fence ? "\n````\n" : "\n```\n";
+  // Half of a format's own fence would make code of all that follows.
+  const auto in_prose = [](const std::string& part) { return replace_all(part, "`", ""); };
   Message message{.reasoning = text({call, "\n" + call + "\n", start, end, "`"})};
   if (random() % 2 == 0) {
-    message.content = text({fence + call + fence, fence + start + fence, "</think>",
-                            "See `" + replace_all(call, "\n", "") + "`.", "See " + call + " too",
-                            "See " + replace_all(start, "\n", "") + " too",
-                            has_fence ? replace_all(end, "\n", "") : end});
+    message.content =
+        text({fence + call + fence, fence + start + fence, "</think>",
+              "See `" + replace_all(call, "\n", "") + "`.", "See " + call + " too",
+              "See " + replace_all(in_prose(start), "\n", "") + " too", in_prose(end)});
   }
   // Without escapes, tags that do not pair up cannot always be told from the real ones.
   const bool is_gemma = syntax.arguments == grammar::Notation::kGemma;

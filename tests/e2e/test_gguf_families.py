@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 
 from harness.adapters import lora_flags, peft_logits, save_adapter
 from harness.checkpoints import save_checkpoint
-from harness.editing import editing_json
+from harness.editing import editing_json, editing_tensors
 from harness.families import YARN
 from harness.ggufs import VOCABULARY, convert, save_gguf
 from harness.images import save_image_checkpoint
@@ -36,7 +36,11 @@ SQUARE = {"hidden_size": 132}  # These converters take a head to be its share of
 CASES = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "llama3": ("llama", {"rope_scaling": LLAMA3, "tie_word_embeddings": True}),
-    "llama fused": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, "--fuse-qkv"),
+    "llama fused": (
+        "llama",
+        {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+        "--fuse-qkv",
+    ),
     "mistral": ("mistral", {"sliding_window": None}),
     "mixtral": ("mixtral", {}),
     "ministral3": ("ministral3", {}),
@@ -51,17 +55,21 @@ CASES = {
     "qwen2": ("qwen2", {"rope_scaling": YARN | {"factor": 32.0}}),
     "qwen3": ("qwen3", {}),
     "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
-    "qwen3_moe fused": ("qwen3_moe", {"norm_topk_prob": True}, "--fuse-gate-up-exps"),
     "qwen3_next": ("qwen3_next", {}, *NO_MTP),
     "qwen3_5": ("qwen3_5_text", {}, *NO_MTP),
-    "qwen3_5_moe": ("qwen3_5_moe_text", {}, *NO_MTP),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {}, *NO_MTP, "--fuse-gate-up-exps"),
     "gemma3": (
         "gemma3_text",
         {"num_hidden_layers": 6, "sliding_window_pattern": 6, "query_pre_attn_scalar": 22}
         | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     ),
     "gemma4": ("gemma4_text", {}),
-    "gemma4 dense": ("gemma4_unified_text", {}),
+    "gemma4 dense": (
+        "gemma4_text",
+        {"enable_moe_block": False, "num_experts": None, "top_k_experts": None}
+        | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
     "gpt_oss": ("gpt_oss", {"swiglu_limit": 7.0}),
     "gpt2": ("gpt2", {"n_inner": None, "n_ctx": 1024}),
     "glm4_moe": ("glm4_moe", {}, *NO_MTP),
@@ -118,10 +126,10 @@ def test_an_mtp_head_guesses_as_it_does_in_safetensors(tmp_path):
     assert 0 < counts[0][2] < counts[0][1]
 
 
-def converted_with_tower(folder):
+def converted_with_tower(folder, *flags):
     (files := folder.with_name("files")).mkdir()
     convert(folder, files / "mmproj-F32.gguf", "--mmproj")
-    return convert(folder, files / "model-F32.gguf")
+    return convert(folder, files / "model-F32.gguf", *flags)
 
 
 def assert_sees_alike(folder, path, *flags):
@@ -132,23 +140,29 @@ def assert_sees_alike(folder, path, *flags):
     assert errors(ours.rows, expected.rows).max() <= FLOAT32_TOLERANCE
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe"])
-def test_qwens_tower_is_read_from_the_mmproj_file(tmp_path, family):
+@pytest.mark.parametrize(("family", "options"), [("qwen3_vl", []), ("qwen3_5_moe", NO_MTP)])
+def test_qwens_tower_is_read_from_the_mmproj_file(tmp_path, family, options):
     folder = save_vision_checkpoint(tmp_path / "model", family)
     flags = ["--mm-processor-kwargs", '{"min_pixels": 256, "max_pixels": 16384}']
-    assert_sees_alike(folder, converted_with_tower(folder), *flags)
+    assert_sees_alike(folder, converted_with_tower(folder, *options), *flags)
 
 
 def test_gemmas_tower_is_read_from_the_mmproj_file(tmp_path):
-    folder = save_image_checkpoint(tmp_path / "model", "gemma3", **CASES["gemma3"][1])
+    config = CASES["gemma3"][1] | {"vocab_size": VOCABULARY + 4}  # With the tokens of images.
+    folder = save_image_checkpoint(tmp_path / "model", "gemma3", **config)
     published = {START: "<start_of_image>", END: "<end_of_image>", IMAGE: "<image_soft_token>"}
     for file, (old, new) in itertools.product(folder.glob("*.j*"), published.items()):
         file.write_text(file.read_text().replace(old, new))
+    with editing_tensors(folder / "model.safetensors") as tensors:
+        for name in [name for name in tensors if name.startswith("vision_tower.")]:
+            tensors[name.replace(".", ".vision_model.", 1)] = tensors.pop(name)
     assert_sees_alike(folder, converted_with_tower(folder))
 
 
 def test_a_tower_is_used_only_if_it_can_be_no_other_models(tmp_path):
     folder = save_image_checkpoint(tmp_path / "model", "idefics3")
+    with editing_json(folder / "config.json") as config:  # As it is published.
+        config["text_config"]["architectures"] = ["VLlama3ForCausalLM"]
     path = converted_with_tower(folder)
     assert_sees_alike(folder, path)
     path.with_name("another-F32.gguf").touch()

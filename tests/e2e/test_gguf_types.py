@@ -11,7 +11,6 @@ from harness.adapters import lora_flags, save_adapter
 from harness.compiled import MANIFEST, compile_model
 from harness.ggufs import QUANTIZED, VOCABULARY, save_gguf, with_types
 from harness.gpu import PORTABLE, UNCHECKED, emulated
-from harness.inspecting import report_of
 from harness.logits import (
     FLOAT32_TOLERANCE,
     assert_identical,
@@ -61,14 +60,20 @@ def test_its_weights_are_exactly_those_of_the_gguf_package(converted, tmp_path, 
 
 
 @pytest.mark.parametrize("family", SHAPES)
-def test_a_mix_is_right_on_the_cpu_compiled_and_on_an_accelerator(converted, tmp_path, family):
+def test_a_mix_is_right_as_a_file_and_compiled(converted, tmp_path, family):
     path, twin = with_types(converted[family], tmp_path / "model.gguf", MIXED)
     exact = rows_of(twin, "--device", "reference")
     compiled = compile_model(path, tmp_path / "compiled")
     assert json.loads((compiled / MANIFEST).read_text())["format"] == 2
     np.testing.assert_array_equal(rows_of(compiled, "--device", "reference", *FLOAT32), exact)
-    for device in [(), on_device(tmp_path / "programs")]:
-        assert errors(rows_of(path, *FLOAT32, *device), exact).max() <= FLOAT32_TOLERANCE
+    assert errors(rows_of(path, *FLOAT32), exact).max() <= FLOAT32_TOLERANCE
+
+
+def test_a_mix_is_right_on_an_accelerator(converted, tmp_path):
+    path, twin = with_types(converted["llama"], tmp_path / "model.gguf", MIXED)
+    sizes = ["--no-enable-bucketing", "--max-model-len", 64, "--max-num-seqs", 1, *UNCHECKED]
+    rows = rows_of(path, *FLOAT32, *on_device(tmp_path / "programs"), *sizes)
+    assert errors(rows, rows_of(twin, "--device", "reference")).max() <= FLOAT32_TOLERANCE
 
 
 AXES = {

@@ -15,7 +15,6 @@ import transformers.models.auto.tokenization_auto  # noqa: F401
 
 def convert(arguments, is_tiny):
     if is_tiny:  # The converter knows only published tokenizers.
-        conversion.load_all_models()
         for model in conversion.ModelBase._model_classes[conversion.ModelType.TEXT].values():
             for each in [model, *(one for one in vars(model).values() if isinstance(one, type))]:
                 if not hasattr(each, "Ministral3Model"):
@@ -26,6 +25,7 @@ def convert(arguments, is_tiny):
     convert_hf_to_gguf.main()
 
 
+conversion.load_all_models()
 answers = os.fdopen(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)
 for line in sys.stdin:

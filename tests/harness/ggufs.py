@@ -15,7 +15,21 @@ from harness.checkpoints import save_checkpoint
 
 LLAMA_CPP = CACHE / "llama.cpp-0.3.38"
 TYPE = gguf.GGMLQuantizationType
-QUANTIZED = "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()
+QUANTIZED = [
+    "Q8_0",
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q2_K",
+    "Q3_K",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+    "IQ4_NL",
+    "IQ4_XS",
+    "MXFP4",
+]
 VOCABULARY = 320  # That of the tokenizer, since some converters cut off the rest.
 # llama-quantize leaves these alone.
 NEVER_QUANTIZED = ("ffn_gate_inp", "ssm_conv1d", "position_embd", ".bias")

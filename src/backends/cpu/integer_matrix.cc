@@ -180,20 +180,23 @@ class IntegerMatrix final : public PackedMatrix {
   }
 
   void write_block(const uint8_t* codes, std::byte* out) const {
+    const bool nibbles = nibbles_;
     const size_t high_bits = high_bits_;
     const size_t steps = form_.blocks.length / kLaneBytes;
     const auto put = [&](uint32_t word) {
       std::memcpy(std::exchange(out, out + kPanelWidth * kLaneBytes), &word, kLaneBytes);
     };
-    std::array<uint32_t, kMaxQuantBlock / kLaneBytes> words{};
-    for (size_t i = 0; i < steps; ++i) std::memcpy(&words[i], codes + i * kLaneBytes, kLaneBytes);
-    if (!nibbles_) return void(std::ranges::for_each(words, put));
     constexpr uint32_t kLow = 0x0F0F'0F0F;
-    for (size_t i = 0; i < steps; i += 2) put((words[i] & kLow) | (words[i + 1] & kLow) << 4U);
-    if (high_bits == 0) return;
     uint32_t high = 0;
-    for (size_t i = 0; i < steps; ++i) high |= (words[i] >> 4U & kLow) << (i * high_bits);
-    put(high);
+    for (size_t i = 0; i < steps; i += 2) {
+      std::array<uint32_t, 2> pair{};
+      std::memcpy(pair.data(), codes + i * kLaneBytes, sizeof pair);
+      put(nibbles ? (pair[0] & kLow) | (pair[1] & kLow) << 4U : pair[0]);
+      if (!nibbles) put(pair[1]);
+      if (high_bits > 0)
+        high |= ((pair[0] >> 4U & kLow) | (pair[1] >> 4U & kLow) << high_bits) << (i * high_bits);
+    }
+    if (high_bits > 0) put(high);
   }
 
   // Of the channels of one panel, from its first on.

@@ -61,6 +61,7 @@ using SumFor =
 // Reads a block as it is stored.
 template <Code kCode>
 struct Dot : SumFor<kCode> {
+  static constexpr bool kIsStored = true;
   static constexpr bool kNibbles = low_bits_of(kCode) == 4;
   static constexpr size_t kHighBits = high_bits_of(kCode);
   static constexpr size_t kLength = quant_block_length(kCode);
@@ -96,6 +97,7 @@ struct Dot : SumFor<kCode> {
 // Reads a block whose weights have been written out, a byte each. Many codes share one of these.
 template <typename Sum, size_t kLength>
 struct UnpackedDot : Sum {
+  static constexpr bool kIsStored = false;
   static constexpr bool kNibbles = false;
   static constexpr size_t kHighBits = 0;
   static constexpr size_t kSteps = kLength / kStepLength;

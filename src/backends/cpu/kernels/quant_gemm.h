@@ -94,7 +94,7 @@ template <typename Step, Zero kZero, size_t kRows, size_t kVectors>
 [[gnu::always_inline]] inline void add_tile(const std::byte* block, const GroupScales& group,
                                             const ActivationBlock* x, size_t channel, float* sums,
                                             Prefetcher& prefetcher) {
-  constexpr bool kStreams = kVectors * kLanes == kPanelWidth;
+  constexpr bool kStreams = Step::kIsStored && kVectors * kLanes == kPanelWidth;
   constexpr size_t kSteps = kStreams && !Step::kNibbles ? 1 : 2;
   constexpr size_t kParts = Step::kSteps / kSteps;
   constexpr size_t kPartBytes = Step::kBlockBytes / kParts;
@@ -136,10 +136,11 @@ template <typename Step, Zero kZero, size_t kSums, size_t kRows>
   }
 }
 
-// The scaling of a small tile overlaps the matmuls of the next. With AVX-512's dot product that
-// gains a fifth.
+// The scaling of a small tile overlaps the matmuls of the next, which gains a fifth on Zen 5. Ice
+// Lake, which lacks BF16, runs short of instructions first, and gains as much from a wider one.
 template <typename Step>
-inline constexpr size_t kSharedSums = kLanes == 16 ? 8 : Step::kTileSums;
+inline constexpr size_t kSharedSums =
+    kLanes != 16 ? Step::kTileSums : (kBf16Operands == Encoding::kBf16 ? 8 : 16);
 template <typename Step>
 inline constexpr size_t kSharedRows =
     kLanes == 16 ? 4 : kMaxTileRows * Step::kTileSums / kAccumulators;

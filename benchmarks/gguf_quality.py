@@ -62,7 +62,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         source = Path(name, "source.gguf")
         source.symlink_to(arguments.source.resolve())
-        exact = []
+        exact: list[torch.Tensor] = []
         for kind in arguments.types:
             path = quantize_gguf(arguments.peer.resolve(), source, kind)
             windows, theirs = by_peer(arguments.peer, path, arguments.windows)

@@ -180,35 +180,35 @@ std::optional<fs::path> find_compiled(const std::string& model, const Wanted& wa
   return cache.snapshot(listing.commit);
 }
 
-Folder locate(const std::string& given, const Wanted& wanted) {
-  const ModelName name(given, wanted);
-  const std::string& model = name.place;
-  if (fs::is_directory(model)) return on_disk(model, name, wanted);
-  if (!wanted.adapter && is_gguf_file(model))
-    return with_gguf(fs::absolute(model).parent_path(), model, wanted);
-  if (model.ends_with(".gguf") && !fs::exists(model)) fail("there is no file {}", model);
-  if (fs::exists(model))
-    fail("{} is a file; give the folder that holds {}", model,
+Folder locate(const std::string& model, const Wanted& wanted) {
+  const ModelName name(model, wanted);
+  const std::string& place = name.place;
+  if (fs::is_directory(place)) return on_disk(place, name, wanted);
+  if (!wanted.adapter && is_gguf_file(place))
+    return with_gguf(fs::absolute(place).parent_path(), place, wanted);
+  if (place.ends_with(".gguf") && !fs::exists(place)) fail("there is no file {}", place);
+  if (fs::exists(place))
+    fail("{} is a file; give the folder that holds {}", place,
          wanted.adapter ? kAdapterConfigFile : "config.json");
-  if (!is_hub_name(model)) fail("{} is not a folder, nor a hub name such as org/model", model);
+  if (!is_hub_name(place)) fail("{} is not a folder, nor a hub name such as org/model", place);
   if (!is_revision(wanted.revision)) fail("'{}' is not a branch, tag or commit", wanted.revision);
 
   const hub::Settings settings = hub::Settings::from_environment();
   const fs::path root = wanted.cache.value_or(settings.cache);
-  const hub::Cache cache(root, model);
+  const hub::Cache cache(root, place);
   const std::optional<std::string> cached = cache.recall(wanted.revision);
   if (settings.offline) {
     if (cached) return on_disk(cache.snapshot(*cached), name, wanted);
     fail("{} is not a folder and not in the cache at {}, and HF_HUB_OFFLINE forbids downloading it",
-         model, root.string());
+         place, root.string());
   }
 
-  const hub::Client client(settings, model);
+  const hub::Client client(settings, place);
   hub::Listing listing;
   try {
     listing = list(client, cache, wanted.revision);
   } catch (const Error& error) {
-    if (!cached) fail("{} is not a folder, and {}", model, error.what());
+    if (!cached) fail("{} is not a folder, and {}", place, error.what());
     log::warning("{}; using the cached copy", error.what());
     return on_disk(cache.snapshot(*cached), name, wanted);
   }

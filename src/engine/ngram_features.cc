@@ -17,8 +17,7 @@ void add_ngram_features(const models::Model& model, std::span<const ScheduledSeq
     const auto own = std::span(step.tokens).subspan(histories.size(), scheduled.length);
     std::vector<TokenId>& text = texts.emplace_back(before.begin(), before.end());
     text.insert(text.end(), own.begin(), own.end());
-    for (size_t i = 1; i <= scheduled.length; ++i)
-      histories.push_back(std::span(text).first(earlier + i));
+    for (size_t i = 1; i <= scheduled.length; ++i) histories.emplace_back(text.data(), earlier + i);
   }
 
   const size_t hidden = model.graph.values[model.graph.nodes.front().output].width;

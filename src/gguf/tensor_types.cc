@@ -105,7 +105,8 @@ Block<kSuperBlock, 8> with_k_header(const uint8_t* b, const Bytes<kSuperBlock>& 
     for (size_t i = 0; i < 4; ++i) {
       const uint8_t byte = b[4 + 4 * kind + i];
       both[kind][i] = byte & 0x3FU;
-      both[kind][4 + i] = (b[12 + i] >> (4 * kind) & 0x0FU) | (byte >> 6U << 4U);
+      both[kind][4 + i] =
+          static_cast<uint8_t>((b[12 + i] >> (4 * kind) & 0x0FU) | (byte >> 6U << 4U));
     }
   }
   return {codes, half_at(b), half_at(b + 2), as_sub_scales(both[0]), as_sub_scales(both[1])};

@@ -206,8 +206,7 @@ bool has_word_pieces(const JsonFields& metadata) {
 std::string vocabulary_file(const JsonFields& metadata) {
   const Tokens tokens(metadata);
   std::string lines;
-  for (size_t id = 0; id < tokens.texts.size(); ++id) {
-    std::string text = tokens.texts[id];
+  for (std::string text : tokens.texts) {
     if (text.find('\n') != text.npos) metadata.reject("tokenizer.ggml.tokens", "has a line break");
     if (text.starts_with(kSpace)) {
       text.erase(0, std::string_view(kSpace).size());

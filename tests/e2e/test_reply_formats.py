@@ -91,7 +91,8 @@ def test_a_flag_chooses_the_format(tmp_path, parser, write):
 
 def test_kimi_is_shown_the_ids_that_it_writes(tmp_path):
     template = (
-        "{% for message in messages %}{{ message.tool_call_id }} {% for call in message.tool_calls %}"
+        "{% for message in messages %}{{ message.tool_call_id }} "
+        "{% for call in message.tool_calls %}"
         "{{ call.id }} {{ call.function.arguments.values() | join }} {% endfor %}{% endfor %}"
     )
     (turn,) = as_sent([calling(OSLO, CLOCK)])

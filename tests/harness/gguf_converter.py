@@ -1,4 +1,4 @@
-"""Runs llama.cpp's converter for each line of arguments. Importing torch each time would be slow."""
+"""Runs llama.cpp's converter for each line of arguments. It imports torch only once."""
 
 import json
 import logging
@@ -6,11 +6,8 @@ import os
 import sys
 import traceback
 
-sys.path[:1] = [sys.argv[1], f"{sys.argv[1]}/gguf-py"]
-
 import conversion
 import convert_hf_to_gguf
-import transformers.models.auto.tokenization_auto  # noqa: F401
 
 
 def convert(arguments, is_tiny):

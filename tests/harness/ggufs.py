@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -38,8 +39,10 @@ NEVER_QUANTIZED = ("ffn_gate_inp", "ssm_conv1d", "position_embd", ".bias")
 @functools.cache
 def _converter():
     assert LLAMA_CPP.exists(), "scripts/test installs the converter"
-    command = [sys.executable, Path(__file__).with_name("gguf_converter.py"), LLAMA_CPP]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    command = [sys.executable, "-P", Path(__file__).with_name("gguf_converter.py")]
+    env = os.environ | {"PYTHONPATH": f"{LLAMA_CPP}:{LLAMA_CPP}/gguf-py"}
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=env)
 
 
 def convert(folder, path, *flags, outtype="f32", is_tiny=True):

@@ -133,6 +133,7 @@ inline Results exercise_quantized(const Kernels& kernels, uint64_t seed) {
   IntegerCall call = seed % 8 == 0 ? IntegerCall::random(numbers, 32 + seed % 7, draw, 11)
                                    : IntegerCall::random(numbers, 1 + seed % 7, draw);
   std::string prefix = sort_out_subnormals(call.format.scale_type, call.scales, subnormals);
+  sort_out_subnormals(call.format.scale_type, call.offsets, subnormals);
   results[prefix + "multiply_integers"] = call.run(kernels);
 
   const size_t depth =

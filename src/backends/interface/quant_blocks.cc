@@ -11,7 +11,7 @@ bool has_kernels(const checkpoint::Quantization& format) {
     return !format.has_offsets && !format.has_sub_scales();
   const size_t length = quant_block_length(code);
   return format.scale_type == DType::kF16 && format.group <= length && !format.has_zeros &&
-         !format.has_factors && !(format.has_offsets && (code == kUint6 || code == kIq4)) &&
+         !format.has_factors && (!format.has_offsets || (code != kUint6 && code != kIq4)) &&
          (!format.has_sub_scales() || format.groups_per_scale * length == checkpoint::kSuperBlock);
 }
 

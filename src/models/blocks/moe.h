@@ -39,7 +39,9 @@ struct MoE {
 
 // DeepSeek V3's MoE. A bias on the scores balances the load without changing the shares, experts
 // are chosen from the best few groups, and the shared experts have no gate.
-struct GroupedMoE : MoE {
+struct GroupedMoE : private MoE {
+  using MoE::in_layer;
+
   GroupedMoE(const JsonFields& config, size_t layers, graph::TopKRouter::Scoring scoring);
 
   ValueId operator()(Network& network, const std::string& name, ValueId x) const;

@@ -263,7 +263,7 @@ void require_rotary(const JsonFields& config) {
 
 JsonFields for_layer_type(const JsonFields& config, bool slides, const char* theta_key,
                           double theta) {
-  const JsonFields own = config.with("rope_theta", positive(config, theta_key, theta));
+  JsonFields own = config.with("rope_theta", positive(config, theta_key, theta));
   const auto by_type = config.get<JsonFields>("rope_parameters");
   if (!by_type) return own;
   by_type->allow_only({"full_attention", "sliding_attention"});

@@ -14,6 +14,10 @@ inline constexpr int32_t kFp4Zero = 12;
 inline constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24,
                                            12, 11, 10, 9,  8,  6,  4,  0};
 
+// A copy, since kernels share no symbol with other code.
+inline constexpr auto kOwnIq4Levels = checkpoint::kIq4Levels;
+inline constexpr const uint8_t* kIq4Levels = kOwnIq4Levels.data();
+
 // What a weight's value lacks beside its scale.
 enum class Zero : uint8_t { kMiddle, kStored, kOffset };
 
@@ -80,10 +84,7 @@ struct Dot : SumFor<kCode> {
         load_raw<Words>(block + (first / kPerByte + step / kPerByte) * kPanelWidth * kStepLength);
     if constexpr (kNibbles) codes = (step % 2 == 0 ? codes : codes >> 4U) & 0x0F0F'0F0FU;
     if constexpr (kCode == Code::kE2m1) codes = look_up_nibbles(codes, kFp4Levels);
-    if constexpr (kCode == Code::kIq4) {
-      constexpr const uint8_t* kLevels = checkpoint::kIq4Levels.data();
-      codes = look_up_nibbles(codes, kLevels);
-    }
+    if constexpr (kCode == Code::kIq4) codes = look_up_nibbles(codes, kIq4Levels);
     if constexpr (kHighBits > 0) {
       constexpr uint32_t kMask = ((1U << kHighBits) - 1) * 0x1010'1010U;
       const auto high = load_raw<Words>(block + kLowBytes);

@@ -48,8 +48,8 @@ isoline_layer(artifact ABOVE cpu LIBRARIES PkgConfig::xxhash)
 isoline_layer(verify ABOVE reference)
 isoline_layer(measure ABOVE cpu)
 isoline_layer(loading ABOVE gguf models verify artifact sharded sampling registry)
-isoline_layer(engine ABOVE loading)
-isoline_layer(api ABOVE engine LIBRARIES OpenSSL::Crypto PkgConfig::prometheus)
+isoline_layer(engine ABOVE loading LIBRARIES PkgConfig::xxhash PkgConfig::zmq)
+isoline_layer(api ABOVE engine LIBRARIES CURL::libcurl OpenSSL::Crypto PkgConfig::prometheus)
 isoline_layer(config ABOVE api LIBRARIES PkgConfig::yaml)
 
 # The fronts. The library and the server see nothing of each other.

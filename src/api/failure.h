@@ -17,6 +17,8 @@ inline StatusError explain_exception(const std::string& request_id) {
     return {400, error.what(), error.field()};
   } catch (const engine::Overloaded& error) {
     return {503, error.what()};
+  } catch (const engine::Paused& error) {
+    return {503, error.what()};
   } catch (const Cancelled&) {
     return {503, std::string(kShuttingDown)};  // Or the client has gone, and hears nothing.
   } catch (const std::bad_alloc&) {

@@ -47,8 +47,14 @@ Reply::Reply(const Call& call, GenerationRequest request)
       id_(call.id),
       model_(call.model),
       adapter_(call.adapter),
+      replica_(call.replica),
+      trace_(call.trace),
       unfinished_(request_.choices()),
       memory_(std::make_shared<MemoryBudget::Lease>(service_.reply_memory)) {
+  // Several prompts would share the seed, so each of their choices is left to draw its own.
+  if (!request_.params.seed && request_.prompts.size() == 1 &&
+      !service_.engine.model().source().pooling)
+    request_.params.seed = drawn_seed_ = service_.engine.draw_seed();
   for (size_t i = 0; i < request_.choices(); ++i) {
     choices_.push_back({.index = i});
     tracks_.push_back(
@@ -59,7 +65,7 @@ Reply::Reply(const Call& call, GenerationRequest request)
 }
 
 size_t Reply::bytes_for(size_t generated) const {
-  const size_t width = service_.engine.executor().vocabulary_size();
+  const size_t width = service_.engine.model().vocabulary_size();
   if (request_.stream) {
     const size_t unsent = std::min(request_.stream_interval, service_.max_model_len());
     generated = std::min(generated, request_.choices() * unsent);
@@ -119,7 +125,7 @@ void Reply::start(bool detached) {
     });
   }
   if (service_.settings.log_requests) log_request();
-  service_.engine.submit_all(std::move(requests), cancellation_);
+  service_.engine.submit_all(std::move(requests), cancellation_, replica_);
   // Clients give up on a response whose header does not come.
   if (request_.stream) responder_->post([self] { self->open_stream(); });
 }
@@ -147,7 +153,11 @@ void Reply::log_request() const {
 
 void Reply::cancel() {
   cancellation_.cancel();
-  for (; unfinished_ > 0; --unfinished_) service_.metrics.record_abort();
+  for (Track& track : tracks_) {
+    if (track.has_ended) continue;
+    service_.metrics.record_abort(track.progress.replica);
+    end_track(track, /*has_failed=*/false);
+  }
   choices_.clear();  // Else the engine's thread may be the one to free them.
 }
 
@@ -171,9 +181,16 @@ void Reply::take(size_t index, engine::Update update) {
 }
 
 void Reply::absorb(size_t index, engine::Update update) {
+  if (!fingerprint_) fingerprint_ = service_.fingerprint(adapter_);
   service_.metrics.record(update, tracks_[index].progress);
-  if (update.finish) --unfinished_;
-  if (update.finish && update.finish->reason == engine::Finish::Reason::kError) {
+  using enum engine::Finish::Reason;
+  const auto ends_by = [&](auto reason) {
+    return update.finish && update.finish->reason == reason;
+  };
+  if (update.finish) end_track(tracks_[index], ends_by(kError));
+  if (ends_by(kAbort) && !has_abort_reason())
+    return abort(503, std::get<std::string>(update.finish->detail));
+  if (ends_by(kError)) {
     const auto& message = std::get<std::string>(update.finish->detail);
     log::error("request {} failed: {}", id_, message);
     return abort(update.finish->blames_request ? 400 : 500, message);
@@ -181,16 +198,16 @@ void Reply::absorb(size_t index, engine::Update update) {
   if (update.token) hold(bytes_for(++generated_));
 
   Choice& choice = choices_[index];
+  const bool is_resumed = update.is_resumed;
   add(choice, std::move(update));
+  if (is_resumed) {
+    skip(choice);
+    choice.clear();
+  }
   if (request_.stream &&
       (choice.is_first_part || choice.finish || choice.tokens.size() >= request_.stream_interval)) {
     stream(choice);
-    choice = {.index = index,
-              .is_first_part = false,
-              .finish = choice.finish,
-              .text_offset = choice.text_offset,
-              .earlier_calls = choice.calls(),
-              .unfinished_character = choice.unfinished_character};
+    choice.clear();
   }
   if (unfinished_ == 0) end();
 }
@@ -218,6 +235,15 @@ void Reply::add(Choice& choice, engine::Update update) {
   choice.finish = std::move(update.finish);
 }
 
+void Reply::end_track(Track& track, bool has_failed) {
+  track.has_ended = true;
+  --unfinished_;
+  if (!service_.tracer || !track.progress.begun) return;
+  Span span = request_span(trace_, id_, request_.params, request_.n, track.progress);
+  span.has_failed = has_failed;
+  service_.tracer->add(std::move(span));
+}
+
 void Reply::end() {
   size_t longest = 0;
   for (const Track& track : tracks_) {
@@ -227,14 +253,10 @@ void Reply::end() {
               text::repair_utf8(track.logged.substr(0, service_.settings.max_log_len)));
   }
   const size_t room = service_.max_model_len();
-  service_.metrics.record_request(
-      request_.n, std::min(room, request_.params.max_tokens.value_or(room)), longest);
+  service_.metrics.record_request(tracks_[0].progress.replica, request_.n,
+                                  std::min(room, request_.params.max_tokens.value_or(room)),
+                                  longest);
   finish();
-}
-
-std::optional<std::string> Reply::fingerprint() const {
-  const std::optional<std::string>& base = service_.settings.fingerprint;
-  return base && adapter_ ? *base + "+" + short_hex(adapter_->digest) : base;
 }
 
 Usage Reply::usage_of(size_t choice) const {

@@ -24,6 +24,15 @@ struct Choice {
 
   std::string text_of(text::ReplyPart::Kind kind) const;
   size_t calls() const;  // With the earlier ones.
+  // Makes way for the next part.
+  void clear() {
+    *this = {.index = index,
+             .is_first_part = false,
+             .finish = finish,
+             .text_offset = text_offset,
+             .earlier_calls = calls(),
+             .unfinished_character = unfinished_character};
+  }
   bool stopped() const { return finish && finish->reason == engine::Finish::Reason::kStop; }
 };
 
@@ -53,6 +62,10 @@ class Reply : public std::enable_shared_from_this<Reply> {
   virtual void break_silence() {}
   // With a streamed request, for each part of a choice.
   virtual void stream(Choice& choice) = 0;
+  // For the part of a choice that the client had already, and so is not sent.
+  virtual void skip(Choice& /*choice*/) {}
+  // Whether its API can say that the server has cut a reply short. Else that is an error.
+  virtual bool has_abort_reason() const { return false; }
   // When every choice has ended.
   virtual void finish() = 0;
   virtual void fail(int status, const std::string& message) = 0;
@@ -68,7 +81,9 @@ class Reply : public std::enable_shared_from_this<Reply> {
   size_t tenant() const { return tenant_; }
   const std::string& id() const { return id_; }
   const std::string& model() const { return model_; }
-  std::optional<std::string> fingerprint() const;
+  // Of the weights that gave its first token.
+  const std::optional<std::string>& fingerprint() const { return fingerprint_; }
+  const std::optional<int64_t>& drawn_seed() const { return drawn_seed_; }  // If it came with none.
 
  private:
   struct Track {
@@ -76,6 +91,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
     text::ReplyParser parser;
     size_t reasoning_tokens = 0;
     std::string logged;
+    bool has_ended = false;
   };
 
   size_t bytes_for(size_t generated) const;
@@ -86,6 +102,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
   void take(size_t index, engine::Update update);
   void absorb(size_t index, engine::Update update);
   void add(Choice& choice, engine::Update update);
+  void end_track(Track& track, bool has_failed);
   void end();
   void log_request() const;
 
@@ -96,6 +113,10 @@ class Reply : public std::enable_shared_from_this<Reply> {
   std::string id_;
   std::string model_;
   engine::AdapterPtr adapter_;
+  std::optional<size_t> replica_;
+  TraceContext trace_;
+  std::optional<int64_t> drawn_seed_;
+  std::optional<std::string> fingerprint_;
   Cancellation cancellation_;
   std::vector<Choice> choices_;
   std::vector<Track> tracks_;

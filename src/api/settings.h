@@ -16,10 +16,18 @@ struct CorsSettings {
   bool credentials = false;
 };
 
+struct TracingSettings {
+  std::string endpoint;              // Empty for no tracing.
+  bool uses_grpc = true;             // Else protobuf over HTTP.
+  std::vector<std::string> headers;  // As "name: value".
+  std::string service_name = "isoline";
+};
+
 // Named after the flags that set them.
 struct Settings {
   std::vector<std::string> model_names;  // A request may use any, and replies use the first.
   std::optional<std::string> fingerprint;
+  bool fingerprint_has_hash = false;  // The engine's then follows that text.
   std::vector<std::string> api_keys;
   bool share_between_keys = false;
   // The server's --host, if listening on loopback is all that guards it.
@@ -53,6 +61,9 @@ struct Settings {
   bool log_outputs = false;
   size_t max_log_len = SIZE_MAX;
   bool log_stats = true;
+  bool log_access = true;
+  std::vector<std::string> unlogged_paths;
+  TracingSettings tracing;
 };
 
 }  // namespace isoline::api

@@ -4,10 +4,15 @@
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <utf8proc.h>
 
+#include <atomic>
 #include <string>
+
+#include "base/json.h"
 
 namespace isoline::log {
 namespace {
+
+std::atomic<bool> writes_json = false;
 
 spdlog::logger& logger() {
   static spdlog::logger instance = [] {
@@ -36,7 +41,12 @@ bool is_harmless(utf8proc_int32_t code) {
 
 void set_threshold(Level level) { logger().set_level(translate(level)); }
 
-void write(Level level, std::string_view message) {
+void use_json() {
+  writes_json = true;
+  logger().set_pattern(R"({"asctime":"%Y-%m-%dT%H:%M:%S.%e%z","name":"%n","process":%P,%v})");
+}
+
+void write(Level level, std::string_view message, std::string_view fields) {
   std::string line;
   while (!message.empty()) {
     const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(message.data());
@@ -49,6 +59,11 @@ void write(Level level, std::string_view message) {
       line += size == 1 ? fmt::format("\\x{:02x}", *bytes) : fmt::format("\\u{{{:04x}}}", code);
     }
     message.remove_prefix(size);
+  }
+  if (writes_json) {
+    constexpr std::array kNames{"INFO", "WARNING", "ERROR"};
+    line = fmt::format(R"("levelname":"{}","message":{}{})", kNames.at(static_cast<size_t>(level)),
+                       to_text(line), fields);
   }
   logger().log(translate(level), spdlog::string_view_t(line));
 }

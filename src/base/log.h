@@ -12,7 +12,11 @@ namespace isoline::log {
 enum class Level : unsigned char { kInfo, kWarning, kError };
 
 void set_threshold(Level level);
-void write(Level level, std::string_view message);
+// From now on each line is a JSON object, with the keys of vLLM's.
+void use_json();
+
+// `fields` are more members for that object, each with a comma before it.
+void write(Level level, std::string_view message, std::string_view fields = {});
 
 template <typename... Args>
 void info(fmt::format_string<Args...> format, Args&&... args) {

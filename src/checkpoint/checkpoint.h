@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/files.h"
+#include "base/lazy.h"
 #include "checkpoint/weight_store.h"
 
 namespace isoline::checkpoint {
@@ -34,14 +35,16 @@ class SafetensorsCheckpoint final : public Checkpoint {
   const Files& files() const override { return files_; }
   WeightStore weights(const JsonFields& /*config*/,
                       const QuantConfig& quant_config) const override {
-    return WeightStore::open(folder_, quant_config, contents_);
+    return WeightStore::open(folder_, tensors(), quant_config, contents_);
   }
-  StoredTensors tensors() const override { return read_checkpoint_tensors(folder_); }
+  StoredTensors tensors() const override { return tensors_.get(); }
 
  private:
   Folder folder_;
   FolderFiles files_;
   Contents contents_;
+  // Opened once, so that a digest is of the weights that were loaded, even if files are replaced.
+  Lazy<StoredTensors> tensors_{[this] { return read_checkpoint_tensors(folder_); }};
 };
 
 }  // namespace isoline::checkpoint

@@ -50,8 +50,9 @@ Module respelled(Module module) {
 
 }  // namespace
 
-WeightStore WeightStore::open(const Folder& folder, QuantConfig quant_config, Contents contents) {
-  StoredTensors tensors = without_repeated_prefixes(read_checkpoint_tensors(folder));
+WeightStore WeightStore::open(const Folder& folder, StoredTensors stored, QuantConfig quant_config,
+                              Contents contents) {
+  StoredTensors tensors = without_repeated_prefixes(std::move(stored));
   if (contents == Contents::kHeaders) {
     for (auto& [name, tensor] : tensors) tensor.file = nullptr;
   }

@@ -22,7 +22,8 @@ struct Catalog {
 class WeightStore {
  public:
   // With kHeaders, the weights can be counted and measured but not read.
-  static WeightStore open(const Folder& folder, QuantConfig quant_config, Contents contents);
+  static WeightStore open(const Folder& folder, StoredTensors stored, QuantConfig quant_config,
+                          Contents contents);
   // `source` names it in messages.
   static WeightStore of(Catalog catalog, const std::string& source);
   // Holds whatever is asked of it, with random values.

@@ -11,8 +11,8 @@
 #include "config/compiled_flags.h"
 #include "config/engine_flags.h"
 #include "config/values.h"
-#include "engine/engine.h"
 #include "engine/multimodal/item_reader.h"
+#include "engine/replicas/engine_group.h"
 #include "engine/update_queue.h"
 #include "loading/executor/follower.h"
 #include "text/unicode.h"
@@ -60,14 +60,14 @@ class Chat final : public Command {
     config::require_model(options_);
     config::prepare_model(options_);
     if (loading::is_follower()) return follow_leader(options_);
-    loading::Executor executor(options_);
-    executor.input_processor()
-        .chat_template();  // Without one, fail now rather than after a question.
-    engine::Engine engine(executor);
+    engine::EngineGroup engine(options_);
+    // Without a template, fail now rather than after a question.
+    engine.model().input_processor().chat_template();
     if (adapter_name_ && !engine.adapters().find(*adapter_name_))
       fail("there is no adapter called '{}'", *adapter_name_);
-    if (executor.source().pooling) fail("this model makes embeddings, and does not generate text");
-    start_over(executor);
+    if (engine.model().source().pooling)
+      fail("this model makes embeddings, and does not generate text");
+    start_over(engine.model());
     int status = 0;
     if (only_message_) {
       answer(*only_message_, engine);
@@ -79,10 +79,10 @@ class Chat final : public Command {
   }
 
  private:
-  int converse(engine::Engine& engine) {
+  int converse(engine::EngineGroup& engine) {
     const bool interactive = ::isatty(STDIN_FILENO) != 0;
     if (interactive) {
-      if (engine.executor().source().model.encoder) {
+      if (engine.model().source().model.encoder) {
         std::cout << "/image FILE or /video FILE adds that to your next message.\n";
       }
       std::cout << "/clear starts over, /exit or Ctrl-D leaves, and Ctrl-C cuts a reply short.\n";
@@ -93,7 +93,7 @@ class Chat final : public Command {
       if (!std::getline(std::cin, line) || trim(line) == "/exit") break;
       try {
         if (trim(line) == "/clear") {
-          start_over(engine.executor());
+          start_over(engine.model());
         } else if (const std::string_view word = trim(line).substr(0, trim(line).find(' '));
                    word == "/image" || word == "/video") {
           attach(word.substr(1), trim(trim(trim(line).substr(word.size())), "'\""));
@@ -123,16 +123,16 @@ class Chat final : public Command {
     attached_.push_back({{"type", kind}});
   }
 
-  void start_over(const loading::Executor& executor) {
-    pending_ = items_.emplace(executor);
+  void start_over(const loading::ServedModel& model) {
+    pending_ = items_.emplace(model);
     attached_ = Json::array();
     messages_ = Json::array();
     if (system_prompt_) messages_.push_back({{"role", "system"}, {"content", *system_prompt_}});
   }
 
   // The conversation is left as it was if the message is refused.
-  void answer(const std::string& message, engine::Engine& engine) {
-    const loading::InputProcessor& input_processor = engine.executor().input_processor();
+  void answer(const std::string& message, engine::EngineGroup& engine) {
+    const loading::InputProcessor& input_processor = engine.model().input_processor();
     Json messages = messages_;
     const engine::ItemReader items = *std::exchange(pending_, items_);
     Json parts = std::exchange(attached_, Json::array());
@@ -156,7 +156,7 @@ class Chat final : public Command {
     pending_ = items_ = items;
   }
 
-  static std::string print_reply(engine::Request request, engine::Engine& engine) {
+  static std::string print_reply(engine::Request request, engine::EngineGroup& engine) {
     const InterruptCatcher catcher;
     const Cancellation cancellation;
     engine::UpdateQueue updates;

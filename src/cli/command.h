@@ -30,6 +30,7 @@ class Command {
 std::unique_ptr<Command> serve_command();
 std::unique_ptr<Command> chat_command();
 std::unique_ptr<Command> run_command();
+std::unique_ptr<Command> run_batch_command();
 std::unique_ptr<Command> inspect_command();
 std::unique_ptr<Command> bench_command();
 std::unique_ptr<Command> compile_command();

@@ -61,8 +61,9 @@ void print_help(const Command& command, const Flags& flags, const std::string& t
 }
 
 int dispatch(std::vector<std::string> arguments) {
-  const std::array commands{serve_command(),   chat_command(),  run_command(),
-                            inspect_command(), bench_command(), compile_command()};
+  const std::array commands{serve_command(),     chat_command(),    run_command(),
+                            run_batch_command(), inspect_command(), bench_command(),
+                            compile_command()};
   move_command_first(arguments);
   const std::string first = arguments.empty() ? "" : arguments.front();
   std::vector<std::string> names;

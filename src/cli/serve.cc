@@ -4,7 +4,6 @@
 
 #include "base/log.h"
 #include "base/stopwatch.h"
-#include "base/version.h"
 #include "cli/command.h"
 #include "cli/signals.h"
 #include "config/compiled_flags.h"
@@ -17,6 +16,7 @@ namespace {
 
 // After a rank has failed: long enough for the errors to reach clients, and a probe to see it.
 constexpr std::chrono::seconds kTimeToReport{3};
+constexpr std::chrono::milliseconds kWatchInterval{250};
 
 // Left to itself, the C library keeps up to 64 MiB of freed buffers for each thread that has
 // handled a large request, which no budget would count.
@@ -42,23 +42,33 @@ class Serve final : public Command {
     }
     config::prepare_model(options_.engine);
     if (loading::is_follower()) return follow_leader(options_.engine);
-    loading::Executor executor(options_.engine);
-    if (http) serve(executor, *http, stopwatch);
+    if (http) {
+      serve(*http, stopwatch);
+    } else {
+      const loading::Executor self_checked(options_.engine);
+    }
     return 0;
   }
 
  private:
-  void serve(loading::Executor& executor, server::HttpServer& http, const Stopwatch& stopwatch) {
-    take_fingerprint(executor);
-    give_back_large_buffers();
+  void serve(server::HttpServer& http, const Stopwatch& stopwatch) {
+    if (auto& events = options_.engine.kv_events;
+        events && !events->endpoint && !http.is_loopback())
+      events->endpoint = "tcp://*:5557";
     if (http.is_loopback() && !options_.http.socket && options_.api.api_keys.empty())
       options_.api.local_name = options_.http.host.value_or("localhost");
     // Replies in flight refer to the service until the engine has ended them.
     server::HttpService service;
-    engine::Engine engine(executor);
+    engine::EngineGroup engine(options_.engine);
+    give_back_large_buffers();
     service = server::make_dispatcher(engine, options_.api);
     const std::jthread watcher([&](const std::stop_token& stop) {
-      if (!executor.ranks().await_failure(stop)) return;
+      std::mutex mutex;
+      std::unique_lock lock(mutex);
+      for (std::condition_variable_any timer; !engine.lost_ranks();) {
+        if (timer.wait_for(lock, stop, kWatchInterval, [&] { return stop.stop_requested(); }))
+          return;
+      }
       std::this_thread::sleep_for(kTimeToReport);
       http.stop();
     });
@@ -72,15 +82,8 @@ class Serve final : public Command {
       }
       log::info("ready in {:.2f} s, listening on {}", stopwatch.seconds(), http.url());
     });
-    executor.ranks().throw_if_failed();
+    if (const std::optional<std::string> cause = engine.lost_ranks()) throw Error(*cause);
     log::info("stopping");
-  }
-
-  void take_fingerprint(loading::Executor& executor) {
-    using enum config::ServeOptions::Fingerprint;
-    if (options_.fingerprint != kFull && options_.fingerprint != kHash) return;
-    const std::string release = options_.fingerprint == kFull ? fmt::format("{}-", version()) : "";
-    options_.api.fingerprint = "isoline-" + release + short_hex(executor.fingerprint());
   }
 
   config::ServeOptions options_;

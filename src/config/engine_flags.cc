@@ -6,6 +6,7 @@
 #include "checkpoint/safetensors.h"
 #include "config/compiled_flags.h"
 #include "config/device_flags.h"
+#include "config/fleet_flags.h"
 #include "config/lora_flags.h"
 #include "config/media_flags.h"
 #include "config/neuron_flags.h"
@@ -19,6 +20,16 @@ namespace {
 
 constexpr size_t kMaxBatchedTokens = size_t{1} << 20U;
 constexpr size_t kMaxCacheBytes = size_t{1} << 46U;
+
+void read_logging_config(Text text) {
+  const JsonFields config = JsonFields::parse(text, "has a value that");
+  config.allow_only({"formatter", "log_level"});
+  if (parse_choice<bool>(config.get<std::string>("formatter", "text"),
+                         {{"text", false}, {"json", true}}))
+    log::use_json();
+  if (const auto level = config.get<std::string>("log_level"))
+    log::set_threshold(parse_log_level(*level));
+}
 
 Flags model_flags(loading::Options& options) {
   const auto set_model = [&](Text text) {
@@ -39,6 +50,8 @@ Flags model_flags(loading::Options& options) {
       {"--download-dir", "FOLDER",
        "Where downloads are kept (default: the shared Hugging Face cache)",
        [&](Text text) { options.download_dir = text; }},
+      {"--logging-config", "JSON", R"('{"formatter": "json"}' logs each line as a JSON object)",
+       read_logging_config},
       {"--log-level", "LEVEL", "info, warning or error (default: VLLM_LOGGING_LEVEL, or info)",
        [](Text text) { log::set_threshold(parse_log_level(text)); }},
       saved_defaults(options),
@@ -240,11 +253,12 @@ Flags runtime_flags(loading::Options& options) {
 }  // namespace
 
 Flags engine_flags(loading::Options& options) {
-  return join(
-      {model_flags(options), compile_flags(options), meaning_flags(options), format_flags(options),
-       device_flags(options), runtime_flags(options), vllm_parallel_flags(options.parallel),
-       cache_flags(options), vllm_lora_flags(options.lora), media_flags(options.media),
-       vllm_speculation_flags(options.speculation), plugin_flags(options), inert_engine_flags()});
+  return join({model_flags(options), compile_flags(options), meaning_flags(options),
+               format_flags(options), device_flags(options), runtime_flags(options),
+               vllm_parallel_flags(options.parallel), cache_flags(options), fleet_flags(options),
+               vllm_lora_flags(options.lora), media_flags(options.media),
+               vllm_speculation_flags(options.speculation), plugin_flags(options),
+               inert_engine_flags()});
 }
 
 void read_log_level() {

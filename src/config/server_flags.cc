@@ -3,7 +3,9 @@
 #include "base/environment.h"
 #include "base/json.h"
 #include "base/strings.h"
+#include "base/version.h"
 #include "config/engine_flags.h"
+#include "config/fleet_flags.h"
 #include "config/media_flags.h"
 #include "config/values.h"
 #include "config/vllm_flags.h"
@@ -60,6 +62,12 @@ Flags listener_flags(HttpOptions& http) {
   };
 }
 
+Flag reply_memory_flag(api::Settings& api) {
+  return {"--reply-memory-bytes", "BYTES",
+          "Memory for unsent replies (default: half of what the model and its cache leave)",
+          [&](Text text) { api.reply_memory_bytes = parse_size(text, 1, size_t{1} << 50U); }};
+}
+
 Flags access_flags(api::Settings& api, loading::Options& engine) {
   return {
       restricting({"--api-key", "KEY...", "Require one of these keys (default: VLLM_API_KEY)",
@@ -91,9 +99,7 @@ Flags access_flags(api::Settings& api, loading::Options& engine) {
       {"--max-num-queued-tokens", "N",
        "Most prompt tokens that await a first reply token (default: 16,777,216)",
        [&](Text text) { engine.max_num_queued_tokens = parse_size(text, 0, size_t{1} << 40U); }},
-      {"--reply-memory-bytes", "BYTES",
-       "Memory for unsent replies (default: half of what the model and its cache leave)",
-       [&](Text text) { api.reply_memory_bytes = parse_size(text, 1, size_t{1} << 50U); }},
+      reply_memory_flag(api),
       {"--max-tokenize-tokens", "N",
        "Most tokens for /tokenize, /detokenize and count_tokens (default: 2,000,000)",
        [&](Text text) {
@@ -242,6 +248,16 @@ Flags ServeOptions::flags() {
                access_flags(api, engine),
                chat_flags(api),
                reporting_flags(*this),
+               monitoring_flags(api),
+               inert_server_flags()});
+}
+
+Flags ServeOptions::offline_flags() {
+  return join({engine_flags(engine),
+               {reply_memory_flag(api)},
+               chat_flags(api),
+               reporting_flags(*this),
+               monitoring_flags(api),
                inert_server_flags()});
 }
 
@@ -257,6 +273,10 @@ void ServeOptions::settle() {
   require(tls.client_certificate == 0 || tls.ca_file, "--ssl-cert-reqs needs --ssl-ca-certs");
   require((fingerprint == Fingerprint::kCustom) == api.fingerprint.has_value(),
           "--fingerprint-mode custom and --fingerprint-value go together");
+  api.fingerprint_has_hash = fingerprint == Fingerprint::kFull || fingerprint == Fingerprint::kHash;
+  if (api.fingerprint_has_hash)
+    api.fingerprint =
+        fingerprint == Fingerprint::kFull ? fmt::format("isoline-{}-", version()) : "isoline-";
 
   if (api.model_names.empty()) api.model_names.push_back(engine.model);
   for (const loading::AdapterSource& adapter : engine.lora.adapters) {
@@ -267,6 +287,7 @@ void ServeOptions::settle() {
     engine.max_num_queued_reqs = engine.max_num_seqs + kDefaultQueuedRequests;
   if (!engine.max_num_queued_tokens) engine.max_num_queued_tokens = kDefaultQueuedTokens;
   read_environment();
+  engine.wants_fingerprint = api.fingerprint_has_hash || api.dev_mode;
 }
 
 void ServeOptions::settle_access() {
@@ -290,6 +311,7 @@ void ServeOptions::read_environment() {
       engine.kv_cache_memory_bytes = parse_size(gibibytes, 1, 65'536) << 30U;
   });
   read_media_environment(engine.media);
+  read_tracing_environment(api.tracing);
   report_inert_variables();
 }
 

@@ -12,6 +12,7 @@ struct ServeOptions {
   enum class Fingerprint : uint8_t { kFull, kHash, kCustom, kNone };
 
   Flags flags();
+  Flags offline_flags();  // Without those of the listener.
   // Checks the flags against each other, and fills in the rest from the environment and defaults.
   void settle();
   // Likewise for the keys and the address, which only a server that will listen needs.

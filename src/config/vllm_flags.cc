@@ -12,7 +12,8 @@
 namespace isoline::config {
 namespace {
 
-constexpr const char* kOneEngine = "a server has one engine, which batches all requests";
+constexpr const char* kLocalReplicas =
+    "a server's replicas are its own threads; across machines, run several servers behind a router";
 
 constexpr std::array kMootInEngine{
     FlagGroup{"code-revision=", "code in a checkpoint is never run"},
@@ -34,7 +35,7 @@ constexpr std::array kMootInEngine{
               "fault-tolerance-config={} aggregate-engine-logging max-num-inflight-kv-loads= "
               "max-async-kv-loads-per-step= enable-prefill-hold prefill-hold-ttft-weight= "
               "prefill-hold-max-wait=",
-              kOneEngine},
+              kLocalReplicas},
     FlagGroup{
         "enforce-eager -O,-cc,compilation-config={} optimization-level= performance-mode= "
         "attention-backend= -ac,attention-config={} kernel-config={} moe-backend= linear-backend= "
@@ -44,10 +45,11 @@ constexpr std::array kMootInEngine{
         "jit-monitor-mode= jit-monitor-verbose cudagraph-metrics enable-layerwise-nvtx-tracing "
         "enable-extensible-kv-cache",
         "it tunes vLLM's kernels and their compilation"},
-    FlagGroup{"swap-space= cpu-offload-gb= kv-offloading-size= kv-offloading-backend= "
+    FlagGroup{"kv-offloading-backend=", "prefixes are offloaded in one way"},
+    FlagGroup{"swap-space= cpu-offload-gb= "
               "enable-cumem-allocator offload-backend= cpu-offload-params=... offload-group-size= "
               "offload-num-in-group= offload-prefetch-step= offload-params=...",
-              "the weights and the cache stay on the device that runs the model"},
+              "the weights and running sequences stay on the device that runs the model"},
     FlagGroup{
         "enable-chunked-prefill max-num-partial-prefills= "
         "max-long-partial-prefills= num-scheduler-steps= use-v2-block-manager preemption-mode= "
@@ -84,7 +86,9 @@ constexpr std::array kMootInEngine{
               "guided-decoding-disable-additional-properties",
               "one engine enforces every constraint"},
     FlagGroup{"sleep-mode-backend= sleep-mode-offload-cudagraph "
-              "sleep-preserve-parameter-names=... enable-nccl-comm-suspend video-pruning-method= "
+              "sleep-preserve-parameter-names=... enable-nccl-comm-suspend",
+              "sleep frees everything, and waking loads it again"},
+    FlagGroup{"video-pruning-method= "
               "mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-path= "
               "mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-every-wrap",
               "it only tunes a feature that is refused"},
@@ -94,12 +98,12 @@ constexpr std::array kMootInEngine{
 constexpr std::array kRefusedInEngine{
     FlagGroup{"-dpa,data-parallel-address= -dpp,data-parallel-rpc-port= "
               "-dpn,data-parallel-rank= "
-              "-dpr,data-parallel-start-rank= kv-transfer-config={} kv-events-config={} "
+              "-dpr,data-parallel-start-rank= "
               "-dph,data-parallel-hybrid-lb -dpe,data-parallel-external-lb "
               "-dpm,data-parallel-multi-port-external-lb enable-elastic-ep enable-fault-tolerance "
               "headless-client-handshake-address= ec-transfer-config={} ec-events-config={} "
               "mm-encoder-only",
-              kOneEngine},
+              kLocalReplicas},
     FlagGroup{"logits-processors=... worker-cls= worker-extension-cls= scheduler-cls= "
               "io-processor-plugin= model-class-overrides={} ec-manager-config={}",
               "no Python is run"},
@@ -111,14 +115,14 @@ constexpr std::array kRefusedInEngine{
               "reasoning's markers are fixed, and a thinking budget needs no config"},
     FlagGroup{"hf-config-path=", "use --hf-overrides to change the config"},
     FlagGroup{"enable-prompt-embeds enable-mm-embeds", "a prompt is a text or token ids"},
-    FlagGroup{"enable-sleep-mode checkpoint-prepare-on-startup", "a model is never unloaded"},
+    FlagGroup{"checkpoint-prepare-on-startup", "a process is never checkpointed"},
     FlagGroup{"enable-return-routed-experts aux-output-config={} return-sampling-mask",
               "a reply holds no routing or sampling masks"},
     FlagGroup{"enable-trace-replay", "a request cannot dictate its tokens"},
     FlagGroup{"watermark-config={}", "text is never watermarked"},
     FlagGroup{"-dc,diffusion-config={}", "no supported model generates by diffusion"},
     FlagGroup{"weight-transfer-config={} model-share-config={}",
-              "weights come only from files, and never change"},
+              "weights come only from files; see /update_weights"},
     FlagGroup{"kv-cache-dtype-skip-layers=...", "every layer has the same --kv-cache-dtype"},
     FlagGroup{"mm-encoder-attn-dtype=", "the vision tower's attention is never quantized"},
     FlagGroup{"masked-token-ids=...", "ban tokens in a request, with logit_bias or bad_words"},
@@ -126,12 +130,11 @@ constexpr std::array kRefusedInEngine{
 
 constexpr std::array kMootInServer{
     FlagGroup{"enable-prompt-tokens-details enable-request-id-headers enable-server-load-tracking "
-              "enable-tokenizer-info-endpoint",
+              "enable-tokenizer-info-endpoint enable-scale-out",
               "it is always on"},
-    FlagGroup{"uvicorn-log-level= disable-uvicorn-access-log disable-access-log-for-endpoints= "
-              "disable-log-requests "
-              "log-error-stack enable-log-deltas",
-              "requests are logged only with --enable-log-requests"},
+    FlagGroup{"disable-log-requests log-error-stack enable-log-deltas",
+              "prompts are logged only with --enable-log-requests"},
+    FlagGroup{"collect-detailed-traces=", "a span always has all its attributes"},
     FlagGroup{"disable-fastapi-docs enable-offline-docs -asc,api-server-count= "
               "disable-frontend-multiprocessing "
               "h11-max-incomplete-event-size= h11-max-header-count= renderer-num-workers= "
@@ -143,25 +146,24 @@ constexpr std::array kMootInServer{
     FlagGroup{"show-hidden-metrics-for-version=", "no metric is hidden"},
     FlagGroup{"data-parallel-supervisor-port= dp-supervisor-probe-interval-s= "
               "dp-supervisor-probe-timeout-s= dp-supervisor-probe-failure-threshold=",
-              kOneEngine},
+              kLocalReplicas},
     FlagGroup{"cohere-is-reasoning-model cohere-format= enable-flash-late-interaction",
               "it tunes a route that is not served"},
     FlagGroup{"kv-cache-metrics kv-cache-metrics-sample= enable-mfu-metrics "
               "custom-histogram-buckets={}",
               "/metrics has a fixed set of metrics and buckets"},
-    FlagGroup{"logging-config={} enable-logging-iteration-details watchdog-config={}",
-              "the log has one form; see --log-level"},
+    FlagGroup{"enable-logging-iteration-details watchdog-config={}",
+              "the log has no more detail; see --log-level"},
 };
 
 constexpr std::array kRefusedInServer{
     FlagGroup{"middleware= tool-parser-plugin= reasoning-parser-plugin=", "no Python is run"},
     FlagGroup{"tool-server=", "the server runs no tools"},
-    FlagGroup{"otlp-traces-endpoint= collect-detailed-traces= profiler-config={}",
-              "there is no tracing; see /metrics"},
+    FlagGroup{"profiler-config={}", "there is no profiler; see isoline bench --profile"},
     FlagGroup{"enable-ssl-refresh", "a new certificate takes a restart"},
     FlagGroup{"grpc grpc-port=", "only HTTP is served"},
-    FlagGroup{"tokens-only enable-scale-out mm-tensor-refs-config={}", "that route is not served"},
-    FlagGroup{"enable-prompt-token-ids", kOneEngine},
+    FlagGroup{"tokens-only mm-tensor-refs-config={} enable-prompt-token-ids",
+              "/inference/v1/generate is always served, and takes only tokens"},
     FlagGroup{"enable-per-request-metrics per-request-spec-decode-metrics=",
               "a reply carries no metrics; see /metrics"},
 };
@@ -179,12 +181,10 @@ Flag moot_within(Text names, Text reason, const std::function<void(Text)>& check
 }  // namespace
 
 Flags inert_engine_flags() {
-  const auto is_degree = [](Text text) { parse_size(text, 1, kMaxThreads); };
   const auto is_hugging_face = [](Text text) {
     parse_choice<bool>(text, {{"auto", true}, {"hf", true}, {"slow", true}});
   };
   const Flags checked{
-      moot_within("-dp,--data-parallel-size", kOneEngine, is_degree),
       moot_within("--tokenizer-mode", "only Hugging Face's files are read", is_hugging_face),
       moot_within("--config-format", "only Hugging Face's files are read", is_hugging_face),
   };

@@ -39,16 +39,37 @@ void check_encoder_inputs(const Request& request, size_t most_tokens) {
   }
 }
 
+// Takes the tokens as if they had just been sampled, so that penalties, grammars, stops and the
+// random numbers go on from there.
+std::vector<Update> replay(RequestState& work, std::span<const TokenId> tokens) {
+  std::vector<Update> updates;
+  for (const TokenId token : tokens) {
+    throw_if_cancelled();
+    const auto refuse = [&](std::string_view problem) {
+      throw InputError(
+          fmt::format("'resume_token_ids' is not this request's reply: its token {} {}",
+                      updates.size(), problem),
+          "resume_token_ids");
+    };
+    if (!updates.empty() && updates.back().finish) refuse("comes after the end");
+    Update update = work.advance({.token = token}).value();
+    if (!update.token) refuse("is not one that the structured output allows");
+    update.is_resumed = true;
+    updates.push_back(std::move(update));
+  }
+  return updates;
+}
+
 }  // namespace
 
-Admission::Admission(const loading::Executor& executor)
-    : executor_(executor), base_seed_(executor.options().seed.value_or(std::random_device()())) {}
+Admission::Admission(const loading::ServedModel& model)
+    : model_(model), base_seed_(model.options().seed.value_or(std::random_device()())) {}
 
 void Admission::validate(const Request& request) const {
-  const loading::Options& options = executor_.options();
-  const size_t limit = executor_.plan().max_model_len;
+  const loading::Options& options = model_.options();
+  const size_t limit = model_.plan().max_model_len;
   const size_t size = request.prompt.size();
-  const bool replies = !executor_.source().pooling && !request.params.prompt_only;
+  const bool replies = !model_.source().pooling && !request.params.prompt_only;
   if (size == 0) throw InputError("the prompt is empty", "prompt");
   if (size + (replies ? 1 : 0) > limit) {
     throw InputError(
@@ -61,15 +82,16 @@ void Admission::validate(const Request& request) const {
                                  *options.max_prompt_length),
                      "prompt");
   }
-  loading::check_token_ids(request.prompt, executor_.vocabulary_size(), "prompt");
-  check_encoder_inputs(request, executor_.plan().encoder.outputs);
-  request.params.validate(executor_.vocabulary_size(), options.max_logprobs);
-  check_a_token_is_left(request.params, executor_.input_processor(), executor_.vocabulary_size());
+  loading::check_token_ids(request.prompt, model_.vocabulary_size(), "prompt");
+  loading::check_token_ids(request.resumed, model_.vocabulary_size(), "resume_token_ids");
+  check_encoder_inputs(request, model_.plan().encoder.outputs);
+  request.params.validate(model_.vocabulary_size(), options.max_logprobs);
+  check_a_token_is_left(request.params, model_.input_processor(), model_.vocabulary_size());
 }
 
 void Admission::check_room(size_t requests, size_t in_flight, size_t prompt_tokens) const {
-  const size_t most_requests = executor_.options().max_num_queued_reqs.value_or(SIZE_MAX);
-  const size_t most_tokens = executor_.options().max_num_queued_tokens.value_or(SIZE_MAX);
+  const size_t most_requests = model_.options().max_num_queued_reqs.value_or(SIZE_MAX);
+  const size_t most_tokens = model_.options().max_num_queued_tokens.value_or(SIZE_MAX);
   if (requests > 1 && requests > most_requests) {
     reject("the request has {} sequences, and --max-num-queued-reqs is {}", requests,
            most_requests);
@@ -93,34 +115,46 @@ Job Admission::make_job(Request request, Listener listener, const Cancellation& 
           .cancellation = cancellation,
           .unread_prompt = request.prompt.size(),
           .adapter = request.adapter,
-          .encoder_inputs = std::move(request.encoder_inputs)};
+          .encoder_inputs = std::move(request.encoder_inputs),
+          .is_salted = !request.cache_salt.empty(),
+          .prompt_size = request.prompt.size()};
+  const std::vector<TokenId> resumed = std::move(request.resumed);
+  const bool hands_over = request.hands_over;
   job.work = make_work(std::move(request));
+  job.resumed = replay(*job.work, resumed);
+  Sequence& sequence = job.work->sequence();
+  if (hands_over) sequence.hand_over = std::make_shared<bool>();
+  for (const auto& [first, input] : job.encoder_inputs)
+    sequence.encoder_digests.emplace_back(Range{first, input->tokens()}, input->digest);
   return job;
 }
 
+int64_t Admission::draw_seed() {
+  constexpr unsigned kSeedBits = 52;
+  return static_cast<int64_t>(RandomStream(base_seed_).bits(submitted_++) >> (64 - kSeedBits));
+}
+
 std::unique_ptr<RequestState> Admission::make_work(Request request) {
-  const int64_t priority = executor_.options().schedule_by_priority ? request.priority : 0;
+  const int64_t priority = model_.options().schedule_by_priority ? request.priority : 0;
   const AdapterId adapter = request.adapter ? request.adapter->id : kBaseModel;
   const Digest cache_namespace = Hasher()
                                      .add(fmt::format("{} {}", request.tenant, request.cache_salt))
                                      .add(request.adapter ? request.adapter->digest : Digest{})
                                      .finish();
   std::unique_ptr<RequestState> work;
-  const std::optional<models::Pooling>& pooling = executor_.source().pooling;
+  const std::optional<models::Pooling>& pooling = model_.source().pooling;
   if (pooling && request.is_by_token) {
-    work = std::make_unique<TokenEmbeddings>(std::move(request), *pooling, executor_.pooler());
+    work = std::make_unique<TokenEmbeddings>(std::move(request), *pooling, model_.pooler());
   } else if (pooling) {
-    work = std::make_unique<Embedding>(std::move(request), *pooling, executor_.pooler());
+    work = std::make_unique<Embedding>(std::move(request), *pooling, model_.pooler());
   } else {
     loading::SamplingParams& params = request.params;
-    const size_t room = executor_.plan().max_model_len - request.prompt.size();
+    const size_t room = model_.plan().max_model_len - request.prompt.size();
     params.max_tokens = std::min(
-        {params.max_tokens.value_or(room), room, executor_.input_processor().longest_reply()});
-    if (!params.seed)
-      params.seed = static_cast<int64_t>(RandomStream(base_seed_).bits(submitted_++));
-    work = std::make_unique<Generation>(std::move(request), executor_.input_processor(),
-                                        executor_.vocabulary_size(),
-                                        executor_.options().logprobs_mode);
+        {params.max_tokens.value_or(room), room, model_.input_processor().longest_reply()});
+    if (!params.seed) params.seed = draw_seed();
+    work = std::make_unique<Generation>(std::move(request), model_.input_processor(),
+                                        model_.vocabulary_size(), model_.options().logprobs_mode);
   }
   work->sequence().priority = priority;
   work->sequence().cache_namespace = cache_namespace;

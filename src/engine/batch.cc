@@ -104,6 +104,7 @@ void Batch::read_samples(backends::Runner& runner, ThreadPool& pool, SlowReader&
 std::optional<Update> Batch::update_from(Job& job, Output& output, backends::Sample sample,
                                          SlowReader& slow_reader) {
   if (!sample.is_finite) {
+    ++not_finite_;
     output.plan.failure = {
         Finish::Reason::kError,
         fmt::format("the model's logits at position {} are not finite", output.position)};

@@ -29,6 +29,7 @@ class Batch {
   // Waits for the samples. Rows whose masks are slow go to `slow_reader`.
   void read_samples(backends::Runner& runner, ThreadPool& pool, SlowReader& slow_reader,
                     const Post& post);
+  size_t not_finite() const { return not_finite_; }  // Of those rows.
   // After that: how many drafts each sequence has room for.
   std::vector<DraftRequest> draft_requests() const;
 
@@ -51,6 +52,7 @@ class Batch {
   std::vector<std::shared_ptr<RequestState>> states_;  // They keep those sequences in place.
   backends::Step step_;
   std::vector<Output> outputs_;
+  size_t not_finite_ = 0;
 };
 
 }  // namespace isoline::engine

@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "base/stopwatch.h"
+#include "engine/events/cache_events.h"
 #include "engine/ngram_features.h"
 
 namespace isoline::engine {
@@ -21,9 +22,9 @@ constexpr std::chrono::seconds kProbeInterval{1};
 
 }  // namespace
 
-Engine::Engine(loading::Executor& executor)
+Engine::Engine(loading::Executor& executor, EngineLinks links)
     : executor_(executor),
-      admission_(executor),
+      links_(std::move(links)),
       adapters_(executor, [this] { wake_up(); }),
       adapter_feed_(adapters_),
       encoder_cache_(executor.encoder() == nullptr
@@ -37,8 +38,17 @@ Engine::Engine(loading::Executor& executor)
       slow_reader_([this] { wake_up(); }),
       overlaps_steps_(executor.options().overlaps_steps() &&
                       executor.source().model.ngrams.empty() &&
-                      !(speculator_ && speculator_->runs_a_network())),
-      thread_([this] { serve(); }) {}
+                      !(speculator_ && speculator_->runs_a_network())) {
+  if (links_.prefix_store) {
+    offloader_ = std::make_unique<Offloader>(links_.prefix_store, executor, scheduler_.blocks(),
+                                             [this] { wake_up(); });
+  }
+  if (links_.events != nullptr) {
+    events_ = std::make_unique<CacheEvents>(*links_.events, model_, jobs_);
+    scheduler_.blocks().add_observer(*events_);
+  }
+  thread_ = std::thread([this] { serve(); });
+}
 
 SchedulingRules Engine::scheduling_rules() {
   const loading::Options& options = executor_.options();
@@ -52,6 +62,11 @@ SchedulingRules Engine::scheduling_rules() {
   rules.ready_until = [this](const Sequence& sequence, size_t end) {
     return encoder_cache_->ready_until(sequence, end, adapter_feed_.weights_of(sequence).encoder);
   };
+  if (links_.prefix_store) {
+    rules.awaits_load = [this](Sequence& sequence, size_t cached) {
+      return offloader_->awaits_load(sequence, cached);
+    };
+  }
   return rules;
 }
 
@@ -82,31 +97,9 @@ std::optional<std::string> Engine::failure() const {
   return step_failure_;
 }
 
-void Engine::check_room(size_t requests) const {
+void Engine::add(std::vector<Job> jobs) {
   const std::lock_guard lock(mutex_);
-  admission_.check_room(requests, load_.in_flight(), load_.prompt_tokens);
-}
-
-void Engine::submit(Request request, Listener listener, const Cancellation& cancellation) {
-  std::vector<std::pair<Request, Listener>> requests;
-  requests.emplace_back(std::move(request), std::move(listener));
-  submit_all(std::move(requests), cancellation);
-}
-
-void Engine::submit_all(std::vector<std::pair<Request, Listener>> requests,
-                        const Cancellation& cancellation) {
-  for (const auto& [request, listener] : requests) admission_.validate(request);
-  std::vector<Job> jobs;
-  for (auto& [request, listener] : requests) {
-    throw_if_cancelled();
-    jobs.push_back(admission_.make_job(std::move(request), std::move(listener), cancellation));
-  }
-
-  const std::lock_guard lock(mutex_);
-  admission_.check_room(jobs.size(), load_.in_flight(), load_.prompt_tokens);
-  ++requests_;
   for (Job& job : jobs) {
-    job.work->sequence().request = requests_;
     ++load_.waiting;
     load_.prompt_tokens += job.unread_prompt;
     arrivals_.push_back(std::move(job));
@@ -114,43 +107,97 @@ void Engine::submit_all(std::vector<std::pair<Request, Listener>> requests,
   wake_.notify_one();
 }
 
+std::vector<Job> Engine::take_back() {
+  std::unique_lock lock(mutex_);
+  std::future<std::vector<Job>> jobs = taking_back_.emplace().get_future();
+  lock.unlock();
+  wake_.notify_one();
+  return jobs.get();
+}
+
 void Engine::reset_prefix_cache() {
   const std::lock_guard lock(mutex_);
-  resetting_ = true;
+  resetting_ = woken_ = true;
+  wake_.notify_one();
 }
 
 void Engine::serve() {
   ::pthread_setname_np(::pthread_self(), "isoline-engine");  // For profilers.
-  const auto fail_all = [&](const std::string& message) {
-    while (!jobs_.empty()) end_with_error(jobs_.begin()->first, message);
-  };
   while (take_arrivals()) {
     drop_cancelled();
-    try {
+    attempt([&] {
       post_deferred();
       if (!jobs_.empty() || in_flight_) run_step();
-    } catch (const std::exception& error) {
-      in_flight_.reset();
-      set_step_failure(error.what());
-      fail_all(error.what());
-      scheduler_.forget_prefixes();  // The failed steps had already offered their blocks.
-    }
-    if (!in_flight_) turn_ = {};
+    });
+    if (offloader_) offloader_->advance(steps_, steps_ - (in_flight_ ? 1 : 0));
     if (jobs_.empty()) on_idle();
     deliver();
   }
-  fail_all("the engine is shutting down");
+  wind_down();
+}
+
+void Engine::attempt(const std::function<void()>& work) {
   try {
-    if (in_flight_) finish_in_flight();
-  } catch (const std::exception& error) {
-    set_step_failure(error.what());
+    work();
+  } catch (const Error& error) {
+    fail_jobs(error.what(), /*can_go_on=*/true);
+  } catch (const std::exception& error) {  // It may have struck while a job took its token.
+    fail_jobs(error.what(), /*can_go_on=*/false);
   }
-  turn_ = {};
+  if (!in_flight_) turn_ = {};
+}
+
+void Engine::fail_jobs(const std::string& message, bool can_go_on) {
+  in_flight_.reset();
+  set_step_failure(message);
+  if (can_go_on && links_.fail_over) {
+    std::vector<Job> jobs = evacuate();
+    for (Job& job : jobs) ++job.failed_steps;
+    links_.fail_over(jobs);
+    for (Job& job : jobs)
+      outbox_.emplace_back(job.listener,
+                           last_update(links_.replica, Finish::Reason::kError, message));
+  }
+  while (!jobs_.empty()) end_with_error(jobs_.begin()->first, message);
+  forget_prefixes();  // The failed steps had already offered their blocks.
+}
+
+// No step may be in flight. The updates go out first, so that another engine's come after them.
+std::vector<Job> Engine::evacuate() {
+  while (std::ranges::any_of(jobs_, [](const auto& entry) { return entry.second.deferred; })) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    post_deferred();
+  }
+  std::vector<Job> jobs;
+  while (!jobs_.empty()) {
+    Job job = retire(jobs_.begin()->second);
+    job.work->sequence().leave_engine();
+    if (!job.ended) jobs.push_back(std::move(job));
+  }
+  std::ranges::sort(jobs, {}, [](const Job& job) { return job.work->sequence().ticket; });
+  deliver();
+  return jobs;
+}
+
+void Engine::forget_prefixes() {
+  if (events_) events_->clear();
+  scheduler_.forget_prefixes();
+}
+
+void Engine::wind_down() {
+  while (!jobs_.empty()) end_with_error(jobs_.begin()->first, "the engine is shutting down");
+  if (in_flight_) attempt([&] { finish_in_flight(); });
+  deliver();
+  while (offloader_ && (offloader_->advance(steps_, steps_), !offloader_->is_idle())) {
+    std::unique_lock lock(mutex_);
+    wake_.wait(lock, [&] { return std::exchange(woken_, false); });
+  }
   deliver();
 }
 
 void Engine::on_idle() {
   adapter_feed_.release_all();
+  if (offloader_ && !offloader_->is_idle()) return;
   const size_t held = executor_.plan().capacity.blocks - scheduler_.free_blocks();
   if (held > 0) log::error("{} blocks of the cache are held by no request, which is a bug", held);
 }
@@ -158,7 +205,7 @@ void Engine::on_idle() {
 // Waits for work. Returns false when the engine is to stop.
 bool Engine::take_arrivals() {
   std::unique_lock lock(mutex_);
-  const auto has_news = [&] { return stopping_ || woken_ || !arrivals_.empty(); };
+  const auto has_news = [&] { return stopping_ || woken_ || taking_back_ || !arrivals_.empty(); };
   const bool is_idle = jobs_.empty() && !in_flight_;
   if (is_idle && step_failure_) {
     if (!wake_.wait_for(lock, kProbeInterval, has_news)) arrivals_.push_back(make_probe());
@@ -169,26 +216,35 @@ bool Engine::take_arrivals() {
   }
   woken_ = false;
   if (std::exchange(resetting_, false)) {
-    scheduler_.forget_prefixes();
+    forget_prefixes();
     if (encoder_cache_) encoder_cache_->worker().forget_results();
   }
-  for (Job& job : arrivals_) {
-    Sequence& sequence = job.work->sequence();
-    adapter_feed_.add(sequence, job.adapter);
-    if (encoder_cache_) encoder_cache_->add(sequence, job.encoder_inputs);
-    scheduler_.add(sequence);
-    jobs_.emplace(&sequence, std::move(job));
-  }
-  arrivals_.clear();
-  return !stopping_;
+  for (Job& job : std::exchange(arrivals_, {})) admit(std::move(job));
+  auto taker = std::exchange(taking_back_, std::nullopt);
+  const bool goes_on = !stopping_;
+  lock.unlock();
+  if (taker && in_flight_) attempt([&] { finish_in_flight(); });
+  if (taker) taker->set_value(evacuate());
+  return goes_on;
+}
+
+void Engine::admit(Job arrival) {
+  Sequence& sequence = arrival.work->sequence();
+  Job& job = jobs_.emplace(&sequence, std::move(arrival)).first->second;
+  adapter_feed_.add(sequence, job.adapter);
+  if (encoder_cache_) encoder_cache_->add(sequence, job.encoder_inputs);
+  scheduler_.add(sequence);
+  for (Update& update : std::exchange(job.resumed, {})) post(&sequence, std::move(update));
+  if (job.ended) retire(job);
 }
 
 Job Engine::make_probe() {
   Request request{.prompt = {0}};
   request.params.seed = 0;
   request.params.prompt_only = true;
-  Job job = admission_.make_job(std::move(request), [](const Update& /*update*/) {}, {});
+  Job job = Admission(model_).make_job(std::move(request), [](const Update& /*update*/) {}, {});
   job.unread_prompt = 0;
+  job.failed_steps = loading::ParallelOptions::kMaxReplicas;  // No other replica is to take it.
   return job;
 }
 
@@ -230,6 +286,8 @@ void Engine::run_step() {
     turn_ = executor_.take_backend();
     step_time_ = {};
   }
+  ++steps_;
+  totals_.count_step(next->step().tokens.size());
   executor_.runner().submit(next->step());
   const std::unique_ptr<Batch> previous = std::exchange(in_flight_, std::move(next));
   if (previous) read(*previous);
@@ -265,6 +323,7 @@ void Engine::read(Batch& batch) {
   batch.read_samples(executor_.runner(), executor_.spare_pool(), slow_reader_,
                      std::bind_front(&Engine::post, this));
   set_step_failure(std::nullopt);
+  totals_.not_finite += batch.not_finite();
   if (batch.has_drafts()) scheduler_.settle_drafts();
   if (!speculator_) return;
   std::vector<DraftRequest> requests = batch.draft_requests();
@@ -306,12 +365,20 @@ void Engine::report_preemptions() {
 
 void Engine::post(Sequence* sequence, Update update) {
   Job& job = jobs_.at(sequence);
-  prompt_tokens_read_ += std::exchange(job.unread_prompt, 0);
-  update.cached_tokens = sequence->reused.value_or(0);
+  if (!update.is_resumed) prompt_tokens_read_ += std::exchange(job.unread_prompt, 0);
+  update.replica = links_.replica;
+  update.cached_tokens = std::min(sequence->reused.value_or(0), job.prompt_size);
+  update.loaded_tokens = update.cached_tokens -
+                         std::min(update.cached_tokens, sequence->before_load.value_or(SIZE_MAX));
+  update.preemptions = sequence->preemptions;
   update.made = Clock::now();
   update.started = job.started.value_or(update.made);
   job.ended = update.finish.has_value();
-  outbox_.emplace_back(job.listener, std::move(update));
+  if (job.ended && sequence->hand_over) {
+    hand_overs_.push_back({sequence->hand_over, job.listener, std::move(update)});
+  } else {
+    outbox_.emplace_back(job.listener, std::move(update));
+  }
 }
 
 void Engine::end_with_error(Sequence* sequence, std::string message) {
@@ -320,22 +387,30 @@ void Engine::end_with_error(Sequence* sequence, std::string message) {
   retire(job);
 }
 
-void Engine::retire(Job& job) {
+Job Engine::retire(Job& job) {
   prompt_tokens_read_ += job.unread_prompt;
   Sequence& sequence = job.work->sequence();
+  if (offloader_) offloader_->remove(sequence);
   scheduler_.remove(sequence);
+  if (job.ended) sequence.hand_over.reset();
   adapter_feed_.remove(sequence);
   if (encoder_cache_) encoder_cache_->remove(sequence);
   if (speculator_) speculator_->forget(sequence);
-  jobs_.erase(&sequence);
+  return std::move(jobs_.extract(&sequence).mapped());
 }
 
 void Engine::deliver() {
+  if (events_) events_->flush();
+  totals_.preemptions = scheduler_.preemptions();
+  if (speculator_) totals_.drafts = speculator_->counts();
+  if (encoder_cache_) {
+    totals_.encoder_queries = encoder_cache_->worker().queries();
+    totals_.encoder_hits = encoder_cache_->worker().hits();
+    totals_.inputs_encoded = encoder_cache_->worker().inputs_encoded();
+  }
   Load now{.running = scheduler_.running(),
            .blocks_held = executor_.plan().capacity.blocks - scheduler_.free_blocks(),
-           .preemptions = scheduler_.preemptions(),
-           .inputs_encoded = encoder_cache_ ? encoder_cache_->worker().inputs_encoded() : 0};
-  if (speculator_) now.drafts = speculator_->counts();
+           .totals = totals_};
   adapter_feed_.list_names(now.running_adapters, now.waiting_adapters);
   {
     const std::lock_guard lock(mutex_);
@@ -345,6 +420,10 @@ void Engine::deliver() {
   }
   for (auto& [listener, update] : outbox_) listener(std::move(update));
   outbox_.clear();
+  hand_overs_.remove_if([](HandOver& each) {
+    if (each.saves.expired()) each.listener(std::move(each.update));
+    return each.saves.expired();
+  });
 }
 
 }  // namespace isoline::engine

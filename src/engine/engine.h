@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -8,37 +9,35 @@
 #include "base/stopwatch.h"
 #include "engine/admission.h"
 #include "engine/batch.h"
+#include "engine/load.h"
 #include "engine/multimodal/encoder_cache_manager.h"
+#include "engine/offload/offloader.h"
 #include "engine/scheduling/scheduler.h"
 #include "engine/speculation/speculator.h"
 
 namespace isoline::engine {
 
-struct Load {
-  size_t running = 0;
-  size_t waiting = 0;
-  size_t prompt_tokens = 0;  // Of the requests that have had no update yet.
-  size_t blocks_held = 0;
-  size_t preemptions = 0;  // This count and the next two only grow.
-  size_t inputs_encoded = 0;
-  DraftCounts drafts;
-  std::set<std::string> running_adapters;
-  std::set<std::string> waiting_adapters;
+class CacheEvents;
+class EventPublisher;
 
-  size_t in_flight() const { return running + waiting; }
+// What an engine has of the group that it is a replica in.
+struct EngineLinks {
+  size_t replica = 0;
+  std::shared_ptr<const PrefixStore> prefix_store;  // Either may be null.
+  EventPublisher* events = nullptr;
+  // Is offered the jobs of a step that has failed, and takes those that can go on elsewhere.
+  std::function<void(std::vector<Job>&)> fail_over;
 };
 
-// Serves requests from any number of threads, batching them continuously on a thread of its own.
+// Serves jobs from any number of threads, batching them continuously on a thread of its own.
 class Engine {
  public:
-  // The engine has the executor's backend and threads to itself for as long as it lives. It loads
-  // the adapters that the options name.
-  explicit Engine(loading::Executor& executor);
+  // The engine has the executor's backend and threads to itself for as long as it lives.
+  explicit Engine(loading::Executor& executor, EngineLinks links = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
-  ~Engine();  // Requests in flight end with an error.
+  ~Engine();  // Jobs in flight end with an error, and the cache is offloaded.
 
-  const loading::Executor& executor() const { return executor_; }
   AdapterStore& adapters() { return adapters_; }
   // Whoever has had a request's last update no longer sees that request here.
   Load load() const;
@@ -46,14 +45,10 @@ class Engine {
   // Why requests cannot be served now, if they cannot.
   std::optional<std::string> failure() const;
 
-  // Throws what submitting this many would.
-  void check_room(size_t requests) const;
-
-  // After a cancellation, work stops within a step and the listener hears nothing more.
-  void submit(Request request, Listener listener, const Cancellation& cancellation = {});
-  // Takes all of them, or none.
-  void submit_all(std::vector<std::pair<Request, Listener>> requests,
-                  const Cancellation& cancellation);
+  // After a job's cancellation, work stops within a step and its listener hears nothing more.
+  void add(std::vector<Job> jobs);
+  // Gives the jobs back between two steps. Any engine can go on with them, to the same replies.
+  std::vector<Job> take_back();
 
   // Forgets the cached prefixes, before any request that is submitted after this runs.
   void reset_prefix_cache();
@@ -61,6 +56,12 @@ class Engine {
  private:
   SchedulingRules scheduling_rules();
   void wake_up();
+  void attempt(const std::function<void()>& work);
+  void fail_jobs(const std::string& message, bool can_go_on);
+  std::vector<Job> evacuate();
+  void forget_prefixes();
+  void admit(Job job);
+  void wind_down();
   void serve();
   void on_idle();
   bool take_arrivals();
@@ -78,19 +79,27 @@ class Engine {
   void report_preemptions();
   void post(Sequence* sequence, Update update);
   void end_with_error(Sequence* sequence, std::string message);
-  void retire(Job& job);
+  Job retire(Job& job);
   void deliver();
 
+  // A last update that waits for its sequence's saves.
+  struct HandOver {
+    std::weak_ptr<void> saves;
+    Listener listener;
+    Update update;
+  };
+
   loading::Executor& executor_;
-  Admission admission_;
+  EngineLinks links_;
+  loading::ServedModel model_ = executor_.served();
 
   mutable std::mutex mutex_;
   std::condition_variable wake_;
   std::vector<Job> arrivals_;
   Load load_;
   std::optional<std::string> step_failure_;  // Of the last step.
-  uint64_t requests_ = 0;                    // So far.
-  bool woken_ = false;  // An adapter, an encoder input or a deferred token has come.
+  std::optional<std::promise<std::vector<Job>>> taking_back_;
+  bool woken_ = false;  // An adapter, an encoder input, a deferred token or a transfer has come.
   bool resetting_ = false;
   bool stopping_ = false;
 
@@ -102,13 +111,18 @@ class Engine {
   Scheduler scheduler_;
   std::unique_ptr<Speculator> speculator_;  // May be null.
   Jobs jobs_;
+  std::unique_ptr<Offloader> offloader_;  // Either may be null.
+  std::unique_ptr<CacheEvents> events_;
   SlowReader slow_reader_;
   bool overlaps_steps_;
   std::unique_ptr<Batch> in_flight_;   // Submitted, with its samples asked for but not yet read.
   std::unique_lock<std::mutex> turn_;  // At the backend, for as long as a step is in flight.
+  uint64_t steps_ = 0;                 // That have been submitted.
+  Totals totals_;
   Stopwatch step_time_;
   bool has_new_drafts_ = false;
-  bool stalled_ = false;  // All jobs wait for an adapter, an encoder input or a deferred token.
+  bool stalled_ = false;  // All jobs wait for one of the things that wake it.
+  std::list<HandOver> hand_overs_;
   std::vector<std::pair<Listener, Update>> outbox_;
   size_t prompt_tokens_read_ = 0;  // Since load_ was brought up to date.
   size_t next_preemption_report_ = 1;

@@ -23,6 +23,12 @@ class Overloaded : public Error {
   using Error::Error;
 };
 
+// The engine has been told to pause or to sleep.
+class Paused : public Error {
+ public:
+  using Error::Error;
+};
+
 struct Request {
   std::vector<TokenId> prompt;
   loading::SamplingParams params;
@@ -33,13 +39,15 @@ struct Request {
   size_t second_text = SIZE_MAX;  // Where in the prompt the second token type starts.
   bool is_by_token = false;       // A pooling model gives each token's vector, one after another.
   size_t tenant = 0;              // Tenants share no cached prefix or encoder input.
+  std::vector<TokenId> resumed;   // The start of the reply, which the client has already.
+  bool hands_over = false;        // Its last update waits until its prefix has been offloaded.
 };
 
 using backends::Logprob;
 using backends::Logprobs;
 
 struct Finish {
-  enum class Reason : uint8_t { kStop, kLength, kError };
+  enum class Reason : uint8_t { kStop, kLength, kError, kAbort };
 
   Reason reason;
   // What stopped it, unless that was the tokenizer's own end of sequence; or the error's message.
@@ -60,10 +68,24 @@ struct Update {
   std::optional<Finish> finish;           // On the last.
   std::vector<float> embedding;
 
-  size_t cached_tokens = 0;                       // Of the prompt.
+  bool is_resumed = false;  // It only repeats a token of Request::resumed, and its text.
+
+  size_t replica = 0;
+  size_t cached_tokens = 0;  // Of the prompt.
+  size_t loaded_tokens = 0;  // Those of them that had been offloaded.
+  size_t preemptions = 0;
   std::chrono::steady_clock::time_point started;  // When the request left the queue.
   std::chrono::steady_clock::time_point made;
 };
+
+// For a request that is ended from outside.
+inline Update last_update(size_t replica, Finish::Reason reason, std::string message) {
+  const auto now = std::chrono::steady_clock::now();
+  return {.finish = Finish{reason, std::move(message)},
+          .replica = replica,
+          .started = now,
+          .made = now};
+}
 
 // Runs on the engine's thread, so it should only pass the update on. It must not throw.
 using Listener = std::function<void(Update)>;

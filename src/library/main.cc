@@ -32,7 +32,7 @@ struct Prompt {
 
 api::GenerationRequest request_for(Prompt prompt, const Sampling& sampling,
                                    const api::Service& service) {
-  if (service.engine.executor().source().pooling) {
+  if (service.engine.model().source().pooling) {
     reject("this model makes embeddings, and does not generate text");
   }
   api::GenerationRequest request{.prompts{std::move(prompt.tokens)}};

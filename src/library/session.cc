@@ -19,16 +19,15 @@ Session::Session(config::ServeOptions options) {
   own.parallel.ignores_launcher = true;
   options.api.trust_request_chat_template = true;
   options.settle();
+  own.wants_fingerprint = false;
   config::prepare_model(own);
-  executor_ = std::make_unique<loading::Executor>(own);
-  engine_ = std::make_unique<engine::Engine>(*executor_);
+  engine_ = std::make_unique<engine::EngineGroup>(own);
   service_ = std::make_unique<api::Service>(*engine_, options.api);
 }
 
 Session::~Session() {
   engine_.reset();
   service_.reset();
-  executor_.reset();
   ::malloc_trim(0);  // Else the C library would keep what loading took.
 }
 
@@ -43,20 +42,20 @@ void Session::provide_adapter(const std::string& name, const std::string& path, 
     reject("the adapter '{}' is {}, not {}; set load_inplace to replace it", name,
            known->source.path, path);
   }
-  if (!executor_->options().lora.enabled) reject("adapters need enable_lora=True");
+  if (!model().options().lora.enabled) reject("adapters need enable_lora=True");
   if (name.empty() || name.size() > loading::kMaxAdapterNameBytes) {
     reject("an adapter needs a name of 1 to {} bytes", loading::kMaxAdapterNameBytes);
   }
-  engine_->adapters().add({name, path}, replace);
+  engine_->add_adapter({name, path}, replace);
 }
 
 std::string Session::render(const JsonFields& body) const {
   const api::Conversation conversation(body, *service_);
-  return executor_->input_processor().tokenizer().escaper().unescape(conversation.prompt.text);
+  return model().input_processor().tokenizer().escaper().unescape(conversation.prompt.text);
 }
 
 loading::MultiModalText Session::with_items(const JsonFields& body) const {
-  const loading::Placeholders& placeholders = executor_->input_processor().placeholders();
+  const loading::Placeholders& placeholders = model().input_processor().placeholders();
   const auto prompt = body.require<std::string>("prompt");
   const std::vector<media::MultiModalItem::Kind> kinds = placeholders.kinds_in(prompt);
   const std::array urls{body.list<std::string>("images"), body.list<std::string>("videos")};
@@ -65,7 +64,7 @@ loading::MultiModalText Session::with_items(const JsonFields& body) const {
     reject("the prompt has placeholders for {} images and {} videos, and there are {} and {}",
            images, kinds.size() - images, urls[0].size(), urls[1].size());
   }
-  api::MediaParts media(body, *executor_);
+  api::MediaParts media(body, model());
   std::array<size_t, 2> read{};
   for (const media::MultiModalItem::Kind kind : kinds) {
     const auto which = static_cast<size_t>(kind);
@@ -77,7 +76,7 @@ loading::MultiModalText Session::with_items(const JsonFields& body) const {
 
 api::GenerationRequest Session::read(const JsonFields& body) const {
   if (body.has("input") || body.has("text_1")) {
-    if (!executor_->source().pooling) reject("to embed with this model, set runner='pooling'");
+    if (!model().source().pooling) reject("to embed with this model, set runner='pooling'");
     if (body.has("input")) return api::read_pooled_inputs(body, *service_);
     return api::read_scored_texts(body, body.list<std::string>("text_1"),
                                   body.list<std::string>("text_2"), *service_);

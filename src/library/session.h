@@ -31,8 +31,8 @@ class Session {
   Session& operator=(const Session&) = delete;
   ~Session();
 
-  const loading::Executor& executor() const { return *executor_; }
-  engine::Engine& engine() { return *engine_; }
+  const loading::ServedModel& model() const { return engine_->model(); }
+  engine::EngineGroup& engine() { return *engine_; }
   api::Service& service() { return *service_; }
 
   // Loads the adapter unless one has that name. Without a path, one must have.
@@ -54,9 +54,8 @@ class Session {
   api::GenerationRequest read(const JsonFields& body) const;
   loading::MultiModalText with_items(const JsonFields& body) const;
 
-  std::unique_ptr<loading::Executor> executor_;
   std::unique_ptr<api::Service> service_;  // Outlives the engine, to take its last updates.
-  std::unique_ptr<engine::Engine> engine_;
+  std::unique_ptr<engine::EngineGroup> engine_;
   std::mutex adapters_mutex_;
 };
 

@@ -53,8 +53,11 @@ struct MediaOptions {
 };
 
 struct ParallelOptions {
+  static constexpr size_t kMaxReplicas = 256;
+
   std::optional<size_t> tensor;
   size_t pipeline = 1;
+  size_t data = 1;
   std::chrono::seconds timeout{30};
   // vLLM's ways to reach other machines. Only a launcher does that here.
   size_t nodes = 1;
@@ -84,6 +87,22 @@ struct SpeculationOptions {
   std::optional<std::string> quantization;
 
   size_t most_drafts() const { return drafts.value_or(method == Method::kNgram ? 16 : 4); }
+};
+
+// Where cached prefixes go, beyond the device's own memory.
+struct OffloadOptions {
+  size_t host_bytes = 0;
+  std::optional<std::string> folder;
+  size_t folder_bytes = size_t{32} << 30U;
+};
+
+// As in vLLM's --kv-events-config.
+struct KvEventsOptions {
+  std::optional<std::string> endpoint;  // Else port 5557, on loopback.
+  std::optional<std::string> replay_endpoint;
+  std::string topic;
+  size_t buffer_steps = 10'000;
+  int32_t hwm = 100'000;
 };
 
 // What is reported as a token's logprob.
@@ -148,6 +167,10 @@ struct Options {
   LoraOptions lora;
   MediaOptions media;
   SpeculationOptions speculation;
+  OffloadOptions offload;
+  std::optional<KvEventsOptions> kv_events;
+  bool enable_sleep_mode = false;
+  bool wants_fingerprint = false;
 
   backends::DeviceTraits device_traits() const { return make_device(device)->traits(); }
   size_t step_tokens() const {

@@ -86,7 +86,7 @@ nb::list take_letters(Inbox& inbox) {
 }
 
 std::string default_params(const Session& session) {
-  const loading::SamplingParams& params = session.executor().input_processor().default_params();
+  const loading::SamplingParams& params = session.model().input_processor().default_params();
   Json json = {{"temperature", params.temperature},
                {"top_k", params.top_k},
                {"top_p", params.top_p},
@@ -99,7 +99,7 @@ std::string default_params(const Session& session) {
 }
 
 const text::Tokenizer& tokenizer_of(const Session& session) {
-  return session.executor().input_processor().tokenizer();
+  return session.model().input_processor().tokenizer();
 }
 
 void bind_tokenizer(nb::class_<Session>& session) {
@@ -110,7 +110,7 @@ void bind_tokenizer(nb::class_<Session>& session) {
       },
       WithoutGil());
   session.def("decode", [](const Session& self, const std::vector<TokenId>& tokens, bool skip) {
-    const size_t size = std::max(tokenizer_of(self).size(), self.executor().vocabulary_size());
+    const size_t size = std::max(tokenizer_of(self).size(), self.model().vocabulary_size());
     loading::check_token_ids(tokens, size, "token_ids");
     return text_of(text::decode(tokenizer_of(self), tokens, skip));
   });
@@ -126,9 +126,8 @@ void bind_tokenizer(nb::class_<Session>& session) {
   session.def("named_tokens",
               [](const Session& self) { return to_text(tokenizer_of(self).named_tokens()); });
   session.def("tokenizer_size", [](const Session& self) { return tokenizer_of(self).size(); });
-  session.def("has_tokenizer", [](const Session& self) {
-    return self.executor().input_processor().has_tokenizer();
-  });
+  session.def("has_tokenizer",
+              [](const Session& self) { return self.model().input_processor().has_tokenizer(); });
 }
 
 void bind_session(nb::module_& module) {
@@ -153,19 +152,19 @@ void bind_session(nb::module_& module) {
   session.def("metrics", [](Session& self) { return self.service().metrics.text(); });
   session.def("default_params", default_params);
   session.def("normalizes", [](const Session& self) {
-    const auto& pooling = self.executor().source().pooling;
+    const auto& pooling = self.model().source().pooling;
     return pooling && pooling->normalize;
   });
   session.def("has_prompt", [](const Session& self, const std::string& name) {
-    const auto& pooling = self.executor().source().pooling;
+    const auto& pooling = self.model().source().pooling;
     return pooling && pooling->prompts.contains(name);
   });
   session.def("classifies", [](const Session& self) {
-    const auto& pooling = self.executor().source().pooling;
+    const auto& pooling = self.model().source().pooling;
     return pooling && !pooling->labels.empty();
   });
   session.def("activate", [](const Session& self, std::vector<float> logits) {
-    return self.executor().pooler().activate(std::move(logits));
+    return self.model().pooler().activate(std::move(logits));
   });
   bind_tokenizer(session);
 }

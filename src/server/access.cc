@@ -60,8 +60,10 @@ std::optional<size_t> ApiKeys::admit(const HttpRequest& request) const {
   for (const std::string& offered :
        {request.header("x-api-key"), is_bearer ? authorization.substr(kScheme.size()) : ""}) {
     const Digest digest = Hasher().add(offered).finish();
-    for (size_t key = 0; key < digests_.size(); ++key) {
-      if (equal_in_constant_time(digest, digests_[key])) tenant = share_ ? 0 : key;
+    size_t own = 0;  // The same on every server, since they may share offloaded prefixes.
+    std::memcpy(&own, digest.data(), sizeof own);
+    for (const Digest& key : digests_) {
+      if (equal_in_constant_time(digest, key)) tenant = share_ ? 0 : own;
     }
   }
   return tenant;

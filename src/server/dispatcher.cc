@@ -11,6 +11,7 @@
 #include "base/strings.h"
 #include "base/task_queue.h"
 #include "server/access.h"
+#include "server/access_log.h"
 #include "server/routes.h"
 
 namespace isoline::server {
@@ -34,17 +35,34 @@ std::optional<std::string> match(std::string_view pattern, std::string_view path
   return is_whole ? std::optional(percent_decode(id)) : std::nullopt;
 }
 
+bool is_json(const HttpRequest& request) {
+  const std::string given = request.header("content-type");
+  return trim(ascii_lower(given.substr(0, given.find(';')))) == "application/json";
+}
+
 JsonFields read_body(const HttpRequest& request) {
   // This also keeps a web page from posting a form here on its visitor's behalf.
-  const std::string given(request.header("content-type"));
-  const std::string type = ascii_lower(given.substr(0, given.find(';')));
-  if (trim(type) != "application/json") reject("the Content-Type must be application/json");
+  if (!is_json(request)) reject("the Content-Type must be application/json");
   return {parse_json(request.body, "the request body", {.max_values = api::kMaxRequestValues}), ""};
+}
+
+// As with a body, so that a web page cannot make its visitor pause the server.
+void check_not_a_form(const HttpRequest& request) {
+  if (request.method == "POST" && request.headers.contains("origin") && !is_json(request))
+    reject("from a web page, the Content-Type must be application/json");
+}
+
+std::optional<size_t> wanted_replica(const HttpRequest& request, size_t replicas) {
+  const std::string text = request.header("x-data-parallel-rank");
+  const std::optional<size_t> replica = parse_number<size_t>(text);
+  if (!text.empty() && replica.value_or(replicas) >= replicas)
+    reject("X-data-parallel-rank must be from 0 to {}", replicas - 1);
+  return replica;
 }
 
 class Dispatcher {
  public:
-  Dispatcher(engine::Engine& engine, api::Settings settings)
+  Dispatcher(engine::EngineGroup& engine, api::Settings settings)
       : service_{engine, std::move(settings)},
         routes_(routes_of(service_.settings)),
         keys_(service_.settings) {}
@@ -60,6 +78,8 @@ class Dispatcher {
         responder->add_header("WWW-Authenticate", "Bearer");
         throw api::StatusError(401, "Unauthorized");
       }
+      if (request.is_late && route.path != "/metrics" && route.path != "/load")
+        throw api::StatusError(503, std::string(api::kShuttingDown));
       if (route.cost == Route::Cost::kModel) service_.engine.check_room(1);
       if (route.cost == Route::Cost::kQuick) return run(route, request, responder);
       answered = false;
@@ -74,10 +94,17 @@ class Dispatcher {
 
   void send_error(const HttpRequest& request, api::Responder& responder, int status,
                   const std::string& message, const std::string& field = {}) const {
-    if (path_of(request).starts_with("/v1/messages"))
+    if (path_of(request.path).starts_with("/v1/messages"))
       return responder.send(status, api::anthropic_error_body(status, message));
     responder.send(status, status == 401 ? to_text({{"error", message}})
                                          : api::error_body(status, message, field));
+  }
+
+  void report(const HttpExchange& exchange) {
+    const std::string_view path = path_of(exchange.path);
+    const auto route = std::ranges::find_if(
+        routes_, [&](const Route& each) { return match(each.path, path).has_value(); });
+    report_exchange(exchange, route != routes_.end() ? &*route : nullptr, service_);
   }
 
   void stop() { media_workers_.stop(); }
@@ -88,18 +115,17 @@ class Dispatcher {
 
  private:
   // A proxy may or may not have taken off its prefix.
-  std::string_view path_of(const HttpRequest& request) const {
+  std::string_view path_of(std::string_view path) const {
     const std::string& root = service_.settings.root_path;
-    const bool has_slash = request.path.size() > root.size() + 1 && request.path.ends_with('/');
-    return std::string_view(request.path)
-        .substr(0, request.path.size() - (has_slash ? 1 : 0))
-        .substr(request.path.starts_with(root + "/") ? root.size() : 0);
+    const bool has_slash = path.size() > root.size() + 1 && path.ends_with('/');
+    return path.substr(0, path.size() - (has_slash ? 1 : 0))
+        .substr(path.starts_with(root + "/") ? root.size() : 0);
   }
 
   const Route& find_route(const HttpRequest& request, api::Responder& responder) const {
     std::vector<std::string_view> methods;
     for (const Route& route : routes_) {
-      if (!match(route.path, path_of(request))) continue;
+      if (!match(route.path, path_of(request.path))) continue;
       if (route.method == (request.method == "HEAD" ? "GET" : request.method)) return route;
       methods.push_back(route.method);
     }
@@ -111,6 +137,7 @@ class Dispatcher {
 
   void run(const Route& route, const HttpRequest& request, const api::ResponderPtr& responder) {
     const auto arrived = std::chrono::steady_clock::now();
+    if (route.body.empty() && route.access == Route::Access::kKeyed) check_not_a_form(request);
     const JsonFields body =
         route.body.empty() ? JsonFields(Json::object(), "") : read_body(request);
     const std::vector<std::string>& names = service_.settings.model_names;
@@ -123,16 +150,22 @@ class Dispatcher {
     const auto own_id = body.get<std::string>("request_id", request.id);
     if (own_id.size() > kMaxIdBytes)
       body.reject("request_id", fmt::format("is longer than {} bytes", kMaxIdBytes));
-    const api::Call call{.service = service_,
-                         .responder = responder,
-                         .body = body,
-                         .tenant = keys_.admit(request).value_or(0),
-                         .id = request.headers.contains("x-request-id") ? request.id : own_id,
-                         .resource = *match(route.path, path_of(request)),
-                         .model = adapter ? model : names.front(),
-                         .arrived = arrived,
-                         .adapter = adapter};
-    if (!service_.engine.executor().source().model.encoder || !api::mentions_media(body.json())) {
+    const api::Call call{
+        .service = service_,
+        .responder = responder,
+        .body = body,
+        .tenant = keys_.admit(request).value_or(0),
+        .id = request.headers.contains("x-request-id") ? request.id : own_id,
+        .resource = *match(route.path, path_of(request.path)),
+        .model = adapter ? model : names.front(),
+        .arrived = arrived,
+        .adapter = adapter,
+        .query = request.query,
+        .replica = wanted_replica(request, service_.engine.replicas()),
+        .trace = service_.tracer ? api::TraceContext::from_headers(request.header("traceparent"),
+                                                                   request.header("tracestate"))
+                                 : api::TraceContext()};
+    if (!service_.engine.model().source().model.encoder || !api::mentions_media(body.json())) {
       return route.handle(call);
     }
     const auto task = [this, &route, call,
@@ -172,7 +205,7 @@ class Dispatcher {
 
 }  // namespace
 
-HttpService make_dispatcher(engine::Engine& engine, api::Settings settings) {
+HttpService make_dispatcher(engine::EngineGroup& engine, api::Settings settings) {
   const auto dispatcher = std::make_shared<Dispatcher>(engine, std::move(settings));
   const auto refuse = [dispatcher](const HttpRequest& request, api::Responder& responder,
                                    int status, const std::string& message) {
@@ -181,6 +214,7 @@ HttpService make_dispatcher(engine::Engine& engine, api::Settings settings) {
   return {.handle = std::bind_front(&Dispatcher::handle, dispatcher),
           .refuse = refuse,
           .intercept = std::bind_front(&Dispatcher::intercept, dispatcher),
+          .on_exchange = std::bind_front(&Dispatcher::report, dispatcher),
           .every_ten_seconds = std::bind_front(&Dispatcher::log_activity, dispatcher),
           .on_stop = std::bind_front(&Dispatcher::stop, dispatcher)};
 }

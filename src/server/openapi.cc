@@ -20,7 +20,9 @@ Settings +Scheduled +Truncated temperature:number top_p:number top_k:integer see
   guided_json:object|string guided_regex:string guided_choice:string[] guided_grammar:string
   guided_whitespace_pattern:string
 Generated +Settings n:integer echo:boolean prompt_logprobs:integer return_token_ids:boolean
-  return_tokens_as_token_ids:boolean stream_options:StreamOptions
+  return_tokens_as_token_ids:boolean stream_options:StreamOptions resume_token_ids:integer[]
+Generate +Scheduled !token_ids:integer[] !sampling_params:object output_mode:'tokens'|'text'
+  stream:boolean stream_options:StreamOptions return_token_ids:boolean resume_token_ids:integer[]
 StreamOptions include_usage:boolean continuous_usage_stats:boolean
 Structured json:object|string json_object:boolean regex:string choice:string[] grammar:string
   structural_tag:string whitespace_pattern:string disable_any_whitespace:boolean
@@ -92,6 +94,8 @@ InputTool type:string !name:string description:string input_schema:object strict
 ToolChoice !type:'none'|'auto'|'any'|'tool' name:string disable_parallel_tool_use:boolean
 Thinking !type:'enabled'|'adaptive'|'disabled' display:string budget_tokens:integer
 OutputSettings effort:string format:FlatFormat
+UpdateWeights !weight_dir:string
+Rpc !method:'reload_weights' kwargs:object
 UnloadAdapter !lora_name:string
 LoadAdapter +UnloadAdapter !lora_path:string load_inplace:boolean
 )";

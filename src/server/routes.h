@@ -30,7 +30,19 @@ void report_load(const api::Call& call);
 void list_models(const api::Call& call);
 void describe_model(const api::Call& call);
 void describe_engine(const api::Call& call);
+void describe_worker(const api::Call& call);
+void list_event_sources(const api::Call& call);
+
 void reset_prefix_cache(const api::Call& call);
+void pause_engine(const api::Call& call);
+void resume_engine(const api::Call& call);
+void report_paused(const api::Call& call);
+void put_to_sleep(const api::Call& call);
+void wake_engine(const api::Call& call);
+void report_sleeping(const api::Call& call);
+void report_world_size(const api::Call& call);
+void update_weights(const api::Call& call);
+void call_workers(const api::Call& call);
 
 void describe_api(const api::Call& call);
 void send_page_file(const api::Call& call);

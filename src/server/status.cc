@@ -1,9 +1,10 @@
-// The routes that tell of the server and its model, and the one that empties its cache.
+// The routes that tell of the server and its model.
 
 #include <ctime>
 
 #include "api/errors.h"
 #include "base/version.h"
+#include "engine/events/cache_events.h"
 #include "server/routes.h"
 
 namespace isoline::server {
@@ -21,7 +22,7 @@ void report_metrics(const api::Call& call) {
 }
 
 void report_load(const api::Call& call) {
-  call.answer({{"server_load", call.service.engine.load().in_flight()}});
+  call.answer({{"server_load", call.service.engine.in_flight()}});
 }
 
 static Json model_cards(const api::Call& call) {
@@ -39,7 +40,7 @@ static Json model_cards(const api::Call& call) {
   };
   const std::vector<std::string>& names = call.service.settings.model_names;
   for (const std::string& name : names)
-    add(name, call.service.engine.executor().options().model, nullptr);
+    add(name, call.service.engine.model().options().model, nullptr);
   for (const engine::AdapterPtr& adapter : call.service.engine.adapters().list()) {
     add(adapter->source.name, adapter->source.path, adapter->source.parent.value_or(names.front()));
   }
@@ -59,26 +60,45 @@ void describe_model(const api::Call& call) {
 }
 
 void describe_engine(const api::Call& call) {
-  const loading::Executor& executor = call.service.engine.executor();
-  const loading::SamplingParams& params = executor.input_processor().default_params();
-  const loading::Executor::Verdict& verdict = executor.verdict();
+  const loading::ServedModel& model = call.service.engine.model();
+  const loading::SamplingParams& params = model.input_processor().default_params();
+  const engine::EngineGroup::Status status = call.service.engine.status();
+  const loading::Executor::Verdict& verdict = status.verdict;
   const Json self_check = {{"passed", verdict.summary ? Json(true) : Json()},
                            {"summary", verdict.summary.value_or("off")},
                            {"predicts_text", !verdict.near_chance}};
   call.answer(
       {{"version", version()},
-       {"device", executor.device()},
+       {"device", status.device},
        {"self_check", self_check},
-       {"generates", !executor.source().pooling},
-       {"takes_images", executor.source().model.encoder != nullptr},
-       {"max_logprobs", executor.options().max_logprobs},
+       {"generates", !model.source().pooling},
+       {"takes_images", model.source().model.encoder != nullptr},
+       {"max_logprobs", model.options().max_logprobs},
        {"sampling",
         {{"temperature", params.temperature}, {"top_p", params.top_p}, {"top_k", params.top_k}}}});
 }
 
-void reset_prefix_cache(const api::Call& call) {
-  call.service.engine.reset_prefix_cache();
-  call.answer({{"success", true}});
+void describe_worker(const api::Call& call) {
+  call.answer({{"model_id", call.model},
+               {"kv_block_size", engine::event_block_size(call.service.engine.model().options())}});
+}
+
+void list_event_sources(const api::Call& call) {
+  Json sources = Json::object();
+  for (const loading::KvEventsOptions& source : call.service.engine.event_sources()) {
+    const std::string replica = std::to_string(sources.size());
+    sources[replica] = {
+        {"enable_kv_cache_events", true},
+        {"publisher", "zmq"},
+        {"encoding", "msgpack"},
+        {"schema_version", 1},
+        {"endpoint", *source.endpoint},
+        {"replay_endpoint", source.replay_endpoint ? Json(*source.replay_endpoint) : Json()},
+        {"topic", source.topic},
+        {"buffer_steps", source.buffer_steps},
+        {"hwm", source.hwm}};
+  }
+  call.answer(sources);
 }
 
 }  // namespace isoline::server

@@ -48,6 +48,7 @@ def test_chat(trained_model):
 def test_openai_client(trained_model):
     with Server(trained_model) as server:
         assert "Paris" in example("openai_client", server.url)
+        assert "Paris" in example("resume", server.url)
 
 
 def test_lora(tiny_checkpoint, tiny_adapters):

@@ -15,7 +15,7 @@ MOOT = """
     --enforce-eager; --compilation-config {}; --attention-backend FLASH_ATTN;
     --mm-processor-cache-type shm; --mm-encoder-tp-mode data; --interleave-mm-strings;
     --enable-prompt-tokens-details;
-    --data-parallel-size 2; --enable-expert-parallel; --distributed-executor-backend ray;
+    --data-parallel-size-local 2; --enable-expert-parallel; --distributed-executor-backend ray;
     --master-addr 127.0.0.1; --master-port 29501; --disable-log-requests
 """
 HONOURED = """
@@ -67,7 +67,7 @@ def test_honoured_flags_go_together_and_none_is_called_moot(tiny_checkpoint):
     ("flags", "words"),
     [
         ("--distributed-executor-backend spark", "--distributed-executor-backend must be one of"),
-        ("--kv-transfer-config.kv_role kv_both", "--kv-transfer-config is refused"),
+        ("--kv-transfer-config.kv_role kv_both", "--kv-transfer-config needs --kv-cache-dir"),
         ("--middleware a.b", "--middleware is refused: .*Python"),
         ("--calculate-kv-scales", "--calculate-kv-scales is refused"),
         ("--tokenizer-mode mistral", "--tokenizer-mode .*mistral"),
@@ -109,7 +109,6 @@ def test_short_names_prefixes_and_negations(tiny_checkpoint):
         assert "4 ranks in 2 stages" in server.log
         assert [name for name in without_effect(server) if name.startswith("-")] == [
             "--compilation-config",
-            "--data-parallel-size",
             "--enable-expert-parallel",
             "--no-enforce-eager",
         ]

@@ -156,6 +156,8 @@ def test_gemmas_tower_is_read_from_the_mmproj_file(tmp_path):
     with editing_tensors(folder / "model.safetensors") as tensors:
         for name in [name for name in tensors if name.startswith("vision_tower.")]:
             tensors[name.replace(".", ".vision_model.", 1)] = tensors.pop(name)
+        (name,) = (name for name in tensors if "input_projection" in name)
+        tensors[name] = tensors[name].half().float()  # The converter always stores it in F16.
     assert_sees_alike(folder, converted_with_tower(folder))
 
 

@@ -12,6 +12,7 @@ import transformers
 from harness.adapters import lora_flags, save_adapter
 from harness.checkpoints import save_checkpoint
 from harness.demo import FLOAT32, LOGITS, PROMPT
+from harness.fleet import DEV_MODE, control
 from harness.gpu import CUDA, PORTABLE, UNCHECKED, emulated
 from harness.logits import (
     SMALL_VOCABULARY,
@@ -22,8 +23,8 @@ from harness.logits import (
     trace,
     traces,
 )
-from harness.prefixes import COLD
-from harness.program import Server, environment, run
+from harness.prefixes import COLD, reused
+from harness.program import Server, environment, run, wait_until
 from harness.python import IMPORTABLE, vllm_script
 from harness.speculation import OFF, Predictor, draft_counts, speculating
 from harness.vision import (
@@ -158,3 +159,14 @@ def test_the_python_api_takes_the_gpu(tiny_checkpoint, tiny_adapters, tmp_path):
     with Server(tiny_checkpoint, *UNCHECKED, *lora_flags(tiny_adapters), env=emulated()) as server:
         expected = [server.complete("Hello", model=name, max_tokens=6) for name in ("plain", None)]
     assert json.loads(result.stdout) == [each["text"] for each in expected]
+
+
+@pytest.mark.parametrize(("family", "loadable"), [("qwen3", 64), ("qwen3_5_text", 80)])
+def test_the_hosts_memory_keeps_what_the_gpu_has_dropped(tmp_path, family, loadable):
+    model, prompt = save_checkpoint(tmp_path, family), random_prompt(90)
+    flags = (*PORTABLE, *UNCHECKED, "--kv-offloading-size", 0.01, "-tp", 1 + (family == "qwen3"))
+    with Server(model, *flags, env=emulated() | DEV_MODE) as server, Server(model, COLD) as cold:
+        reused(server, cold, prompt)
+        wait_until(lambda: metric(server, "kv_cache_usage_perc") == 0)
+        control(server, "/reset_prefix_cache")
+        assert reused(server, cold, prompt) == loadable

@@ -7,6 +7,7 @@ import pytest
 from harness import pairwise
 from harness.compiled import compile_model
 from harness.families import MIXTURES
+from harness.fleet import DEV_MODE, offload_and_forget
 from harness.logits import (
     FLOAT32_TOLERANCE,
     assert_identical,
@@ -20,6 +21,7 @@ from harness.logits import (
 )
 from harness.matrix import IMPOSSIBLE, MODEL_AXES, Choice, combine, prepare, rounding_of
 from harness.mixtures import choose_all_experts
+from harness.prefixes import FIELDS, PATH, cached_in
 from harness.rounding import Rounding, assert_explained
 from harness.routing import widen_margins
 from harness.speculation import speculating
@@ -77,10 +79,18 @@ def test_cell(tmp_path, cell):
     if cell["source"] == "compiled":  # It keeps all that decides the answer.
         execution = combine({axis: cell[axis] for axis in EXECUTION_AXES}, AXES)
         model = [compile_model(folder, tmp_path / "compiled", *model[1:]), *execution.flags]
-    with serve(*model, env=run.env) as server:
+    fleet = ("-dp", 2, "--kv-cache-dir", tmp_path / "cache")
+    with serve(*model, *fleet, env=run.env | DEV_MODE) as server:
         together = traces(server, prompts, **fields)
+        offload_and_forget(server, random_prompt(90), **fields)
+        loaded = server.call(PATH, **FIELDS | fields, prompt=random_prompt(90))
+        assert cached_in(loaded) >= 64
     with serve(folder, *baseline.flags, *lora, env=baseline.env) as server:
         assert_identical(together, [trace(server, prompt, **fields) for prompt in prompts])
+        assert (
+            loaded["choices"]
+            == server.call(PATH, **FIELDS | fields, prompt=random_prompt(90))["choices"]
+        )
     if cell["family"] in MIXTURES:
         # The first is so with all its experts. Only Qwen's routers can be fitted.
         if cell is SENSITIVE or cell["family"] in LATER:

@@ -1,9 +1,12 @@
 """What an operator sees: /metrics under vLLM's names, and the log."""
 
+import json
+import re
+
 import pytest
 
 from harness import wire
-from harness.program import Server, wait_until
+from harness.program import ROOT, Server, wait_until
 from harness.steering import EOS, save_endless_model, spell
 from harness.watching import ENDLESS, families, metric, occupied, samples, wait_for_load
 
@@ -14,18 +17,21 @@ NAME = 'a "quoted" \\ name'
 VLLM_METRICS = {
     "gauge": """
         num_requests_waiting num_requests_running kv_cache_usage_perc gpu_cache_usage_perc
-        cache_config_info
+        cache_config_info engine_sleep_state
     """,
     "counter": """
         prompt_tokens generation_tokens request_success prefix_cache_queries prefix_cache_hits
-        num_preemptions
+        num_preemptions prompt_tokens_by_source external_prefix_cache_queries mm_cache_queries
+        external_prefix_cache_hits mm_cache_hits corrupted_requests
+        spec_decode_num_accepted_tokens_per_pos
     """,
     "histogram": """
         time_to_first_token_seconds inter_token_latency_seconds time_per_output_token_seconds
         request_time_per_output_token_seconds e2e_request_latency_seconds
         request_queue_time_seconds request_prefill_time_seconds request_decode_time_seconds
         request_inference_time_seconds request_prompt_tokens request_generation_tokens
-        request_max_num_generation_tokens
+        request_max_num_generation_tokens iteration_tokens_total request_num_preemptions
+        request_prefill_kv_computed_tokens
     """,
 }
 
@@ -45,7 +51,85 @@ def test_the_names_types_and_labels_are_vllms(used):
     actual = {(family.type, family.name) for family in families(used)}
     for kind, names in VLLM_METRICS.items():
         assert {(kind, f"vllm:{name}") for name in names.split()} <= actual
-    assert {(s.labels["model_name"], s.labels["engine"]) for s in samples(used)} == {(NAME, "0")}
+    own = [sample.labels for sample in samples(used) if sample.name.startswith("vllm:")]
+    assert {(labels["model_name"], labels["engine"]) for labels in own} == {(NAME, "0")}
+
+
+def test_the_dashboard_asks_only_for_metrics_that_exist(used):
+    panels = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text())["panels"]
+    queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])
+    wanted = set(re.findall(r"(?:vllm:|http_|process_)\w+", queries))
+    assert len(wanted) > 15
+    assert wanted <= {sample.name for sample in samples(used)}
+
+
+def test_refused_requests_are_counted_and_logged(tiny_checkpoint):
+    with Server(
+        tiny_checkpoint,
+        "--api-key",
+        "swordfish",
+        "--disable-access-log-for-endpoints",
+        "/v1/models,/x",
+    ) as server:
+        key = {"headers": {"x-api-key": "swordfish", "X-Request-Id": "mine"}}
+        server.post(PATH, {"prompt": "a"}, **key)
+        server.post(PATH + "?key=swordfish", {"prompt": "a"})
+        server.request("BREW", "/tea%0A")
+        for path in ("/v1/responses/resp_swordfish", "/v1/models", "/health"):
+            server.get(path, **key)
+        with wire.Connection(server, wire.request(PATH, {"prompt": "a"})[:-3]):
+            pass
+        server.wait_for_log(" 499 ")
+        assert re.findall(r"127.0.0.1 (\S+ \S+ \d+) in", server.log) == [
+            f"POST {PATH} 200",
+            f"POST {PATH} 401",
+            "OTHER /tea%0A 404",
+            "GET /v1/responses/{id} 404",
+            f"POST {PATH} 499",
+        ]
+        assert (", id mine" in server.log, "swordfish" in server.log) == (True, False)
+        values = {(each.name, *each.labels.values()): each.value for each in samples(server)}
+        counts = {
+            key[1:]: value for key, value in values.items() if key[0] == "http_requests_total"
+        }
+        assert counts == {
+            (PATH, "POST", "2xx"): 1,
+            (PATH, "POST", "4xx"): 2,
+            ("none", "OTHER", "4xx"): 1,
+            ("/v1/responses/{id}", "GET", "4xx"): 1,
+            ("/v1/models", "GET", "2xx"): 1,
+        }
+        assert values["http_request_duration_highr_seconds_bucket", "60.0"] == 6
+        assert values["http_request_size_bytes_sum", PATH] == 2 * len('{"prompt": "a"}')
+        assert (
+            min(
+                values[(f"process_{name}",)]
+                for name in ("cpu_seconds_total", "resident_memory_bytes", "open_fds")
+            )
+            > 0
+        )
+
+
+def test_every_line_of_a_json_log_is_an_object(tiny_checkpoint):
+    flags = (
+        "--logging-config",
+        '{"formatter": "json"}',
+        "--enable-log-requests",
+        "--enforce-eager",
+    )
+    with Server(tiny_checkpoint, *flags) as server:
+        server.post(PATH, {"prompt": '"}\n\\'}, headers={"X-Request-Id": 'a "b"'})
+        *others, access = map(json.loads, server.log.splitlines())
+    assert all(
+        {"asctime", "levelname", "name", "process", "message"} == set(each) for each in others
+    )
+    assert others[-1]["message"].endswith('"}\\x0a\\')
+    assert {
+        "method": "POST",
+        "path": PATH,
+        "status": 200,
+        "request_id": 'a "b"',
+    }.items() <= access.items()
 
 
 @pytest.mark.parametrize(
@@ -55,6 +139,8 @@ def test_the_names_types_and_labels_are_vllms(used):
         ("generation_tokens_total", {}, 19),
         ("prefix_cache_queries_total", {}, 86),
         ("prefix_cache_hits_total", {}, 32),
+        ("prompt_tokens_by_source_total", {"source": "local_compute"}, 86 - 32),
+        ("request_prefill_kv_computed_tokens_sum", {}, 86 - 32),
         ("request_success_total", {"finished_reason": "stop"}, 1),
         ("request_success_total", {"finished_reason": "length"}, 3),
         ("request_success_total", {}, 4),

@@ -7,6 +7,7 @@ import pytest
 
 from harness import wire
 from harness.clients import checked_events, messages_of
+from harness.fleet import free_port
 from harness.program import PATIENCE, Server, wait_until
 from harness.steering import save_endless_model
 from harness.text import HELLO
@@ -30,12 +31,9 @@ def post(server, body):
     return wire.Connection(server, wire.request(PATH, body))
 
 
-def refuses_connections(server):
-    try:
-        wire.connect(server).close()
-    except (ConnectionError, FileNotFoundError):
-        return True
-    return False
+def status_of(server, data):
+    with wire.Connection(server, data) as connection:
+        return int(connection.read_line().split()[1])
 
 
 def assert_completed(connection):
@@ -211,7 +209,9 @@ def test_sigterm_finishes_the_requests_in_flight_and_takes_no_more(one_place):
         wait_for_load(server, 1, 2)
         server.process.terminate()
         assert idle.read_to_end() == b""
-        assert refuses_connections(server)
+        assert status_of(server, data) == status_of(server, wire.request("/health")) == 503
+        assert status_of(server, wire.request("/metrics")) == 200
+        lingering = wire.connect(server)  # It came too late to be waited for.
 
         arriving.send(data[-5:])
         running.close()
@@ -219,6 +219,7 @@ def test_sigterm_finishes_the_requests_in_flight_and_takes_no_more(one_place):
         assert_completed(arriving)
         assert len(wire.parse_events(streamed.read_stream().read())) == 3
         assert server.process.wait(PATIENCE) == 0
+        lingering.close()
 
 
 @pytest.mark.parametrize(
@@ -264,14 +265,15 @@ def test_sigint_does_not_drain(one_place):
         assert server.process.wait(PATIENCE) == 0
 
 
-def test_a_successor_may_take_over_the_unix_socket_while_the_server_drains(
-    one_place, tmp_path_factory
+@pytest.mark.parametrize("flag", ["--uds", "--port"])
+def test_a_successor_may_take_over_the_address_while_the_server_drains(
+    one_place, tmp_path_factory, flag
 ):
-    flags = ["--uds", tmp_path_factory.mktemp("uds") / "s"]
+    flags = [flag, tmp_path_factory.mktemp("uds") / "s" if flag == "--uds" else free_port()]
     with one_place(*flags) as old, post(old, ENDLESS | {"stream": True}) as running:
         running.read_line()
         old.process.terminate()
-        wait_until(lambda: refuses_connections(old))
+        old.wait_for_log("finishing the requests in flight")
         with one_place(*flags) as new:
             running.close()
             old.process.wait(PATIENCE)

@@ -5,7 +5,6 @@
 
 #include <cstring>
 #include <deque>
-#include <filesystem>
 #include <fstream>
 #include <functional>
 #include <iostream>
@@ -23,6 +22,7 @@ using Task = std::function<CUresult()>;
 // NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
 struct CUctx_st {
   int gpu;
+  CUresult lasting_error = CUDA_SUCCESS;
 };
 struct CUmod_st {};
 struct CUfunc_st {
@@ -54,18 +54,18 @@ std::map<int, CUctx_st> contexts;
 std::deque<CUstream_st> streams;  // Never freed, since an event may outlive its stream.
 CUmod_st module;
 thread_local CUcontext current = nullptr;
-CUresult lasting_error = CUDA_SUCCESS;
 std::map<const std::byte*, size_t> pinned;
 size_t launches = 0;
 
-// For calls that need a context. After a fault they all fail.
+// For calls that need a context. After a fault on its GPU they all fail.
 CUresult in_context(const Task& call) {
   const std::lock_guard lock(mutex);
   if (current == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
-  return lasting_error != CUDA_SUCCESS ? lasting_error : call();
+  return current->lasting_error != CUDA_SUCCESS ? current->lasting_error : call();
 }
 
 CUresult run_until(CUstream stream, size_t count) {
+  CUresult& lasting_error = stream->context->lasting_error;
   for (; stream->done < count && lasting_error == CUDA_SUCCESS; ++stream->done) {
     lasting_error = stream->tasks.front()();
     stream->tasks.pop_front();
@@ -124,8 +124,8 @@ CUresult run_kernel(Launch launch, const std::vector<std::byte>& args) {
         << ' ' << launch.shared_bytes << '\n';
   }
   if (is_skipped(launch, args)) return CUDA_SUCCESS;
-  if (!machine.fault_file.empty() && std::filesystem::exists(machine.fault_file)) {
-    return report("a fault, as asked for");
+  if (std::ifstream file(machine.fault_file); file) {
+    if (int gpu = 0; !(file >> gpu) || gpu == launch.gpu) return report("a fault, as asked for");
   }
   Traffic traffic;
   launch.args = args.data();

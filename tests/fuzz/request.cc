@@ -45,8 +45,7 @@ std::string tokenizer_of_bytes() {
 
 class Model {
  public:
-  explicit Model(bool pooling)
-      : executor_(options(test::TemporaryFolder(), pooling)), engine_(executor_) {
+  explicit Model(bool pooling) : engine_(options(test::TemporaryFolder(), pooling)) {
     for (const char* parser : {"hermes", "qwen3_coder", "llama3_json", "pythonic"}) {
       const bool is_first = apis_.empty();
       apis_.push_back(server::make_dispatcher(
@@ -74,8 +73,7 @@ class Model {
     return options;
   }
 
-  loading::Executor executor_;
-  engine::Engine engine_;
+  engine::EngineGroup engine_;
   std::vector<server::HttpService> apis_;
 };
 

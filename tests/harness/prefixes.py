@@ -19,7 +19,8 @@ def cached_in(reply):
 
 
 def same_reply(warm, cold, path, **body):
-    actual, expected = (server.call(path, **FIELDS | body) for server in (warm, cold))
+    actual = warm.call(path, **FIELDS | body)
+    expected = cold.call(path, **FIELDS | body | {"kv_transfer_params": None})
     assert actual["choices"] == expected["choices"]
     assert cached_in(expected) == 0
     return actual

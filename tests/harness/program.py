@@ -89,7 +89,7 @@ class Server:
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(self._arguments, env=self._env, stderr=log)
         try:
-            self.url = self.wait_for_log(r"listening on (\S+)\n")[1]
+            self.url = self.wait_for_log(r'listening on (\S+?)(?:"})?\n')[1]
         except BaseException:
             self.process.kill()
             self.process.wait()

@@ -24,7 +24,7 @@ void load_adapter(const Call& call) {
   if (std::ranges::count(call.service.settings.model_names, source.name) > 0) {
     call.body.reject("lora_name", "is a name of the base model");
   }
-  call.service.engine.adapters().add(source, call.body.get("load_inplace", false));
+  call.service.engine.add_adapter(source, call.body.get("load_inplace", false));
   call.responder->send_as(
       "text/plain; charset=utf-8", 200,
       fmt::format("Success: LoRA adapter '{}' added successfully.", source.name));
@@ -32,7 +32,7 @@ void load_adapter(const Call& call) {
 
 void unload_adapter(const Call& call) {
   const std::string name = read_text(call.body, "lora_name", loading::kMaxAdapterNameBytes);
-  if (!call.service.engine.adapters().remove(name)) {
+  if (!call.service.engine.remove_adapter(name)) {
     throw StatusError(404, fmt::format("there is no adapter called '{}'", name), "lora_name");
   }
   call.responder->send_as("text/plain; charset=utf-8", 200,

@@ -56,7 +56,9 @@ void ChoiceWriter::move_past(TokenId token, std::string& unfinished) const {
 void ChoiceWriter::add_ending(const Choice& choice, Json& json) const {
   json["finish_reason"] = nullptr;
   json["stop_reason"] = nullptr;
-  if (choice.finish) {
+  if (choice.finish && choice.finish->reason == engine::Finish::Reason::kAbort) {
+    json["finish_reason"] = "abort";
+  } else if (choice.finish) {
     const bool chose_to_call = choice.calls() > 0 && !request_.names_tool;
     json["finish_reason"] = !choice.stopped() ? "length" : (chose_to_call ? "tool_calls" : "stop");
     if (const auto* token = std::get_if<TokenId>(&choice.finish->detail)) {
@@ -67,6 +69,33 @@ void ChoiceWriter::add_ending(const Choice& choice, Json& json) const {
     }
   }
   json["token_ids"] = request_.return_token_ids ? Json(choice.tokens) : Json();
+}
+
+void ChoiceWriter::skip(Choice& choice) const {
+  for (const TokenId token : choice.tokens) {
+    choice.text_offset += text::count_characters(label(token, choice.unfinished_character));
+    move_past(token, choice.unfinished_character);
+  }
+}
+
+void ChoiceWriter::write_tokens(Choice& choice, bool with_text, std::string& out) const {
+  Json json = {{"index", choice.index}};
+  add_ending(choice, json);
+  json["token_ids"] = choice.tokens;
+  if (with_text) json["text"] = choice.text_of(Kind::kContent);
+  open_member(json, "logprobs", out);
+  if (with_text) return write_chat_logprobs(choice, out);
+  out += choice.logprobs.empty() ? "null" : R"({"content":[)";
+  const auto entry_of = [](const engine::Logprob& each) -> Json {
+    return {{"token_id", each.token}, {"logprob", reported(each.logprob)}, {"rank", each.rank}};
+  };
+  for (const engine::Logprobs& position : choice.logprobs) {
+    Json entry = entry_of(position.chosen);
+    Json& top = entry["top_logprobs"] = Json::array();
+    for (const engine::Logprob& other : position.top) top.push_back(entry_of(other));
+    write_item(entry, out);
+  }
+  out += choice.logprobs.empty() ? "}" : "]}}";
 }
 
 void ChoiceWriter::write_completion(Choice& choice, std::string& out) const {
@@ -129,7 +158,7 @@ Json ChoiceWriter::tool_calls(const Choice& choice) const {
     } else {
       continue;
     }
-    if (request_.stream) calls.back()["index"] = count - 1;
+    if (request_.stream || !request_.resumed.empty()) calls.back()["index"] = count - 1;
   }
   for (Json& call : calls) {
     const Json function = request_.custom_tools.empty() ? Json() : call["function"];
@@ -177,6 +206,11 @@ void ChoiceWriter::write_chat(Choice& choice, const char* key, Json body, std::s
   Json json = {{"index", choice.index}, {key, std::move(body)}};
   add_ending(choice, json);
   open_member(json, "logprobs", out);
+  write_chat_logprobs(choice, out);
+}
+
+// It closes the choice.
+void ChoiceWriter::write_chat_logprobs(Choice& choice, std::string& out) const {
   out += choice.logprobs.empty() ? "null" : R"({"content":[)";
   for (const engine::Logprobs& position : choice.logprobs) {
     Json entry = chat_logprob(position.chosen, choice.unfinished_character);

@@ -21,6 +21,9 @@ class ChoiceWriter {
   void write_chat_message(Choice& choice, std::string& out) const;
   void write_chat_opening(const Choice& choice, std::string& out) const;
   void write_chat_delta(Choice& choice, std::string& out) const;
+  // For /inference/v1/generate.
+  void write_tokens(Choice& choice, bool with_text, std::string& out) const;
+  void skip(Choice& choice) const;
 
   // Null unless they were asked for.
   void write_prompt_logprobs(const Choice& choice, std::string& out) const;
@@ -30,6 +33,7 @@ class ChoiceWriter {
   std::string label(TokenId token, const std::string& unfinished) const;
   void move_past(TokenId token, std::string& unfinished) const;
   void write_completion_logprobs(Choice& choice, std::string& out) const;
+  void write_chat_logprobs(Choice& choice, std::string& out) const;
   Json chat_logprob(const engine::Logprob& entry, const std::string& unfinished) const;
   Json tool_calls(const Choice& choice) const;
   void write_chat(Choice& choice, const char* key, Json body, std::string& out) const;

@@ -58,7 +58,7 @@ std::string in_base64(std::span<const std::vector<float>> vectors) {
 void send_vectors(const Call& call, const char* id_prefix, const char* object, const char* key,
                   bool is_by_token) {
   const models::Pooling& pooling = pooling_of(call.service);
-  const loading::Pooler& pooler = call.service.engine.executor().pooler();
+  const loading::Pooler& pooler = call.service.engine.model().pooler();
   Encoding encoding = read_encoding(call.body, pooling, pooler.width());
   const bool activates = !pooling.labels.empty() && std::exchange(encoding.normalize, false);
 

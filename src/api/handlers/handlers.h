@@ -7,6 +7,9 @@ namespace isoline::api {
 
 void complete(const Call& call);
 void chat(const Call& call);
+void generate(const Call& call);
+void render_completion(const Call& call);
+void render_chat(const Call& call);
 
 void embed(const Call& call);
 void pool(const Call& call);
@@ -16,6 +19,7 @@ void rerank(const Call& call);
 
 void create_response(const Call& call);
 void count_response_tokens(const Call& call);
+void render_response(const Call& call);
 void get_response(const Call& call);
 void cancel_response(const Call& call);
 void delete_response(const Call& call);

@@ -6,6 +6,7 @@
 #include "api/handlers/response_items.h"
 #include "api/requests/conversation.h"
 #include "api/requests/responses_request.h"
+#include "api/requests/token_requests.h"
 #include "api/requests/translation.h"
 #include "base/json.h"
 #include "base/memory.h"
@@ -279,6 +280,12 @@ void count_response_tokens(const Call& call) {
                                   call.service);
   call.answer({{"object", "response.input_tokens"},
                {"input_tokens", all_tokens(conversation.prompt, call.service, false).size()}});
+}
+
+void render_response(const Call& call) {
+  ResponsesTools tools;
+  const JsonFields chat(response_as_chat(call.body, all_items(call), tools), "");
+  call.answer(render_generate(chat, read_chat_completion(chat, call.service), 0, call));
 }
 
 void get_response(const Call& call) {

@@ -25,7 +25,7 @@ float cosine(std::span<const float> a, std::span<const float> b) {
 // From a classifier's logits to what the request wants.
 auto activation_of(const Call& call) {
   const bool is_wanted = call.body.get("use_activation", pooling_of(call.service).normalize);
-  return [is_wanted, &pooler = call.service.engine.executor().pooler()](const Choice& choice) {
+  return [is_wanted, &pooler = call.service.engine.model().pooler()](const Choice& choice) {
     return is_wanted ? pooler.activate(choice.embedding) : choice.embedding;
   };
 }
@@ -58,7 +58,7 @@ std::vector<std::string> texts_under(const JsonFields& body,
 }
 
 void start_scoring(const Call& call, GenerationRequest request, PooledReply::Shape shape) {
-  request.embedding_bytes = call.service.engine.executor().pooler().width() * kBytesPerScoredValue;
+  request.embedding_bytes = call.service.engine.model().pooler().width() * kBytesPerScoredValue;
   std::make_shared<PooledReply>(call, std::move(request), std::move(shape))->start();
 }
 

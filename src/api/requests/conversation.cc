@@ -212,7 +212,7 @@ Conversation::Conversation(const JsonFields& body, const Service& service) {
     if (!settings.trust_request_mm_kwargs && body.has(key) && !body.find(key)->empty())
       body.reject(key, "is refused by --no-trust-request-mm-kwargs");
   }
-  MediaParts media(body, service.engine.executor());
+  MediaParts media(body, service.engine.model());
   Json messages = read_messages(body, media);
   if (messages.back()["role"] == settings.response_role && messages.back()["content"].is_string()) {
     last_own_text = messages.back()["content"];
@@ -249,7 +249,7 @@ Conversation::Conversation(const JsonFields& body, const Service& service) {
       .documents = documents.is_null() ? nullptr : &documents,
       .variables = &variables,
       .add_generation_prompt =
-          body.get("add_generation_prompt", !service.engine.executor().source().pooling),
+          body.get("add_generation_prompt", !service.engine.model().source().pooling),
       .continue_final_message = body.get("continue_final_message", false),
   };
   std::string rendered;

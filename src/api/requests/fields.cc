@@ -57,13 +57,14 @@ constexpr std::array kFields{
     FieldGroup{"input instructions previous_response_id background", kInResponses},
     FieldGroup{"tools", kWithTemplate},
     FieldGroup{"tool_choice", kWithTemplate, Reader::kRoute, R"(["auto", "none"])"},
-    FieldGroup{"echo prompt_logprobs return_token_ids", kInCompletions | kInChat},
+    FieldGroup{"echo prompt_logprobs return_token_ids resume_token_ids kv_transfer_params",
+               kInCompletions | kInChat},
     FieldGroup{"n best_of", kInCompletions | kInChat, Reader::kRoute, "[1]"},
     FieldGroup{"logprobs", kInCompletions | kInChat, Reader::kRoute, "[false]"},
     FieldGroup{"top_logprobs", kInChat, Reader::kRoute, "[0]"},
 
     FieldGroup{"suffix use_beam_search prompt_embeds logits_processors logprob_token_ids "
-               "repetition_detection watermarking kv_transfer_params ec_transfer_params "
+               "repetition_detection watermarking ec_transfer_params "
                "return_token_offsets return_prompt_text return_weight_versions functions audio "
                "moderation conversation previous_input_messages max_tool_calls "
                "enable_response_messages compaction thread mcp_servers container "

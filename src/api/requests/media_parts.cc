@@ -38,10 +38,8 @@ bool mentions_media(const Json& body) {
   return std::any_of(body.begin(), body.end(), mentions_media);
 }
 
-MediaParts::MediaParts(const JsonFields& body, const loading::Executor& executor)
-    : options_(executor.options().media),
-      reader_(executor),
-      deadline_(Clock::now() + kMaxMediaTime) {
+MediaParts::MediaParts(const JsonFields& body, const loading::ServedModel& model)
+    : options_(model.options().media), reader_(model), deadline_(Clock::now() + kMaxMediaTime) {
   reader_.adjust(body.get<JsonFields>("mm_processor_kwargs"),
                  body.get<JsonFields>("media_io_kwargs"));
 }

@@ -15,7 +15,7 @@ bool mentions_media(const Json& body);
 // Fetches and decodes the parts of a chat request that are images or videos.
 class MediaParts {
  public:
-  MediaParts(const JsonFields& body, const loading::Executor& executor);
+  MediaParts(const JsonFields& body, const loading::ServedModel& model);
 
   // None for another type of part. Else what stands for it in the chat template.
   std::optional<Json> read(const JsonFields& part, const std::string& type);

@@ -52,14 +52,13 @@ class PairReader {
 
   void add(const std::string& query, const std::string& document,
            GenerationRequest& request) const {
-    const loading::Executor& executor = service_.engine.executor();
-    const bool has_template = executor.options().chat_template.has_value();
-    if (has_template || !executor.source().pooling->label_tokens.empty()) {
+    const loading::ServedModel& model = service_.engine.model();
+    const bool has_template = model.options().chat_template.has_value();
+    if (has_template || !model.source().pooling->label_tokens.empty()) {
       request.prompts.push_back(as_prompt(query, document, has_template));
       return;
     }
-    const text::PostProcessor::Pair& around =
-        executor.input_processor().tokenizer().pair_template();
+    const text::PostProcessor::Pair& around = model.input_processor().tokenizer().pair_template();
     std::vector<TokenId> first = encode(query);
     std::vector<TokenId> second = encode(document);
     const size_t added = around.before.size() + around.between.size() + around.after.size();
@@ -95,7 +94,7 @@ class PairReader {
       return service_.input_processor().chat_template().render(
           {.messages = &messages, .variables = &variables, .add_generation_prompt = false});
     }
-    if (!service_.engine.executor().source().config.get("is_original_qwen3_reranker", false))
+    if (!service_.engine.model().source().config.get("is_original_qwen3_reranker", false))
       return escaped(query + std::string(document));
     // vLLM's example has the client put the recipe around its texts.
     if (query.starts_with(kRerankerOpening))
@@ -133,7 +132,7 @@ class PairReader {
 }  // namespace
 
 const models::Pooling& pooling_of(const Service& service) {
-  const std::optional<models::Pooling>& pooling = service.engine.executor().source().pooling;
+  const std::optional<models::Pooling>& pooling = service.engine.model().source().pooling;
   if (!pooling) reject("this model generates text; for embeddings, start it with --runner pooling");
   return *pooling;
 }

@@ -9,7 +9,7 @@ namespace isoline::api {
 
 PromptReader::PromptReader(const JsonFields& body, const Service& service, size_t reserved)
     : body_(body), service_(service) {
-  const bool embeds = service.engine.executor().source().pooling.has_value();
+  const bool embeds = service.engine.model().source().pooling.has_value();
   const auto side = body.get<std::string>("truncation_side", embeds ? "right" : "left");
   if (side != "left" && side != "right") body.reject("truncation_side", "must be left or right");
   keeps_start_ = side == "right";
@@ -59,8 +59,7 @@ std::vector<TokenId> PromptReader::truncated(std::vector<TokenId> tokens,
                                              size_t kept_at_end) const {
   if (!limit_ || tokens.size() <= *limit_) return tokens;
   // An encoder reads its text at the token that opens it.
-  const size_t opening =
-      models::is_text_encoder(service_.engine.executor().source().config) ? 1 : 0;
+  const size_t opening = models::is_text_encoder(service_.engine.model().source().config) ? 1 : 0;
   const size_t kept_at_start = keeps_start_ ? *limit_ - std::min(*limit_, kept_at_end) : opening;
   const auto cut = tokens.begin() + static_cast<ptrdiff_t>(kept_at_start);
   tokens.erase(cut, cut + static_cast<ptrdiff_t>(tokens.size() - *limit_));

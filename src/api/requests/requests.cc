@@ -96,9 +96,33 @@ loading::SamplingParams read_params(const JsonFields& body,
   return params;
 }
 
+void read_resumed(const JsonFields& body, const Service& service, GenerationRequest& request) {
+  constexpr const char* kKey = "resume_token_ids";
+  request.resumed = body.list<TokenId>(kKey);
+  if (request.resumed.empty()) return;
+  if (request.resumed.size() > service.max_model_len())
+    body.reject(kKey, "is longer than the model's context");
+  if (!request.params.seed && request.params.temperature != 0)
+    body.reject(kKey, "needs the 'seed' that its tokens were drawn with");
+  if (request.n > 1) body.reject(kKey, "needs 'n' to be 1; choice i has the seed plus i");
+  if (request.params.prompt_logprobs || body.get("echo", false))
+    body.reject(kKey, "cannot be combined with 'echo' or 'prompt_logprobs'");
+}
+
+// The cache travels through the folder that the servers share, and is found there by the prompt.
+// So nothing that a request names is ever fetched.
+void read_kv_transfer(const JsonFields& body, const Service& service, GenerationRequest& request) {
+  const auto params = body.get<JsonFields>("kv_transfer_params");
+  if (!params || params->json().empty()) return;
+  if (!service.engine.model().options().offload.folder)
+    body.reject("kv_transfer_params",
+                "needs a --kv-cache-dir that the prefill and decode servers share");
+  request.hands_over = params->get("do_remote_decode", false);
+}
+
 GenerationRequest read_common(const JsonFields& body, const Service& service) {
   const Settings& settings = service.settings;
-  if (service.engine.executor().source().pooling)
+  if (service.engine.model().source().pooling)
     reject("this model makes embeddings, and does not generate text");
   GenerationRequest request;
   request.n = body.get<size_t>("n", 1);
@@ -121,6 +145,8 @@ GenerationRequest read_common(const JsonFields& body, const Service& service) {
     request.final_usage = options->get("include_usage", false);
     request.continuous_usage = request.final_usage && options->get("continuous_usage_stats", false);
   }
+  read_resumed(body, service, request);
+  read_kv_transfer(body, service, request);
   if (settings.force_include_usage) request.final_usage = request.continuous_usage = true;
   if (request.stream && request.params.prompt_logprobs) {
     body.reject("prompt_logprobs", "cannot be streamed");
@@ -159,7 +185,9 @@ engine::Request GenerationRequest::choice(size_t index, engine::AdapterPtr adapt
                           .cache_salt = cache_salt,
                           .adapter = std::move(adapter),
                           .encoder_inputs = encoder_inputs,
-                          .is_by_token = is_by_token};
+                          .is_by_token = is_by_token,
+                          .resumed = resumed,
+                          .hands_over = hands_over};
   if (!second_texts.empty()) request.second_text = second_texts[index];
   if (auto& seed = request.params.seed) {
     seed = static_cast<int64_t>(static_cast<uint64_t>(*seed) + index % n);
@@ -192,6 +220,8 @@ GenerationRequest read_completion(const JsonFields& given, const Service& servic
     body.reject("prompt", fmt::format("asks for {} completions; the limit is {}", request.choices(),
                                       kMaxChoices));
   }
+  if (request.prompts.size() > 1 && !request.resumed.empty())
+    body.reject("resume_token_ids", "needs a single prompt");
   if (body.get("echo", false)) read_echo(body, service.input_processor(), request);
   limit_copies(body, request);
   read_constraint(body, service, request);

@@ -23,6 +23,8 @@ struct GenerationRequest {
   loading::SamplingParams params;
   int64_t priority = 0;
   std::string cache_salt;
+  std::vector<TokenId> resumed;
+  bool hands_over = false;  // Another server is to decode it.
 
   bool stream = false;
   size_t stream_interval = 1;

@@ -8,18 +8,26 @@
 namespace isoline::backends::cpu {
 namespace {
 
+std::shared_ptr<PackedWeights> load_weights(const graph::Graph& graph, const Options& options,
+                                            const Precision& precision, ThreadPool& pool) {
+  const auto pack = [&] { return std::make_shared<PackedWeights>(graph, precision, pool); };
+  return options.shared_weights != nullptr ? options.shared_weights->get(options.role, pack)
+                                           : pack();
+}
+
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const graph::Graph& graph, const Options& options, const Precision& precision,
              ThreadPool& pool)
       : graph_(graph::select_early(graph)),
         groups_(graph::fuse(graph_)),
+        weights_(load_weights(graph_, options, precision, pool)),
         resources_{
             .kernels = options.kernels,
             .pool = pool,
             .link = options.link,
             .precision = precision,
-            .weights{graph_, precision, pool},
+            .weights = *weights_,
             .activations{graph_, groups_, precision, options.capacity},
             .cache{graph_, precision.cache, options.capacity.blocks, options.capacity.state_blocks},
             .angles{graph_, options.capacity.tokens},
@@ -54,6 +62,14 @@ class CpuBackend final : public Backend {
     return std::make_shared<PackedAdapter>(adapter, groups_, resources_.precision);
   }
 
+  size_t block_bytes() const override { return resources_.cache.exported_bytes(); }
+  void export_block(BlockId block, std::span<std::byte> out) const override {
+    resources_.cache.export_block(block, out);
+  }
+  void import_block(BlockId block, std::span<const std::byte> bytes) override {
+    resources_.cache.import_block(block, bytes);
+  }
+
   Rounding rounding() const override { return resources_.precision.rounding(); }
 
   std::string describe() const override {
@@ -78,6 +94,7 @@ class CpuBackend final : public Backend {
 
   graph::Graph graph_;
   std::vector<graph::Group> groups_;
+  std::shared_ptr<const PackedWeights> weights_;
   Resources resources_;
   std::vector<std::unique_ptr<FusedOp>> ops_;
 };

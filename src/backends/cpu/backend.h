@@ -4,6 +4,7 @@
 
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/interface/backend.h"
+#include "backends/interface/shared_weights.h"
 #include "base/thread_pool.h"
 #include "collective/link.h"
 
@@ -19,6 +20,8 @@ struct Options {
   // 8, 16 or 24, for the inputs of integer weights. By default 8, or 24 in float32.
   std::optional<size_t> activation_bits;
   collective::Link* link = nullptr;  // To the other ranks, if the graph is a shard.
+  SharedWeights* shared_weights = nullptr;
+  std::string role;  // Its key among those.
 };
 
 // Does not depend on options.capacity.blocks.

@@ -31,9 +31,14 @@ class CpuDevice final : public Device {
     return cpu::footprint(graph, cpu_options(options));
   }
 
+  void open(const DeviceUse& use) override { shared_weights_ = use.shared_weights; }
+
   std::unique_ptr<Backend> make_backend(const graph::Graph& graph, const BackendOptions& options,
                                         ThreadPool& pool, collective::Link* link) override {
-    return cpu::make_backend(graph, cpu_options(options, link), pool);
+    Options own = cpu_options(options, link);
+    own.shared_weights = shared_weights_.get();
+    own.role = options.role(link != nullptr ? link->rank() : 0);
+    return cpu::make_backend(graph, own, pool);
   }
 
   size_t count_repacked(std::span<const graph::Weight> matrices,
@@ -45,6 +50,9 @@ class CpuDevice final : public Device {
              *packing->layout != layout_of(matrix, precision.weights(matrix.dtype()));
     });
   }
+
+ private:
+  std::shared_ptr<SharedWeights> shared_weights_;
 };
 
 }  // namespace

@@ -17,7 +17,7 @@ struct Resources {
   ThreadPool& pool;
   collective::Link* link;
   Precision precision;
-  PackedWeights weights;
+  const PackedWeights& weights;
   Activations activations;
   PagedKvCache cache;
   RotaryAngles angles;

@@ -72,11 +72,25 @@ class PagedKvCache {
       std::copy_n(start_of(blocks.from) + done, std::min(kTaskBytes, block_bytes() - done),
                   start_of(blocks.to) + done);
     });
-    auto* marks = marks_.as<uint64_t>();
-    std::copy_n(marks + blocks.from * heads_.size, heads_.size, marks + blocks.to * heads_.size);
+    std::ranges::copy(marks_of(blocks.from), marks_of(blocks.to).data());
+  }
+
+  size_t exported_bytes() const { return block_bytes() + marks_of(0).size(); }
+
+  void export_block(BlockId block, std::span<std::byte> out) const {
+    std::ranges::copy(marks_of(block), std::copy_n(start_of(block), block_bytes(), out.data()));
+  }
+
+  void import_block(BlockId block, std::span<const std::byte> bytes) const {
+    std::ranges::copy(bytes.first(block_bytes()), start_of(block));
+    std::ranges::copy(bytes.subspan(block_bytes()), marks_of(block).data());
   }
 
  private:
+  std::span<std::byte> marks_of(BlockId block) const {
+    const size_t size = heads_.size * sizeof(uint64_t);
+    return {marks_.data() + block * size, size};
+  }
   std::byte* start_of(BlockId block) const { return memory_.data() + block * block_bytes(); }
 
   Head shape_of(const graph::KvCache& layer) const {

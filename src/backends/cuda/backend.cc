@@ -20,18 +20,27 @@ Program count(const graph::Graph& graph, const BackendOptions& options, bool is_
   return {graph, options, is_portable, {idle}};
 }
 
+std::shared_ptr<MatrixStore> matrices_on(Gpu& gpu, const Settings& settings,
+                                         const std::string& role) {
+  const auto make = [&] { return std::make_shared<MatrixStore>(&gpu); };
+  if (!settings.shared_weights) return make();
+  return settings.shared_weights->get(fmt::format("{} {}", role, static_cast<void*>(&gpu)), make);
+}
+
 class CudaBackend final : public Backend, Runner {
  public:
   CudaBackend(const graph::Graph& graph, const BackendOptions& options, const Settings& settings,
               ThreadPool& pool, Gpu& gpu, collective::Link* link)
       : settings_(settings),
         stream_(gpu, settings.on_fault),
+        transfers_(gpu, settings.on_fault),
         ranks_(link != nullptr
                    ? std::make_unique<RankExchange>(stream_, *link, options.ranks, settings_)
                    : nullptr),
         program_(graph, options, settings.is_portable,
                  {pool, &stream_, count(graph, options, settings.is_portable).scratch_bytes(),
-                  ranks_.get()}),
+                  ranks_.get(),
+                  matrices_on(gpu, settings, options.role(link != nullptr ? link->rank() : 0))}),
         steps_(program_),
         sampler_(stream_, {.logits = program_.rows_of(program_.graph().logits),
                            .vocabulary_size = u32(logits_width()),
@@ -78,6 +87,16 @@ class CudaBackend final : public Backend, Runner {
   std::shared_ptr<const LoadedAdapter> load(const graph::Adapter& adapter) const override {
     if (program_.options().adapter_rank == 0) fail("the CUDA backend was not made for adapters");
     return std::make_shared<DeviceAdapter>(program_, adapter);
+  }
+
+  size_t block_bytes() const override { return program_.block_bytes(); }
+  void export_block(BlockId block, std::span<std::byte> out) const override {
+    transfers_.download(out, program_.block_at(block));
+    transfers_.wait();
+  }
+  void import_block(BlockId block, std::span<const std::byte> bytes) override {
+    transfers_.upload(program_.block_at(block), bytes);
+    transfers_.wait();
   }
 
   // A shard can neither sample nor run a step alone.
@@ -181,6 +200,7 @@ class CudaBackend final : public Backend, Runner {
 
   Settings settings_;
   Stream stream_;
+  Stream transfers_;  // For cache blocks, beside the steps.
   std::unique_ptr<RankExchange> ranks_;
   Program program_;
   StepBuffer steps_;

@@ -18,6 +18,7 @@ struct Settings {
   Transport transport = Transport::kPeerCopies;
   std::function<void(const std::string&)> on_fault;
   std::function<bool()> has_failed;
+  std::shared_ptr<SharedWeights> shared_weights;
 };
 
 Footprint footprint(const graph::Graph& graph, const BackendOptions& options, bool is_portable);

@@ -47,13 +47,18 @@ class CudaDevice final : public Device {
     }
     const size_t visible = Gpu::count();
     sharers_ = ceil_div(use.processes, visible);
+    // Replicas take whole sets of GPUs, so those that share one have the same shard on it.
+    const size_t sets = std::max<size_t>(visible / use.own_ranks, 1);
+    const size_t first = use.process + use.replica % sets * use.own_ranks;
+    replicas_ = ceil_div(use.replicas, sets);
+    settings_.shared_weights = use.shared_weights;
     if (use.own_ranks < use.all_ranks) {
       // NCCL refuses two ranks on one GPU.
       const bool may_use_nccl = sharers_ == 1 && environment({"ISOLINE_CUDA_NCCL"}) != "0";
       settings_.transport = may_use_nccl ? Transport::kNccl : Transport::kHosts;
     }
     for (size_t i = 0; i < std::min(use.own_ranks, visible); ++i) {
-      Gpu& gpu = Gpu::get((use.process + i) % visible);
+      Gpu& gpu = Gpu::get((first + i) % visible);
       if (!settings_.is_portable) probe(gpu);
       for (const Gpu* other : gpus_) gpu.connect_to(*other);
       gpus_.push_back(&gpu);
@@ -72,6 +77,7 @@ class CudaDevice final : public Device {
       least.is_the_hosts |= gpu->shares_host_memory();
     }
     least.devices = gpus_.size();
+    least.replicas = replicas_;
     least.total = least.total / sharers_ * gpus_.size();
     least.free = least.free / sharers_ * gpus_.size();
     return least;
@@ -97,7 +103,8 @@ class CudaDevice final : public Device {
 
   Settings settings_;
   std::vector<Gpu*> gpus_;
-  size_t sharers_ = 1;  // Processes on each.
+  size_t sharers_ = 1;   // Processes on each.
+  size_t replicas_ = 1;  // Of this process, on each.
 };
 
 }  // namespace

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "backends/cuda/allocator.h"
 #include "backends/cuda/precision.h"
 
@@ -19,6 +21,17 @@ struct PackedMatrix {
   MatrixLayout layout;
   StripMatrix strips;
   uint32_t places;
+};
+
+// All of a program's matrices, which the replicas on one GPU share. Without a GPU it only counts.
+struct MatrixStore {
+  explicit MatrixStore(Gpu* gpu)
+      : stream(gpu != nullptr ? std::make_unique<Stream>(*gpu) : nullptr) {}
+
+  std::unique_ptr<Stream> stream;
+  Allocator allocator{stream.get()};
+  std::map<std::string, PackedMatrix> by_name;
+  bool is_loaded = false;
 };
 
 // A linear's matrix, or one for each expert. Null for an expert that has none.

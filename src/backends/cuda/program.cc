@@ -64,6 +64,9 @@ Program::Program(const graph::Graph& graph, const BackendOptions& options, bool 
   plan_cache();
   for (const graph::Group& group : groups_) launchers_.push_back(lower(group, *this));
   weights_.fill_deferred(site.pool);
+  site.matrices->allocator.fill_deferred(site.pool);
+  if (site.stream != nullptr) site.matrices->stream->wait();
+  site.matrices->is_loaded = true;
 }
 
 void Program::survey() {
@@ -81,7 +84,7 @@ void Program::survey() {
 
 Footprint Program::footprint() const {
   const size_t cache = round_up(options_.capacity.blocks * block_bytes(), 256);
-  return {.weights = weights_.bytes(),
+  return {.weights = weights_.bytes() + site_.matrices->allocator.bytes(),
           .workspace = workspace_.bytes() - cache + scratch_needed_,
           .per_block = std::max<size_t>(block_bytes(), 1),
           .state_blocks = states_.blocks(),
@@ -175,8 +178,9 @@ StateArgs Program::state_layer(size_t index) {
 
 Matrices Program::matrices_of(const graph::Node& node) {
   const std::span<const graph::Node> experts = experts_of(node.op);
-  if (site_.stream != nullptr) {
-    weights_.reserve(Allocator::count([&](Allocator& counter) {
+  MatrixStore& store = *site_.matrices;
+  if (site_.stream != nullptr && !store.is_loaded) {
+    store.allocator.reserve(Allocator::count([&](Allocator& counter) {
       for (const graph::Node& expert : experts)
         PackedMatrix(*matrix_of(expert), precision_, counter);
     }));
@@ -184,8 +188,8 @@ Matrices Program::matrices_of(const graph::Node& node) {
   Matrices all;
   for (const graph::Node& each : experts.empty() ? std::span(&node, 1) : experts) {
     const graph::Weight& weight = *matrix_of(each);
-    all.push_back(
-        &matrices_.try_emplace(weight.name(), weight, precision_, weights_).first->second);
+    all.push_back(&store.by_name.try_emplace(weight.name(), weight, precision_, store.allocator)
+                       .first->second);
   }
   return all;
 }

@@ -16,6 +16,7 @@ struct Site {
   const Stream* stream = nullptr;
   size_t scratch_bytes = 0;
   RankExchange* ranks = nullptr;
+  std::shared_ptr<MatrixStore> matrices = std::make_shared<MatrixStore>(nullptr);
 };
 
 // How attention cuts a chunk's rows into QueryTiles.
@@ -87,7 +88,6 @@ class Program {
   Site site_;
   Allocator weights_;
   Allocator workspace_;
-  std::map<std::string, PackedMatrix> matrices_;
   std::map<const graph::Rotary*, float*> angles_;
   std::map<const graph::Node*, NormArgs> norms_;
   std::map<const graph::Group*, std::unique_ptr<Backend>> host_backends_;

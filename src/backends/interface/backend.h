@@ -37,6 +37,12 @@ struct Capacity {
     return count;
   }
 
+  // The first of a group's blocks that the token at this position reads.
+  size_t first_needed(size_t group, size_t position) const {
+    const size_t window = cache_groups[group].window.value_or(SIZE_MAX);
+    return (position - std::min(position, window - 1)) / kBlockTokens;
+  }
+
   // The entries in the block table of a sequence of this length.
   size_t table_size(size_t length) const {
     return ceil_div(length, kBlockTokens) * cache_groups.size();
@@ -115,6 +121,13 @@ class Backend {
   virtual std::shared_ptr<const LoadedAdapter> load(const graph::Adapter& /*adapter*/) const {
     fail("the {} backend takes no adapters", describe());
   }
+
+  // A cache block as bytes, in this backend's own layout. The size is 0 if blocks cannot be moved.
+  // Any thread may call these, even during a step, if that step does not write the block or read
+  // one that is being imported.
+  virtual size_t block_bytes() const { return 0; }
+  virtual void export_block(BlockId /*block*/, std::span<std::byte> /*out*/) const {}
+  virtual void import_block(BlockId /*block*/, std::span<const std::byte> /*bytes*/) {}
 
   // The limits within which steps should be planned, given those that it was made for.
   virtual Capacity adjust(const Capacity& planned) const { return planned; }

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "backends/interface/backend.h"
+#include "backends/interface/shared_weights.h"
 #include "base/thread_pool.h"
 
 namespace isoline::collective {
@@ -22,13 +23,18 @@ struct BackendOptions {
   size_t adapter_rank = 0;                // The largest, or 0 without LoRA.
   size_t host_expert_layers = 0;          // So many first layers keep their experts on the CPU.
   size_t ranks = 1;                       // That have a shard of the graph.
+  bool is_encoder = false;
+  bool is_draft = false;
 
   // For a device that compiles static shapes.
-  bool is_encoder = false;
   size_t max_sequences = 1;
   size_t max_length = 0;
   size_t max_prefill = SIZE_MAX;
 
+  // Tells a replica's backends apart, for SharedWeights.
+  std::string role(size_t rank) const {
+    return fmt::format("{} {}", is_encoder ? "encoder" : (is_draft ? "draft" : "model"), rank);
+  }
   bool keeps_on_host(const graph::Node& node) const {
     return !experts_of(node.op).empty() && node.layer.value_or(0) < host_expert_layers;
   }
@@ -41,6 +47,7 @@ struct DeviceMemory {
   // The ranks take so many in turn, each with an equal part of these bytes.
   size_t devices = 1;
   bool is_the_hosts = false;
+  size_t replicas = 1;  // That share these bytes, and one copy of the weights.
 };
 
 struct DeviceTraits {
@@ -68,6 +75,9 @@ struct DeviceUse {
   // Is told, on any thread, of a fault after which no step can succeed.
   std::function<void(const std::string&)> on_fault;
   std::function<bool()> has_failed;  // Whether any rank has. Any thread may ask.
+  size_t replica = 0;                // Among this process's `replicas`.
+  size_t replicas = 1;
+  std::shared_ptr<SharedWeights> shared_weights;  // May be null.
 };
 
 // A kind of hardware, which makes backends. The engine knows devices only as this.

@@ -64,6 +64,14 @@ class ShardedBackend final : public Backend {
     return handle;
   }
 
+  size_t block_bytes() const override { return workers_->block_bytes(); }
+  void export_block(BlockId block, std::span<std::byte> out) const override {
+    workers_->export_block(block, out);
+  }
+  void import_block(BlockId block, std::span<const std::byte> bytes) override {
+    workers_->import_block(block, bytes);
+  }
+
   Capacity adjust(const Capacity& planned) const override {
     return workers_->leader().backend().adjust(planned);
   }

@@ -109,7 +109,7 @@ void WorkerGroup::load(AdapterId id, const graph::Adapter& adapter,
   collective::Writer whole;
   write_adapter(adapter, whole.put(id).put_all(forgotten));
   Bytes rest = whole.bytes();
-  exchange(*loads_[0], collective::Writer().put(rest.size()).bytes(), kLeader, team_.ranks());
+  announce({Order::Kind::kAdapter, rest.size()});
   for (size_t size = 0; !rest.empty(); rest = rest.subspan(size)) {
     size = std::min(rest.size(), kPieceBytes);
     exchange(*loads_[0], rest.first(size), kLeader, team_.ranks());
@@ -117,21 +117,100 @@ void WorkerGroup::load(AdapterId id, const graph::Adapter& adapter,
   report(*loads_[0], load_own);
 }
 
+void WorkerGroup::announce(Order order) {
+  exchange(*loads_[0], collective::Writer().put(order).bytes(), kLeader, team_.ranks());
+}
+
 void WorkerGroup::serve_loads() {
-  const auto receive = [&](Wait wait) {
-    return loads_[0]->exchange(kLeader, team_.ranks(), wait)[0];
-  };
-  for (Bytes message; !(message = receive(Wait::kUnbounded)).empty();) {
-    std::vector<std::byte> whole(collective::Reader(message).get<size_t>());
-    for (auto next = whole.begin(); next != whole.end();) {
-      next = std::ranges::copy(receive(Wait::kBounded), next).out;
+  while (true) {
+    const Bytes message = loads_[0]->exchange(kLeader, team_.ranks(), Wait::kUnbounded)[0];
+    if (message.empty()) return;
+    const auto order = collective::Reader(message).get<Order>();
+    switch (order.kind) {
+      case Order::Kind::kAdapter: receive_adapter(order.number); break;
+      case Order::Kind::kImport: scatter_block(static_cast<BlockId>(order.number), {}); break;
+      default: gather_block(order);
     }
-    report(*loads_[0], [&] {
-      collective::Reader in(whole);
-      const auto id = in.get<AdapterId>();
-      ranks_[0]->forget(in.get_all<AdapterId>());
-      ranks_[0]->load(id, read_adapter(in));
-    });
+  }
+}
+
+void WorkerGroup::receive_adapter(size_t bytes) {
+  std::vector<std::byte> whole(bytes);
+  for (auto next = whole.begin(); next != whole.end();) {
+    next = std::ranges::copy(loads_[0]->exchange(kLeader, team_.ranks())[0], next).out;
+  }
+  report(*loads_[0], [&] {
+    collective::Reader in(whole);
+    const auto id = in.get<AdapterId>();
+    ranks_[0]->forget(in.get_all<AdapterId>());
+    ranks_[0]->load(id, read_adapter(in));
+  });
+}
+
+// Every process calls these two. This one sends the leader its share of a block, or its size.
+Messages WorkerGroup::gather_block(Order order) {
+  const Backend& own = ranks_[0]->backend();
+  if (order.kind == Order::Kind::kBlockSize)
+    return exchange(*loads_[0], collective::Writer().put(own.block_bytes()).bytes(), team_.ranks(),
+                    kLeader);
+  own.export_block(static_cast<BlockId>(order.number), loads_[0]->outbox(own.block_bytes()));
+  return loads_[0]->exchange(team_.ranks(), kLeader);
+}
+
+void WorkerGroup::scatter_block(BlockId block, Bytes bytes) {
+  Backend& own = ranks_[0]->backend();
+  own.import_block(block, leads() ? bytes.first(block_shares_[0])
+                                  : loads_[0]->exchange(kLeader, team_.group.own())[0]);
+  for (size_t rank = 1; rank < block_shares_.size(); ++rank) {
+    bytes = bytes.subspan(block_shares_[rank - 1]);
+    exchange(*loads_[0], bytes.first(block_shares_[rank]), kLeader, {rank, 1});
+  }
+  exchange(*loads_[0], {}, team_.ranks(), kLeader);  // No step may read it before all have it.
+}
+
+size_t WorkerGroup::block_bytes() {
+  size_t bytes = 0;
+  if (!spans_processes()) {
+    for (size_t rank = 0; rank < team_.layout.ranks(); ++rank)
+      bytes += ranks_[rank]->backend().block_bytes();
+    return bytes;
+  }
+  const std::lock_guard lock(loading_);
+  announce({Order::Kind::kBlockSize, 0});
+  block_shares_.clear();
+  for (const Bytes share : gather_block({Order::Kind::kBlockSize, 0})) {
+    bytes += block_shares_.emplace_back(collective::Reader(share).get<size_t>());
+  }
+  return bytes;
+}
+
+void WorkerGroup::export_block(BlockId block, std::span<std::byte> out) {
+  if (spans_processes()) {
+    const std::lock_guard lock(loading_);
+    announce({Order::Kind::kExport, block});
+    auto next = out.begin();
+    for (const Bytes share : gather_block({Order::Kind::kExport, block}))
+      next = std::ranges::copy(share, next).out;
+    return;
+  }
+  for (size_t rank = 0; rank < team_.layout.ranks(); ++rank) {
+    const Backend& backend = ranks_[rank]->backend();
+    backend.export_block(block, out.first(backend.block_bytes()));
+    out = out.subspan(backend.block_bytes());
+  }
+}
+
+void WorkerGroup::import_block(BlockId block, Bytes bytes) {
+  if (spans_processes()) {
+    const std::lock_guard lock(loading_);
+    announce({Order::Kind::kImport, block});
+    return scatter_block(block, bytes);
+  }
+  for (size_t rank = 0; rank < team_.layout.ranks(); ++rank) {
+    const Binding binding(team_.places[rank]);  // The block's pages may be new.
+    Backend& backend = ranks_[rank]->backend();
+    backend.import_block(block, bytes.first(backend.block_bytes()));
+    bytes = bytes.subspan(backend.block_bytes());
   }
 }
 

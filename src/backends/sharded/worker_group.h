@@ -22,8 +22,24 @@ class WorkerGroup {
   Messages run(collective::Bytes message, const Rank::TraceSink& sink);
   // Any thread may call this, even during a step.
   void load(AdapterId id, const graph::Adapter& adapter, std::span<const AdapterId> forgotten);
+  // As Backend has them. A block is the ranks' shares, in order.
+  size_t block_bytes();
+  void export_block(BlockId block, std::span<std::byte> out);
+  void import_block(BlockId block, collective::Bytes bytes);
 
  private:
+  // What the leader asks of other processes, beside the steps.
+  struct Order {
+    enum class Kind : size_t { kAdapter, kBlockSize, kExport, kImport };
+
+    Kind kind;
+    size_t number;  // The adapter's bytes, or the block.
+  };
+
+  void announce(Order order);
+  void receive_adapter(size_t bytes);
+  Messages gather_block(Order order);
+  void scatter_block(BlockId block, collective::Bytes bytes);
   void start(size_t member);
   void report(collective::Link& link, const std::function<void()>& attempt) const;
   void serve_steps(size_t member);
@@ -39,6 +55,7 @@ class WorkerGroup {
   std::vector<std::unique_ptr<collective::Link>> loads_;
   std::vector<std::unique_ptr<Rank>> ranks_;
   std::mutex loading_;
+  std::vector<size_t> block_shares_;  // By rank, if they are processes.
   std::vector<std::jthread> threads_;
 };
 

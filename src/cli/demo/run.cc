@@ -115,14 +115,19 @@ class Run final : public Command {
                 loading::SamplingParams params) const {
     std::cout << "\nGenerating outputs...\nPrompts: " << python_list(options_.prompts) << '\n'
               << std::flush;
+    const loading::ServedModel model = executor.served();
+    engine::Admission admission(model);
+    engine::AdapterNames names;
     engine::Engine engine(executor);
+    engine.adapters().add_given(names);
     const std::vector<std::string> adapters = options_.row_adapters();
     std::vector<engine::UpdateQueue> queues(prompts.size());
     for (size_t row = 0; row < prompts.size(); ++row) {
       params.max_tokens = options_.max_length() - prompts[row].size();
       engine::Request request{prompts[row], params};
-      if (!adapters.empty()) request.adapter = engine.adapters().find(adapters[row]);
-      engine.submit(std::move(request), queues[row].listener());
+      if (!adapters.empty()) request.adapter = names.find(adapters[row]);
+      admission.validate(request);
+      engine.add({admission.make_job(std::move(request), queues[row].listener(), {})});
     }
     std::cout << "Generated outputs:\n";
     for (size_t row = 0; row < prompts.size(); ++row) {

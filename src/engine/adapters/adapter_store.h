@@ -23,8 +23,23 @@ struct Adapter {
 };
 using AdapterPtr = std::shared_ptr<const Adapter>;
 
-// The adapters that have names, and the few of them whose weights are in memory. The rest are read
-// again when they are wanted, on a thread of its own. Any thread may call it.
+// The adapters that have names. All replicas share them, and any thread may call it.
+class AdapterNames {
+ public:
+  AdapterPtr find(const std::string& name) const;  // Null if there is none.
+  std::vector<AdapterPtr> list() const;
+  void put(const AdapterPtr& adapter);
+  bool remove(const std::string& name);
+  AdapterId next_id() { return ++last_id_; }
+
+ private:
+  mutable std::mutex mutex_;
+  std::map<std::string, AdapterPtr> named_;
+  std::atomic<AdapterId> last_id_ = kBaseModel;
+};
+
+// The few adapters whose weights one replica has in memory. The rest are read again when they are
+// wanted, on a thread of its own. Any thread may call it.
 class AdapterStore {
  public:
   using Weights = std::optional<loading::AdapterWeights>;
@@ -36,12 +51,14 @@ class AdapterStore {
   ~AdapterStore() { stop(); }
   void stop();
 
-  // Reads and checks an adapter, on the calling thread, and then names it. Throws an InputError and
-  // changes nothing if it is bad, or if its name is taken and `replace` is not set.
-  void add(const loading::AdapterSource& source, bool replace);
-  bool remove(const std::string& name);
-  AdapterPtr find(const std::string& name) const;  // Null if there is none.
-  std::vector<AdapterPtr> list() const;
+  // These read and check adapters on the calling thread, and throw an InputError at a bad one.
+  // Names those that the options have.
+  void add_given(AdapterNames& names);
+  AdapterPtr add(const loading::AdapterSource& source, AdapterId id);
+  // For one that another replica has added, whose files may not stay as they are.
+  void preload(const AdapterPtr& adapter);
+  // Frees the weights of adapters that have lost their names and their requests.
+  void drop_unused();
 
   struct State {
     Weights weights;  // None until they are in memory.
@@ -52,22 +69,22 @@ class AdapterStore {
 
  private:
   struct Resident {
-    AdapterPtr adapter;
+    AdapterId id;
+    std::weak_ptr<const Adapter> adapter;
     State state;
   };
 
-  AdapterPtr accept(const loading::AdapterSource& source, bool loads, Weights& weights);
+  AdapterPtr accept(const loading::AdapterSource& source, AdapterId id, bool loads);
+  State read_again(const Adapter& adapter);
+  void keep(const AdapterPtr& adapter, Weights weights);
   void evict();
   void load_wanted();
 
   loading::Executor& executor_;
   std::function<void()> on_change_;
-  std::mutex adding_;  // One adapter is added at a time.
-  AdapterId next_id_ = kBaseModel + 1;
 
   mutable std::mutex mutex_;
   std::condition_variable wake_;
-  std::map<std::string, AdapterPtr> named_;
   std::list<Resident> residents_;  // The most recently wanted first.
   size_t wanted_ = 0;              // How many of those are wanted now.
   bool stopping_ = false;

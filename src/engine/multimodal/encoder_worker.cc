@@ -30,7 +30,9 @@ std::shared_ptr<const EncoderWorker::Encoding> EncoderWorker::request(
     std::shared_ptr<const backends::LoadedAdapter> adapter) {
   const std::lock_guard lock(mutex_);
   std::shared_ptr<Encoding> encoding = known_[key].lock();
+  ++queries_;
   if (encoding) {
+    ++hits_;
     const auto place = std::ranges::find(kept_, encoding);
     if (place != kept_.end()) kept_.splice(kept_.begin(), kept_, place);
     return encoding;

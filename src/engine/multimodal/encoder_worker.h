@@ -34,6 +34,8 @@ class EncoderWorker {
                                           std::shared_ptr<const backends::LoadedAdapter> adapter);
   bool knows(const Digest& key);  // Then a request for it costs nothing.
   void forget_results();
+  size_t queries() const { return queries_; }
+  size_t hits() const { return hits_; }
   size_t inputs_encoded() const { return encoded_; }
 
  private:
@@ -50,6 +52,8 @@ class EncoderWorker {
   loading::EncoderRunner& encoder_;
   size_t cache_bytes_;
   std::function<void()> on_done_;
+  std::atomic<size_t> queries_ = 0;
+  std::atomic<size_t> hits_ = 0;
   std::atomic<size_t> encoded_ = 0;
   std::atomic<bool> stopping_ = false;
 

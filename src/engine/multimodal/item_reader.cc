@@ -33,8 +33,8 @@ class Lease {
 
 }  // namespace
 
-ItemReader::ItemReader(const loading::Executor& executor)
-    : executor_(&executor), processor_(executor.source().processor) {}
+ItemReader::ItemReader(const loading::ServedModel& model)
+    : model_(&model), processor_(model.source().processor) {}
 
 void ItemReader::adjust(const std::optional<JsonFields>& kwargs,
                         const std::optional<JsonFields>& io_kwargs) {
@@ -45,10 +45,10 @@ void ItemReader::adjust(const std::optional<JsonFields>& kwargs,
 void ItemReader::read(media::MultiModalItem::Kind kind, const std::function<std::string()>& fetch,
                       size_t max_pixels) {
   throw_if_cancelled();
-  executor_->input_processor().placeholders();  // Refuses if the model takes only text.
-  const loading::MediaOptions& options = executor_->options().media;
+  model_->input_processor().placeholders();  // Refuses if the model takes only text.
+  const loading::MediaOptions& options = model_->options().media;
   const bool is_image = kind == media::MultiModalItem::Kind::kImage;
-  if (static_cast<size_t>(kind) >= executor_->source().model.encoder->placeholders.size())
+  if (static_cast<size_t>(kind) >= model_->source().model.encoder->placeholders.size())
     reject("video is not supported for this model's family; send its frames as images");
   const size_t limit = is_image ? options.max_images : options.max_videos;
   if (std::cmp_greater_equal(std::ranges::count(items_, kind, &media::MultiModalItem::kind),
@@ -58,8 +58,8 @@ void ItemReader::read(media::MultiModalItem::Kind kind, const std::function<std:
   }
 
   const size_t token_pixels = processor_->token_side() * processor_->token_side();
-  const size_t most = executor_->plan().encoder.outputs;
-  const size_t length = executor_->plan().max_model_len;
+  const size_t most = model_->plan().encoder.outputs;
+  const size_t length = model_->plan().max_model_len;
   std::shared_ptr<Lease> lease;
   size_t tokens = 0;
   const auto admit = [&](size_t encoder_inputs, media::Size grid, size_t frames) {

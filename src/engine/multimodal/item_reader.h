@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "loading/executor/executor.h"
+#include "loading/executor/served_model.h"
 
 namespace isoline::engine {
 
@@ -12,7 +12,7 @@ inline constexpr size_t kMaxHeldPixelBytes = size_t{2} << 30U;  // Of all reques
 // an InputError that says what is wrong with "it", or Overloaded.
 class ItemReader {
  public:
-  explicit ItemReader(const loading::Executor& executor);
+  explicit ItemReader(const loading::ServedModel& model);
 
   // A request's mm_processor_kwargs and media_io_kwargs.
   void adjust(const std::optional<JsonFields>& kwargs, const std::optional<JsonFields>& io_kwargs);
@@ -23,7 +23,7 @@ class ItemReader {
   const std::vector<media::MultiModalItem>& items() const { return items_; }
 
  private:
-  const loading::Executor* executor_;
+  const loading::ServedModel* model_;
   std::shared_ptr<const media::Processor> processor_;
   std::vector<media::MultiModalItem> items_;
   size_t tokens_ = 0;

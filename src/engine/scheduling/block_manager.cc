@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "base/arithmetic.h"
+#include "engine/scheduling/prefixes.h"
 
 namespace isoline::engine {
 namespace {
@@ -17,38 +18,16 @@ using backends::kNoBlock;
 // turn becomes history.
 constexpr size_t kTemplateTail = 8;
 
-std::span<const TokenId> cache_tokens_of(Sequence& sequence) {
-  std::vector<TokenId>& cache_tokens = sequence.cache_tokens;
-  if (!sequence.is_multimodal()) return sequence.tokens;
-  cache_tokens.insert(cache_tokens.end(), sequence.tokens.begin() + std::ssize(cache_tokens),
-                      sequence.tokens.end());
-  return cache_tokens;
-}
-
-std::span<const TokenId> tokens_of_block(Sequence& sequence, size_t block, size_t end) {
-  const size_t first = block * kBlockTokens;
-  return cache_tokens_of(sequence).subspan(first, std::min(kBlockTokens, end - first));
-}
-
-const Digest& digest_before(Sequence& sequence, size_t block) {
-  std::vector<Digest>& prefixes = sequence.prefixes;
-  if (prefixes.empty()) prefixes.push_back(sequence.cache_namespace);
-  while (prefixes.size() <= block) {
-    const auto tokens = tokens_of_block(sequence, prefixes.size() - 1, sequence.tokens.size());
-    prefixes.push_back(Hasher().add(prefixes.back()).add(std::as_bytes(tokens)).finish());
-  }
-  return prefixes[block];
-}
-
 size_t round_down(size_t count, size_t unit) { return count / unit * unit; }
 
 }  // namespace
 
-// The first of a group's blocks that the token at this position reads.
-size_t BlockManager::first_needed(size_t group, size_t position) const {
-  const size_t window = capacity_.cache_groups[group].window.value_or(SIZE_MAX);
-  return (position - std::min(position, window - 1)) / kBlockTokens;
-}
+BlockManager::BlockManager(const backends::Capacity& capacity, std::optional<size_t> reuse_unit)
+    : capacity_(capacity),
+      reuse_unit_(reuse_unit),
+      pool_(capacity.blocks, [this](backends::BlockId block) {
+        for (CacheObserver* observer : observers_) observer->on_evicted(block);
+      }) {}
 
 // A position whose logits are wanted must be computed, so the prefix ends before it.
 BlockManager::Prefix BlockManager::find_prefix(Sequence& sequence) const {
@@ -83,7 +62,7 @@ void BlockManager::shorten_to_blocks(Sequence& sequence, Prefix& prefix) const {
 // Enters the blocks that the group needs for the prefix. Returns where the first gap is.
 size_t BlockManager::find_blocks(Sequence& sequence, size_t group, Prefix& prefix) const {
   const size_t end = prefix.tokens;
-  for (size_t block = first_needed(group, end); block * kBlockTokens < end; ++block) {
+  for (size_t block = capacity_.first_needed(group, end); block * kBlockTokens < end; ++block) {
     backends::BlockId& entry = prefix.shared[block * groups() + group];
     if (entry != kNoBlock) continue;  // It was found for a longer prefix.
     const std::span<const TokenId> tokens = tokens_of_block(sequence, block, end);
@@ -169,7 +148,7 @@ std::vector<backends::BlockId> BlockManager::allocate_state() {
 // A step in flight may still read these, but whoever gets them next writes in a later one.
 void BlockManager::release_passed(Sequence& sequence) {
   for (size_t group = 0; group < groups(); ++group) {
-    for (size_t block = first_needed(group, sequence.computed); block-- > 0;) {
+    for (size_t block = capacity_.first_needed(group, sequence.computed); block-- > 0;) {
       backends::BlockId& entry = sequence.block_table[block * groups() + group];
       if (entry == kNoBlock) break;
       pool_.release(std::exchange(entry, kNoBlock));
@@ -235,7 +214,7 @@ void BlockManager::commit(const ScheduledSeq& scheduled) {
     sequence.snapshots.pop_back();
   }
   for (auto& [length, blocks] : std::exchange(sequence.snapshots, {})) {
-    publish_state(sequence, length, blocks);
+    publish_snapshot(sequence, length, blocks);
     release(blocks);
   }
 }
@@ -260,25 +239,40 @@ void BlockManager::publish(Sequence& sequence, size_t block) {
   if (end <= block * kBlockTokens) return;
   for (size_t group = 0; group < groups(); ++group) {
     const backends::BlockId id = sequence.block_table[block * groups() + group];
-    if (id == kNoBlock) continue;
-    pool_.publish(id, {digest_before(sequence, block), group},
-                  tokens_of_block(sequence, block, end));
+    if (id != kNoBlock)
+      publish_block(sequence, std::min(end, (block + 1) * kBlockTokens), group, id);
   }
 }
 
-void BlockManager::publish_state(Sequence& sequence, size_t length,
+void BlockManager::publish_block(Sequence& sequence, size_t end, size_t group,
+                                 backends::BlockId block) {
+  const size_t index = last_block(end);
+  const bool is_new = pool_.publish(block, {digest_before(sequence, index), group},
+                                    tokens_of_block(sequence, index, end));
+  if (!is_new || end % kBlockTokens != 0) return;
+  for (CacheObserver* observer : observers_) observer->on_block(sequence, end, group, block);
+}
+
+void BlockManager::publish_state(Sequence& sequence, size_t end,
                                  std::span<const backends::BlockId> blocks) {
-  const size_t block = (length - 1) / kBlockTokens;
-  publish(sequence, block);
-  pool_.publish_state(blocks, {digest_before(sequence, block)},
-                      tokens_of_block(sequence, block, length));
+  const size_t index = last_block(end);
+  if (!pool_.publish_state(blocks, {digest_before(sequence, index)},
+                           tokens_of_block(sequence, index, end)))
+    return;
+  for (CacheObserver* observer : observers_) observer->on_state(sequence, end, blocks);
+}
+
+void BlockManager::publish_snapshot(Sequence& sequence, size_t length,
+                                    std::span<const backends::BlockId> blocks) {
+  publish(sequence, last_block(length));
+  publish_state(sequence, length, blocks);
 }
 
 // A sequence that stops leaves its own state behind as a snapshot.
 void BlockManager::publish_end(Sequence& sequence) {
   publish(sequence, sequence.computed / kBlockTokens);
   if (is_recurrent() && sequence.computed >= reuse_unit_.value_or(SIZE_MAX)) {
-    publish_state(sequence, sequence.computed, sequence.state);
+    publish_snapshot(sequence, sequence.computed, sequence.state);
   }
 }
 

@@ -6,7 +6,7 @@
 
 #include "backends/interface/backend.h"
 #include "engine/scheduling/block_pool.h"
-#include "engine/scheduling/sequence.h"
+#include "engine/scheduling/cache_observer.h"
 
 namespace isoline::engine {
 
@@ -33,8 +33,12 @@ class BlockManager {
   };
 
   // Prefixes are reused in multiples of `reuse_unit` tokens, or without one not at all.
-  BlockManager(const backends::Capacity& capacity, std::optional<size_t> reuse_unit)
-      : capacity_(capacity), reuse_unit_(reuse_unit), pool_(capacity.blocks) {}
+  BlockManager(const backends::Capacity& capacity, std::optional<size_t> reuse_unit);
+  BlockManager(const BlockManager&) = delete;
+  BlockManager& operator=(const BlockManager&) = delete;
+
+  void add_observer(CacheObserver& observer) { observers_.push_back(&observer); }
+  BlockPool& pool() { return pool_; }
 
   size_t available() const { return pool_.available(); }
   bool is_recurrent() const { return capacity_.state_blocks > 0; }
@@ -62,22 +66,28 @@ class BlockManager {
   void publish_end(Sequence& sequence);
   void release(Sequence& sequence);
 
+  // Enter held blocks in the prefix cache, as the keys and values, or the recurrent state, that a
+  // sequence has when it is `end` tokens long.
+  void publish_block(Sequence& sequence, size_t end, size_t group, backends::BlockId block);
+  void publish_state(Sequence& sequence, size_t end, std::span<const backends::BlockId> blocks);
+
  private:
   // A state may follow any token, and is of no use without the keys and values up to there.
   size_t matching_unit() const { return is_recurrent() ? 1 : *reuse_unit_; }
   size_t groups() const { return capacity_.cache_groups.size(); }
-  size_t first_needed(size_t group, size_t position) const;
   void shorten_to_blocks(Sequence& sequence, Prefix& prefix) const;
   size_t find_blocks(Sequence& sequence, size_t group, Prefix& prefix) const;
   void shorten_to_state(Sequence& sequence, Prefix& prefix) const;
   void start_state(Sequence& sequence, const Prefix& prefix);
   std::vector<backends::BlockId> allocate_state();
   void publish(Sequence& sequence, size_t block);
-  void publish_state(Sequence& sequence, size_t length, std::span<const backends::BlockId> blocks);
+  void publish_snapshot(Sequence& sequence, size_t length,
+                        std::span<const backends::BlockId> blocks);
   void release(std::vector<backends::BlockId>& blocks);
 
   backends::Capacity capacity_;
   std::optional<size_t> reuse_unit_;
+  std::vector<CacheObserver*> observers_;
   BlockPool pool_;
   std::vector<backends::BlockCopy> copies_;
 };

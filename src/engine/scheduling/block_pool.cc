@@ -1,6 +1,7 @@
 #include "engine/scheduling/block_pool.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace isoline::engine {
 
@@ -14,7 +15,7 @@ BlockPool::BlockId BlockPool::allocate() {
   } else {
     block = idle_.front();
     hold(block);
-    forget(blocks_[block]);
+    forget(block);
   }
   blocks_[block].holders = 1;
   return block;
@@ -33,38 +34,50 @@ void BlockPool::release(BlockId block) {
   }
 }
 
-void BlockPool::publish(BlockId block, const Context& before, std::span<const TokenId> tokens) {
-  if (find(before, tokens).tokens == tokens.size()) return;
-  forget(blocks_[block]);
+bool BlockPool::is_full(BlockId block) const {
+  const auto& contents = blocks_[block].contents;
+  return contents && (*contents)->first.second.size() == backends::kBlockTokens;
+}
+
+bool BlockPool::publish(BlockId block, const Context& before, std::span<const TokenId> tokens) {
+  if (find(before, tokens).tokens == tokens.size()) return false;
+  if (const auto& shorter = blocks_[block].contents) contents_.erase(*shorter);
   blocks_[block].contents =
       contents_.emplace(std::pair(before, std::vector(tokens.begin(), tokens.end())), block).first;
+  return true;
 }
 
 void BlockPool::forget_contents() {
-  for (Block& block : blocks_) forget(block);
+  for (BlockId block = 0; block < blocks_.size(); ++block) forget(block);
   blank_.insert(blank_.end(), idle_.begin(), idle_.end());
   idle_.clear();
 }
 
-void BlockPool::forget(Block& block) {
-  if (block.contents) contents_.erase(*block.contents);
-  block.contents.reset();
+void BlockPool::forget(BlockId id) {
+  Block& block = blocks_[id];
+  ++block.version;
+  if (block.contents) {
+    contents_.erase(*std::exchange(block.contents, std::nullopt));
+    on_evicted_(id);
+  }
   if (!block.state) return;
   const auto state = states_.extract(*block.state);
   for (const BlockId part : state.mapped()) {
     blocks_[part].state.reset();
+    ++blocks_[part].version;
     if (is_held(part)) continue;
     idle_.erase(blocks_[part].idle);
     blank_.push_back(part);
   }
 }
 
-void BlockPool::publish_state(std::span<const BlockId> blocks, const Context& before,
+bool BlockPool::publish_state(std::span<const BlockId> blocks, const Context& before,
                               std::span<const TokenId> tokens) {
   const auto [state, is_new] = states_.try_emplace(
       {before, std::vector(tokens.begin(), tokens.end())}, blocks.begin(), blocks.end());
-  if (!is_new) return;
+  if (!is_new) return false;
   for (const BlockId block : blocks) blocks_[block].state = state;
+  return true;
 }
 
 BlockPool::StateMatch BlockPool::find_state(const Context& before,

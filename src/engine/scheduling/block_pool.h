@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <list>
 #include <map>
 #include <optional>
@@ -26,17 +27,23 @@ class BlockPool {
     auto operator<=>(const Context&) const = default;
   };
 
-  explicit BlockPool(size_t size) : size_(size) {}
+  explicit BlockPool(
+      size_t size, std::function<void(BlockId)> on_evicted = [](BlockId) {})
+      : size_(size), on_evicted_(std::move(on_evicted)) {}
 
   size_t available() const { return size_ - blocks_.size() + blank_.size() + idle_.size(); }
   bool is_held(BlockId block) const { return blocks_[block].holders > 0; }
+  bool is_full(BlockId block) const;
+  // Changes when what the block was published with is no longer to be had from it.
+  uint64_t version(BlockId block) const { return blocks_[block].version; }
 
   BlockId allocate();  // One must be available.
   void hold(BlockId block);
   void release(BlockId block);
 
-  // The block must be held. It may go on to take more tokens, and be published again.
-  void publish(BlockId block, const Context& before, std::span<const TokenId> tokens);
+  // The block must be held. It may go on to take more tokens, and be published again. False if
+  // another block has these tokens.
+  bool publish(BlockId block, const Context& before, std::span<const TokenId> tokens);
   void forget_contents();
 
   struct Match {
@@ -48,10 +55,10 @@ class BlockPool {
 
   // The blocks, which must be held, contain the recurrent state after these tokens. When one of
   // them is needed for something else, all are forgotten.
-  void publish_state(std::span<const BlockId> blocks, const Context& before,
+  bool publish_state(std::span<const BlockId> blocks, const Context& before,
                      std::span<const TokenId> tokens);
   // So that whoever holds its blocks may change them.
-  void forget_state(std::span<const BlockId> blocks) { forget(blocks_[blocks.front()]); }
+  void forget_state(std::span<const BlockId> blocks) { forget(blocks.front()); }
 
   struct StateMatch {
     std::vector<BlockId> blocks;
@@ -68,14 +75,16 @@ class BlockPool {
 
   struct Block {
     size_t holders = 0;
+    uint64_t version = 0;
     std::optional<Contents::iterator> contents;
     std::optional<States::iterator> state;
     std::list<BlockId>::iterator idle;
   };
 
-  void forget(Block& block);
+  void forget(BlockId id);
 
   size_t size_;
+  std::function<void(BlockId)> on_evicted_;
   std::vector<Block> blocks_;   // Only the blocks that have ever been used.
   std::vector<BlockId> blank_;  // A stack, so that memory already resident is used again first.
   std::list<BlockId> idle_;

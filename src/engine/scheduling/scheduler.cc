@@ -106,6 +106,7 @@ void Scheduler::preempt(Sequence& sequence) {
   blocks_.release(sequence);
   stop_running(sequence);
   waiting_.insert(&sequence);
+  ++sequence.preemptions;
   ++preemptions_;
 }
 
@@ -159,7 +160,8 @@ void Scheduler::admit_waiting() {
     }
     BlockManager::Prefix prefix = blocks_.find_prefix(sequence);
     if (!budget_.has_room_for(sequence, candidate.rank, prefix.tokens) ||
-        wait_for_longer_prefix(sequence, prefix.tokens)) {
+        wait_for_longer_prefix(sequence, prefix.tokens) ||
+        (rules_.awaits_load && rules_.awaits_load(sequence, prefix.tokens))) {
       ++deferred;
       last_deferred = &sequence;
     } else if (!start(candidate, std::move(prefix))) {

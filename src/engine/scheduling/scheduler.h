@@ -21,6 +21,8 @@ struct SchedulingRules {
   // For a sequence with encoder inputs: how far towards `end` it can be computed, until more are
   // encoded.
   std::function<size_t(const Sequence&, size_t end)> ready_until;
+  // Whether a sequence that could start, with so many tokens cached, waits for more to be loaded.
+  std::function<bool(Sequence&, size_t cached)> awaits_load;
   size_t longest_chunk = SIZE_MAX;  // Of one prompt, while there are other sequences.
 };
 
@@ -49,6 +51,7 @@ class Scheduler {
   void settle_drafts();
   void forget_prefixes() { blocks_.forget_prefixes(); }
 
+  BlockManager& blocks() { return blocks_; }
   size_t free_blocks() const { return blocks_.available(); }
   size_t preemptions() const { return preemptions_; }
   size_t running() const { return running_.size(); }

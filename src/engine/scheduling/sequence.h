@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -23,6 +24,7 @@ struct Sequence {
   uint64_t request = 0;      // Shared by the choices and prompts of one request; 0 if it is alone.
   Digest cache_namespace{};  // Only sequences in one namespace share blocks.
   AdapterId adapter = kBaseModel;
+  std::vector<std::pair<Range, Digest>> encoder_digests;  // Of its encoder inputs, by position.
   // If it has encoder inputs, what the prefix cache knows it by: its tokens, with a stand-in for
   // each encoder input's. The scheduler adds those that are generated.
   std::vector<TokenId> cache_tokens;
@@ -34,8 +36,14 @@ struct Sequence {
   bool awaits_samples = false;
   std::optional<size_t> pending_sample;
 
+  size_t offloaded = 0;               // Tokens of its start that a BlockStore has.
+  std::optional<size_t> before_load;  // Tokens that the cache had before those were loaded.
+  // For a prefill whose decoding is left to another server. Each of its saves holds a copy.
+  std::shared_ptr<void> hand_over;
+
   // The scheduler and its block manager keep these.
   uint64_t ticket = 0;
+  size_t preemptions = 0;
   std::optional<size_t> reused;          // Tokens that it found in the cache when it first ran.
   std::vector<Digest> prefixes;          // For each block, of all that comes before it.
   std::vector<backends::BlockId> state;  // The recurrent state, if the model has one.
@@ -46,6 +54,14 @@ struct Sequence {
   size_t length() const { return tokens.size() + (pending_sample ? 1 : 0); }
   std::pair<int64_t, uint64_t> turn() const { return {priority, ticket}; }
   bool is_multimodal() const { return !cache_tokens.empty(); }
+  // Forgets what only one engine knew of it, once that has freed its blocks.
+  void leave_engine() {
+    cache_tokens.clear();
+    whole_images.clear();
+    drafts.clear();
+    awaits_samples = false;
+    pending_sample.reset();
+  }
   // The image that a step would cut if it ended here; else no tokens, at that position.
   Range image_around(size_t end) const {
     for (const Range image : whole_images) {

@@ -58,7 +58,10 @@ void Speculator::record_step(double seconds, std::span<const DraftRequest> reque
     ++counts_.rounds;
     counts_.checked += scheduled.drafts;
     const size_t end = scheduled.end_of_tokens();
-    counts_.taken += std::max(scheduled.sequence->tokens.size() - 1, end) - end;
+    const size_t taken = std::max(scheduled.sequence->tokens.size() - 1, end) - end;
+    counts_.taken += taken;
+    for (size_t i = 0; i < std::min(taken, counts_.taken_by_position.size()); ++i)
+      ++counts_.taken_by_position[i];
   }
   if (only_decodes) costs_.record(requests.size(), extra, seconds);
 }

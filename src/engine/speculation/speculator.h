@@ -11,6 +11,7 @@ struct DraftCounts {
   size_t rounds = 0;  // Times that a sequence had drafts checked.
   size_t checked = 0;
   size_t taken = 0;
+  std::array<size_t, loading::SpeculationOptions::kMaxDrafts> taken_by_position{};
 };
 
 // Decides after each step how many drafts each sequence should have, and has them made.

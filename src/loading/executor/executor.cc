@@ -16,14 +16,15 @@
 
 namespace isoline::loading {
 
-Executor::Executor(Options options, std::shared_ptr<const LoadedModel> model)
+Executor::Executor(Options options, std::shared_ptr<const LoadedModel> model,
+                   const Replica& replica)
     : options_(std::move(options)),
-      ranks_(options_),
+      ranks_(options_, replica),
       model_(model ? std::move(model)
                    : std::make_shared<const LoadedModel>(
                          open_if_it_fits(options_, ranks_.placement()), options_)),
       pool_(ranks_.threads()),
-      plan_(plan_memory(source(), options_, ranks_)) {
+      plan_(replica.plan ? *replica.plan : plan_memory(source(), options_, ranks_)) {
   const Stopwatch stopwatch;
   const graph::Graph& graph = source().model.graph;
   backend_ = ranks_.load(graph, ranks_.placement().layout,
@@ -44,9 +45,9 @@ Executor::Executor(Options options, std::shared_ptr<const LoadedModel> model)
       mapped_weights_.insert(packing->file);
   }
 
-  log_startup(*this, stopwatch.seconds());
+  if (replica.index == 0) log_startup(*this, stopwatch.seconds());
   if (options_.self_check != verify::Depth::kOff && !repeats_saved_results()) check_self();
-  warn_if_near_chance();
+  if (replica.index == 0) warn_if_near_chance();
 }
 
 backends::Runner* Executor::runner_for(backends::Backend& backend, bool is_async) {

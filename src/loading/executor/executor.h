@@ -8,7 +8,7 @@
 #include "base/thread_pool.h"
 #include "loading/executor/encoder_runner.h"
 #include "loading/executor/ranks.h"
-#include "loading/loaded_model.h"
+#include "loading/executor/served_model.h"
 
 namespace isoline::loading {
 
@@ -27,13 +27,15 @@ class Executor {
   };
 
   // Opens the options' model, unless it is given the one that another executor has opened.
-  explicit Executor(Options options, std::shared_ptr<const LoadedModel> model = nullptr);
+  explicit Executor(Options options, std::shared_ptr<const LoadedModel> model = nullptr,
+                    const Replica& replica = {});
 
+  ServedModel served() const { return {options_, model_, plan_}; }
   const Options& options() const { return options_; }
   const std::shared_ptr<const LoadedModel>& model() const { return model_; }
   const ModelSource& source() const { return model_->source; }
   const Pooler& pooler() const { return *model_->pooler; }  // Only of a pooling model.
-  const InputProcessor& input_processor() const { return model_->input_processor; }
+  const InputProcessor& input_processor() const { return *model_->input_processor; }
   const MemoryPlan& plan() const { return plan_; }
   size_t vocabulary_size() const { return source().model.graph.vocabulary_size(); }
   const Verdict& verdict() const { return verdict_; }

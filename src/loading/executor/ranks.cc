@@ -53,7 +53,7 @@ void warn_of_idle_cores(const std::set<unsigned>& cpus_in_use) {
 
 }  // namespace
 
-Ranks::Ranks(const Options& options) {
+Ranks::Ranks(const Options& options, const Replica& replica) {
   const std::optional<collective::Launch> launch =
       options.parallel.ignores_launcher ? std::nullopt : collective::find_launch();
   const size_t asked = options.parallel.tensor.value_or(1) * options.parallel.pipeline;
@@ -65,7 +65,7 @@ Ranks::Ranks(const Options& options) {
   } else {
     start_alone(options);
   }
-  open_device(options);
+  open_device(options, replica);
 }
 
 void Ranks::join(const collective::Launch& launch, const Options& options) {
@@ -186,18 +186,24 @@ MemoryPlan Ranks::agree_on(MemoryPlan plan) {
   return plan;
 }
 
-void Ranks::open_device(const Options& options) {
+void Ranks::open_device(const Options& options, const Replica& replica) {
   backends::DeviceUse use{.all_ranks = placement_.layout.ranks(),
                           .own_ranks = placement_.ranks.count,
                           .process = process_,
                           .processes = placement_.neighbours,
                           .memory_share = options.memory_utilization,
                           .on_fault = std::bind_front(&collective::Group::abort, group_.get()),
-                          .has_failed = [&group = *group_] { return group.failure().has_value(); }};
+                          .has_failed = [&group = *group_] { return group.failure().has_value(); },
+                          .replica = replica.index,
+                          .replicas = replica.count,
+                          .shared_weights = replica.shared_weights};
   // A cache of a given size is not bound by a smaller share.
   if (options.kv_cache_memory_bytes && use.memory_share < 0.9) use.memory_share.reset();
   device().open(use);
   placement_.devices = device().memory();
+  placement_.neighbours *= replica.host_copies;
+  placement_.replicas = placement_.devices ? placement_.devices->replicas
+                                           : ceil_div(replica.count, replica.host_copies);
 }
 
 backends::sharded::Team Ranks::team(const graph::Layout& layout,

@@ -6,11 +6,20 @@
 
 namespace isoline::loading {
 
+// An executor's place among those of one process.
+struct Replica {
+  size_t index = 0;
+  size_t count = 1;
+  size_t host_copies = 1;  // Of the weights, if they are in the host's memory.
+  std::shared_ptr<backends::SharedWeights> shared_weights;
+  std::optional<MemoryPlan> plan;  // Later executors take the first one's.
+};
+
 // The ranks that a model runs on: threads of this process, or the processes of a launcher.
 class Ranks {
  public:
   // Under a launcher, it waits for the other processes.
-  explicit Ranks(const Options& options);
+  explicit Ranks(const Options& options, const Replica& replica = {});
 
   const ShardPlacement& placement() const { return placement_; }
   size_t threads() const { return threads_; }  // Of this process.
@@ -33,7 +42,7 @@ class Ranks {
   void join(const collective::Launch& launch, const Options& options);
   void start_alone(const Options& options);
   void share_machine(const Options& options);
-  void open_device(const Options& options);
+  void open_device(const Options& options, const Replica& replica);
 
   size_t process_ = 0;  // Among those that a launcher has put on this machine.
   std::unique_ptr<collective::Group> group_;

@@ -75,9 +75,12 @@ ModelSource open_if_it_fits(const Options& options, const ShardPlacement& placem
 MemoryPlan plan_memory(const ModelSource& source, const Options& options, Ranks& ranks) {
   ranks.check_alike(source, options);
   offer_programs(source, options, ranks.device());
-  return ranks.agree_on({MemoryEstimate(source, options, ranks.placement()),
-                         source.model.max_positions, options,
-                         usable_memory(source, options, ranks.placement())});
+  const ShardPlacement& placement = ranks.placement();
+  const MemoryEstimate estimate(source, options, placement);
+  const size_t usable = usable_memory(source, options, placement);
+  const size_t shared = std::min(usable, estimate.footprint.weights);
+  return ranks.agree_on({estimate, source.model.max_positions, options,
+                         shared + (usable - shared) / placement.replicas});
 }
 
 backends::BackendOptions planned_options(const ModelSource& source, const Options& options,

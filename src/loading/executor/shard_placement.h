@@ -36,8 +36,10 @@ struct ShardPlacement {
   std::shared_ptr<backends::Device> device;
   graph::Layout layout;
   Range ranks{0, 1};
-  size_t neighbours = 1;  // Processes that share this machine's memory, itself included.
+  // Processes, or copies of the weights, that share this machine's memory; itself included.
+  size_t neighbours = 1;
   std::optional<backends::DeviceMemory> devices;  // Their memory, before anything was loaded.
+  size_t replicas = 1;  // That share the available memory, and one copy of the weights.
 };
 
 }  // namespace isoline::loading

@@ -29,7 +29,10 @@ backends::BackendOptions draft_options(const DraftSource& draft, backends::Capac
       ceil_div(capacity.blocks * draft.graph.cache_groups.size(), capacity.cache_groups.size());
   capacity.cache_groups = draft.graph.cache_groups;
   capacity.state_blocks = 0;
-  return {.dtype = draft.dtype, .capacity = capacity, .max_length = draft.max_positions};
+  return {.dtype = draft.dtype,
+          .capacity = capacity,
+          .is_draft = true,
+          .max_length = draft.max_positions};
 }
 
 // The default device decides, so that the files do not depend on the machine.

@@ -149,13 +149,19 @@ void Connection::parse() {
   }
 }
 
-void Connection::on_header() {
+void Connection::take_head() {
   request_ = reader_->head();
   request_.cancellation = cancellation_;
+  request_.is_late = is_late_;
+  exchange_ = {client_, request_.method, request_.path, request_.id};
+  add_header("X-Request-Id", request_.id);
+}
+
+void Connection::on_header() {
+  take_head();
   chunked_ = reader_->is_http_11();
   head_only_ = request_.method == "HEAD";
   keep_alive_ = false;  // Until the body has been read.
-  add_header("X-Request-Id", request_.id);
   if (reader_->announced_length().value_or(SIZE_MAX) > kSmallBodyBytes && intercept()) return;
 
   phase_ = Phase::kBody;
@@ -175,6 +181,7 @@ bool Connection::intercept() {
 void Connection::hand_over() {
   keep_alive_ = reader_->keeps_alive() && !draining_;
   request_.body = reader_->take_body();
+  exchange_->request_bytes = request_.body.size();
   if (intercept()) return;
   context_.run_on_worker([self = shared_from_this(), request = std::move(request_),
                           bytes = std::exchange(body_bytes_, 0)] {
@@ -184,10 +191,7 @@ void Connection::hand_over() {
 }
 
 void Connection::refuse(int status, const std::string& message) {
-  if (phase_ == Phase::kHeader) {
-    request_ = reader_->head();
-    add_header("X-Request-Id", request_.id);
-  }
+  if (phase_ == Phase::kHeader) take_head();
   phase_ = Phase::kAnswering;
   keep_alive_ = false;
   transport_->set(Timer::kRead, {}, nullptr);
@@ -266,7 +270,8 @@ void Connection::report_interruption() {
   post(std::bind_front(std::exchange(on_interruption_, nullptr), phase_ != Phase::kClosed));
 }
 
-std::string Connection::response_head(int status, const std::string& fields) const {
+std::string Connection::response_head(int status, const std::string& fields) {
+  if (exchange_) exchange_->status = status;
   return fmt::format("HTTP/1.1 {} {}\r\n{}\r\n{}Connection: {}\r\n\r\n", status,
                      reason_phrase(status), fields, headers_, keep_alive_ ? "keep-alive" : "close");
 }
@@ -274,9 +279,17 @@ std::string Connection::response_head(int status, const std::string& fields) con
 void Connection::write(std::string bytes, bool is_last) {
   if (phase_ != Phase::kAnswering && phase_ != Phase::kBody) return;
   if (finished_) return;  // An interrupted request can be answered twice.
+  exchange_->response_bytes += bytes.size();
+  exchange_->is_complete = is_last;
+  if (is_last) end_exchange();
   queued_ = queued_.empty() ? std::move(bytes) : std::move(queued_) + bytes;
   finished_ = is_last;
   if (writing_.empty()) flush(true);
+}
+
+void Connection::end_exchange() {
+  const std::optional<HttpExchange> over = std::exchange(exchange_, std::nullopt);
+  if (over && context_.service->on_exchange) context_.service->on_exchange(*over);
 }
 
 void Connection::flush(bool succeeded) {
@@ -307,6 +320,7 @@ void Connection::finish_response() {
 void Connection::close() {
   if (std::exchange(phase_, Phase::kClosed) == Phase::kClosed) return;
   transport_->close();
+  end_exchange();
   context_.buffered_body_bytes -= std::exchange(body_bytes_, 0);
   cancellation_.cancel();
   report_interruption();

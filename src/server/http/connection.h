@@ -27,9 +27,15 @@ struct ConnectionContext {
 // its state is touched through its transport's callbacks, but for the members that say otherwise.
 class Connection final : public api::Responder, public std::enable_shared_from_this<Connection> {
  public:
-  Connection(std::unique_ptr<Transport> transport, ConnectionContext& context)
-      : transport_(std::move(transport)), context_(context) {}
+  Connection(std::unique_ptr<Transport> transport, ConnectionContext& context, std::string client,
+             bool is_late)
+      : transport_(std::move(transport)),
+        context_(context),
+        client_(std::move(client)),
+        is_late_(is_late),
+        draining_(is_late) {}
 
+  bool is_late() const { return is_late_; }  // It came while the server was draining.
   void start();
   // Closes once the request in progress, if there is one, is answered.
   void drain();
@@ -59,13 +65,15 @@ class Connection final : public api::Responder, public std::enable_shared_from_t
   void read();
   void on_read(size_t bytes);
   void parse();
+  void take_head();
   void on_header();
   bool intercept();
   void hand_over();
   void refuse(int status, const std::string& message);
   void time_out();
 
-  std::string response_head(int status, const std::string& fields) const;
+  std::string response_head(int status, const std::string& fields);
+  void end_exchange();
   void write_event(const std::string& event);
   void await_silence();
   void send_heartbeat();
@@ -76,8 +84,10 @@ class Connection final : public api::Responder, public std::enable_shared_from_t
 
   std::unique_ptr<Transport> transport_;
   ConnectionContext& context_;
+  const std::string client_;
+  const bool is_late_;
+  bool draining_;
   Phase phase_ = Phase::kIdle;
-  bool draining_ = false;
 
   // Any thread touches these.
   Cancellation cancellation_;
@@ -90,6 +100,7 @@ class Connection final : public api::Responder, public std::enable_shared_from_t
   std::string input_;
   std::optional<RequestReader> reader_;
   HttpRequest request_;
+  std::optional<HttpExchange> exchange_;
   size_t body_bytes_ = 0;  // This connection's share of the buffered bytes.
   bool intercepted_ = false;
 

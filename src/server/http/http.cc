@@ -1,5 +1,7 @@
 #include "server/http/http.h"
 
+#include <poll.h>
+
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/local/stream_protocol.hpp>
@@ -10,6 +12,7 @@
 #include <filesystem>
 #include <thread>
 
+#include "base/digest.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/log.h"
@@ -61,6 +64,22 @@ asio::ssl::context tls_context(const config::TlsOptions& options) {
   return context;
 }
 
+// A server that drains listens here too, and gives up its address when a successor calls. Abstract
+// names have the scope that ports have, and go with their process.
+Protocol::endpoint succession_endpoint(const std::string& address) {
+  return asio::local::stream_protocol::endpoint(
+      '\0' + ("isoline-draining-" + short_hex(Hasher().add(address).finish())));
+}
+
+std::string name_of_client(const Socket& socket) {
+  error_code error;
+  const Protocol::endpoint remote = socket.remote_endpoint(error);
+  tcp::endpoint client;
+  if (error || remote.protocol().family() == AF_UNIX) return "-";
+  std::memcpy(client.data(), remote.data(), std::min(remote.size(), client.capacity()));
+  return client.address().to_string();
+}
+
 }  // namespace
 
 struct HttpServer::State {
@@ -70,8 +89,10 @@ struct HttpServer::State {
   // Everything below is touched on this strand.
   asio::any_io_executor control = asio::make_strand(network);
   asio::basic_socket_acceptor<Protocol> acceptor{control};
+  asio::basic_socket_acceptor<Protocol> succession{control};
   std::optional<tcp::endpoint> address;
   std::map<Connection*, std::weak_ptr<Connection>> connections;
+  size_t awaited = 0;  // Those that came before the drain.
   asio::steady_timer pause{control};
   asio::steady_timer ticker{control};
   asio::signal_set signals{control};
@@ -108,26 +129,58 @@ struct HttpServer::State {
     acceptor.listen();  // Else it would look abandoned while the model loads.
   }
 
-  // The name goes at once, since a successor may take it while this server drains.
+  std::string succession_name(uint16_t port) const {
+    const std::optional<std::string>& path = context.options.socket;
+    return path ? std::filesystem::absolute(*path).lexically_normal().string()
+                : std::to_string(port);
+  }
+
+  // The predecessor hangs up once it has let go of the address.
+  void dismiss_predecessor() {
+    constexpr int kPatienceMs = 2000;
+    Socket call(network);
+    call.open(succession_endpoint("").protocol());
+    call.native_non_blocking(true);
+    const Protocol::endpoint endpoint = succession_endpoint(succession_name(context.options.port));
+    if (::connect(call.native_handle(), endpoint.data(), static_cast<socklen_t>(endpoint.size())) !=
+        0)
+      return;
+    pollfd hang_up{call.native_handle(), POLLIN};
+    ::poll(&hang_up, 1, kPatienceMs);
+  }
+
+  void await_successor() {
+    try {
+      succession = {control, succession_endpoint(succession_name(address ? address->port() : 0))};
+      succession.async_accept([this](error_code /*error*/, Socket /*call*/) { stop_listening(); });
+    } catch (const boost::system::system_error&) {  // A server on another interface has the name.
+      stop_listening();
+    }
+  }
+
   void stop_listening() {
     std::error_code ignored;
     if (acceptor.is_open() && context.options.socket)
       std::filesystem::remove(*context.options.socket, ignored);
     error_code error;
     std::ignore = acceptor.close(error);
+    std::ignore = succession.close(error);
   }
 
   void accept() {
-    if (draining) return;
+    if (!acceptor.is_open()) return;
     if (connections.size() + 1 >= kMaxConnections) return accept_later();
     acceptor.async_accept(
         asio::any_io_executor(asio::make_strand(network)), [this](error_code error, Socket socket) {
-          if (error || draining) return accept_later();  // Most likely it is out of descriptors.
+          if (error || interrupted) return accept_later();  // Most likely it is out of descriptors.
           if (address) std::ignore = socket.set_option(tcp::no_delay(true), error);
           accept();  // First, so that an exception below ends only this connection.
+          std::string client = name_of_client(socket);
           const auto connection = std::make_shared<Connection>(
-              std::make_unique<SocketTransport>(std::move(socket), tls ? &*tls : nullptr), context);
+              std::make_unique<SocketTransport>(std::move(socket), tls ? &*tls : nullptr), context,
+              std::move(client), draining);
           connections[connection.get()] = connection;
+          if (!draining) ++awaited;
           connection->start();
         });
   }
@@ -141,7 +194,8 @@ struct HttpServer::State {
     // It is held until then, so that no new one can take its address.
     asio::post(control, [this, closed = connection->shared_from_this()] {
       connections.erase(closed.get());
-      if (draining && connections.empty()) network.stop();
+      if (!closed->is_late()) --awaited;
+      if (draining && awaited == 0) network.stop();
     });
   }
 
@@ -154,14 +208,13 @@ struct HttpServer::State {
     });
   }
 
-  // Stops listening, and gives the open connections some time to close.
+  // Gives the open connections some time to close.
   void wind_down(void (Connection::*notify)(), std::chrono::seconds time, void (State::*then)()) {
     draining = true;
-    stop_listening();
     for (const auto& [key, connection] : connections) {
       if (const auto open = connection.lock()) ((*open).*notify)();
     }
-    if (connections.empty()) stop_network();
+    if (awaited == 0) stop_network();
     ticker.expires_after(time);
     ticker.async_wait([this, then](error_code error) {
       if (!error) (this->*then)();
@@ -169,8 +222,9 @@ struct HttpServer::State {
   }
 
   void interrupt() {
-    if (!std::exchange(interrupted, true))
-      wind_down(&Connection::interrupt, kLastWords, &State::stop_network);
+    if (std::exchange(interrupted, true)) return;
+    stop_listening();
+    wind_down(&Connection::interrupt, kLastWords, &State::stop_network);
   }
 
   void stop_network() { network.stop(); }
@@ -178,6 +232,7 @@ struct HttpServer::State {
   void await_signal() {
     signals.async_wait([this](error_code /*error*/, int signal) {
       if (signal == SIGINT || draining || connections.empty()) return interrupt();
+      await_successor();
       log::info("finishing the requests in flight, for up to {} s", context.options.drain.count());
       wind_down(&Connection::drain, context.options.drain, &State::interrupt);
       await_signal();
@@ -201,6 +256,7 @@ HttpServer::HttpServer(config::HttpOptions options) : state_(std::make_unique<St
   if (!given.tls.certificate_file.empty()) state_->tls = tls_context(given.tls);
   const std::string host = given.host.value_or("127.0.0.1");
   try {
+    state_->dismiss_predecessor();
     given.socket ? state_->bind_socket(*given.socket) : state_->bind_port(host, given.port);
   } catch (const boost::system::system_error& error) {
     fail("cannot listen on {}: {}",
@@ -252,6 +308,7 @@ void HttpServer::run(const HttpService& service, const std::function<void()>& on
   std::thread second([&] { state.run_network(); });
   state.run_network();
   second.join();
+  state.stop_listening();
   for (asio::thread_pool* pool : {&state.workers, &state.formatters}) {
     pool->stop();
     pool->join();

@@ -78,6 +78,7 @@ HttpRequest RequestReader::head() const {
   const std::string target(message.target());
   HttpRequest request{.method = std::string(message.method_string()),
                       .path = target.substr(0, target.find('?'))};
+  request.query = target.substr(std::min(request.path.size() + 1, target.size()));
   for (const auto& field : message) {
     request.headers.emplace(ascii_lower(std::string(field.name_string())),
                             std::string(field.value()));

@@ -26,6 +26,7 @@ def by_peer(peer: Path, model: Path, count: int) -> tuple[list[list[int]], list[
     text, saved = model.with_suffix(".txt"), model.with_suffix(".logits")
     text.write_text(" ".join(" ".join(topics[name] for name in sorted(topics)).split())[:100_000])
     flags = f"-m {model} -f {text} -c {WINDOW} --chunks {count} --kl-divergence-base {saved}"
+    flags += " -ub 16"  # A larger batch goes to BLAS in floats, and not to the kernels that decode.
     subprocess.run([peer / "llama-perplexity", *flags.split()], check=True, capture_output=True)
     with saved.open("rb") as file:
         vocabulary = int(np.fromfile(file, "<i4", 5)[3])

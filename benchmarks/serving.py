@@ -66,8 +66,12 @@ class Server:
         return sequences * shared / (last[shared] - last[0])
 
     def peak_memory(self) -> int:
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024
+        return peak_memory(self.pid)
+
+
+def peak_memory(pid: int) -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024
 
 
 def describe(rates: list[float]) -> str:
@@ -79,7 +83,7 @@ def serve(model: Path | str, *flags: str, launcher: Sequence[str] = ()) -> Itera
     command = [*launcher, str(BINARY), "serve", str(model), "--host", "127.0.0.1", "--port", "0"]
     if "dummy" in flags:  # Random weights repeat themselves, which would flatter speculation.
         command += ["--spec-method", "none"]
-    command += flags
+    command += ["--disable-uvicorn-access-log", *flags]  # Nobody reads the pipe once it is ready.
     start = time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:

@@ -1,7 +1,8 @@
-# Writes the files of a folder as initializers, {name, text}, for the target to #include as
-# "FOLDER.inc", where FOLDER is the last part of its path.
+# Writes the files of a folder, and any others that are named, as initializers, {name, text}, for
+# the target to #include as "FOLDER.inc", where FOLDER is the last part of its path.
 function(isoline_embed target folder)
   file(GLOB files CONFIGURE_DEPENDS ${folder}/*)
+  list(APPEND files ${ARGN})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
   set(entries "")
   foreach(file IN LISTS files)

@@ -39,7 +39,7 @@ libraries=(
   libspdlog-dev libssl-dev libutf8proc-dev libxxhash-dev libyaml-cpp-dev libzip-dev
   nlohmann-json3-dev prometheus-cpp-dev libavformat-dev libgif-dev libjpeg-dev libspng-dev
   libswscale-dev libwebp-dev libavif-dev libheif-dev libopenjp2-7-dev libtiff-dev libopenmpi-dev
-  libprotozero-dev libzmq3-dev
+  libjs-marked libprotozero-dev libzmq3-dev
 )
 boost_context='libboost-context1.81-dev|libboost-context1.83-dev'
 

@@ -55,8 +55,8 @@ isoline_layer(config ABOVE api LIBRARIES PkgConfig::yaml)
 # The fronts. The library and the server see nothing of each other.
 isoline_layer(library ABOVE config)
 isoline_layer(server ABOVE config LIBRARIES Boost::headers OpenSSL::SSL)
-isoline_embed(isoline_server server/page)
-isoline_layer(cli ABOVE server measure)
+isoline_embed(isoline_server server/page ${ISOLINE_MARKED})
+isoline_layer(cli ABOVE server measure LIBRARIES CURL::libcurl OpenSSL::Crypto)
 
 foreach(layer base checkpoint gguf media graph cpu)
   target_compile_options(isoline_${layer} PRIVATE ${ISOLINE_VECTORIZE})

@@ -133,6 +133,8 @@ Folder download(const hub::Client& client, const hub::Cache& cache, const hub::L
     if (const auto first = choose_gguf(listing.files, name.label, name.place))
       return download_gguf(client, cache, listing, *first, wanted);
   }
+  // So that an adapter that is given as a model can be explained.
+  if (std::ranges::count(listing.files, "config.json") == 0) fetch_if_listed(kAdapterConfigFile);
   for (const char* file : kSettingsFiles) fetch_if_listed(file);
   for (const char* file : kTokenizerFiles) fetch_if_listed(file);
   if (fetch_if_listed(kManifestFile) && wanted.weights_if) {

@@ -29,6 +29,7 @@ class Command {
 
 std::unique_ptr<Command> serve_command();
 std::unique_ptr<Command> chat_command();
+std::unique_ptr<Command> complete_command();
 std::unique_ptr<Command> run_command();
 std::unique_ptr<Command> run_batch_command();
 std::unique_ptr<Command> inspect_command();

@@ -61,11 +61,16 @@ void print_help(const Command& command, const Flags& flags, const std::string& t
 }
 
 int dispatch(std::vector<std::string> arguments) {
-  const std::array commands{serve_command(),     chat_command(),    run_command(),
-                            run_batch_command(), inspect_command(), bench_command(),
-                            compile_command()};
+  const std::array commands{serve_command(), chat_command(),      complete_command(),
+                            run_command(),   run_batch_command(), inspect_command(),
+                            bench_command(), compile_command()};
   move_command_first(arguments);
   const std::string first = arguments.empty() ? "" : arguments.front();
+  if (first == "bench" && arguments.size() > 1 && arguments[1] == "serve") {
+    throw UsageError(
+        "isoline bench times the engine alone; to load a running server, install vLLM or GuideLLM "
+        "and point 'vllm bench serve' or 'guidellm' at it");
+  }
   std::vector<std::string> names;
   std::string help =
       "An LLM inference engine and server for CPUs and GPUs.\n\nUsage: isoline COMMAND [FLAGS]\n\n";

@@ -1,18 +1,36 @@
 #include "config/flag.h"
 
+#include <fmt/format.h>
+
+#include <map>
+#include <set>
+
 #include "base/log.h"
 #include "base/strings.h"
 
 namespace isoline::config {
 
+namespace {
+
+thread_local std::map<std::string, std::set<std::string>> names_by_reason;
+
+}  // namespace
+
+void note_no_effect(const std::string& name, const std::string& reason) {
+  names_by_reason[reason].insert(name);
+}
+
+void log_settings_without_effect() {
+  std::vector<std::string> groups;
+  for (const auto& [reason, names] : std::exchange(names_by_reason, {}))
+    groups.push_back(fmt::format("{} ({})", fmt::join(names, ", "), reason));
+  if (!groups.empty()) log::info("no effect here: {}", fmt::join(groups, "; "));
+}
+
 Flag moot_flag(const std::string& names, std::string value, const std::string& reason) {
   Flag flag{.names = names, .value = std::move(value), .help = reason, .fate = Flag::Fate::kMoot};
-  flag.set = [name = flag.name(), reason, said = false](Text) mutable {
-    if (!std::exchange(said, true)) log::info("{} has no effect: {}", name, reason);
-  };
-  flag.unset = [name = flag.name(), reason] {
-    log::info("--no-{} has no effect: {}", name.substr(2), reason);
-  };
+  flag.set = [name = flag.name(), reason](Text) { note_no_effect(name, reason); };
+  flag.unset = [name = flag.name(), reason] { note_no_effect("--no-" + name.substr(2), reason); };
   return flag;
 }
 

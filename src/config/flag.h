@@ -41,7 +41,11 @@ struct Flag {
 };
 using Flags = std::vector<Flag>;
 
-// Accepts a flag that cannot change a result, and logs that it has no effect and why.
+// Settings that have no effect are gathered on the thread that reads them, and logged as one line.
+void note_no_effect(const std::string& name, const std::string& reason);
+void log_settings_without_effect();
+
+// Accepts a flag that cannot change a result, and notes that it has no effect.
 Flag moot_flag(const std::string& names, std::string value, const std::string& reason);
 
 // Names a flag that is known but cannot be honoured, and stops with the reason.

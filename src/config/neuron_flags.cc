@@ -107,7 +107,7 @@ void apply_vision_keys(const JsonFields& config, backends::DeviceOptions& option
       const Flags flags = bucket_flags(options);
       std::ranges::find(flags, "--vision-buckets", &Flag::names)->set(to_text(*config.find(key)));
     } else {
-      log::info("vision_neuron_config's {} has no effect: the language model's settings hold", key);
+      note_no_effect("vision_neuron_config." + key, "the language model's settings hold");
     }
   }
 }
@@ -125,7 +125,7 @@ void apply_keys(const JsonFields& config, const Flags& flags) {
     if (found == known.end()) config.reject(key, "is not a setting" + suggestion(key, known));
     const Flag& flag = flags[found - known.begin()];
     if (flag.fate == Flag::Fate::kMoot) {
-      log::info("override_neuron_config's {} has no effect: {}", key, flag.help);
+      note_no_effect("override_neuron_config." + key, flag.help);
     } else if (value == false && flag.unset) {
       flag.unset();
     } else if (!value.is_null() && value != false &&

@@ -30,9 +30,9 @@ Flags vllm_parallel_flags(loading::ParallelOptions& options) {
        [&](Text text) {
          options.names_ray = parse_choice<bool>(
              text, {{"mp", false}, {"uni", false}, {"ray", true}, {"external_launcher", false}});
-         log::info(
-             "--distributed-executor-backend has no effect: ranks are threads, or the processes "
-             "that mpirun or srun starts");
+         note_no_effect("--distributed-executor-backend",
+                        "ranks are threads, or the processes "
+                        "that mpirun or srun starts");
        }},
       degree_flag("-n,--nnodes", "Without a launcher, more than 1 prints the mpirun line to use",
                   options.nodes),

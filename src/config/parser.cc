@@ -91,6 +91,7 @@ class Parser {
       if (const auto given = settings_.find(&flag); given != settings_.end())
         apply(flag, given->second);
     }
+    log_settings_without_effect();
   }
 
   // What was given before wins.

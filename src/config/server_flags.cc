@@ -129,7 +129,7 @@ void read_structured_outputs_config(Text text, api::Settings& api) {
                      "disable_additional_properties", "reasoning_parser", "enable_in_reasoning"});
   if (config.get("enable_in_reasoning", false)) reject("cannot constrain reasoning");
   if (config.has("backend"))
-    log::info("the backend in --structured-outputs-config has no effect: there is only one");
+    note_no_effect("--structured-outputs-config.backend", "one engine enforces every constraint");
   api.disable_any_whitespace = config.get("disable_any_whitespace", api.disable_any_whitespace);
   if (const auto parser = config.get<std::string>("reasoning_parser"))
     api.reasoning_parser = parse_reasoning_parser(*parser);

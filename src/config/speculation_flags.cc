@@ -96,7 +96,7 @@ void apply_config(SpeculationOptions& options, const JsonFields& config) {
       config.reject(key, "is not a setting" + suggestion(key, known));
     }
     if (std::ranges::count(kMootSpeculationKeys, key) > 0) {
-      log::info("--speculative-config's {} has no effect: drafts cannot change a reply", key);
+      note_no_effect("--speculative-config." + key, "drafts cannot change a reply");
     }
   }
 }

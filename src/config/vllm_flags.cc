@@ -223,14 +223,15 @@ void report_inert_variables() {
       fail("VLLM_USE_MODELSCOPE is refused: models come from a folder or the Hugging Face hub");
     }
     if (name.starts_with("NEURON_")) {
-      log::info("{} is left to an accelerator's plug-in, and has no effect on the CPU", name);
+      note_no_effect(std::string(name), "only an accelerator's plug-in reads it");
       continue;
     }
-    log::info("{} has no effect: {}", name,
-              name == "VLLM_BATCH_INVARIANT"
-                  ? "answers never depend on the batch"
-                  : "it is for a part of vLLM or its hardware that is not here");
+    note_no_effect(std::string(name),
+                   name == "VLLM_BATCH_INVARIANT"
+                       ? "answers never depend on the batch"
+                       : "it is for a part of vLLM or its hardware that is not here");
   }
+  log_settings_without_effect();
 }
 
 }  // namespace isoline::config

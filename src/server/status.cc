@@ -72,6 +72,8 @@ void describe_engine(const api::Call& call) {
        {"device", status.device},
        {"self_check", self_check},
        {"generates", !model.source().pooling},
+       {"labels",
+        model.source().pooling ? model.source().pooling->labels : std::vector<std::string>()},
        {"takes_images", model.source().model.encoder != nullptr},
        {"max_logprobs", model.options().max_logprobs},
        {"sampling",

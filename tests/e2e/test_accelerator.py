@@ -255,7 +255,7 @@ def test_embeddings(tiny_checkpoint, device):
 def test_inference_demos_logit_matching(tiny_checkpoint, device):
     flags = "--enable-bucketing --context-encoding-buckets 8 16 --token-generation-buckets 16 32"
     result = demo(tiny_checkpoint, *LOGITS, *FLOAT32, *device, *flags.split())
-    assert "has no effect" not in result.stderr
+    assert "no effect" not in result.stderr
     assert lines_starting("Output", result.stdout) == lines_starting(
         "Output", demo(tiny_checkpoint, *FLOAT32).stdout
     )

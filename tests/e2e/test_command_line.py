@@ -58,7 +58,9 @@ def test_the_page_of_flags_is_current():
     [
         ([], "name a command"),
         (["fly"], "fly"),
-        (["chat"], "name a model"),
+        (["serve"], "name a model"),
+        (["chat", "./one", "--url", "http://127.0.0.1"], "not both"),
+        (["bench", "serve"], "vllm bench serve"),
         (["serve", *LOCAL], "name a model"),
         (["chat", "./one", "./two"], "./two"),
         (["chat", "./one", "--model", "./two"], "twice"),

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from harness.program import Server, misuse, refusal
+from harness.program import Server, misuse, refusal, without_effect
 from harness.steering import save_endless_model
 from harness.watching import samples
 
@@ -42,10 +42,6 @@ DGX_SPARK = """
 """
 
 
-def without_effect(server):
-    return sorted(re.findall(r"(\S+) has no effect: \w", server.log))
-
-
 def length_of(server):
     return server.get("/v1/models").json()["data"][0]["max_model_len"]
 
@@ -53,13 +49,16 @@ def length_of(server):
 def test_each_moot_flag_says_so_once_and_changes_nothing(tiny_checkpoint):
     flags = [flag.split() for flag in MOOT.split(";")]
     with Server(tiny_checkpoint) as plain, Server(tiny_checkpoint, *sum(flags, [])) as server:
-        assert without_effect(server) == sorted([*without_effect(plain), *(f[0] for f in flags)])
+        assert without_effect(server.log) == sorted(
+            [*without_effect(plain.log), *(f[0] for f in flags)]
+        )
+        assert server.log.count("no effect here: --") == 1
         assert server.complete("hello", logprobs=3) == plain.complete("hello", logprobs=3)
 
 
 def test_honoured_flags_go_together_and_none_is_called_moot(tiny_checkpoint):
     with Server(tiny_checkpoint, *HONOURED.split()) as server:
-        assert [name for name in without_effect(server) if name.startswith("-")] == []
+        assert [name for name in without_effect(server.log) if name.startswith("-")] == []
 
 
 @pytest.mark.sanitize
@@ -107,7 +106,7 @@ def test_short_names_prefixes_and_negations(tiny_checkpoint):
     with Server(tiny_checkpoint, *flags.split()) as server:
         assert length_of(server) == 99
         assert "4 ranks in 2 stages" in server.log
-        assert [name for name in without_effect(server) if name.startswith("-")] == [
+        assert [name for name in without_effect(server.log) if name.startswith("-")] == [
             "--compilation-config",
             "--enable-expert-parallel",
             "--no-enforce-eager",
@@ -151,7 +150,7 @@ def test_the_dgx_spark_command_line_works_as_typed(tiny_checkpoint, tmp_path):
         assert length_of(server) == 32768
         assert len(server.complete("hello", ignore_eos=True)["token_ids"]) == 16
         moot = {"--distributed-executor-backend", "--trust-remote-code"}
-        assert moot | env.keys() <= set(without_effect(server))
+        assert moot | env.keys() <= set(without_effect(server.log))
 
 
 def test_override_neuron_config_wins_over_the_flags(tiny_checkpoint):
@@ -162,7 +161,7 @@ def test_override_neuron_config_wins_over_the_flags(tiny_checkpoint):
         assert length_of(server) == 40
         assert "(qwen3, float32)" in server.log
         assert ", 32 ranks" in server.log
-        assert "--context-encoding-buckets" in without_effect(server)
+        assert "--context-encoding-buckets" in without_effect(server.log)
         replies = [server.post("/v1/completions", {"prompt": [5] * size}) for size in (10, 11)]
         assert [reply.status_code for reply in replies] == [200, 400]
 
@@ -173,8 +172,8 @@ def test_variables_are_honoured_or_called_moot_without_their_values(tiny_checkpo
     passed_on = {"NEURON_CC_FLAGS": "-O1"}
     env = moot | honoured | passed_on
     with Server(tiny_checkpoint, "--max-model-len", 2000, env=env) as server:
-        assert set(re.findall(r"(\S+) is left to an accelerator", server.log)) == passed_on.keys()
-        assert set(without_effect(server)) & (moot | honoured).keys() == moot.keys()
+        assert set(re.findall(r"(\S+) \(only an accelerator", server.log)) == passed_on.keys()
+        assert set(without_effect(server.log)) & (moot | honoured).keys() == moot.keys()
         assert "s3cret" not in server.log
         assert length_of(server) == 2000
         assert re.search(r"cache may grow to (1\.00 GiB|102\d\.\d MiB)", server.log)

@@ -177,3 +177,8 @@ def test_a_runs_accuracy_check_uses_the_adapter(tiny_checkpoint, tiny_adapters, 
     demo(tiny_checkpoint, *flags, *from_peft, "--adapter-id", "plain", status=1)
     # Without a file, the reference backend is given the adapter too.
     demo(tiny_checkpoint, *flags, *FLOAT32, "--adapter-id", "dora", "--benchmark", cwd=tmp_path)
+
+
+def test_serving_an_adapters_folder_says_how_adapters_are_served(tiny_adapters):
+    folder = tiny_adapters["plain"]
+    assert f"--enable-lora --lora-modules NAME={folder}" in run("serve", folder, "--port", 0).stderr

@@ -87,6 +87,120 @@ def test_reasoning_is_set_apart_and_markup_stays_text(browser, tmp_path, flags):
         expect(page).to_have_title("isoline")
 
 
+MARKDOWN = """# Title
+Some **bold**, `a < b && c`, \\*plain\\* and [a link](https://example.org/?a=1&b=2).
+
+```python
+if a < b:
+    print("<b>")
+```
+
+3. third
+   - inner
+
+| x | y |
+|---|--:|
+| 1 | *2* |
+
+![image](https://example.org/leak.png) [run](javascript:alert(1)) <iframe src="https://example.org">
+"""
+
+
+def clipboard(page):
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def test_markdown_is_rendered_and_can_neither_run_nor_fetch(browser, tmp_path):
+    model = save_scripted(tmp_path, [MARKDOWN], "qwen3")
+    with Server(model) as server, visit(browser, server, permissions=["clipboard-read"]) as page:
+        say(page, cue(MARKDOWN))
+        shown = page.locator(".markdown")
+        expected = {
+            "h3": "Title",
+            "strong": "bold",
+            "p code": "a < b && c",
+            "ol[start='3'] ul li": "inner",
+            "td[align=right] em": "2",
+        }
+        assert {selector: shown.locator(selector).inner_text() for selector in expected} == expected
+        expect(shown).to_contain_text("*plain*")
+        expect(shown).to_contain_text('run <iframe src="https://example.org">')
+        assert [each.get_attribute("href") for each in shown.locator("a").all()] == [
+            "https://example.org/?a=1&b=2",
+            "https://example.org/leak.png",
+        ]
+        expect(shown.locator("img, iframe, b")).to_have_count(0)
+        assert "monospace" in shown.locator("pre code").evaluate(
+            "each => getComputedStyle(each).fontFamily"
+        )
+        page.get_by_role("button", name="Copy code").click()
+        assert clipboard(page) == 'if a < b:\n    print("<b>")'
+        page.get_by_role("button", name="Copy", exact=True).click()
+        assert clipboard(page) == MARKDOWN
+
+
+def test_chats_outlast_the_page_and_can_be_edited_and_retried(browser, server):
+    def turns():
+        expect(page.locator("[aria-busy]")).to_have_count(0)
+        return page.locator(".user p, .content").all_text_contents()
+
+    with visit(browser, server) as page:
+        say(page, "one", max_tokens=20, temperature=2)
+        say(page, "two")
+        before = turns()
+        page.reload()
+        assert turns() == before
+
+        say(page, "", max_tokens=20, temperature=2)
+        page.get_by_role("button", name="Retry").last.click()
+        retried = turns()
+        assert (retried[:3], retried[3] != before[3]) == (before[:3], True)
+
+        page.get_by_role("button", name="Edit").first.click()
+        expect(page.get_by_label("Message")).to_have_value("one")
+        (reply,) = say(page, "uno", temperature=0)
+        assert (
+            turns()
+            == ["uno", reply]
+            == ["uno", reply_of(server, user("uno"), temperature=0, max_tokens=20)]
+        )
+        chats = page.get_by_label("Chats in this browser")
+        expect(chats.locator("option")).to_have_text(["New", "uno", "one"])
+        page.get_by_role("button", name="Delete").click()
+        chats.select_option(label="one")
+        assert turns() == retried
+        expect(chats.locator("option")).to_have_text(["New", "one"])
+
+
+@pytest.mark.parametrize(
+    ("model", "heading"),
+    [
+        ("sentence-transformers/all-MiniLM-L6-v2", "Cosine similarity"),
+        ("cross-encoder/ms-marco-MiniLM-L6-v2", "Score"),
+    ],
+)
+def test_an_embedder_or_a_reranker_ranks_texts(browser, hub, model, heading):
+    texts = ["<b>Bread</b> needs yeast.", "Paris is the capital of France."]
+    with Server(model) as server, visit(browser, server) as page:
+        expect(page.get_by_label("Query")).to_be_focused()
+        expect(page.get_by_label("Message")).to_be_hidden()
+        page.keyboard.type("Which city governs France?")
+        page.get_by_label("Texts").fill("\n\n".join(texts))
+        page.get_by_role("button", name="Rank").click()
+        expect(page.locator("td:last-child")).to_have_text(texts[::-1])
+        expect(page.locator("th").first).to_have_text(heading)
+
+
+def test_a_classifier_labels_texts(browser, hub):
+    with (
+        Server("distilbert/distilbert-base-uncased-finetuned-sst-2-english") as server,
+        visit(browser, server) as page,
+    ):
+        page.get_by_label("Texts").fill("A wonderful film.\nA dreadful bore.")
+        page.get_by_role("button", name="Classify").click()
+        expect(page.locator("td:first-child")).to_contain_text(["POSITIVE", "NEGATIVE"])
+
+
 def test_an_adapter_beside_the_model_and_another_server_beside_that(
     browser, server, tiny_checkpoint
 ):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -143,13 +144,15 @@ def test_kv_events_lead_the_router_to_prefixes_that_it_never_routed(
     ):
         topics = (f"{i}zq" for i in range(10**6))
 
-        def follows_to(server):
-            topic = next(topics)
-            server.call(CHAT, messages=conversation(topic, "first"), max_tokens=30, ignore_eos=True)
-            return ask(router, single, topic, "second") >= 128
+        def finds_all():
+            primed = [next(topics) for _ in range(16)]
+            for i, topic in enumerate(primed):
+                servers[i % 4 // 2].call(CHAT, messages=conversation(topic, "first"), max_tokens=1)
+            time.sleep(0.1)
+            return all(ask(router, single, topic, "second") >= 128 for topic in primed)
 
-        # By chance, one try in 65,536 would pass. The router subscribes in its own time.
-        wait_until(lambda: all(follows_to(servers[i % 4 // 2]) for i in range(16)))
+        # The router reads events in its own time. By chance, one try in 65,536 would pass.
+        assert any(finds_all() for _ in range(50))
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])

@@ -10,7 +10,7 @@ import torch
 
 from harness.checkpoints import tiny_tokenizer
 from harness.demo import FLOAT32, LOGITS, PROMPT, TOKENS, demo, json_after, lines_starting
-from harness.program import run
+from harness.program import run, without_effect
 from harness.steering import encode, load_reference, variant
 
 INFERENCE_DEMO = """
@@ -60,7 +60,7 @@ def test_inference_demos_command_works_as_typed(tiny_checkpoint, tmp_path):
     ]
     assert re.search(".*^".join(map(re.escape, in_order)), result.stdout, re.S | re.M)
     for flag in ["--enable-bucketing", "--pad-token-id"]:
-        assert f"{flag} has no effect: " in result.stderr
+        assert flag in without_effect(result.stderr)
     assert ", 8 ranks" in result.stderr
     assert "using the compiled model in out" in result.stderr
     assert {path.name for path in tmp_path.iterdir()} == {"model", "out", "benchmark_report.json"}
@@ -120,7 +120,7 @@ def test_moot_flags_say_so_once_and_change_nothing(tiny_checkpoint):
     flags = "--context-encoding-buckets 8 16 --on-device-sampling --start_rank_id 0 --fused-qkv"
     result = demo(tiny_checkpoint, *flags.split())
     assert result.stdout == demo(tiny_checkpoint).stdout
-    assert result.stderr.count("has no effect: ") == 4
+    assert len(without_effect(result.stderr)) == 4
 
 
 @pytest.mark.sanitize

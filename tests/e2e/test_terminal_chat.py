@@ -13,6 +13,7 @@ import pytest
 
 from harness.program import PATIENCE, Server, command, run
 from harness.steering import save_endless_model, variant
+from harness.watching import wait_for_load
 
 GREEDY = ["--temperature", 0, "--max-tokens", 24]
 PROMPT = "\n> "
@@ -84,7 +85,7 @@ def on_a_terminal(*arguments):
     os.close(theirs)
     try:
         terminal = Terminal(ours, process)
-        assert "/clear" in terminal.read_to_prompt()
+        assert "/help" in terminal.read_to_prompt()
         yield terminal
     finally:
         process.kill()
@@ -158,3 +159,48 @@ def test_ctrl_c_cuts_a_reply_short_and_at_the_prompt_leaves(tiny_checkpoint, tmp
             terminal.read_to_prompt()
         terminal.type("\x03")
         assert terminal.process.wait(PATIENCE) == -signal.SIGINT
+
+
+def test_a_running_server_holds_the_same_conversation(server):
+    lines = f"one\n{'~' * 2000}\ntwo\n/clear\nthree\n"
+    result = run("chat", "--url", f"{server.url}/v1/", *GREEDY, stdin=lines)
+    assert result.stdout == transcript(server, "one", "two") + transcript(server, "three")
+    assert (result.returncode, "maximum context length" in result.stderr) == (1, True)
+    assert run("chat", "--url", server.url, *GREEDY, "-q", "one").stdout == transcript(
+        server, "one"
+    )
+
+
+def test_complete_continues_each_line_alone(server):
+    expected = "".join(
+        printable(server.complete(line, max_tokens=24)["text"]) + "\n" for line in ("one", "/clear")
+    )
+    for source in ([server.model], ["--url", server.url]):
+        assert run("complete", *source, *GREEDY, stdin="one\n/clear\n").stdout == expected
+
+
+def test_help_lists_the_commands(server):
+    assert {"/image", "/clear", "/exit,"} < set(chat(server.model, "/help\n").stdout.split())
+
+
+def test_a_server_that_cannot_be_used_says_what_to_try(tiny_checkpoint):
+    with Server(tiny_checkpoint, "--api-key", "k") as server:
+        quick = ("chat", "--url", server.url, "--max-tokens", 1, "--quick", "one")
+        assert "set --api-key" in run(*quick).stderr
+        assert run(*quick, env={"VLLM_API_KEY": "k"}).returncode == 0
+        assert "does not exist" in run(*quick, "--api-key", "k", "--model-name", "x").stderr
+    assert "isoline serve MODEL" in run(*quick).stderr
+
+
+def test_ctrl_c_hangs_up_on_a_running_server(tiny_checkpoint, tmp_path):
+    tokenizer = variant(tiny_checkpoint, tmp_path / "tokenizer", {"tokenizer_config.json": {}})
+    flags = ("--load-format", "dummy", "--tokenizer", tokenizer)
+    with (
+        Server(save_endless_model(tmp_path / "model"), *flags) as server,
+        on_a_terminal("--url", server.url, "--temperature", 0) as terminal,
+    ):
+        terminal.type("one\n")
+        wait_for_load(server, 1)
+        terminal.type("\x03")
+        terminal.read_to_prompt()
+        wait_for_load(server, 0)

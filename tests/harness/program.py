@@ -48,6 +48,13 @@ def misuse(*flags, env=None):
     return result.stderr
 
 
+def without_effect(log):
+    """The flags and variables that a log calls moot."""
+    gathered = " ".join(re.findall(r"no effect here: (.*)", log))
+    names = re.sub(r"\([^()]+\)", "", gathered).replace(",", " ").replace(";", " ").split()
+    return sorted(names + re.findall(r"(\S+) has no effect: \w", log))
+
+
 def wait_until(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():

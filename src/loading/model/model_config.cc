@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "checkpoint/adapter/adapter_files.h"
 #include "models/blocks/config.h"
 
 namespace isoline::loading {
@@ -36,6 +37,14 @@ void override_config(Json& config, const Json& overrides) {
 }  // namespace
 
 JsonFields read_config(const Files& files, const Options& options) {
+  if (!files.has("config.json") && files.has(checkpoint::kAdapterConfigFile)) {
+    const auto base = files.read_json(checkpoint::kAdapterConfigFile)
+                          .get<std::string>("base_model_name_or_path", "");
+    fail(
+        "{0} is a LoRA adapter, which is served beside its base model: isoline serve {1} "
+        "--enable-lora --lora-modules NAME={0}",
+        options.model, base.empty() ? "MODEL" : base);
+  }
   Json config = files.read_json("config.json").json();
   const JsonFields overrides = JsonFields::parse(options.hf_overrides, "--hf-overrides");
   override_config(config, overrides.json());

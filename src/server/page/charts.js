@@ -13,12 +13,15 @@ const CHARTS = [
   },
   { name: "Running", scale: 4, read: (now) => now.num_requests_running },
   { name: "Waiting", scale: 4, read: (now) => now.num_requests_waiting },
-  { name: "Cache in use, %", scale: 5, read: (now) => 100 * now.kv_cache_usage_perc },
+  { name: "Cache in use, %", scale: 5, read: (now) => (100 * now.kv_cache_usage_perc) / now.cache_config_info },
 ];
 
+// Adds up the replicas.
 function parse(text) {
-  const samples = [...text.matchAll(/^vllm:(\w+)\{.*\} (\S+)$/gm)];
-  const values = Object.fromEntries(samples.map(([, name, value]) => [name, Number(value)]));
+  const values = {};
+  for (const [, name, value] of text.matchAll(/^vllm:(\w+)\{.*\} (\S+)$/gm)) {
+    values[name] = (values[name] ?? 0) + Number(value);
+  }
   return { ...values, seconds: performance.now() / 1000 };
 }
 

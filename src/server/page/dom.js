@@ -8,3 +8,15 @@ export function element(tag, properties, ...children) {
   made.append(...children);
   return made;
 }
+
+export const action = (label, onclick) => element("button", { type: "button", className: "action", onclick }, label);
+
+// navigator.clipboard exists only under HTTPS and on localhost.
+export function copy(text) {
+  const fill = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  document.addEventListener("copy", fill, { once: true });
+  document.execCommand("copy");
+}

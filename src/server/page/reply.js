@@ -1,4 +1,5 @@
-import { element, fromTemplate } from "./dom.js";
+import { action, copy, element, fromTemplate } from "./dom.js";
+import { markdown } from "./markdown.js";
 
 const ODDS = [0.1, 0.3, 0.6, 0.9];
 const OPEN = "<think>";
@@ -6,12 +7,14 @@ const CLOSE = "</think>";
 
 const percent = (logprob) => `${(100 * Math.exp(logprob)).toFixed(1)}%`;
 
-// One reply, as it streams in.
+// One reply, as it streams in. It is shown as Markdown, or as its tokens while those are coloured.
 export class Reply {
   node = fromTemplate("reply");
   #reasoning = this.node.querySelector(".reasoning");
   #thoughts = this.#reasoning.querySelector("p");
   #content = this.node.querySelector(".content");
+  #footer = this.node.querySelector("footer");
+  #rendering = false;
   #inThought = false;
   #partialTag = "";
   #held = []; // The tokens whose text the server has yet to send.
@@ -19,6 +22,17 @@ export class Reply {
   #firstToken;
   #usage;
   #reachedLimit = false;
+
+  constructor(retry) {
+    this.node.querySelector(".tools").append(action("Copy", () => copy(this.text)), action("Retry", retry));
+  }
+
+  // Shows what `end` returned.
+  restore({ text, reasoning, footer, failed }) {
+    this.#write(this.#thoughts, reasoning);
+    this.#write(this.#content, text);
+    this.#close(footer, failed);
+  }
 
   get text() {
     return this.#content.textContent;
@@ -34,22 +48,37 @@ export class Reply {
     if (reasoning) this.#write(this.#thoughts, reasoning);
     if (content) this.#addContent(content);
     if (reasoning || content) this.#held = [];
+    if (!this.#rendering) requestAnimationFrame(() => this.#render());
+    this.#rendering = true;
   }
 
   end(error) {
-    const footer = this.node.querySelector("footer");
-    this.node.removeAttribute("aria-busy");
     this.#write(this.#inThought ? this.#thoughts : this.#content, this.#partialTag);
-    if (error) {
-      footer.classList.toggle("failed", error.name !== "AbortError");
-      footer.textContent = error.name === "AbortError" ? "Stopped" : error.message;
-      return;
-    }
+    const failed = Boolean(error) && error.name !== "AbortError";
+    const footer = failed ? error.message : error ? "Stopped" : this.#figures();
+    this.#close(footer, failed);
+    return { text: this.text, reasoning: this.#thoughts.textContent, footer, failed };
+  }
+
+  #close(footer, failed) {
+    this.node.removeAttribute("aria-busy");
+    this.#footer.classList.toggle("failed", failed);
+    this.#footer.textContent = footer;
+    this.#render();
+  }
+
+  #render() {
+    this.#rendering = false;
+    this.node.querySelector(".markdown").replaceChildren(...markdown(this.text));
+  }
+
+  #figures() {
     const tokens = this.#usage.completion_tokens;
     const rate = (1000 * (tokens - 1)) / Math.max(performance.now() - this.#firstToken, 1);
-    footer.textContent =
+    return (
       `${tokens} tokens${this.#reachedLimit ? " (the limit)" : ""} · ${rate.toFixed(1)} a second · ` +
-      `the first after ${((this.#firstToken - this.#started) / 1000).toFixed(2)} s`;
+      `the first after ${((this.#firstToken - this.#started) / 1000).toFixed(2)} s`
+    );
   }
 
   // A server without a reasoning parser leaves the tags in the content.

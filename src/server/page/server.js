@@ -20,14 +20,19 @@ export class Server {
     return (await this.fetch(path)).json();
   }
 
+  async post(path, body) {
+    return (await this.#send(path, body)).json();
+  }
+
+  #send(path, body, signal) {
+    const headers = { "Content-Type": "application/json" };
+    return this.fetch(path, { method: "POST", headers, body: JSON.stringify(body), signal });
+  }
+
   // Yields the chunks of a reply.
   async *chat(body, signal) {
-    const response = await this.fetch("v1/chat/completions", {
-      method: "POST",
-      headers: { "Content-Type": "application/json" },
-      body: JSON.stringify({ ...body, stream: true, stream_options: { include_usage: true } }),
-      signal,
-    });
+    const streamed = { ...body, stream: true, stream_options: { include_usage: true } };
+    const response = await this.#send("v1/chat/completions", streamed, signal);
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     for (let rest = "", part; !(part = await reader.read()).done; ) {
       const lines = (rest + part.value).split("\n");

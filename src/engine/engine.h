@@ -60,7 +60,7 @@ class Engine {
   void fail_jobs(const std::string& message, bool can_go_on);
   std::vector<Job> evacuate();
   void forget_prefixes();
-  void admit(Job job);
+  void admit(Job arrival);
   void wind_down();
   void serve();
   void on_idle();

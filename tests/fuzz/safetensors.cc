@@ -41,7 +41,7 @@ void run(const Input& input) {
   }
 
   auto store = checkpoint::WeightStore::open(
-      {folder.path()},
+      {folder.path()}, checkpoint::read_checkpoint_tensors({folder.path()}),
       checkpoint::read_quant_config(input.fields("config.json"), FolderFiles(folder.path())),
       checkpoint::Contents::kWeights);
   take_all(store, input.fields("sizes"));

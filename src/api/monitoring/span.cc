@@ -20,7 +20,7 @@ std::string id_from(std::string_view hex, size_t size) {
   std::string bytes;
   for (; !hex.empty(); hex.remove_prefix(2)) {
     uint8_t byte = 0;
-    std::from_chars(hex.data(), hex.data() + 2, byte, 16);
+    std::from_chars(hex.begin(), hex.begin() + 2, byte, 16);
     bytes += static_cast<char>(byte);
   }
   return bytes;

@@ -56,7 +56,7 @@ std::vector<std::unique_ptr<EventPublisher>> open_publishers(const loading::Opti
   return publishers;
 }
 
-void end_all(std::vector<Job> jobs, Finish::Reason reason, const std::string& message) {
+void end_all(const std::vector<Job>& jobs, Finish::Reason reason, const std::string& message) {
   for (const Job& job : jobs) {
     if (!job.cancellation.cancelled()) job.listener(last_update(0, reason, message));
   }
@@ -77,8 +77,11 @@ EngineGroup::EngineGroup(loading::Options options)
 }
 
 EngineGroup::~EngineGroup() {
-  install(nullptr);
-  end_all(std::move(held_), Finish::Reason::kError, "the engine is shutting down");
+  std::unique_lock lock(mutex_);
+  std::unique_ptr<ReplicaSet> set = std::move(set_);
+  lock.unlock();
+  set.reset();
+  end_all(held_, Finish::Reason::kError, "the engine is shutting down");
 }
 
 // The old set goes without the lock, since its engines may be waiting for that.
@@ -281,7 +284,7 @@ void EngineGroup::pause_engines(PauseMode mode) {
   std::ranges::move(std::exchange(held_, {}), std::back_inserter(jobs));
   if (mode != PauseMode::kAbort) jobs.swap(held_);
   lock.unlock();
-  end_all(std::move(jobs), Finish::Reason::kAbort, "the engine has been paused");
+  end_all(jobs, Finish::Reason::kAbort, "the engine has been paused");
 }
 
 void EngineGroup::await_idle() const {
@@ -380,7 +383,7 @@ void EngineGroup::restore() {
     load_failure_ = cause;
     std::vector<Job> jobs = std::exchange(held_, {});
     lock.unlock();
-    end_all(std::move(jobs), Finish::Reason::kError, cause);
+    end_all(jobs, Finish::Reason::kError, cause);
   }
 }
 

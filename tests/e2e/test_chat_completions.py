@@ -56,6 +56,7 @@ def test_the_openai_client_reads_a_reply(server):
         "length",
         None,
     )
+    assert choice.message.tool_calls is None
     usage = reply.usage
     assert (usage.prompt_tokens, usage.completion_tokens) == (len(expected_prompt(HELLO)), 5)
 

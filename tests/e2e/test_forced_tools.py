@@ -65,7 +65,7 @@ def server(request, checkpoint):
 
 def names_called(message, schemas=SCHEMAS):
     """Once the arguments have been found valid."""
-    calls = [call["function"] for call in message["tool_calls"]]
+    calls = [call["function"] for call in message.get("tool_calls", [])]
     for call in calls:
         validated(call["arguments"], schemas[call["name"]])
     return [call["name"] for call in calls]
@@ -145,7 +145,7 @@ def test_under_auto_only_a_strict_tool_is_enforced(checkpoint, parser):
         messages = draw_messages(server, tools=strict, response_format=as_format(schema))
         assert {bool(names_called(message)) for message in messages} == {True, False}
         for message in messages:
-            assert message["tool_calls"] or validated(message["content"], schema)
+            assert "tool_calls" in message or validated(message["content"], schema)
 
 
 @pytest.mark.sanitize

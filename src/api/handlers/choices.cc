@@ -173,16 +173,16 @@ Json ChoiceWriter::tool_calls(const Choice& choice) const {
 void ChoiceWriter::write_chat_message(Choice& choice, std::string& out) const {
   const std::string content = choice.text_of(Kind::kContent);
   const std::string reasoning = choice.text_of(Kind::kReasoning);
-  write_chat(choice, "message",
-             {{"role", role_},
-              {"content", content.empty() && !choice.parts.empty() ? Json() : Json(content)},
-              {"refusal", nullptr},
-              {"annotations", nullptr},
-              {"audio", nullptr},
-              {"function_call", nullptr},
-              {"tool_calls", tool_calls(choice)},
-              {"reasoning", reasoning.empty() ? Json() : Json(reasoning)}},
-             out);
+  Json message = {{"role", role_},
+                  {"content", content.empty() && !choice.parts.empty() ? Json() : Json(content)},
+                  {"refusal", nullptr},
+                  {"annotations", nullptr},
+                  {"audio", nullptr},
+                  {"function_call", nullptr},
+                  {"reasoning", reasoning.empty() ? Json() : Json(reasoning)}};
+  // Agents ask whether the member is there, so an empty list would keep them looping.
+  if (Json calls = tool_calls(choice); !calls.empty()) message["tool_calls"] = std::move(calls);
+  write_chat(choice, "message", std::move(message), out);
 }
 
 void ChoiceWriter::write_chat_opening(const Choice& choice, std::string& out) const {

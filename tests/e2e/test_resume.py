@@ -184,15 +184,17 @@ def test_the_example_client_outlives_servers_that_are_killed(tmp_path, streams):
     with ThreadPoolExecutor(9) as pool:
         killer = pool.submit(kill_in_turn)
         try:
-            replies = list(
-                pool.map(lambda seed: reply(seed, clients, arrived.release), range(streams))
-            )
+            replies = []
+            # A kill cuts nothing if it finds the server idle, or every reply already sent.
+            while len(replies) < 20 * streams and not any(requests > 1 for _, requests in replies):
+                seeds = range(len(replies), len(replies) + streams)
+                replies += pool.map(lambda seed: reply(seed, clients, arrived.release), seeds)
         finally:
             done.set()
         killer.result(PATIENCE)
     with Server(model) as server, ThreadPoolExecutor(8) as pool:
         steady = [server.client()]
-        expected = pool.map(lambda seed: reply(seed, steady, list)[0], range(streams))
+        expected = pool.map(lambda seed: reply(seed, steady, list)[0], range(len(replies)))
         assert [parts for parts, _ in replies] == list(expected)
-    print(f"{sum(requests > 1 for _, requests in replies)} of {streams} streams were cut")
+    print(f"{sum(requests > 1 for _, requests in replies)} of {len(replies)} streams were cut")
     assert any(requests > 1 for _, requests in replies)

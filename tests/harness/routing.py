@@ -35,18 +35,26 @@ def widen_margins(served, plain, adapter, prompt, new_tokens):
 
 
 def _fit(router, inputs):
+    """Margins are widest if all tokens go one way, so it takes the least balance that will do."""
+    k = router.top_k
+    for balance in (3, 6, 12):
+        rows = _parting_rows(router, inputs[0], balance)
+        if len((inputs[0] @ rows.T).topk(k).indices.sort().values.unique(dim=0)) > k:
+            router.weight.copy_(rows)
+            return
+    raise AssertionError("too few different routes to test routing")
+
+
+def _parting_rows(router, hidden, balance):
     """Turns the router's rows to part each token's chosen experts from the rest."""
-    k, rows = router.top_k, router.weight.detach().clone().requires_grad_()
+    rows = router.weight.detach().clone().requires_grad_()
     optimizer = torch.optim.Adam([rows], lr=0.2 * rows.std().item())
     with torch.enable_grad():
         for _ in range(STEPS):
-            logits = inputs[0] @ normalize(rows).T
-            chosen, others = logits.sort(descending=True).values.tensor_split([k], dim=1)
+            logits = hidden @ normalize(rows).T
+            chosen, others = logits.sort(descending=True).values.tensor_split([router.top_k], dim=1)
             closeness = (4 * (others[:, None] - chosen[..., None])).flatten().logsumexp(0)
-            imbalance = logits.mean(0).var()  # Margins are widest if all tokens go one way.
             optimizer.zero_grad()
-            (closeness + 3 * imbalance).backward()
+            (closeness + balance * logits.mean(0).var()).backward()
             optimizer.step()
-    router.weight.copy_((LENGTH * normalize(rows)).bfloat16().half())  # Exact in any stored type.
-    routes = (inputs[0] @ router.weight.T).topk(k).indices.sort().values.unique(dim=0)
-    assert len(routes) > k, "too few different routes to test routing"
+    return (LENGTH * normalize(rows)).bfloat16().half().float()  # Exact in any stored type.

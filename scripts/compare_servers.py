@@ -168,13 +168,10 @@ def embedding_cases() -> Iterator[Case]:
         yield "/v1/embeddings", {"input": [text, "a"]}
         yield "/score", {"queries": text, "documents": TEXTS}
         yield "/v1/rerank", {"query": text, "documents": TEXTS, "top_n": 2}
-    for mistake in (
-        {"input": []},
-        {"input": "word " * 9000},
-        {"input": "a", "encoding_format": "x"},
-        {},
-    ):
-        yield "/v1/embeddings", mistake
+    yield "/v1/embeddings", {}
+    yield "/v1/embeddings", {"input": []}
+    yield "/v1/embeddings", {"input": "word " * 9000}
+    yield "/v1/embeddings", {"input": "a", "encoding_format": "x"}
 
 
 def common_cases() -> Iterator[Case]:

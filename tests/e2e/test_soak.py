@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 
 from harness import wire
+from harness.checkpoints import save_checkpoint
+from harness.ggufs import QUANTIZED, save_gguf, with_types
 from harness.gpu import PORTABLE, emulated
 from harness.program import Server, wait_until
 from harness.watching import metric, wait_for_load
@@ -159,14 +161,33 @@ def test_a_short_soak(tiny_checkpoint, flag):
     soak(tiny_checkpoint, flag, requests=100, connections=24, distinct=30)
 
 
-@pytest.mark.long
-def test_a_gpu_under_load_gives_the_cpus_replies(tiny_checkpoint):
-    soak(tiny_checkpoint, *PORTABLE, requests=100, connections=24, distinct=30, env=emulated())
+def long_soak_model(kind, scratch):
+    if kind != "gguf":
+        return save_checkpoint(scratch / "model", kind)
+    shape = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    return with_types(save_gguf(scratch, "llama", **shape), scratch / "mixed.gguf", QUANTIZED)[0]
+
+
+def fleet(scratch):
+    """The folder is too small as well, so that it keeps evicting."""
+    return ("-dp", 2, "--kv-cache-dir", scratch / "cache", "--kv-cache-dir-size", "4M")
+
+
+LONG_SOAKS = ["qwen3_5_moe_text", "gemma4_text", "gpt_oss", "deepseek_v3", "gguf"]
 
 
 @pytest.mark.long
-def test_a_long_soak_in_flat_memory(tiny_checkpoint):
-    memory = soak(tiny_checkpoint, requests=10_000, connections=256, distinct=2000)
+@pytest.mark.parametrize("kind", LONG_SOAKS)
+def test_a_gpu_under_load_gives_the_cpus_replies(kind, tmp_path):
+    model, flags = long_soak_model(kind, tmp_path), PORTABLE + fleet(tmp_path)
+    soak(model, *flags, requests=100, connections=48, distinct=30, env=emulated())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", LONG_SOAKS)
+def test_a_long_soak_in_flat_memory(kind, tmp_path):
+    model, flags = long_soak_model(kind, tmp_path), fleet(tmp_path)
+    memory = soak(model, *flags, requests=10_000, connections=256, distinct=2000)
     fifths = [statistics.median(memory[start : start + 2000]) for start in range(0, 10_000, 2000)]
     print("MiB in each fifth:", [round(size / 2**20, 1) for size in fifths])
     # In the first two the allocator's pools are still filling. This is 500 bytes a request.

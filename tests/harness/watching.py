@@ -1,5 +1,6 @@
 """Watches a server through /metrics, as Prometheus would."""
 
+import collections
 import contextlib
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -34,7 +35,9 @@ def metric(server, name, **labels):
 
 def wait_for_load(server, running, waiting=0):
     def load():
-        values = {sample.name: sample.value for sample in samples(server)}
+        values = collections.Counter()
+        for sample in samples(server):
+            values[sample.name] += sample.value
         return values["vllm:num_requests_running"], values["vllm:num_requests_waiting"]
 
     wait_until(lambda: load() == (running, waiting))

@@ -41,19 +41,26 @@ void Connection::dispatch(std::function<void()> step) {
 }
 
 void Connection::post(std::function<void()> task) {
-  const std::lock_guard lock(tasks_mutex_);
-  tasks_.push_back(std::move(task));
-  if (tasks_.size() == 1)
-    context_.run_on_formatter([self = shared_from_this()] { self->run_tasks(); });
+  std::unique_lock lock(tasks_mutex_);
+  const std::shared_ptr<Tasks> pending = tasks_.lock();
+  const std::shared_ptr<Tasks> tasks = pending ? pending : std::make_shared<Tasks>();
+  tasks->push_back(std::move(task));
+  tasks_ = tasks;
+  lock.unlock();
+  if (!pending) schedule(tasks);
+}
+
+void Connection::schedule(const std::shared_ptr<Tasks>& tasks) {
+  context_.run_on_formatter([self = shared_from_this(), tasks] { self->run_tasks(tasks); });
 }
 
 // A long backlog goes to the back of the line now and then, so that it holds up no other client.
-void Connection::run_tasks() {
+void Connection::run_tasks(const std::shared_ptr<Tasks>& tasks) {
   constexpr double kTurnSeconds = 0.002;
   const CancellationScope scope(cancellation_);
   std::unique_lock lock(tasks_mutex_);
-  for (const Stopwatch turn; !tasks_.empty() && turn.seconds() < kTurnSeconds; tasks_.pop_front()) {
-    std::function<void()> task = std::move(tasks_.front());
+  for (const Stopwatch turn; !tasks->empty() && turn.seconds() < kTurnSeconds; tasks->pop_front()) {
+    std::function<void()> task = std::move(tasks->front());
     lock.unlock();
     try {
       std::exchange(task, nullptr)();
@@ -63,8 +70,7 @@ void Connection::run_tasks() {
     }
     lock.lock();
   }
-  if (!tasks_.empty())
-    context_.run_on_formatter([self = shared_from_this()] { self->run_tasks(); });
+  tasks->empty() ? tasks_.reset() : schedule(tasks);
 }
 
 void Connection::start() {

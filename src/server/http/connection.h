@@ -57,7 +57,9 @@ class Connection final : public api::Responder, public std::enable_shared_from_t
   auto guarded(void (Connection::*step)(Args...));
 
   void dispatch(std::function<void()> step);
-  void run_tasks();
+  using Tasks = std::deque<std::function<void()>>;  // The first is running, or is about to.
+  void schedule(const std::shared_ptr<Tasks>& tasks);
+  void run_tasks(const std::shared_ptr<Tasks>& tasks);
   void report_interruption();
 
   void await_request(std::chrono::seconds patience);
@@ -93,7 +95,8 @@ class Connection final : public api::Responder, public std::enable_shared_from_t
   Cancellation cancellation_;
   std::function<void()> on_silence_;
   std::mutex tasks_mutex_;
-  std::deque<std::function<void()>> tasks_;  // Posted. The first is running, or is about to.
+  // Posted tasks hold the connection, so the formatter owns them, and drops them if it has stopped.
+  std::weak_ptr<Tasks> tasks_;
 
   std::array<char, size_t{16} << 10U> received_;
   bool reading_ = false;

@@ -10,6 +10,7 @@
 #include <boost/asio/strand.hpp>
 #include <boost/asio/thread_pool.hpp>
 #include <filesystem>
+#include <shared_mutex>
 #include <thread>
 
 #include "base/digest.h"
@@ -99,7 +100,9 @@ struct HttpServer::State {
   bool draining = false;
   bool interrupted = false;
   asio::thread_pool workers{kWorkers};
-  asio::thread_pool formatters{kFormatters};
+  // The engine posts until it has wound down, which is after the formatters have gone.
+  std::shared_mutex formatters_mutex;
+  std::unique_ptr<asio::thread_pool> formatters = std::make_unique<asio::thread_pool>(kFormatters);
 
   void bind_port(const std::string& host, uint16_t port) {
     const auto addresses =
@@ -229,6 +232,13 @@ struct HttpServer::State {
 
   void stop_network() { network.stop(); }
 
+  // Their waiting tasks hold replies, which must not outlive the service.
+  void stop_formatters() {
+    std::unique_lock lock(formatters_mutex);
+    const std::unique_ptr<asio::thread_pool> pool = std::move(formatters);
+    lock.unlock();
+  }
+
   void await_signal() {
     signals.async_wait([this](error_code /*error*/, int signal) {
       if (signal == SIGINT || draining || connections.empty()) return interrupt();
@@ -294,7 +304,8 @@ void HttpServer::run(const HttpService& service, const std::function<void()>& on
     asio::post(state.workers, std::move(task));
   };
   state.context.run_on_formatter = [&](std::function<void()> task) {
-    asio::post(state.formatters, std::move(task));
+    const std::shared_lock lock(state.formatters_mutex);
+    if (state.formatters) asio::post(*state.formatters, std::move(task));
   };
   state.context.on_closed = [&](Connection* connection) { state.forget(connection); };
   state.signals.add(SIGINT);
@@ -309,10 +320,9 @@ void HttpServer::run(const HttpService& service, const std::function<void()>& on
   state.run_network();
   second.join();
   state.stop_listening();
-  for (asio::thread_pool* pool : {&state.workers, &state.formatters}) {
-    pool->stop();
-    pool->join();
-  }
+  state.workers.stop();
+  state.workers.join();
+  state.stop_formatters();
   if (service.on_stop) service.on_stop();
 }
 

@@ -11,7 +11,6 @@ void Group::abort(const std::string& reason) {
     reason_ = reason;
     failed_ = true;
   }
-  changed_.notify_all();
   on_abort();
 }
 
@@ -21,11 +20,6 @@ std::optional<std::string> Group::failure() const {
 
 void Group::throw_if_failed() const {
   if (failed_) throw Error(reason_);
-}
-
-bool Group::await_failure(const std::stop_token& stop) const {
-  std::unique_lock lock(mutex_);
-  return changed_.wait(lock, stop, [&] { return failed_.load(); });
 }
 
 }  // namespace isoline::collective

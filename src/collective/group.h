@@ -1,11 +1,9 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -33,8 +31,6 @@ class Group {
   void abort(const std::string& reason);
   std::optional<std::string> failure() const;
   void throw_if_failed() const;
-  // False if it was asked to stop first.
-  bool await_failure(const std::stop_token& stop) const;
 
  protected:
   Group(Range all, Range own) : all_(all), own_(own) {}
@@ -44,8 +40,7 @@ class Group {
  private:
   Range all_;
   Range own_;
-  mutable std::mutex mutex_;
-  mutable std::condition_variable_any changed_;
+  std::mutex mutex_;
   std::string reason_;  // The reason is fixed once the flag is set.
   std::atomic<bool> failed_ = false;
 };

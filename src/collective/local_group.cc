@@ -1,4 +1,5 @@
 #include <array>
+#include <condition_variable>
 #include <deque>
 
 #include "base/spin.h"

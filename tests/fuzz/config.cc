@@ -15,7 +15,8 @@ namespace {
 void keep_small(const Json& value) {
   if (!value.is_object()) return;
   for (const auto& [key, member] : value.items()) {
-    const bool repeats = key == "depth" || key == "num_hidden_layers" || key.ends_with("_experts");
+    const bool repeats =
+        key == "depth" || key.ends_with("_layers") || key == "n_layer" || key.ends_with("_experts");
     const bool widens = key == "hidden_size" || key == "head_dim";
     const double number = member.is_number() ? member.get<double>() : 0;
     if ((repeats && number > 8 && number <= (key.ends_with("_experts") ? 0x1p17 : 1024)) ||
@@ -26,7 +27,7 @@ void keep_small(const Json& value) {
   }
 }
 
-void try_sizes(const models::qwen_vision::Processor& processor) {
+void try_sizes(const media::Processor& processor) {
   // A GIF of one pixel. Its size is worked out, and then refused before it takes any memory.
   constexpr char kImage[] = "GIF89a\1\0\1\0\x80\0\0\0\0\0\xff\xff\xff,\0\0\0\0\1\0\1\0\0\2\2D\1\0;";
   try {
@@ -34,8 +35,8 @@ void try_sizes(const models::qwen_vision::Processor& processor) {
                    [](size_t, media::Size, size_t) { throw Cancelled(); });
   } catch (const Cancelled&) {  // NOLINT(bugprone-empty-catch)
   }
-  processor.frame_size({7, 900},
-                       processor.sample_frames({.frames = 50, .frames_per_second = 25}).size());
+  if (const auto* qwen = dynamic_cast<const models::qwen_vision::Processor*>(&processor))
+    qwen->frame_size({7, 900}, qwen->sample_frames({.frames = 50, .frames_per_second = 25}).size());
 }
 
 }  // namespace
@@ -56,8 +57,7 @@ void run(const Input& input) {
   if (input.has("mtp")) options.speculation.method = loading::SpeculationOptions::Method::kMtp;
   const loading::ModelSource source(options);
   const loading::InputProcessor language(source, options);
-  if (source.processor)
-    try_sizes(dynamic_cast<const models::qwen_vision::Processor&>(*source.processor));
+  if (source.processor) try_sizes(*source.processor);
 
   if (!input.has(checkpoint::kAdapterConfigFile)) return;
   folder.write(checkpoint::kAdapterWeightFile, safetensors_of(input.fields("adapter")));

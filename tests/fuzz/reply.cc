@@ -21,6 +21,7 @@ ReplyFormat format_of(const Input& input) {
   for (const std::string& name : schemas.keys())
     tools.parameters[name] = std::make_shared<const Json>(schemas.require<JsonFields>(name).json());
   return {.reasoning = static_cast<Reasoning>(choice("reasoning", 3)),
+          .markers = &kReasoningFormats[choice("markers", kReasoningFormats.size())],
           .constrained = choice("constrained", 2) == 1,
           .tools = tools.parameters.empty() ? nullptr : std::make_shared<const Tools>(tools),
           .single_call = choice("single_call", 2) == 1,

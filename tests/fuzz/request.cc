@@ -108,7 +108,9 @@ void run(const Input& input) {
   static const auto* const kEmbedder = new Model(true);
   for (const auto& [path, body] : input.sections) {
     if (!path.starts_with('/')) continue;
-    const Model& model = path == "/v1/embeddings" ? *kEmbedder : *kGenerator;
+    const bool pools =
+        path == "/v1/embeddings" || path == "/score" || path == "/rerank" || path == "/pooling";
+    const Model& model = pools ? *kEmbedder : *kGenerator;
     auto client = std::make_shared<GoneClient>();
     std::future<Answer> answer = client->answer();
     model.api(input["variant"].size())

@@ -9,7 +9,8 @@ namespace isoline::fuzz {
 
 void run(const Input& input) {
   const test::TemporaryFolder folder;
-  input.write(folder, {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"});
+  input.write(folder, {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+                       "vocab.txt", "tiktoken.model"});
   const FolderFiles files(folder.path());
   const text::Tokenizer tokenizer(files);
   text::ChatTemplate::find_sources(files);

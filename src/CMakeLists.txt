@@ -49,14 +49,14 @@ isoline_layer(verify ABOVE reference)
 isoline_layer(measure ABOVE cpu)
 isoline_layer(loading ABOVE gguf models verify artifact sharded sampling registry)
 isoline_layer(engine ABOVE loading LIBRARIES PkgConfig::xxhash PkgConfig::zmq)
-isoline_layer(api ABOVE engine LIBRARIES CURL::libcurl OpenSSL::Crypto PkgConfig::prometheus)
+isoline_layer(api ABOVE engine LIBRARIES CURL::libcurl PkgConfig::prometheus)
 isoline_layer(config ABOVE api LIBRARIES PkgConfig::yaml)
 
 # The fronts. The library and the server see nothing of each other.
 isoline_layer(library ABOVE config)
 isoline_layer(server ABOVE config LIBRARIES Boost::headers OpenSSL::SSL)
 isoline_embed(isoline_server server/page ${ISOLINE_MARKED})
-isoline_layer(cli ABOVE server measure LIBRARIES CURL::libcurl OpenSSL::Crypto)
+isoline_layer(cli ABOVE server measure LIBRARIES CURL::libcurl)
 
 foreach(layer base checkpoint gguf media graph cpu)
   target_compile_options(isoline_${layer} PRIVATE ${ISOLINE_VECTORIZE})

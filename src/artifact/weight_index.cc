@@ -28,8 +28,11 @@ constexpr std::array<Spelling<Code>, 8> kCodes{{{Code::kUint8, "uint8"},
                                                 {Code::kUint4, "uint4"},
                                                 {Code::kE2m1, "e2m1"},
                                                 {Code::kE4m3, "e4m3"}}};
-constexpr std::array<Spelling<DType>, 4> kScaleTypes{
-    {kFloatTypes[0], kFloatTypes[1], kFloatTypes[2], {DType::kE4m3, "e4m3"}}};
+constexpr std::array<Spelling<DType>, 5> kScaleTypes{{kFloatTypes[0],
+                                                      kFloatTypes[1],
+                                                      kFloatTypes[2],
+                                                      {DType::kE4m3, "e4m3"},
+                                                      {DType::kE8m0, "e8m0"}}};
 constexpr std::array<std::pair<const char*, Field PanelLayout::*>, 8> kFields{
     {{"values", &PanelLayout::values},
      {"high_bits", &PanelLayout::high_bits},

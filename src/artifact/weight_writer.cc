@@ -178,6 +178,7 @@ size_t oldest_format_for(const PackingPlan& plan) {
   const auto needs_second = [](const Weight& matrix) {
     const auto& format = matrix.quantization();
     return format && (format->code > checkpoint::Code::kE4m3 || format->has_offsets ||
+                      format->scale_type == DType::kE8m0 ||
                       (format->reordering && !is_integer(format->code)));
   };
   return std::ranges::any_of(plan.matrices, needs_second) ? 2 : 1;

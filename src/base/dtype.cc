@@ -31,10 +31,12 @@ void narrow_with(std::span<const float> values, std::byte* stored) {
   }
 }
 
+uint8_t to_e8m0(float value) { return static_cast<uint8_t>(std::bit_cast<uint32_t>(value) >> 23U); }
+
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  constexpr std::array kNames{"float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"};
+  constexpr std::array kNames{"float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "e8m0"};
   return kNames[static_cast<size_t>(dtype)];
 }
 
@@ -71,6 +73,7 @@ float round_to(DType dtype, float value) {
     case DType::kBf16: return to_float(to_bf16(value));
     case DType::kE4m3: return from_float8<kE4m3Format>(to_float8<kE4m3Format>(value));
     case DType::kE5m2: return from_float8<kE5m2Format>(to_float8<kE5m2Format>(value));
+    case DType::kE8m0: return from_e8m0(to_e8m0(value));
     default: return value;
   }
 }
@@ -82,6 +85,7 @@ void widen(DType dtype, const std::byte* stored, std::span<float> values) {
     case DType::kBf16: widen_as<Bf16>(stored, values); break;
     case DType::kE4m3: widen_as<uint8_t, from_float8<kE4m3Format>>(stored, values); break;
     case DType::kE5m2: widen_as<uint8_t, from_float8<kE5m2Format>>(stored, values); break;
+    case DType::kE8m0: widen_as<uint8_t, from_e8m0>(stored, values); break;
   }
 }
 
@@ -92,6 +96,7 @@ void narrow(std::span<const float> values, DType dtype, std::byte* stored) {
     case DType::kBf16: narrow_with<to_bf16>(values, stored); break;
     case DType::kE4m3: narrow_with<to_float8<kE4m3Format>>(values, stored); break;
     case DType::kE5m2: narrow_with<to_float8<kE5m2Format>>(values, stored); break;
+    case DType::kE8m0: narrow_with<to_e8m0>(values, stored); break;
   }
 }
 

@@ -8,7 +8,8 @@
 
 namespace isoline {
 
-enum class DType : uint8_t { kF32, kF16, kBf16, kE4m3, kE5m2 };
+// E8M0 is a power of two, and only MXFP4's scales have that type.
+enum class DType : uint8_t { kF32, kF16, kBf16, kE4m3, kE5m2, kE8m0 };
 
 enum class Bf16 : uint16_t {};
 enum class F16 : uint16_t {};
@@ -16,7 +17,7 @@ enum class F16 : uint16_t {};
 constexpr bool is_float8(DType dtype) { return dtype == DType::kE4m3 || dtype == DType::kE5m2; }
 
 constexpr size_t size_of(DType dtype) {
-  if (is_float8(dtype)) return 1;
+  if (is_float8(dtype) || dtype == DType::kE8m0) return 1;
   return dtype == DType::kF32 ? 4 : 2;
 }
 
@@ -28,6 +29,11 @@ inline float to_float(Bf16 value) {
 }
 float to_float(F16 value);
 
+inline constexpr uint32_t kSmallestE8m0Bits = 1U << 22U;  // 2^-127, which is subnormal.
+inline float from_e8m0(uint8_t code) {
+  return std::bit_cast<float>(code == 0 ? kSmallestE8m0Bits : uint32_t{code} << 23U);
+}
+
 // Both round to nearest, ties to even, and keep a NaN a NaN.
 inline Bf16 to_bf16(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
@@ -36,7 +42,7 @@ inline Bf16 to_bf16(float value) {
 }
 F16 to_f16(float value);
 
-// The nearest value that `dtype` holds.
+// The nearest value that `dtype` holds. E8M0 rounds down.
 float round_to(DType dtype, float value);
 
 // Convert between floats and as many stored values of `dtype`, at any alignment.

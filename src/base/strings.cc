@@ -1,5 +1,6 @@
 #include "base/strings.h"
 
+#include <openssl/evp.h>
 #include <unistd.h>
 
 #include <array>
@@ -71,6 +72,14 @@ std::string escape_html(std::string_view text) {
     escaped = replace_all(escaped, from, to);
   }
   return escaped;
+}
+
+std::string to_base64(std::string_view bytes) {
+  std::string text((bytes.size() + 2) / 3 * 4, '\0');
+  EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
+                  reinterpret_cast<const unsigned char*>(bytes.data()),
+                  static_cast<int>(bytes.size()));
+  return text;
 }
 
 std::string random_hex() {

@@ -25,6 +25,7 @@ bool is_on(std::string_view word);
 // Makes text safe inside an element or a quoted attribute.
 std::string escape_html(std::string_view text);
 std::string percent_decode(std::string_view text);
+std::string to_base64(std::string_view bytes);
 
 // The number that the whole text spells, whatever the locale.
 template <typename T>

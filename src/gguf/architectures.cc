@@ -77,6 +77,7 @@ const char* qwen2(Decoder& model) {
 
 const char* qwen3(Decoder& model) {
   plain_attention(model);
+  read_qwen3_reranker(model);
   if (model.names.experts == 0) return "qwen3";
   model.config["norm_topk_prob"] = true;
   model.file.ignore({"expert_shared_feed_forward_length"});
@@ -140,43 +141,33 @@ const char* gpt2(Decoder& model) {
   return "gpt2";
 }
 
-const char* bert(Decoder& model) {
-  Import& file = model.file;
-  file.copy("attention.layer_norm_epsilon", "layer_norm_eps");
-  model.config["type_vocab_size"] = file.tensor("token_types.weight").rows();
-  model.config["max_position_embeddings"] = file.tensor("position_embd.weight").rows();
-  model.split_fused_attention();
-  model.names = {{{"token_embd", "embeddings.word_embeddings"},
-                  {"token_types", "embeddings.token_type_embeddings"},
-                  {"position_embd", "embeddings.position_embeddings"},
-                  {"token_embd_norm", "embeddings.LayerNorm"}},
-                 {{"attn_q", "attention.self.query"},
-                  {"attn_k", "attention.self.key"},
-                  {"attn_v", "attention.self.value"},
-                  {"attn_output", "attention.output.dense"},
-                  {"attn_output_norm", "attention.output.LayerNorm"},
-                  {"ffn_up", "intermediate.dense"},
-                  {"ffn_down", "output.dense"},
-                  {"layer_output_norm", "output.LayerNorm"}}};
-  model.names.layers = "encoder.layer.";
-  return "bert";
-}
-
 }  // namespace
 
 void import_language_model(Import& file, const JsonFields& metadata) {
-  static const std::map<std::string, Architecture*> kArchitectures{
-      {"bert", bert},           {"deepseek2", deepseek2},
-      {"gemma3", gemma3},       {"gemma4", gemma4},
-      {"glm4moe", glm4moe},     {"gpt-oss", gpt_oss},
-      {"gpt2", gpt2},           {"granite", granite},
-      {"llama", llama},         {"minimax-m2", minimax_m2},
-      {"mistral3", mistral3},   {"mistral4", deepseek2},
-      {"phi3", phi3},           {"qwen2", qwen2},
-      {"qwen3", qwen3},         {"qwen35", qwen35},
-      {"qwen35moe", qwen35},    {"qwen3moe", qwen3},
-      {"qwen3next", qwen3next}, {"qwen3vl", qwen3vl},
-      {"qwen3vlmoe", qwen3vl},  {"smollm3", smollm3}};
+  static const std::map<std::string, Architecture*> kArchitectures{{"bert", bert},
+                                                                   {"deepseek2", deepseek2},
+                                                                   {"gemma3", gemma3},
+                                                                   {"gemma4", gemma4},
+                                                                   {"glm4moe", glm4moe},
+                                                                   {"gpt-oss", gpt_oss},
+                                                                   {"gpt2", gpt2},
+                                                                   {"granite", granite},
+                                                                   {"llama", llama},
+                                                                   {"minimax-m2", minimax_m2},
+                                                                   {"mistral3", mistral3},
+                                                                   {"mistral4", mistral4},
+                                                                   {"modern-bert", modernbert},
+                                                                   {"phi3", phi3},
+                                                                   {"qwen2", qwen2},
+                                                                   {"qwen3", qwen3},
+                                                                   {"qwen35", qwen35},
+                                                                   {"qwen35moe", qwen35},
+                                                                   {"qwen3moe", qwen3},
+                                                                   {"qwen3next", qwen3next},
+                                                                   {"qwen3vl", qwen3vl},
+                                                                   {"qwen3vlmoe", qwen3vl},
+                                                                   {"qwen4exp", qwen4exp},
+                                                                   {"smollm3", smollm3}};
   const char* key = "general.architecture";
   const auto name = metadata.require<std::string>(key);
   if (name == "clip")

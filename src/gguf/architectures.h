@@ -9,6 +9,9 @@ void import_language_model(Import& file, const JsonFields& metadata);
 
 // Each completes what Decoder has begun, and returns the model_type.
 using Architecture = const char*(Decoder& model);
-Architecture deepseek2, gemma3, gemma4, qwen35, qwen3next;
+Architecture bert, deepseek2, gemma3, gemma4, mistral4, modernbert, qwen35, qwen3next, qwen4exp;
+
+// Does nothing unless the file has that head.
+void read_qwen3_reranker(Decoder& model);
 
 }  // namespace isoline::gguf

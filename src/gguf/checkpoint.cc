@@ -62,9 +62,8 @@ Json generation_config(const JsonFields& metadata) {
 void add_pooling(Import& file, MadeFiles& files) {
   constexpr std::array kModes{"none", "mean", "cls", "lasttoken"};
   const size_t type = file.get<size_t>("pooling_type").value_or(0);
-  if (type == 0) return;
-  if (type >= kModes.size())
-    file.reject("pooling_type", "is that of a reranker, which is served only from safetensors");
+  if (type == 0 || file.config.contains("architectures")) return;  // A classifier needs none.
+  if (type >= kModes.size()) file.reject("pooling_type", "is a reranker's, but there is no head");
   const auto module = [](const std::string& name, const char* path) {
     return Json{{"type", "sentence_transformers.models." + name}, {"path", path}};
   };
@@ -89,8 +88,8 @@ class GgufCheckpoint final : public checkpoint::Checkpoint {
         dtype_(working_type(tensors_)),
         files_(*folder.gguf, header.metadata) {
     Import file(header, header.metadata.require<std::string>("general.architecture") + '.');
-    add_pooling(file, files_);
     import_language_model(file, header.metadata);
+    add_pooling(file, files_);
     if (folder.mmproj) {
       Header mmproj = read_header(folder, *folder.mmproj, contents);
       if (const auto processor = add_vision(file, header.metadata, mmproj)) {

@@ -79,6 +79,12 @@ void Decoder::read_rotary_sections() {
   rotary()["mrope_section"] = sections;
 }
 
+void Decoder::read_sliding_rotary() {
+  Json sliding{{"rope_type", "default"}, {"rope_theta", 10'000.0}};
+  file.copy("rope.freq_base_swa", sliding, "rope_theta");
+  rotary() = {{"full_attention", rotary()}, {"sliding_attention", sliding}};
+}
+
 void Decoder::unpermute_heads() {
   if (head_size % 2 != 0) file.reject("attention.key_length", "must be even");
   const auto halves = [&](const Tensor& tensor) {
@@ -108,7 +114,7 @@ void Decoder::split_fused_attention() {
 void Decoder::lower_norms(std::string_view exception) {
   for (auto& [name, tensor] : file.tensors) {
     if (name.ends_with("norm.weight") && (exception.empty() || !name.ends_with(exception)))
-      tensor = tensor.with_values([](float gain) { return gain - 1; });
+      tensor = lowered_gains(tensor);
   }
 }
 

@@ -4,7 +4,7 @@
 
 namespace isoline::gguf {
 
-// What llama.cpp's converters do alike for language models, undone. An architecture goes on from
+// What llama.cpp's converters do alike for models of text, undone. An architecture goes on from
 // here.
 class Decoder {
  public:
@@ -14,6 +14,8 @@ class Decoder {
   // Gives the share of a head that is turned, where that need not be all of it.
   void read_partial_rotary();
   void read_rotary_sections();
+  // Gives sliding layers a rotary of their own.
+  void read_sliding_rotary();
   // Its converter pairs neighbouring rows of each query and key head, and transformers the halves.
   void unpermute_heads();
   void split_fused_attention();

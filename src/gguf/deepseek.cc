@@ -82,4 +82,11 @@ const char* deepseek2(Decoder& model) {
   return config["scoring_func"] == "sigmoid" ? "deepseek_v3" : "mistral4";
 }
 
+// Its converter loses the gain of late queries. This is the published model's.
+const char* mistral4(Decoder& model) {
+  if (model.rotary().contains("original_max_position_embeddings"))
+    model.rotary().emplace("llama_4_scaling_beta", 0.1);
+  return deepseek2(model);
+}
+
 }  // namespace isoline::gguf

@@ -7,9 +7,7 @@ void read_gemma(Decoder& model) {
   model.file.copy("final_logit_softcapping", "final_logit_softcapping");
   model.names.set(
       {{"ffn_norm", "pre_feedforward_layernorm"}, {"post_ffw_norm", "post_feedforward_layernorm"}});
-  Json sliding{{"rope_type", "default"}, {"rope_theta", 10'000.0}};
-  model.file.copy("rope.freq_base_swa", sliding, "rope_theta");
-  model.rotary() = {{"full_attention", model.rotary()}, {"sliding_attention", sliding}};
+  model.read_sliding_rotary();
 }
 
 // A key that is one number, or one for each layer.
@@ -91,6 +89,8 @@ const char* gemma4(Decoder& model) {
   file.copy("attention.shared_kv_layers", "num_kv_shared_layers");
   config["hidden_size_per_layer_input"] =
       file.get<size_t>("embedding_length_per_layer_input").value_or(0);
+  // The file does not say. Of the published models, only those with such inputs are wholly causal.
+  if (config["hidden_size_per_layer_input"] == 0) config["use_bidirectional_attention"] = "vision";
   config["vocab_size_per_layer_input"] = file.tensor("token_embd.weight").rows();
   config["enable_moe_block"] = model.names.experts > 0;
   file.copy("expert_used_count", "top_k_experts");

@@ -1,4 +1,6 @@
-// Qwen3-Next and Qwen3.5.
+// Qwen3-Next, Qwen3.5 and Qwen4-Exp.
+
+#include <numeric>
 
 #include "base/portable_math.h"
 #include "gguf/architectures.h"
@@ -86,6 +88,62 @@ Order grouped_heads(const Tensor& tensor, size_t all, const DeltaSizes& sizes, s
   return order;
 }
 
+void read_hyper_connections(Decoder& model) {
+  Import& file = model.file;
+  const size_t streams = file.size("hyper_connection.count");
+  model.config["hc_count"] = streams;
+  file.copy("hyper_connection.low_rank", "hc_lowrank");
+  const auto name = [](Names& names, const std::string& stored, const std::string& module) {
+    names.insert({{stored + "_norm", module + ".hc_norm"},
+                  {stored + "_down", module + ".input_mix_weight_down"},
+                  {stored + "_up", module + ".input_mix_weight_up"},
+                  {stored + "_inject", module + ".block_inject_weight"}});
+  };
+  name(model.names.outside_layers, "output_hc", "model.hyper_connection_mixer");
+  name(model.names.in_layers, "hc_attn", "attn_hyper_connection");
+  name(model.names.in_layers, "hc_ffn", "mlp_hyper_connection");
+  split_in_two(file, "hc_attn_down_inject.weight", "hc_attn_down.weight", "hc_attn_inject.weight",
+               streams);
+  split_in_two(file, "hc_ffn_down_inject.weight", "hc_ffn_down.weight", "hc_ffn_inject.weight",
+               streams);
+}
+
+void read_ngrams(Decoder& model) {
+  Import& file = model.file;
+  const std::vector<size_t> layers = file.list<size_t>("ple.layers");
+  if (layers.empty()) return;
+  if (layers.size() > 1) file.reject("ple.layers", "must be one, since there is one table");
+  const std::vector<size_t> sizes = file.list<size_t>("ple.head_vocab_sizes");
+  std::vector<size_t> starts(sizes.size());
+  std::exclusive_scan(sizes.begin(), sizes.end(), starts.begin(), size_t{0});
+  if (sizes.empty() || file.list<size_t>("ple.head_offsets") != starts)
+    file.reject("ple.head_offsets", "must put the heads end to end");
+
+  const char* stored = "per_layer_token_embd.weight";
+  const Tensor table = file.tensor(stored).slice(0, starts.back() + sizes.back());
+  file.tensors.at(stored) = table;
+  model.config.update({{"ple_layer_ids", Json::array({layers[0] + 1})},
+                       {"ple_embed_dim", sizes.size() * table.columns()},
+                       {"ngram_vocab_size_base", sizes[0]},
+                       {"ngram_heads_vocab_sizes", sizes},
+                       {"make_ngram_vocab_size_divisible_by", 1U},
+                       {"layer_multipliers", file.list<size_t>("ple.layer_multipliers")}});
+  file.copy("ple.ngram_size", "ngram_size");
+  file.copy("ple.heads_per_ngram", "heads_per_ngram");
+  file.copy("ple.conv_kernel", "ple_conv_kernel_size");
+  file.copy("ple.eos_token_id", "eos_token_id");
+  file.ignore({"ple.image_token_id", "embedding_length_per_layer_input"});
+
+  model.names.outside_layers["per_layer_token_embd"] =
+      fmt::format("model.layers.{}.ple.ple_embedding.ngram_embedding", layers[0]);
+  model.names.set(
+      {{"ple_key", "ple.key_proj"}, {"ple_value", "ple.value_proj"}, {"ple_conv1d", "ple.conv1d"}});
+  for (const std::string norm : {"norm_key", "norm_query", "norm_conv"}) {
+    model.names.in_layers["ple_" + norm] = "ple." + norm;
+    file.change_in_layers("ple_" + norm + ".weight", lowered_gains);
+  }
+}
+
 }  // namespace
 
 const char* qwen3next(Decoder& model) {
@@ -129,6 +187,20 @@ const char* qwen35(Decoder& model) {
     return tensor.with_columns(grouped_heads(tensor, tensor.columns(), sizes, sizes.value_size));
   });
   return type;
+}
+
+const char* qwen4exp(Decoder& model) {
+  Import& file = model.file;
+  qwen35(model);
+  model.config["output_gate_type"] = "sigmoid";  // As published. The file does not say.
+  read_hyper_connections(model);
+  read_ngrams(model);
+  file.copy("attention.indexer.top_k", "indexer_budget");
+  file.ignore({"attention.indexer.head_count", "attention.indexer.key_length",
+               "attention.compress_ratios"});
+  for (const std::string part : {"q_proj", "k_proj", "q_norm", "k_norm"})
+    model.names.in_layers["indexer." + part] = "self_attn.indexer." + part;
+  return "qwen4_exp_text";
 }
 
 }  // namespace isoline::gguf

@@ -56,4 +56,9 @@ class Tensor {
   std::function<float(float)> change_;
 };
 
+// Of a norm to whose gains the converter has added 1.
+inline Tensor lowered_gains(const Tensor& gains) {
+  return gains.with_values([](float gain) { return gain - 1; });
+}
+
 }  // namespace isoline::gguf

@@ -76,9 +76,7 @@ SmallBlock q4_0(const uint8_t* b) { return {nibbles(b + 2), half_at(b)}; }  // A
 SmallBlock q4_1(const uint8_t* b) { return {nibbles(b + 4), half_at(b), -half_at(b + 2)}; }
 SmallBlock q5_0(const uint8_t* b) { return {five_bits(b + 2), half_at(b)}; }
 SmallBlock q5_1(const uint8_t* b) { return {five_bits(b + 4), half_at(b), -half_at(b + 2)}; }
-SmallBlock mxfp4(const uint8_t* b) {
-  return {nibbles(b + 1), b[0] == 0 ? 0x1p-127F : std::bit_cast<float>(uint32_t{b[0]} << 23U)};
-}
+SmallBlock mxfp4(const uint8_t* b) { return {nibbles(b + 1), from_e8m0(b[0])}; }
 
 Block<kSuperBlock, 16> q2_k(const uint8_t* b) {
   Bytes<16> scales;
@@ -156,7 +154,7 @@ TensorType quantized(std::string_view name, Code code, bool has_offsets = false)
   const checkpoint::Quantization format{
       .code = code,
       .group = kShape.codes.size() / kGroups,
-      .scale_type = code == Code::kE2m1 ? DType::kBf16 : DType::kF16,
+      .scale_type = code == Code::kE2m1 ? DType::kE8m0 : DType::kF16,
       .has_offsets = has_offsets,
       .groups_per_scale = kGroups};
   return {name, kShape.codes.size(), kBytes, DType::kF32, format, split_row<kRead, kBytes>};

@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "base/json.h"
+#include "base/strings.h"
 #include "text/tokenizer/tiktoken.h"
 
 namespace isoline::gguf {
@@ -41,6 +42,15 @@ struct Tokens {
     if (id == UINT32_MAX) return std::nullopt;
     if (id >= texts.size()) metadata.reject(key, "is not in the vocabulary");
     return id;
+  }
+
+  std::vector<double> scores() const {
+    const char* key = "tokenizer.ggml.scores";
+    std::vector<double> all = metadata.list<double>(key);
+    if (all.size() != texts.size() ||
+        std::ranges::any_of(all, [](double score) { return std::isnan(score); }))
+      metadata.reject(key, "must have a number for each token");
+    return all;
   }
 
   const JsonFields& metadata;
@@ -85,7 +95,8 @@ const std::map<std::string, PreTokenizer>& pre_tokenizers() {
     const auto add = [&](std::initializer_list<const char*> names, const PreTokenizer& rule) {
       for (const char* name : names) all[name] = rule;
     };
-    add({"gpt-2"}, {{gpt2}});
+    add({"gpt-2", "roberta-bpe"}, {{gpt2}});
+    add({"modern-bert"}, {.patterns = {gpt2}, .composes = true});
     add({"smollm", "refact"}, {{digit, gpt2}});
     add({"llama-bpe", "llama3", "llama-v3"},
         {.patterns = {llama3}, .whole_words_first = true, .adds_bos = true});
@@ -149,13 +160,34 @@ void describe_sentencepiece(const JsonFields& metadata, Json& file) {
           {"model", {{"type", "BPE"}, {"byte_fallback", true}}}};
 }
 
+void describe_unigram(const Tokens& tokens, Json& file) {
+  const JsonFields& metadata = tokens.metadata;
+  const char* key = "tokenizer.ggml.precompiled_charsmap";
+  std::string charsmap;
+  for (const int64_t byte : metadata.list<int64_t>(key)) charsmap += static_cast<char>(byte);
+  const Json marks{{"type", "Metaspace"},
+                   {"replacement", kSpace},
+                   {"add_prefix_space", metadata.get("tokenizer.ggml.add_space_prefix", true)}};
+  Json steps = Json::array({marks});
+  if (metadata.get("tokenizer.ggml.remove_extra_whitespaces", false))
+    steps.insert(steps.begin(), Json{{"type", "WhitespaceSplit"}});
+  const std::vector<double> scores = tokens.scores();
+  Json pieces = Json::array();
+  for (size_t id = 0; id < scores.size(); ++id) {
+    const bool is_used = tokens.types[id] != kUnused;
+    pieces.push_back(Json::array({is_used ? tokens.texts[id] : "", is_used ? scores[id] : 0}));
+  }
+  const auto unknown = std::ranges::find(tokens.types, kUnknown) - tokens.types.begin();
+  file = {{"normalizer", {{"type", "Precompiled"}, {"precompiled_charsmap", to_base64(charsmap)}}},
+          {"pre_tokenizer", {{"type", "Sequence"}, {"pretokenizers", steps}}},
+          {"decoder", marks},
+          {"model", {{"type", "Unigram"}, {"unk_id", static_cast<size_t>(unknown)}}}};
+  file["model"]["vocab"] = std::move(pieces);
+}
+
 // SentencePiece joins the neighbours that make the token with the best score.
 Json merges_by_score(const Tokens& tokens) {
-  const char* key = "tokenizer.ggml.scores";
-  const std::vector<double> scores = tokens.metadata.list<double>(key);
-  if (scores.size() != tokens.texts.size() ||
-      std::ranges::any_of(scores, [](double score) { return std::isnan(score); }))
-    tokens.metadata.reject(key, "must have a number for each token");
+  const std::vector<double> scores = tokens.scores();
   std::vector<size_t> ids;
   std::unordered_map<std::string_view, size_t> known;
   for (size_t id = 0; id < scores.size(); ++id) {
@@ -175,7 +207,21 @@ Json merges_by_score(const Tokens& tokens) {
   return merges;
 }
 
+// An encoder's, which also puts a pair of texts together.
+Json bert_post_processor(const Tokens& tokens, const char* type) {
+  Json step{{"type", type}};
+  for (const auto& [role, name] : {std::pair("bos", "cls"), {"eos", "sep"}}) {
+    const std::optional<size_t> id = tokens.id_of(role);
+    if (!id) tokens.metadata.reject(fmt::format("tokenizer.ggml.{}_token_id", role), "is missing");
+    step[name] = Json::array({tokens.texts[*id], *id});
+  }
+  return step;
+}
+
 Json post_processor(const Tokens& tokens, bool usually_adds_bos) {
+  const auto architecture = tokens.metadata.get<std::string>("general.architecture");
+  if (architecture == "bert") return bert_post_processor(tokens, "RobertaProcessing");
+  if (architecture == "modern-bert") return bert_post_processor(tokens, "BertProcessing");
   Json step{{"type", "TemplateProcessing"}, {"special_tokens", Json::object()}};
   const auto add = [&](const std::string& role, bool fallback) {
     const std::string key = fmt::format("tokenizer.ggml.add_{}_token", role);
@@ -227,9 +273,11 @@ Json tokenizer_file(const JsonFields& metadata) {
     adds_bos = describe_byte_level(metadata, file);
   } else if (model == "llama" || model == "gemma4") {
     describe_sentencepiece(metadata, file);
+  } else if (model == "t5") {
+    describe_unigram(tokens, file);
   } else {
     metadata.reject(kModelKey,
-                    fmt::format("is '{}', and must be bert, gemma4, gpt2 or llama; name the "
+                    fmt::format("is '{}', and must be bert, gemma4, gpt2, llama or t5; name the "
                                 "original model with --tokenizer",
                                 model));
   }
@@ -254,6 +302,7 @@ Json tokenizer_file(const JsonFields& metadata) {
          {"rstrip", strips && text != "<s>" && text != "<unk>" && text != "<|endoftext|>"}});
   }
   file["added_tokens"] = std::move(added);
+  if (model == "t5") return file;
   file["model"]["vocab"] = std::move(vocabulary);
   file["model"]["merges"] = model == "llama"
                                 ? merges_by_score(tokens)

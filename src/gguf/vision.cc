@@ -172,14 +172,106 @@ void read_gemma3_tower(Tower& tower) {
   tower.name_token("eoi_token_id", "<end_of_image>");
   tower.name_token("image_token_id", "<image_soft_token>");
   const std::string prefix = "model.multi_modal_projector.";
-  tower.add(tower.take("mm.soft_emb_norm.weight")
-                .with_values([](float gain) { return gain - 1; })
+  tower.add(lowered_gains(tower.take("mm.soft_emb_norm.weight"))
                 .weight(prefix + "mm_soft_emb_norm.weight"));
   const Tensor projection = tower.take("mm.input_projection.weight");
   const size_t inputs = projection.rows();
   const size_t outputs = projection.columns();
   tower.add(rearranged(prefix + "mm_input_projection_weight", {projection}, outputs,
                        [=](size_t i) { return i % inputs * outputs + i / inputs; }));
+}
+
+// Where a patch has each pixel's colours together, the file has a plane for each colour.
+size_t planar_index(size_t index, size_t pixels) {
+  const size_t within = index % (3 * pixels);
+  return index - within + within % 3 * pixels + within / 3;
+}
+
+// Returns the table of positions: that of the columns, and then that of the rows.
+Tensor read_gemma4_embedder(Tower& tower) {
+  Import& file = tower.file;
+  std::erase_if(file.tensors, [](const auto& entry) {  // Audio is not served.
+    return entry.first.starts_with("a.") || entry.first.starts_with("mm.a.");
+  });
+  tower.config["pooling_kernel_size"] = file.size("projector.scale_factor", 3);
+  file.copy("attention.layer_norm_epsilon", tower.config, "rms_norm_eps");
+  file.copy("block_count", tower.config, "num_hidden_layers");
+  file.copy("attention.head_count", tower.config, "num_attention_heads");
+  file.ignore({"attention.head_count_kv"});
+  tower.name_token("boi_token_id", "<|image>");
+  tower.name_token("eoi_token_id", "<image|>");
+  tower.name_token("image_token_id", "<|image|>");
+  tower.names.outside_layers["mm.input_projection"] = "model.embed_vision.embedding_projection";
+  return tower.take("v.position_embd.weight");
+}
+
+void read_gemma4_tower(Tower& tower) {
+  Import& file = tower.file;
+  const std::string prefix = "model.vision_tower.";
+  const Tensor positions = read_gemma4_embedder(tower);
+  tower.add(rearranged(prefix + "patch_embedder.position_embedding_table", {positions}, 2,
+                       std::identity()));
+  const Tensor patches = tower.take("v.patch_embd.weight");
+  const size_t pixels = tower.patch * tower.patch;
+  if (patches.rows() * patches.columns() % (3 * pixels) != 0)
+    patches.reject("does not fit the patches");
+  tower.add(rearranged(prefix + "patch_embedder.input_proj.weight", {patches}, tower.hidden,
+                       [=](size_t i) { return planar_index(i, pixels); }));
+
+  const size_t head_size = file.tensor("v.blk.0.attn_q_norm.weight").columns();
+  tower.config.update(
+      {{"position_embedding_size", positions.rows() / 2},
+       {"head_dim", head_size},
+       {"num_key_value_heads", file.tensor("v.blk.0.attn_k.weight").rows() / head_size},
+       {"use_clipped_linears", file.has_tensor("v.blk.0.attn_q.input_max")},
+       {"standardize", file.has_tensor("v.std_bias")}});
+  tower.names.outside_layers.insert(
+      {{"v.std_bias", prefix + "std_bias"}, {"v.std_scale", prefix + "std_scale"}});
+  tower.names.layers = prefix + "encoder.layers.";
+  tower.names.set({{"ln1", "input_layernorm"},
+                   {"attn_q_norm", "self_attn.q_norm"},
+                   {"attn_k_norm", "self_attn.k_norm"},
+                   {"attn_post_norm", "post_attention_layernorm"},
+                   {"ln2", "pre_feedforward_layernorm"},
+                   {"ffn_post_norm", "post_feedforward_layernorm"}});
+  for (const auto& [stored, module] : Names{{"attn_q", "self_attn.q_proj"},
+                                            {"attn_k", "self_attn.k_proj"},
+                                            {"attn_v", "self_attn.v_proj"},
+                                            {"attn_out", "self_attn.o_proj"},
+                                            {"ffn_gate", "mlp.gate_proj"},
+                                            {"ffn_up", "mlp.up_proj"},
+                                            {"ffn_down", "mlp.down_proj"}}) {
+    tower.names.set({{stored, module}, {stored + ".weight", module + ".linear.weight"}});
+  }
+}
+
+void read_gemma4_patch_embedder(Tower& tower) {
+  Import& file = tower.file;
+  const std::string prefix = "model.vision_embedder.";
+  const Tensor positions = read_gemma4_embedder(tower);
+  const size_t places = positions.rows() / 2;
+  const size_t width = positions.columns();
+  if (places == 0) positions.reject("must have columns' and rows' positions");
+  tower.add(rearranged(prefix + "pos_embedding", {positions}, places, [=](size_t i) {
+    return (i / width % 2 * places + i / width / 2) * width + i % width;
+  }));
+  tower.config.update({{"mm_posemb_size", places},
+                       {"mm_embed_dim", tower.hidden},
+                       {"output_proj_dims", tower.hidden}});
+
+  const Tensor patches = tower.take("v.patch_embd.weight");
+  constexpr size_t kMaxValues = size_t{1} << 20U;
+  if (patches.columns() % 3 != 0 || patches.columns() > kMaxValues)
+    patches.reject("does not fit the patches");
+  Order order(patches.columns());
+  for (size_t i = 0; i < order.size(); ++i) order[i] = planar_index(i, order.size() / 3);
+  file.add("v.patch_embd.weight", patches.with_columns(order));
+  for (const char* name : {"v.patch_norm.1.weight", "v.patch_norm.1.bias"})
+    file.add(name, tower.take(name).select(order));
+  tower.names.outside_layers.insert({{"v.patch_embd", prefix + "patch_dense"},
+                                     {"v.patch_norm.1", prefix + "patch_ln1"},
+                                     {"v.patch_norm.2", prefix + "patch_ln2"},
+                                     {"v.patch_norm.3", prefix + "pos_norm"}});
 }
 
 void read_idefics3(Tower& tower) {
@@ -203,7 +295,10 @@ constexpr std::array kPairings{
     Pairing{"qwen3_vl_moe", "qwen3_vl_moe", "qwen3vl_merger", read_qwen},
     Pairing{"qwen3_5_text", "qwen3_5", "qwen3vl_merger", read_qwen},
     Pairing{"qwen3_5_moe_text", "qwen3_5_moe", "qwen3vl_merger", read_qwen},
+    Pairing{"qwen4_exp_text", "qwen4_exp", "qwen3vl_merger", read_qwen},
     Pairing{"gemma3_text", "gemma3", "gemma3", read_gemma3_tower},
+    Pairing{"gemma4_text", "gemma4", "gemma4v", read_gemma4_tower},
+    Pairing{"gemma4_text", "gemma4_unified", "gemma4uv", read_gemma4_patch_embedder},
     Pairing{"llama", "idefics3", "idefics3", read_idefics3}};
 
 }  // namespace

@@ -43,6 +43,13 @@ NgramEmbedding::NgramEmbedding(const JsonFields& config, checkpoint::WeightStore
   for (size_t i = 1; i <= length; ++i)
     multipliers_.push_back(
         static_cast<int64_t>(2 * (splitmix64(seed + kGoldenGamma * i) % bound) + 1));
+  // GGUF has the multipliers, and not their seed.
+  if (const char* key = "layer_multipliers"; config.has(key)) {
+    multipliers_ = config.list<int64_t>(key);
+    if (multipliers_.size() != length || std::ranges::min(multipliers_) < 0 ||
+        std::cmp_greater(std::ranges::max(multipliers_), 2 * bound))
+      config.reject(key, "must have a number for each token of an n-gram, which cannot overflow");
+  }
 
   const size_t heads = (length - 1) * at_most(config, "heads_per_ngram", 8, 64);
   const char* key = "ngram_vocab_size_base";
@@ -55,6 +62,9 @@ NgramEmbedding::NgramEmbedding(const JsonFields& config, checkpoint::WeightStore
     head_starts_.push_back(std::exchange(rows, rows + size));
     head_sizes_.push_back(size);
   }
+  key = "ngram_heads_vocab_sizes";
+  if (config.has(key) && config.list<int64_t>(key) != head_sizes_)
+    config.reject(key, "must be consecutive primes");
   weights.expect_integers(name + ".layer_multipliers", multipliers_);
   weights.expect_integers(name + ".ngram_heads_vocab_sizes", head_sizes_);
   weights.expect_integers(name + ".ngram_heads_offsets", head_starts_);

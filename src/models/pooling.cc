@@ -125,7 +125,7 @@ std::vector<std::string> read_labels(const JsonFields& config) {
   std::vector<std::string> labels = config.list<std::string>("classifier_from_token");
   const bool is_two_way = config.get("is_original_qwen3_reranker", false) ||
                           config.get<std::string>("method") == "from_2_way_softmax";
-  if (is_two_way && labels.size() != 2)
+  if (is_two_way && !labels.empty() && labels.size() != 2)
     config.reject("classifier_from_token", "must be two tokens");
   if (!labels.empty()) return is_two_way ? std::vector{labels[1]} : labels;
 

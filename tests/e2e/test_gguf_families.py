@@ -1,12 +1,10 @@
 """What llama.cpp's converter makes of each family gives the logits of transformers."""
 
 import itertools
-import json
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 
 from harness.adapters import lora_flags, peft_logits, save_adapter
 from harness.checkpoints import save_checkpoint
@@ -32,6 +30,7 @@ LLAMA3 |= {"original_max_position_embeddings": 32}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 6, "long_factor": [1.0, 3.0] * 3}
 NO_MTP = ["--no-mtp"]
 SQUARE = {"hidden_size": 132}  # These converters take a head to be its share of this.
+ONE_TABLE = {"ple_layer_ids": [3], "seed": 7}
 # A family, its config and the converter's flags. The format cannot say all that a config can.
 CASES = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -56,6 +55,7 @@ CASES = {
     "qwen3": ("qwen3", {}),
     "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
     "qwen3_next": ("qwen3_next", {}, *NO_MTP),
+    "qwen4_exp": ("qwen4_exp_text", ONE_TABLE, *NO_MTP),
     "qwen3_5": ("qwen3_5_text", {}, *NO_MTP),
     "qwen3_5_moe": ("qwen3_5_moe_text", {}, *NO_MTP, "--fuse-gate-up-exps"),
     "gemma3": (
@@ -92,6 +92,14 @@ def test_it_matches_transformers(tmp_path, case):
     family, config, *flags = CASES[case]
     path = save_gguf(tmp_path, family, *flags, **config)
     assert_matches(path, transformers_logits(tmp_path / "model", TOKENS))
+
+
+def test_mistral4_matches_transformers(tmp_path):
+    folder = save_checkpoint(tmp_path / "model", "mistral4", torch.float32, vocab_size=VOCABULARY)
+    with editing_json(folder / "config.json") as config:  # As it is published.
+        config["rope_parameters"]["llama_4_scaling_beta"] = 0.1
+        config["architectures"] = ["Mistral3ForConditionalGeneration"]
+    assert_matches(convert(folder, tmp_path / "model.gguf"), transformers_logits(folder, TOKENS))
 
 
 @pytest.mark.parametrize(
@@ -140,19 +148,58 @@ def assert_sees_alike(folder, path, *flags):
     assert errors(ours.rows, expected.rows).max() <= FLOAT32_TOLERANCE
 
 
-@pytest.mark.parametrize(("family", "options"), [("qwen3_vl", []), ("qwen3_5_moe", NO_MTP)])
-def test_qwens_tower_is_read_from_the_mmproj_file(tmp_path, family, options):
-    folder = save_vision_checkpoint(tmp_path / "model", family)
+@pytest.mark.parametrize(
+    ("family", "config", "options"),
+    [
+        ("qwen3_vl", {}, []),
+        ("qwen3_vl_moe", {"norm_topk_prob": True}, []),
+        ("qwen3_5_moe", {}, NO_MTP),
+        ("qwen4_exp", ONE_TABLE, NO_MTP),
+    ],
+)
+def test_qwens_tower_is_read_from_the_mmproj_file(tmp_path, family, config, options):
+    folder = save_vision_checkpoint(tmp_path / "model", family, text=config)
+    with editing_tensors(folder / "model.safetensors") as tensors:
+        for name in tensors if family == "qwen3_vl_moe" else []:  # As it is published.
+            if ".experts." in name:
+                tensors[name] = tensors[name].mT.contiguous()
     flags = ["--mm-processor-kwargs", '{"min_pixels": 256, "max_pixels": 16384}']
     assert_sees_alike(folder, converted_with_tower(folder, *options), *flags)
 
 
-def test_gemmas_tower_is_read_from_the_mmproj_file(tmp_path):
+def name_image_tokens(folder, *published):
+    for file, (old, new) in itertools.product(
+        folder.glob("*.j*"), zip([START, END, IMAGE], published, strict=True)
+    ):
+        file.write_text(file.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("gemma4", {"use_bidirectional_attention": None}),
+        ("gemma4", CASES["gemma4 dense"][1]),
+        ("gemma4_unified", {}),
+    ],
+)
+def test_gemma4s_encoders_are_read_from_the_mmproj_file(tmp_path, family, config):
+    sizes = dict.fromkeys(["vocab_size", "vocab_size_per_layer_input"], VOCABULARY + 8)
+    folder = save_image_checkpoint(tmp_path / "model", family, pad_token_id=0, **sizes, **config)
+    name_image_tokens(folder, "<|image>", "<image|>", "<|image|>")
+    # The converter takes only what is published: a tied head, and audio beside the images.
+    with editing_tensors(folder / "model.safetensors") as tensors:
+        del tensors["lm_head.weight"]
+    with editing_json(folder / "config.json") as saved:
+        saved["tie_word_embeddings"] = saved["text_config"]["tie_word_embeddings"] = True
+        saved["audio_config"] = {"audio_embed_dim": 8} if family == "gemma4_unified" else None
+    flags = ["--mm-processor-kwargs", '{"max_soft_tokens": 70}']
+    assert_sees_alike(folder, converted_with_tower(folder), *flags)
+
+
+def test_gemma3s_tower_is_read_from_the_mmproj_file(tmp_path):
     config = CASES["gemma3"][1] | {"vocab_size": VOCABULARY + 4}  # With the tokens of images.
     folder = save_image_checkpoint(tmp_path / "model", "gemma3", **config)
-    published = {START: "<start_of_image>", END: "<end_of_image>", IMAGE: "<image_soft_token>"}
-    for file, (old, new) in itertools.product(folder.glob("*.j*"), published.items()):
-        file.write_text(file.read_text().replace(old, new))
+    name_image_tokens(folder, "<start_of_image>", "<end_of_image>", "<image_soft_token>")
     with editing_tensors(folder / "model.safetensors") as tensors:
         for name in [name for name in tensors if name.startswith("vision_tower.")]:
             tensors[name.replace(".", ".vision_model.", 1)] = tensors.pop(name)
@@ -171,25 +218,3 @@ def test_a_tower_is_used_only_if_it_can_be_no_other_models(tmp_path):
     with serve(path) as server:
         reply = server.post("/v1/chat/completions", {"messages": [user(noise(9, 9))]})
     assert reply.status_code == 400
-
-
-def test_a_trained_bert_embeds_as_its_original_does(hub, tmp_path):
-    wanted = ["*.json", "model.safetensors", "vocab.txt"]
-    folder = snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=wanted)
-    path = convert(folder, tmp_path / "model.gguf", is_tiny=False)
-    texts = ["A Café's naïveté, [SEP] and 你好!", "Unaffable tokenizers"]
-    with serve(folder) as original, serve(path) as converted:
-        ours, expected = (s.call("/v1/embeddings", input=texts) for s in (converted, original))
-    assert ours["data"] == expected["data"]
-
-
-def test_an_embedder_pools_as_its_file_says(tmp_path):
-    folder = save_checkpoint(tmp_path / "model", "qwen3", torch.float32, vocab_size=VOCABULARY)
-    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
-    modules = [{"path": p, "type": f"sentence_transformers.models.{t}"} for p, t in kinds.items()]
-    (folder / "modules.json").write_text(json.dumps(modules))
-    (folder / "1_Pooling").mkdir()
-    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
-    with serve(folder) as original, serve(convert(folder, tmp_path / "model.gguf")) as converted:
-        ours, expected = (s.call("/v1/embeddings", input=TOKENS) for s in (converted, original))
-    assert ours["data"] == expected["data"]

@@ -67,7 +67,7 @@ def test_the_sampling_defaults_come_from_the_file(model, tmp_path):
     [
         ({"tokenizer.ggml.pre": "novel"}, "is 'novel'"),
         ({"tokenizer.ggml.pre": None}, "is missing"),
-        ({"tokenizer.ggml.model": "t5"}, "is 't5'"),
+        ({"tokenizer.ggml.model": "rwkv"}, "is 'rwkv'"),
     ],
 )
 def test_an_unknown_tokenizer_is_refused_unless_another_is_named(model, tmp_path, keys, cause):

@@ -61,7 +61,9 @@ def token_of(name):
     return tiny_processor().tokenizer.convert_tokens_to_ids(name)
 
 
-def save_vision_checkpoint(folder, family="qwen3_vl", dtype=torch.float32, tower=None, **outer):
+def save_vision_checkpoint(
+    folder, family="qwen3_vl", dtype=torch.float32, tower=None, text=None, **outer
+):
     processor = tiny_processor()
     # A low base turns every pair far enough for a wrong axis to show.
     rotary = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [3, 2, 2]}
@@ -69,7 +71,7 @@ def save_vision_checkpoint(folder, family="qwen3_vl", dtype=torch.float32, tower
     ids = processor.tokenizer.convert_tokens_to_ids([START, END, IMAGE, VIDEO])
     config = transformers.AutoConfig.for_model(
         family,
-        text_config=SHAPE | FAMILIES[family].shape | {"rope_parameters": rotary},
+        text_config=SHAPE | FAMILIES[family].shape | {"rope_parameters": rotary} | (text or {}),
         vision_config=TOWER | FAMILIES[family].tower | (tower or {}),
         **dict(zip(names, ids, strict=True)) | outer,
     )

@@ -1,5 +1,3 @@
-#include <openssl/evp.h>
-
 #include <cmath>
 #include <ctime>
 
@@ -47,11 +45,7 @@ std::string in_base64(std::span<const std::vector<float>> vectors) {
   std::vector<float> values;
   for (const std::vector<float>& each : vectors)
     values.insert(values.end(), each.begin(), each.end());
-  const size_t bytes = values.size() * sizeof(float);
-  std::string text((bytes + 2) / 3 * 4, '\0');
-  EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
-                  reinterpret_cast<const unsigned char*>(values.data()), static_cast<int>(bytes));
-  return text;
+  return to_base64({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)});
 }
 
 // `key` holds each vector, in an entry that is an `object`.

@@ -54,7 +54,7 @@ class PairReader {
            GenerationRequest& request) const {
     const loading::ServedModel& model = service_.engine.model();
     const bool has_template = model.options().chat_template.has_value();
-    if (has_template || !model.source().pooling->label_tokens.empty()) {
+    if (has_template || is_qwen3_reranker() || !model.source().pooling->label_tokens.empty()) {
       request.prompts.push_back(as_prompt(query, document, has_template));
       return;
     }
@@ -76,6 +76,10 @@ class PairReader {
   }
 
  private:
+  bool is_qwen3_reranker() const {
+    return service_.engine.model().source().config.get("is_original_qwen3_reranker", false);
+  }
+
   std::vector<TokenId> encode(std::string_view text) const {
     return encode_prompt(text, false, service_, limit_.has_value());
   }
@@ -94,8 +98,7 @@ class PairReader {
       return service_.input_processor().chat_template().render(
           {.messages = &messages, .variables = &variables, .add_generation_prompt = false});
     }
-    if (!service_.engine.model().source().config.get("is_original_qwen3_reranker", false))
-      return escaped(query + std::string(document));
+    if (!is_qwen3_reranker()) return escaped(query + std::string(document));
     // vLLM's example has the client put the recipe around its texts.
     if (query.starts_with(kRerankerOpening))
       return fmt::format("{}{}{}", kRerankerOpening,

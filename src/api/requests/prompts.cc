@@ -81,7 +81,8 @@ std::vector<std::vector<TokenId>> PromptReader::read(const char* key, size_t mos
     for (const Json& token : prompt) tokens.push_back(body_.convert<TokenId>(token, key));
     return truncated(std::move(tokens), 0);
   };
-  if (!field->is_array() || field->empty() || field->front().is_number()) return {read_one(*field)};
+  if (field->is_array() && field->empty()) body_.reject(key, "is empty");
+  if (!field->is_array() || field->front().is_number()) return {read_one(*field)};
   if (field->size() > most) {
     body_.reject(key, fmt::format("lists {} prompts; the limit is {}", field->size(), most));
   }

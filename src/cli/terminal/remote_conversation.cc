@@ -1,5 +1,4 @@
 #include <curl/curl.h>
-#include <openssl/evp.h>
 
 #include "base/json.h"
 #include "base/strings.h"
@@ -11,11 +10,7 @@ namespace {
 constexpr size_t kMaxUnparsedBytes = size_t{16} << 20U;
 
 std::string as_data_url(std::string_view kind, const std::string& bytes) {
-  std::string encoded(4 * (bytes.size() / 3 + 1) + 1, '\0');
-  encoded.resize(EVP_EncodeBlock(reinterpret_cast<unsigned char*>(encoded.data()),
-                                 reinterpret_cast<const unsigned char*>(bytes.data()),
-                                 static_cast<int>(bytes.size())));
-  return fmt::format("data:{}/*;base64,{}", kind, encoded);
+  return fmt::format("data:{}/*;base64,{}", kind, to_base64(bytes));
 }
 
 // One HTTP request.

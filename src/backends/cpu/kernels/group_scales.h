@@ -61,7 +61,12 @@ template <Code kCode, Zero kZero>
     read(sizeof(T),
          [&](size_t i) { return kUnit == 1 ? load(scales + i) : load(scales + i) * kUnit; });
   };
-  if (type == DType::kE4m3) {
+  if (kCode == Code::kE2m1 && type == DType::kE8m0) {
+    read(1, [&](size_t i) {
+      const Words bits = load_bytes(stored + i) << 23U;
+      return floats_of(bits > kSmallestE8m0Bits ? bits : kSmallestE8m0Bits) * kUnit;
+    });
+  } else if (type == DType::kE4m3) {
     constexpr float kGain = kUnit * gain_of(DType::kE4m3);
     constexpr size_t kHalf = kPanelWidth / 2;
     const auto* pairs = reinterpret_cast<const E4m3*>(stored);

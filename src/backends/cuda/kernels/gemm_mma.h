@@ -148,6 +148,8 @@ class MmaWarp {
 
   ISOLINE_DEVICE void read_scales(uint32_t record, uint32_t first_block) {
     if constexpr (kIsGguf) return read_gguf_scales(record, first_block);
+    if (kKind == WeightKind::kFp4 && layout_.scale_type == DType::kE8m0)
+      return read_scales(DType::kE8m0, record, first_block);
     switch (layout_.scale_type) {
       case DType::kF32: return read_scales(DType::kF32, record, first_block);
       case DType::kBf16: return read_scales(DType::kBf16, record, first_block);

@@ -21,8 +21,9 @@ ISOLINE_DEVICE Floats2 load_scales(const MatrixLayout& layout, DType type, uint3
                                    uint32_t block, uint32_t row) {
   const uint32_t index = scale_index(block >> layout.scale_shift, row);
   if (type == DType::kF32) return load_shared<Floats2>(record + kCodeBytes + 4 * index);
-  if (is_float8(type)) {
+  if (size_of(type) == 1) {
     const uint32_t pair = load_shared<uint16_t>(record + kCodeBytes + index);
+    if (type == DType::kE8m0) return {widen_e8m0(pair), widen_e8m0(pair >> 8U)};
     return {widen(DType::kE4m3, pair), widen(DType::kE4m3, pair >> 8U)};
   }
   const auto pair = load_shared<uint32_t>(record + kCodeBytes + 2 * index);

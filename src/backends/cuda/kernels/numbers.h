@@ -110,6 +110,10 @@ inline constexpr uint32_t kSumLanes = 16;
 ISOLINE_DEVICE float widen_bf16(uint32_t bits) { return float_of(bits << 16U); }
 ISOLINE_DEVICE float round_to_bf16(float x) { return widen_bf16(pack_bf16(x, x)); }
 
+ISOLINE_DEVICE float widen_e8m0(uint32_t code) {
+  return float_of(larger((code & 0xFFU) << 23U, uint32_t{kSmallestE8m0Bits}));
+}
+
 // E4M3's bits, moved to where float16 has them, are the value over 256.
 ISOLINE_DEVICE float widen_e4m3_over_256(uint32_t code) {
   return widen_f16(static_cast<uint16_t>((code & 0x80U) << 8U | (code & 0x7FU) << 7U));

@@ -107,7 +107,9 @@ ISOLINE_DEVICE float read_weight(const MatrixLayout& layout, const StripMatrix& 
 
   const uint32_t index = scale_index(place / block_places(kind) >> layout.scale_shift, row);
   const auto of_block = [&](uint32_t floats_at, uint32_t bytes_at) {
-    const float stored = load_element(record + floats_at, layout.scale_type, index);
+    const float stored = layout.scale_type == DType::kE8m0
+                             ? widen_e8m0(load_as<uint8_t>(record + floats_at + index))
+                             : load_element(record + floats_at, layout.scale_type, index);
     if (layout.sub_scales_at == 0) return stored;
     const uint32_t own = bytes_at + scale_index(place / block_places(kind), row);
     return stored * value_of_sub_scale(load_as<uint8_t>(record + own));

@@ -1,6 +1,7 @@
 """Writes and reads GGUF files for llama.cpp's kin."""
 
 import json
+import re
 import subprocess
 from collections.abc import Iterable
 from pathlib import Path
@@ -90,6 +91,29 @@ def write_gguf(shape_folder: Path, path: Path) -> None:
 
     shapes = _tensor_shapes(config)
     _write(config, ((f"{name}.weight", draw(shape)) for name, shape in shapes.items()), path)
+
+
+def write_q4_k_m(shape_folder: Path, path: Path) -> None:
+    """Random blocks in that mix of types, which takes seconds where quantizing takes minutes."""
+    config = json.loads((shape_folder / "config.json").read_text())
+    random = np.random.default_rng(0)
+    kinds = gguf.GGMLQuantizationType
+    writer = gguf.GGUFWriter(path, "qwen3", use_temp_file=True)
+    add_metadata(writer, config)
+    for name, shape in _tensor_shapes(config).items():
+        if len(shape) == 1:
+            writer.add_tensor(f"{name}.weight", np.ones(shape, np.float32))
+            continue
+        is_finer = name == "output" or re.search(r"[02468]\.(attn_v|ffn_down)", name)
+        kind, scales = (kinds.Q6_K, slice(-1, None)) if is_finer else (kinds.Q4_K, slice(2))
+        length, size = gguf.GGML_QUANT_SIZES[kind]
+        blocks = random.integers(256, size=(shape[0] * shape[1] // length, size), dtype=np.uint8)
+        blocks.view(np.float16)[:, scales] = 1e-5 if is_finer else [7e-5, 7.5 * 7e-5]
+        writer.add_tensor(f"{name}.weight", blocks.reshape(shape[0], -1), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def _matrices(model: Any) -> dict[str, Any]:

@@ -18,6 +18,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from peer_model import write_q4_k_m
 from serving import BINARY, serve
 
 SHAPE = Path(__file__).parent / "shapes/qwen3-0.6b"
@@ -47,18 +48,22 @@ def write_checkpoint(shape: Path, folder: Path) -> None:
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     write_tokenizer(config.vocab_size, folder / "tokenizer.json")
-    os.sync()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", type=Path, default=SHAPE, help="a folder with a config.json")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--gguf", action="store_true", help="a Q4_K_M file in place of safetensors")
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_checkpoint(arguments.shape, folder)
+        if arguments.gguf:
+            write_q4_k_m(arguments.shape, folder / "model.gguf")
+        else:
+            write_checkpoint(arguments.shape, folder)
+        os.sync()
         seconds = []
         for _ in range(arguments.rounds):
             with serve(folder) as server:

@@ -95,9 +95,6 @@ Matrix dequantize(const Quantization& format, const QuantizedRows& rows) {
   const size_t columns = rows.codes.size() / count;
   const size_t groups = format.groups(columns);
   const Values& values = table_of(format.code);
-  std::vector<size_t> group_of(columns);
-  for (size_t k = 0; k < columns; ++k) group_of[k] = format.group_of(k);
-
   Matrix matrix(count, columns);
   std::vector<float> scales(groups);
   std::vector<float> offsets(groups);
@@ -109,10 +106,16 @@ Matrix dequantize(const Quantization& format, const QuantizedRows& rows) {
       if (format.has_zeros) zeros[g] = rows.zeros[n * groups + g];
     }
     const std::span<float> out = matrix.row(n);
-    for (size_t k = 0; k < columns; ++k) {
-      out[k] = (values[rows.codes[n * columns + k]] - zeros[group_of[k]]) * scales[group_of[k]];
+    const uint8_t* codes = &rows.codes[n * columns];
+    const size_t run = format.reordering ? 1 : format.group;
+    for (size_t first = 0; first < columns; first += run) {
+      const size_t g = format.group_of(first);
+      const float zero = zeros[g];
+      const float scale = scales[g];
+      const float offset = offsets[g];
+      const size_t end = first + std::min(run, columns - first);
+      for (size_t k = first; k < end; ++k) out[k] = (values[codes[k]] - zero) * scale - offset;
     }
-    for (size_t k = 0; format.has_offsets && k < columns; ++k) out[k] -= offsets[group_of[k]];
     if (!format.column_factors) continue;
     const std::vector<float>& factors = format.column_factors->get();
     for (size_t k = 0; k < columns; ++k) out[k] *= factors[k];

@@ -28,9 +28,9 @@ float sum_roundoff(size_t n) { return kRoundoff * (8 + 4 * std::sqrt(static_cast
 float steady_roundoff(size_t n) { return kRoundoff * static_cast<float>(n) / 2; }
 
 float length_of(std::span<const float> x) {
-  double squares = 0;
-  for (const double element : x) squares += element * element;
-  return static_cast<float>(std::sqrt(squares));
+  const auto square = [](double element) { return element * element; };
+  return static_cast<float>(
+      std::sqrt(std::transform_reduce(x.begin(), x.end(), 0.0, std::plus(), square)));
 }
 
 // A matrix shaped like `y`, whose element i, in row-major order, is error(i, |y[i]|).

@@ -11,6 +11,29 @@ using checkpoint::QuantizedRows;
 
 constexpr size_t kLaneBytes = 4;
 
+// A lane of each of four neighbouring channels.
+using Quad = uint32_t __attribute__((vector_size(16)));
+constexpr size_t kQuadChannels = sizeof(Quad) / kLaneBytes;
+using QuadRows = std::array<const uint8_t*, kQuadChannels>;
+
+// The next four lanes of each row, by their place in it.
+std::array<Quad, 4> load_across(const QuadRows& rows, size_t first) {
+  const auto load = [&](size_t row) {
+    Quad lanes;
+    std::memcpy(&lanes, rows[row] + first, sizeof lanes);
+    return lanes;
+  };
+  const auto zip = [](Quad a, Quad b) {
+    return std::pair(__builtin_shufflevector(a, b, 0, 4, 1, 5),
+                     __builtin_shufflevector(a, b, 2, 6, 3, 7));
+  };
+  const auto [even_low, even_high] = zip(load(0), load(2));
+  const auto [odd_low, odd_high] = zip(load(1), load(3));
+  const auto [a, b] = zip(even_low, odd_low);
+  const auto [c, d] = zip(even_high, odd_high);
+  return {a, b, c, d};
+}
+
 // A panel is the stream that IntegerFormat describes, and then each channel's factor if it has one.
 class IntegerMatrix final : public PackedMatrix {
  public:
@@ -37,22 +60,13 @@ class IntegerMatrix final : public PackedMatrix {
 
   void pack(const graph::Weight& weight, size_t first, size_t count,
             std::vector<std::byte>& buffer) const override {
-    constexpr size_t kChannelsAtOnce = 16;  // A cache line of the panel.
-    const QuantizedRows rows = weight.read_codes(checkpoint::consecutive_rows(first, count));
-    const size_t places = form_.blocks.places;
-    for (size_t done = 0; done < count; done += kChannelsAtOnce) {
-      const size_t width = std::min(kChannelsAtOnce, count - done);
-      const uint8_t* codes =
-          in_block_order(&rows.codes[done * weight.columns()], width, weight.columns(), buffer);
-      for (size_t block = 0; block < form_.blocks.count(); ++block) {
-        std::byte* out = block_at(first + done, block);
-        for (size_t i = 0; i < width; ++i) {
-          write_block(codes + i * places + block * form_.blocks.length, out + i * kLaneBytes);
-        }
-      }
-    }
-    for (size_t done = 0; done < count; done += kPanelWidth) {
-      write_scales(rows, {done, std::min(kPanelWidth, count - done)}, first + done);
+    // A panel at a time, so that its codes stay in the cache.
+    for (size_t channel = first; channel < first + count; channel += kPanelWidth) {
+      const size_t width = std::min(kPanelWidth, first + count - channel);
+      const QuantizedRows rows = weight.read_codes(checkpoint::consecutive_rows(channel, width));
+      write_codes(in_block_order(rows.codes.data(), width, weight.columns(), buffer),
+                  {channel, width});
+      write_scales(rows, channel);
     }
   }
 
@@ -179,51 +193,67 @@ class IntegerMatrix final : public PackedMatrix {
     return reinterpret_cast<const uint8_t*>(buffer.data());
   }
 
-  void write_block(const uint8_t* codes, std::byte* out) const {
+  void write_codes(const uint8_t* codes, Range channels) const {
+    const size_t places = form_.blocks.places;
+    const std::vector<uint8_t> zeros(places);
+    std::vector<std::byte*> blocks(form_.blocks.count());
+    for (size_t i = 0; i < blocks.size(); ++i) blocks[i] = block_at(channels.first, i);
+    for (size_t done = 0; done < channels.count; done += kQuadChannels) {
+      QuadRows rows{};
+      for (size_t i = 0; i < rows.size(); ++i)
+        rows[i] = done + i < channels.count ? codes + (done + i) * places : zeros.data();
+      for (size_t i = 0; i < blocks.size(); ++i)
+        write_block(rows, i * form_.blocks.length, blocks[i] + done * kLaneBytes);
+    }
+  }
+
+  void write_block(const QuadRows& rows, size_t first, std::byte* out) const {
     const bool nibbles = nibbles_;
-    const size_t high_bits = high_bits_;
+    const auto high_bits = static_cast<uint32_t>(high_bits_);
     const size_t steps = form_.blocks.length / kLaneBytes;
-    const auto put = [&](uint32_t word) {
-      std::memcpy(std::exchange(out, out + kPanelWidth * kLaneBytes), &word, kLaneBytes);
+    const auto put = [&](Quad lanes) {
+      std::memcpy(std::exchange(out, out + kPanelWidth * kLaneBytes), &lanes, sizeof lanes);
     };
     constexpr uint32_t kLow = 0x0F0F'0F0F;
-    uint32_t high = 0;
-    for (size_t i = 0; i < steps; i += 2) {
-      std::array<uint32_t, 2> pair{};
-      std::memcpy(pair.data(), codes + i * kLaneBytes, sizeof pair);
-      put(nibbles ? (pair[0] & kLow) | (pair[1] & kLow) << 4U : pair[0]);
-      if (!nibbles) put(pair[1]);
+    Quad high{};
+    const auto put_pair = [&](Quad a, Quad b, uint32_t step) {
+      put(nibbles ? (a & kLow) | (b & kLow) << 4U : a);
+      if (!nibbles) put(b);
       if (high_bits > 0)
-        high |= ((pair[0] >> 4U & kLow) | (pair[1] >> 4U & kLow) << high_bits) << (i * high_bits);
+        high |= ((a >> 4U & kLow) | (b >> 4U & kLow) << high_bits) << (step * high_bits);
+    };
+    for (uint32_t step = 0; step < steps; step += 4) {
+      const auto [a, b, c, d] = load_across(rows, first + step * kLaneBytes);
+      put_pair(a, b, step);
+      put_pair(c, d, step + 2);
     }
     if (high_bits > 0) put(high);
   }
 
   // Of the channels of one panel, from its first on.
-  void write_scales(const QuantizedRows& rows, Range own, size_t channel) const {
+  void write_scales(const QuantizedRows& rows, size_t channel) const {
+    const size_t count = rows.scales.rows();
     const auto write_floats = [&](const Matrix& values, size_t offset) {
       for (size_t index = 0; index < values.columns(); ++index) {
         std::array<float, kPanelWidth> across{};
-        for (size_t i = 0; i < own.count; ++i)
-          across[lane_of(i)] = values.row(own.first + i)[index];
+        for (size_t i = 0; i < count; ++i) across[lane_of(i)] = values.row(i)[index];
         narrow(across, stored_.scale_type, scale_at(channel, index) + offset);
       }
     };
-    const auto write_bytes = [&](const std::vector<uint8_t>& values, size_t offset) {
-      const size_t stride = values.size() / rows.scales.rows();
+    const auto write_bytes = [&](std::span<const uint8_t> values, size_t offset) {
+      const size_t stride = values.size() / count;
       for (size_t g = 0; g < groups_; ++g) {
         std::byte* out = header_at(channel, g) + offset;
-        for (size_t i = 0; i < own.count; ++i)
-          out[i] = std::byte{values[(own.first + i) * stride + g]};
+#pragma GCC unroll 8
+        for (size_t i = 0; i < count; ++i) out[i] = std::byte{values[i * stride + g]};
       }
     };
     write_floats(rows.scales, 0);
     if (stored_.has_offsets) write_floats(rows.offsets, scale_bytes_ / 2);
     if (header_bytes_ > 0) write_bytes(stored_.has_zeros ? rows.zeros : rows.sub_scales, 0);
     if (header_bytes_ > kPanelWidth) write_bytes(rows.sub_offsets, kPanelWidth);
-    for (size_t i = 0; i < own.count && stored_.has_factors; ++i) {
-      factors(channel / kPanelWidth)[i] = rows.factors[own.first + i] / rows.divisor;
-    }
+    for (size_t i = 0; i < count && stored_.has_factors; ++i)
+      factors(channel / kPanelWidth)[i] = rows.factors[i] / rows.divisor;
   }
 
   // Among the scales.

@@ -217,11 +217,12 @@ class PlantedFault : public testing::TestWithParam<DType> {
 
   // The same for a quantized model: mistake(codes) sees the rows of one matrix, all at once.
   std::unique_ptr<backends::Backend> mispack_codes(std::string_view format, const std::string& op,
-                                                   void (*mistake)(checkpoint::QuantizedRows&)) {
+                                                   void (*mistake)(checkpoint::QuantizedRows&,
+                                                                   checkpoint::Rows)) {
     const auto plant = [&](const graph::Weight& matrix) {
       if (matrix.name() != op + ".weight") return matrix;
-      return test::edit_codes(matrix, [=](checkpoint::QuantizedRows& codes, checkpoint::Rows) {
-        if (fault.active) mistake(codes);
+      return test::edit_codes(matrix, [=](checkpoint::QuantizedRows& codes, checkpoint::Rows rows) {
+        if (fault.active) mistake(codes, rows);
       });
     };
     const graph::Graph graph = test::with_formats(model_.graph(), {test::format_named(format)});
@@ -365,8 +366,11 @@ TEST_P(PlantedFault, OneWrongBitOfOneCode) {
   for (const auto& [format, description] : {std::pair{"Int8", "int8"},
                                             {"Int4In32", "int4 in groups of 32"},
                                             {"Mxfp4", "fp4 in groups of 32"}}) {
-    const auto backend =
-        mispack_codes(format, op, [](auto& rows) { rows.codes[70 * 149 + 148] ^= 1U; });
+    const auto backend = mispack_codes(format, op, [](auto& read, checkpoint::Rows rows) {
+      for (size_t i = 0; i < rows.size(); ++i) {
+        if (rows[i] == 70) read.codes.at(i * 149 + 148) ^= 1U;
+      }
+    });
     expect_caught_in_full(
         *backend, named(op, fmt::format("linear + add; layer 1; weights: {}", description)));
     EXPECT_THAT(verdict(*backend, Depth::kFull), HasSubstr("channel 70:"));
@@ -376,8 +380,8 @@ TEST_P(PlantedFault, OneWrongBitOfOneCode) {
 // GPTQ's first format stores them less one.
 TEST_P(PlantedFault, ZeroPointsOffByOne) {
   const std::string op = "model.layers.1.mlp.down_proj";
-  const auto backend = mispack_codes("Int4In128WithZeros", op, [](auto& rows) {
-    for (uint8_t& zero : rows.zeros) --zero;
+  const auto backend = mispack_codes("Int4In128WithZeros", op, [](auto& read, checkpoint::Rows) {
+    for (uint8_t& zero : read.zeros) --zero;
   });
   expect_caught(
       *backend,

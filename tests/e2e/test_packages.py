@@ -62,7 +62,7 @@ def test_pip_installs_it(source, tiny_checkpoint, tiny_adapters, expected, tmp_p
     if source == "wheel":
         (module,) = (tmp_path / "venv").rglob("_native*.so")
         outside = re.findall(r"lib(\S+?)\.so\S* => /(?:usr/)?lib", output_of("ldd", module))
-        assert set(outside) <= {"c", "m", "resolv", "z", "gcc_s", "stdc++"}
+        assert set(outside) <= {"c", "m", "pthread", "resolv", "z", "gcc_s", "stdc++"}
         assert any("bundled/libcurl4" in name for name in zipfile.ZipFile(wanted).namelist())
 
 

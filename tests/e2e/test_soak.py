@@ -151,7 +151,8 @@ def soak(model, *flags, requests, connections, distinct, env=None):
         print(figures)
         assert min(figures.values()) > 0
         # Only a prompt that needs every block shows that each can still be had.
-        assert len(server.complete([5] * (CACHE_TOKENS - 1))["token_ids"]) == 1
+        longest = server.get("/v1/models").json()["data"][0]["max_model_len"]
+        assert len(server.complete([5] * (longest - 1))["token_ids"]) == 1
     return memory
 
 
@@ -165,6 +166,7 @@ def long_soak_model(kind, scratch):
     if kind != "gguf":
         return save_checkpoint(scratch / "model", kind)
     shape = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    shape |= {"num_attention_heads": 8, "head_dim": 32}
     return with_types(save_gguf(scratch, "llama", **shape), scratch / "mixed.gguf", QUANTIZED)[0]
 
 

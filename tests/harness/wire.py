@@ -83,6 +83,7 @@ def parse_events(data):
     """The chunks of a whole stream, each of which must be valid UTF-8 by itself."""
     *events, last, rest = data.split(b"\n\n")
     assert (last, rest) == (b"data: [DONE]", b"")
+    events = [event for event in events if event != b": keep-alive"]
     assert all(event.startswith(b"data: ") for event in events)
     return [json.loads(event.removeprefix(b"data: ").decode()) for event in events]
 

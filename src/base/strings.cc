@@ -1,5 +1,6 @@
 #include "base/strings.h"
 
+#include <fmt/format.h>
 #include <openssl/evp.h>
 #include <unistd.h>
 

@@ -1,5 +1,7 @@
 #include "config/server_flags.h"
 
+#include <fmt/format.h>
+
 #include "base/environment.h"
 #include "base/json.h"
 #include "base/strings.h"

@@ -1,6 +1,7 @@
 #include "engine/ngram_features.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace isoline::engine {
 

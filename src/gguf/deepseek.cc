@@ -1,5 +1,7 @@
 // The families with latent attention.
 
+#include <fmt/core.h>
+
 #include "gguf/architectures.h"
 
 namespace isoline::gguf {

@@ -1,3 +1,5 @@
+#include <fmt/core.h>
+
 #include "gguf/architectures.h"
 
 namespace isoline::gguf {

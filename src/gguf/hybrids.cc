@@ -1,5 +1,7 @@
 // Qwen3-Next, Qwen3.5 and Qwen4-Exp.
 
+#include <fmt/core.h>
+
 #include <numeric>
 
 #include "base/portable_math.h"

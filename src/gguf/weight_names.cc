@@ -1,5 +1,7 @@
 #include "gguf/weight_names.h"
 
+#include <fmt/core.h>
+
 #include "base/strings.h"
 
 namespace isoline::gguf {

@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <utility>
+
 #include "base/arithmetic.h"
 #include "models/blocks/config.h"
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/json.h"
 #include "checkpoint/plain_weight.h"
 #include "models/blocks/config.h"

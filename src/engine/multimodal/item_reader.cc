@@ -6,6 +6,7 @@
 
 #include "base/cancellation.h"
 #include "base/memory.h"
+#include "engine/request.h"
 
 namespace isoline::engine {
 namespace {

@@ -135,12 +135,13 @@ bool Offloader::awaits_load(Sequence& sequence, size_t cached) {
   if (!load_) plan_load(sequence);
   if (load_ && load_->sequence == &sequence)
     sequence.before_load = sequence.before_load.value_or(cached);
-  return load_.has_value();
+  return load_ != nullptr;
 }
 
 // Without room for it there is no load, and no room for the sequence either.
 void Offloader::plan_load(Sequence& sequence) {
-  Load& load = load_.emplace();
+  load_ = std::make_unique<Load>();
+  Load& load = *load_;
   const size_t length = sequence.offloaded;
   const size_t groups = capacity_.cache_groups.size();
   for (size_t block = 0; block * kBlockTokens < length; ++block) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <memory>
 
 #include "base/task_queue.h"
 #include "engine/offload/prefix_store.h"
@@ -76,7 +77,7 @@ class Offloader final : public CacheObserver {
   std::list<Save> waiting_saves_;
   std::list<Save> saves_;  // Their blocks are held.
   size_t saving_blocks_ = 0;
-  std::optional<Load> load_;
+  std::unique_ptr<Load> load_;
   std::vector<std::byte> save_buffer_;
   TaskQueue saver_{1, SIZE_MAX};
   TaskQueue toucher_{1, 256};

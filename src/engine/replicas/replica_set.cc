@@ -1,5 +1,7 @@
 #include "engine/replicas/replica_set.h"
 
+#include <fmt/format.h>
+
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/topology.h"

@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <memory>
+#include <span>
 
 #include "base/arithmetic.h"
 #include "base/cancellation.h"

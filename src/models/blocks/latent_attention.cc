@@ -1,5 +1,7 @@
 #include "models/blocks/latent_attention.h"
 
+#include <fmt/core.h>
+
 #include <cstring>
 
 #include "base/json.h"

@@ -1,3 +1,5 @@
+#include <fmt/core.h>
+
 #include "base/json.h"
 #include "models/blocks/attention.h"
 #include "models/blocks/config.h"

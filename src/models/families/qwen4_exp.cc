@@ -1,6 +1,8 @@
 // Qwen4-Exp (Qwen3.8-Flash-Next): Qwen3.5's MoE, with several residual streams and a table of
 // n-grams. Its sparse indexer is left out, so it serves the lengths at which that keeps every key.
 
+#include <fmt/core.h>
+
 #include <set>
 
 #include "base/json.h"

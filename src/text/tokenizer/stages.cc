@@ -2,10 +2,12 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/strings.h"
 #include "text/tokenizer/bert.h"
 #include "text/tokenizer/byte_level.h"

@@ -152,6 +152,8 @@ def soak(model, *flags, requests, connections, distinct, env=None):
         assert min(figures.values()) > 0
         # Only a prompt that needs every block shows that each can still be had.
         longest = server.get("/v1/models").json()["data"][0]["max_model_len"]
+        is_hybrid = model.is_dir() and "linear_attention" in (model / "config.json").read_text()
+        assert longest == CACHE_TOKENS or is_hybrid  # Whose states take some of the blocks.
         assert len(server.complete([5] * (longest - 1))["token_ids"]) == 1
     return memory
 

@@ -107,6 +107,7 @@ struct Linear {
   std::optional<Weight> bias;
   std::optional<LowRank> low_rank;
   bool is_router = false;  // A router's or a gate's few outputs are not worth quantizing.
+  bool is_lm_head = false;
 };
 
 // (x) -> for each head of x, its `copied` columns, and then its `multiplied` ones times a matrix of

@@ -42,7 +42,7 @@ Matrix quantize_in_blocks(const Matrix& x, const backends::QuantBlocks& blocks, 
       columns.push_back(blocks.column_at(block * blocks.length + i));
     std::erase(columns, backends::QuantBlocks::kPadding);
     for (size_t row = 0; row < x.rows(); ++row) {
-      for (size_t term = 0; term < blocks.terms_for(terms); ++term)
+      for (size_t term = 0; term < terms; ++term)
         take_term(columns, blocks.limits_pair_sums, left.row(row), kept.row(row));
     }
   }

@@ -203,7 +203,8 @@ Bounded OpCheck::expect_matmul(graph::Linear op, Bounded x, const backends::Step
   Bounded rounded = x;
   const std::optional<checkpoint::Quantization>& format = op.weight.quantization();
   if (format && backends::quantizes_activations(format->code) && rounding_.terms > 0) {
-    rounded.value = quantize_in_blocks(x.value, {*format, x.value.columns()}, rounding_.terms);
+    const size_t terms = backends::residual_terms(*format, rounding_.terms, op.is_lm_head);
+    rounded.value = quantize_in_blocks(x.value, {*format, x.value.columns()}, terms);
   }
   op.weight = rows_of(op.weight, channels, rounding_.weights, pool_);
   if (op.bias) op.bias = elements_of(*op.bias, channels);

@@ -69,6 +69,7 @@ inline const std::vector<Format> kFormats{
     {"Q3K", Code::kUint3, 16, DType::kF16, false, false, false, false, 16},
     {"Q2K", Code::kUint3, 16, DType::kF16, false, false, false, true, 16},
     {"Iq4Xs", Code::kIq4, 32, DType::kF16, false, false, false, false, 8},
+    {"Q80", Code::kUint8, 32, DType::kF16},
 };
 
 inline Format format_named(std::string_view name) {

@@ -85,7 +85,7 @@ class TinyDecoder {
     builder_.set_layer(std::nullopt);
     x = norm("norm", builder_.select_outputs("outputs", x), shape_.hidden);
     const graph::Weight head = shape_.tied ? table : weight("head", table.rows(), table.columns());
-    return builder_.finish(builder_.linear("head", x, {head}));
+    return builder_.finish(builder_.linear("head", x, {.weight = head, .is_lm_head = true}));
   }
 
   ValueId attend(const std::string& layer, ValueId x, std::optional<size_t> window) {

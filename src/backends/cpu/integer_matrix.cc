@@ -54,7 +54,7 @@ class IntegerMatrix final : public PackedMatrix {
         group_bytes_(header_bytes_ + form_.blocks.per_group * block_bytes_),
         stream_bytes_(ceil_div(groups_, stored_.groups_per_scale) * scale_bytes_ +
                       groups_ * header_bytes_ + form_.blocks.count() * block_bytes_) {
-    form_.terms = form_.blocks.terms_for(terms);
+    form_.terms = terms;
     panel_bytes_ = stream_bytes_ + (stored_.has_factors ? kPanelWidth * sizeof(float) : 0);
   }
 

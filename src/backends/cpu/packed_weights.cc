@@ -12,8 +12,19 @@ std::unique_ptr<PackedMatrix> make_matrix(const graph::Weight& weight, DType dty
                                                             : make_fp8_matrix(weight);
 }
 
-std::unique_ptr<PackedMatrix> make_matrix(const graph::Weight& weight, const Precision& precision) {
-  return make_matrix(weight, precision.weights(weight.dtype()), precision.terms);
+std::unique_ptr<PackedMatrix> make_matrix(const graph::Weight& weight, const Precision& precision,
+                                          bool is_lm_head = false) {
+  const auto& format = weight.quantization();
+  return make_matrix(weight, precision.weights(weight.dtype()),
+                     format ? residual_terms(*format, precision.terms, is_lm_head) : 1);
+}
+
+// By name, since an embedding that is tied to the head shares its matrix.
+bool is_lm_head(const graph::Graph& graph, const graph::Weight& weight) {
+  return std::ranges::any_of(graph.nodes, [&](const graph::Node& node) {
+    const auto* linear = node.as<graph::Linear>();
+    return linear != nullptr && linear->is_lm_head && linear->weight.name() == weight.name();
+  });
 }
 
 std::vector<graph::Weight> matrices_to_pack(const graph::Graph& graph) {
@@ -61,7 +72,8 @@ PackedWeights::PackedWeights(const graph::Graph& graph, const Precision& precisi
   std::vector<Job> jobs;
   size_t bytes = 0;
   for (const graph::Weight& weight : weights) {
-    const auto& matrix = matrices_[weight.name()] = make_matrix(weight, precision);
+    const auto& matrix = matrices_[weight.name()] =
+        make_matrix(weight, precision, is_lm_head(graph, weight));
     const checkpoint::Packing* packing = weight.packing();
     const bool suits = packing != nullptr && *packing->layout == matrix->layout();
     if (suits && packing->in_place) {

@@ -73,7 +73,7 @@ void launch_gemm(const Stream& stream, const Bucket& bucket, const MatmulInput& 
 
 size_t MatmulBuilder::terms_of(const PackedMatrix& matrix) const {
   if (!takes_integers(matrix.layout.kind)) return 1;
-  return matrix.blocks->terms_for(program_.precision().rounding.terms);
+  return residual_terms(*matrix.format, program_.precision().rounding.terms, input_.is_lm_head);
 }
 
 bool MatmulBuilder::stack(const Projection& a, const Projection& b) const {

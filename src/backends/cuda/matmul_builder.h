@@ -13,6 +13,7 @@ struct MatmulInput {
   Picks picks;
   size_t experts = 1;
   SortedPicks sorted;
+  bool is_lm_head = false;
 };
 
 struct Projection {

@@ -17,6 +17,7 @@ class MatmulLowering {
         is_gated_(last_.as<graph::Glu>() != nullptr) {
     const graph::ValueId x = first_.inputs[0];
     input_ = {value(x).axis, program.rows_of(x), value(x).width, program.most_rows(x)};
+    if (const auto* linear = first_.as<graph::Linear>()) input_.is_lm_head = linear->is_lm_head;
     if (!experts_of(first_.op).empty()) sort_picks();
     for (const graph::Node* node : group.nodes) {
       if (matrix_of(*node) != nullptr || !experts_of(node->op).empty()) add_projection(*node);

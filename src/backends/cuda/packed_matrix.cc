@@ -161,8 +161,7 @@ bool share_a_launch(const PackedMatrix* a, const PackedMatrix& b) {
 
 PackedMatrix::PackedMatrix(const graph::Weight& weight, const Precision& precision,
                            Allocator& allocator)
-    : places(u32(weight.columns())) {
-  const std::optional<checkpoint::Quantization>& format = weight.quantization();
+    : format(weight.quantization()), places(u32(weight.columns())) {
   const DType dtype = precision.rounding.weights.value_or(weight.dtype());
   if (format) {
     blocks.emplace(*format, weight.columns());

@@ -17,7 +17,8 @@ struct PackedMatrix {
     return layout == other.layout && blocks == other.blocks;
   }
 
-  std::optional<QuantBlocks> blocks;  // If it is quantized.
+  std::optional<checkpoint::Quantization> format;  // If it is quantized; likewise the blocks.
+  std::optional<QuantBlocks> blocks;
   MatrixLayout layout;
   StripMatrix strips;
   uint32_t places;

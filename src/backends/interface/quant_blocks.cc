@@ -4,6 +4,16 @@
 
 namespace isoline::backends {
 
+size_t residual_terms(const checkpoint::Quantization& format, size_t asked, bool is_lm_head) {
+  // Limiting pairs takes a whole bit from a later term, so 16 bits then need a third one.
+  if (asked > 1) return limits_pairs(format.code) ? kMaxResidualTerms : asked;
+  // Q8_0's weights are so exact that limiting pairs shows in the logits. lm_head's inputs cause a
+  // quarter of that divergence, and a second term there costs a prefill nothing.
+  const bool is_q8_0 = format.code == checkpoint::Code::kUint8 && format.group == kMaxQuantBlock &&
+                       !format.has_factors && !format.has_zeros;
+  return is_lm_head && is_q8_0 ? 2 : 1;
+}
+
 bool has_kernels(const checkpoint::Quantization& format) {
   using enum checkpoint::Code;
   const checkpoint::Code code = format.code;

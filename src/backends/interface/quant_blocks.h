@@ -35,6 +35,9 @@ constexpr bool limits_pairs(checkpoint::Code code) {
   return code == checkpoint::Code::kUint8 || code == checkpoint::Code::kIq4;
 }
 
+// How many residual terms a matmul's inputs get, when the options ask for `asked`.
+size_t residual_terms(const checkpoint::Quantization& format, size_t asked, bool is_lm_head);
+
 // Whether the kernels take it. Offsets, sub-scales and GGUF's own codes go only as GGUF has them.
 bool has_kernels(const checkpoint::Quantization& format);
 
@@ -47,10 +50,6 @@ struct QuantBlocks {
   size_t count() const { return places / length; }
   uint32_t column_at(size_t place) const {
     return order.empty() ? static_cast<uint32_t>(place) : order[place];
-  }
-  // Limiting pairs takes a whole bit from a later residual term, so 16 bits then need a third one.
-  size_t terms_for(size_t asked) const {
-    return limits_pair_sums && asked > 1 ? kMaxResidualTerms : asked;
   }
   bool operator==(const QuantBlocks&) const = default;
 

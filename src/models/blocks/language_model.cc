@@ -87,7 +87,7 @@ Model LanguageModel::finish(ValueId x, const PositionEncoding& positions) {
 // The division comes before the head, where there are fewer numbers.
 ValueId LanguageModel::logits(ValueId x) {
   x = scale("logits.divided", x, 1 / (logit_divisor * logit_cap.value_or(1)));
-  x = graph.linear(kHead, x, {head()});
+  x = graph.linear(kHead, x, {.weight = head(), .is_lm_head = true});
   if (!logit_cap) return x;
   return scale("logits.capped", graph.unary("logits.tanh", x, {ActivationFn::kTanh}), *logit_cap);
 }

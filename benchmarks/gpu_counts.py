@@ -81,10 +81,14 @@ def disassemble() -> dict[str, Kernel]:
 
 
 def report(title: str, launches: list[str], kernels: dict[str, Kernel]) -> None:
-    print(f"\n{title}: {len(launches)} launches")
+    # A launch outside a CUDA graph waits for all before it.
+    chains = [int(launch.split()[-1]) for launch in launches]
+    print(
+        f"\n{title}: {len(launches)} launches, {max(chains) + chains.count(0)} of them in a chain"
+    )
     print(f"{'':30}launches  blocks  blocks/SM  warps/SM  instructions   flops")
-    for launch, count in collections.Counter(launches).items():
-        name, *sizes = launch.split()
+    for launch, count in collections.Counter(tuple(s.split()[:-1]) for s in launches).items():
+        name, *sizes = launch
         blocks, threads, shared = map(int, sizes)
         kernel = kernels[name]
         registers = threads * -(-kernel.registers // 8) * 8

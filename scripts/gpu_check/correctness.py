@@ -17,7 +17,7 @@ from gpu_check.programs import (
     random_prompt,
     serve,
 )
-from gpu_check.stage import TINY, TINY_HYBRID, Skipped, Stage
+from gpu_check.stage import QWEN3_5_35B, TINY, TINY_HYBRID, Skipped, Stage
 
 PREDICTIONS = BUNDLE / "predictions.json"
 PREDICTED = ["", "--dtype float16 --kv-cache-dtype fp8_e4m3", "-q fp8", "-q int8", "-q int4"]
@@ -116,6 +116,16 @@ def sameness(stage: Stage) -> None:
                 copies = 1 + i % 8
                 assert server.complete(prompts * copies, tokens) == alone * copies, name
         stage.record(**{name: "same"})
+
+    # A shared expert and DeltaNet's gates run on a second stream.
+    cut = QWEN3_5_35B | {"num_hidden_layers": 2, "layer_types": TINY_HYBRID["layer_types"]}
+    hybrid = [*stage.model(TINY_HYBRID if stage.is_small else cut), *CUDA, *UNCHECKED, "-q", "int4"]
+    with serve(*hybrid, *cold, **plain) as server:
+        alone = server.complete(prompts[:2], tokens)
+    with serve(*hybrid) as server:
+        for _ in range(repeats):
+            assert server.complete(prompts[:2], tokens) == alone, "on two streams"
+    stage.record(**{"on two streams": "same"})
 
     for weights in ([], ["-q", "int4"]):
         replies = []

@@ -4,10 +4,11 @@ import importlib.util
 import json
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 from gpu_check.programs import CUDA, ISOLINE, UNCHECKED, output_of
-from gpu_check.stage import QWEN3_5_35B, TINY_HYBRID, Stage
+from gpu_check.stage import QWEN3_5_35B, TINY_HYBRID, Config, Stage
 
 DECODE_FLOOR = 0.6  # Of the bandwidth that is measured.
 PREFILL_FLOOR = 0.45  # Of cuBLAS's rate.
@@ -27,22 +28,36 @@ def rates_of(report: Any) -> dict[str, float]:
     }
 
 
-def cublas_flops() -> float | None:
+def pytorch_times(stage: Stage, config: Config, tokens: int) -> dict[str, float] | None:
+    """cuBLAS's rate, and the seconds of all layers' attention in a prefill."""
     if importlib.util.find_spec("torch") is None:
         return None
     import torch
 
-    if not torch.cuda.is_available():
+    if not stage.is_small and not torch.cuda.is_available():
         return None
-    size, rounds = 8192, 20
-    a, b = torch.randn(2, size, size, device="cuda", dtype=torch.bfloat16)
-    for _ in ("warm-up", "timed"):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(rounds):
-            torch.matmul(a, b)
-        torch.cuda.synchronize()
-    return rounds * 2 * size**3 / (time.perf_counter() - start)
+
+    def seconds_of(work: Callable[[], Any], rounds: int = 20) -> float:
+        for _ in ("warm-up", "timed"):
+            start = time.perf_counter()
+            for _ in range(rounds):
+                result = work()
+            result.flatten()[0].item()  # Waits for the GPU.
+        return (time.perf_counter() - start) / rounds
+
+    def random(*shape: int) -> Any:
+        return torch.randn(shape, device="cpu" if stage.is_small else "cuda", dtype=torch.bfloat16)
+
+    size = 64 if stage.is_small else 8192
+    a, b = random(2, size, size)
+    q = random(1, config["num_attention_heads"], tokens, config["head_dim"])
+    k, v = random(2, 1, config["num_key_value_heads"], tokens, config["head_dim"])
+    attend = torch.nn.functional.scaled_dot_product_attention
+    layer = seconds_of(lambda: attend(q, k, v, is_causal=True, enable_gqa=True))
+    return {
+        "cublas_flops": 2 * size**3 / seconds_of(lambda: a @ b),
+        "attention_seconds": layer * config["num_hidden_layers"],
+    }
 
 
 def goals(stage: Stage) -> None:
@@ -54,9 +69,13 @@ def goals(stage: Stage) -> None:
     prefill, decode = plain["results"][:2]
     stage.record(bfloat16=plain, decode_share_of_bandwidth=decode["share_of_limit"])
     misses = ["decoding"] if decode["share_of_limit"] < DECODE_FLOOR else []
-    if not stage.is_small and (cublas := cublas_flops()):
-        share = prefill["tokens_per_second"]["median"] * prefill["flops_per_token"] / cublas
-        stage.record(cublas_flops=cublas, prefill_share_of_cublas=share)
+    if pytorch := pytorch_times(stage, stage.config(), prefill["tokens"]):
+        flops = prefill["tokens_per_second"]["median"] * prefill["flops_per_token"]
+        share = flops / pytorch["cublas_flops"]
+        # This time includes the heads' norms and rotations, which PyTorch's does not.
+        attention = sum(op["seconds"] for op in prefill["profile"] if "attention" in op["ops"])
+        stage.record(pytorch=pytorch, prefill_share_of_cublas=share)
+        stage.record(attention_share_of_pytorch=pytorch["attention_seconds"] / attention)
         misses += ["prefill"] if share < PREFILL_FLOOR else []
     stage.record(below_the_floor=misses)
     for method in ("fp8", "int4"):

@@ -1,7 +1,9 @@
 #include "graph/fuse.h"
 
 #include <algorithm>
+#include <iterator>
 #include <map>
+#include <utility>
 
 namespace isoline::graph {
 namespace {
@@ -158,7 +160,8 @@ std::string Group::ops() const {
 
 std::vector<Group> fuse(const Graph& graph) { return Fuser(graph).run(); }
 
-std::map<ValueId, size_t> assign_buffers(const Graph& graph, const std::vector<Group>& groups) {
+std::map<ValueId, size_t> assign_buffers(const Graph& graph, const std::vector<Group>& groups,
+                                         const std::set<const Group*>& overlapping) {
   std::map<ValueId, const Group*> last_reader;
   for (const Group& group : groups) {
     for (const ValueId input : group.inputs) last_reader[input] = &group;
@@ -166,18 +169,22 @@ std::map<ValueId, size_t> assign_buffers(const Graph& graph, const std::vector<G
   last_reader[graph.logits] = last_reader[graph.hidden.value_or(graph.logits)] = nullptr;
   std::map<ValueId, size_t> buffers;
   std::vector<size_t> free;
+  std::vector<size_t> released;  // By groups that may not have ended.
   size_t count = 0;
   for (const Group& group : groups) {
+    if (!overlapping.contains(&group)) {
+      std::ranges::copy(std::exchange(released, {}), std::back_inserter(free));
+    }
     for (const ValueId output : group.outputs) {
       if (free.empty()) free.push_back(count++);
       buffers[output] = free.back();
       free.pop_back();
     }
     for (const ValueId input : group.inputs) {
-      if (last_reader[input] == &group) free.push_back(buffers[input]);
+      if (last_reader[input] == &group) released.push_back(buffers[input]);
     }
     for (const ValueId output : group.outputs) {
-      if (!last_reader.contains(output)) free.push_back(buffers[output]);
+      if (!last_reader.contains(output)) released.push_back(buffers[output]);
     }
   }
   return buffers;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -40,7 +41,8 @@ struct Group {
 std::vector<Group> fuse(const Graph& graph);
 
 // Numbers the buffers of the groups' outputs, so that none shares one with a value still to be
-// read.
-std::map<ValueId, size_t> assign_buffers(const Graph& graph, const std::vector<Group>& groups);
+// read. A group is among the `overlapping` if it may write before the earlier ones have ended.
+std::map<ValueId, size_t> assign_buffers(const Graph& graph, const std::vector<Group>& groups,
+                                         const std::set<const Group*>& overlapping = {});
 
 }  // namespace isoline::graph

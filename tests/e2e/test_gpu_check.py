@@ -37,6 +37,7 @@ def test_every_stage_runs(bundle, tmp_path):
     assert (status, set(stages.values())) == (0, {"passed"})
     assert report["predictions"]["device"].startswith("emulated GPU")
     assert report["speed"]["int4"]["results"][0]["profile"]
+    assert report["speed"]["attention_share_of_pytorch"] > 0
 
 
 def test_a_failure_is_reported_and_the_later_stages_still_run(bundle, tmp_path):

@@ -94,13 +94,27 @@ def test_accesses_suit_the_banks_and_the_sectors(tmp_path, weights):
     assert {kernel: excess[kernel] for kernel in hot if max(excess[kernel]) > 1.1} == {}
 
 
-@pytest.mark.parametrize(("weights", "most"), [((), 7), (("-q", "fp8"), 7), (("-q", "int4"), 9)])
-def test_a_layer_takes_few_launches_in_decoding(tmp_path, weights, most):
-    write_config(tmp_path, "qwen3", num_hidden_layers=3)
+@pytest.mark.parametrize(
+    ("family", "weights", "most"),
+    [
+        ("qwen3", (), 7),
+        ("qwen3", ("-q", "fp8"), 7),
+        ("qwen3", ("-q", "int4"), 9),
+        ("qwen3_5_moe_text", ("-q", "int4"), 12),
+    ],
+    ids=str,
+)
+def test_few_of_a_layers_launches_wait_for_each_other(tmp_path, family, weights, most):
+    shape = {"num_hidden_layers": 4}
+    if family != "qwen3":
+        shape |= {"moe_intermediate_size": 64, "hidden_size": 64}
+        shape["layer_types"] = 3 * ["linear_attention"] + ["full_attention"]
+    write_config(tmp_path, family, **shape)
     flags = [*CUDA, *weights, "--load-format", "dummy", "--skip-tokenizer-init", *UNCHECKED]
     env = emulated(idle=1, sms=132, launches=tmp_path / "launches")
     with Server(tmp_path, *flags, "--spec-method", "none", env=env) as server:
         server.complete([1] * 600, max_tokens=2, ignore_eos=True)
-    names = [line.split()[0] for line in (tmp_path / "launches").read_text().splitlines()]
-    *_, first, second, _ = (i for i, name in enumerate(names) if name.startswith("attention"))
-    assert second - first <= most, names[first:second]
+    launches = [line.split() for line in (tmp_path / "launches").read_text().splitlines()]
+    mixer = "attention" if family == "qwen3" else "gated_delta"
+    *_, first, second, _ = (int(chain) for name, *_, chain in launches if name.startswith(mixer))
+    assert 0 < second - first <= most, launches[-70:]

@@ -24,6 +24,7 @@ struct Launch {
   bool starts_early = false;  // By dependent launch.
   // Blocks and warps then run last to first, which shows a result that depends on their order.
   bool is_reversed = false;
+  uint64_t unordered = 0;      // Bit i says that the launch i + 1 before it may still be running.
   Traffic* traffic = nullptr;  // Counting it is slow.
 };
 

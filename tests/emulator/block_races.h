@@ -1,18 +1,29 @@
 #pragma once
 
+#include <algorithm>
+#include <bit>
+#include <deque>
 #include <map>
 #include <vector>
 
+#include "base/range.h"
 #include "emulator/memory.h"
 
 namespace isoline::emulator {
 
-// Finds two blocks of one launch that touch the same bytes of global memory, unless both only read,
-// or is_last_block has ordered them. Blocks run one after another. A *run* is a block's work up to
-// its next is_last_block, and runs are numbered across all launches.
+// Finds two blocks, of one launch or of two that may overlap, that touch the same bytes of global
+// memory, unless both only read, or is_last_block has ordered them. Blocks run one after another. A
+// *run* is a block's work up to its next is_last_block, and runs are numbered across all launches.
 class BlockRaces {
  public:
-  void begin_launch() {
+  // See Launch::unordered.
+  void begin_launch(uint64_t unordered) {
+    earlier_.push_front({first_, run_ + 1 - first_});
+    earlier_.resize(64);
+    unordered_.clear();
+    for (; unordered != 0; unordered &= unordered - 1) {
+      unordered_.push_back(earlier_[std::countr_zero(unordered)]);
+    }
     first_ = run_ + 1;
     followers_.clear();
     arrived_.clear();
@@ -51,8 +62,9 @@ class BlockRaces {
   }
 
   bool conflicts(WordHistory::Use use, uint8_t mask) const {
-    return use.run >= first_ && use.run < block_ && (use.bytes & mask) != 0 &&
-           followers_[use.run - first_] != block_;
+    if ((use.bytes & mask) == 0) return false;
+    if (use.run >= first_) return use.run < block_ && followers_[use.run - first_] != block_;
+    return std::ranges::any_of(unordered_, [&](Range runs) { return runs.contains(use.run); });
   }
 
   uint32_t run_ = 0;
@@ -60,6 +72,8 @@ class BlockRaces {
   uint32_t block_ = 0;               // The block's.
   std::vector<uint32_t> followers_;  // By run of the launch, the block that has waited for it.
   std::map<const void*, std::vector<uint32_t>> arrived_;
+  std::deque<Range> earlier_;  // The runs of the last launches, from the latest back.
+  std::vector<Range> unordered_;
 };
 
 }  // namespace isoline::emulator

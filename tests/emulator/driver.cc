@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <array>
 #include <cstring>
 #include <deque>
 #include <fstream>
@@ -10,10 +11,13 @@
 #include <iostream>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <sstream>
+#include <utility>
 
 #include "backends/cuda/kernels/args.h"
 #include "emulator/block.h"
+#include "emulator/captured_graph.h"
 #include "emulator/machine.h"
 #include "emulator/memory.h"
 
@@ -29,19 +33,25 @@ struct CUfunc_st {
   const isoline::emulator::Kernel* kernel;
   unsigned most_shared_bytes = 48 * 1024;
 };
-struct CUgraph_st {
-  std::vector<Task> tasks;
+struct CUgraph_st : isoline::emulator::CapturedGraph<Task> {};
+struct CUgraphExec_st {
+  std::array<std::vector<CUgraph_st::Turn>, 2> orders;  // Launches take them in turn.
 };
-struct CUgraphExec_st : CUgraph_st {};
+// The graph that a stream adds to, and what its next task must wait for there.
+struct Capture {
+  std::shared_ptr<CUgraph_st> graph;
+  CUgraph_st::Nodes ends;
+};
 struct CUstream_st {
   CUcontext context;
   std::deque<Task> tasks;
   size_t done = 0;
-  std::unique_ptr<CUgraph_st> capture;
+  std::optional<Capture> capture;
 };
 struct CUevent_st {
   CUstream stream = nullptr;
   size_t after = 0;  // So many of the stream's tasks.
+  std::optional<Capture> capture;
 };
 
 namespace {
@@ -56,6 +66,8 @@ CUmod_st module;
 thread_local CUcontext current = nullptr;
 std::map<const std::byte*, size_t> pinned;
 size_t launches = 0;
+size_t graph_launches = 0;
+uint64_t unordered_launches = 0;  // Of the graph's kernel that is about to run.
 
 // For calls that need a context. After a fault on its GPU they all fail.
 CUresult in_context(const Task& call) {
@@ -79,8 +91,11 @@ CUresult finish(CUstream stream) {
 }
 
 CUresult enqueue(CUstream stream, Task task) {
-  stream->capture ? stream->capture->tasks.push_back(std::move(task))
-                  : stream->tasks.push_back(std::move(task));
+  if (auto& capture = stream->capture) {
+    capture->ends = {capture->graph->add(std::move(task), capture->ends)};
+  } else {
+    stream->tasks.push_back(std::move(task));
+  }
   return CUDA_SUCCESS;
 }
 
@@ -117,11 +132,12 @@ bool is_skipped(const Launch& launch, const std::vector<std::byte>& args) {
   return true;
 }
 
-CUresult run_kernel(Launch launch, const std::vector<std::byte>& args) {
+CUresult run_kernel(Launch launch, const std::vector<std::byte>& args, size_t chain) {
+  launch.unordered = std::exchange(unordered_launches, 0);
   if (!machine.launches_file.empty()) {
     std::ofstream(machine.launches_file, std::ios::app)
         << launch.kernel->name << ' ' << launch.grid_x * launch.grid_y << ' ' << launch.threads
-        << ' ' << launch.shared_bytes << '\n';
+        << ' ' << launch.shared_bytes << ' ' << chain << '\n';
   }
   if (is_skipped(launch, args)) return CUDA_SUCCESS;
   if (std::ifstream file(machine.fault_file); file) {
@@ -341,6 +357,15 @@ CUresult cuStreamDestroy(CUstream stream) {
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
   return in_context_of(stream, [&] {
     if (event->stream == nullptr) return CUDA_SUCCESS;
+    // An event that was captured draws the stream into its graph.
+    if (event->capture && !stream->capture) stream->capture = {event->capture->graph, {}};
+    if (stream->capture) {
+      if (!event->capture || event->capture->graph != stream->capture->graph) {
+        return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
+      }
+      stream->capture->ends.insert(event->capture->ends.begin(), event->capture->ends.end());
+      return CUDA_SUCCESS;
+    }
     return enqueue(stream, [until = *event] { return run_until(until.stream, until.after); });
   });
 }
@@ -363,7 +388,7 @@ CUresult cuEventDestroy(CUevent event) {
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   return in_context_of(stream, [&] {
-    *event = {stream, stream->done + stream->tasks.size()};
+    *event = {stream, stream->done + stream->tasks.size(), stream->capture};
     return CUDA_SUCCESS;
   });
 }
@@ -399,8 +424,10 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
       return CUDA_ERROR_INVALID_VALUE;
     }
     const auto* first = static_cast<const std::byte*>(parameters[0]);
-    return enqueue(config->hStream, [launch, args = std::vector(first, first + kernel.args_bytes)] {
-      return run_kernel(launch, args);
+    const std::optional<Capture>& capture = config->hStream->capture;
+    const size_t chain = capture ? capture->graph->longest_chain(capture->ends) + 1 : 0;
+    return enqueue(config->hStream, [=, args = std::vector(first, first + kernel.args_bytes)] {
+      return run_kernel(launch, args, chain);
     });
   });
 }
@@ -408,22 +435,28 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode /*mode*/) {
   return in_context([&] {
     if (stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
-    stream->capture = std::make_unique<CUgraph_st>();
+    stream->capture = {std::make_shared<CUgraph_st>(), {}};
     return CUDA_SUCCESS;
   });
 }
 
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   return in_context([&] {
-    *graph = stream->capture.release();
-    return *graph != nullptr ? CUDA_SUCCESS : CUDA_ERROR_ILLEGAL_STATE;
+    if (!stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
+    const Capture capture = *stream->capture;
+    for (CUstream_st& each : streams) {
+      if (each.capture && each.capture->graph == capture.graph) each.capture.reset();
+    }
+    if (!capture.graph->ends_in(capture.ends)) return CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
+    *graph = new CUgraph_st(*capture.graph);
+    return CUDA_SUCCESS;
   });
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* instance, CUgraph graph,
                                      unsigned long long /*flags*/) {
   return in_context([&] {
-    *instance = new CUgraphExec_st{*graph};
+    *instance = new CUgraphExec_st{{graph->in_order(false), graph->in_order(true)}};
     return CUDA_SUCCESS;
   });
 }
@@ -441,7 +474,12 @@ CUresult cuGraphExecDestroy(CUgraphExec instance) {
 
 CUresult cuGraphLaunch(CUgraphExec instance, CUstream stream) {
   return in_context([&] {
-    for (const Task& task : instance->tasks) enqueue(stream, task);
+    for (const CUgraph_st::Turn& turn : instance->orders[++graph_launches % 2]) {
+      enqueue(stream, [turn] {
+        unordered_launches = turn.unordered;
+        return turn.task();
+      });
+    }
     return CUDA_SUCCESS;
   });
 }

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "backends/cuda/kernels/wgmma.h"
+#include "emulator/captured_graph.h"
 #include "emulator/memory.h"
 
 namespace isoline::backends::cuda::kernels {
@@ -177,6 +178,26 @@ TEST(Blocks, RaceUnlessTheLastHasWaitedForAll) {
       EXPECT_THAT(fault_of(waits_for, stride, is_reversed), Optional(HasSubstr("between blocks")));
     }
   }
+}
+
+// The third launch is on a branch of the graph, and writes where the first or the second does.
+TEST(Launches, RaceUnlessOneWaitsForTheOther) {
+  const auto fault_of = [](size_t shared_with) -> std::optional<std::string> {
+    const auto own = [] { return SumArgs{.parts = std::bit_cast<uint16_t*>(allocate(8))}; };
+    const std::array args{own(), own()};
+    emulator::CapturedGraph<const SumArgs*> graph;
+    const size_t first = graph.add(args.data(), {});
+    graph.add(&args[1], {first});
+    graph.add(&args[shared_with], {first});
+    for (const auto& [task, unordered] : graph.in_order(/*takes_last=*/false)) {
+      const emulator::Launch launch{
+          .kernel = &across_blocks_kernel, .args = task, .unordered = unordered};
+      if (std::optional<std::string> fault = emulator::run(launch)) return fault;
+    }
+    return std::nullopt;
+  };
+  EXPECT_EQ(fault_of(0), std::nullopt);
+  EXPECT_THAT(fault_of(1), Optional(HasSubstr("between blocks")));
 }
 
 }  // namespace

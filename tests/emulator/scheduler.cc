@@ -20,7 +20,7 @@ void Scheduler::Copy::deliver(uint32_t writer) const {
 
 std::optional<std::string> Scheduler::run(const Launch& launch) {
   launch_ = &launch;
-  races.begin_launch();
+  races.begin_launch(launch.unordered);
   const size_t blocks = size_t{launch.grid_x} * launch.grid_y;
   for (size_t i = 0; i < blocks && !fault_; ++i) {
     begin_block(launch.is_reversed ? blocks - 1 - i : i);

@@ -150,19 +150,19 @@ class TinyDecoder {
     };
     const ValueId routes = builder_.route(layer + "route", linear(layer + "router", x, moe.experts),
                                           {moe.top_k, moe.renormalize});
+    std::optional<ValueId> shared;
+    if (moe.shared) {
+      const ValueId logit = linear(layer + "share", x, 1);
+      const ValueId share = builder_.unary(layer + "score", logit, {ActivationFn::kSigmoid});
+      shared = builder_.mul(layer + "shared", share, feed_forward(layer, x));
+    }
     const ValueId gate =
         builder_.dispatch(layer + "gates", x, routes, each("gate", moe.width, shape_.hidden));
     const ValueId up =
         builder_.dispatch(layer + "ups", x, routes, each("up", moe.width, shape_.hidden));
     const ValueId y = builder_.combine(layer + "downs", builder_.glu(layer + "acts", gate, up),
                                        routes, each("down", shape_.hidden, moe.width));
-    if (!moe.shared) return y;
-    const ValueId share = linear(layer + "share", x, 1);
-    return builder_.add(
-        layer + "sum", y,
-        builder_.mul(layer + "shared",
-                     builder_.unary(layer + "score", share, {ActivationFn::kSigmoid}),
-                     feed_forward(layer, x)));
+    return shared ? builder_.add(layer + "sum", y, *shared) : y;
   }
 
   ValueId feed_forward(const std::string& layer, ValueId x) {

@@ -5,6 +5,7 @@
 #include "backends/cuda/device_adapter.h"
 #include "backends/cuda/probes.h"
 #include "backends/cuda/rank_exchange.h"
+#include "backends/cuda/step_launcher.h"
 #include "backends/cuda/variant_check.h"
 #include "base/log.h"
 
@@ -34,6 +35,7 @@ class CudaBackend final : public Backend, Runner {
       : settings_(settings),
         stream_(gpu, settings.on_fault),
         transfers_(gpu, settings.on_fault),
+        side_{Stream(gpu, settings.on_fault)},
         ranks_(link != nullptr
                    ? std::make_unique<RankExchange>(stream_, *link, options.ranks, settings_)
                    : nullptr),
@@ -69,7 +71,9 @@ class CudaBackend final : public Backend, Runner {
       const Bucket bucket = begin(step);
       const std::vector<bool> adapted = adapted_groups(bucket);
       for (size_t i = 0; i < program_.groups().size(); ++i) {
-        launch_group(i, adapted[i], bucket);
+        for (const Launcher& launch : program_.launchers(i).choose(adapted[i])) {
+          launch(stream_, bucket);
+        }
         stream_.wait();
         observer({program_.graph(), program_.groups()[i], "cuda",
                   [&](graph::ValueId id) { return read(id, step); }});
@@ -130,21 +134,11 @@ class CudaBackend final : public Backend, Runner {
     Bucket bucket = begin(step);
     if (bucket.tokens == 0) return;
     const std::vector<bool> adapted = adapted_groups(bucket);
-    const auto launch_all = [&] {
-      for (size_t i = 0; i < adapted.size(); ++i) {
-        if (i + 1 < adapted.size() && !adapted[i + 1] &&
-            !program_.launchers(i + 1).with_norm.empty()) {
-          for (const Launcher& launch : program_.launchers(++i).with_norm) launch(stream_, bucket);
-        } else {
-          launch_group(i, adapted[i], bucket);
-        }
-      }
-    };
     const bool replaces = std::ranges::any_of(bucket.adapters[0], [](const AdapterRun& run) {
       return run.adapter != nullptr && run.adapter->replaces_matrices();
     });
     if (!settings_.uses_graphs || bucket.tokens > kMostTokensInAGraph || replaces) {
-      return launch_all();
+      return launch_step(program_, bucket, adapted, nullptr);
     }
 
     // The grids are those of the next powers of two, so a few graphs serve all steps.
@@ -157,7 +151,10 @@ class CudaBackend final : public Backend, Runner {
     }
     Graph& graph = graphs_[{
         {bucket.tokens, bucket.outputs, bucket.chunks, bucket.is_small ? 1U : 0U}, adapted}];
-    if (!graph) graph = stream_.capture(launch_all);
+    if (!graph) {
+      const SideStream* side = settings_.uses_side_stream ? &side_ : nullptr;
+      graph = stream_.capture([&] { launch_step(program_, bucket, adapted, side); });
+    }
     stream_.launch(graph);
   }
 
@@ -187,11 +184,6 @@ class CudaBackend final : public Backend, Runner {
     return adapted;
   }
 
-  void launch_group(size_t group, bool is_adapted, const Bucket& bucket) const {
-    const GroupLaunchers& all = program_.launchers(group);
-    for (const Launcher& launch : is_adapted ? all.adapted : all.launchers) launch(stream_, bucket);
-  }
-
   Matrix read(graph::ValueId id, const Step& step) const {
     const bool has_all = program_.graph().values[id].axis == graph::Axis::kTokens;
     return read_value(program_, id, has_all ? step.tokens.size() : step.outputs.size());
@@ -201,6 +193,7 @@ class CudaBackend final : public Backend, Runner {
   Settings settings_;
   Stream stream_;
   Stream transfers_;  // For cache blocks, beside the steps.
+  SideStream side_;
   std::unique_ptr<RankExchange> ranks_;
   Program program_;
   StepBuffer steps_;

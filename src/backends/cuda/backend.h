@@ -12,6 +12,7 @@ enum class Transport : uint8_t { kPeerCopies, kNccl, kHosts };
 struct Settings {
   bool is_portable = false;  // The CPU's bits, in place of the tensor cores' for floats.
   bool uses_graphs = true;
+  bool uses_side_stream = true;
   bool uses_wgmma = true;           // If the GPU has it.
   std::optional<uint32_t> variant;  // Of every matmul's tiles, for tests and tuning.
   std::string arithmetic;           // See Rounding.

@@ -41,6 +41,7 @@ class CudaDevice final : public Device {
     settings_.has_failed = use.has_failed;
     settings_.uses_wgmma = environment({"ISOLINE_CUDA_WGMMA"}) != "0";
     settings_.uses_graphs = environment({"ISOLINE_CUDA_GRAPHS"}) != "0";
+    settings_.uses_side_stream = environment({"ISOLINE_CUDA_OVERLAP"}) != "0";
     if (const std::optional<std::string> tile = environment({"ISOLINE_CUDA_TILE"})) {
       settings_.variant = parse_number<uint32_t>(*tile);
       if (!settings_.variant) fail("ISOLINE_CUDA_TILE must be a number, not '{}'", *tile);

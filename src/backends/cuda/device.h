@@ -4,7 +4,7 @@
 
 namespace isoline::backends::cuda {
 
-// ISOLINE_CUDA_TILE and ISOLINE_CUDA_GRAPHS are read here.
+// The variables for tuning, such as ISOLINE_CUDA_TILE, are read here.
 std::shared_ptr<Device> make_device(bool is_portable);
 
 }  // namespace isoline::backends::cuda

@@ -1,11 +1,12 @@
 #pragma once
 
 #include <array>
+#include <concepts>
 #include <functional>
 #include <set>
 
 #include "backends/cuda/allocator.h"
-#include "backends/cuda/kernels/gemm_args.h"
+#include "backends/cuda/kernels/fused_rows_args.h"
 #include "graph/graph.h"
 
 namespace isoline::backends::cuda {
@@ -42,28 +43,62 @@ struct Bucket {
   }
 };
 
-using Launcher = std::function<void(const Stream& stream, const Bucket& bucket)>;
+// A launch that the kernel for fused rows can do instead.
+struct Fusable {
+  std::variant<ElementwiseArgs, NormArgs, QuantizeArgs, RouterArgs, CombineArgs, SortArgs> args;
+  graph::Axis axis;
+  size_t columns;  // That a row's block has to go through.
+  size_t shared_bytes = 0;
+};
+
+class Launcher {
+ public:
+  template <std::invocable<const Stream&, const Bucket&> Launch>
+  Launcher(Launch launch) : launch_(std::move(launch)) {}  // NOLINT(*-explicit-constructor)
+
+  void operator()(const Stream& stream, const Bucket& bucket) const { launch_(stream, bucket); }
+
+  std::optional<Fusable> fusable;
+  bool is_sibling = false;  // Of the launch before it: neither needs the other.
+
+ private:
+  std::function<void(const Stream&, const Bucket&)> launch_;
+};
 using Launchers = std::vector<Launcher>;
 
 // What runs one fused group.
 struct GroupLaunchers {
   Launchers launchers;
-  Launchers adapted;    // In their place, when one of the step's adapters changes a matmul here.
-  Launchers with_norm;  // In place of the plain ones, and of those of the norm before this group.
+  Launchers adapted;  // In their place, when one of the step's adapters changes a matmul here.
   std::set<GemmFamily> matmul_families;
   bool needs_host = false;  // So that no CUDA graph can hold it.
+
+  const Launchers& choose(bool is_adapted) const { return is_adapted ? adapted : launchers; }
 };
+
+template <typename Args>
+void bind_step(Args& args, const Bucket& bucket, graph::Axis axis) {
+  if constexpr (requires { args.step; }) args.step = bucket.step;
+  if constexpr (requires { args.rows; }) args.rows = bucket.step_rows(axis);
+}
 
 // For a kernel with a block for each row and `columns` blocks across.
 template <typename Args>
 Launcher row_launcher(const char* kernel, graph::Axis axis, LaunchShape shape, Args args) {
   return [=](const Stream& stream, const Bucket& bucket) mutable {
-    if constexpr (requires { args.step; }) args.step = bucket.step;
-    if constexpr (requires { args.rows; }) args.rows = bucket.step_rows(axis);
+    bind_step(args, bucket, axis);
     LaunchShape all = shape;
     all.grid_x *= bucket.rows(axis);
     stream.launch(kernel, all, args);
   };
+}
+
+template <typename Args>
+Launcher fusable_launcher(const char* kernel, graph::Axis axis, LaunchShape shape, const Args& args,
+                          size_t columns) {
+  Launcher launcher = row_launcher(kernel, axis, shape, args);
+  launcher.fusable = Fusable{args, axis, columns, shape.shared_bytes};
+  return launcher;
 }
 
 // With a thread for each column.

@@ -87,14 +87,20 @@ Rows MatmulBuilder::floats_for(const Projection& projection) {
 }
 
 void MatmulBuilder::add_siblings(const std::vector<Projection>& projections) {
-  std::vector<Projection> together;
+  std::vector<std::vector<Projection>> stacks;
   for (const Projection& next : projections) {
-    if (!together.empty() && (together.size() == kMaxGemmMatrices || !stack(together[0], next))) {
-      add(std::exchange(together, {}), {});
+    if (stacks.empty() || stacks.back().size() == kMaxGemmMatrices ||
+        !stack(stacks.back()[0], next)) {
+      stacks.emplace_back();
     }
-    together.push_back(next);
+    stacks.back().push_back(next);
   }
-  add(together, {});
+  for (const std::vector<Projection>& each : stacks) {
+    const size_t before = out_.size();
+    add(each, {});
+    // Such as a float gate's matmul, whose input needs no preparing.
+    out_.back().is_sibling = &each != stacks.data() && out_.size() == before + 1;
+  }
 }
 
 void MatmulBuilder::add_gated(Projection gate, Projection up, ActivationFn fn) {
@@ -115,14 +121,14 @@ void MatmulBuilder::add(const std::vector<Projection>& projections, const GemmAr
                                    projections[i].bias, projections[i].channels);
       args.outs[i] = projections[i].out;
     }
-    add_terms(*formats[expert], args, projections.size());
+    add_terms(prepare(formats, expert, args.matrices[0]), args, projections.size());
   }
 }
 
 // Each residual term of the activations is a launch. All but the last only add up partial sums.
-void MatmulBuilder::add_terms(const PackedMatrix& matrix, const GemmArgs& last, size_t matrices) {
+void MatmulBuilder::add_terms(const Prepared& prepared, const GemmArgs& last, size_t matrices) {
+  const PackedMatrix& matrix = *prepared.matrix;
   families_.insert(family_of(matrix.layout, input_.x.type));
-  const Prepared prepared = prepare(matrix, last.matrices[0]);
   const GemmArgs earlier{.matrices{last.matrices[0]}, .outs{partial_}, .leaves_raw = true};
   for (size_t term = 0, terms = terms_of(matrix); term < terms; ++term) {
     GemmArgs args = term + 1 == terms ? last : earlier;
@@ -138,12 +144,17 @@ void MatmulBuilder::add_terms(const PackedMatrix& matrix, const GemmArgs& last, 
   }
 }
 
-MatmulBuilder::Prepared MatmulBuilder::prepare(const PackedMatrix& matrix, const MatrixBank& bank) {
+MatmulBuilder::Prepared MatmulBuilder::prepare(const Matrices& all, size_t expert,
+                                               const MatrixBank& bank) {
+  const PackedMatrix& matrix = *all[expert];
   for (const Prepared& known : prepared_) {
     if (input_.experts == 1 && known.matrix->stacks_with(matrix)) return known;
   }
-  const bool is_integer = takes_integers(matrix.layout.kind);
-  return prepared_.emplace_back(is_integer ? quantize(matrix, bank) : put_in_place_order(matrix));
+  if (!takes_integers(matrix.layout.kind)) {
+    return prepared_.emplace_back(put_in_place_order(matrix));
+  }
+  const auto is_alike = [&](const PackedMatrix* other) { return other->stacks_with(matrix); };
+  return prepared_.emplace_back(quantize(matrix, bank, std::ranges::all_of(all, is_alike)));
 }
 
 // Only FP8 groups that are not whole blocks need their columns moved.
@@ -169,25 +180,28 @@ MatmulBuilder::Prepared MatmulBuilder::put_in_place_order(const PackedMatrix& ma
   return {&matrix, moved, u32(matrix.places * size_of(x.type)), per_input};
 }
 
-MatmulBuilder::Prepared MatmulBuilder::quantize(const PackedMatrix& matrix,
-                                                const MatrixBank& bank) {
+// Unless the experts are alike in their blocks and factors, each pick has its own copy of its
+// input.
+MatmulBuilder::Prepared MatmulBuilder::quantize(const PackedMatrix& matrix, const MatrixBank& bank,
+                                                bool are_alike) {
+  const uint32_t sharers = are_alike ? input_.picks.per_input : 1;
+  const Picks picks = are_alike ? Picks{.top_k = input_.picks.top_k / sharers} : input_.picks;
   const MatrixLayout& layout = matrix.layout;
   const uint32_t places = layout.records * record_places(layout.kind);
   const uint32_t stride = u32(round_up(places + places / block_places(layout.kind) * 8, 128));
-  const size_t term_stride = input_.most_picks * stride;
-  const QuantizeArgs args{.picks = input_.picks,
+  const size_t term_stride = input_.most_picks / sharers * stride;
+  const QuantizeArgs args{.picks = picks,
                           .x = input_.x,
                           .layout = layout,
                           .places = matrix.places,
-                          .bank = bank,
+                          .bank = are_alike ? MatrixBank{bank.first} : bank,
                           .terms = u32(terms_of(matrix)),
                           .term_stride = term_stride,
                           .out = {program_.scratch(terms_of(matrix) * term_stride), stride}};
-  const LaunchShape shape{input_.picks.top_k, ceil_div(places / 4, kQuantizeThreads),
-                          kQuantizeThreads};
-  if (out_.empty()) first_quantizing_ = args;
-  out_.push_back(row_launcher("quantize", input_.axis, shape, args));
-  return {&matrix, args.out, places, 1, term_stride};
+  const LaunchShape shape{picks.top_k, ceil_div(places / 4, kQuantizeThreads), kQuantizeThreads};
+  out_.push_back(
+      fusable_launcher("quantize", input_.axis, shape, args, size_t{picks.top_k} * places));
+  return {&matrix, args.out, places, sharers, term_stride};
 }
 
 }  // namespace isoline::backends::cuda

@@ -42,8 +42,6 @@ class MatmulBuilder {
 
   Rows floats_for(const Projection& projection);
   const std::set<GemmFamily>& families() const { return families_; }
-  // If the first launch of all quantizes the input.
-  const std::optional<QuantizeArgs>& first_quantizing() const { return first_quantizing_; }
 
  private:
   // The activations as one kind of matrix takes them.
@@ -57,17 +55,16 @@ class MatmulBuilder {
 
   size_t terms_of(const PackedMatrix& matrix) const;
   bool stack(const Projection& a, const Projection& b) const;
-  void add_terms(const PackedMatrix& matrix, const GemmArgs& last, size_t matrices);
-  Prepared prepare(const PackedMatrix& matrix, const MatrixBank& bank);
+  void add_terms(const Prepared& prepared, const GemmArgs& last, size_t matrices);
+  Prepared prepare(const Matrices& all, size_t expert, const MatrixBank& bank);
   Prepared put_in_place_order(const PackedMatrix& matrix);
-  Prepared quantize(const PackedMatrix& matrix, const MatrixBank& bank);
+  Prepared quantize(const PackedMatrix& matrix, const MatrixBank& bank, bool are_alike);
 
   MatmulInput input_;
   Program& program_;
   Launchers& out_;
   std::vector<Prepared> prepared_;
   std::set<GemmFamily> families_;
-  std::optional<QuantizeArgs> first_quantizing_;
   // Experts of one format are done before those of the next, so all share this memory.
   Rows partial_;
 };

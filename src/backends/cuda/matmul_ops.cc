@@ -41,30 +41,11 @@ class MatmulLowering {
     }
     end(out.launchers);
     out.matmul_families = plain.families();
-    if (const auto& quantize = plain.first_quantizing()) fuse_norm(*quantize, out);
     if (program_.options().adapter_rank > 0) lower_adapted(out.adapted);
   }
 
  private:
   const graph::Value& value(graph::ValueId id) const { return program_.graph().values[id]; }
-
-  // A norm's block has the whole row at hand, so it can quantize it too.
-  void fuse_norm(const QuantizeArgs& quantize, GroupLaunchers& out) const {
-    if (&group_ == program_.groups().data() || input_.sorted.spans != nullptr) return;
-    const graph::Node& before = *(&group_ - 1)->nodes.back();
-    const auto* norm = before.as<graph::Norm>();
-    if (norm == nullptr || before.output != first_.inputs[0] ||
-        norm->weight.columns() != input_.width) {
-      return;
-    }
-    out.with_norm = out.launchers;
-    out.with_norm[0] = [args = NormAndQuantizeArgs{program_.norm_args(before), quantize},
-                        axis = input_.axis](const Stream& stream, const Bucket& bucket) mutable {
-      args.norm.rows = args.quantize.rows = bucket.step_rows(axis);
-      stream.launch("norm_and_quantize",
-                    {bucket.rows(axis), 1, norm_threads(args.norm.size), kNormSharedBytes}, args);
-    };
-  }
 
   void sort_picks() {
     const graph::ValueId routes = first_.inputs[1];
@@ -86,6 +67,7 @@ class MatmulLowering {
           stream.launch("moe_sort",
                         {std::min<size_t>(picks, 1), 1, threads, size_t{4} * args.experts}, args);
         });
+    sorting_.back().fusable = Fusable{args, input_.axis, input_.experts, 4 * input_.experts};
   }
 
   void add_projection(const graph::Node& node) {
@@ -135,13 +117,15 @@ class MatmulLowering {
     if (combines_) {
       input.x = by_pick(first_.inputs[0], /*is_input=*/true, out);
       const size_t width = projections_[0].channels;
-      projections_[0].out = program_.scratch_rows(input.most_picks, width, {});
+      projections_[0].out =
+          program_.scratch_rows(input.most_picks, width, {}, Scratch::kExpertResults);
       const CombineArgs args{.picks = input.picks,
                              .width = u32(width),
                              .sums = projections_[0].out,
                              .residual = residual_,
                              .out = program_.rows_of(last_.output)};
-      ending_.push_back(row_launcher("moe_combine", input.axis, across(width), args));
+      ending_.push_back(
+          fusable_launcher("moe_combine", input.axis, across(ceil_div(width, 4)), args, width));
       return input;
     }
     for (size_t i = 0; i < group_.outputs.size(); ++i) {

@@ -1,5 +1,7 @@
 #include "backends/cuda/program.h"
 
+#include <numeric>
+
 #include "backends/cpu/device.h"
 #include "backends/cuda/kernels/matmul_args.h"
 #include "graph/cache_groups.h"
@@ -51,18 +53,25 @@ Program::Program(const graph::Graph& graph, const BackendOptions& options, bool 
                  const Site& site)
     : graph_(graph::select_early(graph)),
       groups_(graph::fuse(graph_)),
+      side_branches_(find_side_branches(groups_)),
       options_(options),
       precision_(options, is_portable),
       site_(site),
       weights_(site.stream),
       workspace_(site.stream),
-      scratch_(workspace_.allocate(site.scratch_bytes)),
       sampled_tokens_(workspace_.allocate_array<int32_t>(options.capacity.outputs)) {
   largest_top_k_ = graph::largest_top_k(graph_);
   survey();
   plan_activations();
   plan_cache();
-  for (const graph::Group& group : groups_) launchers_.push_back(lower(group, *this));
+  std::ranges::transform(site.scratch_bytes, scratch_.begin(),
+                         [&](size_t bytes) { return workspace_.allocate(bytes); });
+  for (size_t i = 0; i < groups_.size(); ++i) {
+    const bool is_aside = std::ranges::any_of(
+        side_branches_, [&](const SideBranch& branch) { return branch.groups.contains(i); });
+    own_scratch_ = is_aside ? Scratch::kSide : Scratch::kMain;
+    launchers_.push_back(lower(groups_[i], *this));
+  }
   weights_.fill_deferred(site.pool);
   site.matrices->allocator.fill_deferred(site.pool);
   if (site.stream != nullptr) site.matrices->stream->wait();
@@ -85,7 +94,8 @@ void Program::survey() {
 Footprint Program::footprint() const {
   const size_t cache = round_up(options_.capacity.blocks * block_bytes(), 256);
   return {.weights = weights_.bytes() + site_.matrices->allocator.bytes(),
-          .workspace = workspace_.bytes() - cache + scratch_needed_,
+          .workspace = std::accumulate(scratch_needed_.begin(), scratch_needed_.end(),
+                                       workspace_.bytes() - cache),
           .per_block = std::max<size_t>(block_bytes(), 1),
           .state_blocks = states_.blocks(),
           .on_host = host_bytes_};
@@ -96,10 +106,23 @@ size_t Program::most_rows(graph::ValueId value) const {
   return graph_.values[value].axis == graph::Axis::kTokens ? capacity.tokens : capacity.outputs;
 }
 
+// When row ops are fused, one row's block may be an op ahead of another's.
+std::set<const graph::Group*> Program::overlapping_groups() const {
+  std::set<const graph::Group*> groups;
+  for (const graph::Group& group : groups_) {
+    if (group.pattern == graph::Group::Pattern::kSingle) groups.insert(&group);
+  }
+  for (const SideBranch& branch : side_branches_) {
+    for (size_t i = branch.fork + 1; i <= branch.join; ++i) groups.insert(&groups_[i]);
+  }
+  return groups;
+}
+
 // A value that only feeds matmuls is stored rounded, ready for them.
 void Program::plan_activations() {
   const auto readers = graph::readers_of(graph_);
-  const std::map<graph::ValueId, size_t> buffer_of = graph::assign_buffers(graph_, groups_);
+  const std::map<graph::ValueId, size_t> buffer_of =
+      graph::assign_buffers(graph_, groups_, overlapping_groups());
   values_.resize(graph_.values.size());
   for (const graph::Node& node : graph_.nodes) {
     const auto* gather = node.as<graph::AllGather>();
@@ -137,7 +160,8 @@ void Program::plan_cache() {
   states_ = StateLayout::within(graph_.states, layout.size, options_.capacity.state_blocks);
   cache_ = workspace_.allocate(options_.capacity.blocks * block_bytes());
 
-  const size_t counters = kMaxPartialRows * most_key_heads_;
+  // For split attention, or the one that a fused sort needs.
+  const size_t counters = std::max<size_t>(kMaxPartialRows * most_key_heads_, 1);
   finished_blocks_ = workspace_.allocate_array<uint32_t>(counters);
   if (site_.stream == nullptr) return;
   site_.stream->upload(reinterpret_cast<std::byte*>(finished_blocks_),
@@ -194,15 +218,16 @@ Matrices Program::matrices_of(const graph::Node& node) {
   return all;
 }
 
-std::byte* Program::scratch(size_t bytes) {
-  const size_t offset = std::exchange(scratch_used_, scratch_used_ + round_up(bytes, 256));
-  scratch_needed_ = std::max(scratch_needed_, scratch_used_);
-  return scratch_ != nullptr ? scratch_ + offset : nullptr;
+std::byte* Program::scratch(size_t bytes, std::optional<Scratch> kind) {
+  const auto i = static_cast<size_t>(kind.value_or(own_scratch_));
+  const size_t offset = std::exchange(scratch_used_[i], scratch_used_[i] + round_up(bytes, 256));
+  scratch_needed_[i] = std::max(scratch_needed_[i], scratch_used_[i]);
+  return scratch_[i] != nullptr ? scratch_[i] + offset : nullptr;
 }
 
-Rows Program::scratch_rows(size_t rows, size_t width, Rows format) {
+Rows Program::scratch_rows(size_t rows, size_t width, Rows format, std::optional<Scratch> kind) {
   format.stride = stride_for(width, format.type);
-  format.data = scratch(rows * format.stride);
+  format.data = scratch(rows * format.stride, kind);
   return format;
 }
 
@@ -218,23 +243,6 @@ const float* Program::angles(const graph::Rotary& rotary, Launchers& out) {
                         .amplitude = rotary.amplitude,
                         .out = entry->second};
   out.push_back(row_launcher("angles", graph::Axis::kTokens, {1, 1, 64}, args));
-  return entry->second;
-}
-
-const NormArgs& Program::norm_args(const graph::Node& node) {
-  const auto [entry, is_new] = norms_.try_emplace(&node);
-  if (!is_new) return entry->second;
-  const auto& op = std::get<graph::Norm>(node.op);
-  const size_t size = op.weight.columns();
-  entry->second = {.node = u32(node.output),
-                   .size = u32(size),
-                   .epsilon = op.epsilon,
-                   .gains = weights_.constant(size, [&] { return op.gains(); }),
-                   .x = rows_of(node.inputs[0]),
-                   .out = rows_of(node.output)};
-  if (op.kind == graph::Norm::Kind::kLayer) {
-    entry->second.biases = weights_.constant(size, [&] { return op.biases(); });
-  }
   return entry->second;
 }
 

@@ -4,17 +4,23 @@
 
 #include "backends/cuda/launcher.h"
 #include "backends/cuda/packed_matrix.h"
+#include "backends/cuda/side_branch.h"
 #include "backends/interface/state_layout.h"
 
 namespace isoline::backends::cuda {
 
 class RankExchange;
 
+// Launches that may overlap have their working memory apart: those of a side branch, and the
+// experts' results, which are added up in the launch that prepares the next group's input.
+enum class Scratch : uint8_t { kMain, kSide, kExpertResults };
+using ScratchBytes = std::array<size_t, 3>;
+
 // Where a program runs. Without a stream it only counts; that also gives the `scratch_bytes`.
 struct Site {
   ThreadPool& pool;
   const Stream* stream = nullptr;
-  size_t scratch_bytes = 0;
+  ScratchBytes scratch_bytes{};
   RankExchange* ranks = nullptr;
   std::shared_ptr<MatrixStore> matrices = std::make_shared<MatrixStore>(nullptr);
 };
@@ -44,7 +50,8 @@ class Program {
   size_t most_key_heads() const { return most_key_heads_; }
   size_t largest_top_k() const { return largest_top_k_; }
   Footprint footprint() const;
-  size_t scratch_bytes() const { return scratch_needed_; }
+  const ScratchBytes& scratch_bytes() const { return scratch_needed_; }
+  const std::vector<SideBranch>& side_branches() const { return side_branches_; }
 
   const Rows& rows_of(graph::ValueId value) const { return values_[value]; }
   size_t most_rows(graph::ValueId value) const;
@@ -63,12 +70,11 @@ class Program {
   uint32_t number_of(const Tiling& tiling, const graph::Node& node);
   StateArgs state_layer(size_t index);
   // Memory that lasts while the group runs, or until it is started over.
-  std::byte* scratch(size_t bytes);
-  Rows scratch_rows(size_t rows, size_t width, Rows format);
-  void start_scratch_over() { scratch_used_ = 0; }
+  std::byte* scratch(size_t bytes, std::optional<Scratch> kind = {});
+  Rows scratch_rows(size_t rows, size_t width, Rows format, std::optional<Scratch> kind = {});
+  void start_scratch_over() { scratch_used_ = {}; }
   // The step's cosines and sines. The first group that asks computes them.
   const float* angles(const graph::Rotary& rotary, Launchers& out);
-  const NormArgs& norm_args(const graph::Node& node);
   uint32_t* finished_blocks() const { return finished_blocks_; }
   // Room for the sorted picks of these routes, and whether an earlier group has left them there.
   std::pair<SortedPicks, bool> sorted_picks(graph::ValueId routes);
@@ -78,18 +84,19 @@ class Program {
 
  private:
   void survey();
+  std::set<const graph::Group*> overlapping_groups() const;
   void plan_activations();
   void plan_cache();
 
   graph::Graph graph_;
   std::vector<graph::Group> groups_;
+  std::vector<SideBranch> side_branches_;
   BackendOptions options_;
   Precision precision_;
   Site site_;
   Allocator weights_;
   Allocator workspace_;
   std::map<const graph::Rotary*, float*> angles_;
-  std::map<const graph::Node*, NormArgs> norms_;
   std::map<const graph::Group*, std::unique_ptr<Backend>> host_backends_;
   size_t host_bytes_ = 0;
   std::vector<Rows> values_;
@@ -100,9 +107,10 @@ class Program {
   size_t largest_top_k_ = 1;
   uint32_t* finished_blocks_ = nullptr;
   std::byte* cache_ = nullptr;
-  std::byte* scratch_;
-  size_t scratch_used_ = 0;  // By the group that is being lowered.
-  size_t scratch_needed_ = 0;
+  std::array<std::byte*, 3> scratch_{};
+  Scratch own_scratch_ = Scratch::kMain;  // Of the group that is being lowered.
+  ScratchBytes scratch_used_{};
+  ScratchBytes scratch_needed_{};
   int32_t* sampled_tokens_;
   Rows sampler_memory_;
   Rows features_;

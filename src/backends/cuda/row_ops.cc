@@ -31,15 +31,33 @@ class RowLowering {
                       .out = args_.out});
   }
 
-  void operator()(const graph::Norm& /*op*/) {
-    const NormArgs& args = program_.norm_args(node_);
-    add("row_norm", {1, value_.width / args.size, norm_threads(args.size), kNormSharedBytes}, args);
+  void operator()(const graph::Norm& op) {
+    constexpr size_t kShortSpansInABlock = 8;
+    const size_t size = op.weight.columns();
+    Allocator& constants = program_.constants();
+    NormArgs args{.node = u32(node_.output),
+                  .size = u32(size),
+                  .spans = u32(value_.width / size),
+                  .epsilon = op.epsilon,
+                  .gains = constants.constant(size, [&] { return op.gains(); }),
+                  .x = args_.a,
+                  .out = args_.out};
+    if (op.kind == graph::Norm::Kind::kLayer) {
+      args.biases = constants.constant(size, [&] { return op.biases(); });
+    }
+    LaunchShape shape{1, args.spans, std::min<size_t>(32 * ceil_div(size, 128), 1024),
+                      kNormSharedBytes};
+    if (has_short_spans(args)) {
+      shape = {1, ceil_div(args.spans, kShortSpansInABlock), 16 * kShortSpansInABlock};
+    }
+    add_fusable("row_norm", shape, args);
   }
 
   void operator()(const graph::TopKRouter& op) {
     const size_t experts = width_of(node_.inputs[0]);
     Allocator& constants = program_.constants();
-    add("moe_route", {1, 1, 32, 8 * (op.top_k + op.groups)},
+    add_fusable(
+        "moe_route", {1, 1, 32, 8 * (op.top_k + op.groups)},
         RouterArgs{.experts = u32(experts),
                    .top_k = u32(op.top_k),
                    .is_softmax = op.scoring == graph::TopKRouter::Scoring::kSoftmax,
@@ -114,8 +132,9 @@ class RowLowering {
         [&](const graph::Input& input) { args_.a = shifted(program_.features(), 0, input.first); },
         [&](const graph::PositionEmbedding& positions) { read_table(positions); },
         [&](const graph::Clamp& clamp) {
-          args_.bounds = program_.constants().constant(
-              2, [&] { return std::vector{clamp.low.read_all()[0], clamp.high.read_all()[0]}; });
+          args_.bounds = program_.constants().constant(2, [&] {
+            return std::vector{clamp.low.read_all()[0], clamp.high.read_all()[0]};
+          });
         },
         [&](const graph::Inject& inject) {
           args_.b = shifted(program_.features(), 0, inject.first);
@@ -166,7 +185,18 @@ class RowLowering {
   void add(const char* kernel, const LaunchShape& shape, const Args& args) {
     out_.push_back(row_launcher(kernel, value_.axis, shape, args));
   }
-  void add(const ElementwiseArgs& args) { out_.push_back(elementwise_launcher(value_.axis, args)); }
+  template <typename Args>
+  void add_fusable(const char* kernel, const LaunchShape& shape, const Args& args) {
+    out_.push_back(fusable_launcher(kernel, value_.axis, shape, args, value_.width));
+  }
+  void add(const ElementwiseArgs& args) {
+    Launcher& launcher = out_.emplace_back(elementwise_launcher(value_.axis, args));
+    const bool reads_floats = args.a.type == DType::kF32 && args.b.type == DType::kF32;
+    if (reads_floats && !args.selects_outputs && args.positions_per_row == 0 &&
+        !args.needs_features) {
+      launcher.fusable = Fusable{args, value_.axis, args.width};
+    }
+  }
 
   const graph::Node& node_;
   Program& program_;

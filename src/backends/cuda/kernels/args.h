@@ -145,6 +145,7 @@ struct NormArgs {
   const StepRows* rows;
   uint32_t node;
   uint32_t size;
+  uint32_t spans;  // Of that size, in a row.
   float epsilon;
   const float* gains;
   const float* biases;  // Null for an RMS norm.
@@ -152,9 +153,8 @@ struct NormArgs {
   Rows out;
 };
 inline constexpr uint32_t kNormSharedBytes = 4 * 4096 + 16;
-constexpr uint32_t norm_threads(uint32_t size) {
-  return size < 4096 ? (size + 127) / 128 * 32 : 1024;
-}
+// Several short spans, such as a row's heads, get half a warp each. Any other gets a block.
+constexpr bool has_short_spans(const NormArgs& norm) { return norm.spans > 1 && norm.size <= 256; }
 
 // Writes each token's cosines, and then its sines.
 struct AnglesArgs {

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/kernels/attention_fma.h"
 #include "backends/cuda/kernels/attention_mma.h"
+#include "backends/cuda/kernels/fused_rows.h"
 #include "backends/cuda/kernels/gemm_fma.h"
 #include "backends/cuda/kernels/gemm_wgmma.h"
 #include "backends/cuda/kernels/lora.h"
@@ -76,7 +77,7 @@ ISOLINE_IN_TURN(attention_fma, AttentionArgs, kFmaAttentionThreads, attend_by_fm
 ISOLINE_IN_TURN(heads, HeadsArgs, kHeadsPerBlock * kSumLanes, prepare_heads)
 ISOLINE_IN_TURN(angles, AnglesArgs, 64, rotary_angles)
 ISOLINE_IN_TURN(row_norm, NormArgs, 1024, normalize)
-ISOLINE_IN_TURN(norm_and_quantize, NormAndQuantizeArgs, 1024, normalize_and_quantize)
+ISOLINE_IN_TURN(fused_rows, FusedRowsArgs, kFusedRowsThreads, run_fused_rows)
 ISOLINE_IN_TURN(row_elementwise, ElementwiseArgs, kElementwiseThreads, elementwise)
 ISOLINE_IN_TURN(head_linear, HeadLinearArgs, kElementwiseThreads, multiply_heads)
 ISOLINE_IN_TURN(embedding, EmbeddingArgs, kElementwiseThreads, embed)

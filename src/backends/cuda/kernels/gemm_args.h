@@ -206,11 +206,6 @@ struct QuantizeArgs {
 };
 inline constexpr uint32_t kQuantizeThreads = 128;
 
-struct NormAndQuantizeArgs {
-  NormArgs norm;
-  QuantizeArgs quantize;
-};
-
 inline constexpr uint32_t kMaxGemmMatrices = 3;
 
 // Multiplies x by up to three matrices of one layout. For each result y:

@@ -20,7 +20,7 @@ ISOLINE_DEVICE void choose_groups(const RouterArgs& args, uint32_t sums, Logit l
     }
     store_shared(sums + 4 * group, best + second);
   }
-  barrier();
+  barrier_among(kWarpSize);
   for (uint32_t group = lane_index(); group < args.groups; group += kWarpSize) {
     const auto key = [&](uint32_t i) { return rank_key(load_shared<float>(sums + 4 * i), i); };
     uint32_t better = 0;
@@ -28,7 +28,7 @@ ISOLINE_DEVICE void choose_groups(const RouterArgs& args, uint32_t sums, Logit l
       better += key(other) > key(group) ? 1 : 0;
     store_shared(sums + 4 * (args.groups + group), better < args.top_groups ? 1U : 0U);
   }
-  barrier();
+  barrier_among(kWarpSize);
 }
 
 // One warp takes a row. Shared memory has the chosen experts by logit, then by number, and then the
@@ -60,7 +60,7 @@ ISOLINE_DEVICE void route(const RouterArgs& args) {
     if (slot == 0) max = logit_in(last);
     if (lane_index() == 0) store_shared(4 * slot, ~static_cast<uint32_t>(last));
   }
-  barrier();
+  barrier_among(kWarpSize);
   for (uint32_t slot = lane_index(); slot < args.top_k; slot += kWarpSize) {
     const auto expert = load_shared<uint32_t>(4 * slot);
     uint32_t place = 0;
@@ -68,7 +68,7 @@ ISOLINE_DEVICE void route(const RouterArgs& args) {
       place += load_shared<uint32_t>(4 * i) < expert ? 1 : 0;
     store_shared(4 * (args.top_k + place), expert);
   }
-  barrier();
+  barrier_among(kWarpSize);
 
   const auto chosen = [&](uint32_t slot) { return load_shared<uint32_t>(4 * (args.top_k + slot)); };
   const auto score = [&](uint32_t expert) {
@@ -146,21 +146,28 @@ ISOLINE_DEVICE void sort_picks(const SortArgs& args) {
   }
 }
 
-// A row's slots are in the order of the experts' numbers.
-ISOLINE_DEVICE void combine_picks(const CombineArgs& args) {
+// Four columns. A row's slots are in the order of the experts' numbers.
+ISOLINE_DEVICE void combine_columns(const CombineArgs& args, uint32_t column) {
   const uint32_t row = block_x();
-  const uint32_t column = block_y() * kElementwiseThreads + thread_index();
-  if (row >= load(&args.rows->count) || column >= args.width) return;
   const uint32_t top_k = args.picks.top_k;
   const float* shares = floats_of(args.picks.routes, row) + top_k;
-  float total = 0;
+  Floats4 totals{};
   ISOLINE_UNROLL_BY_4
   for (uint32_t slot = 0; slot < top_k; ++slot) {
-    total =
-        fmaf(load(floats_of(args.sums, row * top_k + slot) + column), load(shares + slot), total);
+    const auto sums = load_as<Floats4>(floats_of(args.sums, row * top_k + slot) + column);
+    const float share = load(shares + slot);
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < 4; ++i) totals[i] = fmaf(sums[i], share, totals[i]);
   }
-  if (args.residual.data != nullptr) total += load(floats_of(args.residual, row) + column);
-  store_element(args.out, row, column, total);
+  if (args.residual.data != nullptr) {
+    totals = plus(totals, load_elements(args.residual, row, column));
+  }
+  store_elements(args.out, row, column, totals);
+}
+
+ISOLINE_DEVICE void combine_picks(const CombineArgs& args) {
+  const uint32_t column = 4 * (block_y() * kElementwiseThreads + thread_index());
+  if (block_x() < load(&args.rows->count) && column < args.width) combine_columns(args, column);
 }
 
 }  // namespace isoline::backends::cuda::kernels

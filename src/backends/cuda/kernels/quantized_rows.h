@@ -13,12 +13,11 @@ ISOLINE_DEVICE uint32_t column_at(uint32_t place, uint32_t places, const uint32_
 }
 
 // See quant_blocks.h. A thread takes four places.
-ISOLINE_DEVICE void quantize_places(const QuantizeArgs& args, uint32_t first) {
+ISOLINE_DEVICE void quantize_places(const QuantizeArgs& args, uint32_t pick, uint32_t first) {
   constexpr float kShifter = 0x1.8p23F;
   const WeightKind kind = args.layout.kind;
-  const uint32_t pick = block_x();
   const uint32_t all_places = args.layout.records * record_places(kind);
-  if (pick >= load(&args.rows->count) * args.picks.top_k || first >= all_places) return;
+  if (first >= all_places) return;
   const StripMatrix matrix = matrix_of(args.bank, expert_of(args.picks, pick));
   if (matrix.strips == nullptr) return;
 
@@ -71,18 +70,8 @@ ISOLINE_DEVICE void quantize_places(const QuantizeArgs& args, uint32_t first) {
 }
 
 ISOLINE_DEVICE void quantize_activations(const QuantizeArgs& args) {
-  quantize_places(args, 4 * (block_y() * kQuantizeThreads + thread_index()));
-}
-
-ISOLINE_DEVICE void normalize_and_quantize(const NormAndQuantizeArgs& args) {
-  normalize(args.norm);
-  barrier();
-  const MatrixLayout& layout = args.quantize.layout;
-  ISOLINE_NO_UNROLL
-  for (uint32_t first = 4 * thread_index(); first < layout.records * record_places(layout.kind);
-       first += 4 * thread_count()) {
-    quantize_places(args.quantize, first);
-  }
+  if (block_x() >= load(&args.rows->count) * args.picks.top_k) return;
+  quantize_places(args, block_x(), 4 * (block_y() * kQuantizeThreads + thread_index()));
 }
 
 ISOLINE_DEVICE float value_of_fp4(uint32_t code) {

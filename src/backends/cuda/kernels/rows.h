@@ -5,6 +5,16 @@
 // Kernels that work on one token's row, all with the CPU's bits.
 namespace isoline::backends::cuda::kernels {
 
+ISOLINE_DEVICE float elementwise_of(const ElementwiseArgs& args, float a, bool has_b, float b) {
+  float y = activate(args.fn, smaller(args.clamp, a)) * args.factor;
+  if (has_b) {
+    using Join = ElementwiseArgs::Join;
+    b = larger(-args.clamp, smaller(args.clamp, b)) + args.b_offset;
+    y = args.join == Join::kMultiply ? y * b : args.join == Join::kAdd ? y + b : b;
+  }
+  return args.bounds != nullptr ? smaller(load(args.bounds + 1), larger(load(args.bounds), y)) : y;
+}
+
 ISOLINE_DEVICE void elementwise(const ElementwiseArgs& args) {
   const uint32_t row = block_x();
   const uint32_t column = block_y() * kElementwiseThreads + thread_index();
@@ -17,17 +27,11 @@ ISOLINE_DEVICE void elementwise(const ElementwiseArgs& args) {
     from_row = smaller(position / args.positions_per_row, args.last_row);
   }
   const uint32_t from_column = args.columns != nullptr ? load(args.columns + column) : column;
-  float y = from_column != kNoIndex ? load_element(args.a, from_row, from_column) : 0;
-  y = activate(args.fn, smaller(args.clamp, y)) * args.factor;
-  if (args.b.data != nullptr &&
-      (!args.needs_features || load(&token_info(step, row)->has_features) != 0)) {
-    using Join = ElementwiseArgs::Join;
-    const float b =
-        larger(-args.clamp, smaller(args.clamp, load_element(args.b, row, column))) + args.b_offset;
-    y = args.join == Join::kMultiply ? y * b : args.join == Join::kAdd ? y + b : b;
-  }
-  if (args.bounds != nullptr) y = smaller(load(args.bounds + 1), larger(load(args.bounds), y));
-  store_element(args.out, row, column, y);
+  const float a = from_column != kNoIndex ? load_element(args.a, from_row, from_column) : 0;
+  const bool has_b = args.b.data != nullptr &&
+                     (!args.needs_features || load(&token_info(step, row)->has_features) != 0);
+  const float b = has_b ? load_element(args.b, row, column) : 0;
+  store_element(args.out, row, column, elementwise_of(args, a, has_b, b));
 }
 
 // A thread has one column of a few rows, and sums as the CPU does.
@@ -103,31 +107,58 @@ ISOLINE_DEVICE float ordered_sum(uint32_t count, Term term) {
   return load_shared<float>(kTotalAt);
 }
 
-ISOLINE_DEVICE void normalize(const NormArgs& args) {
+// The same sum, by half a warp alone.
+template <typename Term>
+ISOLINE_DEVICE float ordered_sum_of_lanes(uint32_t count, Term term) {
+  float sum = 0;
+  ISOLINE_UNROLL_BY_4
+  for (uint32_t i = lane_index() % kSumLanes; i < count; i += kSumLanes) sum += term(i);
+  return sum_of_lanes(kSumLanes, sum);
+}
+
+// The whole warp must take part, so a half whose span is past the end only sums the last one.
+template <bool kIsShort>
+ISOLINE_DEVICE void normalize_span(const NormArgs& args, uint32_t span) {
+  const auto sum = [&](auto term) {
+    return kIsShort ? ordered_sum_of_lanes(args.size, term) : ordered_sum(args.size, term);
+  };
   const uint32_t row = block_x();
-  if (row >= load(&args.rows->count)) return;
   const Delta* adapter = adapter_of(args.rows, row);
   const float* gains = gains_for(adapter, args.node, args.gains);
   const float* biases = gains != args.gains ? load(&adapter[args.node].bias) : args.biases;
-  const uint32_t first = block_y() * args.size;
+  const uint32_t first = smaller(span, args.spans - 1) * args.size;
   const float* x = floats_of(args.x, row) + first;
   const auto count = static_cast<float>(args.size);
   float mean = 0;
-  if (args.biases != nullptr) {
-    mean = ordered_sum(args.size, [&](uint32_t i) { return load(x + i); }) / count;
-  }
-  const float squares = ordered_sum(args.size, [&](uint32_t i) {
+  if (args.biases != nullptr) mean = sum([&](uint32_t i) { return load(x + i); }) / count;
+  const float squares = sum([&](uint32_t i) {
     const float centred = load(x + i) - mean;
     return centred * centred;
   });
   const float scale = 1 / sqrtf(squares / count + args.epsilon);
+  if (span >= args.spans) return;
+  const uint32_t threads = kIsShort ? kSumLanes : thread_count();
   ISOLINE_UNROLL_BY_4
-  for (uint32_t i = thread_index(); i < args.size; i += thread_count()) {
+  for (uint32_t i = thread_index() % threads; i < args.size; i += threads) {
     const float y = (load(x + i) - mean) * scale;
     const float gain = load(gains + i);
     store_element(args.out, row, first + i,
                   args.biases != nullptr ? fmaf(y, gain, load(biases + i)) : y * gain);
   }
+}
+
+// For one of the `parts` blocks that share a row.
+ISOLINE_DEVICE void normalize_part(const NormArgs& args, uint32_t part, uint32_t parts) {
+  const uint32_t at_once = has_short_spans(args) ? thread_count() / kSumLanes : 1;
+  ISOLINE_NO_UNROLL
+  for (uint32_t first = part * at_once; first < args.spans; first += parts * at_once) {
+    has_short_spans(args) ? normalize_span<true>(args, first + thread_index() / kSumLanes)
+                          : normalize_span<false>(args, first);
+  }
+}
+
+ISOLINE_DEVICE void normalize(const NormArgs& args) {
+  if (block_x() < load(&args.rows->count)) normalize_part(args, block_y(), grid_y());
 }
 
 // The sum of x^i / (kFirst + 2 i)!, up to 15!.

@@ -1,0 +1,158 @@
+#include "backends/cuda/step_launcher.h"
+
+#include <algorithm>
+
+#include "base/overloaded.h"
+
+namespace isoline::backends::cuda {
+namespace {
+
+// Beyond these, one block for each row uses the GPU worse than a launch for each op.
+constexpr size_t kMostFusedRows = 256;
+constexpr size_t kMostFusedColumns = 8192;
+
+// Holds row ops back until something else follows, and then launches them as one.
+class FusingQueue {
+ public:
+  FusingQueue(const Stream& stream, const Bucket& bucket, uint32_t* finished_blocks)
+      : stream_(stream), bucket_(bucket), finished_blocks_(finished_blocks) {}
+
+  void add(const Launcher& launcher) {
+    const std::optional<Fusable>& op = launcher.fusable;
+    if (!op || op->columns > kMostFusedColumns || bucket_.rows(op->axis) > kMostFusedRows) {
+      flush();
+      return launcher(stream_, bucket_);
+    }
+    if (held_.size() == kMaxFusedOps || (!held_.empty() && held_[0]->fusable->axis != op->axis)) {
+      flush();
+    }
+    held_.push_back(&launcher);
+  }
+
+  void hand_over_to(FusingQueue& other) {
+    for (const Launcher* launcher : std::exchange(held_, {})) other.add(*launcher);
+  }
+
+  void flush() {
+    if (held_.size() == 1) (*held_[0])(stream_, bucket_);
+    if (held_.size() > 1) launch_fused();
+    held_.clear();
+  }
+
+ private:
+  void launch_fused() const {
+    const graph::Axis axis = held_[0]->fusable->axis;
+    FusedRowsArgs args{.rows = bucket_.step_rows(axis), .finished_blocks = finished_blocks_};
+    LaunchShape shape{bucket_.rows(axis)};
+    for (const Launcher* launcher : held_) {
+      const Fusable& op = *launcher->fusable;
+      std::visit(
+          [&](auto own) {
+            bind_step(own, bucket_, axis);
+            Overloaded{[&](const SortArgs& sort) { args.sort = sort; },
+                       [&](const auto& row_op) { args.ops[args.count++] = row_op; }}(own);
+          },
+          op.args);
+      shape.threads =
+          std::clamp<size_t>(round_up(op.columns / 4, 32), shape.threads, kFusedRowsThreads);
+      shape.shared_bytes = std::max(shape.shared_bytes, op.shared_bytes);
+    }
+    stream_.launch("fused_rows", shape, args);
+  }
+
+  const Stream& stream_;
+  const Bucket& bucket_;
+  uint32_t* finished_blocks_;
+  std::vector<const Launcher*> held_;
+};
+
+class StepLauncher {
+ public:
+  StepLauncher(const Program& program, const Bucket& bucket, const std::vector<bool>& adapted,
+               const SideStream* side)
+      : program_(program),
+        bucket_(bucket),
+        adapted_(adapted),
+        side_(side),
+        stream_(*program.site().stream),
+        main_(stream_, bucket, program.finished_blocks()) {}
+
+  void run() {
+    size_t next = 0;
+    for (const SideBranch& branch : program_.side_branches()) {
+      if (side_ == nullptr || has_adapter(branch)) continue;
+      while (next <= branch.fork) add_with_siblings(launchers(next++));
+      add_branch(branch);
+      next = branch.join + 1;
+    }
+    while (next < adapted_.size()) add_with_siblings(launchers(next++));
+    main_.flush();
+  }
+
+ private:
+  const Launchers& launchers(size_t group) const {
+    return program_.launchers(group).choose(adapted_[group]);
+  }
+
+  // All of LoRA's launches share one buffer.
+  bool has_adapter(const SideBranch& branch) const {
+    for (size_t i = branch.groups.first; i < branch.groups.end(); ++i) {
+      if (adapted_[i]) return true;
+    }
+    return false;
+  }
+
+  void add_with_siblings(const Launchers& all) {
+    for (size_t i = 0; i < all.size(); ++i) {
+      if (side_ == nullptr || i + 1 == all.size() || !all[i + 1].is_sibling) {
+        main_.add(all[i]);
+        continue;
+      }
+      fork();
+      all[i](stream_, bucket_);
+      all[++i](side_->stream, bucket_);
+      join();
+    }
+  }
+
+  // The row ops at the branch's end are fused with the combine's last launch, which adds them in.
+  void add_branch(const SideBranch& branch) {
+    fork();
+    FusingQueue aside(side_->stream, bucket_, program_.finished_blocks());
+    for (size_t group = branch.fork + 1; group <= branch.join; ++group) {
+      for (const Launcher& launcher : launchers(group)) {
+        if (group == branch.join && &launcher == &launchers(group).back()) {
+          join();
+          aside.hand_over_to(main_);
+        }
+        (branch.groups.contains(group) ? aside : main_).add(launcher);
+      }
+    }
+  }
+
+  void fork() {
+    main_.flush();
+    stream_.record(side_->event);
+    side_->stream.follow(side_->event.get());
+  }
+  void join() const {
+    side_->stream.record(side_->event);
+    stream_.follow(side_->event.get());
+  }
+
+  const Program& program_;
+  const Bucket& bucket_;
+  const std::vector<bool>& adapted_;
+  const SideStream* side_;
+  const Stream& stream_;
+  FusingQueue main_;
+};
+
+}  // namespace
+
+void launch_step(const Program& program, const Bucket& bucket, const std::vector<bool>& adapted,
+                 const SideStream* side) {
+  StepLauncher(program, bucket, adapted, side).run();
+}
+
+}  // namespace isoline::backends::cuda

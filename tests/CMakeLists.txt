@@ -19,6 +19,11 @@ if(TARGET isoline_shared)
   target_link_libraries(example_chat PRIVATE isoline_shared)
 endif()
 
+# A benchmark, which is built only on request.
+add_executable(many_cores EXCLUDE_FROM_ALL ../benchmarks/many_cores.cc)
+target_link_libraries(many_cores PRIVATE isoline_config)
+set_target_properties(many_cores PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
+
 # Shards are run on the CPU backend, and put through the self-check.
 target_link_libraries(sharded_test PRIVATE isoline_cpu isoline_verify)
 

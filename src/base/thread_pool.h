@@ -14,19 +14,23 @@ namespace isoline {
 // Runs loops on the calling thread and on persistent workers, one loop at a time.
 //
 // Each thread starts on its own contiguous share of the indices, which keeps memory streams
-// sequential, and then takes from the others' shares. A loop waits only for workers that joined it,
-// so a worker that has no core to run on delays nobody.
+// sequential, and then steals from a few other shares. Finished calls are counted up a tree, so the
+// cost of a loop grows with the logarithm of the pool's size. A loop waits for calls and not for
+// workers, so a worker that has no core to run on delays nobody.
 class ThreadPool {
  public:
+  static constexpr size_t kFanIn = 8;  // Of that tree.
+
   explicit ThreadPool(size_t threads);
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
-  ~ThreadPool();
+  virtual ~ThreadPool();
 
   size_t size() const { return shares_.size(); }
 
   // Calls body(index, thread) for each index below `count`, with denormals flushed. Calls that
-  // overlap have different values of `thread`, all below size(). Rethrows the first exception.
+  // overlap have different values of `thread`, all below size(). After an exception it starts no
+  // more calls, and rethrows the first.
   template <typename Body>
   void for_each(size_t count, const Body& body) {
     run(count, {&body, [](const void* erased, size_t index, size_t thread) {
@@ -34,30 +38,52 @@ class ThreadPool {
                 }});
   }
 
- private:
-  static constexpr size_t kCacheLine = 64;
-
+ protected:
   struct Loop {
     const void* body;
     void (*call)(const void* body, size_t index, size_t thread);
   };
 
-  struct alignas(kCacheLine) Share {
-    std::atomic<size_t> next;
-    size_t end;
+  // A thread takes from the shares at these distances after its own: 0 to 8, 16, 32 and so on.
+  static constexpr size_t next_distance(size_t distance) {
+    return distance < kFanIn ? distance + 1 : 2 * distance;
+  }
+
+  // benchmarks/many_cores.cc replaces it, to time each call.
+  virtual void run(size_t count, Loop loop);
+
+ private:
+  static constexpr size_t kCacheLine = 64;
+
+  // Calls are numbered across all loops. So nothing is reset between loops, and a worker that comes
+  // too late finds its loop's tickets taken.
+  struct Tickets {
+    uint64_t first;
+    uint64_t end;
   };
 
-  void run(size_t count, Loop loop);
-  void take_part(size_t thread);
+  struct alignas(kCacheLine) Counter {
+    std::atomic<uint64_t> value{0};
+  };
+
+  uint64_t first_of(size_t share, Tickets tickets) const;
+  void take_part(size_t thread, Tickets tickets);
+  void take_from(size_t share, size_t thread, Tickets tickets);
+  void call(size_t index, size_t thread);
+  void count_finished(size_t share, uint64_t calls, Tickets tickets);
   void serve(size_t thread);
-  bool await_loop_after(uint64_t epoch);
+  bool await_tickets_after(uint64_t end);
   void stop();
 
-  // The loop's number, whether it may still be joined, and how many workers are inside it.
-  alignas(kCacheLine) std::atomic<uint64_t> gate_{0};
+  // What the caller writes and all workers poll.
+  alignas(kCacheLine) std::atomic<uint64_t> first_{0};
+  std::atomic<uint64_t> end_{0};
   Loop loop_{};
+  std::atomic<bool> has_failed_{false};
 
-  alignas(kCacheLine) std::vector<Share> shares_;
+  Counter finished_;                // The end of the last loop that has finished.
+  std::vector<Counter> shares_;     // Each one's next ticket, unless that is before its first.
+  std::vector<Counter> subtotals_;  // The tree, level by level. Zeros between loops.
   std::atomic<size_t> sleepers_{0};
   std::mutex mutex_;
   std::condition_variable wake_;

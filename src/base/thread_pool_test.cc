@@ -47,6 +47,18 @@ TEST_P(ThreadPoolTest, CallsThatOverlapHaveDifferentThreadNumbers) {
   }
 }
 
+TEST_P(ThreadPoolTest, OthersTakeOverTheShareOfAThreadThatIsHeldUp) {
+  if (pool.size() == 1) GTEST_SKIP() << "there are no others";
+  constexpr size_t kShare = 5;
+  for (const size_t share : {size_t{0}, pool.size() / 2, pool.size() - 1}) {
+    std::latch others(static_cast<ptrdiff_t>(kShare * pool.size() - 1));
+    pool.for_each(kShare * pool.size(), [&](size_t index, size_t /*thread*/) {
+      index == kShare* share ? others.wait() : others.count_down();
+    });
+    EXPECT_TRUE(others.try_wait());
+  }
+}
+
 TEST_P(ThreadPoolTest, AnExceptionFromAnyThreadReachesTheCallerOnce) {
   for (const size_t thrower : {size_t{0}, pool.size() - 1}) {
     const auto body = [&](size_t thread) {

@@ -2,12 +2,11 @@
 #include <cstring>
 
 #include "backends/cpu/fused_op.h"
+#include "backends/cpu/task_sizes.h"
 #include "base/error.h"
 
 namespace isoline::backends::cpu {
 namespace {
-
-constexpr size_t kRowsPerGather = 8;
 
 // A rank's message is its rows, one after another. What only enters matmuls travels rounded, in a
 // form that does not depend on the sender's instruction set.
@@ -35,7 +34,8 @@ class AllGatherOp final : public FusedOp {
       if (messages[sender].size() == rows_sent_[sender] * row_bytes(sender)) continue;
       fail("{}: rank {} is out of step", name_, op_.from.first + sender);
     }
-    for_each_row(rows, [&](size_t row) { unpack(row, messages); });
+    for_each_row(resources_.pool, rows, out_.value.width,
+                 [&](size_t row, size_t /*thread*/) { unpack(row, messages); });
   }
 
  private:
@@ -59,7 +59,8 @@ class AllGatherOp final : public FusedOp {
   void pack(size_t rows, size_t self) {
     const size_t stride = x_.value.width * size_of(wire_);
     std::byte* message = link_.outbox(rows_sent_[self] * stride).data();
-    for_each_row(stride > 0 ? rows : 0, [&](size_t row) {
+    if (stride == 0) return;
+    for_each_row(resources_.pool, rows, x_.value.width, [&](size_t row, size_t /*thread*/) {
       if (op_.by_token && slots_[row].sender != self) return;
       resources_.kernels.encode(
           x_.floats(row), x_.value.width, 1,
@@ -96,15 +97,6 @@ class AllGatherOp final : public FusedOp {
   size_t row_bytes(size_t sender) const {
     const size_t width = out_.value.width;
     return (op_.by_token ? width : width / op_.period * op_.shares[sender].count) * size_of(wire_);
-  }
-
-  template <typename Body>
-  void for_each_row(size_t rows, const Body& body) const {
-    resources_.pool.for_each(ceil_div(rows, kRowsPerGather), [&](size_t task, size_t /*thread*/) {
-      for (size_t row = task * kRowsPerGather; row < std::min(rows, (task + 1) * kRowsPerGather);
-           ++row)
-        body(row);
-    });
   }
 
   std::string name_;

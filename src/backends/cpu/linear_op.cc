@@ -4,12 +4,10 @@
 #include "backends/cpu/fused_op.h"
 #include "backends/cpu/lora_shrink.h"
 #include "backends/cpu/quantized_activations.h"
+#include "backends/cpu/task_sizes.h"
 
 namespace isoline::backends::cpu {
 namespace {
-
-// A task's inputs and sums stay in L2. Tiles of 4 and of 6 rows both divide it.
-constexpr size_t kMaxTaskRows = 264;
 
 struct Projection {
   const PackedMatrix* weight;
@@ -57,11 +55,11 @@ class LinearOp final : public FusedOp {
 
   void run(const Step& step) override {
     const size_t rows = x_.rows(step);
-    const size_t blocks = ceil_div(rows, kMaxTaskRows);
     rounded_.prepare(rows);
     reduced_.prepare();
     const std::vector<Column>& columns =
         rows <= resources_.kernels.multi_stream_rows ? wide_ : narrow_;
+    const size_t blocks = row_blocks(rows, columns.size(), resources_.pool.size());
     resources_.pool.for_each(blocks * columns.size(), [&](size_t task, size_t thread) {
       const size_t block = task / columns.size();
       const size_t first = rows * block / blocks;

@@ -1,14 +1,17 @@
 #include "backends/cpu/quantized_activations.h"
 
 #include <algorithm>
+#include <span>
+
+#include "backends/cpu/task_sizes.h"
 
 namespace isoline::backends::cpu {
 namespace {
 
 template <typename Element>
-const std::byte* gather(const void* row, const QuantBlocks& blocks, Element* out) {
+const std::byte* gather(const void* row, std::span<const uint32_t> order, Element* out) {
   const auto* from = static_cast<const Element*>(row);
-  std::ranges::transform(blocks.order, out, [from](uint32_t column) {
+  std::ranges::transform(order, out, [from](uint32_t column) {
     return column == QuantBlocks::kPadding ? Element{} : from[column];
   });
   return reinterpret_cast<const std::byte*>(out);
@@ -22,27 +25,29 @@ RowQuantizer::RowQuantizer(const InputForm& form, Resources& resources)
   if (!form.blocks.factors) return;
   factors_ = form.blocks.factors->get().data();
   reordered_factors_.resize(form.blocks.order.size());
-  gather(factors_, form.blocks, reordered_factors_.data());
+  gather(factors_, form.blocks.order, reordered_factors_.data());
 }
 
-void RowQuantizer::round(Destination x, size_t row, size_t rows, ActivationBlock* out,
+void RowQuantizer::round(Destination x, size_t row, size_t rows, Range blocks, ActivationBlock* out,
                          size_t thread) const {
-  const QuantBlocks& blocks = form_->blocks;
+  const Range places = blocks.times(form_->blocks.length);
   const Scratch& own = resources_->thread_scratch;
-  const std::byte* ordered = x.data;
-  if (!blocks.order.empty()) {
-    ordered = x.encoding == Encoding::kBf16 ? gather(x.data, blocks, own.at<Bf16>(thread, 0))
-                                            : gather(x.data, blocks, own.at<float>(thread, 0));
+  const std::byte* ordered = x.data + places.first * size_of(x.encoding);
+  if (!form_->blocks.order.empty()) {
+    const auto order = std::span(form_->blocks.order).subspan(places.first, places.count);
+    ordered = x.encoding == Encoding::kBf16 ? gather(x.data, order, own.at<Bf16>(thread, 0))
+                                            : gather(x.data, order, own.at<float>(thread, 0));
   }
+  const float* factors = reordered_factors_.empty() ? factors_ : reordered_factors_.data();
   resources_->kernels.quantize_activations(
       {.x = ordered,
        .x_encoding = x.encoding,
-       .blocks = blocks.count(),
+       .blocks = blocks.count,
        .format = form_->format,
        .terms = form_->terms,
-       .out = out + row * form_->terms,
+       .out = out + (blocks.first * rows + row) * form_->terms,
        .out_stride = rows * form_->terms,
-       .factors = reordered_factors_.empty() ? factors_ : reordered_factors_.data()});
+       .factors = factors != nullptr ? factors + places.first : nullptr});
 }
 
 size_t QuantizedActivations::add(const InputForm& form) {
@@ -58,11 +63,16 @@ size_t QuantizedActivations::add(const InputForm& form) {
 
 void QuantizedActivations::prepare(size_t rows) const {
   constexpr size_t kRowsPerTask = 8;  // Whole cache lines of blocks.
-  if (entries_.empty()) return;
-  resources_.pool.for_each(ceil_div(rows, kRowsPerTask), [&](size_t task, size_t thread) {
-    for (size_t row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask); ++row) {
+  if (entries_.empty() || rows == 0) return;
+  // Threads that are left over share the columns.
+  const size_t groups = ceil_div(rows, kRowsPerTask);
+  const size_t parts =
+      std::max<size_t>(useful_threads(rows * x_.value.width, resources_.pool.size()) / groups, 1);
+  resources_.pool.for_each(groups * parts, [&](size_t task, size_t thread) {
+    const size_t first = task / parts * kRowsPerTask;
+    for (size_t row = first; row < std::min(rows, first + kRowsPerTask); ++row) {
       for (const auto& [quantizer, offset] : entries_) {
-        quantizer.round(x_.at(row), row, rows,
+        quantizer.round(x_.at(row), row, rows, quantizer.all_blocks().part(task % parts, parts),
                         resources_.shared_scratch.at<ActivationBlock>(0, offset), thread);
       }
     }

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "backends/cpu/fused_op.h"
+#include "base/range.h"
 
 namespace isoline::backends::cpu {
 
@@ -13,7 +14,9 @@ class RowQuantizer {
 
   const InputForm& form() const { return *form_; }
   // Writes its part of `out`, which is [blocks][rows][residual terms]. Uses the thread's scratch.
-  void round(Destination x, size_t row, size_t rows, ActivationBlock* out, size_t thread) const;
+  void round(Destination x, size_t row, size_t rows, Range blocks, ActivationBlock* out,
+             size_t thread) const;
+  Range all_blocks() const { return {0, form_->blocks.count()}; }
 
  private:
   const InputForm* form_;

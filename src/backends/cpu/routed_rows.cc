@@ -113,7 +113,9 @@ void RoutedRows::gather(const Batch& batch, size_t thread) const {
     const Pick pick = picks_[batch.first + i];
     const Destination x = x_.at(pick.row, pick.slot * slot_step_);
     for (const Projection& bank : banks) {
-      if (bank.quantizer) bank.quantizer->round(x, i, batch.count, rounded(bank, batch), thread);
+      if (!bank.quantizer) continue;
+      bank.quantizer->round(x, i, batch.count, bank.quantizer->all_blocks(), rounded(bank, batch),
+                            thread);
     }
     if (!copies) continue;
     std::memcpy(floats.at(batch.first + i).data, x.data, width_ * size_of(x.encoding));

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "backends/cpu/fused_op.h"
+#include "backends/cpu/task_sizes.h"
 #include "base/error.h"
 #include "base/overloaded.h"
 
@@ -19,15 +20,10 @@ class RowOp final : public FusedOp {
       : out_(out), pool_(pool), fill_(std::move(fill)) {}
 
   void run(const Step& step) override {
-    constexpr size_t kRowsPerTask = 8;
-    const size_t rows = out_.rows(step);
-    pool_.for_each(ceil_div(rows, kRowsPerTask), [&](size_t task, size_t thread) {
-      for (size_t row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask);
-           ++row) {
-        fill_(step, row, thread);
-        // A matmul reads BF16 and FP8 in pairs, and so one element past an odd width.
-        std::memset(out_.at(row, out_.value.width).data, 0, size_of(out_.encoding));
-      }
+    for_each_row(pool_, out_.rows(step), out_.value.width, [&](size_t row, size_t thread) {
+      fill_(step, row, thread);
+      // A matmul reads BF16 and FP8 in pairs, and so one element past an odd width.
+      std::memset(out_.at(row, out_.value.width).data, 0, size_of(out_.encoding));
     });
   }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cpu/backend.h"
+#include "graph/quantize.h"
 #include "support/cpu_capacity.h"
 #include "support/feed.h"
 #include "support/formats.h"
@@ -285,6 +286,24 @@ TEST(CpuBackend, DecodingOnAnyNumberOfThreadsEqualsPrefill) {
     const std::optional<DType> cache = kCaches[threads % kCaches.size()];
     EXPECT_EQ(run(dtype, cache, threads, 1), run(dtype, cache, 1, tokens.size()))
         << threads << " threads";
+  }
+}
+
+// So many threads cut a matmul's rows finer, and share the columns of a row to quantize it.
+TEST(CpuBackend, ManyThreadsEqualOne) {
+  const graph::Graph plain = TinyDecoder::build({.intermediate = 4201, .layers = 1});
+  const std::vector<TokenId> tokens = random_tokens(105, plain.vocabulary_size());
+  const std::vector<graph::Graph> graphs{
+      plain, with_formats(plain, {format_named("Int4In24Reordered")}),
+      with_formats(plain, {format_named("Q6K")}),
+      graph::quantize(plain, {{Code::kUint8, checkpoint::Granularity::kSmallGroup}})};
+  for (size_t i = 0; i < graphs.size(); ++i) {
+    const auto run = [&](size_t threads) {
+      ThreadPool pool(threads);
+      const Options options{kDTypes[i % kDTypes.size()], {100, 100, 2}, select_kernels()};
+      return bits_of(logits_of(*make_backend(graphs[i], options, pool), tokens, 100).values());
+    };
+    EXPECT_TRUE(run(70) == run(1)) << i;
   }
 }
 

@@ -68,26 +68,28 @@ class TimingPool final : public ThreadPool {
   // Whichever thread is free first claims its next task.
   double replay(const std::vector<double>& tasks) const {
     if (tasks.size() <= 1) return tasks.empty() ? 0 : tasks[0];
-    using State = std::tuple<double, size_t, size_t>;  // A time, a thread and its distance.
+    // A time, a thread, its distance, and whether it has found work there.
+    using State = std::tuple<double, size_t, size_t, bool>;
     std::priority_queue<State, std::vector<State>, std::greater<>> threads;
     std::vector<size_t> next;
     for (size_t thread = 0; thread < size(); ++thread) {
-      threads.emplace(0, thread, 0);
+      threads.emplace(0, thread, 0, false);
       next.push_back(tasks.size() * thread / size());
     }
     double end = 0;
-    for (; !threads.empty(); threads.pop()) {
-      const auto [time, thread, distance] = threads.top();
+    while (!threads.empty()) {
+      const auto [time, thread, distance, found_work] = threads.top();
+      threads.pop();
       if (distance >= size()) continue;
       const size_t share = (thread + distance) % size();
       const double claimed = time + kTransferSeconds;
       if (next[share] == tasks.size() * (share + 1) / size()) {
-        threads.emplace(claimed, thread, next_distance(distance));
+        threads.emplace(claimed, thread, next_distance(distance, found_work), false);
         continue;
       }
       const double done = claimed + tasks[next[share]++];
       end = std::max(end, done);
-      threads.emplace(done, thread, distance);
+      threads.emplace(done, thread, distance, true);
     }
     // To start and to end; and at each level of the tree, all children queue for its counter.
     size_t transfers = 3;

@@ -54,8 +54,10 @@ void ThreadPool::run(size_t count, Loop loop) {
   take_part(0, tickets);
   // What is left may be the share of a worker that has no core, so the caller looks at them all.
   const auto is_finished = [&] { return finished_.value == tickets.end; };
-  for (size_t share = kFanIn; !spin_briefly(is_finished);) {
-    for (; share < size() && !is_finished(); ++share) take_from(share, 0, tickets);
+  for (size_t share = kFanIn; share < size() && !is_finished(); ++share) {
+    take_from(share, 0, tickets);
+  }
+  while (!spin_briefly(is_finished)) {
   }
   if (!has_failed_) return;
   has_failed_ = false;
@@ -67,16 +69,16 @@ uint64_t ThreadPool::first_of(size_t share, Tickets tickets) const {
 }
 
 void ThreadPool::take_part(size_t thread, Tickets tickets) {
-  for (size_t distance = 0; distance < size(); distance = next_distance(distance)) {
-    take_from((thread + distance) % size(), thread, tickets);
-    if (end_.load(std::memory_order_relaxed) != tickets.end) return;
+  for (size_t distance = 0; distance < size() && end_ == tickets.end;) {
+    distance = next_distance(distance, take_from((thread + distance) % size(), thread, tickets));
   }
 }
 
-void ThreadPool::take_from(size_t share, size_t thread, Tickets tickets) {
+// Returns whether anything was left of the share.
+bool ThreadPool::take_from(size_t share, size_t thread, Tickets tickets) {
   const uint64_t first = first_of(share, tickets);
   const uint64_t end = first_of(share + 1, tickets);
-  if (first == end) return;
+  if (first == end) return false;
   std::atomic<uint64_t>& next = shares_[share].value;
   uint64_t calls = 0;
   for (uint64_t seen = next.load(std::memory_order_relaxed); seen < end;) {
@@ -87,6 +89,7 @@ void ThreadPool::take_from(size_t share, size_t thread, Tickets tickets) {
     seen = next.load(std::memory_order_relaxed);
   }
   if (calls > 0) count_finished(share, calls, tickets);
+  return calls > 0;
 }
 
 void ThreadPool::call(size_t index, size_t thread) {

@@ -44,9 +44,10 @@ class ThreadPool {
     void (*call)(const void* body, size_t index, size_t thread);
   };
 
-  // A thread takes from the shares at these distances after its own: 0 to 8, 16, 32 and so on.
-  static constexpr size_t next_distance(size_t distance) {
-    return distance < kFanIn ? distance + 1 : 2 * distance;
+  // Of the share that a thread tries next, from its own. Beyond its neighbours, it goes on share by
+  // share only while it finds work.
+  static constexpr size_t next_distance(size_t distance, bool found_work) {
+    return found_work || distance < kFanIn ? distance + 1 : 2 * distance;
   }
 
   // benchmarks/many_cores.cc replaces it, to time each call.
@@ -68,7 +69,7 @@ class ThreadPool {
 
   uint64_t first_of(size_t share, Tickets tickets) const;
   void take_part(size_t thread, Tickets tickets);
-  void take_from(size_t share, size_t thread, Tickets tickets);
+  bool take_from(size_t share, size_t thread, Tickets tickets);
   void call(size_t index, size_t thread);
   void count_finished(size_t share, uint64_t calls, Tickets tickets);
   void serve(size_t thread);

@@ -172,8 +172,8 @@ TEST(Fuse, ARecurrenceTakesInItsSlicesAndExpertsTheirGateAndSum) {
       fused(graph),
       ElementsAre("embed", "0.norm1", "0.qkv 0.z 0.ba", "0.convolve", "0.q 0.k 0.v 0.b 0.a 0.recur",
                   "0.head_norm", "0.gated", "0.o 0.add1", "0.norm2", "0.router", "0.route",
-                  "0.gates 0.ups 0.acts", "0.gate 0.up 0.act", "0.down", "0.share 0.score",
-                  "0.shared", "0.downs 0.sum", "0.add2", "outputs", "norm", "head"));
+                  "0.share 0.score", "0.gate 0.up 0.act", "0.down", "0.shared",
+                  "0.gates 0.ups 0.acts", "0.downs 0.sum", "0.add2", "outputs", "norm", "head"));
 }
 
 TEST(Fuse, AttentionTakesInOnlyWhatWorksOnItsOwnHeads) {

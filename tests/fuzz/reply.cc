@@ -16,12 +16,15 @@ ReplyFormat format_of(const Input& input) {
   const auto choice = [&](const char* key, size_t count) {
     return static_cast<uint8_t>(given.get<size_t>(key, 0) % count);
   };
-  Tools tools{&kCallFormats[choice("syntax", kCallFormats.size())]};
+  const ReasoningFormat& markers = kReasoningFormats[choice("markers", kReasoningFormats.size())];
+  // The server gives Harmony's messages no other format of calls.
+  Tools tools{markers.is_harmony() ? &call_format("openai")
+                                   : &kCallFormats[choice("syntax", kCallFormats.size())]};
   const JsonFields schemas = input.fields("tools");
   for (const std::string& name : schemas.keys())
     tools.parameters[name] = std::make_shared<const Json>(schemas.require<JsonFields>(name).json());
   return {.reasoning = static_cast<Reasoning>(choice("reasoning", 3)),
-          .markers = &kReasoningFormats[choice("markers", kReasoningFormats.size())],
+          .markers = &markers,
           .constrained = choice("constrained", 2) == 1,
           .tools = tools.parameters.empty() ? nullptr : std::make_shared<const Tools>(tools),
           .single_call = choice("single_call", 2) == 1,

@@ -1,5 +1,6 @@
 """Lets the quantizers, and comparisons in few bits, work on mixtures of experts."""
 
+import math
 import re
 
 import torch
@@ -47,11 +48,13 @@ def ranks_for(recipe, shape):
     if not (hidden := recipe.model.get("hidden_size")):
         return {}
     keys = ["q_lora_rank", "kv_lora_rank", "hidden_size_per_layer_input", "hc_lowrank"]
-    keys += ["ple_embed_dim"]
     ranks = {key: hidden for key in keys if shape.get(key)}
     heads = recipe.model.get("num_attention_heads", 6)
     size = recipe.model.get("head_dim", 22)
     ranks |= {key: size for key in ["v_head_dim", "global_head_dim"] if key in shape}
+    if "ple_embed_dim" in shape:  # Four heads share it, and the indexer's holds the rotation.
+        ranks |= {"ple_embed_dim": math.lcm(hidden, 4)}
+        ranks |= {"indexer_head_dim": max(size, shape["indexer_head_dim"])}
     if "kv_lora_rank" in shape:
         ranks |= {"num_key_value_heads": heads, "head_dim": shape["head_dim"]}
     return ranks

@@ -53,7 +53,8 @@ TEST_P(ThreadPoolTest, OthersTakeOverTheShareOfAThreadThatIsHeldUp) {
   for (const size_t share : {size_t{0}, pool.size() / 2, pool.size() - 1}) {
     std::latch others(static_cast<ptrdiff_t>(kShare * pool.size() - 1));
     pool.for_each(kShare * pool.size(), [&](size_t index, size_t /*thread*/) {
-      index == kShare* share ? others.wait() : others.count_down();
+      if (index == share * kShare) return others.wait();
+      others.count_down();
     });
     EXPECT_TRUE(others.try_wait());
   }

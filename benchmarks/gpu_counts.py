@@ -21,7 +21,7 @@ SHAPE = Path(__file__).parent / "shapes/qwen3-8b"
 SMS, REGISTERS, SHARED_BYTES, THREADS = 132, 65536, 228 * 1024, 2048
 # Of one warp's instruction.
 FLOPS = {"HMMA.16816": 4096, "IMMA.16832": 8192, "IMMA.16816": 4096}
-FLOPS |= {f"HGMMA.64x{n}x16": 2 * 16 * n * 16 for n in (64, 128)}
+FLOPS |= {f"HGMMA.64x{n}x16": 2 * 16 * n * 16 for n in (32, 64, 128, 256)}
 
 
 def idle_gpu(**more: object) -> dict[str, str]:

@@ -99,7 +99,7 @@ def tiles(stage: Stage) -> None:
     model = [*stage.model(stage.config(num_hidden_layers=4, vocab_size=4096)), *CUDA]
     model += ["--depths", 0, "--decode-tokens", 8, "--repeats", 3, "--batch-sizes", 1]
     model += [] if stage.is_small else [8, 16, 32, 64, 128, 256, "--prompt-tokens", 2048]
-    for weights, count in (([], 7), (["-q", "fp8"], 4), (["-q", "int4"], 3)):
+    for weights, count in (([], 9), (["-q", "fp8"], 4), (["-q", "int4"], 3)):
         for tile in ["", *map(str, range(1 if stage.is_small else count))]:
             rates = rates_of(bench(stage, *model, *weights, ISOLINE_CUDA_TILE=tile))
             stage.record(**{" ".join([*weights, f"tile {tile or 'chosen'}"]): rates})

@@ -132,7 +132,7 @@ def baseline(request, tmp_path_factory):
         ((), {}),
         (("--max-num-batched-tokens", 7), {}),
         (("--max-num-batched-tokens", 100, "--max-num-seqs", 3), {"ISOLINE_CUDA_GRAPHS": 0}),
-        (speculating("ngram", prompt_lookup_min=1), {"ISOLINE_CUDA_TILE": 6}),
+        (speculating("ngram", prompt_lookup_min=1), {"ISOLINE_CUDA_TILE": 8}),
         ((), {"ISOLINE_EMULATED_SM": 120}),
     ],
     ids=["batch", "chunks", "no graphs", "drafts and large tiles", "another GPU of the class"],

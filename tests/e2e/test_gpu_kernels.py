@@ -30,11 +30,11 @@ def instructions(request):
 
 
 def test_matmuls_and_attention_use_tensor_cores_behind_asynchronous_copies(instructions):
-    fast = [name for name in instructions if re.match(r"gemm_(?!fma)|attention_b?float", name)]
+    fast = [name for name in instructions if re.match(r"gemm_(?!fma)|attention_(?!fma)", name)]
     assert len(fast) > 30
     for name in fast:
         prefixes = ["mma.sync", "ldmatrix"]
-        if re.search(r"wgmma|gemm_b?f16_[56]|gemm_e4m3_\w+_3", name):
+        if re.search(r"wgmma|gemm_b?f16_[5-8]|gemm_e4m3_\w+_3", name):
             prefixes = ["wgmma.mma_async", "cp.async.bulk" if "gemm" in name else "fence.proxy"]
         for prefix in [*prefixes, "cp.async.cg"]:
             assert any(each.startswith(prefix) for each in instructions[name]), (name, prefix)
@@ -77,7 +77,7 @@ def test_accesses_suit_the_banks_and_the_sectors(tmp_path, weights):
     write_config(tmp_path, "qwen3", num_hidden_layers=2, **sizes, **heads)
     flags = [*CUDA, *weights, "--load-format", "dummy", "--skip-tokenizer-init", *UNCHECKED]
     counts = tmp_path / "traffic"
-    for tile in range(4 if weights else 7):
+    for tile in range(4 if weights else 9):
         env = emulated(traffic=counts) | {"ISOLINE_CUDA_TILE": tile}
         with Server(tmp_path, *flags, env=env) as server:
             server.complete(list(range(32)), max_tokens=2)
@@ -89,7 +89,7 @@ def test_accesses_suit_the_banks_and_the_sectors(tmp_path, weights):
         kernel: (sums[0] / max(sums[1], 1), sums[2] / sums[3]) for kernel, sums in totals.items()
     }
     print(excess)
-    hot = [kernel for kernel in excess if re.match("gemm|attention_bfloat", kernel)]
+    hot = [kernel for kernel in excess if re.match("gemm|attention_(decode_)?bfloat", kernel)]
     assert len(hot) >= 4
     assert {kernel: excess[kernel] for kernel in hot if max(excess[kernel]) > 1.1} == {}
 

@@ -20,6 +20,11 @@ void barrier() {
   if (scheduler.converge(Stop::kBarrier)) scheduler.pass_barrier(0, scheduler.ordering.warps());
 }
 
+void warp_barrier() {
+  Ordering::Clock unused{};
+  if (scheduler.converge(Stop::kWarpBarrier)) scheduler.ordering.release(Scheduler::warp(), unused);
+}
+
 void barrier_among(uint32_t threads) {
   if (scheduler.converge(Stop::kPartialBarrier)) scheduler.pass_barrier(1, threads / kWarpSize);
 }
@@ -57,6 +62,13 @@ const std::byte* read_global(const void* address, uint32_t bytes, uint32_t align
 
 void prefetch(const void* address) {
   if (find_bytes(reinterpret_cast<uint64_t>(address), 1, scheduler.launch().gpu) != nullptr) return;
+  scheduler.fault("a prefetch outside any allocation");
+}
+
+void prefetch_bulk(const void* address, uint32_t bytes) {
+  const auto first = reinterpret_cast<uint64_t>(address);
+  if ((first | bytes) % 16 != 0) scheduler.fault("a misaligned address");
+  if (find_bytes(first, bytes, scheduler.launch().gpu) != nullptr) return;
   scheduler.fault("a prefetch outside any allocation");
 }
 

@@ -44,6 +44,7 @@ inline Running running;
 
 void wait_for_earlier_kernels();
 void barrier();
+void warp_barrier();
 void barrier_among(uint32_t threads);
 bool is_last_block(uint32_t* counter, uint32_t blocks);
 Words4 warp_op(WarpOp op, const LaneInput& input);
@@ -51,6 +52,7 @@ Words4 warp_op(WarpOp op, const LaneInput& input);
 const std::byte* read_global(const void* address, uint32_t bytes, uint32_t alignment);
 std::byte* write_global(const void* address, uint32_t bytes, uint32_t alignment);
 void prefetch(const void* address);
+void prefetch_bulk(const void* address, uint32_t bytes);
 const std::byte* read_shared(uint32_t offset, uint32_t bytes, uint32_t alignment);
 std::byte* write_shared(uint32_t offset, uint32_t bytes, uint32_t alignment);
 std::byte* update_shared(uint32_t offset, uint32_t bytes);  // Atomically.

@@ -13,6 +13,7 @@ namespace isoline::emulator {
 // The instructions that a whole warp must reach together, after the WarpOps.
 enum class Stop : uint8_t {
   kBarrier = 100,
+  kWarpBarrier,
   kPartialBarrier,
   kLastBlock,
   kProxyFence,

@@ -33,6 +33,15 @@ using emulator::barrier_among;
 using emulator::is_last_block;
 using emulator::prefetch;
 using emulator::wait_for_earlier_kernels;
+using emulator::warp_barrier;
+inline void prefetch_once(const void* from, uint32_t bytes) {
+  emulator::prefetch_bulk(from, bytes);
+}
+inline uint32_t uniform_warp_index() { return thread_index() / kWarpSize; }
+inline uint32_t shuffle(uint32_t x, uint32_t lane) {
+  return emulator::warp_op(emulator::WarpOp::kShuffle,
+                           {.a{x, lane ^ thread_index() % kWarpSize}})[0];
+}
 inline uint32_t shuffle_xor(uint32_t x, uint32_t mask) {
   return emulator::warp_op(emulator::WarpOp::kShuffle, {.a{x, mask}})[0];
 }
@@ -68,6 +77,7 @@ inline uint32_t shared_address(uint32_t offset) { return emulator::kFirstSharedA
 
 using emulator::commit_copies;
 using emulator::copy_async;
+inline constexpr auto& copy_async_once = copy_async;
 template <uint32_t kPending>
 void wait_for_copies() {
   emulator::wait_for_copies(kPending);
@@ -129,6 +139,7 @@ void take_registers() {}
 
 using emulator::arrive_after_copies;
 using emulator::copy_bulk;
+inline constexpr auto& copy_bulk_once = copy_bulk;
 using emulator::fence_async_proxy;
 using emulator::init_mbarrier;
 using emulator::wait_for_phase;
@@ -143,6 +154,7 @@ template <uint32_t kPending>
 void wait_for_wgmmas() {
   emulator::wait_for_wgmmas(kPending);
 }
+inline void pin(uint32_t& /*x*/) {}
 inline void pin(Floats4& /*c*/) {}
 inline void pin(Words4& /*a*/) {}
 

@@ -14,6 +14,7 @@ HeadsArgs::Part heads_of(const graph::Group& group, graph::ValueId value, size_t
       part.angles = program.angles(*rope->rotary, out);
       part.frequencies = u32(rope->rotary->frequencies.size());
       part.distance = u32(rope->rotary->distance());
+      part.inverse_distance = u32(ceil_div(size_t{1} << 20U, part.distance));
     }
     if (const auto* norm = node->as<graph::Norm>()) {
       part.gains =
@@ -33,7 +34,7 @@ Launcher heads_launcher(const HeadsArgs& args) {
                       {1, ceil_div(heads, kHeadsPerBlock), size_t{kHeadsPerBlock} * 16}, args);
 }
 
-Launcher attention_launcher(AttentionArgs args, bool uses_mma) {
+Launcher attention_launcher(AttentionArgs args, uint32_t tiling, bool uses_mma) {
   const uint32_t size = std::max(std::bit_ceil(args.head_size), 64U);
   const std::string kind = fmt::format("{}_{}", name_of(args.queries.type), size);
   LaunchShape shape{size_t{args.kv_heads} * fma_blocks_per_head(args.head_size), 0,
@@ -45,11 +46,17 @@ Launcher attention_launcher(AttentionArgs args, bool uses_mma) {
   return [=, prepare = heads_launcher(args.heads)](const Stream& stream,
                                                    const Bucket& bucket) mutable {
     args.step = args.heads.step = bucket.step;
-    args.prepares_heads = uses_mma && bucket.is_small && size == value_columns_of(size);
+    args.prepares_heads = uses_mma && bucket.is_small;
     if (!args.prepares_heads) prepare(stream, bucket);
-    shape.grid_y = bucket.tiles;
+    args.tile_list = tile_list(tiling, TileKind::kGeneral);
+    shape.grid_y = bucket.tiles[args.tile_list];
     const char* prefix = bucket.uses_wgmma ? "attention_wgmma_" : "attention_";
     stream.launch(uses_mma ? prefix + kind : "attention_fma", shape, args);
+    args.tile_list = tile_list(tiling, TileKind::kDecode);
+    stream.launch("attention_decode_" + kind,
+                  {args.kv_heads, bucket.tiles[args.tile_list], kMmaAttentionThreads,
+                   decode_attention_shared_bytes(size)},
+                  args);
   };
 }
 
@@ -100,7 +107,6 @@ void lower_attention(const graph::Group& group, Program& program, Launchers& out
       .window = window,
       .ahead = op.causal ? 0 : window - 1,
       .sees_whole_images = op.sees_whole_images,
-      .tiling = program.number_of(tiling, node),
       .sinks = op.sinks
                    ? program.constants().constant(op.heads, [&] { return op.sinks->read_all(); })
                    : nullptr,
@@ -110,7 +116,7 @@ void lower_attention(const graph::Group& group, Program& program, Launchers& out
       .finished_blocks = program.finished_blocks(),
       .out = program.rows_of(node.output),
       .heads = heads};
-  out.push_back(attention_launcher(args, uses_mma));
+  out.push_back(attention_launcher(args, program.number_of(tiling, node), uses_mma));
 }
 
 void lower_rope(const graph::Node& node, Program& program, Launchers& out) {

@@ -142,15 +142,20 @@ class CudaBackend final : public Backend, Runner {
     }
 
     // The grids are those of the next powers of two, so a few graphs serve all steps.
-    for (size_t* size : {&bucket.tokens, &bucket.outputs, &bucket.chunks}) {
+    std::vector<size_t> sizes{bucket.is_small ? 1U : 0U};
+    for (size_t* size : {&bucket.tokens, &bucket.outputs, &bucket.chunks, bucket.lora_spans.data(),
+                         &bucket.lora_spans[1]}) {
       if (*size > 0) *size = std::bit_ceil(*size);
+      sizes.push_back(*size);
     }
-    bucket.tiles = std::max(4 * bucket.tokens, stream_.gpu().shape().multiprocessors / 4);
+    for (size_t& tiles : bucket.tiles) {
+      if (tiles > 0) tiles = std::max(4 * bucket.tokens, stream_.gpu().shape().multiprocessors / 4);
+      sizes.push_back(tiles);
+    }
     if (std::exchange(graphs_step_, bucket.step) != bucket.step || graphs_.size() == kMostGraphs) {
       graphs_.clear();
     }
-    Graph& graph = graphs_[{
-        {bucket.tokens, bucket.outputs, bucket.chunks, bucket.is_small ? 1U : 0U}, adapted}];
+    Graph& graph = graphs_[{sizes, adapted}];
     if (!graph) {
       const SideStream* side = settings_.uses_side_stream ? &side_ : nullptr;
       graph = stream_.capture([&] { launch_step(program_, bucket, adapted, side); });
@@ -198,7 +203,7 @@ class CudaBackend final : public Backend, Runner {
   Program program_;
   StepBuffer steps_;
   DeviceSampler sampler_;
-  std::map<std::pair<std::array<size_t, 4>, std::vector<bool>>, Graph> graphs_;
+  std::map<std::pair<std::vector<size_t>, std::vector<bool>>, Graph> graphs_;
   const StepHeader* graphs_step_ = nullptr;  // The buffer that they read, which moves as it grows.
   Matrix logits_;
 };

@@ -173,6 +173,8 @@ TEST(Wgmma, GivesTheBitsOfMma) {
   const std::vector<std::tuple<graph::Graph, DType, uint32_t>> cases{
       {plain, DType::kBf16, kMostTiles - 1},
       {TinyDecoder::build({.intermediate = 450, .layers = 1}), DType::kF16, kMostTiles - 2},
+      {plain, DType::kF16, kMostTiles - 3},
+      {plain, DType::kBf16, kMostTiles - 4},
       {graph::quantize(plain, {{Code::kE4m3, kChannel}}), DType::kF16, kMostTiles - 1},
       {with_formats(plain, {in_groups}), DType::kBf16, kMostTiles - 1}};
   for (const auto& [graph, dtype, variant] : cases) {

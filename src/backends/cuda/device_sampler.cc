@@ -87,7 +87,8 @@ void DeviceSampler::start(std::vector<SampleSpec> specs) {
 
   stream_.upload(request_.data(), {staged_request_.data(), request.size()});
   const size_t threads = std::clamp<size_t>(round_up(size / 16, 32), 64, 1024);
-  const size_t shared_bytes = kSampleFixedSharedBytes + ceil_div(size, kSamplePart) * sizeof(float);
+  const size_t words = std::max(ceil_div(size, kSamplePart), kCandidatesPerThread * threads);
+  const size_t shared_bytes = kSampleFixedSharedBytes + 4 * words;
   stream_.launch("sample", {specs_.size(), 1, threads, shared_bytes}, args_);
   stream_.download({received, result_bytes}, results_.data());
   received += result_bytes;

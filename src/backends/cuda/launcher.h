@@ -26,8 +26,9 @@ struct Bucket {
   size_t tokens = 0;
   size_t outputs = 0;
   size_t chunks = 0;
-  size_t tiles = 0;
-  bool is_small = false;  // Each chunk is one tile of attention, and no SM gets two.
+  std::array<size_t, kTileLists> tiles{};
+  std::array<size_t, 2> lora_spans{};  // By axis.
+  bool is_small = false;  // Each chunk is one tile of decode attention, and no SM gets two.
   bool uses_wgmma = false;
   // By axis; empty if no row has an adapter. What a CUDA graph holds must not read them.
   std::array<std::vector<AdapterRun>, 2> adapters;

@@ -148,10 +148,15 @@ class MatmulLowering {
       if (!combines_) each.out = base.floats_for(each);
     }
     base.add_siblings(sums);
-    for (const Projection& each : sums) out.push_back(replacement_launcher(input, each));
     for (size_t first = 0; first < sums.size(); first += kMaxLoraProjections) {
-      add_lora(input, sums, {first, std::min<size_t>(kMaxLoraProjections, sums.size() - first)},
-               out);
+      const Range some{first, std::min<size_t>(kMaxLoraProjections, sums.size() - first)};
+      const LoraArgs args = lora_args(input, sums, some);
+      const bool may_go_aside = first == 0 && !out.back().is_sibling;
+      out.push_back(shrink_launcher(input.axis, args));
+      out.back().is_sibling = may_go_aside;
+      for (size_t i = first; i < some.end(); ++i)
+        out.push_back(replacement_launcher(input, sums[i]));
+      out.push_back(expand_launcher(input.axis, args));
     }
     end(out);
   }
@@ -176,8 +181,7 @@ class MatmulLowering {
     };
   }
 
-  void add_lora(const MatmulInput& input, const std::vector<Projection>& sums, Range some,
-                Launchers& out) {
+  LoraArgs lora_args(const MatmulInput& input, const std::vector<Projection>& sums, Range some) {
     const Precision& precision = program_.precision();
     LoraArgs args{.picks = input.picks,
                   .x = input.x,
@@ -188,7 +192,6 @@ class MatmulLowering {
                   .is_gated = is_gated_,
                   .fn = fn_,
                   .residual = combines_ ? Rows() : residual_};
-    size_t widest = 0;
     for (size_t i = 0; i < some.count; ++i) {
       const Projection& own = projections_[some.first + i];
       args.projections[i] = {.node = u32(own.node->output),
@@ -197,25 +200,45 @@ class MatmulLowering {
                              .sums = sums[some.first + i].out,
                              .bias = own.bias,
                              .out = own.out};
-      widest = std::max(widest, own.channels);
     }
-    const size_t top_k = input.picks.top_k;
-    const size_t along_channels = ceil_div(widest, size_t{4} * kLoraThreads);
-    out.emplace_back([args, axis = input.axis, rank = program_.options().adapter_rank](
-                         const Stream& stream, const Bucket& bucket) mutable {
+    return args;
+  }
+
+  // Along the grid's x, there is a block for each LoraSpan, or with experts for each pick.
+  static size_t lora_tiles(const Bucket& bucket, graph::Axis axis, const Picks& picks) {
+    if (picks.routes.data != nullptr) return bucket.rows(axis) * picks.top_k;
+    return bucket.lora_spans[static_cast<size_t>(axis)];
+  }
+
+  static void launch_lora(const Stream& stream, const Bucket& bucket, graph::Axis axis,
+                          std::string_view name, const LaunchShape& shape, LoraArgs args) {
+    const bool has_experts = args.picks.routes.data != nullptr;
+    bind_step(args, bucket, axis);
+    const uint32_t rows = has_experts ? kFewLoraRows : lora_rows_for(bucket.rows(axis));
+    stream.launch(fmt::format("lora_{}_{}", name, rows), shape, args);
+  }
+
+  Launcher shrink_launcher(graph::Axis axis, const LoraArgs& args) const {
+    return [=, rank = program_.options().adapter_rank](const Stream& stream, const Bucket& bucket) {
       constexpr size_t kEnoughBlocks = 1024;
-      args.step = bucket.step;
-      args.rows = bucket.step_rows(axis);
-      const size_t picks = bucket.rows(axis) * args.picks.top_k;
-      const size_t along_rank = std::clamp<size_t>(kEnoughBlocks / (picks + 1), 1, rank);
+      const size_t tiles = lora_tiles(bucket, axis, args.picks);
+      const size_t along_rank = std::clamp<size_t>(kEnoughBlocks / (tiles + 1), 1, rank);
       const size_t threads =
           std::min<size_t>(round_up(ceil_div(args.depth, 4), 32), kLoraShrinkThreads);
-      stream.launch("lora_shrink",
-                    {picks, args.count * along_rank, threads, kLoraShrinkSharedBytes}, args);
-    });
-    out.push_back(row_launcher("lora_expand", input.axis,
-                               {top_k, (is_gated_ ? 1 : some.count) * along_channels, kLoraThreads},
-                               args));
+      launch_lora(stream, bucket, axis, "shrink",
+                  {tiles, args.count * along_rank, threads, kLoraShrinkSharedBytes}, args);
+    };
+  }
+
+  static Launcher expand_launcher(graph::Axis axis, const LoraArgs& args) {
+    const size_t widest =
+        std::ranges::max(args.projections, {}, &LoraArgs::Projection::channels).channels;
+    const size_t across =
+        (args.is_gated ? 1 : args.count) * ceil_div(widest, size_t{4} * kLoraThreads);
+    return [=](const Stream& stream, const Bucket& bucket) {
+      launch_lora(stream, bucket, axis, "expand",
+                  {lora_tiles(bucket, axis, args.picks), across, kLoraThreads}, args);
+    };
   }
 
   const uint32_t* nodes_of(std::span<const graph::Node> experts) {

@@ -45,8 +45,9 @@ class RowLowering {
     if (op.kind == graph::Norm::Kind::kLayer) {
       args.biases = constants.constant(size, [&] { return op.biases(); });
     }
-    LaunchShape shape{1, args.spans, std::min<size_t>(32 * ceil_div(size, 128), 1024),
-                      kNormSharedBytes};
+    const size_t threads = round_up(ceil_div(size, size_t{4} * kNormQuads), 32);
+    LaunchShape shape{1, args.spans, std::min<size_t>(threads, kNormThreads),
+                      norm_shared_bytes(args.size)};
     if (has_short_spans(args)) {
       shape = {1, ceil_div(args.spans, kShortSpansInABlock), 16 * kShortSpansInABlock};
     }
@@ -132,8 +133,9 @@ class RowLowering {
         [&](const graph::Input& input) { args_.a = shifted(program_.features(), 0, input.first); },
         [&](const graph::PositionEmbedding& positions) { read_table(positions); },
         [&](const graph::Clamp& clamp) {
-          args_.bounds = program_.constants().constant(
-              2, [&] { return std::vector{clamp.low.read_all()[0], clamp.high.read_all()[0]}; });
+          args_.bounds = program_.constants().constant(2, [&] {
+            return std::vector{clamp.low.read_all()[0], clamp.high.read_all()[0]};
+          });
         },
         [&](const graph::Inject& inject) {
           args_.b = shifted(program_.features(), 0, inject.first);

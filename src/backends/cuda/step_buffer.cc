@@ -60,6 +60,18 @@ std::vector<const Delta*> by_row(const std::vector<AdapterRun>& runs) {
   return all;
 }
 
+std::vector<LoraSpan> spans_of(const std::vector<AdapterRun>& runs) {
+  std::vector<LoraSpan> all;
+  for (const auto& [rows, adapter] : runs) {
+    const size_t most = lora_rows_for(runs.back().rows.end());
+    for (size_t first = rows.first; first < rows.end(); first += most) {
+      all.push_back({u32(first), u32(std::min(most, rows.end() - first)),
+                     adapter != nullptr ? adapter->deltas() : nullptr});
+    }
+  }
+  return all;
+}
+
 }  // namespace
 
 StepBuffer::StepBuffer(const Program& program)
@@ -78,16 +90,18 @@ uint32_t StepBuffer::add_table(std::span<const BlockId> blocks) {
 
 // A chunk of one token or one tile is split over its segments, so that all SMs read its keys.
 void StepBuffer::Tiles::add(const Chunk& chunk, QueryTile tile) {
-  const size_t tile_rows = tiling.rows_per_tile;
   const size_t rows = chunk.length * tiling.rows_per_token;
   const size_t segments = ceil_div(chunk.end(), kSegmentKeys);
-  const bool is_split = (rows <= tile_rows || chunk.length == 1) && segments > 1 &&
+  const bool is_short = (rows <= tiling.rows_per_tile || chunk.length == 1) &&
                         partial_rows + rows * segments <= kMaxPartialRows;
+  const bool decodes = is_short && tiling.rows_per_tile == kMmaAttentionRows;
+  const size_t tile_rows = decodes ? kDecodeAttentionRows : tiling.rows_per_tile;
+  std::vector<QueryTile>& all = decodes ? decode : general;
   // The last rows see the most keys, so they start first.
   for (size_t i = ceil_div(rows, tile_rows); i-- > 0;) {
     tile.first_row = u32(i * tile_rows);
     tile.rows = u32(std::min(tile_rows, rows - i * tile_rows));
-    if (!is_split) {
+    if (!is_short || segments == 1) {
       all.push_back(tile);
       continue;
     }
@@ -101,8 +115,9 @@ void StepBuffer::Tiles::add(const Chunk& chunk, QueryTile tile) {
 bool StepBuffer::is_small() const {
   return std::ranges::all_of(tiles_, [&](const Tiles& each) {
     return each.tiling.rows_per_tile != kMmaAttentionRows ||
-           (std::ranges::none_of(each.all, &QueryTile::first_row) &&
-            each.all.size() * program_.most_key_heads() <= stream_.gpu().shape().multiprocessors);
+           (each.general.empty() && std::ranges::none_of(each.decode, &QueryTile::first_row) &&
+            each.decode.size() * program_.most_key_heads() <=
+                stream_.gpu().shape().multiprocessors);
   });
 }
 
@@ -169,18 +184,31 @@ Bucket StepBuffer::upload(const Step& step, bool may_split) {
       .stops_at = append_array(bytes, stops_),
       .block_tables_at = append_array(bytes, tables_),
       .slots_at = append_array(bytes, slots_of(step, program_.graph().cache_groups.size()))};
-  for (size_t i = 0; i < tiles_.size(); ++i) {
-    header.tiles[i] = u32(tiles_[i].all.size());
-    header.tiles_at[i] = append_array(bytes, tiles_[i].all);
-    bucket.tiles = std::clamp(tiles_[i].all.size(), bucket.tiles, kLongestGrid);
+  const auto add_tiles = [&](uint32_t list, const std::vector<QueryTile>& all) {
+    header.tiles[list] = u32(all.size());
+    header.tiles_at[list] = append_array(bytes, all);
+    bucket.tiles[list] = std::min(all.size(), kLongestGrid);
+  };
+  for (uint32_t i = 0; i < tiles_.size(); ++i) {
+    add_tiles(tile_list(i, TileKind::kGeneral), tiles_[i].general);
+    add_tiles(tile_list(i, TileKind::kDecode), tiles_[i].decode);
   }
-  const std::array adapters_at{append_array(bytes, by_row(bucket.adapters[0])),
-                               append_array(bytes, by_row(bucket.adapters[1]))};
+  std::array<uint32_t, 2> adapters_at{};
+  std::array<uint32_t, 2> spans_at{};
+  for (size_t axis = 0; axis < 2; ++axis) {
+    const std::vector<LoraSpan> spans = spans_of(bucket.adapters[axis]);
+    bucket.lora_spans[axis] = spans.size();
+    adapters_at[axis] = append_array(bytes, by_row(bucket.adapters[axis]));
+    spans_at[axis] = append_array(bytes, spans);
+  }
   std::byte* device = device_.reserve(bytes.size());
   bucket.step = reinterpret_cast<const StepHeader*>(device);
   if (!bucket.adapters[0].empty()) {
-    header.tokens.adapters = reinterpret_cast<const Delta* const*>(device + adapters_at[0]);
-    header.outputs.adapters = reinterpret_cast<const Delta* const*>(device + adapters_at[1]);
+    for (size_t axis = 0; StepRows * rows : {&header.tokens, &header.outputs}) {
+      rows->span_count = u32(bucket.lora_spans[axis]);
+      rows->adapters = reinterpret_cast<const Delta* const*>(device + adapters_at[axis]);
+      rows->spans = reinterpret_cast<const LoraSpan*>(device + spans_at[axis++]);
+    }
     for (const auto& [rows, adapter] : bucket.adapters[0]) {
       if (adapter != nullptr) header.rank = std::max(header.rank, u32(adapter->rank()));
     }

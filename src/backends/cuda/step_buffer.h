@@ -21,7 +21,8 @@ class StepBuffer {
     Tiling tiling;
     size_t partial_rows = 0;
     uint32_t splits = 0;
-    std::vector<QueryTile> all;
+    std::vector<QueryTile> general;
+    std::vector<QueryTile> decode;
   };
 
   void describe_chunks(const Step& step, bool may_split);

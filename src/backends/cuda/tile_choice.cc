@@ -20,7 +20,7 @@ struct SmRates {
 
 constexpr std::array kSmRates{
     SmRates{120, 1024, 256, 32},  // GB10, RTX 50
-    SmRates{90, 2560, 256, 32},   // H100, H200, B200
+    SmRates{90, 2560, 256, 48},   // H100, H200, B200
     SmRates{86, 1024, 256, 32},   // A10, L4, L40S, RTX 30 and 40
     SmRates{0, 2048, 128, 40},    // A100
 };
@@ -40,9 +40,13 @@ double cycles_of(const GpuShape& gpu, GemmFamily family, GemmTile tile, size_t r
   const double multiplying = 2.0 * tile.channels * tile.tokens / flops;
   const double fetching =
       (weights + token * static_cast<double>(std::min<size_t>(rows, tile.tokens))) / sm.l2_bytes;
-  const uint32_t readers = tile.uses_wgmma ? tile.channels / 64 : tile.channel_warps;
-  const double reading =
-      (weights * tile.token_warps + token * tile.tokens * readers) / kSharedBytesPerCycle;
+  // The four warps of a wgmma share one reading of operand B.
+  const auto readers = [&](uint32_t warps) {
+    return tile.uses_wgmma ? ceil_div(warps, 4U) : warps;
+  };
+  const double reading = (weights * static_cast<double>(readers(tile.token_warps)) +
+                          token * tile.tokens * static_cast<double>(readers(tile.channel_warps))) /
+                         kSharedBytesPerCycle;
   const size_t blocks = ceil_div(rows, tile.tokens) * ceil_div(channels, tile.channels);
   const double longest = std::max({multiplying, fetching, reading});
   const double not_hidden = (multiplying + fetching + reading - longest) / 4;
@@ -60,7 +64,7 @@ uint32_t choose_tile(const GpuShape& gpu, GemmFamily family, uint32_t count, siz
   for (uint32_t variant = 0; variant < count; ++variant) {
     const GemmTile tile = tile_of(family, variant);
     // A tile that is mostly padding spends power, and so clock speed, which no rate here counts.
-    if (tile.tokens > std::max<size_t>(2 * rows, 32)) break;
+    if (tile.tokens > std::max<size_t>(2 * rows, 32)) continue;
     const double cycles = cycles_of(gpu, family, tile, rows, channels);
     if (cycles > least) continue;
     least = cycles;

@@ -143,7 +143,7 @@ const graph::Node* find_wgmma_mismatch(const Program& program, StepBuffer& steps
     Bucket bucket = prepare_matmul(*group, program, steps, kForWgmma);
     const std::vector<uint32_t> expected = results_of(program, *group, bucket, 0);
     bucket.uses_wgmma = true;
-    for (const uint32_t variant : {kMostTiles - 2, kMostTiles - 1}) {
+    for (uint32_t variant = kMostTiles - kMostWgmmaTiles; variant < kMostTiles; ++variant) {
       bucket.variant = variant;
       if (results_of(program, *group, bucket, 1) != expected) return group->nodes[0];
     }

@@ -32,6 +32,13 @@ struct TokenInfo {
   uint32_t rest_of_image;
 };
 
+// A short chunk's attention has a kernel of its own, if it is on the tensor cores.
+enum class TileKind : uint8_t { kGeneral, kDecode };
+inline constexpr uint32_t kTileLists = 2 * kMaxTilings;
+constexpr uint32_t tile_list(uint32_t tiling, TileKind kind) {
+  return 2 * tiling + static_cast<uint32_t>(kind);
+}
+
 // Consecutive rows of one chunk's attention. A row is a token and one of a key head's query heads.
 struct QueryTile {
   uint32_t chunk_token;  // The chunk's first, in the step.
@@ -75,11 +82,24 @@ struct Delta {
   Rows table;  // In place of an embedding's.
 };
 
+// Consecutive rows with one adapter, or none, that share one reading of its weights.
+struct LoraSpan {
+  uint32_t first;
+  uint32_t count;
+  const Delta* adapter;
+};
+// The most rows of one. In a small step they are few, so that more SMs take part.
+inline constexpr uint32_t kLoraRows = 8;
+inline constexpr uint32_t kFewLoraRows = 2;
+constexpr uint32_t lora_rows_for(size_t rows) { return rows <= 64 ? kFewLoraRows : kLoraRows; }
+
 // A step's tokens, or its outputs.
 struct StepRows {
   uint32_t count;
+  uint32_t span_count;
   // For each row, its adapter's Deltas by node, or null. Null if the step has no adapter.
   const Delta* const* adapters;
+  const LoraSpan* spans;
 };
 
 // The start of the buffer that describes a step. Kernels read all sizes from it, so one CUDA graph
@@ -90,12 +110,12 @@ struct StepHeader {
   float* reduced;  // Room for what LoRA shrinks the inputs to.
   uint32_t rank;   // The largest among the step's adapters.
   uint32_t chunks;
-  uint32_t tiles[kMaxTilings];
-  uint32_t tokens_at;              // TokenInfo
-  uint32_t outputs_at;             // uint32_t
-  uint32_t tiles_at[kMaxTilings];  // QueryTile
-  uint32_t chunks_at;              // ChunkInfo
-  uint32_t stops_at;               // StateStop
+  uint32_t tiles[kTileLists];
+  uint32_t tokens_at;             // TokenInfo
+  uint32_t outputs_at;            // uint32_t
+  uint32_t tiles_at[kTileLists];  // QueryTile
+  uint32_t chunks_at;             // ChunkInfo
+  uint32_t stops_at;              // StateStop
   uint32_t block_tables_at;
   // For each token and cache group: its block times kCacheBlockTokens, plus its place there.
   uint32_t slots_at;
@@ -152,7 +172,15 @@ struct NormArgs {
   Rows x;
   Rows out;
 };
-inline constexpr uint32_t kNormSharedBytes = 4 * 4096 + 16;
+inline constexpr uint32_t kNormThreads = 512;
+inline constexpr uint32_t kNormQuads = 4;  // That a thread can keep in registers.
+// Shared memory has a sum, and then so many of its terms, padded to whole batches.
+inline constexpr uint32_t kMostNormTerms = 4 * kNormQuads * kNormThreads;
+inline constexpr uint32_t kNormBatchTerms = 512;
+constexpr uint32_t norm_shared_bytes(uint32_t size) {
+  const uint32_t terms = size < kMostNormTerms ? size : kMostNormTerms;
+  return 16 + 4 * ((terms + kNormBatchTerms - 1) / kNormBatchTerms * kNormBatchTerms);
+}
 // Several short spans, such as a row's heads, get half a warp each. Any other gets a block.
 constexpr bool has_short_spans(const NormArgs& norm) { return norm.spans > 1 && norm.size <= 256; }
 
@@ -188,6 +216,7 @@ struct HeadsArgs {
     const float* angles = nullptr;
     uint32_t frequencies = 0;
     uint32_t distance = 1;          // Within a pair.
+    uint32_t inverse_distance = 0;  // Times 2^20 and rounded up, which spares a division.
     const float* scales = nullptr;  // By head.
   };
 
@@ -211,7 +240,7 @@ struct AttentionArgs {
   uint32_t window;  // Below 2^31.
   uint32_t ahead;   // How many later keys a token sees. Likewise.
   bool sees_whole_images;
-  uint32_t tiling;
+  uint32_t tile_list;
   const float* sinks;  // By query head, or null.
   const float* key_scales;
   const float* value_scales;
@@ -225,6 +254,8 @@ struct AttentionArgs {
 inline constexpr uint32_t kPartialExtraFloats = 4;
 inline constexpr uint32_t kMmaAttentionRows = 64;
 inline constexpr uint32_t kMmaAttentionThreads = 128;
+inline constexpr uint32_t kDecodeAttentionRows = 16;
+inline constexpr uint32_t kDecodeAttentionFixedBytes = 8192 + 1280;
 inline constexpr uint32_t kFmaAttentionRows = 8;
 inline constexpr uint32_t kFmaAttentionThreads = kSegmentKeys;
 inline constexpr uint32_t kFmaAttentionSharedBytes =
@@ -238,6 +269,9 @@ constexpr uint32_t mma_attention_shared_bytes(uint32_t head_size) {
   return 2 * (kMmaAttentionRows * head_size +
               kCacheBlockTokens * (head_size + value_columns_of(head_size))) +
          32 * kMmaAttentionThreads;
+}
+constexpr uint32_t decode_attention_shared_bytes(uint32_t head_size) {
+  return 2 * kSegmentKeys * value_columns_of(head_size) + kDecodeAttentionFixedBytes;
 }
 constexpr uint32_t fma_blocks_per_head(uint32_t head_size) {
   return (head_size + kFmaAttentionThreads - 1) / kFmaAttentionThreads;
@@ -369,6 +403,7 @@ struct SampleArgs {
 };
 inline constexpr uint32_t kSamplePart = 512;  // As on the CPU.
 inline constexpr uint32_t kSampleFixedSharedBytes = 4096;
+inline constexpr uint32_t kCandidatesPerThread = 8;  // That the rest of shared memory can list.
 
 // One tensor-core instruction for each block, on fragments in the order of the lanes.
 struct MmaProbeArgs {

@@ -2,7 +2,7 @@
 
 #include "backends/cuda/kernels/heads.h"
 
-// What both attention kernels share. As on the CPU, each segment of keys has a softmax of its own,
+// What the attention kernels share. As on the CPU, each segment of keys has a softmax of its own,
 // and the segments are merged in order, whether one block takes them all or each has its own.
 namespace isoline::backends::cuda::kernels {
 
@@ -28,6 +28,26 @@ struct SoftmaxMerge {
 
   float kept = 1;
   float added = 0;
+};
+
+// One row of the result.
+struct ResultRow {
+  template <uint32_t kCount>
+  ISOLINE_DEVICE void write(uint32_t column, Vector<float, kCount> sums) const {
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kCount; ++i) sums[i] = (sums[i] * kept + zero) * scale;
+    if constexpr (kCount == 1) {
+      store_element(out, 0, column, sums[0]);
+    } else {
+      store_elements(out, 0, column, sums);
+    }
+  }
+
+  Rows out;
+  float scale;
+  // A sink is merged in as a key whose value is zero. These leave every float as it is.
+  float kept = 1;
+  float zero = -0.0F;
 };
 
 // A QueryTile for one key head, with the keys that it reads.
@@ -89,32 +109,36 @@ struct AttentionTask {
     return args.partials + (index + kv_head) * (args.padded_size + kPartialExtraFloats);
   }
 
-  // Writes columns of a row: as they are if the tile is split, and else normalized.
-  template <uint32_t kCount>
-  ISOLINE_DEVICE void write(uint32_t row, uint32_t column, Vector<float, kCount> sums,
-                            Softmax softmax) const {
-    if (row >= tile.rows || column >= args.head_size) return;
-    if (!is_split()) return write_normalized(row, column, sums, softmax);
+  // Writes columns of a row: as they are if the tile is split, and else normalized. sums_of(i)
+  // gives those from column + 8 i on.
+  template <uint32_t kRuns, typename SumsOf>
+  ISOLINE_DEVICE void write(uint32_t row, uint32_t column, Softmax softmax, SumsOf sums_of) const {
+    if (row >= tile.rows) return;
+    const auto for_each_run = [&](const auto& put) {
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < kRuns; ++i) {
+        if (column + 8 * i < args.head_size) put(column + 8 * i, sums_of(i));
+      }
+    };
+    if (!is_split()) {
+      const ResultRow result = result_of(row, softmax);
+      return for_each_run([&](uint32_t at, const auto& sums) { result.write(at, sums); });
+    }
     float* partial = partial_of(tile.segment, row);
-    store_as(partial + column, sums);
+    for_each_run([&](uint32_t at, const auto& sums) { store_as(partial + at, sums); });
     if (column == 0) store_as(partial + args.padded_size, softmax);
   }
 
-  template <uint32_t kCount>
-  ISOLINE_DEVICE void write_normalized(uint32_t row, uint32_t column, Vector<float, kCount> sums,
-                                       Softmax softmax) const {
+  ISOLINE_DEVICE ResultRow result_of(uint32_t row, Softmax softmax) const {
+    ResultRow result{args.out, load(args.value_scales + kv_head)};
+    result.out.data =
+        row_of(args.out, token_of(row)) + head_of(row) * args.head_size * size_of(args.out.type);
     if (args.sinks != nullptr) {
-      const SoftmaxMerge merge(softmax, {load(args.sinks + head_of(row)), 1});
-      ISOLINE_UNROLL
-      for (uint32_t i = 0; i < kCount; ++i) sums[i] = merge(sums[i], 0);
+      result.kept = SoftmaxMerge(softmax, {load(args.sinks + head_of(row)), 1}).kept;
+      result.zero = 0;
     }
-    const float scale = load(args.value_scales + kv_head) / softmax.sum;
-    column += head_of(row) * args.head_size;
-    if constexpr (kCount == 1) {
-      store_element(args.out, token_of(row), column, sums[0] * scale);
-    } else {
-      store_elements(args.out, token_of(row), column, Floats2{sums[0] * scale, sums[1] * scale});
-    }
+    result.scale /= softmax.sum;
+    return result;
   }
 
   const AttentionArgs& args;
@@ -149,10 +173,9 @@ ISOLINE_DEVICE void merge_quad(const AttentionTask& task, uint32_t row, uint32_t
       for (uint32_t e = 0; e < 4; ++e) sums[e] = merge(sums[e], more[i][e]);
     }
   }
-  task.write_normalized<2>(row, column, {sums[0], sums[1]}, total);
-  if (column + 2 < task.args.head_size) {
-    task.write_normalized<2>(row, column + 2, {sums[2], sums[3]}, total);
-  }
+  const ResultRow result = task.result_of(row, total);
+  result.write<2>(column, {sums[0], sums[1]});
+  if (column + 2 < task.args.head_size) result.write<2>(column + 2, {sums[2], sums[3]});
 }
 
 // In split decoding, the block that finishes last merges the segments.
@@ -172,8 +195,8 @@ ISOLINE_DEVICE void end_split(const AttentionTask& task, uint32_t blocks_per_seg
 template <typename Use>
 ISOLINE_DEVICE void for_each_task(const AttentionArgs& args, uint32_t blocks_per_head, Use use) {
   ISOLINE_NO_UNROLL
-  for (uint32_t i = block_y(); i < load(args.step->tiles + args.tiling); i += grid_y()) {
-    const auto* tiles = step_array<QueryTile>(args.step, args.step->tiles_at + args.tiling);
+  for (uint32_t i = block_y(); i < load(args.step->tiles + args.tile_list); i += grid_y()) {
+    const auto* tiles = step_array<QueryTile>(args.step, args.step->tiles_at + args.tile_list);
     const AttentionTask task(args, tiles + i, block_x() / blocks_per_head);
     if (task.first_key < task.end_key) use(task);
   }

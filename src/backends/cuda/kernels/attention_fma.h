@@ -44,8 +44,10 @@ class FmaAttention {
       }
     }
     ISOLINE_UNROLL
-    for (uint32_t row = 0; row < kRows; ++row)
-      task_.write<1>(row, column, {totals[row]}, softmax[row]);
+    for (uint32_t row = 0; row < kRows; ++row) {
+      task_.write<1>(row, column, softmax[row],
+                     [&](uint32_t /*run*/) { return Vector<float, 1>{totals[row]}; });
+    }
   }
 
  private:

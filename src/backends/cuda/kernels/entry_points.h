@@ -3,8 +3,9 @@
 // Every kernel, by the name that the host asks the driver for. ISOLINE_SIMT names the header that
 // defines ISOLINE_KERNEL; see cmake/cuda.cmake.
 
+#include "backends/cuda/kernels/attention_decode.h"
 #include "backends/cuda/kernels/attention_fma.h"
-#include "backends/cuda/kernels/attention_mma.h"
+#include "backends/cuda/kernels/attention_prefill.h"
 #include "backends/cuda/kernels/fused_rows.h"
 #include "backends/cuda/kernels/gemm_fma.h"
 #include "backends/cuda/kernels/gemm_wgmma.h"
@@ -19,9 +20,11 @@ namespace isoline::backends::cuda::kernels {
 
 template <GemmFamily kFamily, uint32_t kVariant>
 ISOLINE_DEVICE void gemm(const GemmArgs& args) {
+  using Pipeline =
+      std::conditional_t<tile_of(kFamily, kVariant).is_for_decoding(),
+                         DecodePipeline<kFamily, kVariant>, GemmPipeline<kFamily, kVariant>>;
   using Warp = std::conditional_t<kFamily.math == Math::kFma, FmaWarp<kFamily, kVariant>,
-                                  MmaWarp<kFamily, kVariant>>;
-  using Pipeline = GemmPipeline<kFamily, kVariant>;
+                                  MmaWarp<kFamily, Pipeline>>;
   const auto multiply = [&](const auto& locate) {
     const auto task = locate();
     Pipeline(args, task).template run<Warp>();
@@ -49,21 +52,26 @@ ISOLINE_DEVICE void gemm(const GemmArgs& args) {
 #define ISOLINE_GEMMS_2(name) ISOLINE_GEMM(name, 0, gemm) ISOLINE_GEMM(name, 1, gemm)
 #define ISOLINE_GEMMS_3(name) ISOLINE_GEMMS_2(name) ISOLINE_GEMM(name, 2, gemm)
 #define ISOLINE_GEMMS_4(name) ISOLINE_GEMMS_3(name) ISOLINE_HOPPER_GEMM(name, 3)
-#define ISOLINE_GEMMS_7(name)  \
+#define ISOLINE_GEMMS_9(name)  \
   ISOLINE_GEMMS_3(name)        \
   ISOLINE_GEMM(name, 3, gemm)  \
   ISOLINE_GEMM(name, 4, gemm)  \
   ISOLINE_HOPPER_GEMM(name, 5) \
-  ISOLINE_HOPPER_GEMM(name, 6)
+  ISOLINE_HOPPER_GEMM(name, 6) \
+  ISOLINE_HOPPER_GEMM(name, 7) \
+  ISOLINE_HOPPER_GEMM(name, 8)
 #define ISOLINE_GEMM_FAMILY(name, tiles, kind, math, zero)                             \
   inline constexpr GemmFamily name##_family{WeightKind::kind, Math::math, Zero::zero}; \
   static_assert(tile_count(name##_family, true) == (tiles));                           \
   ISOLINE_GEMMS_##tiles(name)
-#define ISOLINE_ATTENTION(name, type, size)                                        \
-  ISOLINE_KERNEL(attention_##name##_##size, AttentionArgs, kMmaAttentionThreads,   \
-                 attend_by_mma<DType::type, size, false>)                          \
-  ISOLINE_ON_HOPPER(ISOLINE_KERNEL(attention_wgmma_##name##_##size, AttentionArgs, \
-                                   kMmaAttentionThreads, attend_by_mma<DType::type, size, true>))
+#define ISOLINE_ATTENTION(name, type, size)                                             \
+  ISOLINE_KERNEL(attention_decode_##name##_##size, AttentionArgs, kMmaAttentionThreads, \
+                 attend_in_decode<DType::type, size>)                                   \
+  ISOLINE_IN_TURN(attention_##name##_##size, AttentionArgs, kMmaAttentionThreads,       \
+                  attend_in_prefill<DType::type, size, false>)                          \
+  ISOLINE_ON_HOPPER(ISOLINE_IN_TURN(attention_wgmma_##name##_##size, AttentionArgs,     \
+                                    kMmaAttentionThreads,                               \
+                                    attend_in_prefill<DType::type, size, true>))
 
 // clang-format off
 ISOLINE_GEMM_FAMILIES(ISOLINE_GEMM_FAMILY)
@@ -76,8 +84,8 @@ ISOLINE_ATTENTION(float16, kF16, 256)
 ISOLINE_IN_TURN(attention_fma, AttentionArgs, kFmaAttentionThreads, attend_by_fma)
 ISOLINE_IN_TURN(heads, HeadsArgs, kHeadsPerBlock * kSumLanes, prepare_heads)
 ISOLINE_IN_TURN(angles, AnglesArgs, 64, rotary_angles)
-ISOLINE_IN_TURN(row_norm, NormArgs, 1024, normalize)
-ISOLINE_IN_TURN(fused_rows, FusedRowsArgs, kFusedRowsThreads, run_fused_rows)
+ISOLINE_KERNEL(row_norm, NormArgs, kNormThreads, normalize)
+ISOLINE_KERNEL(fused_rows, FusedRowsArgs, kFusedRowsThreads, run_fused_rows)
 ISOLINE_IN_TURN(row_elementwise, ElementwiseArgs, kElementwiseThreads, elementwise)
 ISOLINE_IN_TURN(head_linear, HeadLinearArgs, kElementwiseThreads, multiply_heads)
 ISOLINE_IN_TURN(embedding, EmbeddingArgs, kElementwiseThreads, embed)
@@ -86,11 +94,13 @@ ISOLINE_IN_TURN(gather, GatherArgs, kElementwiseThreads, gather_shares)
 ISOLINE_IN_TURN(moe_route, RouterArgs, kWarpSize, route)
 ISOLINE_IN_TURN(moe_sort, SortArgs, 1024, sort_picks)
 ISOLINE_IN_TURN(moe_combine, CombineArgs, kElementwiseThreads, combine_picks)
-ISOLINE_IN_TURN(lora_shrink, LoraArgs, kLoraShrinkThreads, shrink)
-ISOLINE_IN_TURN(lora_expand, LoraArgs, kLoraThreads, expand)
+ISOLINE_KERNEL(lora_shrink_2, LoraArgs, kLoraShrinkThreads, shrink<kFewLoraRows>)
+ISOLINE_KERNEL(lora_shrink_8, LoraArgs, kLoraShrinkThreads, shrink<kLoraRows>)
+ISOLINE_KERNEL(lora_expand_2, LoraArgs, kLoraThreads, expand<kFewLoraRows>)
+ISOLINE_KERNEL(lora_expand_8, LoraArgs, kLoraThreads, expand<kLoraRows>)
 ISOLINE_IN_TURN(convolution, ConvolutionArgs, kStateThreads, convolve)
-ISOLINE_IN_TURN(gated_delta_32, GatedDeltaArgs, kStateThreads, gated_delta<32>)
-ISOLINE_IN_TURN(gated_delta_128, GatedDeltaArgs, kStateThreads, gated_delta<128>)
+ISOLINE_KERNEL(gated_delta_32, GatedDeltaArgs, kStateThreads, gated_delta<32>)
+ISOLINE_KERNEL(gated_delta_128, GatedDeltaArgs, kStateThreads, gated_delta<128>)
 ISOLINE_IN_TURN(sample, SampleArgs, 1024, sample_row)
 ISOLINE_IN_TURN(probe_mma, MmaProbeArgs, kWarpSize, multiply_fragments)
 ISOLINE_IN_TURN(probe_bandwidth, RateProbeArgs, kRateProbeThreads, read_memory)

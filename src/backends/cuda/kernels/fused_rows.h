@@ -2,6 +2,7 @@
 
 #include "backends/cuda/kernels/fused_rows_args.h"
 #include "backends/cuda/kernels/moe.h"
+#include "backends/cuda/kernels/norm.h"
 #include "backends/cuda/kernels/quantized_rows.h"
 
 // One block takes its row through several ops, with a barrier where a launch would be.
@@ -31,7 +32,9 @@ ISOLINE_DEVICE void run_on_row(const ElementwiseArgs& args) {
   }
 }
 
-ISOLINE_DEVICE void run_on_row(const NormArgs& args) { normalize_part(args, 0, 1); }
+ISOLINE_DEVICE void run_on_row(const NormArgs& args) {
+  normalize_part(args, NormWeights(args), 0, 1);
+}
 
 ISOLINE_DEVICE void run_on_row(const QuantizeArgs& args) {
   const uint32_t places = args.layout.records * record_places(args.layout.kind);
@@ -61,7 +64,9 @@ ISOLINE_DEVICE void run_on_row(const std::variant<Args...>& op) {
 }
 
 ISOLINE_DEVICE void run_fused_rows(const FusedRowsArgs& args) {
-  if (block_x() < load(&args.rows->count)) {
+  const bool has_row = block_x() < load(&args.rows->count);
+  wait_for_earlier_kernels();
+  if (has_row) {
     ISOLINE_NO_UNROLL
     for (uint32_t i = 0; i < args.count; ++i) {
       run_on_row(args.ops[i]);

@@ -186,7 +186,7 @@ struct EmbeddingArgs {
 struct BlockScale {
   float scale;
   // With zero points, minus the sum of the codes; with offsets, the bits of that times the scale.
-  // Else what the tensor cores' sum starts from.
+  // Else kShifterBits plus the tensor cores' sum for weights of zero.
   uint32_t start;
 };
 
@@ -269,54 +269,91 @@ struct GemmTile {
   uint32_t copying_warps = 0;  // If there are none, those that multiply copy too.
   bool uses_wgmma = false;
 
+  constexpr bool is_for_decoding() const { return copying_warps > 0 && !uses_wgmma; }
   constexpr uint32_t threads() const { return 32 * (channel_warps * token_warps + copying_warps); }
 };
 
-inline constexpr uint32_t kMostTiles = 7;
+inline constexpr uint32_t kMostTiles = 9;
+inline constexpr uint32_t kMostWgmmaTiles = 4;  // They come last.
 
 constexpr uint32_t tile_count(GemmFamily family, bool with_wgmma) {
   // Files of under four bits are too rare to repay compiling a third.
   if (family.math == Math::kFma || family.kind == WeightKind::kInt3) return 2;
   if (takes_integers(family.kind)) return 3;
   if (is_quantized(family.kind)) return with_wgmma ? 4 : 3;
-  return with_wgmma ? 7 : 5;
+  return with_wgmma ? 9 : 5;
 }
 
 // From the smallest up. Decoding has narrow tiles, so that every SM streams weights without
-// split-K. An SM may then have just two warps that multiply, so they are spared the copying.
+// split-K. Two blocks of those fit an SM, so one kernel can start to fetch while another ends.
 constexpr GemmTile tile_of(GemmFamily family, uint32_t variant) {
   constexpr GemmTile kFma[] = {{32, 4, 1, 4, 1, 48}, {64, 32, 1, 4, 1, 64}};
-  constexpr GemmTile kQuantized[] = {{32, 8, 2, 1, 1, 48, 2},
-                                     {32, 32, 2, 2, 1, 72},
-                                     {128, 64, 4, 2, 1, 98},
-                                     {128, 128, 8, 1, 1, 200, 4, true}};
-  constexpr GemmTile kPlain[kMostTiles] = {{32, 8, 2, 1, 2, 52, 2},
-                                           {32, 32, 2, 2, 2, 64},
+  constexpr GemmTile kInteger[] = {
+      {32, 4, 2, 1, 2, 64, 2}, {32, 32, 2, 4, 1, 98, 2}, {128, 64, 4, 2, 1, 98}};
+  constexpr GemmTile kFp8[] = {{32, 8, 2, 1, 2, 64, 2},
+                               {32, 32, 2, 2, 1, 98, 2},
+                               {128, 64, 4, 2, 1, 98},
+                               {128, 128, 8, 1, 1, 200, 4, true}};
+  constexpr GemmTile kPlain[kMostTiles] = {{32, 8, 2, 1, 4, 82, 2},
+                                           {32, 32, 2, 2, 2, 98, 2},
                                            {32, 64, 2, 2, 2, 96},
                                            {64, 64, 2, 2, 1, 64},
                                            {128, 128, 2, 2, 1, 98},
-                                           {128, 128, 8, 1, 1, 192, 4, true},
-                                           {256, 128, 8, 1, 1, 192, 4, true}};
+                                           {32, 64, 1, 4, 2, 192, 4, true},
+                                           {64, 64, 1, 4, 1, 112, 4, true},
+                                           {128, 128, 1, 8, 1, 192, 4, true},
+                                           {256, 128, 1, 8, 1, 192, 4, true}};
   if (family.math == Math::kFma) return kFma[variant];
   // With 128 channels, two stages of 6 bits would not fit.
   if ((family.kind == WeightKind::kInt6 && variant == 2) ||
       (family.kind == WeightKind::kInt3 && variant == 1))
-    return {64, 64, 2, 2, 1, 98};
-  return is_quantized(family.kind) ? kQuantized[variant] : kPlain[variant];
+    return {64, 64, 2, 4, 1, 98};
+  if (takes_integers(family.kind)) return kInteger[variant];
+  return is_quantized(family.kind) ? kFp8[variant] : kPlain[variant];
 }
 
 constexpr uint32_t sums_stride(uint32_t channels) { return 4 * (channels + 4); }
 inline constexpr uint32_t kWgmmaEpilogueTokens = 32;
 
-// Shared memory. For each record, a stage holds the strips' records, the tokens' activations in
-// swizzled slabs of 128 bytes, and their BlockScales. At the end the sums take its place, and
-// after them comes each token's row of x. With wgmma the stages stay in use, so a few tokens' sums
-// follow them, and then the mbarriers.
+// With the widest scales that the family may have.
+constexpr uint32_t most_record_bytes(GemmFamily family) {
+  const uint32_t scale_bytes = family.zero == Zero::kStored ? 5 : 4;
+  if (!is_quantized(family.kind)) return kCodeBytes;
+  return scales_at(family.kind) + record_blocks(family.kind) * kStripChannels * scale_bytes;
+}
+
+// The shared memory of a tile for decoding. A stage holds each strip's records, and then a row for
+// each token: its activations, their BlockScales, and 16 bytes that keep the rows' banks apart.
+struct DecodeMemory {
+  constexpr DecodeMemory(GemmFamily family, GemmTile tile)
+      : strip_bytes(tile.depth * most_record_bytes(family)),
+        x_at(tile.channels / kStripChannels * strip_bytes),
+        x_bytes(tile.depth * record_places(family.kind) * operand_bytes(family)),
+        x_scale_bytes(takes_integers(family.kind) ? tile.depth * record_blocks(family.kind) * 8
+                                                  : 0),
+        x_stride(x_bytes + x_scale_bytes + 16),
+        stage_bytes((x_at + tile.tokens * x_stride + kRowBytes - 1) / kRowBytes * kRowBytes),
+        stages(1024 * tile.shared_kib / stage_bytes),
+        bytes(stages * stage_bytes) {}
+
+  uint32_t strip_bytes;
+  uint32_t x_at;
+  uint32_t x_bytes;
+  uint32_t x_scale_bytes;
+  uint32_t x_stride;
+  uint32_t stage_bytes;
+  uint32_t stages;
+  uint32_t bytes;
+};
+
+// That of any other tile. For each record, a stage holds the strips' records, the tokens'
+// activations in swizzled slabs of 128 bytes, and their BlockScales. At the end the sums take its
+// place, and after them comes each token's row of x. With wgmma the stages stay in use, so a few
+// tokens' sums follow them, and then the mbarriers.
 struct GemmMemory {
   constexpr GemmMemory(GemmFamily family, GemmTile tile) {
     const WeightKind kind = family.kind;
-    const uint32_t scale_bytes = is_quantized(kind) ? (family.zero == Zero::kStored ? 5 : 4) : 0;
-    strip_bytes = scales_at(kind) + record_blocks(kind) * kStripChannels * scale_bytes;
+    strip_bytes = most_record_bytes(family);
     slabs = record_places(kind) * operand_bytes(family) / kRowBytes;
     x_at = (tile.channels / kStripChannels * strip_bytes + kRowBytes - 1) / kRowBytes * kRowBytes;
     x_scales_at = x_at + slabs * tile.tokens * kRowBytes;
@@ -325,8 +362,10 @@ struct GemmMemory {
     stages = 1024 * tile.shared_kib / (tile.depth * record_bytes);
     const uint32_t pipeline = stages * tile.depth * record_bytes;
     sums_at = tile.uses_wgmma ? pipeline : 0;
-    const uint32_t sums_end = sums_at + (tile.uses_wgmma ? kWgmmaEpilogueTokens : tile.tokens) *
-                                            sums_stride(tile.channels);
+    const uint32_t staged = !tile.uses_wgmma     ? tile.tokens
+                            : is_quantized(kind) ? kWgmmaEpilogueTokens
+                                                 : 0;
+    const uint32_t sums_end = sums_at + staged * sums_stride(tile.channels);
     tail_at = pipeline > sums_end ? pipeline : sums_end;
     bytes = tail_at + (tile.uses_wgmma ? 16 * stages : 4 * tile.tokens);
   }
@@ -343,10 +382,14 @@ struct GemmMemory {
   uint32_t bytes = 0;
 };
 
+constexpr uint32_t shared_bytes_of(GemmFamily family, GemmTile tile) {
+  return tile.is_for_decoding() ? DecodeMemory(family, tile).bytes : GemmMemory(family, tile).bytes;
+}
+
 // X(name, tiles, kind, math, zero). The kernels are gemm_NAME_0, gemm_NAME_1 and so on.
 #define ISOLINE_GEMM_FAMILIES(X)                \
-  X(bf16, 7, kBf16, kMmaBf16, kMiddle)          \
-  X(f16, 7, kF16, kMmaF16, kMiddle)             \
+  X(bf16, 9, kBf16, kMmaBf16, kMiddle)          \
+  X(f16, 9, kF16, kMmaF16, kMiddle)             \
   X(e4m3_bf16, 4, kE4m3, kMmaBf16, kMiddle)     \
   X(e4m3_f16, 4, kE4m3, kMmaF16, kMiddle)       \
   X(int8, 3, kInt8, kMmaBytes, kMiddle)         \

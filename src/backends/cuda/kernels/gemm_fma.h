@@ -14,7 +14,8 @@ class FmaWarp {
   ISOLINE_DEVICE explicit FmaWarp(const MatrixLayout& layout)
       : layout_(layout), first_token_(warp_index() * kTokens) {}
 
-  ISOLINE_DEVICE void consume(uint32_t record) {
+  ISOLINE_DEVICE void consume(const typename Pipeline::Stage& stage) {
+    const uint32_t record = stage.at;
     ISOLINE_NO_UNROLL
     for (uint32_t piece = 0; piece < kRowBytes / 16; ++piece) {
       multiply_piece(record, piece);

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
+
 #include "backends/cuda/kernels/codes.h"
-#include "backends/cuda/kernels/gemm_pipeline.h"
+#include "backends/cuda/kernels/gemm_decode.h"
 
 // Matmuls on the tensor cores. Weights are operand A and tokens operand B, so up to 8 tokens cost
 // the same as one, and decoding and prefill use the same instruction.
@@ -24,46 +26,63 @@ ISOLINE_DEVICE Words4 widen_e4m3(uint32_t upper, uint32_t lower) {
 }
 
 // One warp's part of a tile: kStrips strips of weights by kOctets groups of 8 tokens. Element e of
-// a lane's sums is channel lane / 4 + e / 2 * 8 and token lane % 4 * 2 + e % 2.
-template <GemmFamily kFamily, uint32_t kVariant>
+// a lane's sums is channel lane / 4 + e / 2 * 8 and column lane % 4 * 2 + e % 2. A column is a
+// token, but four tokens take two columns each, which halves the work of scaling integers' sums.
+template <GemmFamily kFamily, typename Pipeline>
 class MmaWarp {
  public:
-  using Pipeline = GemmPipeline<kFamily, kVariant>;
+  using Stage = typename Pipeline::Stage;
 
   ISOLINE_DEVICE explicit MmaWarp(const MatrixLayout& layout)
       : layout_(layout),
-        first_strip_(warp_index() % Pipeline::kChannelWarps * kStrips),
-        first_token_(warp_index() / Pipeline::kChannelWarps * kOctets * 8) {}
+        first_strip_(uniform_warp_index() % Pipeline::kChannelWarps * kStrips),
+        first_token_(uniform_warp_index() / Pipeline::kChannelWarps * kOctets * 8) {}
+
+  ISOLINE_DEVICE uint32_t first_token() const { return first_token_; }
 
   // In decoding a warp may have a scheduler to itself, and hides latency only between branches. So
   // all that depends on the layout is settled once for several units.
-  ISOLINE_DEVICE void consume(uint32_t record) {
+  ISOLINE_DEVICE void consume(const Stage& stage) {
     if constexpr (kIsInteger) {
       ISOLINE_UNROLL
       for (uint32_t unit = 0; unit < kUnits; ++unit) {
-        if (unit * kUnitBlocks % kScaledBlocks == 0) read_scales(record, unit * kUnitBlocks);
-        multiply_integers(record, unit);
+        if (unit * kUnitBlocks % kScaledBlocks == 0) read_scales(stage, unit * kUnitBlocks);
+        multiply_integers(stage, unit);
       }
-    } else if (!kIsFp8 || layout_.groups_are_whole_records()) {
-      if constexpr (kIsFp8) read_scales(record, 0);
+    } else if (!kIsFp8 || layout_.blocks_per_group % kUnits == 0 ||
+               layout_.blocks_per_group >= layout_.blocks) {
       ISOLINE_UNROLL
-      for (uint32_t unit = 0; unit < kUnits; ++unit) multiply_floats(record, unit);
-      if (kIsFp8 && groups_.ends_group(layout_, kUnits)) scale_group();
+      for (uint32_t unit = 0; unit < kUnits; ++unit) multiply_floats(stage, unit);
+      if (kIsFp8 && groups_.ends_group(layout_, kUnits)) scale_group(stage, 0);
+    } else if (kRecords > 1 && layout_.blocks_per_group == kRecordUnits) {
+      Floats2 scales[kRecords][kStrips];
+      with_scale_type([&](DType type) {
+        ISOLINE_UNROLL
+        for (uint32_t i = 0; i < kRecords * kStrips; ++i) {
+          scales[i / kStrips][i % kStrips] =
+              scales_of(type, stage, i / kStrips * kRecordBlocks, i % kStrips);
+        }
+      });
+      ISOLINE_UNROLL
+      for (uint32_t unit = 0; unit < kUnits; ++unit) {
+        multiply_floats(stage, unit);
+        if ((unit + 1) % kRecordUnits == 0) add_group(scales[unit / kRecordUnits]);
+      }
     } else {
       ISOLINE_NO_UNROLL
       for (uint32_t unit = 0; unit < kUnits; ++unit) {
-        read_scales(record, unit);
-        multiply_floats(record, unit);
-        if (groups_.ends_group(layout_)) scale_group();
+        multiply_floats(stage, unit);
+        if (groups_.ends_group(layout_)) scale_group(stage, unit);
       }
     }
   }
 
   ISOLINE_DEVICE void put_sums() const {
     for_each_sum([&](uint32_t strip, uint32_t octet, uint32_t e) {
-      Pipeline::put_sum(first_token_ + octet * 8 + lane_index() % 4 * 2 + e % 2,
-                        (first_strip_ + strip) * kStripChannels + lane_index() / 4 + e / 2 * 8,
-                        sums_[strip][octet][e]);
+      const uint32_t channel = (first_strip_ + strip) * kStripChannels + lane_index() / 4;
+      store_shared(Pipeline::Task::sum_at(token_in(octet, lane_index() % 4 * 2 + e % 2),
+                                          channel + e / 2 * 8),
+                   sums_[strip][octet][e]);
     });
   }
 
@@ -79,15 +98,20 @@ class MmaWarp {
   static constexpr DType kType = operand_type(kFamily);
   static constexpr uint32_t kStrips =
       Pipeline::kChannels / Pipeline::kChannelWarps / kStripChannels;
-  static constexpr uint32_t kOctets = Pipeline::kTokens / Pipeline::kTokenWarps / 8;
+  static constexpr uint32_t kTokenColumns = Pipeline::kTokens == 4 ? 2 : 1;
+  static constexpr uint32_t kOctets = Pipeline::kTokens * kTokenColumns / Pipeline::kTokenWarps / 8;
   static constexpr bool kIsFp8 = kKind == WeightKind::kE4m3;
   // A *unit* is 64 bytes of each token's activations.
-  static constexpr uint32_t kUnits = record_places(kKind) * (kIsInteger ? 1 : 2) / 64;
-  static constexpr uint32_t kUnitBlocks = record_blocks(kKind) / kUnits;
+  static constexpr uint32_t kRecordUnits = record_places(kKind) * (kIsInteger ? 1 : 2) / 64;
+  static constexpr uint32_t kRecordBlocks = record_blocks(kKind);
+  static constexpr uint32_t kRecords = Pipeline::kRecordsAtOnce;
+  static constexpr uint32_t kUnits = kRecords * kRecordUnits;
+  static constexpr uint32_t kUnitBlocks = kRecordBlocks / kRecordUnits;
   // The blocks whose scales are in registers at once.
-  static constexpr uint32_t kScaledBlocks = !kIsInteger    ? 1
-                                            : kStrips == 1 ? record_blocks(kKind)
-                                                           : kUnitBlocks;
+  static constexpr uint32_t kScaledBlocks = !kIsInteger   ? 1
+                                            : kStrips > 1 ? kUnitBlocks
+                                                          : std::min(kRecords* kRecordBlocks,
+                                                                     kHasOffsets ? 8U : 16U);
 
   // A lane's part of one strip's block of integers.
   struct Block {
@@ -100,35 +124,41 @@ class MmaWarp {
   template <typename Use>
   ISOLINE_DEVICE static void for_each_sum(Use use) {
     ISOLINE_UNROLL
-    for (uint32_t i = 0; i < kStrips * kOctets * 4; ++i)
+    for (uint32_t i = 0; i < kStrips * kOctets * 4; i += kTokenColumns)
       use(i / 4 / kOctets, i / 4 % kOctets, i % 4);
   }
 
-  ISOLINE_DEVICE uint32_t strip_at(uint32_t record, uint32_t strip) const {
-    return record + Pipeline::strip_at(first_strip_ + strip);
+  ISOLINE_DEVICE uint32_t token_in(uint32_t octet, uint32_t column) const {
+    return first_token_ + (octet * 8 + column) / kTokenColumns;
+  }
+  ISOLINE_DEVICE uint32_t strip_at(const Stage& stage, uint32_t block, uint32_t strip) const {
+    return stage.strip_at(first_strip_ + strip, block / kRecordBlocks);
   }
 
-  ISOLINE_DEVICE Words4 load_activations(uint32_t record, uint32_t unit, uint32_t octet) const {
-    const uint32_t rows = Pipeline::slab_at(unit / 2) + (first_token_ + octet * 8) * kRowBytes;
-    return load_b_fragments(record + rows, unit % 2 * 4);
+  // The B fragments of a unit: a register for each piece.
+  ISOLINE_DEVICE Words4 load_activations(const Stage& stage, uint32_t unit, uint32_t octet) const {
+    return load_matrices(
+        stage.piece_at(token_in(octet, lane_index() % 8), 4 * unit + lane_index() / 8));
   }
 
-  ISOLINE_DEVICE void multiply_floats(uint32_t record, uint32_t unit) {
+  ISOLINE_DEVICE void multiply_floats(const Stage& stage, uint32_t unit) {
+    const uint32_t own = unit % kRecordUnits;
     Words4 weights[2][kStrips];
     ISOLINE_UNROLL
     for (uint32_t strip = 0; strip < kStrips; ++strip) {
+      const uint32_t rows = stage.strip_at(first_strip_ + strip, unit / kRecordUnits);
       if constexpr (kIsFp8) {
-        const Words4 codes = load_a_fragment(strip_at(record, strip), 2 * unit);
+        const Words4 codes = load_a_fragment(rows, 2 * own);
         weights[0][strip] = widen_e4m3<kType>(codes[0], codes[1]);
         weights[1][strip] = widen_e4m3<kType>(codes[2], codes[3]);
       } else {
-        weights[0][strip] = load_a_fragment(strip_at(record, strip), 4 * unit);
-        weights[1][strip] = load_a_fragment(strip_at(record, strip), 4 * unit + 2);
+        weights[0][strip] = load_a_fragment(rows, 4 * own);
+        weights[1][strip] = load_a_fragment(rows, 4 * own + 2);
       }
     }
     ISOLINE_UNROLL
     for (uint32_t octet = 0; octet < kOctets; ++octet) {
-      const Words4 x = load_activations(record, unit, octet);
+      const Words4 x = load_activations(stage, unit, octet);
       ISOLINE_UNROLL
       for (uint32_t i = 0; i < 2 * kStrips; ++i) {
         const uint32_t step = i / kStrips;
@@ -139,42 +169,54 @@ class MmaWarp {
     }
   }
 
-  ISOLINE_DEVICE void scale_group() {
+  ISOLINE_DEVICE void add_group(const Floats2 (&scales)[kStrips]) {
     for_each_sum([&](uint32_t strip, uint32_t octet, uint32_t e) {
-      sums_[strip][octet][e] += group_sums_[strip][octet][e] * scales_[0][strip][e / 2];
+      sums_[strip][octet][e] += group_sums_[strip][octet][e] * scales[strip][e / 2];
       group_sums_[strip][octet][e] = 0;
     });
   }
+  ISOLINE_DEVICE void scale_group(const Stage& stage, uint32_t block) {
+    read_scales(stage, block);
+    add_group(scales_[0]);
+  }
 
-  ISOLINE_DEVICE void read_scales(uint32_t record, uint32_t first_block) {
-    if constexpr (kIsGguf) return read_gguf_scales(record, first_block);
-    if (kKind == WeightKind::kFp4 && layout_.scale_type == DType::kE8m0)
-      return read_scales(DType::kE8m0, record, first_block);
+  template <typename Use>
+  ISOLINE_DEVICE void with_scale_type(Use use) const {
+    if (kKind == WeightKind::kFp4 && layout_.scale_type == DType::kE8m0) return use(DType::kE8m0);
     switch (layout_.scale_type) {
-      case DType::kF32: return read_scales(DType::kF32, record, first_block);
-      case DType::kBf16: return read_scales(DType::kBf16, record, first_block);
-      case DType::kF16: return read_scales(DType::kF16, record, first_block);
-      default: return read_scales(DType::kE4m3, record, first_block);
+      case DType::kF32: return use(DType::kF32);
+      case DType::kBf16: return use(DType::kBf16);
+      case DType::kF16: return use(DType::kF16);
+      default: return use(DType::kE4m3);
     }
   }
 
-  ISOLINE_DEVICE void read_scales(DType type, uint32_t record, uint32_t first_block) {
+  ISOLINE_DEVICE Floats2 scales_of(DType type, const Stage& stage, uint32_t block,
+                                   uint32_t strip) const {
     constexpr float kGain = scale_gain(kKind);
-    ISOLINE_UNROLL
-    for (uint32_t i = 0; i < kScaledBlocks * kStrips; ++i) {
-      const Floats2 scales = load_scales(layout_, type, strip_at(record, i % kStrips),
-                                         first_block + i / kStrips, lane_index() / 4);
-      scales_[i / kStrips][i % kStrips] =
-          kGain == 1 ? scales : Floats2{scales[0] * kGain, scales[1] * kGain};
-    }
+    const Floats2 scales = load_scales(layout_, type, strip_at(stage, block, strip),
+                                       block % kRecordBlocks, lane_index() / 4);
+    return kGain == 1 ? scales : Floats2{scales[0] * kGain, scales[1] * kGain};
   }
 
-  ISOLINE_DEVICE void read_gguf_scales(uint32_t record, uint32_t first_block) {
+  ISOLINE_DEVICE void read_scales(const Stage& stage, uint32_t first_block) {
+    if constexpr (kIsGguf) return read_gguf_scales(stage, first_block);
+    with_scale_type([&](DType type) {
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < kScaledBlocks * kStrips; ++i) {
+        scales_[i / kStrips][i % kStrips] =
+            scales_of(type, stage, first_block + i / kStrips, i % kStrips);
+      }
+    });
+  }
+
+  ISOLINE_DEVICE void read_gguf_scales(const Stage& stage, uint32_t first_block) {
     const auto read_all = [&](const auto& read) {
       ISOLINE_UNROLL
       for (uint32_t i = 0; i < kScaledBlocks * kStrips; ++i) {
-        const uint32_t strip = strip_at(record, i % kStrips);
-        const uint32_t index = scale_index(first_block + i / kStrips, lane_index() / 4);
+        const uint32_t block = first_block + i / kStrips;
+        const uint32_t strip = strip_at(stage, block, i % kStrips);
+        const uint32_t index = scale_index(block % kRecordBlocks, lane_index() / 4);
         scales_[i / kStrips][i % kStrips] =
             read(strip + scales_at(kKind), strip + layout_.sub_scales_at, index);
         if constexpr (kHasOffsets) {
@@ -196,9 +238,11 @@ class MmaWarp {
     });
   }
 
-  ISOLINE_DEVICE Words2 read_zeros(uint32_t record, uint32_t block, uint32_t strip) const {
-    const uint32_t index = scale_index(block >> layout_.scale_shift, lane_index() / 4);
-    const uint32_t pair = load_shared<uint16_t>(strip_at(record, strip) + layout_.zeros_at + index);
+  ISOLINE_DEVICE Words2 read_zeros(const Stage& stage, uint32_t block, uint32_t strip) const {
+    const uint32_t index =
+        scale_index(block % kRecordBlocks >> layout_.scale_shift, lane_index() / 4);
+    const uint32_t pair =
+        load_shared<uint16_t>(strip_at(stage, block, strip) + layout_.zeros_at + index);
     return {pair & 0xFFU, pair >> 8U};
   }
 
@@ -221,38 +265,42 @@ class MmaWarp {
   }
 
   // Each block's sum is exact, and is scaled and added as on the CPU.
-  ISOLINE_DEVICE void multiply_integers(uint32_t record, uint32_t unit) {
+  ISOLINE_DEVICE void multiply_integers(const Stage& stage, uint32_t unit) {
+    const uint32_t own = unit % kRecordUnits;
     constexpr bool kIsInt8 = kKind == WeightKind::kInt8;
     Words4 x[kOctets];
     Words4 codes[kStrips];
     Words4 high[kStrips] = {};
     ISOLINE_UNROLL
     for (uint32_t octet = 0; octet < kOctets; ++octet)
-      x[octet] = load_activations(record, unit, octet);
+      x[octet] = load_activations(stage, unit, octet);
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < kUnitBlocks; ++i) {
       const uint32_t block = unit * kUnitBlocks + i;
       Block weights[kStrips];
       ISOLINE_UNROLL
       for (uint32_t strip = 0; strip < kStrips; ++strip) {
+        const uint32_t rows = strip_at(stage, block, strip);
         if (kIsInt8 || i == 0) {
-          codes[strip] = load_a_fragment(strip_at(record, strip), 2 * (kIsInt8 ? block : unit));
+          codes[strip] = load_a_fragment(rows, 2 * (kIsInt8 ? block % kRecordBlocks : own));
         }
         if (kHighBits > 0 && i == 0) {
-          const uint32_t plane = kCodeBytes + 2 * unit * kHighBits / 8 * kPlaneBytes;
-          high[strip] = load_shared<Words4>(strip_at(record, strip) + plane + 16 * lane_index());
+          const uint32_t plane = kCodeBytes + 2 * own * kHighBits / 8 * kPlaneBytes;
+          high[strip] = load_shared<Words4>(rows + plane + 16 * lane_index());
         }
-        weights[strip] = {unpack(codes[strip], high[strip], unit, i),
+        weights[strip] = {unpack(codes[strip], high[strip], own, i),
                           scales_[block % kScaledBlocks][strip],
-                          kHasZeros ? read_zeros(record, block, strip) : Words2{},
+                          kHasZeros ? read_zeros(stage, block, strip) : Words2{},
                           offsets_[block % kScaledBlocks][strip]};
       }
       ISOLINE_UNROLL
       for (uint32_t octet = 0; octet < kOctets; ++octet) {
-        const uint32_t token = first_token_ + octet * 8 + lane_index() % 4 * 2;
-        const Words2 tokens[] = {
-            load_shared<Words2>(record + Pipeline::block_scale_at(token, block)),
-            load_shared<Words2>(record + Pipeline::block_scale_at(token + 1, block))};
+        Words2 tokens[2];
+        ISOLINE_UNROLL
+        for (uint32_t e = 0; e < 2; ++e) {
+          const uint32_t token = token_in(octet, lane_index() % 4 * 2 + e - e % kTokenColumns);
+          tokens[e] = load_shared<Words2>(stage.block_scale_at(token, block));
+        }
         ISOLINE_UNROLL
         for (uint32_t strip = 0; strip < kStrips; ++strip) {
           add_block(weights[strip], x[octet], i, tokens, sums_[strip][octet]);
@@ -267,8 +315,8 @@ class MmaWarp {
     Words4 dots;
     ISOLINE_UNROLL
     for (uint32_t e = 0; e < 4; ++e) {
-      const uint32_t start = kHasOffsets ? kShifterBits : tokens[e % 2][1];
-      dots[e] = kHasZeros ? weights.zeros[e / 2] * start + kShifterBits : start;
+      const bool is_used = kHasZeros && e % kTokenColumns == 0;
+      dots[e] = kShifterBits + (is_used ? weights.zeros[e / 2] * tokens[e % 2][1] : 0);
     }
     if constexpr (kHasShortBlocks) {
       mma_bytes(dots, weights.codes[0], weights.codes[1], x[block]);
@@ -276,9 +324,10 @@ class MmaWarp {
       mma_bytes(dots, weights.codes, x[2 * block], x[2 * block + 1]);
     }
     ISOLINE_UNROLL
-    for (uint32_t e = 0; e < 4; ++e) {
+    for (uint32_t e = 0; e < 4; e += kTokenColumns) {
       const float scale = weights.scales[e / 2] * float_of(tokens[e % 2][0]);
-      sums[e] = fmaf(float_of(dots[e]) - float_of(kShifterBits), scale, sums[e]);
+      const float zero = float_of(kHasZeros || kHasOffsets ? kShifterBits : tokens[e % 2][1]);
+      sums[e] = fmaf(float_of(dots[e]) - zero, scale, sums[e]);
       if constexpr (kHasOffsets)
         sums[e] = fmaf(weights.offsets[e / 2], float_of(tokens[e % 2][1]), sums[e]);
     }

@@ -57,6 +57,7 @@ class GemmPipeline {
   static constexpr uint32_t kChannelWarps = tile_of(kFamily, kVariant).channel_warps;
   static constexpr uint32_t kTokenWarps = tile_of(kFamily, kVariant).token_warps;
   static constexpr uint32_t kThreads = tile_of(kFamily, kVariant).threads();
+  static constexpr uint32_t kRecordsAtOnce = 1;
   static constexpr WeightKind kKind = kFamily.kind;
 
   using Task = GemmTask<kChannels>;
@@ -76,14 +77,26 @@ class GemmPipeline {
     return kXScalesAt + token * kXScalesStride + 8 * block;
   }
 
-  // Leaves the sums in shared memory. A Warp consumes each record in turn, given its offset.
+  // One record, in the terms of DecodePipeline::Stage.
+  struct Stage {
+    ISOLINE_DEVICE uint32_t strip_at(uint32_t strip, uint32_t /*record*/) const {
+      return at + GemmPipeline::strip_at(strip);
+    }
+    ISOLINE_DEVICE uint32_t piece_at(uint32_t token, uint32_t piece) const {
+      return at + slab_at(piece / 8) + swizzled(token, piece % 8);
+    }
+    ISOLINE_DEVICE uint32_t block_scale_at(uint32_t token, uint32_t block) const {
+      return at + GemmPipeline::block_scale_at(token, block);
+    }
+
+    uint32_t at;
+  };
+
+  // Leaves the sums in shared memory. A Warp consumes each record in turn.
   template <typename Warp>
   ISOLINE_DEVICE void run() const {
-    if (kCopiers < kThreads && thread_index() >= kThreads - kCopiers) {
-      return go_through_stages</*kCopies=*/true>([](uint32_t /*record*/) {});
-    }
     Warp warp(args_.layout);
-    go_through_stages<kCopiers == kThreads>([&](uint32_t record) { warp.consume(record); });
+    go_through_stages([&](uint32_t record) { warp.consume(Stage{record}); });
     warp.put_sums();
   }
 
@@ -93,8 +106,6 @@ class GemmPipeline {
 
  private:
   static constexpr GemmMemory kMemory{kFamily, tile_of(kFamily, kVariant)};
-  static constexpr uint32_t kCopyingWarps = tile_of(kFamily, kVariant).copying_warps;
-  static constexpr uint32_t kCopiers = kCopyingWarps > 0 ? kCopyingWarps* kWarpSize : kThreads;
   static constexpr uint32_t kDepth = tile_of(kFamily, kVariant).depth;
   static constexpr uint32_t kStrips = kChannels / kStripChannels;
   static constexpr uint32_t kStages = kMemory.stages;
@@ -111,48 +122,42 @@ class GemmPipeline {
     return load_shared<uint32_t>(kRowsAt + 4 * token);
   }
 
-  template <bool kCopies, typename Consume>
+  template <typename Consume>
   ISOLINE_DEVICE void go_through_stages(Consume consume) const {
     const uint32_t records = args_.layout.records;
     // The first weights are on their way while the kernel before this one still runs.
-    if constexpr (kCopies) {
-      ISOLINE_NO_UNROLL
-      for (uint32_t record = 0; record < smaller((kStages - 1) * kDepth, records); ++record) {
-        fetch_weights(record, record * kRecordBytes);
-      }
+    ISOLINE_NO_UNROLL
+    for (uint32_t record = 0; record < smaller((kStages - 1) * kDepth, records); ++record) {
+      fetch_weights(record, record * kRecordBytes);
     }
     wait_for_earlier_kernels();
-    barrier_among(kThreads);
-    if constexpr (kCopies) {
-      ISOLINE_NO_UNROLL
-      for (uint32_t stage = 0; stage + 1 < kStages; ++stage) {
-        fetch</*kWithWeights=*/false>(stage * kDepth, stage);
-      }
+    barrier();
+    ISOLINE_NO_UNROLL
+    for (uint32_t stage = 0; stage + 1 < kStages; ++stage) {
+      fetch</*kWithWeights=*/false>(stage * kDepth, stage);
     }
     uint32_t stage = 0;
     ISOLINE_NO_UNROLL
     for (uint32_t record = 0; record < records; record += kDepth) {
-      if constexpr (kCopies) wait_for_copies<kStages - 2>();
-      barrier_among(kThreads);  // All have the stage's copies, and are done with the stage before.
-      if constexpr (kCopies) {
-        fetch<true>(record + (kStages - 1) * kDepth, stage == 0 ? kStages - 1 : stage - 1);
-      }
+      wait_for_copies<kStages - 2>();
+      barrier();  // All have the stage's copies, and are done with the stage before.
+      fetch<true>(record + (kStages - 1) * kDepth, stage == 0 ? kStages - 1 : stage - 1);
       ISOLINE_UNROLL
       for (uint32_t i = 0; i < kDepth; ++i) {
         if (i == 0 || record + i < records) consume((stage * kDepth + i) * kRecordBytes);
       }
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
-    barrier_among(kThreads);
+    barrier();
   }
 
   // Calls copy(i) for this thread's share of kCount pieces.
   template <uint32_t kCount, typename Copy>
   ISOLINE_DEVICE static void share_out(Copy copy) {
     ISOLINE_UNROLL
-    for (uint32_t first = 0; first < kCount; first += kCopiers) {
-      const uint32_t i = first + thread_index() % kCopiers;
-      if (first + kCopiers <= kCount || i < kCount) copy(i);
+    for (uint32_t first = 0; first < kCount; first += kThreads) {
+      const uint32_t i = first + thread_index() % kThreads;
+      if (first + kThreads <= kCount || i < kCount) copy(i);
     }
   }
 
@@ -192,8 +197,8 @@ class GemmPipeline {
       const uint32_t slab = i / 8 / kTokens;
       const uint32_t token = i / 8 % kTokens;
       if (token >= task_.tokens()) return;
-      fetch_piece_of_x(args_, input_row(token), (record * kSlabs + slab) * kRowBytes + i % 8 * 16,
-                       to + slab_at(slab) + swizzled(token, i % 8));
+      PieceOfX(args_, (record * kSlabs + slab) * kRowBytes + i % 8 * 16)
+          .fetch(input_row(token), to + slab_at(slab) + swizzled(token, i % 8));
     });
     if constexpr (takes_integers(kKind)) {
       constexpr uint32_t kPieces = record_blocks(kKind) / 2;

@@ -46,6 +46,29 @@ class GemmTask {
     return pick_of(token) / args_.picks_per_x;
   }
 
+  // For an epilogue that has the sums in registers. A token that is not stored has kNoIndex.
+  ISOLINE_DEVICE uint32_t stored_pick(uint32_t token) const {
+    const uint32_t pick = token < tokens() ? pick_of(token) : kNoIndex;
+    return pick >= args_.first_pick && pick < args_.end_pick ? pick : kNoIndex;
+  }
+  ISOLINE_DEVICE uint32_t first_channel(uint32_t strip) const {
+    return (first_strip_ + (args_.is_gated ? strip / 2 : strip)) * kStripChannels;
+  }
+  ISOLINE_DEVICE const float* bias(uint32_t strip) const {
+    if (args_.matrices[0].first.bias == nullptr && args_.matrices[1].first.bias == nullptr &&
+        args_.matrices[2].first.bias == nullptr) {
+      return nullptr;
+    }
+    return matrix(args_.is_gated ? strip % 2 : matrix_).bias;
+  }
+  ISOLINE_DEVICE const Rows& out() const { return args_.outs[matrix_]; }
+
+  ISOLINE_DEVICE void prefetch_residual(uint32_t token) const {
+    if (args_.residual.data == nullptr) return;
+    prefetch_once(floats_of(args_.residual, pick_of(token)) + first_channel(0),
+                  4 * kStripChannels * strips_);
+  }
+
   // The sums go through shared memory, so that each thread finishes four neighbouring channels.
   ISOLINE_DEVICE static uint32_t sum_at(uint32_t token, uint32_t channel) {
     return token * sums_stride(kChannels) + 4 * channel;
@@ -141,11 +164,19 @@ ISOLINE_DEVICE void for_each_tile(const GemmArgs& args, uint32_t x, uint32_t y, 
   }
 }
 
-// Starts to copy 16 bytes of a row of x, from `offset` on.
-ISOLINE_DEVICE void fetch_piece_of_x(const GemmArgs& args, uint32_t row, uint32_t offset,
-                                     uint32_t to) {
-  const uint32_t bytes = smaller(args.x_bytes - smaller(offset, args.x_bytes), 16U);
-  copy_async(to, row_of(args.x, row) + offset, bytes);
-}
+// The same 16 bytes of any row of x.
+struct PieceOfX {
+  PieceOfX() = default;
+  ISOLINE_DEVICE PieceOfX(const GemmArgs& args, uint32_t offset)
+      : rows{args.x.data + offset, args.x.stride},
+        bytes(smaller(args.x_bytes - smaller(offset, args.x_bytes), 16U)) {}
+
+  ISOLINE_DEVICE void fetch(uint32_t row, uint32_t to) const {
+    copy_async(to, row_of(rows, row), bytes);
+  }
+
+  Rows rows;
+  uint32_t bytes;
+};
 
 }  // namespace isoline::backends::cuda::kernels

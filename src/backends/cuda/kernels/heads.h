@@ -86,7 +86,7 @@ class Head {
   ISOLINE_DEVICE float rotated(uint32_t i) const {
     const uint32_t half = part_.frequencies;
     const bool turns = i < 2 * half;
-    const uint32_t run = i / part_.distance;
+    const uint32_t run = i * part_.inverse_distance >> 20U;
     const bool is_first = run % 2 == 0;
     const uint32_t j = i - (run + 1) / 2 * part_.distance;
     const float* angles = part_.angles + size_t{row_} * 2 * half + j;

@@ -40,7 +40,6 @@ struct CombineArgs {
 };
 
 inline constexpr uint32_t kMaxLoraProjections = 4;
-inline constexpr uint32_t kLoraRows = 8;  // That share one reading of their adapter's weights.
 inline constexpr uint32_t kLoraThreads = 128;
 inline constexpr uint32_t kLoraShrinkThreads = 512;  // Fewer if the depth leaves them nothing.
 inline constexpr uint32_t kLoraShrinkSharedBytes = kLoraShrinkThreads / 32 * kLoraRows * 4;

@@ -105,13 +105,7 @@ ISOLINE_DEVICE void lay_out_spans(const SortArgs& args) {
     const auto count = load_shared<uint32_t>(4 * expert);
     total += (count > 0 ? uint64_t{1} << 32U : 0) + count;
   }
-  uint64_t before = 0;
-  ISOLINE_UNROLL
-  for (uint32_t distance = 1; distance < kWarpSize; distance *= 2) {
-    const uint64_t others = shuffle_xor(total, distance);
-    if ((lane_index() & distance) != 0) before += others;
-    total += others;
-  }
+  const uint64_t before = sum_of_earlier_lanes(total);
   auto span = static_cast<uint32_t>(before >> 32U);
   auto first = static_cast<uint32_t>(before);
   for (uint32_t expert = lane_index() * each; expert < end; ++expert) {

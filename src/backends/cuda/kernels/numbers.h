@@ -99,6 +99,17 @@ template <typename T>
 ISOLINE_DEVICE T sum_of_lanes(uint32_t lanes, T x) {
   return across_lanes(lanes, x, [](T a, T b) { return a + b; });
 }
+// The sum over the earlier lanes. `total` becomes that over all.
+ISOLINE_DEVICE uint64_t sum_of_earlier_lanes(uint64_t& total) {
+  uint64_t before = 0;
+  ISOLINE_UNROLL
+  for (uint32_t distance = 1; distance < kWarpSize; distance *= 2) {
+    const uint64_t others = shuffle_xor(total, distance);
+    if ((lane_index() & distance) != 0) before += others;
+    total += others;
+  }
+  return before;
+}
 template <typename T>
 ISOLINE_DEVICE T largest_of_lanes(uint32_t lanes, T x) {
   return across_lanes(lanes, x, [](T a, T b) { return larger(a, b); });
@@ -200,6 +211,15 @@ ISOLINE_DEVICE void store_elements(const Rows& rows, uint32_t row, uint32_t colu
     pairs[i / 2] = rows.type == DType::kBf16 ? pack_bf16(x[i], x[i + 1]) : pack_f16(x[i], x[i + 1]);
   }
   store_as(row_of(rows, row) + 2 * column, pairs);
+}
+
+// Calls use(rows) in a way that spares the accesses within it their tests of the format.
+template <typename Use>
+ISOLINE_DEVICE void with_constant_type(const Rows& rows, Use use) {
+  if (rows.type == DType::kBf16) return use(Rows{rows.data, rows.stride, DType::kBf16});
+  if (rows.type == DType::kF16) return use(Rows{rows.data, rows.stride, DType::kF16});
+  if (rows.rounds_to_bf16) return use(Rows{rows.data, rows.stride, DType::kF32, true});
+  use(Rows{rows.data, rows.stride, DType::kF32});
 }
 
 ISOLINE_DEVICE Floats4 plus(const Floats4& a, const Floats4& b) {

@@ -61,7 +61,7 @@ ISOLINE_DEVICE void quantize_places(const QuantizeArgs& args, uint32_t pick, uin
     const float scale =
         step + (step - step);  // NOLINT(misc-redundant-expression): NaN if infinite.
     const Zero zero = args.layout.zero;
-    uint32_t start = zero == Zero::kMiddle ? kShifterBits - symmetric_zero(kind) * sum : 0 - sum;
+    uint32_t start = zero == Zero::kMiddle ? kShifterBits + symmetric_zero(kind) * sum : 0 - sum;
     if (zero == Zero::kOffset)
       start = bits_of(scale * static_cast<float>(static_cast<int32_t>(start)));
     store_as(out + all_places + first / block_places(kind) * sizeof(BlockScale),

@@ -83,6 +83,9 @@ class DeltaRule {
   ISOLINE_DEVICE void run() {
     const uint32_t rows = is_live_ ? args_.key_size : 0;
     const float* from = task_.column_at(task_.end(), rows);
+    // The warp's strip of the state comes into L2 while the kernel before this one still runs.
+    if (lane_index() == 0 && is_live_) prefetch_once(from, 4 * kWarpSize * rows);
+    wait_for_earlier_kernels();
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < kKeys; ++i) {
       state_[i] = i < rows && task_.chunk.starts_empty == 0 ? load(from + i * kWarpSize) : 0;
@@ -203,7 +206,8 @@ class DeltaRule {
 
 template <uint32_t kKeys>
 ISOLINE_DEVICE void gated_delta(const GatedDeltaArgs& args) {
-  if (block_x() < load(&args.state.step->chunks)) DeltaRule<kKeys>(args).run();
+  if (block_x() >= load(&args.state.step->chunks)) return wait_for_earlier_kernels();
+  DeltaRule<kKeys>(args).run();
 }
 
 }  // namespace isoline::backends::cuda::kernels

@@ -29,12 +29,14 @@ class RowSampler {
       store(&out_->token, token);
       store(args_.tokens + block_x(), token);
     }
+    candidates_ = kNoIndex;
     if (token >= 0 && load(&spec_->logprobs) != kNoIndex) score(token, best);
   }
 
  private:
   static constexpr uint32_t kBins = 256;
   static constexpr uint32_t kWarpsAt = 8 * kBins;  // A uint64_t for each warp.
+  static constexpr uint32_t kCountAt = kWarpsAt + 8 * kWarpSize;
   static constexpr float kLargestFloat = 0x1.FFFFFEp127F;
 
   ISOLINE_DEVICE static int32_t token_in(uint64_t key) { return ~static_cast<int32_t>(key); }
@@ -43,10 +45,46 @@ class RowSampler {
   }
   ISOLINE_DEVICE static uint32_t warp_count() { return thread_count() / kWarpSize; }
 
+  // Only the candidates, once there is a list of them.
   template <typename Use>
   ISOLINE_DEVICE void for_each_token(Use use) const {
+    if (candidates_ != kNoIndex) {
+      ISOLINE_NO_UNROLL
+      for (uint32_t i = thread_index(); i < candidates_; i += thread_count()) {
+        use(load_shared<uint32_t>(kSampleFixedSharedBytes + 4 * i));
+      }
+      return;
+    }
     ISOLINE_UNROLL_BY_4
     for (uint32_t token = thread_index(); token < size_; token += thread_count()) use(token);
+  }
+
+  // Lists the tokens that may still be drawn, if they fit, so that later passes are short.
+  template <typename IsCandidate>
+  ISOLINE_DEVICE void list_candidates(const float* logits, IsCandidate is_candidate) {
+    if (candidates_ != kNoIndex) return;
+    constexpr uint32_t kBatch = 8;  // Loads cannot pass a store, so they are all asked for first.
+    const uint32_t room = kCandidatesPerThread * thread_count();
+    barrier();
+    if (thread_index() == 0) store_shared(kCountAt, 0U);
+    barrier();
+    ISOLINE_NO_UNROLL
+    for (uint32_t first = thread_index(); first < size_; first += kBatch * thread_count()) {
+      float batch[kBatch];
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < kBatch; ++i) {
+        batch[i] = load(logits + smaller(first + i * thread_count(), size_ - 1));
+      }
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < kBatch; ++i) {
+        const uint32_t token = first + i * thread_count();
+        if (token >= size_ || !is_candidate(batch[i])) continue;
+        const uint32_t place = atomic_increment_shared(kCountAt);
+        if (place < room) store_shared(kSampleFixedSharedBytes + 4 * place, token);
+      }
+    }
+    barrier();
+    if (const auto count = load_shared<uint32_t>(kCountAt); count <= room) candidates_ = count;
   }
 
   // Leaves each warp's result in shared memory.
@@ -88,6 +126,26 @@ class RowSampler {
     uint64_t measure;
   };
 
+  // One warp finds the last bin that, with all later ones, has the wanted measure. It leaves that
+  // bin, and what is wanted of it, as the first two warps' results.
+  ISOLINE_DEVICE static void find_bin(uint64_t wanted) {
+    constexpr uint32_t kOwn = kBins / kWarpSize;
+    const uint32_t first = kBins - kOwn * (lane_index() + 1);
+    uint64_t own = 0;
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kOwn; ++i) own += load_shared<uint64_t>(8 * (first + i));
+    uint64_t total = own;
+    const uint64_t before = sum_of_earlier_lanes(total);
+    if (before >= wanted || (before + own < wanted && first > 0)) return;
+    wanted -= before;
+    uint32_t bin = first + kOwn - 1;
+    for (; bin > first && load_shared<uint64_t>(8 * bin) < wanted; --bin) {
+      wanted -= load_shared<uint64_t>(8 * bin);
+    }
+    store_shared(kWarpsAt, uint64_t{bin});
+    store_shared(kWarpsAt + 8, wanted);
+  }
+
   // Radix selection: the largest key that, with all larger ones, has the `wanted` measure.
   template <typename EntryOf>
   ISOLINE_DEVICE uint32_t select(uint64_t wanted, EntryOf entry_of) const {
@@ -105,15 +163,10 @@ class RowSampler {
         atomic_add_shared(8 * ((key >> (known - 8)) % kBins), measure);
       });
       barrier();
-      if (thread_index() == 0) {
-        uint32_t bin = kBins - 1;
-        for (; bin > 0 && load_shared<uint64_t>(8 * bin) < wanted; --bin) {
-          wanted -= load_shared<uint64_t>(8 * bin);
-        }
-        store_shared(kWarpsAt, prefix << 8U | bin);
-      }
+      if (warp_index() == 0) find_bin(wanted);
       barrier();
-      prefix = result_of(0);
+      prefix = prefix << 8U | result_of(0);
+      wanted = result_of(1);
     }
     return static_cast<uint32_t>(prefix);
   }
@@ -161,20 +214,24 @@ class RowSampler {
     return adjusted;
   }
 
-  // The k-th largest logit. No less than every thread's own largest can be it, if k threads have
-  // one.
-  ISOLINE_DEVICE float kth_largest(const float* logits, uint32_t k) const {
+  // The k-th largest logit. Among k or more groups of threads, each group's largest is as large as
+  // the least of those, so no smaller logit can be it.
+  ISOLINE_DEVICE float kth_largest(const float* logits, uint32_t k) {
     uint32_t own = 0;
     for_each_token([&](uint32_t token) { own = larger(own, key_of(load(logits + token))); });
+    uint32_t lanes = kWarpSize;
+    while (lanes > 1 && k > thread_count() / lanes) lanes /= 2;
+    own = largest_of_lanes(lanes, own);
     const uint64_t floor = across_threads(k <= thread_count() ? own : 0,
                                           [](uint64_t a, uint64_t b) { return smaller(a, b); });
+    list_candidates(logits, [&](float logit) { return key_of(logit) >= floor; });
     return float_of_key(select(k, [&](uint32_t token) {
       const uint32_t key = key_of(load(logits + token));
       return Entry{key, key >= floor ? 1U : 0U};
     }));
   }
 
-  ISOLINE_DEVICE int32_t choose(uint64_t best) const {
+  ISOLINE_DEVICE int32_t choose(uint64_t best) {
     const float* logits = adjust();
     if (logits != raw_) {
       best = largest([&](uint32_t token) { return rank_key(load(logits + token), token); });
@@ -187,25 +244,33 @@ class RowSampler {
     const float least = top_k > 0 ? kth_largest(logits, top_k) : -kInfinity;
     const float scale = load(&spec_->inverse_temperature);
     float cutoff = load(&spec_->min_p);
-    const auto weight_of = [&](uint32_t token) {
-      const float logit = load(logits + token);
+    const auto weight_of = [&](float logit) {
       const float weight = exp_of((logit - max) * scale);
       return logit < least || weight < cutoff ? 0 : weight;
     };
-    const auto mass = [&](uint32_t token) { return mass_of(weight_of(token)); };
+    const auto mass = [&](uint32_t token) { return mass_of(weight_of(load(logits + token))); };
 
     if (const double top_p = load(&spec_->top_p); top_p != 1) {
       const auto total = static_cast<double>(sum(mass));
       // Masses below this cannot reach the nucleus even all together.
       const auto negligible = static_cast<uint64_t>((1 - top_p) * total / (2.0 * size_));
       const uint64_t wanted = larger(static_cast<uint64_t>(top_p * total), uint64_t{1});
+      list_candidates(logits, [&](float logit) { return mass_of(weight_of(logit)) >= negligible; });
       const uint32_t edge = select(wanted, [&](uint32_t token) {
-        const float weight = weight_of(token);
+        const float weight = weight_of(load(logits + token));
         return Entry{bits_of(weight), mass_of(weight) >= negligible ? mass_of(weight) : 0};
       });
       cutoff = larger(cutoff, float_of(edge));
     }
-    return draw(mass);
+    if (candidates_ == kNoIndex) return draw(mass);
+    // The list has no order, so the tokens' numbers are the keys.
+    const uint64_t target = target_within(sum(mass));
+    return token_in(select(target + 1, [&](uint32_t token) { return Entry{~token, mass(token)}; }));
+  }
+
+  ISOLINE_DEVICE uint64_t target_within(uint64_t total) const {
+    const double place = load(&spec_->uniform) * static_cast<double>(total);
+    return smaller(total - 1, static_cast<uint64_t>(place));
   }
 
   // Each warp sums a part of the range, and the search goes on in the part that holds the target.
@@ -226,8 +291,7 @@ class RowSampler {
       if (count == size_) {
         uint64_t total = 0;
         for (uint32_t warp = 0; warp < warp_count(); ++warp) total += result_of(warp);
-        const double place = load(&spec_->uniform) * static_cast<double>(total);
-        target = smaller(total - 1, static_cast<uint64_t>(place));
+        target = target_within(total);
       }
       uint32_t warp = 0;
       for (; (warp + 1) * part < count && result_of(warp) <= target; ++warp)
@@ -282,6 +346,7 @@ class RowSampler {
   SampleOut* out_;
   uint32_t size_;
   const float* raw_;
+  uint32_t candidates_ = kNoIndex;
 };
 
 ISOLINE_DEVICE void sample_row(const SampleArgs& args) { RowSampler(args).run(); }

@@ -39,6 +39,7 @@ ISOLINE_DEVICE void wait_for_earlier_kernels() {
 }
 
 ISOLINE_DEVICE void barrier() { __syncthreads(); }
+ISOLINE_DEVICE void warp_barrier() { __syncwarp(); }
 // For so many of the block's threads, in whole warps, which may call it from different places.
 ISOLINE_DEVICE void barrier_among(uint32_t threads) {
   asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory");
@@ -57,6 +58,15 @@ ISOLINE_DEVICE bool is_last_block(uint32_t* counter, uint32_t blocks) {
   return __syncthreads_or(is_last) != 0;
 }
 
+// The compiler can see that it is the same in every lane.
+ISOLINE_DEVICE uint32_t uniform_warp_index() {
+  return __shfl_sync(~0U, threadIdx.x / kWarpSize, 0);
+}
+
+// Keeps the compiler from moving any use of the register past this point.
+ISOLINE_DEVICE void pin(uint32_t& x) { asm volatile("" : "+r"(x)); }
+
+ISOLINE_DEVICE uint32_t shuffle(uint32_t x, uint32_t lane) { return __shfl_sync(~0U, x, lane); }
 ISOLINE_DEVICE uint32_t shuffle_xor(uint32_t x, uint32_t mask) {
   return __shfl_xor_sync(~0U, x, mask);
 }
@@ -81,8 +91,11 @@ template <typename T>
 ISOLINE_DEVICE void store_shared(uint32_t offset, T value) {
   *reinterpret_cast<T*>(shared_memory + offset) = value;
 }
+// In halves, since a 64-bit atomic here is a loop that retries for as long as others get ahead.
 ISOLINE_DEVICE void atomic_add_shared(uint32_t offset, uint64_t value) {
-  atomicAdd(reinterpret_cast<unsigned long long*>(shared_memory + offset), value);
+  auto* halves = reinterpret_cast<unsigned*>(shared_memory + offset);
+  const uint64_t sum = value + atomicAdd(halves, static_cast<unsigned>(value));
+  if (sum >> 32U != 0) atomicAdd(halves + 1, static_cast<unsigned>(sum >> 32U));
 }
 // Returns what was there before.
 ISOLINE_DEVICE uint32_t atomic_increment_shared(uint32_t offset) {
@@ -99,11 +112,33 @@ ISOLINE_DEVICE void copy_async(uint32_t offset, const void* from, uint32_t bytes
                "l"(from), "r"(bytes)
                : "memory");
 }
+// L2 drops such data first. Else a layer's weights would drive out the code and small arrays that
+// the next kernels wait for.
+ISOLINE_DEVICE uint64_t read_once_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+ISOLINE_DEVICE void copy_async_once(uint32_t offset, const void* from, uint32_t bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+                   shared_address(offset)),
+               "l"(from), "r"(bytes), "l"(read_once_policy())
+               : "memory");
+}
 ISOLINE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Until no more than the latest kPending of this thread's committed groups are in flight.
 template <uint32_t kPending>
 ISOLINE_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Like prefetch, for any multiple of 16 bytes that will be read once. Before sm_90 it does nothing.
+ISOLINE_DEVICE void prefetch_once([[maybe_unused]] const void* from,
+                                  [[maybe_unused]] uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+               "r"(bytes), "l"(read_once_policy()));
+#endif
 }
 
 // Four 8 by 8 matrices of 16-bit elements. Each lane gives the offset of one row.

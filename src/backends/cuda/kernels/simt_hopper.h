@@ -81,6 +81,15 @@ ISOLINE_DEVICE void copy_bulk(uint32_t offset, const void* from, uint32_t bytes,
       : "memory");
 }
 
+ISOLINE_DEVICE void copy_bulk_once(uint32_t offset, const void* from, uint32_t bytes,
+                                   uint32_t mbarrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(offset)),
+      "l"(from), "r"(bytes), "r"(shared_address(mbarrier)), "l"(read_once_policy())
+      : "memory");
+}
+
 // From begin_wgmmas until they have been waited for, their registers must be left alone.
 ISOLINE_DEVICE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 ISOLINE_DEVICE void commit_wgmmas() {
@@ -100,31 +109,33 @@ ISOLINE_DEVICE void pin(Words4& a) {
 
 // clang-format off
 #define ISOLINE_SUMS(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define ISOLINE_EIGHT_SUMS(i)                                                             \
-  ISOLINE_SUMS(i), ISOLINE_SUMS(i + 1), ISOLINE_SUMS(i + 2), ISOLINE_SUMS(i + 3),         \
-  ISOLINE_SUMS(i + 4), ISOLINE_SUMS(i + 5), ISOLINE_SUMS(i + 6), ISOLINE_SUMS(i + 7)
-#define ISOLINE_FIRST_32                                                                  \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
-  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define ISOLINE_SECOND_32                                                                 \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
-  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define ISOLINE_WGMMA_OF(types, after_32, after_64, ...)                                  \
-  if constexpr (kOctets == 8) {                                                           \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." types                      \
-                 " {" ISOLINE_FIRST_32 "}, " after_32 ";"                                 \
-                 : ISOLINE_EIGHT_SUMS(0) : __VA_ARGS__ : "memory");                       \
-  } else {                                                                                \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." types                     \
-                 " {" ISOLINE_FIRST_32 ", " ISOLINE_SECOND_32 "}, " after_64 ";"          \
-                 : ISOLINE_EIGHT_SUMS(0), ISOLINE_EIGHT_SUMS(8) : __VA_ARGS__ : "memory"); \
-  }
-#define ISOLINE_WGMMA(...)                                                                \
-  static_assert(kOctets == 8 || kOctets == 16);                                           \
-  if constexpr (kType == DType::kBf16) {                                                  \
-    ISOLINE_WGMMA_OF("bf16.bf16", __VA_ARGS__)                                            \
-  } else {                                                                                \
-    ISOLINE_WGMMA_OF("f16.f16", __VA_ARGS__)                                              \
+#define ISOLINE_SUMS_16(i) \
+  ISOLINE_SUMS(i), ISOLINE_SUMS(i + 1), ISOLINE_SUMS(i + 2), ISOLINE_SUMS(i + 3)
+#define ISOLINE_SUMS_32(i) ISOLINE_SUMS_16(i), ISOLINE_SUMS_16(i + 4)
+#define ISOLINE_SUMS_64(i) ISOLINE_SUMS_32(i), ISOLINE_SUMS_32(i + 8)
+#define ISOLINE_SUMS_128(i) ISOLINE_SUMS_64(i), ISOLINE_SUMS_64(i + 16)
+#define ISOLINE_16 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define ISOLINE_32 ISOLINE_16 ", " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define ISOLINE_64 ISOLINE_32 ", " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \
+  "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define ISOLINE_128 ISOLINE_64 ", " \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, " \
+  "%82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, " \
+  "%100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, " \
+  "%115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+// For n columns, of which a thread has `sums`. `rest` is the text of the other operands.
+#define ISOLINE_WGMMA_OF(types, n, sums, rest, ...)                      \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." types   \
+               " {" ISOLINE_##sums "}, " rest ";"                        \
+               : ISOLINE_SUMS_##sums(0) : __VA_ARGS__ : "memory")
+#define ISOLINE_WGMMA(n, ...)                                            \
+  if constexpr (8 * kOctets == (n) && kType == DType::kBf16) {           \
+    ISOLINE_WGMMA_OF("bf16.bf16", n, __VA_ARGS__);                       \
+  } else if constexpr (8 * kOctets == (n)) {                             \
+    ISOLINE_WGMMA_OF("f16.f16", n, __VA_ARGS__);                         \
   }
 // clang-format on
 
@@ -132,13 +143,19 @@ ISOLINE_DEVICE void pin(Words4& a) {
 // Operands in shared memory are given by descriptors.
 template <DType kType, uint32_t kOctets>
 ISOLINE_DEVICE void wgmma(Floats4 (&c)[kOctets], uint64_t a, uint64_t b) {
-  ISOLINE_WGMMA("%32, %33, 1, 1, 1, 0, 0", "%64, %65, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+  static_assert(kOctets == 4 || kOctets == 8 || kOctets == 16 || kOctets == 32);
+  ISOLINE_WGMMA(32, 16, "%16, %17, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+  ISOLINE_WGMMA(64, 32, "%32, %33, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+  ISOLINE_WGMMA(128, 64, "%64, %65, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+  ISOLINE_WGMMA(256, 128, "%128, %129, 1, 1, 1, 0, 0", "l"(a), "l"(b))
 }
 // If B is transposed, its rows in memory run along the sums' columns, and not along the depth.
 template <DType kType, bool kTransposesB, uint32_t kOctets>
 ISOLINE_DEVICE void wgmma(Floats4 (&c)[kOctets], const Words4& a, uint64_t b) {
-  ISOLINE_WGMMA("{%32, %33, %34, %35}, %36, 1, 1, 1, %37",
-                "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", "r"(a[0]), "r"(a[1]), "r"(a[2]),
+  static_assert(kOctets == 8 || kOctets == 16);
+  ISOLINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37", "r"(a[0]), "r"(a[1]), "r"(a[2]),
+                "r"(a[3]), "l"(b), "n"(int{kTransposesB}))
+  ISOLINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", "r"(a[0]), "r"(a[1]), "r"(a[2]),
                 "r"(a[3]), "l"(b), "n"(int{kTransposesB}))
 }
 

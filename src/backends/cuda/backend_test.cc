@@ -131,6 +131,16 @@ TEST(Fp8Cache, WorksInBothNumerics) {
   }
 }
 
+// Later cache blocks then have scores far above the earlier ones', whose sums must be rescaled.
+TEST(PeakedAttention, IsSoundInPrefillAndDecoding) {
+  graph::Graph graph = TinyDecoder::build({.layers = 1, .qk_norm = true});
+  for (graph::Node& node : graph.nodes) {
+    if (auto* attention = std::get_if<graph::Attention>(&node.op)) attention->scale *= 12;
+  }
+  expect_sound_native_numerics(graph, gpu_options(graph, DType::kBf16, 330), 2);
+  expect_sound_native_numerics(graph, gpu_options(graph, DType::kF16, 330), 11);
+}
+
 TEST(GeneralOps, WorkInBothNumerics) {
   const graph::Graph graph = graph_of_general_ops(/*with_experts=*/true);
   for (const DType dtype : kAllTypes) expect_the_cpus_bits(graph, gpu_options(graph, dtype, 9), 4);
@@ -168,15 +178,20 @@ TEST(Wgmma, GivesTheBitsOfMma) {
                           .biases = true,
                           .moe = {.experts = 2, .width = 270, .shared = true}});
   using enum checkpoint::Granularity;
-  const Format in_groups =
-      *std::ranges::find(kFormats, std::string_view("Fp8In128"), &Format::name);
+  graph::Graph with_gelu = plain;
+  for (graph::Node& node : with_gelu.nodes) {
+    if (auto* glu = std::get_if<graph::Glu>(&node.op)) glu->fn = ActivationFn::kGelu;
+  }
+  // A gate and an up projection of two formats have a launch each.
+  const std::vector<Format> mixed{format_named("Plain"), format_named("Fp8")};
   const std::vector<std::tuple<graph::Graph, DType, uint32_t>> cases{
       {plain, DType::kBf16, kMostTiles - 1},
       {TinyDecoder::build({.intermediate = 450, .layers = 1}), DType::kF16, kMostTiles - 2},
-      {plain, DType::kF16, kMostTiles - 3},
-      {plain, DType::kBf16, kMostTiles - 4},
+      {with_gelu, DType::kF16, kMostTiles - 3},
+      {with_formats(with_gelu, mixed, 0), DType::kBf16, kMostTiles - 4},
+      {with_formats(plain, mixed, 1), DType::kBf16, kMostTiles - 1},
       {graph::quantize(plain, {{Code::kE4m3, kChannel}}), DType::kF16, kMostTiles - 1},
-      {with_formats(plain, {in_groups}), DType::kBf16, kMostTiles - 1}};
+      {with_formats(plain, {format_named("Fp8In128")}), DType::kBf16, kMostTiles - 1}};
   for (const auto& [graph, dtype, variant] : cases) {
     const BackendOptions options = gpu_options(graph, dtype, 140);
     const auto with = make_backend(graph, options, {.variant = variant}, pool);

@@ -22,8 +22,8 @@ inline constexpr int kTimeoutsPerStep = 20;
 // A process can do this once. After a failure it is ended within seconds, whatever it is doing.
 std::unique_ptr<Group> join_world(const Launch& launch, std::chrono::seconds timeout);
 
-// For the handler of SIGCONT, which a launcher sends when a rank has died. It kills the others two
-// seconds later, so they look for the dead one in a hurry, to name it and tell their clients.
+// For the handler of SIGCONT, which a launcher sends when a rank has died. It kills the others soon
+// after, so they look for the dead one in a hurry, to name it and tell their clients.
 void expect_lost_rank();
 
 }  // namespace isoline::collective

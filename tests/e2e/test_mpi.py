@@ -17,7 +17,7 @@ from harness.mixtures import sizes_for
 from harness.prefixes import CHAT, FIELDS, cached_in
 from harness.program import Server, refusal, wait_until
 from harness.quantizers.layers import stored_tensors
-from harness.ranks import Cluster, Hosts, cpu_seconds, is_running, mpirun, run_apart
+from harness.ranks import IS_OPEN_MPI_4, Cluster, Hosts, cpu_seconds, is_running, mpirun, run_apart
 from harness.steering import save_endless_model, variant
 from harness.twins import Recipe, make_twins
 from harness.vision import noise, save_vision_checkpoint, user
@@ -238,6 +238,7 @@ def test_a_rank_under_nccl(endless, tmp_path, fault, machine):
         assert_fails_in_order(cluster, fail, "rank 2")
 
 
+@pytest.mark.skipif(not IS_OPEN_MPI_4, reason="Open MPI 5 aborts a rank whose TCP peer is gone")
 def test_a_host_whose_rank_dies(endless, hosts):
     with Cluster(hosts.mpirun(), endless, "--load-format", "dummy", fails=True) as cluster:
         assert_fails_in_order(cluster, lambda: os.kill(cluster.pids[2], signal.SIGKILL), "rank 2")

@@ -5,16 +5,20 @@ import ctypes
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 from pathlib import Path
 
 from harness.program import PATIENCE, Server, command, environment, wait_until
 
+IS_OPEN_MPI_4 = " 4." in subprocess.check_output(["mpirun", "--version"], text=True)
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--stdin", "none"]
 UNBOUND = ["--bind-to", "none"]
 # Only shared memory, so that Open MPI neither looks for fabrics nor listens beyond this machine.
-LOCAL = ["--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
+LOCAL = ["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
+if IS_OPEN_MPI_4:
+    LOCAL += ["--mca", "oob_tcp_if_include", "lo"]  # Open MPI 5's launcher refuses the loopback.
 SUBNET = "10.77.0"
 
 
@@ -24,9 +28,15 @@ def mpirun(ranks, *options):
 
 def run_apart(*commands):
     """Runs one rank of each of these commands, to the end."""
-    each = [word for one in commands for word in [":", "-np", "1", *command(*one)]]
+    # Open MPI 5.0.7 crashes on mpirun's own way to say this, "A : B".
+    cases = (f"{rank}) exec {shlex.join(command(*one))};;" for rank, one in enumerate(commands))
     return subprocess.run(
-        [*MPIRUN, *UNBOUND, *LOCAL, *each[1:]],
+        [
+            *mpirun(len(commands)),
+            "sh",
+            "-c",
+            f"case $OMPI_COMM_WORLD_RANK in {' '.join(cases)} esac",
+        ],
         env=environment(None),
         capture_output=True,
         text=True,

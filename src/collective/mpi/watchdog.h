@@ -6,6 +6,7 @@
 #include <functional>
 #include <thread>
 
+#include "base/environment.h"
 #include "base/log.h"
 #include "collective/group.h"
 #include "collective/mpi/mpi.h"
@@ -31,12 +32,11 @@ class Watchdog {
  private:
   using Duration = std::chrono::milliseconds;
 
-  static constexpr Duration kTick{100};
+  static constexpr Duration kTick{50};
   static constexpr std::chrono::seconds kTimeToExit{10};
   static constexpr size_t kMaxNoticeBytes = 2000;  // Every transport sends that much at once.
 
-  static constexpr Duration kHurriedTimeout{600};
-  static constexpr int kHurriedTicks = 20;
+  static constexpr int kHurriedTicks = 40;
   static inline std::atomic<int> hurried_ticks_left = 0;
 
   // A beat is an empty message.
@@ -75,7 +75,7 @@ class Watchdog {
   void count_silences() {
     const bool hurries = hurried_ticks_left > 0;
     if (hurries) --hurried_ticks_left;
-    const Duration limit = hurries ? kHurriedTimeout : timeout_;
+    const Duration limit = hurries ? hurried_timeout_ : timeout_;
     for (size_t rank = 0; rank < silences_.size(); ++rank) {
       silences_[rank] += kTick;
       if (group_.own().contains(rank) || silences_[rank] <= limit) continue;
@@ -116,6 +116,8 @@ class Watchdog {
   const Mpi& mpi_ = Mpi::load();
   Group& group_;
   std::chrono::seconds timeout_;
+  // Open MPI 4 leaves the ranks two seconds. Open MPI 5, which sets this, leaves them half of one.
+  Duration hurried_timeout_{environment({"OMPI_VERSION"}) ? 250 : 600};
   std::vector<Duration> silences_;  // By rank, as is the next vector.
   std::vector<bool> heard_;
   std::atomic<int> ticks_since_listening_ = 0;

@@ -107,8 +107,8 @@ install_gguf_converter() {
 
 install_test_packages() {
   install_emulator_packages
-  install_packages chromium iproute2 libgmock-dev libgtest-dev librapidcheck-dev locales openssl \
-    qemu-user
+  install_packages chromium iproute2 libgmock-dev libgtest-dev librapidcheck-dev locales make \
+    openssl qemu-user
   # What the emulator is held to: a model of the tensor cores, and CuTe with the headers it needs.
   install_wheels gpu-references-1 mmasim==2.1.1 nvidia-cutlass==4.2.0.0 nvidia-cuda-cccl==13.0.85
   install_gguf_converter

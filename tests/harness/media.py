@@ -1,6 +1,7 @@
 """Files of every image and video format, and a loopback server that hands them out."""
 
 import collections
+import contextlib
 import http.server
 import io
 import itertools
@@ -355,6 +356,13 @@ class Site(http.server.ThreadingHTTPServer):
             gate.set()
         self.shutdown()
         self.server_close()
+
+    def shutdown_request(self, request):
+        """Without TLS's closing message, a body of no stated length counts as cut short."""
+        if isinstance(request, ssl.SSLSocket):
+            with contextlib.suppress(OSError):
+                request.unwrap()
+        super().shutdown_request(request)
 
     def verify_request(self, *_):
         self.connections += 1

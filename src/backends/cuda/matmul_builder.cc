@@ -63,10 +63,9 @@ void launch_gemm(const Stream& stream, const Bucket& bucket, const MatmulInput& 
   args.grid_y = u32(blocks);
   LaunchShape shape{args.grid_x, blocks, tile.threads(), shared_bytes_of(family, tile)};
   if (tile.uses_wgmma) {
-    constexpr size_t kSmSharedBytes = size_t{226} << 10U;
-    const size_t resident = gpu.multiprocessors * (kSmSharedBytes / shape.shared_bytes);
     // A check has few tiles, and should see a block go from one to the next.
-    shape.grid_x = std::min(shape.grid_x * blocks, bucket.most_channels != SIZE_MAX ? 1 : resident);
+    shape.grid_x =
+        std::min(shape.grid_x * blocks, bucket.most_channels != SIZE_MAX ? 1 : gpu.multiprocessors);
     shape.grid_y = 1;
   }
   stream.launch(fmt::format("gemm_{}_{}", name_of(family), variant), shape, args);

@@ -133,9 +133,8 @@ class RowLowering {
         [&](const graph::Input& input) { args_.a = shifted(program_.features(), 0, input.first); },
         [&](const graph::PositionEmbedding& positions) { read_table(positions); },
         [&](const graph::Clamp& clamp) {
-          args_.bounds = program_.constants().constant(2, [&] {
-            return std::vector{clamp.low.read_all()[0], clamp.high.read_all()[0]};
-          });
+          args_.bounds = program_.constants().constant(
+              2, [&] { return std::vector{clamp.low.read_all()[0], clamp.high.read_all()[0]}; });
         },
         [&](const graph::Inject& inject) {
           args_.b = shifted(program_.features(), 0, inject.first);

@@ -285,7 +285,7 @@ constexpr uint32_t tile_count(GemmFamily family, bool with_wgmma) {
 }
 
 // From the smallest up. Decoding has narrow tiles, so that every SM streams weights without
-// split-K. Two blocks of those fit an SM, so one kernel can start to fetch while another ends.
+// split-K. Two blocks of the first fit an SM, so a kernel can fetch while another ends.
 constexpr GemmTile tile_of(GemmFamily family, uint32_t variant) {
   constexpr GemmTile kFma[] = {{32, 4, 1, 4, 1, 48}, {64, 32, 1, 4, 1, 64}};
   constexpr GemmTile kInteger[] = {
@@ -300,7 +300,7 @@ constexpr GemmTile tile_of(GemmFamily family, uint32_t variant) {
                                            {64, 64, 2, 2, 1, 64},
                                            {128, 128, 2, 2, 1, 98},
                                            {32, 64, 1, 4, 2, 192, 4, true},
-                                           {64, 64, 1, 4, 1, 112, 4, true},
+                                           {64, 64, 1, 4, 2, 192, 4, true},
                                            {128, 128, 1, 8, 1, 192, 4, true},
                                            {256, 128, 1, 8, 1, 192, 4, true}};
   if (family.math == Math::kFma) return kFma[variant];

@@ -77,7 +77,9 @@ inline uint32_t shared_address(uint32_t offset) { return emulator::kFirstSharedA
 
 using emulator::commit_copies;
 using emulator::copy_async;
-inline constexpr auto& copy_async_once = copy_async;
+inline void copy_async_once(uint32_t offset, const void* from, uint32_t bytes) {
+  copy_async(offset, from, bytes);
+}
 template <uint32_t kPending>
 void wait_for_copies() {
   emulator::wait_for_copies(kPending);
@@ -139,7 +141,9 @@ void take_registers() {}
 
 using emulator::arrive_after_copies;
 using emulator::copy_bulk;
-inline constexpr auto& copy_bulk_once = copy_bulk;
+inline void copy_bulk_once(uint32_t offset, const void* from, uint32_t bytes, uint32_t mbarrier) {
+  copy_bulk(offset, from, bytes, mbarrier);
+}
 using emulator::fence_async_proxy;
 using emulator::init_mbarrier;
 using emulator::wait_for_phase;

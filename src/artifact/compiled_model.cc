@@ -69,7 +69,7 @@ class CompiledModel::Reader {
     auto group_of = table<uint32_t>(address, form.columns);
     std::vector<size_t> sizes(format.groups(form.columns));
     for (const uint32_t group : group_of) {
-      if (format.code == checkpoint::Code::kE4m3 || group >= sizes.size() ||
+      if (format.code == checkpoint::Code::kE4m3 || format.is_rotated || group >= sizes.size() ||
           ++sizes[group] > format.group) {
         reject("a table of groups does not fit its matrix");
       }

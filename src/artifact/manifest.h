@@ -13,7 +13,7 @@
 namespace isoline::artifact {
 
 // The first release that reads each format. A model is written in the oldest that can hold it.
-inline constexpr std::array kFirstReleases{"0.1.0", "0.2.0"};
+inline constexpr std::array kFirstReleases{"0.1.0", "0.2.0", "0.2.0"};
 
 struct FileRecord {
   size_t bytes;

@@ -86,6 +86,7 @@ Form read_form(const JsonFields& fields) {
   const DType scale_type = read_spelled(fields, "scale_type", kScaleTypes);
   form.quantization = {code, group, scale_type, fields.has("zeros"), fields.has("factors")};
   form.quantization->has_offsets = fields.has("offsets");
+  form.quantization->is_rotated = fields.get("rotated", false);
   if (fields.has("sub_scales"))
     form.quantization->groups_per_scale = within(fields, "groups_per_scale", 2, kMaxPanelRows);
   layout.group_places = within(fields, "group_places", group, group + kMaxPanelRows);
@@ -107,6 +108,7 @@ Json to_json(const Form& form) {
     json["group"] = format->group;
     json["scale_type"] = spell(format->scale_type, kScaleTypes);
     if (format->has_sub_scales()) json["groups_per_scale"] = format->groups_per_scale;
+    if (format->is_rotated) json["rotated"] = true;
     json["group_places"] = layout.group_places;
     json["wide_scales"] = layout.wide_scales;
     json["scale_gain"] = layout.scale_gain;

@@ -100,7 +100,8 @@ class Planner {
     const auto traits = [](const Form& each) {
       const checkpoint::Quantization format =
           each.quantization.value_or(checkpoint::Quantization{});
-      return std::tuple(each.columns, each.dtype, format.code, format.group, format.scale_type);
+      return std::tuple(each.columns, each.dtype, format.code, format.group, format.scale_type,
+                        format.is_rotated);
     };
     const auto known = std::ranges::find_if(index.forms, [&](const Form& other) {
       return other.layout == layout && traits(other) == traits(form);
@@ -181,6 +182,10 @@ size_t oldest_format_for(const PackingPlan& plan) {
                       format->scale_type == DType::kE8m0 ||
                       (format->reordering && !is_integer(format->code)));
   };
+  const auto needs_third = [](const Weight& matrix) {
+    return matrix.quantization() && matrix.quantization()->is_rotated;
+  };
+  if (std::ranges::any_of(plan.matrices, needs_third)) return 3;
   return std::ranges::any_of(plan.matrices, needs_second) ? 2 : 1;
 }
 

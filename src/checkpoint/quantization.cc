@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/float8.h"
+#include "checkpoint/rotation.h"
 
 namespace isoline::checkpoint {
 namespace {
@@ -53,6 +54,7 @@ size_t Quantization::row_bytes(size_t columns) const {
 }
 
 std::string Quantization::describe(size_t columns) const {
+  if (is_rotated) return "rotated int" + std::to_string(bits_of(code));
   std::string text = code == Code::kIq4 ? "iq" : (is_integer(code) ? "int" : "fp");
   text += std::to_string(bits_of(code));
   if (group < columns) text += " in groups of " + std::to_string(group);
@@ -60,6 +62,14 @@ std::string Quantization::describe(size_t columns) const {
   if (has_offsets) text += " with offsets";
   if (has_sub_scales()) text += has_offsets ? " and sub-scales" : " with sub-scales";
   return text;
+}
+
+Quantization rotated_format(Code code) {
+  Quantization format{code, kSuperBlock, DType::kBf16};
+  format.groups_per_scale = code == Code::kUint4 ? kRotatedGroups : 1;
+  format.group /= format.groups_per_scale;
+  format.is_rotated = true;
+  return format;
 }
 
 QuantizedRows QuantizedRows::blank(const Quantization& format, size_t rows, size_t columns) {
@@ -116,6 +126,7 @@ Matrix dequantize(const Quantization& format, const QuantizedRows& rows) {
       const size_t end = first + std::min(run, columns - first);
       for (size_t k = first; k < end; ++k) out[k] = (values[codes[k]] - zero) * scale - offset;
     }
+    if (format.is_rotated) unrotate(out);
     if (!format.column_factors) continue;
     const std::vector<float>& factors = format.column_factors->get();
     for (size_t k = 0; k < columns; ++k) out[k] *= factors[k];

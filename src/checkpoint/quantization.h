@@ -16,7 +16,8 @@
 //
 //   W[n][k] = (value(code[n][k]) - zero[n][g]) * (scale[n][g] * factor[n] / divisor) * column[k]
 //
-// where g is the group of column k. A format with offsets has no zeros and no factors:
+// where g is the group of column k. In a rotated format, each row is unrotated before the column
+// factors. A format with offsets has no zeros and no factors:
 //
 //   W[n][k] = code[n][k] * scale[n][g] - offset[n][g]
 namespace isoline::checkpoint {
@@ -70,6 +71,7 @@ struct Quantization {
   ColumnFactors column_factors;  // Null for ones.
   bool has_offsets = false;      // They have the scales' type.
   size_t groups_per_scale = 1;   // More than one if there are sub-scales.
+  bool is_rotated = false;       // See rotation.h.
 
   bool has_sub_scales() const { return groups_per_scale > 1; }
   size_t groups(size_t columns) const { return ceil_div(columns, group); }
@@ -81,6 +83,14 @@ struct Quantization {
   // Such as "int4 in groups of 128, with zero points".
   std::string describe(size_t columns) const;
 };
+
+// isoline's own formats, for kUint8 and kUint4. They are rotated, and have one scale for a
+// super-block. That is a BF16, so unrotating a row is exact. Nibbles also have sub-scales, in a
+// range that keeps (code - zero) * sub-scale within a byte.
+Quantization rotated_format(Code code);
+inline constexpr size_t kRotatedGroups = 8;
+inline constexpr int kLeastRotatedSubScale = -15;
+inline constexpr int kLargestRotatedSubScale = 16;
 
 // Rows of a matrix, in ascending order.
 using Rows = std::span<const size_t>;

@@ -9,26 +9,23 @@
 #include "base/error.h"
 #include "base/float8.h"
 #include "base/flush_denormals.h"
+#include "checkpoint/rotation.h"
 
 namespace isoline::checkpoint {
 namespace {
 
-constexpr size_t kGroup = 32;
 constexpr size_t kRowsAtOnce = 8;
 // Weights below this count as zero, which keeps every reciprocal finite.
 constexpr float kNegligible = 1e-25F;
 
-// Each group tries these multiples of the scale that maps its extreme to the lowest code, and keeps
-// the one that errs least. That makes up for the coarse scales of the 4-bit format.
-constexpr std::array kNibbleTrials{0.92F, 1.0F, 1.09F};
-constexpr std::array kByteTrials{1.0F, 1.007F, 1.014F, 1.021F};
+constexpr int32_t kNibbleMiddle = middle_of(Code::kUint4);
 
 // Adding this rounds a float to a whole number, which the low bits then hold.
 constexpr float kShifter = 0x1.8p23F;
 
-// Groups are worked on side by side, so that the compiler can give each a lane of a vector.
-constexpr size_t kLanes = 8;
-using Lanes = std::array<float, kLanes>;
+// A super-block's groups are worked on side by side, so that the compiler can give each a lane.
+constexpr size_t kGroup = kSuperBlock / kRotatedGroups;
+using Lanes = std::array<float, kRotatedGroups>;
 using Groups = std::array<Lanes, kGroup>;
 
 // Unlike std::max and std::min, these become one instruction.
@@ -61,13 +58,9 @@ uint8_t code_of(float steps, int32_t middle) {
   return static_cast<uint8_t>(std::bit_cast<int32_t>(shifted_level(steps, middle)) + middle);
 }
 
-// As round_to does for E4M3 or float16, within their range, but without a branch.
-float round_scale(float scale, DType type) {
-  const float smallest_normal = type == DType::kE4m3 ? 0x1p-6F : 0x1p-14F;
-  const float dropped = type == DType::kE4m3 ? 0x1p20F : 0x1p13F;
-  const auto power = std::bit_cast<float>(std::bit_cast<uint32_t>(scale) & 0x7F80'0000U);
-  const float shifter = larger(power, smallest_normal) * dropped;
-  return std::copysign((std::abs(scale) + shifter) - shifter, scale);
+// The least BF16 that is no smaller.
+float round_up_to_bf16(float size) {
+  return std::bit_cast<float>((std::bit_cast<uint32_t>(size) + 0xFFFFU) & 0xFFFF'0000U);
 }
 
 // Each group's value that is furthest from zero.
@@ -75,86 +68,85 @@ Lanes extremes_of(const Groups& values) {
   Lanes low{};
   Lanes high{};
   for (const Lanes& part : values) {
-    for (size_t g = 0; g < kLanes; ++g) {
+    for (size_t g = 0; g < kRotatedGroups; ++g) {
       low[g] = smaller(low[g], part[g]);
       high[g] = larger(high[g], part[g]);
     }
   }
-  for (size_t g = 0; g < kLanes; ++g) high[g] = high[g] >= -low[g] ? high[g] : low[g];
+  for (size_t g = 0; g < kRotatedGroups; ++g) high[g] = high[g] >= -low[g] ? high[g] : low[g];
   return high;
 }
 
-// The values are at most one in size. Large ones count for more: clipping them costs a model more
-// than their share of the error suggests.
-Lanes weighted_errors(const Groups& values, const Lanes& extremes, const Lanes& steps,
-                      int32_t middle) {
+Lanes squared_errors(const Groups& values, const Lanes& steps) {
   constexpr size_t kSums = 4;
   Lanes errors{};
-  for (size_t g = 0; g < kLanes; ++g) {
+  for (size_t g = 0; g < kRotatedGroups; ++g) {
     const float inverse = inverse_of(steps[g]);
-    const float least_weight = extremes[g] * extremes[g] / 6;
     std::array<float, kSums> sums{};
 #pragma GCC unroll 32
     for (size_t i = 0; i < kGroup; ++i) {
-      const float value = values[i][g];
-      const float level = shifted_level(value * inverse, middle) - kShifter;
-      const float error = value - level * steps[g];
-      sums[i % kSums] += error * error * (value * value + least_weight);
+      const float level = shifted_level(values[i][g] * inverse, kNibbleMiddle) - kShifter;
+      const float error = values[i][g] - level * steps[g];
+      sums[i % kSums] += error * error;
     }
     errors[g] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
   return errors;
 }
 
-// Returns the row's factor, which brings the largest scale near the top of E4M3's range.
-float quantize_groups(std::span<const float> row, float largest, const Quantization& format,
-                      std::span<float> scales, uint8_t* codes) {
-  constexpr float kLargestScale = 384;
-  const int32_t middle = middle_of(format.code);
-  const float unit = 1 / (kLargestScale * static_cast<float>(middle));
-  const float normalizer = 1 / largest;
-  std::span<const float> trials = kByteTrials;
-  if (format.code == Code::kUint4) trials = kNibbleTrials;
-
-  for (size_t first = 0; first < scales.size(); first += kLanes) {
-    const size_t start = first * kGroup;
-    const size_t count = std::min(kLanes * kGroup, row.size() - start);
-    std::array<float, kLanes * kGroup> normalized{};
-    for (size_t i = 0; i < count; ++i) normalized[i] = row[start + i] * normalizer;
-    Groups values;
-    for (size_t i = 0; i < kGroup; ++i) {
-#pragma GCC unroll 8
-      for (size_t g = 0; g < kLanes; ++g) values[i][g] = normalized[g * kGroup + i];
+// Each group tries the sub-scale that maps its extreme to the lowest code and that one's two
+// neighbours, and keeps the one that errs least.
+Lanes choose_sub_scales(const Groups& values) {
+  const Lanes extremes = extremes_of(values);
+  Lanes best{};
+  Lanes least;
+  least.fill(INFINITY);
+  for (const float change : {0.0F, -1.0F, 1.0F}) {
+    Lanes tried;
+    for (size_t g = 0; g < kRotatedGroups; ++g) {
+      const float nearest = (extremes[g] / -kNibbleMiddle + kShifter) - kShifter;
+      tried[g] = larger(nearest + change, kLeastRotatedSubScale);
     }
-    const Lanes extremes = extremes_of(values);
-
-    Lanes best{};
-    Lanes least;
-    least.fill(INFINITY);
-    for (const float trial : trials) {
-      Lanes tried;
-      Lanes steps;
-      for (size_t g = 0; g < kLanes; ++g) {
-        tried[g] = round_scale(-extremes[g] * kLargestScale * trial, format.scale_type);
-        steps[g] = tried[g] * unit;
-      }
-      const Lanes errors = weighted_errors(values, extremes, steps, middle);
-      for (size_t g = 0; g < kLanes; ++g) {
-        best[g] = errors[g] < least[g] ? tried[g] : best[g];
-        least[g] = smaller(errors[g], least[g]);
-      }
+    const Lanes errors = squared_errors(values, tried);
+    for (size_t g = 0; g < kRotatedGroups; ++g) {
+      best[g] = errors[g] < least[g] ? tried[g] : best[g];
+      least[g] = smaller(errors[g], least[g]);
     }
-
-    std::array<uint8_t, kLanes * kGroup> own{};
-    for (size_t g = 0; g < kLanes; ++g) {
-      const float inverse = inverse_of(best[g] * unit);
-      for (size_t i = g * kGroup; i < (g + 1) * kGroup; ++i)
-        own[i] = code_of(normalized[i] * inverse, middle);
-    }
-    std::copy_n(own.begin(), count, codes + start);
-    std::copy_n(best.begin(), std::min(kLanes, scales.size() - first), &scales[first]);
   }
-  return largest * unit;
+  return best;
+}
+
+// These take one super-block, and return its scale.
+float quantize_to_nibbles(std::span<const float> weights, float largest, uint8_t* codes,
+                          uint8_t* sub_scales) {
+  const float scale = round_up_to_bf16(largest / (-kLeastRotatedSubScale * kNibbleMiddle));
+  const float normalizer = 1 / scale;
+  std::array<float, kSuperBlock> normalized{};
+  for (size_t i = 0; i < weights.size(); ++i) normalized[i] = weights[i] * normalizer;
+  Groups values;
+  for (size_t i = 0; i < kGroup; ++i) {
+#pragma GCC unroll 8
+    for (size_t g = 0; g < kRotatedGroups; ++g) values[i][g] = normalized[g * kGroup + i];
+  }
+  const Lanes chosen = choose_sub_scales(values);
+
+  std::array<uint8_t, kSuperBlock> own{};
+  for (size_t g = 0; g < ceil_div(weights.size(), kGroup); ++g) {
+    sub_scales[g] = code_of(chosen[g], kSubScaleZero);
+    const float inverse = inverse_of(chosen[g]);
+    for (size_t i = g * kGroup; i < (g + 1) * kGroup; ++i)
+      own[i] = code_of(normalized[i] * inverse, kNibbleMiddle);
+  }
+  std::copy_n(own.begin(), weights.size(), codes);
+  return scale;
+}
+
+float quantize_to_bytes(std::span<const float> weights, float largest, uint8_t* codes) {
+  constexpr int32_t kMiddle = middle_of(Code::kUint8);
+  const float scale = round_up_to_bf16(largest / (kMiddle - 1));
+  const float inverse = 1 / scale;
+  for (size_t k = 0; k < weights.size(); ++k) codes[k] = code_of(weights[k] * inverse, kMiddle);
+  return scale;
 }
 
 // Returns the scale.
@@ -226,10 +218,7 @@ class Quantizer {
 
   QuantizedRows read(Rows rows) const {
     const FlushDenormals flush;
-    const size_t columns = source_.columns();
-    QuantizedRows out;
-    out.codes.resize(rows.size() * columns);
-    out.scales = Matrix(rows.size(), format_.groups(columns));
+    auto out = QuantizedRows::blank(format_, rows.size(), source_.columns());
     auto convert = &Quantizer::convert_row;
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2")) convert = &Quantizer::convert_row_with_avx2;
@@ -239,34 +228,44 @@ class Quantizer {
       if (i % kRowsAtOnce == 0) {
         some = source_.read_rows(rows.subspan(i, std::min(kRowsAtOnce, rows.size() - i)));
       }
-      const float factor =
-          (this->*convert)(some.row(i % kRowsAtOnce), out.scales.row(i), &out.codes[i * columns]);
-      if (format_.has_factors) out.factors.push_back(factor);
+      (this->*convert)(some.row(i % kRowsAtOnce), i, out);
     }
     return out;
   }
 
  private:
-  // Returns the row's factor, if it has one.
-  [[gnu::flatten]] float convert_row(std::span<float> row, std::span<float> scales,
-                                     uint8_t* codes) const {
+  // Writes row `index` of `out`.
+  [[gnu::flatten]] void convert_row(std::span<float> row, size_t index, QuantizedRows& out) const {
+    const std::span<float> scales = out.scales.row(index);
+    uint8_t* codes = &out.codes[index * row.size()];
     if (format_.column_factors) {
       const std::span<const float> factors = format_.column_factors->get();
       for (size_t k = 0; k < row.size(); ++k) row[k] /= factors[k];
     }
-    const float largest =
-        rule_.granularity == Granularity::kTensor ? reach_.get() : reach_of(row, source_);
-    if (format_.has_factors) return quantize_groups(row, largest, format_, scales, codes);
-    scales[0] = quantize_whole(row, largest, rule_, codes);
-    return 1;
+    if (!format_.is_rotated) {
+      const bool is_shared = rule_.granularity == Granularity::kTensor;
+      scales[0] =
+          quantize_whole(row, is_shared ? reach_.get() : reach_of(row, source_), rule_, codes);
+      return;
+    }
+    rotate(row);
+    for (size_t first = 0; first < row.size(); first += kSuperBlock) {
+      const auto weights = row.subspan(first, std::min(kSuperBlock, row.size() - first));
+      const float largest = reach_of(weights, source_);
+      const size_t group = index * format_.groups(row.size()) + first / kGroup;
+      scales[first / kSuperBlock] =
+          format_.has_sub_scales()
+              ? quantize_to_nibbles(weights, largest, codes + first, &out.sub_scales[group])
+              : quantize_to_bytes(weights, largest, codes + first);
+    }
   }
 
 #ifdef __x86_64__
   // The same operations on wider vectors, and so the same bits.
-  [[gnu::target("avx2"), gnu::flatten]] float convert_row_with_avx2(std::span<float> row,
-                                                                    std::span<float> scales,
-                                                                    uint8_t* codes) const {
-    return convert_row(row, scales, codes);
+  [[gnu::target("avx2"), gnu::flatten]] void convert_row_with_avx2(std::span<float> row,
+                                                                   size_t index,
+                                                                   QuantizedRows& out) const {
+    convert_row(row, index, out);
   }
 #endif
 
@@ -285,10 +284,7 @@ ColumnFactors balance_columns(std::vector<Weight> matrices) {
 
 Weight quantize(const Weight& source, const Rule& rule, ColumnFactors balance) {
   Quantization format{rule.code, source.columns(), DType::kF32};
-  if (rule.granularity == Granularity::kSmallGroup) {
-    format = {rule.code, kGroup, rule.code == Code::kUint4 ? DType::kE4m3 : DType::kF16};
-    format.has_factors = true;
-  }
+  if (rule.granularity == Granularity::kRotated) format = rotated_format(rule.code);
   format.column_factors = std::move(balance);
   return {source.name(), format, source.rows(), source.columns(),
           std::bind_front(&Quantizer::read, std::make_shared<Quantizer>(source, format, rule))};

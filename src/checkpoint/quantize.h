@@ -4,8 +4,8 @@
 
 namespace isoline::checkpoint {
 
-// What shares a scale. Small groups are for integers only.
-enum class Granularity : uint8_t { kTensor, kChannel, kSmallGroup };
+// What shares a scale. The last is rotated_format, for integers only.
+enum class Granularity : uint8_t { kTensor, kChannel, kRotated };
 
 struct Rule {
   Code code;  // Not kE2m1.

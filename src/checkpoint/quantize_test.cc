@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "checkpoint/rotation.h"
 #include "support/errors.h"
 #include "support/numbers.h"
 
@@ -30,9 +31,10 @@ double largest_of(std::span<const float> values) {
   return std::max(-low, high);
 }
 
-std::span<const float> group_around(std::span<const float> row, size_t column) {
-  const size_t first = column / kGroup * kGroup;
-  return row.subspan(first, std::min(kGroup, row.size() - first));
+std::span<const float> group_around(std::span<const float> row, size_t column,
+                                    size_t size = kGroup) {
+  const size_t first = column / size * size;
+  return row.subspan(first, std::min(size, row.size() - first));
 }
 
 struct Case {
@@ -44,33 +46,40 @@ class Quantized : public ::testing::TestWithParam<Case> {
  protected:
   Weight quantized() const { return quantize(weight_of("up_proj", source), rule); }
 
-  double allowed_error(size_t row, size_t column) const {
+  // As the codes see it.
+  Matrix stored(Matrix matrix) const {
+    for (size_t row = 0; rule.granularity == Granularity::kRotated && row < matrix.rows(); ++row)
+      rotate(matrix.row(row));
+    return matrix;
+  }
+
+  double allowed_error(const Matrix& exact, size_t row, size_t column) const {
     const bool per_tensor = rule.granularity == Granularity::kTensor;
-    const double largest = largest_of(per_tensor ? source.values() : source.row(row));
-    if (rule.granularity == Granularity::kSmallGroup) {
-      // At worst the extreme's opposite is clipped, under a scale that came out small. The second
-      // term is the spacing of the scales' subnormals.
-      const double size = largest_of(group_around(source.row(row), column));
-      return rule.code == Code::kUint4 ? size / 4 + largest * 0x1p-9 / 384
-                                       : size / 120 + largest * 0x1p-24 / 384;
+    const double largest = largest_of(per_tensor ? exact.values() : exact.row(row));
+    if (rule.granularity == Granularity::kRotated) {
+      const double shared = largest_of(group_around(exact.row(row), column, kSuperBlock));
+      if (rule.code == Code::kUint8) return shared / 250;
+      // At worst the extreme's opposite is clipped, under a sub-scale that came out small.
+      return largest_of(group_around(exact.row(row), column)) / 8 + shared / 11;
     }
     if (rule.code != Code::kE4m3) return largest / (rule.code == Code::kUint4 ? 7 : 127) * 0.5001;
-    return std::max(std::abs(source.row(row)[column]) * 0x1p-4,
+    return std::max(std::abs(exact.row(row)[column]) * 0x1p-4,
                     largest / rule.top.value_or(448) * 0x1.001p-10);
   }
 
   void expect_within_bounds() const {
-    const Matrix result = quantized().read_rows(0, source.rows());
+    const Matrix result = stored(quantized().read_rows(0, source.rows()));
+    const Matrix exact = stored(source);
     for (size_t row = 0; row < source.rows(); ++row) {
       for (size_t k = 0; k < source.columns(); ++k) {
-        ASSERT_NEAR(result.row(row)[k], source.row(row)[k], allowed_error(row, k))
+        ASSERT_NEAR(result.row(row)[k], exact.row(row)[k], allowed_error(exact, row, k))
             << "row " << row << ", column " << k;
       }
     }
   }
 
   const Rule rule = GetParam().rule;
-  Matrix source = bell_shaped(21, 3 * kGroup + 5);
+  Matrix source = bell_shaped(21, kSuperBlock + 3 * kGroup + 5);
 };
 
 INSTANTIATE_TEST_SUITE_P(, Quantized,
@@ -80,9 +89,9 @@ INSTANTIATE_TEST_SUITE_P(, Quantized,
                              {"Fp8UpTo240", {Code::kE4m3, Granularity::kChannel, 240}},
                              {"Int8PerTensor", {Code::kUint8, Granularity::kTensor}},
                              {"Int8PerChannel", {Code::kUint8, Granularity::kChannel}},
-                             {"Int8InGroups", {Code::kUint8, Granularity::kSmallGroup}},
+                             {"RotatedInt8", {Code::kUint8, Granularity::kRotated}},
                              {"Int4PerChannel", {Code::kUint4, Granularity::kChannel}},
-                             {"Int4InGroups", {Code::kUint4, Granularity::kSmallGroup}},
+                             {"RotatedInt4", {Code::kUint4, Granularity::kRotated}},
                          }),
                          [](const auto& each) { return each.param.name; });
 
@@ -112,9 +121,9 @@ TEST_P(Quantized, TakesRowsOfOneValueOrOfItAndItsOpposite) {
 TEST_P(Quantized, ZerosAndDenormalsBecomeZero) {
   std::ranges::fill(source.row(0), 0);
   std::ranges::fill(source.row(1), 1e-40F);
-  std::ranges::fill(source.row(2).first(kGroup), 0);
+  std::ranges::fill(source.row(2).first(kRotatedRun), 0);
   std::vector<float> result = quantized().read_all();
-  result.resize(2 * source.columns() + kGroup);
+  result.resize(2 * source.columns() + kRotatedRun);
   EXPECT_THAT(result, ::testing::Each(0));
 }
 
@@ -122,6 +131,10 @@ TEST_P(Quantized, CodesAndScalesFitTheirTypes) {
   const Weight weight = quantized();
   const QuantizedRows rows = weight.read_codes(consecutive_rows(0, source.rows()));
   EXPECT_LT(std::ranges::max(rows.codes), 1U << bits_of(rule.code));
+  for (const int byte : rows.sub_scales) {
+    ASSERT_GE(byte - kSubScaleZero, kLeastRotatedSubScale);
+    ASSERT_LE(byte - kSubScaleZero, kLargestRotatedSubScale);
+  }
   for (const float scale : rows.scales.values()) {
     ASSERT_EQ(round_to(weight.quantization()->scale_type, scale), scale);
   }
@@ -167,12 +180,12 @@ TEST(Quantize, BalanceGivesASmallColumnAsFineAStepAsTheOthers) {
   std::ranges::fill(source.row(0), 0.0F);
   const Weight weight = weight_of("w", source);
   const auto relative_error = [&](const ColumnFactors& balance, size_t column) {
-    const Matrix result = quantize(weight, {Code::kUint4, Granularity::kSmallGroup}, balance)
+    const Matrix result = quantize(weight, {Code::kUint4, Granularity::kRotated}, balance)
                               .read_rows(0, source.rows());
     double error = 0;
     double size = 0;
     for (size_t row = 0; row < source.rows(); ++row) {
-      EXPECT_EQ(result.row(row)[kSmall + 1], 0);
+      EXPECT_LT(std::abs(result.row(row)[kSmall + 1]), balance ? 0.001 : 0.016);
       error += std::pow(result.row(row)[column] - source.row(row)[column], 2);
       size += std::pow(source.row(row)[column], 2);
     }
@@ -184,11 +197,13 @@ TEST(Quantize, BalanceGivesASmallColumnAsFineAStepAsTheOthers) {
 }
 
 // The plain rule gives each group a float16 scale that maps its extreme to the lowest code.
-TEST(Quantize, SmallGroupsErrLessThanByThePlainRule) {
-  const Matrix source = bell_shaped(64, 16 * kGroup);
-  const std::span<const float> values = source.values();
+// Bytes have an eighth as many scales, and so win only where weights have outliers.
+TEST(Quantize, SuperBlocksErrLessThanByThePlainRule) {
+  Matrix source = bell_shaped(64, 16 * kGroup);
+  const std::span<float> values = source.values();
   for (const Code code : {Code::kUint4, Code::kUint8}) {
-    const auto ours = quantize(weight_of("w", source), {code, Granularity::kSmallGroup}).read_all();
+    for (size_t i = 0; code == Code::kUint8 && i < values.size(); i += 101) values[i] *= 10;
+    const auto ours = quantize(weight_of("w", source), {code, Granularity::kRotated}).read_all();
     const float middle = middle_of(code);
     double our_error = 0;
     double plain_error = 0;

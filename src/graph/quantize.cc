@@ -40,7 +40,7 @@ class Quantizer {
   Quantizer(const Graph& graph, const Recipe& recipe)
       : recipe_(recipe),
         logits_(graph.head().output),
-        balances_(recipe.rule.granularity == Granularity::kSmallGroup) {
+        balances_(recipe.rule.granularity == Granularity::kRotated) {
     if (balances_) balance_ = balance_inputs(graph);
   }
 
@@ -72,7 +72,7 @@ class Quantizer {
     checkpoint::Rule rule = recipe_.rule;
     // Every error in the head goes straight into a logit, so it keeps 8 bits.
     if (node.output == logits_ && rule.code == Code::kUint4) {
-      rule = {Code::kUint8, Granularity::kChannel};
+      rule.code = Code::kUint8;
     }
     const Weight result = is_kept(node) ? *matrix : checkpoint::quantize(*matrix, rule, factors);
     *matrix = done_.emplace(matrix->name(), result).first->second;

@@ -12,8 +12,8 @@ using checkpoint::Granularity;
 using ::testing::ElementsAre;
 
 constexpr const char* kPlain = "bfloat16";
-constexpr const char* kInt8 = "int8 in groups of 32";
-constexpr const char* kInt4 = "int4 in groups of 32";
+constexpr const char* kInt8 = "rotated int8";
+constexpr const char* kInt4 = "rotated int4";
 
 // The formats of the table, of the first and the last layer's last matrix, and of the head.
 std::vector<std::string> formats_after(const Recipe& recipe, bool tied = false) {
@@ -30,19 +30,19 @@ std::vector<std::string> formats_after(const Recipe& recipe, bool tied = false) 
 TEST(Quantize, LeavesTheVocabularyUnlessAsked) {
   EXPECT_THAT(formats_after({{Code::kE4m3, Granularity::kChannel}}),
               ElementsAre(kPlain, "fp8", "fp8", kPlain));
-  EXPECT_THAT(formats_after({{Code::kUint8, Granularity::kSmallGroup}, true}),
+  EXPECT_THAT(formats_after({{Code::kUint8, Granularity::kRotated}, true}),
               ElementsAre(kInt8, kInt8, kInt8, kInt8));
 }
 
 TEST(Quantize, KeepsEightBitsForTheHeadAndForATableTiedToIt) {
-  const Recipe recipe{{Code::kUint4, Granularity::kSmallGroup}, true};
-  EXPECT_THAT(formats_after(recipe), ElementsAre(kInt4, kInt4, kInt4, "int8"));
-  EXPECT_THAT(formats_after(recipe, true), ElementsAre("int8", kInt4, kInt4, "int8"));
+  const Recipe recipe{{Code::kUint4, Granularity::kRotated}, true};
+  EXPECT_THAT(formats_after(recipe), ElementsAre(kInt4, kInt4, kInt4, kInt8));
+  EXPECT_THAT(formats_after(recipe, true), ElementsAre(kInt8, kInt4, kInt4, kInt8));
 }
 
 TEST(Quantize, LinearsOfOneInputShareTheirBalanceAndTheHeadHasNone) {
   const Graph graph =
-      quantize(test::TinyDecoder::build({}), {{Code::kUint8, Granularity::kSmallGroup}, true});
+      quantize(test::TinyDecoder::build({}), {{Code::kUint8, Granularity::kRotated}, true});
   const auto balance = [&](std::string_view name) {
     return matrix_of(*std::ranges::find(graph.nodes, name, &Node::name))
         ->quantization()
@@ -55,7 +55,7 @@ TEST(Quantize, LinearsOfOneInputShareTheirBalanceAndTheHeadHasNone) {
 }
 
 TEST(Quantize, LeavesTheModulesToKeepAndATableTiedToOne) {
-  const Recipe recipe{{Code::kUint8, Granularity::kSmallGroup}, true, {"1.do", "head"}};
+  const Recipe recipe{{Code::kUint8, Granularity::kRotated}, true, {"1.do", "head"}};
   EXPECT_THAT(formats_after(recipe), ElementsAre(kInt8, kInt8, kPlain, kPlain));
   EXPECT_THAT(formats_after(recipe, true), ElementsAre(kPlain, kInt8, kPlain, kPlain));
 }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "checkpoint/rotation.h"
+
 namespace isoline::verify {
 namespace {
 
@@ -36,16 +38,21 @@ Matrix quantize_in_blocks(const Matrix& x, const backends::QuantBlocks& blocks, 
   };
   Matrix left = with_factors(x, std::multiplies());
   Matrix kept(x.rows(), x.columns());
-  for (size_t block = 0; block < blocks.count(); ++block) {
+  for (size_t row = 0; row < x.rows(); ++row)
+    checkpoint::rotate(left.row(row).first(blocks.rotated_places));
+  const size_t length = blocks.per_scale * blocks.length;
+  for (size_t first = 0; first < blocks.places; first += length) {
     std::vector<uint32_t> columns;
-    for (size_t i = 0; i < blocks.length; ++i)
-      columns.push_back(blocks.column_at(block * blocks.length + i));
+    for (size_t place = first; place < std::min(first + length, blocks.places); ++place)
+      columns.push_back(blocks.column_at(place));
     std::erase(columns, backends::QuantBlocks::kPadding);
     for (size_t row = 0; row < x.rows(); ++row) {
       for (size_t term = 0; term < terms; ++term)
         take_term(columns, blocks.limits_pair_sums, left.row(row), kept.row(row));
     }
   }
+  for (size_t row = 0; row < x.rows(); ++row)
+    checkpoint::unrotate(kept.row(row).first(blocks.rotated_places));
   return with_factors(std::move(kept), std::divides());
 }
 

@@ -221,13 +221,19 @@ Matrix BoundedEvaluator::carried_through(const graph::Weight& weight, const Matr
                              std::array{&error}, {});
 }
 
+Bounded BoundedEvaluator::shrink_tokens(const graph::Weight& down, const backends::Step& step) {
+  Bounded reduced = Bounded::exact(evaluator_.evaluate(graph::Embedding{down}, {}, step));
+  reduced.round_to(rounding_.lora_weights().value_or(DType::kF32));
+  return reduced;
+}
+
 Bounded BoundedEvaluator::add_low_rank(Bounded y, Bounded reduced, const graph::LowRank& low_rank,
                                        const std::optional<graph::Weight>& bias) {
   for (float& element : reduced.value.values()) element *= low_rank.scale;
   reduced.error = error_like(reduced.value, [&](size_t i, float size) {
     return reduced.error.values()[i] * std::abs(low_rank.scale) + 2 * kRoundoff * size;
   });
-  reduced.round_to(rounding_.operands);
+  reduced.round_to(rounding_.lora_operands());
 
   const Matrix carried = carried_through(low_rank.up, reduced.error);
   const Bounded added =

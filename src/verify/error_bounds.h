@@ -42,6 +42,8 @@ class BoundedEvaluator {
   // adapter's down projection.
   Bounded add_low_rank(Bounded y, Bounded reduced, const graph::LowRank& low_rank,
                        const std::optional<graph::Weight>& bias);
+  // What an embedding's adapter has in place of its input times A.
+  Bounded shrink_tokens(const graph::Weight& down, const backends::Step& step);
 
   // How far errors in the inputs of a matmul can move its outputs.
   Matrix carried_through(const graph::Weight& weight, const Matrix& error);

@@ -212,7 +212,8 @@ Bounded OpCheck::expect_matmul(graph::Linear op, Bounded x, const backends::Step
 
   // An adapter sees the inputs as they were before any rounding to integers.
   const Weight& down = op.low_rank->down;
-  Bounded reduced = matmul({rows_of(down, all_below(down.rows()), rounding_.weights, pool_)}, x);
+  Bounded reduced =
+      matmul({rows_of(down, all_below(down.rows()), rounding_.lora_weights(), pool_)}, x);
   return evaluator_->add_low_rank(matmul({op.weight}, rounded), std::move(reduced),
                                   narrowed(*op.low_rank, channels), op.bias);
 }
@@ -259,13 +260,12 @@ Bounded OpCheck::expect_embedding(graph::Embedding op, const backends::Step& ste
   const std::optional<graph::LowRank> low_rank = std::exchange(op.low_rank, std::nullopt);
   Bounded y = evaluator_->evaluate(op, {}, step);
   if (!low_rank) return y;
-  return evaluator_->add_low_rank(std::move(y),
-                                  evaluator_->evaluate(graph::Embedding{low_rank->down}, {}, step),
+  return evaluator_->add_low_rank(std::move(y), evaluator_->shrink_tokens(low_rank->down, step),
                                   narrowed(*low_rank, channels), std::nullopt);
 }
 
 graph::LowRank OpCheck::narrowed(graph::LowRank low_rank, const Channels& channels) const {
-  low_rank.up = rows_of(low_rank.up, channels, rounding_.weights, pool_);
+  low_rank.up = rows_of(low_rank.up, channels, rounding_.lora_weights(), pool_);
   const std::vector<float> gains = std::exchange(low_rank.gains, {});
   for (size_t i = 0; i < channels.size() && !gains.empty(); ++i)
     low_rank.gains.push_back(gains[channels[i]]);

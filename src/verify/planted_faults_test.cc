@@ -97,7 +97,7 @@ void scale_quant_matmuls(cpu::Kernels& kernels) {
 void scale_one_input_step(cpu::Kernels& kernels) {
   kernels.quantize_activations = [](const cpu::QuantizeArgs& rounding) {
     fault.real.quantize_activations(rounding);
-    rounding.out[rounding.terms - 1].scale *= gain();
+    static_cast<cpu::ActivationBlock*>(rounding.out)[rounding.terms - 1].scale *= gain();
   };
 }
 
@@ -333,6 +333,8 @@ TEST_P(PlantedFault, QuantizedMatmulOffByOnePartInTenThousand) {
   for (const auto& [format, description] : {std::pair{"Int8", "int8"},
                                             {"Int4In128WithZeros", "int4 with zero points"},
                                             {"Int4In24Reordered", "int4 in groups of 24"},
+                                            {"RotatedInt8", "rotated int8"},
+                                            {"RotatedInt4", "rotated int4"},
                                             {"Nvfp4", "fp4 in groups of 16"}}) {
     FaultyBackend backend(GetParam(), scale_quant_matmuls, 1e-4F, Phase::kAny, pool_,
                           {format, {}, 8});
@@ -365,6 +367,8 @@ TEST_P(PlantedFault, OneWrongBitOfOneCode) {
   const std::string op = "model.layers.1.mlp.down_proj";
   for (const auto& [format, description] : {std::pair{"Int8", "int8"},
                                             {"Int4In32", "int4 in groups of 32"},
+                                            {"RotatedInt8", "rotated int8"},
+                                            {"RotatedInt4", "rotated int4"},
                                             {"Mxfp4", "fp4 in groups of 32"}}) {
     const auto backend = mispack_codes(format, op, [](auto& read, checkpoint::Rows rows) {
       for (size_t i = 0; i < rows.size(); ++i) {

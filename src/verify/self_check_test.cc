@@ -125,8 +125,8 @@ class NoFalseAlarm : public testing::TestWithParam<Weights> {
     const auto rule = pick<checkpoint::Rule>({{Code::kE4m3, Granularity::kTensor},
                                               {Code::kE4m3, Granularity::kChannel},
                                               {Code::kUint8, Granularity::kChannel},
-                                              {Code::kUint8, Granularity::kSmallGroup},
-                                              {Code::kUint4, Granularity::kSmallGroup}});
+                                              {Code::kUint8, Granularity::kRotated},
+                                              {Code::kUint4, Granularity::kRotated}});
     return graph::quantize(graph, {rule, pick<int>({0, 1}) == 1});
   }
 

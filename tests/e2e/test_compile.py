@@ -79,7 +79,7 @@ def test_the_same_input_gives_the_same_bytes(tiny_checkpoint, tmp_path):
         again = compile_model(elsewhere, tmp_path / "b", *flags, env={"ISOLINE_ISA": isa})
         assert contents(again) == contents(first)
     assert contents(compile_model(first, tmp_path / "b")) == contents(first)
-    assert "int8 in groups of 32" in (first / "README.md").read_text()
+    assert "rotated int8" in (first / "README.md").read_text()
 
 
 @pytest.mark.parametrize(

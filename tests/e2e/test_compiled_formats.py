@@ -1,6 +1,6 @@
 """Every format that was ever released still opens, and means what it did.
 
-Never rewrite a folder under formats/. For a new format, make `add_newest_format` compile what needs
+Never rewrite a folder under formats/. For a new format, make `compile_newest` compile what needs
 it, and run this file.
 """
 
@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from harness.checkpoints import save_checkpoint
 from harness.compiled import MANIFEST, compile_model
-from harness.ggufs import QUANTIZED, rewrite, save_gguf, with_types
 from harness.logits import FLOAT32_TOLERANCE, errors, prefill, random_prompt, serve
+from harness.twins import twin_at_load
 
 FORMATS = Path(__file__).parent / "formats"
 TOKENS = random_prompt(7)
@@ -37,17 +38,18 @@ def format_of(folder):
 
 
 def compile_newest(scratch):
-    """A model with every type of GGUF, and its twin as the gguf package reads it."""
-    shape = {"hidden_size": 256, "intermediate_size": 32, "head_dim": 16, "num_hidden_layers": 3}
-    source = save_gguf(scratch, "llama", num_attention_heads=2, tie_word_embeddings=True, **shape)
-    source = rewrite(source, scratch / "bare.gguf", {"tokenizer.ggml.model": "none"})
-    small, large = QUANTIZED[:5], ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "IQ4_NL"]
-    path, twin = with_types(source, scratch / "mixed.gguf", [*large, *small, "MXFP4"])
-    return compile_model(path, scratch / "gguf", *EXACT), twin
+    """A model in both rotated formats, and its twin as the docs say to read it."""
+    source = save_checkpoint(scratch / "source", intermediate_size=330, num_hidden_layers=1)
+    compiled = compile_model(source, scratch / "int4", "-q", "int4", *EXACT)
+    return compiled, twin_at_load(source, "int4")
 
 
-def test_a_model_takes_the_oldest_format_that_holds_it_and_each_is_kept(tiny_checkpoint, tmp_path):
-    assert format_of(compile_model(tiny_checkpoint, tmp_path / "plain")) == 1
+@pytest.mark.parametrize("name", ["1/bfloat16", "1/int4", "2/gguf", "3/int4"])
+def test_a_model_takes_the_oldest_format_that_holds_it(name, tmp_path):
+    assert format_of(compile_model(FORMATS / name, tmp_path)) == format_of(FORMATS / name)
+
+
+def test_each_format_is_kept(tmp_path):
     kept = {format_of(folder) for folder in FORMATS.glob("*/*/")}
     assert kept == set(range(1, format_of(compile_newest(tmp_path)[0]) + 1))
 

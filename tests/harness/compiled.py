@@ -12,7 +12,8 @@ from harness.program import run
 
 MANIFEST, INDEX, WEIGHTS = "isoline.json", "weights.json", "weights-0.bin"
 BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "uint8": 8, "e4m3": 8, "uint4": 4, "e2m1": 4}
-FLOATS = {"float32": torch.float32, "float16": torch.float16, "e4m3": torch.float8_e4m3fn}
+FLOATS = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16")}
+FLOATS["e4m3"] = torch.float8_e4m3fn
 PIECE = 2 << 20
 
 
@@ -66,9 +67,11 @@ def _fields(form, groups=None):
     groups = columns // form["group"] if groups is None else groups
     within = np.array([np.sum(groups[:k] == groups[k]) for k in columns])
     each_group = np.arange(-(-form["columns"] // form["group"]))
+    each_scale = np.unique(each_group // form.get("groups_per_scale", 1))
     fields = {
         "values": (groups * form["group_places"] + within, BITS[form["code"]]),
-        "scales": (each_group, 32 if form["wide_scales"] else BITS[form["scale_type"]]),
+        "scales": (each_scale, 32 if form["wide_scales"] else BITS[form["scale_type"]]),
+        "sub_scales": (each_group, 8),
         "zeros": (each_group, 8),
         "factors": (np.arange(1), 32),
     }
@@ -81,6 +84,15 @@ def _addresses(form, rows, name, indices, bits):
     field = form[name]
     starts = 8 * panel * form["panel_bytes"] + field["first"] + _offsets(row, field["by_row"])
     return (starts[:, None] + _offsets(indices, field["by_index"]))[..., None] + np.arange(bits)
+
+
+# Row i and column j, as docs/compiled-models.md gives them.
+ROTATION = torch.tensor(
+    [
+        [(-1) ** ((i & j).bit_count() + (j % 8 & j // 8).bit_count()) / 8 for j in range(64)]
+        for i in range(64)
+    ]
+)
 
 
 def _numbers(bits, kind):
@@ -127,7 +139,13 @@ class Weights:
         if "factors" in stored:
             scales *= _numbers(stored["factors"], "float32")
         values = _numbers(stored["values"], form["code"])
-        values *= scales[:, torch.arange(columns) // form["group"]]
+        groups = torch.arange(columns) // form["group"]
+        values *= scales[:, groups // form.get("groups_per_scale", 1)]
+        if "sub_scales" in stored:
+            values *= _numbers(stored["sub_scales"], "uint8")[:, groups]
+        if form.get("rotated"):
+            runs = values[:, : columns // 64 * 64].unflatten(1, (-1, 64))
+            runs.copy_(runs @ ROTATION)
         if address := entry.get("column_factors"):
             values *= torch.tensor(np.frombuffer(self.data, "<f4", columns, address[1]))
         return values

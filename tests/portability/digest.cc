@@ -110,8 +110,8 @@ std::string digest_quantized_models(const Kernels& kernels) {
     return graph::quantize(plain, {{code, granularity}, true});
   };
   const auto stored = [&](size_t first) { return with_formats(plain, kFormats, first); };
-  return digest("int8", made(Code::kUint8, Granularity::kSmallGroup), DType::kBf16) +
-         digest("int4", made(Code::kUint4, Granularity::kSmallGroup), DType::kF32) +
+  return digest("int8", made(Code::kUint8, Granularity::kRotated), DType::kBf16) +
+         digest("int4", made(Code::kUint4, Granularity::kRotated), DType::kF32) +
          digest("subnormal_fp8", made(Code::kE4m3, Granularity::kChannel), DType::kBf16) +
          digest("mixed_integers", stored(1), DType::kBf16, DType::kE5m2, 16) +
          digest("subnormal_mixed_floats", stored(7), DType::kF32, DType::kE4m3) +

@@ -27,8 +27,10 @@ struct Format {
   bool reordered = false;
   bool has_offsets = false;
   size_t groups_per_scale = 1;
+  bool is_rotated = false;  // The rest then follows from the code.
 
   checkpoint::Quantization for_columns(size_t columns) const {
+    if (is_rotated) return checkpoint::rotated_format(*code);
     checkpoint::Quantization format{*code, std::min(group, columns), scale_type, has_zeros,
                                     has_factors};
     format.has_offsets = has_offsets;
@@ -70,6 +72,10 @@ inline const std::vector<Format> kFormats{
     {"Q2K", Code::kUint3, 16, DType::kF16, false, false, false, true, 16},
     {"Iq4Xs", Code::kIq4, 32, DType::kF16, false, false, false, false, 8},
     {"Q80", Code::kUint8, 32, DType::kF16},
+    {.name = "RotatedInt8", .code = Code::kUint8, .is_rotated = true},
+    {.name = "RotatedInt4", .code = Code::kUint4, .is_rotated = true},
+    {"Int4In128Reordered", Code::kUint4, 128, DType::kBf16, false, false, true},
+    {"Int4", Code::kUint4},
 };
 
 inline Format format_named(std::string_view name) {

@@ -4,6 +4,7 @@
 
 #include "backends/cpu/kernels/kernels.h"
 #include "base/arithmetic.h"
+#include "checkpoint/rotation.h"
 #include "support/numbers.h"
 
 namespace isoline::test {
@@ -29,6 +30,7 @@ struct IntegerCall {
   std::vector<float> offsets;  // As the scales. With sub-scales, only the first of those are used.
   std::vector<uint8_t> sub_scales;  // [groups][kWidth]
   std::vector<uint8_t> sub_offsets;
+  size_t rotated_places = 0;
 
   size_t groups_per_scale() const {
     return format.has_sub_scales ? checkpoint::kSuperBlock / length() : 1;
@@ -44,7 +46,9 @@ struct IntegerCall {
                                 Code::kUint4, Code::kUint3, Code::kUint5, Code::kUint6, Code::kIq4};
     constexpr size_t kFirstOfGguf = 5;
     constexpr std::array kScaleTypes{DType::kF32, DType::kF16, DType::kBf16, DType::kE4m3};
-    const size_t kind = numbers.below(kCodes.size());
+    constexpr size_t kKindsOfSuperBlock = 5;
+    const size_t drawn = numbers.below(kCodes.size() + kKindsOfSuperBlock);
+    const size_t kind = drawn % kCodes.size();
     const Code code = kCodes[kind];
     IntegerCall call{.format = {code, kScaleTypes[numbers.below(kScaleTypes.size())],
                                 checkpoint::is_integer(code) && numbers.below(2) == 0},
@@ -60,6 +64,7 @@ struct IntegerCall {
                      numbers.below(3) > 0};
       call.blocks_per_group = 1;
     }
+    if (drawn >= kCodes.size()) call.take_super_blocks(kind, numbers);
     const size_t scales = ceil_div(call.blocks, call.blocks_per_group) * kWidth;
     call.x = rounded_to(call.bf16_input ? DType::kBf16 : DType::kF32, draw(rows * call.depth()));
     call.codes = numbers.bytes(call.depth() * kWidth, call.levels());
@@ -67,10 +72,31 @@ struct IntegerCall {
     call.zeros = numbers.bytes(scales, call.levels());
     call.offsets = rounded_to(call.format.scale_type, draw(scales));
     call.sub_scales = numbers.bytes(scales, 256);
+    for (uint8_t& byte : call.sub_scales) {
+      if (call.format.blocks_per_scale == 1) break;
+      byte = byte % 32 + checkpoint::kSubScaleZero + checkpoint::kLeastRotatedSubScale;
+    }
     call.sub_offsets = numbers.bytes(scales, 256);
     if (numbers.below(2) == 0) call.factors = draw(kWidth);
     if (numbers.below(2) == 0) call.start = draw(rows * kWidth);
     return call;
+  }
+
+  // Kind 2 becomes a checkpoint's nibbles, and the others a rotated format.
+  void take_super_blocks(size_t kind, Numbers& numbers) {
+    blocks += numbers.below(2) * backends::kMaxBlocksPerScale;
+    if (kind == 2) {
+      format = {Code::kUint4, format.scale_type, format.has_zeros};
+      format.blocks_per_scale = backends::kBlocksPerStoredScale;
+      blocks_per_group *= format.blocks_per_scale;
+      return;
+    }
+    const checkpoint::Quantization own =
+        checkpoint::rotated_format(kind < 2 ? Code::kUint8 : Code::kUint4);
+    format = {own.code, own.scale_type,       false,
+              false,    own.has_sub_scales(), backends::kMaxBlocksPerScale};
+    blocks_per_group = own.group / length();
+    rotated_places = checkpoint::rotated_columns(depth() - numbers.below(2));
   }
 
   // As IntegerFormat describes it.
@@ -118,11 +144,17 @@ struct IntegerCall {
   }
 
   std::vector<float> run(const backends::cpu::Kernels& kernels) const {
+    return format.blocks_per_scale == 1 ? run_with<backends::cpu::ActivationBlock>(kernels)
+                                        : run_with<backends::cpu::ActivationSuperBlock>(kernels);
+  }
+
+  template <typename Block>
+  std::vector<float> run_with(const backends::cpu::Kernels& kernels) const {
     using backends::cpu::Encoding;
     const Encoding encoding = bf16_input ? kernels.bf16_operands : Encoding::kF32;
     const auto input = stored_as(encoding == Encoding::kBf16 ? DType::kBf16 : DType::kF32, x);
     const size_t stride = rows * terms + 1;  // As if these rows were some of more.
-    std::vector<backends::cpu::ActivationBlock> rounded(blocks * stride - 1);
+    std::vector<Block> rounded(ceil_div(blocks, format.blocks_per_scale) * stride - 1);
     for (size_t row = 0; row < rows; ++row) {
       kernels.quantize_activations({.x = &input[row * depth() * size_of(encoding)],
                                     .x_encoding = encoding,
@@ -130,7 +162,8 @@ struct IntegerCall {
                                     .format = format,
                                     .terms = terms,
                                     .out = &rounded[row * terms],
-                                    .out_stride = stride});
+                                    .out_stride = stride,
+                                    .rotated_places = rotated_places});
     }
     const std::vector<std::byte> bytes = panel();
     std::vector<float> parts(rows * terms * kWidth, kNan);

@@ -54,6 +54,7 @@ class IntegerMatrix final : public PackedMatrix {
         group_bytes_(header_bytes_ + form_.blocks.per_group * block_bytes_),
         stream_bytes_(ceil_div(groups_, stored_.groups_per_scale) * scale_bytes_ +
                       groups_ * header_bytes_ + form_.blocks.count() * block_bytes_) {
+    form_.format.blocks_per_scale = form_.blocks.per_scale;
     form_.terms = terms;
     panel_bytes_ = stream_bytes_ + (stored_.has_factors ? kPanelWidth * sizeof(float) : 0);
   }
@@ -158,7 +159,7 @@ class IntegerMatrix final : public PackedMatrix {
   // With the `i`th panel from the task's.
   QuantGemmArgs args_for(const PanelTask& task, size_t i) const {
     const size_t rows = task.rows * form_.terms;
-    return {.x = task.rounded + task.first_row * form_.terms,
+    return {.x = task.rounded + task.first_row * form_.terms * form_.scaled_bytes(),
             .x_stride = task.all_rows * form_.terms,
             .rows = rows,
             .panel = panel(task.panel + i),

@@ -39,6 +39,7 @@ class LinearOp final : public FusedOp {
     const auto ask_for_inputs = [&](Projection& projection) {
       const InputForm* form = projection.weight->input_form();
       if (form != nullptr) projection.rounded = rounded_.add(*form);
+      wide_rows_ = std::max(wide_rows_, projection.weight->multi_stream_rows(resources.kernels));
     };
     for (Output& output : outputs_) {
       ask_for_inputs(output.projection);
@@ -57,8 +58,7 @@ class LinearOp final : public FusedOp {
     const size_t rows = x_.rows(step);
     rounded_.prepare(rows);
     reduced_.prepare();
-    const std::vector<Column>& columns =
-        rows <= resources_.kernels.multi_stream_rows ? wide_ : narrow_;
+    const std::vector<Column>& columns = rows <= wide_rows_ ? wide_ : narrow_;
     const size_t blocks = row_blocks(rows, columns.size(), resources_.pool.size());
     resources_.pool.for_each(blocks * columns.size(), [&](size_t task, size_t thread) {
       const size_t block = task / columns.size();
@@ -101,7 +101,7 @@ class LinearOp final : public FusedOp {
                      size_t thread) const {
     return {.kernels = resources_.kernels,
             .x = x_,
-            .rounded = resources_.shared_scratch.at<ActivationBlock>(0, projection.rounded),
+            .rounded = resources_.shared_scratch.at<std::byte>(0, projection.rounded),
             .all_rows = rows.all,
             .first_row = rows.first,
             .rows = rows.count,
@@ -180,6 +180,7 @@ class LinearOp final : public FusedOp {
   Resources& resources_;
   std::vector<Column> narrow_;
   std::vector<Column> wide_;
+  size_t wide_rows_ = 0;  // The most that take those.
   struct {
     size_t sums, gate, spare;
   } at_{};  // Offsets in the thread's scratch.

@@ -5,9 +5,14 @@
 
 namespace isoline::backends::cpu {
 
+size_t PackedMatrix::multi_stream_rows(const Kernels& kernels) const {
+  const InputForm* form = input_form();
+  return form != nullptr ? kernels.multi_stream_rows(&form->format) / form->terms
+                         : kernels.multi_stream_rows(nullptr);
+}
+
 void PackedMatrix::multiply_panels(const PanelTask& task, size_t count) const {
-  const size_t terms = input_form() != nullptr ? input_form()->terms : 1;
-  if (count > 1 && task.rows * terms <= task.kernels.multi_stream_rows) {
+  if (count > 1 && task.rows <= multi_stream_rows(task.kernels)) {
     return multi_stream_gemv(task, count);
   }
   PanelTask each = task;

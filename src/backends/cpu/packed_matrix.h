@@ -15,6 +15,12 @@ struct InputForm {
   QuantBlocks blocks;
   size_t terms;
 
+  // Of one residual term of one row: the inputs that share a scale, and then all of them.
+  size_t scaled_bytes() const {
+    return blocks.per_scale > 1 ? sizeof(ActivationSuperBlock) : sizeof(ActivationBlock);
+  }
+  size_t row_bytes() const { return blocks.scales() * scaled_bytes(); }
+
   bool operator==(const InputForm& other) const {
     return format.code == other.format.code && format.has_zeros == other.format.has_zeros &&
            format.has_offsets == other.format.has_offsets && blocks == other.blocks;
@@ -25,8 +31,7 @@ struct InputForm {
 struct PanelTask {
   const Kernels& kernels;
   const Activation& x;
-  const ActivationBlock*
-      rounded;  // [blocks][all_rows][residual terms], if the matrix has an input form.
+  const std::byte* rounded;  // [scales][all_rows][residual terms], if the matrix has an input form.
   size_t all_rows;
   size_t first_row;
   size_t rows;
@@ -58,6 +63,8 @@ class PackedMatrix {
   virtual void multiply(const PanelTask& task) const = 0;
   virtual const InputForm* input_form() const { return nullptr; }
 
+  // The most rows for which it pays to read several panels at once.
+  size_t multi_stream_rows(const Kernels& kernels) const;
   // The task for `count` consecutive panels, up to kMaxStreams. Their sums follow each other, and
   // so do the panels that are upcoming.
   void multiply_panels(const PanelTask& task, size_t count) const;

@@ -28,9 +28,11 @@ RowQuantizer::RowQuantizer(const InputForm& form, Resources& resources)
   gather(factors_, form.blocks.order, reordered_factors_.data());
 }
 
-void RowQuantizer::round(Destination x, size_t row, size_t rows, Range blocks, ActivationBlock* out,
+void RowQuantizer::round(Destination x, size_t row, size_t rows, Range scales, std::byte* out,
                          size_t thread) const {
-  const Range places = blocks.times(form_->blocks.length);
+  if (scales.count == 0) return;
+  Range places = scales.times(form_->blocks.per_scale * form_->blocks.length);
+  places.count = std::min(places.count, form_->blocks.places - places.first);
   const Scratch& own = resources_->thread_scratch;
   const std::byte* ordered = x.data + places.first * size_of(x.encoding);
   if (!form_->blocks.order.empty()) {
@@ -42,21 +44,21 @@ void RowQuantizer::round(Destination x, size_t row, size_t rows, Range blocks, A
   resources_->kernels.quantize_activations(
       {.x = ordered,
        .x_encoding = x.encoding,
-       .blocks = blocks.count,
+       .blocks = places.count / form_->blocks.length,
        .format = form_->format,
        .terms = form_->terms,
-       .out = out + (blocks.first * rows + row) * form_->terms,
+       .out = out + (scales.first * rows + row) * form_->terms * form_->scaled_bytes(),
        .out_stride = rows * form_->terms,
-       .factors = factors != nullptr ? factors + places.first : nullptr});
+       .factors = factors != nullptr ? factors + places.first : nullptr,
+       .rotated_places = std::max(form_->blocks.rotated_places, places.first) - places.first});
 }
 
 size_t QuantizedActivations::add(const InputForm& form) {
   for (const Entry& entry : entries_) {
     if (entry.quantizer.form() == form) return entry.offset;
   }
-  entries_.push_back(
-      {RowQuantizer(form, resources_),
-       layout_.add<ActivationBlock>(form.blocks.count() * x_.most_rows * form.terms)});
+  entries_.push_back({RowQuantizer(form, resources_),
+                      layout_.add<std::byte>(form.row_bytes() * x_.most_rows * form.terms)});
   resources_.shared_scratch.reserve(layout_.bytes());
   return entries_.back().offset;
 }
@@ -72,8 +74,8 @@ void QuantizedActivations::prepare(size_t rows) const {
     const size_t first = task / parts * kRowsPerTask;
     for (size_t row = first; row < std::min(rows, first + kRowsPerTask); ++row) {
       for (const auto& [quantizer, offset] : entries_) {
-        quantizer.round(x_.at(row), row, rows, quantizer.all_blocks().part(task % parts, parts),
-                        resources_.shared_scratch.at<ActivationBlock>(0, offset), thread);
+        quantizer.round(x_.at(row), row, rows, quantizer.all_scales().part(task % parts, parts),
+                        resources_.shared_scratch.at<std::byte>(0, offset), thread);
       }
     }
   });

@@ -13,10 +13,10 @@ class RowQuantizer {
   RowQuantizer(const InputForm& form, Resources& resources);
 
   const InputForm& form() const { return *form_; }
-  // Writes its part of `out`, which is [blocks][rows][residual terms]. Uses the thread's scratch.
-  void round(Destination x, size_t row, size_t rows, Range blocks, ActivationBlock* out,
+  // Writes its part of `out`, which is [scales][rows][residual terms]. Uses the thread's scratch.
+  void round(Destination x, size_t row, size_t rows, Range scales, std::byte* out,
              size_t thread) const;
-  Range all_blocks() const { return {0, form_->blocks.count()}; }
+  Range all_scales() const { return {0, form_->blocks.scales()}; }
 
  private:
   const InputForm* form_;

@@ -29,7 +29,9 @@ RoutedRows::RoutedRows(std::span<const graph::Node* const> nodes, Resources& res
         projection.bias.resize(weight.panels() * kPanelWidth);
       }
       if (const InputForm* form = weight.input_form()) {
-        blocks_per_pick_ = std::max(blocks_per_pick_, form->blocks.count() * form->terms);
+        const size_t bytes =
+            round_up(form->row_bytes() * form->terms, alignof(ActivationSuperBlock));
+        rounded_bytes_ = std::max(rounded_bytes_, bytes);
       }
     }
   }
@@ -37,7 +39,7 @@ RoutedRows::RoutedRows(std::span<const graph::Node* const> nodes, Resources& res
   const size_t most_picks = x_.most_rows * top_k_;
   ScratchLayout layout;
   for (size_t bank = 0; bank < nodes.size(); ++bank) {
-    const size_t own = layout.add<ActivationBlock>(most_picks * blocks_per_pick_);
+    const size_t own = layout.add<std::byte>(most_picks * rounded_bytes_);
     for (std::vector<Projection>& banks : experts_) {
       const InputForm* form = banks[bank].weight->input_form();
       const InputForm* first = banks[0].weight->input_form();
@@ -114,7 +116,7 @@ void RoutedRows::gather(const Batch& batch, size_t thread) const {
     const Destination x = x_.at(pick.row, pick.slot * slot_step_);
     for (const Projection& bank : banks) {
       if (!bank.quantizer) continue;
-      bank.quantizer->round(x, i, batch.count, bank.quantizer->all_blocks(), rounded(bank, batch),
+      bank.quantizer->round(x, i, batch.count, bank.quantizer->all_scales(), rounded(bank, batch),
                             thread);
     }
     if (!copies) continue;
@@ -138,7 +140,8 @@ void RoutedRows::gather(const Batch& batch, size_t thread) const {
 
 // An MoE's rows spread out, so that a step of many sequences may still have only small batches.
 size_t RoutedRows::task_width(size_t panels) const {
-  const bool few = picks_.size() <= batches_.size() * resources_.kernels.multi_stream_rows;
+  const size_t rows = experts_[0][0].weight->multi_stream_rows(resources_.kernels);
+  const bool few = picks_.size() <= batches_.size() * rows;
   const auto fits = [](const Batch& batch) { return batch.count * kMaxStreams <= kMaxBatchRows; };
   return few && std::ranges::all_of(batches_, fits)
              ? panels_per_task(panels, resources_.pool.size())
@@ -194,9 +197,9 @@ Activation RoutedRows::gathered() const {
           .encoding = x_.encoding};
 }
 
-ActivationBlock* RoutedRows::rounded(const Projection& projection, const Batch& batch) const {
-  return resources_.shared_scratch.at<ActivationBlock>(0, projection.rounded) +
-         batch.first * blocks_per_pick_;
+std::byte* RoutedRows::rounded(const Projection& projection, const Batch& batch) const {
+  return resources_.shared_scratch.at<std::byte>(0, projection.rounded) +
+         batch.first * rounded_bytes_;
 }
 
 }  // namespace isoline::backends::cpu

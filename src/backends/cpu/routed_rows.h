@@ -75,7 +75,7 @@ class RoutedRows {
   void finish(const Projection& projection, const PackedDelta* delta, const Batch& batch,
               PanelTask task) const;
   Activation gathered() const;
-  ActivationBlock* rounded(const Projection& projection, const Batch& batch) const;
+  std::byte* rounded(const Projection& projection, const Batch& batch) const;
 
   Resources& resources_;
   Activation x_;
@@ -84,8 +84,8 @@ class RoutedRows {
   size_t width_;                                  // Of an expert's input.
   size_t slot_step_;                              // Zero if a row's experts share their input.
   std::vector<std::vector<Projection>> experts_;  // Each with its banks.
-  size_t blocks_per_pick_ = 0;
-  size_t floats_at_ = 0;  // In the shared scratch.
+  size_t rounded_bytes_ = 0;                      // Of a pick.
+  size_t floats_at_ = 0;                          // In the shared scratch.
 
   std::vector<Pick> picks_;
   std::vector<Batch> batches_;

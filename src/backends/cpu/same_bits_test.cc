@@ -296,7 +296,7 @@ TEST(CpuBackend, ManyThreadsEqualOne) {
   const std::vector<graph::Graph> graphs{
       plain, with_formats(plain, {format_named("Int4In24Reordered")}),
       with_formats(plain, {format_named("Q6K")}),
-      graph::quantize(plain, {{Code::kUint8, checkpoint::Granularity::kSmallGroup}})};
+      graph::quantize(plain, {{Code::kUint8, checkpoint::Granularity::kRotated}})};
   for (size_t i = 0; i < graphs.size(); ++i) {
     const auto run = [&](size_t threads) {
       ThreadPool pool(threads);

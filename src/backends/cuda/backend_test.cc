@@ -114,8 +114,9 @@ TEST(MixedFormats, GiveTheCpusBitsAtAnyActivationBits) {
 
 TEST(QuantizingAtLoad, GivesTheCpusBits) {
   for (const Code code : {Code::kUint4, Code::kUint8, Code::kE4m3}) {
-    using enum checkpoint::Granularity;
-    const graph::Recipe recipe{{code, code == Code::kE4m3 ? kChannel : kSmallGroup}, true};
+    using checkpoint::Granularity;
+    const graph::Recipe recipe{
+        {code, code == Code::kE4m3 ? Granularity::kChannel : Granularity::kRotated}, true};
     const graph::Graph graph =
         graph::quantize(TinyDecoder::build({.tied = true, .moe = {.experts = 3}}), recipe);
     expect_the_cpus_bits(graph, gpu_options(graph, DType::kBf16, 5), 3);

@@ -74,8 +74,9 @@ void DeviceAdapter::pack(const graph::Adapter& adapter, Allocator& memory) {
 void DeviceAdapter::pack_together(const graph::Adapter& adapter,
                                   const std::vector<const graph::Node*>& nodes, Allocator& memory,
                                   std::vector<Delta>& deltas) const {
+  const Rounding& rounding = program_.precision().rounding;
   const auto type_of = [&](const graph::Weight& weight) {
-    return program_.precision().rounding.weights.value_or(weight.dtype());
+    return rounding.lora_weights().value_or(weight.dtype());
   };
   const bool all_are_bf16 = std::ranges::all_of(nodes, [&](const graph::Node* node) {
     const graph::LoraDelta* given = adapter.find(*node);
@@ -93,7 +94,8 @@ void DeviceAdapter::pack_together(const graph::Adapter& adapter,
     }
     if (given->bias) delta.bias = upload_vector(given->bias->read_all(), memory);
     if (given->weight && node->as<graph::Embedding>() != nullptr) {
-      delta.table = upload_matrix(*given->weight, type_of(*given->weight), false, memory);
+      const DType type = rounding.weights.value_or(given->weight->dtype());
+      delta.table = upload_matrix(*given->weight, type, /*transposes=*/false, memory);
     }
     if (!given->low_rank) continue;
     const auto& [down, up, scale, gains] = *given->low_rank;

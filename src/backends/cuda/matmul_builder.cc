@@ -8,14 +8,16 @@ namespace {
 
 // An input that other ops read too stays in floats, whatever the numerics.
 GemmFamily family_of(const MatrixLayout& layout, DType input) {
+  if (layout.blocks_per_scale > 1)
+    return {layout.kind, Math::kMmaBytes, Zero::kMiddle, layout.blocks_per_scale};
   if (takes_integers(layout.kind)) return {layout.kind, Math::kMmaBytes, layout.zero};
   if (input == DType::kF32) return {layout.kind, Math::kFma};
   return {layout.kind, input == DType::kBf16 ? Math::kMmaBf16 : Math::kMmaF16};
 }
 
 const char* name_of(GemmFamily family) {
-#define ISOLINE_MATCH(name, tiles, kind, math, zero) \
-  if (family == GemmFamily{WeightKind::kind, Math::math, Zero::zero}) return #name;
+#define ISOLINE_MATCH(name, tiles, kind, math, zero, blocks) \
+  if (family == GemmFamily{WeightKind::kind, Math::math, Zero::zero, blocks}) return #name;
   ISOLINE_GEMM_FAMILIES(ISOLINE_MATCH)
 #undef ISOLINE_MATCH
   fail("the CUDA backend has no matmul for this format");

@@ -186,7 +186,7 @@ class MatmulLowering {
     LoraArgs args{.picks = input.picks,
                   .x = input.x,
                   .depth = u32(input.width),
-                  .operands = precision.rounding.operands,
+                  .operands = precision.rounding.lora_operands(),
                   .is_portable = !precision.uses_mma,
                   .count = u32(some.count),
                   .is_gated = is_gated_,

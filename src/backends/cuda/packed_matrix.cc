@@ -49,6 +49,8 @@ MatrixLayout quantized_layout(const checkpoint::Quantization& format, const Quan
           .zero = format.has_offsets ? Zero::kOffset
                                      : (format.has_zeros ? Zero::kStored : Zero::kMiddle),
           .scale_shift = static_cast<uint8_t>(std::countr_zero(per_slot)),
+          .blocks_per_scale = static_cast<uint8_t>(blocks.per_scale),
+          .rotated_places = u32(blocks.rotated_places),
           .blocks = u32(blocks.count()),
           .blocks_per_group = u32(blocks.per_group),
           .records = u32(ceil_div(blocks.count(), per_record)),

@@ -16,6 +16,8 @@ struct Precision {
     if (uses_mma || options.dtype == DType::kBf16) {
       rounding.weights = rounding.operands = options.dtype;
     }
+    // Only the tensor cores need float16, and a trained B is often among its subnormals.
+    rounding.rounds_lora = options.dtype != DType::kF16;
   }
 
   // The format of what enters a matmul. Chains of multiply-adds take it in floats.

@@ -27,7 +27,7 @@ class RowLowering {
                       .first_token = u32(op.first_token),
                       .tokens = u32(op.table.rows()),
                       .node = u32(node_.output),
-                      .operands = program_.precision().rounding.operands,
+                      .operands = program_.precision().rounding.lora_operands(),
                       .out = args_.out});
   }
 

@@ -72,7 +72,11 @@ struct Rounding {
   bool keeps_bits = true;
 
   std::string arithmetic;  // The class of the tensor cores; empty for portable numerics.
+  // Whether `weights` and `operands` also apply to LoRA's A and B, and to what lies between them.
+  bool rounds_lora = true;
 
+  std::optional<DType> lora_weights() const { return rounds_lora ? weights : std::nullopt; }
+  DType lora_operands() const { return rounds_lora ? operands : DType::kF32; }
   DType traced_operands() const { return keeps_bits ? operands : DType::kF32; }
 };
 

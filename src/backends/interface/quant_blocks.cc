@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "checkpoint/rotation.h"
+
 namespace isoline::backends {
 
 size_t residual_terms(const checkpoint::Quantization& format, size_t asked, bool is_lm_head) {
@@ -17,6 +19,12 @@ size_t residual_terms(const checkpoint::Quantization& format, size_t asked, bool
 bool has_kernels(const checkpoint::Quantization& format) {
   using enum checkpoint::Code;
   const checkpoint::Code code = format.code;
+  if (format.is_rotated) {
+    const checkpoint::Quantization own = checkpoint::rotated_format(code);
+    return (code == kUint8 || code == kUint4) && format.group == own.group &&
+           format.groups_per_scale == own.groups_per_scale && format.scale_type == own.scale_type &&
+           !format.has_zeros && !format.has_offsets && !format.has_factors && !format.reordering;
+  }
   if (code == kUint8 || code == kE2m1 || code == kE4m3 || (code == kUint4 && !format.has_offsets))
     return !format.has_offsets && !format.has_sub_scales();
   const size_t length = quant_block_length(code);
@@ -30,7 +38,13 @@ QuantBlocks::QuantBlocks(const checkpoint::Quantization& format, size_t columns)
       per_group(ceil_div(format.group, length)),
       limits_pair_sums(limits_pairs(format.code)),
       places(columns),
+      rotated_places(format.is_rotated ? checkpoint::rotated_columns(columns) : 0),
       factors(format.column_factors) {
+  const bool has_large_groups = per_group >= kBlocksPerStoredScale &&
+                                (per_group % kBlocksPerStoredScale == 0 || format.group >= columns);
+  if (format.code == checkpoint::Code::kUint4 && has_large_groups)
+    per_scale = kBlocksPerStoredScale;
+  if (format.is_rotated) per_scale = kMaxBlocksPerScale;
   if (!format.reordering && format.group % length == 0 && columns % length == 0) return;
   order.assign(format.groups(columns) * per_group * length, kPadding);
   std::vector<size_t> filled(format.groups(columns));

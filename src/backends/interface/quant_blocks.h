@@ -11,7 +11,9 @@
 //
 //   step = largest / 127;  code = round(x * (127 / largest))
 //
-// The weights' column factors, if any, are first moved to the inputs.
+// The weights' column factors and their rotation, if any, are first moved to the inputs. Where the
+// weights allow it, the blocks of a *super-block* share one step. Their integer sums are then added
+// up, times any sub-scales, and scaled only once, which is what lets a matmul near its unit's peak.
 // For more precision the remainder, x - code * step, is rounded in the same way, as another
 // *residual term*.
 namespace isoline::backends {
@@ -20,6 +22,10 @@ inline constexpr float kLargestInputCode = 127;
 inline constexpr float kNegligibleInput = 1e-30F;  // A block below this rounds to zeros.
 inline constexpr size_t kMaxResidualTerms = 3;
 inline constexpr size_t kMaxQuantBlock = 32;
+inline constexpr size_t kMaxBlocksPerScale = checkpoint::kSuperBlock / kMaxQuantBlock;
+// Of a checkpoint's nibbles, if their groups are as large. Bytes keep a scale for each block:
+// without a rotation, a coarser step for the inputs would cost more than the weights' own error.
+inline constexpr size_t kBlocksPerStoredScale = 4;
 
 constexpr bool quantizes_activations(checkpoint::Code code) {
   return code != checkpoint::Code::kE4m3;
@@ -38,7 +44,8 @@ constexpr bool limits_pairs(checkpoint::Code code) {
 // How many residual terms a matmul's inputs get, when the options ask for `asked`.
 size_t residual_terms(const checkpoint::Quantization& format, size_t asked, bool is_lm_head);
 
-// Whether the kernels take it. Offsets, sub-scales and GGUF's own codes go only as GGUF has them.
+// Whether the kernels take it. Offsets, sub-scales and GGUF's own codes go only as GGUF has them,
+// and a rotation only as rotated_format does.
 bool has_kernels(const checkpoint::Quantization& format);
 
 // Which columns go into which block. A group is padded to whole blocks.
@@ -48,6 +55,7 @@ struct QuantBlocks {
   QuantBlocks(const checkpoint::Quantization& format, size_t columns);
 
   size_t count() const { return places / length; }
+  size_t scales() const { return ceil_div(count(), per_scale); }
   uint32_t column_at(size_t place) const {
     return order.empty() ? static_cast<uint32_t>(place) : order[place];
   }
@@ -55,8 +63,10 @@ struct QuantBlocks {
 
   size_t length;
   size_t per_group;
+  size_t per_scale = 1;  // More make a super-block.
   bool limits_pair_sums;
   size_t places;
+  size_t rotated_places;
   std::vector<uint32_t> order;  // The column at each place. Empty if that is the place itself.
   checkpoint::ColumnFactors factors;
 };

@@ -35,6 +35,17 @@ TEST(QuantBlocks, HoldEachColumnOnceAndWithinItsGroup) {
   });
 }
 
+TEST(QuantBlocks, ShareAScaleOnlyWithinAGroupOfNibblesOrIfRotated) {
+  EXPECT_EQ(QuantBlocks({Code::kUint4, 128}, 1024).scales(), 8);
+  EXPECT_EQ(QuantBlocks({Code::kUint4, 576}, 576).scales(), 5);
+  EXPECT_EQ(QuantBlocks({Code::kUint4, 192}, 576).scales(), 18);
+  EXPECT_EQ(QuantBlocks({Code::kUint4, 64}, 1024).scales(), 32);
+  EXPECT_EQ(QuantBlocks({Code::kUint8, 128}, 1024).scales(), 32);
+  const QuantBlocks rotated(checkpoint::rotated_format(Code::kUint8), 256 + 50);
+  EXPECT_EQ(rotated.scales(), 2);
+  EXPECT_EQ(rotated.rotated_places, 256);
+}
+
 TEST(QuantBlocks, PadAGroupToWholeBlocksAndTheLastOneNoFurther) {
   EXPECT_EQ(QuantBlocks({Code::kUint4, 24}, 72).count(), 3);
   EXPECT_EQ(QuantBlocks({Code::kUint8, 128}, 128 + 33).count(), 4 + 2);

@@ -174,8 +174,8 @@ void ParameterLoader::load_products(const graph::Op& op, const MatrixStack* know
 MatrixStack ParameterLoader::stack(const std::vector<Weight>& weights) {
   const auto kind_of = [](const Weight& weight) {
     const std::optional<Quantization>& format = weight.quantization();
-    return format ? std::tuple(weight.dtype(), format->code, format->group, format->has_offsets)
-                  : std::tuple(weight.dtype(), checkpoint::Code{}, size_t{0}, false);
+    const Quantization own = format.value_or(Quantization{});
+    return std::tuple(weight.dtype(), own.code, own.group, own.has_offsets, own.is_rotated);
   };
   const Weight& first = weights[0];
   const bool are_alike = std::ranges::all_of(

@@ -14,8 +14,8 @@ using checkpoint::Granularity;
 
 std::optional<graph::Recipe> recipe_named(std::string_view name) {
   if (name == "fp8") return graph::Recipe{{Code::kE4m3, Granularity::kChannel}};
-  if (name == "int8") return graph::Recipe{{Code::kUint8, Granularity::kSmallGroup}, true};
-  if (name == "int4") return graph::Recipe{{Code::kUint4, Granularity::kSmallGroup}, true};
+  if (name == "int8") return graph::Recipe{{Code::kUint8, Granularity::kRotated}, true};
+  if (name == "int4") return graph::Recipe{{Code::kUint4, Granularity::kRotated}, true};
   return std::nullopt;
 }
 

@@ -12,8 +12,8 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS
      ${root}/src/graph/*.cc ${root}/src/backends/interface/*.cc ${root}/src/backends/cpu/*.cc)
 list(FILTER sources EXCLUDE REGEX "(_test|/entry_points|/bind_adapter|/stacked_lora)\\.cc$")
 foreach(name base/dtype base/file base/mapped_file base/memory base/portable_math base/thread_pool
-        checkpoint/dummy checkpoint/quantization checkpoint/quantize checkpoint/weight
-        backends/sampling/sampler engine/requests/sampling_rules)
+        checkpoint/dummy checkpoint/quantization checkpoint/quantize checkpoint/rotation
+        checkpoint/weight backends/sampling/sampler engine/requests/sampling_rules)
   list(APPEND sources ${root}/src/${name}.cc)
 endforeach()
 

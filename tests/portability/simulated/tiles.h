@@ -42,7 +42,12 @@ inline void store_tile(size_t index, void* to, size_t stride) {
   }
 }
 
-inline void multiply_tiles(Tile& sums, const Tile& a, const Tile& b) {
+// The bytes of `b` are of the type Weight.
+template <typename Weight>
+void multiply_tiles(size_t sums_index, size_t a_index, size_t b_index) {
+  Tile& sums = configured(sums_index);
+  const Tile& a = configured(a_index);
+  const Tile& b = configured(b_index);
   if (sums.rows != a.rows || sums.row_bytes != b.row_bytes || a.row_bytes != 4 * b.rows) {
     std::abort();
   }
@@ -50,7 +55,9 @@ inline void multiply_tiles(Tile& sums, const Tile& a, const Tile& b) {
     for (size_t at = 0; at < sums.row_bytes; at += 4) {
       int32_t sum = 0;
       std::memcpy(&sum, &sums.data[row][at], sizeof sum);
-      for (size_t k = 0; k < a.row_bytes; ++k) sum += a.data[row][k] * b.data[k / 4][at + k % 4];
+      for (size_t k = 0; k < a.row_bytes; ++k) {
+        sum += a.data[row][k] * static_cast<Weight>(b.data[k / 4][at + k % 4]);
+      }
       std::memcpy(&sums.data[row][at], &sum, sizeof sum);
     }
   }
@@ -63,6 +70,5 @@ inline void multiply_tiles(Tile& sums, const Tile& a, const Tile& b) {
 #define _tile_loadd test::simulated::load_tile
 #define _tile_stored test::simulated::store_tile
 #define _tile_zero(index) (test::simulated::configured(index).data = {})
-#define _tile_dpbssd(sums, a, b)                                     \
-  test::simulated::multiply_tiles(test::simulated::configured(sums), \
-                                  test::simulated::configured(a), test::simulated::configured(b))
+#define _tile_dpbssd test::simulated::multiply_tiles<int8_t>
+#define _tile_dpbsud test::simulated::multiply_tiles<uint8_t>

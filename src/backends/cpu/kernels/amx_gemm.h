@@ -1,13 +1,14 @@
 #pragma once
 
+#include "backends/cpu/kernels/amx_registers.h"
 #include "backends/cpu/kernels/group_scales.h"
 #include "backends/cpu/kernels/prefetch.h"
 
-// Integer matmuls on Intel's matrix unit. It finds a block's exact sums for 16 rows and 16 channels
-// at once, and the vector unit then scales them as every other set does.
+// Matmuls on Intel's matrix unit, for formats with a scale for each block. It finds a block's exact
+// sums for 16 rows and 16 channels at once, and the vector unit scales them as every other set
+// does.
 namespace isoline::backends::cpu::ISOLINE_ISA::amx {
 
-inline constexpr size_t kRows = 16;
 inline constexpr size_t kFewestRows = 2 * kRows;  // Fewer rows do not repay the unpacking.
 inline constexpr size_t kSteps = kMaxQuantBlock / kStepLength;
 inline constexpr size_t kVectors = kPanelWidth / kLanes;
@@ -18,23 +19,9 @@ constexpr bool takes(Code code) { return quant_block_length(code) == kMaxQuantBl
 
 // Registers 0 and 1 hold sums, 2 and 3 inputs, and 4 and 5 weights. The unit does not rename them,
 // so consecutive matmuls alternate.
-class Registers {
- public:
-  Registers() { _tile_loadconfig(&kShapes); }
-  ~Registers() { _tile_release(); }
-  Registers(const Registers&) = delete;
-  Registers& operator=(const Registers&) = delete;
-
- private:
-  struct alignas(64) Shapes {
-    uint8_t palette[16];
-    uint16_t row_bytes[16];
-    uint8_t rows[16];
-  };
-  static constexpr Shapes kShapes{.palette = {1},
-                                  .row_bytes = {64, 64, kMaxQuantBlock, kMaxQuantBlock, 64, 64},
-                                  .rows = {kRows, kRows, kRows, kRows, kSteps, kSteps}};
-};
+inline constexpr Shapes kBlockShapes{.palette = {1},
+                                     .row_bytes = {64, 64, kMaxQuantBlock, kMaxQuantBlock, 64, 64},
+                                     .rows = {kRows, kRows, kRows, kRows, kSteps, kSteps}};
 
 // The intrinsics take only literal register numbers, and GCC's do not say that they read memory.
 template <size_t kTurn>
@@ -52,22 +39,6 @@ template <size_t kTurn>
     _tile_dpbssd(1, 3, 5);
   }
 }
-
-// Spreads the prefetching of the next slice over the matmuls of this one.
-class NextSlice {
- public:
-  NextSlice(const std::byte* start, size_t bytes, size_t calls)
-      : address_(reinterpret_cast<uintptr_t>(start)), due_(address_), share_(bytes / calls + 1) {}
-
-  [[gnu::always_inline]] void keep_up() {
-    for (due_ += share_; address_ < due_; address_ += kCacheLine) prefetch(address_);
-  }
-
- private:
-  uintptr_t address_;
-  uintptr_t due_;
-  size_t share_;
-};
 
 // A block of weights as signed bytes, less their zero.
 struct UnpackedBlock {
@@ -128,11 +99,11 @@ template <Zero kOwes>
 // Waiting for each takes half as long again.
 template <Zero kOwes>
 [[gnu::always_inline]] inline void add_slice(const Slice& slice, const QuantGemmArgs& p,
-                                             NextSlice next) {
+                                             SpreadPrefetcher next) {
   const size_t tiles = p.rows / kRows * kVectors;
   const size_t blocks = slice.count;
   const auto inputs = [&](size_t tile, size_t block) {
-    return p.x + (slice.first + block) * p.x_stride + tile / kVectors * kRows;
+    return inputs_of(p, slice.first + block) + tile / kVectors * kRows;
   };
   const auto weights = [&](size_t tile, size_t block) {
     return slice.blocks[block].codes[tile % kVectors];
@@ -179,7 +150,7 @@ template <Zero kOwes>
 template <Code kCode, Zero kZero>
 [[gnu::noinline]] void multiply(const QuantGemmArgs& args) {
   const QuantGemmArgs p = args;  // A copy, which the stores below cannot alias.
-  const Registers registers;
+  const Registers registers(kBlockShapes);
   const size_t slice_bytes = p.panel_bytes * smaller(kSliceBlocks, p.blocks) / p.blocks;
   Slice slice;
   GroupScales group;
@@ -196,20 +167,10 @@ template <Code kCode, Zero kZero>
       }
       unpack<kCode, kZero>(w, group, slice.blocks[block]);
     }
-    const NextSlice next(first + kSliceBlocks < p.blocks ? w : p.prefetch_next, slice_bytes,
-                         p.rows / kRows * kVectors * slice.count);
+    const SpreadPrefetcher next(first + kSliceBlocks < p.blocks ? w : p.prefetch_next, slice_bytes,
+                                p.rows / kRows * kVectors * slice.count);
     add_slice<kOwed<kCode, kZero>>(slice, p, next);
   }
-}
-
-// Multiplies in registers, and returns how many operations that was.
-inline size_t repeat_matmuls(size_t rounds) {
-  const Registers registers;
-  for (size_t round = 0; round < rounds; ++round) {
-    _tile_dpbssd(0, 2, 4);
-    _tile_dpbssd(1, 3, 5);
-  }
-  return rounds * 2 * kRows * kLanes * kMaxQuantBlock * 2;
 }
 
 }  // namespace isoline::backends::cpu::ISOLINE_ISA::amx

@@ -8,6 +8,7 @@
 #include "backends/cpu/kernels/quantize_activations.h"
 #include "backends/cpu/kernels/recurrence.h"
 #include "backends/cpu/kernels/rows.h"
+#include "backends/cpu/kernels/super_block_gemm.h"
 
 #define ISOLINE_QUOTE(word) #word
 #define ISOLINE_NAME_OF(macro) ISOLINE_QUOTE(macro)
@@ -17,8 +18,8 @@ namespace isoline::backends::cpu::ISOLINE_ISA {
 extern constinit const Kernels kKernels{
     .name = ISOLINE_NAME_OF(ISOLINE_ISA),
     .bf16_operands = kBf16Operands,
-    .multi_stream_rows = kMultiStreamRows,
     .multiply = multiply,
+    .multi_stream_rows = multi_stream_rows,
     .multi_stream_gemv = multi_stream_gemv,
     .quantize_activations = quantize_activations,
     .quant_gemm = quant_gemm,

@@ -87,7 +87,8 @@ template <Code kCode, Zero kZero>
 }
 
 struct InputScales {
-  [[gnu::always_inline]] explicit InputScales(const ActivationBlock& x)
+  template <typename Block>
+  [[gnu::always_inline]] explicit InputScales(const Block& x)
       : scale(splat(x.scale)), start(splat_word(&x.start)) {}
 
   Floats scale;

@@ -21,7 +21,15 @@ inline constexpr const uint8_t* kIq4Levels = kOwnIq4Levels.data();
 // What a weight's value lacks beside its scale.
 enum class Zero : uint8_t { kMiddle, kStored, kOffset };
 
+// Each lane's sub-scale in both of its halves.
+[[gnu::always_inline]] inline Shorts load_sub_scales(const std::byte* stored) {
+  const Words bytes = load_bytes(stored);
+  return reinterpret_cast<Shorts>(bytes | bytes << 16U) - checkpoint::kSubScaleZero;
+}
+
 #if defined(ISOLINE_HAS_PAIR_DOT)
+
+inline constexpr Words kPairOfOnes = Words{} + 0x1'0001U;
 
 // A block of nibbles cannot overflow two sums of 16 bits.
 struct NibbleSum {
@@ -29,7 +37,16 @@ struct NibbleSum {
 
   static Words begin(Words /*start*/) { return Words{}; }
   static Words accumulate(Words w, Words x, Words sum) { return dot_in_pairs(w, x, sum); }
-  static Words end(Words sum, Words start) { return add_pairs(sum, start); }
+  static Words end(Words sum, Words start) { return add_pairs(sum, kPairOfOnes, start); }
+
+  // Within a super-block a sum begins as its block's start, which fits one of the two halves.
+  static constexpr uint32_t kStartMask = 0xFFFF;
+  static Words sub_scales(const std::byte* stored) {
+    return reinterpret_cast<Words>(load_sub_scales(stored));
+  }
+  static Words add_scaled(Words sum, Words sub_scales, Words total) {
+    return add_pairs(sum, sub_scales, total);
+  }
 };
 
 // Of wider weights one pair fits, and of bytes only just, given how their inputs are rounded.
@@ -39,7 +56,7 @@ struct ByteSum {
 
   static Words begin(Words start) { return start; }
   static Words accumulate(Words w, Words x, Words sum) {
-    return add_pairs(dot_in_pairs(w, x, Words{}), sum);
+    return add_pairs(dot_in_pairs(w, x, Words{}), kPairOfOnes, sum);
   }
   static Words end(Words sum, Words /*start*/) { return sum; }
 };
@@ -53,6 +70,14 @@ struct ByteSum {
   static Words begin(Words start) { return start; }
   static Words accumulate(Words w, Words x, Words sum) { return dot_bytes(w, x, sum); }
   static Words end(Words sum, Words /*start*/) { return sum; }
+
+  static constexpr uint32_t kStartMask = 0xFFFF'FFFF;
+  static Words sub_scales(const std::byte* stored) {
+    return load_bytes(stored) - checkpoint::kSubScaleZero;
+  }
+  static Words add_scaled(Words sum, Words sub_scales, Words total) {
+    return total + sum * sub_scales;
+  }
 };
 using NibbleSum = ByteSum;
 
@@ -108,6 +133,12 @@ struct UnpackedDot : Sum {
     return load_raw<Words>(block + (first + step) * kPanelWidth * kStepLength);
   }
 };
+
+// The first row of a block, or of a super-block.
+template <typename Block = ActivationBlock>
+const Block* inputs_of(const QuantGemmArgs& args, size_t index) {
+  return static_cast<const Block*>(args.x) + index * args.x_stride;
+}
 
 // Calls use<code, zero>().
 template <typename Use>

@@ -97,6 +97,7 @@ struct IntegerFormat {
   bool has_zeros;
   bool has_offsets = false;
   bool has_sub_scales = false;
+  size_t blocks_per_scale = 1;  // Of the inputs. With more, sub-scales are those of rotated_format.
 };
 
 // One residual term of one block of one token's inputs; see quant_blocks.h.
@@ -104,6 +105,14 @@ struct ActivationBlock {
   int8_t codes[kMaxQuantBlock];
   float scale;
   uint32_t start;  // What the weights' zero adds to a sum. Only this set of kernels can read it.
+};
+
+// Takes the place of its ActivationBlocks, if blocks_per_scale is more than one.
+struct ActivationSuperBlock {
+  alignas(64) int8_t codes[checkpoint::kSuperBlock];
+  float scale;
+  uint32_t start;  // Minus the sum of the codes.
+  uint32_t block_starts[kMaxBlocksPerScale];
 };
 
 // Rounds one token's inputs, which are in the order of the blocks, for weights of one code and
@@ -114,16 +123,18 @@ struct QuantizeArgs {
   size_t blocks;
   IntegerFormat format;
   size_t terms;
-  ActivationBlock* out;  // out[block * out_stride + residual term]
+  void* out;  // out[block or super-block * out_stride + residual term]
   size_t out_stride;
   const float* factors;  // For the inputs, in the same order; or null.
+  size_t rotated_places;
 };
 
 // sums[row][channel] = the sum over blocks of dot * (weights' scale * inputs' scale), as a chain of
 // fused multiply-adds, where dot is the exact sum of (code - zero) * input code. With offsets, each
-// block then adds offset * (inputs' scale * -(the sum of their codes)) in the same way.
+// block then adds offset * (inputs' scale * -(the sum of their codes)) in the same way. A
+// super-block is one link of the chain, and its sub-scales are part of its dot.
 struct QuantGemmArgs {
-  const ActivationBlock* x;  // x[block * x_stride + row]
+  const void* x;  // x[block or super-block * x_stride + row]
   size_t x_stride;
   size_t rows;
   const std::byte* panel;
@@ -220,10 +231,11 @@ struct Recurrence {
 
 struct Kernels {
   const char* name;
-  Encoding bf16_operands;    // The form in which `multiply` takes BF16 activations fastest.
-  size_t multi_stream_rows;  // The most rows that a multi-stream GEMV takes; may be zero.
+  Encoding bf16_operands;  // The form in which `multiply` takes BF16 activations fastest.
 
   void (*multiply)(const GemmArgs& args);
+  // The most rows that a multi-stream GEMV takes, which may be none. Floats have no format.
+  size_t (*multi_stream_rows)(const IntegerFormat* format);
   // Up to kMaxStreams matmuls, which differ only in `panel`, `sums` and `prefetch_next`.
   void (*multi_stream_gemv)(const GemmArgs* args, size_t count);
   void (*quantize_activations)(const QuantizeArgs& rounding);

@@ -2,6 +2,7 @@
 
 #include "backends/cpu/kernels/gemm.h"
 #include "backends/cpu/kernels/quant_gemm.h"
+#include "backends/cpu/kernels/super_block_gemv.h"
 
 // Matmuls of a few rows wait for memory, and a core reads several streams faster than one. So
 // these take their panels in turns of a kilobyte. The sums wait in memory between turns, which
@@ -10,11 +11,6 @@ namespace isoline::backends::cpu::ISOLINE_ISA {
 
 // With more, the sums' trips to memory cost as much as the streams gain.
 inline constexpr size_t kMultiStreamRows = kPrefersStreams ? 2 : 0;
-inline constexpr size_t kTurnBytes = 1024;
-
-// The processor prefetches each stream by itself. Asking for more lines than it can track, in all
-// the streams together, only hinders that.
-constexpr size_t lead_for(size_t streams) { return kTurnBytes / streams; }
 
 template <typename Weight, typename Input, size_t kRows>
 [[gnu::noinline]] void interleave_streams(const GemmArgs* args, size_t count) {
@@ -122,22 +118,19 @@ template <Code kCode, Zero kZero, size_t kRows>
     for (size_t turn = 0; turn < Stream::kTurnsPerBlock; ++turn) {
       for (Stream* stream = streams; stream < streams + count; ++stream) {
         if (turn == 0 && enters_group) stream->enter_group(shape.format);
-        stream->take(turn, shape.x + block * shape.x_stride);
+        stream->take(turn, inputs_of(shape, block));
       }
     }
   }
 }
 
-// Calls use<rows>(), for rows from 1 to kRows.
-template <size_t kRows = kMultiStreamRows, typename Use>
-void with_rows(size_t rows, const Use& use) {
-  if constexpr (kRows > 0) {
-    rows == kRows ? use.template operator()<kRows>() : with_rows<kRows - 1>(rows, use);
-  }
+inline size_t multi_stream_rows(const IntegerFormat* format) {
+  const bool has_super_blocks = format != nullptr && format->blocks_per_scale > 1;
+  return kPrefersStreams && has_super_blocks ? streamed_rows(format->code) : kMultiStreamRows;
 }
 
 inline void multi_stream_gemv(const GemmArgs* args, size_t count) {
-  with_rows(args->rows, [&]<size_t kRows>() {
+  with_rows<kMultiStreamRows>(args->rows, [&]<size_t kRows>() {
     with_operands(*args, [&]<typename Weight, typename Input>() {
       interleave_streams<Weight, Input, kRows>(args, count);
     });
@@ -145,7 +138,8 @@ inline void multi_stream_gemv(const GemmArgs* args, size_t count) {
 }
 
 inline void multi_stream_quant_gemv(const QuantGemmArgs* args, size_t count) {
-  with_rows(args->rows, [&]<size_t kRows>() {
+  if (args->format.blocks_per_scale > 1) return stream_super_blocks(args, count);
+  with_rows<kMultiStreamRows>(args->rows, [&]<size_t kRows>() {
     with_format(args->format, [&]<Code kCode, Zero kZero>() {
       interleave_streams<kCode, kZero, kRows>(args, count);
     });

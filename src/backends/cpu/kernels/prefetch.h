@@ -13,6 +13,13 @@ inline constexpr size_t kStreamBytes = 2048;
 // The width of the vectors stands in for the core.
 inline constexpr bool kPrefersStreams = kLanes == 8;
 
+// Several streams are read in turns of this much.
+inline constexpr size_t kTurnBytes = 1024;
+
+// The processor prefetches each stream by itself. Asking for more lines than it can track, in all
+// the streams together, only hinders that.
+constexpr size_t lead_for(size_t streams) { return kTurnBytes / streams; }
+
 // Into L2. GCC drops a call to this that it has not inlined, as having no effect.
 [[gnu::always_inline]] inline void prefetch(uintptr_t address) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): a hint, never dereferenced.
@@ -53,6 +60,28 @@ struct RoundRobinPrefetcher {
       prefetch_streams = {second, third, fourth, first + kCacheLine};
     }
   }
+};
+
+// Spreads the prefetching of some bytes evenly over a number of calls.
+class SpreadPrefetcher {
+ public:
+  SpreadPrefetcher(const std::byte* start, size_t bytes, size_t calls)
+      : address_(reinterpret_cast<uintptr_t>(start) << 8U),
+        lines_((bytes - 1) / (calls * kCacheLine) + 1),
+        advance_((bytes << 8U) / (calls * lines_)) {}
+
+  [[gnu::always_inline]] void keep_up() {
+    size_t left = lines_;
+    do {
+      prefetch(address_ >> 8U);
+      address_ += advance_;
+    } while (--left > 0);
+  }
+
+ private:
+  uintptr_t address_;  // In 256ths of a byte.
+  size_t lines_;       // For each call.
+  uintptr_t advance_;
 };
 
 // Pulls in what comes next at the pace at which a matmul moves through its own weights, so that

@@ -10,9 +10,9 @@
 namespace isoline::backends::cpu::ISOLINE_ISA {
 
 // Adds one or two of a block's steps, from `first` on.
-template <typename Step, size_t kSteps, size_t kRows, size_t kVectors>
-[[gnu::always_inline]] inline void take_steps(const std::byte* w, const ActivationBlock* x,
-                                              size_t first, Words (&dots)[kRows][kVectors]) {
+template <typename Step, size_t kSteps, size_t kRows, size_t kVectors, typename Block>
+[[gnu::always_inline]] inline void take_steps(const std::byte* w, const Block* x, size_t first,
+                                              Words (&dots)[kRows][kVectors]) {
   const size_t at = first * kStepLength;
 #if defined(ISOLINE_HAS_MATRIX_DOT)
   static_assert(kSteps == 2);
@@ -181,7 +181,7 @@ template <Code kCode, Zero kZero, bool kIsDirect>
       left_in_group = p.blocks_per_group;
     }
     prefetcher.restart(ahead + header);
-    const ActivationBlock* x = p.x + block * p.x_stride;
+    const ActivationBlock* x = inputs_of(p, block);
     if constexpr (kIsDirect) {
       add_block<Stored, kZero, Stored::kTileSums, kMaxDirectRows>(w, group, x, p.rows, p.sums,
                                                                   prefetcher);
@@ -207,7 +207,7 @@ void multiply_codes(const QuantGemmArgs& args) {
   size_t done = 0;
   const auto take_rows = [&](size_t count) {
     QuantGemmArgs part = args;
-    part.x += done;
+    part.x = inputs_of(args, 0) + done;
     part.sums += done * kPanelWidth;
     part.rows = count;
     done += count;
@@ -225,10 +225,6 @@ void multiply_codes(const QuantGemmArgs& args) {
     part.rows <= kMaxDirectRows ? multiply_blocks<kCode, kZero, true>(part)
                                 : multiply_blocks<kCode, kZero, false>(part);
   }
-}
-
-inline void quant_gemm(const QuantGemmArgs& args) {
-  with_format(args.format, [&]<Code kCode, Zero kZero>() { multiply_codes<kCode, kZero>(args); });
 }
 
 }  // namespace isoline::backends::cpu::ISOLINE_ISA

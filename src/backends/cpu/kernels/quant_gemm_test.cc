@@ -26,28 +26,35 @@ double level_of(const IntegerCall& call, size_t k, size_t channel) {
 // panel.
 std::vector<float> multiply_term(const IntegerCall& call, std::span<float> left) {
   std::vector<float> sums(kPanelWidth);
-  for (size_t block = 0; block < call.blocks; ++block) {
+  const bool in_super_blocks = call.format.blocks_per_scale > 1;
+  for (size_t block = 0; block < call.blocks; block += call.format.blocks_per_scale) {
     const size_t first = block * call.length();
+    const size_t end = std::min(block + call.format.blocks_per_scale, call.blocks) * call.length();
     float largest = 0;
-    for (size_t k = first; k < first + call.length(); ++k) {
+    for (size_t k = first; k < end; ++k) {
       const float pair = limits_pairs(call.format.code) ? left[k] + left[k ^ 1U] : 0;
       largest = std::max({largest, std::abs(left[k]), std::abs(pair)});
     }
     const float step = largest / 127;
     std::array<double, kPanelWidth> dots{};
     float minus_sum = 0;
-    for (size_t k = first; k < first + call.length() && largest >= kNegligibleInput; ++k) {
+    for (size_t k = first; k < end && largest >= kNegligibleInput; ++k) {
       const float code = std::rint(left[k] * (127 / largest));
       left[k] -= code * step;
       minus_sum -= code;
-      for (size_t i = 0; i < kPanelWidth; ++i) dots[i] += code * level_of(call, k, i);
+      for (size_t i = 0; i < kPanelWidth; ++i) {
+        const bool is_scaled = in_super_blocks && call.format.has_sub_scales;
+        const int sub_scale =
+            is_scaled ? call.sub_scales[k / call.length() * kPanelWidth + i] - 128 : 1;
+        dots[i] += code * level_of(call, k, i) * sub_scale;
+      }
     }
     for (size_t i = 0; i < kPanelWidth; ++i) {
       const auto own = [&](const std::vector<float>& floats, const std::vector<uint8_t>& bytes) {
         const size_t group = block / call.blocks_per_group;
         const float stored = floats[(group - group % call.groups_per_scale()) * kPanelWidth + i];
         const auto sub_scale = static_cast<float>(bytes[group * kPanelWidth + i] - 128);
-        return call.format.has_sub_scales ? stored * sub_scale : stored;
+        return call.format.has_sub_scales && !in_super_blocks ? stored * sub_scale : stored;
       };
       sums[i] =
           std::fma(static_cast<float>(dots[i]), own(call.scales, call.sub_scales) * step, sums[i]);
@@ -62,6 +69,7 @@ std::vector<float> defined_sums(IntegerCall call) {
   std::vector<float> result;
   for (size_t row = 0; row < call.rows; ++row) {
     const auto left = std::span(call.x).subspan(row * call.depth(), call.depth());
+    checkpoint::rotate(left.first(call.rotated_places));
     std::vector<float> sums = multiply_term(call, left);
     for (size_t term = 1; term < call.terms; ++term) {
       std::ranges::transform(sums, multiply_term(call, left), sums.begin(), std::plus());
@@ -107,8 +115,9 @@ TEST_P(IntegerKernelTest, ManyRowsAndBlocksMakeTheSameChain) {
 // Two products of a byte and an input of 127 would pass 2^15, and so can a block of nibbles. Equal
 // inputs are the worst case for pairs too: both round up from 63.5.
 TEST_P(IntegerKernelTest, ExtremeCodesDoNotSaturate) {
-  for (size_t trial = 0; trial < 100; ++trial) {
+  for (size_t trial = 0; trial < 200; ++trial) {
     IntegerCall call = ordinary_call(trial % 4 == 0 ? 32 : 2 + trial % 6);
+    call.rotated_places = 0;
     const size_t top = call.levels() - 1;
     const std::array extremes{size_t{0}, top, top / 2};  // The last is FP4's largest.
     for (size_t i = 0; i < call.x.size(); ++i) call.x[i] = i / call.depth() % 2 == 0 ? 1 : -1;
@@ -126,6 +135,7 @@ TEST_P(IntegerKernelTest, TiesRoundToEvenAndNegligibleBlocksToZero) {
   for (size_t trial = 0; trial < 30; ++trial) {
     IntegerCall call = ordinary_call(4);
     call.start.clear();
+    call.rotated_places = 0;
     for (size_t i = 0; i < call.x.size(); ++i) {
       constexpr std::array kUnits{1.0F, 0.0F, 0x1p-107F, 0x1p-126F};
       const float steps = i % call.length() == 0 ? 127 : static_cast<float>(i % 41) - 20.5F;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/integer_dots.h"
+#include "checkpoint/rotation.h"
 
 namespace isoline::backends::cpu::ISOLINE_ISA {
 
@@ -28,45 +29,60 @@ template <typename Combine>
   return all;
 }
 
-// Writes one residual term of each block, and leaves in `x` what that misses.
+inline constexpr auto kLarger = [](Words a, Words b) { return a > b ? a : b; };
+inline constexpr auto kPlus = [](Words a, Words b) { return a + b; };
+
+// Compared as integers, a NaN is the largest. It then reaches the sums through the scale.
+template <bool kLimitsPairs>
+[[gnu::always_inline]] inline Words sizes_of(Floats x) {
+  const auto size_bits = [](Floats part) { return bits_of(part) & 0x7FFF'FFFFU; };
+  return kLimitsPairs ? kLarger(size_bits(x), size_bits(x + swap_lanes<1>(x))) : size_bits(x);
+}
+
+struct InputSteps {
+  [[gnu::always_inline]] explicit InputSteps(Words largest)
+      : steps(floats_of(largest) / splat(kLargestInputCode)),
+        inverses(floats_of(largest) < splat(kNegligibleInput)
+                     ? Floats{}
+                     : splat(kLargestInputCode) / floats_of(largest)) {}
+
+  // With an infinite scale, the sums would depend on how each CPU treats the codes.
+  Floats scales() const { return steps + (steps - steps); }  // NOLINT(misc-redundant-expression)
+
+  // Rounds by one lane's step. Writes and returns the codes, and leaves in `x` what they miss.
+  [[gnu::always_inline]] Words take(size_t lane, Floats& x, int8_t* out) const {
+    // Adding this rounds a float to a whole number, which the low bits then hold.
+    const Floats shifter = splat(0x1.8p23F);
+    const Floats shifted = x * splat(inverses[lane]) + shifter;
+    const Words codes = bits_of(shifted) - bits_of(shifter);
+    const LaneBytes bytes = low_bytes(codes);
+    __builtin_memcpy(out, &bytes, kLanes);
+    x -= (shifted - shifter) * splat(steps[lane]);
+    return codes;
+  }
+
+  Floats steps;
+  Floats inverses;
+};
+
+// Writes one residual term of each block.
 template <bool kLimitsPairs, size_t kVectors>
 [[gnu::always_inline]] inline void take_term(Floats (&x)[kBlocksTogether][kVectors], uint32_t zero,
                                              bool for_offsets,
                                              ActivationBlock* const (&out)[kBlocksTogether]) {
-  // Adding this rounds a float to a whole number, which the low bits then hold.
-  const Floats shifter = splat(0x1.8p23F);
-  const auto size_bits = [](Floats part) { return bits_of(part) & 0x7FFF'FFFFU; };
-  const auto larger = [](Words a, Words b) { return a > b ? a : b; };
-
-  // Compared as integers, a NaN is the largest. It then reaches the sums through the scale.
   Words sizes[kBlocksTogether] = {};
   each<kBlocksTogether>([&](size_t r) {
-    each<kVectors>([&](size_t v) {
-      sizes[r] = larger(sizes[r], size_bits(x[r][v]));
-      if constexpr (kLimitsPairs) {
-        sizes[r] = larger(sizes[r], size_bits(x[r][v] + swap_lanes<1>(x[r][v])));
-      }
-    });
+    each<kVectors>(
+        [&](size_t v) { sizes[r] = kLarger(sizes[r], sizes_of<kLimitsPairs>(x[r][v])); });
   });
-  const Floats largest = floats_of(across_each(sizes, larger));
-  const Floats steps = largest / splat(kLargestInputCode);
-  const Floats inverses =
-      largest < splat(kNegligibleInput) ? Floats{} : splat(kLargestInputCode) / largest;
-
+  const InputSteps steps(across_each(sizes, kLarger));
   Words sums[kBlocksTogether] = {};
   each<kBlocksTogether>([&](size_t r) {
-    each<kVectors>([&](size_t v) {
-      const Floats shifted = x[r][v] * splat(inverses[r]) + shifter;
-      const Words codes = bits_of(shifted) - bits_of(shifter);
-      const LaneBytes bytes = low_bytes(codes);
-      __builtin_memcpy(out[r]->codes + v * kLanes, &bytes, kLanes);
-      sums[r] += codes;
-      x[r][v] -= (shifted - shifter) * splat(steps[r]);
-    });
+    each<kVectors>(
+        [&](size_t v) { sums[r] += steps.take(r, x[r][v], out[r]->codes + v * kLanes); });
   });
-  // With an infinite scale, the sums would depend on how each CPU treats the codes.
-  const Floats scales = steps + (steps - steps);  // NOLINT(misc-redundant-expression)
-  Words starts = across_each(sums, [](Words a, Words b) { return a + b; }) * (0 - zero);
+  const Floats scales = steps.scales();
+  Words starts = across_each(sums, kPlus) * (0 - zero);
   if (for_offsets) starts = bits_of(scales * to_floats(starts));
   each<kBlocksTogether>([&](size_t r) {
     out[r]->scale = scales[r];
@@ -74,11 +90,16 @@ template <bool kLimitsPairs, size_t kVectors>
   });
 }
 
+template <typename Input>
+[[gnu::always_inline]] inline Floats load_inputs(const QuantizeArgs& job, size_t place) {
+  const Floats x = load(reinterpret_cast<const Input*>(job.x) + place);
+  return job.factors != nullptr ? x * load(job.factors + place) : x;
+}
+
 template <size_t kLength, bool kLimitsPairs, typename Input>
 [[gnu::flatten]] void quantize_blocks(const QuantizeArgs& rounding, uint32_t zero) {
   constexpr size_t kVectors = kLength / kLanes;
   const QuantizeArgs job = rounding;
-  const auto* from = reinterpret_cast<const Input*>(job.x);
 
   for (size_t first = 0; first < job.blocks; first += kBlocksTogether) {
     Floats x[kBlocksTogether][kVectors];
@@ -86,12 +107,9 @@ template <size_t kLength, bool kLimitsPairs, typename Input>
     each<kBlocksTogether>([&](size_t r) {
       const size_t block =
           smaller(first + r, job.blocks - 1);  // The last fills any lanes left over.
-      out[r] = job.out + block * job.out_stride;
-      each<kVectors>([&](size_t v) {
-        const size_t at = (block * kVectors + v) * kLanes;
-        x[r][v] = load(from + at);
-        if (job.factors != nullptr) x[r][v] *= load(job.factors + at);
-      });
+      out[r] = static_cast<ActivationBlock*>(job.out) + block * job.out_stride;
+      each<kVectors>(
+          [&](size_t v) { x[r][v] = load_inputs<Input>(job, block * kLength + v * kLanes); });
     });
     for (size_t term = 0; term < job.terms; ++term) {
       take_term<kLimitsPairs>(x, zero, job.format.has_offsets, out);
@@ -103,8 +121,109 @@ template <size_t kLength, bool kLimitsPairs, typename Input>
   }
 }
 
+inline constexpr size_t kRunVectors = checkpoint::kRotatedRun / kLanes;
+inline constexpr size_t kBlockVectors = kMaxQuantBlock / kLanes;
+
+struct RotationGains {
+  float values[checkpoint::kRotatedRun];
+};
+inline constexpr RotationGains kRotationGains = [] {
+  RotationGains gains{};
+  for (size_t i = 0; i < checkpoint::kRotatedRun; ++i)
+    gains.values[i] = checkpoint::rotation_gain(i);
+  return gains;
+}();
+
+// The butterflies within a vector.
+template <size_t kDistance = 1>
+[[gnu::always_inline]] inline Floats rotate_lanes(Floats x) {
+  const Words signs = []<size_t... kLane>(std::index_sequence<kLane...> /*lanes*/) {
+    return Words{((kLane & kDistance) != 0 ? 0x8000'0000U : 0)...};
+  }(std::make_index_sequence<kLanes>());
+  x = swap_lanes<kDistance>(x) + floats_of(bits_of(x) ^ signs);
+  if constexpr (2 * kDistance < kLanes) x = rotate_lanes<2 * kDistance>(x);
+  return x;
+}
+
+// As checkpoint::rotate does.
+template <typename Input>
+[[gnu::always_inline]] inline void load_rotated(const QuantizeArgs& job, size_t place,
+                                                Floats* out) {
+  Floats x[kRunVectors];
+  each<kRunVectors>([&](size_t v) {
+    x[v] = rotate_lanes(load_inputs<Input>(job, place + v * kLanes) *
+                        load(kRotationGains.values + v * kLanes));
+  });
+#pragma GCC unroll 4
+  for (size_t distance = 1; distance < kRunVectors; distance *= 2) {
+    each<kRunVectors>([&](size_t v) {
+      if ((v & distance) != 0) return;
+      const Floats a = x[v];
+      x[v] = a + x[v | distance];
+      x[v | distance] = a - x[v | distance];
+    });
+  }
+  each<kRunVectors>([&](size_t v) { out[v] = x[v]; });
+}
+
+// Writes one residual term of a super-block.
+template <Code kCode>
+[[gnu::always_inline]] inline void take_term(Floats* x, size_t blocks, ActivationSuperBlock& out) {
+  Words sizes{};
+  for (size_t block = 0; block < blocks; ++block) {
+    each<kBlockVectors>([&](size_t v) {
+      sizes = kLarger(sizes, sizes_of<limits_pairs(kCode)>(x[block * kBlockVectors + v]));
+    });
+  }
+  const InputSteps steps(across_lanes(sizes, kLarger));
+  Words sums[kMaxBlocksPerScale / kBlocksTogether][kBlocksTogether] = {};
+  for (size_t block = 0; block < blocks; ++block) {
+    Words sum{};
+    each<kBlockVectors>([&](size_t v) {
+      const size_t index = block * kBlockVectors + v;
+      sum += steps.take(0, x[index], out.codes + index * kLanes);
+    });
+    sums[block / kBlocksTogether][block % kBlocksTogether] = sum;
+  }
+  Words all{};
+  each<kMaxBlocksPerScale / kBlocksTogether>([&](size_t part) {
+    const Words own = 0 - across_each(sums[part], kPlus);
+    const Words starts = own * Dot<Code::kUint4>::kZero & NibbleSum::kStartMask;
+    __builtin_memcpy(out.block_starts + part * kBlocksTogether, &starts,
+                     kBlocksTogether * sizeof(uint32_t));
+    all += own;
+  });
+  out.scale = steps.scales()[0];
+  out.start = across_lanes<kBlocksTogether / 2>(all, kPlus)[0];
+}
+
+template <Code kCode, typename Input>
+[[gnu::flatten]] void quantize_super_blocks(const QuantizeArgs& rounding) {
+  const QuantizeArgs job = rounding;
+  auto* out = static_cast<ActivationSuperBlock*>(job.out);
+  for (size_t block = 0; block < job.blocks; block += job.format.blocks_per_scale) {
+    const size_t blocks = smaller(job.format.blocks_per_scale, job.blocks - block);
+    const size_t first = block * kMaxQuantBlock;
+    const size_t end = first + blocks * kMaxQuantBlock;
+    Floats x[checkpoint::kSuperBlock / kLanes];
+    size_t place = first;
+    for (; place < smaller(end, job.rotated_places); place += checkpoint::kRotatedRun) {
+      load_rotated<Input>(job, place, x + (place - first) / kLanes);
+    }
+    for (; place < end; place += kLanes)
+      x[(place - first) / kLanes] = load_inputs<Input>(job, place);
+    for (size_t term = 0; term < job.terms; ++term) take_term<kCode>(x, blocks, out[term]);
+    out += job.out_stride;
+  }
+}
+
 template <typename Input>
 void quantize_from(const QuantizeArgs& rounding) {
+  if (rounding.format.blocks_per_scale > 1) {
+    return rounding.format.code == Code::kUint8
+               ? quantize_super_blocks<Code::kUint8, Input>(rounding)
+               : quantize_super_blocks<Code::kUint4, Input>(rounding);
+  }
   with_format(rounding.format, [&]<Code kCode, Zero kZero>() {
     quantize_blocks<Dot<kCode>::kLength, limits_pairs(kCode), Input>(
         rounding, kZero == Zero::kMiddle ? Dot<kCode>::kZero : 1);

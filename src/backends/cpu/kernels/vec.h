@@ -9,7 +9,8 @@
 //   dot_bytes                 adds a lane's four products of weights, which are signed only if
 //                             kSignedWeights, and inputs from -127 to 127
 //   dot_squares               where there is a matrix instruction: the same for two rows at once
-//   dot_in_pairs, add_pairs   where that has no instruction: the same as two sums of 16 bits
+//   dot_in_pairs, add_pairs   where that has no instruction: the same as two sums of 16 bits, and
+//                             their total, each times a factor of 16 bits
 //
 // Kernel code calls no inline function from outside its own namespace: the linker could keep this
 // copy of it, and run it on a CPU that lacks the instructions.
@@ -149,6 +150,14 @@ template <size_t kCount, typename Body>
 [[gnu::always_inline]] inline void each(const Body& body) {
 #pragma GCC unroll 16
   for (size_t i = 0; i < kCount; ++i) body(i);
+}
+
+// Calls use<rows>(), for rows from 1 to kRows.
+template <size_t kRows, typename Use>
+void with_rows(size_t rows, const Use& use) {
+  if constexpr (kRows > 0) {
+    rows == kRows ? use.template operator()<kRows>() : with_rows<kRows - 1>(rows, use);
+  }
 }
 
 // Calls body(index, left) for each vector of `count` elements. In all but the tail, the compiler

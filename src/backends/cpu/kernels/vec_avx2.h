@@ -63,8 +63,8 @@ inline Words settled(Words x) {
 inline Words dot_in_pairs(Words w, Words x, Words pairs) {
   return settled(words(_mm256_add_epi16(raw(pairs), _mm256_maddubs_epi16(raw(w), raw(x)))));
 }
-inline Words add_pairs(Words pairs, Words sum) {
-  return settled(sum + words(_mm256_madd_epi16(raw(pairs), _mm256_set1_epi16(1))));
+inline Words add_pairs(Words pairs, Words factors, Words sum) {
+  return settled(sum + words(_mm256_madd_epi16(raw(pairs), raw(factors))));
 }
 
 }  // namespace isoline::backends::cpu::ISOLINE_ISA

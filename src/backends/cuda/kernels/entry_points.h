@@ -8,6 +8,7 @@
 #include "backends/cuda/kernels/attention_prefill.h"
 #include "backends/cuda/kernels/fused_rows.h"
 #include "backends/cuda/kernels/gemm_fma.h"
+#include "backends/cuda/kernels/gemm_super_blocks.h"
 #include "backends/cuda/kernels/gemm_wgmma.h"
 #include "backends/cuda/kernels/lora.h"
 #include "backends/cuda/kernels/moe.h"
@@ -23,8 +24,11 @@ ISOLINE_DEVICE void gemm(const GemmArgs& args) {
   using Pipeline =
       std::conditional_t<tile_of(kFamily, kVariant).is_for_decoding(),
                          DecodePipeline<kFamily, kVariant>, GemmPipeline<kFamily, kVariant>>;
-  using Warp = std::conditional_t<kFamily.math == Math::kFma, FmaWarp<kFamily, kVariant>,
-                                  MmaWarp<kFamily, Pipeline>>;
+  using TensorCoreWarp =
+      std::conditional_t<kFamily.blocks_per_scale == 1, MmaWarp<kFamily, Pipeline>,
+                         SuperBlockWarp<kFamily, Pipeline>>;
+  using Warp =
+      std::conditional_t<kFamily.math == Math::kFma, FmaWarp<kFamily, kVariant>, TensorCoreWarp>;
   const auto multiply = [&](const auto& locate) {
     const auto task = locate();
     Pipeline(args, task).template run<Warp>();
@@ -60,9 +64,9 @@ ISOLINE_DEVICE void gemm(const GemmArgs& args) {
   ISOLINE_HOPPER_GEMM(name, 6) \
   ISOLINE_HOPPER_GEMM(name, 7) \
   ISOLINE_HOPPER_GEMM(name, 8)
-#define ISOLINE_GEMM_FAMILY(name, tiles, kind, math, zero)                             \
-  inline constexpr GemmFamily name##_family{WeightKind::kind, Math::math, Zero::zero}; \
-  static_assert(tile_count(name##_family, true) == (tiles));                           \
+#define ISOLINE_GEMM_FAMILY(name, tiles, kind, math, zero, blocks)                             \
+  inline constexpr GemmFamily name##_family{WeightKind::kind, Math::math, Zero::zero, blocks}; \
+  static_assert(tile_count(name##_family, true) == (tiles));                                   \
   ISOLINE_GEMMS_##tiles(name)
 #define ISOLINE_ATTENTION(name, type, size)                                             \
   ISOLINE_KERNEL(attention_decode_##name##_##size, AttentionArgs, kMmaAttentionThreads, \

@@ -99,7 +99,9 @@ struct MatrixLayout {
   WeightKind kind;
   DType scale_type = DType::kF32;
   Zero zero = Zero::kMiddle;
-  uint8_t scale_shift = 0;  // 2^scale_shift consecutive blocks share a slot of scales.
+  uint8_t scale_shift = 0;       // 2^scale_shift consecutive blocks share a slot of scales.
+  uint8_t blocks_per_scale = 1;  // Of the inputs.
+  uint32_t rotated_places = 0;
   uint32_t blocks = 0;
   uint32_t blocks_per_group = 0;
   uint32_t records = 0;            // In a strip.
@@ -186,7 +188,8 @@ struct EmbeddingArgs {
 struct BlockScale {
   float scale;
   // With zero points, minus the sum of the codes; with offsets, the bits of that times the scale.
-  // Else kShifterBits plus the tensor cores' sum for weights of zero.
+  // Else kShifterBits plus the tensor cores' sum for weights of zero. Each block of a super-block
+  // has minus the sum of all its codes.
   uint32_t start;
 };
 
@@ -243,7 +246,8 @@ enum class Math : uint8_t { kMmaBf16, kMmaF16, kMmaBytes, kFma };
 struct GemmFamily {
   WeightKind kind;
   Math math;
-  Zero zero = Zero::kMiddle;
+  Zero zero = Zero::kMiddle;  // A kernel for super-blocks reads it from the layout instead.
+  uint32_t blocks_per_scale = 1;
 
   auto operator<=>(const GemmFamily&) const = default;
 };
@@ -386,27 +390,31 @@ constexpr uint32_t shared_bytes_of(GemmFamily family, GemmTile tile) {
   return tile.is_for_decoding() ? DecodeMemory(family, tile).bytes : GemmMemory(family, tile).bytes;
 }
 
-// X(name, tiles, kind, math, zero). The kernels are gemm_NAME_0, gemm_NAME_1 and so on.
-#define ISOLINE_GEMM_FAMILIES(X)                \
-  X(bf16, 9, kBf16, kMmaBf16, kMiddle)          \
-  X(f16, 9, kF16, kMmaF16, kMiddle)             \
-  X(e4m3_bf16, 4, kE4m3, kMmaBf16, kMiddle)     \
-  X(e4m3_f16, 4, kE4m3, kMmaF16, kMiddle)       \
-  X(int8, 3, kInt8, kMmaBytes, kMiddle)         \
-  X(int8_zeros, 3, kInt8, kMmaBytes, kStored)   \
-  X(int6, 3, kInt6, kMmaBytes, kMiddle)         \
-  X(int5, 3, kInt5, kMmaBytes, kMiddle)         \
-  X(int5_offsets, 3, kInt5, kMmaBytes, kOffset) \
-  X(int4, 3, kInt4, kMmaBytes, kMiddle)         \
-  X(int4_zeros, 3, kInt4, kMmaBytes, kStored)   \
-  X(int4_offsets, 3, kInt4, kMmaBytes, kOffset) \
-  X(int3, 2, kInt3, kMmaBytes, kMiddle)         \
-  X(int3_offsets, 2, kInt3, kMmaBytes, kOffset) \
-  X(iq4, 3, kIq4, kMmaBytes, kMiddle)           \
-  X(fp4, 3, kFp4, kMmaBytes, kMiddle)           \
-  X(fma_f32, 2, kF32, kFma, kMiddle)            \
-  X(fma_f16, 2, kF16, kFma, kMiddle)            \
-  X(fma_bf16, 2, kBf16, kFma, kMiddle)          \
-  X(fma_e4m3, 2, kE4m3, kFma, kMiddle)
+// X(name, tiles, kind, math, zero, blocks per scale). The kernels are gemm_NAME_0, gemm_NAME_1 and
+// so on.
+#define ISOLINE_GEMM_FAMILIES(X)                   \
+  X(bf16, 9, kBf16, kMmaBf16, kMiddle, 1)          \
+  X(f16, 9, kF16, kMmaF16, kMiddle, 1)             \
+  X(e4m3_bf16, 4, kE4m3, kMmaBf16, kMiddle, 1)     \
+  X(e4m3_f16, 4, kE4m3, kMmaF16, kMiddle, 1)       \
+  X(int8_by_256, 3, kInt8, kMmaBytes, kMiddle, 8)  \
+  X(int4_by_256, 3, kInt4, kMmaBytes, kMiddle, 8)  \
+  X(int4_by_128, 3, kInt4, kMmaBytes, kMiddle, 4)  \
+  X(int8, 3, kInt8, kMmaBytes, kMiddle, 1)         \
+  X(int8_zeros, 3, kInt8, kMmaBytes, kStored, 1)   \
+  X(int6, 3, kInt6, kMmaBytes, kMiddle, 1)         \
+  X(int5, 3, kInt5, kMmaBytes, kMiddle, 1)         \
+  X(int5_offsets, 3, kInt5, kMmaBytes, kOffset, 1) \
+  X(int4, 3, kInt4, kMmaBytes, kMiddle, 1)         \
+  X(int4_zeros, 3, kInt4, kMmaBytes, kStored, 1)   \
+  X(int4_offsets, 3, kInt4, kMmaBytes, kOffset, 1) \
+  X(int3, 2, kInt3, kMmaBytes, kMiddle, 1)         \
+  X(int3_offsets, 2, kInt3, kMmaBytes, kOffset, 1) \
+  X(iq4, 3, kIq4, kMmaBytes, kMiddle, 1)           \
+  X(fp4, 3, kFp4, kMmaBytes, kMiddle, 1)           \
+  X(fma_f32, 2, kF32, kFma, kMiddle, 1)            \
+  X(fma_f16, 2, kF16, kFma, kMiddle, 1)            \
+  X(fma_bf16, 2, kBf16, kFma, kMiddle, 1)          \
+  X(fma_e4m3, 2, kE4m3, kFma, kMiddle, 1)
 
 }  // namespace isoline::backends::cuda

@@ -3,10 +3,8 @@
 #include <algorithm>
 
 #include "backends/cuda/kernels/codes.h"
-#include "backends/cuda/kernels/gemm_decode.h"
+#include "backends/cuda/kernels/gemm_warp.h"
 
-// Matmuls on the tensor cores. Weights are operand A and tokens operand B, so up to 8 tokens cost
-// the same as one, and decoding and prefill use the same instruction.
 namespace isoline::backends::cuda::kernels {
 
 // Bytes 1 and 3 of the word, exactly, over 256.
@@ -25,20 +23,13 @@ ISOLINE_DEVICE Words4 widen_e4m3(uint32_t upper, uint32_t lower) {
           widen_odd_bytes<kType>(upper), widen_odd_bytes<kType>(lower)};
 }
 
-// One warp's part of a tile: kStrips strips of weights by kOctets groups of 8 tokens. Element e of
-// a lane's sums is channel lane / 4 + e / 2 * 8 and column lane % 4 * 2 + e % 2. A column is a
-// token, but four tokens take two columns each, which halves the work of scaling integers' sums.
+// For floats, and for integers with a scale for each block.
 template <GemmFamily kFamily, typename Pipeline>
-class MmaWarp {
+class MmaWarp : public WarpSums<Pipeline> {
  public:
   using Stage = typename Pipeline::Stage;
 
-  ISOLINE_DEVICE explicit MmaWarp(const MatrixLayout& layout)
-      : layout_(layout),
-        first_strip_(uniform_warp_index() % Pipeline::kChannelWarps * kStrips),
-        first_token_(uniform_warp_index() / Pipeline::kChannelWarps * kOctets * 8) {}
-
-  ISOLINE_DEVICE uint32_t first_token() const { return first_token_; }
+  ISOLINE_DEVICE explicit MmaWarp(const MatrixLayout& layout) : layout_(layout) {}
 
   // In decoding a warp may have a scheduler to itself, and hides latency only between branches. So
   // all that depends on the layout is settled once for several units.
@@ -77,16 +68,12 @@ class MmaWarp {
     }
   }
 
-  ISOLINE_DEVICE void put_sums() const {
-    for_each_sum([&](uint32_t strip, uint32_t octet, uint32_t e) {
-      const uint32_t channel = (first_strip_ + strip) * kStripChannels + lane_index() / 4;
-      store_shared(Pipeline::Task::sum_at(token_in(octet, lane_index() % 4 * 2 + e % 2),
-                                          channel + e / 2 * 8),
-                   sums_[strip][octet][e]);
-    });
-  }
-
  private:
+  using Sums = WarpSums<Pipeline>;
+  using Sums::first_strip_, Sums::sums_;
+  using Sums::for_each_sum, Sums::load_activations, Sums::token_in;
+  using Sums::kOctets, Sums::kStrips, Sums::kTokenColumns;
+
   static constexpr WeightKind kKind = kFamily.kind;
   static constexpr bool kIsInteger = takes_integers(kKind);
   static constexpr bool kHasZeros = kFamily.zero == Zero::kStored;
@@ -96,12 +83,7 @@ class MmaWarp {
   static constexpr uint32_t kHighBits = high_bits_of(kKind);
   static constexpr bool kHasShortBlocks = block_places(kKind) == 16;
   static constexpr DType kType = operand_type(kFamily);
-  static constexpr uint32_t kStrips =
-      Pipeline::kChannels / Pipeline::kChannelWarps / kStripChannels;
-  static constexpr uint32_t kTokenColumns = Pipeline::kTokens == 4 ? 2 : 1;
-  static constexpr uint32_t kOctets = Pipeline::kTokens * kTokenColumns / Pipeline::kTokenWarps / 8;
   static constexpr bool kIsFp8 = kKind == WeightKind::kE4m3;
-  // A *unit* is 64 bytes of each token's activations.
   static constexpr uint32_t kRecordUnits = record_places(kKind) * (kIsInteger ? 1 : 2) / 64;
   static constexpr uint32_t kRecordBlocks = record_blocks(kKind);
   static constexpr uint32_t kRecords = Pipeline::kRecordsAtOnce;
@@ -121,24 +103,8 @@ class MmaWarp {
     Floats2 offsets;
   };
 
-  template <typename Use>
-  ISOLINE_DEVICE static void for_each_sum(Use use) {
-    ISOLINE_UNROLL
-    for (uint32_t i = 0; i < kStrips * kOctets * 4; i += kTokenColumns)
-      use(i / 4 / kOctets, i / 4 % kOctets, i % 4);
-  }
-
-  ISOLINE_DEVICE uint32_t token_in(uint32_t octet, uint32_t column) const {
-    return first_token_ + (octet * 8 + column) / kTokenColumns;
-  }
   ISOLINE_DEVICE uint32_t strip_at(const Stage& stage, uint32_t block, uint32_t strip) const {
     return stage.strip_at(first_strip_ + strip, block / kRecordBlocks);
-  }
-
-  // The B fragments of a unit: a register for each piece.
-  ISOLINE_DEVICE Words4 load_activations(const Stage& stage, uint32_t unit, uint32_t octet) const {
-    return load_matrices(
-        stage.piece_at(token_in(octet, lane_index() % 8), 4 * unit + lane_index() / 8));
   }
 
   ISOLINE_DEVICE void multiply_floats(const Stage& stage, uint32_t unit) {
@@ -334,9 +300,6 @@ class MmaWarp {
   }
 
   const MatrixLayout& layout_;
-  uint32_t first_strip_;
-  uint32_t first_token_;
-  Floats4 sums_[kStrips][kOctets] = {};
   Floats4 group_sums_[kStrips][kOctets] = {};  // FP8's, not yet scaled.
   GroupCounter groups_;
   Floats2 scales_[kScaledBlocks][kStrips] = {};

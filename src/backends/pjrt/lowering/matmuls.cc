@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "backends/pjrt/lowering/segment.h"
+#include "checkpoint/rotation.h"
 
 namespace isoline::backends::pjrt {
 namespace {
@@ -12,6 +13,25 @@ struct Pick {
   std::optional<Tensor> matrices;
   std::optional<Tensor> rows;
 };
+
+// As checkpoint::rotate does, or unrotate, along the last of three axes.
+Tensor rotated(const Tensor& x, bool is_inverse) {
+  constexpr size_t kRun = checkpoint::kRotatedRun;
+  const size_t columns = checkpoint::rotated_columns(x.dim(2));
+  if (columns == 0) return x;
+  const Tensor to = iota(*x.program, {1, kRun, kRun}, is_inverse ? 2 : 1);
+  const Tensor from = iota(*x.program, {1, kRun, kRun}, is_inverse ? 1 : 2);
+  // An entry's sign is the parity of these bits: the butterflies', and then the gain's.
+  const Tensor bits = (to & from) | (from & from >> 3) << 6;
+  Tensor count = bits;
+  for (int shift = 1; shift < 9; ++shift) count = count + (bits >> shift);
+  const Tensor matrix = (1 - 2 * convert(count & 1, kF32)) * checkpoint::rotation_gain(0);
+
+  const Dims runs{1, x.dim(0) * x.dim(1) * columns / kRun, kRun};
+  const Tensor y = reshape(matmul(reshape(slice(x, 2, {0, columns}), runs), matrix),
+                           {x.dim(0), x.dim(1), columns});
+  return columns == x.dim(2) ? y : concat({y, slice(x, 2, {columns, x.dim(2) - columns})}, 2);
+}
 
 // Multiplies by one node's matrices: [matrices, m, inputs] to [matrices, m, outputs].
 class Multiplier {
@@ -32,6 +52,23 @@ class Multiplier {
 
   // [matrices, rows, columns], in float32.
   Tensor values_of(const MatrixStack& stack) {
+    const Tensor values = stored_values_of(stack);
+    return with_factors(is_rotated(stack) ? rotated(values, true) : values, stack);
+  }
+
+ private:
+  static bool is_rotated(const MatrixStack& stack) {
+    return stack.format && stack.format->is_rotated;
+  }
+
+  Tensor with_factors(const Tensor& x, const MatrixStack& stack) {
+    if (!stack.column_factors) return x;
+    const Tensor factors = picked(stack.column_factors);
+    return x * reshape(factors, {factors.dim(0), 1, stack.columns});
+  }
+
+  // Before the rotation and the column factors.
+  Tensor stored_values_of(const MatrixStack& stack) {
     Tensor values = picked_rows(stack.values);
     if (!stack.format) return decode(bitcast(values, storage_of(stack.dtype)), stack.dtype);
     const checkpoint::Code code = stack.format->code;
@@ -47,19 +84,20 @@ class Multiplier {
       values = values - middle_of(code);
     }
     values = values * by_column(picked_rows(stack.scales), stack, groups);
-    if (stack.offsets) values = values - by_column(picked_rows(stack.offsets), stack, groups);
-    if (!stack.column_factors) return values;
-    return values * reshape(picked(stack.column_factors), {values.dim(0), 1, stack.columns});
+    return stack.offsets ? values - by_column(picked_rows(stack.offsets), stack, groups) : values;
   }
 
- private:
   Tensor times(const Tensor& x, const MatrixStack& stack) {
     const DType operands = scope_.target.rounding.operands;
     const bool is_native = !stack.format && stack.dtype == DType::kBf16 && operands == stack.dtype;
-    const Tensor weights = is_native ? picked(stack.values) : values_of(stack);
-    const Tensor inputs = is_native ? bitcast(encode(x, operands), kBf16) : rounded(x, operands);
+    const Tensor weights = is_native           ? picked(stack.values)
+                           : is_rotated(stack) ? stored_values_of(stack)
+                                               : values_of(stack);
+    Tensor inputs = is_native ? bitcast(encode(x, operands), kBf16) : rounded(x, operands);
+    // That costs far less than unrotating the weights.
+    if (is_rotated(stack)) inputs = rotated(with_factors(inputs, stack), false);
     const size_t count = weights.dim(0);
-    if (x.dim(0) == count) return matmul(inputs, weights);
+    if (inputs.dim(0) == count) return matmul(inputs, weights);
     // All the matrices have the same inputs, and so make one tall matrix.
     const Tensor y = matmul(inputs, reshape(weights, {1, count * weights.dim(1), weights.dim(2)}));
     return transpose(reshape(y, {x.dim(1), count, weights.dim(1)}), {1, 0, 2});

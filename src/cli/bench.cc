@@ -37,8 +37,10 @@ std::function<backends::Limits()> limits_of(backends::Backend& backend,
       return backends::Limits{devices * one.bytes_per_second, devices * one.flops};
     };
   }
+  const bool is_native = !backend.rounding().arithmetic.empty();
   const auto probe = std::make_shared<measure::LimitProbe>(
-      *backends::cpu::supported_kernels().back(), arithmetic,
+      is_native ? *backends::cpu::native_kernels() : *backends::cpu::supported_kernels().back(),
+      arithmetic,
       std::min({bytes, kMaxProbeBytes, available_memory() / 4}), executor.pool());
   return [probe] { return probe->measure(); };
 }

@@ -54,8 +54,8 @@ Flags device_flags(loading::Options& options) {
          accelerator.is_automatic = text == "auto";
        }},
       {"--numerics", "NUMERICS",
-       "On a GPU: native uses the tensor cores' own rounding (default), and portable gives the "
-       "CPU's bits",
+       "portable gives the same bits on every CPU and GPU (default on a CPU); native uses the "
+       "faster rounding of the tensor cores or of AMX (default on a GPU)",
        [&](Text text) {
          using Numerics = backends::DeviceOptions::Numerics;
          accelerator.numerics = parse_choice<Numerics>(

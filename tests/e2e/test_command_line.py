@@ -160,6 +160,17 @@ def test_the_best_instruction_set_is_the_default(tiny_checkpoint):
     assert f" {best} kernels" in log_of(tiny_checkpoint, env={"ISOLINE_ISA": None})
 
 
+def test_native_numerics_change_the_kernels_only_with_amx_and_bf16(tiny_checkpoint):
+    has_amx = "amx_bf16" in Path("/proc/cpuinfo").read_text().split()
+    usual, native, wide = (
+        log_of(tiny_checkpoint, *flags, env={"ISOLINE_ISA": None})
+        for flags in [(), ("--numerics", "native"), ("--numerics", "native", "--dtype", "float32")]
+    )
+    assert ("with --numerics native" in usual) == has_amx
+    assert ("avx512_amx_bf16 kernels, native numerics of amx" in native) == has_amx
+    assert "native numerics" not in usual + wide
+
+
 def test_an_unknown_instruction_set_is_refused_with_the_choices(tiny_checkpoint):
     assert re.search(
         "ISOLINE_ISA.*mmx.*portable", refusal(tiny_checkpoint, env={"ISOLINE_ISA": "mmx"})

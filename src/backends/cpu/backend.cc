@@ -73,7 +73,9 @@ class CpuBackend final : public Backend {
   Rounding rounding() const override { return resources_.precision.rounding(); }
 
   std::string describe() const override {
-    return std::string("cpu, ") + resources_.kernels.name + " kernels";
+    const std::string& arithmetic = resources_.precision.arithmetic;
+    return fmt::format("cpu, {} kernels{}", resources_.kernels.name,
+                       arithmetic.empty() ? "" : ", native numerics of " + arithmetic);
   }
 
  private:

@@ -8,17 +8,10 @@
 namespace isoline::backends::cpu {
 namespace {
 
-Options cpu_options(const BackendOptions& options, collective::Link* link = nullptr) {
-  return {.dtype = options.dtype,
-          .capacity = options.capacity,
-          .kernels = select_kernels(),
-          .cache = options.cache,
-          .activation_bits = options.activation_bits,
-          .link = link};
-}
-
 class CpuDevice final : public Device {
  public:
+  explicit CpuDevice(bool is_native) : is_native_(is_native) {}
+
   DeviceTraits traits() const override {
     return {.name = "cpu", .shard_unit = kPanelWidth, .uses_host_memory = true};
   }
@@ -51,12 +44,34 @@ class CpuDevice final : public Device {
     });
   }
 
+  std::optional<std::string> advice(const BackendOptions& options) const override {
+    if (is_native_ || !has_native_kernels(options)) return std::nullopt;
+    return fmt::format(
+        "with --numerics native, this CPU's AMX multiplies BF16 {:.1f} times as fast in a prefill, "
+        "but gives other bits than other CPUs",
+        measure_speedup(*native_kernels(), select_kernels()));
+  }
+
  private:
+  static bool has_native_kernels(const BackendOptions& options) {
+    return options.dtype == DType::kBf16 && native_kernels() != nullptr;
+  }
+
+  Options cpu_options(const BackendOptions& options, collective::Link* link = nullptr) const {
+    return {.dtype = options.dtype,
+            .capacity = options.capacity,
+            .kernels = is_native_ && has_native_kernels(options) ? *native_kernels() : select_kernels(),
+            .cache = options.cache,
+            .activation_bits = options.activation_bits,
+            .link = link};
+  }
+
+  bool is_native_;
   std::shared_ptr<SharedWeights> shared_weights_;
 };
 
 }  // namespace
 
-std::shared_ptr<Device> make_device() { return std::make_shared<CpuDevice>(); }
+std::shared_ptr<Device> make_device(bool is_native) { return std::make_shared<CpuDevice>(is_native); }
 
 }  // namespace isoline::backends::cpu

@@ -4,6 +4,7 @@
 
 namespace isoline::backends::cpu {
 
-std::shared_ptr<Device> make_device();
+// Native numerics differ only on a CPU with AMX.
+std::shared_ptr<Device> make_device(bool is_native = false);
 
 }  // namespace isoline::backends::cpu

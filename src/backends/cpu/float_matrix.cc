@@ -28,7 +28,8 @@ GemmArgs args_with(const PanelTask& task, const Panels& part, size_t first, floa
 
 // Slicing the depth leaves each chain of sums, and so its bits, as it is.
 void multiply_slices(const Kernels& kernels, const GemmArgs& whole) {
-  const size_t slice = round_up(ceil_div(whole.depth, ceil_div(whole.depth, kMaxSliceDepth)), 2);
+  const size_t slices = ceil_div(whole.depth, kMaxSliceDepth);
+  const size_t slice = round_up(ceil_div(whole.depth, slices), kNativeDepth);
   const size_t slice_bytes = slice * kPanelWidth * size_of(whole.panel_type);
   GemmArgs part = whole;
   for (size_t k = 0; k < whole.depth; k += slice) {

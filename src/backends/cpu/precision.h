@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/cpu/backend.h"
+#include "backends/cpu/native_numerics.h"
 
 namespace isoline::backends::cpu {
 
@@ -11,16 +12,20 @@ struct Precision {
         cache(options.cache.value_or(dtype)),
         operands(dtype == DType::kBf16 ? options.kernels.bf16_operands : Encoding::kF32),
         terms(options.activation_bits.value_or(dtype == DType::kF32 ? 8 * kMaxResidualTerms : 8) /
-              8) {}
+              8) {
+    if (dtype == DType::kBf16 && !options.kernels.is_portable)
+      arithmetic = probe_rounding(options.kernels);
+  }
 
   DType dtype;
   DType cache;
   Encoding operands;  // The activations that enter a matmul.
   size_t terms;       // Residual terms of the activations that meet integer weights.
+  std::string arithmetic;
 
   // Only bfloat16 asks for weights to be rounded, since its dot product takes nothing else.
   Rounding rounding() const {
-    Rounding result{.cache = cache, .terms = terms};
+    Rounding result{.cache = cache, .terms = terms, .arithmetic = arithmetic};
     if (dtype == DType::kBf16) result.weights = result.operands = dtype;
     return result;
   }

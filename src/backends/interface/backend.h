@@ -71,7 +71,7 @@ struct Rounding {
   // compute a value twice. A trace then shows the inputs of matmuls before they are rounded.
   bool keeps_bits = true;
 
-  std::string arithmetic;  // The class of the tensor cores; empty for portable numerics.
+  std::string arithmetic;  // How the tensor cores or AMX round; empty for portable numerics.
   // Whether `weights` and `operands` also apply to LoRA's A and B, and to what lies between them.
   bool rounds_lora = true;
 

@@ -103,6 +103,11 @@ class Device {
                                                 const BackendOptions& options, ThreadPool& pool,
                                                 collective::Link* link) = 0;
 
+  // A line for the log, about a flag that would be faster on this hardware.
+  virtual std::optional<std::string> advice(const BackendOptions& /*options*/) const {
+    return std::nullopt;
+  }
+
   // What changes the bits, beside Rounding. It enters the fingerprint.
   virtual std::string identity() const { return ""; }
   // What else the processes of one model must agree on.

@@ -16,7 +16,7 @@ struct DeviceOptions {
 
   Kind kind = Kind::kCpu;
   bool is_automatic = true;               // No device was named.
-  Numerics numerics = Numerics::kNative;  // A CPU's native numerics are the portable ones.
+  std::optional<Numerics> numerics;       // By default, portable only on a CPU.
   std::optional<std::string> gpu_ids;     // With commas between them.
 
   // For a PJRT plug-in.

@@ -111,7 +111,7 @@ std::shared_ptr<Device> make_device(const DeviceOptions& options) {
     case Kind::kReference: return reference::make_device();
     case Kind::kPjrt:
       return pjrt::make_device({options.vendor, options.plugin, options.cache, options.buckets});
-    default: return cpu::make_device();
+    default: return cpu::make_device(options.numerics == Numerics::kNative);
   }
 }
 

@@ -80,9 +80,9 @@ void log_startup(Executor& executor, double seconds) {
     log::info("tensors set aside: {}, such as {} ({})", source.set_aside.size(), name, reason);
   }
   log::info("device: {}", executor.device());
-  if (const auto programs = executor.placement().device->describe_programs()) {
-    log::info("programs: {}", *programs);
-  }
+  const backends::Device& device = *executor.placement().device;
+  if (const auto advice = device.advice({source.dtype})) log::info("{}", *advice);
+  if (const auto programs = device.describe_programs()) log::info("programs: {}", *programs);
   log::info("memory: {} of weights; the cache may grow to {} ({} tokens); longest sequence {}",
             format_bytes(plan.footprint.weights),
             format_bytes(plan.capacity.blocks * plan.footprint.per_block),

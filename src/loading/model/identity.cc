@@ -95,7 +95,8 @@ Digest fingerprint_of(const ModelSource& source, const Options& options,
   Hasher hasher;
   hasher.add(version()).add(meaning_of_config(source));
   hasher.add(device.identity() + rounding.arithmetic);
-  const size_t moved = rounding.arithmetic.empty() ? 0 : count_moved_experts(source, options);
+  const bool can_move = !rounding.arithmetic.empty() && !device.traits().uses_host_memory;
+  const size_t moved = can_move ? count_moved_experts(source, options) : 0;
   if (moved > 0) hasher.add(fmt::format("{} on the CPU", moved));
   if (source.model.uses_long_context) hasher.add("long_factor");
   hasher.add(fmt::format("{} {} {} {} {}", name_of(rounding.operands), name_of(rounding.cache),

@@ -110,3 +110,6 @@ inline auto to_bf16_lanes(__m512 x) {
 #if defined(ISOLINE_SIMULATE_AMX)
 #define __AMX_INT8__ 1
 #endif
+#if defined(ISOLINE_SIMULATE_AMX_BF16)
+#define __AMX_BF16__ 1
+#endif

@@ -1,8 +1,10 @@
 #pragma once
 
-// AMX's registers and integer product, after Intel's pseudo-code. It aborts where that faults.
+// AMX's registers and products, after Intel's pseudo-code. It aborts where that faults.
 
 #include <array>
+#include <bit>
+#include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -42,9 +44,9 @@ inline void store_tile(size_t index, void* to, size_t stride) {
   }
 }
 
-// The bytes of `b` are of the type Weight.
-template <typename Weight>
-void multiply_tiles(size_t sums_index, size_t a_index, size_t b_index) {
+// Adds dot(a's row, b, the column's first byte) to each sum.
+template <typename Sum, typename Dot>
+void add_dots(size_t sums_index, size_t a_index, size_t b_index, const Dot& dot) {
   Tile& sums = configured(sums_index);
   const Tile& a = configured(a_index);
   const Tile& b = configured(b_index);
@@ -53,14 +55,40 @@ void multiply_tiles(size_t sums_index, size_t a_index, size_t b_index) {
   }
   for (size_t row = 0; row < sums.rows; ++row) {
     for (size_t at = 0; at < sums.row_bytes; at += 4) {
-      int32_t sum = 0;
+      Sum sum = 0;
       std::memcpy(&sum, &sums.data[row][at], sizeof sum);
-      for (size_t k = 0; k < a.row_bytes; ++k) {
-        sum += a.data[row][k] * static_cast<Weight>(b.data[k / 4][at + k % 4]);
-      }
+      sum += dot(a.data[row].data(), b, at);
       std::memcpy(&sums.data[row][at], &sum, sizeof sum);
     }
   }
+}
+
+// The bytes of `b` are of the type Weight.
+template <typename Weight>
+void multiply_tiles(size_t sums_index, size_t a_index, size_t b_index) {
+  add_dots<int32_t>(sums_index, a_index, b_index, [](const int8_t* a, const Tile& b, size_t at) {
+    int32_t dot = 0;
+    for (size_t k = 0; k < 4 * b.rows; ++k)
+      dot += a[k] * static_cast<Weight>(b.data[k / 4][at + k % 4]);
+    return dot;
+  });
+}
+
+// It leaves the flushing of denormals to the thread's mode.
+inline void multiply_bf16_tiles(size_t sums_index, size_t a_index, size_t b_index) {
+  add_dots<float>(sums_index, a_index, b_index, [](const int8_t* a, const Tile& b, size_t at) {
+    float even = 0;
+    float odd = 0;
+    for (size_t pair = 0; pair < b.rows; ++pair) {
+      uint32_t x = 0;
+      uint32_t w = 0;
+      std::memcpy(&x, a + 4 * pair, sizeof x);
+      std::memcpy(&w, &b.data[pair][at], sizeof w);
+      even = std::fma(std::bit_cast<float>(x << 16U), std::bit_cast<float>(w << 16U), even);
+      odd = std::fma(std::bit_cast<float>(x >> 16U << 16U), std::bit_cast<float>(w >> 16U << 16U), odd);
+    }
+    return even + odd;
+  });
 }
 
 }  // namespace isoline::test::simulated
@@ -70,5 +98,6 @@ void multiply_tiles(size_t sums_index, size_t a_index, size_t b_index) {
 #define _tile_loadd test::simulated::load_tile
 #define _tile_stored test::simulated::store_tile
 #define _tile_zero(index) (test::simulated::configured(index).data = {})
+#define _tile_dpbf16ps test::simulated::multiply_bf16_tiles
 #define _tile_dpbssd test::simulated::multiply_tiles<int8_t>
 #define _tile_dpbsud test::simulated::multiply_tiles<uint8_t>

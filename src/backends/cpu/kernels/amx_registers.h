@@ -17,10 +17,19 @@ inline constexpr Shapes kWholeShapes{.palette = {1},
                                      .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
                                      .rows = {16, 16, 16, 16, 16, 16, 16, 16}};
 
+// GCC's intrinsics do not say what memory they read, so it would drop the stores that fill it.
+[[gnu::always_inline]] inline void expose([[maybe_unused]] const void* first,
+                                          [[maybe_unused]] const void* second = nullptr) {
+  asm volatile("" : : "r"(first), "r"(second) : "memory");
+}
+
 // Holds the matrix unit's eight registers.
 class Registers {
  public:
-  explicit Registers(const Shapes& shapes) { _tile_loadconfig(&shapes); }
+  explicit Registers(const Shapes& shapes) {
+    expose(&shapes);
+    _tile_loadconfig(&shapes);
+  }
   ~Registers() { _tile_release(); }
   Registers(const Registers&) = delete;
   Registers& operator=(const Registers&) = delete;

@@ -21,6 +21,7 @@ namespace avx512 { extern const Kernels kKernels; }
 namespace avx512_vnni { extern const Kernels kKernels; }
 namespace avx512_bf16 { extern const Kernels kKernels; }
 namespace avx512_amx { extern const Kernels kKernels; }
+namespace avx512_amx_bf16 { extern const Kernels kKernels; }
 namespace neon { extern const Kernels kKernels; }
 namespace neon_dot { extern const Kernels kKernels; }
 namespace neon_i8mm { extern const Kernels kKernels; }
@@ -40,13 +41,14 @@ bool has_f16c() {
 // Linux gives AMX's registers only to a process that asks. It refuses on a CPU without them, before
 // release 5.16, and if a thread's signal stack is too small to save them.
 bool may_use_amx() {
-  constexpr unsigned kAmxInt8 = 1U << 25U;
+  constexpr unsigned kAmxInt8AndBf16 = 1U << 25U | 1U << 22U;
   constexpr int kRequestPermission = 0x1023;
   constexpr int kTileData = 18;
   unsigned unused = 0;
   unsigned features = 0;
   return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
-         (features & kAmxInt8) != 0 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+         (features & kAmxInt8AndBf16) == kAmxInt8AndBf16 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
 }  // namespace
@@ -70,6 +72,12 @@ std::vector<const Kernels*> supported_kernels() {
   return sets;
 }
 
+const Kernels* native_kernels() {
+  const bool has_all = &select_kernels() == &avx512_amx::kKernels &&
+                       __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+  return has_all ? &avx512_amx_bf16::kKernels : nullptr;
+}
+
 #else
 
 std::vector<const Kernels*> supported_kernels() {
@@ -80,6 +88,8 @@ std::vector<const Kernels*> supported_kernels() {
   if ((getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0) sets.push_back(&neon_i8mm::kKernels);
   return sets;
 }
+
+const Kernels* native_kernels() { return nullptr; }
 
 #endif
 

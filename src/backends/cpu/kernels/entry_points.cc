@@ -17,6 +17,7 @@ namespace isoline::backends::cpu::ISOLINE_ISA {
 
 extern constinit const Kernels kKernels{
     .name = ISOLINE_NAME_OF(ISOLINE_ISA),
+    .is_portable = kIsPortable,
     .bf16_operands = kBf16Operands,
     .multiply = multiply,
     .multi_stream_rows = multi_stream_rows,

@@ -2,6 +2,9 @@
 
 #include "backends/cpu/kernels/float8.h"
 #include "backends/cpu/kernels/prefetch.h"
+#if defined(ISOLINE_HAS_AMX_BF16)
+#include "backends/cpu/kernels/amx_bf16_gemm.h"
+#endif
 
 namespace isoline::backends::cpu::ISOLINE_ISA {
 
@@ -165,6 +168,9 @@ void multiply_rows(const GemmArgs& args, size_t first, size_t height, size_t cou
   multiply_tiles_of<Weight, Input, kRows>(args, first, count, prefetcher);
 }
 
+template <typename Input>
+inline constexpr bool kIsNative = !kIsPortable && std::is_same_v<Input, Bf16>;
+
 // The upcoming weights are stored as `Prefetched`.
 template <typename Weight, typename Input, typename Prefetched = Weight>
 void multiply_tiles(const GemmArgs& args) {
@@ -177,6 +183,15 @@ void multiply_tiles(const GemmArgs& args) {
   if (taller == 0) return;
   multiply_rows<Weight, Input>(args, (tiles - taller) * height, height + 1, taller, prefetcher);
 }
+
+#if defined(ISOLINE_HAS_AMX_BF16)
+template <typename Weight, typename Input, typename Prefetched = Weight>
+  requires kIsNative<Input>
+void multiply_tiles(const GemmArgs& args) {
+  static_assert(std::is_same_v<Weight, Bf16>);
+  amx::multiply_bf16(args, args.depth * kPanelWidth * sizeof(Prefetched));
+}
+#endif
 
 // One tile across the whole panel reads it once, front to back, as fast as memory allows. It then
 // prefetches just ahead of itself, and turns to the upcoming panel only for its last stretch. A
@@ -197,7 +212,8 @@ void multiply_as(const GemmArgs& args) {
   constexpr size_t kStepBytes = kPanelWidth * sizeof(Weight);
   constexpr size_t kLastStretch = kStreamBytes / kStepBytes;
   const bool streams = args.rows <= kMaxTileRows && tile_vectors(args.rows) * kLanes == kPanelWidth;
-  if (!streams || args.depth <= 8 * kLastStretch) return multiply_tiles<Weight, Input>(args);
+  if (kIsNative<Input> || !streams || args.depth <= 8 * kLastStretch)
+    return multiply_tiles<Weight, Input>(args);
 
   GemmArgs part = args;
   part.depth -= kLastStretch;
@@ -216,7 +232,9 @@ template <Float8 Weight, typename Input>
 void multiply_float8(const GemmArgs& args) {
   constexpr size_t kSliceDepth = 256;
   constexpr size_t kVectors = kPanelWidth / kLanes;
-  if (args.rows <= kMaxTileRows) return multiply_as<Weight, Input>(args);
+  if constexpr (!kIsNative<Input>) {
+    if (args.rows <= kMaxTileRows) return multiply_as<Weight, Input>(args);
+  }
 
   alignas(kCacheLine) Words slice[kSliceDepth / 2][kVectors];
   GemmArgs part = args;

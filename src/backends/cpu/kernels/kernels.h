@@ -9,8 +9,8 @@
 #include "base/activation_fn.h"
 #include "base/dtype.h"
 
-// The arithmetic of the CPU backend, compiled once for each instruction set. Every set gives the
-// same bits, provided that the calling thread flushes denormals.
+// The arithmetic of the CPU backend, compiled once for each instruction set. Every portable set
+// gives the same bits, provided that the calling thread flushes denormals.
 namespace isoline::backends::cpu {
 
 // A panel holds this many output channels side by side, so that vector lanes are channels and each
@@ -61,6 +61,9 @@ struct PrefetchStreams {
   static constexpr size_t kWays = 4;
   uintptr_t next[kWays];
 };
+
+// Kernels that are not portable add so many products of BF16 inputs at once, in their own order.
+inline constexpr size_t kNativeDepth = 32;
 
 // sums[row][channel] = the sum over k of x[row][k] * panel[k][channel], as a chain of fused
 // multiply-adds. The order is that of k, except that within a pair the odd element goes first.
@@ -231,6 +234,7 @@ struct Recurrence {
 
 struct Kernels {
   const char* name;
+  bool is_portable;
   Encoding bf16_operands;  // The form in which `multiply` takes BF16 activations fastest.
 
   void (*multiply)(const GemmArgs& args);
@@ -277,10 +281,13 @@ struct Kernels {
   size_t (*probe_integers)(size_t rounds, Code code);
 };
 
-// The sets that this CPU can run, slowest first.
+// The portable sets that this CPU can run, slowest first.
 std::vector<const Kernels*> supported_kernels();
 
 // The set that ISOLINE_ISA names, else the fastest.
 const Kernels& select_kernels();
+
+// What takes that one's place with native numerics; null if nothing does.
+const Kernels* native_kernels();
 
 }  // namespace isoline::backends::cpu

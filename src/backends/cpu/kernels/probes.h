@@ -40,7 +40,9 @@ size_t repeat_matmuls(size_t rounds) {
 }
 
 inline size_t probe_arithmetic(size_t rounds, [[maybe_unused]] Encoding operands) {
-#if defined(ISOLINE_HAS_BF16_DOT)
+#if defined(ISOLINE_HAS_AMX_BF16)
+  if (operands == Encoding::kBf16) return amx::repeat_bf16_matmuls(rounds);
+#elif defined(ISOLINE_HAS_BF16_DOT)
   if (operands == Encoding::kBf16) return repeat_matmuls<Operands<Bf16, Bf16>>(rounds);
 #endif
   return repeat_matmuls<Operands<float, float>>(rounds);

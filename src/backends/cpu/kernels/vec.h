@@ -33,6 +33,12 @@ inline constexpr Encoding kBf16Operands = Encoding::kBf16;
 inline constexpr Encoding kBf16Operands = Encoding::kBf16InF32;
 #endif
 
+#if defined(ISOLINE_HAS_AMX_BF16)
+inline constexpr bool kIsPortable = false;
+#else
+inline constexpr bool kIsPortable = true;
+#endif
+
 // The widest power of two that divides the panel and leaves the sums in registers.
 constexpr size_t tile_vectors(size_t rows, size_t sums = kAccumulators) {
   size_t vectors = kPanelWidth / kLanes;

@@ -73,6 +73,9 @@ inline Words add_pairs(Words pairs, Words factors, Words sum) {
 #if defined(__AMX_INT8__) || defined(__AMXINT8__)  // As GCC and Clang spell it.
 #define ISOLINE_HAS_AMX
 #endif
+#if defined(__AMX_BF16__) || defined(__AMXBF16__)
+#define ISOLINE_HAS_AMX_BF16
+#endif
 
 #if defined(__AVX512BF16__)
 #define ISOLINE_HAS_BF16_DOT

@@ -111,6 +111,7 @@ install_test_packages() {
     openssl qemu-user
   # What the emulator is held to: a model of the tensor cores, and CuTe with the headers it needs.
   install_wheels gpu-references-1 mmasim==2.1.1 nvidia-cutlass==4.2.0.0 nvidia-cuda-cccl==13.0.85
+  install_wheels nvdisasm-13.5 nvidia-cuda-nvdisasm==13.5.76
   install_gguf_converter
   [[ $(uname -m) == aarch64 ]] || install_packages g++-aarch64-linux-gnu libsimde-dev
 }

@@ -29,7 +29,9 @@ SANITIZED = (
 
 
 def count_tests(pattern: str, *wrapper: object) -> int:
-    output = output_of(*wrapper, CUDA_TEST, "--gtest_brief=1", f"--gtest_filter={pattern}")
+    # After a fault every later test would fail too, and bury the first.
+    options = ["--gtest_brief=1", "--gtest_fail_fast", f"--gtest_filter={pattern}"]
+    output = output_of(*wrapper, CUDA_TEST, *options)
     passed = re.search(r"PASSED +\] ([1-9]\d*)", output)
     assert passed, output
     return int(passed[1])
@@ -41,7 +43,12 @@ def primitives(stage: Stage) -> None:
 
 def kernels(stage: Stage) -> None:
     """Portable numerics against the CPU, and native ones against the reference, with every tile."""
-    stage.record(tests=count_tests("*/Int4In32" if stage.is_small else "-TensorCores.*"))
+    try:
+        stage.record(tests=count_tests("*/Int4In32" if stage.is_small else "-TensorCores.*"))
+    except RuntimeError:
+        if program := shutil.which("compute-sanitizer"):  # It names a kernel that faults.
+            count_tests("-TensorCores.*", program, "--print-limit", 1, "--show-backtrace", "no")
+        raise
 
 
 def sanitizer(stage: Stage) -> None:

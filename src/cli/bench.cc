@@ -40,8 +40,7 @@ std::function<backends::Limits()> limits_of(backends::Backend& backend,
   const bool is_native = !backend.rounding().arithmetic.empty();
   const auto probe = std::make_shared<measure::LimitProbe>(
       is_native ? *backends::cpu::native_kernels() : *backends::cpu::supported_kernels().back(),
-      arithmetic,
-      std::min({bytes, kMaxProbeBytes, available_memory() / 4}), executor.pool());
+      arithmetic, std::min({bytes, kMaxProbeBytes, available_memory() / 4}), executor.pool());
   return [probe] { return probe->measure(); };
 }
 

@@ -3,14 +3,17 @@
 import collections
 import re
 import struct
+import subprocess
 
 import pytest
 
+from harness.accelerator import CACHE
 from harness.editing import write_config
 from harness.gpu import CUDA, UNCHECKED, emulated
 from harness.program import BINARY, BUILD, Server
 
 FATBIN = BUILD / "isoline.fatbin"
+NVDISASM = CACHE / "nvdisasm-13.5/nvidia/cu13/bin/nvdisasm"
 # Every other one has no exact model, or lets ptxas fuse a multiply with an add.
 EXACT = re.compile(
     r"(add|sub|mul|fma|div|rcp|sqrt)\.rn(\.ftz\.f32|\.f64)|(abs|neg|max|min)(\.ftz\.f32|\.f64)"
@@ -56,6 +59,23 @@ def test_each_kernel_waits_for_the_one_before_it(instructions, request):
     for name, used in instructions.items():
         assert not any(each.startswith("ld.global.nc") for each in used), name
         assert ("griddepcontrol.wait" in used) == ("[80]" not in request.node.name), name
+
+
+@pytest.mark.parametrize("target", ["90a", "120f"])
+def test_each_memory_descriptor_is_a_pair_of_registers_that_the_kernel_sets(target):
+    """ptxas has broken this rule without a warning, and an H100 then faults."""
+    cubin = BUILD / f"nvcc/kernels.compute_{target}.cubin"
+    listing = subprocess.check_output([NVDISASM, "--print-code", "--no-dataflow", cubin], text=True)
+    _, *names_and_bodies = re.split(r"^\.text\.(\w+):", listing, flags=re.MULTILINE)
+    kernels = dict(zip(names_and_bodies[::2], names_and_bodies[1::2], strict=True))
+    used = {name: set(re.findall(r"\bdesc\[UR(\d+)\]", body)) for name, body in kernels.items()}
+    assert used["gemm_bf16_0"]
+    broken = [
+        name
+        for name, registers in used.items()
+        if any(int(each) % 2 or f" UR{each}," not in kernels[name] for each in registers)
+    ]
+    assert broken == []
 
 
 def test_the_program_holds_code_for_each_generation_and_ptx():

@@ -77,9 +77,6 @@ inline uint32_t shared_address(uint32_t offset) { return emulator::kFirstSharedA
 
 using emulator::commit_copies;
 using emulator::copy_async;
-inline void copy_async_once(uint32_t offset, const void* from, uint32_t bytes) {
-  copy_async(offset, from, bytes);
-}
 template <uint32_t kPending>
 void wait_for_copies() {
   emulator::wait_for_copies(kPending);

@@ -58,12 +58,13 @@ class CpuDevice final : public Device {
   }
 
   Options cpu_options(const BackendOptions& options, collective::Link* link = nullptr) const {
-    return {.dtype = options.dtype,
-            .capacity = options.capacity,
-            .kernels = is_native_ && has_native_kernels(options) ? *native_kernels() : select_kernels(),
-            .cache = options.cache,
-            .activation_bits = options.activation_bits,
-            .link = link};
+    return {
+        .dtype = options.dtype,
+        .capacity = options.capacity,
+        .kernels = is_native_ && has_native_kernels(options) ? *native_kernels() : select_kernels(),
+        .cache = options.cache,
+        .activation_bits = options.activation_bits,
+        .link = link};
   }
 
   bool is_native_;
@@ -72,6 +73,8 @@ class CpuDevice final : public Device {
 
 }  // namespace
 
-std::shared_ptr<Device> make_device(bool is_native) { return std::make_shared<CpuDevice>(is_native); }
+std::shared_ptr<Device> make_device(bool is_native) {
+  return std::make_shared<CpuDevice>(is_native);
+}
 
 }  // namespace isoline::backends::cpu

@@ -62,7 +62,8 @@ class TrialMatmul {
     std::vector<float> values(count);
     for (size_t i = 0; i < count; ++i) {
       const auto size = static_cast<float>(1U << (random.bits(2 * i) % 12));
-      values[i] = round_to(DType::kBf16, size * static_cast<float>(random.uniform(2 * i + 1) - 0.5));
+      values[i] =
+          round_to(DType::kBf16, size * static_cast<float>(random.uniform(2 * i + 1) - 0.5));
     }
     return values;
   }

@@ -15,9 +15,9 @@ struct DeviceOptions {
   enum class Numerics : uint8_t { kNative, kPortable };
 
   Kind kind = Kind::kCpu;
-  bool is_automatic = true;               // No device was named.
-  std::optional<Numerics> numerics;       // By default, portable only on a CPU.
-  std::optional<std::string> gpu_ids;     // With commas between them.
+  bool is_automatic = true;            // No device was named.
+  std::optional<Numerics> numerics;    // By default, portable only on a CPU.
+  std::optional<std::string> gpu_ids;  // With commas between them.
 
   // For a PJRT plug-in.
   std::string vendor;

@@ -85,7 +85,8 @@ inline void multiply_bf16_tiles(size_t sums_index, size_t a_index, size_t b_inde
       std::memcpy(&x, a + 4 * pair, sizeof x);
       std::memcpy(&w, &b.data[pair][at], sizeof w);
       even = std::fma(std::bit_cast<float>(x << 16U), std::bit_cast<float>(w << 16U), even);
-      odd = std::fma(std::bit_cast<float>(x >> 16U << 16U), std::bit_cast<float>(w >> 16U << 16U), odd);
+      odd = std::fma(std::bit_cast<float>(x >> 16U << 16U), std::bit_cast<float>(w >> 16U << 16U),
+                     odd);
     }
     return even + odd;
   });

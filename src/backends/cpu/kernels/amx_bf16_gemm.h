@@ -94,7 +94,8 @@ template <bool kIsTall>
   SpreadPrefetcher prefetcher(p.prefetch_next, prefetch_bytes, calls == 0 ? 1 : calls);
   PaddedTail<kRows * kPairBytes> last_weights;
   PaddedTail<2 * kRows * kRowBytes> last_inputs;
-  if (left > 0) last_weights.copy(p.panel + steps * kRows * kPairBytes, 0, 1, left / 2 * kPairBytes, 0);
+  if (left > 0)
+    last_weights.copy(p.panel + steps * kRows * kPairBytes, 0, 1, left / 2 * kPairBytes, 0);
 
   const Registers registers(Tile::shapes_for(height));
   for (size_t row = first; row < first + count * height; row += height) {
@@ -122,8 +123,9 @@ inline void multiply_bf16(const GemmArgs& args, size_t prefetch_bytes) {
   const size_t rest = args.rows % (2 * kRows);
   if (whole > 0) multiply_bf16_tiles<true>(args, 0, 2 * kRows, whole, prefetch_bytes);
   if (rest == 0) return;
-  (rest > kRows ? multiply_bf16_tiles<true> : multiply_bf16_tiles<false>)(
-      args, args.rows - rest, rest, 1, whole > 0 ? kCacheLine : prefetch_bytes);
+  (rest > kRows ? multiply_bf16_tiles<true>
+                : multiply_bf16_tiles<false>)(args, args.rows - rest, rest, 1,
+                                              whole > 0 ? kCacheLine : prefetch_bytes);
 }
 
 // Multiplies in registers, and returns how many operations that was.

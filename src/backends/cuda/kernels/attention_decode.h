@@ -68,9 +68,9 @@ class DecodeAttention {
 
   ISOLINE_DEVICE void fetch(uint32_t offset, uint32_t column) const {
     if (!has_block()) return commit_copies();
-    fetch_cache_block<kType, kSize, kColumns, kWarpSize, /*kIsReadOnce=*/true>(
-        task_.args, warp_index() * kBlockBytes, block_ + offset, task_.end_key - first_key_,
-        column);
+    fetch_cache_block<kType, kSize, kColumns, kWarpSize>(task_.args, warp_index() * kBlockBytes,
+                                                         block_ + offset,
+                                                         task_.end_key - first_key_, column);
   }
 
   // The tile is a whole chunk. Its queries go straight to shared memory, and each new key and value

@@ -44,15 +44,12 @@ ISOLINE_DEVICE Words4 widen_float8(Words2 codes, bool is_e4m3) {
 
 // kThreads threads fetch kColumns columns of a block's keys or values. Tokens that have not been
 // written are read as zeros: zero times a stale NaN is not zero.
-template <DType kType, uint32_t kSize, uint32_t kColumns, uint32_t kThreads, bool kIsReadOnce>
+template <DType kType, uint32_t kSize, uint32_t kColumns, uint32_t kThreads>
 ISOLINE_DEVICE void fetch_cache_block(const AttentionArgs& args, uint32_t to, const std::byte* rows,
                                       uint32_t written, uint32_t first_column) {
   constexpr uint32_t kPieces = kColumns / 8;
   constexpr uint32_t kRowsAtOnce = kThreads / kPieces;
   const CacheLayer& cache = args.cache;
-  const auto copy = [](uint32_t at, const std::byte* from, uint32_t bytes) {
-    kIsReadOnce ? copy_async_once(at, from, bytes) : copy_async(at, from, bytes);
-  };
   uint32_t thread = thread_index() % kThreads;
   // A whole block of unpadded heads needs no arithmetic between its copies.
   if (written >= kCacheBlockTokens && args.padded_size == kSize && !is_float8(cache.type)) {
@@ -61,7 +58,8 @@ ISOLINE_DEVICE void fetch_cache_block(const AttentionArgs& args, uint32_t to, co
     for (uint32_t first = 0; first < kCacheBlockTokens; first += kRowsAtOnce) {
       const uint32_t at =
           piece_at<kCacheBlockTokens>(first % 8 + thread / kPieces, thread % kPieces);
-      copy(to + at + first / 8 * 8 * kRowBytes, from + 2 * first_column + first * 2 * kSize, 16);
+      copy_async(to + at + first / 8 * 8 * kRowBytes, from + 2 * first_column + first * 2 * kSize,
+                 16);
     }
     return commit_copies();
   }
@@ -83,7 +81,7 @@ ISOLINE_DEVICE void fetch_cache_block(const AttentionArgs& args, uint32_t to, co
     };
     if (!is_float8(cache.type)) {
       for_each_row([&](uint32_t, uint32_t at, const std::byte* row, bool exists) {
-        copy(at, row + 2 * column, exists ? 16 : 0);
+        copy_async(at, row + 2 * column, exists ? 16 : 0);
       });
       continue;
     }

@@ -75,7 +75,7 @@ class PrefillAttention {
   template <uint32_t kCount>
   ISOLINE_DEVICE void fetch(uint32_t to, const std::byte* rows, uint32_t first_key,
                             uint32_t column) const {
-    fetch_cache_block<kType, kSize, kCount, kMmaAttentionThreads, /*kIsReadOnce=*/false>(
+    fetch_cache_block<kType, kSize, kCount, kMmaAttentionThreads>(
         task_.args, to, rows, task_.end_key - first_key, column);
   }
 

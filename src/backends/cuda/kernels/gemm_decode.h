@@ -128,14 +128,14 @@ class DecodePipeline {
         ISOLINE_UNROLL
         for (uint32_t at = 0; at < kStripBytes; at += kWarpBytes) {
           if (at < kRecordsAtOnce * kCodeBytes || at + own < whole) {
-            copy_async_once(to + at, from + at, 16);
+            copy_async(to + at, from + at, 16);
           }
         }
         return;
       }
       ISOLINE_NO_UNROLL
       for (uint32_t at = 0; at + own < whole; at += kWarpBytes) {
-        copy_async_once(to + at, from + at, at + own < bytes ? 16 : 0);
+        copy_async(to + at, from + at, at + own < bytes ? 16 : 0);
       }
     });
   }

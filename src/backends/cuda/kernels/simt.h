@@ -106,23 +106,11 @@ ISOLINE_DEVICE uint32_t shared_address(uint32_t offset) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory)) + offset;
 }
 
-// Starts to write 16 bytes: `bytes` of them from global memory, and then zeros.
+// Starts to write 16 bytes: `bytes` of them from global memory, and then zeros. It takes no cache
+// hint: from sm_90 on, ptxas 13.0 can make an illegal instruction of that.
 ISOLINE_DEVICE void copy_async(uint32_t offset, const void* from, uint32_t bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(offset)),
                "l"(from), "r"(bytes)
-               : "memory");
-}
-// L2 drops such data first. Else a layer's weights would drive out the code and small arrays that
-// the next kernels wait for.
-ISOLINE_DEVICE uint64_t read_once_policy() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-ISOLINE_DEVICE void copy_async_once(uint32_t offset, const void* from, uint32_t bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-                   shared_address(offset)),
-               "l"(from), "r"(bytes), "l"(read_once_policy())
                : "memory");
 }
 ISOLINE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -132,6 +120,12 @@ ISOLINE_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// L2 drops such data first, and keeps the code and small arrays that the next kernels wait for.
+ISOLINE_DEVICE uint64_t read_once_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
 // Like prefetch, for any multiple of 16 bytes that will be read once. Before sm_90 it does nothing.
 ISOLINE_DEVICE void prefetch_once([[maybe_unused]] const void* from,
                                   [[maybe_unused]] uint32_t bytes) {

@@ -46,20 +46,20 @@ inline Words look_up_nibbles(Words indices, const uint8_t* table) {
 
 inline constexpr bool kSignedWeights = false;
 
-#if defined(__AVX512VNNI__)
-
-inline Words dot_bytes(Words w, Words x, Words sum) {
-  return words(_mm512_dpbusd_epi32(raw(sum), raw(w), raw(x)));
-}
-
-#else
-#define ISOLINE_HAS_PAIR_DOT
-
-// Left to itself the compiler regroups a long integer sum, and runs out of registers.
+// Left to itself the compiler regroups or copies a long integer sum, and runs out of registers.
 inline Words settled(Words x) {
   asm("" : "+v"(x));
   return x;
 }
+
+#if defined(__AVX512VNNI__)
+
+inline Words dot_bytes(Words w, Words x, Words sum) {
+  return settled(words(_mm512_dpbusd_epi32(raw(sum), raw(w), raw(x))));
+}
+
+#else
+#define ISOLINE_HAS_PAIR_DOT
 
 inline Words dot_in_pairs(Words w, Words x, Words pairs) {
   return settled(words(_mm512_add_epi16(raw(pairs), _mm512_maddubs_epi16(raw(w), raw(x)))));

@@ -1,6 +1,7 @@
 #include "loading/executor/executor.h"
 
 #include <fmt/format.h>
+#include <malloc.h>
 
 #include <cmath>
 
@@ -48,6 +49,7 @@ Executor::Executor(Options options, std::shared_ptr<const LoadedModel> model,
   if (replica.index == 0) log_startup(*this, stopwatch.seconds());
   if (options_.self_check != verify::Depth::kOff && !repeats_saved_results()) check_self();
   if (replica.index == 0) warn_if_near_chance();
+  ::malloc_trim(0);  // Of what loading and the self-check took.
 }
 
 backends::Runner* Executor::runner_for(backends::Backend& backend, bool is_async) {

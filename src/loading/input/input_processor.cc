@@ -1,5 +1,7 @@
 #include "loading/input/input_processor.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -67,6 +69,7 @@ InputProcessor::InputProcessor(const ModelSource& source, const Options& options
   const std::shared_ptr<const Files> files = tokenizer_files(source, options);
   if (!options.skip_tokenizer_init && text::Tokenizer::is_among(*files)) {
     tokenizer_ = std::make_unique<text::Tokenizer>(*files);
+    ::malloc_trim(0);  // Its parsed JSON would else stay resident beside the weights.
     if (source.model.encoder) find_placeholders(*source.model.encoder);
     load_chat_template(*files, options);
   } else if (!options.skip_tokenizer_init && (!is_dummy(source) || options.tokenizer)) {

@@ -33,7 +33,7 @@ QuantizedRows random_codes(const RandomStream& random, const Quantization& forma
   const size_t groups = format.groups(columns);
   const auto mask = static_cast<uint8_t>((1U << bits_of(format.code)) - 1);
   const float unit = 1 / (spread_of(format.code) * std::sqrt(static_cast<float>(columns)));
-  constexpr uint64_t kRotatedSubScales = kLargestRotatedSubScale - kLeastRotatedSubScale + 1;
+  constexpr uint64_t kRotatedSubScales = kLargestRotatedSubScale - kLeastRotatedSubScale;
   const float usual_sub_scale = format.is_rotated ? 9 : 32;
   const auto byte = [](uint64_t value) { return static_cast<uint8_t>(value); };
   const float middle = middle_of(format.code);
@@ -49,8 +49,10 @@ QuantizedRows random_codes(const RandomStream& random, const Quantization& forma
       if (!format.has_factors) scale *= unit;
       if (format.has_sub_scales()) scale /= usual_sub_scale;
       if (format.has_sub_scales() && format.is_rotated) {
-        out.sub_scales[i * groups + g] =
-            byte(kSubScaleZero + kLeastRotatedSubScale + row.bits(8 * g + 4) % kRotatedSubScales);
+        // Any but zero, which would hide the group's codes.
+        const uint64_t own =
+            kSubScaleZero + kLeastRotatedSubScale + row.bits(8 * g + 4) % kRotatedSubScales;
+        out.sub_scales[i * groups + g] = byte(own < kSubScaleZero ? own : own + 1);
       } else if (format.has_sub_scales()) {
         const uint64_t own = kSubScaleZero + 16 + row.bits(8 * g + 4) % 32;
         const bool is_negative = !format.has_offsets && row.bits(8 * g + 5) % 2 == 0;

@@ -17,11 +17,12 @@ using namespace isoline::test;
 constexpr size_t kGroup = 32;
 
 // Roughly normal, as trained weights are.
-Matrix bell_shaped(size_t rows, size_t columns) {
+// More terms bring the tails closer to a normal distribution's.
+Matrix bell_shaped(size_t rows, size_t columns, size_t terms = 6) {
   Numbers numbers(0);
   Matrix matrix(rows, columns);
   for (float& value : matrix.values()) {
-    for (const float part : numbers.ordinary(6, 0.02)) value += part;
+    for (const float part : numbers.ordinary(terms, 0.02)) value += part;
   }
   return matrix;
 }
@@ -197,9 +198,10 @@ TEST(Quantize, BalanceGivesASmallColumnAsFineAStepAsTheOthers) {
 }
 
 // The plain rule gives each group a float16 scale that maps its extreme to the lowest code.
-// Bytes have an eighth as many scales, and so win only where weights have outliers.
+// The rotation makes any tails normal, so it gains nothing on lighter ones. Bytes have an eighth as
+// many scales, and win only where weights have outliers.
 TEST(Quantize, SuperBlocksErrLessThanByThePlainRule) {
-  Matrix source = bell_shaped(64, 16 * kGroup);
+  Matrix source = bell_shaped(64, 16 * kGroup, 60);
   const std::span<float> values = source.values();
   for (const Code code : {Code::kUint4, Code::kUint8}) {
     for (size_t i = 0; code == Code::kUint8 && i < values.size(); i += 101) values[i] *= 10;

@@ -1,5 +1,8 @@
 """/v1/completions and the small routes, in vLLM's shapes."""
 
+import json
+
+import httpx
 import numpy as np
 import pytest
 import tokenizers
@@ -32,6 +35,15 @@ def reference(tiny_checkpoint):
 
 def streamed(server, prompt, **fields):
     return [chunk["choices"][0] for chunk in stream(server, PATH, prompt=prompt, **fields)]
+
+
+def test_unicodes_line_breaks_do_not_cut_an_event_for_httpx(server):
+    text = "a\x85b\u2028c\u2029d\\\u2028"
+    body = {"prompt": text, "echo": True, "max_tokens": 1, "stream": True}
+    with httpx.stream("POST", server.url + PATH, json=body) as reply:
+        *events, end = (line.removeprefix("data: ") for line in reply.iter_lines() if line)
+    assert end == "[DONE]"
+    assert "".join(json.loads(each)["choices"][0]["text"] for each in events).startswith(text)
 
 
 def test_the_openai_client_reads_a_completion(server):

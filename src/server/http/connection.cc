@@ -250,6 +250,11 @@ void Connection::send_heartbeat() {
 }
 
 void Connection::send_named_event(std::string name, std::string data) {
+  // Clients such as httpx end a line at these too. The data is JSON, which can escape them.
+  for (const auto& [raw, escaped] :
+       {std::pair("\u0085", "\\u0085"), {"\u2028", "\\u2028"}, {"\u2029", "\\u2029"}}) {
+    if (data.find(raw) != std::string::npos) data = replace_all(data, raw, escaped);
+  }
   const std::string heading = name.empty() ? "" : "event: " + std::move(name) + "\n";
   dispatch([this, event = heading + "data: " + std::move(data) + "\n\n"] { write_event(event); });
 }

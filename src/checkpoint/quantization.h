@@ -85,8 +85,8 @@ struct Quantization {
 };
 
 // isoline's own formats, for kUint8 and kUint4. They are rotated, and have one scale for a
-// super-block. That is a BF16, so unrotating a row is exact. Nibbles also have sub-scales, in a
-// range that keeps (code - zero) * sub-scale within a byte.
+// super-block; bytes may have one for several. That is a BF16, so unrotating a row is exact.
+// Nibbles also have sub-scales, in a range that keeps (code - zero) * sub-scale within a byte.
 Quantization rotated_format(Code code);
 inline constexpr size_t kRotatedGroups = 8;
 inline constexpr int kLeastRotatedSubScale = -15;

@@ -116,7 +116,7 @@ Lanes choose_sub_scales(const Groups& values) {
   return best;
 }
 
-// These take one super-block, and return its scale.
+// These take the weights that share a scale, and return it.
 float quantize_to_nibbles(std::span<const float> weights, float largest, uint8_t* codes,
                           uint8_t* sub_scales) {
   const float scale = round_up_to_bf16(largest / (-kLeastRotatedSubScale * kNibbleMiddle));
@@ -208,6 +208,18 @@ std::vector<float> column_sizes(const std::vector<Weight>& matrices) {
   return sizes;
 }
 
+// Columns whose inputs have a large gain pass half of it, in the logarithm, on to their weights.
+void smooth(std::span<const float> gains, std::span<float> factors) {
+  constexpr float kLargestExcess = 256;
+  const FlushDenormals flush;
+  float mean = 0;
+  for (const float gain : gains) mean += std::abs(gain) / static_cast<float>(gains.size());
+  for (size_t k = 0; k < gains.size(); ++k) {
+    const float excess = std::abs(gains[k]) / mean;
+    if (excess > 1) factors[k] /= std::sqrt(std::min(excess, kLargestExcess));
+  }
+}
+
 class Quantizer {
  public:
   Quantizer(const Weight& source, Quantization format, const Rule& rule)
@@ -249,11 +261,12 @@ class Quantizer {
       return;
     }
     rotate(row);
-    for (size_t first = 0; first < row.size(); first += kSuperBlock) {
-      const auto weights = row.subspan(first, std::min(kSuperBlock, row.size() - first));
+    const size_t run = format_.group * format_.groups_per_scale;
+    for (size_t first = 0; first < row.size(); first += run) {
+      const auto weights = row.subspan(first, std::min(run, row.size() - first));
       const float largest = reach_of(weights, source_);
       const size_t group = index * format_.groups(row.size()) + first / kGroup;
-      scales[first / kSuperBlock] =
+      scales[first / run] =
           format_.has_sub_scales()
               ? quantize_to_nibbles(weights, largest, codes + first, &out.sub_scales[group])
               : quantize_to_bytes(weights, largest, codes + first);
@@ -277,14 +290,20 @@ class Quantizer {
 
 }  // namespace
 
-ColumnFactors balance_columns(std::vector<Weight> matrices) {
+ColumnFactors balance_columns(std::vector<Weight> matrices, ReadGains read_gains) {
   return std::make_shared<const Lazy<std::vector<float>>>(
-      std::bind_front(column_sizes, std::move(matrices)));
+      [matrices = std::move(matrices), read_gains = std::move(read_gains)] {
+        std::vector<float> factors = column_sizes(matrices);
+        if (read_gains) smooth(read_gains(), factors);
+        return factors;
+      });
 }
 
 Weight quantize(const Weight& source, const Rule& rule, ColumnFactors balance) {
   Quantization format{rule.code, source.columns(), DType::kF32};
-  if (rule.granularity == Granularity::kRotated) format = rotated_format(rule.code);
+  if (rule.granularity >= Granularity::kRotated) format = rotated_format(rule.code);
+  if (rule.granularity == Granularity::kRotatedChannel)
+    format.group = round_up(source.columns(), kSuperBlock);
   format.column_factors = std::move(balance);
   return {source.name(), format, source.rows(), source.columns(),
           std::bind_front(&Quantizer::read, std::make_shared<Quantizer>(source, format, rule))};

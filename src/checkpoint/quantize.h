@@ -4,8 +4,9 @@
 
 namespace isoline::checkpoint {
 
-// What shares a scale. The last is rotated_format, for integers only.
-enum class Granularity : uint8_t { kTensor, kChannel, kRotated };
+// What shares a scale. kRotated is rotated_format, for integers only; the last is that with one
+// scale for a channel, for bytes only.
+enum class Granularity : uint8_t { kTensor, kChannel, kRotated, kRotatedChannel };
 
 struct Rule {
   Code code;  // Not kE2m1.
@@ -17,7 +18,9 @@ struct Rule {
 // The typical size of each column of these matrices, which read one input. Training leaves small
 // weights where the inputs are large, so a step that suits their neighbours errs most where it
 // matters most. Dividing each column by its size evens out the weights and the inputs at once.
-ColumnFactors balance_columns(std::vector<Weight> matrices);
+// If their input comes from a norm, its gains say which columns will meet outliers.
+using ReadGains = std::function<std::vector<float>()>;
+ColumnFactors balance_columns(std::vector<Weight> matrices, ReadGains read_gains = nullptr);
 
 // A symmetric quantization of `source`, made as its rows are read and the same on every CPU. Only
 // integers take `balance`.

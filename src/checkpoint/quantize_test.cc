@@ -49,7 +49,7 @@ class Quantized : public ::testing::TestWithParam<Case> {
 
   // As the codes see it.
   Matrix stored(Matrix matrix) const {
-    for (size_t row = 0; rule.granularity == Granularity::kRotated && row < matrix.rows(); ++row)
+    for (size_t row = 0; rule.granularity >= Granularity::kRotated && row < matrix.rows(); ++row)
       rotate(matrix.row(row));
     return matrix;
   }
@@ -57,6 +57,7 @@ class Quantized : public ::testing::TestWithParam<Case> {
   double allowed_error(const Matrix& exact, size_t row, size_t column) const {
     const bool per_tensor = rule.granularity == Granularity::kTensor;
     const double largest = largest_of(per_tensor ? exact.values() : exact.row(row));
+    if (rule.granularity == Granularity::kRotatedChannel) return largest / 250;
     if (rule.granularity == Granularity::kRotated) {
       const double shared = largest_of(group_around(exact.row(row), column, kSuperBlock));
       if (rule.code == Code::kUint8) return shared / 250;
@@ -91,6 +92,8 @@ INSTANTIATE_TEST_SUITE_P(, Quantized,
                              {"Int8PerTensor", {Code::kUint8, Granularity::kTensor}},
                              {"Int8PerChannel", {Code::kUint8, Granularity::kChannel}},
                              {"RotatedInt8", {Code::kUint8, Granularity::kRotated}},
+                             {"RotatedInt8PerChannel",
+                              {Code::kUint8, Granularity::kRotatedChannel}},
                              {"Int4PerChannel", {Code::kUint4, Granularity::kChannel}},
                              {"RotatedInt4", {Code::kUint4, Granularity::kRotated}},
                          }),
@@ -195,6 +198,18 @@ TEST(Quantize, BalanceGivesASmallColumnAsFineAStepAsTheOthers) {
   EXPECT_GT(relative_error(nullptr, kSmall), 0.5);
   EXPECT_LT(relative_error(balance_columns({weight}), kSmall), 0.12);
   EXPECT_LT(relative_error(balance_columns({weight}), 0), 0.12);
+}
+
+TEST(Quantize, BalanceMovesTheRootOfALargeGainToTheWeights) {
+  const Weight weight = weight_of("w", bell_shaped(8, 20));
+  std::vector<float> gains(20, 0.25F);
+  gains[3] = -15.25F;  // The mean size is then 1.
+  std::vector<float> expected = balance_columns({weight})->get();
+  const ColumnFactors unmoved = balance_columns({weight}, [] { return std::vector<float>(20); });
+  EXPECT_EQ(unmoved->get(), expected);
+  expected[3] /= std::sqrt(15.25F);
+  EXPECT_THAT(balance_columns({weight}, [&] { return gains; })->get(),
+              ::testing::Pointwise(::testing::FloatEq(), expected));
 }
 
 // The plain rule gives each group a float16 scale that maps its extreme to the lowest code.

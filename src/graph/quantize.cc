@@ -18,7 +18,12 @@ constexpr size_t kSampledExperts = 4;
 // The head is left out: its large columns meet large inputs, and balancing them triples its error.
 std::map<ValueId, ColumnFactors> balance_inputs(const Graph& graph) {
   std::map<ValueId, std::vector<Weight>> readers;
+  std::map<ValueId, checkpoint::ReadGains> gains;
   for (const Node& node : graph.nodes) {
+    const auto* norm = node.as<Norm>();
+    if (norm != nullptr && norm->weight.columns() == graph.values[node.output].width) {
+      gains[node.output] = [op = *norm] { return op.gains(); };
+    }
     const auto* linear = node.as<Linear>();
     if (linear != nullptr && node.layer && !linear->is_router) {
       readers[node.inputs[0]].push_back(linear->weight);
@@ -30,7 +35,7 @@ std::map<ValueId, ColumnFactors> balance_inputs(const Graph& graph) {
   }
   std::map<ValueId, ColumnFactors> factors;
   for (auto& [input, matrices] : readers) {
-    factors[input] = checkpoint::balance_columns(std::move(matrices));
+    factors[input] = checkpoint::balance_columns(std::move(matrices), gains[input]);
   }
   return factors;
 }
@@ -72,7 +77,7 @@ class Quantizer {
     checkpoint::Rule rule = recipe_.rule;
     // Every error in the head goes straight into a logit, so it keeps 8 bits.
     if (node.output == logits_ && rule.code == Code::kUint4) {
-      rule.code = Code::kUint8;
+      rule = {Code::kUint8, balances_ ? Granularity::kRotatedChannel : Granularity::kChannel};
     }
     const Weight result = is_kept(node) ? *matrix : checkpoint::quantize(*matrix, rule, factors);
     *matrix = done_.emplace(matrix->name(), result).first->second;

@@ -133,12 +133,12 @@ def test_quantized_layers_are_grouped_by_format():
 
 
 @pytest.mark.parametrize(
-    ("method", "head"), [("fp8", "bfloat16"), ("int8", "int"), ("int4", "int")]
+    ("method", "head"), [("fp8", "bfloat16"), ("int8", "rotated int8"), ("int4", "rotated int8")]
 )
 def test_only_integers_take_the_head_at_load(tiny_checkpoint, method, head):
     formats = dict(formats_of(tiny_checkpoint, "--quantization", method))
-    assert formats["layers 0-2"].startswith(method)
-    assert formats["lm_head"].startswith(head)
+    assert formats["layers 0-2"].endswith(method)
+    assert formats["lm_head"] == head
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

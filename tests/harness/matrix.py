@@ -85,9 +85,10 @@ def combine(cell, axes=MODEL_AXES):
 
 
 def rounding_of(cell, layers):
-    if cell["bits"] != "usual":
-        return Rounding(cell["dtype"], layers, cell["bits"], cell["cache"])
-    return Rounding(cell["dtype"], () if cell["dtype"] == "float32" else layers, 8, cell["cache"])
+    bits = 8 if cell["bits"] == "usual" else cell["bits"]
+    is_exact = cell["bits"] == "usual" and cell["dtype"] == "float32"
+    run = 128 if cell["format"] == "ct-w4-128" else 32
+    return Rounding(cell["dtype"], () if is_exact else layers, bits, cell["cache"], run=run)
 
 
 def _save(folder, weights, checkpoint):

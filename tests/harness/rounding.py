@@ -14,7 +14,6 @@ from harness.logits import FLOAT32_TOLERANCE, errors
 from harness.mixtures import ROUTER
 from harness.quantizers.layers import stored_tensors
 
-RUN = 32  # Activations that share a scale.
 CACHE_TYPES = {
     "auto": None,
     "fp8": torch.float8_e4m3fn,
@@ -31,6 +30,7 @@ class Rounding:
     cache: str = "auto"
     scales: dict = dataclasses.field(default_factory=dict)  # Of keys and of values, by layer.
     adapter: Path | None = None
+    run: int = 32  # Activations that share a scale.
 
     def logits(self, folder, tokens, gain=1):
         """The logits that follow each token but the last. `gain` multiplies each rounding error."""
@@ -41,7 +41,7 @@ class Rounding:
             return torch.lerp(exact.float(), rounded, gain).to(dtype)
 
         def as_input(values):
-            return moved(values, _as_integers(values.float(), self.bits))
+            return moved(values, _as_integers(values.float(), self.bits, self.run))
 
         def product(values, weight, linear=torch.nn.functional.linear):
             return linear(as_input(values), weight)
@@ -97,8 +97,8 @@ class Rounding:
             return errors(self.logits(folder, tokens, gain), exact)
 
 
-def _as_integers(values, bits):
-    runs = values.split(RUN, dim=-1)
+def _as_integers(values, bits, length):
+    runs = values.split(length, dim=-1)
     steps = (run.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1) for run in runs)
     return torch.cat([(run / s).round() * s for run, s in zip(runs, steps, strict=True)], dim=-1)
 
@@ -136,7 +136,7 @@ def assert_explained(actual, exact, folder, rounding):
     At the same width the two errors would be draws from one distribution, and either could win.
     """
     ours = errors(actual.rows, exact)
-    if rounding == Rounding(bits=rounding.bits, adapter=rounding.adapter):
+    if rounding == Rounding(bits=rounding.bits, adapter=rounding.adapter, run=rounding.run):
         assert ours.max() <= FLOAT32_TOLERANCE
         return
     theirs = rounding.errors(folder, actual.tokens, gain=2)

@@ -27,10 +27,14 @@ struct Format {
   bool reordered = false;
   bool has_offsets = false;
   size_t groups_per_scale = 1;
-  bool is_rotated = false;  // The rest then follows from the code.
+  bool is_rotated = false;  // What is not given then follows from the code.
 
   checkpoint::Quantization for_columns(size_t columns) const {
-    if (is_rotated) return checkpoint::rotated_format(*code);
+    if (is_rotated) {
+      checkpoint::Quantization format = checkpoint::rotated_format(*code);
+      if (group != kWholeRow) format.group = group;
+      return format;
+    }
     checkpoint::Quantization format{*code, std::min(group, columns), scale_type, has_zeros,
                                     has_factors};
     format.has_offsets = has_offsets;
@@ -76,6 +80,7 @@ inline const std::vector<Format> kFormats{
     {.name = "RotatedInt4", .code = Code::kUint4, .is_rotated = true},
     {"Int4In128Reordered", Code::kUint4, 128, DType::kBf16, false, false, true},
     {"Int4", Code::kUint4},
+    {.name = "RotatedInt8In512", .code = Code::kUint8, .group = 512, .is_rotated = true},
 };
 
 inline Format format_named(std::string_view name) {

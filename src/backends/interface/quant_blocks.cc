@@ -21,7 +21,8 @@ bool has_kernels(const checkpoint::Quantization& format) {
   const checkpoint::Code code = format.code;
   if (format.is_rotated) {
     const checkpoint::Quantization own = checkpoint::rotated_format(code);
-    return (code == kUint8 || code == kUint4) && format.group == own.group &&
+    return (code == kUint8 ? format.group % own.group == 0
+                           : code == kUint4 && format.group == own.group) &&
            format.groups_per_scale == own.groups_per_scale && format.scale_type == own.scale_type &&
            !format.has_zeros && !format.has_offsets && !format.has_factors && !format.reordering;
   }

@@ -44,6 +44,8 @@ MatrixLayout quantized_layout(const checkpoint::Quantization& format, const Quan
   const size_t end =
       zeros_at + (format.has_offsets ? scale_bytes : (format.has_zeros ? scales : 0));
   const size_t sub_scale_bytes = format.has_sub_scales() ? per_record * kStripChannels : 0;
+  // The kernels scale rotated bytes at the end of a group, and the inputs' scale may end sooner.
+  const size_t most_in_group = format.is_rotated ? blocks.per_scale : SIZE_MAX;
   return {.kind = kind,
           .scale_type = format.scale_type,
           .zero = format.has_offsets ? Zero::kOffset
@@ -52,7 +54,7 @@ MatrixLayout quantized_layout(const checkpoint::Quantization& format, const Quan
           .blocks_per_scale = static_cast<uint8_t>(blocks.per_scale),
           .rotated_places = u32(blocks.rotated_places),
           .blocks = u32(blocks.count()),
-          .blocks_per_group = u32(blocks.per_group),
+          .blocks_per_group = u32(std::min(blocks.per_group, most_in_group)),
           .records = u32(ceil_div(blocks.count(), per_record)),
           .zeros_at = u32(zeros_at),
           .sub_scales_at = format.has_sub_scales() ? u32(end) : 0,
@@ -100,9 +102,10 @@ class StripWriter {
   void write_scales(size_t channel, const checkpoint::Quantization& format,
                     const checkpoint::QuantizedRows& rows, size_t groups) const {
     const uint32_t per_record = record_blocks(layout_.kind);
+    const size_t per_group = ceil_div(format.group, size_t{block_places(layout_.kind)});
     const DType type = layout_.scale_type;
     for (uint32_t block = 0; block < layout_.blocks; block += 1U << layout_.scale_shift) {
-      const size_t group = block / layout_.blocks_per_group / format.groups_per_scale;
+      const size_t group = block / per_group / format.groups_per_scale;
       const size_t index =
           scale_index(block % per_record >> layout_.scale_shift, channel % kStripChannels);
       std::byte* record = record_at(channel, block / per_record);

@@ -208,15 +208,16 @@ std::vector<float> column_sizes(const std::vector<Weight>& matrices) {
   return sizes;
 }
 
-// Columns whose inputs have a large gain pass half of it, in the logarithm, on to their weights.
+// Columns whose inputs have an outlying gain pass its square root on to their weights.
 void smooth(std::span<const float> gains, std::span<float> factors) {
+  constexpr float kOrdinaryExcess = 2;
   constexpr float kLargestExcess = 256;
   const FlushDenormals flush;
   float mean = 0;
   for (const float gain : gains) mean += std::abs(gain) / static_cast<float>(gains.size());
   for (size_t k = 0; k < gains.size(); ++k) {
     const float excess = std::abs(gains[k]) / mean;
-    if (excess > 1) factors[k] /= std::sqrt(std::min(excess, kLargestExcess));
+    if (excess > kOrdinaryExcess) factors[k] /= std::sqrt(std::min(excess, kLargestExcess));
   }
 }
 

@@ -74,7 +74,8 @@ struct IntegerCall {
     call.sub_scales = numbers.bytes(scales, 256);
     for (uint8_t& byte : call.sub_scales) {
       if (call.format.blocks_per_scale == 1) break;
-      byte = byte % 32 + checkpoint::kSubScaleZero + checkpoint::kLeastRotatedSubScale;
+      byte = static_cast<uint8_t>(byte % 32 + checkpoint::kSubScaleZero +
+                                  checkpoint::kLeastRotatedSubScale);
     }
     call.sub_offsets = numbers.bytes(scales, 256);
     if (numbers.below(2) == 0) call.factors = draw(kWidth);

@@ -10,7 +10,7 @@ from harness.checkpoints import save_checkpoint
 from harness.dialects import DIALECTS
 from harness.families import DENSE_FAMILIES, FAMILIES, MIXTURES, TEXT_FAMILIES
 from harness.mixtures import STEERING, ranks_for, sizes_for
-from harness.rounding import ROTATED_RUN, Rounding, integer_layers, linear_names
+from harness.rounding import Rounding, integer_layers, linear_names
 from harness.twins import make_twins, twin_at_load
 
 
@@ -87,7 +87,7 @@ def combine(cell, axes=MODEL_AXES):
 def rounding_of(cell, layers):
     bits = 8 if cell["bits"] == "usual" else cell["bits"]
     is_exact = cell["bits"] == "usual" and cell["dtype"] == "float32"
-    run = {"int8": ROTATED_RUN, "int4": ROTATED_RUN, "ct-w4-128": 128}.get(cell["format"], 32)
+    run = 128 if cell["format"] == "ct-w4-128" else 32
     return Rounding(cell["dtype"], () if is_exact else layers, bits, cell["cache"], run=run)
 
 

@@ -10,12 +10,10 @@ import transformers
 
 from harness.adapters import adapted
 from harness.checkpoints import load_model, skeleton
-from harness.compiled import ROTATION
 from harness.logits import FLOAT32_TOLERANCE, errors
 from harness.mixtures import ROUTER
 from harness.quantizers.layers import stored_tensors
 
-ROTATED_RUN = 256
 CACHE_TYPES = {
     "auto": None,
     "fp8": torch.float8_e4m3fn,
@@ -32,7 +30,7 @@ class Rounding:
     cache: str = "auto"
     scales: dict = dataclasses.field(default_factory=dict)  # Of keys and of values, by layer.
     adapter: Path | None = None
-    run: int = 32  # Activations that share a scale. Those of --quantization are rotated first.
+    run: int = 32  # Activations that share a scale.
 
     def logits(self, folder, tokens, gain=1):
         """The logits that follow each token but the last. `gain` multiplies each rounding error."""
@@ -43,11 +41,7 @@ class Rounding:
             return torch.lerp(exact.float(), rounded, gain).to(dtype)
 
         def as_input(values):
-            rotation = torch.eye(values.shape[-1])
-            for first in range(0, len(rotation) - 63, 64) if self.run == ROTATED_RUN else ():
-                rotation[first : first + 64, first : first + 64] = ROTATION
-            rounded = _as_integers(values.float().matmul(rotation.T), self.bits, self.run)
-            return moved(values, rounded.matmul(rotation))
+            return moved(values, _as_integers(values.float(), self.bits, self.run))
 
         def product(values, weight, linear=torch.nn.functional.linear):
             return linear(as_input(values), weight)

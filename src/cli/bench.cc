@@ -105,6 +105,8 @@ class Bench final : public Command {
          [&](Text text) {
            batch_sizes_.push_back(config::parse_size(text, 1, config::kMaxSequences));
          }},
+        {"--batch-depth", "N", "Tokens that each of them starts with (default: 0)",
+         [&](Text text) { batch_depth_ = config::parse_size(text, 0, config::kMaxLength); }},
         {"--depths", "N...",
          "Also measure one sequence this far in; 0 for none (default: 4096, if it fits)",
          [&](Text text) { depths_.push_back(config::parse_size(text, 0, config::kMaxLength)); }},
@@ -212,17 +214,19 @@ class Bench final : public Command {
     depths.insert(depths.begin(), 0);
 
     std::vector<Workload> workloads;
+    const auto add = [&](const Workload& workload) {
+      if (workload.tokens == 0) return;
+      if (workload.depth + workload.tokens > max_model_len) {
+        fail("{} tokens at depth {} exceed the longest sequence, {}", workload.tokens,
+             workload.depth, max_model_len);
+      }
+      workloads.push_back(workload);
+    };
     for (const size_t depth : depths) {
-      if (depth + longest > max_model_len) {
-        fail("{} tokens at depth {} exceed the longest sequence, {}", longest, depth,
-             max_model_len);
-      }
-      if (prompt_tokens_ > 0) {
-        workloads.push_back({Workload::Phase::kPrefill, 1, depth, prompt_tokens_});
-      }
-      if (decode_tokens_ == 0) continue;
+      add({Workload::Phase::kPrefill, 1, depth, prompt_tokens_});
       for (const size_t sequences : depth == 0 ? batch_sizes_ : std::vector<size_t>{1}) {
-        workloads.push_back({Workload::Phase::kDecode, sequences, depth, decode_tokens_});
+        add({Workload::Phase::kDecode, sequences, depth == 0 ? batch_depth_ : depth,
+             decode_tokens_});
       }
     }
     return workloads;
@@ -232,6 +236,7 @@ class Bench final : public Command {
   size_t prompt_tokens_ = 512;
   size_t decode_tokens_ = 32;
   std::vector<size_t> batch_sizes_;
+  size_t batch_depth_ = 0;
   std::vector<size_t> depths_;
   std::optional<size_t> image_size_;
   size_t repeats_ = 5;

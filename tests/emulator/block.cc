@@ -94,6 +94,15 @@ void copy_async(uint32_t offset, const void* from, uint32_t bytes) {
   thread.copies.push_back({offset, bytes, source, thread.groups});
 }
 
+void copy_async_settled(uint32_t offset, const void* from, uint32_t bytes) {
+  const bool is_early = std::exchange(scheduler.thread().is_early, false);
+  copy_async(offset, from, bytes);
+  scheduler.thread().is_early = is_early;
+  if (is_early && scheduler.races.is_from_last_launch(reinterpret_cast<uint64_t>(from))) {
+    scheduler.fault("a use of what the kernel before writes, before waiting for it");
+  }
+}
+
 void commit_copies() { ++scheduler.thread().groups; }
 
 void wait_for_copies(uint32_t pending_groups) {

@@ -16,6 +16,7 @@ struct Launch {
   uint32_t grid_y = 1;
   uint32_t threads = kWarpSize;
   uint32_t shared_bytes = 0;
+  uint32_t cluster = 1;
   const void* args = nullptr;
   backends::cuda::TensorCoreClass cores = backends::cuda::kHopperClass;
   backends::cuda::TensorCoreClass wgmma_cores = backends::cuda::kHopperClass;
@@ -59,6 +60,7 @@ std::byte* update_shared(uint32_t offset, uint32_t bytes);  // Atomically.
 
 // A copy arrives as late as it may: when its thread waits for it.
 void copy_async(uint32_t offset, const void* from, uint32_t bytes);
+void copy_async_settled(uint32_t offset, const void* from, uint32_t bytes);
 void commit_copies();
 void wait_for_copies(uint32_t pending_groups);
 

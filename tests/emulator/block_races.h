@@ -55,6 +55,11 @@ class BlockRaces {
     return false;
   }
 
+  bool is_from_last_launch(uint64_t address) const {
+    const WordHistory::Use written = history_of(address)->written;
+    return written.bytes != 0 && earlier_.front().contains(written.run);
+  }
+
  private:
   void begin_run() {
     ++run_;

@@ -18,6 +18,7 @@
 #include "backends/cuda/kernels/args.h"
 #include "emulator/block.h"
 #include "emulator/captured_graph.h"
+#include "emulator/hopper.h"
 #include "emulator/machine.h"
 #include "emulator/memory.h"
 
@@ -144,7 +145,9 @@ CUresult run_kernel(Launch launch, const std::vector<std::byte>& args, size_t ch
     if (int gpu = 0; !(file >> gpu) || gpu == launch.gpu) return report("a fault, as asked for");
   }
   Traffic traffic;
-  launch.args = args.data();
+  alignas(TensorMap) std::array<std::byte, 4096> aligned;
+  std::ranges::copy(args, aligned.begin());
+  launch.args = aligned.data();
   launch.is_reversed = ++launches % 3 == 0;
   if (!machine.traffic_file.empty()) launch.traffic = &traffic;
   if (const std::optional<std::string> fault = run(launch)) return report(*fault);
@@ -399,11 +402,30 @@ CUresult cuEventSynchronize(CUevent event) {
   });
 }
 
+// Only for matrices of bytes.
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+                                void* data, const cuuint64_t* sizes, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* /*steps*/,
+                                CUtensorMapInterleave /*interleave*/, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion /*promotion*/,
+                                CUtensorMapFloatOOBfill /*fill*/) {
+  const bool is_swizzled = swizzle == CU_TENSOR_MAP_SWIZZLE_128B;
+  if (type != CU_TENSOR_MAP_DATA_TYPE_UINT8 || rank != 2 || sizes[0] * sizes[1] == 0 ||
+      (reinterpret_cast<uint64_t>(data) | strides[0] | box[0]) % 16 != 0 || strides[0] < sizes[0] ||
+      box[1] - 1 >= 256 || box[0] > 128 || is_swizzled != (box[0] == 128)) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  const BoxedMatrix matrix{
+      static_cast<std::byte*>(data), sizes[0], sizes[1], strides[0], box[0], box[1], is_swizzled};
+  std::memcpy(map, &matrix, sizeof matrix);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
                           void** /*extra*/) {
   return in_context_of(config->hStream, [&] {
     const Kernel& kernel = *function->kernel;
-    const Launch launch{.kernel = &kernel,
+    Launch launch{.kernel = &kernel,
                         .grid_x = config->gridDimX,
                         .grid_y = config->gridDimY,
                         .threads = config->blockDimX,
@@ -411,12 +433,17 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
                         .cores = machine.cores(current->gpu),
                         .wgmma_cores = machine.wgmma_cores(current->gpu),
                         .is_on_hopper = machine.architecture_of(current->gpu) == 90,
-                        .gpu = current->gpu,
-                        .starts_early = config->numAttrs > 0};
-    const bool knows_attributes =
-        config->numAttrs == 0 ||
-        (config->numAttrs == 1 && machine.architecture_of(launch.gpu) >= 90 &&
-         config->attrs[0].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+                        .gpu = current->gpu};
+    bool knows_attributes = config->numAttrs == 0 || machine.architecture_of(launch.gpu) >= 90;
+    for (const CUlaunchAttribute& each : std::span(config->attrs, config->numAttrs)) {
+      if (each.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
+        launch.cluster = each.value.clusterDim.x;
+        knows_attributes &= launch.cluster == 2 && launch.grid_x % 2 == 0;
+      } else {
+        launch.starts_early = true;
+        knows_attributes &= each.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+      }
+    }
     if (launch.grid_x == 0 || launch.grid_y == 0 || launch.grid_y > 65'535 ||
         config->gridDimZ * config->blockDimY * config->blockDimZ != 1 || launch.threads == 0 ||
         launch.threads % kWarpSize != 0 || launch.threads > kernel.most_threads ||

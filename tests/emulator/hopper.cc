@@ -1,5 +1,7 @@
 #include "emulator/hopper.h"
 
+#include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "emulator/scheduler.h"
@@ -15,6 +17,7 @@ struct Mbarrier {
     uint32_t offset;
     uint32_t bytes;
     const std::byte* from;
+    uint32_t present = bytes;  // The rest are zeros.
   };
 
   uint32_t index;
@@ -39,6 +42,22 @@ struct WarpsWgmmas {
   uint32_t count = 0;
   bool has_begun = false;
 };
+
+struct PairedCalls {
+  uint64_t digest = 0;  // A sum, since the order of a block's warps is free.
+  uint64_t first_digest = 0;
+  bool is_second = false;
+  std::array<uint32_t, kMostWarps> barriers{};
+} paired;
+
+void note_paired(std::initializer_list<uint64_t> arguments) {
+  if (scheduler.launch().cluster != 2) scheduler.fault("a pair's instruction without a cluster");
+  const uint32_t barriers = paired.barriers[Scheduler::warp()];
+  if (barriers != 1) scheduler.fault("a use of a pair's other block that may not be running");
+  uint64_t hash = 0;
+  for (const uint64_t each : arguments) hash = std::rotl((hash + each) * 0x9E37'79B9'7F4A'7C15, 29);
+  paired.digest += hash;
+}
 
 std::map<uint32_t, Mbarrier> mbarriers;
 std::array<WarpsWgmmas, kMostWarps> wgmmas;
@@ -66,8 +85,9 @@ void add_arrivals(Mbarrier& mbarrier, uint32_t count) {
 void end_phase_if_due(Mbarrier& mbarrier) {
   if (mbarrier.arrived < mbarrier.arrivals || mbarrier.missing_bytes != 0) return;
   const uint32_t bulk = Ordering::kBulkCopies + mbarrier.index;
-  for (const auto& [offset, bytes, from] : std::exchange(mbarrier.bulk_copies, {})) {
-    std::memcpy(scheduler.shared.end_copy(bulk * kWarpSize, offset, bytes), from, bytes);
+  for (const auto& [offset, bytes, from, present] : std::exchange(mbarrier.bulk_copies, {})) {
+    std::byte* to = scheduler.shared.end_copy(bulk * kWarpSize, offset, bytes);
+    std::fill(std::copy_n(from, present, to), to + bytes, std::byte{});
   }
   const uint32_t plain = Ordering::kCopies + mbarrier.index;
   for (const Scheduler::Copy& copy : std::exchange(mbarrier.copies, {})) {
@@ -101,9 +121,31 @@ void touch_operands(const WgmmaLane& op) {
   touch(op.b_descriptor, op.transposes_b, 0, 8 * op.octets);
 }
 
+// Four bytes along the depth lie as two 16-bit elements do.
+void multiply_bytes(const std::array<WgmmaLane, kWarpSize>& all) {
+  const WgmmaLane& op = all[0];
+  std::array<LaneInput, kWarpSize> in;
+  std::array<Words4, kWarpSize> out;
+  for (uint32_t octet = 0; octet < op.octets; ++octet) {
+    for (uint32_t lane = 0; lane < kWarpSize; ++lane) {
+      in[lane] = {*all[lane].a, op.goes_on ? static_cast<Words4*>(all[lane].c)[octet] : Words4{}};
+      for (int reg = 0; reg < 2; ++reg) {
+        const auto [k, column] = place_in_b(static_cast<int>(lane), 4 * reg, 4);
+        const uint32_t offset = offset_in(op.b_descriptor, false, 8 * octet + column, k / 2);
+        std::memcpy(&in[lane].b[reg], scheduler.shared.at(offset), 4);
+      }
+    }
+    perform(WarpOp::kMmaBytes, scheduler.launch().wgmma_cores, in, out);
+    for (uint32_t lane = 0; lane < kWarpSize; ++lane) {
+      static_cast<Words4*>(all[lane].c)[octet] = out[lane];
+    }
+  }
+}
+
 void multiply(const std::array<WgmmaLane, kWarpSize>& all) {
   const WgmmaLane& op = all[0];
   touch_operands(op);
+  if (!op.type) return multiply_bytes(all);
   const auto read = [](uint16_t& to, uint32_t offset) {
     std::memcpy(&to, scheduler.shared.at(offset), sizeof to);
   };
@@ -121,11 +163,11 @@ void multiply(const std::array<WgmmaLane, kWarpSize>& all) {
         const auto [k, column] = place_in_b(lane, e, 2);
         read(warp.b[lane][e], offset_in(op.b_descriptor, op.transposes_b, 8 * octet + column, k));
       }
-      std::memcpy(warp.c[lane], &all[lane].c[octet], sizeof warp.c[lane]);
+      std::memcpy(warp.c[lane], static_cast<Floats4*>(all[lane].c) + octet, sizeof warp.c[lane]);
     }
-    multiply_as_tensor_cores(scheduler.launch().wgmma_cores, op.type, warp);
+    multiply_as_tensor_cores(scheduler.launch().wgmma_cores, *op.type, warp);
     for (int lane = 0; lane < 32; ++lane) {
-      std::memcpy(&all[lane].c[octet], warp.c[lane], sizeof warp.c[lane]);
+      std::memcpy(static_cast<Floats4*>(all[lane].c) + octet, warp.c[lane], sizeof warp.c[lane]);
     }
   }
 }
@@ -189,6 +231,56 @@ void copy_bulk(uint32_t offset, const void* from, uint32_t bytes, uint32_t mbarr
   end_phase_if_due(own);
 }
 
+void copy_box(uint32_t offset, const TensorMap& map, uint32_t column, uint32_t row,
+              uint32_t mbarrier) {
+  Mbarrier& own = mbarrier_at(mbarrier, Access::kAsyncRead);
+  BoxedMatrix matrix;
+  std::memcpy(&matrix, &map, sizeof matrix);
+  if (matrix.data == nullptr) scheduler.fault("a tensor map that was never encoded");
+  if (offset % (matrix.is_swizzled ? 1024 : 128) != 0 || column % 16 != 0) {
+    scheduler.fault("a misaligned box");
+  }
+  for (uint32_t at = 0; at < matrix.box_rows * matrix.box_bytes; at += 16) {
+    const uint64_t x = column + at % matrix.box_bytes;
+    const uint64_t y = row + at / matrix.box_bytes;
+    const uint32_t to = offset + (matrix.is_swizzled ? at ^ (at >> 7U & 7U) << 4U : at);
+    const bool exists = y < matrix.rows && x < matrix.row_bytes;
+    const auto bytes = static_cast<uint32_t>(exists ? std::min<uint64_t>(matrix.row_bytes - x, 16) : 0);
+    scheduler.touch(Access::kStartCopy, to, 16, 16, nullptr);
+    const std::byte* from =
+        exists ? scheduler.global(matrix.data + y * matrix.stride + x, bytes, 16, false, nullptr)
+               : nullptr;
+    own.bulk_copies.push_back({to, 16, from, bytes});
+    own.missing_bytes -= 16;
+  }
+  end_phase_if_due(own);
+}
+
+void pair_barrier() {
+  if (scheduler.launch().cluster != 2) scheduler.fault("a pair's instruction without a cluster");
+  if (!converge_on_hopper(Stop::kPairBarrier)) return;
+  ++paired.barriers[Scheduler::warp()];
+  scheduler.pass_barrier(0, scheduler.ordering.warps());
+}
+
+void arrive_in_pair(uint32_t mbarrier) {
+  note_paired({mbarrier});
+  for (int block = 0; block < 2; ++block) arrive(mbarrier, 0);
+}
+
+void copy_bulk_to_pair(uint32_t offset, const void* from, uint32_t bytes, uint32_t mbarrier,
+                       uint32_t owner) {
+  note_paired({offset, reinterpret_cast<uint64_t>(from), bytes, mbarrier, owner});
+  copy_bulk(offset, from, bytes, mbarrier);
+}
+
+void copy_halves_to_pair(uint32_t offset, const TensorMap& map, uint32_t column, uint32_t row,
+                         uint32_t rows, uint32_t mbarrier) {
+  note_paired({offset, reinterpret_cast<uint64_t>(&map), column, row, rows, mbarrier});
+  copy_box(offset, map, column, row, mbarrier);
+  copy_box(offset + 128 * rows, map, column, row + rows, mbarrier);
+}
+
 void begin_wgmmas() {
   if (converge_on_hopper(Stop::kBeginWgmmas)) wgmmas[Scheduler::warp()].has_begun = true;
 }
@@ -223,6 +315,8 @@ void wait_for_wgmmas(uint32_t pending_groups) {
 }
 
 void begin_hopper_block() {
+  paired = {.first_digest = paired.digest,
+            .is_second = (running.block_x % 2 == 1) != scheduler.launch().is_reversed};
   mbarriers.clear();
   for (uint32_t warp = 0; warp < (scheduler.ordering.warps() + 3) / 4 * 4; ++warp) {
     WarpsWgmmas& own = wgmmas[warp];
@@ -231,6 +325,12 @@ void begin_hopper_block() {
 }
 
 void end_hopper_block() {
+  if (paired.digest != 0 && paired.barriers[0] < 2) {
+    scheduler.fault("an end while a pair's other block may still use this one");
+  }
+  if (scheduler.launch().cluster == 2 && paired.is_second && paired.digest != paired.first_digest) {
+    scheduler.fault("blocks of a pair that make different calls");
+  }
   for (const auto& [offset, mbarrier] : mbarriers) {
     if (mbarrier.copies.empty() && mbarrier.bulk_copies.empty()) continue;
     scheduler.fault("an asynchronous copy that is never waited for");

@@ -36,13 +36,13 @@ constexpr uint32_t kOperandBytes = 64 * kRowBytes;
 constexpr uint32_t kFilled = 2 * kOperandBytes;
 constexpr uint32_t kEmptied = kFilled + 8;
 
-struct RingArgs {
+struct SlipArgs {
   Slip slip;
   const std::byte* records;
   float* sums;
 };
 
-void produce(const RingArgs& args) {
+void produce(const SlipArgs& args) {
   using enum Slip;
   for (uint32_t record = 0; record < kRecords; ++record) {
     if (args.slip != kNoWaitForEmptying) wait_for_phase(kEmptied, (record + 1) % 2);
@@ -57,7 +57,7 @@ void produce(const RingArgs& args) {
   }
 }
 
-void consume(const RingArgs& args) {
+void consume(const SlipArgs& args) {
   using enum Slip;
   Floats4 sums[8] = {};
   for (uint32_t record = 0; record < kRecords; ++record) {
@@ -79,7 +79,7 @@ void consume(const RingArgs& args) {
   store(args.sums + thread_index(), sums[7][3]);
 }
 
-void multiply_in_a_ring(const RingArgs& args) {
+void multiply_in_a_ring(const SlipArgs& args) {
   if (thread_index() == 0) {
     init_mbarrier(kFilled, 1 + kWarpSize);
     init_mbarrier(kEmptied, 4);
@@ -89,7 +89,7 @@ void multiply_in_a_ring(const RingArgs& args) {
   warpgroup_index() == 0 ? consume(args) : produce(args);
 }
 
-ISOLINE_KERNEL(ring, RingArgs, kWarpgroupSize + kWarpSize, multiply_in_a_ring)
+ISOLINE_KERNEL(ring, SlipArgs, kWarpgroupSize + kWarpSize, multiply_in_a_ring)
 
 float weight(uint32_t row, uint32_t k) { return static_cast<float>((row * 31 + k * k) % 13); }
 
@@ -107,7 +107,7 @@ std::optional<std::string> fault_with(Slip slip, bool is_reversed, bool is_on_ho
     *reinterpret_cast<Bf16*>(find_bytes(records + at, 2)) = to_bf16(weight(row, k));
     exact[row] += k % 2 == 0 ? weight(row, k) : 0;
   }
-  const RingArgs args{slip, std::bit_cast<std::byte*>(records), std::bit_cast<float*>(sums)};
+  const SlipArgs args{slip, std::bit_cast<std::byte*>(records), std::bit_cast<float*>(sums)};
   std::optional<std::string> fault = emulator::run({.kernel = &ring_kernel,
                                                     .threads = ring_kernel.most_threads,
                                                     .shared_bytes = kEmptied + 8,

@@ -16,6 +16,7 @@ enum class Stop : uint8_t {
   kWarpBarrier,
   kPartialBarrier,
   kLastBlock,
+  kPairBarrier,
   kProxyFence,
   kArrive,
   kArriveAfterCopies,

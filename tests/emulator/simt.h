@@ -38,12 +38,20 @@ inline void prefetch_once(const void* from, uint32_t bytes) {
   emulator::prefetch_bulk(from, bytes);
 }
 inline uint32_t uniform_warp_index() { return thread_index() / kWarpSize; }
+inline bool is_elected() { return thread_index() % kWarpSize == 0; }
 inline uint32_t shuffle(uint32_t x, uint32_t lane) {
   return emulator::warp_op(emulator::WarpOp::kShuffle,
                            {.a{x, lane ^ thread_index() % kWarpSize}})[0];
 }
 inline uint32_t shuffle_xor(uint32_t x, uint32_t mask) {
   return emulator::warp_op(emulator::WarpOp::kShuffle, {.a{x, mask}})[0];
+}
+
+inline uint32_t largest_in_warp(uint32_t x) {
+  return emulator::warp_op(emulator::WarpOp::kReduce, {.a{x}})[0];
+}
+inline uint32_t sum_in_warp(uint32_t x) {
+  return emulator::warp_op(emulator::WarpOp::kReduce, {.a{x}})[1];
 }
 
 template <typename T>
@@ -75,8 +83,12 @@ inline uint32_t atomic_increment_shared(uint32_t offset) {
 
 inline uint32_t shared_address(uint32_t offset) { return emulator::kFirstSharedAddress + offset; }
 
+inline uint32_t shared_origin() { return 0; }
+
 using emulator::commit_copies;
 using emulator::copy_async;
+using emulator::copy_async_settled;
+inline constexpr auto& copy_async_once = copy_async;  // NOLINT(readability-identifier-naming)
 template <uint32_t kPending>
 void wait_for_copies() {
   emulator::wait_for_copies(kPending);
@@ -129,6 +141,11 @@ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t nibbles) {
   }
   return result;
 }
+template <uint32_t kFirst>
+uint32_t extend_signs(uint32_t bytes) {
+  const uint32_t own = bytes >> (8 * kFirst) & 0x00FF'00FFU;
+  return own | (own & 0x0080'0080U) * 0x1FEU;
+}
 
 inline uint32_t warpgroup_index() { return thread_index() / kWarpgroupSize; }
 template <uint32_t kCount>
@@ -137,10 +154,15 @@ template <uint32_t kCount>
 void take_registers() {}
 
 using emulator::arrive_after_copies;
-using emulator::copy_bulk;
-inline void copy_bulk_once(uint32_t offset, const void* from, uint32_t bytes, uint32_t mbarrier) {
-  copy_bulk(offset, from, bytes, mbarrier);
+inline void copy_bulk(uint32_t offset, const void* from, uint32_t bytes, uint32_t mbarrier,
+                      bool /*is_read_once*/ = false) {
+  emulator::copy_bulk(offset, from, bytes, mbarrier);
 }
+using emulator::arrive_in_pair;
+using emulator::copy_box;
+using emulator::copy_halves_to_pair;
+using emulator::copy_bulk_to_pair;
+using emulator::pair_barrier;
 using emulator::fence_async_proxy;
 using emulator::init_mbarrier;
 using emulator::wait_for_phase;
@@ -166,6 +188,10 @@ void wgmma(Floats4 (&c)[kOctets], uint64_t a, uint64_t b) {
 template <DType kType, bool kTransposesB, uint32_t kOctets>
 void wgmma(Floats4 (&c)[kOctets], const Words4& a, uint64_t b) {
   emulator::wgmma({kType, kOctets, c, &a, 0, b, kTransposesB});
+}
+template <uint32_t kOctets>
+void wgmma_bytes(Words4 (&c)[kOctets], const Words4& a, uint64_t b, bool goes_on) {
+  emulator::wgmma({std::nullopt, kOctets, c, &a, 0, b, false, goes_on});
 }
 
 }  // namespace isoline::backends::cuda::kernels

@@ -1,5 +1,6 @@
 #include "emulator/warp_ops.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace isoline::emulator {
@@ -64,6 +65,11 @@ void perform(WarpOp op, const TensorCoreClass& cores, Inputs in, Outputs out) {
         out[lane][0] = in[(lane ^ in[lane].a[1]) % kWarpSize].a[0];
       }
       return;
+    case WarpOp::kReduce: {
+      Words4 all{};
+      for (const LaneInput& lane : in) all = {std::max(all[0], lane.a[0]), all[1] + lane.a[0]};
+      return static_cast<void>(std::ranges::fill(out, all));
+    }
     case WarpOp::kLoadMatrices: return load_matrices(false, in, out);
     case WarpOp::kLoadTransposed: return load_matrices(true, in, out);
     case WarpOp::kMmaBf16: return multiply_floats(cores, DType::kBf16, in, out);

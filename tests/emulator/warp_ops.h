@@ -14,6 +14,7 @@ using backends::cuda::kernels::Words4;
 
 enum class WarpOp : uint8_t {
   kShuffle,
+  kReduce,  // To the largest, and to the sum.
   kLoadMatrices,
   kLoadTransposed,
   kMmaBf16,

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <bit>
 
 #include "backends/cuda/program.h"
@@ -28,30 +29,51 @@ HeadsArgs::Part heads_of(const graph::Group& group, graph::ValueId value, size_t
   return part;
 }
 
+uint32_t kernel_size_for(uint32_t head_size) { return std::max(std::bit_ceil(head_size), 64U); }
+
+bool has_whole_quads(const HeadsArgs& args) {
+  return args.head_size % 4 == 0 && args.head_size <= kMaxMmaHeadSize &&
+         std::ranges::all_of(args.parts, [](const HeadsArgs::Part& part) {
+           return part.frequencies == 0 || (part.frequencies % 4 == 0 && part.distance % 4 == 0);
+         });
+}
+
 Launcher heads_launcher(const HeadsArgs& args) {
   const size_t heads = size_t{args.parts[0].heads} + args.parts[1].heads + args.parts[2].heads;
-  return row_launcher("heads", graph::Axis::kTokens,
+  const std::string size =
+      has_whole_quads(args) ? std::to_string(kernel_size_for(args.head_size)) : "any";
+  return row_launcher("heads_" + size, graph::Axis::kTokens,
                       {1, ceil_div(heads, kHeadsPerBlock), size_t{kHeadsPerBlock} * 16}, args);
 }
 
 Launcher attention_launcher(AttentionArgs args, uint32_t tiling, bool uses_mma) {
-  const uint32_t size = std::max(std::bit_ceil(args.head_size), 64U);
+  const uint32_t size = kernel_size_for(args.head_size);
   const std::string kind = fmt::format("{}_{}", name_of(args.queries.type), size);
-  LaunchShape shape{size_t{args.kv_heads} * fma_blocks_per_head(args.head_size), 0,
-                    kFmaAttentionThreads, kFmaAttentionSharedBytes};
-  if (uses_mma) {
-    shape = {size_t{args.kv_heads} * size / value_columns_of(size), 0, kMmaAttentionThreads,
-             mma_attention_shared_bytes(size)};
-  }
+  const bool may_prepare_heads = uses_mma && has_whole_quads(args.heads) &&
+                                 args.padded_size == size && !is_float8(args.cache.type);
   return [=, prepare = heads_launcher(args.heads)](const Stream& stream,
                                                    const Bucket& bucket) mutable {
     args.step = args.heads.step = bucket.step;
-    args.prepares_heads = uses_mma && bucket.is_small;
+    args.prepares_heads = may_prepare_heads && bucket.only_decodes;
     if (!args.prepares_heads) prepare(stream, bucket);
     args.tile_list = tile_list(tiling, TileKind::kGeneral);
-    shape.grid_y = bucket.tiles[args.tile_list];
-    const char* prefix = bucket.uses_wgmma ? "attention_wgmma_" : "attention_";
-    stream.launch(uses_mma ? prefix + kind : "attention_fma", shape, args);
+    const size_t tiles = bucket.tiles[args.tile_list];
+    const size_t blocks = size_t{args.kv_heads} * size / value_columns_of(size);
+    if (!uses_mma) {
+      return stream.launch("attention_fma",
+                           {size_t{args.kv_heads} * fma_blocks_per_head(args.head_size), tiles,
+                            kFmaAttentionThreads, kFmaAttentionSharedBytes},
+                           args);
+    }
+    if (bucket.uses_wgmma) {
+      stream.launch("attention_wgmma_" + kind,
+                    {blocks, tiles, kWgmmaAttentionThreads, wgmma_attention_shared_bytes(size)},
+                    args);
+    } else {
+      stream.launch("attention_" + kind,
+                    {2 * blocks, tiles, kMmaAttentionThreads, mma_attention_shared_bytes(size)},
+                    args);
+    }
     args.tile_list = tile_list(tiling, TileKind::kDecode);
     stream.launch("attention_decode_" + kind,
                   {args.kv_heads, bucket.tiles[args.tile_list], kMmaAttentionThreads,
@@ -72,7 +94,7 @@ void lower_attention(const graph::Group& group, Program& program, Launchers& out
   const Precision& precision = program.precision();
   const bool uses_mma = precision.uses_mma && cache.head_size <= kMaxMmaHeadSize;
   const uint32_t window = u32(std::min<size_t>(op.window.value_or(SIZE_MAX), INT32_MAX));
-  const Tiling tiling{op.heads / cache.heads, uses_mma ? kMmaAttentionRows : kFmaAttentionRows};
+  const Tiling tiling{op.heads / cache.heads, uses_mma ? kPrefillTileRows : kFmaAttentionRows};
   const auto by_head = [&](size_t heads, const auto& value_of) {
     return program.constants().constant(heads, [&] {
       std::vector<float> values(heads);
@@ -104,6 +126,7 @@ void lower_attention(const graph::Group& group, Program& program, Launchers& out
       .padded_size = heads.padded_size,
       .kv_heads = u32(cache.heads),
       .group = u32(op.heads / cache.heads),
+      .inverse_group = ceil_div(size_t{1} << 32U, op.heads / cache.heads),
       .window = window,
       .ahead = op.causal ? 0 : window - 1,
       .sees_whole_images = op.sees_whole_images,

@@ -15,6 +15,7 @@ namespace {
 // A longer step keeps the GPU busy for longer than it takes to launch its kernels one by one.
 constexpr size_t kMostTokensInAGraph = 256;
 constexpr size_t kMostGraphs = 256;
+constexpr size_t kMostTilesInAGraph = 2048;  // Blocks go round until they have taken all.
 
 Program count(const graph::Graph& graph, const BackendOptions& options, bool is_portable) {
   ThreadPool idle(1);
@@ -142,14 +143,14 @@ class CudaBackend final : public Backend, Runner {
     }
 
     // The grids are those of the next powers of two, so a few graphs serve all steps.
-    std::vector<size_t> sizes{bucket.is_small ? 1U : 0U};
+    std::vector<size_t> sizes{bucket.only_decodes ? 1U : 0U};
     for (size_t* size : {&bucket.tokens, &bucket.outputs, &bucket.chunks, bucket.lora_spans.data(),
                          &bucket.lora_spans[1]}) {
       if (*size > 0) *size = std::bit_ceil(*size);
       sizes.push_back(*size);
     }
     for (size_t& tiles : bucket.tiles) {
-      if (tiles > 0) tiles = std::max(4 * bucket.tokens, stream_.gpu().shape().multiprocessors / 4);
+      if (tiles > 0) tiles = std::clamp<size_t>(std::bit_ceil(tiles), 4, kMostTilesInAGraph);
       sizes.push_back(tiles);
     }
     if (std::exchange(graphs_step_, bucket.step) != bucket.step || graphs_.size() == kMostGraphs) {

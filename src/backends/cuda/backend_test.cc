@@ -42,6 +42,14 @@ INSTANTIATE_TEST_SUITE_P(
         {"WholeTiles",
          {.vocabulary = 128, .hidden = 128, .intermediate = 256, .head_size = 128},
          20},
+        {"HeadsInQuadsAcrossSegments",
+         {.hidden = 264, .layers = 1, .heads = 4, .kv_heads = 2, .head_size = 64, .qk_norm = true},
+         270,
+         3},
+        {"PartlyTurnedHeadsInQuads",
+         {.hidden = 12, .layers = 1, .heads = 2, .head_size = 252, .window = 40, .turned = 24},
+         80,
+         1},
         {"WideHeads", {.layers = 1, .heads = 2, .head_size = 130, .qk_norm = true}},
         {"ManyQueriesToAKey", {.layers = 1, .heads = 50, .kv_heads = 1, .head_size = 2}, 20, 1},
         {"BiasesAndTiedHead", {.biases = true, .tied = true, .turned = 6}, 20},
@@ -192,7 +200,10 @@ TEST(Wgmma, GivesTheBitsOfMma) {
       {with_formats(with_gelu, mixed, 0), DType::kBf16, kMostTiles - 4},
       {with_formats(plain, mixed, 1), DType::kBf16, kMostTiles - 1},
       {graph::quantize(plain, {{Code::kE4m3, kChannel}}), DType::kF16, kMostTiles - 1},
-      {with_formats(plain, {format_named("Fp8In128")}), DType::kBf16, kMostTiles - 1}};
+      {with_formats(plain, {format_named("Fp8In128")}), DType::kBf16, 3},
+      {graph::quantize(plain, {{Code::kUint8, kRotated}}), DType::kBf16, 3},
+      {graph::quantize(with_gelu, {{Code::kUint4, kRotated}}), DType::kF16, 4},
+      {with_formats(plain, {format_named("Int4In128WithZeros")}), DType::kBf16, 4}};
   for (const auto& [graph, dtype, variant] : cases) {
     const BackendOptions options = gpu_options(graph, dtype, 140);
     const auto with = make_backend(graph, options, {.variant = variant}, pool);

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "backends/cuda/allocator.h"
 #include "support/numbers.h"
 #include "support/property.h"
 
@@ -63,7 +64,7 @@ std::vector<uint64_t> flattened(const Sample& sample) {
 void expect_the_hosts_samples(size_t size) {
   constexpr size_t kRows = 3;
   const Stream stream(Gpu::get());
-  const auto stride = static_cast<uint32_t>(size * sizeof(float));
+  const uint32_t stride = stride_for(size, DType::kF32);
   const Buffer logits = stream.gpu().allocate(kRows * stride);
   const Buffer adjusted = stream.gpu().allocate(kRows * stride);
   const Buffer tokens = stream.gpu().allocate(kRows * sizeof(int32_t));

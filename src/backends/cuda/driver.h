@@ -15,7 +15,8 @@ namespace isoline::backends::cuda {
   X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) X(cuEventCreate) X(cuEventDestroy) \
   X(cuEventRecord) X(cuEventSynchronize) X(cuLaunchKernelEx) X(cuStreamBeginCapture)             \
   X(cuStreamEndCapture) X(cuGraphInstantiateWithFlags) X(cuGraphDestroy) X(cuGraphExecDestroy)   \
-  X(cuGraphLaunch) X(cuDeviceGetCount) X(cuCtxEnablePeerAccess) X(cuStreamWaitEvent)
+  X(cuGraphLaunch) X(cuDeviceGetCount) X(cuCtxEnablePeerAccess) X(cuStreamWaitEvent)             \
+  X(cuTensorMapEncodeTiled)
 // clang-format on
 
 // NVIDIA's driver, loaded when first needed so that the program starts without one.

@@ -1,6 +1,7 @@
 #include "backends/cuda/gpu.h"
 
 #include <array>
+#include <bit>
 
 #include "base/environment.h"
 #include "base/memory.h"
@@ -116,6 +117,24 @@ CUfunction Gpu::kernel(const std::string& name, size_t shared_bytes) {
           "give shared memory to " + name);
   }
   return kernels_[name] = function;
+}
+
+kernels::TensorMap Gpu::tensor_map(std::byte* matrix, size_t stride, Box whole, Box box) const {
+  const std::array<cuuint64_t, 2> sizes{whole.bytes, whole.rows};
+  const std::array<cuuint32_t, 2> box_sizes{static_cast<cuuint32_t>(box.bytes),
+                                            static_cast<cuuint32_t>(box.rows)};
+  const std::array<cuuint32_t, 2> steps{1, 1};
+  const cuuint64_t row_stride = stride;
+  const bool swizzles = box.bytes == kRowBytes;
+  CUtensorMap map;
+  check(driver().cuTensorMapEncodeTiled(
+            &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, matrix, sizes.data(), &row_stride,
+            box_sizes.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+            swizzles ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+            swizzles ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describe a matrix to the GPU");
+  return std::bit_cast<kernels::TensorMap>(map);
 }
 
 }  // namespace isoline::backends::cuda

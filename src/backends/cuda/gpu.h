@@ -39,6 +39,13 @@ class Gpu {
   Buffer allocate_pinned(size_t bytes) const;  // On the host.
   CUfunction kernel(const std::string& name, size_t shared_bytes);
 
+  struct Box {
+    size_t bytes;  // Of a row.
+    size_t rows;
+  };
+  // Boxes that are 128 bytes wide are swizzled as they are copied.
+  kernels::TensorMap tensor_map(std::byte* matrix, size_t stride, Box whole, Box box) const;
+
  private:
   const Driver& driver_ = Driver::get();
   std::string name_;

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "backends/cuda/allocator.h"
-#include "backends/cuda/kernels/fused_rows_args.h"
+#include "backends/cuda/fused_launch.h"
 #include "graph/graph.h"
 
 namespace isoline::backends::cuda {
@@ -28,7 +28,7 @@ struct Bucket {
   size_t chunks = 0;
   std::array<size_t, kTileLists> tiles{};
   std::array<size_t, 2> lora_spans{};  // By axis.
-  bool is_small = false;  // Each chunk is one tile of decode attention, and no SM gets two.
+  bool only_decodes = false;  // Each chunk is one tile of decode attention.
   bool uses_wgmma = false;
   // By axis; empty if no row has an adapter. What a CUDA graph holds must not read them.
   std::array<std::vector<AdapterRun>, 2> adapters;
@@ -46,10 +46,8 @@ struct Bucket {
 
 // A launch that the kernel for fused rows can do instead.
 struct Fusable {
-  std::variant<ElementwiseArgs, NormArgs, QuantizeArgs, RouterArgs, CombineArgs, SortArgs> args;
+  RowOp op;
   graph::Axis axis;
-  size_t columns;  // That a row's block has to go through.
-  size_t shared_bytes = 0;
 };
 
 class Launcher {
@@ -85,7 +83,7 @@ void bind_step(Args& args, const Bucket& bucket, graph::Axis axis) {
 
 // For a kernel with a block for each row and `columns` blocks across.
 template <typename Args>
-Launcher row_launcher(const char* kernel, graph::Axis axis, LaunchShape shape, Args args) {
+Launcher row_launcher(const std::string& kernel, graph::Axis axis, LaunchShape shape, Args args) {
   return [=](const Stream& stream, const Bucket& bucket) mutable {
     bind_step(args, bucket, axis);
     LaunchShape all = shape;
@@ -94,11 +92,14 @@ Launcher row_launcher(const char* kernel, graph::Axis axis, LaunchShape shape, A
   };
 }
 
-template <typename Args>
-Launcher fusable_launcher(const char* kernel, graph::Axis axis, LaunchShape shape, const Args& args,
-                          size_t columns) {
-  Launcher launcher = row_launcher(kernel, axis, shape, args);
-  launcher.fusable = Fusable{args, axis, columns, shape.shared_bytes};
+// For an op that has no kernel but that one.
+inline Launcher fused_launcher(graph::Axis axis, const RowOp& op) {
+  Launcher launcher = [=](const Stream& stream, const Bucket& bucket) {
+    FusedLaunch alone(bucket.step_rows(axis), bucket.rows(axis));
+    alone.try_add(op);
+    alone.launch(stream);
+  };
+  launcher.fusable = Fusable{op, axis};
   return launcher;
 }
 

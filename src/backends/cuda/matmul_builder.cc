@@ -4,74 +4,6 @@
 #include <ranges>
 
 namespace isoline::backends::cuda {
-namespace {
-
-// An input that other ops read too stays in floats, whatever the numerics.
-GemmFamily family_of(const MatrixLayout& layout, DType input) {
-  if (layout.blocks_per_scale > 1)
-    return {layout.kind, Math::kMmaBytes, Zero::kMiddle, layout.blocks_per_scale};
-  if (takes_integers(layout.kind)) return {layout.kind, Math::kMmaBytes, layout.zero};
-  if (input == DType::kF32) return {layout.kind, Math::kFma};
-  return {layout.kind, input == DType::kBf16 ? Math::kMmaBf16 : Math::kMmaF16};
-}
-
-const char* name_of(GemmFamily family) {
-#define ISOLINE_MATCH(name, tiles, kind, math, zero, blocks) \
-  if (family == GemmFamily{WeightKind::kind, Math::math, Zero::zero, blocks}) return #name;
-  ISOLINE_GEMM_FAMILIES(ISOLINE_MATCH)
-#undef ISOLINE_MATCH
-  fail("the CUDA backend has no matmul for this format");
-}
-
-// wgmma scales FP8's sums only at the end of a record.
-bool suits_wgmma(const MatrixLayout& layout) {
-  return !is_quantized(layout.kind) || layout.groups_are_whole_records();
-}
-
-}  // namespace
-
-void launch_gemm(const Stream& stream, const Bucket& bucket, const MatmulInput& input,
-                 GemmArgs args, size_t matrices) {
-  const GemmFamily family = family_of(args.layout, input.x.type);
-  const bool is_grouped = input.sorted.spans != nullptr;
-  const size_t all_rows = bucket.rows(input.axis);
-  if (all_rows == 0) return;
-  const size_t picks = all_rows * input.picks.top_k;
-  const size_t spans = std::min(picks, input.experts);
-  const size_t rows = is_grouped ? ceil_div(picks, spans)
-                                 : std::min<size_t>(all_rows, args.end_pick) - args.first_pick;
-  size_t strips = 0;
-  for (size_t i = 0; i < matrices; ++i) strips += args.matrices[i].first.strip_count;
-  const GpuShape& gpu = stream.gpu().shape();
-  const uint32_t count = tile_count(family, bucket.uses_wgmma && suits_wgmma(args.layout));
-  const uint32_t variant =
-      bucket.variant ? std::min(*bucket.variant, count - 1)
-                     : choose_tile(gpu, family, count, rows, spans * strips * kStripChannels);
-
-  const GemmTile tile = tile_of(family, variant);
-  const size_t per_block = tile.channels / kStripChannels / (args.is_gated ? 2 : 1);
-  size_t blocks = 0;
-  std::ranges::fill(args.first_blocks, kNoIndex);
-  for (size_t i = 0; i < (args.is_gated ? 1 : matrices); ++i) {
-    args.first_blocks[i] = u32(blocks);
-    const size_t own = args.matrices[i].first.strip_count;
-    blocks += ceil_div(std::min(own, bucket.most_channels / kStripChannels), per_block);
-  }
-  args.rows = bucket.step_rows(input.axis);
-  args.sorted = input.sorted;
-  // The blocks of an expert that has more than twice its share take several tiles each.
-  args.splits = u32(ceil_div(is_grouped ? std::min(all_rows, 2 * rows) : rows, tile.tokens));
-  args.grid_x = u32(spans * args.splits);
-  args.grid_y = u32(blocks);
-  LaunchShape shape{args.grid_x, blocks, tile.threads(), shared_bytes_of(family, tile)};
-  if (tile.uses_wgmma) {
-    // A check has few tiles, and should see a block go from one to the next.
-    shape.grid_x =
-        std::min(shape.grid_x * blocks, bucket.most_channels != SIZE_MAX ? 1 : gpu.multiprocessors);
-    shape.grid_y = 1;
-  }
-  stream.launch(fmt::format("gemm_{}_{}", name_of(family), variant), shape, args);
-}
 
 size_t MatmulBuilder::terms_of(const PackedMatrix& matrix) const {
   if (!takes_integers(matrix.layout.kind)) return 1;
@@ -196,13 +128,17 @@ MatmulBuilder::Prepared MatmulBuilder::quantize(const PackedMatrix& matrix, cons
                           .x = input_.x,
                           .layout = layout,
                           .places = matrix.places,
+                          .padded_places = places,
                           .bank = are_alike ? MatrixBank{bank.first} : bank,
                           .terms = u32(terms_of(matrix)),
                           .term_stride = term_stride,
                           .out = {program_.scratch(terms_of(matrix) * term_stride), stride}};
-  const LaunchShape shape{picks.top_k, ceil_div(places / 4, kQuantizeThreads), kQuantizeThreads};
-  out_.push_back(
-      fusable_launcher("quantize", input_.axis, shape, args, size_t{picks.top_k} * places));
+  const size_t threads = std::min(ceil_div(places, kWarpColumns) * 32, size_t{kQuantizeThreads});
+  const LaunchShape shape{picks.top_k, ceil_div(places, threads / 32 * kWarpColumns), threads};
+  out_.push_back(row_launcher("quantize", input_.axis, shape, args));
+  if (are_alike && picks.top_k == 1 && bank.first.columns == nullptr && matrix.places % 4 == 0) {
+    out_.back().fusable = Fusable{args, input_.axis};
+  }
   return {&matrix, args.out, places, sharers, term_stride};
 }
 

@@ -1,20 +1,9 @@
 #pragma once
 
+#include "backends/cuda/gemm_launch.h"
 #include "backends/cuda/program.h"
 
 namespace isoline::backends::cuda {
-
-// What a group's matmuls have in common.
-struct MatmulInput {
-  graph::Axis axis;
-  Rows x;  // A row for each token, or in a combine for each pick.
-  size_t width;
-  size_t most_picks;
-  Picks picks;
-  size_t experts = 1;
-  SortedPicks sorted;
-  bool is_lm_head = false;
-};
 
 struct Projection {
   const graph::Node* node;
@@ -23,10 +12,6 @@ struct Projection {
   const float* bias = nullptr;
   Rows out;  // A row for each pick.
 };
-
-// Launches the matrices of `args`, with the tile that suits the bucket.
-void launch_gemm(const Stream& stream, const Bucket& bucket, const MatmulInput& input,
-                 GemmArgs args, size_t matrices);
 
 // Turns projections of one input into as few launches as their formats allow.
 class MatmulBuilder {

@@ -67,7 +67,7 @@ class MatmulLowering {
           stream.launch("moe_sort",
                         {std::min<size_t>(picks, 1), 1, threads, size_t{4} * args.experts}, args);
         });
-    sorting_.back().fusable = Fusable{args, input_.axis, input_.experts, 4 * input_.experts};
+    sorting_.back().fusable = Fusable{args, input_.axis};
   }
 
   void add_projection(const graph::Node& node) {
@@ -124,8 +124,7 @@ class MatmulLowering {
                              .sums = projections_[0].out,
                              .residual = residual_,
                              .out = program_.rows_of(last_.output)};
-      ending_.push_back(
-          fusable_launcher("moe_combine", input.axis, across(ceil_div(width, 4)), args, width));
+      ending_.push_back(fused_launcher(input.axis, args));
       return input;
     }
     for (size_t i = 0; i < group_.outputs.size(); ++i) {

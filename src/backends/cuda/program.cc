@@ -154,14 +154,14 @@ void Program::plan_cache() {
            cache_row_bytes(cache, precision_.rounding.cache);
   });
   layer_offsets_ = layout.offsets;
-  for (const graph::KvCache& cache : graph_.caches) {
-    most_key_heads_ = std::max(most_key_heads_, cache.heads);
-  }
   states_ = StateLayout::within(graph_.states, layout.size, options_.capacity.state_blocks);
   cache_ = workspace_.allocate(options_.capacity.blocks * block_bytes());
 
   // For split attention, or the one that a fused sort needs.
-  const size_t counters = std::max<size_t>(kMaxPartialRows * most_key_heads_, 1);
+  size_t counters = 1;
+  for (const graph::KvCache& cache : graph_.caches) {
+    counters = std::max(counters, kMaxPartialRows * cache.heads);
+  }
   finished_blocks_ = workspace_.allocate_array<uint32_t>(counters);
   if (site_.stream == nullptr) return;
   site_.stream->upload(reinterpret_cast<std::byte*>(finished_blocks_),

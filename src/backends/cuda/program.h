@@ -47,7 +47,6 @@ class Program {
   const Precision& precision() const { return precision_; }
   const Site& site() const { return site_; }
   const std::vector<Tiling>& tilings() const { return tilings_; }
-  size_t most_key_heads() const { return most_key_heads_; }
   size_t largest_top_k() const { return largest_top_k_; }
   Footprint footprint() const;
   const ScratchBytes& scratch_bytes() const { return scratch_needed_; }
@@ -103,7 +102,6 @@ class Program {
   std::vector<size_t> layer_offsets_;  // Within a cache block.
   StateLayout states_{{}, 0};
   std::vector<Tiling> tilings_;
-  size_t most_key_heads_ = 0;
   size_t largest_top_k_ = 1;
   uint32_t* finished_blocks_ = nullptr;
   std::byte* cache_ = nullptr;

@@ -45,21 +45,21 @@ class RowLowering {
     if (op.kind == graph::Norm::Kind::kLayer) {
       args.biases = constants.constant(size, [&] { return op.biases(); });
     }
-    const size_t threads = round_up(ceil_div(size, size_t{4} * kNormQuads), 32);
-    LaunchShape shape{1, args.spans, std::min<size_t>(threads, kNormThreads),
+    if (op.kind != graph::Norm::Kind::kLayer && size % 4 == 0 && value_.width <= kMostNormTerms) {
+      return out_.push_back(fused_launcher(value_.axis, args));
+    }
+    LaunchShape shape{1, args.spans, std::min<size_t>(round_up(ceil_div(size, 16), 32), kNormThreads),
                       norm_shared_bytes(args.size)};
     if (has_short_spans(args)) {
       shape = {1, ceil_div(args.spans, kShortSpansInABlock), 16 * kShortSpansInABlock};
     }
-    add_fusable("row_norm", shape, args);
+    add("row_norm", shape, args);
   }
 
   void operator()(const graph::TopKRouter& op) {
     const size_t experts = width_of(node_.inputs[0]);
     Allocator& constants = program_.constants();
-    add_fusable(
-        "moe_route", {1, 1, 32, 8 * (op.top_k + op.groups)},
-        RouterArgs{.experts = u32(experts),
+    const RouterArgs args{.experts = u32(experts),
                    .top_k = u32(op.top_k),
                    .is_softmax = op.scoring == graph::TopKRouter::Scoring::kSoftmax,
                    .renormalizes = op.renormalize,
@@ -69,7 +69,9 @@ class RowLowering {
                    .biases = constants.constant(experts, [&] { return op.biases(experts); }),
                    .factors = constants.constant(experts, [&] { return op.factors(experts); }),
                    .logits = args_.a,
-                   .routes = args_.out});
+                   .routes = args_.out};
+    add("moe_route", {1, 1, 32, shared_bytes_of(args)}, args);
+    out_.back().fusable = Fusable{args, value_.axis};
   }
 
   void operator()(const graph::HeadLinear& op) {
@@ -158,7 +160,11 @@ class RowLowering {
         [&](const graph::SelectOutputs&) { args_.selects_outputs = true; },
         [&](const auto& /*other*/) { refuse("this op alone", node_); },
     }(op);
-    add(args_);
+    // The features' rows are not padded.
+    const bool is_fusable = !std::is_same_v<Op, graph::Input> && args_.a.type == DType::kF32 &&
+                            !args_.selects_outputs && args_.positions_per_row == 0 &&
+                            !args_.needs_features;
+    is_fusable ? out_.push_back(fused_launcher(value_.axis, args_)) : add(args_);
   }
 
  private:
@@ -185,18 +191,7 @@ class RowLowering {
   void add(const char* kernel, const LaunchShape& shape, const Args& args) {
     out_.push_back(row_launcher(kernel, value_.axis, shape, args));
   }
-  template <typename Args>
-  void add_fusable(const char* kernel, const LaunchShape& shape, const Args& args) {
-    out_.push_back(fusable_launcher(kernel, value_.axis, shape, args, value_.width));
-  }
-  void add(const ElementwiseArgs& args) {
-    Launcher& launcher = out_.emplace_back(elementwise_launcher(value_.axis, args));
-    const bool reads_floats = args.a.type == DType::kF32 && args.b.type == DType::kF32;
-    if (reads_floats && !args.selects_outputs && args.positions_per_row == 0 &&
-        !args.needs_features) {
-      launcher.fusable = Fusable{args, value_.axis, args.width};
-    }
-  }
+  void add(const ElementwiseArgs& args) { out_.push_back(elementwise_launcher(value_.axis, args)); }
 
   const graph::Node& node_;
   Program& program_;

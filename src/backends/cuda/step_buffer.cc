@@ -92,9 +92,9 @@ uint32_t StepBuffer::add_table(std::span<const BlockId> blocks) {
 void StepBuffer::Tiles::add(const Chunk& chunk, QueryTile tile) {
   const size_t rows = chunk.length * tiling.rows_per_token;
   const size_t segments = ceil_div(chunk.end(), kSegmentKeys);
-  const bool is_short = (rows <= tiling.rows_per_tile || chunk.length == 1) &&
+  const bool is_short = (rows <= std::min<size_t>(tiling.rows_per_tile, kMmaAttentionRows) || chunk.length == 1) &&
                         partial_rows + rows * segments <= kMaxPartialRows;
-  const bool decodes = is_short && tiling.rows_per_tile == kMmaAttentionRows;
+  const bool decodes = is_short && tiling.rows_per_tile == kPrefillTileRows;
   const size_t tile_rows = decodes ? kDecodeAttentionRows : tiling.rows_per_tile;
   std::vector<QueryTile>& all = decodes ? decode : general;
   // The last rows see the most keys, so they start first.
@@ -112,12 +112,10 @@ void StepBuffer::Tiles::add(const Chunk& chunk, QueryTile tile) {
 }
 
 // Only the kernels on the tensor cores have a use for it.
-bool StepBuffer::is_small() const {
+bool StepBuffer::only_decodes() const {
   return std::ranges::all_of(tiles_, [&](const Tiles& each) {
-    return each.tiling.rows_per_tile != kMmaAttentionRows ||
-           (each.general.empty() && std::ranges::none_of(each.decode, &QueryTile::first_row) &&
-            each.decode.size() * program_.most_key_heads() <=
-                stream_.gpu().shape().multiprocessors);
+    return each.tiling.rows_per_tile != kPrefillTileRows ||
+           (each.general.empty() && std::ranges::none_of(each.decode, &QueryTile::first_row));
   });
 }
 
@@ -169,7 +167,7 @@ Bucket StepBuffer::upload(const Step& step, bool may_split) {
   Bucket bucket{.tokens = step.tokens.size(),
                 .outputs = step.outputs.size(),
                 .chunks = chunks_.size(),
-                .is_small = is_small(),
+                .only_decodes = only_decodes(),
                 .adapters = runs_of(step)};
 
   std::vector<std::byte> bytes(sizeof(StepHeader));

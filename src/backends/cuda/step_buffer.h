@@ -26,7 +26,7 @@ class StepBuffer {
   };
 
   void describe_chunks(const Step& step, bool may_split);
-  bool is_small() const;
+  bool only_decodes() const;
   void add_stops(const Chunk& chunk, size_t first_token);
   uint32_t add_table(std::span<const BlockId> blocks);
   void upload_features(const Step& step) const;

@@ -1,15 +1,9 @@
 #include "backends/cuda/step_launcher.h"
 
-#include <algorithm>
-
-#include "base/overloaded.h"
+#include <utility>
 
 namespace isoline::backends::cuda {
 namespace {
-
-// Beyond these, one block for each row uses the GPU worse than a launch for each op.
-constexpr size_t kMostFusedRows = 256;
-constexpr size_t kMostFusedColumns = 8192;
 
 // Holds row ops back until something else follows, and then launches them as one.
 class FusingQueue {
@@ -19,12 +13,14 @@ class FusingQueue {
 
   void add(const Launcher& launcher) {
     const std::optional<Fusable>& op = launcher.fusable;
-    if (!op || op->columns > kMostFusedColumns || bucket_.rows(op->axis) > kMostFusedRows) {
+    if (!op) {
       flush();
       return launcher(stream_, bucket_);
     }
-    if (held_.size() == kMaxFusedOps || (!held_.empty() && held_[0]->fusable->axis != op->axis)) {
+    if (held_.empty() || held_[0]->fusable->axis != op->axis || !fused_.try_add(op->op)) {
       flush();
+      fused_ = {bucket_.step_rows(op->axis), bucket_.rows(op->axis), finished_blocks_};
+      fused_.try_add(op->op);
     }
     held_.push_back(&launcher);
   }
@@ -35,35 +31,16 @@ class FusingQueue {
 
   void flush() {
     if (held_.size() == 1) (*held_[0])(stream_, bucket_);
-    if (held_.size() > 1) launch_fused();
+    if (held_.size() > 1) fused_.launch(stream_);
     held_.clear();
   }
 
  private:
-  void launch_fused() const {
-    const graph::Axis axis = held_[0]->fusable->axis;
-    FusedRowsArgs args{.rows = bucket_.step_rows(axis), .finished_blocks = finished_blocks_};
-    LaunchShape shape{bucket_.rows(axis)};
-    for (const Launcher* launcher : held_) {
-      const Fusable& op = *launcher->fusable;
-      std::visit(
-          [&](auto own) {
-            bind_step(own, bucket_, axis);
-            Overloaded{[&](const SortArgs& sort) { args.sort = sort; },
-                       [&](const auto& row_op) { args.ops[args.count++] = row_op; }}(own);
-          },
-          op.args);
-      shape.threads =
-          std::clamp<size_t>(round_up(op.columns / 4, 32), shape.threads, kFusedRowsThreads);
-      shape.shared_bytes = std::max(shape.shared_bytes, op.shared_bytes);
-    }
-    stream_.launch("fused_rows", shape, args);
-  }
-
   const Stream& stream_;
   const Bucket& bucket_;
   uint32_t* finished_blocks_;
   std::vector<const Launcher*> held_;
+  FusedLaunch fused_{nullptr, 0};
 };
 
 class StepLauncher {

@@ -1,5 +1,6 @@
 #include "backends/cuda/stream.h"
 
+#include <array>
 #include <bit>
 
 namespace isoline::backends::cuda {
@@ -26,8 +27,16 @@ void Stream::check(CUresult result) const {
 void Stream::launch_with(const std::string& kernel, const LaunchShape& shape, void* args) const {
   if (shape.grid_x == 0 || shape.grid_y == 0) return;
   const auto narrow = [](size_t count) { return static_cast<unsigned>(count); };
-  CUlaunchAttribute overlap{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
-  overlap.value.programmaticStreamSerializationAllowed = 1;
+  std::array<CUlaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (gpu_.overlaps_kernels()) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value.clusterDim = {narrow(shape.cluster), 1, 1};
+  }
   const CUlaunchConfig config{.gridDimX = narrow(shape.grid_x),
                               .gridDimY = narrow(shape.grid_y),
                               .gridDimZ = 1,
@@ -36,8 +45,8 @@ void Stream::launch_with(const std::string& kernel, const LaunchShape& shape, vo
                               .blockDimZ = 1,
                               .sharedMemBytes = narrow(shape.shared_bytes),
                               .hStream = stream_,
-                              .attrs = &overlap,
-                              .numAttrs = gpu_.overlaps_kernels() ? 1U : 0U};
+                              .attrs = attributes.data(),
+                              .numAttrs = count};
   CUfunction function = gpu_.kernel(kernel, shape.shared_bytes);
   check(gpu_.driver().cuLaunchKernelEx(&config, function, &args, nullptr));
 }

@@ -12,6 +12,7 @@ struct LaunchShape {
   size_t grid_y = 1;
   size_t threads = 32;
   size_t shared_bytes = 0;
+  size_t cluster = 1;  // Blocks, along x.
 };
 
 using Event = std::shared_ptr<CUevent_st>;
@@ -33,8 +34,8 @@ class Stream {
 
   // An empty grid launches nothing.
   template <typename Args>
-  void launch(const std::string& kernel, const LaunchShape& shape, Args args) const {
-    launch_with(kernel, shape, &args);
+  void launch(const std::string& kernel, const LaunchShape& shape, const Args& args) const {
+    launch_with(kernel, shape, const_cast<Args*>(&args));  // The driver only copies them.
   }
 
   // Pinned memory is read or written when the copy's turn comes. Any other may be reused as soon as

@@ -73,4 +73,13 @@ uint32_t choose_tile(const GpuShape& gpu, GemmFamily family, uint32_t count, siz
   return best;
 }
 
+// L2's bandwidth is what bounds these tiles, so a pair shares the larger operand if it can.
+Sharing choose_sharing(GemmTile tile, size_t token_tiles, size_t channel_tiles) {
+  constexpr size_t kEnoughToWasteOne = 15;
+  const bool pairs_tokens = token_tiles % 2 == 0 || token_tiles >= kEnoughToWasteOne;
+  if (pairs_tokens && tile.channels > tile.tokens) return Sharing::kWeights;
+  if (channel_tiles % 2 == 0) return Sharing::kActivations;
+  return pairs_tokens ? Sharing::kWeights : Sharing::kNothing;
+}
+
 }  // namespace isoline::backends::cuda

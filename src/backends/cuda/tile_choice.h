@@ -14,4 +14,7 @@ struct GpuShape {
 uint32_t choose_tile(const GpuShape& gpu, GemmFamily family, uint32_t count, size_t rows,
                      size_t channels);
 
+// For a matmul on wgmma that is not grouped.
+Sharing choose_sharing(GemmTile tile, size_t token_tiles, size_t channel_tiles);
+
 }  // namespace isoline::backends::cuda

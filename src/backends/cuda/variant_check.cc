@@ -117,7 +117,7 @@ class AttentionCheck {
     step.add(std::vector<TokenId>(positions.count), positions.first, blocks_, 0);
     Bucket bucket = steps_.upload(step, !is_plain);
     bucket.uses_wgmma = uses_wgmma;
-    bucket.is_small &= !is_plain;
+    bucket.only_decodes &= !is_plain;
     for (const graph::ValueId input : group_->inputs) {
       randomize(program_, input, positions.count, positions.first);
     }
@@ -136,14 +136,17 @@ class AttentionCheck {
 const graph::Node* find_wgmma_mismatch(const Program& program, StepBuffer& steps) {
   for (const graph::Group* group : sample_of_matmuls(program)) {
     const auto& families = program.launchers(group - program.groups().data()).matmul_families;
-    const auto has_wgmma_tiles = [](GemmFamily family) {
-      return tile_count(family, /*with_wgmma=*/true) > tile_count(family, /*with_wgmma=*/false);
-    };
-    if (std::ranges::none_of(families, has_wgmma_tiles)) continue;
+    std::set<uint32_t> variants;
+    for (const GemmFamily family : families) {
+      for (uint32_t i = tile_count(family, false); i < tile_count(family, true); ++i) {
+        variants.insert(i);
+      }
+    }
+    if (variants.empty()) continue;
     Bucket bucket = prepare_matmul(*group, program, steps, kForWgmma);
     const std::vector<uint32_t> expected = results_of(program, *group, bucket, 0);
     bucket.uses_wgmma = true;
-    for (uint32_t variant = kMostTiles - kMostWgmmaTiles; variant < kMostTiles; ++variant) {
+    for (const uint32_t variant : variants) {
       bucket.variant = variant;
       if (results_of(program, *group, bucket, 1) != expected) return group->nodes[0];
     }

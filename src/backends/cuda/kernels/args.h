@@ -173,9 +173,8 @@ struct NormArgs {
   Rows out;
 };
 inline constexpr uint32_t kNormThreads = 512;
-inline constexpr uint32_t kNormQuads = 4;  // That a thread can keep in registers.
 // Shared memory has a sum, and then so many of its terms, padded to whole batches.
-inline constexpr uint32_t kMostNormTerms = 4 * kNormQuads * kNormThreads;
+inline constexpr uint32_t kMostNormTerms = 8192;
 inline constexpr uint32_t kNormBatchTerms = 512;
 constexpr uint32_t norm_shared_bytes(uint32_t size) {
   const uint32_t terms = size < kMostNormTerms ? size : kMostNormTerms;
@@ -237,6 +236,7 @@ struct AttentionArgs {
   uint32_t padded_size;
   uint32_t kv_heads;
   uint32_t group;   // Query heads for each key head.
+  uint64_t inverse_group;  // Times 2^32 and rounded up, which spares a division.
   uint32_t window;  // Below 2^31.
   uint32_t ahead;   // How many later keys a token sees. Likewise.
   bool sees_whole_images;
@@ -247,12 +247,13 @@ struct AttentionArgs {
   float* partials;            // By row and key head: padded_size sums, and then their softmax.
   uint32_t* finished_blocks;  // By split and key head. Zeros between launches.
   Rows out;
-  // In a small step each block prepares the heads that it needs, which spares a launch.
+  // In decoding each block prepares the heads that it needs, which spares a launch.
   bool prepares_heads = false;
   HeadsArgs heads;
 };
 inline constexpr uint32_t kPartialExtraFloats = 4;
-inline constexpr uint32_t kMmaAttentionRows = 64;
+inline constexpr uint32_t kPrefillTileRows = 128;
+inline constexpr uint32_t kMmaAttentionRows = 64;  // A block's half of those, without wgmma.
 inline constexpr uint32_t kMmaAttentionThreads = 128;
 inline constexpr uint32_t kDecodeAttentionRows = 16;
 inline constexpr uint32_t kDecodeAttentionFixedBytes = 8192 + 1280;
@@ -269,6 +270,12 @@ constexpr uint32_t mma_attention_shared_bytes(uint32_t head_size) {
   return 2 * (kMmaAttentionRows * head_size +
               kCacheBlockTokens * (head_size + value_columns_of(head_size))) +
          32 * kMmaAttentionThreads;
+}
+inline constexpr uint32_t kWgmmaAttentionThreads = 3 * kMmaAttentionThreads;
+constexpr uint32_t wgmma_attention_stages(uint32_t head_size) { return head_size > 128 ? 3 : 4; }
+constexpr uint32_t wgmma_attention_shared_bytes(uint32_t head_size) {
+  const uint32_t stage = 2 * kCacheBlockTokens * (head_size + value_columns_of(head_size)) + 16;
+  return kPrefillTileRows * (2 * head_size + 64) + wgmma_attention_stages(head_size) * stage;
 }
 constexpr uint32_t decode_attention_shared_bytes(uint32_t head_size) {
   return 2 * kSegmentKeys * value_columns_of(head_size) + kDecodeAttentionFixedBytes;

@@ -15,19 +15,20 @@ struct alignas(8) Softmax {
 // Folds the softmax of more keys into a total, and then their weighted values likewise.
 struct SoftmaxMerge {
   ISOLINE_DEVICE SoftmaxMerge(Softmax& total, Softmax part) {
-    if (part.sum == 0) return;
+    // Without a branch, the exponentials of several merges overlap.
     const float max = total.sum == 0 ? part.max : larger(part.max, total.max);
-    kept = total.sum == 0 ? 0 : exp_of(total.max - max);
-    added = exp_of(part.max - max);
-    total = {max, (*this)(total.sum, part.sum)};
+    const float decays[] = {exp_of(total.max - max), exp_of(part.max - max)};
+    kept = part.sum == 0 ? 1 : (total.sum == 0 ? 0 : decays[0]);
+    added = part.sum == 0 ? 0 : decays[1];
+    total = {part.sum == 0 ? total.max : max, (*this)(total.sum, part.sum)};
   }
 
   ISOLINE_DEVICE float operator()(float before, float more) const {
     return fmaf(more, added, before * kept);
   }
 
-  float kept = 1;
-  float added = 0;
+  float kept;
+  float added;
 };
 
 // One row of the result.
@@ -50,10 +51,21 @@ struct ResultRow {
   float zero = -0.0F;
 };
 
-// A QueryTile for one key head, with the keys that it reads.
+// A QueryTile, or one half of it, for one key head, with the keys that it reads.
 struct AttentionTask {
-  ISOLINE_DEVICE AttentionTask(const AttentionArgs& all, const QueryTile* at, uint32_t head)
-      : args(all), source(at), tile(load(at)), kv_head(head) {
+  ISOLINE_DEVICE AttentionTask(const AttentionArgs& all, const QueryTile* at, uint32_t head,
+                               uint32_t which_half = kNoIndex)
+      : args(all),
+        source(at),
+        tile(load(at)),
+        kv_head(head),
+        half(which_half),
+        value_scale(load(all.value_scales + head)) {
+    if (half != kNoIndex) {
+      if (tile.rows <= half * kMmaAttentionRows) return;
+      tile.first_row += half * kMmaAttentionRows;
+      tile.rows = smaller(tile.rows - half * kMmaAttentionRows, +kMmaAttentionRows);
+    }
     first_key = first_visible(0) / kCacheBlockTokens * kCacheBlockTokens;
     end_key = last_visible(tile.rows - 1) + 1;
     if (is_split()) {
@@ -63,12 +75,13 @@ struct AttentionTask {
   }
 
   // Reading the tile again spares the registers that would hold it through a long loop.
-  ISOLINE_DEVICE AttentionTask reloaded() const { return {args, source, kv_head}; }
+  ISOLINE_DEVICE AttentionTask reloaded() const { return {args, source, kv_head, half}; }
 
   ISOLINE_DEVICE bool is_split() const { return tile.segment != kNoIndex; }
   // Rows beyond the tile count as its last.
   ISOLINE_DEVICE uint32_t offset_in_chunk(uint32_t row) const {
-    return (tile.first_row + smaller(row, tile.rows - 1)) / args.group;
+    const uint32_t own = tile.first_row + smaller(row, tile.rows - 1);
+    return static_cast<uint32_t>(own * args.inverse_group >> 32U);
   }
   ISOLINE_DEVICE uint32_t token_of(uint32_t row) const {
     return tile.chunk_token + offset_in_chunk(row);
@@ -87,7 +100,8 @@ struct AttentionTask {
     return end - smaller(end, args.window);
   }
   ISOLINE_DEVICE uint32_t head_of(uint32_t row) const {
-    return kv_head * args.group + (tile.first_row + row) % args.group;
+    const uint32_t own = tile.first_row + smaller(row, tile.rows - 1);
+    return (kv_head - offset_in_chunk(row)) * args.group + own;
   }
   ISOLINE_DEVICE const std::byte* query_of(uint32_t row) const {
     return row_of(args.queries, token_of(row)) +
@@ -130,7 +144,7 @@ struct AttentionTask {
   }
 
   ISOLINE_DEVICE ResultRow result_of(uint32_t row, Softmax softmax) const {
-    ResultRow result{args.out, load(args.value_scales + kv_head)};
+    ResultRow result{args.out, value_scale};
     result.out.data =
         row_of(args.out, token_of(row)) + head_of(row) * args.head_size * size_of(args.out.type);
     if (args.sinks != nullptr) {
@@ -145,8 +159,10 @@ struct AttentionTask {
   const QueryTile* source;
   QueryTile tile;
   uint32_t kv_head;
-  uint32_t first_key;  // At the start of a block.
-  uint32_t end_key;
+  uint32_t half;
+  float value_scale;
+  uint32_t first_key = 0;  // At the start of a block.
+  uint32_t end_key = 0;
 };
 
 // Merges the segments' partials for four columns of a row.
@@ -167,10 +183,10 @@ ISOLINE_DEVICE void merge_quad(const AttentionTask& task, uint32_t row, uint32_t
     }
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < kBatch; ++i) {
-      if (first + i >= end_segment) break;
-      const SoftmaxMerge merge(total, softmaxes[i]);
+      const bool exists = first + i < end_segment;
+      const SoftmaxMerge merge(total, exists ? softmaxes[i] : Softmax());
       ISOLINE_UNROLL
-      for (uint32_t e = 0; e < 4; ++e) sums[e] = merge(sums[e], more[i][e]);
+      for (uint32_t e = 0; e < 4; ++e) sums[e] = exists ? merge(sums[e], more[i][e]) : sums[e];
     }
   }
   const ResultRow result = task.result_of(row, total);
@@ -193,23 +209,14 @@ ISOLINE_DEVICE void end_split(const AttentionTask& task, uint32_t blocks_per_seg
 
 // Calls use(task) for this block's share of the step's tiles. So many blocks share a key head.
 template <typename Use>
-ISOLINE_DEVICE void for_each_task(const AttentionArgs& args, uint32_t blocks_per_head, Use use) {
+ISOLINE_DEVICE void for_each_task(const AttentionArgs& args, uint32_t blocks_per_head, Use use,
+                                  uint32_t half = kNoIndex) {
   ISOLINE_NO_UNROLL
   for (uint32_t i = block_y(); i < load(args.step->tiles + args.tile_list); i += grid_y()) {
     const auto* tiles = step_array<QueryTile>(args.step, args.step->tiles_at + args.tile_list);
-    const AttentionTask task(args, tiles + i, block_x() / blocks_per_head);
+    const AttentionTask task(args, tiles + i, block_x() / blocks_per_head, half);
     if (task.first_key < task.end_key) use(task);
   }
-}
-
-template <typename Attend>
-ISOLINE_DEVICE void attend_to_all(const AttentionArgs& args, uint32_t blocks_per_head,
-                                  Attend attend) {
-  for_each_task(args, blocks_per_head, [&](const AttentionTask& task) {
-    attend(task);
-    if (const AttentionTask done = task.reloaded(); done.is_split())
-      end_split(done, blocks_per_head);
-  });
 }
 
 }  // namespace isoline::backends::cuda::kernels

@@ -19,6 +19,7 @@ class DecodeAttention {
   ISOLINE_DEVICE void run() const {
     Scores scores = {};
     barrier();  // Shared memory may still be in use for another tile.
+    prefetch_rest();
     score(scores);
     fetch(task_.values_offset(), 0);
     weigh(scores);
@@ -32,12 +33,6 @@ class DecodeAttention {
       barrier();
       sum_values(column);
     }
-  }
-
-  // The keys and values come into L2 while the kernel before this one still runs.
-  ISOLINE_DEVICE void prefetch_block() const {
-    const uint32_t bytes = task_.values_offset() + kCacheBlockTokens * task_.args.cache.row_bytes;
-    if (has_block() && lane_index() == 0) prefetch_once(block_, bytes);
   }
 
  private:
@@ -73,48 +68,72 @@ class DecodeAttention {
                                                          task_.end_key - first_key_, column);
   }
 
-  // The tile is a whole chunk. Its queries go straight to shared memory, and each new key and value
-  // is cached by the one block that reads it.
+  // What has no room in shared memory yet comes into L2 meanwhile.
+  ISOLINE_DEVICE void prefetch_rest() const {
+    if (!has_block() || !is_elected()) return;
+    const uint32_t tokens = smaller(task_.end_key - first_key_, +kCacheBlockTokens);
+    const uint32_t bytes = tokens * task_.args.cache.row_bytes;
+    if (kSize > kColumns || !task_.args.prepares_heads) prefetch_once(block_, bytes);
+    prefetch_once(block_ + task_.values_offset(), bytes);
+  }
+
+  // Those of earlier steps, which need no wait. Keys that are not there are hidden, whatever shared
+  // memory has in their place.
+  ISOLINE_DEVICE void fetch_old_keys() const {
+    const uint32_t end = smaller(task_.end_key, task_.tile.chunk_position);
+    if (first_key_ >= end) return;
+    for_each_piece<kSize, kColumns, kWarpSize>(
+        warp_index() * kBlockBytes, block_, [&](uint32_t to, const std::byte* from, uint32_t token) {
+          if (token < end - first_key_) copy_async_settled(to, from, 16);
+        });
+  }
+
+  // The tile is a whole chunk. Its queries and new keys go straight to shared memory, and each new
+  // key and value is cached by the one block that reads it.
   ISOLINE_DEVICE void prepare_heads() const {
     const uint32_t rows = task_.tile.rows;
-    const uint32_t count = rows + 2 * (rows / task_.args.group);
+    const bool has_new_keys = task_.end_key > task_.tile.chunk_position;
+    const uint32_t count = rows + (has_new_keys ? 2 * (task_.offset_in_chunk(rows - 1) + 1) : 0);
     ISOLINE_NO_UNROLL
-    for (uint32_t first = 0; first < count; first += kMmaAttentionThreads / kSumLanes) {
+    for (uint32_t first = 0; first + 2 * warp_index() < count; first += 2 * kWarps) {
       const uint32_t own = first + thread_index() / kSumLanes;
       const uint32_t i = smaller(own, count - 1);
-      const bool is_query = i < rows;
-      const uint32_t offset = is_query ? task_.offset_in_chunk(i) : (i - rows) / 2;
-      const uint32_t position = task_.tile.chunk_position + offset;
-      const bool is_cached = own < count && position >= task_.first_key && position < task_.end_key;
-      const Head head(task_.args.heads, task_.tile.chunk_token + offset,
-                      is_query ? 0 : 1 + (i - rows) % 2,
-                      is_query ? task_.head_of(i) : task_.kv_head);
-      head.for_each_pair(kSize, [&](uint32_t column, Floats2 pair) {
-        if (is_query) {
-          store_shared(kQueriesAt + piece_at<kRows>(i, column / 8) + column % 8 * 2,
-                       pack<kType>(pair[0], pair[1]));
-        } else if (is_cached && column < task_.args.padded_size) {
-          head.store(column, pair);
+      const uint32_t which = i < rows ? 0 : 1 + (i - rows) % 2;
+      const uint32_t offset = which == 0 ? task_.offset_in_chunk(i) : (i - rows) / 2;
+      const uint32_t key = task_.tile.chunk_position + offset - task_.first_key;
+      const bool is_cached = own < count && which > 0 && key < task_.end_key - task_.first_key;
+      const Head head(task_.args.heads, task_.tile.chunk_token + offset, which,
+                      which == 0 ? task_.head_of(i) : task_.kv_head);
+      head.for_each_quad<kSize>([&](uint32_t column, Floats4 y) {
+        const Words2 pairs{pack<kType>(y[0], y[1]), pack<kType>(y[2], y[3])};
+        const uint32_t at = which == 0
+                                ? kQueriesAt + piece_at<kRows>(i, column / 8)
+                                : key / kCacheBlockTokens * kBlockBytes +
+                                      piece_at<kCacheBlockTokens>(key % kCacheBlockTokens, column / 8);
+        if (which == 0 ? own < count : which == 1 && is_cached && column < kColumns) {
+          store_shared(at + column % 8 * 2, pairs);
         }
+        if (is_cached) store_as(head.destination() + 2 * column, pairs);
       });
     }
+    wait_for_earlier_kernels();
   }
 
   ISOLINE_DEVICE void score(Scores& scores) const {
-    const bool has_new_keys =
-        task_.args.prepares_heads && first_key_ + kCacheBlockTokens > task_.tile.chunk_position;
-    if (!task_.args.prepares_heads) fetch_queries<kRows, kSize>(task_, kQueriesAt);
-    commit_copies();
-    has_new_keys ? commit_copies() : fetch(0, 0);
-    if (task_.args.prepares_heads) prepare_heads();
-    wait_for_copies<1>();
-    barrier();
-    if (!has_block()) return;
+    const bool prepares_heads = task_.args.prepares_heads;
+    if (prepares_heads) {
+      fetch_old_keys();
+      prepare_heads();
+    } else {
+      wait_for_earlier_kernels();
+      fetch_queries<kRows, kSize>(task_, kQueriesAt);
+    }
     ISOLINE_NO_UNROLL
     for (uint32_t column = 0; column < kSize; column += kColumns) {
-      if (column > 0 || has_new_keys) fetch(0, column);
+      prepares_heads && column == 0 ? commit_copies() : fetch(0, column);
       wait_for_copies<0>();
-      warp_barrier();
+      barrier();
+      if (!has_block()) continue;
       score_keys<kType, kColumns, kRows>(kQueriesAt + 2 * kRows * column,
                                          warp_index() * kBlockBytes, scores);
       warp_barrier();
@@ -195,12 +214,11 @@ class DecodeAttention {
 
 template <DType kType, uint32_t kSize>
 ISOLINE_DEVICE void attend_in_decode(const AttentionArgs& args) {
-  using Attention = DecodeAttention<kType, kSize>;
-  if (args.prepares_heads) {
-    for_each_task(args, 1, [](const AttentionTask& task) { Attention(task).prefetch_block(); });
-  }
+  for_each_task(args, 1, [](const AttentionTask& task) {
+    DecodeAttention<kType, kSize>(task).run();
+    if (task.is_split()) end_split(task, 1);
+  });
   wait_for_earlier_kernels();
-  attend_to_all(args, 1, [](const AttentionTask& task) { Attention(task).run(); });
 }
 
 }  // namespace isoline::backends::cuda::kernels

@@ -135,8 +135,11 @@ class FmaAttention {
 };
 
 ISOLINE_DEVICE void attend_by_fma(const AttentionArgs& args) {
-  attend_to_all(args, fma_blocks_per_head(args.head_size),
-                [](const AttentionTask& task) { FmaAttention(task).run(); });
+  const uint32_t blocks = fma_blocks_per_head(args.head_size);
+  for_each_task(args, blocks, [&](const AttentionTask& task) {
+    FmaAttention(task).run();
+    if (const AttentionTask done = task.reloaded(); done.is_split()) end_split(done, blocks);
+  });
 }
 
 }  // namespace isoline::backends::cuda::kernels

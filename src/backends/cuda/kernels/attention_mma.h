@@ -20,11 +20,12 @@ ISOLINE_DEVICE uint32_t piece_at(uint32_t row, uint32_t piece) {
 }
 
 // Heads are padded with zeros to kSize.
-template <uint32_t kRows, uint32_t kSize>
+template <uint32_t kRows, uint32_t kSize, uint32_t kThreads = kMmaAttentionThreads>
 ISOLINE_DEVICE void fetch_queries(const AttentionTask& task, uint32_t to) {
   constexpr uint32_t kPieces = kSize / 8;
-  ISOLINE_NO_UNROLL
-  for (uint32_t i = thread_index(); i < kRows * kPieces; i += kMmaAttentionThreads) {
+  ISOLINE_UNROLL_BY_4
+  for (uint32_t first = 0; first < kRows * kPieces; first += kThreads) {
+    const uint32_t i = first + thread_index();
     const uint32_t row = i / kPieces;
     const uint32_t piece = i % kPieces;
     const bool exists = row < task.tile.rows && piece * 8 < task.args.padded_size;
@@ -42,6 +43,26 @@ ISOLINE_DEVICE Words4 widen_float8(Words2 codes, bool is_e4m3) {
           pack<kType>(value(4), value(5)), pack<kType>(value(6), value(7))};
 }
 
+// Whether the cache has the very bytes that shared memory needs.
+template <uint32_t kSize>
+ISOLINE_DEVICE bool is_copied_as_it_is(const AttentionArgs& args) {
+  return args.padded_size == kSize && !is_float8(args.cache.type);
+}
+
+// Then this calls copy(to, from, token) for a thread's share of kColumns columns of a block.
+template <uint32_t kSize, uint32_t kColumns, uint32_t kThreads, typename Copy>
+ISOLINE_DEVICE void for_each_piece(uint32_t to, const std::byte* rows, Copy copy) {
+  constexpr uint32_t kPieces = kColumns / 8;
+  const uint32_t row = thread_index() % kThreads / kPieces;
+  const uint32_t piece = thread_index() % kPieces;
+  const std::byte* from = rows + (row * 2 * kSize + piece * 16);
+  ISOLINE_UNROLL
+  for (uint32_t first = 0; first < kCacheBlockTokens; first += kThreads / kPieces) {
+    copy(to + piece_at<kCacheBlockTokens>(first % 8 + row, piece) + first / 8 * 8 * kRowBytes,
+         from + first * 2 * kSize, first + row);
+  }
+}
+
 // kThreads threads fetch kColumns columns of a block's keys or values. Tokens that have not been
 // written are read as zeros: zero times a stale NaN is not zero.
 template <DType kType, uint32_t kSize, uint32_t kColumns, uint32_t kThreads>
@@ -50,19 +71,16 @@ ISOLINE_DEVICE void fetch_cache_block(const AttentionArgs& args, uint32_t to, co
   constexpr uint32_t kPieces = kColumns / 8;
   constexpr uint32_t kRowsAtOnce = kThreads / kPieces;
   const CacheLayer& cache = args.cache;
-  uint32_t thread = thread_index() % kThreads;
-  // A whole block of unpadded heads needs no arithmetic between its copies.
-  if (written >= kCacheBlockTokens && args.padded_size == kSize && !is_float8(cache.type)) {
-    const std::byte* from = rows + (thread / kPieces * 2 * kSize + thread % kPieces * 16);
-    ISOLINE_UNROLL
-    for (uint32_t first = 0; first < kCacheBlockTokens; first += kRowsAtOnce) {
-      const uint32_t at =
-          piece_at<kCacheBlockTokens>(first % 8 + thread / kPieces, thread % kPieces);
-      copy_async(to + at + first / 8 * 8 * kRowBytes, from + 2 * first_column + first * 2 * kSize,
-                 16);
-    }
+  if (is_copied_as_it_is<kSize>(args)) {
+    for_each_piece<kSize, kColumns, kThreads>(
+        to, rows + 2 * first_column, [&](uint32_t at, const std::byte* from, uint32_t token) {
+          // A lone warp is decoding, which reads each block once.
+          kThreads == kWarpSize ? copy_async_once(at, from, token < written ? 16 : 0)
+                                : copy_async(at, from, token < written ? 16 : 0);
+        });
     return commit_copies();
   }
+  uint32_t thread = thread_index() % kThreads;
   pin(thread);  // Else the addresses below would hold registers through the caller's loop.
   const uint32_t piece = thread % kPieces;
   const uint32_t column = first_column + piece * 8;

@@ -5,15 +5,15 @@
 
 #include "backends/cuda/kernels/attention_decode.h"
 #include "backends/cuda/kernels/attention_fma.h"
-#include "backends/cuda/kernels/attention_prefill.h"
+#include "backends/cuda/kernels/attention_wgmma.h"
+#include "backends/cuda/kernels/embedding.h"
 #include "backends/cuda/kernels/fused_rows.h"
 #include "backends/cuda/kernels/gemm_fma.h"
-#include "backends/cuda/kernels/gemm_super_blocks.h"
 #include "backends/cuda/kernels/gemm_wgmma.h"
+#include "backends/cuda/kernels/gemm_wgmma_quantized.h"
 #include "backends/cuda/kernels/lora.h"
 #include "backends/cuda/kernels/moe.h"
 #include "backends/cuda/kernels/probes.h"
-#include "backends/cuda/kernels/quantized_rows.h"
 #include "backends/cuda/kernels/recurrence.h"
 #include "backends/cuda/kernels/sample.h"
 
@@ -35,11 +35,18 @@ ISOLINE_DEVICE void gemm(const GemmArgs& args) {
     barrier();
     // The largest tile has no registers to hold its task through the pipeline.
     constexpr bool kIsLarge = Pipeline::kChannels * Pipeline::kTokens > 8192;
-    (kIsLarge ? locate() : task).template finish<Pipeline::kTokens, Pipeline::kThreads>(0, 0);
+    finish_tile<Pipeline::kTokens, Pipeline::kThreads>(args, kIsLarge ? locate() : task, 0, 0);
     if (args.sorted.spans != nullptr) barrier();  // Another tile may follow.
   };
   for_each_tile<Pipeline::kChannels, Pipeline::kTokens>(args, block_x(), block_y(), multiply);
   wait_for_earlier_kernels();
+}
+
+template <GemmFamily kFamily, uint32_t kVariant>
+ISOLINE_DEVICE void gemm_by_wgmma(const RingArgs& args) {
+  std::conditional_t<is_quantized(kFamily.kind), QuantizedWgmmaGemm<kFamily, kVariant>,
+                     PlainWgmmaGemm<kFamily, kVariant>>(args)
+      .run();
 }
 
 // A kernel that does nothing until the earlier ones have ended.
@@ -47,19 +54,21 @@ ISOLINE_DEVICE void gemm(const GemmArgs& args) {
   ISOLINE_KERNEL(name, Args, most_threads, wait_for_earlier_kernels(); __VA_ARGS__)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `body` names a template.
-#define ISOLINE_GEMM(name, variant, body)                                                      \
-  ISOLINE_KERNEL(gemm_##name##_##variant, GemmArgs, tile_of(name##_family, variant).threads(), \
+#define ISOLINE_TILE(name, variant, Args, body)                                            \
+  ISOLINE_KERNEL(gemm_##name##_##variant, Args, tile_of(name##_family, variant).threads(), \
                  body<name##_family, variant>)
 // NOLINTEND(bugprone-macro-parentheses)
+#define ISOLINE_GEMM(name, variant) ISOLINE_TILE(name, variant, GemmArgs, gemm)
 #define ISOLINE_HOPPER_GEMM(name, variant) \
-  ISOLINE_ON_HOPPER(ISOLINE_GEMM(name, variant, gemm_by_wgmma))
-#define ISOLINE_GEMMS_2(name) ISOLINE_GEMM(name, 0, gemm) ISOLINE_GEMM(name, 1, gemm)
-#define ISOLINE_GEMMS_3(name) ISOLINE_GEMMS_2(name) ISOLINE_GEMM(name, 2, gemm)
-#define ISOLINE_GEMMS_4(name) ISOLINE_GEMMS_3(name) ISOLINE_HOPPER_GEMM(name, 3)
+  ISOLINE_ON_HOPPER(ISOLINE_TILE(name, variant, RingArgs, gemm_by_wgmma))
+#define ISOLINE_GEMMS_2(name) ISOLINE_GEMM(name, 0) ISOLINE_GEMM(name, 1)
+#define ISOLINE_GEMMS_3(name) ISOLINE_GEMMS_2(name) ISOLINE_GEMM(name, 2)
+#define ISOLINE_GEMMS_5(name) \
+  ISOLINE_GEMMS_3(name) ISOLINE_HOPPER_GEMM(name, 3) ISOLINE_HOPPER_GEMM(name, 4)
 #define ISOLINE_GEMMS_9(name)  \
   ISOLINE_GEMMS_3(name)        \
-  ISOLINE_GEMM(name, 3, gemm)  \
-  ISOLINE_GEMM(name, 4, gemm)  \
+  ISOLINE_GEMM(name, 3)        \
+  ISOLINE_GEMM(name, 4)        \
   ISOLINE_HOPPER_GEMM(name, 5) \
   ISOLINE_HOPPER_GEMM(name, 6) \
   ISOLINE_HOPPER_GEMM(name, 7) \
@@ -72,10 +81,9 @@ ISOLINE_DEVICE void gemm(const GemmArgs& args) {
   ISOLINE_KERNEL(attention_decode_##name##_##size, AttentionArgs, kMmaAttentionThreads, \
                  attend_in_decode<DType::type, size>)                                   \
   ISOLINE_IN_TURN(attention_##name##_##size, AttentionArgs, kMmaAttentionThreads,       \
-                  attend_in_prefill<DType::type, size, false>)                          \
+                  attend_in_prefill<DType::type, size>)                                 \
   ISOLINE_ON_HOPPER(ISOLINE_IN_TURN(attention_wgmma_##name##_##size, AttentionArgs,     \
-                                    kMmaAttentionThreads,                               \
-                                    attend_in_prefill<DType::type, size, true>))
+                                    kWgmmaAttentionThreads, attend_by_wgmma<DType::type, size>))
 
 // clang-format off
 ISOLINE_GEMM_FAMILIES(ISOLINE_GEMM_FAMILY)
@@ -86,18 +94,21 @@ ISOLINE_ATTENTION(float16, kF16, 64)
 ISOLINE_ATTENTION(float16, kF16, 128)
 ISOLINE_ATTENTION(float16, kF16, 256)
 ISOLINE_IN_TURN(attention_fma, AttentionArgs, kFmaAttentionThreads, attend_by_fma)
-ISOLINE_IN_TURN(heads, HeadsArgs, kHeadsPerBlock * kSumLanes, prepare_heads)
+ISOLINE_KERNEL(heads_any, HeadsArgs, kHeadsPerBlock * kSumLanes, prepare_heads<0>)
+ISOLINE_KERNEL(heads_64, HeadsArgs, kHeadsPerBlock * kSumLanes, prepare_heads<64>)
+ISOLINE_KERNEL(heads_128, HeadsArgs, kHeadsPerBlock * kSumLanes, prepare_heads<128>)
+ISOLINE_KERNEL(heads_256, HeadsArgs, kHeadsPerBlock * kSumLanes, prepare_heads<256>)
 ISOLINE_IN_TURN(angles, AnglesArgs, 64, rotary_angles)
-ISOLINE_KERNEL(row_norm, NormArgs, kNormThreads, normalize)
-ISOLINE_KERNEL(fused_rows, FusedRowsArgs, kFusedRowsThreads, run_fused_rows)
+ISOLINE_IN_TURN(row_norm, NormArgs, kNormThreads, normalize)
+ISOLINE_KERNEL(fused_norm, FusedRowsArgs, kFusedRowsThreads, run_fused_rows<false>)
+ISOLINE_KERNEL(fused_rows, FusedRowsArgs, kFusedRowsThreads, run_fused_rows<true>)
 ISOLINE_IN_TURN(row_elementwise, ElementwiseArgs, kElementwiseThreads, elementwise)
 ISOLINE_IN_TURN(head_linear, HeadLinearArgs, kElementwiseThreads, multiply_heads)
 ISOLINE_IN_TURN(embedding, EmbeddingArgs, kElementwiseThreads, embed)
-ISOLINE_IN_TURN(quantize, QuantizeArgs, kQuantizeThreads, quantize_activations)
+ISOLINE_KERNEL(quantize, QuantizeArgs, kQuantizeThreads, quantize_activations)
 ISOLINE_IN_TURN(gather, GatherArgs, kElementwiseThreads, gather_shares)
 ISOLINE_IN_TURN(moe_route, RouterArgs, kWarpSize, route)
 ISOLINE_IN_TURN(moe_sort, SortArgs, 1024, sort_picks)
-ISOLINE_IN_TURN(moe_combine, CombineArgs, kElementwiseThreads, combine_picks)
 ISOLINE_KERNEL(lora_shrink_2, LoraArgs, kLoraShrinkThreads, shrink<kFewLoraRows>)
 ISOLINE_KERNEL(lora_shrink_8, LoraArgs, kLoraShrinkThreads, shrink<kLoraRows>)
 ISOLINE_KERNEL(lora_expand_2, LoraArgs, kLoraThreads, expand<kFewLoraRows>)

@@ -3,78 +3,176 @@
 #include "backends/cuda/kernels/fused_rows_args.h"
 #include "backends/cuda/kernels/moe.h"
 #include "backends/cuda/kernels/norm.h"
-#include "backends/cuda/kernels/quantized_rows.h"
+#include "backends/cuda/kernels/quantize.h"
+#include "backends/cuda/kernels/rows.h"
 
-// One block takes its row through several ops, with a barrier where a launch would be.
+// Several row ops in one launch, with the CPU's bits.
 namespace isoline::backends::cuda::kernels {
 
-// Its inputs are floats, so that a thread can ask for several before it waits for any.
-ISOLINE_DEVICE void run_on_row(const ElementwiseArgs& args) {
-  constexpr uint32_t kBatch = 4;
-  const uint32_t row = block_x();
-  const bool has_b = args.b.data != nullptr;
-  ISOLINE_NO_UNROLL
-  for (uint32_t first = thread_index(); first < args.width; first += kBatch * thread_count()) {
-    Floats2 inputs[kBatch];
-    ISOLINE_UNROLL
-    for (uint32_t i = 0; i < kBatch; ++i) {
-      const uint32_t column = smaller(first + i * thread_count(), args.width - 1);
-      const uint32_t from = args.columns != nullptr ? load(args.columns + column) : column;
-      inputs[i] = {load(floats_of(args.a, row) + from),
-                   has_b ? load(floats_of(args.b, row) + column) : 0};
+// A thread takes the same eight columns through every op, so the ops need no barrier between them,
+// and each finds the last one's result in registers. A quad may reach into a row's padding.
+class FusedRow {
+ public:
+  // This reads nothing that kernels write.
+  ISOLINE_DEVICE explicit FusedRow(const FusedRowsArgs& args)
+      : factors_(args.quantize ? args.quantize->bank.first.column_factors : nullptr,
+                 args.quantize ? args.quantize->places : 0) {
+    if (!args.norm) return;
+    const NormArgs& norm = *args.norm;
+    const float* gains = NormWeights(norm).gains;
+    for_each_quad(norm.size * norm.spans, [&](uint32_t i, uint32_t column) {
+      spans_[i] = norm.spans > 1 ? column / norm.size : 0;
+      gains_[i] = load_as<Floats4>(gains + (column - spans_[i] * norm.size));
+    });
+  }
+
+  ISOLINE_DEVICE void run(const ElementwiseArgs& args) {
+    QuadPair a = {};
+    QuadPair b = {};
+    if (args.b.data != nullptr) read(args.b, args.width, b);
+    if (args.columns == nullptr) {
+      read(args.a, args.width, a);
+    } else {
+      for_each_quad(args.width, [&](uint32_t i, uint32_t column) {
+        const auto columns = load_as<Words4>(args.columns + column);
+        ISOLINE_UNROLL
+        for (uint32_t e = 0; e < 4; ++e) a[i][e] = load(floats_of(args.a, block_x()) + columns[e]);
+      });
+    }
+    apply_elementwise(args, a, args.b.data != nullptr, b);
+    write(args.out, args.width, a);
+  }
+
+  // A row's slots are in the order of the experts' numbers.
+  ISOLINE_DEVICE void run(const CombineArgs& args) {
+    const uint32_t top_k = args.picks.top_k;
+    const float* shares = floats_of(args.picks.routes, block_x()) + top_k;
+    QuadPair totals = {};
+    ISOLINE_UNROLL_BY_4
+    for (uint32_t slot = 0; slot < top_k; ++slot) {
+      const float share = load(shares + slot);
+      QuadPair sums;
+      load_quads({args.sums.data, args.sums.stride}, block_x() * top_k + slot, args.width, sums);
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < 8; ++i) {
+        totals[i / 4][i % 4] = fmaf(sums[i / 4][i % 4], share, totals[i / 4][i % 4]);
+      }
+    }
+    if (args.residual.data != nullptr) {
+      QuadPair residual;
+      read(args.residual, args.width, residual);
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < 2; ++i) totals[i] = plus(totals[i], residual[i]);
+    }
+    write(args.out, args.width, totals);
+  }
+
+  ISOLINE_DEVICE void run(const NormArgs& args) {
+    if (block_y() > 0) return;
+    const uint32_t width = args.size * args.spans;
+    QuadPair x;
+    read({args.x.data, args.x.stride}, width, x);
+    for_each_quad(width, [&](uint32_t i, uint32_t column) {
+      store_shared(OrderedSum::term_at(column), times(x[i], x[i]));
+    });
+    const auto scale_of = [&](float squares) {
+      return 1 / sqrtf(squares / static_cast<float>(args.size) + args.epsilon);
+    };
+    Floats2 scales;
+    if (args.spans == 1) {
+      scales[0] = scales[1] = scale_of(OrderedSum().add(args.size));
+    } else {
+      // Half a warp sums a span, and leaves its scale after the terms.
+      barrier();
+      ISOLINE_NO_UNROLL
+      for (uint32_t first = 0; first < args.spans; first += thread_count() / kSumLanes) {
+        const uint32_t span = first + thread_index() / kSumLanes;
+        const uint32_t terms = OrderedSum::term_at(smaller(span, args.spans - 1) * args.size);
+        const float scale = scale_of(ordered_sum_of_lanes(
+            args.size, [&](uint32_t i) { return load_shared<float>(terms + 4 * i); }));
+        if (span < args.spans && thread_index() % kSumLanes == 0) {
+          store_shared(OrderedSum::term_at(width + span), scale);
+        }
+      }
+      barrier();
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < 2; ++i) {
+        scales[i] = load_shared<float>(OrderedSum::term_at(width + spans_[i]));
+      }
     }
     ISOLINE_UNROLL
-    for (uint32_t i = 0; i < kBatch; ++i) {
-      const uint32_t column = first + i * thread_count();
-      if (column >= args.width) break;
-      store_element(args.out, row, column, elementwise_of(args, inputs[i][0], has_b, inputs[i][1]));
+    for (uint32_t i = 0; i < 2; ++i) {
+      x[i] = times(times(x[i], {scales[i], scales[i], scales[i], scales[i]}), gains_[i]);
+    }
+    write(args.out, width, x);
+  }
+
+  ISOLINE_DEVICE void run(const QuantizeArgs& args) {
+    QuadPair x;
+    read(args.x, args.places, x);
+    factors_.apply(x);
+    quantize_quads(args, block_x(), x);
+  }
+
+ private:
+  template <typename Use>
+  ISOLINE_DEVICE static void for_each_quad(uint32_t width, Use use) {
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < 2; ++i) {
+      if (first_column_of(i) < width) use(i, first_column_of(i));
     }
   }
-}
 
-ISOLINE_DEVICE void run_on_row(const NormArgs& args) {
-  normalize_part(args, NormWeights(args), 0, 1);
-}
-
-ISOLINE_DEVICE void run_on_row(const QuantizeArgs& args) {
-  const uint32_t places = args.layout.records * record_places(args.layout.kind);
-  ISOLINE_NO_UNROLL
-  for (uint32_t i = 4 * thread_index(); i < args.picks.top_k * places; i += 4 * thread_count()) {
-    quantize_places(args, block_x() * args.picks.top_k + i / places, i % places);
+  ISOLINE_DEVICE void read(const Rows& rows, uint32_t width, QuadPair& x) const {
+    if (rows.data != held_rows_) return load_quads(rows, block_x(), width, x);
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < 2; ++i) x[i] = first_column_of(i) < width ? held_[i] : Floats4{};
   }
-}
 
-ISOLINE_DEVICE void run_on_row(const RouterArgs& args) {
-  if (warp_index() == 0) route(args);
-}
-
-ISOLINE_DEVICE void run_on_row(const CombineArgs& args) {
-  ISOLINE_NO_UNROLL
-  for (uint32_t column = 4 * thread_index(); column < args.width; column += 4 * thread_count()) {
-    combine_columns(args, column);
+  ISOLINE_DEVICE void write(const Rows& rows, uint32_t width, const QuadPair& y) {
+    held_rows_ = rows.data;
+    with_constant_type(rows, [&](const Rows& out) {
+      for_each_quad(width, [&](uint32_t i, uint32_t column) {
+        store_elements(out, block_x(), column, y[i]);
+      });
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < 8; ++i) {
+        held_[i / 4][i % 4] = rounded(out.rounds_to_bf16 ? DType::kBf16 : out.type, y[i / 4][i % 4]);
+      }
+    });
   }
-}
 
-template <typename... Args>
-ISOLINE_DEVICE void run_on_row(const std::variant<Args...>& op) {
-  const auto run = [](const auto* args) {
-    if (args != nullptr) run_on_row(*args);
-  };
-  (run(std::get_if<Args>(&op)), ...);
-}
+  ColumnFactors factors_;
+  QuadPair gains_ = {};
+  Words2 spans_{};
+  const std::byte* held_rows_ = nullptr;
+  QuadPair held_ = {};
+};
 
+// A dense model needs only the norm and the quantizing, whose kernel is then much shorter.
+template <bool kHasAll>
 ISOLINE_DEVICE void run_fused_rows(const FusedRowsArgs& args) {
   const bool has_row = block_x() < load(&args.rows->count);
-  wait_for_earlier_kernels();
-  if (has_row) {
-    ISOLINE_NO_UNROLL
-    for (uint32_t i = 0; i < args.count; ++i) {
-      run_on_row(args.ops[i]);
-      barrier();
+  if (kHasAll && (args.route || args.sort) && block_y() + 1 == grid_y()) {
+    wait_for_earlier_kernels();
+    if (args.route && warp_index() == 0) route(*args.route);
+    if (!args.sort) return;
+    barrier();
+    if (!args.route ? block_x() == 0
+                    : grid_x() == 1 || is_last_block(args.finished_blocks, grid_x())) {
+      sort_picks(*args.sort);
     }
+    return;
   }
-  if (args.sort.experts == 0) return;
-  if (grid_x() == 1 || is_last_block(args.finished_blocks, grid_x())) sort_picks(args.sort);
+  if (!has_row) return wait_for_earlier_kernels();
+  FusedRow row(args);
+  wait_for_earlier_kernels();
+  if (kHasAll && args.first) row.run(*args.first);
+  if (kHasAll && args.combine) row.run(*args.combine);
+  if (kHasAll && args.second) row.run(*args.second);
+  if (!kHasAll || args.norm) row.run(*args.norm);
+  if (kHasAll && args.third) row.run(*args.third);
+  if (args.quantize) row.run(*args.quantize);
 }
 
 }  // namespace isoline::backends::cuda::kernels

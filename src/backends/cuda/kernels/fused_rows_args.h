@@ -1,24 +1,28 @@
 #pragma once
 
-#include <variant>
+#include <optional>
 
 #include "backends/cuda/kernels/matmul_args.h"
 
 namespace isoline::backends::cuda {
 
-// An op whose row depends on the same row of its inputs alone.
-using RowOp = std::variant<ElementwiseArgs, NormArgs, QuantizeArgs, RouterArgs, CombineArgs>;
-
-inline constexpr uint32_t kMaxFusedOps = 8;
-inline constexpr uint32_t kFusedRowsThreads = 512;
-
+// Ops whose row depends on the same row of their inputs alone. Those that are there run in this
+// order, which covers what models have between two matmuls.
 struct FusedRowsArgs {
   const StepRows* rows;
-  uint32_t count = 0;
-  RowOp ops[kMaxFusedOps];
-  SortArgs sort;  // If it has experts, the last block to finish does this too.
+  std::optional<ElementwiseArgs> first;
+  std::optional<CombineArgs> combine;
+  std::optional<ElementwiseArgs> second;
+  std::optional<NormArgs> norm;  // An RMS norm, whose whole row is in the first block.
+  std::optional<ElementwiseArgs> third;
+  std::optional<QuantizeArgs> quantize;
+  // These two run beside the others, in the last block along the grid's y.
+  std::optional<RouterArgs> route;
+  std::optional<SortArgs> sort;
   uint32_t* finished_blocks;
 };
-static_assert(std::is_trivially_copyable_v<FusedRowsArgs> && sizeof(FusedRowsArgs) <= 4096);
+static_assert(std::is_trivially_copyable_v<FusedRowsArgs>);
+
+inline constexpr uint32_t kFusedRowsThreads = kMostNormTerms / kWarpColumns * 32;
 
 }  // namespace isoline::backends::cuda

@@ -3,6 +3,7 @@
 #include <compare>
 
 #include "backends/cuda/kernels/args.h"
+#include "backends/cuda/kernels/registers.h"
 
 // The layout of weights and the tiles of the matmuls, which the host and the kernels share.
 namespace isoline::backends::cuda {
@@ -202,12 +203,15 @@ struct QuantizeArgs {
   Rows x;
   MatrixLayout layout;
   uint32_t places;
+  uint32_t padded_places;  // To whole records.
   MatrixBank bank;
   uint32_t terms;
   size_t term_stride;  // In bytes.
   Rows out;            // A pick's row is the codes of whole records, and then their BlockScales.
 };
 inline constexpr uint32_t kQuantizeThreads = 128;
+// In quantizing and in fused row ops, a lane has four columns in each half of its warp's.
+inline constexpr uint32_t kWarpColumns = 256;
 
 inline constexpr uint32_t kMaxGemmMatrices = 3;
 
@@ -222,9 +226,7 @@ struct GemmArgs {
   uint32_t first_pick = 0;  // Only the picks from here to there are stored.
   uint32_t end_pick = kNoIndex;
   uint32_t splits;  // Blocks along the grid's x that share a span.
-  // With wgmma the grid is only notional, and a block for each SM goes through it.
-  uint32_t grid_x;
-  uint32_t grid_y;
+  uint32_t lookahead = 0;           // Bytes of each strip that decoding keeps on their way to L2.
   Rows x;
   uint32_t x_bytes;  // Of a row. Beyond them it counts as zeros.
   uint32_t picks_per_x = 1;
@@ -238,6 +240,20 @@ struct GemmArgs {
   Rows partial;
   Rows multiplier;
   Rows residual;
+};
+
+// The blocks of a pair have neighbouring tiles, and fetch half each of the operand that they share.
+enum class Sharing : uint8_t { kNothing, kWeights, kActivations };
+
+// For the matmuls on wgmma. Their grid is only notional, and a few blocks for each SM go through it.
+struct RingArgs {
+  kernels::TensorMap x;             // Unless the matmul is grouped. A box is a slab, or half of a shared one.
+  kernels::TensorMap block_scales;  // Likewise. A box has 16 bytes of each of a tile's rows.
+  GemmArgs gemm;
+  uint32_t box_rows = 0;  // Of a whole slab.
+  Sharing sharing = Sharing::kNothing;
+  uint32_t grid_x = 0;  // In pairs, if they share.
+  uint32_t grid_y = 0;
 };
 
 // Each output is one chain in ascending k, so a tile's shape cannot change a bit.
@@ -278,13 +294,13 @@ struct GemmTile {
 };
 
 inline constexpr uint32_t kMostTiles = 9;
-inline constexpr uint32_t kMostWgmmaTiles = 4;  // They come last.
 
+// Those with wgmma come last.
 constexpr uint32_t tile_count(GemmFamily family, bool with_wgmma) {
   // Files of under four bits are too rare to repay compiling a third.
   if (family.math == Math::kFma || family.kind == WeightKind::kInt3) return 2;
-  if (takes_integers(family.kind)) return 3;
-  if (is_quantized(family.kind)) return with_wgmma ? 4 : 3;
+  if (takes_integers(family.kind) && family.blocks_per_scale == 1) return 3;
+  if (is_quantized(family.kind)) return with_wgmma ? 5 : 3;
   return with_wgmma ? 9 : 5;
 }
 
@@ -292,14 +308,21 @@ constexpr uint32_t tile_count(GemmFamily family, bool with_wgmma) {
 // split-K. Two blocks of the first fit an SM, so a kernel can fetch while another ends.
 constexpr GemmTile tile_of(GemmFamily family, uint32_t variant) {
   constexpr GemmTile kFma[] = {{32, 4, 1, 4, 1, 48}, {64, 32, 1, 4, 1, 64}};
-  constexpr GemmTile kInteger[] = {
-      {32, 4, 2, 1, 2, 64, 2}, {32, 32, 2, 4, 1, 98, 2}, {128, 64, 4, 2, 1, 98}};
-  constexpr GemmTile kFp8[] = {{32, 8, 2, 1, 2, 64, 2},
-                               {32, 32, 2, 2, 1, 98, 2},
+  constexpr GemmTile kInteger[] = {{32, 4, 2, 1, 2, 64, 2},
+                                   {32, 32, 2, 4, 1, 98, 2},
+                                   {128, 64, 4, 2, 1, 98}};
+  constexpr GemmTile kSuperBlocks[] = {{32, 4, 2, 1, 2, 70, 2},
+                                       {32, 32, 2, 2, 2, 98, 4},
+                                       {128, 64, 4, 2, 1, 98},
+                                       {64, 64, 4, 1, 1, 104, 4, true},
+                                       {128, 128, 8, 1, 1, 208, 4, true}};
+  constexpr GemmTile kFp8[] = {{32, 4, 2, 1, 4, 90, 2},
+                               {32, 32, 2, 2, 2, 98, 4},
                                {128, 64, 4, 2, 1, 98},
-                               {128, 128, 8, 1, 1, 200, 4, true}};
+                               {64, 64, 4, 1, 1, 104, 4, true},
+                               {128, 128, 8, 1, 1, 208, 4, true}};
   constexpr GemmTile kPlain[kMostTiles] = {{32, 8, 2, 1, 4, 82, 2},
-                                           {32, 32, 2, 2, 2, 98, 2},
+                                           {32, 32, 2, 2, 4, 98, 4},
                                            {32, 64, 2, 2, 2, 96},
                                            {64, 64, 2, 2, 1, 64},
                                            {128, 128, 2, 2, 1, 98},
@@ -312,6 +335,7 @@ constexpr GemmTile tile_of(GemmFamily family, uint32_t variant) {
   if ((family.kind == WeightKind::kInt6 && variant == 2) ||
       (family.kind == WeightKind::kInt3 && variant == 1))
     return {64, 64, 2, 4, 1, 98};
+  if (family.blocks_per_scale > 1) return kSuperBlocks[variant];
   if (takes_integers(family.kind)) return kInteger[variant];
   return is_quantized(family.kind) ? kFp8[variant] : kPlain[variant];
 }
@@ -323,6 +347,7 @@ inline constexpr uint32_t kWgmmaEpilogueTokens = 32;
 constexpr uint32_t most_record_bytes(GemmFamily family) {
   const uint32_t scale_bytes = family.zero == Zero::kStored ? 5 : 4;
   if (!is_quantized(family.kind)) return kCodeBytes;
+  if (family.blocks_per_scale > 1) return kCodeBytes + 10 * kStripChannels;
   return scales_at(family.kind) + record_blocks(family.kind) * kStripChannels * scale_bytes;
 }
 
@@ -352,16 +377,21 @@ struct DecodeMemory {
 
 // That of any other tile. For each record, a stage holds the strips' records, the tokens'
 // activations in swizzled slabs of 128 bytes, and their BlockScales. At the end the sums take its
-// place, and after them comes each token's row of x. With wgmma the stages stay in use, so a few
-// tokens' sums follow them, and then the mbarriers.
+// place, and after them comes each token's row of x. With wgmma each super-block has 16 bytes of
+// every token's BlockScales; and the stages stay in use, so a few tokens' sums follow them, and then
+// the mbarriers.
 struct GemmMemory {
   constexpr GemmMemory(GemmFamily family, GemmTile tile) {
     const WeightKind kind = family.kind;
     strip_bytes = most_record_bytes(family);
     slabs = record_places(kind) * operand_bytes(family) / kRowBytes;
-    x_at = (tile.channels / kStripChannels * strip_bytes + kRowBytes - 1) / kRowBytes * kRowBytes;
+    const uint32_t unit = tile.uses_wgmma ? 8 * kRowBytes : kRowBytes;
+    x_at = (tile.channels / kStripChannels * strip_bytes + unit - 1) / unit * unit;
     x_scales_at = x_at + slabs * tile.tokens * kRowBytes;
-    x_scales_stride = takes_integers(kind) ? record_blocks(kind) * 8 + 16 : 0;
+    if (takes_integers(kind)) {
+      const uint32_t super_blocks = record_blocks(kind) > family.blocks_per_scale ? 2 : 1;
+      x_scales_stride = tile.uses_wgmma ? 16 * super_blocks : record_blocks(kind) * 8 + 16;
+    }
     record_bytes = x_scales_at + tile.tokens * x_scales_stride;
     stages = 1024 * tile.shared_kib / (tile.depth * record_bytes);
     const uint32_t pipeline = stages * tile.depth * record_bytes;
@@ -395,11 +425,11 @@ constexpr uint32_t shared_bytes_of(GemmFamily family, GemmTile tile) {
 #define ISOLINE_GEMM_FAMILIES(X)                   \
   X(bf16, 9, kBf16, kMmaBf16, kMiddle, 1)          \
   X(f16, 9, kF16, kMmaF16, kMiddle, 1)             \
-  X(e4m3_bf16, 4, kE4m3, kMmaBf16, kMiddle, 1)     \
-  X(e4m3_f16, 4, kE4m3, kMmaF16, kMiddle, 1)       \
-  X(int8_by_256, 3, kInt8, kMmaBytes, kMiddle, 8)  \
-  X(int4_by_256, 3, kInt4, kMmaBytes, kMiddle, 8)  \
-  X(int4_by_128, 3, kInt4, kMmaBytes, kMiddle, 4)  \
+  X(e4m3_bf16, 5, kE4m3, kMmaBf16, kMiddle, 1)     \
+  X(e4m3_f16, 5, kE4m3, kMmaF16, kMiddle, 1)       \
+  X(int8_by_256, 5, kInt8, kMmaBytes, kMiddle, 8)  \
+  X(int4_by_256, 5, kInt4, kMmaBytes, kMiddle, 8)  \
+  X(int4_by_128, 5, kInt4, kMmaBytes, kMiddle, 4)  \
   X(int8, 3, kInt8, kMmaBytes, kMiddle, 1)         \
   X(int8_zeros, 3, kInt8, kMmaBytes, kStored, 1)   \
   X(int6, 3, kInt6, kMmaBytes, kMiddle, 1)         \

@@ -38,13 +38,14 @@ class DecodePipeline {
   ISOLINE_DEVICE DecodePipeline(const GemmArgs& args, const Task& task)
       : args_(args),
         task_(task),
+        warp_(uniform_warp_index()),
         record_bytes_(is_quantized(kKind) ? args.layout.record_bytes : kCodeBytes),
         steps_(ceil_div(args.layout.records, kRecordsAtOnce)) {}
 
   // Leaves the sums in shared memory.
   template <typename Warp>
   ISOLINE_DEVICE void run() const {
-    if (uniform_warp_index() >= kMultiplyingWarps) return copy();
+    if (warp_ >= kMultiplyingWarps) return copy();
     Warp warp(args_.layout);
     wait_for_earlier_kernels();
     if (warp.first_token() >= task_.tokens()) {
@@ -62,7 +63,7 @@ class DecodePipeline {
   static constexpr DecodeMemory kMemory{kFamily, kTile};
   static constexpr uint32_t kMultiplyingWarps = kChannelWarps * kTokenWarps;
   static constexpr uint32_t kCopyingWarps = kTile.copying_warps;
-  static constexpr uint32_t kOwnStrips = Task::kStrips / kCopyingWarps;
+  static constexpr uint32_t kOwnTokens = kTokens / kCopyingWarps;
   static constexpr uint32_t kStages = kMemory.stages;
   static constexpr uint32_t kStageBytes = kMemory.stage_bytes;
   static constexpr uint32_t kStripBytes = kMemory.strip_bytes;
@@ -71,12 +72,13 @@ class DecodePipeline {
   static constexpr uint32_t kXScaleBytes = kMemory.x_scale_bytes;
   static constexpr uint32_t kXStride = kMemory.x_stride;
   static constexpr uint32_t kWarpBytes = 16 * kWarpSize;
+  static constexpr uint32_t kStripTurnBytes = kCopyingWarps / Task::kStrips * kWarpBytes;
   static_assert(kStages >= 3 && kMemory.bytes <= 99 * 1024, "the least that any of the GPUs has");
-  static_assert(kTokens <= kWarpSize * kCopyingWarps && kXScaleBytes <= kWarpBytes);
+  static_assert(kCopyingWarps % Task::kStrips == 0 && kXScaleBytes <= kWarpBytes);
 
   // After it, all have the stage's copies and are done with the stage before.
   ISOLINE_DEVICE static void pass_barrier() { barrier_among(kThreads); }
-  ISOLINE_DEVICE static uint32_t copier() { return uniform_warp_index() - kMultiplyingWarps; }
+  ISOLINE_DEVICE uint32_t copier() const { return warp_ - kMultiplyingWarps; }
 
   template <typename Use>
   ISOLINE_DEVICE void go_through_stages(Use use) const {
@@ -88,90 +90,90 @@ class DecodePipeline {
     pass_barrier();
   }
 
+  // A lone warp pays some 25 cycles for a branch, so a stage's copies have none between them.
   ISOLINE_DEVICE void copy() const {
+    const uint32_t strip = copier() % Task::kStrips;
+    const uint32_t own = copier() / Task::kStrips * kWarpBytes + 16 * lane_index();
+    const uint32_t whole = kRecordsAtOnce * record_bytes_;
+    const uint32_t bytes = strip < task_.strips() ? args_.layout.records * record_bytes_ : 0;
+    const std::byte* weights = task_.strip(strip);
+    const auto prefetch_weights = [&](uint32_t first, uint32_t count) {
+      if (count > 0 && copier() < Task::kStrips && first < bytes && is_elected()) {
+        prefetch_once(weights + first, smaller(bytes - first, count));
+      }
+    };
+    // Records beyond the last are zeros, which change no sum.
+    const auto fetch_weights = [&](uint32_t step, uint32_t stage) {
+      const uint32_t end = smaller(bytes - smaller(step * whole, bytes), whole);
+      ISOLINE_UNROLL
+      for (uint32_t at = 0; at < kStripBytes; at += kStripTurnBytes) {
+        if (at + kStripTurnBytes > kStripBytes && at + own >= kStripBytes) break;
+        copy_async_once(stage * kStageBytes + strip * kStripBytes + own + at,
+                        weights + (step * whole + own) + at, at + own < end ? 16 : 0);
+      }
+    };
+
     // The first weights are on their way while the kernel before this one still runs.
+    const uint32_t ahead = smaller(kStages - 1, steps_);
     ISOLINE_NO_UNROLL
-    for (uint32_t step = 0; step + 1 < kStages; ++step) fetch_weights(step, step);
-    const uint32_t own_token = lane_index() * kCopyingWarps + copier();
-    const uint32_t rows = own_token < task_.tokens() ? task_.input_row(own_token) : 0;
+    for (uint32_t step = 0; step < ahead; ++step) fetch_weights(step, step);
+    prefetch_weights(ahead * whole, args_.lookahead);
+    const std::byte* rows[kOwnTokens];
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kOwnTokens; ++i) {
+      rows[i] = args_.x.data;
+      if (token_of(i) < task_.tokens()) rows[i] = row_of(args_.x, task_.input_row(token_of(i)));
+    }
     wait_for_earlier_kernels();
     ISOLINE_NO_UNROLL
-    for (uint32_t step = 0; step + 1 < kStages; ++step) fetch_activations(step, step, rows);
+    for (uint32_t step = 0; step + 1 < kStages; ++step) {
+      if (step < steps_) fetch_activations(step, step, rows);
+      commit_copies();
+    }
     go_through_stages([&](uint32_t step, uint32_t stage) {
       wait_for_copies<kStages - 2>();
       pass_barrier();
-      const uint32_t freed = stage == 0 ? kStages - 1 : stage - 1;
-      fetch_weights(step + kStages - 1, freed);
-      fetch_activations(step + kStages - 1, freed, rows);
+      if (const uint32_t next = step + kStages - 1; next < steps_) {
+        const uint32_t freed = stage == 0 ? kStages - 1 : stage - 1;
+        fetch_weights(next, freed);
+        fetch_activations(next, freed, rows);
+        prefetch_weights(next * whole + args_.lookahead, args_.lookahead > 0 ? whole : 0);
+      }
+      commit_copies();
     });
   }
 
-  template <typename Use>
-  ISOLINE_DEVICE void for_each_own_strip(Use use) const {
-    ISOLINE_UNROLL
-    for (uint32_t i = 0; i < kOwnStrips; ++i) {
-      const uint32_t strip = copier() * kOwnStrips + i;
-      if (strip < task_.strips()) use(strip, task_.strip(strip));
-    }
-  }
+  ISOLINE_DEVICE uint32_t token_of(uint32_t i) const { return i * kCopyingWarps + copier(); }
 
-  // Records beyond the last are zeros, which change no sum.
-  ISOLINE_DEVICE void fetch_weights(uint32_t step, uint32_t stage) const {
-    if (step >= steps_) return;
-    const uint32_t whole = kRecordsAtOnce * record_bytes_;
-    const uint32_t bytes = smaller(args_.layout.records * record_bytes_ - step * whole, whole);
+  ISOLINE_DEVICE void fetch_activations(uint32_t step, uint32_t stage,
+                                        const std::byte* const (&rows)[kOwnTokens]) const {
     const uint32_t own = 16 * lane_index();
-    for_each_own_strip([&](uint32_t strip, const std::byte* first) {
-      const std::byte* from = first + (step * whole + own);
-      const uint32_t to = stage * kStageBytes + strip * kStripBytes + own;
-      if (bytes == whole) {
-        ISOLINE_UNROLL
-        for (uint32_t at = 0; at < kStripBytes; at += kWarpBytes) {
-          if (at < kRecordsAtOnce * kCodeBytes || at + own < whole) {
-            copy_async(to + at, from + at, 16);
-          }
-        }
-        return;
-      }
-      ISOLINE_NO_UNROLL
-      for (uint32_t at = 0; at + own < whole; at += kWarpBytes) {
-        copy_async(to + at, from + at, at + own < bytes ? 16 : 0);
-      }
-    });
-  }
-
-  // A warp takes every kCopyingWarps-th token, and has their rows of x in its lanes.
-  ISOLINE_DEVICE void fetch_activations(uint32_t step, uint32_t stage, uint32_t rows) const {
-    if (step >= steps_) return commit_copies();
-    constexpr uint32_t kTurns = (kXBytes + kWarpBytes - 1) / kWarpBytes;
-    const uint32_t own = 16 * lane_index();
-    PieceOfX pieces[kTurns];
-    ISOLINE_UNROLL
-    for (uint32_t i = 0; i < kTurns; ++i) {
-      pieces[i] = {args_, step * kXBytes + i * kWarpBytes + own};
-    }
-    const uint32_t scales_at = step * kXScaleBytes + own;
-    const bool has_scales = scales_at < args_.layout.records * (kXScaleBytes / kRecordsAtOnce);
     const Stage to{stage * kStageBytes + own, 0};
-    ISOLINE_UNROLL_BY_4
-    for (uint32_t i = 0; i * kCopyingWarps + copier() < task_.tokens(); ++i) {
-      const uint32_t row = shuffle(rows, i);
-      const uint32_t token = i * kCopyingWarps + copier();
+    const auto fetch = [&](uint32_t place, uint32_t offset, uint32_t bytes) {
       ISOLINE_UNROLL
-      for (uint32_t turn = 0; turn < kTurns; ++turn) {
-        if (kXBytes % kWarpBytes != 0 && turn * kWarpBytes + own >= kXBytes) break;
-        pieces[turn].fetch(row, to.piece_at(token, turn * kWarpSize));
+      for (uint32_t i = 0; i < kOwnTokens; ++i) {
+        if (token_of(i) < task_.tokens()) {
+          copy_async(to.piece_at(token_of(i), 0) + place, rows[i] + offset, bytes);
+        }
       }
-      if (takes_integers(kKind) && own < kXScaleBytes) {
-        copy_async(to.block_scale_at(token, 0), row_of(args_.x, row) + args_.x_bytes + scales_at,
-                   has_scales ? 16 : 0);
-      }
+    };
+    ISOLINE_UNROLL
+    for (uint32_t at = 0; at < kXBytes; at += kWarpBytes) {
+      if (kXBytes % kWarpBytes != 0 && at + own >= kXBytes) break;
+      const uint32_t offset = step * kXBytes + at + own;
+      fetch(at, offset, takes_integers(kKind) ? (offset < args_.x_bytes ? 16 : 0)
+                                              : PieceOfX(args_, offset).bytes);
     }
-    commit_copies();
+    if (takes_integers(kKind) && own < kXScaleBytes) {
+      const uint32_t offset = step * kXScaleBytes + own;
+      const bool exists = offset < args_.layout.records * (kXScaleBytes / kRecordsAtOnce);
+      fetch(kXBytes, args_.x_bytes + offset, exists ? 16 : 0);
+    }
   }
 
   const GemmArgs& args_;
   const Task& task_;
+  uint32_t warp_;
   uint32_t record_bytes_;
   uint32_t steps_;
 };

@@ -7,20 +7,19 @@
 
 namespace isoline::backends::cuda::kernels {
 
-// Bytes 1 and 3 of the word, exactly, over 256.
-template <DType kType>
-ISOLINE_DEVICE uint32_t widen_odd_bytes(uint32_t codes) {
-  const uint32_t signs = codes & 0x8000'8000U;
-  const uint32_t sizes = codes & 0x7F00'7F00U;
-  if constexpr (kType == DType::kF16) return signs | sizes >> 1U;
-  return multiply_bf16_pairs(signs | sizes >> 4U, 0x7780'7780U);  // 2^112
+// Bytes kFirst and kFirst + 2 of the word, exactly, over 256.
+template <DType kType, uint32_t kFirst>
+ISOLINE_DEVICE uint32_t widen_pair(uint32_t codes) {
+  const uint32_t halves = extend_signs<kFirst>(codes);
+  if constexpr (kType == DType::kF16) return halves << 7U & 0xBF80'BF80U;
+  return multiply_bf16_pairs(halves << 4U & 0x87F0'87F0U, 0x7780'7780U);  // 2^112
 }
 
 // An A fragment, from the codes of its upper and its lower row.
 template <DType kType>
 ISOLINE_DEVICE Words4 widen_e4m3(uint32_t upper, uint32_t lower) {
-  return {widen_odd_bytes<kType>(upper << 8U), widen_odd_bytes<kType>(lower << 8U),
-          widen_odd_bytes<kType>(upper), widen_odd_bytes<kType>(lower)};
+  return {widen_pair<kType, 0>(upper), widen_pair<kType, 0>(lower), widen_pair<kType, 1>(upper),
+          widen_pair<kType, 1>(lower)};
 }
 
 // For floats, and for integers with a scale for each block.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/kernels/gemm_task.h"
+#include "backends/cuda/kernels/gemm_epilogue.h"
 
 // The copies that feed a matmul's shared memory, and the ways to read it.
 namespace isoline::backends::cuda::kernels {

@@ -5,7 +5,66 @@
 namespace isoline::backends::cuda::kernels {
 
 // For integers whose inputs have one scale for a super-block. Its sums stay in the tensor cores'
-// integers, and are then scaled and added as on the CPU.
+// integers, and are then scaled and added as on the CPU. A lane has two channels of a record.
+template <GemmFamily kFamily>
+struct SuperBlocks {
+  static constexpr bool kIsInt8 = kFamily.kind == WeightKind::kInt8;
+  static constexpr uint32_t kBlocks = kFamily.blocks_per_scale;
+  // Nibbles have those of rotated_format, or else may have zero points.
+  static constexpr bool kHasSubScales = !kIsInt8 && kBlocks == 8;
+  static constexpr uint32_t kZero = kIsInt8 || kHasSubScales ? 128 : 8;
+
+  // A byte for each channel.
+  ISOLINE_DEVICE static Words2 load_bytes(uint32_t at, uint32_t slot) {
+    const uint32_t first = at + scale_index(slot, lane_index() / 4);
+    return {load_shared<uint8_t>(first), load_shared<uint8_t>(first + 1)};
+  }
+
+  // The A fragments of an even block and the next. (nibble - 8) * sub-scale + 128 is a byte, so
+  // four at once can be computed in a word.
+  ISOLINE_DEVICE static void unpack(const MatrixLayout& layout, uint32_t record, uint32_t block,
+                                    Words4& even, Words4& odd) {
+    even = load_a_fragment(record, kIsInt8 ? 2 * block : block);
+    odd = kIsInt8 ? load_a_fragment(record, 2 * block + 2) : even;
+    const auto widen_nibbles = [&](Words4& codes, uint32_t half) {
+      const Words2 stored =
+          kHasSubScales ? load_bytes(record + layout.sub_scales_at, block + half) : Words2{};
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < 4; ++i) {
+        codes[i] = codes[i] >> (half * 4) & 0x0F0F'0F0FU;
+        const uint32_t sub_scale = stored[i % 2] - 128;
+        if (kHasSubScales)
+          codes[i] = codes[i] * sub_scale + (0x8080'8080U - sub_scale * 0x0808'0808U);
+      }
+    };
+    if constexpr (!kIsInt8) {
+      widen_nibbles(even, 0);
+      widen_nibbles(odd, 1);
+    }
+  }
+
+  struct Scales {
+    Scales() = default;
+    // `block` is any of the super-block's in this record.
+    ISOLINE_DEVICE Scales(const MatrixLayout& layout, uint32_t record, uint32_t block)
+        : scales(load_scales(layout, kZero == 128 ? DType::kBf16 : layout.scale_type, record,
+                             kZero == 128 ? 0 : block, lane_index() / 4)),
+          zeros(kZero == 8 && layout.zero == Zero::kStored
+                    ? load_bytes(record + layout.zeros_at, block >> layout.scale_shift)
+                    : Words2{kZero, kZero}) {}
+
+    // `token` is a BlockScale. A dot is below 2^22 in size, so kShifterBits turn it into a float.
+    ISOLINE_DEVICE float add(float sum, uint32_t dot, uint32_t channel, Words2 token) const {
+      const uint32_t shifted = dot + (zeros[channel] * token[1] + kShifterBits);
+      return fmaf(float_of(shifted) - float_of(kShifterBits), scales[channel] * float_of(token[0]),
+                  sum);
+    }
+
+    Floats2 scales;
+    Words2 zeros;
+  };
+};
+
 template <GemmFamily kFamily, typename Pipeline>
 class SuperBlockWarp : public WarpSums<Pipeline> {
  public:
@@ -18,21 +77,18 @@ class SuperBlockWarp : public WarpSums<Pipeline> {
     for (uint32_t unit = 0; unit < kBlocks / 2; ++unit) {
       multiply(stage, unit);
       const uint32_t end = 2 * (unit + 1);
-      if (end % kPerScale == 0) scale(stage, end - kPerScale);
+      if (end % Format::kBlocks == 0) scale(stage, end - Format::kBlocks);
     }
-    if (kBlocks < kPerScale && groups_.ends_group(layout_, kBlocks)) scale(stage, 0);
+    if (kBlocks < Format::kBlocks && groups_.ends_group(layout_, kBlocks)) scale(stage, 0);
   }
 
  private:
+  using Format = SuperBlocks<kFamily>;
   using Sums = WarpSums<Pipeline>;
   using Sums::first_strip_, Sums::sums_;
   using Sums::for_each_sum, Sums::load_activations, Sums::token_in;
   using Sums::kOctets, Sums::kStrips, Sums::kTokenColumns;
 
-  static constexpr bool kIsInt8 = kFamily.kind == WeightKind::kInt8;
-  static constexpr uint32_t kPerScale = kFamily.blocks_per_scale;
-  // Nibbles have those of rotated_format, or else may have zero points.
-  static constexpr bool kHasSubScales = !kIsInt8 && kPerScale == 8;
   static constexpr uint32_t kRecordBlocks = record_blocks(kFamily.kind);
   static constexpr uint32_t kBlocks = Pipeline::kRecordsAtOnce * kRecordBlocks;
 
@@ -40,36 +96,12 @@ class SuperBlockWarp : public WarpSums<Pipeline> {
     return stage.strip_at(first_strip_ + strip, block / kRecordBlocks);
   }
 
-  // A byte for each of the lane's two channels.
-  ISOLINE_DEVICE static Words2 load_bytes(uint32_t at, uint32_t slot) {
-    const uint32_t pair = load_shared<uint16_t>(at + scale_index(slot, lane_index() / 4));
-    return {pair & 0xFFU, pair >> 8U};
-  }
-
-  // (nibble - 8) * sub-scale + 128 is a byte, so four at once can be computed in a word.
-  ISOLINE_DEVICE Words4 unpack(Words4 codes, uint32_t record, uint32_t block) const {
-    const Words2 stored =
-        kHasSubScales ? load_bytes(record + layout_.sub_scales_at, block) : Words2{};
-    ISOLINE_UNROLL
-    for (uint32_t i = 0; i < 4; ++i) {
-      codes[i] = codes[i] >> (block % 2 * 4) & 0x0F0F'0F0FU;
-      const uint32_t sub_scale = stored[i % 2] - 128;
-      if (kHasSubScales)
-        codes[i] = codes[i] * sub_scale + (0x8080'8080U - sub_scale * 0x0808'0808U);
-    }
-    return codes;
-  }
-
   ISOLINE_DEVICE void multiply(const Stage& stage, uint32_t unit) {
-    const uint32_t first = 2 * unit % kRecordBlocks;
     Words4 weights[2][kStrips];
     ISOLINE_UNROLL
     for (uint32_t strip = 0; strip < kStrips; ++strip) {
-      const uint32_t record = strip_at(stage, 2 * unit, strip);
-      const Words4 codes = load_a_fragment(record, kIsInt8 ? 2 * first : first);
-      weights[0][strip] = kIsInt8 ? codes : unpack(codes, record, first);
-      weights[1][strip] =
-          kIsInt8 ? load_a_fragment(record, 2 * first + 2) : unpack(codes, record, first + 1);
+      Format::unpack(layout_, strip_at(stage, 2 * unit, strip), 2 * unit % kRecordBlocks,
+                     weights[0][strip], weights[1][strip]);
     }
     ISOLINE_UNROLL
     for (uint32_t octet = 0; octet < kOctets; ++octet) {
@@ -85,18 +117,10 @@ class SuperBlockWarp : public WarpSums<Pipeline> {
 
   // `block` is any of the super-block's in this stage.
   ISOLINE_DEVICE void scale(const Stage& stage, uint32_t block) {
-    constexpr uint32_t kZero = kIsInt8 || kHasSubScales ? 128 : 8;
-    const DType type = kZero == 128 ? DType::kBf16 : layout_.scale_type;
-    const uint32_t own = block % kRecordBlocks;
-    Floats2 scales[kStrips];
-    Words2 zeros[kStrips];
+    typename Format::Scales scales[kStrips];
     ISOLINE_UNROLL
     for (uint32_t strip = 0; strip < kStrips; ++strip) {
-      const uint32_t record = strip_at(stage, block, strip);
-      scales[strip] = load_scales(layout_, type, record, own, lane_index() / 4);
-      zeros[strip] = kZero == 8 && layout_.zero == Zero::kStored
-                         ? load_bytes(record + layout_.zeros_at, own >> layout_.scale_shift)
-                         : Words2{kZero, kZero};
+      scales[strip] = {layout_, strip_at(stage, block, strip), block % kRecordBlocks};
     }
     Words2 tokens[kOctets][2];
     ISOLINE_UNROLL
@@ -104,13 +128,9 @@ class SuperBlockWarp : public WarpSums<Pipeline> {
       const uint32_t token = token_in(i / 2, lane_index() % 4 * 2 + i % 2);
       tokens[i / 2][i % 2] = load_shared<Words2>(stage.block_scale_at(token, block));
     }
-    // A dot is below 2^22 in size, so kShifterBits turn it into a float.
     for_each_sum([&](uint32_t strip, uint32_t octet, uint32_t e) {
-      const Words2 token = tokens[octet][e % 2];
-      const uint32_t dot = dots_[strip][octet][e] + zeros[strip][e / 2] * token[1] + kShifterBits;
-      sums_[strip][octet][e] =
-          fmaf(float_of(dot) - float_of(kShifterBits), scales[strip][e / 2] * float_of(token[0]),
-               sums_[strip][octet][e]);
+      float& sum = sums_[strip][octet][e];
+      sum = scales[strip].add(sum, dots_[strip][octet][e], e / 2, tokens[octet][e % 2]);
     });
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < kStrips * kOctets; ++i) dots_[i / kOctets][i % kOctets] = {};

@@ -2,7 +2,7 @@
 
 #include "backends/cuda/kernels/picks.h"
 
-// What all matmuls share: which tile a block has, and the epilogue.
+// Which tile of a matmul a block has.
 namespace isoline::backends::cuda::kernels {
 
 // The picks that the blocks at this x have a part in.
@@ -43,10 +43,10 @@ class GemmTask {
     return (i % 2 == 0 ? even_ : odd_) + i / 2 * pair_stride_;
   }
   ISOLINE_DEVICE uint32_t input_row(uint32_t token) const {
-    return pick_of(token) / args_.picks_per_x;
+    return args_.picks_per_x == 1 ? pick_of(token) : pick_of(token) / args_.picks_per_x;
   }
 
-  // For an epilogue that has the sums in registers. A token that is not stored has kNoIndex.
+  // A token that is not stored has kNoIndex.
   ISOLINE_DEVICE uint32_t stored_pick(uint32_t token) const {
     const uint32_t pick = token < tokens() ? pick_of(token) : kNoIndex;
     return pick >= args_.first_pick && pick < args_.end_pick ? pick : kNoIndex;
@@ -61,6 +61,11 @@ class GemmTask {
     }
     return matrix(args_.is_gated ? strip % 2 : matrix_).bias;
   }
+  ISOLINE_DEVICE Affine affine(uint32_t strip, uint32_t channel) const {
+    const StripMatrix own =
+        args_.leaves_raw ? StripMatrix() : matrix(args_.is_gated ? strip % 2 : matrix_);
+    return {own.factors, own.bias, channel};
+  }
   ISOLINE_DEVICE const Rows& out() const { return args_.outs[matrix_]; }
 
   ISOLINE_DEVICE void prefetch_residual(uint32_t token) const {
@@ -74,69 +79,13 @@ class GemmTask {
     return token * sums_stride(kChannels) + 4 * channel;
   }
 
-  // Finishes and stores kTokens tokens from `first` on, whose sums are at `sums`.
-  template <uint32_t kTokens, uint32_t kThreads>
-  ISOLINE_DEVICE void finish(uint32_t sums, uint32_t first) const {
-    constexpr uint32_t kBatch = kTokens * kChannels >= 16 * kThreads ? 4 : 1;
-    const uint32_t quads = args_.is_gated ? kChannels / 8 : kChannels / 4;
-    const uint32_t own = thread_index() % quads * 4;
-    if (own >= strips_ * kStripChannels) return;
-    const uint32_t channel = first_strip_ * kStripChannels + own;
-    const uint32_t column = args_.is_gated ? own + own / kStripChannels * kStripChannels : own;
-    const Affine gate = affine(matrix_, channel);
-    const Affine up = affine(args_.is_gated ? 1 : matrix_, channel);
-
-    const uint32_t step = kThreads / quads;
-    const uint32_t end = smaller(tokens(), first + kTokens);
-    ISOLINE_NO_UNROLL
-    for (uint32_t start = first + thread_index() / quads; start < end; start += kBatch * step) {
-      Floats4 residuals[kBatch] = {};  // Asked for together, to hide their latency.
-      ISOLINE_UNROLL
-      for (uint32_t i = 0; i < kBatch; ++i) {
-        if (args_.residual.data == nullptr || start + i * step >= end) continue;
-        residuals[i] = load_quad(args_.residual, pick_of(start + i * step), channel);
-      }
-      ISOLINE_NO_UNROLL
-      for (uint32_t i = 0, token = start; i < kBatch && token < end; ++i, token += step) {
-        const uint32_t pick = pick_of(token);
-        Floats4 y = finish_quad(pick, channel, sums + sum_at(token - first, column), gate, up);
-        if (args_.residual.data != nullptr) y = plus(y, residuals[0]);
-        if (pick >= args_.first_pick && pick < args_.end_pick) {
-          store_elements(args_.outs[matrix_], pick, channel, y);
-        }
-        ISOLINE_UNROLL
-        for (uint32_t later = 1; later < kBatch; ++later) residuals[later - 1] = residuals[later];
-      }
-    }
-  }
-
  private:
   ISOLINE_DEVICE StripMatrix matrix(uint32_t index) const {
     return matrix_of(args_.matrices[index], picks_.expert);
   }
-  ISOLINE_DEVICE Affine affine(uint32_t index, uint32_t channel) const {
-    const StripMatrix own = args_.leaves_raw ? StripMatrix() : matrix(index);
-    return {own.factors, own.bias, channel};
-  }
   ISOLINE_DEVICE uint32_t pick_of(uint32_t token) const {
     const uint32_t place = picks_.first + token;
     return args_.sorted.spans != nullptr ? load(args_.sorted.picks + place) : place;
-  }
-
-  ISOLINE_DEVICE static Floats4 load_quad(const Rows& rows, uint32_t pick, uint32_t channel) {
-    return load_as<Floats4>(floats_of(rows, pick) + channel);
-  }
-
-  ISOLINE_DEVICE Floats4 finish_quad(uint32_t pick, uint32_t channel, uint32_t at,
-                                     const Affine& gate, const Affine& up) const {
-    auto y = load_shared<Floats4>(at);
-    if (args_.partial.data != nullptr) y = plus(y, load_quad(args_.partial, pick, channel));
-    y = gate(y);
-    ISOLINE_UNROLL
-    for (uint32_t i = 0; i < 4; ++i) y[i] = activate(args_.fn, y[i]);
-    if (args_.is_gated) y = times(y, up(load_shared<Floats4>(at + 4 * kStripChannels)));
-    if (args_.multiplier.data == nullptr) return y;
-    return times(y, load_quad(args_.multiplier, pick, channel));
   }
 
   const GemmArgs& args_;
@@ -151,14 +100,16 @@ class GemmTask {
 
 // Calls run(locate) for each tile at this place of the matmul's grid. locate() gives its task.
 template <uint32_t kChannels, uint32_t kTokens, typename Run>
-ISOLINE_DEVICE void for_each_tile(const GemmArgs& args, uint32_t x, uint32_t y, Run run) {
+ISOLINE_DEVICE void for_each_tile(const GemmArgs& args, uint32_t x, uint32_t y, Run run,
+                                  bool runs_if_empty = false) {
+  const uint32_t split = args.sorted.spans == nullptr ? x : x % args.splits;
   ISOLINE_NO_UNROLL
-  for (uint32_t done = x % args.splits * kTokens;; done += args.splits * kTokens) {
-    if (done >= span_of(args, x).count) return;
+  for (uint32_t done = split * kTokens;; done += args.splits * kTokens) {
+    if (done >= span_of(args, x).count && !runs_if_empty) return;
     run([&] {
       const ExpertSpan span = span_of(args, x);
-      return GemmTask<kChannels>(
-          args, {span.expert, span.first + done, smaller(span.count - done, kTokens)}, y);
+      const uint32_t count = smaller(span.count - smaller(done, span.count), kTokens);
+      return GemmTask<kChannels>(args, {span.expert, span.first + done, count}, y);
     });
     if (args.sorted.spans == nullptr) return;
   }

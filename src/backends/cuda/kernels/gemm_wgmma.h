@@ -1,38 +1,17 @@
 #pragma once
 
-#include "backends/cuda/kernels/gemm_mma.h"
+#include "backends/cuda/kernels/activation.h"
 #include "backends/cuda/kernels/gemm_ring.h"
 
-// Hopper's matmuls for many tokens, with the bits of mma.sync.
+// Hopper's matmul of 16-bit weights by many tokens, with the bits of mma.sync.
 namespace isoline::backends::cuda::kernels {
 
-template <uint32_t kCount>
-ISOLINE_DEVICE void activate_all(ActivationFn fn, Floats4 (&y)[kCount]) {
-  if (fn == ActivationFn::kIdentity) return;
-  if (fn == ActivationFn::kSilu) {
-    ISOLINE_UNROLL
-    for (uint32_t i = 0; i < 4 * kCount; ++i) {
-      y[i / 4][i % 4] = activate(ActivationFn::kSilu, y[i / 4][i % 4]);
-    }
-    return;
-  }
-  // The quads go round, since registers cannot be indexed and the code would be long.
-  ISOLINE_NO_UNROLL
-  for (uint32_t turn = 0; turn < kCount; ++turn) {
-    const Floats4 first = y[0];
-    ISOLINE_UNROLL
-    for (uint32_t i = 1; i < kCount; ++i) y[i - 1] = y[i];
-    ISOLINE_UNROLL
-    for (uint32_t e = 0; e < 4; ++e) y[kCount - 1][e] = activate(fn, first[e]);
-  }
-}
-
-// For 16-bit weights. Here tokens are operand A, 64 to a warpgroup, and the weights operand B. That
+// Here tokens are operand A, 64 to a warpgroup, and the weights operand B. That
 // reads the least shared memory, and leaves the sums in registers as they are to be stored.
 template <GemmFamily kFamily, uint32_t kVariant>
 class PlainWgmmaGemm {
  public:
-  ISOLINE_DEVICE explicit PlainWgmmaGemm(const GemmArgs& args) : args_(args), ring_(args) {}
+  ISOLINE_DEVICE explicit PlainWgmmaGemm(const RingArgs& args) : args_(args.gemm), ring_(args) {}
 
   ISOLINE_DEVICE void run() {
     ring_.run([&](const Task& task) {
@@ -58,18 +37,19 @@ class PlainWgmmaGemm {
     const uint32_t tokens = Ring::kXAt + warpgroup_index() * 64 * kRowBytes;
     pin(sums);
     ISOLINE_NO_UNROLL
-    for (uint32_t record = 0, at = 0; record < records; ++record) {
-      const bool starts_stage = record % Ring::kDepth == 0;
-      at = starts_stage ? ring_.take_stage() : at + Ring::kRecordBytes;
-      const uint64_t weights = descriptor_of(at);
+    for (uint32_t record = 0; record < records; record += Ring::kDepth) {
+      const uint32_t stage = ring_.take_stage();
+      const uint64_t weights = descriptor_of(stage);
+      const uint64_t x = descriptor_of(stage + tokens);
       begin_wgmmas();
       ISOLINE_UNROLL
-      for (uint32_t along = 0; along < kRowBytes; along += 32) {
-        wgmma<kType>(sums, advanced(weights, tokens + along), advanced(weights, along));
+      for (uint32_t step = 0; step < 4 * Ring::kDepth; ++step) {
+        const uint32_t along = step / 4 * Ring::kRecordBytes + step % 4 * 32;
+        wgmma<kType>(sums, advanced(x, along), advanced(weights, along));
       }
       commit_wgmmas();
       wait_for_wgmmas<1>();
-      if (starts_stage && record > 0) ring_.return_stage();
+      if (record > 0) ring_.return_stage();
     }
     wait_for_wgmmas<0>();
     pin(sums);
@@ -187,95 +167,5 @@ class PlainWgmmaGemm {
   const GemmArgs& args_;
   Ring ring_;
 };
-
-// FP8 weights are widened in registers, so they are operand A, 64 channels to a warpgroup. Groups
-// are whole records here. One warpgroup widens and scales while the other multiplies.
-template <GemmFamily kFamily, uint32_t kVariant>
-class Fp8WgmmaGemm {
- public:
-  ISOLINE_DEVICE explicit Fp8WgmmaGemm(const GemmArgs& args) : args_(args), ring_(args) {}
-
-  ISOLINE_DEVICE void run() {
-    ring_.run([&](const Task& task) {
-      Sums sums = {};
-      multiply(sums);
-      finish(task, sums);
-    });
-  }
-
- private:
-  using Ring = GemmRing<kFamily, kVariant>;
-  using Task = typename Ring::Task;
-  static constexpr uint32_t kOctets = Ring::kTokens / 8;
-  using Sums = Floats4[kOctets];
-  static constexpr DType kType = operand_type(kFamily);
-  static constexpr uint32_t kSumsAt = Ring::kMemory.sums_at;
-  static constexpr uint32_t kBlocks = record_blocks(WeightKind::kE4m3);
-  static_assert(Ring::kDepth == 1 && Task::kStrips * kWarpSize == Ring::kConsumers);
-
-  ISOLINE_DEVICE void multiply(Sums& sums) {
-    const MatrixLayout& layout = args_.layout;
-    Sums group_sums = {};
-    GroupCounter groups;
-    ISOLINE_NO_UNROLL
-    for (uint32_t record = 0; record < layout.records; ++record) {
-      const uint32_t stage = ring_.take_stage();
-      const uint32_t strip = stage + warp_index() * Ring::kStripBytes;
-      Words4 weights[2 * kBlocks];
-      ISOLINE_UNROLL
-      for (uint32_t block = 0; block < kBlocks; ++block) {
-        const Words4 codes = load_a_fragment(strip, 2 * block);
-        weights[2 * block] = widen_e4m3<kType>(codes[0], codes[1]);
-        weights[2 * block + 1] = widen_e4m3<kType>(codes[2], codes[3]);
-      }
-      const Floats2 scales = load_scales(layout, layout.scale_type, strip, 0, lane_index() / 4);
-      const uint64_t x = descriptor_of(stage + Ring::kXAt);
-      const auto issue = [&] {
-        ISOLINE_UNROLL
-        for (uint32_t i = 0; i < 2 * kBlocks; ++i) {
-          wgmma<kType, false>(group_sums, weights[i],
-                              advanced(x, i / 4 * Ring::kTokens * kRowBytes + i % 4 * 32));
-        }
-      };
-      complete_wgmmas(issue, group_sums, weights);
-      ring_.return_stage();
-
-      if (!groups.ends_group(layout, kBlocks)) continue;
-      constexpr float kGain = scale_gain(WeightKind::kE4m3);
-      ISOLINE_UNROLL
-      for (uint32_t i = 0; i < 4 * kOctets; ++i) {
-        sums[i / 4][i % 4] += group_sums[i / 4][i % 4] * (scales[i % 4 / 2] * kGain);
-        group_sums[i / 4][i % 4] = 0;
-      }
-    }
-  }
-
-  ISOLINE_DEVICE static void finish(const Task& task, const Sums& sums) {
-    const uint32_t channel = warp_index() * kStripChannels + lane_index() / 4;
-    ISOLINE_UNROLL
-    for (uint32_t first = 0; first < Ring::kTokens; first += kWgmmaEpilogueTokens) {
-      if (first >= task.tokens()) break;
-      barrier_among(Ring::kConsumers);
-      ISOLINE_UNROLL
-      for (uint32_t i = 0; i < kWgmmaEpilogueTokens / 2; ++i) {
-        const uint32_t token = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-        store_shared(kSumsAt + Task::sum_at(token, channel + i % 4 / 2 * 8),
-                     sums[first / 8 + i / 4][i % 4]);
-      }
-      barrier_among(Ring::kConsumers);
-      task.template finish<kWgmmaEpilogueTokens, Ring::kConsumers>(kSumsAt, first);
-    }
-  }
-
-  const GemmArgs& args_;
-  Ring ring_;
-};
-
-template <GemmFamily kFamily, uint32_t kVariant>
-ISOLINE_DEVICE void gemm_by_wgmma(const GemmArgs& args) {
-  std::conditional_t<is_quantized(kFamily.kind), Fp8WgmmaGemm<kFamily, kVariant>,
-                     PlainWgmmaGemm<kFamily, kVariant>>(args)
-      .run();
-}
 
 }  // namespace isoline::backends::cuda::kernels

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/cuda/kernels/activation.h"
 #include "backends/cuda/kernels/matmul_args.h"
 #include "backends/cuda/kernels/picks.h"
 

@@ -19,6 +19,9 @@ struct RouterArgs {
   Rows logits;
   Rows routes;
 };
+constexpr size_t shared_bytes_of(const RouterArgs& args) {
+  return size_t{8} * (args.top_k + args.groups + args.experts);
+}
 
 // Sorts the picks by expert. Their order within an expert is arbitrary, and changes no bit.
 struct SortArgs {

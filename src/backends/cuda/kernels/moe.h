@@ -31,34 +31,64 @@ ISOLINE_DEVICE void choose_groups(const RouterArgs& args, uint32_t sums, Logit l
   barrier_among(kWarpSize);
 }
 
-// One warp takes a row. Shared memory has the chosen experts by logit, then by number, and then the
-// groups.
+// One warp takes a row. Shared memory has the chosen experts by logit, then by number, then the
+// groups, and then each expert's logit and its key.
 ISOLINE_DEVICE void route(const RouterArgs& args) {
   const uint32_t row = block_x();
   if (row >= load(&args.rows->count)) return;
-  const float* logits = floats_of(args.logits, row);
-  const auto biased = [&](uint32_t expert) {
-    return load(logits + expert) + load(args.biases + expert);
-  };
-  const bool has_groups = args.top_groups < args.groups;
-  if (has_groups) choose_groups(args, 8 * args.top_k, biased);
-  const auto is_eligible = [&](uint32_t expert) {
-    return !has_groups ||
-           load_shared<uint32_t>(8 * args.top_k +
-                                 4 * (args.groups + expert * args.groups / args.experts)) != 0;
-  };
-  float max = 0;
-  uint64_t last = 0;
-  for (uint32_t slot = 0; slot < args.top_k; ++slot) {
-    uint64_t best = 0;
-    ISOLINE_UNROLL_BY_4
-    for (uint32_t expert = lane_index(); expert < args.experts; expert += kWarpSize) {
-      const uint64_t key = rank_key(is_eligible(expert) ? biased(expert) : -kInfinity, expert);
-      if (slot == 0 || key < last) best = larger(best, key);
+  const uint32_t groups_at = 8 * args.top_k;
+  const uint32_t logits_at = groups_at + 8 * args.groups;
+  const uint32_t keys_at = logits_at + 4 * args.experts;
+  // Calls use(expert, read(expert)) for a lane's experts. It reads several before it uses any.
+  const auto for_each_own = [&](const auto& read, const auto& use) {
+    constexpr uint32_t kBatch = 8;
+    ISOLINE_NO_UNROLL
+    for (uint32_t first = lane_index(); first < args.experts; first += kBatch * kWarpSize) {
+      decltype(read(0)) batch[kBatch] = {};
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < kBatch; ++i) {
+        if (first + i * kWarpSize < args.experts) batch[i] = read(first + i * kWarpSize);
+      }
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < kBatch; ++i) {
+        if (first + i * kWarpSize < args.experts) use(first + i * kWarpSize, batch[i]);
+      }
     }
-    last = largest_of_lanes(kWarpSize, best);
-    if (slot == 0) max = logit_in(last);
-    if (lane_index() == 0) store_shared(4 * slot, ~static_cast<uint32_t>(last));
+  };
+  const auto read_key = [&](uint32_t expert) { return load_shared<uint32_t>(keys_at + 4 * expert); };
+  const float* logits = floats_of(args.logits, row);
+  for_each_own(
+      [&](uint32_t expert) { return Floats2{load(logits + expert), load(args.biases + expert)}; },
+      [&](uint32_t expert, Floats2 own) {
+        store_shared(logits_at + 4 * expert, own[0]);
+        store_shared(keys_at + 4 * expert, larger(key_of(own[0] + own[1]), 1U));
+      });
+  if (args.top_groups < args.groups) {
+    barrier_among(kWarpSize);
+    choose_groups(args, groups_at, [&](uint32_t expert) { return float_of_key(read_key(expert)); });
+    for (uint32_t expert = lane_index(); expert < args.experts; expert += kWarpSize) {
+      const uint32_t group = expert * args.groups / args.experts;
+      if (load_shared<uint32_t>(groups_at + 4 * (args.groups + group)) != 0) continue;
+      store_shared(keys_at + 4 * expert, key_of(-kInfinity));
+    }
+  }
+  // An expert that has been chosen has a key of zero.
+  float max = 0;
+  ISOLINE_NO_UNROLL
+  for (uint32_t slot = 0; slot < args.top_k; ++slot) {
+    uint32_t own_key = 0;
+    uint32_t own = 0;
+    for_each_own(read_key, [&](uint32_t expert, uint32_t key) {
+      own = key > own_key ? expert : own;
+      own_key = larger(own_key, key);
+    });
+    const uint32_t key = largest_in_warp(own_key);
+    const uint32_t expert = ~largest_in_warp(own_key == key ? ~own : 0);
+    if (slot == 0) max = float_of_key(key);
+    if (lane_index() == expert % kWarpSize) {
+      store_shared(4 * slot, expert);
+      store_shared(keys_at + 4 * expert, 0U);
+    }
   }
   barrier_among(kWarpSize);
   for (uint32_t slot = lane_index(); slot < args.top_k; slot += kWarpSize) {
@@ -72,7 +102,7 @@ ISOLINE_DEVICE void route(const RouterArgs& args) {
 
   const auto chosen = [&](uint32_t slot) { return load_shared<uint32_t>(4 * (args.top_k + slot)); };
   const auto score = [&](uint32_t expert) {
-    const float logit = load(logits + expert);
+    const auto logit = load_shared<float>(logits_at + 4 * expert);
     return args.is_softmax ? exp_of(logit - max) : logit;
   };
   float total = 0;
@@ -84,7 +114,8 @@ ISOLINE_DEVICE void route(const RouterArgs& args) {
   // A NaN must not be lost with an expert that was not chosen.
   if (total < kInfinity && (args.renormalizes || !args.is_softmax)) {
     total = args.renormalizes ? 0 : 1;
-    for (uint32_t slot = 0; slot < args.top_k && args.renormalizes; ++slot)
+    ISOLINE_UNROLL_BY_4
+    for (uint32_t slot = 0; slot < (args.renormalizes ? args.top_k : 0); ++slot)
       total += score(chosen(slot));
     total += args.epsilon;
   }
@@ -138,30 +169,6 @@ ISOLINE_DEVICE void sort_picks(const SortArgs& args) {
   for (uint32_t pick = thread_index(); pick < picks; pick += thread_count()) {
     store(args.sorted.picks + atomic_increment_shared(4 * expert_of(args.picks, pick)), pick);
   }
-}
-
-// Four columns. A row's slots are in the order of the experts' numbers.
-ISOLINE_DEVICE void combine_columns(const CombineArgs& args, uint32_t column) {
-  const uint32_t row = block_x();
-  const uint32_t top_k = args.picks.top_k;
-  const float* shares = floats_of(args.picks.routes, row) + top_k;
-  Floats4 totals{};
-  ISOLINE_UNROLL_BY_4
-  for (uint32_t slot = 0; slot < top_k; ++slot) {
-    const auto sums = load_as<Floats4>(floats_of(args.sums, row * top_k + slot) + column);
-    const float share = load(shares + slot);
-    ISOLINE_UNROLL
-    for (uint32_t i = 0; i < 4; ++i) totals[i] = fmaf(sums[i], share, totals[i]);
-  }
-  if (args.residual.data != nullptr) {
-    totals = plus(totals, load_elements(args.residual, row, column));
-  }
-  store_elements(args.out, row, column, totals);
-}
-
-ISOLINE_DEVICE void combine_picks(const CombineArgs& args) {
-  const uint32_t column = 4 * (block_y() * kElementwiseThreads + thread_index());
-  if (block_x() < load(&args.rows->count) && column < args.width) combine_columns(args, column);
 }
 
 }  // namespace isoline::backends::cuda::kernels

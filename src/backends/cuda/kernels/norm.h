@@ -73,34 +73,6 @@ struct NormWeights {
   const float* biases;
 };
 
-// An RMS norm of a whole row that fits the block's registers, so that it is read only once.
-ISOLINE_DEVICE void normalize_in_registers(const NormArgs& args, const float* gains) {
-  const auto for_each_quad = [&](const auto& use) {
-    ISOLINE_UNROLL
-    for (uint32_t i = 0; i < kNormQuads; ++i) {
-      const uint32_t column = 4 * (i * thread_count() + thread_index());
-      if (column < args.size) use(i, column);
-    }
-  };
-  Floats4 x[kNormQuads] = {};
-  Floats4 own_gains[kNormQuads] = {};
-  for_each_quad([&](uint32_t i, uint32_t column) {
-    x[i] = load_as<Floats4>(floats_of(args.x, block_x()) + column);
-    own_gains[i] = load_as<Floats4>(gains + column);
-  });
-  for_each_quad([&](uint32_t i, uint32_t column) {
-    store_shared(OrderedSum::term_at(column), times(x[i], x[i]));
-  });
-  const float squares = OrderedSum().add(args.size);
-  const float scale = 1 / sqrtf(squares / static_cast<float>(args.size) + args.epsilon);
-  with_constant_type(args.out, [&](const Rows& out) {
-    for_each_quad([&](uint32_t i, uint32_t column) {
-      const Floats4 y = times(x[i], {scale, scale, scale, scale});
-      store_elements(out, block_x(), column, times(y, own_gains[i]));
-    });
-  });
-}
-
 // The whole warp must take part, so a half whose span is past the end only sums the last one.
 template <bool kIsShort>
 ISOLINE_DEVICE void normalize_span(const NormArgs& args, const NormWeights& weights,
@@ -130,26 +102,12 @@ ISOLINE_DEVICE void normalize_span(const NormArgs& args, const NormWeights& weig
   }
 }
 
-// For one of the `parts` blocks that share a row.
-ISOLINE_DEVICE void normalize_part(const NormArgs& args, const NormWeights& weights, uint32_t part,
-                                   uint32_t parts) {
-  if (args.spans == 1 && args.biases == nullptr && args.size % 4 == 0 &&
-      args.size <= 4 * kNormQuads * thread_count()) {
-    return normalize_in_registers(args, weights.gains);
-  }
-  const uint32_t at_once = has_short_spans(args) ? thread_count() / kSumLanes : 1;
-  ISOLINE_NO_UNROLL
-  for (uint32_t first = part * at_once; first < args.spans; first += parts * at_once) {
-    has_short_spans(args) ? normalize_span<true>(args, weights, first + thread_index() / kSumLanes)
-                          : normalize_span<false>(args, weights, first);
-  }
-}
-
+// Any norm at all. Most take the faster way of fused_rows.h.
 ISOLINE_DEVICE void normalize(const NormArgs& args) {
-  if (block_x() >= load(&args.rows->count)) return wait_for_earlier_kernels();
+  if (block_x() >= load(&args.rows->count)) return;
   const NormWeights weights(args);
-  wait_for_earlier_kernels();
-  normalize_part(args, weights, block_y(), grid_y());
+  if (!has_short_spans(args)) return normalize_span<false>(args, weights, block_y());
+  normalize_span<true>(args, weights, (block_y() * thread_count() + thread_index()) / kSumLanes);
 }
 
 }  // namespace isoline::backends::cuda::kernels

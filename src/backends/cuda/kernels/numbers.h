@@ -8,7 +8,7 @@
 #include "backends/cuda/kernels/args.h"
 #include "base/float8.h"
 
-// Number formats, and the functions of backends/cpu/kernels/vec.h with the same bits.
+// Number formats and sums, with the bits of backends/cpu/kernels/vec.h.
 namespace isoline::backends::cuda::kernels {
 
 inline constexpr float kInfinity = __builtin_inff();
@@ -255,46 +255,6 @@ ISOLINE_DEVICE float exp_of(float x) {
   series = fmaf(series, r, 0.5F);
   series = fmaf(fmaf(series, r, 1), r, 1);
   return x < -86 ? 0 : series * float_of(bits_of(power) << 23U);
-}
-
-ISOLINE_DEVICE float softplus(float x) {
-  const float decay = exp_of(-fabsf(x));
-  const float s = decay / (2 + decay);
-  float series = 2.0F / 15;
-  ISOLINE_UNROLL
-  for (int power = 13; power > 0; power -= 2) {
-    series = fmaf(series, s * s, 2.0F / static_cast<float>(power));
-  }
-  return fmaf(series, s, x > 0 ? x : 0);
-}
-
-ISOLINE_DEVICE float gelu(float x) {
-  const float t = 1 / fmaf(fabsf(x), 0.2316419F, 1);
-  float series = fmaf(1.330274429F, t, -1.821255978F);
-  series = fmaf(series, t, 1.781477937F);
-  series = fmaf(series, t, -0.356563782F);
-  series = fmaf(series, t, 0.319381530F);
-  const float tail = series * t * 0.39894228F * exp_of(x * x * -0.5F);
-  return x * (x < 0 ? tail : 1 - tail);
-}
-
-// The functions that are built on the logistic curve share their code.
-ISOLINE_DEVICE float activate(ActivationFn fn, float x) {
-  if (fn == ActivationFn::kIdentity) return x;
-  if (fn == ActivationFn::kGelu) return gelu(x);
-  if (fn == ActivationFn::kSignedRoot) {
-    const float root = sqrtf(fabsf(x) < kLeastRadicand ? kLeastRadicand : fabsf(x));
-    return x == 0 ? x : (x < 0 ? -root : root);
-  }
-  const bool by_tanh = fn == ActivationFn::kGeluByTanh;
-  const bool is_quick = fn == ActivationFn::kQuickGelu;
-  const float slope = is_quick ? kQuickGeluSlope : (fn == ActivationFn::kTanh ? 2.0F : 1.0F);
-  const float z = x * (by_tanh ? fmaf(x * x, 1.5957691F * 0.044715F, 1.5957691F) : slope);
-  const float decay = exp_of(-fabsf(z));
-  const float numerator = fn == ActivationFn::kSilu ? x : 1;
-  const float y = (z < 0 ? numerator * decay : numerator) / (1 + decay);
-  if (fn == ActivationFn::kTanh) return fmaf(y, 2, -1);
-  return by_tanh || is_quick ? x * y : y;
 }
 
 template <DType kType>

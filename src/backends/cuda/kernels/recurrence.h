@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/kernels/numbers.h"
+#include "backends/cuda/kernels/activation.h"
 
 // The two ops of a Gated DeltaNet layer that carry state, with the CPU's bits. A block takes one
 // chunk and one piece of the state, and a thread one column of that.

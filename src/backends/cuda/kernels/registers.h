@@ -18,6 +18,11 @@ using Words4 = Vector<uint32_t, 4>;
 using Floats2 = Vector<float, 2>;
 using Floats4 = Vector<float, 4>;
 
+// What the driver makes of a matrix of bytes, so that one instruction can copy a *box* of it.
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
 inline constexpr uint32_t kWarpSize = 32;
 inline constexpr uint32_t kWarpgroupSize = 4 * kWarpSize;
 

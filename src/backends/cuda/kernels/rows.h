@@ -1,20 +1,33 @@
 #pragma once
 
-#include "backends/cuda/kernels/numbers.h"
+#include "backends/cuda/kernels/activation.h"
 
 // Kernels that work on one token's row, all with the CPU's bits.
 namespace isoline::backends::cuda::kernels {
 
-ISOLINE_DEVICE float elementwise_of(const ElementwiseArgs& args, float a, bool has_b, float b) {
-  float y = activate(args.fn, smaller(args.clamp, a)) * args.factor;
-  if (has_b) {
+// Turns `a` into the result.
+template <uint32_t kCount>
+ISOLINE_DEVICE void apply_elementwise(const ElementwiseArgs& args, Floats4 (&a)[kCount], bool has_b,
+                                      const Floats4 (&b)[kCount]) {
+  const auto change = [&](const auto& into) {
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < 4 * kCount; ++i) a[i / 4][i % 4] = into(a[i / 4][i % 4], b[i / 4][i % 4]);
+  };
+  change([&](float x, float /*other*/) { return smaller(args.clamp, x); });
+  activate_all(args.fn, a);
+  change([&](float x, float other) {
     using Join = ElementwiseArgs::Join;
-    b = larger(-args.clamp, smaller(args.clamp, b)) + args.b_offset;
-    y = args.join == Join::kMultiply ? y * b : args.join == Join::kAdd ? y + b : b;
-  }
-  return args.bounds != nullptr ? smaller(load(args.bounds + 1), larger(load(args.bounds), y)) : y;
+    const float y = x * args.factor;
+    other = larger(-args.clamp, smaller(args.clamp, other)) + args.b_offset;
+    const float joined = args.join == Join::kAdd ? y + other : y * other;
+    return !has_b ? y : args.join == Join::kReplace ? other : joined;
+  });
+  if (args.bounds == nullptr) return;
+  const auto bounds = load_as<Floats2>(args.bounds);
+  change([&](float x, float /*other*/) { return smaller(bounds[1], larger(bounds[0], x)); });
 }
 
+// With rows and columns from anywhere. Most ops take the faster way of fused_rows.h.
 ISOLINE_DEVICE void elementwise(const ElementwiseArgs& args) {
   const uint32_t row = block_x();
   const uint32_t column = block_y() * kElementwiseThreads + thread_index();
@@ -31,7 +44,9 @@ ISOLINE_DEVICE void elementwise(const ElementwiseArgs& args) {
   const bool has_b = args.b.data != nullptr &&
                      (!args.needs_features || load(&token_info(step, row)->has_features) != 0);
   const float b = has_b ? load_element(args.b, row, column) : 0;
-  store_element(args.out, row, column, elementwise_of(args, a, has_b, b));
+  Floats4 y[] = {{a, a, a, a}};
+  apply_elementwise(args, y, has_b, {{b, b, b, b}});
+  store_element(args.out, row, column, y[0][0]);
 }
 
 // A thread has one column of a few rows, and sums as the CPU does.

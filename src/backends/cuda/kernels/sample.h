@@ -16,11 +16,7 @@ class RowSampler {
         raw_(floats_of(args.logits, load(&spec_->row))) {}
 
   ISOLINE_DEVICE void run() {
-    // A logit that is not finite counts as the largest of all.
-    const uint64_t best = largest([&](uint32_t token) {
-      const float logit = load(raw_ + token);
-      return fabsf(logit) < kInfinity ? rank_key(logit, token) : ~uint64_t{0};
-    });
+    const uint64_t best = best_of</*kMustBeFinite=*/true>(raw_);
     const bool is_finite = best != ~uint64_t{0};
     int32_t token = is_finite ? load(&spec_->given) : -1;
     if (is_finite && load(&spec_->draws) != 0) token = choose(best);
@@ -45,44 +41,93 @@ class RowSampler {
   }
   ISOLINE_DEVICE static uint32_t warp_count() { return thread_count() / kWarpSize; }
 
-  // Only the candidates, once there is a list of them.
+  // Calls use(first token, logits), with `filler` after the last token. One SM reads the whole row,
+  // so each thread asks for several quads before it waits for any.
   template <typename Use>
-  ISOLINE_DEVICE void for_each_token(Use use) const {
+  ISOLINE_DEVICE void for_each_quad(const float* logits, float filler, Use use) const {
+    constexpr uint32_t kBatch = 4;
+    const uint32_t whole = size_ / 4 * 4;
+    const uint32_t step = 4 * thread_count();
+    ISOLINE_NO_UNROLL
+    for (uint32_t first = 4 * thread_index(); first < size_; first += kBatch * step) {
+      Floats4 quads[kBatch];
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < kBatch; ++i) {
+        quads[i] = load_as<Floats4>(logits + smaller(first + i * step, (size_ - 1) / 4 * 4));
+      }
+      if (first + (kBatch - 1) * step >= whole) {
+        ISOLINE_UNROLL
+        for (uint32_t i = 0; i < 4 * kBatch; ++i) {
+          if (first + i / 4 * step + i % 4 >= size_) quads[i / 4][i % 4] = filler;
+        }
+      }
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < kBatch; ++i) use(first + i * step, quads[i]);
+    }
+  }
+
+  // Calls use(token, logit); for only the candidates, once there is a list of them.
+  template <typename Use>
+  ISOLINE_DEVICE void for_each_token(const float* logits, Use use) const {
     if (candidates_ != kNoIndex) {
       ISOLINE_NO_UNROLL
       for (uint32_t i = thread_index(); i < candidates_; i += thread_count()) {
-        use(load_shared<uint32_t>(kSampleFixedSharedBytes + 4 * i));
+        const auto token = load_shared<uint32_t>(kSampleFixedSharedBytes + 4 * i);
+        use(token, load(logits + token));
       }
       return;
     }
-    ISOLINE_UNROLL_BY_4
-    for (uint32_t token = thread_index(); token < size_; token += thread_count()) use(token);
+    for_each_quad(logits, 0, [&](uint32_t first, const Floats4& quad) {
+      ISOLINE_UNROLL
+      for (uint32_t e = 0; e < 4; ++e) {
+        if (first + e < size_) use(first + e, quad[e]);
+      }
+    });
+  }
+
+  // The rank_key of the first of the largest logits; or all ones, for a logit that should be finite
+  // and is not.
+  template <bool kMustBeFinite>
+  ISOLINE_DEVICE uint64_t best_of(const float* logits) const {
+    float max = -kInfinity;
+    uint32_t token = 4 * thread_index();
+    float zero = 0;
+    const float filler = kMustBeFinite ? -kLargestFloat : -kInfinity;
+    for_each_quad(logits, filler, [&](uint32_t first, const Floats4& quad) {
+      const float own = fmaxf(fmaxf(quad[0], quad[1]), fmaxf(quad[2], quad[3]));
+      token = own > max ? first : token;
+      max = fmaxf(max, own);
+      ISOLINE_UNROLL
+      for (uint32_t e = 0; e < 4 && kMustBeFinite; ++e) zero = fmaf(quad[e], 0, zero);
+    });
+    uint64_t own = zero == 0 ? 0 : ~uint64_t{0};
+    ISOLINE_UNROLL
+    for (uint32_t e = 0; e < 4; ++e) {
+      if (token + e < size_) own = larger(own, rank_key(load(logits + token + e), token + e));
+    }
+    return across_threads(own, [](uint64_t a, uint64_t b) { return larger(a, b); });
   }
 
   // Lists the tokens that may still be drawn, if they fit, so that later passes are short.
   template <typename IsCandidate>
   ISOLINE_DEVICE void list_candidates(const float* logits, IsCandidate is_candidate) {
     if (candidates_ != kNoIndex) return;
-    constexpr uint32_t kBatch = 8;  // Loads cannot pass a store, so they are all asked for first.
     const uint32_t room = kCandidatesPerThread * thread_count();
     barrier();
     if (thread_index() == 0) store_shared(kCountAt, 0U);
     barrier();
-    ISOLINE_NO_UNROLL
-    for (uint32_t first = thread_index(); first < size_; first += kBatch * thread_count()) {
-      float batch[kBatch];
+    for_each_quad(logits, -kInfinity, [&](uint32_t first, const Floats4& quad) {
+      bool has_any = false;
       ISOLINE_UNROLL
-      for (uint32_t i = 0; i < kBatch; ++i) {
-        batch[i] = load(logits + smaller(first + i * thread_count(), size_ - 1));
-      }
+      for (uint32_t e = 0; e < 4; ++e) has_any |= is_candidate(quad[e]);
+      if (!has_any) return;
       ISOLINE_UNROLL
-      for (uint32_t i = 0; i < kBatch; ++i) {
-        const uint32_t token = first + i * thread_count();
-        if (token >= size_ || !is_candidate(batch[i])) continue;
+      for (uint32_t e = 0; e < 4; ++e) {
+        if (first + e >= size_ || !is_candidate(quad[e])) continue;
         const uint32_t place = atomic_increment_shared(kCountAt);
-        if (place < room) store_shared(kSampleFixedSharedBytes + 4 * place, token);
+        if (place < room) store_shared(kSampleFixedSharedBytes + 4 * place, first + e);
       }
-    }
+    });
     barrier();
     if (const auto count = load_shared<uint32_t>(kCountAt); count <= room) candidates_ = count;
   }
@@ -100,24 +145,23 @@ class RowSampler {
   }
 
   template <typename Combine>
-  ISOLINE_DEVICE static uint64_t across_threads(uint64_t own, Combine combine) {
+  ISOLINE_DEVICE static uint64_t across_threads(uint64_t own, Combine combine, uint64_t neutral = 0) {
     share_by_warp(own, combine);
-    uint64_t all = result_of(0);
-    for (uint32_t warp = 1; warp < warp_count(); ++warp) all = combine(all, result_of(warp));
-    return all;
+    return across_lanes(kWarpSize, lane_index() < warp_count() ? result_of(lane_index()) : neutral,
+                        combine);
   }
 
   template <typename Term>
-  ISOLINE_DEVICE uint64_t largest(Term term) const {
+  ISOLINE_DEVICE uint64_t largest(const float* logits, Term term) const {
     uint64_t own = 0;
-    for_each_token([&](uint32_t token) { own = larger(own, term(token)); });
+    for_each_token(logits, [&](uint32_t token, float logit) { own = larger(own, term(token, logit)); });
     return across_threads(own, [](uint64_t a, uint64_t b) { return larger(a, b); });
   }
 
   template <typename Term>
-  ISOLINE_DEVICE uint64_t sum(Term term) const {
+  ISOLINE_DEVICE uint64_t sum(const float* logits, Term term) const {
     uint64_t own = 0;
-    for_each_token([&](uint32_t token) { own += term(token); });
+    for_each_token(logits, [&](uint32_t token, float logit) { own += term(token, logit); });
     return across_threads(own, [](uint64_t a, uint64_t b) { return a + b; });
   }
 
@@ -148,7 +192,7 @@ class RowSampler {
 
   // Radix selection: the largest key that, with all larger ones, has the `wanted` measure.
   template <typename EntryOf>
-  ISOLINE_DEVICE uint32_t select(uint64_t wanted, EntryOf entry_of) const {
+  ISOLINE_DEVICE uint32_t select(const float* logits, uint64_t wanted, EntryOf entry_of) const {
     uint64_t prefix = 0;
     ISOLINE_NO_UNROLL
     for (uint32_t known = 32; known > 0; known -= 8) {
@@ -157,8 +201,8 @@ class RowSampler {
         store_shared(8 * bin, uint64_t{0});
       }
       barrier();
-      for_each_token([&](uint32_t token) {
-        const auto [key, measure] = entry_of(token);
+      for_each_token(logits, [&](uint32_t token, float logit) {
+        const auto [key, measure] = entry_of(token, logit);
         if (measure == 0 || uint64_t{key} >> known != prefix) return;
         atomic_add_shared(8 * ((key >> (known - 8)) % kBins), measure);
       });
@@ -193,8 +237,7 @@ class RowSampler {
                  : -kInfinity;
     };
     float* adjusted = floats_of(args_.adjusted, block_x());
-    for_each_token(
-        [&](uint32_t token) { store(adjusted + token, masked(token, load(raw_ + token))); });
+    for_each_token(raw_, [&](uint32_t token, float logit) { store(adjusted + token, masked(token, logit)); });
     barrier();
     for (uint32_t i = thread_index(); i < edits; i += thread_count()) {
       const Edit edit = load(array_at<Edit>(load(&spec_->edits_at)) + i);
@@ -217,25 +260,27 @@ class RowSampler {
   // The k-th largest logit. Among k or more groups of threads, each group's largest is as large as
   // the least of those, so no smaller logit can be it.
   ISOLINE_DEVICE float kth_largest(const float* logits, uint32_t k) {
-    uint32_t own = 0;
-    for_each_token([&](uint32_t token) { own = larger(own, key_of(load(logits + token))); });
+    float max = -kInfinity;
+    for_each_quad(logits, -kInfinity, [&](uint32_t /*first*/, const Floats4& quad) {
+      max = fmaxf(fmaxf(max, fmaxf(quad[0], quad[1])), fmaxf(quad[2], quad[3]));
+    });
+    uint32_t own = key_of(max);
     uint32_t lanes = kWarpSize;
     while (lanes > 1 && k > thread_count() / lanes) lanes /= 2;
     own = largest_of_lanes(lanes, own);
     const uint64_t floor = across_threads(k <= thread_count() ? own : 0,
-                                          [](uint64_t a, uint64_t b) { return smaller(a, b); });
-    list_candidates(logits, [&](float logit) { return key_of(logit) >= floor; });
-    return float_of_key(select(k, [&](uint32_t token) {
-      const uint32_t key = key_of(load(logits + token));
+                                          [](uint64_t a, uint64_t b) { return smaller(a, b); }, ~uint64_t{0});
+    const float least = floor > 0 ? logit_in(floor << 32U) : -kInfinity;
+    list_candidates(logits, [&](float logit) { return logit >= least; });
+    return float_of_key(select(logits, k, [&](uint32_t /*token*/, float logit) {
+      const uint32_t key = key_of(logit);
       return Entry{key, key >= floor ? 1U : 0U};
     }));
   }
 
   ISOLINE_DEVICE int32_t choose(uint64_t best) {
     const float* logits = adjust();
-    if (logits != raw_) {
-      best = largest([&](uint32_t token) { return rank_key(load(logits + token), token); });
-    }
+    if (logits != raw_) best = best_of</*kMustBeFinite=*/false>(logits);
     const float max = logit_in(best);
     if (max == -kInfinity) return -1;
     if (load(&spec_->is_greedy) != 0) return token_in(best);
@@ -248,24 +293,26 @@ class RowSampler {
       const float weight = exp_of((logit - max) * scale);
       return logit < least || weight < cutoff ? 0 : weight;
     };
-    const auto mass = [&](uint32_t token) { return mass_of(weight_of(load(logits + token))); };
+    const auto mass = [&](uint32_t /*token*/, float logit) { return mass_of(weight_of(logit)); };
 
     if (const double top_p = load(&spec_->top_p); top_p != 1) {
-      const auto total = static_cast<double>(sum(mass));
+      const auto total = static_cast<double>(sum(logits, mass));
       // Masses below this cannot reach the nucleus even all together.
       const auto negligible = static_cast<uint64_t>((1 - top_p) * total / (2.0 * size_));
       const uint64_t wanted = larger(static_cast<uint64_t>(top_p * total), uint64_t{1});
       list_candidates(logits, [&](float logit) { return mass_of(weight_of(logit)) >= negligible; });
-      const uint32_t edge = select(wanted, [&](uint32_t token) {
-        const float weight = weight_of(load(logits + token));
+      const uint32_t edge = select(logits, wanted, [&](uint32_t /*token*/, float logit) {
+        const float weight = weight_of(logit);
         return Entry{bits_of(weight), mass_of(weight) >= negligible ? mass_of(weight) : 0};
       });
       cutoff = larger(cutoff, float_of(edge));
     }
-    if (candidates_ == kNoIndex) return draw(mass);
+    if (candidates_ == kNoIndex) {
+      return draw([&](uint32_t token) { return mass(token, load(logits + token)); });
+    }
     // The list has no order, so the tokens' numbers are the keys.
-    const uint64_t target = target_within(sum(mass));
-    return token_in(select(target + 1, [&](uint32_t token) { return Entry{~token, mass(token)}; }));
+    const uint64_t target = target_within(sum(logits, mass));
+    return token_in(select(logits, target + 1, [&](uint32_t token, float logit) { return Entry{~token, mass(token, logit)}; }));
   }
 
   ISOLINE_DEVICE uint64_t target_within(uint64_t total) const {
@@ -319,9 +366,8 @@ class RowSampler {
         store_shared(kSampleFixedSharedBytes + 4 * part, own);
       }
     }
-    const auto key = [&](uint32_t other) { return rank_key(load(raw_ + other), other); };
-    const uint64_t chosen = key(token);
-    const uint64_t ahead = sum([&](uint32_t other) { return key(other) > chosen ? 1U : 0U; });
+    const uint64_t chosen = rank_key(load(raw_ + token), token);
+    const uint64_t ahead = sum(raw_, [&](uint32_t other, float logit) { return rank_key(logit, other) > chosen ? 1U : 0U; });
     if (thread_index() == 0) {
       double total = 0;
       for (uint32_t part = 0; part < parts; ++part) {
@@ -335,7 +381,11 @@ class RowSampler {
     const uint32_t wanted = load(&spec_->logprobs);
     ISOLINE_NO_UNROLL
     for (uint32_t i = 0; i < wanted; ++i) {
-      if (i > 0) best = largest([&](uint32_t other) { return key(other) < best ? key(other) : 0; });
+      if (i > 0) {
+        best = largest(raw_, [&](uint32_t other, float logit) {
+          return rank_key(logit, other) < best ? rank_key(logit, other) : 0;
+        });
+      }
       if (thread_index() != 0) continue;
       store(&out_->top[i], ScoredToken{token_in(best), load(raw_ + token_in(best))});
     }

@@ -12,6 +12,7 @@
 #define ISOLINE_KERNEL(name, Args, most_threads, ...)           \
   extern "C" __global__ void __launch_bounds__(most_threads, 1) \
       name(const __grid_constant__ Args args) {                 \
+    check_shared_memory();                                      \
     __VA_ARGS__(args);                                          \
   }
 
@@ -21,6 +22,29 @@
 namespace isoline::backends::cuda::kernels {
 
 extern __shared__ __align__(1024) unsigned char shared_memory[];
+
+// On Hopper, the address of shared_memory includes the block's rank in its cluster, which the
+// compiler reads from a slow register after every branch. So a constant stands in for it, and a
+// block of a cluster adds shared_origin() to its offsets.
+#if __CUDA_ARCH__ == 900
+ISOLINE_DEVICE uint32_t shared_address(uint32_t offset) { return 1024 + offset; }
+ISOLINE_DEVICE uint32_t shared_origin() {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory)) - shared_address(0);
+}
+ISOLINE_DEVICE void* shared_pointer(uint32_t offset) {
+  return __cvta_shared_to_generic(shared_address(offset));
+}
+ISOLINE_DEVICE void check_shared_memory() {
+  if (shared_origin() << 8U != 0) __trap();
+}
+#else
+ISOLINE_DEVICE uint32_t shared_address(uint32_t offset) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory)) + offset;
+}
+ISOLINE_DEVICE uint32_t shared_origin() { return 0; }
+ISOLINE_DEVICE void* shared_pointer(uint32_t offset) { return shared_memory + offset; }
+ISOLINE_DEVICE void check_shared_memory() {}
+#endif
 
 ISOLINE_DEVICE uint32_t thread_index() { return threadIdx.x; }
 ISOLINE_DEVICE uint32_t thread_count() { return blockDim.x; }
@@ -51,9 +75,12 @@ ISOLINE_DEVICE bool is_last_block(uint32_t* counter, uint32_t blocks) {
   __syncthreads();
   bool is_last = false;
   if (threadIdx.x == 0) {
-    __threadfence();
-    is_last = atomicInc(counter, blocks - 1) == blocks - 1;
-    __threadfence();
+    uint32_t before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(counter), "r"(blocks - 1)
+                 : "memory");
+    is_last = before == blocks - 1;
   }
   return __syncthreads_or(is_last) != 0;
 }
@@ -63,6 +90,17 @@ ISOLINE_DEVICE uint32_t uniform_warp_index() {
   return __shfl_sync(~0U, threadIdx.x / kWarpSize, 0);
 }
 
+// True in one lane of the whole warp. The compiler knows that, and starts its bulk copies sooner.
+ISOLINE_DEVICE bool is_elected() {
+#if __CUDA_ARCH__ >= 900
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+#else
+  return threadIdx.x % kWarpSize == 0;
+#endif
+}
+
 // Keeps the compiler from moving any use of the register past this point.
 ISOLINE_DEVICE void pin(uint32_t& x) { asm volatile("" : "+r"(x)); }
 
@@ -70,6 +108,9 @@ ISOLINE_DEVICE uint32_t shuffle(uint32_t x, uint32_t lane) { return __shfl_sync(
 ISOLINE_DEVICE uint32_t shuffle_xor(uint32_t x, uint32_t mask) {
   return __shfl_xor_sync(~0U, x, mask);
 }
+
+ISOLINE_DEVICE uint32_t largest_in_warp(uint32_t x) { return __reduce_max_sync(~0U, x); }
+ISOLINE_DEVICE uint32_t sum_in_warp(uint32_t x) { return __reduce_add_sync(~0U, x); }
 
 template <typename T>
 ISOLINE_DEVICE T load(const T* from) {
@@ -85,29 +126,24 @@ ISOLINE_DEVICE void prefetch(const void* from) {
 }
 template <typename T>
 ISOLINE_DEVICE T load_shared(uint32_t offset) {
-  return *reinterpret_cast<const T*>(shared_memory + offset);
+  return *static_cast<const T*>(shared_pointer(offset));
 }
 template <typename T>
 ISOLINE_DEVICE void store_shared(uint32_t offset, T value) {
-  *reinterpret_cast<T*>(shared_memory + offset) = value;
+  *static_cast<T*>(shared_pointer(offset)) = value;
 }
 // In halves, since a 64-bit atomic here is a loop that retries for as long as others get ahead.
 ISOLINE_DEVICE void atomic_add_shared(uint32_t offset, uint64_t value) {
-  auto* halves = reinterpret_cast<unsigned*>(shared_memory + offset);
+  auto* halves = static_cast<unsigned*>(shared_pointer(offset));
   const uint64_t sum = value + atomicAdd(halves, static_cast<unsigned>(value));
   if (sum >> 32U != 0) atomicAdd(halves + 1, static_cast<unsigned>(sum >> 32U));
 }
 // Returns what was there before.
 ISOLINE_DEVICE uint32_t atomic_increment_shared(uint32_t offset) {
-  return atomicAdd(reinterpret_cast<unsigned*>(shared_memory + offset), 1U);
+  return atomicAdd(static_cast<unsigned*>(shared_pointer(offset)), 1U);
 }
 
-ISOLINE_DEVICE uint32_t shared_address(uint32_t offset) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory)) + offset;
-}
-
-// Starts to write 16 bytes: `bytes` of them from global memory, and then zeros. It takes no cache
-// hint: from sm_90 on, ptxas 13.0 can make an illegal instruction of that.
+// Starts to write 16 bytes: `bytes` of them from global memory, and then zeros.
 ISOLINE_DEVICE void copy_async(uint32_t offset, const void* from, uint32_t bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(offset)),
                "l"(from), "r"(bytes)
@@ -125,6 +161,22 @@ ISOLINE_DEVICE uint64_t read_once_policy() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
+}
+// Like copy_async, with that policy. Only Hopper gets it. Where a shared address has a part in a
+// uniform register, ptxas 13.0 makes an illegal instruction of the hint; the mask prevents that.
+ISOLINE_DEVICE void copy_async_once(uint32_t offset, const void* from, uint32_t bytes) {
+#if __CUDA_ARCH__ == 900
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+                   shared_address(offset) & 0xFF'FFFFU),
+               "l"(from), "r"(bytes), "l"(read_once_policy())
+               : "memory");
+#else
+  copy_async(offset, from, bytes);
+#endif
+}
+// The same, even before wait_for_earlier_kernels, of what no kernel of this step has written.
+ISOLINE_DEVICE void copy_async_settled(uint32_t offset, const void* from, uint32_t bytes) {
+  copy_async_once(offset, from, bytes);
 }
 // Like prefetch, for any multiple of 16 bytes that will be read once. Before sm_90 it does nothing.
 ISOLINE_DEVICE void prefetch_once([[maybe_unused]] const void* from,
@@ -203,6 +255,13 @@ ISOLINE_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
 // Byte i of the result is the one of these eight that the low three bits of nibble i name.
 ISOLINE_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t nibbles) {
   return __byte_perm(low, high, nibbles);
+}
+// Bytes kFirst and kFirst + 2, as signed integers of 16 bits.
+template <uint32_t kFirst>
+ISOLINE_DEVICE uint32_t extend_signs(uint32_t bytes) {
+  uint32_t halves;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(halves) : "r"(bytes), "n"(0xA280 + 0x1111 * kFirst));
+  return halves;
 }
 
 }  // namespace isoline::backends::cuda::kernels

@@ -72,21 +72,61 @@ ISOLINE_DEVICE void wait_for_phase(uint32_t mbarrier, uint32_t parity) {
 }
 
 // Both addresses and the size are multiples of 16. The mbarrier counts the bytes as they arrive.
-ISOLINE_DEVICE void copy_bulk(uint32_t offset, const void* from, uint32_t bytes,
-                              uint32_t mbarrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(offset)),
-      "l"(from), "r"(bytes), "r"(shared_address(mbarrier))
-      : "memory");
-}
-
-ISOLINE_DEVICE void copy_bulk_once(uint32_t offset, const void* from, uint32_t bytes,
-                                   uint32_t mbarrier) {
+ISOLINE_DEVICE void copy_bulk(uint32_t offset, const void* from, uint32_t bytes, uint32_t mbarrier,
+                              bool is_read_once = false) {
+  uint64_t usual;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(usual));
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(offset)),
-      "l"(from), "r"(bytes), "r"(shared_address(mbarrier)), "l"(read_once_policy())
+      "l"(from), "r"(bytes), "r"(shared_address(mbarrier)),
+      "l"(is_read_once ? read_once_policy() : usual)
+      : "memory");
+}
+
+// Copies the box whose first byte is at this column and row. Beyond the matrix it has zeros.
+ISOLINE_DEVICE void copy_box(uint32_t offset, const TensorMap& map, uint32_t column, uint32_t row,
+                             uint32_t mbarrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(offset)),
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(mbarrier))
+      : "memory");
+}
+
+// A *pair* is a cluster of two blocks. Both make the same calls of the functions below. A copy is
+// made only by its `owner`, and reaches the same place and mbarrier in both.
+ISOLINE_DEVICE void pair_barrier() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;"
+               ::: "memory");
+}
+ISOLINE_DEVICE void arrive_in_pair(uint32_t mbarrier) {
+  __syncwarp();
+  if (threadIdx.x % kWarpSize >= 2) return;
+  asm volatile(
+      "{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1;"
+      "mbarrier.arrive.shared::cluster.b64 _, [at]; }" ::"r"(shared_address(mbarrier)),
+      "r"(threadIdx.x % kWarpSize)
+      : "memory");
+}
+ISOLINE_DEVICE void copy_bulk_to_pair(uint32_t offset, const void* from, uint32_t bytes,
+                                      uint32_t mbarrier, uint32_t owner) {
+  if (owner != blockIdx.x % 2) return;
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1], %2, [%3], 3;" ::"r"(shared_address(offset)),
+      "l"(from), "r"(bytes), "r"(shared_address(mbarrier))
+      : "memory");
+}
+// Two boxes of so many rows of 128 bytes, one below the other. Each block is the owner of one.
+ISOLINE_DEVICE void copy_halves_to_pair(uint32_t offset, const TensorMap& map, uint32_t column,
+                                        uint32_t row, uint32_t rows, uint32_t mbarrier) {
+  offset += blockIdx.x % 2 * rows * 128;
+  row += blockIdx.x % 2 * rows;
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], 3;" ::"r"(shared_address(offset)),
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(mbarrier))
       : "memory");
 }
 
@@ -108,12 +148,12 @@ ISOLINE_DEVICE void pin(Words4& a) {
 }
 
 // clang-format off
-#define ISOLINE_SUMS(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define ISOLINE_SUMS_16(i) \
-  ISOLINE_SUMS(i), ISOLINE_SUMS(i + 1), ISOLINE_SUMS(i + 2), ISOLINE_SUMS(i + 3)
-#define ISOLINE_SUMS_32(i) ISOLINE_SUMS_16(i), ISOLINE_SUMS_16(i + 4)
-#define ISOLINE_SUMS_64(i) ISOLINE_SUMS_32(i), ISOLINE_SUMS_32(i + 8)
-#define ISOLINE_SUMS_128(i) ISOLINE_SUMS_64(i), ISOLINE_SUMS_64(i + 16)
+#define ISOLINE_SUMS(k, i) k(c[i][0]), k(c[i][1]), k(c[i][2]), k(c[i][3])
+#define ISOLINE_SUMS_16(k, i) \
+  ISOLINE_SUMS(k, i), ISOLINE_SUMS(k, i + 1), ISOLINE_SUMS(k, i + 2), ISOLINE_SUMS(k, i + 3)
+#define ISOLINE_SUMS_32(k, i) ISOLINE_SUMS_16(k, i), ISOLINE_SUMS_16(k, i + 4)
+#define ISOLINE_SUMS_64(k, i) ISOLINE_SUMS_32(k, i), ISOLINE_SUMS_32(k, i + 8)
+#define ISOLINE_SUMS_128(k, i) ISOLINE_SUMS_64(k, i), ISOLINE_SUMS_64(k, i + 16)
 #define ISOLINE_16 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define ISOLINE_32 ISOLINE_16 ", " \
@@ -130,12 +170,21 @@ ISOLINE_DEVICE void pin(Words4& a) {
 #define ISOLINE_WGMMA_OF(types, n, sums, rest, ...)                      \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." types   \
                " {" ISOLINE_##sums "}, " rest ";"                        \
-               : ISOLINE_SUMS_##sums(0) : __VA_ARGS__ : "memory")
+               : ISOLINE_SUMS_##sums("+f", 0) : __VA_ARGS__ : "memory")
 #define ISOLINE_WGMMA(n, ...)                                            \
   if constexpr (8 * kOctets == (n) && kType == DType::kBf16) {           \
     ISOLINE_WGMMA_OF("bf16.bf16", n, __VA_ARGS__);                       \
   } else if constexpr (8 * kOctets == (n)) {                             \
     ISOLINE_WGMMA_OF("f16.f16", n, __VA_ARGS__);                         \
+  }
+#define ISOLINE_WGMMA_BYTES(n, sums, goes_on_at, rest)                             \
+  if constexpr (8 * kOctets == (n)) {                                              \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, " goes_on_at ", 0;"               \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k32.s32.u8.s8"            \
+                 " {" ISOLINE_##sums "}, " rest ", p; }"                           \
+                 : ISOLINE_SUMS_##sums("+r", 0)                                    \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),             \
+                   "r"(uint32_t{goes_on}) : "memory");                             \
   }
 // clang-format on
 
@@ -157,6 +206,13 @@ ISOLINE_DEVICE void wgmma(Floats4 (&c)[kOctets], const Words4& a, uint64_t b) {
                 "r"(a[3]), "l"(b), "n"(int{kTransposesB}))
   ISOLINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", "r"(a[0]), "r"(a[1]), "r"(a[2]),
                 "r"(a[3]), "l"(b), "n"(int{kTransposesB}))
+}
+// Unsigned bytes by signed ones, 32 deep. Unless it `goes_on`, the sums start from zero.
+template <uint32_t kOctets>
+ISOLINE_DEVICE void wgmma_bytes(Words4 (&c)[kOctets], const Words4& a, uint64_t b, bool goes_on) {
+  static_assert(kOctets == 8 || kOctets == 16);
+  ISOLINE_WGMMA_BYTES(64, 32, "%37", "{%32, %33, %34, %35}, %36")
+  ISOLINE_WGMMA_BYTES(128, 64, "%69", "{%64, %65, %66, %67}, %68")
 }
 
 }  // namespace isoline::backends::cuda::kernels

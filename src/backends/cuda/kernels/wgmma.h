@@ -14,8 +14,9 @@ ISOLINE_DEVICE uint64_t descriptor_of(uint32_t offset, uint32_t slab_bytes = 16)
          (shared_address(offset) & 0x3FFFFU) / 16;
 }
 
+// Nothing carries into the high word, which so stays a constant.
 ISOLINE_DEVICE constexpr uint64_t advanced(uint64_t descriptor, uint32_t bytes) {
-  return descriptor + bytes / 16;
+  return descriptor >> 32U << 32U | (static_cast<uint32_t>(descriptor) + bytes / 16);
 }
 
 template <typename Registers, uint32_t kCount>
@@ -24,15 +25,22 @@ ISOLINE_DEVICE void pin(Registers (&all)[kCount]) {
   for (Registers& each : all) pin(each);
 }
 
-// Runs the wgmmas that `issue` starts to their end. These are all the registers that they use.
-template <typename Issue, typename... Registers>
-ISOLINE_DEVICE void complete_wgmmas(Issue issue, Registers&... registers) {
+// Runs the wgmmas that `issue` starts to their end, and other work meanwhile. These are all the
+// registers that they use.
+template <typename Issue, typename Meanwhile, typename... Registers>
+ISOLINE_DEVICE void overlap_wgmmas(Issue issue, Meanwhile meanwhile, Registers&... registers) {
   (pin(registers), ...);
   begin_wgmmas();
   issue();
   commit_wgmmas();
+  meanwhile();
   wait_for_wgmmas<0>();
   (pin(registers), ...);
+}
+
+template <typename Issue, typename... Registers>
+ISOLINE_DEVICE void complete_wgmmas(Issue issue, Registers&... registers) {
+  overlap_wgmmas(issue, [] {}, registers...);
 }
 
 }  // namespace isoline::backends::cuda::kernels

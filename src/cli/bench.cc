@@ -31,10 +31,10 @@ std::function<backends::Limits()> limits_of(backends::Backend& backend,
   const loading::ShardPlacement& placement = executor.placement();
   const auto devices = static_cast<double>(std::min(
       placement.layout.tensor, placement.is_whole() ? placement.device_count() : SIZE_MAX));
-  if (backend.measure_limits()) {
-    return [&backend, devices] {
-      const backends::Limits one = *backend.measure_limits();
-      return backends::Limits{devices * one.bytes_per_second, devices * one.flops};
+  // A device is probed once: a GPU is slower for some milliseconds after each probe.
+  if (const std::optional<backends::Limits> one = backend.measure_limits()) {
+    return [all = backends::Limits{devices * one->bytes_per_second, devices * one->flops}] {
+      return all;
     };
   }
   const bool is_native = !backend.rounding().arithmetic.empty();

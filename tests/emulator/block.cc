@@ -29,6 +29,14 @@ void barrier_among(uint32_t threads) {
   if (scheduler.converge(Stop::kPartialBarrier)) scheduler.pass_barrier(1, threads / kWarpSize);
 }
 
+void give_turn(uint32_t turn, uint32_t threads) {
+  if (scheduler.converge(Stop::kGiveTurn)) scheduler.reach_barrier(2 + turn, threads / kWarpSize);
+}
+
+void wait_for_turn(uint32_t turn, uint32_t threads) {
+  if (scheduler.converge(Stop::kWaitForTurn)) scheduler.pass_barrier(2 + turn, threads / kWarpSize);
+}
+
 bool is_last_block(uint32_t* counter, uint32_t blocks) {
   static bool is_last = false;
   scheduler.converge(Stop::kLastBlock);

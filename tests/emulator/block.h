@@ -47,6 +47,8 @@ void wait_for_earlier_kernels();
 void barrier();
 void warp_barrier();
 void barrier_among(uint32_t threads);
+void give_turn(uint32_t turn, uint32_t threads);
+void wait_for_turn(uint32_t turn, uint32_t threads);
 bool is_last_block(uint32_t* counter, uint32_t blocks);
 Words4 warp_op(WarpOp op, const LaneInput& input);
 

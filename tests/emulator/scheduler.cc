@@ -1,6 +1,8 @@
 #include "emulator/scheduler.h"
 
+#include <bit>
 #include <cstring>
+#include <utility>
 
 #include "base/flush_denormals.h"
 #include "emulator/hopper.h"
@@ -44,7 +46,9 @@ void Scheduler::begin_block(size_t block) {
   races.begin_block();
   begin_hopper_block();
   for (uint32_t warp = 0; warp < ordering.warps(); ++warp) resumes_at_[warp] = warp * kWarpSize;
-  barriers_ = {};
+  for (Barrier& barrier : barriers_) {
+    if (barrier.arrived != 0 || barrier.passes != 0) barrier = {};
+  }
   lanes_stopped_ = turns_in_vain_ = 0;
 }
 
@@ -80,14 +84,21 @@ void Scheduler::yield() {
   if (next != running.thread) switch_to(next);
 }
 
-void Scheduler::pass_barrier(size_t id, uint32_t warps) {
+void Scheduler::reach_barrier(size_t id, uint32_t warps) {
+  if (id >= barriers_.size()) fault("a barrier that a block does not have");
   Barrier& barrier = barriers_[id];
-  const uint32_t passes = barrier.passes;
+  if ((barrier.arrived >> warp() & 1U) != 0) fault("a warp that reaches a barrier twice at once");
   ordering.release(warp(), barrier.gathered);
-  if (++barrier.arrived == warps) {
-    if (warps == ordering.warps()) ordering.publish(Ordering::kAtomics, barrier.gathered);
-    barrier = {0, passes + 1, {}, barrier.gathered};
-  }
+  barrier.arrived |= 1U << warp();
+  if (std::cmp_less(std::popcount(barrier.arrived), warps)) return;
+  if (warps == ordering.warps()) ordering.publish(Ordering::kAtomics, barrier.gathered);
+  barrier = {0, barrier.passes + 1, {}, barrier.gathered};
+}
+
+void Scheduler::pass_barrier(size_t id, uint32_t warps) {
+  const Barrier& barrier = barriers_[id % barriers_.size()];
+  const uint32_t passes = barrier.passes;
+  reach_barrier(id, warps);
   wait_until([&] { return barrier.passes != passes; }, "threads that do not all reach a barrier");
   ordering.acquire(warp(), barrier.passed);
 }

@@ -15,6 +15,8 @@ enum class Stop : uint8_t {
   kBarrier = 100,
   kWarpBarrier,
   kPartialBarrier,
+  kGiveTurn,
+  kWaitForTurn,
   kLastBlock,
   kPairBarrier,
   kProxyFence,
@@ -61,6 +63,7 @@ class Scheduler {
   }
   // For that lane. If no warp can go on, `deadlock` is the fault.
   void wait_until(const std::function<bool()>& is_over, const char* deadlock);
+  void reach_barrier(size_t id, uint32_t warps);  // Without waiting there.
   void pass_barrier(size_t id, uint32_t warps);
 
   // Does not return.
@@ -80,7 +83,7 @@ class Scheduler {
   static constexpr uint32_t kHost = kMostWarps * kWarpSize;
 
   struct Barrier {
-    uint32_t arrived = 0;
+    uint32_t arrived = 0;  // A bit for each warp.
     uint32_t passes = 0;
     Ordering::Clock gathered{};
     Ordering::Clock passed{};
@@ -96,7 +99,7 @@ class Scheduler {
   const Launch* launch_ = nullptr;
   std::array<Thread, kHost + 1> threads_;
   std::array<uint32_t, kMostWarps> resumes_at_{};  // A thread, or kHost once the warp has ended.
-  std::array<Barrier, 2> barriers_;
+  std::array<Barrier, 16> barriers_;
   uint32_t previous_ = kHost;
   uint32_t lanes_stopped_ = 0;
   uint32_t turns_in_vain_ = 0;

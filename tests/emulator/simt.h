@@ -30,6 +30,8 @@ inline uint32_t grid_y() { return emulator::running.grid_y; }
 
 using emulator::barrier;
 using emulator::barrier_among;
+using emulator::give_turn;
+using emulator::wait_for_turn;
 using emulator::is_last_block;
 using emulator::prefetch;
 using emulator::wait_for_earlier_kernels;
@@ -37,6 +39,7 @@ using emulator::warp_barrier;
 inline void prefetch_once(const void* from, uint32_t bytes) {
   emulator::prefetch_bulk(from, bytes);
 }
+inline void prefetch_near(const void* from) { emulator::read_global(from, 4, 4); }
 inline uint32_t uniform_warp_index() { return thread_index() / kWarpSize; }
 inline bool is_elected() { return thread_index() % kWarpSize == 0; }
 inline uint32_t shuffle(uint32_t x, uint32_t lane) {
@@ -178,6 +181,7 @@ void wait_for_wgmmas() {
   emulator::wait_for_wgmmas(kPending);
 }
 inline void pin(uint32_t& /*x*/) {}
+inline void pin(float& /*x*/) {}
 inline void pin(Floats4& /*c*/) {}
 inline void pin(Words4& /*a*/) {}
 

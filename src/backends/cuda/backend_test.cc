@@ -60,6 +60,10 @@ INSTANTIATE_TEST_SUITE_P(
         {"ExpertsInWholeTiles",
          {.hidden = 64, .layers = 1, .moe = {70, 4, 32, /*renormalize=*/false}},
          10},
+        {"RowsInQuads",
+         {.hidden = 1060, .layers = 2, .moe = {3, 2, 8, true, true}, .delta = {0b01, 1, 2, 8, 12}},
+         3,
+         2},
         {"OneExpertForAll", {.layers = 1, .moe = {1, 1}}, 30},
         {"GatedDeltaNet", {.gated_attention = true, .delta = {0b01}}, 70, 34},
         {"WideGatedDeltaNet",
@@ -107,6 +111,22 @@ TEST_P(Formats, PortableNumericsGiveTheCpusBits) {
 TEST_P(Formats, NativeNumericsAreSound) {
   for (const DType dtype : {DType::kBf16, DType::kF16}) {
     expect_sound_native_numerics(graph, gpu_options(graph, dtype, 11), 5);
+  }
+}
+
+// Each warp of a sliced tile then goes round its stages.
+TEST(DeepMatmuls, GiveTheSameBitsWhenSliced) {
+  const graph::Graph plain = TinyDecoder::build(
+      {.vocabulary = 16, .hidden = 20, .intermediate = 7000, .layers = 1, .heads = 2});
+  for (const char* name : {"Plain", "Fp8", "Fp8In128", "RotatedInt4", "Int4In32"}) {
+    SCOPED_TRACE(name);
+    ThreadPool pool(1);
+    const graph::Graph graph = with_formats(plain, {format_named(name)});
+    const BackendOptions options = gpu_options(graph, DType::kBf16, 4);
+    const auto sliced = make_backend(graph, options, {.uses_wgmma = false}, pool);
+    const auto whole = make_backend(graph, options, {.uses_wgmma = false, .variant = 2}, pool);
+    EXPECT_TRUE(bits_from(*sliced, graph, options.capacity, 3) ==
+                bits_from(*whole, graph, options.capacity, 4));
   }
 }
 
@@ -174,6 +194,14 @@ TEST(Adapters, WorkInBothNumericsOnAnyFormat) {
     }
     expect_sound_native_numerics(graph, gpu_options(graph, kAllTypes[i % 2], 11), 3, &adapter);
   }
+}
+
+// Many rows share a reading of an adapter's weights, and few do not.
+TEST(Adapters, GiveTheSameBitsToManyRowsAsToFew) {
+  const graph::Graph graph = TinyDecoder::build({.intermediate = 290, .layers = 1});
+  const graph::Adapter adapter = random_adapter(graph, {.rank = 19, .stored = DType::kBf16});
+  expect_the_cpus_bits(graph, gpu_options(graph, DType::kBf16, 69), 69, &adapter);
+  expect_sound_native_numerics(graph, gpu_options(graph, DType::kBf16, 69), 9, &adapter);
 }
 
 // With several tiles for each block, more records than stages, and experts of uneven loads.

@@ -41,9 +41,9 @@ bool FusedLaunch::place(const Args& op, std::optional<Args>& in, Slot slot, cons
 bool FusedLaunch::take(const ElementwiseArgs& op) {
   if ((op.columns != nullptr && is_written(op.a)) || is_routed(op.a) || is_routed(op.b))
     return false;
-  return place(op, args_.first, Slot::kFirst, op.out, op.width) ||
-         place(op, args_.second, Slot::kSecond, op.out, op.width) ||
-         place(op, args_.third, Slot::kThird, op.out, op.width);
+  return place(op, args_.elementwise[0], Slot::kFirst, op.out, op.width) ||
+         place(op, args_.elementwise[1], Slot::kSecond, op.out, op.width) ||
+         place(op, args_.elementwise[2], Slot::kThird, op.out, op.width);
 }
 
 bool FusedLaunch::take(const CombineArgs& op) {
@@ -88,9 +88,12 @@ void FusedLaunch::launch(const Stream& stream) const {
   if (args_.sort) shape.shared_bytes = std::max(shape.shared_bytes, size_t{4} * args_.sort->experts);
   shape.threads = 32 * warps;
   shape.grid_y = ceil_div(width_, warps * kWarpColumns) + (args_.route || args_.sort ? 1 : 0);
-  const bool is_norm = args_.norm && !args_.first && !args_.combine && !args_.second &&
-                       !args_.third && !args_.route && !args_.sort;
-  stream.launch(is_norm ? "fused_norm" : "fused_rows", shape, args_);
+  const bool is_norm = args_.norm && !args_.elementwise[0] && !args_.combine && !args_.elementwise[1] &&
+                       !args_.elementwise[2] && !args_.route && !args_.sort;
+  FusedRowsArgs args = args_;
+  args.warms_up = stream.gpu().overlaps_kernels() &&
+                  shape.grid_x * shape.grid_y <= stream.gpu().shape().multiprocessors;
+  stream.launch(is_norm ? "fused_norm" : "fused_rows", shape, args);
 }
 
 }  // namespace isoline::backends::cuda

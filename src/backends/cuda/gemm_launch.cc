@@ -13,8 +13,8 @@ const char* name_of(GemmFamily family) {
   fail("the CUDA backend has no matmul for this format");
 }
 
-// wgmma scales FP8's sums only at the end of a record.
-bool suits_wgmma(const MatrixLayout& layout) {
+// Only then may FP8 take wgmma or a sliced tile, which scale its sums at the end of a record.
+bool scales_by_record(const MatrixLayout& layout) {
   return layout.kind != WeightKind::kE4m3 || layout.groups_are_whole_records();
 }
 
@@ -72,10 +72,11 @@ void launch_gemm(const Stream& stream, const Bucket& bucket, const MatmulInput& 
   size_t strips = 0;
   for (size_t i = 0; i < matrices; ++i) strips += args.matrices[i].first.strip_count;
   const GpuShape& gpu = stream.gpu().shape();
-  const uint32_t count = tile_count(family, bucket.uses_wgmma && suits_wgmma(args.layout));
-  const uint32_t variant =
+  const uint32_t count = tile_count(family, bucket.uses_wgmma && scales_by_record(args.layout));
+  uint32_t variant =
       bucket.variant ? std::min(*bucket.variant, count - 1)
                      : choose_tile(gpu, family, count, rows, spans * strips * kStripChannels);
+  if (tile_of(family, variant).is_sliced() && !scales_by_record(args.layout)) ++variant;
 
   const GemmTile tile = tile_of(family, variant);
   const size_t per_block = tile.channels / kStripChannels / (args.is_gated ? 2 : 1);
@@ -88,9 +89,16 @@ void launch_gemm(const Stream& stream, const Bucket& bucket, const MatmulInput& 
   }
   args.rows = bucket.step_rows(input.axis);
   args.sorted = input.sorted;
-  // The blocks of an expert that has more than twice its share take several tiles each.
-  args.splits = u32(ceil_div(is_grouped ? std::min(all_rows, 2 * rows) : rows, tile.tokens));
-  LaunchShape shape{spans * args.splits, blocks, tile.threads(), shared_bytes_of(family, tile)};
+  // The blocks of an expert that has more than twice its share take several tiles each. wgmma's
+  // blocks go through the grid in turn, and cannot afford places that are mostly empty.
+  const size_t most_rows = is_grouped && !tile.uses_wgmma ? std::min(all_rows, 2 * rows) : rows;
+  args.splits = u32(ceil_div(most_rows, tile.tokens));
+  if (tile.is_for_decoding()) {
+    args.ring = choose_ring(gpu, family, tile, args.layout, is_grouped ? all_rows : rows,
+                            spans * args.splits * blocks);
+  }
+  const LaunchShape shape{spans * args.splits, blocks, tile.threads(args.ring.slices),
+                          shared_bytes_of(family, tile, args.ring)};
   const std::string kernel = fmt::format("gemm_{}_{}", name_of(family), variant);
   if (!tile.uses_wgmma) return stream.launch(kernel, shape, args);
   launch_ring(stream, bucket, input, kernel, tile, shape, rows, args);

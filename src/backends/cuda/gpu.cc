@@ -106,17 +106,19 @@ Buffer Gpu::allocate_pinned(size_t bytes) const {
 }
 
 CUfunction Gpu::kernel(const std::string& name, size_t shared_bytes) {
-  constexpr size_t kSharedBytesUnasked = size_t{48} << 10U;
   const std::lock_guard lock(mutex_);
-  if (const auto found = kernels_.find(name); found != kernels_.end()) return found->second;
-  CUfunction function = nullptr;
-  check(driver().cuModuleGetFunction(&function, module_, name.c_str()), "find the kernel " + name);
-  if (shared_bytes > kSharedBytesUnasked) {
-    check(driver_.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                     static_cast<int>(shared_bytes)),
-          "give shared memory to " + name);
+  Kernel& kernel = kernels_[name];
+  if (kernel.function == nullptr) {
+    check(driver().cuModuleGetFunction(&kernel.function, module_, name.c_str()),
+          "find the kernel " + name);
   }
-  return kernels_[name] = function;
+  if (shared_bytes > kernel.most_shared_bytes) {
+    check(driver().cuFuncSetAttribute(kernel.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                      static_cast<int>(shared_bytes)),
+          "give shared memory to " + name);
+    kernel.most_shared_bytes = shared_bytes;
+  }
+  return kernel.function;
 }
 
 kernels::TensorMap Gpu::tensor_map(std::byte* matrix, size_t stride, Box whole, Box box) const {

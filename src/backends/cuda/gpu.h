@@ -47,6 +47,11 @@ class Gpu {
   kernels::TensorMap tensor_map(std::byte* matrix, size_t stride, Box whole, Box box) const;
 
  private:
+  struct Kernel {
+    CUfunction function = nullptr;
+    size_t most_shared_bytes = size_t{48} << 10U;  // What it may have without asking.
+  };
+
   const Driver& driver_ = Driver::get();
   std::string name_;
   GpuShape shape_;
@@ -55,7 +60,7 @@ class Gpu {
   CUcontext context_ = nullptr;
   CUmodule module_ = nullptr;
   std::mutex mutex_;
-  std::map<std::string, CUfunction> kernels_;
+  std::map<std::string, Kernel> kernels_;
 };
 
 inline CUdeviceptr address_of(const void* pointer) {

@@ -209,19 +209,21 @@ class MatmulLowering {
     return bucket.lora_spans[static_cast<size_t>(axis)];
   }
 
+  static uint32_t lora_rows(const Bucket& bucket, graph::Axis axis, const Picks& picks) {
+    return picks.routes.data != nullptr ? kFewLoraRows : lora_rows_for(bucket.rows(axis));
+  }
+
   static void launch_lora(const Stream& stream, const Bucket& bucket, graph::Axis axis,
                           std::string_view name, const LaunchShape& shape, LoraArgs args) {
-    const bool has_experts = args.picks.routes.data != nullptr;
     bind_step(args, bucket, axis);
-    const uint32_t rows = has_experts ? kFewLoraRows : lora_rows_for(bucket.rows(axis));
-    stream.launch(fmt::format("lora_{}_{}", name, rows), shape, args);
+    stream.launch(fmt::format("lora_{}_{}", name, lora_rows(bucket, axis, args.picks)), shape, args);
   }
 
   Launcher shrink_launcher(graph::Axis axis, const LoraArgs& args) const {
     return [=, rank = program_.options().adapter_rank](const Stream& stream, const Bucket& bucket) {
       constexpr size_t kEnoughBlocks = 1024;
       const size_t tiles = lora_tiles(bucket, axis, args.picks);
-      const size_t along_rank = std::clamp<size_t>(kEnoughBlocks / (tiles + 1), 1, rank);
+      const size_t along_rank = std::clamp<size_t>(kEnoughBlocks / (tiles + 1), 1, ceil_div(rank, lora_directions_for(lora_rows(bucket, axis, args.picks))));
       const size_t threads =
           std::min<size_t>(round_up(ceil_div(args.depth, 4), 32), kLoraShrinkThreads);
       launch_lora(stream, bucket, axis, "shrink",
@@ -233,10 +235,10 @@ class MatmulLowering {
     const size_t widest =
         std::ranges::max(args.projections, {}, &LoraArgs::Projection::channels).channels;
     const size_t across =
-        (args.is_gated ? 1 : args.count) * ceil_div(widest, size_t{4} * kLoraThreads);
+        args.count * ceil_div(widest, size_t{4} * kLoraThreads);
     return [=](const Stream& stream, const Bucket& bucket) {
       launch_lora(stream, bucket, axis, "expand",
-                  {lora_tiles(bucket, axis, args.picks), across, kLoraThreads}, args);
+                  {lora_tiles(bucket, axis, args.picks), across, kLoraThreads, kLoraExpandSharedBytes}, args);
     };
   }
 

@@ -69,6 +69,7 @@ Launcher gated_delta_launcher(const graph::Group& group, const graph::GatedDelta
       .steps = input(4, 1),
       .key_size = u32(op.key_size),
       .value_size = u32(op.value_size),
+      .columns = std::min(u32(round_up(op.value_size, 32)), kStateThreads),
       .group = u32(heads / op.key_heads),
       // A length is a root mean square times the root of the size.
       .epsilon = graph::GatedDelta::kEpsilon / size,
@@ -79,13 +80,14 @@ Launcher gated_delta_launcher(const graph::Group& group, const graph::GatedDelta
       .out = program.rows_of(node.output)};
 
   const uint32_t keys = op.key_size <= 32 ? 32 : kMaxDeltaKeySize;
-  const uint32_t threads = std::min(u32(round_up(op.value_size, 32)), kStateThreads);
-  LaunchShape shape{0, heads * args.state.pieces_per_head, threads,
-                    gated_delta_shared_bytes(keys, threads)};
+  LaunchShape shape{0, heads * args.state.pieces_per_head, 0,
+                    gated_delta_shared_bytes(keys, args.columns)};
   return [=, kernel = fmt::format("gated_delta_{}", keys)](const Stream& stream,
                                                            const Bucket& bucket) mutable {
     args.state.step = bucket.step;
     shape.grid_x = bucket.chunks;
+    const bool stages_ahead = bucket.tokens > bucket.chunks + 2 * kDeltaTokens && 2 * args.columns <= kStateThreads;
+    shape.threads = size_t{args.columns} * (stages_ahead ? 2 : 1);
     stream.launch(kernel, shape, args);
   };
 }

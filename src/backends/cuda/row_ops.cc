@@ -40,6 +40,7 @@ class RowLowering {
                   .spans = u32(value_.width / size),
                   .epsilon = op.epsilon,
                   .gains = constants.constant(size, [&] { return op.gains(); }),
+                  .sums_in_order = !program_.precision().uses_mma,
                   .x = args_.a,
                   .out = args_.out};
     if (op.kind == graph::Norm::Kind::kLayer) {

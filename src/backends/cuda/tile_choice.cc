@@ -82,4 +82,41 @@ Sharing choose_sharing(GemmTile tile, size_t token_tiles, size_t channel_tiles) 
   return pairs_tokens ? Sharing::kWeights : Sharing::kNothing;
 }
 
+size_t shared_bytes_of(GemmFamily family, GemmTile tile, const DecodeRing& ring) {
+  if (!tile.is_for_decoding()) return GemmMemory(family, tile).bytes;
+  const size_t bytes = size_t{ring.stages} * ring.stage_bytes;
+  return tile.is_sliced() ? kSlicedFixedBytes + bytes * tile.channel_warps * ring.slices : bytes;
+}
+
+// The memory idles while blocks start and end, so all of a sliced tile's should run at once. They
+// leave half of the SM's shared memory to the next kernel, which fetches its first weights meanwhile.
+DecodeRing choose_ring(const GpuShape& gpu, GemmFamily family, GemmTile tile,
+                       const MatrixLayout& layout, size_t rows, size_t blocks) {
+  constexpr size_t kMostInABlock = size_t{99} << 10U;  // The least that any of the GPUs allows.
+  size_t warps = 12;
+  size_t room = size_t{gpu.architecture == 90 ? 112U : 96U} << 10U;
+  const DecodeMemory memory(family, tile);
+  const size_t steps = ceil_div(layout.records, tile.depth);
+  const size_t in_an_sm = ceil_div(blocks, gpu.multiprocessors);
+  const auto narrow = [](size_t count) { return static_cast<uint32_t>(count); };
+  DecodeRing ring{.rows = narrow(std::min<size_t>(rows, tile.tokens))};
+  if (!tile.is_sliced()) {
+    ring.rows = narrow(round_up(ring.rows, tile.tokens / 2));
+    ring.stage_bytes = tile.channels / kStripChannels * memory.strip_bytes + ring.rows * memory.x_stride;
+    size_t own = in_an_sm > 2 ? 2 * room / 3 : kMostInABlock;
+    ring.stages = narrow(std::clamp<size_t>(std::min(own / ring.stage_bytes, steps + 1), 3, kMostDecodeStages));
+    return ring;
+  }
+  ring.stage_bytes = tile.depth * layout.record_bytes + ring.rows * memory.x_stride;
+  const size_t resident = std::min<size_t>(in_an_sm, 6);
+  const size_t own = std::min(room / resident, kMostInABlock - kSlicedFixedBytes);
+  const size_t fitting = own / tile.channel_warps / ring.stage_bytes;  // Stages, for each strip.
+  const size_t wanted = std::min({warps / tile.channel_warps / resident, size_t{tile.most_slices},
+                                  steps, steps <= fitting ? steps : fitting / 2});
+  ring.slices = narrow(std::max<size_t>(wanted, 1));
+  ring.stages = narrow(std::min(std::clamp<size_t>(fitting / ring.slices, 2, kMostDecodeStages),
+                                ceil_div(steps, ring.slices)));
+  return ring;
+}
+
 }  // namespace isoline::backends::cuda

@@ -169,6 +169,7 @@ struct NormArgs {
   float epsilon;
   const float* gains;
   const float* biases;  // Null for an RMS norm.
+  bool sums_in_order;   // The CPU's, which is one long chain.
   Rows x;
   Rows out;
 };
@@ -328,6 +329,7 @@ struct GatedDeltaArgs {
   SlicedRows steps;
   uint32_t key_size;
   uint32_t value_size;
+  uint32_t columns;  // Of a block, in whole warps.
   uint32_t group;  // Value heads for each key head.
   float epsilon;
   float query_gain;
@@ -339,8 +341,8 @@ struct GatedDeltaArgs {
 inline constexpr uint32_t kMaxDeltaKeySize = 128;  // A thread holds a column of the state.
 inline constexpr uint32_t kDeltaTokens = 16;       // At a time.
 
-constexpr uint32_t gated_delta_shared_bytes(uint32_t key_size, uint32_t threads) {
-  return 4 * kDeltaTokens * (2 * key_size + 2 + threads);
+constexpr uint32_t gated_delta_shared_bytes(uint32_t key_size, uint32_t columns) {
+  return 2 * 4 * kDeltaTokens * (2 * key_size + 2 + columns);
 }
 
 // One rank's columns of every period, or its tokens.

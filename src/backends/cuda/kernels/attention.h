@@ -15,7 +15,6 @@ struct alignas(8) Softmax {
 // Folds the softmax of more keys into a total, and then their weighted values likewise.
 struct SoftmaxMerge {
   ISOLINE_DEVICE SoftmaxMerge(Softmax& total, Softmax part) {
-    // Without a branch, the exponentials of several merges overlap.
     const float max = total.sum == 0 ? part.max : larger(part.max, total.max);
     const float decays[] = {exp_of(total.max - max), exp_of(part.max - max)};
     kept = part.sum == 0 ? 1 : (total.sum == 0 ? 0 : decays[0]);
@@ -25,6 +24,13 @@ struct SoftmaxMerge {
 
   ISOLINE_DEVICE float operator()(float before, float more) const {
     return fmaf(more, added, before * kept);
+  }
+
+  ISOLINE_DEVICE SoftmaxMerge of_lane(uint32_t lane) const {
+    SoftmaxMerge other = *this;
+    other.kept = float_of(shuffle(bits_of(kept), lane));
+    other.added = float_of(shuffle(bits_of(added), lane));
+    return other;
   }
 
   float kept;
@@ -165,32 +171,53 @@ struct AttentionTask {
   uint32_t end_key = 0;
 };
 
-// Merges the segments' partials for four columns of a row.
-ISOLINE_DEVICE void merge_quad(const AttentionTask& task, uint32_t row, uint32_t column,
-                               uint32_t first_segment, uint32_t end_segment) {
-  constexpr uint32_t kBatch = 8;  // Asked for together, to hide their latency.
-  Softmax total;
+// A warp merges the segments' partials for 128 columns of a row. Each lane works out one segment's
+// SoftmaxMerge, which depends on the earlier ones only through their largest maximum.
+ISOLINE_DEVICE void merge_segments(const AttentionTask& task, uint32_t row, uint32_t first_column,
+                                   uint32_t first_segment, uint32_t end_segment) {
+  constexpr uint32_t kBatch = 8;
+  const uint32_t column = first_column + 4 * lane_index();
+  const uint32_t lane = lane_index() % kBatch;
+  const float* partials = task.partial_of(first_segment, row);
+  const size_t stride = task.partial_of(1, row) - task.partial_of(0, row);
+  const uint32_t count = end_segment - first_segment;
+  float max = -kInfinity;  // Until there are keys.
+  float sum = 0;
   Floats4 sums{};
   ISOLINE_NO_UNROLL
-  for (uint32_t first = first_segment; first < end_segment; first += kBatch) {
-    Softmax softmaxes[kBatch];
-    Floats4 more[kBatch];
+  for (uint32_t first = 0; first < count; first += kBatch, partials += kBatch * stride) {
+    Softmax part;
+    if (first + lane < count) part = load_as<Softmax>(partials + lane * stride + task.args.padded_size);
+    Floats4 more[kBatch] = {};
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < kBatch; ++i) {
-      const float* partial = task.partial_of(smaller(first + i, end_segment - 1), row);
-      softmaxes[i] = load_as<Softmax>(partial + task.args.padded_size);
-      more[i] = load_as<Floats4>(partial + column);
+      if (first + i < count && column < task.args.head_size) {
+        more[i] = load_as<Floats4>(partials + i * stride + column);
+      }
     }
+    float before = max;
+    float all = part.sum == 0 ? -kInfinity : part.max;
+    ISOLINE_UNROLL
+    for (uint32_t distance = 1; distance < kBatch; distance *= 2) {
+      const float others = shuffle_xor(all, distance);
+      if ((lane & distance) != 0) before = fmaxf(before, others);
+      all = fmaxf(all, others);
+    }
+    max = fmaxf(max, all);
+    Softmax earlier{before, before == -kInfinity ? 0.0F : 1.0F};
+    const SoftmaxMerge own(earlier, part);
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < kBatch; ++i) {
-      const bool exists = first + i < end_segment;
-      const SoftmaxMerge merge(total, exists ? softmaxes[i] : Softmax());
+      const SoftmaxMerge merge = own.of_lane(i);
+      const float next = merge(sum, float_of(shuffle(bits_of(part.sum), i)));
+      if (first + i >= count) continue;
+      sum = next;
       ISOLINE_UNROLL
-      for (uint32_t e = 0; e < 4; ++e) sums[e] = exists ? merge(sums[e], more[i][e]) : sums[e];
+      for (uint32_t e = 0; e < 4; ++e) sums[e] = merge(sums[e], more[i][e]);
     }
   }
-  const ResultRow result = task.result_of(row, total);
-  result.write<2>(column, {sums[0], sums[1]});
+  const ResultRow result = task.result_of(row, {sum == 0 ? 0 : max, sum});
+  if (column < task.args.head_size) result.write<2>(column, {sums[0], sums[1]});
   if (column + 2 < task.args.head_size) result.write<2>(column + 2, {sums[2], sums[3]});
 }
 
@@ -200,10 +227,12 @@ ISOLINE_DEVICE void end_split(const AttentionTask& task, uint32_t blocks_per_seg
   const uint32_t end = task.last_visible(task.tile.rows - 1) / kSegmentKeys + 1;
   uint32_t* counter = task.args.finished_blocks + task.tile.split * task.args.kv_heads;
   if (!is_last_block(counter + task.kv_head, (end - first) * blocks_per_segment)) return;
-  const uint32_t quads = ceil_div(task.args.head_size, 4);
   ISOLINE_NO_UNROLL
-  for (uint32_t i = thread_index(); i < task.tile.rows * quads; i += thread_count()) {
-    merge_quad(task, i / quads, i % quads * 4, first, end);
+  for (uint32_t row = warp_index(); row < task.tile.rows; row += thread_count() / kWarpSize) {
+    ISOLINE_NO_UNROLL
+    for (uint32_t column = 0; column < task.args.head_size; column += 4 * kWarpSize) {
+      merge_segments(task, row, column, first, end);
+    }
   }
 }
 

@@ -7,7 +7,7 @@
 namespace isoline::backends::cuda::kernels {
 
 // Hopper's attention for many rows. The last warpgroup fetches cache blocks into a ring, and each
-// of the others has 64 rows. They wait for no barrier, so one's softmax hides the other's matmuls.
+// of the others has 64 rows. They take turns to multiply, so one's softmax hides the other's matmuls.
 template <DType kType, uint32_t kSize>
 class WgmmaAttention {
  public:
@@ -82,6 +82,8 @@ class WgmmaAttention {
     uint32_t stage = take_stage();
     Scores scores = {};
     complete_wgmmas([&] { score(queries, stage, scores); }, scores);
+    const uint32_t own = warpgroup_index();
+    if (own == 1) give_turn(0, kConsumers);
     ISOLINE_NO_UNROLL
     for (uint32_t first = task.first_key; first < task.end_key; first += kCacheBlockTokens) {
       const uint32_t next = first + kCacheBlockTokens;
@@ -100,7 +102,11 @@ class WgmmaAttention {
         }
         score(queries, stage, scores);
       };
-      complete_wgmmas(issue, rows.sums, weights, scores);
+      wait_for_turn(own, kConsumers);
+      const auto let_the_other = [&] {
+        if (own == 0 || !is_last) give_turn(1 - own, kConsumers);
+      };
+      overlap_wgmmas(issue, let_the_other, rows.sums, weights, scores);
       arrive(ring_.give_back());
       if (next % kSegmentKeys == 0 || is_last) rows.end_segment();
     }

@@ -9,6 +9,7 @@
 #include "backends/cuda/kernels/embedding.h"
 #include "backends/cuda/kernels/fused_rows.h"
 #include "backends/cuda/kernels/gemm_fma.h"
+#include "backends/cuda/kernels/gemm_sliced.h"
 #include "backends/cuda/kernels/gemm_wgmma.h"
 #include "backends/cuda/kernels/gemm_wgmma_quantized.h"
 #include "backends/cuda/kernels/lora.h"
@@ -21,14 +22,18 @@ namespace isoline::backends::cuda::kernels {
 
 template <GemmFamily kFamily, uint32_t kVariant>
 ISOLINE_DEVICE void gemm(const GemmArgs& args) {
+  using std::conditional_t;
+  constexpr GemmTile kTile = tile_of(kFamily, kVariant);
   using Pipeline =
-      std::conditional_t<tile_of(kFamily, kVariant).is_for_decoding(),
-                         DecodePipeline<kFamily, kVariant>, GemmPipeline<kFamily, kVariant>>;
-  using TensorCoreWarp =
-      std::conditional_t<kFamily.blocks_per_scale == 1, MmaWarp<kFamily, Pipeline>,
-                         SuperBlockWarp<kFamily, Pipeline>>;
-  using Warp =
-      std::conditional_t<kFamily.math == Math::kFma, FmaWarp<kFamily, kVariant>, TensorCoreWarp>;
+      conditional_t<kTile.is_sliced(), SlicedPipeline<kFamily, kVariant>,
+                    conditional_t<kTile.is_for_decoding(), DecodePipeline<kFamily, kVariant>,
+                                  GemmPipeline<kFamily, kVariant>>>;
+  using TensorCoreWarp = conditional_t<kFamily.blocks_per_scale == 1, MmaWarp<kFamily, Pipeline>,
+                                       SuperBlockWarp<kFamily, Pipeline>>;
+  using SlicedWarp = conditional_t<takes_integers(kFamily.kind), SlicedIntegerWarp<TensorCoreWarp>,
+                                   SlicedFloatWarp<kFamily, Pipeline>>;
+  using Warp = conditional_t<kFamily.math == Math::kFma, FmaWarp<kFamily, kVariant>,
+                             conditional_t<kTile.is_sliced(), SlicedWarp, TensorCoreWarp>>;
   const auto multiply = [&](const auto& locate) {
     const auto task = locate();
     Pipeline(args, task).template run<Warp>();
@@ -55,7 +60,7 @@ ISOLINE_DEVICE void gemm_by_wgmma(const RingArgs& args) {
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `body` names a template.
 #define ISOLINE_TILE(name, variant, Args, body)                                            \
-  ISOLINE_KERNEL(gemm_##name##_##variant, Args, tile_of(name##_family, variant).threads(), \
+  ISOLINE_KERNEL(gemm_##name##_##variant, Args, most_threads_of(name##_family, tile_of(name##_family, variant)), \
                  body<name##_family, variant>)
 // NOLINTEND(bugprone-macro-parentheses)
 #define ISOLINE_GEMM(name, variant) ISOLINE_TILE(name, variant, GemmArgs, gemm)

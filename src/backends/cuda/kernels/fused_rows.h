@@ -26,6 +26,11 @@ class FusedRow {
     });
   }
 
+  ISOLINE_DEVICE void begin_pass(bool is_real) {
+    most_columns_ = is_real ? kNoIndex : 0;
+    held_rows_ = nullptr;
+  }
+
   ISOLINE_DEVICE void run(const ElementwiseArgs& args) {
     QuadPair a = {};
     QuadPair b = {};
@@ -48,14 +53,23 @@ class FusedRow {
     const uint32_t top_k = args.picks.top_k;
     const float* shares = floats_of(args.picks.routes, block_x()) + top_k;
     QuadPair totals = {};
-    ISOLINE_UNROLL_BY_4
-    for (uint32_t slot = 0; slot < top_k; ++slot) {
-      const float share = load(shares + slot);
-      QuadPair sums;
-      load_quads({args.sums.data, args.sums.stride}, block_x() * top_k + slot, args.width, sums);
+    constexpr uint32_t kBatch = 4;  // Asked for together, to hide their latency.
+    ISOLINE_NO_UNROLL
+    for (uint32_t first = 0; first < top_k; first += kBatch) {
+      float own[kBatch] = {};
+      QuadPair sums[kBatch] = {};
       ISOLINE_UNROLL
-      for (uint32_t i = 0; i < 8; ++i) {
-        totals[i / 4][i % 4] = fmaf(sums[i / 4][i % 4], share, totals[i / 4][i % 4]);
+      for (uint32_t i = 0; i < kBatch; ++i) {
+        const uint32_t slot = smaller(first + i, top_k - 1);
+        for_each_quad(args.width, [&](uint32_t quad, uint32_t column) {
+          if (quad == 0) own[i] = load(shares + slot);
+          sums[i][quad] = load_as<Floats4>(floats_of(args.sums, block_x() * top_k + slot) + column);
+        });
+      }
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < 8 * kBatch; ++i) {
+        float& total = totals[i % 8 / 4][i % 4];
+        if (first + i / 8 < top_k) total = fmaf(sums[i / 8][i % 8 / 4][i % 4], own[i / 8], total);
       }
     }
     if (args.residual.data != nullptr) {
@@ -72,16 +86,24 @@ class FusedRow {
     const uint32_t width = args.size * args.spans;
     QuadPair x;
     read({args.x.data, args.x.stride}, width, x);
-    for_each_quad(width, [&](uint32_t i, uint32_t column) {
-      store_shared(OrderedSum::term_at(column), times(x[i], x[i]));
-    });
     const auto scale_of = [&](float squares) {
       return 1 / sqrtf(squares / static_cast<float>(args.size) + args.epsilon);
     };
     Floats2 scales;
-    if (args.spans == 1) {
+    const auto share_squares = [&] {
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < 2; ++i) {
+        const uint32_t column = first_column_of(i);
+        if (column < width) store_shared(OrderedSum::term_at(column), times(x[i], x[i]));
+      }
+    };
+    if (args.spans == 1 && !args.sums_in_order) {
+      scales[0] = scales[1] = scale_of(sum_squares_in_a_tree(x, width));
+    } else if (args.spans == 1) {
+      share_squares();
       scales[0] = scales[1] = scale_of(OrderedSum().add(args.size));
     } else {
+      share_squares();
       // Half a warp sums a span, and leaves its scale after the terms.
       barrier();
       ISOLINE_NO_UNROLL
@@ -111,19 +133,30 @@ class FusedRow {
     QuadPair x;
     read(args.x, args.places, x);
     factors_.apply(x);
-    quantize_quads(args, block_x(), x);
+    quantize_quads(args, block_x(), smaller(args.padded_places, most_columns_), x);
   }
 
  private:
   template <typename Use>
-  ISOLINE_DEVICE static void for_each_quad(uint32_t width, Use use) {
+  ISOLINE_DEVICE void for_each_quad(uint32_t width, Use use) const {
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < 2; ++i) {
-      if (first_column_of(i) < width) use(i, first_column_of(i));
+      if (first_column_of(i) < smaller(width, most_columns_)) use(i, first_column_of(i));
     }
   }
 
+  // The order depends on the width alone, however many warps the block has.
+  ISOLINE_DEVICE static float sum_squares_in_a_tree(const QuadPair& x, uint32_t width) {
+    const Floats4 own = plus(times(x[0], x[0]), times(x[1], x[1]));
+    const float sum = sum_of_lanes(kWarpSize, (own[0] + own[1]) + (own[2] + own[3]));
+    if (lane_index() == 0) store_shared(4 * warp_index(), sum);
+    barrier();
+    const bool has_columns = lane_index() * kWarpColumns < width;
+    return sum_of_lanes(kWarpSize, has_columns ? load_shared<float>(4 * lane_index()) : 0);
+  }
+
   ISOLINE_DEVICE void read(const Rows& rows, uint32_t width, QuadPair& x) const {
+    width = smaller(width, most_columns_);
     if (rows.data != held_rows_) return load_quads(rows, block_x(), width, x);
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < 2; ++i) x[i] = first_column_of(i) < width ? held_[i] : Floats4{};
@@ -142,6 +175,7 @@ class FusedRow {
     });
   }
 
+  uint32_t most_columns_ = kNoIndex;
   ColumnFactors factors_;
   QuadPair gains_ = {};
   Words2 spans_{};
@@ -149,6 +183,9 @@ class FusedRow {
   QuadPair held_ = {};
 };
 
+#ifndef XWARM
+#define XWARM 0
+#endif
 // A dense model needs only the norm and the quantizing, whose kernel is then much shorter.
 template <bool kHasAll>
 ISOLINE_DEVICE void run_fused_rows(const FusedRowsArgs& args) {
@@ -166,13 +203,21 @@ ISOLINE_DEVICE void run_fused_rows(const FusedRowsArgs& args) {
   }
   if (!has_row) return wait_for_earlier_kernels();
   FusedRow row(args);
-  wait_for_earlier_kernels();
-  if (kHasAll && args.first) row.run(*args.first);
-  if (kHasAll && args.combine) row.run(*args.combine);
-  if (kHasAll && args.second) row.run(*args.second);
-  if (!kHasAll || args.norm) row.run(*args.norm);
-  if (kHasAll && args.third) row.run(*args.third);
-  if (args.quantize) row.run(*args.quantize);
+  ISOLINE_NO_UNROLL
+  for (uint32_t pass = XWARM && args.warms_up ? 0 : 1; pass < 2; ++pass) {
+    row.begin_pass(/*is_real=*/pass == 1);
+    if (pass == 1) {
+      if (XWARM) barrier();
+      wait_for_earlier_kernels();
+    }
+    ISOLINE_NO_UNROLL
+    for (uint32_t i = kHasAll ? 0 : 1; i < (kHasAll ? 3 : 2); ++i) {
+      if (kHasAll && args.elementwise[i]) row.run(*args.elementwise[i]);
+      if (kHasAll && i == 0 && args.combine) row.run(*args.combine);
+      if (!kHasAll || (i == 1 && args.norm)) row.run(*args.norm);
+    }
+    if (args.quantize) row.run(*args.quantize);
+  }
 }
 
 }  // namespace isoline::backends::cuda::kernels

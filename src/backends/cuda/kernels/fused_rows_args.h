@@ -6,15 +6,16 @@
 
 namespace isoline::backends::cuda {
 
-// Ops whose row depends on the same row of their inputs alone. Those that are there run in this
-// order, which covers what models have between two matmuls.
+// Ops whose row depends on the same row of their inputs alone. Those that are there run in an order
+// that covers what models have between two matmuls: the combine after the first elementwise op, the
+// norm after the second, and the quantizing last.
 struct FusedRowsArgs {
   const StepRows* rows;
-  std::optional<ElementwiseArgs> first;
+  // A pass over no columns, while the kernel before still runs, brings the code into the SM.
+  bool warms_up = false;
+  std::optional<ElementwiseArgs> elementwise[3];
   std::optional<CombineArgs> combine;
-  std::optional<ElementwiseArgs> second;
   std::optional<NormArgs> norm;  // An RMS norm, whose whole row is in the first block.
-  std::optional<ElementwiseArgs> third;
   std::optional<QuantizeArgs> quantize;
   // These two run beside the others, in the last block along the grid's y.
   std::optional<RouterArgs> route;

@@ -215,6 +215,16 @@ inline constexpr uint32_t kWarpColumns = 256;
 
 inline constexpr uint32_t kMaxGemmMatrices = 3;
 
+// The tiles for decoding have stages for only the rows that a launch can have, and as many as suit
+// its number of blocks.
+struct DecodeRing {
+  uint32_t rows = 0;
+  uint32_t stage_bytes = 0;
+  uint32_t stages = 0;
+  uint32_t slices = 1;
+};
+inline constexpr uint32_t kMostDecodeStages = 6;
+
 // Multiplies x by up to three matrices of one layout. For each result y:
 //
 //   y = (partial + y) * factors + bias;  out = fn(y) * multiplier + residual
@@ -226,7 +236,7 @@ struct GemmArgs {
   uint32_t first_pick = 0;  // Only the picks from here to there are stored.
   uint32_t end_pick = kNoIndex;
   uint32_t splits;  // Blocks along the grid's x that share a span.
-  uint32_t lookahead = 0;           // Bytes of each strip that decoding keeps on their way to L2.
+  DecodeRing ring;
   Rows x;
   uint32_t x_bytes;  // Of a row. Beyond them it counts as zeros.
   uint32_t picks_per_x = 1;
@@ -285,13 +295,21 @@ struct GemmTile {
   uint32_t channel_warps;
   uint32_t token_warps;
   uint32_t depth;              // Records in a stage of the pipeline.
-  uint32_t shared_kib;         // The pipeline has as many stages as fit.
+  uint32_t shared_kib = 0;     // Unless it is for decoding, it has as many stages as fit.
   uint32_t copying_warps = 0;  // If there are none, those that multiply copy too.
   bool uses_wgmma = false;
+  uint32_t most_slices = 0;
 
-  constexpr bool is_for_decoding() const { return copying_warps > 0 && !uses_wgmma; }
-  constexpr uint32_t threads() const { return 32 * (channel_warps * token_warps + copying_warps); }
+  constexpr bool is_sliced() const { return most_slices > 0; }
+  constexpr bool is_for_decoding() const { return shared_kib == 0; }
+  constexpr uint32_t threads(uint32_t slices = 1) const {
+    return 32 * (channel_warps * token_warps * slices + copying_warps);
+  }
 };
+
+constexpr GemmTile sliced_tile(uint32_t tokens, uint32_t depth) {
+  return {32, tokens, 2, 1, depth, 0, 0, false, 6};
+}
 
 inline constexpr uint32_t kMostTiles = 9;
 
@@ -304,25 +322,26 @@ constexpr uint32_t tile_count(GemmFamily family, bool with_wgmma) {
   return with_wgmma ? 9 : 5;
 }
 
-// From the smallest up. Decoding has narrow tiles, so that every SM streams weights without
-// split-K. Two blocks of the first fit an SM, so a kernel can fetch while another ends.
+// This bounds a kernel's registers. FP8's sliced tile would take so many that no other kernel could
+// start beside it.
+constexpr uint32_t most_threads_of(GemmFamily family, GemmTile tile) {
+  if (!tile.is_sliced()) return tile.threads();
+  return family.kind == WeightKind::kE4m3 ? 512 : tile.threads(tile.most_slices);
+}
+
+// From the smallest up. Decoding has narrow tiles, so that every SM streams weights without split-K.
 constexpr GemmTile tile_of(GemmFamily family, uint32_t variant) {
   constexpr GemmTile kFma[] = {{32, 4, 1, 4, 1, 48}, {64, 32, 1, 4, 1, 64}};
-  constexpr GemmTile kInteger[] = {{32, 4, 2, 1, 2, 64, 2},
-                                   {32, 32, 2, 4, 1, 98, 2},
+  constexpr GemmTile kInteger[] = {sliced_tile(4, 1),
+                                   {32, 32, 2, 4, 1, 0, 4},
                                    {128, 64, 4, 2, 1, 98}};
-  constexpr GemmTile kSuperBlocks[] = {{32, 4, 2, 1, 2, 70, 2},
-                                       {32, 32, 2, 2, 2, 98, 4},
+  constexpr GemmTile kUnpacked[] = {sliced_tile(8, 2),
+                                       {32, 32, 2, 2, 2, 0, 4},
                                        {128, 64, 4, 2, 1, 98},
                                        {64, 64, 4, 1, 1, 104, 4, true},
                                        {128, 128, 8, 1, 1, 208, 4, true}};
-  constexpr GemmTile kFp8[] = {{32, 4, 2, 1, 4, 90, 2},
-                               {32, 32, 2, 2, 2, 98, 4},
-                               {128, 64, 4, 2, 1, 98},
-                               {64, 64, 4, 1, 1, 104, 4, true},
-                               {128, 128, 8, 1, 1, 208, 4, true}};
-  constexpr GemmTile kPlain[kMostTiles] = {{32, 8, 2, 1, 4, 82, 2},
-                                           {32, 32, 2, 2, 4, 98, 4},
+  constexpr GemmTile kPlain[kMostTiles] = {sliced_tile(8, 2),
+                                           {32, 32, 2, 2, 4, 0, 4},
                                            {32, 64, 2, 2, 2, 96},
                                            {64, 64, 2, 2, 1, 64},
                                            {128, 128, 2, 2, 1, 98},
@@ -335,9 +354,8 @@ constexpr GemmTile tile_of(GemmFamily family, uint32_t variant) {
   if ((family.kind == WeightKind::kInt6 && variant == 2) ||
       (family.kind == WeightKind::kInt3 && variant == 1))
     return {64, 64, 2, 4, 1, 98};
-  if (family.blocks_per_scale > 1) return kSuperBlocks[variant];
-  if (takes_integers(family.kind)) return kInteger[variant];
-  return is_quantized(family.kind) ? kFp8[variant] : kPlain[variant];
+  if (takes_integers(family.kind) && family.blocks_per_scale == 1) return kInteger[variant];
+  return is_quantized(family.kind) ? kUnpacked[variant] : kPlain[variant];
 }
 
 constexpr uint32_t sums_stride(uint32_t channels) { return 4 * (channels + 4); }
@@ -352,28 +370,22 @@ constexpr uint32_t most_record_bytes(GemmFamily family) {
 }
 
 // The shared memory of a tile for decoding. A stage holds each strip's records, and then a row for
-// each token: its activations, their BlockScales, and 16 bytes that keep the rows' banks apart.
+// each token: its activations, their BlockScales, and 16 bytes that keep the rows' banks apart. In
+// a sliced tile each warp has stages for its one strip, after some fixed bytes for the sums.
 struct DecodeMemory {
   constexpr DecodeMemory(GemmFamily family, GemmTile tile)
       : strip_bytes(tile.depth * most_record_bytes(family)),
-        x_at(tile.channels / kStripChannels * strip_bytes),
         x_bytes(tile.depth * record_places(family.kind) * operand_bytes(family)),
         x_scale_bytes(takes_integers(family.kind) ? tile.depth * record_blocks(family.kind) * 8
                                                   : 0),
-        x_stride(x_bytes + x_scale_bytes + 16),
-        stage_bytes((x_at + tile.tokens * x_stride + kRowBytes - 1) / kRowBytes * kRowBytes),
-        stages(1024 * tile.shared_kib / stage_bytes),
-        bytes(stages * stage_bytes) {}
+        x_stride(x_bytes + x_scale_bytes + 16) {}
 
   uint32_t strip_bytes;
-  uint32_t x_at;
   uint32_t x_bytes;
   uint32_t x_scale_bytes;
   uint32_t x_stride;
-  uint32_t stage_bytes;
-  uint32_t stages;
-  uint32_t bytes;
 };
+inline constexpr uint32_t kSlicedFixedBytes = 3200;
 
 // That of any other tile. For each record, a stage holds the strips' records, the tokens'
 // activations in swizzled slabs of 128 bytes, and their BlockScales. At the end the sums take its
@@ -415,10 +427,6 @@ struct GemmMemory {
   uint32_t tail_at = 0;
   uint32_t bytes = 0;
 };
-
-constexpr uint32_t shared_bytes_of(GemmFamily family, GemmTile tile) {
-  return tile.is_for_decoding() ? DecodeMemory(family, tile).bytes : GemmMemory(family, tile).bytes;
-}
 
 // X(name, tiles, kind, math, zero, blocks per scale). The kernels are gemm_NAME_0, gemm_NAME_1 and
 // so on.

@@ -4,7 +4,15 @@
 
 namespace isoline::backends::cuda::kernels {
 
-// The pipeline of the tiles for few tokens, which only stream weights. An SM may have just two
+template <uint32_t kLeast = 0>
+ISOLINE_DEVICE void wait_for_all_copies_but(uint32_t pending) {
+  if constexpr (kLeast + 1 < kMostDecodeStages) {
+    if (pending > kLeast) return wait_for_all_copies_but<kLeast + 1>(pending);
+  }
+  wait_for_copies<kLeast>();
+}
+
+// The pipeline of the tiles for up to 32 tokens, which still only stream weights. An SM has few
 // warps that multiply, so others do the copying, and a stage is consumed without a branch.
 template <GemmFamily kFamily, uint32_t kVariant>
 class DecodePipeline {
@@ -16,6 +24,7 @@ class DecodePipeline {
   static constexpr uint32_t kTokenWarps = kTile.token_warps;
   static constexpr uint32_t kThreads = kTile.threads();
   static constexpr uint32_t kRecordsAtOnce = kTile.depth;
+  static constexpr uint32_t kDeferredTerms = 0;
 
   using Task = GemmTask<kChannels>;
 
@@ -53,7 +62,7 @@ class DecodePipeline {
     }
     go_through_stages([&](uint32_t /*step*/, uint32_t stage) {
       pass_barrier();
-      warp.consume(Stage{stage * kStageBytes, record_bytes_});
+      warp.consume(Stage{stage * args_.ring.stage_bytes, record_bytes_});
     });
     warp.put_sums();
   }
@@ -64,16 +73,13 @@ class DecodePipeline {
   static constexpr uint32_t kMultiplyingWarps = kChannelWarps * kTokenWarps;
   static constexpr uint32_t kCopyingWarps = kTile.copying_warps;
   static constexpr uint32_t kOwnTokens = kTokens / kCopyingWarps;
-  static constexpr uint32_t kStages = kMemory.stages;
-  static constexpr uint32_t kStageBytes = kMemory.stage_bytes;
   static constexpr uint32_t kStripBytes = kMemory.strip_bytes;
-  static constexpr uint32_t kXAt = kMemory.x_at;
+  static constexpr uint32_t kXAt = Task::kStrips * kStripBytes;
   static constexpr uint32_t kXBytes = kMemory.x_bytes;
   static constexpr uint32_t kXScaleBytes = kMemory.x_scale_bytes;
   static constexpr uint32_t kXStride = kMemory.x_stride;
   static constexpr uint32_t kWarpBytes = 16 * kWarpSize;
   static constexpr uint32_t kStripTurnBytes = kCopyingWarps / Task::kStrips * kWarpBytes;
-  static_assert(kStages >= 3 && kMemory.bytes <= 99 * 1024, "the least that any of the GPUs has");
   static_assert(kCopyingWarps % Task::kStrips == 0 && kXScaleBytes <= kWarpBytes);
 
   // After it, all have the stage's copies and are done with the stage before.
@@ -85,7 +91,7 @@ class DecodePipeline {
     ISOLINE_NO_UNROLL
     for (uint32_t step = 0, stage = 0; step < steps_; ++step) {
       use(step, stage);
-      stage = stage + 1 == kStages ? 0 : stage + 1;
+      stage = stage + 1 == args_.ring.stages ? 0 : stage + 1;
     }
     pass_barrier();
   }
@@ -97,27 +103,21 @@ class DecodePipeline {
     const uint32_t whole = kRecordsAtOnce * record_bytes_;
     const uint32_t bytes = strip < task_.strips() ? args_.layout.records * record_bytes_ : 0;
     const std::byte* weights = task_.strip(strip);
-    const auto prefetch_weights = [&](uint32_t first, uint32_t count) {
-      if (count > 0 && copier() < Task::kStrips && first < bytes && is_elected()) {
-        prefetch_once(weights + first, smaller(bytes - first, count));
-      }
-    };
     // Records beyond the last are zeros, which change no sum.
     const auto fetch_weights = [&](uint32_t step, uint32_t stage) {
       const uint32_t end = smaller(bytes - smaller(step * whole, bytes), whole);
       ISOLINE_UNROLL
       for (uint32_t at = 0; at < kStripBytes; at += kStripTurnBytes) {
         if (at + kStripTurnBytes > kStripBytes && at + own >= kStripBytes) break;
-        copy_async_once(stage * kStageBytes + strip * kStripBytes + own + at,
+        copy_async_once(stage * args_.ring.stage_bytes + strip * kStripBytes + own + at,
                         weights + (step * whole + own) + at, at + own < end ? 16 : 0);
       }
     };
 
     // The first weights are on their way while the kernel before this one still runs.
-    const uint32_t ahead = smaller(kStages - 1, steps_);
+    const uint32_t ahead = smaller(args_.ring.stages - 1, steps_);
     ISOLINE_NO_UNROLL
     for (uint32_t step = 0; step < ahead; ++step) fetch_weights(step, step);
-    prefetch_weights(ahead * whole, args_.lookahead);
     const std::byte* rows[kOwnTokens];
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < kOwnTokens; ++i) {
@@ -126,18 +126,17 @@ class DecodePipeline {
     }
     wait_for_earlier_kernels();
     ISOLINE_NO_UNROLL
-    for (uint32_t step = 0; step + 1 < kStages; ++step) {
+    for (uint32_t step = 0; step + 1 < args_.ring.stages; ++step) {
       if (step < steps_) fetch_activations(step, step, rows);
       commit_copies();
     }
     go_through_stages([&](uint32_t step, uint32_t stage) {
-      wait_for_copies<kStages - 2>();
+      wait_for_all_copies_but(args_.ring.stages - 2);
       pass_barrier();
-      if (const uint32_t next = step + kStages - 1; next < steps_) {
-        const uint32_t freed = stage == 0 ? kStages - 1 : stage - 1;
+      if (const uint32_t next = step + args_.ring.stages - 1; next < steps_) {
+        const uint32_t freed = stage == 0 ? args_.ring.stages - 1 : stage - 1;
         fetch_weights(next, freed);
         fetch_activations(next, freed, rows);
-        prefetch_weights(next * whole + args_.lookahead, args_.lookahead > 0 ? whole : 0);
       }
       commit_copies();
     });
@@ -145,13 +144,15 @@ class DecodePipeline {
 
   ISOLINE_DEVICE uint32_t token_of(uint32_t i) const { return i * kCopyingWarps + copier(); }
 
+  // For half of the tile's tokens, and then for the others if there are any.
+  template <uint32_t kFirst = 0>
   ISOLINE_DEVICE void fetch_activations(uint32_t step, uint32_t stage,
                                         const std::byte* const (&rows)[kOwnTokens]) const {
     const uint32_t own = 16 * lane_index();
-    const Stage to{stage * kStageBytes + own, 0};
+    const Stage to{stage * args_.ring.stage_bytes + own, 0};
     const auto fetch = [&](uint32_t place, uint32_t offset, uint32_t bytes) {
       ISOLINE_UNROLL
-      for (uint32_t i = 0; i < kOwnTokens; ++i) {
+      for (uint32_t i = kFirst; i < kFirst + kOwnTokens / 2; ++i) {
         if (token_of(i) < task_.tokens()) {
           copy_async(to.piece_at(token_of(i), 0) + place, rows[i] + offset, bytes);
         }
@@ -168,6 +169,9 @@ class DecodePipeline {
       const uint32_t offset = step * kXScaleBytes + own;
       const bool exists = offset < args_.layout.records * (kXScaleBytes / kRecordsAtOnce);
       fetch(kXBytes, args_.x_bytes + offset, exists ? 16 : 0);
+    }
+    if constexpr (kFirst == 0) {
+      if (task_.tokens() > kTokens / 2) fetch_activations<kOwnTokens / 2>(step, stage, rows);
     }
   }
 

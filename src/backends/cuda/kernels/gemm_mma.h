@@ -67,12 +67,13 @@ class MmaWarp : public WarpSums<Pipeline> {
     }
   }
 
- private:
+ protected:
   using Sums = WarpSums<Pipeline>;
   using Sums::first_strip_, Sums::sums_;
   using Sums::for_each_sum, Sums::load_activations, Sums::token_in;
   using Sums::kOctets, Sums::kStrips, Sums::kTokenColumns;
 
+ private:
   static constexpr WeightKind kKind = kFamily.kind;
   static constexpr bool kIsInteger = takes_integers(kKind);
   static constexpr bool kHasZeros = kFamily.zero == Zero::kStored;
@@ -268,15 +269,16 @@ class MmaWarp : public WarpSums<Pipeline> {
         }
         ISOLINE_UNROLL
         for (uint32_t strip = 0; strip < kStrips; ++strip) {
-          add_block(weights[strip], x[octet], i, tokens, sums_[strip][octet]);
+          add_block(weights[strip], x[octet], block, tokens, sums_[strip][octet]);
         }
       }
     }
   }
 
   // The integer sum starts from kShifterBits, so a subtraction makes it a float.
-  ISOLINE_DEVICE static void add_block(const Block& weights, const Words4& x, uint32_t block,
+  ISOLINE_DEVICE void add_block(const Block& weights, const Words4& x, uint32_t block,
                                        const Words2 (&tokens)[2], Floats4& sums) {
+    const uint32_t own = block % kUnitBlocks;
     Words4 dots;
     ISOLINE_UNROLL
     for (uint32_t e = 0; e < 4; ++e) {
@@ -284,17 +286,18 @@ class MmaWarp : public WarpSums<Pipeline> {
       dots[e] = kShifterBits + (is_used ? weights.zeros[e / 2] * tokens[e % 2][1] : 0);
     }
     if constexpr (kHasShortBlocks) {
-      mma_bytes(dots, weights.codes[0], weights.codes[1], x[block]);
+      mma_bytes(dots, weights.codes[0], weights.codes[1], x[own]);
     } else {
-      mma_bytes(dots, weights.codes, x[2 * block], x[2 * block + 1]);
+      mma_bytes(dots, weights.codes, x[2 * own], x[2 * own + 1]);
     }
     ISOLINE_UNROLL
     for (uint32_t e = 0; e < 4; e += kTokenColumns) {
       const float scale = weights.scales[e / 2] * float_of(tokens[e % 2][0]);
       const float zero = float_of(kHasZeros || kHasOffsets ? kShifterBits : tokens[e % 2][1]);
-      sums[e] = fmaf(float_of(dots[e]) - zero, scale, sums[e]);
-      if constexpr (kHasOffsets)
-        sums[e] = fmaf(weights.offsets[e / 2], float_of(tokens[e % 2][1]), sums[e]);
+      this->add_term((kHasOffsets ? 2 : 1) * block, sums[e], e, float_of(dots[e]) - zero, scale);
+      if constexpr (kHasOffsets) {
+        this->add_term(2 * block + 1, sums[e], e, weights.offsets[e / 2], float_of(tokens[e % 2][1]));
+      }
     }
   }
 

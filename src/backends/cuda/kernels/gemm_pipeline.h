@@ -58,6 +58,7 @@ class GemmPipeline {
   static constexpr uint32_t kTokenWarps = tile_of(kFamily, kVariant).token_warps;
   static constexpr uint32_t kThreads = tile_of(kFamily, kVariant).threads();
   static constexpr uint32_t kRecordsAtOnce = 1;
+  static constexpr uint32_t kDeferredTerms = 0;
   static constexpr WeightKind kKind = kFamily.kind;
 
   using Task = GemmTask<kChannels>;

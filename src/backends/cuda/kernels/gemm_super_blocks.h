@@ -53,11 +53,11 @@ struct SuperBlocks {
                     ? load_bytes(record + layout.zeros_at, block >> layout.scale_shift)
                     : Words2{kZero, kZero}) {}
 
-    // `token` is a BlockScale. A dot is below 2^22 in size, so kShifterBits turn it into a float.
-    ISOLINE_DEVICE float add(float sum, uint32_t dot, uint32_t channel, Words2 token) const {
+    // The two factors of a term. `token` is a BlockScale. A dot is below 2^22 in size, so
+    // kShifterBits turn it into a float.
+    ISOLINE_DEVICE Floats2 term_of(uint32_t dot, uint32_t channel, Words2 token) const {
       const uint32_t shifted = dot + (zeros[channel] * token[1] + kShifterBits);
-      return fmaf(float_of(shifted) - float_of(kShifterBits), scales[channel] * float_of(token[0]),
-                  sum);
+      return {float_of(shifted) - float_of(kShifterBits), scales[channel] * float_of(token[0])};
     }
 
     Floats2 scales;
@@ -82,13 +82,14 @@ class SuperBlockWarp : public WarpSums<Pipeline> {
     if (kBlocks < Format::kBlocks && groups_.ends_group(layout_, kBlocks)) scale(stage, 0);
   }
 
- private:
-  using Format = SuperBlocks<kFamily>;
+ protected:
   using Sums = WarpSums<Pipeline>;
   using Sums::first_strip_, Sums::sums_;
   using Sums::for_each_sum, Sums::load_activations, Sums::token_in;
   using Sums::kOctets, Sums::kStrips, Sums::kTokenColumns;
 
+ private:
+  using Format = SuperBlocks<kFamily>;
   static constexpr uint32_t kRecordBlocks = record_blocks(kFamily.kind);
   static constexpr uint32_t kBlocks = Pipeline::kRecordsAtOnce * kRecordBlocks;
 
@@ -129,8 +130,8 @@ class SuperBlockWarp : public WarpSums<Pipeline> {
       tokens[i / 2][i % 2] = load_shared<Words2>(stage.block_scale_at(token, block));
     }
     for_each_sum([&](uint32_t strip, uint32_t octet, uint32_t e) {
-      float& sum = sums_[strip][octet][e];
-      sum = scales[strip].add(sum, dots_[strip][octet][e], e / 2, tokens[octet][e % 2]);
+      const Floats2 term = scales[strip].term_of(dots_[strip][octet][e], e / 2, tokens[octet][e % 2]);
+      this->add_term(block / Format::kBlocks, sums_[strip][octet][e], e, term[0], term[1]);
     });
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < kStrips * kOctets; ++i) dots_[i / kOctets][i % kOctets] = {};

@@ -74,6 +74,14 @@ class GemmTask {
                   4 * kStripChannels * strips_);
   }
 
+  // By one warp, for a tile of 32 channels and up to 8 tokens.
+  ISOLINE_DEVICE void bring_residual_near() const {
+    if (args_.residual.data == nullptr || lane_index() / 4 >= tokens()) return;
+    const uint32_t own = lane_index() % 4 * 8;
+    if (own >= strips_ * kStripChannels) return;
+    prefetch_near(floats_of(args_.residual, pick_of(lane_index() / 4)) + first_channel(0) + own);
+  }
+
   // The sums go through shared memory, so that each thread finishes four neighbouring channels.
   ISOLINE_DEVICE static uint32_t sum_at(uint32_t token, uint32_t channel) {
     return token * sums_stride(kChannels) + 4 * channel;

@@ -16,7 +16,7 @@ class WarpSums {
 
   ISOLINE_DEVICE WarpSums()
       : first_strip_(uniform_warp_index() % Pipeline::kChannelWarps * kStrips),
-        first_token_(uniform_warp_index() / Pipeline::kChannelWarps * kOctets * 8) {}
+        first_token_(uniform_warp_index() / Pipeline::kChannelWarps % Pipeline::kTokenWarps * kOctets * 8) {}
 
   ISOLINE_DEVICE uint32_t first_token() const { return first_token_; }
 
@@ -34,6 +34,7 @@ class WarpSums {
       Pipeline::kChannels / Pipeline::kChannelWarps / kStripChannels;
   static constexpr uint32_t kTokenColumns = Pipeline::kTokens == 4 ? 2 : 1;
   static constexpr uint32_t kOctets = Pipeline::kTokens * kTokenColumns / Pipeline::kTokenWarps / 8;
+  static constexpr uint32_t kTerms = Pipeline::kDeferredTerms;
 
   template <typename Use>
   ISOLINE_DEVICE static void for_each_sum(Use use) {
@@ -53,9 +54,34 @@ class WarpSums {
         stage.piece_at(token_in(octet, lane_index() % 8), 4 * unit + lane_index() / 8));
   }
 
+  // Adds a * b to a sum, as the stage's term of this number. A sliced pipeline defers that.
+  ISOLINE_DEVICE void add_term(uint32_t term, float& sum, uint32_t e, float a, float b) {
+    if constexpr (kTerms > 0) {
+      terms_[term][e] = {a, b};
+    } else {
+      sum = fmaf(a, b, sum);
+    }
+  }
+  template <typename Use>
+  ISOLINE_DEVICE void for_each_term(Use use) {
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < 4 * kTerms; i += kTokenColumns) use(i % 4, terms_[i / 4][i % 4]);
+  }
+  ISOLINE_DEVICE void pin_terms() {
+    for_each_term([](uint32_t /*e*/, Floats2& term) {
+      pin(term[0]);
+      pin(term[1]);
+    });
+  }
+  ISOLINE_DEVICE void add_terms() {
+    Floats4& sums = sums_[0][0];
+    for_each_term([&](uint32_t e, Floats2& term) { sums[e] = fmaf(term[0], term[1], sums[e]); });
+  }
+
   uint32_t first_strip_;
   uint32_t first_token_;
   Floats4 sums_[kStrips][kOctets] = {};
+  Floats2 terms_[kTerms > 0 ? kTerms : 1][4] = {};
 };
 
 }  // namespace isoline::backends::cuda::kernels

@@ -116,7 +116,8 @@ class QuantizedWgmmaGemm {
           const auto token = load_shared<Words2>(tokens + 16 * (i / 2 * 8 + i % 2));
           ISOLINE_UNROLL
           for (uint32_t e = i % 2; e < 4; e += 2) {
-            sums[i / 2][e] = scales.add(sums[i / 2][e], dots[i / 2][e], e / 2, token);
+            const Floats2 term = scales.term_of(dots[i / 2][e], e / 2, token);
+            sums[i / 2][e] = fmaf(term[0], term[1], sums[i / 2][e]);
           }
         }
       }

@@ -50,11 +50,10 @@ struct LoraTile {
   const Delta* adapter = nullptr;
 };
 
-// The CPU's one chain. Thread i gets row i's sum.
-ISOLINE_DEVICE float shrink_in_order(const LoraTile& tile, const Delta& delta, uint32_t direction) {
+// The CPU's one chain.
+ISOLINE_DEVICE float shrink_in_order(const LoraTile& tile, const Delta& delta, uint32_t own, uint32_t direction) {
   const uint32_t depth = tile.args.depth;
-  if (thread_index() >= tile.count) return 0;
-  const uint32_t row = tile.input_row(thread_index());
+  const uint32_t row = tile.input_row(own);
   float sum = 0;
   ISOLINE_UNROLL_BY_4
   for (uint32_t i = 0; i < depth + depth % 2; ++i) {
@@ -65,151 +64,227 @@ ISOLINE_DEVICE float shrink_in_order(const LoraTile& tile, const Delta& delta, u
   return sum;
 }
 
-// The threads share the depth, in an order that depends on nothing else. Thread i gets row i's sum.
-template <uint32_t kRows>
-ISOLINE_DEVICE float shrink_by_threads(const LoraTile& tile, const Delta& delta,
-                                       uint32_t direction) {
+// With one test of the type for all.
+template <uint32_t kCount>
+ISOLINE_DEVICE void widen_all(DType type, const Words4* words, Floats4 (&floats)[kCount]) {
+  with_constant_type(Rows{.type = type}, [&](const Rows& known) {
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kCount; ++i) floats[i] = widen(known.type, words[i]);
+  });
+}
+
+// Sums kCount values over a warp in the order of sum_of_lanes, with a shuffle for each value rather
+// than five. Lane i gets that of value i * kCount / 32.
+template <uint32_t kCount, uint32_t kDistance = kWarpSize / 2>
+ISOLINE_DEVICE float sum_each_over_lanes(const float (&values)[kCount]) {
+  if constexpr (kCount == 1) {
+    return sum_of_lanes(2 * kDistance, values[0]);
+  } else {
+    const bool is_upper = (lane_index() & kDistance) != 0;
+    float kept[kCount / 2];
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kCount / 2; ++i) {
+      const float lower = values[i];
+      const float upper = values[i + kCount / 2];
+      kept[i] = (is_upper ? upper : lower) + shuffle_xor(is_upper ? lower : upper, kDistance);
+    }
+    return sum_each_over_lanes<kCount / 2, kDistance / 2>(kept);
+  }
+}
+
+// The threads share the depth, in an order that depends on nothing else. Thread i gets the sum of
+// row i % kRows, for the direction that is i / kRows after the first.
+template <uint32_t kRows, uint32_t kDirections>
+ISOLINE_DEVICE float shrink_by_threads(const LoraTile& tile, const Delta& delta, uint32_t first) {
+  constexpr uint32_t kSums = kRows * kDirections;
   const uint32_t depth = tile.args.depth;
   const uint32_t first_row = tile.input_row(0);
-  float sums[kRows] = {};
+  float sums[kSums] = {};
   ISOLINE_NO_UNROLL
   for (uint32_t k = 4 * thread_index(); k < depth; k += 4 * kLoraShrinkThreads) {
-    const Words4 weights = load_unwidened(delta.down, direction, k);
-    Words4 rows[kRows];
+    Floats4 down[kDirections];
+    Floats4 x[kRows];
+    Words4 words[kDirections + kRows];
     ISOLINE_UNROLL
-    for (uint32_t i = 0; i < kRows; ++i) {
-      rows[i] = load_unwidened(tile.args.x, first_row + smaller(i, tile.count - 1), k);
+    for (uint32_t i = 0; i < kDirections + kRows; ++i) {
+      words[i] = i < kDirections ? load_unwidened(delta.down, smaller(first + i, delta.rank - 1), k)
+                                 : load_unwidened(tile.args.x, first_row + smaller(i - kDirections, tile.count - 1), k);
     }
-    const Floats4 down = widen(delta.down.type, weights);
+    widen_all(delta.down.type, words, down);
+    widen_all(tile.args.x.type, words + kDirections, x);
     ISOLINE_UNROLL
-    for (uint32_t i = 0; i < kRows; ++i) {
-      const Floats4 x = widen(tile.args.x.type, rows[i]);
-      ISOLINE_UNROLL
-      for (uint32_t e = 0; e < 4; ++e) sums[i] = fmaf(down[e], k + e < depth ? x[e] : 0, sums[i]);
+    for (uint32_t i = 0; i < 4 * kRows; ++i) x[i / 4][i % 4] = k + i % 4 < depth ? x[i / 4][i % 4] : 0;
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < 4 * kSums; ++i) {
+      sums[i / 4] = fmaf(down[i / 4 / kRows][i % 4], x[i / 4 % kRows][i % 4], sums[i / 4]);
     }
   }
+  const float sum = sum_each_over_lanes(sums);
   barrier();
-  ISOLINE_UNROLL
-  for (uint32_t i = 0; i < kRows; ++i) {
-    if (i >= tile.count) break;
-    const float sum = sum_of_lanes(kWarpSize, sums[i]);
-    if (lane_index() == 0) store_shared(4 * (warp_index() * kRows + i), sum);
+  if (lane_index() % (kWarpSize / kSums) == 0) {
+    store_shared(4 * (warp_index() * kSums + lane_index() * kSums / kWarpSize), sum);
   }
   barrier();
+  if (thread_index() >= kSums) return 0;
   float total = 0;
-  for (uint32_t warp = 0; warp < thread_count() / kWarpSize && thread_index() < tile.count;
-       ++warp) {
-    total += load_shared<float>(4 * (warp * kRows + thread_index()));
+  ISOLINE_UNROLL
+  for (uint32_t warp = 0; warp < kLoraShrinkThreads / kWarpSize; ++warp) {
+    if (warp * kWarpSize < thread_count()) total += load_shared<float>(4 * (warp * kSums + thread_index()));
   }
   return total;
 }
 
-// A block takes one direction at a time.
 template <uint32_t kRows>
 ISOLINE_DEVICE void shrink(const LoraArgs& args) {
+  constexpr uint32_t kDirections = lora_directions_for(kRows);
   const LoraTile tile(args);
   if (tile.count == 0) return wait_for_earlier_kernels();
   const uint32_t projection = block_y() % args.count;
   const Delta delta = tile.delta_of(projection);
-  if (const uint32_t at = 128 * thread_index();
-      block_y() / args.count < delta.rank && at < delta.down.stride) {
-    prefetch(row_of(delta.down, block_y() / args.count) + at);
+  const uint32_t first_own = block_y() / args.count * kDirections;
+  if (const uint32_t at = 128 * thread_index(); first_own < delta.rank && at < delta.down.stride) {
+    prefetch(row_of(delta.down, first_own) + at);
   }
   wait_for_earlier_kernels();
   ISOLINE_NO_UNROLL
-  for (uint32_t direction = block_y() / args.count; direction < delta.rank;
-       direction += grid_y() / args.count) {
-    const float sum = args.is_portable ? shrink_in_order(tile, delta, direction)
-                                       : shrink_by_threads<kRows>(tile, delta, direction);
-    if (thread_index() >= tile.count) continue;
-    store(tile.reduced(thread_index(), projection) + direction,
-          rounded(args.operands, sum * delta.scale));
+  for (uint32_t first = first_own; first < delta.rank; first += grid_y() / args.count * kDirections) {
+    const uint32_t row = thread_index() % kRows;
+    const uint32_t direction = first + thread_index() / kRows;
+    const bool has_sum = row < tile.count && direction < smaller(first + kDirections, delta.rank);
+    const float sum = !args.is_portable ? shrink_by_threads<kRows, kDirections>(tile, delta, first)
+                      : has_sum         ? shrink_in_order(tile, delta, row, direction)
+                                        : 0;
+    if (has_sum) store(tile.reduced(row, projection) + direction, rounded(args.operands, sum * delta.scale));
   }
 }
 
 // Four channels of one projection, for each of the tile's rows. The adapter's terms go on with the
 // chain of the base weights.
 template <uint32_t kRows>
-ISOLINE_DEVICE void expand_channels(const LoraTile& tile, uint32_t projection, const Delta& delta,
-                                    uint32_t channel, Floats4 (&y)[kRows]) {
-  const LoraArgs::Projection& own = tile.args.projections[projection];
-  ISOLINE_UNROLL
-  for (uint32_t i = 0; i < kRows; ++i) {
-    const uint32_t pick = tile.first + smaller(i, tile.count - 1);
-    y[i] = load_as<Floats4>(floats_of(own.sums, pick) + channel);
+class Expansion {
+ public:
+  // Without experts, this reads nothing that kernels write.
+  ISOLINE_DEVICE Expansion(const LoraTile& tile, uint32_t projection, uint32_t channel)
+      : tile_(tile),
+        projection_(projection),
+        own_(tile.args.projections[projection]),
+        delta_(tile.delta_of(projection)),
+        channel_(channel),
+        affine_(delta_.gains, bias(), channel) {
+    load_ups(0);
   }
-  const float* reduced = tile.reduced(0, projection);
-  const uint32_t stride = kMaxLoraProjections * tile.stride;
-  constexpr uint32_t kBatch = kRows > 2 ? 8 : 16;  // Directions that are asked for together.
-  ISOLINE_NO_UNROLL
-  for (uint32_t first = 0; first < delta.rank; first += kBatch) {
-    Words4 ups[kBatch];
-    float xs[kBatch][kRows];
+
+  // A lane has one of the reduced inputs of each row, for all to use.
+  ISOLINE_DEVICE void load_inputs() {
     ISOLINE_UNROLL
-    for (uint32_t turn = 0; turn < kBatch; ++turn) {
-      const uint32_t direction = smaller(first + (turn ^ delta.up_odd_first), delta.rank - 1);
-      ups[turn] = load_unwidened(delta.up, direction, channel);
-      ISOLINE_UNROLL
-      for (uint32_t i = 0; i < kRows; ++i) {
-        xs[turn][i] = i < tile.count ? load(reduced + i * stride + direction) : 0;
+    for (uint32_t i = 0; i < kRows; ++i) {
+      y[i] = load_as<Floats4>(floats_of(own_.sums, tile_.first + smaller(i, tile_.count - 1)) + channel_);
+    }
+    load_reduced(0);
+  }
+
+  ISOLINE_DEVICE void add_terms() {
+    ISOLINE_NO_UNROLL
+    for (uint32_t first = 0; first < delta_.rank; first += kBatch) {
+      if (first > 0) {
+        load_ups(first);
+        load_reduced(first);
       }
+      with_constant_type(Rows{.type = delta_.up.type}, [&](const Rows& known) {
+        ISOLINE_UNROLL
+        for (uint32_t turn = 0; turn < kBatch; ++turn) {
+          const Floats4 up = widen(known.type, ups_[turn]);
+          const bool exists = direction_of(first + turn) < delta_.rank;
+          ISOLINE_UNROLL
+          for (uint32_t i = 0; i < kRows; ++i) {
+            const float x = float_of(shuffle(bits_of(reduced_[i]), turn));
+            ISOLINE_UNROLL
+            for (uint32_t e = 0; e < 4; ++e) y[i][e] = exists ? fmaf(up[e], x, y[i][e]) : y[i][e];
+          }
+        }
+      });
     }
     ISOLINE_UNROLL
+    for (Floats4& row : y) row = affine_(row);
+  }
+
+  Floats4 y[kRows];
+
+ private:
+  static constexpr uint32_t kBatch = kRows > 2 ? 8 : 16;  // Directions that are asked for together.
+
+  ISOLINE_DEVICE const float* bias() const {
+    if (delta_.bias != nullptr || own_.bias == nullptr) return delta_.bias;
+    const uint32_t padded = ceil_div(own_.channels, kColumnUnit) * kColumnUnit;
+    return own_.bias + expert_of(tile_.args.picks, tile_.first) * padded;
+  }
+  ISOLINE_DEVICE uint32_t direction_of(uint32_t turn) const { return turn ^ delta_.up_odd_first; }
+
+  ISOLINE_DEVICE void load_ups(uint32_t first) {
+    if (delta_.rank == 0) return;
+    ISOLINE_UNROLL
     for (uint32_t turn = 0; turn < kBatch; ++turn) {
-      if (first + (turn ^ delta.up_odd_first) >= delta.rank) continue;
-      const Floats4 up = widen(delta.up.type, ups[turn]);
-      ISOLINE_UNROLL
-      for (uint32_t i = 0; i < 4 * kRows; ++i) {
-        y[i / 4][i % 4] = fmaf(up[i % 4], xs[turn][i / 4], y[i / 4][i % 4]);
-      }
+      ups_[turn] = load_unwidened(delta_.up, smaller(direction_of(first + turn), delta_.rank - 1), channel_);
     }
   }
-  const float* bias = own.bias;
-  if (bias != nullptr) {
-    bias +=
-        expert_of(tile.args.picks, tile.first) * ceil_div(own.channels, kColumnUnit) * kColumnUnit;
+  ISOLINE_DEVICE void load_reduced(uint32_t first) {
+    const uint32_t direction = direction_of(first + lane_index() % kBatch);
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kRows; ++i) {
+      const bool exists = i < tile_.count && direction < delta_.rank;
+      reduced_[i] = exists ? load(tile_.reduced(i, projection_) + direction) : 0;
+    }
   }
-  const Affine affine(delta.gains, delta.bias != nullptr ? delta.bias : bias, channel);
-  ISOLINE_UNROLL
-  for (Floats4& row : y) row = affine(row);
-}
 
-// For the block's channels, of which there are four for each thread.
-ISOLINE_DEVICE void prefetch_up(const Delta& delta, uint32_t first_channel) {
-  const auto size = static_cast<uint32_t>(size_of(delta.up.type));
-  const uint32_t bytes = 4 * kLoraThreads * size;
-  const uint32_t at = first_channel * size + 128 * thread_index() % bytes;
-  const uint32_t direction = 128 * thread_index() / bytes;
-  if (direction < delta.rank && at < delta.up.stride) prefetch(row_of(delta.up, direction) + at);
-}
+  const LoraTile& tile_;
+  uint32_t projection_;
+  const LoraArgs::Projection& own_;
+  Delta delta_;
+  uint32_t channel_;
+  Affine affine_;
+  Words4 ups_[kBatch] = {};
+  float reduced_[kRows] = {};
+};
 
+// In a gated projection, a block's odd warps take the up projection, and hand it to the even ones.
 template <uint32_t kRows>
 ISOLINE_DEVICE void expand(const LoraArgs& args) {
   const LoraTile tile(args);
-  const uint32_t results = args.is_gated ? 1 : args.count;
-  const uint32_t projection = block_y() % results;
-  const uint32_t channel = 4 * (block_y() / results * kLoraThreads + thread_index());
   if (tile.count == 0) return wait_for_earlier_kernels();
-  const Delta deltas[] = {tile.delta_of(projection), args.is_gated ? tile.delta_of(1) : Delta()};
-  ISOLINE_UNROLL
-  for (const Delta& delta : deltas) prefetch_up(delta, channel - 4 * thread_index());
+  const uint32_t projection = args.is_gated ? warp_index() % 2 : block_y() % args.count;
+  const uint32_t warp = args.is_gated ? (block_y() * kLoraThreads + thread_index()) / kWarpSize / 2
+                                      : block_y() / args.count * kLoraThreads / kWarpSize + warp_index();
+  const uint32_t channel = 4 * (warp * kWarpSize + lane_index());
+  const bool is_live = channel < args.projections[projection].channels;
+  Expansion<kRows> own(tile, projection, is_live ? channel : 0);
   wait_for_earlier_kernels();
-  if (channel >= args.projections[projection].channels) return;
-  Floats4 y[kRows];
-  Floats4 up[kRows] = {};
-  expand_channels(tile, projection, deltas[0], channel, y);
-  if (args.is_gated) expand_channels(tile, 1, deltas[1], channel, up);
+  own.load_inputs();
+  Floats4 others[kRows] = {};
   ISOLINE_UNROLL
   for (uint32_t i = 0; i < kRows; ++i) {
-    if (i >= tile.count) break;
-    ISOLINE_UNROLL
-    for (uint32_t e = 0; e < 4; ++e) y[i][e] = activate(args.fn, y[i][e]);
-    if (args.is_gated) y[i] = times(y[i], up[i]);
-    if (args.residual.data != nullptr) {
-      y[i] = plus(y[i], load_elements(args.residual, tile.first + i, channel));
-    }
-    store_elements(args.projections[projection].out, tile.first + i, channel, y[i]);
+    if (args.residual.data == nullptr || !is_live || i >= tile.count) continue;
+    others[i] = load_as<Floats4>(floats_of(args.residual, tile.first + i) + channel);
   }
+  own.add_terms();
+  if (args.is_gated) {
+    const uint32_t handed = 16 * (warp_index() / 2 * kRows * kWarpSize + lane_index());
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kRows && projection == 1; ++i) store_shared(handed + 16 * kWarpSize * i, own.y[i]);
+    barrier();
+    if (projection == 1) return;
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kRows; ++i) others[i] = load_shared<Floats4>(handed + 16 * kWarpSize * i);
+  }
+  if (!is_live) return;
+  activate_all(args.fn, own.y);
+  with_constant_type(args.projections[projection].out, [&](const Rows& out) {
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kRows; ++i) {
+      const Floats4 y = args.is_gated ? times(own.y[i], others[i])
+                        : args.residual.data != nullptr ? plus(own.y[i], others[i]) : own.y[i];
+      if (i < tile.count) store_elements(out, tile.first + i, channel, y);
+    }
+  });
 }
 
 }  // namespace isoline::backends::cuda::kernels

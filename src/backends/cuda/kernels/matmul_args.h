@@ -45,7 +45,10 @@ struct CombineArgs {
 inline constexpr uint32_t kMaxLoraProjections = 4;
 inline constexpr uint32_t kLoraThreads = 128;
 inline constexpr uint32_t kLoraShrinkThreads = 512;  // Fewer if the depth leaves them nothing.
-inline constexpr uint32_t kLoraShrinkSharedBytes = kLoraShrinkThreads / 32 * kLoraRows * 4;
+inline constexpr uint32_t kLoraShrinkSharedBytes = kLoraShrinkThreads * 4;
+inline constexpr uint32_t kLoraExpandSharedBytes = kLoraThreads / 2 * kLoraRows * 16;
+// That share one reading of a block's rows in shrinking.
+constexpr uint32_t lora_directions_for(uint32_t rows) { return rows == kLoraRows ? 4 : 1; }
 
 // For both LoRA shrink and expand. Expanding also does what the matmul's epilogue has left out.
 struct LoraArgs {

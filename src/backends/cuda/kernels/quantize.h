@@ -21,7 +21,7 @@ ISOLINE_DEVICE uint32_t column_at(uint32_t place, uint32_t places, const uint32_
 }
 
 ISOLINE_DEVICE float butterfly_of_lanes(float x, uint32_t distance) {
-  return shuffle_xor(x, distance) + ((lane_index() & distance) != 0 ? -x : x);
+  return fmaf(x, (lane_index() & distance) != 0 ? -1.0F : 1.0F, shuffle_xor(x, distance));
 }
 
 // As checkpoint::rotate does. Half a warp has a run.
@@ -67,10 +67,10 @@ ISOLINE_DEVICE Words2 across_scale(const MatrixLayout& layout, Words2 own, InWar
   return layout.blocks_per_scale == 8 ? Words2{both, both} : own;
 }
 
-// `x` has the column factors already, and zeros after the last place. The whole warp takes part.
-ISOLINE_DEVICE void quantize_quads(const QuantizeArgs& args, uint32_t pick, QuadPair& x) {
+// `layout` and `terms` are those of `args`, with whatever the caller knows of them as constants.
+ISOLINE_DEVICE void quantize_as(const QuantizeArgs& args, const MatrixLayout& layout, uint32_t terms,
+                                uint32_t pick, uint32_t stored, QuadPair& x) {
   constexpr float kShifter = 0x1.8p23F;
-  const MatrixLayout& layout = args.layout;
   if (first_column_of(0) - 4 * lane_index() >= args.padded_places) return;
   if (layout.rotated_places > 0) {
     ISOLINE_UNROLL
@@ -81,7 +81,7 @@ ISOLINE_DEVICE void quantize_quads(const QuantizeArgs& args, uint32_t pick, Quad
   }
   const uint32_t shift = block_places(layout.kind) == 16 ? 4 : 5;
   ISOLINE_NO_UNROLL
-  for (uint32_t term = 0; term < args.terms; ++term) {
+  for (uint32_t term = 0; term < terms; ++term) {
     const Words2 sizes = across_scale(
         layout, {largest_size(x[0], layout.kind), largest_size(x[1], layout.kind)},
         [](uint32_t own) { return largest_in_warp(own); },
@@ -93,7 +93,7 @@ ISOLINE_DEVICE void quantize_quads(const QuantizeArgs& args, uint32_t pick, Quad
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < 2; ++i) {
       steps[1] = i > 0 ? steps[0] : 0;
-      if (const float largest = float_of(sizes[i]); i == 0 || sizes[1] != sizes[0]) {
+      if (const float largest = float_of(sizes[i]); i == 0 || layout.blocks_per_scale < 8) {
         steps[i] = largest / 127;
         inverse = largest < 1e-30F ? 0 : 127 / largest;
       }
@@ -114,12 +114,28 @@ ISOLINE_DEVICE void quantize_quads(const QuantizeArgs& args, uint32_t pick, Quad
     for (uint32_t i = 0; i < 2; ++i) {
       const uint32_t place = first_column_of(i);
       const BlockScale scale = block_scale(layout, steps[i], sums[i]);
-      if (place < args.padded_places) store_as(out + place, codes[i]);
-      if (place < args.padded_places && place >> shift << shift == place) {
+      if (place < stored) store_as(out + place, codes[i]);
+      if (place < stored && place >> shift << shift == place) {
         store_as(out + args.padded_places + (place >> shift) * sizeof scale, scale);
       }
     }
   }
+}
+
+// `x` has the column factors already, and zeros after the last place. The whole warp takes part,
+// and stores so many places.
+ISOLINE_DEVICE void quantize_quads(const QuantizeArgs& args, uint32_t pick, uint32_t stored,
+                                   QuadPair& x) {
+  const MatrixLayout& layout = args.layout;
+  if (layout.blocks_per_scale == 8 && layout.kind == WeightKind::kInt4 && args.terms == 1) {
+    const MatrixLayout rotated{
+        .kind = WeightKind::kInt4, .blocks_per_scale = 8, .rotated_places = layout.rotated_places};
+    return quantize_as(args, rotated, 1, pick, stored, x);
+  }
+  if (layout.blocks_per_scale == 4 && args.terms == 1) {
+    return quantize_as(args, {.kind = WeightKind::kInt4, .blocks_per_scale = 4}, 1, pick, stored, x);
+  }
+  quantize_as(args, layout, args.terms, pick, stored, x);
 }
 
 // For places that are the columns themselves, in whole quads.
@@ -174,7 +190,7 @@ ISOLINE_DEVICE void quantize_activations(const QuantizeArgs& args) {
       if (matrix.column_factors != nullptr) x[i / 4][i % 4] *= load(matrix.column_factors + column);
     }
   }
-  quantize_quads(args, pick, x);
+  quantize_quads(args, pick, args.padded_places, x);
 }
 
 }  // namespace isoline::backends::cuda::kernels

@@ -71,6 +71,7 @@ ISOLINE_DEVICE void convolve(const ConvolutionArgs& args) {
 }
 
 // The column stays in registers while the tokens pass over it. Keys are padded with zeros to kKeys.
+// In prefill a block has twice the threads, and the second half stages the tokens ahead.
 template <uint32_t kKeys>
 class DeltaRule {
  public:
@@ -78,13 +79,16 @@ class DeltaRule {
       : args_(args),
         task_(args.state, block_y()),
         head_(block_y() / args.state.pieces_per_head),
-        is_live_(task_.column() < args.value_size) {}
+        own_(thread_index() - (thread_index() >= args.columns ? args.columns : 0)),
+        column_(task_.piece.first_column + own_) {}
 
   ISOLINE_DEVICE void run() {
-    const uint32_t rows = is_live_ ? args_.key_size : 0;
+    const bool advances = thread_index() < args_.columns;
+    const bool stages = !advances || thread_count() == args_.columns;
+    const uint32_t rows = advances && is_live() ? args_.key_size : 0;
     const float* from = task_.column_at(task_.end(), rows);
     // The warp's strip of the state comes into L2 while the kernel before this one still runs.
-    if (lane_index() == 0 && is_live_) prefetch_once(from, 4 * kWarpSize * rows);
+    if (lane_index() == 0 && rows > 0) prefetch_once(from, 4 * kWarpSize * rows);
     wait_for_earlier_kernels();
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < kKeys; ++i) {
@@ -96,10 +100,10 @@ class DeltaRule {
       ISOLINE_NO_UNROLL
       for (uint32_t count = 0; done < stop.length; done += count) {
         count = smaller(stop.length - done, +kDeltaTokens);
+        if (stages) stage(task_.chunk.first_token + done, count);
         barrier();
-        stage(task_.chunk.first_token + done, count);
-        barrier();
-        advance(task_.chunk.first_token + done, count);
+        if (advances) advance(task_.chunk.first_token + done, count);
+        buffer_ = gated_delta_shared_bytes(kKeys, args_.columns) / 2 - buffer_;
       }
       float* to = task_.column_at(stop, rows);
       ISOLINE_UNROLL
@@ -110,15 +114,15 @@ class DeltaRule {
   }
 
  private:
-  // Shared memory has each token's query and key, then its decay and strength, and then its values.
-  ISOLINE_DEVICE static uint32_t query_at(uint32_t token) { return 8 * kKeys * token; }
-  ISOLINE_DEVICE static uint32_t key_at(uint32_t token) { return query_at(token) + 4 * kKeys; }
-  ISOLINE_DEVICE static uint32_t gates_at(uint32_t token) {
-    return query_at(kDeltaTokens) + 8 * token;
+  // Each of two buffers has every token's query and key, then its decay and strength, and then its
+  // values.
+  ISOLINE_DEVICE uint32_t query_at(uint32_t token) const { return buffer_ + 8 * kKeys * token; }
+  ISOLINE_DEVICE uint32_t key_at(uint32_t token) const { return query_at(token) + 4 * kKeys; }
+  ISOLINE_DEVICE uint32_t gates_at(uint32_t token) const { return query_at(kDeltaTokens) + 8 * token; }
+  ISOLINE_DEVICE uint32_t value_at(uint32_t token) const {
+    return gates_at(kDeltaTokens) + 4 * (token * args_.columns + own_);
   }
-  ISOLINE_DEVICE static uint32_t value_at(uint32_t token) {
-    return gates_at(kDeltaTokens) + 4 * (token * thread_count() + thread_index());
-  }
+  ISOLINE_DEVICE bool is_live() const { return column_ < args_.value_size; }
 
   ISOLINE_DEVICE static const float* at(const SlicedRows& x, uint32_t row, uint32_t column) {
     return floats_of(x.rows, row) + column / x.count * x.period + x.first + column % x.count;
@@ -126,24 +130,38 @@ class DeltaRule {
 
   // Half a warp scales a query to its length, and the other half the key.
   ISOLINE_DEVICE void stage(uint32_t first, uint32_t count) const {
-    ISOLINE_UNROLL_BY_4
-    for (uint32_t token = 0; token < count; ++token) {
-      const uint32_t column = head_ * args_.value_size + task_.column();
-      store_shared(value_at(token), is_live_ ? load(at(args_.values, first + token, column)) : 0);
+    const bool is_key = lane_index() >= kSumLanes;
+    const uint32_t size = args_.key_size;
+    const uint32_t warps = args_.columns / kWarpSize;
+    const SlicedRows& heads = is_key ? args_.keys : args_.queries;
+    const float* first_x = at(heads, first, head_ / args_.group * size);
+    const float* values = at(args_.values, first, head_ * args_.value_size + column_);
+    // All is asked for first, so that each round below finds its floats near.
+    for (uint32_t token = own_ / kWarpSize; token < count; token += warps) {
+      const uint32_t element = lane_index() % kSumLanes * 8;
+      if (element < size) prefetch_near(first_x + token * heads.rows.stride / 4 + element);
     }
-    if (const uint32_t token = thread_index(); token < count) {
+    constexpr uint32_t kBatch = 8;
+    ISOLINE_NO_UNROLL
+    for (uint32_t start = 0; start < count; start += kBatch) {
+      float batch[kBatch] = {};
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < kBatch; ++i) {
+        if (is_live() && start + i < count) batch[i] = load(values + (start + i) * args_.values.rows.stride / 4);
+      }
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < kBatch; ++i) store_shared(value_at(start + i), batch[i]);
+    }
+    if (const uint32_t token = own_; token < count) {
       const float step =
           load(at(args_.steps, first + token, head_)) + load(args_.step_biases + head_);
       const float strength = load(at(args_.strengths, first + token, head_));
       store_shared(gates_at(token), Floats2{exp_of(softplus(step) * -load(args_.rates + head_)),
                                             activate(ActivationFn::kSigmoid, strength)});
     }
-    const bool is_key = lane_index() >= kSumLanes;
-    const uint32_t size = args_.key_size;
     ISOLINE_NO_UNROLL
-    for (uint32_t token = warp_index(); token < count; token += thread_count() / kWarpSize) {
-      const float* x =
-          at(is_key ? args_.keys : args_.queries, first + token, head_ / args_.group * size);
+    for (uint32_t token = own_ / kWarpSize; token < count; token += warps) {
+      const float* x = first_x + token * heads.rows.stride / 4;
       float own[kKeys / kSumLanes];
       float squares = 0;
       ISOLINE_UNROLL
@@ -192,15 +210,16 @@ class DeltaRule {
           recalled = fmaf(next[e], element, recalled);
         }
       }
-      if (is_live_)
-        store_element(args_.out, first + token, head_ * args_.value_size + task_.column(), out);
+      if (is_live()) store_element(args_.out, first + token, head_ * args_.value_size + column_, out);
     }
   }
 
   const GatedDeltaArgs& args_;
   StateTask task_;
   uint32_t head_;
-  bool is_live_;
+  uint32_t own_;  // The thread's number in its half.
+  uint32_t column_;
+  uint32_t buffer_ = 0;
   float state_[kKeys];
 };
 

@@ -69,6 +69,14 @@ ISOLINE_DEVICE void barrier_among(uint32_t threads) {
   asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory");
 }
 
+// Some warps give a turn, of which a block has 14, and others wait for it. `threads` counts both.
+ISOLINE_DEVICE void give_turn(uint32_t turn, uint32_t threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(2 + turn), "r"(threads) : "memory");
+}
+ISOLINE_DEVICE void wait_for_turn(uint32_t turn, uint32_t threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(2 + turn), "r"(threads) : "memory");
+}
+
 // The whole block calls it. The last of `blocks` to do so sees all that the others have written,
 // and leaves the counter at zero again.
 ISOLINE_DEVICE bool is_last_block(uint32_t* counter, uint32_t blocks) {
@@ -103,6 +111,13 @@ ISOLINE_DEVICE bool is_elected() {
 
 // Keeps the compiler from moving any use of the register past this point.
 ISOLINE_DEVICE void pin(uint32_t& x) { asm volatile("" : "+r"(x)); }
+ISOLINE_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)); }
+ISOLINE_DEVICE void pin(Floats4& c) {
+  asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])::"memory");
+}
+ISOLINE_DEVICE void pin(Words4& a) {
+  asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
+}
 
 ISOLINE_DEVICE uint32_t shuffle(uint32_t x, uint32_t lane) { return __shfl_sync(~0U, x, lane); }
 ISOLINE_DEVICE uint32_t shuffle_xor(uint32_t x, uint32_t mask) {
@@ -123,6 +138,10 @@ ISOLINE_DEVICE void store(T* to, T value) {
 // A hint to bring 128 bytes into L2. It is harmless even while another kernel writes them.
 ISOLINE_DEVICE void prefetch(const void* from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+// The same into L1, for what the earlier kernels have ended writing.
+ISOLINE_DEVICE void prefetch_near(const void* from) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(from) : "memory");
 }
 template <typename T>
 ISOLINE_DEVICE T load_shared(uint32_t offset) {

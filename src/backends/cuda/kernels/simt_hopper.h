@@ -139,13 +139,6 @@ template <uint32_t kPending>
 ISOLINE_DEVICE void wait_for_wgmmas() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
-// Keeps the compiler from moving any use of these registers past this point.
-ISOLINE_DEVICE void pin(Floats4& c) {
-  asm volatile("" : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])::"memory");
-}
-ISOLINE_DEVICE void pin(Words4& a) {
-  asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
-}
 
 // clang-format off
 #define ISOLINE_SUMS(k, i) k(c[i][0]), k(c[i][1]), k(c[i][2]), k(c[i][3])

@@ -89,6 +89,7 @@ Throughput ThroughputMeter::measure(const Workload& workload, size_t repeats,
     for (batch.rewind(workload.depth); batch.length() < workload.depth + workload.tokens;) {
       append_random(batch, at_once, graph.vocabulary_size(), hooks);
     }
+    batch.finish();
     return stopwatch.seconds();
   };
 
@@ -109,10 +110,10 @@ Throughput ThroughputMeter::measure(const Workload& workload, size_t repeats,
     result.limit.add(tokens / cost.seconds(limits));
     result.memory_bound = cost.is_memory_bound(limits);
     batch.use_adapters({});
-    const double seconds = run({});
+    const double seconds = run({.runs_ahead = true});
     result.tokens_per_second.add(tokens / seconds);
     batch.use_adapters(adapters);
-    if (!adapters.empty()) result.adapter_cost.add(run({}) / seconds - 1);
+    if (!adapters.empty()) result.adapter_cost.add(run({.runs_ahead = true}) / seconds - 1);
   }
   if (with_profile) {
     Profiler profiler;

@@ -259,6 +259,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/, const ch
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   return in_context([&] {
+    if (attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) return CUDA_SUCCESS;
     const int most = (machine.architecture_of(current->gpu) == 90 ? 227 : 99) * 1024;
     if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > most) {
       return CUDA_ERROR_INVALID_VALUE;

@@ -30,12 +30,21 @@ inline uint32_t grid_y() { return emulator::running.grid_y; }
 
 using emulator::barrier;
 using emulator::barrier_among;
-using emulator::give_turn;
-using emulator::wait_for_turn;
 using emulator::is_last_block;
 using emulator::prefetch;
-using emulator::wait_for_earlier_kernels;
 using emulator::warp_barrier;
+template <uint32_t kTurns>
+void give_turn(uint32_t turn, uint32_t threads) {
+  if (turn < kTurns) emulator::give_turn(turn, threads);
+}
+template <uint32_t kTurns>
+void wait_for_turn(uint32_t turn, uint32_t threads) {
+  if (turn < kTurns) emulator::wait_for_turn(turn, threads);
+}
+inline void let_next_kernel_start() {}
+inline void wait_for_earlier_kernels(bool /*lets_next_start*/ = true) {
+  emulator::wait_for_earlier_kernels();
+}
 inline void prefetch_once(const void* from, uint32_t bytes) {
   emulator::prefetch_bulk(from, bytes);
 }
@@ -91,7 +100,10 @@ inline uint32_t shared_origin() { return 0; }
 using emulator::commit_copies;
 using emulator::copy_async;
 using emulator::copy_async_settled;
-inline constexpr auto& copy_async_once = copy_async;  // NOLINT(readability-identifier-naming)
+// NOLINTBEGIN(readability-identifier-naming)
+inline constexpr auto& copy_async_cached = copy_async;
+inline constexpr auto& copy_async_once = copy_async;
+// NOLINTEND(readability-identifier-naming)
 template <uint32_t kPending>
 void wait_for_copies() {
   emulator::wait_for_copies(kPending);

@@ -90,10 +90,7 @@ void FusedLaunch::launch(const Stream& stream) const {
   shape.grid_y = ceil_div(width_, warps * kWarpColumns) + (args_.route || args_.sort ? 1 : 0);
   const bool is_norm = args_.norm && !args_.elementwise[0] && !args_.combine && !args_.elementwise[1] &&
                        !args_.elementwise[2] && !args_.route && !args_.sort;
-  FusedRowsArgs args = args_;
-  args.warms_up = stream.gpu().overlaps_kernels() &&
-                  shape.grid_x * shape.grid_y <= stream.gpu().shape().multiprocessors;
-  stream.launch(is_norm ? "fused_norm" : "fused_rows", shape, args);
+  stream.launch(is_norm ? "fused_norm" : "fused_rows", shape, args_);
 }
 
 }  // namespace isoline::backends::cuda

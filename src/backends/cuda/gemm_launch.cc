@@ -69,13 +69,15 @@ void launch_gemm(const Stream& stream, const Bucket& bucket, const MatmulInput& 
   const size_t spans = std::min(picks, input.experts);
   const size_t rows = is_grouped ? ceil_div(picks, spans)
                                  : std::min<size_t>(all_rows, args.end_pick) - args.first_pick;
+  // Half of the experts have more than their share.
+  const size_t usual_rows = is_grouped ? std::min(all_rows, rows + rows / 4) : rows;
   size_t strips = 0;
   for (size_t i = 0; i < matrices; ++i) strips += args.matrices[i].first.strip_count;
   const GpuShape& gpu = stream.gpu().shape();
   const uint32_t count = tile_count(family, bucket.uses_wgmma && scales_by_record(args.layout));
   uint32_t variant =
       bucket.variant ? std::min(*bucket.variant, count - 1)
-                     : choose_tile(gpu, family, count, rows, spans * strips * kStripChannels);
+                     : choose_tile(gpu, family, count, usual_rows, spans * strips * kStripChannels);
   if (tile_of(family, variant).is_sliced() && !scales_by_record(args.layout)) ++variant;
 
   const GemmTile tile = tile_of(family, variant);
@@ -93,12 +95,14 @@ void launch_gemm(const Stream& stream, const Bucket& bucket, const MatmulInput& 
   // blocks go through the grid in turn, and cannot afford places that are mostly empty.
   const size_t most_rows = is_grouped && !tile.uses_wgmma ? std::min(all_rows, 2 * rows) : rows;
   args.splits = u32(ceil_div(most_rows, tile.tokens));
+  LaunchShape shape{spans * args.splits, blocks, tile.threads(), GemmMemory(family, tile).bytes};
   if (tile.is_for_decoding()) {
-    args.ring = choose_ring(gpu, family, tile, args.layout, is_grouped ? all_rows : rows,
-                            spans * args.splits * blocks);
+    const auto [ring, bytes] = choose_ring(gpu, family, tile, args.layout,
+                                           is_grouped ? all_rows : rows, shape.grid_x * blocks);
+    args.ring = ring;
+    shape.threads = tile.threads(ring.slices);
+    shape.shared_bytes = bytes;
   }
-  const LaunchShape shape{spans * args.splits, blocks, tile.threads(args.ring.slices),
-                          shared_bytes_of(family, tile, args.ring)};
   const std::string kernel = fmt::format("gemm_{}_{}", name_of(family), variant);
   if (!tile.uses_wgmma) return stream.launch(kernel, shape, args);
   launch_ring(stream, bucket, input, kernel, tile, shape, rows, args);

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "backends/cuda/allocator.h"
 #include "base/arithmetic.h"
 
 namespace isoline::backends::cuda {
@@ -57,14 +58,18 @@ double cycles_of(const GpuShape& gpu, GemmFamily family, GemmTile tile, size_t r
 
 uint32_t choose_tile(const GpuShape& gpu, GemmFamily family, uint32_t count, size_t rows,
                      size_t channels) {
-  // So few rows wait only for the weights, and the first tile has the most of them in flight.
-  if (rows <= tile_of(family, 0).tokens) return 0;
+  // So few rows wait only for the weights. Slices pay for more rows only where they share the work
+  // of unpacking.
+  const GemmTile first = tile_of(family, 0);
+  if (rows <= (first.is_sliced() && !is_quantized(family.kind) ? 2 : first.tokens)) return 0;
+  if (rows <= 16 && tile_of(family, 1).is_for_decoding()) return 1;
   uint32_t best = 0;
   double least = INFINITY;
   for (uint32_t variant = 0; variant < count; ++variant) {
     const GemmTile tile = tile_of(family, variant);
     // A tile that is mostly padding spends power, and so clock speed, which no rate here counts.
     if (tile.tokens > std::max<size_t>(2 * rows, 32)) continue;
+    if (tile.is_sliced()) continue;
     const double cycles = cycles_of(gpu, family, tile, rows, channels);
     if (cycles > least) continue;
     least = cycles;
@@ -82,41 +87,40 @@ Sharing choose_sharing(GemmTile tile, size_t token_tiles, size_t channel_tiles) 
   return pairs_tokens ? Sharing::kWeights : Sharing::kNothing;
 }
 
-size_t shared_bytes_of(GemmFamily family, GemmTile tile, const DecodeRing& ring) {
-  if (!tile.is_for_decoding()) return GemmMemory(family, tile).bytes;
-  const size_t bytes = size_t{ring.stages} * ring.stage_bytes;
-  return tile.is_sliced() ? kSlicedFixedBytes + bytes * tile.channel_warps * ring.slices : bytes;
-}
-
 // The memory idles while blocks start and end, so all of a sliced tile's should run at once. They
-// leave half of the SM's shared memory to the next kernel, which fetches its first weights meanwhile.
-DecodeRing choose_ring(const GpuShape& gpu, GemmFamily family, GemmTile tile,
+// leave about half of an SM's shared memory to the next kernel, which starts to fetch meanwhile.
+RingChoice choose_ring(const GpuShape& gpu, GemmFamily family, GemmTile tile,
                        const MatrixLayout& layout, size_t rows, size_t blocks) {
-  constexpr size_t kMostInABlock = size_t{99} << 10U;  // The least that any of the GPUs allows.
-  size_t warps = 12;
-  size_t room = size_t{gpu.architecture == 90 ? 112U : 96U} << 10U;
+  constexpr size_t kKiB = 1024;
+  constexpr size_t kMostResident = 6;
+  size_t lead_bytes = 20 * kKiB * kKiB;  // What an H100 reads while a matmul starts.
+  const bool is_hopper = gpu.architecture == 90;
+  const size_t resident = std::min(ceil_div(blocks, gpu.multiprocessors), kMostResident);
+  // Blocks that start early crowd onto the first SMs that are free, unless they do not fit.
+  const size_t least = is_hopper && resident <= 2 ? 228 * kKiB / (resident + 1) : 0;
+  size_t most = is_hopper && resident == 1 ? 120 * kKiB : 99 * kKiB;
+  size_t room = resident <= 2 ? most : tile.is_sliced() ? 112 * kKiB / resident : 74 * kKiB;
+
   const DecodeMemory memory(family, tile);
+  const size_t strips = tile.channels / kStripChannels;
   const size_t steps = ceil_div(layout.records, tile.depth);
-  const size_t in_an_sm = ceil_div(blocks, gpu.multiprocessors);
-  const auto narrow = [](size_t count) { return static_cast<uint32_t>(count); };
-  DecodeRing ring{.rows = narrow(std::min<size_t>(rows, tile.tokens))};
-  if (!tile.is_sliced()) {
-    ring.rows = narrow(round_up(ring.rows, tile.tokens / 2));
-    ring.stage_bytes = tile.channels / kStripChannels * memory.strip_bytes + ring.rows * memory.x_stride;
-    size_t own = in_an_sm > 2 ? 2 * room / 3 : kMostInABlock;
-    ring.stages = narrow(std::clamp<size_t>(std::min(own / ring.stage_bytes, steps + 1), 3, kMostDecodeStages));
-    return ring;
+  const size_t strip_bytes = size_t{tile.depth} * layout.record_bytes;
+  rows = std::min<size_t>(tile.is_sliced() ? rows : round_up(rows, tile.tokens / 2), tile.tokens);
+  const size_t weights = tile.is_sliced() ? strip_bytes : strips * memory.strip_bytes;
+  const size_t stage_bytes = round_up(weights + rows * memory.x_stride, kRowBytes);
+  size_t slices = 1;
+  size_t stages = std::clamp<size_t>(std::min(room / stage_bytes, steps + 1), 3, kMostDecodeStages);
+  size_t bytes = stages * stage_bytes;
+  if (tile.is_sliced()) {
+    const size_t fitting = (std::max(room, size_t{kSlicedFixedBytes}) - kSlicedFixedBytes) / strips / stage_bytes;
+    slices = std::clamp<size_t>(std::min(kMostResident / resident, steps <= fitting ? steps : fitting / 2), 1, tile.most_slices);
+    stages = std::min(std::clamp<size_t>(fitting / slices, 2, kMostDecodeStages), ceil_div(steps, slices));
+    bytes = kSlicedFixedBytes + strips * slices * stages * stage_bytes;
   }
-  ring.stage_bytes = tile.depth * layout.record_bytes + ring.rows * memory.x_stride;
-  const size_t resident = std::min<size_t>(in_an_sm, 6);
-  const size_t own = std::min(room / resident, kMostInABlock - kSlicedFixedBytes);
-  const size_t fitting = own / tile.channel_warps / ring.stage_bytes;  // Stages, for each strip.
-  const size_t wanted = std::min({warps / tile.channel_warps / resident, size_t{tile.most_slices},
-                                  steps, steps <= fitting ? steps : fitting / 2});
-  ring.slices = narrow(std::max<size_t>(wanted, 1));
-  ring.stages = narrow(std::min(std::clamp<size_t>(fitting / ring.slices, 2, kMostDecodeStages),
-                                ceil_div(steps, ring.slices)));
-  return ring;
+  const size_t step_bytes = std::min(blocks, resident * gpu.multiprocessors) * strips * strip_bytes;
+  const size_t handover = steps - std::min(steps, ceil_div(lead_bytes, step_bytes));
+  return {{u32(rows), u32(stage_bytes), u32(stages), u32(slices), u32(handover)},
+          2 * blocks > gpu.multiprocessors ? std::max(bytes, least) : bytes};
 }
 
 }  // namespace isoline::backends::cuda

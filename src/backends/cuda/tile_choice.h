@@ -17,9 +17,12 @@ uint32_t choose_tile(const GpuShape& gpu, GemmFamily family, uint32_t count, siz
 // For a matmul on wgmma that is not grouped.
 Sharing choose_sharing(GemmTile tile, size_t token_tiles, size_t channel_tiles);
 
+struct RingChoice {
+  DecodeRing ring;
+  size_t shared_bytes;
+};
 // For a tile for decoding, whose launch has so many blocks of at most so many rows.
-DecodeRing choose_ring(const GpuShape& gpu, GemmFamily family, GemmTile tile,
+RingChoice choose_ring(const GpuShape& gpu, GemmFamily family, GemmTile tile,
                        const MatrixLayout& layout, size_t rows, size_t blocks);
-size_t shared_bytes_of(GemmFamily family, GemmTile tile, const DecodeRing& ring);
 
 }  // namespace isoline::backends::cuda

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "base/error.h"
 
@@ -64,6 +65,10 @@ void FixedBatch::append(std::span<const std::vector<TokenId>> tokens, Wanted wan
   length_ += count;
 }
 
+void FixedBatch::finish() {
+  if (std::exchange(is_running_, false)) backend_.runner()->collect();
+}
+
 void FixedBatch::run_step(const Hooks& hooks) {
   step_.bucket = hooks.bucket;
   Observer observer;
@@ -73,8 +78,10 @@ void FixedBatch::run_step(const Hooks& hooks) {
     std::vector<SampleSpec> specs;
     for (size_t row = 0; row < outputs_.size(); ++row) specs.push_back({.row = row, .top_k = 1});
     runner->submit(step_);
+    finish();
     runner->sample(std::move(specs));
-    runner->collect();
+    is_running_ = true;
+    if (!hooks.runs_ahead) finish();
   } else {
     const MatrixView logits =
         hooks.only_watches ? backend_.run_watched(step_, observer) : backend_.run(step_, observer);

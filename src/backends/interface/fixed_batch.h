@@ -20,6 +20,8 @@ class FixedBatch {
     std::function<void(const Trace& trace, const Step& step)> on_trace;
     bool only_watches = false;     // See Backend::run_watched.
     std::optional<size_t> bucket;  // See Step::bucket.
+    // As in async scheduling, a step may still be running until the next one or `finish`.
+    bool runs_ahead = false;
   };
 
   // Fails if the cache cannot hold the sequences at their full length.
@@ -42,6 +44,7 @@ class FixedBatch {
 
   // Appends as many tokens to each sequence, in as few steps as the backend's capacity allows.
   void append(std::span<const std::vector<TokenId>> tokens, Wanted wanted, const Hooks& hooks);
+  void finish();
 
  private:
   void run_step(const Hooks& hooks);
@@ -52,6 +55,7 @@ class FixedBatch {
   std::vector<std::vector<BlockId>> blocks_;
   std::vector<const LoadedAdapter*> adapters_;
   size_t length_ = 0;
+  bool is_running_ = false;
   Step step_;
   std::vector<std::pair<size_t, size_t>> outputs_;  // Sequence and position.
 };

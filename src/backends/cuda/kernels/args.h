@@ -256,6 +256,7 @@ inline constexpr uint32_t kPartialExtraFloats = 4;
 inline constexpr uint32_t kPrefillTileRows = 128;
 inline constexpr uint32_t kMmaAttentionRows = 64;  // A block's half of those, without wgmma.
 inline constexpr uint32_t kMmaAttentionThreads = 128;
+inline constexpr uint32_t kAttentionStashBytes = 48;  // For each thread, in prefill.
 inline constexpr uint32_t kDecodeAttentionRows = 16;
 inline constexpr uint32_t kDecodeAttentionFixedBytes = 8192 + 1280;
 inline constexpr uint32_t kFmaAttentionRows = 8;
@@ -270,13 +271,13 @@ constexpr uint32_t value_columns_of(uint32_t head_size) {
 constexpr uint32_t mma_attention_shared_bytes(uint32_t head_size) {
   return 2 * (kMmaAttentionRows * head_size +
               kCacheBlockTokens * (head_size + value_columns_of(head_size))) +
-         32 * kMmaAttentionThreads;
+         kAttentionStashBytes * kMmaAttentionThreads;
 }
 inline constexpr uint32_t kWgmmaAttentionThreads = 3 * kMmaAttentionThreads;
 constexpr uint32_t wgmma_attention_stages(uint32_t head_size) { return head_size > 128 ? 3 : 4; }
 constexpr uint32_t wgmma_attention_shared_bytes(uint32_t head_size) {
   const uint32_t stage = 2 * kCacheBlockTokens * (head_size + value_columns_of(head_size)) + 16;
-  return kPrefillTileRows * (2 * head_size + 64) + wgmma_attention_stages(head_size) * stage;
+  return kPrefillTileRows * 2 * (head_size + kAttentionStashBytes) + wgmma_attention_stages(head_size) * stage;
 }
 constexpr uint32_t decode_attention_shared_bytes(uint32_t head_size) {
   return 2 * kSegmentKeys * value_columns_of(head_size) + kDecodeAttentionFixedBytes;

@@ -13,7 +13,8 @@ struct alignas(8) Softmax {
 };
 
 // Folds the softmax of more keys into a total, and then their weighted values likewise.
-struct SoftmaxMerge {
+struct alignas(8) SoftmaxMerge {
+  SoftmaxMerge() = default;
   ISOLINE_DEVICE SoftmaxMerge(Softmax& total, Softmax part) {
     const float max = total.sum == 0 ? part.max : larger(part.max, total.max);
     const float decays[] = {exp_of(total.max - max), exp_of(part.max - max)};
@@ -59,11 +60,11 @@ struct ResultRow {
 
 // A QueryTile, or one half of it, for one key head, with the keys that it reads.
 struct AttentionTask {
-  ISOLINE_DEVICE AttentionTask(const AttentionArgs& all, const QueryTile* at, uint32_t head,
+  ISOLINE_DEVICE AttentionTask(const AttentionArgs& all, uint32_t tile_index, uint32_t head,
                                uint32_t which_half = kNoIndex)
       : args(all),
-        source(at),
-        tile(load(at)),
+        index(tile_index),
+        tile(load(step_array<QueryTile>(all.step, all.step->tiles_at + all.tile_list) + index)),
         kv_head(head),
         half(which_half),
         value_scale(load(all.value_scales + head)) {
@@ -81,7 +82,7 @@ struct AttentionTask {
   }
 
   // Reading the tile again spares the registers that would hold it through a long loop.
-  ISOLINE_DEVICE AttentionTask reloaded() const { return {args, source, kv_head, half}; }
+  ISOLINE_DEVICE AttentionTask reloaded() const { return {args, index, kv_head, half}; }
 
   ISOLINE_DEVICE bool is_split() const { return tile.segment != kNoIndex; }
   // Rows beyond the tile count as its last.
@@ -125,8 +126,8 @@ struct AttentionTask {
   }
 
   ISOLINE_DEVICE float* partial_of(uint32_t segment, uint32_t row) const {
-    const size_t index = size_t{tile.first_partial + segment * tile.rows + row} * args.kv_heads;
-    return args.partials + (index + kv_head) * (args.padded_size + kPartialExtraFloats);
+    const size_t first = size_t{tile.first_partial + segment * tile.rows + row} * args.kv_heads;
+    return args.partials + (first + kv_head) * (args.padded_size + kPartialExtraFloats);
   }
 
   // Writes columns of a row: as they are if the tile is split, and else normalized. sums_of(i)
@@ -162,7 +163,7 @@ struct AttentionTask {
   }
 
   const AttentionArgs& args;
-  const QueryTile* source;
+  uint32_t index;
   QueryTile tile;
   uint32_t kv_head;
   uint32_t half;
@@ -242,8 +243,7 @@ ISOLINE_DEVICE void for_each_task(const AttentionArgs& args, uint32_t blocks_per
                                   uint32_t half = kNoIndex) {
   ISOLINE_NO_UNROLL
   for (uint32_t i = block_y(); i < load(args.step->tiles + args.tile_list); i += grid_y()) {
-    const auto* tiles = step_array<QueryTile>(args.step, args.step->tiles_at + args.tile_list);
-    const AttentionTask task(args, tiles + i, block_x() / blocks_per_head, half);
+    const AttentionTask task(args, i, block_x() / blocks_per_head, half);
     if (task.first_key < task.end_key) use(task);
   }
 }

@@ -14,7 +14,8 @@ class DecodeAttention {
         key_scale_(load(task.args.key_scales + task.kv_head)),
         first_key_(task.first_key + warp_index() * kCacheBlockTokens),
         block_(has_block() ? task.key_at(first_key_) : nullptr),
-        halves_(task.tile.rows > 8 ? 2 : 1) {}
+        halves_(task.tile.rows > 8 ? 2 : 1),
+        needs_mask_(!CommonKeys(task).cover(first_key_)) {}
 
   ISOLINE_DEVICE void run() const {
     Scores scores = {};
@@ -146,13 +147,15 @@ class DecodeAttention {
     ISOLINE_UNROLL
     for (uint32_t half = 0; half < 2; ++half) {
       if (half >= halves_ || !has_block()) break;
-      const auto visible = VisibleKeys::of(task_, half * 8 + lane_index() / 4);
-      maxima[half] = OnlineSoftmax::mask(scores, half, first_key_, visible);
+      if (needs_mask_) {
+        const auto visible = VisibleKeys::of(task_, half * 8 + lane_index() / 4);
+        OnlineSoftmax::mask(scores, half, first_key_, visible);
+      }
+      maxima[half] = OnlineSoftmax::largest(scores, half);
     }
     if (lane_index() % 4 == 0) store_shared(maxima_at(warp_index()), maxima);
     barrier();
     if (!has_block()) return;
-    KeyWeights weights = {};
     Floats2 sums{};
     ISOLINE_UNROLL
     for (uint32_t half = 0; half < 2; ++half) {
@@ -162,8 +165,10 @@ class DecodeAttention {
       for (uint32_t block = 0; block <= warp_index(); ++block) {
         softmax.meet(load_shared<Floats2>(maxima_at(block))[half], key_scale_, [](float) {});
       }
-      sums[half] = softmax.weigh<kType>(scores, half, key_scale_, weights);
+      sums[half] = softmax.weigh<kType>(scores, half, key_scale_);
     }
+    KeyWeights weights;
+    pack_weights<kType>(scores, weights);
     store_shared(sums_at(warp_index()), sums);
     ISOLINE_UNROLL
     for (uint32_t step = 0; step < 4; ++step) {
@@ -210,10 +215,12 @@ class DecodeAttention {
   uint32_t first_key_;  // Of this warp's block.
   const std::byte* block_;
   uint32_t halves_;
+  bool needs_mask_;
 };
 
 template <DType kType, uint32_t kSize>
 ISOLINE_DEVICE void attend_in_decode(const AttentionArgs& args) {
+  let_next_kernel_start();
   for_each_task(args, 1, [](const AttentionTask& task) {
     DecodeAttention<kType, kSize>(task).run();
     if (task.is_split()) end_split(task, 1);

@@ -148,6 +148,27 @@ ISOLINE_DEVICE void add_values(const KeyWeights& weights, uint32_t values, uint3
   }
 }
 
+template <DType kType>
+ISOLINE_DEVICE void pack_weights(const Scores& weighed, KeyWeights& weights) {
+  ISOLINE_UNROLL
+  for (uint32_t i = 0; i < 2 * kKeyOctets; ++i) {
+    weights[i / 4][i % 4] = pack<kType>(weighed[i / 2][i % 2 * 2], weighed[i / 2][i % 2 * 2 + 1]);
+  }
+}
+
+// The keys that all rows of a tile see, whose blocks need no mask.
+struct CommonKeys {
+  ISOLINE_DEVICE explicit CommonKeys(const AttentionTask& task)
+      : first(task.first_visible(task.tile.rows - 1)), last(task.last_visible(0)) {}
+
+  ISOLINE_DEVICE bool cover(uint32_t first_key) const {
+    return first_key >= first && first_key + kCacheBlockTokens - 1 <= last;
+  }
+
+  uint32_t first;
+  uint32_t last;
+};
+
 struct alignas(8) VisibleKeys {
   ISOLINE_DEVICE static VisibleKeys of(const AttentionTask& task, uint32_t row) {
     const uint32_t last = task.last_visible(row);
@@ -162,18 +183,19 @@ struct alignas(8) VisibleKeys {
 // follows the largest only when that is far ahead, so sums are seldom rescaled.
 class OnlineSoftmax {
  public:
-  // Hides the keys that the row does not see, and gives its largest score.
-  ISOLINE_DEVICE static float mask(Scores& scores, uint32_t half, uint32_t first_key,
-                                   VisibleKeys visible) {
+  // Hides the keys that the row does not see.
+  ISOLINE_DEVICE static void mask(Scores& scores, uint32_t half, uint32_t first_key,
+                                  VisibleKeys visible) {
     // The distance to a later key wraps around, past any window.
     const uint32_t distance = visible.last - first_key;
-    if (distance < kCacheBlockTokens - 1 || distance > visible.before_last) {
-      ISOLINE_UNROLL
-      for (uint32_t i = 0; i < 2 * kKeyOctets; ++i) {
-        const uint32_t key = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-        if (distance - key > visible.before_last) scores[i / 2][2 * half + i % 2] = kHidden;
-      }
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < 2 * kKeyOctets; ++i) {
+      const uint32_t key = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+      if (distance - key > visible.before_last) scores[i / 2][2 * half + i % 2] = kHidden;
     }
+  }
+
+  ISOLINE_DEVICE static float largest(const Scores& scores, uint32_t half) {
     Floats2 max{scores[0][2 * half], scores[0][2 * half + 1]};
     ISOLINE_UNROLL
     for (uint32_t i = 2; i < 2 * kKeyOctets; ++i) {
@@ -182,10 +204,14 @@ class OnlineSoftmax {
     return across_lanes(4, fmaxf(max[0], max[1]), [](float a, float b) { return fmaxf(a, b); });
   }
 
+  ISOLINE_DEVICE bool moves_base(float max, float key_scale) const {
+    return (max - base_) * key_scale > kMostAboveBase;
+  }
+
   // Before each block. Calls rescale(factor) if the earlier blocks' sums need that.
   template <typename Rescale>
   ISOLINE_DEVICE void meet(float max, float key_scale, Rescale rescale) {
-    if (!((max - base_) * key_scale > kMostAboveBase)) return;
+    if (!moves_base(max, key_scale)) return;
     if (base_ != kNoBase) {
       const float factor = exp_of((base_ - max) * key_scale);
       sum_ *= factor;
@@ -194,10 +220,9 @@ class OnlineSoftmax {
     base_ = max;
   }
 
-  // Gives the sum of this lane's weights, which `add` then takes.
+  // Turns the scores into weights, and gives the sum of this lane's, which `add` then takes.
   template <DType kType>
-  ISOLINE_DEVICE float weigh(const Scores& scores, uint32_t half, float key_scale,
-                             KeyWeights& weights) const {
+  ISOLINE_DEVICE float weigh(Scores& scores, uint32_t half, float key_scale) const {
     const float slope = key_scale * 0x1.715476p0F;
     const float offset = -base_ * slope;
     Floats2 sums;
@@ -206,7 +231,8 @@ class OnlineSoftmax {
       const float even = power_of_two<kType>(fmaf(scores[octet][2 * half], slope, offset));
       const float odd = power_of_two<kType>(fmaf(scores[octet][2 * half + 1], slope, offset));
       sums = octet == 0 ? Floats2{even, odd} : Floats2{sums[0] + even, sums[1] + odd};
-      weights[octet / 2][octet % 2 * 2 + half] = pack<kType>(even, odd);
+      scores[octet][2 * half] = even;
+      scores[octet][2 * half + 1] = odd;
     }
     return sums[0] + sums[1];
   }

@@ -6,8 +6,8 @@ namespace isoline::backends::cuda::kernels {
 
 inline constexpr uint32_t kSlabBytes = kCacheBlockTokens * kRowBytes;
 
-// A warp's 16 rows of paged flash attention, apart from its matmuls. Its kThreads threads have 32
-// bytes each at kStashAt, for what there are no registers left.
+// A warp's 16 rows of paged flash attention, apart from its matmuls. What its kThreads threads have
+// no registers for is at kStashAt.
 template <DType kType, uint32_t kSize, uint32_t kThreads, uint32_t kStashAt>
 class PrefillRows {
  public:
@@ -15,7 +15,7 @@ class PrefillRows {
   static constexpr uint32_t kOctets = kColumns / 8;
 
   ISOLINE_DEVICE explicit PrefillRows(const AttentionTask& task)
-      : task_(task), key_scale_(load(task.args.key_scales + task.kv_head)) {
+      : task_(task), common_(task), key_scale_(load(task.args.key_scales + task.kv_head)) {
     ISOLINE_UNROLL
     for (uint32_t half = 0; half < 2; ++half) {
       store_shared(total_at(half), Softmax());
@@ -27,40 +27,56 @@ class PrefillRows {
     return block_x() % (kSize / kColumns) * kColumns;
   }
 
-  ISOLINE_DEVICE void weigh(uint32_t first_key, Scores& scores, KeyWeights& weights) {
-    Floats2 max;
-    ISOLINE_UNROLL
-    for (uint32_t half = 0; half < 2; ++half) {
-      const auto visible = load_shared<VisibleKeys>(visible_at(half));
-      max[half] = OnlineSoftmax::mask(scores, half, first_key, visible);
-    }
-    ISOLINE_UNROLL
-    for (uint32_t half = 0; half < 2; ++half) {
-      softmax_[half].meet(max[half], key_scale_, [&](float factor) {
-        ISOLINE_UNROLL
-        for (uint32_t i = 0; i < 2 * kOctets; ++i) sums[i / 2][2 * half + i % 2] *= factor;
+  // What leaves `sums` alone is apart from what does not, so that a matmul can still be adding to
+  // them meanwhile. `weigh` is followed by `prepare_to_add`, and `end_segment` by `add_segment`.
+  ISOLINE_DEVICE void weigh(uint32_t first_key, Scores& scores) {
+    if (!common_.cover(first_key)) {
+      for_each_half([&](uint32_t half) {
+        OnlineSoftmax::mask(scores, half, first_key, load_shared<VisibleKeys>(visible_at(half)));
       });
     }
-    ISOLINE_UNROLL
-    for (uint32_t half = 0; half < 2; ++half) {
-      softmax_[half].add(softmax_[half].template weigh<kType>(scores, half, key_scale_, weights));
+    const Floats2 max{OnlineSoftmax::largest(scores, 0), OnlineSoftmax::largest(scores, 1)};
+    factors_ = {kNoFactor, kNoFactor};
+    if (softmax_[0].moves_base(max[0], key_scale_) || softmax_[1].moves_base(max[1], key_scale_)) {
+      for_each_half([&](uint32_t half) {
+        softmax_[half].meet(max[half], key_scale_, [&](float factor) { factors_[half] = factor; });
+      });
     }
+    for_each_half([&](uint32_t half) {
+      softmax_[half].add(softmax_[half].template weigh<kType>(scores, half, key_scale_));
+    });
+  }
+
+  ISOLINE_DEVICE void prepare_to_add(const Scores& weighed, KeyWeights& weights) {
+    pack_weights<kType>(weighed, weights);
+    if (factors_[0] == kNoFactor && factors_[1] == kNoFactor) return;
+    for_each_half([&](uint32_t half) {
+      if (factors_[half] == kNoFactor) return;
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < 2 * kOctets; ++i) sums[i / 2][2 * half + i % 2] *= factors_[half];
+    });
   }
 
   ISOLINE_DEVICE void end_segment() {
-    ISOLINE_UNROLL
-    for (uint32_t half = 0; half < 2; ++half) {
-      auto total = load_shared<Softmax>(total_at(half));
-      const SoftmaxMerge merge(total, softmax_[half].of_segment(key_scale_));
-      store_shared(total_at(half), total);
+    Softmax totals[] = {load_shared<Softmax>(total_at(0)), load_shared<Softmax>(total_at(1))};
+    const Softmax parts[] = {softmax_[0].of_segment(key_scale_), softmax_[1].of_segment(key_scale_)};
+    for_each_half([&](uint32_t half) {
+      store_shared(merge_at(half), SoftmaxMerge(totals[half], parts[half]));
+      store_shared(total_at(half), totals[half]);
       softmax_[half] = {};
+    });
+  }
+
+  ISOLINE_DEVICE void add_segment() {
+    for_each_half([&](uint32_t half) {
+      const auto merge = load_shared<SoftmaxMerge>(merge_at(half));
       ISOLINE_UNROLL
       for (uint32_t i = 0; i < 2 * kOctets; ++i) {
         const uint32_t e = 2 * half + i % 2;
         totals_[i / 2][e] = merge(totals_[i / 2][e], sums[i / 2][e]);
         sums[i / 2][e] = 0;
       }
-    }
+    });
   }
 
   // The lanes of neighbouring rows trade octets, so that each store fills whole sectors.
@@ -97,6 +113,13 @@ class PrefillRows {
   Floats4 sums[kOctets] = {};  // Of the segment so far.
 
  private:
+  static constexpr float kNoFactor = -1;
+
+  template <typename Use>
+  ISOLINE_DEVICE static void for_each_half(Use use) {
+    use(0);
+    use(1);
+  }
   ISOLINE_DEVICE static uint32_t row_of_half(uint32_t half) {
     return warp_index() * 16 + half * 8 + lane_index() / 4;
   }
@@ -105,9 +128,12 @@ class PrefillRows {
     return kStashAt + 8 * (half * kThreads + thread_index());
   }
   ISOLINE_DEVICE static uint32_t visible_at(uint32_t half) { return total_at(2 + half); }
+  ISOLINE_DEVICE static uint32_t merge_at(uint32_t half) { return total_at(4 + half); }
 
   const AttentionTask& task_;
+  CommonKeys common_;
   float key_scale_;
+  Floats2 factors_{};  // That the sums are still to be rescaled by.
   OnlineSoftmax softmax_[2];
   Floats4 totals_[kOctets] = {};  // Of the earlier segments.
 };
@@ -148,11 +174,14 @@ ISOLINE_DEVICE void attend_by_mma(const AttentionTask& task) {
     barrier();
     is_last ? commit_copies() : fetch_keys(block, next);
     KeyWeights weights;
-    rows.weigh(first, scores, weights);
+    rows.weigh(first, scores);
+    rows.prepare_to_add(scores, weights);
     wait_for_copies<1>();
     barrier();
     add_values<kType>(weights, kValuesAt, 0, rows.sums);
-    if (next % kSegmentKeys == 0 || is_last) rows.end_segment();
+    if (next % kSegmentKeys != 0 && !is_last) continue;
+    rows.end_segment();
+    rows.add_segment();
   }
   rows.write_results();
 }

@@ -19,10 +19,10 @@ class WgmmaAttention {
     ring_.init(kWarpgroupSize + kWarpgroupSize / kWarpSize, kConsumers / kWarpSize);
     barrier();
     if (warpgroup_index() < kConsumers / kWarpgroupSize) {
-      take_registers<224>();
+      take_registers<232>();
       return for_each_task(args_, kParts, [&](const AttentionTask& task) { attend(task); });
     }
-    give_up_registers<56>();
+    give_up_registers<40>();
     for_each_task(args_, kParts, [&](const AttentionTask& task) { fetch(task); });
     wait_for_copies<0>();
   }
@@ -36,7 +36,7 @@ class WgmmaAttention {
   static constexpr uint32_t kValuesAt = kSize / 64 * kSlabBytes;
   static constexpr uint32_t kStageBytes = kValuesAt + kColumns / 64 * kSlabBytes;
   static constexpr uint32_t kStashAt = kStagesAt + kStages * kStageBytes;
-  static constexpr uint32_t kMbarriersAt = kStashAt + 32 * kConsumers;
+  static constexpr uint32_t kMbarriersAt = kStashAt + kAttentionStashBytes * kConsumers;
   static_assert(kMbarriersAt + 16 * kStages == wgmma_attention_shared_bytes(kSize));
 
   using Rows = PrefillRows<kType, kSize, kConsumers, kStashAt>;
@@ -83,32 +83,43 @@ class WgmmaAttention {
     Scores scores = {};
     complete_wgmmas([&] { score(queries, stage, scores); }, scores);
     const uint32_t own = warpgroup_index();
-    if (own == 1) give_turn(0, kConsumers);
+    if (own == 1) give_turn<2>(0, kConsumers);
+    rows.weigh(task.first_key, scores);
     ISOLINE_NO_UNROLL
     for (uint32_t first = task.first_key; first < task.end_key; first += kCacheBlockTokens) {
       const uint32_t next = first + kCacheBlockTokens;
       const bool is_last = next >= task.end_key;
+      const bool ends_segment = next % kSegmentKeys == 0 || is_last;
       KeyWeights weights;
-      rows.weigh(first, scores, weights);
-      // The next block is scored in the same wait. The last is scored again, which spares a branch.
+      rows.prepare_to_add(scores, weights);
+      // The next block is weighed while this one's values are added. The last is scored twice,
+      // which spares a branch.
       const uint64_t values = descriptor_of(stage + kValuesAt, kSlabBytes);
       if (!is_last) stage = take_stage();
       ISOLINE_UNROLL
       for (uint32_t i = 0; i < 4 * kKeyOctets; ++i) scores[i / 4][i % 4] = 0;
-      const auto issue = [&] {
-        ISOLINE_UNROLL
-        for (uint32_t step = 0; step < kCacheBlockTokens / 16; ++step) {
-          wgmma<kType, true>(rows.sums, weights[step], advanced(values, step * 16 * kRowBytes));
-        }
-        score(queries, stage, scores);
-      };
-      wait_for_turn(own, kConsumers);
-      const auto let_the_other = [&] {
-        if (own == 0 || !is_last) give_turn(1 - own, kConsumers);
-      };
-      overlap_wgmmas(issue, let_the_other, rows.sums, weights, scores);
+      wait_for_turn<2>(own, kConsumers);
+      pin(scores);
+      pin(rows.sums);
+      pin(weights);
+      begin_wgmmas();
+      score(queries, stage, scores);
+      commit_wgmmas();
+      ISOLINE_UNROLL
+      for (uint32_t step = 0; step < kCacheBlockTokens / 16; ++step) {
+        wgmma<kType, true>(rows.sums, weights[step], advanced(values, step * 16 * kRowBytes));
+      }
+      commit_wgmmas();
+      if (own == 0 || !is_last) give_turn<2>(1 - own, kConsumers);
+      if (ends_segment) rows.end_segment();
+      wait_for_wgmmas<1>();
+      pin(scores);
+      if (!is_last) rows.weigh(next, scores);
+      wait_for_wgmmas<0>();
+      pin(rows.sums);
+      pin(weights);
       arrive(ring_.give_back());
-      if (next % kSegmentKeys == 0 || is_last) rows.end_segment();
+      if (ends_segment) rows.add_segment();
     }
     rows.write_results();
   }

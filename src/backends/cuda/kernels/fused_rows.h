@@ -26,11 +26,6 @@ class FusedRow {
     });
   }
 
-  ISOLINE_DEVICE void begin_pass(bool is_real) {
-    most_columns_ = is_real ? kNoIndex : 0;
-    held_rows_ = nullptr;
-  }
-
   ISOLINE_DEVICE void run(const ElementwiseArgs& args) {
     QuadPair a = {};
     QuadPair b = {};
@@ -91,11 +86,9 @@ class FusedRow {
     };
     Floats2 scales;
     const auto share_squares = [&] {
-      ISOLINE_UNROLL
-      for (uint32_t i = 0; i < 2; ++i) {
-        const uint32_t column = first_column_of(i);
-        if (column < width) store_shared(OrderedSum::term_at(column), times(x[i], x[i]));
-      }
+      for_each_quad(width, [&](uint32_t i, uint32_t column) {
+        store_shared(OrderedSum::term_at(column), times(x[i], x[i]));
+      });
     };
     if (args.spans == 1 && !args.sums_in_order) {
       scales[0] = scales[1] = scale_of(sum_squares_in_a_tree(x, width));
@@ -133,15 +126,15 @@ class FusedRow {
     QuadPair x;
     read(args.x, args.places, x);
     factors_.apply(x);
-    quantize_quads(args, block_x(), smaller(args.padded_places, most_columns_), x);
+    quantize_quads(args, block_x(), x);
   }
 
  private:
   template <typename Use>
-  ISOLINE_DEVICE void for_each_quad(uint32_t width, Use use) const {
+  ISOLINE_DEVICE static void for_each_quad(uint32_t width, Use use) {
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < 2; ++i) {
-      if (first_column_of(i) < smaller(width, most_columns_)) use(i, first_column_of(i));
+      if (first_column_of(i) < width) use(i, first_column_of(i));
     }
   }
 
@@ -156,7 +149,6 @@ class FusedRow {
   }
 
   ISOLINE_DEVICE void read(const Rows& rows, uint32_t width, QuadPair& x) const {
-    width = smaller(width, most_columns_);
     if (rows.data != held_rows_) return load_quads(rows, block_x(), width, x);
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < 2; ++i) x[i] = first_column_of(i) < width ? held_[i] : Floats4{};
@@ -175,7 +167,6 @@ class FusedRow {
     });
   }
 
-  uint32_t most_columns_ = kNoIndex;
   ColumnFactors factors_;
   QuadPair gains_ = {};
   Words2 spans_{};
@@ -183,12 +174,10 @@ class FusedRow {
   QuadPair held_ = {};
 };
 
-#ifndef XWARM
-#define XWARM 0
-#endif
 // A dense model needs only the norm and the quantizing, whose kernel is then much shorter.
 template <bool kHasAll>
 ISOLINE_DEVICE void run_fused_rows(const FusedRowsArgs& args) {
+  let_next_kernel_start();
   const bool has_row = block_x() < load(&args.rows->count);
   if (kHasAll && (args.route || args.sort) && block_y() + 1 == grid_y()) {
     wait_for_earlier_kernels();
@@ -203,21 +192,14 @@ ISOLINE_DEVICE void run_fused_rows(const FusedRowsArgs& args) {
   }
   if (!has_row) return wait_for_earlier_kernels();
   FusedRow row(args);
+  wait_for_earlier_kernels();
   ISOLINE_NO_UNROLL
-  for (uint32_t pass = XWARM && args.warms_up ? 0 : 1; pass < 2; ++pass) {
-    row.begin_pass(/*is_real=*/pass == 1);
-    if (pass == 1) {
-      if (XWARM) barrier();
-      wait_for_earlier_kernels();
-    }
-    ISOLINE_NO_UNROLL
-    for (uint32_t i = kHasAll ? 0 : 1; i < (kHasAll ? 3 : 2); ++i) {
-      if (kHasAll && args.elementwise[i]) row.run(*args.elementwise[i]);
-      if (kHasAll && i == 0 && args.combine) row.run(*args.combine);
-      if (!kHasAll || (i == 1 && args.norm)) row.run(*args.norm);
-    }
-    if (args.quantize) row.run(*args.quantize);
+  for (uint32_t i = kHasAll ? 0 : 1; i < (kHasAll ? 3 : 2); ++i) {
+    if (kHasAll && args.elementwise[i]) row.run(*args.elementwise[i]);
+    if (kHasAll && i == 0 && args.combine) row.run(*args.combine);
+    if (!kHasAll || (i == 1 && args.norm)) row.run(*args.norm);
   }
+  if (args.quantize) row.run(*args.quantize);
 }
 
 }  // namespace isoline::backends::cuda::kernels

@@ -11,8 +11,6 @@ namespace isoline::backends::cuda {
 // norm after the second, and the quantizing last.
 struct FusedRowsArgs {
   const StepRows* rows;
-  // A pass over no columns, while the kernel before still runs, brings the code into the SM.
-  bool warms_up = false;
   std::optional<ElementwiseArgs> elementwise[3];
   std::optional<CombineArgs> combine;
   std::optional<NormArgs> norm;  // An RMS norm, whose whole row is in the first block.

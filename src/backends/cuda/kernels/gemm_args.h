@@ -222,6 +222,7 @@ struct DecodeRing {
   uint32_t stage_bytes = 0;
   uint32_t stages = 0;
   uint32_t slices = 1;
+  uint32_t handover_step = 0;  // From which on the next kernel may start.
 };
 inline constexpr uint32_t kMostDecodeStages = 6;
 
@@ -307,8 +308,8 @@ struct GemmTile {
   }
 };
 
-constexpr GemmTile sliced_tile(uint32_t tokens, uint32_t depth) {
-  return {32, tokens, 2, 1, depth, 0, 0, false, 6};
+constexpr GemmTile sliced_tile(uint32_t tokens, uint32_t depth, uint32_t most_slices = 6) {
+  return {32, tokens, 2, 1, depth, 0, 0, false, most_slices};
 }
 
 inline constexpr uint32_t kMostTiles = 9;
@@ -326,7 +327,7 @@ constexpr uint32_t tile_count(GemmFamily family, bool with_wgmma) {
 // start beside it.
 constexpr uint32_t most_threads_of(GemmFamily family, GemmTile tile) {
   if (!tile.is_sliced()) return tile.threads();
-  return family.kind == WeightKind::kE4m3 ? 512 : tile.threads(tile.most_slices);
+  return family.kind == WeightKind::kE4m3 && family.math == Math::kMmaBf16 ? 512 : tile.threads(tile.most_slices);
 }
 
 // From the smallest up. Decoding has narrow tiles, so that every SM streams weights without split-K.
@@ -354,6 +355,8 @@ constexpr GemmTile tile_of(GemmFamily family, uint32_t variant) {
   if ((family.kind == WeightKind::kInt6 && variant == 2) ||
       (family.kind == WeightKind::kInt3 && variant == 1))
     return {64, 64, 2, 4, 1, 98};
+  // Blocks of 16 have twice the terms to hold in registers.
+  if (block_places(family.kind) == 16 && variant == 0) return sliced_tile(4, 1, 4);
   if (takes_integers(family.kind) && family.blocks_per_scale == 1) return kInteger[variant];
   return is_quantized(family.kind) ? kUnpacked[variant] : kPlain[variant];
 }

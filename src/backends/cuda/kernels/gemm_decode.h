@@ -56,7 +56,7 @@ class DecodePipeline {
   ISOLINE_DEVICE void run() const {
     if (warp_ >= kMultiplyingWarps) return copy();
     Warp warp(args_.layout);
-    wait_for_earlier_kernels();
+    wait_for_earlier_kernels(/*lets_next_start=*/false);
     if (warp.first_token() >= task_.tokens()) {
       return go_through_stages([](uint32_t /*step*/, uint32_t /*stage*/) { pass_barrier(); });
     }
@@ -90,6 +90,7 @@ class DecodePipeline {
   ISOLINE_DEVICE void go_through_stages(Use use) const {
     ISOLINE_NO_UNROLL
     for (uint32_t step = 0, stage = 0; step < steps_; ++step) {
+      if (step == args_.ring.handover_step) let_next_kernel_start();
       use(step, stage);
       stage = stage + 1 == args_.ring.stages ? 0 : stage + 1;
     }
@@ -124,7 +125,7 @@ class DecodePipeline {
       rows[i] = args_.x.data;
       if (token_of(i) < task_.tokens()) rows[i] = row_of(args_.x, task_.input_row(token_of(i)));
     }
-    wait_for_earlier_kernels();
+    wait_for_earlier_kernels(/*lets_next_start=*/false);
     ISOLINE_NO_UNROLL
     for (uint32_t step = 0; step + 1 < args_.ring.stages; ++step) {
       if (step < steps_) fetch_activations(step, step, rows);
@@ -154,7 +155,7 @@ class DecodePipeline {
       ISOLINE_UNROLL
       for (uint32_t i = kFirst; i < kFirst + kOwnTokens / 2; ++i) {
         if (token_of(i) < task_.tokens()) {
-          copy_async(to.piece_at(token_of(i), 0) + place, rows[i] + offset, bytes);
+          copy_async_cached(to.piece_at(token_of(i), 0) + place, rows[i] + offset, bytes);
         }
       }
     };

@@ -55,7 +55,7 @@ class SlicedPipeline {
   // Leaves the sums in shared memory.
   template <typename Warp>
   ISOLINE_DEVICE void run() const {
-    if (strip() >= task_.strips()) return wait_for_earlier_kernels();
+    if (strip() >= task_.strips()) return wait_for_earlier_kernels(/*lets_next_start=*/false);
     const uint32_t slice = warp_ / kChannelWarps;
     // The first weights are on their way while the kernel before this one still runs.
     ISOLINE_NO_UNROLL
@@ -67,7 +67,7 @@ class SlicedPipeline {
     const uint32_t rows = lane_index() < task_.tokens() ? task_.input_row(lane_index()) : 0;
     const std::byte* first_row = row_of(args_.x, shuffle(rows, 0));
     Warp warp(args_.layout);
-    wait_for_earlier_kernels();
+    wait_for_earlier_kernels(/*lets_next_start=*/false);
     ISOLINE_NO_UNROLL
     for (uint32_t stage = 0, step = slice; stage < ring_.stages; ++stage, step += ring_.slices) {
       if (step < steps_) fetch_activations(step, stage, first_row, rows);
@@ -76,9 +76,11 @@ class SlicedPipeline {
     if (warp_ == 0) task_.bring_residual_near();
 
     const uint32_t carried = kCarriedAt + 16 * (2 * kWarpSize * strip() + lane_index());
-    const uint32_t next_warp = slice + 1 == ring_.slices ? strip() : warp_ + kChannelWarps;
+    const uint32_t next_slice = slice + 1 == ring_.slices ? 0 : slice + 1;
+    const uint32_t in_two_slices = 2 * kWarpSize * task_.strips();
     ISOLINE_NO_UNROLL
     for (uint32_t stage = 0, step = slice; step < steps_; step += ring_.slices) {
+      if (step >= ring_.handover_step) let_next_kernel_start();
       wait_for_all_copies_but(ring_.stages - 1);
       warp_barrier();
       warp.prepare(stage_of(stage), step * kRecordsAtOnce);
@@ -92,13 +94,13 @@ class SlicedPipeline {
 
       const bool is_shared = ring_.slices > 1;
       if (is_shared && step > 0) {
-        wait_for_turn(warp_, 2 * kWarpSize);
+        wait_for_turn<kMostSlices>(slice, in_two_slices);
         warp.restore(carried);
       }
       warp.accumulate();
       if (is_shared && step + 1 < steps_) {
         warp.save(carried);
-        give_turn(next_warp, 2 * kWarpSize);
+        give_turn<kMostSlices>(next_slice, in_two_slices);
       }
       if (step + 1 == steps_) warp.put_sums();
     }
@@ -107,6 +109,7 @@ class SlicedPipeline {
 
  private:
   static constexpr DecodeMemory kMemory{kFamily, kTile};
+  static constexpr uint32_t kMostSlices = kTile.most_slices;
   static constexpr uint32_t kStripBytes = kMemory.strip_bytes;
   static constexpr uint32_t kXBytes = kMemory.x_bytes;
   static constexpr uint32_t kXScaleBytes = kMemory.x_scale_bytes;
@@ -144,9 +147,9 @@ class SlicedPipeline {
     uint32_t to = stage_of(stage).piece_at(0, lane_index());
     ISOLINE_NO_UNROLL
     for (uint32_t token = 1;; ++token, to += kXStride) {
-      if (kXBytes == kWarpBytes || own < kXBytes) copy_async(to, row + offset, bytes);
+      if (kXBytes == kWarpBytes || own < kXBytes) copy_async_cached(to, row + offset, bytes);
       if (kXScaleBytes > 0 && own + 16 <= kXScaleBytes) {
-        copy_async(to + kXBytes, row + args_.x_bytes + scales, has_scales ? 16 : 0);
+        copy_async_cached(to + kXBytes, row + args_.x_bytes + scales, has_scales ? 16 : 0);
       }
       if (token == task_.tokens()) return;
       row = row_of(args_.x, shuffle(rows, token));

@@ -69,7 +69,7 @@ ISOLINE_DEVICE Words2 across_scale(const MatrixLayout& layout, Words2 own, InWar
 
 // `layout` and `terms` are those of `args`, with whatever the caller knows of them as constants.
 ISOLINE_DEVICE void quantize_as(const QuantizeArgs& args, const MatrixLayout& layout, uint32_t terms,
-                                uint32_t pick, uint32_t stored, QuadPair& x) {
+                                uint32_t pick, QuadPair& x) {
   constexpr float kShifter = 0x1.8p23F;
   if (first_column_of(0) - 4 * lane_index() >= args.padded_places) return;
   if (layout.rotated_places > 0) {
@@ -114,28 +114,26 @@ ISOLINE_DEVICE void quantize_as(const QuantizeArgs& args, const MatrixLayout& la
     for (uint32_t i = 0; i < 2; ++i) {
       const uint32_t place = first_column_of(i);
       const BlockScale scale = block_scale(layout, steps[i], sums[i]);
-      if (place < stored) store_as(out + place, codes[i]);
-      if (place < stored && place >> shift << shift == place) {
+      if (place < args.padded_places) store_as(out + place, codes[i]);
+      if (place < args.padded_places && place >> shift << shift == place) {
         store_as(out + args.padded_places + (place >> shift) * sizeof scale, scale);
       }
     }
   }
 }
 
-// `x` has the column factors already, and zeros after the last place. The whole warp takes part,
-// and stores so many places.
-ISOLINE_DEVICE void quantize_quads(const QuantizeArgs& args, uint32_t pick, uint32_t stored,
-                                   QuadPair& x) {
+// `x` has the column factors already, and zeros after the last place. The whole warp takes part.
+ISOLINE_DEVICE void quantize_quads(const QuantizeArgs& args, uint32_t pick, QuadPair& x) {
   const MatrixLayout& layout = args.layout;
   if (layout.blocks_per_scale == 8 && layout.kind == WeightKind::kInt4 && args.terms == 1) {
     const MatrixLayout rotated{
         .kind = WeightKind::kInt4, .blocks_per_scale = 8, .rotated_places = layout.rotated_places};
-    return quantize_as(args, rotated, 1, pick, stored, x);
+    return quantize_as(args, rotated, 1, pick, x);
   }
   if (layout.blocks_per_scale == 4 && args.terms == 1) {
-    return quantize_as(args, {.kind = WeightKind::kInt4, .blocks_per_scale = 4}, 1, pick, stored, x);
+    return quantize_as(args, {.kind = WeightKind::kInt4, .blocks_per_scale = 4}, 1, pick, x);
   }
-  quantize_as(args, layout, args.terms, pick, stored, x);
+  quantize_as(args, layout, args.terms, pick, x);
 }
 
 // For places that are the columns themselves, in whole quads.
@@ -169,6 +167,7 @@ ISOLINE_DEVICE void load_quads(const Rows& rows, uint32_t row, uint32_t width, Q
 }
 
 ISOLINE_DEVICE void quantize_activations(const QuantizeArgs& args) {
+  let_next_kernel_start();
   const uint32_t pick = block_x();
   const bool has_pick = pick < load(&args.rows->count) * args.picks.top_k;
   const uint32_t row = pick / args.picks.per_input;
@@ -190,7 +189,7 @@ ISOLINE_DEVICE void quantize_activations(const QuantizeArgs& args) {
       if (matrix.column_factors != nullptr) x[i / 4][i % 4] *= load(matrix.column_factors + column);
     }
   }
-  quantize_quads(args, pick, args.padded_places, x);
+  quantize_quads(args, pick, x);
 }
 
 }  // namespace isoline::backends::cuda::kernels

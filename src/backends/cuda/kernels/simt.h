@@ -53,13 +53,18 @@ ISOLINE_DEVICE uint32_t block_y() { return blockIdx.y; }
 ISOLINE_DEVICE uint32_t grid_x() { return gridDim.x; }
 ISOLINE_DEVICE uint32_t grid_y() { return gridDim.y; }
 
-// With dependent launch a kernel starts before the one before it has ended. Until this returns, it
-// may only read what no kernel writes. Every thread must call it, and it lets the next kernel
-// start.
-ISOLINE_DEVICE void wait_for_earlier_kernels() {
+// With dependent launch, a kernel starts once every block of the one before it has allowed that.
+ISOLINE_DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+// Until this returns, it may only read what no kernel writes. Every thread must call it.
+ISOLINE_DEVICE void wait_for_earlier_kernels(bool lets_next_start = true) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  if (lets_next_start) let_next_kernel_start();
 }
 
 ISOLINE_DEVICE void barrier() { __syncthreads(); }
@@ -69,12 +74,21 @@ ISOLINE_DEVICE void barrier_among(uint32_t threads) {
   asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory");
 }
 
-// Some warps give a turn, of which a block has 14, and others wait for it. `threads` counts both.
+// Some warps give one of kTurns turns, and others wait for it. `threads` counts both. The barriers'
+// numbers are constants, or else a block would take a quarter of all that an SM has.
+template <uint32_t kTurns>
 ISOLINE_DEVICE void give_turn(uint32_t turn, uint32_t threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(2 + turn), "r"(threads) : "memory");
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, %1; @p bar.arrive %2, %3; }" ::"r"(turn),
+               "n"(kTurns - 1), "n"(kTurns + 1), "r"(threads)
+               : "memory");
+  if constexpr (kTurns > 1) give_turn<kTurns - 1>(turn, threads);
 }
+template <uint32_t kTurns>
 ISOLINE_DEVICE void wait_for_turn(uint32_t turn, uint32_t threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(2 + turn), "r"(threads) : "memory");
+  if constexpr (kTurns > 1) wait_for_turn<kTurns - 1>(turn, threads);
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, %1; @p bar.sync %2, %3; }" ::"r"(turn),
+               "n"(kTurns - 1), "n"(kTurns + 1), "r"(threads)
+               : "memory");
 }
 
 // The whole block calls it. The last of `blocks` to do so sees all that the others have written,
@@ -165,6 +179,12 @@ ISOLINE_DEVICE uint32_t atomic_increment_shared(uint32_t offset) {
 // Starts to write 16 bytes: `bytes` of them from global memory, and then zeros.
 ISOLINE_DEVICE void copy_async(uint32_t offset, const void* from, uint32_t bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(offset)),
+               "l"(from), "r"(bytes)
+               : "memory");
+}
+// The same through L1, for what many warps read. L2 serves any one line slowly.
+ISOLINE_DEVICE void copy_async_cached(uint32_t offset, const void* from, uint32_t bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(offset)),
                "l"(from), "r"(bytes)
                : "memory");
 }

@@ -26,6 +26,8 @@ SANITIZED = (
     "*/OddSizes:*/Int4In128WithZeros:*/Nvfp4:*/Fp8In24:DeviceSampler.GivesTheHostsSamples:"
     "Wgmma.*:Adapters.*:*/WindowAcrossSegments"
 )
+# The tools that follow synchronization are much slower.
+SYNCHRONIZED = "Models/*Native*/WholeTiles:Models/*Native*/RowsInQuads:DeepMatmuls.*"
 
 
 def count_tests(pattern: str, *wrapper: object) -> int:
@@ -59,9 +61,8 @@ def sanitizer(stage: Stage) -> None:
     tools = ["memcheck", "racecheck", "synccheck"]
 
     def check(tool: str) -> None:
-        stage.record(
-            **{tool: count_tests(SANITIZED, program, "--tool", tool, "--error-exitcode", 1)}
-        )
+        tests = SANITIZED if tool == "memcheck" else SYNCHRONIZED
+        stage.record(**{tool: count_tests(tests, program, "--tool", tool, "--error-exitcode", 1)})
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(check, tools))

@@ -29,7 +29,7 @@ def rates_of(report: Any) -> dict[str, float]:
 
 
 def pytorch_times(stage: Stage, config: Config, tokens: int) -> dict[str, float] | None:
-    """cuBLAS's rate, and the seconds of all layers' attention in a prefill."""
+    """cuBLAS's best rate, and the seconds of all layers' matmuls and attention in a prefill."""
     if importlib.util.find_spec("torch") is None:
         return None
     import torch
@@ -54,17 +54,29 @@ def pytorch_times(stage: Stage, config: Config, tokens: int) -> dict[str, float]
     k, v = random(2, 1, config["num_key_value_heads"], tokens, config["head_dim"])
     attend = torch.nn.functional.scaled_dot_product_attention
     layer = seconds_of(lambda: attend(q, k, v, is_causal=True, enable_gqa=True))
+    hidden, mlp, layers = (
+        config[k] for k in ("hidden_size", "intermediate_size", "num_hidden_layers")
+    )
+    queries, keys = q[0, :, 0].numel(), k[0, :, 0].numel()
+
+    def matmul(outputs: int, inputs: int) -> float:
+        x, weights = random(tokens, inputs), random(outputs, inputs)
+        return seconds_of(lambda: x @ weights.T)
+
+    # After its attention, the last layer takes only the last token.
+    later = matmul(hidden, queries) + matmul(2 * mlp, hidden) + matmul(hidden, mlp)
     return {
+        "matmul_seconds": matmul(queries + 2 * keys, hidden) * layers + later * (layers - 1),
         "cublas_flops": 2 * size**3 / seconds_of(lambda: a @ b),
-        "attention_seconds": layer * config["num_hidden_layers"],
+        "attention_seconds": layer * layers,
     }
 
 
 def goals(stage: Stage) -> None:
     """Qwen3-8B's shape, with the time of each op."""
-    model = [*stage.model(stage.config()), *CUDA, "--profile", "--repeats", 3]
+    model = [*stage.model(stage.config()), *CUDA, "--profile", "--repeats", 3, "--depths", 0]
     model += ["--batch-sizes", 1, 2] if stage.is_small else ["--batch-sizes", 1, 4, 16, 64]
-    model += ["--depths", 0] if stage.is_small else ["--prompt-tokens", 4096, "--depths", 0, 1024]
+    model += [] if stage.is_small else ["--prompt-tokens", 4096, "--batch-depth", 1024]
     plain = bench(stage, *model)
     prefill, decode = plain["results"][:2]
     stage.record(bfloat16=plain, decode_share_of_bandwidth=decode["share_of_limit"])
@@ -74,6 +86,9 @@ def goals(stage: Stage) -> None:
         share = flops / pytorch["cublas_flops"]
         # This time includes the heads' norms and rotations, which PyTorch's does not.
         attention = sum(op["seconds"] for op in prefill["profile"] if "attention" in op["ops"])
+        # And this one the activations and residuals.
+        matmuls = sum(op["seconds"] for op in prefill["profile"] if "linear" in op["ops"])
+        stage.record(matmul_share_of_cublas=pytorch["matmul_seconds"] / matmuls)
         stage.record(pytorch=pytorch, prefill_share_of_cublas=share)
         stage.record(attention_share_of_pytorch=pytorch["attention_seconds"] / attention)
         misses += ["prefill"] if share < PREFILL_FLOOR else []
@@ -85,11 +100,11 @@ def goals(stage: Stage) -> None:
 
 def features(stage: Stage) -> None:
     """Two adapters beside the base model, and Qwen3.5-35B-A3B's shape in INT4."""
-    config = stage.config(num_hidden_layers=8, vocab_size=32768)
+    config = stage.config()
     adapter, common = stage.adapter(config), [*CUDA, "--depths", 0, "--repeats", 3, "--profile"]
     dense = [*stage.model(config), *common, "--batch-sizes", 2 if stage.is_small else 16]
     adapters = ["--enable-lora", "--max-loras", 2, "--lora-modules", f"a={adapter}", f"b={adapter}"]
-    stage.record(base=bench(stage, *dense), adapted=bench(stage, *dense, *adapters))
+    stage.record(adapted=bench(stage, *dense, *adapters))
     mixture = stage.model(TINY_HYBRID if stage.is_small else QWEN3_5_35B)
     stage.record(mixture=bench(stage, *mixture, *common, "-q", "int4", "--batch-sizes", 1, 4))
 
@@ -99,7 +114,7 @@ def tiles(stage: Stage) -> None:
     model = [*stage.model(stage.config(num_hidden_layers=4, vocab_size=4096)), *CUDA]
     model += ["--depths", 0, "--decode-tokens", 8, "--repeats", 3, "--batch-sizes", 1]
     model += [] if stage.is_small else [8, 16, 32, 64, 128, 256, "--prompt-tokens", 2048]
-    for weights, count in (([], 9), (["-q", "fp8"], 4), (["-q", "int4"], 3)):
+    for weights, count in (([], 9), (["-q", "fp8"], 5), (["-q", "int4"], 5)):
         for tile in ["", *map(str, range(1 if stage.is_small else count))]:
             rates = rates_of(bench(stage, *model, *weights, ISOLINE_CUDA_TILE=tile))
             stage.record(**{" ".join([*weights, f"tile {tile or 'chosen'}"]): rates})

@@ -37,7 +37,7 @@ def test_matmuls_and_attention_use_tensor_cores_behind_asynchronous_copies(instr
     assert len(fast) > 30
     for name in fast:
         prefixes = ["mma.sync", "ldmatrix"]
-        if re.search(r"wgmma|gemm_b?f16_[5-8]|gemm_e4m3_\w+_3", name):
+        if re.search(r"wgmma|gemm_b?f16_[5-8]|gemm_(e4m3|int\d_by)_\w+_[34]", name):
             prefixes = ["wgmma.mma_async", "cp.async.bulk" if "gemm" in name else "fence.proxy"]
         for prefix in [*prefixes, "cp.async.cg"]:
             assert any(each.startswith(prefix) for each in instructions[name]), (name, prefix)
@@ -97,7 +97,7 @@ def test_accesses_suit_the_banks_and_the_sectors(tmp_path, weights):
     write_config(tmp_path, "qwen3", num_hidden_layers=2, **sizes, **heads)
     flags = [*CUDA, *weights, "--load-format", "dummy", "--skip-tokenizer-init", *UNCHECKED]
     counts = tmp_path / "traffic"
-    for tile in range(4 if weights else 9):
+    for tile in range(5 if weights else 9):
         env = emulated(traffic=counts) | {"ISOLINE_CUDA_TILE": tile}
         with Server(tmp_path, *flags, env=env) as server:
             server.complete(list(range(32)), max_tokens=2)

@@ -32,7 +32,8 @@ endif()
 
 find_path(ISOLINE_GPU_REFERENCES mmasim PATHS $ENV{XDG_CACHE_HOME} $ENV{HOME}/.cache
           PATH_SUFFIXES isoline/gpu-references-1 REQUIRED)
-add_executable(emulator_test faults_test.cc hopper_faults_test.cc layouts_test.cc)
+add_executable(emulator_test faults_test.cc hopper_faults_test.cc layouts_test.cc
+               shortcuts_test.cc)
 target_include_directories(
   emulator_test SYSTEM PRIVATE ${ISOLINE_CUDA_HEADERS}
   ${ISOLINE_GPU_REFERENCES}/cutlass_library/source/include

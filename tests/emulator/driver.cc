@@ -427,14 +427,14 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   return in_context_of(config->hStream, [&] {
     const Kernel& kernel = *function->kernel;
     Launch launch{.kernel = &kernel,
-                        .grid_x = config->gridDimX,
-                        .grid_y = config->gridDimY,
-                        .threads = config->blockDimX,
-                        .shared_bytes = config->sharedMemBytes,
-                        .cores = machine.cores(current->gpu),
-                        .wgmma_cores = machine.wgmma_cores(current->gpu),
-                        .is_on_hopper = machine.architecture_of(current->gpu) == 90,
-                        .gpu = current->gpu};
+                  .grid_x = config->gridDimX,
+                  .grid_y = config->gridDimY,
+                  .threads = config->blockDimX,
+                  .shared_bytes = config->sharedMemBytes,
+                  .cores = machine.cores(current->gpu),
+                  .wgmma_cores = machine.wgmma_cores(current->gpu),
+                  .is_on_hopper = machine.architecture_of(current->gpu) == 90,
+                  .gpu = current->gpu};
     bool knows_attributes = config->numAttrs == 0 || machine.architecture_of(launch.gpu) >= 90;
     for (const CUlaunchAttribute& each : std::span(config->attrs, config->numAttrs)) {
       if (each.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {

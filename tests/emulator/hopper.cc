@@ -245,7 +245,8 @@ void copy_box(uint32_t offset, const TensorMap& map, uint32_t column, uint32_t r
     const uint64_t y = row + at / matrix.box_bytes;
     const uint32_t to = offset + (matrix.is_swizzled ? at ^ (at >> 7U & 7U) << 4U : at);
     const bool exists = y < matrix.rows && x < matrix.row_bytes;
-    const auto bytes = static_cast<uint32_t>(exists ? std::min<uint64_t>(matrix.row_bytes - x, 16) : 0);
+    const auto bytes =
+        static_cast<uint32_t>(exists ? std::min<uint64_t>(matrix.row_bytes - x, 16) : 0);
     scheduler.touch(Access::kStartCopy, to, 16, 16, nullptr);
     const std::byte* from =
         exists ? scheduler.global(matrix.data + y * matrix.stride + x, bytes, 16, false, nullptr)

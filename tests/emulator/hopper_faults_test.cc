@@ -1,4 +1,4 @@
-// A small warp-specialized matmul, and a sum across blocks, with mistakes planted in them.
+// A small warp-specialized matmul, and other ways to wait, with mistakes planted in them.
 
 #include <gmock/gmock.h>
 
@@ -144,6 +144,109 @@ TEST(Hopper, EachMistakeIsFoundWhicheverWarpRunsFirst) {
     EXPECT_EQ(fault_with(kNone, is_reversed), std::nullopt);
   }
   EXPECT_THAT(fault_with(kNone, false, /*is_on_hopper=*/false), Optional(HasSubstr("only sm_90a")));
+}
+
+enum class PairSlip : uint8_t { kNone, kNoFirstBarrier, kNoLastBarrier, kOtherSource };
+
+struct PairArgs {
+  PairSlip slip;
+  const std::byte* from;
+};
+
+void copy_as_a_pair(const PairArgs& args) {
+  using enum PairSlip;
+  constexpr uint32_t kMbarrier = 32;
+  if (thread_index() == 0) init_mbarrier(kMbarrier, 1);
+  fence_async_proxy();
+  args.slip == kNoFirstBarrier ? barrier() : pair_barrier();
+  arrive_expecting(kMbarrier, 32);
+  if (const uint32_t owner = lane_index(); owner < 2) {
+    const uint32_t half = args.slip == kOtherSource ? block_x() : owner;
+    copy_bulk_to_pair(16 * owner, args.from + 16 * half, 16, kMbarrier, owner);
+  }
+  wait_for_phase(kMbarrier, 0);
+  if (args.slip != kNoLastBarrier) pair_barrier();
+}
+
+ISOLINE_KERNEL(pair, PairArgs, kWarpSize, copy_as_a_pair)
+
+TEST(Pairs, MustActAlikeAndOnlyWhileBothRun) {
+  using enum PairSlip;
+  for (const bool is_reversed : {false, true}) {
+    const auto fault_of = [&](PairSlip slip, uint32_t cluster = 2) {
+      const PairArgs args{slip, std::bit_cast<std::byte*>(allocate(32))};
+      return emulator::run({.kernel = &pair_kernel,
+                            .grid_x = 2,
+                            .shared_bytes = 40,
+                            .cluster = cluster,
+                            .args = &args,
+                            .is_reversed = is_reversed});
+    };
+    EXPECT_EQ(fault_of(kNone), std::nullopt);
+    EXPECT_THAT(fault_of(kNone, 1), Optional(HasSubstr("without a cluster")));
+    EXPECT_THAT(fault_of(kNoFirstBarrier), Optional(HasSubstr("may not be running")));
+    EXPECT_THAT(fault_of(kNoLastBarrier), Optional(HasSubstr("may still use")));
+    EXPECT_THAT(fault_of(kOtherSource), Optional(HasSubstr("different calls")));
+  }
+}
+
+struct TurnArgs {
+  bool gives_too_soon;
+  uint32_t awaited;
+};
+
+void hand_on_a_word(const TurnArgs& args) {
+  if (warp_index() == 1) {
+    wait_for_turn<2>(args.awaited, 2 * kWarpSize);
+    load_shared<uint32_t>(0);
+    return;
+  }
+  if (args.gives_too_soon) give_turn<2>(0, 2 * kWarpSize);
+  if (lane_index() == 0) store_shared(0, 1U);
+  if (!args.gives_too_soon) give_turn<2>(0, 2 * kWarpSize);
+}
+
+ISOLINE_KERNEL(turns, TurnArgs, 2 * kWarpSize, hand_on_a_word)
+
+TEST(Turns, OrderOnlyWhatCameBeforeTheGiving) {
+  for (const bool is_reversed : {false, true}) {
+    const auto fault_of = [&](const TurnArgs& args) {
+      return emulator::run({.kernel = &turns_kernel,
+                            .threads = 2 * kWarpSize,
+                            .shared_bytes = 4,
+                            .args = &args,
+                            .is_reversed = is_reversed});
+    };
+    EXPECT_EQ(fault_of({false, 0}), std::nullopt);
+    EXPECT_THAT(fault_of({true, 0}), Optional(HasSubstr("a race in shared memory")));
+    EXPECT_THAT(fault_of({false, 1}), Optional(HasSubstr("do not all reach a barrier")));
+  }
+}
+
+struct SettledArgs {
+  uint32_t* word;
+  bool writes;
+};
+
+void write_or_fetch_early(const SettledArgs& args) {
+  if (!args.writes && lane_index() == 0) copy_async_settled(0, args.word, 4);
+  commit_copies();
+  wait_for_copies<0>();
+  wait_for_earlier_kernels();
+  if (args.writes && lane_index() == 0) store(args.word, 1U);
+}
+
+ISOLINE_KERNEL(settled, SettledArgs, kWarpSize, write_or_fetch_early)
+
+TEST(SettledCopies, MayNotReadWhatTheKernelBeforeWrites) {
+  auto* word = std::bit_cast<uint32_t*>(allocate(16));
+  const auto fault_of = [](const SettledArgs& args) {
+    return emulator::run(
+        {.kernel = &settled_kernel, .shared_bytes = 16, .args = &args, .starts_early = true});
+  };
+  EXPECT_EQ(fault_of({word, true}), std::nullopt);
+  EXPECT_THAT(fault_of({word, false}), Optional(HasSubstr("the kernel before writes")));
+  EXPECT_EQ(fault_of({word, false}), std::nullopt);
 }
 
 struct SumArgs {

@@ -62,6 +62,7 @@ inline uint32_t shuffle_xor(uint32_t x, uint32_t mask) {
 inline uint32_t largest_in_warp(uint32_t x) {
   return emulator::warp_op(emulator::WarpOp::kReduce, {.a{x}})[0];
 }
+inline bool any_in_warp(bool is_true) { return largest_in_warp(is_true ? 1 : 0) != 0; }
 inline uint32_t sum_in_warp(uint32_t x) {
   return emulator::warp_op(emulator::WarpOp::kReduce, {.a{x}})[1];
 }
@@ -140,6 +141,13 @@ inline uint32_t pack_f16(float low, float high) {
 }
 inline float widen_f16(uint16_t bits) { return to_float(static_cast<F16>(bits)); }
 
+inline uint32_t multiply_f16_pairs(uint32_t a, uint32_t b) {
+  const auto product = [&](uint32_t shift) {
+    return widen_f16(static_cast<uint16_t>(a >> shift)) *
+           widen_f16(static_cast<uint16_t>(b >> shift));
+  };
+  return pack_f16(product(0), product(16));
+}
 inline uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
   const auto product = [&](uint32_t shift) {
     return static_cast<float>(model::decode(a >> shift & 0xFFFFU, 8, 7).value *
@@ -175,11 +183,11 @@ inline void copy_bulk(uint32_t offset, const void* from, uint32_t bytes, uint32_
 }
 using emulator::arrive_in_pair;
 using emulator::copy_box;
-using emulator::copy_halves_to_pair;
 using emulator::copy_bulk_to_pair;
-using emulator::pair_barrier;
+using emulator::copy_halves_to_pair;
 using emulator::fence_async_proxy;
 using emulator::init_mbarrier;
+using emulator::pair_barrier;
 using emulator::wait_for_phase;
 inline void arrive(uint32_t mbarrier) { emulator::arrive(mbarrier, 0); }
 inline void arrive_expecting(uint32_t mbarrier, uint32_t bytes) {

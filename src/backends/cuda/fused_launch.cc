@@ -85,12 +85,17 @@ void FusedLaunch::launch(const Stream& stream) const {
     shape.shared_bytes = norm_shared_bytes(width) + size_t{4} * norm->spans;
   }
   if (args_.route) shape.shared_bytes = std::max(shape.shared_bytes, shared_bytes_of(*args_.route));
-  if (args_.sort) shape.shared_bytes = std::max(shape.shared_bytes, size_t{4} * args_.sort->experts);
+  if (args_.sort)
+    shape.shared_bytes = std::max(shape.shared_bytes, size_t{4} * args_.sort->experts);
   shape.threads = 32 * warps;
   shape.grid_y = ceil_div(width_, warps * kWarpColumns) + (args_.route || args_.sort ? 1 : 0);
-  const bool is_norm = args_.norm && !args_.elementwise[0] && !args_.combine && !args_.elementwise[1] &&
-                       !args_.elementwise[2] && !args_.route && !args_.sort;
-  stream.launch(is_norm ? "fused_norm" : "fused_rows", shape, args_);
+  const bool is_norm = args_.norm && !args_.elementwise[0] && !args_.combine &&
+                       !args_.elementwise[1] && !args_.elementwise[2] && !args_.route &&
+                       !args_.sort;
+  stream.launch(!is_norm         ? "fused_rows"
+                : args_.quantize ? "fused_norm_quantize"
+                                 : "fused_norm",
+                shape, args_);
 }
 
 }  // namespace isoline::backends::cuda

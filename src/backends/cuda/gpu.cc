@@ -111,15 +111,18 @@ CUfunction Gpu::kernel(const std::string& name, size_t shared_bytes) {
   if (kernel.function == nullptr) {
     check(driver().cuModuleGetFunction(&kernel.function, module_, name.c_str()),
           "find the kernel " + name);
-    // Kernels that divide an SM's memory otherwise between L1 and shared memory cannot overlap there.
+    // Kernels that divide an SM's memory otherwise between L1 and shared memory cannot overlap
+    // there.
     if (overlaps_kernels_) {
-      check(driver_.cuFuncSetAttribute(kernel.function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+      check(driver_.cuFuncSetAttribute(kernel.function,
+                                       CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
                                        CU_SHAREDMEM_CARVEOUT_MAX_SHARED),
             "give shared memory to " + name);
     }
   }
   if (shared_bytes > kernel.most_shared_bytes) {
-    check(driver().cuFuncSetAttribute(kernel.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+    check(driver().cuFuncSetAttribute(kernel.function,
+                                      CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                       static_cast<int>(shared_bytes)),
           "give shared memory to " + name);
     kernel.most_shared_bytes = shared_bytes;

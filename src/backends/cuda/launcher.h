@@ -28,7 +28,7 @@ struct Bucket {
   size_t chunks = 0;
   std::array<size_t, kTileLists> tiles{};
   std::array<size_t, 2> lora_spans{};  // By axis.
-  bool only_decodes = false;  // Each chunk is one tile of decode attention.
+  bool only_decodes = false;           // Each chunk is one tile of decode attention.
   bool uses_wgmma = false;
   // By axis; empty if no row has an adapter. What a CUDA graph holds must not read them.
   std::array<std::vector<AdapterRun>, 2> adapters;

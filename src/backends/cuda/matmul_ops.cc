@@ -216,14 +216,17 @@ class MatmulLowering {
   static void launch_lora(const Stream& stream, const Bucket& bucket, graph::Axis axis,
                           std::string_view name, const LaunchShape& shape, LoraArgs args) {
     bind_step(args, bucket, axis);
-    stream.launch(fmt::format("lora_{}_{}", name, lora_rows(bucket, axis, args.picks)), shape, args);
+    stream.launch(fmt::format("lora_{}_{}", name, lora_rows(bucket, axis, args.picks)), shape,
+                  args);
   }
 
   Launcher shrink_launcher(graph::Axis axis, const LoraArgs& args) const {
     return [=, rank = program_.options().adapter_rank](const Stream& stream, const Bucket& bucket) {
       constexpr size_t kEnoughBlocks = 1024;
       const size_t tiles = lora_tiles(bucket, axis, args.picks);
-      const size_t along_rank = std::clamp<size_t>(kEnoughBlocks / (tiles + 1), 1, ceil_div(rank, lora_directions_for(lora_rows(bucket, axis, args.picks))));
+      const size_t along_rank = std::clamp<size_t>(
+          kEnoughBlocks / (tiles + 1), 1,
+          ceil_div(rank, lora_directions_for(lora_rows(bucket, axis, args.picks))));
       const size_t threads =
           std::min<size_t>(round_up(ceil_div(args.depth, 4), 32), kLoraShrinkThreads);
       launch_lora(stream, bucket, axis, "shrink",
@@ -234,11 +237,12 @@ class MatmulLowering {
   static Launcher expand_launcher(graph::Axis axis, const LoraArgs& args) {
     const size_t widest =
         std::ranges::max(args.projections, {}, &LoraArgs::Projection::channels).channels;
-    const size_t across =
-        args.count * ceil_div(widest, size_t{4} * kLoraThreads);
+    const size_t across = args.count * ceil_div(widest, size_t{4} * kLoraThreads);
     return [=](const Stream& stream, const Bucket& bucket) {
-      launch_lora(stream, bucket, axis, "expand",
-                  {lora_tiles(bucket, axis, args.picks), across, kLoraThreads, kLoraExpandSharedBytes}, args);
+      launch_lora(
+          stream, bucket, axis, "expand",
+          {lora_tiles(bucket, axis, args.picks), across, kLoraThreads, kLoraExpandSharedBytes},
+          args);
     };
   }
 

@@ -49,7 +49,8 @@ class RowLowering {
     if (op.kind != graph::Norm::Kind::kLayer && size % 4 == 0 && value_.width <= kMostNormTerms) {
       return out_.push_back(fused_launcher(value_.axis, args));
     }
-    LaunchShape shape{1, args.spans, std::min<size_t>(round_up(ceil_div(size, 16), 32), kNormThreads),
+    LaunchShape shape{1, args.spans,
+                      std::min<size_t>(round_up(ceil_div(size, 16), 32), kNormThreads),
                       norm_shared_bytes(args.size)};
     if (has_short_spans(args)) {
       shape = {1, ceil_div(args.spans, kShortSpansInABlock), 16 * kShortSpansInABlock};
@@ -60,17 +61,18 @@ class RowLowering {
   void operator()(const graph::TopKRouter& op) {
     const size_t experts = width_of(node_.inputs[0]);
     Allocator& constants = program_.constants();
-    const RouterArgs args{.experts = u32(experts),
-                   .top_k = u32(op.top_k),
-                   .is_softmax = op.scoring == graph::TopKRouter::Scoring::kSoftmax,
-                   .renormalizes = op.renormalize,
-                   .groups = u32(op.groups),
-                   .top_groups = u32(op.top_groups),
-                   .epsilon = graph::TopKRouter::kEpsilon,
-                   .biases = constants.constant(experts, [&] { return op.biases(experts); }),
-                   .factors = constants.constant(experts, [&] { return op.factors(experts); }),
-                   .logits = args_.a,
-                   .routes = args_.out};
+    const RouterArgs args{
+        .experts = u32(experts),
+        .top_k = u32(op.top_k),
+        .is_softmax = op.scoring == graph::TopKRouter::Scoring::kSoftmax,
+        .renormalizes = op.renormalize,
+        .groups = u32(op.groups),
+        .top_groups = u32(op.top_groups),
+        .epsilon = graph::TopKRouter::kEpsilon,
+        .biases = constants.constant(experts, [&] { return op.biases(experts); }),
+        .factors = constants.constant(experts, [&] { return op.factors(experts); }),
+        .logits = args_.a,
+        .routes = args_.out};
     add("moe_route", {1, 1, 32, shared_bytes_of(args)}, args);
     out_.back().fusable = Fusable{args, value_.axis};
   }

@@ -92,8 +92,9 @@ uint32_t StepBuffer::add_table(std::span<const BlockId> blocks) {
 void StepBuffer::Tiles::add(const Chunk& chunk, QueryTile tile) {
   const size_t rows = chunk.length * tiling.rows_per_token;
   const size_t segments = ceil_div(chunk.end(), kSegmentKeys);
-  const bool is_short = (rows <= std::min<size_t>(tiling.rows_per_tile, kMmaAttentionRows) || chunk.length == 1) &&
-                        partial_rows + rows * segments <= kMaxPartialRows;
+  const bool is_short =
+      (rows <= std::min<size_t>(tiling.rows_per_tile, kMmaAttentionRows) || chunk.length == 1) &&
+      partial_rows + rows * segments <= kMaxPartialRows;
   const bool decodes = is_short && tiling.rows_per_tile == kPrefillTileRows;
   const size_t tile_rows = decodes ? kDecodeAttentionRows : tiling.rows_per_tile;
   std::vector<QueryTile>& all = decodes ? decode : general;

@@ -10,8 +10,8 @@
 namespace isoline::backends::cuda {
 namespace {
 
-// What one SM does in a cycle. These follow from NVIDIA's published rates and have not been timed;
-// the `tiles` stage of scripts/gpu-check shows where a row chooses badly.
+// What one SM does in a cycle. These follow from NVIDIA's published rates, and only Hopper's
+// choices have been timed; the `tiles` stage of scripts/gpu-check shows where a row chooses badly.
 struct SmRates {
   int first_architecture;
   double mma_flops;  // With mma.sync, which on Hopper has five eighths of the peak.
@@ -54,6 +54,17 @@ double cycles_of(const GpuShape& gpu, GemmFamily family, GemmTile tile, size_t r
   return static_cast<double>(ceil_div(blocks, gpu.multiprocessors)) * (longest + not_hidden);
 }
 
+constexpr size_t kKiB = 1024;
+constexpr size_t kMostResident = 6;
+
+// The shared memory for each of so many blocks in an SM, as timed on an H100. Few blocks leave room
+// for the kernel before, beside which they start to fetch.
+size_t room_for(const GpuShape& gpu, GemmTile tile, size_t resident) {
+  const bool is_hopper = gpu.architecture == 90;
+  if (resident <= 2) return (is_hopper && resident == 1 ? 150 : 99) * kKiB;
+  return tile.is_sliced() ? (is_hopper ? 210 : 96) * kKiB / resident : 74 * kKiB;
+}
+
 }  // namespace
 
 uint32_t choose_tile(const GpuShape& gpu, GemmFamily family, uint32_t count, size_t rows,
@@ -61,15 +72,17 @@ uint32_t choose_tile(const GpuShape& gpu, GemmFamily family, uint32_t count, siz
   // So few rows wait only for the weights. Slices pay for more rows only where they share the work
   // of unpacking.
   const GemmTile first = tile_of(family, 0);
-  if (rows <= (first.is_sliced() && !is_quantized(family.kind) ? 2 : first.tokens)) return 0;
-  if (rows <= 16 && tile_of(family, 1).is_for_decoding()) return 1;
+  const bool has_few_blocks = channels <= 2 * gpu.multiprocessors * first.channels;
+  const bool is_plain = first.is_sliced() && !is_quantized(family.kind);
+  if (is_plain ? rows <= 2 && has_few_blocks : rows <= first.tokens) return 0;
+  const GemmTile second = tile_of(family, 1);
+  if (rows <= (is_plain ? 16 : second.tokens) && second.is_for_decoding()) return 1;
   uint32_t best = 0;
   double least = INFINITY;
   for (uint32_t variant = 0; variant < count; ++variant) {
     const GemmTile tile = tile_of(family, variant);
     // A tile that is mostly padding spends power, and so clock speed, which no rate here counts.
-    if (tile.tokens > std::max<size_t>(2 * rows, 32)) continue;
-    if (tile.is_sliced()) continue;
+    if (tile.tokens > std::max<size_t>(2 * rows, 32) || tile.is_sliced()) continue;
     const double cycles = cycles_of(gpu, family, tile, rows, channels);
     if (cycles > least) continue;
     least = cycles;
@@ -87,19 +100,14 @@ Sharing choose_sharing(GemmTile tile, size_t token_tiles, size_t channel_tiles) 
   return pairs_tokens ? Sharing::kWeights : Sharing::kNothing;
 }
 
-// The memory idles while blocks start and end, so all of a sliced tile's should run at once. They
-// leave about half of an SM's shared memory to the next kernel, which starts to fetch meanwhile.
+// The memory idles while blocks start and end, so all of a sliced tile's should run at once.
 RingChoice choose_ring(const GpuShape& gpu, GemmFamily family, GemmTile tile,
                        const MatrixLayout& layout, size_t rows, size_t blocks) {
-  constexpr size_t kKiB = 1024;
-  constexpr size_t kMostResident = 6;
-  size_t lead_bytes = 20 * kKiB * kKiB;  // What an H100 reads while a matmul starts.
-  const bool is_hopper = gpu.architecture == 90;
+  // What an H100 reads while a matmul starts, and the most that its memory serves without delay.
+  constexpr size_t kLeadBytes = 28 * kKiB * kKiB;
+  constexpr size_t kMostAtOnce = 4 * kKiB * kKiB;
   const size_t resident = std::min(ceil_div(blocks, gpu.multiprocessors), kMostResident);
-  // Blocks that start early crowd onto the first SMs that are free, unless they do not fit.
-  const size_t least = is_hopper && resident <= 2 ? 228 * kKiB / (resident + 1) : 0;
-  size_t most = is_hopper && resident == 1 ? 120 * kKiB : 99 * kKiB;
-  size_t room = resident <= 2 ? most : tile.is_sliced() ? 112 * kKiB / resident : 74 * kKiB;
+  const size_t room = room_for(gpu, tile, resident);
 
   const DecodeMemory memory(family, tile);
   const size_t strips = tile.channels / kStripChannels;
@@ -112,15 +120,22 @@ RingChoice choose_ring(const GpuShape& gpu, GemmFamily family, GemmTile tile,
   size_t stages = std::clamp<size_t>(std::min(room / stage_bytes, steps + 1), 3, kMostDecodeStages);
   size_t bytes = stages * stage_bytes;
   if (tile.is_sliced()) {
-    const size_t fitting = (std::max(room, size_t{kSlicedFixedBytes}) - kSlicedFixedBytes) / strips / stage_bytes;
-    slices = std::clamp<size_t>(std::min(kMostResident / resident, steps <= fitting ? steps : fitting / 2), 1, tile.most_slices);
-    stages = std::min(std::clamp<size_t>(fitting / slices, 2, kMostDecodeStages), ceil_div(steps, slices));
+    const size_t fitting = (room - kSlicedFixedBytes) / strips / stage_bytes;
+    slices = std::clamp<size_t>(
+        std::min(kMostResident / resident, steps <= fitting ? steps : fitting / 2), 1,
+        tile.most_slices);
+    stages = std::min(std::clamp<size_t>(fitting / slices, 2, kMostDecodeStages),
+                      ceil_div(steps, slices));
     bytes = kSlicedFixedBytes + strips * slices * stages * stage_bytes;
   }
   const size_t step_bytes = std::min(blocks, resident * gpu.multiprocessors) * strips * strip_bytes;
-  const size_t handover = steps - std::min(steps, ceil_div(lead_bytes, step_bytes));
-  return {{u32(rows), u32(stage_bytes), u32(stages), u32(slices), u32(handover)},
-          2 * blocks > gpu.multiprocessors ? std::max(bytes, least) : bytes};
+  const size_t handover = steps - std::min(steps, ceil_div(kLeadBytes, step_bytes));
+  const bool is_paced = step_bytes * slices * stages > kMostAtOnce;
+  // Blocks that start early crowd onto the first SMs that are free, unless they do not fit there.
+  if (gpu.architecture == 90 && resident <= 2 && 2 * blocks > gpu.multiprocessors) {
+    bytes = std::max(bytes, 228 * kKiB / (resident + 1));
+  }
+  return {{u32(rows), u32(stage_bytes), u32(stages), u32(slices), u32(handover), is_paced}, bytes};
 }
 
 }  // namespace isoline::backends::cuda

@@ -236,10 +236,10 @@ struct AttentionArgs {
   uint32_t head_size;
   uint32_t padded_size;
   uint32_t kv_heads;
-  uint32_t group;   // Query heads for each key head.
+  uint32_t group;          // Query heads for each key head.
   uint64_t inverse_group;  // Times 2^32 and rounded up, which spares a division.
-  uint32_t window;  // Below 2^31.
-  uint32_t ahead;   // How many later keys a token sees. Likewise.
+  uint32_t window;         // Below 2^31.
+  uint32_t ahead;          // How many later keys a token sees. Likewise.
   bool sees_whole_images;
   uint32_t tile_list;
   const float* sinks;  // By query head, or null.
@@ -256,7 +256,7 @@ inline constexpr uint32_t kPartialExtraFloats = 4;
 inline constexpr uint32_t kPrefillTileRows = 128;
 inline constexpr uint32_t kMmaAttentionRows = 64;  // A block's half of those, without wgmma.
 inline constexpr uint32_t kMmaAttentionThreads = 128;
-inline constexpr uint32_t kAttentionStashBytes = 48;  // For each thread, in prefill.
+inline constexpr uint32_t kAttentionStashBytes = 64;  // For each thread, in prefill.
 inline constexpr uint32_t kDecodeAttentionRows = 16;
 inline constexpr uint32_t kDecodeAttentionFixedBytes = 8192 + 1280;
 inline constexpr uint32_t kFmaAttentionRows = 8;
@@ -277,7 +277,8 @@ inline constexpr uint32_t kWgmmaAttentionThreads = 3 * kMmaAttentionThreads;
 constexpr uint32_t wgmma_attention_stages(uint32_t head_size) { return head_size > 128 ? 3 : 4; }
 constexpr uint32_t wgmma_attention_shared_bytes(uint32_t head_size) {
   const uint32_t stage = 2 * kCacheBlockTokens * (head_size + value_columns_of(head_size)) + 16;
-  return kPrefillTileRows * 2 * (head_size + kAttentionStashBytes) + wgmma_attention_stages(head_size) * stage;
+  return kPrefillTileRows * 2 * (head_size + kAttentionStashBytes) +
+         wgmma_attention_stages(head_size) * stage;
 }
 constexpr uint32_t decode_attention_shared_bytes(uint32_t head_size) {
   return 2 * kSegmentKeys * value_columns_of(head_size) + kDecodeAttentionFixedBytes;
@@ -331,7 +332,7 @@ struct GatedDeltaArgs {
   uint32_t key_size;
   uint32_t value_size;
   uint32_t columns;  // Of a block, in whole warps.
-  uint32_t group;  // Value heads for each key head.
+  uint32_t group;    // Value heads for each key head.
   float epsilon;
   float query_gain;
   float key_gain;

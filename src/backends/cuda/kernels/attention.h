@@ -188,7 +188,8 @@ ISOLINE_DEVICE void merge_segments(const AttentionTask& task, uint32_t row, uint
   ISOLINE_NO_UNROLL
   for (uint32_t first = 0; first < count; first += kBatch, partials += kBatch * stride) {
     Softmax part;
-    if (first + lane < count) part = load_as<Softmax>(partials + lane * stride + task.args.padded_size);
+    if (first + lane < count)
+      part = load_as<Softmax>(partials + lane * stride + task.args.padded_size);
     Floats4 more[kBatch] = {};
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < kBatch; ++i) {

@@ -84,7 +84,8 @@ class DecodeAttention {
     const uint32_t end = smaller(task_.end_key, task_.tile.chunk_position);
     if (first_key_ >= end) return;
     for_each_piece<kSize, kColumns, kWarpSize>(
-        warp_index() * kBlockBytes, block_, [&](uint32_t to, const std::byte* from, uint32_t token) {
+        warp_index() * kBlockBytes, block_,
+        [&](uint32_t to, const std::byte* from, uint32_t token) {
           if (token < end - first_key_) copy_async_settled(to, from, 16);
         });
   }
@@ -107,10 +108,10 @@ class DecodeAttention {
                       which == 0 ? task_.head_of(i) : task_.kv_head);
       head.for_each_quad<kSize>([&](uint32_t column, Floats4 y) {
         const Words2 pairs{pack<kType>(y[0], y[1]), pack<kType>(y[2], y[3])};
-        const uint32_t at = which == 0
-                                ? kQueriesAt + piece_at<kRows>(i, column / 8)
-                                : key / kCacheBlockTokens * kBlockBytes +
-                                      piece_at<kCacheBlockTokens>(key % kCacheBlockTokens, column / 8);
+        const uint32_t at =
+            which == 0 ? kQueriesAt + piece_at<kRows>(i, column / 8)
+                       : key / kCacheBlockTokens * kBlockBytes +
+                             piece_at<kCacheBlockTokens>(key % kCacheBlockTokens, column / 8);
         if (which == 0 ? own < count : which == 1 && is_cached && column < kColumns) {
           store_shared(at + column % 8 * 2, pairs);
         }
@@ -131,7 +132,7 @@ class DecodeAttention {
     }
     ISOLINE_NO_UNROLL
     for (uint32_t column = 0; column < kSize; column += kColumns) {
-      prepares_heads && column == 0 ? commit_copies() : fetch(0, column);
+      prepares_heads&& column == 0 ? commit_copies() : fetch(0, column);
       wait_for_copies<0>();
       barrier();
       if (!has_block()) continue;
@@ -151,7 +152,7 @@ class DecodeAttention {
         const auto visible = VisibleKeys::of(task_, half * 8 + lane_index() / 4);
         OnlineSoftmax::mask(scores, half, first_key_, visible);
       }
-      maxima[half] = OnlineSoftmax::largest(scores, half);
+      maxima[half] = OnlineSoftmax::largest_in_row(OnlineSoftmax::largest_in_lane(scores, half));
     }
     if (lane_index() % 4 == 0) store_shared(maxima_at(warp_index()), maxima);
     barrier();

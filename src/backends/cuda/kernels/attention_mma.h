@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/kernels/attention.h"
+#include "backends/cuda/kernels/attention_fetch.h"
 #include "backends/cuda/kernels/gemm_pipeline.h"
 
 // The arithmetic of attention on the tensor cores, which prefill and decoding share so that they
@@ -12,107 +12,6 @@ inline constexpr uint32_t kKeyOctets = kCacheBlockTokens / 8;
 // A thread has two rows, one in each *half* of the warp's.
 using Scores = Floats4[kKeyOctets];
 using KeyWeights = Words4[kCacheBlockTokens / 16];  // A fragments.
-
-// Queries, keys and values lie in shared memory as swizzled rows, in slabs of 64 columns.
-template <uint32_t kRows>
-ISOLINE_DEVICE uint32_t piece_at(uint32_t row, uint32_t piece) {
-  return piece / 8 * kRows * kRowBytes + swizzled(row, piece % 8);
-}
-
-// Heads are padded with zeros to kSize.
-template <uint32_t kRows, uint32_t kSize, uint32_t kThreads = kMmaAttentionThreads>
-ISOLINE_DEVICE void fetch_queries(const AttentionTask& task, uint32_t to) {
-  constexpr uint32_t kPieces = kSize / 8;
-  ISOLINE_UNROLL_BY_4
-  for (uint32_t first = 0; first < kRows * kPieces; first += kThreads) {
-    const uint32_t i = first + thread_index();
-    const uint32_t row = i / kPieces;
-    const uint32_t piece = i % kPieces;
-    const bool exists = row < task.tile.rows && piece * 8 < task.args.padded_size;
-    copy_async(to + piece_at<kRows>(row, piece), task.query_of(row) + piece * 16, exists ? 16 : 0);
-  }
-}
-
-template <DType kType>
-ISOLINE_DEVICE Words4 widen_float8(Words2 codes, bool is_e4m3) {
-  const auto value = [&](uint32_t i) {
-    const uint32_t code = codes[i / 4] >> (i % 4 * 8);
-    return is_e4m3 ? widen(DType::kE4m3, code) : widen(DType::kE5m2, code);
-  };
-  return {pack<kType>(value(0), value(1)), pack<kType>(value(2), value(3)),
-          pack<kType>(value(4), value(5)), pack<kType>(value(6), value(7))};
-}
-
-// Whether the cache has the very bytes that shared memory needs.
-template <uint32_t kSize>
-ISOLINE_DEVICE bool is_copied_as_it_is(const AttentionArgs& args) {
-  return args.padded_size == kSize && !is_float8(args.cache.type);
-}
-
-// Then this calls copy(to, from, token) for a thread's share of kColumns columns of a block.
-template <uint32_t kSize, uint32_t kColumns, uint32_t kThreads, typename Copy>
-ISOLINE_DEVICE void for_each_piece(uint32_t to, const std::byte* rows, Copy copy) {
-  constexpr uint32_t kPieces = kColumns / 8;
-  const uint32_t row = thread_index() % kThreads / kPieces;
-  const uint32_t piece = thread_index() % kPieces;
-  const std::byte* from = rows + (row * 2 * kSize + piece * 16);
-  ISOLINE_UNROLL
-  for (uint32_t first = 0; first < kCacheBlockTokens; first += kThreads / kPieces) {
-    copy(to + piece_at<kCacheBlockTokens>(first % 8 + row, piece) + first / 8 * 8 * kRowBytes,
-         from + first * 2 * kSize, first + row);
-  }
-}
-
-// kThreads threads fetch kColumns columns of a block's keys or values. Tokens that have not been
-// written are read as zeros: zero times a stale NaN is not zero.
-template <DType kType, uint32_t kSize, uint32_t kColumns, uint32_t kThreads>
-ISOLINE_DEVICE void fetch_cache_block(const AttentionArgs& args, uint32_t to, const std::byte* rows,
-                                      uint32_t written, uint32_t first_column) {
-  constexpr uint32_t kPieces = kColumns / 8;
-  constexpr uint32_t kRowsAtOnce = kThreads / kPieces;
-  const CacheLayer& cache = args.cache;
-  if (is_copied_as_it_is<kSize>(args)) {
-    for_each_piece<kSize, kColumns, kThreads>(
-        to, rows + 2 * first_column, [&](uint32_t at, const std::byte* from, uint32_t token) {
-          // A lone warp is decoding, which reads each block once.
-          kThreads == kWarpSize ? copy_async_once(at, from, token < written ? 16 : 0)
-                                : copy_async(at, from, token < written ? 16 : 0);
-        });
-    return commit_copies();
-  }
-  uint32_t thread = thread_index() % kThreads;
-  pin(thread);  // Else the addresses below would hold registers through the caller's loop.
-  const uint32_t piece = thread % kPieces;
-  const uint32_t column = first_column + piece * 8;
-  const uint32_t tokens = column < args.padded_size ? written : 0;
-  constexpr uint32_t kBatch = 4;  // Asked for together, to hide their latency.
-  ISOLINE_NO_UNROLL
-  for (uint32_t first = thread / kPieces; first < kCacheBlockTokens;
-       first += kBatch * kRowsAtOnce) {
-    const auto for_each_row = [&](const auto& use) {
-      ISOLINE_UNROLL
-      for (uint32_t i = 0; i < kBatch; ++i) {
-        const uint32_t row = first + i * kRowsAtOnce;
-        use(i, to + piece_at<kCacheBlockTokens>(row, piece), rows + row * cache.row_bytes,
-            row < tokens);
-      }
-    };
-    if (!is_float8(cache.type)) {
-      for_each_row([&](uint32_t, uint32_t at, const std::byte* row, bool exists) {
-        copy_async(at, row + 2 * column, exists ? 16 : 0);
-      });
-      continue;
-    }
-    Words2 codes[kBatch];
-    for_each_row([&](uint32_t i, uint32_t, const std::byte* row, bool exists) {
-      codes[i] = exists ? load_as<Words2>(row + column) : Words2{};
-    });
-    for_each_row([&](uint32_t i, uint32_t at, const std::byte*, bool) {
-      store_shared(at, widen_float8<kType>(codes[i], cache.type == DType::kE4m3));
-    });
-  }
-  commit_copies();
-}
 
 // Goes on with the scores over kColumns columns. The queries' slabs have kQueryRows rows.
 template <DType kType, uint32_t kColumns, uint32_t kQueryRows>
@@ -157,7 +56,8 @@ ISOLINE_DEVICE void pack_weights(const Scores& weighed, KeyWeights& weights) {
 }
 
 // The keys that all rows of a tile see, whose blocks need no mask.
-struct CommonKeys {
+struct alignas(8) CommonKeys {
+  CommonKeys() = default;
   ISOLINE_DEVICE explicit CommonKeys(const AttentionTask& task)
       : first(task.first_visible(task.tile.rows - 1)), last(task.last_visible(0)) {}
 
@@ -195,13 +95,16 @@ class OnlineSoftmax {
     }
   }
 
-  ISOLINE_DEVICE static float largest(const Scores& scores, uint32_t half) {
+  ISOLINE_DEVICE static float largest_in_lane(const Scores& scores, uint32_t half) {
     Floats2 max{scores[0][2 * half], scores[0][2 * half + 1]};
     ISOLINE_UNROLL
     for (uint32_t i = 2; i < 2 * kKeyOctets; ++i) {
       max[i % 2] = fmaxf(max[i % 2], scores[i / 2][2 * half + i % 2]);
     }
-    return across_lanes(4, fmaxf(max[0], max[1]), [](float a, float b) { return fmaxf(a, b); });
+    return fmaxf(max[0], max[1]);
+  }
+  ISOLINE_DEVICE static float largest_in_row(float in_lane) {
+    return across_lanes(4, in_lane, [](float a, float b) { return fmaxf(a, b); });
   }
 
   ISOLINE_DEVICE bool moves_base(float max, float key_scale) const {

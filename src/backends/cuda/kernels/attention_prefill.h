@@ -15,32 +15,42 @@ class PrefillRows {
   static constexpr uint32_t kOctets = kColumns / 8;
 
   ISOLINE_DEVICE explicit PrefillRows(const AttentionTask& task)
-      : task_(task), common_(task), key_scale_(load(task.args.key_scales + task.kv_head)) {
+      : task_(task), key_scale_(load(task.args.key_scales + task.kv_head)) {
     ISOLINE_UNROLL
     for (uint32_t half = 0; half < 2; ++half) {
       store_shared(total_at(half), Softmax());
       store_shared(visible_at(half), VisibleKeys::of(task_, row_of_half(half)));
     }
+    store_shared(common_at(), CommonKeys(task));
   }
 
+  ISOLINE_DEVICE static CommonKeys common_keys() { return load_shared<CommonKeys>(common_at()); }
   ISOLINE_DEVICE static uint32_t first_column() {
     return block_x() % (kSize / kColumns) * kColumns;
   }
 
+  ISOLINE_DEVICE void mask(uint32_t first_key, Scores& scores) const {
+    if (common_keys().cover(first_key)) return;
+    for_each_half([&](uint32_t half) {
+      OnlineSoftmax::mask(scores, half, first_key, load_shared<VisibleKeys>(visible_at(half)));
+    });
+  }
+
   // What leaves `sums` alone is apart from what does not, so that a matmul can still be adding to
   // them meanwhile. `weigh` is followed by `prepare_to_add`, and `end_segment` by `add_segment`.
-  ISOLINE_DEVICE void weigh(uint32_t first_key, Scores& scores) {
-    if (!common_.cover(first_key)) {
+  ISOLINE_DEVICE void weigh(Scores& scores) {
+    Floats2 max{OnlineSoftmax::largest_in_lane(scores, 0),
+                OnlineSoftmax::largest_in_lane(scores, 1)};
+    const bool moves[] = {softmax_[0].moves_base(max[0], key_scale_),
+                          softmax_[1].moves_base(max[1], key_scale_)};
+    rescales_ = any_in_warp(moves[0] || moves[1]);
+    if (rescales_) {
+      max = {OnlineSoftmax::largest_in_row(max[0]), OnlineSoftmax::largest_in_row(max[1])};
+      Floats2 factors{kNoFactor, kNoFactor};
       for_each_half([&](uint32_t half) {
-        OnlineSoftmax::mask(scores, half, first_key, load_shared<VisibleKeys>(visible_at(half)));
+        softmax_[half].meet(max[half], key_scale_, [&](float factor) { factors[half] = factor; });
       });
-    }
-    const Floats2 max{OnlineSoftmax::largest(scores, 0), OnlineSoftmax::largest(scores, 1)};
-    factors_ = {kNoFactor, kNoFactor};
-    if (softmax_[0].moves_base(max[0], key_scale_) || softmax_[1].moves_base(max[1], key_scale_)) {
-      for_each_half([&](uint32_t half) {
-        softmax_[half].meet(max[half], key_scale_, [&](float factor) { factors_[half] = factor; });
-      });
+      store_shared(factors_at(), factors);
     }
     for_each_half([&](uint32_t half) {
       softmax_[half].add(softmax_[half].template weigh<kType>(scores, half, key_scale_));
@@ -49,17 +59,19 @@ class PrefillRows {
 
   ISOLINE_DEVICE void prepare_to_add(const Scores& weighed, KeyWeights& weights) {
     pack_weights<kType>(weighed, weights);
-    if (factors_[0] == kNoFactor && factors_[1] == kNoFactor) return;
+    if (!rescales_) return;
+    const auto factors = load_shared<Floats2>(factors_at());
     for_each_half([&](uint32_t half) {
-      if (factors_[half] == kNoFactor) return;
+      if (factors[half] == kNoFactor) return;
       ISOLINE_UNROLL
-      for (uint32_t i = 0; i < 2 * kOctets; ++i) sums[i / 2][2 * half + i % 2] *= factors_[half];
+      for (uint32_t i = 0; i < 2 * kOctets; ++i) sums[i / 2][2 * half + i % 2] *= factors[half];
     });
   }
 
   ISOLINE_DEVICE void end_segment() {
     Softmax totals[] = {load_shared<Softmax>(total_at(0)), load_shared<Softmax>(total_at(1))};
-    const Softmax parts[] = {softmax_[0].of_segment(key_scale_), softmax_[1].of_segment(key_scale_)};
+    const Softmax parts[] = {softmax_[0].of_segment(key_scale_),
+                             softmax_[1].of_segment(key_scale_)};
     for_each_half([&](uint32_t half) {
       store_shared(merge_at(half), SoftmaxMerge(totals[half], parts[half]));
       store_shared(total_at(half), totals[half]);
@@ -129,11 +141,13 @@ class PrefillRows {
   }
   ISOLINE_DEVICE static uint32_t visible_at(uint32_t half) { return total_at(2 + half); }
   ISOLINE_DEVICE static uint32_t merge_at(uint32_t half) { return total_at(4 + half); }
+  // That the sums are still to be rescaled by.
+  ISOLINE_DEVICE static uint32_t factors_at() { return total_at(6); }
+  ISOLINE_DEVICE static uint32_t common_at() { return total_at(7); }
 
   const AttentionTask& task_;
-  CommonKeys common_;
+  bool rescales_ = false;  // Any of the warp's rows.
   float key_scale_;
-  Floats2 factors_{};  // That the sums are still to be rescaled by.
   OnlineSoftmax softmax_[2];
   Floats4 totals_[kOctets] = {};  // Of the earlier segments.
 };
@@ -174,7 +188,8 @@ ISOLINE_DEVICE void attend_by_mma(const AttentionTask& task) {
     barrier();
     is_last ? commit_copies() : fetch_keys(block, next);
     KeyWeights weights;
-    rows.weigh(first, scores);
+    rows.mask(first, scores);
+    rows.weigh(scores);
     rows.prepare_to_add(scores, weights);
     wait_for_copies<1>();
     barrier();

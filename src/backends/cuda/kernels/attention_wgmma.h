@@ -7,7 +7,7 @@
 namespace isoline::backends::cuda::kernels {
 
 // Hopper's attention for many rows. The last warpgroup fetches cache blocks into a ring, and each
-// of the others has 64 rows. They take turns to multiply, so one's softmax hides the other's matmuls.
+// of the others has 64 rows. The softmax, which has no exact instruction to use, is what bounds it.
 template <DType kType, uint32_t kSize>
 class WgmmaAttention {
  public:
@@ -18,7 +18,7 @@ class WgmmaAttention {
     // An FP8 cache is widened by plain stores, which only a warp's own arrival covers.
     ring_.init(kWarpgroupSize + kWarpgroupSize / kWarpSize, kConsumers / kWarpSize);
     barrier();
-    if (warpgroup_index() < kConsumers / kWarpgroupSize) {
+    if (warpgroup_ < kConsumers / kWarpgroupSize) {
       take_registers<232>();
       return for_each_task(args_, kParts, [&](const AttentionTask& task) { attend(task); });
     }
@@ -63,12 +63,51 @@ class WgmmaAttention {
     return kStagesAt + stage * kStageBytes;
   }
 
-  ISOLINE_DEVICE static void score(uint64_t queries, uint32_t stage, Scores& scores) {
+  ISOLINE_DEVICE void score(Scores& scores) const {
+    // Were they constant, the descriptors of the widest heads would take too many registers.
+    const uint32_t warpgroup = kSize > 128 ? warpgroup_index() : warpgroup_;
+    const uint64_t queries = descriptor_of(warpgroup * 64 * kRowBytes);
     ISOLINE_UNROLL
     for (uint32_t step = 0; step < kSize / 16; ++step) {
-      wgmma<kType>(scores, advanced(queries, step / 4 * kPrefillTileRows * kRowBytes + step % 4 * 32),
-                   advanced(descriptor_of(stage), step / 4 * kSlabBytes + step % 4 * 32));
+      wgmma<kType>(scores,
+                   advanced(queries, step / 4 * kPrefillTileRows * kRowBytes + step % 4 * 32),
+                   advanced(descriptor_of(stage_), step / 4 * kSlabBytes + step % 4 * 32));
     }
+  }
+
+  // Adds a block's values, and meanwhile weighs the next. The last block is scored twice, which
+  // spares a branch. A *plain* step needs no mask and ends nothing, and so has none at all.
+  template <bool kIsPlain>
+  ISOLINE_DEVICE void step(uint32_t next, uint32_t end_key, Rows& rows, Scores& scores) {
+    const bool is_last = !kIsPlain && next >= end_key;
+    const bool ends_segment = !kIsPlain && (next % kSegmentKeys == 0 || is_last);
+    KeyWeights weights;
+    const uint64_t values = descriptor_of(stage_ + kValuesAt, kSlabBytes);
+    if (!is_last) stage_ = take_stage();
+    rows.prepare_to_add(scores, weights);
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < 4 * kKeyOctets; ++i) scores[i / 4][i % 4] = 0;
+    pin(scores);
+    pin(rows.sums);
+    pin(weights);
+    begin_wgmmas();
+    score(scores);
+    commit_wgmmas();
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < kCacheBlockTokens / 16; ++i) {
+      wgmma<kType, true>(rows.sums, weights[i], advanced(values, i * 16 * kRowBytes));
+    }
+    commit_wgmmas();
+    if (ends_segment) rows.end_segment();
+    wait_for_wgmmas<1>();
+    pin(scores);
+    if (!kIsPlain && !is_last) rows.mask(next, scores);
+    if (!is_last) rows.weigh(scores);
+    wait_for_wgmmas<0>();
+    pin(rows.sums);
+    pin(weights);
+    arrive(ring_.give_back());
+    if (ends_segment) rows.add_segment();
   }
 
   ISOLINE_DEVICE void attend(const AttentionTask& task) {
@@ -78,54 +117,30 @@ class WgmmaAttention {
     Rows rows(task);
     wait_for_copies<0>();
     barrier_among(kConsumers);
-    const uint64_t queries = descriptor_of(warpgroup_index() * 64 * kRowBytes);
-    uint32_t stage = take_stage();
+    stage_ = take_stage();
     Scores scores = {};
-    complete_wgmmas([&] { score(queries, stage, scores); }, scores);
-    const uint32_t own = warpgroup_index();
-    if (own == 1) give_turn<2>(0, kConsumers);
-    rows.weigh(task.first_key, scores);
+    complete_wgmmas([&] { score(scores); }, scores);
+    rows.mask(task.first_key, scores);
+    rows.weigh(scores);
+
     ISOLINE_NO_UNROLL
-    for (uint32_t first = task.first_key; first < task.end_key; first += kCacheBlockTokens) {
-      const uint32_t next = first + kCacheBlockTokens;
-      const bool is_last = next >= task.end_key;
-      const bool ends_segment = next % kSegmentKeys == 0 || is_last;
-      KeyWeights weights;
-      rows.prepare_to_add(scores, weights);
-      // The next block is weighed while this one's values are added. The last is scored twice,
-      // which spares a branch.
-      const uint64_t values = descriptor_of(stage + kValuesAt, kSlabBytes);
-      if (!is_last) stage = take_stage();
-      ISOLINE_UNROLL
-      for (uint32_t i = 0; i < 4 * kKeyOctets; ++i) scores[i / 4][i % 4] = 0;
-      wait_for_turn<2>(own, kConsumers);
-      pin(scores);
-      pin(rows.sums);
-      pin(weights);
-      begin_wgmmas();
-      score(queries, stage, scores);
-      commit_wgmmas();
-      ISOLINE_UNROLL
-      for (uint32_t step = 0; step < kCacheBlockTokens / 16; ++step) {
-        wgmma<kType, true>(rows.sums, weights[step], advanced(values, step * 16 * kRowBytes));
-      }
-      commit_wgmmas();
-      if (own == 0 || !is_last) give_turn<2>(1 - own, kConsumers);
-      if (ends_segment) rows.end_segment();
-      wait_for_wgmmas<1>();
-      pin(scores);
-      if (!is_last) rows.weigh(next, scores);
-      wait_for_wgmmas<0>();
-      pin(rows.sums);
-      pin(weights);
-      arrive(ring_.give_back());
-      if (ends_segment) rows.add_segment();
+    for (uint32_t next = task.first_key; next < task.end_key;) {
+      next += kCacheBlockTokens;
+      const uint32_t segment_end = ceil_div(next, kSegmentKeys) * kSegmentKeys;
+      const CommonKeys common = Rows::common_keys();
+      const uint32_t unmasked_end = (common.last + 1) / kCacheBlockTokens * kCacheBlockTokens;
+      const uint32_t end = next >= common.first ? smaller(segment_end, unmasked_end) : 0;
+      ISOLINE_NO_UNROLL
+      for (; next < end; next += kCacheBlockTokens) step<true>(next, task.end_key, rows, scores);
+      step<false>(next, task.end_key, rows, scores);
     }
     rows.write_results();
   }
 
   const AttentionArgs& args_;
+  uint32_t warpgroup_ = warpgroup_index();
   StageRing<kStages> ring_{kMbarriersAt};
+  uint32_t stage_ = 0;  // The offset of the latest that has been taken.
 };
 
 template <DType kType, uint32_t kSize>

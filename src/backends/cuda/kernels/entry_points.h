@@ -54,13 +54,27 @@ ISOLINE_DEVICE void gemm_by_wgmma(const RingArgs& args) {
       .run();
 }
 
+// This bounds a kernel's registers. On Hopper, FP8's sliced tile would take so many that no other
+// kernel could start beside it.
+constexpr uint32_t most_threads_of([[maybe_unused]] GemmFamily family, GemmTile tile) {
+  ISOLINE_ON_HOPPER(const bool is_fp8 = family == GemmFamily{WeightKind::kE4m3, Math::kMmaBf16};
+                    if (is_fp8 && tile.is_sliced()) return 512;)
+  return tile.most_threads();
+}
+
 // A kernel that does nothing until the earlier ones have ended.
 #define ISOLINE_IN_TURN(name, Args, most_threads, ...) \
   ISOLINE_KERNEL(name, Args, most_threads, wait_for_earlier_kernels(); __VA_ARGS__)
 
+// One that is so short that the next should start at once.
+#define ISOLINE_BRIEF(name, Args, most_threads, ...)                                            \
+  ISOLINE_KERNEL(name, Args, most_threads, let_next_kernel_start(); wait_for_earlier_kernels(); \
+                 __VA_ARGS__)
+
 // NOLINTBEGIN(bugprone-macro-parentheses): `body` names a template.
-#define ISOLINE_TILE(name, variant, Args, body)                                            \
-  ISOLINE_KERNEL(gemm_##name##_##variant, Args, most_threads_of(name##_family, tile_of(name##_family, variant)), \
+#define ISOLINE_TILE(name, variant, Args, body)                                   \
+  ISOLINE_KERNEL(gemm_##name##_##variant, Args,                                   \
+                 most_threads_of(name##_family, tile_of(name##_family, variant)), \
                  body<name##_family, variant>)
 // NOLINTEND(bugprone-macro-parentheses)
 #define ISOLINE_GEMM(name, variant) ISOLINE_TILE(name, variant, GemmArgs, gemm)
@@ -103,13 +117,14 @@ ISOLINE_KERNEL(heads_any, HeadsArgs, kHeadsPerBlock * kSumLanes, prepare_heads<0
 ISOLINE_KERNEL(heads_64, HeadsArgs, kHeadsPerBlock * kSumLanes, prepare_heads<64>)
 ISOLINE_KERNEL(heads_128, HeadsArgs, kHeadsPerBlock * kSumLanes, prepare_heads<128>)
 ISOLINE_KERNEL(heads_256, HeadsArgs, kHeadsPerBlock * kSumLanes, prepare_heads<256>)
-ISOLINE_IN_TURN(angles, AnglesArgs, 64, rotary_angles)
+ISOLINE_BRIEF(angles, AnglesArgs, 64, rotary_angles)
 ISOLINE_IN_TURN(row_norm, NormArgs, kNormThreads, normalize)
-ISOLINE_KERNEL(fused_norm, FusedRowsArgs, kFusedRowsThreads, run_fused_rows<false>)
-ISOLINE_KERNEL(fused_rows, FusedRowsArgs, kFusedRowsThreads, run_fused_rows<true>)
-ISOLINE_IN_TURN(row_elementwise, ElementwiseArgs, kElementwiseThreads, elementwise)
+ISOLINE_KERNEL(fused_norm, FusedRowsArgs, kFusedRowsThreads, run_fused_rows<false, false>)
+ISOLINE_KERNEL(fused_norm_quantize, FusedRowsArgs, kFusedRowsThreads, run_fused_rows<false, true>)
+ISOLINE_KERNEL(fused_rows, FusedRowsArgs, kFusedRowsThreads, run_fused_rows<true, true>)
+ISOLINE_BRIEF(row_elementwise, ElementwiseArgs, kElementwiseThreads, elementwise)
 ISOLINE_IN_TURN(head_linear, HeadLinearArgs, kElementwiseThreads, multiply_heads)
-ISOLINE_IN_TURN(embedding, EmbeddingArgs, kElementwiseThreads, embed)
+ISOLINE_BRIEF(embedding, EmbeddingArgs, kElementwiseThreads, embed)
 ISOLINE_KERNEL(quantize, QuantizeArgs, kQuantizeThreads, quantize_activations)
 ISOLINE_IN_TURN(gather, GatherArgs, kElementwiseThreads, gather_shares)
 ISOLINE_IN_TURN(moe_route, RouterArgs, kWarpSize, route)

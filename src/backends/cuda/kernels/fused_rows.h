@@ -14,9 +14,7 @@ namespace isoline::backends::cuda::kernels {
 class FusedRow {
  public:
   // This reads nothing that kernels write.
-  ISOLINE_DEVICE explicit FusedRow(const FusedRowsArgs& args)
-      : factors_(args.quantize ? args.quantize->bank.first.column_factors : nullptr,
-                 args.quantize ? args.quantize->places : 0) {
+  ISOLINE_DEVICE explicit FusedRow(const FusedRowsArgs& args) {
     if (!args.norm) return;
     const NormArgs& norm = *args.norm;
     const float* gains = NormWeights(norm).gains;
@@ -49,17 +47,17 @@ class FusedRow {
     const float* shares = floats_of(args.picks.routes, block_x()) + top_k;
     QuadPair totals = {};
     constexpr uint32_t kBatch = 4;  // Asked for together, to hide their latency.
+    const uint32_t last_quad = (args.width - 1) / 4 * 4;
     ISOLINE_NO_UNROLL
     for (uint32_t first = 0; first < top_k; first += kBatch) {
-      float own[kBatch] = {};
-      QuadPair sums[kBatch] = {};
+      float own[kBatch];
+      QuadPair sums[kBatch];
       ISOLINE_UNROLL
-      for (uint32_t i = 0; i < kBatch; ++i) {
-        const uint32_t slot = smaller(first + i, top_k - 1);
-        for_each_quad(args.width, [&](uint32_t quad, uint32_t column) {
-          if (quad == 0) own[i] = load(shares + slot);
-          sums[i][quad] = load_as<Floats4>(floats_of(args.sums, block_x() * top_k + slot) + column);
-        });
+      for (uint32_t i = 0; i < 2 * kBatch; ++i) {
+        const uint32_t slot = smaller(first + i / 2, top_k - 1);
+        const float* row = floats_of(args.sums, block_x() * top_k + slot);
+        own[i / 2] = load(shares + slot);
+        sums[i / 2][i % 2] = load_as<Floats4>(row + smaller(first_column_of(i % 2), last_quad));
       }
       ISOLINE_UNROLL
       for (uint32_t i = 0; i < 8 * kBatch; ++i) {
@@ -122,10 +120,10 @@ class FusedRow {
     write(args.out, width, x);
   }
 
-  ISOLINE_DEVICE void run(const QuantizeArgs& args) {
+  ISOLINE_DEVICE void run(const QuantizeArgs& args, const ColumnFactors& factors) {
     QuadPair x;
     read(args.x, args.places, x);
-    factors_.apply(x);
+    factors.apply(x);
     quantize_quads(args, block_x(), x);
   }
 
@@ -162,20 +160,21 @@ class FusedRow {
       });
       ISOLINE_UNROLL
       for (uint32_t i = 0; i < 8; ++i) {
-        held_[i / 4][i % 4] = rounded(out.rounds_to_bf16 ? DType::kBf16 : out.type, y[i / 4][i % 4]);
+        held_[i / 4][i % 4] =
+            rounded(out.rounds_to_bf16 ? DType::kBf16 : out.type, y[i / 4][i % 4]);
       }
     });
   }
 
-  ColumnFactors factors_;
   QuadPair gains_ = {};
   Words2 spans_{};
   const std::byte* held_rows_ = nullptr;
   QuadPair held_ = {};
 };
 
-// A dense model needs only the norm and the quantizing, whose kernel is then much shorter.
-template <bool kHasAll>
+// A dense model needs only a norm, and perhaps quantizing. Kernels for those alone are shorter, and
+// more of their blocks fit an SM.
+template <bool kHasAll, bool kMayQuantize>
 ISOLINE_DEVICE void run_fused_rows(const FusedRowsArgs& args) {
   let_next_kernel_start();
   const bool has_row = block_x() < load(&args.rows->count);
@@ -191,7 +190,14 @@ ISOLINE_DEVICE void run_fused_rows(const FusedRowsArgs& args) {
     return;
   }
   if (!has_row) return wait_for_earlier_kernels();
+  const bool quantizes = kMayQuantize && args.quantize;
   FusedRow row(args);
+  const auto load_factors = [&](bool wanted) {
+    return wanted ? ColumnFactors(args.quantize->bank.first.column_factors, args.quantize->places)
+                  : ColumnFactors(nullptr, 0);
+  };
+  // With all the ops, there are no registers to keep them in.
+  const ColumnFactors factors = load_factors(quantizes && !kHasAll);
   wait_for_earlier_kernels();
   ISOLINE_NO_UNROLL
   for (uint32_t i = kHasAll ? 0 : 1; i < (kHasAll ? 3 : 2); ++i) {
@@ -199,7 +205,7 @@ ISOLINE_DEVICE void run_fused_rows(const FusedRowsArgs& args) {
     if (kHasAll && i == 0 && args.combine) row.run(*args.combine);
     if (!kHasAll || (i == 1 && args.norm)) row.run(*args.norm);
   }
-  if (args.quantize) row.run(*args.quantize);
+  if (quantizes) row.run(*args.quantize, kHasAll ? load_factors(true) : factors);
 }
 
 }  // namespace isoline::backends::cuda::kernels

@@ -223,6 +223,9 @@ struct DecodeRing {
   uint32_t stages = 0;
   uint32_t slices = 1;
   uint32_t handover_step = 0;  // From which on the next kernel may start.
+  // Whether the first weights are fetched bit by bit. All at once, they would fill the memory's
+  // queues for microseconds, and the kernel that is still running would wait behind them.
+  bool is_paced = false;
 };
 inline constexpr uint32_t kMostDecodeStages = 6;
 
@@ -256,9 +259,10 @@ struct GemmArgs {
 // The blocks of a pair have neighbouring tiles, and fetch half each of the operand that they share.
 enum class Sharing : uint8_t { kNothing, kWeights, kActivations };
 
-// For the matmuls on wgmma. Their grid is only notional, and a few blocks for each SM go through it.
+// For the matmuls on wgmma. Their grid is only notional, and a few blocks for each SM go through
+// it.
 struct RingArgs {
-  kernels::TensorMap x;             // Unless the matmul is grouped. A box is a slab, or half of a shared one.
+  kernels::TensorMap x;  // Unless the matmul is grouped. A box is a slab, or half of a shared one.
   kernels::TensorMap block_scales;  // Likewise. A box has 16 bytes of each of a tile's rows.
   GemmArgs gemm;
   uint32_t box_rows = 0;  // Of a whole slab.
@@ -306,6 +310,7 @@ struct GemmTile {
   constexpr uint32_t threads(uint32_t slices = 1) const {
     return 32 * (channel_warps * token_warps * slices + copying_warps);
   }
+  constexpr uint32_t most_threads() const { return threads(is_sliced() ? most_slices : 1); }
 };
 
 constexpr GemmTile sliced_tile(uint32_t tokens, uint32_t depth, uint32_t most_slices = 6) {
@@ -323,24 +328,17 @@ constexpr uint32_t tile_count(GemmFamily family, bool with_wgmma) {
   return with_wgmma ? 9 : 5;
 }
 
-// This bounds a kernel's registers. FP8's sliced tile would take so many that no other kernel could
-// start beside it.
-constexpr uint32_t most_threads_of(GemmFamily family, GemmTile tile) {
-  if (!tile.is_sliced()) return tile.threads();
-  return family.kind == WeightKind::kE4m3 && family.math == Math::kMmaBf16 ? 512 : tile.threads(tile.most_slices);
-}
-
-// From the smallest up. Decoding has narrow tiles, so that every SM streams weights without split-K.
+// From the smallest up. Decoding has narrow tiles, so that every SM streams weights without
+// split-K.
 constexpr GemmTile tile_of(GemmFamily family, uint32_t variant) {
   constexpr GemmTile kFma[] = {{32, 4, 1, 4, 1, 48}, {64, 32, 1, 4, 1, 64}};
-  constexpr GemmTile kInteger[] = {sliced_tile(4, 1),
-                                   {32, 32, 2, 4, 1, 0, 4},
-                                   {128, 64, 4, 2, 1, 98}};
+  constexpr GemmTile kInteger[] = {
+      sliced_tile(4, 1), {32, 32, 2, 4, 1, 0, 4}, {128, 64, 4, 2, 1, 98}};
   constexpr GemmTile kUnpacked[] = {sliced_tile(8, 2),
-                                       {32, 32, 2, 2, 2, 0, 4},
-                                       {128, 64, 4, 2, 1, 98},
-                                       {64, 64, 4, 1, 1, 104, 4, true},
-                                       {128, 128, 8, 1, 1, 208, 4, true}};
+                                    {32, 32, 2, 2, 2, 0, 4},
+                                    {128, 64, 4, 2, 1, 98},
+                                    {64, 64, 4, 1, 1, 104, 4, true},
+                                    {128, 128, 8, 1, 1, 208, 4, true}};
   constexpr GemmTile kPlain[kMostTiles] = {sliced_tile(8, 2),
                                            {32, 32, 2, 2, 4, 0, 4},
                                            {32, 64, 2, 2, 2, 96},
@@ -355,6 +353,8 @@ constexpr GemmTile tile_of(GemmFamily family, uint32_t variant) {
   if ((family.kind == WeightKind::kInt6 && variant == 2) ||
       (family.kind == WeightKind::kInt3 && variant == 1))
     return {64, 64, 2, 4, 1, 98};
+  // More slices would only wait for the chain of multiplications.
+  if (family.kind == WeightKind::kE4m3 && variant == 0) return sliced_tile(8, 2, 4);
   // Blocks of 16 have twice the terms to hold in registers.
   if (block_places(family.kind) == 16 && variant == 0) return sliced_tile(4, 1, 4);
   if (takes_integers(family.kind) && family.blocks_per_scale == 1) return kInteger[variant];
@@ -393,8 +393,8 @@ inline constexpr uint32_t kSlicedFixedBytes = 3200;
 // That of any other tile. For each record, a stage holds the strips' records, the tokens'
 // activations in swizzled slabs of 128 bytes, and their BlockScales. At the end the sums take its
 // place, and after them comes each token's row of x. With wgmma each super-block has 16 bytes of
-// every token's BlockScales; and the stages stay in use, so a few tokens' sums follow them, and then
-// the mbarriers.
+// every token's BlockScales; and the stages stay in use, so a few tokens' sums follow them, and
+// then the mbarriers.
 struct GemmMemory {
   constexpr GemmMemory(GemmFamily family, GemmTile tile) {
     const WeightKind kind = family.kind;

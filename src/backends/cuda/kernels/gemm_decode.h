@@ -118,7 +118,13 @@ class DecodePipeline {
     // The first weights are on their way while the kernel before this one still runs.
     const uint32_t ahead = smaller(args_.ring.stages - 1, steps_);
     ISOLINE_NO_UNROLL
-    for (uint32_t step = 0; step < ahead; ++step) fetch_weights(step, step);
+    for (uint32_t step = 0; step < ahead; ++step) {
+      if (args_.ring.is_paced) {
+        commit_copies();
+        wait_for_copies<0>();
+      }
+      fetch_weights(step, step);
+    }
     const std::byte* rows[kOwnTokens];
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < kOwnTokens; ++i) {
@@ -163,8 +169,9 @@ class DecodePipeline {
     for (uint32_t at = 0; at < kXBytes; at += kWarpBytes) {
       if (kXBytes % kWarpBytes != 0 && at + own >= kXBytes) break;
       const uint32_t offset = step * kXBytes + at + own;
-      fetch(at, offset, takes_integers(kKind) ? (offset < args_.x_bytes ? 16 : 0)
-                                              : PieceOfX(args_, offset).bytes);
+      fetch(at, offset,
+            takes_integers(kKind) ? (offset < args_.x_bytes ? 16 : 0)
+                                  : PieceOfX(args_, offset).bytes);
     }
     if (takes_integers(kKind) && own < kXScaleBytes) {
       const uint32_t offset = step * kXScaleBytes + own;

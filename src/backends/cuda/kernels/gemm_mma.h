@@ -277,7 +277,7 @@ class MmaWarp : public WarpSums<Pipeline> {
 
   // The integer sum starts from kShifterBits, so a subtraction makes it a float.
   ISOLINE_DEVICE void add_block(const Block& weights, const Words4& x, uint32_t block,
-                                       const Words2 (&tokens)[2], Floats4& sums) {
+                                const Words2 (&tokens)[2], Floats4& sums) {
     const uint32_t own = block % kUnitBlocks;
     Words4 dots;
     ISOLINE_UNROLL
@@ -296,7 +296,8 @@ class MmaWarp : public WarpSums<Pipeline> {
       const float zero = float_of(kHasZeros || kHasOffsets ? kShifterBits : tokens[e % 2][1]);
       this->add_term((kHasOffsets ? 2 : 1) * block, sums[e], e, float_of(dots[e]) - zero, scale);
       if constexpr (kHasOffsets) {
-        this->add_term(2 * block + 1, sums[e], e, weights.offsets[e / 2], float_of(tokens[e % 2][1]));
+        this->add_term(2 * block + 1, sums[e], e, weights.offsets[e / 2],
+                       float_of(tokens[e % 2][1]));
       }
     }
   }

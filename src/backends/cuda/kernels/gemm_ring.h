@@ -48,9 +48,6 @@ class GemmRing {
     wait_for_earlier_kernels();
     for_each_task([&](const Task& task) {
       is_grouped() ? gather_activations(task) : fetch_activations(task);
-      for (uint32_t token = thread_index() % kXThreads; token < task.tokens(); token += kXThreads) {
-        task.prefetch_residual(token);
-      }
     });
     commit_copies();
     wait_for_copies<0>();
@@ -121,7 +118,8 @@ class GemmRing {
   ISOLINE_DEVICE void fill_stages(Fill fill) {
     ISOLINE_NO_UNROLL
     for (uint32_t record = 0; record < args_.layout.records; record += kDepth) {
-      stages_.fill([&](uint32_t stage, uint32_t filled) { fill(record, offset_of(stage), filled); });
+      stages_.fill(
+          [&](uint32_t stage, uint32_t filled) { fill(record, offset_of(stage), filled); });
     }
   }
 
@@ -164,6 +162,10 @@ class GemmRing {
     if (uniform_warp_index() % 4 != kWeightWarps) return;
     const uint32_t row = task.input_row(0);
     const uint32_t rows = ring_.box_rows;
+    // The residual comes into L2 a few rows at a time, so that no burst of it holds up the
+    // epilogue.
+    const uint32_t residual_rows =
+        args_.residual.data != nullptr ? ceil_div(kTokens, args_.layout.records) : 0;
     fill_stages([&](uint32_t record, uint32_t stage, uint32_t filled) {
       arrive_expecting(filled, kDepth * rows * (kSlabs * kRowBytes + 16 * kSuperBlocks));
       if (!is_elected()) return;
@@ -185,6 +187,10 @@ class GemmRing {
         copy_box(stage + block_scale_at(0, i), ring_.block_scales, block_scale_of(record, i), row,
                  filled);
       }
+      const uint32_t end = smaller((record + kDepth) * residual_rows, task.tokens());
+      ISOLINE_NO_UNROLL
+      for (uint32_t token = record * residual_rows; token < end; ++token)
+        task.prefetch_residual(token);
     });
   }
 
@@ -228,8 +234,9 @@ class GemmRing {
         const uint32_t own = i % (kTokens / kXThreads);
         const uint32_t super_block = i / (kTokens / kXThreads);
         if (own_rows[own] == kNoIndex) continue;
-        copy_async(stage + block_scale_at(thread_index() % kXThreads + own * kXThreads, super_block),
-                   row_of(args_.x, own_rows[own]) + block_scale_of(record, super_block), 16);
+        copy_async(
+            stage + block_scale_at(thread_index() % kXThreads + own * kXThreads, super_block),
+            row_of(args_.x, own_rows[own]) + block_scale_of(record, super_block), 16);
       }
       arrive_after_copies(filled);
     });

@@ -18,11 +18,11 @@ class SlicedPipeline {
   static constexpr uint32_t kTokenWarps = 1;
   static constexpr uint32_t kThreads = kChannelWarps * kWarpSize;  // That a block surely has.
   static constexpr uint32_t kRecordsAtOnce = kTile.depth;
-  static constexpr uint32_t kDeferredTerms =
-      !takes_integers(kFamily.kind) ? 0
-                                    : kTile.depth * record_blocks(kFamily.kind) /
-                                          kFamily.blocks_per_scale *
-                                          (kFamily.zero == Zero::kOffset ? 2 : 1);
+  static constexpr uint32_t kDeferredTerms = !takes_integers(kFamily.kind)
+                                                 ? 0
+                                                 : kTile.depth * record_blocks(kFamily.kind) /
+                                                       kFamily.blocks_per_scale *
+                                                       (kFamily.zero == Zero::kOffset ? 2 : 1);
 
   using Task = GemmTask<kChannels>;
 
@@ -61,7 +61,7 @@ class SlicedPipeline {
     ISOLINE_NO_UNROLL
     for (uint32_t stage = 0, step = slice; stage < ring_.stages && step < steps_;
          ++stage, step += ring_.slices) {
-      fetch_weights(step, stage);
+      fetch_weights(step, stage, ring_.is_paced, stage > 0);
     }
     // Lane i has the row of token i.
     const uint32_t rows = lane_index() < task_.tokens() ? task_.input_row(lane_index()) : 0;
@@ -86,7 +86,7 @@ class SlicedPipeline {
       warp.prepare(stage_of(stage), step * kRecordsAtOnce);
       warp_barrier();
       if (const uint32_t later = step + ring_.stages * ring_.slices; later < steps_) {
-        fetch_weights(later, stage);
+        fetch_weights(later, stage, /*is_paced=*/false, /*follows_another=*/true);
         fetch_activations(later, stage, first_row, rows);
       }
       commit_copies();
@@ -125,13 +125,18 @@ class SlicedPipeline {
   }
 
   // Records beyond the last are zeros, which change no sum.
-  ISOLINE_DEVICE void fetch_weights(uint32_t step, uint32_t stage) const {
+  ISOLINE_DEVICE void fetch_weights(uint32_t step, uint32_t stage, bool is_paced,
+                                    bool follows_another) const {
     const uint32_t own = 16 * lane_index();
     const uint32_t whole = kRecordsAtOnce * record_bytes_;
     const uint32_t end = args_.layout.records * record_bytes_ - step * whole;
     ISOLINE_UNROLL
     for (uint32_t at = 0; at < kStripBytes; at += kWarpBytes) {
       if (at >= kRecordsAtOnce * kCodeBytes && at + own >= whole) break;
+      if (is_paced && (at == 0 ? follows_another : at == kCodeBytes && kRecordsAtOnce > 1)) {
+        commit_copies();
+        wait_for_copies<0>();
+      }
       copy_async_once(stage_of(stage).at + own + at, weights_ + step * whole + at,
                       at < kCodeBytes || at + own < end ? 16 : 0);
     }
@@ -209,25 +214,25 @@ class SlicedFloatWarp : public WarpSums<Pipeline> {
       ends_group_[i] = end == layout_.records || (has_groups && end < layout_.records &&
                                                   end * kUnits % layout_.blocks_per_group == 0);
       if (!ends_group_[i]) continue;
-      scales_[i] = load_scales(layout_, layout_.scale_type, stage.strip_at(0, i), 0, lane_index() / 4);
+      scales_[i] =
+          load_scales(layout_, layout_.scale_type, stage.strip_at(0, i), 0, lane_index() / 4);
     }
     ISOLINE_UNROLL
     for (Words4& each : weights_) pin(each);
   }
 
+  // The other warps wait for this, so the usual stage has no branch among its multiplications.
   ISOLINE_DEVICE void accumulate() {
-    Floats4& sums = this->sums_[0][0];
-    ISOLINE_UNROLL
-    for (uint32_t step = 0; step < 2 * kRecords * kUnits; ++step) {
-      const Words4& x = x_[step / 2];
-      mma<kType>(kIsFp8 ? group_sums_ : sums, weights_[step], x[step % 2 * 2], x[step % 2 * 2 + 1]);
-      const uint32_t record = step / 2 / kUnits;
-      if (!kIsFp8 || (step + 1) % (2 * kUnits) != 0 || !ends_group_[record]) continue;
-      constexpr float kGain = scale_gain(kFamily.kind);
-      ISOLINE_UNROLL
-      for (uint32_t e = 0; e < 4; ++e) sums[e] += group_sums_[e] * (scales_[record][e / 2] * kGain);
-      group_sums_ = {};
+    static_assert(kRecords == 2);
+    if (kIsFp8 && ends_group_[0]) {
+      multiply(0);
+      end_group(0);
+      multiply(1);
+    } else {
+      multiply(0);
+      multiply(1);
     }
+    if (kIsFp8 && ends_group_[1]) end_group(1);
   }
 
   ISOLINE_DEVICE void save(uint32_t at) const {
@@ -244,6 +249,23 @@ class SlicedFloatWarp : public WarpSums<Pipeline> {
   static constexpr DType kType = operand_type(kFamily);
   static constexpr uint32_t kRecords = Pipeline::kRecordsAtOnce;
   static constexpr uint32_t kUnits = record_blocks(kFamily.kind);  // In a record.
+
+  ISOLINE_DEVICE void multiply(uint32_t record) {
+    ISOLINE_UNROLL
+    for (uint32_t i = 0; i < 2 * kUnits; ++i) {
+      const Words4& x = x_[record * kUnits + i / 2];
+      mma<kType>(kIsFp8 ? group_sums_ : this->sums_[0][0], weights_[2 * record * kUnits + i],
+                 x[i % 2 * 2], x[i % 2 * 2 + 1]);
+    }
+  }
+  ISOLINE_DEVICE void end_group(uint32_t record) {
+    constexpr float kGain = scale_gain(kFamily.kind);
+    ISOLINE_UNROLL
+    for (uint32_t e = 0; e < 4; ++e) {
+      this->sums_[0][0][e] += group_sums_[e] * (scales_[record][e / 2] * kGain);
+    }
+    group_sums_ = {};
+  }
 
   const MatrixLayout& layout_;
   Words4 weights_[2 * kRecords * kUnits] = {};

@@ -130,7 +130,8 @@ class SuperBlockWarp : public WarpSums<Pipeline> {
       tokens[i / 2][i % 2] = load_shared<Words2>(stage.block_scale_at(token, block));
     }
     for_each_sum([&](uint32_t strip, uint32_t octet, uint32_t e) {
-      const Floats2 term = scales[strip].term_of(dots_[strip][octet][e], e / 2, tokens[octet][e % 2]);
+      const Floats2 term =
+          scales[strip].term_of(dots_[strip][octet][e], e / 2, tokens[octet][e % 2]);
       this->add_term(block / Format::kBlocks, sums_[strip][octet][e], e, term[0], term[1]);
     });
     ISOLINE_UNROLL

@@ -69,7 +69,6 @@ class GemmTask {
   ISOLINE_DEVICE const Rows& out() const { return args_.outs[matrix_]; }
 
   ISOLINE_DEVICE void prefetch_residual(uint32_t token) const {
-    if (args_.residual.data == nullptr) return;
     prefetch_once(floats_of(args_.residual, pick_of(token)) + first_channel(0),
                   4 * kStripChannels * strips_);
   }

@@ -16,7 +16,8 @@ class WarpSums {
 
   ISOLINE_DEVICE WarpSums()
       : first_strip_(uniform_warp_index() % Pipeline::kChannelWarps * kStrips),
-        first_token_(uniform_warp_index() / Pipeline::kChannelWarps % Pipeline::kTokenWarps * kOctets * 8) {}
+        first_token_(uniform_warp_index() / Pipeline::kChannelWarps % Pipeline::kTokenWarps *
+                     kOctets * 8) {}
 
   ISOLINE_DEVICE uint32_t first_token() const { return first_token_; }
 

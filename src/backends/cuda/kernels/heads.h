@@ -36,7 +36,8 @@ class Head {
   }
 
   // For heads in whole quads. Calls put(column, quad) for kSize columns, with zeros after the
-  // head's own. It waits for the earlier kernels as late as it can, and then for one round of loads.
+  // head's own. It waits for the earlier kernels as late as it can, and then for one round of
+  // loads.
   template <uint32_t kSize, typename Put>
   ISOLINE_DEVICE void for_each_quad(Put put) const {
     constexpr uint32_t kQuads = kSize / 4 / kSumLanes;
@@ -84,8 +85,9 @@ class Head {
       Floats4 y;
       ISOLINE_UNROLL
       for (uint32_t e = 0; e < 4; ++e) {
-        y[e] = quad.rotation(normed(quad.x[0][e], norm, quad.gains[0][e]),
-                             normed(quad.x[1][e], norm, quad.gains[1][e]), quad.cos[e], quad.sin[e]);
+        y[e] =
+            quad.rotation(normed(quad.x[0][e], norm, quad.gains[0][e]),
+                          normed(quad.x[1][e], norm, quad.gains[1][e]), quad.cos[e], quad.sin[e]);
         y[e] = column < args_.head_size ? y[e] * scale_ : 0;
       }
       put(column, y);

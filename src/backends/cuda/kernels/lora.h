@@ -51,7 +51,8 @@ struct LoraTile {
 };
 
 // The CPU's one chain.
-ISOLINE_DEVICE float shrink_in_order(const LoraTile& tile, const Delta& delta, uint32_t own, uint32_t direction) {
+ISOLINE_DEVICE float shrink_in_order(const LoraTile& tile, const Delta& delta, uint32_t own,
+                                     uint32_t direction) {
   const uint32_t depth = tile.args.depth;
   const uint32_t row = tile.input_row(own);
   float sum = 0;
@@ -66,7 +67,8 @@ ISOLINE_DEVICE float shrink_in_order(const LoraTile& tile, const Delta& delta, u
 
 // With one test of the type for all.
 template <uint32_t kCount>
-ISOLINE_DEVICE void widen_all(DType type, const Words4* words, Floats4 (&floats)[kCount]) {
+ISOLINE_DEVICE void widen_all(DType type, const Words4 (&words)[kCount],
+                              Floats4 (&floats)[kCount]) {
   with_constant_type(Rows{.type = type}, [&](const Rows& known) {
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < kCount; ++i) floats[i] = widen(known.type, words[i]);
@@ -100,23 +102,33 @@ ISOLINE_DEVICE float shrink_by_threads(const LoraTile& tile, const Delta& delta,
   const uint32_t depth = tile.args.depth;
   const uint32_t first_row = tile.input_row(0);
   float sums[kSums] = {};
+  constexpr uint32_t kBatch = kSums > 2 ? 1 : 3;  // Quads that are asked for together.
+  constexpr uint32_t kStep = 4 * kLoraShrinkThreads;
   ISOLINE_NO_UNROLL
-  for (uint32_t k = 4 * thread_index(); k < depth; k += 4 * kLoraShrinkThreads) {
-    Floats4 down[kDirections];
-    Floats4 x[kRows];
-    Words4 words[kDirections + kRows];
+  for (uint32_t start = 4 * thread_index(); start < depth; start += kBatch * kStep) {
+    const auto load_all = [&](const Rows& rows, uint32_t row, uint32_t last, auto& words) {
+      ISOLINE_UNROLL
+      for (uint32_t i = 0; i < sizeof words / sizeof(Words4); ++i) {
+        const uint32_t k = start + i % kBatch * kStep;
+        if (k < depth) words[i] = load_unwidened(rows, smaller(row + i / kBatch, last), k);
+      }
+    };
+    Words4 down_words[kDirections * kBatch] = {};
+    Words4 x_words[kRows * kBatch] = {};
+    load_all(delta.down, first, delta.rank - 1, down_words);
+    load_all(tile.args.x, first_row, first_row + tile.count - 1, x_words);
+    Floats4 down[kDirections * kBatch];
+    Floats4 x[kRows * kBatch];
+    widen_all(delta.down.type, down_words, down);
+    widen_all(tile.args.x.type, x_words, x);
     ISOLINE_UNROLL
-    for (uint32_t i = 0; i < kDirections + kRows; ++i) {
-      words[i] = i < kDirections ? load_unwidened(delta.down, smaller(first + i, delta.rank - 1), k)
-                                 : load_unwidened(tile.args.x, first_row + smaller(i - kDirections, tile.count - 1), k);
-    }
-    widen_all(delta.down.type, words, down);
-    widen_all(tile.args.x.type, words + kDirections, x);
-    ISOLINE_UNROLL
-    for (uint32_t i = 0; i < 4 * kRows; ++i) x[i / 4][i % 4] = k + i % 4 < depth ? x[i / 4][i % 4] : 0;
-    ISOLINE_UNROLL
-    for (uint32_t i = 0; i < 4 * kSums; ++i) {
-      sums[i / 4] = fmaf(down[i / 4 / kRows][i % 4], x[i / 4 % kRows][i % 4], sums[i / 4]);
+    for (uint32_t i = 0; i < 4 * kBatch; ++i) {
+      const bool exists = start + i / 4 * kStep + i % 4 < depth;
+      ISOLINE_UNROLL
+      for (uint32_t sum = 0; sum < kSums; ++sum) {
+        sums[sum] = fmaf(down[sum / kRows * kBatch + i / 4][i % 4],
+                         exists ? x[sum % kRows * kBatch + i / 4][i % 4] : 0, sums[sum]);
+      }
     }
   }
   const float sum = sum_each_over_lanes(sums);
@@ -129,7 +141,8 @@ ISOLINE_DEVICE float shrink_by_threads(const LoraTile& tile, const Delta& delta,
   float total = 0;
   ISOLINE_UNROLL
   for (uint32_t warp = 0; warp < kLoraShrinkThreads / kWarpSize; ++warp) {
-    if (warp * kWarpSize < thread_count()) total += load_shared<float>(4 * (warp * kSums + thread_index()));
+    if (warp * kWarpSize < thread_count())
+      total += load_shared<float>(4 * (warp * kSums + thread_index()));
   }
   return total;
 }
@@ -147,14 +160,16 @@ ISOLINE_DEVICE void shrink(const LoraArgs& args) {
   }
   wait_for_earlier_kernels();
   ISOLINE_NO_UNROLL
-  for (uint32_t first = first_own; first < delta.rank; first += grid_y() / args.count * kDirections) {
+  for (uint32_t first = first_own; first < delta.rank;
+       first += grid_y() / args.count * kDirections) {
     const uint32_t row = thread_index() % kRows;
     const uint32_t direction = first + thread_index() / kRows;
     const bool has_sum = row < tile.count && direction < smaller(first + kDirections, delta.rank);
     const float sum = !args.is_portable ? shrink_by_threads<kRows, kDirections>(tile, delta, first)
                       : has_sum         ? shrink_in_order(tile, delta, row, direction)
                                         : 0;
-    if (has_sum) store(tile.reduced(row, projection) + direction, rounded(args.operands, sum * delta.scale));
+    if (has_sum)
+      store(tile.reduced(row, projection) + direction, rounded(args.operands, sum * delta.scale));
   }
 }
 
@@ -178,7 +193,8 @@ class Expansion {
   ISOLINE_DEVICE void load_inputs() {
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < kRows; ++i) {
-      y[i] = load_as<Floats4>(floats_of(own_.sums, tile_.first + smaller(i, tile_.count - 1)) + channel_);
+      y[i] = load_as<Floats4>(floats_of(own_.sums, tile_.first + smaller(i, tile_.count - 1)) +
+                              channel_);
     }
     load_reduced(0);
   }
@@ -224,7 +240,8 @@ class Expansion {
     if (delta_.rank == 0) return;
     ISOLINE_UNROLL
     for (uint32_t turn = 0; turn < kBatch; ++turn) {
-      ups_[turn] = load_unwidened(delta_.up, smaller(direction_of(first + turn), delta_.rank - 1), channel_);
+      ups_[turn] =
+          load_unwidened(delta_.up, smaller(direction_of(first + turn), delta_.rank - 1), channel_);
     }
   }
   ISOLINE_DEVICE void load_reduced(uint32_t first) {
@@ -252,8 +269,9 @@ ISOLINE_DEVICE void expand(const LoraArgs& args) {
   const LoraTile tile(args);
   if (tile.count == 0) return wait_for_earlier_kernels();
   const uint32_t projection = args.is_gated ? warp_index() % 2 : block_y() % args.count;
-  const uint32_t warp = args.is_gated ? (block_y() * kLoraThreads + thread_index()) / kWarpSize / 2
-                                      : block_y() / args.count * kLoraThreads / kWarpSize + warp_index();
+  const uint32_t warp = args.is_gated
+                            ? (block_y() * kLoraThreads + thread_index()) / kWarpSize / 2
+                            : block_y() / args.count * kLoraThreads / kWarpSize + warp_index();
   const uint32_t channel = 4 * (warp * kWarpSize + lane_index());
   const bool is_live = channel < args.projections[projection].channels;
   Expansion<kRows> own(tile, projection, is_live ? channel : 0);
@@ -269,19 +287,22 @@ ISOLINE_DEVICE void expand(const LoraArgs& args) {
   if (args.is_gated) {
     const uint32_t handed = 16 * (warp_index() / 2 * kRows * kWarpSize + lane_index());
     ISOLINE_UNROLL
-    for (uint32_t i = 0; i < kRows && projection == 1; ++i) store_shared(handed + 16 * kWarpSize * i, own.y[i]);
+    for (uint32_t i = 0; i < kRows && projection == 1; ++i)
+      store_shared(handed + 16 * kWarpSize * i, own.y[i]);
     barrier();
     if (projection == 1) return;
     ISOLINE_UNROLL
-    for (uint32_t i = 0; i < kRows; ++i) others[i] = load_shared<Floats4>(handed + 16 * kWarpSize * i);
+    for (uint32_t i = 0; i < kRows; ++i)
+      others[i] = load_shared<Floats4>(handed + 16 * kWarpSize * i);
   }
   if (!is_live) return;
   activate_all(args.fn, own.y);
   with_constant_type(args.projections[projection].out, [&](const Rows& out) {
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < kRows; ++i) {
-      const Floats4 y = args.is_gated ? times(own.y[i], others[i])
-                        : args.residual.data != nullptr ? plus(own.y[i], others[i]) : own.y[i];
+      const Floats4 y = args.is_gated                   ? times(own.y[i], others[i])
+                        : args.residual.data != nullptr ? plus(own.y[i], others[i])
+                                                        : own.y[i];
       if (i < tile.count) store_elements(out, tile.first + i, channel, y);
     }
   });

@@ -44,7 +44,8 @@ struct CombineArgs {
 
 inline constexpr uint32_t kMaxLoraProjections = 4;
 inline constexpr uint32_t kLoraThreads = 128;
-inline constexpr uint32_t kLoraShrinkThreads = 512;  // Fewer if the depth leaves them nothing.
+// So few fit an SM beside the base weights' matmul. Fewer if the depth leaves them nothing.
+inline constexpr uint32_t kLoraShrinkThreads = 128;
 inline constexpr uint32_t kLoraShrinkSharedBytes = kLoraShrinkThreads * 4;
 inline constexpr uint32_t kLoraExpandSharedBytes = kLoraThreads / 2 * kLoraRows * 16;
 // That share one reading of a block's rows in shrinking.

@@ -55,7 +55,9 @@ ISOLINE_DEVICE void route(const RouterArgs& args) {
       }
     }
   };
-  const auto read_key = [&](uint32_t expert) { return load_shared<uint32_t>(keys_at + 4 * expert); };
+  const auto read_key = [&](uint32_t expert) {
+    return load_shared<uint32_t>(keys_at + 4 * expert);
+  };
   const float* logits = floats_of(args.logits, row);
   for_each_own(
       [&](uint32_t expert) { return Floats2{load(logits + expert), load(args.biases + expert)}; },

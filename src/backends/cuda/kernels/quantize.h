@@ -68,8 +68,8 @@ ISOLINE_DEVICE Words2 across_scale(const MatrixLayout& layout, Words2 own, InWar
 }
 
 // `layout` and `terms` are those of `args`, with whatever the caller knows of them as constants.
-ISOLINE_DEVICE void quantize_as(const QuantizeArgs& args, const MatrixLayout& layout, uint32_t terms,
-                                uint32_t pick, QuadPair& x) {
+ISOLINE_DEVICE void quantize_as(const QuantizeArgs& args, const MatrixLayout& layout,
+                                uint32_t terms, uint32_t pick, QuadPair& x) {
   constexpr float kShifter = 0x1.8p23F;
   if (first_column_of(0) - 4 * lane_index() >= args.padded_places) return;
   if (layout.rotated_places > 0) {
@@ -183,7 +183,8 @@ ISOLINE_DEVICE void quantize_activations(const QuantizeArgs& args) {
   } else {
     ISOLINE_UNROLL
     for (uint32_t i = 0; i < 8; ++i) {
-      const uint32_t column = column_at(first_column_of(i / 4) + i % 4, args.places, matrix.columns);
+      const uint32_t column =
+          column_at(first_column_of(i / 4) + i % 4, args.places, matrix.columns);
       if (column == kNoIndex) continue;
       x[i / 4][i % 4] = load_element(args.x, row, column);
       if (matrix.column_factors != nullptr) x[i / 4][i % 4] *= load(matrix.column_factors + column);

@@ -118,7 +118,9 @@ class DeltaRule {
   // values.
   ISOLINE_DEVICE uint32_t query_at(uint32_t token) const { return buffer_ + 8 * kKeys * token; }
   ISOLINE_DEVICE uint32_t key_at(uint32_t token) const { return query_at(token) + 4 * kKeys; }
-  ISOLINE_DEVICE uint32_t gates_at(uint32_t token) const { return query_at(kDeltaTokens) + 8 * token; }
+  ISOLINE_DEVICE uint32_t gates_at(uint32_t token) const {
+    return query_at(kDeltaTokens) + 8 * token;
+  }
   ISOLINE_DEVICE uint32_t value_at(uint32_t token) const {
     return gates_at(kDeltaTokens) + 4 * (token * args_.columns + own_);
   }
@@ -147,7 +149,8 @@ class DeltaRule {
       float batch[kBatch] = {};
       ISOLINE_UNROLL
       for (uint32_t i = 0; i < kBatch; ++i) {
-        if (is_live() && start + i < count) batch[i] = load(values + (start + i) * args_.values.rows.stride / 4);
+        if (is_live() && start + i < count)
+          batch[i] = load(values + (start + i) * args_.values.rows.stride / 4);
       }
       ISOLINE_UNROLL
       for (uint32_t i = 0; i < kBatch; ++i) store_shared(value_at(start + i), batch[i]);
@@ -210,7 +213,8 @@ class DeltaRule {
           recalled = fmaf(next[e], element, recalled);
         }
       }
-      if (is_live()) store_element(args_.out, first + token, head_ * args_.value_size + column_, out);
+      if (is_live())
+        store_element(args_.out, first + token, head_ * args_.value_size + column_, out);
     }
   }
 

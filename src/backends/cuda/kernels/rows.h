@@ -11,7 +11,8 @@ ISOLINE_DEVICE void apply_elementwise(const ElementwiseArgs& args, Floats4 (&a)[
                                       const Floats4 (&b)[kCount]) {
   const auto change = [&](const auto& into) {
     ISOLINE_UNROLL
-    for (uint32_t i = 0; i < 4 * kCount; ++i) a[i / 4][i % 4] = into(a[i / 4][i % 4], b[i / 4][i % 4]);
+    for (uint32_t i = 0; i < 4 * kCount; ++i)
+      a[i / 4][i % 4] = into(a[i / 4][i % 4], b[i / 4][i % 4]);
   };
   change([&](float x, float /*other*/) { return smaller(args.clamp, x); });
   activate_all(args.fn, a);

@@ -145,7 +145,8 @@ class RowSampler {
   }
 
   template <typename Combine>
-  ISOLINE_DEVICE static uint64_t across_threads(uint64_t own, Combine combine, uint64_t neutral = 0) {
+  ISOLINE_DEVICE static uint64_t across_threads(uint64_t own, Combine combine,
+                                                uint64_t neutral = 0) {
     share_by_warp(own, combine);
     return across_lanes(kWarpSize, lane_index() < warp_count() ? result_of(lane_index()) : neutral,
                         combine);
@@ -154,7 +155,8 @@ class RowSampler {
   template <typename Term>
   ISOLINE_DEVICE uint64_t largest(const float* logits, Term term) const {
     uint64_t own = 0;
-    for_each_token(logits, [&](uint32_t token, float logit) { own = larger(own, term(token, logit)); });
+    for_each_token(logits,
+                   [&](uint32_t token, float logit) { own = larger(own, term(token, logit)); });
     return across_threads(own, [](uint64_t a, uint64_t b) { return larger(a, b); });
   }
 
@@ -237,7 +239,8 @@ class RowSampler {
                  : -kInfinity;
     };
     float* adjusted = floats_of(args_.adjusted, block_x());
-    for_each_token(raw_, [&](uint32_t token, float logit) { store(adjusted + token, masked(token, logit)); });
+    for_each_token(
+        raw_, [&](uint32_t token, float logit) { store(adjusted + token, masked(token, logit)); });
     barrier();
     for (uint32_t i = thread_index(); i < edits; i += thread_count()) {
       const Edit edit = load(array_at<Edit>(load(&spec_->edits_at)) + i);
@@ -268,8 +271,9 @@ class RowSampler {
     uint32_t lanes = kWarpSize;
     while (lanes > 1 && k > thread_count() / lanes) lanes /= 2;
     own = largest_of_lanes(lanes, own);
-    const uint64_t floor = across_threads(k <= thread_count() ? own : 0,
-                                          [](uint64_t a, uint64_t b) { return smaller(a, b); }, ~uint64_t{0});
+    const uint64_t floor = across_threads(
+        k <= thread_count() ? own : 0, [](uint64_t a, uint64_t b) { return smaller(a, b); },
+        ~uint64_t{0});
     const float least = floor > 0 ? logit_in(floor << 32U) : -kInfinity;
     list_candidates(logits, [&](float logit) { return logit >= least; });
     return float_of_key(select(logits, k, [&](uint32_t /*token*/, float logit) {
@@ -312,7 +316,9 @@ class RowSampler {
     }
     // The list has no order, so the tokens' numbers are the keys.
     const uint64_t target = target_within(sum(logits, mass));
-    return token_in(select(logits, target + 1, [&](uint32_t token, float logit) { return Entry{~token, mass(token, logit)}; }));
+    return token_in(select(logits, target + 1, [&](uint32_t token, float logit) {
+      return Entry{~token, mass(token, logit)};
+    }));
   }
 
   ISOLINE_DEVICE uint64_t target_within(uint64_t total) const {
@@ -367,7 +373,9 @@ class RowSampler {
       }
     }
     const uint64_t chosen = rank_key(load(raw_ + token), token);
-    const uint64_t ahead = sum(raw_, [&](uint32_t other, float logit) { return rank_key(logit, other) > chosen ? 1U : 0U; });
+    const uint64_t ahead = sum(raw_, [&](uint32_t other, float logit) {
+      return rank_key(logit, other) > chosen ? 1U : 0U;
+    });
     if (thread_index() == 0) {
       double total = 0;
       for (uint32_t part = 0; part < parts; ++part) {

@@ -116,7 +116,8 @@ ISOLINE_DEVICE uint32_t uniform_warp_index() {
 ISOLINE_DEVICE bool is_elected() {
 #if __CUDA_ARCH__ >= 900
   uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
   return elected != 0;
 #else
   return threadIdx.x % kWarpSize == 0;
@@ -138,6 +139,7 @@ ISOLINE_DEVICE uint32_t shuffle_xor(uint32_t x, uint32_t mask) {
   return __shfl_xor_sync(~0U, x, mask);
 }
 
+ISOLINE_DEVICE bool any_in_warp(bool is_true) { return __any_sync(~0U, is_true) != 0; }
 ISOLINE_DEVICE uint32_t largest_in_warp(uint32_t x) { return __reduce_max_sync(~0U, x); }
 ISOLINE_DEVICE uint32_t sum_in_warp(uint32_t x) { return __reduce_add_sync(~0U, x); }
 
@@ -285,7 +287,12 @@ ISOLINE_DEVICE float widen_f16(uint16_t bits) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
   return x;
 }
-// Unlike float32 arithmetic here, it keeps subnormals.
+// Unlike float32 arithmetic here, these two keep subnormals.
+ISOLINE_DEVICE uint32_t multiply_f16_pairs(uint32_t a, uint32_t b) {
+  uint32_t pair;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x8000'8000U));
+  return pair;
+}
 ISOLINE_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
   uint32_t pair;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x8000'8000U));

@@ -97,8 +97,9 @@ ISOLINE_DEVICE void copy_box(uint32_t offset, const TensorMap& map, uint32_t col
 // A *pair* is a cluster of two blocks. Both make the same calls of the functions below. A copy is
 // made only by its `owner`, and reaches the same place and mbarrier in both.
 ISOLINE_DEVICE void pair_barrier() {
-  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;"
-               ::: "memory");
+  asm volatile(
+      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
+          : "memory");
 }
 ISOLINE_DEVICE void arrive_in_pair(uint32_t mbarrier) {
   __syncwarp();

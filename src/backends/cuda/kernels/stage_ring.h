@@ -5,7 +5,8 @@
 namespace isoline::backends::cuda::kernels {
 
 // Whose turn it is with each of the stages of shared memory that some warps fill and others use. A
-// stage has two mbarriers: one tells when it has been filled, and the next when it has been emptied.
+// stage has two mbarriers: one tells when it has been filled, and the next when it has been
+// emptied.
 template <uint32_t kStages>
 class StageRing {
  public:

@@ -19,10 +19,11 @@ ISOLINE_DEVICE constexpr uint64_t advanced(uint64_t descriptor, uint32_t bytes) 
   return descriptor >> 32U << 32U | (static_cast<uint32_t>(descriptor) + bytes / 16);
 }
 
+// By index: with a range-for, nvcc may leave the array in memory.
 template <typename Registers, uint32_t kCount>
 ISOLINE_DEVICE void pin(Registers (&all)[kCount]) {
   ISOLINE_UNROLL
-  for (Registers& each : all) pin(each);
+  for (uint32_t i = 0; i < kCount; ++i) pin(all[i]);
 }
 
 // Runs the wgmmas that `issue` starts to their end, and other work meanwhile. These are all the

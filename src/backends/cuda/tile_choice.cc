@@ -27,6 +27,7 @@ constexpr std::array kSmRates{
 };
 constexpr double kSharedBytesPerCycle = 128;
 constexpr double kWgmmaFlops = 4096;
+constexpr double kSaturatedL2Bytes = 37;  // On an H100, once most SMs fetch at once.
 
 // For each place of the depth, on the SM that gets the most blocks.
 double cycles_of(const GpuShape& gpu, GemmFamily family, GemmTile tile, size_t rows,
@@ -39,8 +40,11 @@ double cycles_of(const GpuShape& gpu, GemmFamily family, GemmTile tile, size_t r
                        : tile.uses_wgmma         ? kWgmmaFlops
                                                  : sm.mma_flops;
   const double multiplying = 2.0 * tile.channels * tile.tokens / flops;
+  const size_t blocks = ceil_div(rows, tile.tokens) * ceil_div(channels, tile.channels);
+  const bool saturates_l2 = tile.uses_wgmma && 3 * blocks >= 2 * gpu.multiprocessors;
   const double fetching =
-      (weights + token * static_cast<double>(std::min<size_t>(rows, tile.tokens))) / sm.l2_bytes;
+      (weights + token * static_cast<double>(std::min<size_t>(rows, tile.tokens))) /
+      (saturates_l2 ? kSaturatedL2Bytes : sm.l2_bytes);
   // The four warps of a wgmma share one reading of operand B.
   const auto readers = [&](uint32_t warps) {
     return tile.uses_wgmma ? ceil_div(warps, 4U) : warps;
@@ -48,7 +52,6 @@ double cycles_of(const GpuShape& gpu, GemmFamily family, GemmTile tile, size_t r
   const double reading = (weights * static_cast<double>(readers(tile.token_warps)) +
                           token * tile.tokens * static_cast<double>(readers(tile.channel_warps))) /
                          kSharedBytesPerCycle;
-  const size_t blocks = ceil_div(rows, tile.tokens) * ceil_div(channels, tile.channels);
   const double longest = std::max({multiplying, fetching, reading});
   const double not_hidden = (multiplying + fetching + reading - longest) / 4;
   return static_cast<double>(ceil_div(blocks, gpu.multiprocessors)) * (longest + not_hidden);
@@ -77,12 +80,15 @@ uint32_t choose_tile(const GpuShape& gpu, GemmFamily family, uint32_t count, siz
   if (is_plain ? rows <= 2 && has_few_blocks : rows <= first.tokens) return 0;
   const GemmTile second = tile_of(family, 1);
   if (rows <= (is_plain ? 16 : second.tokens) && second.is_for_decoding()) return 1;
+  const bool has_wgmma = tile_of(family, count - 1).uses_wgmma;
   uint32_t best = 0;
   double least = INFINITY;
   for (uint32_t variant = 0; variant < count; ++variant) {
     const GemmTile tile = tile_of(family, variant);
     // A tile that is mostly padding spends power, and so clock speed, which no rate here counts.
     if (tile.tokens > std::max<size_t>(2 * rows, 32) || tile.is_sliced()) continue;
+    // At every batch size timed, a wgmma tile beat the large ones that use mma.sync.
+    if (has_wgmma && !tile.uses_wgmma && !tile.is_for_decoding()) continue;
     const double cycles = cycles_of(gpu, family, tile, rows, channels);
     if (cycles > least) continue;
     least = cycles;
@@ -121,9 +127,9 @@ RingChoice choose_ring(const GpuShape& gpu, GemmFamily family, GemmTile tile,
   size_t bytes = stages * stage_bytes;
   if (tile.is_sliced()) {
     const size_t fitting = (room - kSlicedFixedBytes) / strips / stage_bytes;
-    slices = std::clamp<size_t>(
-        std::min(kMostResident / resident, steps <= fitting ? steps : fitting / 2), 1,
-        tile.most_slices);
+    const size_t most = std::min<size_t>(kMostResident / resident, tile.most_slices);
+    // A slice with more than one step needs two stages.
+    slices = steps <= std::min(most, fitting) ? steps : std::clamp<size_t>(fitting / 2, 1, most);
     stages = std::min(std::clamp<size_t>(fitting / slices, 2, kMostDecodeStages),
                       ceil_div(steps, slices));
     bytes = kSlicedFixedBytes + strips * slices * stages * stage_bytes;

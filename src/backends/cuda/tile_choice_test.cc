@@ -26,22 +26,23 @@ TEST(TileChoice, GrowsWithTheRowsButLeavesFewSmsIdle) {
 }
 
 TEST(TileChoice, GivesRingsThatFitAndThatEverySliceHasAStepOf) {
+  constexpr size_t kMostRecords = 200;
   for (const GpuShape gpu : {GpuShape{80, 108}, {90, 132}, {121, 48}}) {
 #define ISOLINE_FAMILY(name, tiles, kind, math, zero, blocks) \
   GemmFamily{WeightKind::kind, Math::math, Zero::zero, blocks},
     for (const GemmFamily family : {ISOLINE_GEMM_FAMILIES(ISOLINE_FAMILY)}) {
 #undef ISOLINE_FAMILY
       for (const GemmTile tile : {tile_of(family, 0), tile_of(family, 1)}) {
-        for (size_t i = 0; i < 4 * 4 * 4 && tile.is_for_decoding(); ++i) {
-          const size_t rows = std::array{1, 3, 16, 70}[i % 4];
-          const size_t blocks = std::array{1, 128, 192, 5000}[i / 4 % 4];
+        for (size_t i = 0; i < 32 * kMostRecords && tile.is_for_decoding(); ++i) {
+          const size_t rows = std::array{1, 2, 3, 4, 5, 8, 16, 70}[i % 8];
+          const size_t blocks = std::array{1, 128, 192, 5000}[i / 8 % 4];
           const MatrixLayout layout{.kind = family.kind,
-                                    .records = std::array{1U, 5U, 32U, 192U}[i / 16],
+                                    .records = static_cast<uint32_t>(1 + i / 32),
                                     .record_bytes = most_record_bytes(family)};
           const auto [ring, bytes] = choose_ring(gpu, family, tile, layout, rows, blocks);
-          EXPECT_LE(bytes, size_t{gpu.architecture == 90 ? 227U : 99U} << 10U);
+          ASSERT_LE(bytes, size_t{gpu.architecture == 90 ? 227U : 99U} << 10U);
           EXPECT_GE(ring.rows, std::min<size_t>(rows, tile.tokens));
-          EXPECT_LT((ring.slices - 1) * tile.depth, layout.records);
+          ASSERT_LT((ring.slices - 1) * tile.depth, layout.records);
           EXPECT_LE(tile.threads(ring.slices), tile.most_threads());
         }
       }

@@ -86,8 +86,8 @@ Launcher gated_delta_launcher(const graph::Group& group, const graph::GatedDelta
                                                            const Bucket& bucket) mutable {
     args.state.step = bucket.step;
     shape.grid_x = bucket.chunks;
-    const bool stages_ahead =
-        bucket.tokens > bucket.chunks + 2 * kDeltaTokens && 2 * args.columns <= kStateThreads;
+    const bool stages_ahead = bucket.tokens > bucket.chunks + size_t{2} * kDeltaTokens &&
+                              2 * args.columns <= kStateThreads;
     shape.threads = size_t{args.columns} * (stages_ahead ? 2 : 1);
     stream.launch(kernel, shape, args);
   };

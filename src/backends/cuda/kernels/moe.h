@@ -31,8 +31,38 @@ ISOLINE_DEVICE void choose_groups(const RouterArgs& args, uint32_t sums, Logit l
   barrier_among(kWarpSize);
 }
 
-// One warp takes a row. Shared memory has the chosen experts by logit, then by number, then the
-// groups, and then each expert's logit and its key.
+// Weighs the experts that `route` has chosen. `max` is the largest logit.
+ISOLINE_DEVICE void store_routes(const RouterArgs& args, uint32_t logits_at, float max) {
+  const auto chosen = [&](uint32_t slot) { return load_shared<uint32_t>(4 * slot); };
+  const auto score = [&](uint32_t expert) {
+    const auto logit = load_shared<float>(logits_at + 4 * expert);
+    return args.is_softmax ? exp_of(logit - max) : logit;
+  };
+  float total = 0;
+  ISOLINE_UNROLL_BY_4
+  for (uint32_t expert = lane_index() % kSumLanes; expert < args.experts; expert += kSumLanes) {
+    total += score(expert);
+  }
+  total = sum_of_lanes(kSumLanes, total);
+  // A NaN must not be lost with an expert that was not chosen.
+  if (total < kInfinity && (args.renormalizes || !args.is_softmax)) {
+    total = args.renormalizes ? 0 : 1;
+    ISOLINE_UNROLL_BY_4
+    for (uint32_t slot = 0; slot < (args.renormalizes ? args.top_k : 0); ++slot)
+      total += score(chosen(slot));
+    total += args.epsilon;
+  }
+  float* routes = floats_of(args.routes, block_x());
+  for (uint32_t slot = lane_index(); slot < args.top_k; slot += kWarpSize) {
+    store(routes + slot, static_cast<float>(chosen(slot)));
+    store(routes + args.top_k + slot,
+          score(chosen(slot)) / total * load(args.factors + chosen(slot)));
+  }
+}
+
+// One warp takes a row. Shared memory has the chosen experts by number, then by logit, then the
+// groups, and then each expert's logit and its key. In that order, a read that ptxas widens past
+// the second list meets no write.
 ISOLINE_DEVICE void route(const RouterArgs& args) {
   const uint32_t row = block_x();
   if (row >= load(&args.rows->count)) return;
@@ -88,45 +118,20 @@ ISOLINE_DEVICE void route(const RouterArgs& args) {
     const uint32_t expert = ~largest_in_warp(own_key == key ? ~own : 0);
     if (slot == 0) max = float_of_key(key);
     if (lane_index() == expert % kWarpSize) {
-      store_shared(4 * slot, expert);
+      store_shared(4 * (args.top_k + slot), expert);
       store_shared(keys_at + 4 * expert, 0U);
     }
   }
   barrier_among(kWarpSize);
   for (uint32_t slot = lane_index(); slot < args.top_k; slot += kWarpSize) {
-    const auto expert = load_shared<uint32_t>(4 * slot);
+    const auto expert = load_shared<uint32_t>(4 * (args.top_k + slot));
     uint32_t place = 0;
     for (uint32_t i = 0; i < args.top_k; ++i)
-      place += load_shared<uint32_t>(4 * i) < expert ? 1 : 0;
-    store_shared(4 * (args.top_k + place), expert);
+      place += load_shared<uint32_t>(4 * (args.top_k + i)) < expert ? 1 : 0;
+    store_shared(4 * place, expert);
   }
   barrier_among(kWarpSize);
-
-  const auto chosen = [&](uint32_t slot) { return load_shared<uint32_t>(4 * (args.top_k + slot)); };
-  const auto score = [&](uint32_t expert) {
-    const auto logit = load_shared<float>(logits_at + 4 * expert);
-    return args.is_softmax ? exp_of(logit - max) : logit;
-  };
-  float total = 0;
-  ISOLINE_UNROLL_BY_4
-  for (uint32_t expert = lane_index() % kSumLanes; expert < args.experts; expert += kSumLanes) {
-    total += score(expert);
-  }
-  total = sum_of_lanes(kSumLanes, total);
-  // A NaN must not be lost with an expert that was not chosen.
-  if (total < kInfinity && (args.renormalizes || !args.is_softmax)) {
-    total = args.renormalizes ? 0 : 1;
-    ISOLINE_UNROLL_BY_4
-    for (uint32_t slot = 0; slot < (args.renormalizes ? args.top_k : 0); ++slot)
-      total += score(chosen(slot));
-    total += args.epsilon;
-  }
-  float* routes = floats_of(args.routes, row);
-  for (uint32_t slot = lane_index(); slot < args.top_k; slot += kWarpSize) {
-    store(routes + slot, static_cast<float>(chosen(slot)));
-    store(routes + args.top_k + slot,
-          score(chosen(slot)) / total * load(args.factors + chosen(slot)));
-  }
+  store_routes(args, logits_at, max);
 }
 
 // One warp turns each expert's count, in shared memory, into its first place, and lists the spans.

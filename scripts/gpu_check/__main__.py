@@ -26,9 +26,9 @@ STAGES: dict[str, tuple[Callable[[Stage], None], int]] = {
     "sameness": (correctness.sameness, 55),
     "features": (speed.features, 60),
     "transformers": (peers.transformers, 75),
-    "tiles": (speed.tiles, 70),
+    "tiles": (speed.tiles, 55),
     "sanitizer": (correctness.sanitizer, 50),
-    "pjrt": (peers.pjrt, 45),
+    "pjrt": (peers.pjrt, 60),
     "cpu": (speed.cpu_scaling, 25),
 }
 

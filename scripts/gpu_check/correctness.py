@@ -28,6 +28,8 @@ SANITIZED = (
 )
 # The tools that follow synchronization are much slower.
 SYNCHRONIZED = "Models/*Native*/WholeTiles:Models/*Native*/RowsInQuads:DeepMatmuls.*"
+# Racecheck reports any hand-over by bar.arrive and bar.sync, as in each matmul's sliced tile.
+WITHOUT_SLICED = ["--kernel-name-exclude", "regex=^gemm_.*_0$"]
 
 
 def count_tests(pattern: str, *wrapper: object) -> int:
@@ -62,7 +64,9 @@ def sanitizer(stage: Stage) -> None:
 
     def check(tool: str) -> None:
         tests = SANITIZED if tool == "memcheck" else SYNCHRONIZED
-        stage.record(**{tool: count_tests(tests, program, "--tool", tool, "--error-exitcode", 1)})
+        options = ["--tool", tool, "--error-exitcode", "1"]
+        options += WITHOUT_SLICED if tool == "racecheck" else []
+        stage.record(**{tool: count_tests(tests, program, *options)})
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(check, tools))

@@ -27,7 +27,7 @@ def instructions(request):
     text = (BUILD / f"nvcc/kernels.compute_{request.param}.ptx").read_text()
     names_and_bodies = re.split(r"\.entry (\w+)", text)[1:]
     return {
-        name: set(re.findall(r"^\s*(?:@\S+\s+)?([a-z][\w.:]+)", body, re.MULTILINE))
+        name: set(re.findall(r"(?:^|;)\s*(?:@\S+\s+)?([a-z][\w.:]+)", body, re.MULTILINE))
         for name, body in zip(names_and_bodies[::2], names_and_bodies[1::2], strict=True)
     }
 
@@ -125,9 +125,13 @@ def test_accesses_suit_the_banks_and_the_sectors(tmp_path, weights):
     ids=str,
 )
 def test_few_of_a_layers_launches_wait_for_each_other(tmp_path, family, weights, most):
-    shape = {"num_hidden_layers": 4}
-    if family != "qwen3":
-        shape |= {"moe_intermediate_size": 64, "hidden_size": 64}
+    # Odd sizes, which no real model has, are not fused.
+    shape = {"num_hidden_layers": 4, "hidden_size": 128, "head_dim": 128}
+    if family == "qwen3":
+        shape["intermediate_size"] = 256
+    else:
+        shape |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+        shape["linear_value_head_dim"] = 32
         shape["layer_types"] = 3 * ["linear_attention"] + ["full_attention"]
     write_config(tmp_path, family, **shape)
     flags = [*CUDA, *weights, "--load-format", "dummy", "--skip-tokenizer-init", *UNCHECKED]

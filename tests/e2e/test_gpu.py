@@ -51,6 +51,8 @@ CELLS = """
 """
 ROWS = [[int(w) if w.isdigit() else w for w in line.split()] for line in CELLS.strip().split("\n")]
 QUICK = with_every_family([dict(zip(AXES, row, strict=True)) for row in ROWS])
+# One rank normalizes a single head of values, and another several.
+QUICK += [dict(zip(AXES, ROWS[0], strict=True)) | {"family": "gemma4_text", "ranks": "2x2"}]
 PAIRS = [pytest.param(cell, marks=pytest.mark.long) for cell in pairwise.cover(AXES, IMPOSSIBLE)]
 
 # While decoding, these cross the end of a cache block and the split at position 256.

@@ -1,3 +1,4 @@
+#include "backends/cuda/kernels/args.h"
 #include "backends/cuda/kernels/matmul_args.h"
 #include "backends/cuda/program.h"
 #include "base/overloaded.h"
@@ -35,12 +36,14 @@ class RowLowering {
     constexpr size_t kShortSpansInABlock = 8;
     const size_t size = op.weight.columns();
     Allocator& constants = program_.constants();
+    // Several heads in a row are summed in order, so a rank that has only one must do the same.
+    const bool may_be_head = size <= kMaxHeadSize;
     NormArgs args{.node = u32(node_.output),
                   .size = u32(size),
                   .spans = u32(value_.width / size),
                   .epsilon = op.epsilon,
                   .gains = constants.constant(size, [&] { return op.gains(); }),
-                  .sums_in_order = !program_.precision().uses_mma,
+                  .sums_in_order = may_be_head || !program_.precision().uses_mma,
                   .x = args_.a,
                   .out = args_.out};
     if (op.kind == graph::Norm::Kind::kLayer) {

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/flush_denormals.h"
 #include "base/spin.h"
+#include "base/topology.h"
 
 namespace isoline {
 
@@ -24,6 +25,12 @@ ThreadPool::ThreadPool(size_t threads)
 }
 
 ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::pin_workers() {
+  const std::vector<Core> cores = cores_in_affinity_mask();
+  if (cores.size() != size()) return;
+  for (size_t thread = 1; thread < size(); ++thread) pin(workers_[thread - 1], cores[thread]);
+}
 
 void ThreadPool::stop() {
   {

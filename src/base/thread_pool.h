@@ -28,6 +28,11 @@ class ThreadPool {
 
   size_t size() const { return shares_.size(); }
 
+  // Gives each worker a core of its own, and leaves the first to the caller. It does so only if the
+  // pool has a thread for each of the caller's cores: with fewer, other processes would pin theirs
+  // to the same ones.
+  void pin_workers();
+
   // Calls body(index, thread) for each index below `count`, with denormals flushed. Calls that
   // overlap have different values of `thread`, all below size(). After an exception it starts no
   // more calls, and rethrows the first.

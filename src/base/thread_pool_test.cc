@@ -5,6 +5,7 @@
 #include <latch>
 #include <limits>
 
+#include "base/topology.h"
 #include "support/errors.h"
 
 namespace isoline {
@@ -77,6 +78,29 @@ TEST_P(ThreadPoolTest, FlushesDenormalsInsideALoopAndOnlyThere) {
   on_every_thread([&](size_t thread) { halves[thread] = smallest_normal / 2; });
   EXPECT_THAT(halves, Each(0));
   EXPECT_GT(smallest_normal / 2, 0);
+}
+
+// The cores on which each thread may run, once the pool has been asked to pin them.
+std::vector<std::vector<Core>> cores_by_thread(size_t threads) {
+  ThreadPool pool(threads);
+  pool.pin_workers();
+  std::vector<std::vector<Core>> cores(threads);
+  std::latch begun(static_cast<ptrdiff_t>(threads));
+  pool.for_each(threads, [&](size_t /*index*/, size_t thread) {
+    begun.arrive_and_wait();
+    cores[thread] = cores_in_affinity_mask();
+  });
+  return cores;
+}
+
+TEST(Pinning, GivesEachWorkerACoreOnlyIfThePoolFitsTheCores) {
+  const std::vector<Core> all = cores_in_affinity_mask();
+  const std::vector<std::vector<Core>> pinned = cores_by_thread(all.size());
+  EXPECT_EQ(pinned[0], all);
+  for (size_t thread = 1; thread < all.size(); ++thread) {
+    EXPECT_EQ(pinned[thread], std::vector{all[thread]});
+  }
+  EXPECT_THAT(cores_by_thread(all.size() + 1), Each(all));
 }
 
 }  // namespace

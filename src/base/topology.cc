@@ -79,6 +79,10 @@ std::vector<Core> cores_in_affinity_mask() {
 
 size_t count_nodes(std::span<const Core> cores) { return by_node(cores).size(); }
 
+void pin(std::thread& thread, const Core& core) {
+  hwloc_set_thread_cpubind(machine(), thread.native_handle(), bitmap_of(core.cpus).get(), 0);
+}
+
 std::vector<Place> share_out(std::span<const Core> cores, size_t threads, size_t ranks) {
   const std::vector<std::span<const Core>> nodes = by_node(cores);
   std::vector<Place> places(ranks);

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <thread>
 #include <vector>
 
 namespace isoline {
@@ -20,6 +21,9 @@ std::vector<Core> cores_of_machine();  // Or of the container.
 std::vector<Core> cores_in_affinity_mask();
 
 size_t count_nodes(std::span<const Core> cores);
+
+// A system that forbids it costs only speed.
+void pin(std::thread& thread, const Core& core);
 
 // Where a rank's threads run and its memory lies. Without nodes, that is anywhere.
 struct Place {

@@ -31,6 +31,7 @@ class CpuDevice final : public Device {
     Options own = cpu_options(options, link);
     own.shared_weights = shared_weights_.get();
     own.role = options.role(link != nullptr ? link->rank() : 0);
+    pool.pin_workers();
     return cpu::make_backend(graph, own, pool);
   }
 

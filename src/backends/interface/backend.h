@@ -8,6 +8,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/matrix.h"
+#include "base/thread_pool.h"
 #include "graph/adapter.h"
 #include "graph/fuse.h"
 
@@ -115,6 +116,9 @@ class Backend {
 
   // Null unless the backend samples on its own device. Else a HostRunner does it.
   virtual Runner* runner() { return nullptr; }
+
+  // Null unless it runs on other threads than it was given. They are free between steps.
+  virtual ThreadPool* own_pool() { return nullptr; }
 
   // The graph's second result, for the step that has just run.
   virtual Matrix hidden(const Step& /*step*/) const {

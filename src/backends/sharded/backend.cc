@@ -49,6 +49,8 @@ class ShardedBackend final : public Backend {
     return run_under(TraceLevel::kLeadersGroups, step, {.see_group = watcher});
   }
 
+  ThreadPool* own_pool() override { return &workers_->leader().pool(); }
+
   Matrix hidden(const Step& step) const override {
     return workers_->leader().backend().hidden(step);
   }
@@ -103,13 +105,13 @@ class ShardedBackend final : public Backend {
     if (bytes != rows * width * sizeof(float)) fail("the ranks' logits do not add up");
 
     logits_.resize(std::max(logits_.size(), rows * width));
-    auto out = std::as_writable_bytes(std::span(logits_)).begin();
-    for (size_t row = 0; row < rows; ++row) {
+    own_pool()->for_each(rows, [&](size_t row, size_t /*thread*/) {
+      auto* out = reinterpret_cast<std::byte*>(&logits_[row * width]);
       for (const collective::Bytes share : shares) {
         const size_t size = share.size() / rows;
         out = std::ranges::copy(share.subspan(row * size, size), out).out;
       }
-    }
+    });
     return {logits_.data(), rows, width, width};
   }
 

@@ -119,10 +119,11 @@ void Rank::show(const std::function<void()>& action) {
 
 void Rank::post(MatrixView logits) {
   if (!layout_.stage(layout_.pipeline - 1).contains(link_.rank())) return;
-  auto out = link_.outbox(logits.rows * logits.columns * sizeof(float)).begin();
-  for (size_t row = 0; row < logits.rows; ++row) {
-    out = std::ranges::copy(std::as_bytes(logits.row(row)), out).out;
-  }
+  const size_t row_bytes = logits.columns * sizeof(float);
+  const std::span<std::byte> out = link_.outbox(logits.rows * row_bytes);
+  pool_.for_each(logits.rows, [&](size_t row, size_t /*thread*/) {
+    std::ranges::copy(std::as_bytes(logits.row(row)), out.data() + row * row_bytes);
+  });
 }
 
 }  // namespace isoline::backends::sharded

@@ -25,6 +25,7 @@ class Rank {
 
   const Place& place() const { return place_; }
   Backend& backend() const { return *backend_; }
+  ThreadPool& pool() { return pool_; }
 
   // Any thread may call these two, even during a step.
   void load(AdapterId id, const graph::Adapter& adapter);

@@ -35,14 +35,16 @@ Executor::Executor(Options options, std::shared_ptr<const LoadedModel> model,
     encoder_ = std::make_unique<EncoderRunner>(source(), options_, plan_.encoder, ranks_);
   if (const std::optional<DraftSource>& draft = source().draft) {
     draft_ = ranks_.load(draft->graph, {}, draft_options(*draft, plan_.capacity), pool_);
-    draft_runner_ = runner_for(*draft_, /*is_async=*/false);
+    draft_runner_ = runner_for(*draft_, pool_, /*is_async=*/false);
   }
-  runner_ = runner_for(*backend_, options_.overlaps_steps());
+  const bool is_on_host = options_.device_traits().uses_host_memory;
+  // The ranks' threads fill the cores, and any others would spin against them.
+  if (is_on_host && backend_->own_pool() != nullptr) step_pool_ = backend_->own_pool();
+  runner_ = runner_for(*backend_, *step_pool_, options_.overlaps_steps());
   runner_occupies_pool_ = options_.overlaps_steps() && backend_->runner() == nullptr;
-  const bool maps_weights = options_.device_traits().uses_host_memory;
   for (const graph::Weight& matrix : all_matrices(source())) {
     const checkpoint::Packing* packing = matrix.packing();
-    if (maps_weights && packing != nullptr && packing->in_place)
+    if (is_on_host && packing != nullptr && packing->in_place)
       mapped_weights_.insert(packing->file);
   }
 
@@ -52,10 +54,10 @@ Executor::Executor(Options options, std::shared_ptr<const LoadedModel> model,
   ::malloc_trim(0);  // Of what loading and the self-check took.
 }
 
-backends::Runner* Executor::runner_for(backends::Backend& backend, bool is_async) {
+backends::Runner* Executor::runner_for(backends::Backend& backend, ThreadPool& pool,
+                                       bool is_async) {
   if (backend.runner() != nullptr) return backend.runner();
-  return host_runners_
-      .emplace_back(std::make_unique<backends::HostRunner>(backend, pool_, is_async))
+  return host_runners_.emplace_back(std::make_unique<backends::HostRunner>(backend, pool, is_async))
       .get();
 }
 

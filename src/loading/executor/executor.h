@@ -56,7 +56,7 @@ class Executor {
   backends::Backend& backend() { return *backend_; }
   backends::Runner& runner() { return *runner_; }
   // A pool that is free while the runner works.
-  ThreadPool& spare_pool() { return runner_occupies_pool_ ? lone_thread_ : pool_; }
+  ThreadPool& spare_pool() { return runner_occupies_pool_ ? lone_thread_ : *step_pool_; }
   EncoderRunner* encoder() { return encoder_.get(); }  // Null without an encoder.
   backends::Backend* draft() { return draft_.get(); }  // Null unless the source has one.
   backends::Runner& draft_runner() { return *draft_runner_; }
@@ -67,7 +67,7 @@ class Executor {
   bool is_backend_wanted() const { return waiting_for_backend_ > 0; }
 
  private:
-  backends::Runner* runner_for(backends::Backend& backend, bool is_async);
+  backends::Runner* runner_for(backends::Backend& backend, ThreadPool& pool, bool is_async);
   void check_self();
   bool repeats_saved_results();
   void pass(std::string summary);
@@ -77,6 +77,7 @@ class Executor {
   Ranks ranks_;
   std::shared_ptr<const LoadedModel> model_;
   ThreadPool pool_;
+  ThreadPool* step_pool_ = &pool_;  // For the work between steps, such as sampling.
   MemoryPlan plan_;
   std::unique_ptr<backends::Backend> backend_;
   std::unique_ptr<EncoderRunner> encoder_;

@@ -1,6 +1,8 @@
 #include "base/dtype.h"
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 
 #include "base/float8.h"
@@ -33,10 +35,16 @@ void narrow_with(std::span<const float> values, std::byte* stored) {
 
 uint8_t to_e8m0(float value) { return static_cast<uint8_t>(std::bit_cast<uint32_t>(value) >> 23U); }
 
+int8_t to_int8(float value) {
+  return static_cast<int8_t>(std::lrint(std::clamp(value, -127.0F, 127.0F)));
+}
+float from_int8(int8_t code) { return code; }
+
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  constexpr std::array kNames{"float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "e8m0"};
+  constexpr std::array kNames{"float32",  "float16", "bfloat16", "fp8_e4m3",
+                              "fp8_e5m2", "e8m0",    "int8"};
   return kNames[static_cast<size_t>(dtype)];
 }
 
@@ -74,6 +82,7 @@ float round_to(DType dtype, float value) {
     case DType::kE4m3: return from_float8<kE4m3Format>(to_float8<kE4m3Format>(value));
     case DType::kE5m2: return from_float8<kE5m2Format>(to_float8<kE5m2Format>(value));
     case DType::kE8m0: return from_e8m0(to_e8m0(value));
+    case DType::kInt8: return from_int8(to_int8(value));
     default: return value;
   }
 }
@@ -86,6 +95,7 @@ void widen(DType dtype, const std::byte* stored, std::span<float> values) {
     case DType::kE4m3: widen_as<uint8_t, from_float8<kE4m3Format>>(stored, values); break;
     case DType::kE5m2: widen_as<uint8_t, from_float8<kE5m2Format>>(stored, values); break;
     case DType::kE8m0: widen_as<uint8_t, from_e8m0>(stored, values); break;
+    case DType::kInt8: widen_as<int8_t, from_int8>(stored, values); break;
   }
 }
 
@@ -97,6 +107,7 @@ void narrow(std::span<const float> values, DType dtype, std::byte* stored) {
     case DType::kE4m3: narrow_with<to_float8<kE4m3Format>>(values, stored); break;
     case DType::kE5m2: narrow_with<to_float8<kE5m2Format>>(values, stored); break;
     case DType::kE8m0: narrow_with<to_e8m0>(values, stored); break;
+    case DType::kInt8: narrow_with<to_int8>(values, stored); break;
   }
 }
 

@@ -8,8 +8,9 @@
 
 namespace isoline {
 
-// E8M0 is a power of two, and only MXFP4's scales have that type.
-enum class DType : uint8_t { kF32, kF16, kBf16, kE4m3, kE5m2, kE8m0 };
+// E8M0 is a power of two, and only MXFP4's scales have that type. Only a KV cache has int8, whose
+// values are codes that want a scale.
+enum class DType : uint8_t { kF32, kF16, kBf16, kE4m3, kE5m2, kE8m0, kInt8 };
 
 enum class Bf16 : uint16_t {};
 enum class F16 : uint16_t {};
@@ -17,9 +18,11 @@ enum class F16 : uint16_t {};
 constexpr bool is_float8(DType dtype) { return dtype == DType::kE4m3 || dtype == DType::kE5m2; }
 
 constexpr size_t size_of(DType dtype) {
-  if (is_float8(dtype) || dtype == DType::kE8m0) return 1;
+  if (is_float8(dtype) || dtype == DType::kE8m0 || dtype == DType::kInt8) return 1;
   return dtype == DType::kF32 ? 4 : 2;
 }
+
+constexpr bool is_8_bit(DType dtype) { return size_of(dtype) == 1; }
 
 // As configs, --dtype and --kv-cache-dtype spell it.
 std::string_view name_of(DType dtype);

@@ -40,7 +40,7 @@ std::string generation_overrides(const loading::Options& options) {
 std::map<std::string, Value> spell_out(const loading::Options& options) {
   const auto on = [](bool is_on) { return is_on ? kTrueText : kFalseText; };
   const auto type = [](std::optional<DType> dtype) {
-    return dtype && is_float8(*dtype) ? Value(name_of(*dtype)) : std::nullopt;
+    return dtype && is_8_bit(*dtype) ? Value(name_of(*dtype)) : std::nullopt;
   };
   const auto list = [](const std::vector<size_t>& sizes) {
     return fmt::format("{}", fmt::join(sizes, " "));

@@ -134,13 +134,16 @@ Flags format_flags(loading::Options& options) {
          options.activation_bits = parse_choice<size_t>(text, {{"8", 8}, {"16", 16}});
        }},
       {"--kv-cache-dtype", "TYPE",
-       "auto (that of --dtype), or the same by name, fp8, fp8_e4m3 or fp8_e5m2",
+       "auto (that of --dtype), or the same by name, fp8, fp8_e4m3, fp8_e5m2, or on the CPU int8 "
+       "(int8_per_token_head)",
        [&](Text text) {
          options.kv_cache_dtype =
              parse_choice<std::optional<DType>>(text, {{"auto", std::nullopt},
                                                        {"fp8", DType::kE4m3},
                                                        {"fp8_e4m3", DType::kE4m3},
                                                        {"fp8_e5m2", DType::kE5m2},
+                                                       {"int8", DType::kInt8},
+                                                       {"int8_per_token_head", DType::kInt8},
                                                        {"bfloat16", DType::kBf16},
                                                        {"float16", DType::kF16}});
        }},

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "backends/interface/int8_cache.h"
 #include "graph/select_early.h"
 
 namespace isoline::measure {
@@ -63,8 +64,11 @@ Cost::Cost(const graph::Graph& graph, const backends::Rounding& rounding, const 
       }
       const size_t keys_read =
           prefill ? last + 1 - attention->first_visible(workload.depth) : keys_seen;
-      bytes += times(workload.sequences * keys_read, (cache.is_latent ? 1 : 2) * cache.heads *
-                                                         cache.head_size * size_of(rounding.cache));
+      const size_t head_bytes = rounding.cache == DType::kInt8
+                                    ? backends::int8_head_bytes(cache.head_size)
+                                    : cache.head_size * size_of(rounding.cache);
+      bytes += times(workload.sequences * keys_read,
+                     (cache.is_latent ? 1 : 2) * cache.heads * head_bytes);
       flops += times(workload.sequences * keys_seen, 4 * attention->heads * cache.head_size);
     }
   }

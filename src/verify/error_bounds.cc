@@ -11,26 +11,11 @@
 namespace isoline::verify {
 namespace {
 
-constexpr float kRoundoff = 0x1p-24F;  // Of float32, relative to the result.
-
 constexpr float kSteepestSilu = 1.1F;
 
 float roundoff_of(DType dtype) {
   if (dtype == DType::kF32) return kRoundoff;
   return dtype == DType::kF16 ? 0x1p-11F : 0x1p-8F;
-}
-
-// How far two float32 sums of n terms may differ, relative to the sum of the terms' sizes. The
-// errors wander like a random walk; this is seven standard deviations of the widest possible one.
-float sum_roundoff(size_t n) { return kRoundoff * (8 + 4 * std::sqrt(static_cast<float>(n))); }
-
-// Equal terms all round the same way. This is how far that can take their sum, relative to itself.
-float steady_roundoff(size_t n) { return kRoundoff * static_cast<float>(n) / 2; }
-
-float length_of(std::span<const float> x) {
-  const auto square = [](double element) { return element * element; };
-  return static_cast<float>(
-      std::sqrt(std::transform_reduce(x.begin(), x.end(), 0.0, std::plus(), square)));
 }
 
 // A matrix shaped like `y`, whose element i, in row-major order, is error(i, |y[i]|).
@@ -122,40 +107,6 @@ void track_largest(const Matrix& x, std::vector<float>& largest) {
 
 }  // namespace
 
-Bounded Bounded::exact(Matrix value) {
-  Matrix error(value.rows(), value.columns());
-  return {std::move(value), std::move(error)};
-}
-
-Bounded Bounded::recomputed(Matrix value) {
-  Bounded result = exact(std::move(value));
-  const Matrix& x = result.value;
-  for (size_t row = 0; row < x.rows(); ++row) {
-    // Where terms cancel, the roundoff is that of the terms.
-    const float typical = length_of(x.row(row)) / std::sqrt(static_cast<float>(x.columns()));
-    std::ranges::transform(x.row(row), result.error.row(row).begin(), [&](float element) {
-      return 4 * kRoundoff * (std::abs(element) + typical);
-    });
-  }
-  return result;
-}
-
-void Bounded::round_to(DType dtype) { round_to(dtype, {}, 0); }
-
-void Bounded::round_to(DType dtype, std::span<const float> scales, size_t head_size) {
-  if (dtype == DType::kF32) return;
-  const bool scaled = is_float8(dtype) && !scales.empty();
-  for (size_t i = 0; i < value.values().size(); ++i) {
-    const float scale = scaled ? scales[i % value.columns() / head_size] : 1;
-    const auto rounded = [&](float x) { return isoline::round_to(dtype, x * (1 / scale)) * scale; };
-    float& x = value.values()[i];
-    float& slack = error.values()[i];
-    const float centre = rounded(x);
-    slack = std::max(rounded(x + slack) - centre, centre - rounded(x - slack));
-    x = centre;
-  }
-}
-
 BoundedEvaluator::BoundedEvaluator(const graph::Graph& graph, const backends::Rounding& rounding,
                                    ThreadPool& pool)
     : evaluator_(graph, pool),
@@ -163,7 +114,10 @@ BoundedEvaluator::BoundedEvaluator(const graph::Graph& graph, const backends::Ro
       pool_(pool),
       state_sizes_(graph.states.size()),
       state_errors_(graph.states.size()) {
-  for (const graph::KvCache& cache : graph.caches) extremes_.push_back({.shape = cache});
+  for (const graph::KvCache& cache : graph.caches) {
+    extremes_.push_back({.shape = cache});
+    int8_caches_.emplace_back(cache);
+  }
 }
 
 Bounded BoundedEvaluator::evaluate(const graph::Op& op, std::span<const Bounded* const> inputs,
@@ -341,6 +295,8 @@ Bounded BoundedEvaluator::attend(graph::Attention op, Bounded queries, Bounded k
     return queries.error.values()[i] * op.scale + kRoundoff * query;
   });
   op.scale = 1;
+  if (rounding_.cache == DType::kInt8)
+    return int8_caches_[op.cache].attend(op, queries, keys, values, step, pool_);
   queries.round_to(rounding_.operands);
   Extremes& most = extremes_[op.cache];
   if (!op.causal) most = {.shape = most.shape};  // Those were another layer's.

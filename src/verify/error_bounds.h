@@ -6,24 +6,10 @@
 
 #include "backends/interface/backend.h"
 #include "backends/reference/evaluator.h"
+#include "verify/bounded.h"
+#include "verify/int8_attention.h"
 
 namespace isoline::verify {
-
-// The reference's result, and for each element how far from it a correct backend may be.
-struct Bounded {
-  Matrix value;
-  Matrix error;
-
-  static Bounded exact(Matrix value);
-  // What the same few elementwise ops give in another order.
-  static Bounded recomputed(Matrix value);
-
-  // Most elements come out of this with no error at all: it remains only where a correct backend
-  // could round the other way.
-  void round_to(DType dtype);
-  // Rounds as a cache does that divides each run of `head_size` columns by its scale.
-  void round_to(DType dtype, std::span<const float> scales, size_t head_size);
-};
 
 // Evaluates ops on the reference backend, and derives each tolerance from the sizes of the op's own
 // inputs. A fixed tolerance would either miss small faults or refuse real models, whose activations
@@ -70,6 +56,7 @@ class BoundedEvaluator {
   backends::Rounding rounding_;
   ThreadPool& pool_;
   std::vector<Extremes> extremes_;
+  std::vector<BoundedInt8Attention> int8_caches_;
   // By state, for each channel: the largest input of a convolution, or how long a column of a
   // recurrence's state can be, and its error.
   std::vector<std::vector<float>> state_sizes_;

@@ -125,6 +125,15 @@ void scale_float8_cache(cpu::Kernels& kernels) {
   };
 }
 
+template <cpu::RunKind kKind>
+void scale_run_steps(cpu::Kernels& kernels) {
+  kernels.quantize_runs = [](const cpu::QuantizeRunsArgs& rounding) {
+    fault.real.quantize_runs(rounding);
+    for (cpu::ActivationRun& run : std::span(rounding.out, rounding.rows))
+      run.scale *= rounding.kind == kKind ? gain() : 1;
+  };
+}
+
 struct Quantized {
   std::string_view format = "Plain";
   std::optional<DType> cache;
@@ -342,6 +351,18 @@ TEST_P(PlantedFault, QuantizedMatmulOffByOnePartInTenThousand) {
   }
   FaultyBackend backend(GetParam(), scale_matmuls, 1e-4F, Phase::kAny, pool_, {"Fp8In24"});
   expect_caught(backend, queries("fp8 in groups of 24") + ", in prefill");
+}
+
+// Rounding a softmax's weights to bytes moves the result by as much.
+TEST_P(PlantedFault, StepOfInt8AttentionOffByOnePartInAHundred) {
+  using enum cpu::RunKind;
+  for (const auto plant :
+       {scale_run_steps<kQueries>, scale_run_steps<kCached>, scale_run_steps<kWeights>}) {
+    FaultyBackend sound(GetParam(), plant, 0, Phase::kAny, pool_, {.cache = DType::kInt8});
+    EXPECT_EQ(verdict(sound, Depth::kFull), kPasses);
+    FaultyBackend backend(GetParam(), plant, 0.01F, Phase::kAny, pool_, {.cache = DType::kInt8});
+    expect_caught(backend, attention("int8") + ", in prefill");
+  }
 }
 
 TEST_P(PlantedFault, InputsRoundedToTheFartherCode) {

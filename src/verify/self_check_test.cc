@@ -231,6 +231,25 @@ TEST_P(NoFalseAlarm, WhenTracingALongSequenceThroughAFloat8Cache) {
   EXPECT_EQ(trace_drift(*backend, options.capacity, tokens, pool_).fault, std::nullopt);
 }
 
+TEST_P(NoFalseAlarm, ThroughAnInt8Cache) {
+  for (size_t round = 0; round < 8; ++round) {
+    Json config = draw_config();
+    std::vector<TokenId> tokens(round == 0 ? 270 : pick<size_t>({1, 3, 24, 70}));
+    for (TokenId& token : tokens) token = static_cast<TokenId>(random_() % 211);
+    if (round == 0) config.update({{"num_hidden_layers", 1}, {"intermediate_size", 17}});
+    EditableModel model(config, DType::kBf16);
+    GetParam().shape(model);
+    const size_t chunk = round == 0 ? 100 : pick<size_t>({2, 100});
+    const cpu::Options options{test::kDTypes[round % test::kDTypes.size()],
+                               {chunk, chunk, 10},
+                               cpu::select_kernels(),
+                               DType::kInt8};
+    const auto backend = cpu::make_backend(model.graph(), options, pool_);
+    EXPECT_EQ(trace_drift(*backend, options.capacity, tokens, pool_).fault, std::nullopt)
+        << "round " << round << ": " << config.dump();
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, NoFalseAlarm, testing::ValuesIn(kWeights),
                          [](const auto& each) { return each.param.name; });
 

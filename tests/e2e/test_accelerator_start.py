@@ -246,3 +246,8 @@ def test_a_vendors_plug_in_is_found_and_given_what_it_needs(tiny_checkpoint, tmp
 )
 def test_the_rules_for_neuron_can_be_broken(line):
     assert breaches(line)
+
+
+def test_an_int8_cache_is_refused(tiny_checkpoint):
+    found = refusal(tiny_checkpoint, *on_device("off"), "--kv-cache-dtype", "int8")
+    assert "--kv-cache-dtype int8 is not implemented for PJRT" in found

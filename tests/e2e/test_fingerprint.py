@@ -41,6 +41,7 @@ def test_each_setting_that_changes_the_bits_gives_another(tiny_checkpoint, usual
         "--quantization int4 --activation-bits 16",
         "--kv-cache-dtype fp8_e4m3",
         "--kv-cache-dtype fp8_e5m2",
+        "--kv-cache-dtype int8",
         "--device reference",
         "--load-format dummy",
         "--hf-overrides.rope_theta 50",

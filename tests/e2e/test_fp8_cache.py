@@ -9,19 +9,16 @@ from harness.dialects import copy_of, twins_of
 from harness.editing import editing_tensors
 from harness.inspecting import report_of
 from harness.logits import (
-    FLOAT32_TOLERANCE,
     LONG,
     SMALL_VOCABULARY,
     assert_identical,
-    errors,
     random_prompt,
     serve,
     trace,
-    traces,
     transformers_logits,
 )
 from harness.quantizers.layers import WEIGHTS, stored_tensors
-from harness.rounding import Rounding, assert_explained
+from harness.rounding import Rounding, assert_explained, assert_rounds_as
 
 TYPES = ["fp8_e4m3", "fp8_e5m2"]
 # Where each dialect keeps the scales of keys and of values, under a layer's self_attn.
@@ -47,27 +44,10 @@ def traced(folder, *flags):
         return trace(server, random_prompt(20), new_tokens=4)
 
 
-def assert_matches_torch(folder, plain, rounding, shortest=12):
-    """A key that lies halfway between two codes may go either way, and move all that follows.
-
-    That befalls some sequences, whereas a fault would show in every one. So the best must agree
-    as float32 does, and the rest must be nearer than an unrounded cache is.
-    """
-    prompts = [random_prompt(shortest + more) for more in range(4)]
-    with serve(folder, "--dtype", "float32", "--kv-cache-dtype", rounding.cache) as server:
-        actual = traces(server, prompts, new_tokens=6)
-    worst = []
-    for one in actual:
-        ours = errors(one.rows, rounding.logits(plain, one.tokens))
-        assert ours.mean() < errors(one.rows, transformers_logits(plain, one.tokens)).mean()
-        worst.append(ours.max())
-    assert min(worst) <= FLOAT32_TOLERANCE
-
-
 @pytest.mark.sanitize
 @pytest.mark.parametrize("cache", ["fp8", *TYPES])
 def test_without_stored_scales(tiny_checkpoint, cache):
-    assert_matches_torch(tiny_checkpoint, tiny_checkpoint, Rounding(cache=cache))
+    assert_rounds_as(tiny_checkpoint, tiny_checkpoint, Rounding(cache=cache))
 
 
 @pytest.mark.parametrize("cache", TYPES)
@@ -75,7 +55,7 @@ def test_across_blocks_and_splits_with_a_window(tmp_path, cache):
     window = {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 1}
     small = {"vocab_size": SMALL_VOCABULARY, "num_hidden_layers": 2, "head_dim": 6}
     save_checkpoint(tmp_path, **window, **small)
-    assert_matches_torch(tmp_path, tmp_path, Rounding(cache=cache), LONG)
+    assert_rounds_as(tmp_path, tmp_path, Rounding(cache=cache), LONG)
 
 
 @pytest.mark.parametrize("cache", TYPES)
@@ -83,7 +63,7 @@ def test_across_blocks_and_splits_with_a_window(tmp_path, cache):
 def test_stored_scales_in_each_spelling(name, cache):
     twins = twins_of(name)
     scales = scales_of(twins.quantized, SPELLINGS[name])
-    assert_matches_torch(twins.quantized, twins.plain, Rounding(cache=cache, scales=scales))
+    assert_rounds_as(twins.quantized, twins.plain, Rounding(cache=cache, scales=scales))
 
 
 @pytest.mark.sanitize
@@ -96,7 +76,7 @@ def test_ends_of_the_range(tmp_path, cache, factor):
     with editing_tensors(copy_of("ct-kv-head", tmp_path) / WEIGHTS) as tensors:
         tensors |= {key: one * factor for key, one in tensors.items() if re.search("[kv]_sc", key)}
     rounding = Rounding(cache=cache, scales=scales_of(tmp_path, SPELLINGS["ct-kv-head"]))
-    assert_matches_torch(tmp_path, twins_of("ct-kv-head").plain, rounding)
+    assert_rounds_as(tmp_path, twins_of("ct-kv-head").plain, rounding)
 
 
 @pytest.mark.parametrize("cache", TYPES)

@@ -56,6 +56,7 @@ def test_without_a_driver_only_cuda_asks_for_one(tiny_checkpoint, tmp_path):
         ({"sm": 75}, (), "compute capability 7.5, and isoline needs 8.0"),
         ({"gpus": 0}, (), "finds no GPU"),
         ({"fraction_bits": 23}, (), "--numerics portable does not depend on that"),
+        ({}, ("--kv-cache-dtype", "int8"), "does not run --kv-cache-dtype int8"),
         ({"mib": 2}, (), "not enough memory"),
         ({"mib": 64}, ("--max-model-len", 1024, "--num-gpu-blocks-override", 10**4), "memory"),
         (

@@ -57,6 +57,12 @@ LATER = [name for name in VALUES["family"] if name not in SECOND["family"]]
 POSTPONED = [{"family": family, "format": name} for family in LATER for name in VALUES["format"]]
 CELLS = pairwise.cover(VALUES, IMPOSSIBLE, NEEDLESS + POSTPONED, CELLS)
 LONG = pairwise.cover(VALUES, IMPOSSIBLE, NEEDLESS, CELLS)[len(CELLS) :]
+# Only the CPU has an int8 cache. It meets every family and format only in the long tests.
+AXES["cache"] = AXES["cache"] | {"int8": Choice(flags=("--kv-cache-dtype", "int8"))}
+INT8 = VALUES | {"cache": ["int8"]}
+RARE = [{axis: name, "cache": "int8"} for axis in ["family", "format"] for name in VALUES[axis]]
+CELLS += pairwise.cover(INT8, IMPOSSIBLE, NEEDLESS + RARE, CELLS + LONG)[len(CELLS + LONG) :]
+LONG += pairwise.cover(INT8, IMPOSSIBLE, NEEDLESS, CELLS + LONG)[len(CELLS + LONG) :]
 BASELINE = {axis: next(iter(values)) for axis, values in EXECUTION_AXES.items()}
 # Rounding moves one token of this cell far more than it would with the weights before quantizing.
 SENSITIVE = (

@@ -48,6 +48,7 @@ MODELS = {
     "float32": (None, "--dtype float32", 500_000),
     "fp8": ("ct-kv-head", "--kv-cache-dtype fp8_e4m3", 125_000),
     "int4": (None, "--quantization int4 --kv-cache-dtype fp8_e5m2", 125_000),
+    "int8": (None, "--quantization int8 --kv-cache-dtype int8", 200_000),
     "mixed": ("ct-mixed", "--activation-bits 16", 180_000),
     "nvfp4": ("ct-nvfp4", "", 180_000),
     "lora": (None, "--quantization int4", 250_000),

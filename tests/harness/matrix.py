@@ -118,7 +118,7 @@ class Model:
 def prepare(scratch, cell):
     folder, choice = (
         scratch / "model",
-        combine({axis: cell[axis] for axis in cell if axis in MODEL_AXES}),
+        combine({axis: cell[axis] for axis in cell if axis in MODEL_AXES and axis != "cache"}),
     )
     model = Model(folder, *_save(folder, cell["format"], choice.checkpoint))
     if config := ADAPTERS[cell["adapter"]]:

@@ -10,7 +10,8 @@ import transformers
 
 from harness.adapters import adapted
 from harness.checkpoints import load_model, skeleton
-from harness.logits import FLOAT32_TOLERANCE, errors
+from harness.int8_cache import use_int8_cache
+from harness.logits import FLOAT32_TOLERANCE, errors, random_prompt, serve, traces, transformers_logits
 from harness.mixtures import ROUTER
 from harness.quantizers.layers import stored_tensors
 
@@ -59,6 +60,8 @@ class Rounding:
             else:
                 layer.register_forward_pre_hook(lambda _, inputs: as_input(inputs[0]))
 
+        if self.cache == "int8":
+            use_int8_cache(model, gain)
         if self.adapter:  # After the hooks, so that it sees its inputs before they are rounded.
             model = adapted(model, self.adapter)
 
@@ -74,7 +77,7 @@ class Rounding:
             )
             return store(keys, values, layer, *more, **options)
 
-        if self.cache != "auto":
+        if CACHE_TYPES.get(self.cache):
             cache.update = store_rounded
         with torch.no_grad():
             output = model(torch.tensor([tokens[:-1]]), cache=cache)
@@ -146,3 +149,20 @@ def assert_explained(actual, exact, folder, rounding):
     )
     assert ours.mean() <= theirs.mean()
     assert ours.max() <= theirs.max()
+
+
+def assert_rounds_as(folder, plain, rounding, shortest=12):
+    """A key that lies halfway between two codes may go either way, and move all that follows.
+
+    That befalls some sequences, whereas a fault would show in every one. So the best must agree
+    as float32 does, and the rest must be nearer than an unrounded cache is.
+    """
+    prompts = [random_prompt(shortest + more) for more in range(4)]
+    with serve(folder, "--dtype", "float32", "--kv-cache-dtype", rounding.cache) as server:
+        actual = traces(server, prompts, new_tokens=6)
+    worst = []
+    for one in actual:
+        ours = errors(one.rows, rounding.logits(plain, one.tokens))
+        assert ours.mean() < errors(one.rows, transformers_logits(plain, one.tokens)).mean()
+        worst.append(ours.max())
+    assert min(worst) <= FLOAT32_TOLERANCE

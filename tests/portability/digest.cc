@@ -116,6 +116,7 @@ std::string digest_quantized_models(const Kernels& kernels) {
          digest("mixed_integers", stored(1), DType::kBf16, DType::kE5m2, 16) +
          digest("subnormal_mixed_floats", stored(7), DType::kF32, DType::kE4m3) +
          digest("gguf", stored(14), DType::kF16) +
+         digest("int8_cache", plain, DType::kBf16, DType::kInt8) +
          digest("subnormal_cache", plain, DType::kBf16, DType::kE4m3);
 }
 

@@ -1,15 +1,9 @@
 #include <algorithm>
-#include <array>
-#include <bit>
-#include <cmath>
-#include <cstring>
 #include <limits>
 #include <optional>
 
-#include "backends/cpu/fused_op.h"
-#include "backends/cpu/head_source.h"
+#include "backends/cpu/cache_attention.h"
 #include "base/error.h"
-#include "base/float8.h"
 
 // As in flash-decoding, keys are taken in segments, but at fixed positions. Each segment's softmax
 // is computed alone, and the segments are merged in order. A token's result therefore cannot depend
@@ -18,11 +12,7 @@
 namespace isoline::backends::cpu {
 namespace {
 
-constexpr size_t kSegmentKeys = 4 * kBlockTokens;
-static_assert(kSegmentKeys == PrefetchStreams::kWays * kBlockTokens);
-constexpr size_t kScoreUnit = 16;
-constexpr size_t kScoreStride = kSegmentKeys + kScoreUnit;  // Keeps rows out of one cache set.
-constexpr size_t kTargetTaskRows = 24;                      // Their scores stay in L1.
+constexpr size_t kTargetTaskRows = 24;  // Their scores stay in L1.
 constexpr size_t kSplitBytes = size_t{32} << 20U;
 
 // Consecutive tokens of one chunk, with all the query heads that share one key-value head. Each
@@ -35,28 +25,6 @@ struct Task {
   size_t tokens;
 };
 
-// Those keys of a segment that a task may see, from the start of a block, and where they are.
-struct Segment {
-  struct Block {
-    const std::byte* keys;
-    const std::byte* values;
-    const uint64_t* broken;
-  };
-
-  Range keys;
-  size_t count;
-  std::array<Block, PrefetchStreams::kWays> blocks;
-
-  // One half of each block, if the segment has them all.
-  std::optional<PrefetchStreams> streams_over(const std::byte* Block::* half) const {
-    if (count < PrefetchStreams::kWays) return std::nullopt;
-    PrefetchStreams prefetch_streams{};
-    for (size_t i = 0; i < count; ++i)
-      prefetch_streams.next[i] = reinterpret_cast<uintptr_t>(blocks[i].*half);
-    return prefetch_streams;
-  }
-};
-
 class AttentionOp final : public FusedOp {
  public:
   AttentionOp(const graph::Group& group, const graph::Node& node, const graph::KvCache& shape,
@@ -64,26 +32,23 @@ class AttentionOp final : public FusedOp {
       : resources_(resources),
         kernels_(resources.kernels),
         op_(std::get<graph::Attention>(node.op)),
-        scales_(is_float8(resources.precision.cache) ? shape.scales : checkpoint::CacheScales()),
-        gain_(gain_of(resources.precision.cache)),
-        marks_nan_(resources.precision.cache == DType::kE4m3),
         kv_heads_(shape.heads),
         head_size_(shape.head_size),
         value_stride_(round_up(head_size_, kPanelWidth)),
         rows_per_token_(op_.heads / kv_heads_),
         tokens_per_task_(std::max<size_t>(kTargetTaskRows / rows_per_token_, 1)),
-        queries_(group, node.inputs[0], head_size_, resources),
-        keys_(group, node.inputs[1], head_size_, resources),
-        values_(group, node.inputs[2], head_size_, resources),
         out_(resources.activations[node.output]),
         sinks_(op_.sinks ? op_.sinks->read_all() : std::vector<float>()) {
     if (head_size_ % 2 != 0) fail("{}: the CPU backend needs an even head size", node.name);
     const size_t rows = tokens_per_task_ * rows_per_token_;
     ScratchLayout layout;
-    at_ = {.head = layout.add<float>(head_size_),
-           .encoded = layout.add<float>(std::max(rows, kBlockTokens) * head_size_),
-           .scores = layout.add<float>(rows * kScoreStride),
-           .weights = layout.add<float>(rows * kScoreStride),
+    const auto source = [&](size_t i) {
+      return HeadSource(group, node.inputs[i], head_size_, resources);
+    };
+    const auto make =
+        resources.precision.cache == DType::kInt8 ? make_int8_attention : make_float_attention;
+    attention_ = make({source(0), source(1), source(2), op_.scale, shape, rows}, resources, layout);
+    at_ = {.scores = layout.add<float>(rows * kScoreStride),
            .part = layout.add<std::byte>(partial_bytes(rows)),
            .total = layout.add<std::byte>(partial_bytes(rows))};
     resources.thread_scratch.reserve(layout.bytes());
@@ -149,43 +114,17 @@ class AttentionOp final : public FusedOp {
 
   // Writes the task's keys and values to the cache.
   void write_kv(const Task& task, size_t thread) const {
-    const Encoding encoding = resources_.precision.cache_encoding();
-    auto* temporary = scratch<float>(thread, at_.head);
-    auto* encoded = scratch<std::byte>(thread, at_.encoded);
     for (size_t done = 0; done < task.tokens;) {
-      const PagedKvCache::Head block = block_at(task, task.position + done);
       const size_t slot = (task.position + done) % kBlockTokens;
       const size_t count = std::min(task.tokens - done, kBlockTokens - slot);
-      const size_t row = task.step_row + done;
-      for (size_t i = 0; i < count; ++i) {
-        keys_.read(row + i, task.kv_head, 1 / scales_.key(task.kv_head), temporary,
-                   {encoded + i * head_size_ * size_of(encoding), encoding});
-      }
-      block.keys.write_channels(slot, count, encoded);
-      for (size_t i = 0; i < count; ++i) {
-        std::byte* value = encoded + i * head_size_ * size_of(encoding);
-        const bool bad_key = loses_nan(value);
-        values_.read(row + i, task.kv_head, 1 / scales_.value(task.kv_head), temporary,
-                     {value, encoding});
-        block.values.prefetch_across(std::min(slot + i + 8, slot + count - 1));
-        block.values.write_across(slot + i, value);
-        if (marks_nan_) block.mark(slot + i, bad_key || loses_nan(value));
-      }
+      attention_->write({{task.step_row + done, count}, {task.kv_head, 1}},
+                        block_at(task, task.position + done), slot, thread);
       done += count;
     }
   }
 
-  // Whether an encoded head holds a NaN that a matmul would read as a number.
-  bool loses_nan(const std::byte* head) const {
-    uint8_t largest = 0;
-    for (size_t i = 0; marks_nan_ && i < head_size_; ++i) {
-      largest = std::max(largest, std::to_integer<uint8_t>(head[i] & std::byte{kFloat8Nan}));
-    }
-    return largest == kFloat8Nan;
-  }
-
   void run_whole(const Task& task, size_t thread) const {
-    load_queries(task, thread);
+    attention_->load_queries(queries_of(task), thread);
     const Partial part = partial_at(scratch<std::byte>(thread, at_.part), rows_of(task));
     reduce(task, thread, [&](size_t segment) {
       attend(task, segment, thread, part);
@@ -205,7 +144,7 @@ class AttentionOp final : public FusedOp {
       const Task& task = tasks_[index / segments];
       const size_t segment = first_segment(task) + index % segments;
       if (segment >= end_segment(task)) return;
-      load_queries(task, thread);
+      attention_->load_queries(queries_of(task), thread);
       attend(task, segment, thread, part(index));
     });
     pool.for_each(tasks_.size(), [&](size_t index, size_t thread) {
@@ -216,85 +155,13 @@ class AttentionOp final : public FusedOp {
     });
   }
 
-  void load_queries(const Task& task, size_t thread) const {
-    const Encoding encoding = resources_.precision.operands;
-    std::byte* out = scratch<std::byte>(thread, at_.encoded);
-    for (size_t row = 0; row < rows_of(task); ++row, out += head_size_ * size_of(encoding)) {
-      queries_.read(task.step_row + row / rows_per_token_, head_of(task, row), op_.scale,
-                    scratch<float>(thread, at_.head), {out, encoding});
-    }
-  }
-
   void attend(const Task& task, size_t index, size_t thread, Partial part) const {
     const Segment segment = segment_of(task, index);
+    const Segment next = after(task, index);
     auto* scores = scratch<float>(thread, at_.scores);
-    auto* weights = scratch<std::byte>(thread, at_.weights);
-    score(segment, rows_of(task), scratch<std::byte>(thread, at_.encoded), scores);
+    attention_->score(segment, next, rows_of(task), scores, thread);
     mask(task, segment.keys, scores);
-    kernels_.softmax({.rows = rows_of(task),
-                      .scores = scores,
-                      .stride = kScoreStride,
-                      .count = round_up(segment.keys.count, kScoreUnit),
-                      .scale = gain_ * scales_.key(task.kv_head),
-                      .out = {weights, resources_.precision.operands},
-                      .out_stride = weight_stride(),
-                      .softmax = part.softmax});
-    add_values(segment, after(task, index), rows_of(task), weights, part.values);
-  }
-
-  void score(const Segment& segment, size_t rows, const std::byte* queries, float* scores) const {
-    const Encoding encoding = resources_.precision.operands;
-    std::optional<PrefetchStreams> prefetch_streams = segment.streams_over(&Segment::Block::values);
-    GemmArgs matmul{.x = queries,
-                    .x_stride = head_size_ * size_of(encoding),
-                    .x_encoding = encoding,
-                    .rows = rows,
-                    .panel_type = resources_.precision.cache,
-                    .depth = head_size_,
-                    .sums_stride = kScoreStride,
-                    .prefetch_streams = prefetch_streams ? &*prefetch_streams : nullptr};
-    for (size_t i = 0; i < segment.count; ++i) {
-      matmul.panel = segment.blocks[i].keys;
-      matmul.sums = scores + i * kBlockTokens;
-      matmul.prefetch_next =
-          i + 1 < segment.count ? segment.blocks[i + 1].keys : segment.blocks[0].values;
-      kernels_.multiply(matmul);
-      for (uint64_t bad = marks_nan_ ? *segment.blocks[i].broken : 0; bad != 0; bad &= bad - 1) {
-        for (size_t row = 0; row < rows; ++row) {
-          matmul.sums[row * kScoreStride + std::countr_zero(bad)] = NAN;
-        }
-      }
-    }
-  }
-
-  void add_values(const Segment& segment, const Segment& next, size_t rows,
-                  const std::byte* weights, float* sums) const {
-    const Encoding encoding = resources_.precision.operands;
-    const DType dtype = resources_.precision.cache;
-    const size_t panel_bytes = kBlockTokens * kPanelWidth * size_of(dtype);
-    std::optional<PrefetchStreams> prefetch_streams;
-    if (segment.count == PrefetchStreams::kWays)
-      prefetch_streams = next.streams_over(&Segment::Block::keys);
-    GemmArgs matmul{.x_stride = weight_stride(),
-                    .x_encoding = encoding,
-                    .rows = rows,
-                    .panel_type = dtype,
-                    .sums_stride = value_stride_,
-                    .prefetch_streams = prefetch_streams ? &*prefetch_streams : nullptr};
-    for (size_t i = 0; i < segment.count; ++i) {
-      const std::byte* prefetch_next =
-          i + 1 < segment.count ? segment.blocks[i + 1].values : next.blocks[0].keys;
-      const size_t keys = std::min(kBlockTokens, segment.keys.count - i * kBlockTokens);
-      matmul.x = weights + i * kBlockTokens * size_of(encoding);
-      matmul.depth = round_up(keys, interleave_of(dtype));
-      matmul.accumulate = i > 0;
-      for (size_t panel = 0; panel < value_stride_ / kPanelWidth; ++panel) {
-        matmul.panel = segment.blocks[i].values + panel * panel_bytes;
-        matmul.sums = sums + panel * kPanelWidth;
-        matmul.prefetch_next = prefetch_next + panel * panel_bytes;
-        kernels_.multiply(matmul);
-      }
-    }
+    attention_->weigh_values(segment, next, rows_of(task), scores, part, thread);
   }
 
   // What this thread will most likely want next.
@@ -304,12 +171,13 @@ class AttentionOp final : public FusedOp {
     return segment_of(next, first_segment(next));
   }
 
-  // Hides from each row the keys that it may not see, and those that pad them to whole vectors.
+  // Hides from each row the keys that it may not see, and those that pad them.
   void mask(const Task& task, Range keys, float* scores) const {
     constexpr float kHidden = -std::numeric_limits<float>::infinity();
     const bool hides_none = op_.first_visible(task.position + task.tokens - 1) <= keys.first &&
                             keys.end() <= end_of_visible(task, task.position);
-    if (hides_none && keys.count % kScoreUnit == 0) return;
+    const size_t padded = round_up(keys.count, attention_->score_unit());
+    if (hides_none && keys.count == padded) return;
     const auto place = [&](size_t key) {
       return std::clamp(key, keys.first, keys.end()) - keys.first;
     };
@@ -318,7 +186,7 @@ class AttentionOp final : public FusedOp {
       const size_t end = place(end_of_visible(task, position));
       for (size_t i = 0; i < rows_per_token_; ++i, scores += kScoreStride) {
         std::fill(scores, scores + first, kHidden);
-        std::fill(scores + end, scores + round_up(keys.count, kScoreUnit), kHidden);
+        std::fill(scores + end, scores + padded, kHidden);
       }
     }
   }
@@ -330,14 +198,13 @@ class AttentionOp final : public FusedOp {
     const Partial total = partial_at(scratch<std::byte>(thread, at_.total), rows);
     std::fill_n(total.softmax, rows, Softmax{0, 0});
     for (size_t segment = first_segment(task); segment < end_segment(task); ++segment) {
-      kernels_.merge(partial_of(segment), rows, head_size_, total);
+      kernels_.merge(partial_of(segment), rows, value_stride_, total);
     }
     if (op_.sinks) merge_sinks(task, thread, total);
-    const float scale = gain_ * scales_.value(task.kv_head);
+    const HeadRows queries = queries_of(task);
     for (size_t row = 0; row < rows; ++row) {
-      kernels_.encode(
-          total.values + row * value_stride_, head_size_, scale / total.softmax[row].sum,
-          out_.at(task.step_row + row / rows_per_token_, head_of(task, row) * head_size_));
+      attention_->finish(total.values + row * value_stride_, total.softmax[row].sum, task.kv_head,
+                         out_.at(queries.token_of(row), queries.head_of(row) * head_size_));
     }
   }
 
@@ -345,13 +212,14 @@ class AttentionOp final : public FusedOp {
     const size_t rows = rows_of(task);
     const Partial sinks = partial_at(scratch<std::byte>(thread, at_.part), rows);
     std::fill_n(sinks.values, rows * value_stride_, 0.0F);
-    for (size_t row = 0; row < rows; ++row) sinks.softmax[row] = {sinks_[head_of(task, row)], 1};
-    kernels_.merge(sinks, rows, head_size_, total);
+    for (size_t row = 0; row < rows; ++row)
+      sinks.softmax[row] = {sinks_[queries_of(task).head_of(row)], 1};
+    kernels_.merge(sinks, rows, value_stride_, total);
   }
 
   size_t rows_of(const Task& task) const { return task.tokens * rows_per_token_; }
-  size_t head_of(const Task& task, size_t row) const {
-    return task.kv_head * rows_per_token_ + row % rows_per_token_;
+  HeadRows queries_of(const Task& task) const {
+    return {{task.step_row, task.tokens}, Range{task.kv_head, 1}.times(rows_per_token_)};
   }
   size_t first_segment(const Task& task) const {
     return op_.first_visible(task.position) / kSegmentKeys;
@@ -369,7 +237,7 @@ class AttentionOp final : public FusedOp {
     const size_t first_key = op_.first_visible(task.position) / kBlockTokens * kBlockTokens;
     const size_t begin = std::max(origin, first_key);
     const Range keys{begin, std::min(origin + kSegmentKeys, end_of_keys(task)) - begin};
-    Segment segment{keys, ceil_div(keys.count, kBlockTokens)};
+    Segment segment{task.kv_head, keys, ceil_div(keys.count, kBlockTokens)};
     for (size_t i = 0; i < segment.count; ++i) {
       const PagedKvCache::Head block = block_at(task, begin + i * kBlockTokens);
       segment.blocks[i] = {block.keys.data, block.values.data, block.broken};
@@ -380,9 +248,6 @@ class AttentionOp final : public FusedOp {
     return resources_.cache.at(*task.chunk, position, op_.cache, task.kv_head);
   }
 
-  size_t weight_stride() const {
-    return kSegmentKeys * size_of(resources_.precision.operands) + kScoreUnit * sizeof(float);
-  }
   size_t partial_bytes(size_t rows) const {
     return round_up(rows * (value_stride_ * sizeof(float) + sizeof(Softmax)), 64);
   }
@@ -398,22 +263,17 @@ class AttentionOp final : public FusedOp {
   Resources& resources_;
   const Kernels& kernels_;
   graph::Attention op_;
-  checkpoint::CacheScales scales_;
-  float gain_;
-  bool marks_nan_;
   size_t kv_heads_;
   size_t head_size_;
   size_t value_stride_;
   size_t rows_per_token_;
   size_t tokens_per_task_;
-  HeadSource queries_;
-  HeadSource keys_;
-  HeadSource values_;
+  std::unique_ptr<CacheAttention> attention_;
   Activation out_;
   std::vector<float> sinks_;
   const Step* step_ = nullptr;  // The one that runs.
   struct {
-    size_t head, encoded, scores, weights, part, total;
+    size_t scores, part, total;
   } at_{};  // Offsets in the thread's scratch.
   std::vector<Task> tasks_;
   std::vector<Task> writes_;

@@ -103,12 +103,12 @@ TEST(CpuBackend, AgreesWithTheReferenceWhenFormatsMixInAGroup) {
   }
 }
 
-TEST_P(AgainstReference, AgreesWithAFloat8Cache) {
+TEST_P(AgainstReference, AgreesWithAn8BitCache) {
   constexpr size_t kChunk = 301;
   const graph::Graph graph = with_cache_scales(TinyDecoder::build(GetParam().shape));
   const std::vector<TokenId> tokens = random_tokens(GetParam().tokens, graph.vocabulary_size());
   const Capacity capacity{kChunk, kChunk, blocks_for(tokens.size())};
-  for (const DType cache : kFloat8Types) {
+  for (const DType cache : {DType::kE4m3, DType::kE5m2, DType::kInt8}) {
     for (const DType dtype : {DType::kF32, DType::kBf16}) {
       EXPECT_EQ(first_fault(graph, {dtype, capacity, select_kernels(), cache}, tokens),
                 std::nullopt);
@@ -122,10 +122,12 @@ TEST(CpuBackend, ANanInTheCacheReachesEveryLaterLogit) {
   std::vector<TokenId> tokens = random_tokens(300, shape.vocabulary);
   tokens.front() = kPoison;
   for (const DType dtype : kDTypes) {
-    const Options options{dtype, {64, 64, blocks_for(tokens.size())}, select_kernels()};
+    for (const DType cache : {dtype, DType::kInt8}) {
+    const Options options{dtype, {64, 64, blocks_for(tokens.size())}, select_kernels(), cache};
     const Matrix logits =
         logits_of(*make_backend(TinyDecoder::build(shape), options, pool), tokens, 64);
-    EXPECT_THAT(bits_of(logits.values()), ::testing::Each(bits_of(kNan))) << name_of(dtype);
+    EXPECT_THAT(bits_of(logits.values()), ::testing::Each(bits_of(kNan))) << name_of(dtype) << ", " << name_of(cache);
+    }
   }
 }
 

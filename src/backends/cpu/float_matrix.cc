@@ -23,7 +23,8 @@ GemmArgs args_with(const PanelTask& task, const Panels& part, size_t first, floa
           .sums = sums,
           .sums_stride = kPanelWidth,
           .accumulate = task.accumulate,
-          .prefetch_next = prefetch_next};
+          .prefetch_next = prefetch_next,
+          .epilogue = first + part.depth >= task.x.value.width ? task.epilogue : nullptr};
 }
 
 // Slicing the depth leaves each chain of sums, and so its bits, as it is.
@@ -35,6 +36,7 @@ void multiply_slices(const Kernels& kernels, const GemmArgs& whole) {
   for (size_t k = 0; k < whole.depth; k += slice) {
     part.depth = std::min(slice, whole.depth - k);
     part.prefetch_next = k + slice < whole.depth ? part.panel + slice_bytes : whole.prefetch_next;
+    part.epilogue = k + slice < whole.depth ? nullptr : whole.epilogue;
     kernels.multiply(part);
     part.x += slice * size_of(whole.x_encoding);
     part.panel = part.prefetch_next;

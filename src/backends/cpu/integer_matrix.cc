@@ -168,7 +168,8 @@ class IntegerMatrix final : public PackedMatrix {
             .blocks = form_.blocks.count(),
             .blocks_per_group = form_.blocks.per_group,
             .sums = (needs_finishing() ? task.spare : task.sums) + i * rows * kPanelWidth,
-            .prefetch_next = task.prefetch_next + i * panel_bytes_};
+            .prefetch_next = task.prefetch_next + i * panel_bytes_,
+            .epilogue = form_.terms == 1 ? task.epilogue : nullptr};
   }
 
   void finish(const PanelTask& task, size_t i) const {

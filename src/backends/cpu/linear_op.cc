@@ -110,20 +110,35 @@ class LinearOp final : public FusedOp {
             .spare = resources_.thread_scratch.at<float>(thread, at_.spare)};
   }
 
+  // Without its sums and biases.
+  static Epilogue epilogue_for(const Output& output, size_t panel, RowRange rows) {
+    Epilogue epilogue{.rows = rows.count,
+                      .out = output.out.at(rows.first, panel * kPanelWidth),
+                      .out_stride = output.out.stride,
+                      .activation_fn = output.activation_fn};
+    if (output.residual) {
+      epilogue.residual = output.residual->floats(rows.first, panel * kPanelWidth);
+      epilogue.residual_stride = output.residual->stride / sizeof(float);
+    }
+    return epilogue;
+  }
+
   // The base weights are read once for all rows, whatever their adapters.
   void compute(const Column& column, const std::byte* next, RowRange rows, size_t thread) const {
     const Output& output = *column.output;
     const auto multiply = [&](const Projection& projection, size_t at,
-                              const std::byte* prefetch_next) {
+                              const std::byte* prefetch_next, const Epilogue* epilogue) {
       PanelTask task = task_for(projection, column.panel, rows,
                                 resources_.thread_scratch.at<float>(thread, at), thread);
       task.prefetch_next = prefetch_next;
+      task.epilogue = epilogue;
       projection.weight->multiply_panels(task, column.panels);
     };
     if (output.gate) {
-      multiply(*output.gate, at_.gate, output.projection.weight->panel(column.panel));
+      multiply(*output.gate, at_.gate, output.projection.weight->panel(column.panel), nullptr);
     }
-    multiply(output.projection, at_.sums, next);
+    const Epilogue epilogue = epilogue_for(output, column.panel, rows);
+    multiply(output.projection, at_.sums, next, &epilogue);
 
     const std::vector<AdaptedRows::Stretch>& stretches =
         resources_.adapted.stretches(x_.value.axis);
@@ -160,16 +175,9 @@ class LinearOp final : public FusedOp {
       return std::pair(sums, bias->empty() ? nullptr : &(*bias)[channel]);
     };
 
-    Epilogue epilogue{.rows = rows.count,
-                      .out = output.out.at(rows.first, channel),
-                      .out_stride = output.out.stride,
-                      .activation_fn = output.activation_fn};
+    Epilogue epilogue = epilogue_for(output, panel, rows);
     std::tie(epilogue.sums, epilogue.bias) = adapted(output.projection, at_.sums);
     if (output.gate) std::tie(epilogue.gate, epilogue.gate_bias) = adapted(*output.gate, at_.gate);
-    if (output.residual) {
-      epilogue.residual = output.residual->floats(rows.first, channel);
-      epilogue.residual_stride = output.residual->stride / sizeof(float);
-    }
     resources_.kernels.finish(epilogue);
   }
 

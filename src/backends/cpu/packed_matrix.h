@@ -40,6 +40,7 @@ struct PanelTask {
   float* spare;  // Room for as many again, kMaxResidualTerms times.
   const std::byte* prefetch_next;
   bool accumulate = false;  // Continue the chains already in `sums`. Only for a plain matrix.
+  const Epilogue* epilogue = nullptr;  // See GemmArgs.
 };
 
 // A matrix in its stored width, as consecutive panels in the layout that its kernel reads.

@@ -15,10 +15,12 @@ namespace isoline::backends::cpu {
 // The paged cache. For each layer and head a block holds two small matrices in the layout of
 // weights, so attention runs on the same matmul kernel: keys with tokens as channels, and values
 // with tokens as depth. A block is contiguous, so only the blocks in use take memory.
-// A block may hold a part of a recurrent state instead.
+// In an int8 cache each of the two is followed by its tokens' scales. A block may hold a part of a
+// recurrent state instead.
 class PagedKvCache {
  public:
-  static_assert(kBlockTokens == kPanelWidth && StateLayout::kColumnUnit == kStateColumnUnit);
+  static_assert(kBlockTokens == kPanelWidth && kBlockTokens == kRunLength &&
+                StateLayout::kColumnUnit == kStateColumnUnit);
 
   struct Head {
     Panels keys;
@@ -38,7 +40,7 @@ class PagedKvCache {
         bytes_(graph,
                [this](const graph::KvCache& layer) {
                  const Head head = shape_of(layer);
-                 return layer.heads * (head.keys.bytes() + head.values.bytes());
+                 return layer.heads * (bytes_of(head.keys) + bytes_of(head.values));
                }),
         heads_(graph, std::mem_fn(&graph::KvCache::heads)),
         states_(StateLayout::within(graph.states, bytes_.size, state_blocks)) {
@@ -56,9 +58,9 @@ class PagedKvCache {
   Head at(const Chunk& chunk, size_t position, size_t layer, size_t head) const {
     const BlockId block = chunk.block_at(position, layers_[layer].group, groups_);
     Head result = shape_of(layers_[layer]);
-    const size_t key_bytes = result.keys.bytes();
+    const size_t key_bytes = bytes_of(result.keys);
     result.keys.data =
-        start_of(block) + bytes_.offsets[layer] + head * (key_bytes + result.values.bytes());
+        start_of(block) + bytes_.offsets[layer] + head * (key_bytes + bytes_of(result.values));
     result.values.data = result.keys.data + key_bytes;
     result.broken = marks_.as<uint64_t>() + block * heads_.size + heads_.offsets[layer] + head;
     return result;
@@ -94,8 +96,12 @@ class PagedKvCache {
   std::byte* start_of(BlockId block) const { return memory_.data() + block * block_bytes(); }
 
   Head shape_of(const graph::KvCache& layer) const {
-    const size_t size = layer.head_size;
+    const size_t size = round_up(layer.head_size, dtype_ == DType::kInt8 ? kRunLength : 1);
     return {{nullptr, dtype_, kBlockTokens, size}, {nullptr, dtype_, size, kBlockTokens}};
+  }
+
+  size_t bytes_of(const Panels& half) const {
+    return half.bytes() + (dtype_ == DType::kInt8 ? kBlockTokens * sizeof(float) : 0);
   }
 
   std::vector<graph::KvCache> layers_;

@@ -248,6 +248,17 @@ TEST(CpuBackend, LogitsOfMoEAndHybridsDependOnTheTokensAndTheAdapterAlone) {
   EXPECT_GT(restored, 50);
 }
 
+TEST(CpuBackend, LogitsOverAnInt8CacheDependOnTheTokensAlone) {
+  check_property(30, [] {
+    const Kernels& kernels = *pick_from(supported_kernels());
+    const bool slow = &kernels == supported_kernels().front();
+    const Shape least{.hidden = 5, .intermediate = 7, .heads = 1, .kv_heads = 1, .poisoned = true};
+    const Shape shape = slow ? least : (one_in(4) ? pick_hybrid_shape() : pick_shape());
+    check_same_bits(TinyDecoder::build(shape), {kDTypes[pick(0, 2)], {}, kernels, DType::kInt8},
+                    slow ? std::vector{pick(1, 300)} : pick_lengths());
+  });
+}
+
 // A step of a token or two reads several panels side by side, if each thread has enough of them.
 TEST(CpuBackend, WideMatricesGiveAFewTokensTheBitsOfMany) {
   check_property(40, [] {
@@ -285,6 +296,8 @@ TEST(CpuBackend, DecodingOnAnyNumberOfThreadsEqualsPrefill) {
     const DType dtype = kDTypes[threads % kDTypes.size()];
     const std::optional<DType> cache = kCaches[threads % kCaches.size()];
     EXPECT_EQ(run(dtype, cache, threads, 1), run(dtype, cache, 1, tokens.size()))
+        << threads << " threads";
+    EXPECT_EQ(run(dtype, DType::kInt8, threads, 1), run(dtype, DType::kInt8, 1, tokens.size()))
         << threads << " threads";
   }
 }

@@ -92,6 +92,7 @@ void lower_attention(const graph::Group& group, Program& program, Launchers& out
     refuse(fmt::format("heads of an odd size, or above {}", kMaxHeadSize), node);
   }
   const Precision& precision = program.precision();
+  if (precision.rounding.cache == DType::kInt8) refuse("--kv-cache-dtype int8", node);
   const bool uses_mma = precision.uses_mma && cache.head_size <= kMaxMmaHeadSize;
   const uint32_t window = u32(std::min<size_t>(op.window.value_or(SIZE_MAX), INT32_MAX));
   const Tiling tiling{op.heads / cache.heads, uses_mma ? kPrefillTileRows : kFmaAttentionRows};

@@ -246,6 +246,8 @@ class PjrtBackend final : public Backend {
 }  // namespace
 
 Rounding rounding_of(const Options& options) {
+  if (options.cache == DType::kInt8)
+    fail("--kv-cache-dtype int8 is not implemented for PJRT; use fp8, or --device cpu");
   Rounding rounding{.cache = options.cache.value_or(options.dtype), .keeps_bits = false};
   if (options.dtype == DType::kBf16) rounding.weights = rounding.operands = options.dtype;
   return rounding;

@@ -27,6 +27,8 @@ void log_quantization(const graph::Graph& graph, const backends::Rounding& round
     log::info("quantized cache: {}, with {}", name_of(rounding.cache),
               graph.caches[0].scales.keys.empty() ? "scales of 1" : "the checkpoint's scales");
   }
+  if (rounding.cache == DType::kInt8 && !graph.caches.empty())
+    log::info("quantized cache: int8, with a scale for each token and head");
 }
 
 void log_mapping(const ModelSource& source, const ShardPlacement& placement) {
@@ -69,7 +71,7 @@ void log_startup(Executor& executor, double seconds) {
   const MemoryPlan& plan = executor.plan();
   const DType cache = executor.backend().rounding().cache;  // The reference ignores --dtype.
   log::info("model: {} ({}, {}{}), loaded in {:.2f} s", options.model, source.model.family,
-            name_of(is_float8(cache) ? source.dtype : cache),
+            name_of(is_8_bit(cache) ? source.dtype : cache),
             is_dummy(source) ? ", dummy weights" : "", seconds);
   if (source.compiled && options.device_traits().uses_host_memory) {
     log_mapping(source, executor.placement());

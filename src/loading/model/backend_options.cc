@@ -19,8 +19,8 @@ backends::BackendOptions encoder_options(const ModelSource& source, const Option
                                          const backends::Capacity& capacity) {
   backends::BackendOptions result = language_options(source, options, capacity, capacity.tokens);
   result.is_encoder = true;
-  result.cache
-      .reset();  // An encoder's keys and values last only for a layer, so FP8 saves nothing.
+  // An encoder's keys and values last only for a layer, so 8 bits save nothing.
+  result.cache.reset();
   return result;
 }
 

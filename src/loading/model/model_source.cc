@@ -41,7 +41,7 @@ void check_can_attend_both_ways(const ModelSource& source, const Options& option
     source.config.reject("is_causal", "must be true, unless the runner is pooling");
   if (options.device_traits().has_static_shapes)
     fail("a text's attention in both directions is not implemented for PJRT; use --device cpu");
-  if (is_float8(options.kv_cache_dtype.value_or(DType::kF32)))
+  if (is_8_bit(options.kv_cache_dtype.value_or(DType::kF32)))
     fail("this model keeps no KV cache, so leave out --kv-cache-dtype");
 }
 
@@ -123,7 +123,7 @@ ModelSource::ModelSource(const checkpoint::Folder& folder, const Options& option
     for (graph::KvCache& cache : model.graph.caches) cache.scales = {};
   }
   const DType cache = options.kv_cache_dtype.value_or(dtype);
-  if (!is_float8(cache) && cache != dtype) {
+  if (!is_8_bit(cache) && cache != dtype) {
     fail("--kv-cache-dtype {} needs --dtype {} too, and that is {}", name_of(cache), name_of(cache),
          name_of(dtype));
   }

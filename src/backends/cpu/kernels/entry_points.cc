@@ -2,6 +2,7 @@
 
 #include "backends/cpu/kernels/epilogue.h"
 #include "backends/cpu/kernels/gemm.h"
+#include "backends/cpu/kernels/int8_attention.h"
 #include "backends/cpu/kernels/multi_stream_gemv.h"
 #include "backends/cpu/kernels/probes.h"
 #include "backends/cpu/kernels/quant_gemm.h"
@@ -38,6 +39,9 @@ extern constinit const Kernels kKernels{
     .exponentiate = exponentiate,
     .softmax = softmax,
     .merge = merge,
+    .quantize_runs = quantize_runs,
+    .multiply_runs = multiply_runs,
+    .unrotate = unrotate,
     .convolve = convolve,
     .recur = recur,
     .probe_memory = probe_memory,

@@ -123,7 +123,12 @@ template <size_t kRows, size_t kVectors, typename Weight, typename Input, typena
   }
 
   for (size_t k = 0; k < depth; k += Step::kInterleave) {
-    prefetcher.template keep_up<kVectors * kLanes * Step::kInterleave * sizeof(Weight)>();
+    constexpr size_t kBytesRead = kVectors * kLanes * Step::kInterleave * sizeof(Weight);
+    if constexpr (kRows >= 5 && kBytesRead > kCacheLine) {
+      prefetcher.template keep_up_sparingly<kBytesRead>();
+    } else {
+      prefetcher.template keep_up<kBytesRead>();
+    }
     alignas(Shorts) F16 staged[2 * kVectors * kLanes];
     const auto* weights = stage<Input>(w, staged);
 #pragma GCC unroll 2
@@ -147,6 +152,7 @@ template <typename Weight, typename Input, size_t kRows, typename Lookahead>
   constexpr size_t kVectors = tile_vectors(kRows);
   Lookahead prefetcher = shared_prefetcher;
   for (size_t row = first; row < first + count * kRows; row += kRows) {
+    if (args.epilogue != nullptr) prefetch_rows(*args.epilogue, row, kRows);
     const Corner<Weight, Input> corner(args, row, 0);
 #pragma GCC unroll 1
     for (size_t channel = 0; channel < kPanelWidth; channel += kVectors * kLanes) {
@@ -186,7 +192,7 @@ void multiply_tiles(const GemmArgs& args) {
 
 #if defined(ISOLINE_HAS_AMX_BF16)
 template <typename Weight, typename Input, typename Prefetched = Weight>
-  requires kIsNative<Input>
+requires kIsNative<Input>
 void multiply_tiles(const GemmArgs& args) {
   static_assert(std::is_same_v<Weight, Bf16>);
   amx::multiply_bf16(args, args.depth * kPanelWidth * sizeof(Prefetched));
@@ -216,6 +222,7 @@ void multiply_as(const GemmArgs& args) {
     return multiply_tiles<Weight, Input>(args);
 
   GemmArgs part = args;
+  part.epilogue = nullptr;
   part.depth -= kLastStretch;
   part.prefetch_next = args.panel + kStreamBytes;
   multiply_tiles<Weight, Input>(part);
@@ -251,6 +258,7 @@ void multiply_float8(const GemmArgs& args) {
       }
     }
     const bool is_last = k + part.depth == args.depth;
+    part.epilogue = is_last ? args.epilogue : nullptr;
     part.prefetch_next = is_last ? args.prefetch_next : reinterpret_cast<const std::byte*>(w);
     multiply_tiles<Bf16, Input, Weight>(part);
     part.x += part.depth * sizeof(Input);

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "backends/interface/quant_blocks.h"
+#include "backends/interface/int8_cache.h"
 #include "base/activation_fn.h"
 #include "base/dtype.h"
 
@@ -23,8 +23,9 @@ inline constexpr size_t kPanelWidth = 64;
 inline constexpr size_t kMaxStreams = 4;
 
 // BF16 is stored in pairs along k, as its dot-product instruction wants. So is FP8, which becomes
-// it.
+// it. Bytes are in fours.
 constexpr size_t interleave_of(DType dtype) {
+  if (dtype == DType::kInt8) return 4;
   return dtype == DType::kBf16 || is_float8(dtype) ? 2 : 1;
 }
 
@@ -65,6 +66,8 @@ struct PrefetchStreams {
 // Kernels that are not portable add so many products of BF16 inputs at once, in their own order.
 inline constexpr size_t kNativeDepth = 32;
 
+struct Epilogue;
+
 // sums[row][channel] = the sum over k of x[row][k] * panel[k][channel], as a chain of fused
 // multiply-adds. The order is that of k, except that within a pair the odd element goes first.
 struct GemmArgs {
@@ -82,6 +85,7 @@ struct GemmArgs {
   const std::byte* prefetch_next;  // The panel that is likely to be next, to prefetch.
   PrefetchStreams* prefetch_streams =
       nullptr;  // What a kernel may prefetch instead, as many bytes as it reads.
+  const Epilogue* epilogue = nullptr;  // One that will follow, whose rows a kernel may prefetch.
 };
 
 using checkpoint::Code;
@@ -114,8 +118,8 @@ struct ActivationBlock {
 struct ActivationSuperBlock {
   alignas(64) int8_t codes[checkpoint::kSuperBlock];
   float scale;
-  uint32_t start;  // Minus the sum of the codes.
-  uint32_t block_starts[kMaxBlocksPerScale];
+  uint32_t start;                             // Minus the sum of the codes.
+  uint32_t block_starts[kMaxBlocksPerScale];  // Only for nibbles.
 };
 
 // Rounds one token's inputs, which are in the order of the blocks, for weights of one code and
@@ -147,6 +151,7 @@ struct QuantGemmArgs {
   size_t blocks_per_group;
   float* sums;  // [rows][kPanelWidth]
   const std::byte* prefetch_next;
+  const Epilogue* epilogue = nullptr;  // As for a GemmArgs.
 };
 
 // sums[row] = (the sum of the row's parts) * scales, plus what was there if `accumulate`.
@@ -181,7 +186,7 @@ struct Softmax {
 };
 
 // Turns rows of scores, times `scale`, into unnormalized weights. A score of minus infinity gets
-// exactly zero, which leaves every sum as it would be without it.
+// exactly zero, which leaves every sum as it would be without it. May work in place.
 struct SoftmaxArgs {
   size_t rows;
   const float* scores;
@@ -198,6 +203,42 @@ struct Partial {
   Softmax* softmax;
   float* values;
   size_t stride;  // In floats.
+};
+
+// One run of a query, a key, a value or a row of weights; see int8_cache.h. Only a row's first run
+// has the last two.
+struct ActivationRun {
+  int8_t codes[kRunLength];
+  float scale;
+  uint32_t start;  // As in an ActivationBlock.
+};
+
+enum class RunKind : uint8_t { kQueries, kCached, kWeights };
+
+// Rounds rows, each under one scale.
+struct QuantizeRunsArgs {
+  RunKind kind;
+  float* x;         // Overwritten.
+  size_t x_stride;  // In floats.
+  size_t rows;
+  size_t runs;           // One, for weights.
+  const float* factors;  // For weights, which are multiplied by them and not rotated.
+  ActivationRun* out;    // out[run * out_stride + row]
+  size_t out_stride;
+};
+
+// sums[row][channel] = dot * the row's scale, where dot is the exact sum of (code - 128) * input
+// code. That is then multiplied by the channel's scale, or added to `sums` in the same rounding.
+struct RunGemmArgs {
+  const ActivationRun* x;  // x[run * rows + row]
+  size_t rows;
+  size_t runs;
+  const std::byte* panel;
+  const float* scales;  // By channel, or null.
+  float* sums;
+  size_t sums_stride;  // In floats.
+  bool accumulate;     // Not with scales.
+  const std::byte* prefetch_next;
 };
 
 // The columns of a recurrent state are padded to a multiple of this.
@@ -270,6 +311,10 @@ struct Kernels {
   void (*softmax)(const SoftmaxArgs& args);
   // Folds the attention over some more keys into that over the keys before them.
   void (*merge)(Partial part, size_t rows, size_t columns, Partial total);
+  void (*quantize_runs)(const QuantizeRunsArgs& args);
+  void (*multiply_runs)(const RunGemmArgs& args);
+  // As checkpoint::unrotate does.
+  void (*unrotate)(float* values, size_t runs);
 
   void (*convolve)(const CausalConvolution& convolution);
   void (*recur)(const Recurrence& recurrence);

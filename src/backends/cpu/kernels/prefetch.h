@@ -35,6 +35,21 @@ constexpr size_t lead_for(size_t streams) { return kTurnBytes / streams; }
                      : reinterpret_cast<uintptr_t>(prefetch_next) + lead - left;
 }
 
+// Each row of an epilogue is in another page, and seldom in this core's caches. Asked for tile by
+// tile, the rows arrive while the matmul computes.
+[[gnu::noinline]] inline void prefetch_rows(const Epilogue& e, size_t first, size_t count) {
+  const auto fetch = [](const void* start, size_t bytes) __attribute__((always_inline)) {
+    for (size_t at = 0; at < bytes; at += kCacheLine)
+      prefetch(reinterpret_cast<uintptr_t>(start) + at);
+  };
+  for (size_t row = first; row < first + count; ++row) {
+    fetch(e.out.data + row * e.out_stride,
+          kPanelWidth * (e.out.encoding == Encoding::kBf16 ? 2 : 4));
+    if (e.residual != nullptr) fetch(e.residual + row * e.residual_stride, kPanelWidth * 4);
+  }
+  asm volatile("");  // Else GCC drops the call.
+}
+
 // Prefetches a line for each line read.
 struct LinePrefetcher {
   uintptr_t address;

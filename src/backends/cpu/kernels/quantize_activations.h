@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/integer_dots.h"
+#include "backends/cpu/kernels/prefetch.h"
 #include "checkpoint/rotation.h"
 
 namespace isoline::backends::cpu::ISOLINE_ISA {
@@ -15,7 +16,8 @@ template <size_t kDistance, typename Combine>
     constexpr auto kFrom = [](size_t lane) { return (lane & kDistance) == 0 ? 0 : kLanes; };
     return combine(__builtin_shufflevector(a, b, (kFrom(kLane) + kLane)...),
                    __builtin_shufflevector(a, b, (kFrom(kLane) + (kLane ^ kDistance))...));
-  }(std::make_index_sequence<kLanes>());
+  }
+  (std::make_index_sequence<kLanes>());
 }
 
 // Combines the lanes of x[i] into lane i, in an order that depends on the vectors' width.
@@ -39,6 +41,16 @@ template <bool kLimitsPairs>
   return kLimitsPairs ? kLarger(size_bits(x), size_bits(x + swap_lanes<1>(x))) : size_bits(x);
 }
 
+// Rounds to whole numbers, which it writes as bytes and returns.
+[[gnu::always_inline]] inline Words write_codes(Floats x, int8_t* out) {
+  // Adding this rounds a float to a whole number, which the low bits then hold.
+  const Floats shifter = splat(0x1.8p23F);
+  const Words codes = bits_of(x + shifter) - bits_of(shifter);
+  const LaneBytes bytes = low_bytes(codes);
+  __builtin_memcpy(out, &bytes, kLanes);
+  return codes;
+}
+
 struct InputSteps {
   [[gnu::always_inline]] explicit InputSteps(Words largest)
       : steps(floats_of(largest) / splat(kLargestInputCode)),
@@ -51,13 +63,8 @@ struct InputSteps {
 
   // Rounds by one lane's step. Writes and returns the codes, and leaves in `x` what they miss.
   [[gnu::always_inline]] Words take(size_t lane, Floats& x, int8_t* out) const {
-    // Adding this rounds a float to a whole number, which the low bits then hold.
-    const Floats shifter = splat(0x1.8p23F);
-    const Floats shifted = x * splat(inverses[lane]) + shifter;
-    const Words codes = bits_of(shifted) - bits_of(shifter);
-    const LaneBytes bytes = low_bytes(codes);
-    __builtin_memcpy(out, &bytes, kLanes);
-    x -= (shifted - shifter) * splat(steps[lane]);
+    const Words codes = write_codes(x * splat(inverses[lane]), out);
+    x -= to_floats(codes) * splat(steps[lane]);
     return codes;
   }
 
@@ -137,23 +144,21 @@ inline constexpr RotationGains kRotationGains = [] {
 // The butterflies within a vector.
 template <size_t kDistance = 1>
 [[gnu::always_inline]] inline Floats rotate_lanes(Floats x) {
-  const Words signs = []<size_t... kLane>(std::index_sequence<kLane...> /*lanes*/) {
-    return Words{((kLane & kDistance) != 0 ? 0x8000'0000U : 0)...};
-  }(std::make_index_sequence<kLanes>());
-  x = swap_lanes<kDistance>(x) + floats_of(bits_of(x) ^ signs);
+  const Floats signs = []<size_t... kLane>(std::index_sequence<kLane...> /*lanes*/) {
+    return Floats{((kLane & kDistance) != 0 ? -1.0F : 1.0F)...};
+  }
+  (std::make_index_sequence<kLanes>());
+  x = fma(x, signs, swap_lanes<kDistance>(x));
   if constexpr (2 * kDistance < kLanes) x = rotate_lanes<2 * kDistance>(x);
   return x;
 }
 
-// As checkpoint::rotate does.
-template <typename Input>
-[[gnu::always_inline]] inline void load_rotated(const QuantizeArgs& job, size_t place,
-                                                Floats* out) {
-  Floats x[kRunVectors];
-  each<kRunVectors>([&](size_t v) {
-    x[v] = rotate_lanes(load_inputs<Input>(job, place + v * kLanes) *
-                        load(kRotationGains.values + v * kLanes));
-  });
+[[gnu::always_inline]] inline void apply_gains(Floats (&x)[kRunVectors]) {
+  each<kRunVectors>([&](size_t v) { x[v] *= load(kRotationGains.values + v * kLanes); });
+}
+
+[[gnu::always_inline]] inline void apply_butterflies(Floats (&x)[kRunVectors]) {
+  each<kRunVectors>([&](size_t v) { x[v] = rotate_lanes(x[v]); });
 #pragma GCC unroll 4
   for (size_t distance = 1; distance < kRunVectors; distance *= 2) {
     each<kRunVectors>([&](size_t v) {
@@ -163,57 +168,121 @@ template <typename Input>
       x[v | distance] = a - x[v | distance];
     });
   }
+}
+
+// As checkpoint::rotate does.
+[[gnu::always_inline]] inline void rotate_run(Floats (&x)[kRunVectors]) {
+  apply_gains(x);
+  apply_butterflies(x);
+}
+
+template <typename Input>
+[[gnu::always_inline]] inline void load_rotated(const QuantizeArgs& job, size_t place,
+                                                Floats* out) {
+  Floats x[kRunVectors];
+  each<kRunVectors>([&](size_t v) { x[v] = load_inputs<Input>(job, place + v * kLanes); });
+  rotate_run(x);
   each<kRunVectors>([&](size_t v) { out[v] = x[v]; });
 }
 
-// Writes one residual term of a super-block.
-template <Code kCode>
-[[gnu::always_inline]] inline void take_term(Floats* x, size_t blocks, ActivationSuperBlock& out) {
-  Words sizes{};
-  for (size_t block = 0; block < blocks; ++block) {
-    each<kBlockVectors>([&](size_t v) {
-      sizes = kLarger(sizes, sizes_of<limits_pairs(kCode)>(x[block * kBlockVectors + v]));
-    });
-  }
-  const InputSteps steps(across_lanes(sizes, kLarger));
-  Words sums[kMaxBlocksPerScale / kBlocksTogether][kBlocksTogether] = {};
-  for (size_t block = 0; block < blocks; ++block) {
-    Words sum{};
-    each<kBlockVectors>([&](size_t v) {
-      const size_t index = block * kBlockVectors + v;
-      sum += steps.take(0, x[index], out.codes + index * kLanes);
-    });
-    sums[block / kBlocksTogether][block % kBlocksTogether] = sum;
-  }
-  Words all{};
-  each<kMaxBlocksPerScale / kBlocksTogether>([&](size_t part) {
-    const Words own = 0 - across_each(sums[part], kPlus);
-    const Words starts = own * Dot<Code::kUint4>::kZero & NibbleSum::kStartMask;
-    __builtin_memcpy(out.block_starts + part * kBlocksTogether, &starts,
-                     kBlocksTogether * sizeof(uint32_t));
-    all += own;
-  });
-  out.scale = steps.scales()[0];
-  out.start = across_lanes<kBlocksTogether / 2>(all, kPlus)[0];
-}
-
-template <Code kCode, typename Input>
-[[gnu::flatten]] void quantize_super_blocks(const QuantizeArgs& rounding) {
-  const QuantizeArgs job = rounding;
-  auto* out = static_cast<ActivationSuperBlock*>(job.out);
-  for (size_t block = 0; block < job.blocks; block += job.format.blocks_per_scale) {
-    const size_t blocks = smaller(job.format.blocks_per_scale, job.blocks - block);
+// The inputs of a super-block, or what its terms so far have missed of them.
+struct SuperBlockInputs {
+  template <typename Input>
+  [[gnu::always_inline]] void load(const QuantizeArgs& job, size_t block) {
+    blocks = smaller(job.format.blocks_per_scale, job.blocks - block);
     const size_t first = block * kMaxQuantBlock;
     const size_t end = first + blocks * kMaxQuantBlock;
-    Floats x[checkpoint::kSuperBlock / kLanes];
     size_t place = first;
     for (; place < smaller(end, job.rotated_places); place += checkpoint::kRotatedRun) {
       load_rotated<Input>(job, place, x + (place - first) / kLanes);
     }
     for (; place < end; place += kLanes)
       x[(place - first) / kLanes] = load_inputs<Input>(job, place);
-    for (size_t term = 0; term < job.terms; ++term) take_term<kCode>(x, blocks, out[term]);
-    out += job.out_stride;
+  }
+
+  template <Code kCode>
+  [[gnu::always_inline]] Words sizes() const {
+    Words all{};
+    for (size_t block = 0; block < blocks; ++block) {
+      Words own{};
+      each<kBlockVectors>([&](size_t v) {
+        own = kLarger(own, sizes_of<limits_pairs(kCode)>(x[block * kBlockVectors + v]));
+      });
+      all = kLarger(all, own);
+    }
+    return all;
+  }
+
+  // Writes the codes of one residual term, by one lane's step. Returns their sum, still in lanes.
+  template <Code kCode, bool kIsLast>
+  [[gnu::always_inline]] Words take(const InputSteps& steps, size_t lane,
+                                    ActivationSuperBlock& out) {
+    const auto take_block = [&](size_t block) __attribute__((always_inline)) {
+      Words sum{};
+      each<kBlockVectors>([&](size_t v) {
+        const size_t index = block * kBlockVectors + v;
+        Floats rest = x[index];
+        sum += steps.take(lane, rest, out.codes + index * kLanes);
+        if constexpr (!kIsLast) x[index] = rest;
+      });
+      return sum;
+    };
+    Words all{};
+    for (size_t first = 0; first < blocks; first += kBlocksTogether) {
+      Words sums[kBlocksTogether];
+      each<kBlocksTogether>([&](size_t i) {
+        sums[i] = first + i < blocks ? take_block(first + i) : Words{};
+        all += sums[i];
+      });
+      if constexpr (kCode == Code::kUint4) {
+        const Words starts =
+            (0 - across_each(sums, kPlus)) * Dot<kCode>::kZero & NibbleSum::kStartMask;
+        __builtin_memcpy(out.block_starts + first, &starts, kBlocksTogether * sizeof(uint32_t));
+      }
+    }
+    return all;
+  }
+
+  Floats x[checkpoint::kSuperBlock / kLanes];
+  size_t blocks;
+};
+
+// Writes one residual term of `count` super-blocks, `stride` apart.
+template <Code kCode, bool kIsLast>
+[[gnu::always_inline]] inline void take_term(SuperBlockInputs* inputs, size_t count,
+                                             ActivationSuperBlock* out, size_t stride) {
+  Words lanes[kBlocksTogether];
+  each<kBlocksTogether>(
+      [&](size_t i) { lanes[i] = i < count ? inputs[i].sizes<kCode>() : Words{}; });
+  const InputSteps steps(across_each(lanes, kLarger));
+  for (size_t i = 0; i < count; ++i)
+    lanes[i] = inputs[i].take<kCode, kIsLast>(steps, i, out[i * stride]);
+  const Floats scales = steps.scales();
+  const Words starts = 0 - across_each(lanes, kPlus);
+  for (size_t i = 0; i < count; ++i) {
+    out[i * stride].scale = scales[i];
+    out[i * stride].start = starts[i];
+  }
+}
+
+template <Code kCode, typename Input>
+[[gnu::flatten]] void quantize_super_blocks(const QuantizeArgs& rounding) {
+  const QuantizeArgs job = rounding;
+  auto* out = static_cast<ActivationSuperBlock*>(job.out);
+  for (size_t block = 0; block < job.blocks; out += kBlocksTogether * job.out_stride) {
+    SuperBlockInputs inputs[kBlocksTogether];
+    size_t count = 0;
+    for (; count < kBlocksTogether && block < job.blocks; block += inputs[count++].blocks) {
+      // For a later row. The super-blocks of one are far apart.
+      const auto later = reinterpret_cast<uintptr_t>(out + count * job.out_stride + job.terms);
+      each<sizeof *out / kCacheLine>([&](size_t i) __attribute__((always_inline)) {
+        prefetch(later + i * kCacheLine);
+      });
+      inputs[count].load<Input>(job, block);
+    }
+    for (size_t term = 0; term + 1 < job.terms; ++term)
+      take_term<kCode, false>(inputs, count, out + term, job.out_stride);
+    take_term<kCode, true>(inputs, count, out + job.terms - 1, job.out_stride);
   }
 }
 

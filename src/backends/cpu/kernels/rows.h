@@ -116,7 +116,10 @@ inline void layer_norm(const float* x, const float* weight, const float* bias, s
       sum.add(past, store(y, {out.data, encoding}, i + past, left));
     });
   };
-  out.encoding == kBf16Operands ? run(kBf16Operands) : run(out.encoding);
+  if (out.encoding == Encoding::kF32)
+    run(Encoding::kF32);
+  else
+    out.encoding == kBf16Operands ? run(kBf16Operands) : run(out.encoding);
   return sum.total();
 }
 

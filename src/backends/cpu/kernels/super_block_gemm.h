@@ -26,6 +26,10 @@ struct SuperBlockWeights {
   const UnpackedSuperBlock& unpacked;
   const GroupScales& group;
   size_t blocks;
+  uint32_t zero;  // Of all channels, unless the group has their own.
+  bool has_zeros;
+  bool is_first;
+  const Epilogue* epilogue;  // To prefetch for, or null.
 };
 
 // (nibble - 8) * sub-scale + 128 is a byte, so two at once can be computed in 16 bits.
@@ -58,6 +62,8 @@ template <Code kCode>
 template <bool kIsNibbles>
 using TileSum = std::conditional_t<kIsNibbles, NibbleSum, ByteSum>;
 
+alignas(kCacheLine) inline constexpr float kNoSums[kMaxTileRows * kPanelWidth] = {};
+
 // Adds a super-block to kRows by kVectors of sums, starting from `channel`.
 template <bool kIsNibbles, size_t kRows, size_t kVectors>
 [[gnu::always_inline]] inline void add_super_tile(const SuperBlockWeights& w,
@@ -66,7 +72,8 @@ template <bool kIsNibbles, size_t kRows, size_t kVectors>
   using Step = UnpackedDot<TileSum<kIsNibbles>, kMaxQuantBlock>;
   const std::byte* codes = w.codes + channel * kStepLength;
   Words totals[kRows][kVectors];
-  each_in_tile<kRows, kVectors>([&](size_t r, size_t v) { totals[r][v] = Words{}; });
+  each_in_tile<kRows, kVectors>(
+      [&](size_t r, size_t v) { totals[r][v] = Words{} + x[r].start * w.zero; });
 #pragma GCC unroll 1
   for (size_t block = 0; block < w.blocks; ++block) {
     const auto add_block_to = [&](Words(&dots)[kRows][kVectors]) __attribute__((always_inline)) {
@@ -91,21 +98,25 @@ template <bool kIsNibbles, size_t kRows, size_t kVectors>
     }
   }
   reorder(totals);
-  add_totals(totals, w.group, x, channel, sums);
+  const float* before = w.is_first ? kNoSums : sums;
+  w.has_zeros ? add_totals<Zero::kStored>(totals, w.group, x, channel, before, sums)
+              : add_totals<Zero::kMiddle>(totals, w.group, x, channel, before, sums);
 }
 
-// For `count` tiles' worth of rows.
+// For `count` tiles' worth of rows, from `first` on.
 template <bool kIsNibbles, size_t kRows>
 [[gnu::noinline]] void add_super_tiles_of(const SuperBlockWeights& weights,
-                                          const ActivationSuperBlock* x, size_t count, float* sums,
-                                          SpreadPrefetcher& shared_prefetcher) {
+                                          const ActivationSuperBlock* x, size_t first, size_t count,
+                                          float* sums, SpreadPrefetcher& shared_prefetcher) {
   constexpr size_t kVectors = tile_vectors(kRows, TileSum<kIsNibbles>::kTileSums);
   const SuperBlockWeights w = weights;  // Copies, which the stores below cannot alias.
   SpreadPrefetcher prefetcher = shared_prefetcher;
-  for (; count > 0; --count, x += kRows, sums += kRows * kPanelWidth) {
+  for (size_t row = first; row < first + count * kRows; row += kRows) {
+    if (w.epilogue != nullptr) prefetch_rows(*w.epilogue, row, kRows);
 #pragma GCC unroll 1
     for (size_t channel = 0; channel < kPanelWidth; channel += kVectors * kLanes) {
-      add_super_tile<kIsNibbles, kRows, kVectors>(w, x, channel, sums, prefetcher);
+      add_super_tile<kIsNibbles, kRows, kVectors>(w, x + row, channel, sums + row * kPanelWidth,
+                                                  prefetcher);
     }
   }
   shared_prefetcher = prefetcher;
@@ -128,9 +139,8 @@ class SuperTiles {
   void add(const SuperBlockWeights& w, const ActivationSuperBlock* x, float* sums,
            SpreadPrefetcher prefetcher) const {
     const size_t first = (count_ - taller_) * height_;
-    add_rows(height_, w, x, count_ - taller_, sums, prefetcher);
-    if (taller_ > 0)
-      add_rows(height_ + 1, w, x + first, taller_, sums + first * kPanelWidth, prefetcher);
+    add_rows(height_, w, x, size_t{0}, count_ - taller_, sums, prefetcher);
+    if (taller_ > 0) add_rows(height_ + 1, w, x, first, taller_, sums, prefetcher);
   }
 
  private:
@@ -160,9 +170,9 @@ template <Code kCode>
   const size_t stored_bytes = p.panel_bytes * smaller(per_scale, p.blocks) / p.blocks;
   const SuperTiles<kKeepsNibbles<kCode>> tiles(p.rows);
   SuperBlockReader<kCode> reader;
-  reader.start(p, kKeepsNibbles<kCode> ? 0 : kByteZero);
+  constexpr int32_t kExcess = kKeepsNibbles<kCode> ? 0 : kByteZero;
+  reader.start(p, kExcess);
   UnpackedSuperBlock unpacked;
-  __builtin_memset(p.sums, 0, p.rows * kPanelWidth * sizeof(float));
 
   for (size_t index = 0; index * per_scale < p.blocks; ++index) {
     const size_t blocks = smaller(per_scale, p.blocks - index * per_scale);
@@ -182,10 +192,17 @@ template <Code kCode>
     }
     const SuperBlockWeights w{kUnpacks<kCode> ? reinterpret_cast<const std::byte*>(unpacked.codes)
                                               : reader.take(blocks * Dot<kCode>::kBlockBytes),
-                              unpacked, reader.group(), blocks};
+                              unpacked,
+                              reader.group(),
+                              blocks,
+                              p.format.has_zeros ? 0U : kExcess,
+                              p.format.has_zeros,
+                              index == 0,
+                              is_last ? p.epilogue : nullptr};
     const auto* x = inputs_of<ActivationSuperBlock>(p, index);
 #if defined(ISOLINE_HAS_AMX)
     if (uses_amx) {
+      if (index == 0) __builtin_memset(p.sums, 0, p.rows * kPanelWidth * sizeof(float));
       amx::SuperBlockTiles(x, p.rows, p.sums).add(w.codes, blocks, w.group, prefetcher);
       continue;
     }

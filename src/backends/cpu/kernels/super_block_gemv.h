@@ -61,7 +61,8 @@ class SuperBlockStream {
 
   [[gnu::always_inline]] void leave(const ActivationSuperBlock* x) {
     each<kTiles>([&](size_t tile) {
-      add_totals(totals_[tile], reader_.group(), x, tile * kVectors * kLanes, sums_);
+      add_totals<Zero::kStored>(totals_[tile], reader_.group(), x, tile * kVectors * kLanes, sums_,
+                                sums_);
       each_in_tile<kRows, kVectors>([&](size_t r, size_t v) { totals_[tile][r][v] = Words{}; });
     });
   }

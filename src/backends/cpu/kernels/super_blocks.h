@@ -28,7 +28,7 @@ class SuperBlockReader {
     blocks_per_group_ = format_.has_sub_scales ? kMaxBlocksPerScale : args.blocks_per_group;
     left_in_group_ = 0;
     excess_ = static_cast<float>(excess);
-    for (float& zero : group_.zeros) zero = excess_;
+    for (size_t i = 0; i < kPanelWidth; i += kLanes) store(splat(excess_), group_.zeros + i);
   }
 
   const std::byte* at() const { return at_; }
@@ -70,20 +70,20 @@ class SuperBlockReader {
   float excess_;
 };
 
-// Scales a super-block's integer sums, and adds them to `sums` from `channel` on.
-template <size_t kRows, size_t kVectors>
+// Scales a super-block's integer sums, and adds them to `before` from `channel` on.
+template <Zero kZero, size_t kRows, size_t kVectors>
 [[gnu::always_inline]] inline void add_totals(const Words (&totals)[kRows][kVectors],
                                               const GroupScales& group,
                                               const ActivationSuperBlock* x, size_t channel,
-                                              float* sums) {
+                                              const float* before, float* sums) {
 #pragma GCC unroll 8
   for (size_t r = 0; r < kRows; ++r) {
     const InputScales input(x[r]);
 #pragma GCC unroll 16
     for (size_t v = 0; v < kVectors; ++v) {
       const size_t at = channel + v * kLanes;
-      float* sum = sums + r * kPanelWidth + at;
-      store(add_dot<Zero::kStored>(totals[r][v], group, at, input, load(sum)), sum);
+      const size_t place = r * kPanelWidth + at;
+      store(add_dot<kZero>(totals[r][v], group, at, input, load(before + place)), sums + place);
     }
   }
 }

@@ -202,17 +202,35 @@ void Engine::on_idle() {
   if (held > 0) log::error("{} blocks of the cache are held by no request, which is a bug", held);
 }
 
+bool Engine::has_news() const { return stopping_ || woken_ || taking_back_ || !arrivals_.empty(); }
+
+// Faulting in the cache's pages can take a tenth of a prefill on a virtual machine. So idle time
+// readies as many blocks as the cache has just grown by, up to what one step fills.
+void Engine::prefault_blocks(std::unique_lock<std::mutex>& lock) {
+  const BlockPool& pool = scheduler_.blocks().pool();
+  const backends::Capacity& capacity = executor_.plan().capacity;
+  const size_t growth = pool.ever_used() - std::exchange(blocks_used_before_, pool.ever_used());
+  const Range blocks =
+      pool.unused_among_next(std::min(growth, capacity.blocks_for(capacity.tokens)));
+  for (size_t block = blocks.first; block < blocks.end() && !has_news(); ++block) {
+    lock.unlock();
+    executor_.backend().prefault_block(static_cast<backends::BlockId>(block));
+    lock.lock();
+  }
+}
+
 // Waits for work. Returns false when the engine is to stop.
 bool Engine::take_arrivals() {
   std::unique_lock lock(mutex_);
-  const auto has_news = [&] { return stopping_ || woken_ || taking_back_ || !arrivals_.empty(); };
+  const auto is_due = [&] { return has_news(); };
   const bool is_idle = jobs_.empty() && !in_flight_;
   if (is_idle && step_failure_) {
-    if (!wake_.wait_for(lock, kProbeInterval, has_news)) arrivals_.push_back(make_probe());
+    if (!wake_.wait_for(lock, kProbeInterval, is_due)) arrivals_.push_back(make_probe());
   } else if (is_idle) {
-    wake_.wait(lock, has_news);
+    prefault_blocks(lock);
+    wake_.wait(lock, is_due);
   } else if (stalled_ && !in_flight_) {
-    wake_.wait_for(lock, kCancellationDelay, has_news);
+    wake_.wait_for(lock, kCancellationDelay, is_due);
   }
   woken_ = false;
   if (std::exchange(resetting_, false)) {

@@ -64,6 +64,8 @@ class Engine {
   void wind_down();
   void serve();
   void on_idle();
+  bool has_news() const;  // With the mutex held.
+  void prefault_blocks(std::unique_lock<std::mutex>& lock);
   bool take_arrivals();
   Job make_probe();
   void set_step_failure(std::optional<std::string> message);
@@ -125,6 +127,7 @@ class Engine {
   std::list<HandOver> hand_overs_;
   std::vector<std::pair<Listener, Update>> outbox_;
   size_t prompt_tokens_read_ = 0;  // Since load_ was brought up to date.
+  size_t blocks_used_before_ = 0;  // Ever, when the engine was last idle.
   size_t next_preemption_report_ = 1;
 
   std::thread thread_;

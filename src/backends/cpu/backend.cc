@@ -70,6 +70,8 @@ class CpuBackend final : public Backend {
     resources_.cache.import_block(block, bytes);
   }
 
+  void prefault_block(BlockId block) override { resources_.cache.prefault(block); }
+
   Rounding rounding() const override { return resources_.precision.rounding(); }
 
   std::string describe() const override {

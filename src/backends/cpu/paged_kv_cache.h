@@ -1,5 +1,8 @@
 #pragma once
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <vector>
 
@@ -75,6 +78,12 @@ class PagedKvCache {
                   start_of(blocks.to) + done);
     });
     std::ranges::copy(marks_of(blocks.from), marks_of(blocks.to).data());
+  }
+
+  // It changes no byte. Before Linux 5.14 it fails, which costs only speed.
+  void prefault(BlockId block) const {
+    const size_t skew = block * block_bytes() % static_cast<size_t>(::getpagesize());
+    ::madvise(start_of(block) - skew, skew + block_bytes(), MADV_POPULATE_WRITE);
   }
 
   size_t exported_bytes() const { return block_bytes() + marks_of(0).size(); }

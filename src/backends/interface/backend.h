@@ -137,6 +137,9 @@ class Backend {
   virtual void export_block(BlockId /*block*/, std::span<std::byte> /*out*/) const {}
   virtual void import_block(BlockId /*block*/, std::span<const std::byte> /*bytes*/) {}
 
+  // Has the operating system provide a block's memory now, if a step would else wait for that.
+  virtual void prefault_block(BlockId /*block*/) {}
+
   // The limits within which steps should be planned, given those that it was made for.
   virtual Capacity adjust(const Capacity& planned) const { return planned; }
   // Names its static shapes, if it has any. Each has programs of its own, to be checked.

@@ -74,6 +74,8 @@ class ShardedBackend final : public Backend {
     workers_->import_block(block, bytes);
   }
 
+  void prefault_block(BlockId block) override { workers_->prefault_block(block); }
+
   Capacity adjust(const Capacity& planned) const override {
     return workers_->leader().backend().adjust(planned);
   }

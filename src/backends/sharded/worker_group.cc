@@ -214,4 +214,11 @@ void WorkerGroup::import_block(BlockId block, Bytes bytes) {
   }
 }
 
+void WorkerGroup::prefault_block(BlockId block) {
+  for (size_t member = 0; member < ranks_.size() && ranks_[member]; ++member) {
+    const Binding binding(team_.places[member]);
+    ranks_[member]->backend().prefault_block(block);
+  }
+}
+
 }  // namespace isoline::backends::sharded

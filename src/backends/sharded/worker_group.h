@@ -26,6 +26,7 @@ class WorkerGroup {
   size_t block_bytes();
   void export_block(BlockId block, std::span<std::byte> out);
   void import_block(BlockId block, collective::Bytes bytes);
+  void prefault_block(BlockId block);  // Only this process's shares.
 
  private:
   // What the leader asks of other processes, beside the steps.

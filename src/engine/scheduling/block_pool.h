@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <list>
 #include <map>
@@ -9,6 +10,7 @@
 
 #include "backends/interface/step.h"
 #include "base/digest.h"
+#include "base/range.h"
 
 namespace isoline::engine {
 
@@ -36,6 +38,13 @@ class BlockPool {
   bool is_full(BlockId block) const;
   // Changes when what the block was published with is no longer to be had from it.
   uint64_t version(BlockId block) const { return blocks_[block].version; }
+
+  size_t ever_used() const { return blocks_.size(); }
+  // The blocks never used before that so many allocations would take.
+  Range unused_among_next(size_t count) const {
+    return {blocks_.size(),
+            std::min(count - std::min(count, blank_.size()), size_ - blocks_.size())};
+  }
 
   BlockId allocate();  // One must be available.
   void hold(BlockId block);

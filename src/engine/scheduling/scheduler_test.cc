@@ -32,6 +32,19 @@ std::vector<ScheduledSeq> step(Scheduler& scheduler) {
   return {plan.begin(), plan.end()};
 }
 
+TEST(BlockPool, KnowsWhichUnusedBlocksComeNext) {
+  BlockPool pool(6);
+  const backends::BlockId first = pool.allocate();
+  pool.allocate();
+  EXPECT_EQ(pool.unused_among_next(3), (Range{2, 3}));
+  EXPECT_EQ(pool.unused_among_next(9), (Range{2, 4}));
+  pool.release(first);
+  EXPECT_EQ(pool.unused_among_next(1).count, 0);
+  EXPECT_EQ(pool.unused_among_next(2), (Range{2, 1}));
+  EXPECT_EQ(pool.allocate(), first);
+  EXPECT_EQ(pool.allocate(), 2);
+}
+
 TEST(Scheduler, DecodingSharesItsStepsWithTheChunksOfALongPrompt) {
   Scheduler scheduler({.tokens = 10, .outputs = 10, .blocks = 4}, 2);
   Sequence brief = prompt_of(3);

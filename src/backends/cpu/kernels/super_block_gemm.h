@@ -113,6 +113,9 @@ template <bool kIsNibbles, size_t kRows>
   SpreadPrefetcher prefetcher = shared_prefetcher;
   for (size_t row = first; row < first + count * kRows; row += kRows) {
     if (w.epilogue != nullptr) prefetch_rows(*w.epilogue, row, kRows);
+    // A task's first panel finds its inputs in another core's cache, or in memory.
+    LinePrefetcher{reinterpret_cast<uintptr_t>(x + row) + 2 * kStreamBytes}
+        .keep_up<kRows * sizeof *x>();
 #pragma GCC unroll 1
     for (size_t channel = 0; channel < kPanelWidth; channel += kVectors * kLanes) {
       add_super_tile<kIsNibbles, kRows, kVectors>(w, x + row, channel, sums + row * kPanelWidth,

@@ -25,6 +25,7 @@ FORMATS = {"bfloat16": None, "int8": "Q8_0", "int4": "Q4_0"}
 # Both engines serve the same file of these.
 GGUF_FORMATS = ["Q4_K_M", "Q6_K", "Q8_0", "IQ4_XS"]
 DEPTH, CHUNK, STEPS_AT_DEPTH = 4096, 512, 8
+PREFIX = random.choices(range(1000), k=DEPTH)
 
 
 @dataclass(frozen=True)
@@ -111,18 +112,26 @@ def compare(test: Test, server: Server, peer: Peer, rounds: int) -> str:
     return row_of(test.name, ours, theirs[best], best)
 
 
+def prefill_at_depth(server: Server) -> float:
+    return CHUNK / server.token_times(1, CHUNK, 1, PREFIX)[0][0]
+
+
+def decode_at_depth(server: Server) -> float:
+    (times,) = server.token_times(1, 1, STEPS_AT_DEPTH + 1, PREFIX)
+    return STEPS_AT_DEPTH / (times[-1] - times[0])
+
+
 def compare_at_depth(server: Server, peer: Peer, rounds: int) -> list[str]:
     """isoline finds the first tokens in its cache, and the peer computes them in every round."""
-    prefix = random.choices(range(1000), k=DEPTH)
-    server.token_times(1, 1, 1, prefix)
+    server.token_times(1, 1, 1, PREFIX)
     switches = peer.fastest_settings(TESTS[0])[0]
     prefills, decodes = [], []
     for _ in range(rounds):
-        prefill = CHUNK / server.token_times(1, CHUNK, 1, prefix)[0][0]
-        (times,) = server.token_times(1, 1, STEPS_AT_DEPTH + 1, prefix)
+        # The peer's last steps are those at depth. Ours follow at once, before the memory
+        # bandwidth of a shared machine can change.
         theirs = peer.time_at_depth(switches)
-        prefills.append((prefill, theirs[0]))
-        decodes.append((STEPS_AT_DEPTH / (times[-1] - times[0]), theirs[1]))
+        decodes.append((decode_at_depth(server), theirs[1]))
+        prefills.append((prefill_at_depth(server), theirs[0]))
     return [
         row_of(f"{name} at {DEPTH}", [a for a, _ in pairs], [b for _, b in pairs], switches)
         for name, pairs in (("prefill", prefills), ("decode", decodes))

@@ -1,7 +1,7 @@
 """Compares isoline with OpenVINO GenAI or vLLM, whichever this Python has, in its own process.
 
-The checkpoint has Qwen3-0.6B's shape and random weights. The other engine's rate of decoding is the
-difference between a long reply and a reply of one token.
+The checkpoint has random weights. The other engine's rate of decoding is the difference between a
+long reply and a reply of one token.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from serving import describe, serve
+from serving import SECONDS_TO_IDLE, describe, serve
 from startup import SHAPE, write_checkpoint
 
 Generate = Callable[[list[list[int]], int], object]
@@ -84,6 +84,7 @@ def compare(generate: Generate, folder: Path, weights: str, rounds: int) -> None
                     if steps
                     else server.prefill_rate(prompt)
                 )
+                time.sleep(SECONDS_TO_IDLE)
             a, b = statistics.median(ours[1:]), statistics.median(theirs[1:])
             cells = [weights, name, describe(ours[1:]), describe(theirs[1:]), f"{a / b:.2f}"]
             print(f"| {' | '.join(cells)} |", flush=True)
@@ -94,6 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=engines)
     parser.add_argument("--formats", nargs="+", default=["bfloat16"])
+    parser.add_argument("--shape", type=Path, default=SHAPE, help="a folder with a config.json")
     parser.add_argument("--keep", type=Path, help="a folder for the models, to use them again")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
@@ -103,7 +105,7 @@ def main() -> None:
         folder = arguments.keep or Path(name)
         if not (folder / "tokenizer.json").exists():
             folder.mkdir(exist_ok=True)
-            write_checkpoint(SHAPE, folder)
+            write_checkpoint(arguments.shape, folder)
         for weights in arguments.formats:
             compare(engines[arguments.engine](folder, weights), folder, weights, arguments.rounds)
 

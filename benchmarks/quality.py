@@ -29,15 +29,18 @@ EXACT = "--dtype float32"  # Leaves the rounding of the weights as the only erro
 AT_LOAD = [
     EXACT,
     "--dtype bfloat16",
+    "--kv-cache-dtype int8",
     "--kv-cache-dtype fp8_e4m3",
     "--kv-cache-dtype fp8_e5m2",
     "-q fp8",
     f"-q int8 {EXACT}",
     "-q int8 --activation-bits 16",
     "-q int8",
+    "-q int8 --kv-cache-dtype int8",
     f"-q int4 {EXACT}",
     "-q int4 --activation-bits 16",
     "-q int4",
+    "-q int4 --kv-cache-dtype int8",
 ]
 # Made by compressed-tensors, which here rounds to nearest with no calibration.
 CHECKPOINTS = {

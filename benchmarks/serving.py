@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 BINARY = Path(__file__).resolve().parent.parent / "build/release/isoline"
+# After a request, a server faults in its next cache blocks. Nothing is timed meanwhile.
+SECONDS_TO_IDLE = 0.3
 # The peers run on the CPU, and a GPU would become isoline's default device.
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
 
@@ -81,7 +83,8 @@ def describe(rates: list[float]) -> str:
 @contextmanager
 def serve(model: Path | str, *flags: str, launcher: Sequence[str] = ()) -> Iterator[Server]:
     command = [*launcher, str(BINARY), "serve", str(model), "--host", "127.0.0.1", "--port", "0"]
-    if "dummy" in flags:  # Random weights repeat themselves, which would flatter speculation.
+    # Random weights repeat themselves, which would flatter speculation.
+    if "dummy" in flags and "-sc" not in flags:
         command += ["--spec-method", "none"]
     command += ["--disable-uvicorn-access-log", *flags]  # Nobody reads the pipe once it is ready.
     start = time.perf_counter()

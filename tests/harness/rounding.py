@@ -11,7 +11,14 @@ import transformers
 from harness.adapters import adapted
 from harness.checkpoints import load_model, skeleton
 from harness.int8_cache import use_int8_cache
-from harness.logits import FLOAT32_TOLERANCE, errors, random_prompt, serve, traces, transformers_logits
+from harness.logits import (
+    FLOAT32_TOLERANCE,
+    errors,
+    random_prompt,
+    serve,
+    traces,
+    transformers_logits,
+)
 from harness.mixtures import ROUTER
 from harness.quantizers.layers import stored_tensors
 

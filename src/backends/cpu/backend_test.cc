@@ -123,10 +123,11 @@ TEST(CpuBackend, ANanInTheCacheReachesEveryLaterLogit) {
   tokens.front() = kPoison;
   for (const DType dtype : kDTypes) {
     for (const DType cache : {dtype, DType::kInt8}) {
-    const Options options{dtype, {64, 64, blocks_for(tokens.size())}, select_kernels(), cache};
-    const Matrix logits =
-        logits_of(*make_backend(TinyDecoder::build(shape), options, pool), tokens, 64);
-    EXPECT_THAT(bits_of(logits.values()), ::testing::Each(bits_of(kNan))) << name_of(dtype) << ", " << name_of(cache);
+      const Options options{dtype, {64, 64, blocks_for(tokens.size())}, select_kernels(), cache};
+      const Matrix logits =
+          logits_of(*make_backend(TinyDecoder::build(shape), options, pool), tokens, 64);
+      EXPECT_THAT(bits_of(logits.values()), ::testing::Each(bits_of(kNan)))
+          << name_of(dtype) << ", " << name_of(cache);
     }
   }
 }

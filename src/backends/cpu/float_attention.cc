@@ -11,7 +11,7 @@ namespace {
 
 // One half of each block, if the segment has them all.
 std::optional<PrefetchStreams> streams_over(const Segment& segment,
-                                            const std::byte* Segment::Block::*half) {
+                                            const std::byte* Segment::Block::* half) {
   if (segment.count < PrefetchStreams::kWays) return std::nullopt;
   PrefetchStreams prefetch_streams{};
   for (size_t i = 0; i < segment.count; ++i)

@@ -192,7 +192,7 @@ void multiply_tiles(const GemmArgs& args) {
 
 #if defined(ISOLINE_HAS_AMX_BF16)
 template <typename Weight, typename Input, typename Prefetched = Weight>
-requires kIsNative<Input>
+  requires kIsNative<Input>
 void multiply_tiles(const GemmArgs& args) {
   static_assert(std::is_same_v<Weight, Bf16>);
   amx::multiply_bf16(args, args.depth * kPanelWidth * sizeof(Prefetched));

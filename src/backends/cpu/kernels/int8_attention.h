@@ -25,7 +25,7 @@ template <RunKind kKind>
   each<kRunVectors>([&](size_t v) {
     // No weight is negative, so a pair's sum is its largest size.
     const Words own = kKind == RunKind::kWeights ? bits_of(x[v] + swap_lanes<1>(x[v]))
-                                                 : sizes_of<kKind == RunKind::kQueries>(x[v]);
+                                                 : sizes_of < kKind == RunKind::kQueries > (x[v]);
     sizes = v == 0 ? own : kLarger(sizes, own);
     store(x[v], run + v * kLanes);
   });

@@ -210,7 +210,7 @@ struct Partial {
 struct ActivationRun {
   int8_t codes[kRunLength];
   float scale;
-  uint32_t start;  // As in an ActivationBlock.
+  uint32_t start;  // See ActivationBlock.
 };
 
 enum class RunKind : uint8_t { kQueries, kCached, kWeights };

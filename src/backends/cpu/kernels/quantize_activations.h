@@ -16,8 +16,7 @@ template <size_t kDistance, typename Combine>
     constexpr auto kFrom = [](size_t lane) { return (lane & kDistance) == 0 ? 0 : kLanes; };
     return combine(__builtin_shufflevector(a, b, (kFrom(kLane) + kLane)...),
                    __builtin_shufflevector(a, b, (kFrom(kLane) + (kLane ^ kDistance))...));
-  }
-  (std::make_index_sequence<kLanes>());
+  }(std::make_index_sequence<kLanes>());
 }
 
 // Combines the lanes of x[i] into lane i, in an order that depends on the vectors' width.
@@ -146,8 +145,7 @@ template <size_t kDistance = 1>
 [[gnu::always_inline]] inline Floats rotate_lanes(Floats x) {
   const Floats signs = []<size_t... kLane>(std::index_sequence<kLane...> /*lanes*/) {
     return Floats{((kLane & kDistance) != 0 ? -1.0F : 1.0F)...};
-  }
-  (std::make_index_sequence<kLanes>());
+  }(std::make_index_sequence<kLanes>());
   x = fma(x, signs, swap_lanes<kDistance>(x));
   if constexpr (2 * kDistance < kLanes) x = rotate_lanes<2 * kDistance>(x);
   return x;
@@ -275,9 +273,8 @@ template <Code kCode, typename Input>
     for (; count < kBlocksTogether && block < job.blocks; block += inputs[count++].blocks) {
       // For a later row. The super-blocks of one are far apart.
       const auto later = reinterpret_cast<uintptr_t>(out + count * job.out_stride + job.terms);
-      each<sizeof *out / kCacheLine>([&](size_t i) __attribute__((always_inline)) {
-        prefetch(later + i * kCacheLine);
-      });
+      each<sizeof *out / kCacheLine>(
+          [&](size_t i) __attribute__((always_inline)) { prefetch(later + i * kCacheLine); });
       inputs[count].load<Input>(job, block);
     }
     for (size_t term = 0; term + 1 < job.terms; ++term)

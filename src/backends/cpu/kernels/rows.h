@@ -116,10 +116,12 @@ inline void layer_norm(const float* x, const float* weight, const float* bias, s
       sum.add(past, store(y, {out.data, encoding}, i + past, left));
     });
   };
-  if (out.encoding == Encoding::kF32)
+  // The usual encodings have a loop of their own.
+  if (out.encoding == Encoding::kF32) {
     run(Encoding::kF32);
-  else
+  } else {
     out.encoding == kBf16Operands ? run(kBf16Operands) : run(out.encoding);
+  }
   return sum.total();
 }
 

@@ -26,9 +26,9 @@ struct SuperBlockWeights {
   const UnpackedSuperBlock& unpacked;
   const GroupScales& group;
   size_t blocks;
-  uint32_t zero;  // Of all channels, unless the group has their own.
-  bool has_zeros;
-  bool is_first;
+  uint32_t zero;             // Taken off as the sums begin.
+  bool has_zeros;            // If so, the group's are taken off as they end, and `zero` is none.
+  bool is_first;             // Of its panel, so there are no sums to add to.
   const Epilogue* epilogue;  // To prefetch for, or null.
 };
 
@@ -74,6 +74,7 @@ template <bool kIsNibbles, size_t kRows, size_t kVectors>
   Words totals[kRows][kVectors];
   each_in_tile<kRows, kVectors>(
       [&](size_t r, size_t v) { totals[r][v] = Words{} + x[r].start * w.zero; });
+  reorder(totals);
 #pragma GCC unroll 1
   for (size_t block = 0; block < w.blocks; ++block) {
     const auto add_block_to = [&](Words(&dots)[kRows][kVectors]) __attribute__((always_inline)) {
@@ -193,19 +194,20 @@ template <Code kCode>
       prefetcher.keep_up();
       unpack_block(reader, block, unpacked);
     }
-    const SuperBlockWeights w{kUnpacks<kCode> ? reinterpret_cast<const std::byte*>(unpacked.codes)
-                                              : reader.take(blocks * Dot<kCode>::kBlockBytes),
-                              unpacked,
-                              reader.group(),
-                              blocks,
-                              p.format.has_zeros ? 0U : kExcess,
-                              p.format.has_zeros,
-                              index == 0,
-                              is_last ? p.epilogue : nullptr};
+    const SuperBlockWeights w{.codes = kUnpacks<kCode>
+                                           ? reinterpret_cast<const std::byte*>(unpacked.codes)
+                                           : reader.take(blocks * Dot<kCode>::kBlockBytes),
+                              .unpacked = unpacked,
+                              .group = reader.group(),
+                              .blocks = blocks,
+                              .zero = p.format.has_zeros ? 0U : kExcess,
+                              .has_zeros = p.format.has_zeros,
+                              .is_first = index == 0,
+                              .epilogue = is_last ? p.epilogue : nullptr};
     const auto* x = inputs_of<ActivationSuperBlock>(p, index);
 #if defined(ISOLINE_HAS_AMX)
     if (uses_amx) {
-      if (index == 0) __builtin_memset(p.sums, 0, p.rows * kPanelWidth * sizeof(float));
+      if (w.is_first) __builtin_memset(p.sums, 0, p.rows * kPanelWidth * sizeof(float));
       amx::SuperBlockTiles(x, p.rows, p.sums).add(w.codes, blocks, w.group, prefetcher);
       continue;
     }

@@ -3,7 +3,7 @@
 #include "backends/cpu/kernels/group_scales.h"
 
 // What the matmuls over super-blocks share. They sum a super-block in integers, and take the
-// weights' zero off only as they scale that sum.
+// weights' zero off once for that whole sum.
 namespace isoline::backends::cpu::ISOLINE_ISA {
 
 inline constexpr size_t kBlockSteps = kMaxQuantBlock / kStepLength;

@@ -24,4 +24,7 @@ target_compile_definitions(digest PRIVATE FMT_HEADER_ONLY)
 # Notes on how GCC 10 changed the passing of some arguments.
 target_compile_options(digest PRIVATE -Wno-psabi)
 target_link_options(digest PRIVATE -static -pthread)
+# Pinning threads needs hwloc, and is dropped as unused.
+target_compile_options(digest PRIVATE -ffunction-sections -fdata-sections)
+target_link_options(digest PRIVATE -Wl,--gc-sections)
 isoline_add_kernels(digest)

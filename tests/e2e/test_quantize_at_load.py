@@ -134,7 +134,7 @@ def test_method_that_needs_a_quantized_checkpoint(tiny_checkpoint):
 
 @pytest.mark.parametrize(
     ("flag", "value"),
-    [("--quantization", "int3"), ("--activation-bits", 4), ("--kv-cache-dtype", "int8")],
+    [("--quantization", "int3"), ("--activation-bits", 4), ("--kv-cache-dtype", "int4")],
 )
 def test_unknown_value(tiny_checkpoint, flag, value):
     result = run("inspect", tiny_checkpoint, flag, value)

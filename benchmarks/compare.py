@@ -127,8 +127,8 @@ def compare_at_depth(server: Server, peer: Peer, rounds: int) -> list[str]:
     switches = peer.fastest_settings(TESTS[0])[0]
     prefills, decodes = [], []
     for _ in range(rounds):
-        # The peer's last steps are those at depth. Ours follow at once, before the memory
-        # bandwidth of a shared machine can change.
+        # The peer's last steps are those at depth. Ours follow at once, since a shared machine's
+        # memory bandwidth changes within seconds.
         theirs = peer.time_at_depth(switches)
         decodes.append((decode_at_depth(server), theirs[1]))
         prefills.append((prefill_at_depth(server), theirs[0]))

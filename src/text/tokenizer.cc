@@ -16,15 +16,16 @@ Tokenizer::Tokenizer(const Files& files, const JsonFields& file)
       pre_tokenizer_(file),
       model_(Vocabulary::read(file.require<JsonFields>("model"))),
       post_processor_(file),
-      decoder_(file) {
-  entries_.reserve(model_->tokens().size());
-  for (const std::string& token : model_->tokens()) {
-    entries_.push_back({token, token.empty() ? "" : decoder_(token, false)});
-  }
+      decoder_(file),
+      special_(model_->tokens().size()) {
   for (const JsonFields& token : file.list<JsonFields>("added_tokens")) {
     add_token(token, token.require<size_t>("id"));
   }
   read_config(files);
+  for (size_t id = 0; id < special_.size(); ++id) {
+    const std::string_view name = name_of(static_cast<TokenId>(id));
+    bytes_.push_back(name.empty() ? "" : decoder_(std::string(name), false));
+  }
 }
 
 void Tokenizer::add_token(const JsonFields& fields, size_t id) {
@@ -43,8 +44,9 @@ void Tokenizer::add_token(const JsonFields& fields, size_t id) {
   (token.normalized ? normalized_tokens_ : raw_tokens_).add(spelling, token);
   if (special) escaper_.add(token);
   added_ids_[token.content] = token.id;
-  entries_.resize(std::max(entries_.size(), id + 1));
-  entries_[id] = {spelling, decoder_(spelling, false), special};
+  added_names_[token.id] = spelling;
+  special_.resize(std::max(special_.size(), id + 1));
+  special_[id] = special;
 }
 
 void Tokenizer::read_config(const Files& files) {
@@ -142,16 +144,18 @@ bool Tokenizer::is_marker(std::string_view name) const {
          (std::ranges::count(kHarmonyMarkers, name) > 0 && find(kHarmonyMarkers.front()));
 }
 
-std::string Tokenizer::opening_bytes_of(TokenId id) const { return decoder_(entry(id).name, true); }
+std::string_view Tokenizer::name_of(TokenId id) const {
+  const auto added = added_names_.find(id);
+  return added != added_names_.end() ? added->second : model_->tokens()[id];
+}
+
+std::string Tokenizer::opening_bytes_of(TokenId id) const {
+  return decoder_(std::string(name_of(id)), true);
+}
 
 std::optional<TokenId> Tokenizer::find(std::string_view name) const {
   const auto added = added_ids_.find(name);
   return added != added_ids_.end() ? added->second : model_->find(name);
-}
-
-const Tokenizer::Entry& Tokenizer::entry(TokenId id) const {
-  static const Entry kUnused;
-  return static_cast<size_t>(id) < entries_.size() ? entries_[id] : kUnused;
 }
 
 }  // namespace isoline::text

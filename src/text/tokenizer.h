@@ -41,30 +41,23 @@ class Tokenizer {
 
   // One more than the highest id. A model's vocabulary may be larger, and the functions below take
   // the ids beyond as tokens that spell nothing.
-  size_t size() const { return entries_.size(); }
-  std::string_view name_of(TokenId id) const { return entry(id).name; }
+  size_t size() const { return bytes_.size(); }
+  std::string_view name_of(TokenId id) const;
   // Need not be whole characters.
-  std::string_view bytes_of(TokenId id) const { return entry(id).bytes; }
+  std::string_view bytes_of(TokenId id) const { return bytes_[id]; }
   // The same, for the first token of a text.
   std::string opening_bytes_of(TokenId id) const;
-  bool is_special(TokenId id) const { return entry(id).special; }
+  bool is_special(TokenId id) const { return static_cast<size_t>(id) < size() && special_[id]; }
   std::optional<TokenId> find(std::string_view name) const;
 
   // Such as {"eos_token", "<|im_end|>"}.
   const std::map<std::string, std::string>& named_tokens() const { return named_tokens_; }
 
  private:
-  struct Entry {
-    std::string name;
-    std::string bytes;
-    bool special = false;
-  };
-
   Tokenizer(const Files& files, const JsonFields& file);
   void add_token(const JsonFields& fields, size_t id);
   void read_config(const Files& files);
   void encode_as_text(std::string_view word, std::vector<TokenId>& tokens) const;
-  const Entry& entry(TokenId id) const;
 
   Normalizer normalizer_;
   PreTokenizer pre_tokenizer_;
@@ -74,7 +67,9 @@ class Tokenizer {
   AddedTokenFinder raw_tokens_;
   AddedTokenFinder normalized_tokens_;
   std::map<std::string, TokenId, std::less<>> added_ids_;
-  std::vector<Entry> entries_;
+  std::map<TokenId, std::string> added_names_;
+  std::vector<bool> special_;
+  PackedStrings bytes_;
   Escaper escaper_;
   std::map<std::string, std::string> named_tokens_;
 };

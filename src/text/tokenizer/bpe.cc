@@ -16,9 +16,9 @@ namespace {
 constexpr uint32_t kStartBytes = 4;
 constexpr uint32_t kStartHashBits = 18;
 
-uint32_t hash_of_start(const char* text) {
+uint32_t hash_of_start(std::string_view text) {
   uint32_t start = 0;
-  std::memcpy(&start, text, kStartBytes);
+  std::memcpy(&start, text.data(), kStartBytes);
   return start * 0x9E37'79B1U >> (32 - kStartHashBits);
 }
 
@@ -50,9 +50,10 @@ Bpe::Bpe(const JsonFields& model)
   for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (!model.get<std::string>(key, "").empty()) model.reject(key, "is not supported");
   }
-  for (const std::string& token : tokens()) {
+  for (size_t id = 0; id < tokens().size(); ++id) {
+    const std::string_view token = tokens()[id];
     if (token.size() < kStartBytes) continue;
-    uint32_t& longest = longest_[hash_of_start(token.data())];
+    uint32_t& longest = longest_[hash_of_start(token)];
     longest = std::max(longest, static_cast<uint32_t>(token.size()));
   }
   read_merges(model);
@@ -68,7 +69,7 @@ Bpe::Bpe(const JsonFields& model)
 void Bpe::read_merges(const JsonFields& model) {
   const Json* merges = model.find("merges");
   if (merges == nullptr || !merges->is_array()) model.reject("merges", "must be an array");
-  merges_.reserve(merges->size());
+  std::vector<Merge> ranked;
   for (uint32_t rank = 0; rank < merges->size(); ++rank) {
     const auto halves = halves_of((*merges)[rank]);
     if (!halves) model.reject(fmt::format("merges[{}]", rank), "is not a pair of tokens");
@@ -79,13 +80,14 @@ void Bpe::read_merges(const JsonFields& model) {
       model.reject(fmt::format("merges[{}]", rank),
                    "involves a token that is not in the vocabulary");
     }
-    merges_[pair_key(*left, *right)] = {rank, *result};
+    ranked.push_back({pair_key(*left, *right), rank, *result});
   }
+  merges_ = {ranked, [](const Merge& merge) { return merge.pair; }};
 }
 
 const Bpe::Merge* Bpe::merge_of(TokenId left, TokenId right) const {
-  const auto found = merges_.find(pair_key(left, right));
-  return found != merges_.end() ? &found->second : nullptr;
+  const uint64_t pair = pair_key(left, right);
+  return merges_.find(pair, [&](const Merge& merge) { return merge.pair == pair; });
 }
 
 bool Bpe::spell_as_bytes(std::string_view character, std::vector<TokenId>& out) const {
@@ -130,7 +132,7 @@ size_t Bpe::least_tokens(std::string_view word) const {
   size_t covered = 0;  // By that many tokens, at best.
   size_t reach = 0;    // With one more.
   for (size_t at = 0; at + kStartBytes <= word.size(); ++at) {
-    reach = std::max(reach, at + longest_[hash_of_start(&word[at])]);
+    reach = std::max(reach, at + longest_[hash_of_start(word.substr(at))]);
     if (at < covered) continue;
     covered = reach;
     ++count;

@@ -2,7 +2,6 @@
 
 #include <optional>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "text/tokenizer/vocabulary.h"
@@ -20,6 +19,7 @@ class Bpe final : public Vocabulary {
 
  private:
   struct Merge {
+    uint64_t pair;
     uint32_t rank;
     TokenId result;
   };
@@ -29,7 +29,7 @@ class Bpe final : public Vocabulary {
   std::vector<TokenId> spell(std::string_view word) const;
   bool spell_as_bytes(std::string_view character, std::vector<TokenId>& out) const;
 
-  std::unordered_map<uint64_t, Merge> merges_;
+  FixedHashTable<Merge> merges_;
   std::vector<uint32_t> longest_;  // By the hash of a few bytes: the longest token they start.
   std::optional<TokenId> unknown_;
   bool fuse_unknown_;

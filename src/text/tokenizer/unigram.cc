@@ -13,18 +13,18 @@ namespace {
 constexpr size_t kMaxPieceBytes = 256;
 constexpr double kUnknownPenalty = 10;
 
-std::vector<std::string> read_pieces(const JsonFields& model) {
+std::vector<std::string_view> read_pieces(const JsonFields& model) {
   const Json* entries = model.find("vocab");
   if (entries == nullptr || !entries->is_array() || entries->size() > kMaxVocabulary)
     model.reject("vocab", fmt::format("must be a list of at most {} tokens", kMaxVocabulary));
-  std::vector<std::string> pieces;
+  std::vector<std::string_view> pieces;
   for (const Json& entry : *entries) {
     if (!entry.is_array() || entry.size() != 2 || !entry[0].is_string() || !entry[1].is_number() ||
         entry[0].get_ref<const std::string&>().size() > kMaxPieceBytes) {
       model.reject(fmt::format("vocab[{}]", pieces.size()),
                    fmt::format("must be a token of up to {} bytes and its score", kMaxPieceBytes));
     }
-    pieces.push_back(entry[0]);
+    pieces.emplace_back(entry[0].get_ref<const std::string&>());
   }
   return pieces;
 }
@@ -39,7 +39,6 @@ class Unigram final : public Vocabulary {
     if (model.get("byte_fallback", false)) model.reject("byte_fallback", "is not supported");
     for (const Json& entry : *model.find("vocab")) scores_.push_back(entry[1]);
     unknown_score_ = std::ranges::min(scores_) - kUnknownPenalty;
-    for (const std::string& token : tokens()) longest_ = std::max(longest_, token.size());
   }
 
   void encode(std::string_view word, std::vector<TokenId>& out) const override {
@@ -78,7 +77,7 @@ class Unigram final : public Vocabulary {
         const std::optional<TokenId> id = find(word.substr(start, size));
         if (id) offer(size, *id, scores_[*id]);
         if (!id && size == first) offer(size, unknown_, unknown_score_);
-        if (size >= longest_ || start + size == word.size()) break;
+        if (size >= longest_token() || start + size == word.size()) break;
       }
     }
     return best;
@@ -87,7 +86,6 @@ class Unigram final : public Vocabulary {
   TokenId unknown_;
   std::vector<double> scores_;
   double unknown_score_;
-  size_t longest_ = 0;  // In bytes.
 };
 
 }  // namespace

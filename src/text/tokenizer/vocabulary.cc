@@ -8,8 +8,8 @@
 namespace isoline::text {
 namespace {
 
-std::vector<std::string> tokens_by_id(const JsonFields& ids) {
-  std::vector<std::string> tokens;
+std::vector<std::string_view> tokens_by_id(const JsonFields& ids) {
+  std::vector<std::string_view> tokens;
   for (const auto& [token, value] : ids.json().get_ref<const Json::object_t&>()) {
     const auto id = ids.convert<size_t>(value, token);
     if (id >= kMaxVocabulary)
@@ -42,16 +42,20 @@ std::unique_ptr<const Vocabulary> Vocabulary::read(const JsonFields& model) {
 
 Vocabulary::Vocabulary(const JsonFields& ids) : Vocabulary(tokens_by_id(ids)) {}
 
-Vocabulary::Vocabulary(std::vector<std::string> tokens) : tokens_(std::move(tokens)) {
-  ids_.reserve(tokens_.size());
-  for (size_t id = 0; id < tokens_.size(); ++id) {
-    if (!tokens_[id].empty()) ids_[tokens_[id]] = static_cast<TokenId>(id);
+Vocabulary::Vocabulary(const std::vector<std::string_view>& tokens) {
+  std::vector<TokenId> used;
+  for (const std::string_view token : tokens) {
+    if (!token.empty()) used.push_back(static_cast<TokenId>(tokens_.size()));
+    tokens_.push_back(token);
+    longest_token_ = std::max(longest_token_, token.size());
   }
+  ids_ = {used, [&](TokenId id) { return std::hash<std::string_view>()(tokens_[id]); }};
 }
 
 std::optional<TokenId> Vocabulary::find(std::string_view token) const {
-  const auto found = ids_.find(token);
-  return found != ids_.end() ? std::optional(found->second) : std::nullopt;
+  const TokenId* found = ids_.find(std::hash<std::string_view>()(token),
+                                   [&](TokenId id) { return tokens_[id] == token; });
+  return found != nullptr ? std::optional(*found) : std::nullopt;
 }
 
 }  // namespace isoline::text

@@ -4,11 +4,12 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
 #include "base/json_fields.h"
 #include "base/token.h"
+#include "text/tokenizer/fixed_hash_table.h"
+#include "text/tokenizer/packed_strings.h"
 
 namespace isoline::text {
 
@@ -19,13 +20,10 @@ class Vocabulary {
  public:
   static std::unique_ptr<const Vocabulary> read(const JsonFields& model);
 
-  // ids_ points into tokens_.
-  Vocabulary(const Vocabulary&) = delete;
-  Vocabulary& operator=(const Vocabulary&) = delete;
   virtual ~Vocabulary() = default;
 
   // By id. An id that is not in use has an empty string.
-  const std::vector<std::string>& tokens() const { return tokens_; }
+  const PackedStrings& tokens() const { return tokens_; }
   std::optional<TokenId> find(std::string_view token) const;
 
   // Appends the tokens of one word.
@@ -34,13 +32,16 @@ class Vocabulary {
   virtual size_t least_tokens(std::string_view /*word*/) const { return 0; }
 
  protected:
-  explicit Vocabulary(std::vector<std::string> tokens);
+  explicit Vocabulary(const std::vector<std::string_view>& tokens);
   // From an object of ids.
   explicit Vocabulary(const JsonFields& ids);
 
+  size_t longest_token() const { return longest_token_; }  // In bytes.
+
  private:
-  std::vector<std::string> tokens_;
-  std::unordered_map<std::string_view, TokenId> ids_;
+  PackedStrings tokens_;
+  FixedHashTable<TokenId> ids_;
+  size_t longest_token_ = 0;
 };
 
 std::unique_ptr<const Vocabulary> read_word_piece(const JsonFields& model);

@@ -15,15 +15,13 @@ class WordPiece final : public Vocabulary {
     const std::optional<TokenId> unknown = find(model.get<std::string>("unk_token", "[UNK]"));
     if (!unknown) model.reject("unk_token", "is not in the vocabulary");
     unknown_ = *unknown;
-    for (const std::string& token : tokens())
-      longest_token_ = std::max(longest_token_, token.size());
   }
 
   void encode(std::string_view word, std::vector<TokenId>& out) const override {
     if (count_characters(word) > longest_word_) return out.push_back(unknown_);
     const size_t first = out.size();
     for (std::string_view prefix; !word.empty(); prefix = prefix_) {
-      std::string piece = std::string(prefix).append(word.substr(0, longest_token_));
+      std::string piece = std::string(prefix).append(word.substr(0, longest_token()));
       while (piece.size() > prefix.size() && !find(piece)) piece.pop_back();
       if (piece.size() == prefix.size()) {
         out.resize(first);
@@ -36,8 +34,7 @@ class WordPiece final : public Vocabulary {
 
  private:
   std::string prefix_;
-  size_t longest_word_;       // In characters.
-  size_t longest_token_ = 0;  // In bytes.
+  size_t longest_word_;  // In characters.
   TokenId unknown_;
 };
 

@@ -149,6 +149,19 @@ const Node& Group::principal(ValueId output) const {
   return ends_in_add ? *nodes.front() : *producer(output);
 }
 
+std::vector<const Node*> Group::projections_of(size_t expert) const {
+  std::vector<const Node*> projections;
+  for (const Node* node : nodes) {
+    if (!experts_of(node->op).empty()) projections.push_back(&experts_of(node->op)[expert]);
+  }
+  return projections;
+}
+
+ValueId Group::residual() const {
+  const std::vector<ValueId>& terms = nodes.back()->inputs;
+  return terms[terms[0] == nodes.front()->output ? 1 : 0];
+}
+
 std::string Group::ops() const {
   std::string text;
   for (const Node* node : nodes) {

@@ -33,6 +33,10 @@ struct Group {
   const Node* producer(ValueId value) const;
   // The node that people know one of the outputs by.
   const Node& principal(ValueId output) const;
+  // One expert's part of each dispatch or combine.
+  std::vector<const Node*> projections_of(size_t expert) const;
+  // What a group that ends in an add adds to its first node's output.
+  ValueId residual() const;
   // Such as "linear + add".
   std::string ops() const;
 };

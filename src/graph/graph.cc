@@ -1,9 +1,20 @@
 #include "graph/graph.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
+#include "base/portable_math.h"
+
 namespace isoline::graph {
+
+std::vector<float> GatedDelta::rates() const {
+  std::vector<float> rates = log_rates.read_all();
+  for (float& rate : rates) {
+    if (!std::isnan(rate)) rate = static_cast<float>(portable::exp(std::clamp(rate, -88.F, 88.F)));
+  }
+  return rates;
+}
 
 std::vector<float> Norm::gains() const {
   std::vector<float> result = weight.read_all();
@@ -40,6 +51,10 @@ const Weight* matrix_of(const Node& node) {
   if (const auto* embedding = node.as<Embedding>()) return &embedding->table;
   if (const auto* linear = node.as<Linear>()) return &linear->weight;
   return nullptr;
+}
+
+std::span<const Node> linears_of(const Node& node) {
+  return experts_of(node.op).empty() ? std::span(&node, 1) : experts_of(node.op);
 }
 
 std::span<const Node> experts_of(const Op& op) {
@@ -118,6 +133,18 @@ bool only_feeds_matmuls(ValueId value, const std::vector<const Node*>& readers) 
     return node->as<Linear>() != nullptr ||
            (!experts_of(node->op).empty() && node->inputs[0] == value);
   });
+}
+
+std::vector<bool> rounded_values(const Graph& graph) {
+  const auto readers = readers_of(graph);
+  std::vector<bool> rounded(graph.values.size(), false);
+  for (const Node& node : graph.nodes) {
+    const auto* gather = node.as<AllGather>();
+    rounded[node.output] = gather != nullptr
+                               ? gather->feeds_matmuls
+                               : only_feeds_matmuls(node.output, readers[node.output]);
+  }
+  return rounded;
 }
 
 }  // namespace isoline::graph

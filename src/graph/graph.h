@@ -171,6 +171,7 @@ struct GatedDelta {
 
   size_t value_heads() const { return log_rates.columns(); }
   size_t key_head_of(size_t head) const { return head / (value_heads() / key_heads); }
+  std::vector<float> rates() const;  // The same bits on every machine.
 };
 
 // (logits) -> *routes*: the numbers of the experts with the largest logits, in ascending order, and
@@ -335,6 +336,8 @@ const Weight* matrix_of(const Node& node);
 
 // The experts of a dispatch or a combine, else none.
 std::span<const Node> experts_of(const Op& op);
+// Those experts, else the node itself.
+std::span<const Node> linears_of(const Node& node);
 
 // The same op, with edit(node) applied to a copy of each of its experts.
 Op with_experts(Op op, const std::function<void(Node&)>& edit);
@@ -362,5 +365,7 @@ size_t feature_width(const Graph& graph);
 
 // Whether a value with these readers only ever enters matmuls, and so may be stored rounded.
 bool only_feeds_matmuls(ValueId value, const std::vector<const Node*>& readers);
+// The same for each value, with an all-gather as its ranks have agreed.
+std::vector<bool> rounded_values(const Graph& graph);
 
 }  // namespace isoline::graph

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/range.h"
 #include "verify/activation_quantization.h"
 
 namespace isoline::verify {
@@ -37,8 +38,8 @@ Weight rows_of(const Weight& weight, checkpoint::Rows rows, std::optional<DType>
   const size_t parts = std::min(pool.size(), rows.size());
   Matrix values(rows.size(), weight.columns());
   pool.for_each(parts, [&](size_t part, size_t /*thread*/) {
-    const size_t first = rows.size() * part / parts;
-    Matrix some = weight.read_rows(rows.subspan(first, rows.size() * (part + 1) / parts - first));
+    const auto [first, count] = Range{0, rows.size()}.part(part, parts);
+    Matrix some = weight.read_rows(rows.subspan(first, count));
     if (rounding && rounding != weight.dtype() && !weight.quantization()) {
       for (float& value : some.values()) value = round_to(*rounding, value);
     }
@@ -111,9 +112,7 @@ std::string OpCheck::describe(const backends::Trace& trace, ValueId output) cons
   const graph::Node& node = trace.group.principal(output);
   const graph::Node& first = *trace.group.nodes[0];
   const Weight* matrix = matrix_of(node);
-  if (matrix == nullptr) {
-    matrix = matrix_of(experts_of(first.op).empty() ? first : experts_of(first.op)[0]);
-  }
+  if (matrix == nullptr) matrix = matrix_of(linears_of(first)[0]);
   std::string format = "float32";
   if (matrix != nullptr) {
     const bool rounded = rounding_.weights && !matrix->quantization();

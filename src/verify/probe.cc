@@ -9,8 +9,7 @@ namespace {
 using backends::FixedBatch;
 
 constexpr size_t kPrefillTokens = 7;  // A whole tile and a row.
-constexpr size_t kDecodeLayers =
-    4;  // They have every kind of layer, and the rest would cost as much again.
+constexpr size_t kDecodeLayers = 4;   // Most kinds of layer. The rest would double the cost.
 constexpr size_t kTokenStride = 7919;
 
 }  // namespace

@@ -6,23 +6,8 @@
 #include "base/arithmetic.h"
 
 namespace isoline::backends::cpu {
-namespace {
 
 using graph::ValueId;
-
-std::vector<bool> rounded_values(const graph::Graph& graph) {
-  const auto readers = graph::readers_of(graph);
-  std::vector<bool> rounded(graph.values.size(), false);
-  for (const graph::Node& node : graph.nodes) {
-    const auto* gather = node.as<graph::AllGather>();
-    rounded[node.output] = gather != nullptr
-                               ? gather->feeds_matmuls
-                               : graph::only_feeds_matmuls(node.output, readers[node.output]);
-  }
-  return rounded;
-}
-
-}  // namespace
 
 Matrix Activation::copy(const Step& step) const {
   Matrix matrix(rows(step), value.width);
@@ -34,7 +19,7 @@ Matrix Activation::copy(const Step& step) const {
 Activations::Activations(const graph::Graph& graph, const std::vector<graph::Group>& groups,
                          const Precision& precision, const Capacity& capacity)
     : values_(graph.values.size()) {
-  const std::vector<bool> rounded = rounded_values(graph);
+  const std::vector<bool> rounded = graph::rounded_values(graph);
   const std::map<ValueId, size_t> buffer_of = assign_buffers(graph, groups);
 
   std::vector<size_t> sizes;

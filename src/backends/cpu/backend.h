@@ -16,7 +16,7 @@ struct Options {
   DType dtype;  // Of the cache, and of what enters a matmul; see Precision.
   Capacity capacity;
   const Kernels& kernels;
-  std::optional<DType> cache;  // An FP8 type, in place of `dtype`.
+  std::optional<DType> cache;  // FP8 or int8, in place of `dtype`.
   // 8, 16 or 24, for the inputs of integer weights. By default 8, or 24 in float32.
   std::optional<size_t> activation_bits;
   collective::Link* link = nullptr;  // To the other ranks, if the graph is a shard.

@@ -61,10 +61,9 @@ class LinearOp final : public FusedOp {
     const std::vector<Column>& columns = rows <= wide_rows_ ? wide_ : narrow_;
     const size_t blocks = row_blocks(rows, columns.size(), resources_.pool.size());
     resources_.pool.for_each(blocks * columns.size(), [&](size_t task, size_t thread) {
-      const size_t block = task / columns.size();
-      const size_t first = rows * block / blocks;
+      const Range block = Range{0, rows}.part(task / columns.size(), blocks);
       compute(columns[task % columns.size()], columns[(task + 1) % columns.size()].first_read(),
-              {first, rows * (block + 1) / blocks - first, rows}, thread);
+              {block.first, block.count, rows}, thread);
     });
   }
 
@@ -224,9 +223,8 @@ std::unique_ptr<FusedOp> make_linear_op(const graph::Group& group, Resources& re
     outputs.push_back(
         {.projection = projection(0), .out = activations[last.output], .activation_fn = unary->fn});
   } else if (group.pattern == graph::Group::Pattern::kLinearAdd) {
-    const graph::ValueId residual = last.inputs[last.inputs[0] == first.output ? 1 : 0];
     outputs.push_back({.projection = projection(0),
-                       .residual = activations[residual],
+                       .residual = activations[group.residual()],
                        .out = activations[last.output]});
   } else {
     for (size_t i = 0; i < group.nodes.size(); ++i) {

@@ -86,11 +86,8 @@ class CombineOp final : public FusedOp {
         routed_(std::span(group.nodes).first(1), resources),
         out_(resources.activations[group.outputs[0]]),
         panels_(ceil_div(out_.value.width, kPanelWidth)) {
-    const graph::Node& combine = *group.nodes.front();
-    if (group.pattern == graph::Group::Pattern::kCombineAdd) {
-      const graph::Node& add = *group.nodes.back();
-      residual_ = resources.activations[add.inputs[add.inputs[0] == combine.output ? 1 : 0]];
-    }
+    if (group.pattern == graph::Group::Pattern::kCombineAdd)
+      residual_ = resources.activations[group.residual()];
     totals_at_ = RoutedRows::thread_bytes(1);
     resources.thread_scratch.reserve(totals_at_ +
                                      kMaxStreams * out_.most_rows * kPanelWidth * sizeof(float));
@@ -104,9 +101,8 @@ class CombineOp final : public FusedOp {
     const PanelColumns columns{panels_, routed_.task_width(panels_)};
     resources_.pool.for_each(ranges * columns.count(), [&](size_t task, size_t thread) {
       const size_t range = task % ranges;
-      const size_t first = rows * range / ranges;
-      compute(routed_.batches(range), {first, rows * (range + 1) / ranges - first},
-              columns.at(task / ranges), thread);
+      compute(routed_.batches(range), Range{0, rows}.part(range, ranges), columns.at(task / ranges),
+              thread);
     });
   }
 

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <chrono>
 #include <cmath>
 
 #include "base/flush_denormals.h"
 #include "base/random.h"
+#include "base/stopwatch.h"
 
 namespace isoline::backends::cpu {
 namespace {
@@ -86,13 +86,13 @@ class TrialMatmul {
 
 double least_seconds_of(const Kernels& kernels) {
   TrialMatmul matmul(kernels, 128, 1024);
-  std::chrono::duration<double> least = std::chrono::hours(1);
+  double least = INFINITY;
   for (size_t round = 0; round < 10; ++round) {
-    const auto start = std::chrono::steady_clock::now();
+    const Stopwatch stopwatch;
     matmul.run();
-    least = std::min<decltype(least)>(least, std::chrono::steady_clock::now() - start);
+    least = std::min(least, stopwatch.seconds());
   }
-  return least.count();
+  return least;
 }
 
 }  // namespace

@@ -10,14 +10,6 @@ std::vector<float> padded(std::vector<float> values) {
   return values;
 }
 
-std::vector<const graph::Node*> projections_of(const graph::Group& group, size_t expert) {
-  std::vector<const graph::Node*> nodes;
-  for (const graph::Node* node : group.nodes) {
-    if (!experts_of(node->op).empty()) nodes.push_back(&experts_of(node->op)[expert]);
-  }
-  return nodes;
-}
-
 }  // namespace
 
 PackedAdapter::PackedAdapter(const graph::Adapter& adapter, const std::vector<graph::Group>& groups,
@@ -26,7 +18,7 @@ PackedAdapter::PackedAdapter(const graph::Adapter& adapter, const std::vector<gr
   for (const graph::Group& group : groups) {
     add_group(adapter, group.nodes);
     for (size_t expert = 0; expert < experts_of(group.nodes[0]->op).size(); ++expert) {
-      add_group(adapter, projections_of(group, expert));
+      add_group(adapter, group.projections_of(expert));
     }
   }
   size_t bytes = 0;

@@ -11,8 +11,7 @@ struct Precision {
       : dtype(options.dtype),
         cache(options.cache.value_or(dtype)),
         operands(dtype == DType::kBf16 ? options.kernels.bf16_operands : Encoding::kF32),
-        terms(options.activation_bits.value_or(dtype == DType::kF32 ? 8 * kMaxResidualTerms : 8) /
-              8) {
+        terms(terms_for(options.activation_bits, dtype)) {
     if (dtype == DType::kBf16 && !options.kernels.is_portable)
       arithmetic = probe_rounding(options.kernels);
   }

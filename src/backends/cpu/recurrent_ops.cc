@@ -4,7 +4,6 @@
 
 #include "backends/cpu/fused_op.h"
 #include "base/error.h"
-#include "base/portable_math.h"
 
 namespace isoline::backends::cpu {
 namespace {
@@ -135,7 +134,7 @@ class GatedDeltaOp final : public RecurrentOp {
         strengths_(group, node.inputs[3], resources.activations),
         steps_(group, node.inputs[4], resources.activations),
         out_(resources.activations[node.output]),
-        rates_(op.log_rates.read_all()),
+        rates_(op.rates()),
         step_biases_(op.step_biases.read_all()),
         // A length is a root mean square times the root of the size.
         key_gains_(op.key_size, 1 / std::sqrt(static_cast<float>(op.key_size))),
@@ -144,10 +143,6 @@ class GatedDeltaOp final : public RecurrentOp {
     if (queries_.cuts_heads_of(op.key_size) || keys_.cuts_heads_of(op.key_size) ||
         values_.cuts_heads_of(op.value_size)) {
       fail("{}: the CPU backend needs each head in consecutive columns", node.name);
-    }
-    for (float& rate : rates_) {
-      if (!std::isnan(rate))
-        rate = static_cast<float>(isoline::portable::exp(std::clamp(rate, -88.F, 88.F)));
     }
     ScratchLayout layout;
     at_ = {.queries = layout.add<float>(kMaxRecurrenceTokens * op.key_size),

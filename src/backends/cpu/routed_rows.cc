@@ -59,7 +59,7 @@ void RoutedRows::prepare(const Step& step, size_t ranges) {
   batches_.clear();
   starts_.assign(1, 0);
   for (size_t range = 0; range < ranges; ++range) {
-    sort(rows(step) * range / ranges, rows(step) * (range + 1) / ranges);
+    sort(Range{0, rows(step)}.part(range, ranges));
     starts_.push_back(batches_.size());
   }
   resources_.pool.for_each(batches_.size(),
@@ -67,9 +67,9 @@ void RoutedRows::prepare(const Step& step, size_t ranges) {
 }
 
 // By counting, which keeps the rows of one expert, and so those of one adapter, in order.
-void RoutedRows::sort(size_t first_row, size_t end_row) {
+void RoutedRows::sort(Range rows) {
   const auto for_each_pick = [&](const auto& visit) {
-    for (auto row = static_cast<uint32_t>(first_row); row < end_row; ++row) {
+    for (auto row = static_cast<uint32_t>(rows.first); row < rows.end(); ++row) {
       const float* experts = routes_.floats(row);
       for (uint32_t slot = 0; slot < top_k_; ++slot) {
         visit(static_cast<size_t>(experts[slot]), Pick{row, slot});
@@ -80,7 +80,7 @@ void RoutedRows::sort(size_t first_row, size_t end_row) {
   places_.assign(experts_.size(), 0);
   for_each_pick([&](size_t expert, Pick /*pick*/) { ++places_[expert]; });
   std::exclusive_scan(places_.begin(), places_.end(), places_.begin(), next);
-  picks_.resize(next + (end_row - first_row) * top_k_);
+  picks_.resize(next + rows.count * top_k_);
   for_each_pick([&](size_t expert, Pick pick) { picks_[places_[expert]++] = pick; });
 
   for (size_t expert = 0; expert < experts_.size(); ++expert) {

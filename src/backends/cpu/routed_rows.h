@@ -69,7 +69,7 @@ class RoutedRows {
     size_t rounded = 0;  // Where its integers are in the shared scratch.
   };
 
-  void sort(size_t first_row, size_t end_row);
+  void sort(Range rows);
   const PackedAdapter* adapter_for(size_t expert, Pick pick) const;
   void gather(const Batch& batch, size_t thread) const;
   void finish(const Projection& projection, const PackedDelta* delta, const Batch& batch,

@@ -26,7 +26,7 @@ class ScratchLayout {
 };
 
 // Working memory that the fused ops take turns to use. They reserve it as they are built, so that
-// a step allocates nothing.
+// a step allocates nothing. Only AdaptedRows grows its own later, for a wider adapter.
 class Scratch {
  public:
   explicit Scratch(size_t copies) : copies_(copies) {}

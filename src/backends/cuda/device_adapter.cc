@@ -59,11 +59,7 @@ void DeviceAdapter::pack(const graph::Adapter& adapter, Allocator& memory) {
     if (!changes_[i] || on_host_.contains(&group)) continue;
     pack_together(adapter, group.nodes, memory, deltas);
     for (size_t expert = 0; expert < experts_of(group.nodes[0]->op).size(); ++expert) {
-      std::vector<const graph::Node*> nodes;
-      for (const graph::Node* node : group.nodes) {
-        if (!experts_of(node->op).empty()) nodes.push_back(&experts_of(node->op)[expert]);
-      }
-      pack_together(adapter, nodes, memory, deltas);
+      pack_together(adapter, group.projections_of(expert), memory, deltas);
     }
     for (const graph::Node* node : group.nodes) pack_replacements(adapter, *node, memory);
   }
@@ -112,8 +108,7 @@ void DeviceAdapter::pack_together(const graph::Adapter& adapter,
 void DeviceAdapter::pack_replacements(const graph::Adapter& adapter, const graph::Node& node,
                                       Allocator& memory) {
   Matrices matrices;
-  const std::span<const graph::Node> experts = experts_of(node.op);
-  for (const graph::Node& each : experts.empty() ? std::span(&node, 1) : experts) {
+  for (const graph::Node& each : linears_of(node)) {
     const graph::LoraDelta* given = adapter.find(each);
     const bool replaces = given != nullptr && given->weight && each.as<graph::Linear>() != nullptr;
     matrices.push_back(

@@ -24,9 +24,7 @@ class MatmulLowering {
     }
     if (const auto* glu = last_.as<graph::Glu>()) fn_ = glu->fn;
     if (const auto* unary = last_.as<graph::Unary>()) fn_ = unary->fn;
-    if (last_.as<graph::Add>() != nullptr) {
-      residual_ = program.rows_of(last_.inputs[last_.inputs[0] == first_.output ? 1 : 0]);
-    }
+    if (last_.as<graph::Add>() != nullptr) residual_ = program.rows_of(group.residual());
   }
 
   void lower(GroupLaunchers& out) {
@@ -71,8 +69,7 @@ class MatmulLowering {
   }
 
   void add_projection(const graph::Node& node) {
-    const std::span<const graph::Node> linears =
-        experts_of(node.op).empty() ? std::span(&node, 1) : experts_of(node.op);
+    const std::span<const graph::Node> linears = linears_of(node);
     const size_t channels = matrix_of(linears[0])->rows();
     Projection& projection =
         projections_.emplace_back(Projection{&node, program_.matrices_of(node), channels});

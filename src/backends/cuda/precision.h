@@ -10,9 +10,8 @@ namespace isoline::backends::cuda {
 struct Precision {
   Precision(const BackendOptions& options, bool is_portable)
       : uses_mma(!is_portable && options.dtype != DType::kF32) {
-    const size_t usual_bits = options.dtype == DType::kF32 ? 8 * kMaxResidualTerms : 8;
     rounding.cache = options.cache.value_or(options.dtype);
-    rounding.terms = options.activation_bits.value_or(usual_bits) / 8;
+    rounding.terms = terms_for(options.activation_bits, options.dtype);
     if (uses_mma || options.dtype == DType::kBf16) {
       rounding.weights = rounding.operands = options.dtype;
     }

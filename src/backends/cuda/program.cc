@@ -120,16 +120,12 @@ std::set<const graph::Group*> Program::overlapping_groups() const {
 
 // A value that only feeds matmuls is stored rounded, ready for them.
 void Program::plan_activations() {
-  const auto readers = graph::readers_of(graph_);
+  const std::vector<bool> rounded = graph::rounded_values(graph_);
   const std::map<graph::ValueId, size_t> buffer_of =
       graph::assign_buffers(graph_, groups_, overlapping_groups());
   values_.resize(graph_.values.size());
   for (const graph::Node& node : graph_.nodes) {
-    const auto* gather = node.as<graph::AllGather>();
-    if (gather != nullptr ? gather->feeds_matmuls
-                          : graph::only_feeds_matmuls(node.output, readers[node.output])) {
-      values_[node.output] = precision_.operand_format();
-    }
+    if (rounded[node.output]) values_[node.output] = precision_.operand_format();
   }
   std::vector<size_t> sizes;
   for (const auto& [id, buffer] : buffer_of) {
@@ -210,7 +206,7 @@ Matrices Program::matrices_of(const graph::Node& node) {
     }));
   }
   Matrices all;
-  for (const graph::Node& each : experts.empty() ? std::span(&node, 1) : experts) {
+  for (const graph::Node& each : linears_of(node)) {
     const graph::Weight& weight = *matrix_of(each);
     all.push_back(&store.by_name.try_emplace(weight.name(), weight, precision_, store.allocator)
                        .first->second);

@@ -1,8 +1,6 @@
-#include <algorithm>
 #include <cmath>
 
 #include "backends/cuda/program.h"
-#include "base/portable_math.h"
 
 namespace isoline::backends::cuda {
 namespace {
@@ -13,10 +11,8 @@ Launcher convolution_launcher(const graph::Node& node, const graph::Convolution&
   const size_t length = op.taps.columns();
   if (length > kConvolutionTokens) refuse("so many taps", node);
   const auto by_tap = [&] {
-    const Matrix taps = op.taps.read_rows(0, channels);
-    std::vector<float> all(length * channels);
-    for (size_t i = 0; i < all.size(); ++i) all[i] = taps.row(i % channels)[i / channels];
-    return all;
+    const Matrix taps = transposed(op.taps.read_rows(0, channels));
+    return std::vector(taps.values().begin(), taps.values().end());
   };
   ConvolutionArgs args{.state = program.state_layer(op.state),
                        .channels = u32(channels),
@@ -50,14 +46,6 @@ Launcher gated_delta_launcher(const graph::Group& group, const graph::GatedDelta
     if (count % head_size != 0) refuse("heads that are not in consecutive columns", node);
     return SlicedRows{program.rows_of(producer->inputs[0]), u32(period), u32(first), u32(count)};
   };
-  const auto rates = [&] {
-    std::vector<float> all = op.log_rates.read_all();
-    for (float& rate : all) {
-      if (!std::isnan(rate))
-        rate = static_cast<float>(portable::exp(std::clamp(rate, -88.F, 88.F)));
-    }
-    return all;
-  };
   const size_t heads = op.value_heads();
   const auto size = static_cast<float>(op.key_size);
   GatedDeltaArgs args{
@@ -75,7 +63,7 @@ Launcher gated_delta_launcher(const graph::Group& group, const graph::GatedDelta
       .epsilon = graph::GatedDelta::kEpsilon / size,
       .query_gain = 1 / size,
       .key_gain = 1 / std::sqrt(size),
-      .rates = program.constants().constant(heads, rates),
+      .rates = program.constants().constant(heads, [&] { return op.rates(); }),
       .step_biases = program.constants().constant(heads, [&] { return op.step_biases.read_all(); }),
       .out = program.rows_of(node.output)};
 

@@ -18,7 +18,7 @@ namespace isoline::backends {
 struct BackendOptions {
   DType dtype;
   Capacity capacity;
-  std::optional<DType> cache;             // An FP8 type, in place of `dtype`.
+  std::optional<DType> cache;             // FP8 or int8, in place of `dtype`.
   std::optional<size_t> activation_bits;  // For integer weights.
   size_t adapter_rank = 0;                // The largest, or 0 without LoRA.
   size_t host_expert_layers = 0;          // So many first layers keep their experts on the CPU.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "checkpoint/quantization.h"
@@ -26,6 +27,11 @@ inline constexpr size_t kMaxBlocksPerScale = checkpoint::kSuperBlock / kMaxQuant
 // Of a checkpoint's nibbles, if their groups are as large. Bytes keep a scale for each block:
 // without a rotation, a coarser step for the inputs would cost more than the weights' own error.
 inline constexpr size_t kBlocksPerStoredScale = 4;
+
+// The residual terms that --activation-bits asks for.
+constexpr size_t terms_for(std::optional<size_t> bits, DType dtype) {
+  return bits ? *bits / 8 : (dtype == DType::kF32 ? kMaxResidualTerms : 1);
+}
 
 constexpr bool quantizes_activations(checkpoint::Code code) {
   return code != checkpoint::Code::kE4m3;

@@ -21,12 +21,11 @@ size_t scratch_of(const graph::Graph& graph, const graph::Node& node, const Shap
     floats += shape.context *
               (2 * rows * attention->heads + 3 * shape.sequences * cache.heads * cache.head_size);
   }
-  const std::span<const graph::Node> experts = experts_of(node.op);
-  const graph::Node& matmul = experts.empty() ? node : experts[0];
-  if (const auto* linear = matmul.as<graph::Linear>()) {
+  const std::span<const graph::Node> linears = linears_of(node);
+  if (const auto* linear = linears[0].as<graph::Linear>()) {
     const size_t outputs = linear->weight.rows();
     const size_t inputs = linear->weight.columns();
-    floats += std::max<size_t>(experts.size(), 1) * (outputs * inputs + rows * (outputs + inputs));
+    floats += linears.size() * (outputs * inputs + rows * (outputs + inputs));
   }
   return floats;
 }

@@ -50,7 +50,7 @@ struct QueryTile {
   // In split decoding, each segment has a tile of its own, and leaves its rows among the partials.
   uint32_t segment = kNoIndex;
   uint32_t first_partial = 0;  // Of segment 0.
-  uint32_t split = 0;          // Its number among the chunks that are split.
+  uint32_t split = 0;          // Shared by the segments of the same rows; numbers their counter.
 };
 
 // A point in a chunk at which its recurrent state is written out: to a snapshot, or at the end to

@@ -193,9 +193,6 @@ ISOLINE_DEVICE Floats4 widen(DType type, const Words4& words) {
   };
   return type == DType::kBf16 ? all(DType::kBf16) : all(DType::kF16);
 }
-ISOLINE_DEVICE Floats4 load_elements(const Rows& rows, uint32_t row, uint32_t column) {
-  return widen(rows.type, load_unwidened(rows, row, column));
-}
 
 template <uint32_t kCount>
 ISOLINE_DEVICE void store_elements(const Rows& rows, uint32_t row, uint32_t column,

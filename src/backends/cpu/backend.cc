@@ -15,6 +15,17 @@ std::shared_ptr<PackedWeights> load_weights(const graph::Graph& graph, const Opt
                                            : pack();
 }
 
+// Of the copy of each pick's row that RoutedRows makes. Integer experts take a little less.
+size_t gathered_bytes(const graph::Graph& graph, const Precision& precision, size_t tokens) {
+  size_t widest = 0;
+  for (const graph::Node& node : graph.nodes) {
+    if (!experts_of(node.op).empty())
+      widest = std::max(widest, matrix_of(experts_of(node.op)[0])->columns());
+  }
+  if (widest == 0) return 0;
+  return tokens * largest_top_k(graph) * Activation::stride_for(widest, precision.operands);
+}
+
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const graph::Graph& graph, const Options& options, const Precision& precision,
@@ -111,7 +122,8 @@ Footprint footprint(const graph::Graph& graph, const Options& options) {
   const PagedKvCache cache(planned, precision.cache, 0, options.capacity.state_blocks);
   return {
       .weights = PackedWeights::bytes_for(planned, precision),
-      .workspace = Activations(planned, graph::fuse(planned), precision, options.capacity).bytes(),
+      .workspace = Activations(planned, graph::fuse(planned), precision, options.capacity).bytes() +
+                   gathered_bytes(planned, precision, options.capacity.tokens),
       .per_block = cache.block_bytes(),
       .state_blocks = cache.states().blocks(),
   };

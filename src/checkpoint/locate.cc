@@ -59,6 +59,18 @@ Folder on_disk(const fs::path& path, const ModelName& name, const Wanted& wanted
   return file ? with_gguf(path, path / *file, wanted) : folder;
 }
 
+// A GGUF model that is alone in the cache need not be the one that the name means on the hub.
+Folder from_cache(const hub::Cache& cache, const std::string& commit, const ModelName& name,
+                  const Wanted& wanted) {
+  Folder folder = on_disk(cache.snapshot(commit), name, wanted);
+  const std::vector<std::string> listed = cache.recall_files(commit);
+  if (!folder.gguf || listed.empty()) return folder;
+  const std::optional<std::string> meant = choose_gguf(listed, name.label, name.place);
+  if (meant && folder.path / *meant == *folder.gguf) return folder;
+  fail("{0} means {1}, and the cache lacks that; to serve what it has, name {0}/{2}", name.place,
+       meant.value_or("its safetensors"), folder.gguf->lexically_relative(folder.path).string());
+}
+
 HeaderSource on_hub(const hub::Client& client, const std::string& commit, const std::string& file) {
   return {client.describe(commit, file).size,
           std::bind_front(&hub::Client::read, client, commit, file)};
@@ -79,6 +91,7 @@ Folder download_gguf(const hub::Client& client, const hub::Cache& cache,
   if (folder.remote_files.empty() || !wanted.weights_if || wanted.contents == Contents::kHeaders)
     return folder;
   wanted.weights_if(folder);
+  cache.remember_files(listing);
   for (const std::string& part : parts) cache.fetch(client, commit, part);
   folder.remote_files.clear();
   return folder;
@@ -200,7 +213,7 @@ Folder locate(const std::string& model, const Wanted& wanted) {
   const hub::Cache cache(root, place);
   const std::optional<std::string> cached = cache.recall(wanted.revision);
   if (settings.offline) {
-    if (cached) return on_disk(cache.snapshot(*cached), name, wanted);
+    if (cached) return from_cache(cache, *cached, name, wanted);
     fail("{} is not a folder and not in the cache at {}, and HF_HUB_OFFLINE forbids downloading it",
          place, root.string());
   }
@@ -212,7 +225,7 @@ Folder locate(const std::string& model, const Wanted& wanted) {
   } catch (const Error& error) {
     if (!cached) fail("{} is not a folder, and {}", place, error.what());
     log::warning("{}; using the cached copy", error.what());
-    return on_disk(cache.snapshot(*cached), name, wanted);
+    return from_cache(cache, *cached, name, wanted);
   }
   Folder folder = download(client, cache, listing, name, wanted);
   cache.remember(wanted.revision, listing.commit);

@@ -83,6 +83,14 @@ def test_only_what_is_needed_is_fetched_and_then_kept(model, hub, tmp_path, endi
     assert_serves(NAME + ending, model, env=env | {"HF_HUB_OFFLINE": 1})
 
 
+def test_a_name_means_the_same_model_offline(model, hub, tmp_path):
+    env = client_environment(hub.url, tmp_path)
+    assert_serves(f"{NAME}:Q8_0", model, env=env)
+    message = refusal(NAME, env=env | {"HF_HUB_OFFLINE": 1})
+    assert "means Tiny-Q4_K_M.gguf" in message
+    assert f"name {NAME}/{PARTS[0]}" in message
+
+
 def test_inspecting_and_refusing_leave_the_weights_on_the_hub(model, hub, tmp_path):
     env = client_environment(hub.url, tmp_path)
     assert report_of(f"{NAME}:Q8_0", env=env)["sizes"] == report_of(model)["sizes"]

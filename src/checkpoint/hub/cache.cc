@@ -1,5 +1,6 @@
 #include "checkpoint/hub/cache.h"
 
+#include <fmt/format.h>
 #include <openssl/evp.h>
 
 #include <array>
@@ -117,6 +118,19 @@ void Cache::remember(const std::string& revision, const std::string& commit) con
   const fs::path ref = folder_ / "refs" / revision;
   fs::create_directories(ref.parent_path());
   write_file_atomically(ref, commit);
+}
+
+std::vector<std::string> Cache::recall_files(const std::string& commit) const {
+  const fs::path path = folder_ / ".isoline-files" / commit;
+  const std::string text = fs::exists(path) ? read_text_file(path) : "";
+  const std::vector<std::string_view> files = split(text, "\n");
+  return {files.begin(), files.end()};
+}
+
+void Cache::remember_files(const Listing& listing) const {
+  const fs::path path = folder_ / ".isoline-files" / listing.commit;
+  fs::create_directories(path.parent_path());
+  write_file_atomically(path, fmt::format("{}", fmt::join(listing.files, "\n")));
 }
 
 namespace {

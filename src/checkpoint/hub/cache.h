@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "checkpoint/hub/client.h"
 
@@ -18,6 +19,10 @@ class Cache {
   // The commit that `revision` named when it was last fetched.
   std::optional<std::string> recall(const std::string& revision) const;
   void remember(const std::string& revision, const std::string& commit) const;
+
+  // All the files of a commit, fetched or not. Empty unless they were remembered.
+  std::vector<std::string> recall_files(const std::string& commit) const;
+  void remember_files(const Listing& listing) const;
 
   // Makes `file` appear in the snapshot, whole and verified, unless it is there already. An
   // interrupted download is resumed.

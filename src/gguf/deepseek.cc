@@ -45,6 +45,11 @@ const char* deepseek2(Decoder& model) {
   Import& file = model.file;
   Json& config = model.config;
   model.read_grouped_experts();
+  // Older files of DeepSeek V3 and R1 leave out their groups of experts.
+  if (!file.has("expert_group_count") && model.names.experts == 256 &&
+      config["scoring_func"] == "sigmoid") {
+    config.update({{"n_group", 8U}, {"topk_group", 4U}});
+  }
   // Older files have the heads' sizes under the usual keys, and kv_b_proj whole.
   const size_t turned = file.size("rope.dimension_count");
   const size_t key_size = file.size("attention.key_length_mla", model.head_size);

@@ -171,3 +171,10 @@ def test_a_missing_tensor_is_named(model, tmp_path):
         return None if name == "blk.1.ffn_up.weight" else stored
 
     assert "layers.1.mlp.up_proj" in refusal(rewrite(model, tmp_path / "odd.gguf", change=drop))
+
+
+def test_an_older_deepseek_v3_file_keeps_its_groups_of_experts(tmp_path):
+    routing = {"n_routed_experts": 256, "n_group": 8, "topk_group": 4, "num_experts_per_tok": 8}
+    model = save_gguf(tmp_path, "deepseek_v3", num_hidden_layers=2, **routing)
+    keys = dict.fromkeys(["deepseek2.expert_group_count", "deepseek2.expert_group_used_count"])
+    assert_serves(rewrite(model, tmp_path / "older.gguf", keys), model)

@@ -102,3 +102,14 @@ def test_a_folder_that_cannot_be_used_stops_only_compile_only(source, tmp_path, 
     only = run("serve", source, "--compiled-model-path", tmp_path / place, "--compile-only")
     assert only.returncode == 1
     assert contents(tmp_path) == before
+
+
+def test_only_an_edited_model_card_outlasts_compiling(source, folder):
+    card = folder / "README.md"
+    start(source, folder)
+    start(source, folder, "-q", "int8")
+    assert "rotated int8" in card.read_text()
+    edited = card.read_bytes() + "Réglé à la main.\r\n".encode()
+    card.write_bytes(edited)
+    assert "so it is kept" in start(source, folder)[0]
+    assert card.read_bytes() == edited

@@ -58,6 +58,21 @@ std::string model_card(const ModelSource& source, const Manifest& manifest) {
       manifest.release, flags.empty() ? "" : "\nIts defaults, which flags override:\n\n", flags);
 }
 
+// A card ends with its checksum, so that compiling again can tell if somebody has edited it.
+std::string sealed(const std::string& card) {
+  return fmt::format("{}\n<!-- {} -->\n", card, artifact::checksum_of(card));
+}
+
+std::optional<std::string> edited_card(const fs::path& folder) {
+  const FolderFiles files(folder);
+  if (!files.has(artifact::kCardFile)) return std::nullopt;
+  std::string card = files.read_bytes(artifact::kCardFile);
+  if (card == sealed(card.substr(0, card.rfind("\n<!-- ")))) return std::nullopt;
+  log::warning("{} may have been edited, so it is kept; delete it, and the next compile writes one",
+               files.path_of(artifact::kCardFile));
+  return card;
+}
+
 class Compiler {
  public:
   explicit Compiler(const Options& options)
@@ -108,7 +123,8 @@ class Compiler {
     manifest.results = check(plan, staging.folder());
     add_files(programs(staging.folder()));
     staging.create(checkpoint::kManifestFile)->append(manifest.text());
-    staging.create(artifact::kCardFile)->append(model_card(source_, manifest));
+    staging.create(artifact::kCardFile)
+        ->append(edited_card(target).value_or(sealed(model_card(source_, manifest))));
     staging.commit();
 
     size_t bytes = 0;

@@ -206,6 +206,9 @@ def test_a_compiled_model_keeps_its_head_if_asked_to(saved, tmp_path):
             assert any(draft_counts(server)) == (asked == flags)
     without = compile_model(folder, tmp_path / "without")
     assert "compiling without this flag" in refusal(without, *flags)
+    for is_stale in (True, False):
+        with serve(folder, "--compiled-model-path", without, *flags) as server:
+            assert ("it lacks the MTP head; compiling" in server.log) == is_stale
 
 
 def test_ngram_is_on_by_default(tiny_checkpoint):

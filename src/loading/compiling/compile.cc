@@ -94,6 +94,10 @@ class Compiler {
         return fmt::format("{} is stale: {}", folder.string(), fmt::join(found, "; "));
       }
       const artifact::CompiledModel whole(folder, *manifest, checkpoint::Contents::kWeights, pool_);
+      if (source_.model.mtp_head &&
+          !whole.catalog(/*in_place=*/true).weights.contains(all_matrices(source_).back().name())) {
+        return folder.string() + " is stale: it lacks the MTP head";
+      }
       return std::nullopt;
     } catch (const artifact::Damage& damage) {
       return damage.what();

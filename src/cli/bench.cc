@@ -130,7 +130,7 @@ class Bench final : public Command {
     }
     if (batch_sizes_.empty()) batch_sizes_ = {1, 4, 16};
     options_.max_num_seqs = std::ranges::max(batch_sizes_);
-    config::prepare_model(options_);
+    config::prepare_model(options_, /*own_batch=*/true);
     if (loading::is_follower()) return follow_leader(options_);
     loading::Executor executor(options_);
     const std::vector<Workload> workloads = plan(executor.plan().max_model_len);

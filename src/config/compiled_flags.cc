@@ -154,12 +154,16 @@ Flags compile_flags(loading::Options& options) {
   };
 }
 
-void prepare_model(loading::Options& options) {
+void prepare_model(loading::Options& options, bool own_batch) {
   loading::choose_device(options);
   loading::CompileOptions& compile = options.compile;
   if (!compile.folder) compile.folder = environment({"NEURON_COMPILED_ARTIFACTS"});
   if (compile.skip && !compile.folder) log::info("--skip-compile has no effect without a folder");
-  if (compile.folder) loading::use_compiled_folder(options, defaults_to_save(options));
+  if (compile.folder) {
+    loading::Defaults defaults = defaults_to_save(options);
+    if (own_batch) defaults.erase("--max-num-seqs");
+    loading::use_compiled_folder(options, defaults);
+  }
   loading::prefer_gpu(options);
 }
 

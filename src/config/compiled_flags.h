@@ -16,7 +16,8 @@ Flag saved_defaults(loading::Options& options);
 // --compiled-model-path and its kin.
 Flags compile_flags(loading::Options& options);
 
-// Chooses the device, and then honours those and NEURON_COMPILED_ARTIFACTS.
-void prepare_model(loading::Options& options);
+// Chooses the device, and then honours those and NEURON_COMPILED_ARTIFACTS. With `own_batch`,
+// max_num_seqs suits only this command, and is not saved for a later server to find.
+void prepare_model(loading::Options& options, bool own_batch = false);
 
 }  // namespace isoline::config

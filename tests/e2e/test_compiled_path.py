@@ -113,3 +113,12 @@ def test_only_an_edited_model_card_outlasts_compiling(source, folder):
     card.write_bytes(edited)
     assert "so it is kept" in start(source, folder)[0]
     assert card.read_bytes() == edited
+
+
+@pytest.mark.parametrize(
+    "command", [("complete", "--quick", "Hi", "--max-tokens", 1), ("bench", "--batch-sizes", 2)]
+)
+def test_a_commands_own_batch_size_is_not_saved(source, folder, command):
+    result = run(command[0], source, *command[1:], env={"NEURON_COMPILED_ARTIFACTS": folder})
+    assert result.returncode == 0, result.stderr
+    assert "--max-num-seqs" not in (folder / MANIFEST).read_text()

@@ -107,7 +107,7 @@ class Terminal final : public Command {
     } else {
       if (url_) throw UsageError("give a model to load or a --url to call, and not both");
       config::require_model(engine_);
-      config::prepare_model(engine_);
+      config::prepare_model(engine_, /*own_batch=*/true);
       if (loading::is_follower()) return follow_leader(engine_);
       conversation = converse_locally(engine_, options_);
     }

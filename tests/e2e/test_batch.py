@@ -163,6 +163,8 @@ def test_the_results_of_another_job_are_left_alone(tiny_checkpoint, tmp_path):
         (lines[:1], ()),
         (lines, ("-q", "int8")),
         (lines, ("--seed", 1)),
+        (lines, ("--logprobs-mode", "raw_logits")),
+        (lines, ("--merge-system-messages",)),
     ]:
         (tmp_path / "in").write_text("\n".join(changed))
         result = run(*arguments(tiny_checkpoint, tmp_path), *flags)

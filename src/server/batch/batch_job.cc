@@ -85,6 +85,16 @@ Digest job_identity(const engine::EngineGroup& engine, const api::Settings& sett
   hasher.add(settings.reasoning_parser != nullptr ? settings.reasoning_parser->names : "");
   hasher.add(fmt::format("{} {} {}", options.seed.value_or(0), options.max_model_len.value_or(0),
                          fmt::join(settings.model_names, " ")));
+  hasher.add(settings.response_role);
+  for (const auto& [effort, meaning] : settings.reasoning_effort_map)
+    hasher.add(effort).add(meaning);
+  for (const bool is_on : {settings.merge_system_messages, settings.enable_auto_tool_choice,
+                           settings.exclude_tools_when_tool_choice_none, settings.strict_tools,
+                           settings.disable_any_whitespace, settings.return_tokens_as_token_ids,
+                           options.special_tokens_in_messages, options.logprobs_mode.processed,
+                           options.logprobs_mode.as_logits}) {
+    hasher.add(std::string_view(is_on ? "on" : "off"));
+  }
   for (const engine::AdapterPtr& adapter : engine.adapters().list())
     hasher.add(adapter->source.name).add(adapter->digest);
   return hasher.finish();

@@ -14,7 +14,7 @@ namespace isoline::api {
 inline constexpr size_t kMaxStoredBytes = size_t{256} << 20U;
 
 // The responses that /v1/responses keeps, in memory. To make room for a new one, the tenant that
-// holds the most loses its oldest.
+// holds the most loses its oldest, but never the new one itself.
 class ResponseStore {
  public:
   using Key = std::pair<size_t, std::string>;  // A tenant, and the response's id.
@@ -50,14 +50,18 @@ class ResponseStore {
     std::unique_lock lock(mutex_);
     if (only_if_running && (!entries_.contains(id) || !entries_[id].cancel)) return false;
     if (!drop(id)) order_.push_back(id);
-    bytes_ += size_of(entry);
-    bytes_by_tenant_[id.first] += size_of(entry);
+    const size_t added = size_of(entry);
+    bytes_ += added;
+    bytes_by_tenant_[id.first] += added;
     entries_[id] = std::move(entry);
     std::vector<std::function<void()>> cancellations;
     while (bytes_ > capacity_ && order_.size() > 1) {
-      const auto largest = std::ranges::max_element(bytes_by_tenant_, {},
-                                                    [](const auto& held) { return held.second; });
-      const auto oldest = std::ranges::find(order_, largest->first, &Key::first);
+      const auto largest = std::ranges::max_element(bytes_by_tenant_, {}, [&](const auto& held) {
+        const bool has_no_other = held.first == id.first && held.second == added;
+        return has_no_other ? 0 : held.second;
+      });
+      const auto oldest = std::ranges::find_if(
+          order_, [&](const Key& each) { return each.first == largest->first && each != id; });
       if (const auto& cancel = entries_[*oldest].cancel) cancellations.push_back(cancel);
       drop(*oldest);
       order_.erase(oldest);

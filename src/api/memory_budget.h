@@ -5,10 +5,10 @@
 
 namespace isoline::api {
 
-// Bytes that replies may hold between them. Copies are one, and any thread may use it.
+// Bytes that replies or requests may hold between them. Copies are one, and any thread may use it.
 class MemoryBudget {
  public:
-  // What one reply holds. It goes back when the lease does.
+  // What one of them holds. It goes back when the lease does.
   class Lease;
 
   explicit MemoryBudget(size_t bytes) : limit_(bytes) {}

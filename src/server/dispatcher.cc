@@ -19,6 +19,7 @@ namespace {
 
 constexpr size_t kMediaWorkers = 4;
 constexpr size_t kMaxWaitingForMedia = 128;
+constexpr size_t kMaxMediaBodyBytes = size_t{512} << 20U;  // Of those that wait or are read.
 
 // What stands for {id} in the route's path, if `path` is the route's.
 std::optional<std::string> match(std::string_view pattern, std::string_view path) {
@@ -168,7 +169,13 @@ class Dispatcher {
     if (!service_.engine.model().source().model.encoder || !api::mentions_media(body.json())) {
       return route.handle(call);
     }
-    const auto task = [this, &route, call,
+    const auto lease = std::make_shared<api::MemoryBudget::Lease>(media_bodies_);
+    if (!lease->cover(request.body.size())) {
+      throw engine::Overloaded(fmt::format(
+          "the queue is full: requests of {} bytes in all may wait for their media to be read",
+          media_bodies_.limit()));
+    }
+    const auto task = [this, &route, call, lease,
                        brief = HttpRequest{.path = request.path,
                                            .id = request.id,
                                            .cancellation = request.cancellation}] {
@@ -199,6 +206,7 @@ class Dispatcher {
   api::Service service_;
   std::vector<Route> routes_;
   ApiKeys keys_;
+  api::MemoryBudget media_bodies_{kMaxMediaBodyBytes};
   // Fetching and decoding can take long, and must not use up the workers that text needs.
   TaskQueue media_workers_{kMediaWorkers, kMaxWaitingForMedia};
 };

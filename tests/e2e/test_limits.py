@@ -196,6 +196,20 @@ def test_the_requests_that_wait_for_their_media(model):
         assert (status, "128 requests" in refused["error"]["message"]) == (503, True)
 
 
+def test_the_bodies_that_wait_for_their_media(model):
+    flags, env = ["--allow-private-media-addresses"], {"VLLM_IMAGE_FETCH_TIMEOUT": PATIENCE}
+    with (
+        Server(model, *flags, env=env) as server,
+        Site(encoded(noise(8, 8))) as site,
+        contextlib.ExitStack() as stack,
+    ):
+        body = json.dumps({"messages": [user(part(f"{site.url}/held/a"))]}).encode()
+        data = wire.post_head(CHAT, f"Content-Length: {2**25}") + body.ljust(2**25)
+        connections = [stack.enter_context(wire.Connection(server, data)) for _ in range(17)]
+        status, refused = first_answer(connections)
+        assert (status, "bytes in all" in refused["error"]["message"]) == (503, True)
+
+
 def test_the_bodies_that_are_being_read(tiny_checkpoint):
     unfinished = wire.post_head(COMPLETE, f"Content-Length: {2**25}") + b" " * (2**25 - 1)
     with capped(tiny_checkpoint) as server, contextlib.ExitStack() as stack:

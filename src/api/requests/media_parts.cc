@@ -29,9 +29,10 @@ size_t max_pixels_for(const JsonFields& image) {
 
 bool mentions_media(const Json& body) {
   if (!body.is_structured()) return false;
-  if (body.contains("previous_response_id")) return true;
+  const auto previous = body.find("previous_response_id");
+  if (previous != body.end() && !previous->is_null()) return true;
   const auto type = body.find("type");
-  if (type != body.end() && *type == "computer_screenshot") return true;
+  if (type != body.end() && *type == "computer_call_output") return true;
   if (type != body.end() && type->is_string() && kind_of(type->get_ref<const std::string&>())) {
     return true;
   }

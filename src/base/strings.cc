@@ -31,8 +31,12 @@ std::string percent_decode(std::string_view text) {
   for (size_t i = 0; i < text.size(); ++i) {
     uint8_t byte = text[i];
     if (byte == '%' && i + 2 < text.size()) {
-      std::from_chars(&text[i + 1], text.data() + i + 3, byte, 16);
-      i += 2;
+      uint8_t code = 0;
+      const char* end = text.data() + i + 3;
+      if (std::from_chars(&text[i + 1], end, code, 16).ptr == end) {
+        byte = code;
+        i += 2;
+      }
     }
     plain += static_cast<char>(byte);
   }

@@ -63,13 +63,16 @@ class DiskStore final : public BlockStore {
 
   bool read(const Digest& key, std::span<std::byte> out) override {
     const fs::path path = path_of(key);
+    bool is_open = false;
     try {
       const File file(path);
+      is_open = true;
       Checksum checksum{};
       file.read(0, out);
       file.read(out.size(), std::as_writable_bytes(std::span(checksum)));
       if (checksum == checksum_of(key, out)) return true;
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is gone, or cut short.
+    } catch (const Error&) {
+      if (!is_open) return false;  // It is gone, or this process has no descriptor to spare.
     }
     if (::unlink(path.c_str()) == 0) log::warning("removed {}, which was damaged", path.string());
     return false;

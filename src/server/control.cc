@@ -76,7 +76,10 @@ void put_to_sleep(const api::Call& call) {
 // nothing to do, since an update loads the weights anew.
 void wake_engine(const api::Call& call) {
   const std::vector<std::string> tags = query_values(call, "tags");
-  query_choice(call, "tags", {"weights", "kv_cache", "scheduling"}, 0);
+  for (const std::string& tag : tags) {
+    if (tag != "weights" && tag != "kv_cache" && tag != "scheduling")
+      throw InputError("'tags' must be one of weights, kv_cache, scheduling", "tags");
+  }
   if (tags.empty() || std::ranges::count(tags, "weights") < std::ssize(tags))
     call.service.engine.wake_up();
   call.answer({{"status", call.service.engine.status().sleep_level ? "sleeping" : "awake"},

@@ -149,6 +149,7 @@ def test_sleep_frees_the_memory_and_waking_gives_the_same_answers(tmp_path):
         assert "asleep" in server.post(PATH, {"prompt": "a"}).text
         assert "asleep" in server.request("POST", "/resume").text
         shutil.rmtree(model)
+        assert server.request("POST", "/wake_up?tags=all&tags=weights").status_code == 400
         assert control(server, "/wake_up?tags=weights")["status"] == "sleeping"
         assert server.get("/is_sleeping").json() == {"is_sleeping": True}
         assert control(server, "/wake_up?tags=kv_cache")["status"] == "awake"

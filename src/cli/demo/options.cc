@@ -25,6 +25,7 @@ Flags model_flags(Options& options) {
        [&](Text text) { options.attention_dtype = config::parse_dtype(text); }},
       {"--on-cpu", "", "The same as --device cpu",
        [&](Text) {
+         options.engine.device.kind = backends::DeviceOptions::Kind::kCpu;
          options.engine.device.vendor = "cpu";
          options.engine.device.is_automatic = false;
        }},

@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/memory.h"
+#include "base/strings.h"
 #include "graph/select_early.h"
 #include "graph/shard.h"
 #include "loading/model/quantization_choice.h"
@@ -194,7 +195,8 @@ std::string what_would_fit(const ModelSource& source, const Options& options,
 
 size_t wanted_length(size_t max_positions, const Options& options) {
   const size_t length = options.max_model_len.value_or(max_positions);
-  if (length > max_positions && environment({"VLLM_ALLOW_LONG_MAX_MODEL_LEN"}) != "1") {
+  if (length > max_positions &&
+      !is_on(environment({"VLLM_ALLOW_LONG_MAX_MODEL_LEN"}).value_or(""))) {
     fail(
         "a length of {} is asked for, but the model has only {} positions; set "
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go beyond them",

@@ -115,7 +115,12 @@ void bind_tokenizer(nb::class_<Session>& session) {
     return text_of(text::decode(tokenizer_of(self), tokens, skip));
   });
   session.def("render", [](const Session& self, const std::string& body) {
-    return text_of(self.render(JsonFields::parse(body, "")));
+    std::string prompt;
+    {
+      const nb::gil_scoped_release released;  // It may fetch images.
+      prompt = self.render(JsonFields::parse(body, ""));
+    }
+    return text_of(prompt);
   });
   session.def("token_name", [](const Session& self, TokenId id) {
     return text_of(tokenizer_of(self).name_of(id));

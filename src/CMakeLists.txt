@@ -7,7 +7,7 @@ target_compile_definitions(isoline_base PRIVATE ISOLINE_VERSION="${PROJECT_VERSI
 
 isoline_layer(checkpoint ABOVE base LIBRARIES CURL::libcurl OpenSSL::Crypto PkgConfig::pcre2
               PkgConfig::xxhash PkgConfig::zip)
-isoline_layer(text ABOVE base LIBRARIES OpenSSL::Crypto PkgConfig::pcre2 PkgConfig::utf8proc)
+isoline_layer(text ABOVE base LIBRARIES PkgConfig::pcre2 PkgConfig::utf8proc)
 isoline_layer(gguf ABOVE checkpoint text)
 isoline_layer(media ABOVE base LIBRARIES CURL::libcurl GIF::GIF JPEG::JPEG PkgConfig::spng
               PkgConfig::webp ${CMAKE_DL_LIBS})

@@ -87,6 +87,31 @@ std::string to_base64(std::string_view bytes) {
   return text;
 }
 
+std::optional<std::string> from_base64(std::string_view text) {
+  constexpr std::string_view kDigits =
+      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+  std::array<uint8_t, 256> values{};  // Plus one.
+  for (uint8_t next = 1; const char digit : kDigits) values[static_cast<uint8_t>(digit)] = next++;
+  values['-'] = values['+'];
+  values['_'] = values['/'];
+
+  std::string bytes;
+  bytes.reserve(text.size() / 4 * 3 + 2);
+  uint32_t held = 0;
+  size_t bits = 0;
+  for (const char c : trim(trim(text), "=")) {
+    const uint32_t value = values[static_cast<uint8_t>(c)];
+    if (value == 0 && is_ascii_space(c)) continue;
+    if (value == 0) return std::nullopt;
+    held = held << 6U | (value - 1);
+    bits += 6;
+    if (bits < 8) continue;
+    bits -= 8;
+    bytes += static_cast<char>(held >> bits);
+  }
+  return bytes;
+}
+
 std::string random_hex() {
   std::array<unsigned char, 16> bytes{};
   if (::getentropy(bytes.data(), bytes.size()) != 0) fail("the system gives no random bytes");

@@ -26,6 +26,8 @@ bool is_on(std::string_view word);
 std::string escape_html(std::string_view text);
 std::string percent_decode(std::string_view text);
 std::string to_base64(std::string_view bytes);
+// Takes either alphabet, with or without padding and line breaks.
+std::optional<std::string> from_base64(std::string_view text);
 
 // The number that the whole text spells, whatever the locale.
 template <typename T>

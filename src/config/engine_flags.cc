@@ -3,7 +3,6 @@
 #include "backends/interface/step.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "checkpoint/safetensors.h"
 #include "config/compiled_flags.h"
 #include "config/device_flags.h"
 #include "config/fleet_flags.h"

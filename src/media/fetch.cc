@@ -4,7 +4,6 @@
 #include <netinet/in.h>
 
 #include <algorithm>
-#include <array>
 #include <filesystem>
 #include <memory>
 
@@ -26,38 +25,14 @@ using Clock = std::chrono::steady_clock;
   reject("it is larger than the limit of {} bytes", kMaxFetchedBytes);
 }
 
-// Takes either alphabet, with or without padding and line breaks.
-std::string decode_base64(std::string_view text) {
-  constexpr std::string_view kDigits =
-      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  std::array<uint8_t, 256> values{};  // Plus one.
-  for (uint8_t next = 1; const char digit : kDigits) values[static_cast<uint8_t>(digit)] = next++;
-  values['-'] = values['+'];
-  values['_'] = values['/'];
-
-  std::string bytes;
-  bytes.reserve(text.size() / 4 * 3 + 2);
-  uint32_t held = 0;
-  size_t bits = 0;
-  for (const char c : trim(trim(text), "=")) {
-    const uint32_t value = values[static_cast<uint8_t>(c)];
-    if (value == 0 && kAsciiSpace.find(c) != std::string_view::npos) continue;
-    if (value == 0) reject("its data is not valid base64");
-    held = held << 6U | (value - 1);
-    bits += 6;
-    if (bits < 8) continue;
-    bits -= 8;
-    bytes += static_cast<char>(held >> bits);
-  }
-  return bytes;
-}
-
 std::string read_data(std::string_view url) {
   const size_t comma = url.find(',');
   if (comma == url.npos || !ascii_lower(url.substr(0, comma)).ends_with(";base64")) {
     reject("a data URL must have the form data:TYPE;base64,DATA");
   }
-  return decode_base64(url.substr(comma + 1));
+  std::optional<std::string> bytes = from_base64(url.substr(comma + 1));
+  if (!bytes) reject("its data is not valid base64");
+  return *std::move(bytes);
 }
 
 // As libcurl will read it, so that what is checked is what is fetched.

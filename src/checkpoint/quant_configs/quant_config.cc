@@ -68,9 +68,8 @@ QuantConfig read_quant_config(const JsonFields& config, const Files& files) {
   return {};
 }
 
-Code integer_code(const JsonFields& settings, std::string_view key,
-                  std::optional<int64_t> fallback) {
-  const int64_t bits = fallback ? settings.get(key, *fallback) : settings.require<int64_t>(key);
+Code integer_code(const JsonFields& settings, std::string_view key, int64_t fallback) {
+  const int64_t bits = settings.get(key, fallback);
   if (bits != 4 && bits != 8) {
     settings.reject(key, fmt::format("is {}; only 4 and 8 bits are supported", bits));
   }

@@ -83,8 +83,7 @@ QuantConfig awq_config(const JsonFields& settings);
 QuantConfig auto_round_config(const JsonFields& settings);
 
 // For the schemes: the code for a key that gives 4 or 8 bits.
-Code integer_code(const JsonFields& settings, std::string_view key,
-                  std::optional<int64_t> fallback);
+Code integer_code(const JsonFields& settings, std::string_view key, int64_t fallback);
 // A group size, which is none for -1.
 std::optional<size_t> group_size(const JsonFields& settings, std::optional<size_t> fallback);
 // Sets the scheme's block from a key that gives [rows, columns].

@@ -11,19 +11,7 @@ constexpr size_t kMaxKept = 4096;
 
 EncoderWorker::EncoderWorker(loading::EncoderRunner& encoder, size_t cache_bytes,
                              std::function<void()> on_done)
-    : encoder_(encoder),
-      cache_bytes_(cache_bytes),
-      on_done_(std::move(on_done)),
-      thread_([this] { serve(); }) {}
-
-EncoderWorker::~EncoderWorker() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  wake_.notify_one();
-  thread_.join();
-}
+    : encoder_(encoder), cache_bytes_(cache_bytes), on_done_(std::move(on_done)) {}
 
 std::shared_ptr<const EncoderWorker::Encoding> EncoderWorker::request(
     const Digest& key, std::shared_ptr<const media::EncoderInput> encoder_input,
@@ -38,8 +26,8 @@ std::shared_ptr<const EncoderWorker::Encoding> EncoderWorker::request(
     return encoding;
   }
   known_[key] = encoding = std::make_shared<Encoding>();
-  orders_.push_back({key, std::move(encoder_input), std::move(adapter), encoding});
-  wake_.notify_one();
+  orders_.try_post([this, order = Order{key, std::move(encoder_input), std::move(adapter),
+                                        encoding}] { encode(order); });
   return encoding;
 }
 
@@ -54,31 +42,23 @@ void EncoderWorker::forget_results() {
   kept_.clear();
 }
 
-void EncoderWorker::serve() {
-  for (std::unique_lock lock(mutex_);; lock.lock()) {
-    std::erase_if(known_, [](const auto& entry) { return entry.second.expired(); });
-    wake_.wait(lock, [&] { return stopping_ || !orders_.empty(); });
-    if (stopping_) return;
-    const Order order = std::move(orders_.front());
-    orders_.pop_front();
-    lock.unlock();
-    const auto go_on = [&] {
-      if (stopping_ || order.encoding.expired()) fail("the image is no longer wanted");
-    };
-    try {
-      go_on();
-      finish(order, encoder_.encode(*order.encoder_input, order.adapter.get(), go_on),
-             std::nullopt);
-    } catch (const std::exception& error) {
-      finish(order, {}, error.what());
-    }
-    on_done_();
+void EncoderWorker::encode(const Order& order) {
+  const auto go_on = [&] {
+    if (stopping_ || order.encoding.expired()) fail("the image is no longer wanted");
+  };
+  try {
+    go_on();
+    finish(order, encoder_.encode(*order.encoder_input, order.adapter.get(), go_on), std::nullopt);
+  } catch (const std::exception& error) {
+    finish(order, {}, error.what());
   }
+  on_done_();
 }
 
 void EncoderWorker::finish(const Order& order, Matrix features,
                            std::optional<std::string> failure) {
   const std::lock_guard lock(mutex_);
+  std::erase_if(known_, [](const auto& entry) { return entry.second.expired(); });
   const std::shared_ptr<Encoding> encoding = order.encoding.lock();
   if (!encoding) return;
   encoding->features = std::move(features);

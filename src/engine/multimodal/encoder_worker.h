@@ -1,12 +1,11 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
-#include <deque>
 #include <list>
 #include <map>
-#include <thread>
+#include <mutex>
 
+#include "base/task_queue.h"
 #include "loading/executor/encoder_runner.h"
 
 namespace isoline::engine {
@@ -25,7 +24,7 @@ class EncoderWorker {
   EncoderWorker(loading::EncoderRunner& encoder, size_t cache_bytes, std::function<void()> on_done);
   EncoderWorker(const EncoderWorker&) = delete;
   EncoderWorker& operator=(const EncoderWorker&) = delete;
-  ~EncoderWorker();
+  ~EncoderWorker() { stopping_ = true; }
 
   // `key` identifies the encoder input and the adapter. Work that nobody holds any more is given
   // up.
@@ -46,7 +45,7 @@ class EncoderWorker {
     std::weak_ptr<Encoding> encoding;
   };
 
-  void serve();
+  void encode(const Order& order);
   void finish(const Order& order, Matrix features, std::optional<std::string> failure);
 
   loading::EncoderRunner& encoder_;
@@ -58,11 +57,9 @@ class EncoderWorker {
   std::atomic<bool> stopping_ = false;
 
   std::mutex mutex_;
-  std::condition_variable wake_;
-  std::deque<Order> orders_;
   std::map<Digest, std::weak_ptr<Encoding>> known_;
   std::list<std::shared_ptr<Encoding>> kept_;  // The most recently used first.
-  std::thread thread_;
+  TaskQueue orders_{1, SIZE_MAX};
 };
 
 }  // namespace isoline::engine

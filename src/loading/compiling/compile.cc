@@ -172,9 +172,7 @@ class Compiler {
     trial.parallel = {.tensor = 1, .ignores_launcher = true};
     trial.self_check = std::max(trial.self_check, verify::Depth::kQuick);
     trial.map_weights = trial.may_outgrow_memory = true;
-    trial.skip_tokenizer_init |= !inputs_->files.contains("tokenizer.json") &&
-                                 !inputs_->files.contains("vocab.txt") &&
-                                 !inputs_->files.contains("tiktoken.model");
+    trial.skip_tokenizer_init |= !text::Tokenizer::is_among(FolderFiles(folder));
     trial.max_model_len = std::min(backends::kBlockTokens, source_.model.max_positions);
     trial.max_num_seqs = 1;
     trial.speculation = {};

@@ -34,7 +34,6 @@ class Executor {
   const Options& options() const { return options_; }
   const std::shared_ptr<const LoadedModel>& model() const { return model_; }
   const ModelSource& source() const { return model_->source; }
-  const Pooler& pooler() const { return *model_->pooler; }  // Only of a pooling model.
   const InputProcessor& input_processor() const { return *model_->input_processor; }
   const MemoryPlan& plan() const { return plan_; }
   size_t vocabulary_size() const { return source().model.graph.vocabulary_size(); }

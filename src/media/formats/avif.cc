@@ -9,7 +9,7 @@ namespace isoline::media {
 namespace {
 
 struct Libavif : SharedLibrary {
-  Libavif() : SharedLibrary("AVIF", {ISOLINE_SONAME_avif}) {}
+  Libavif() : SharedLibrary("AVIF", ISOLINE_SONAME_avif) {}
 
   void check(avifResult result) const {
     if (result != AVIF_RESULT_OK)

@@ -9,7 +9,7 @@ namespace isoline::media {
 namespace {
 
 struct Libheif : SharedLibrary {
-  Libheif() : SharedLibrary("HEIC", {ISOLINE_SONAME_heif}) { check(heif_init(nullptr)); }
+  Libheif() : SharedLibrary("HEIC", ISOLINE_SONAME_heif) { check(heif_init(nullptr)); }
 
   static void check(const heif_error& error) {
     if (error.code != heif_error_Ok)

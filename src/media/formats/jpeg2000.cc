@@ -14,7 +14,7 @@ namespace isoline::media {
 namespace {
 
 struct OpenJpeg : SharedLibrary {
-  OpenJpeg() : SharedLibrary("JPEG 2000", {ISOLINE_SONAME_openjp2}) {}
+  OpenJpeg() : SharedLibrary("JPEG 2000", ISOLINE_SONAME_openjp2) {}
 
   static void check(bool holds) {
     throw_if_cancelled();

@@ -2,9 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <initializer_list>
-#include <vector>
-
 #include "base/error.h"
 
 // Declares a member of a SharedLibrary that points to the function of the same name.
@@ -19,24 +16,20 @@ namespace isoline::media {
 // that needs it, and not by every start of the program.
 class SharedLibrary {
  protected:
-  SharedLibrary(const char* format, std::initializer_list<const char*> names) : format_(format) {
-    for (const char* name : names) {
-      libraries_.push_back(::dlopen(name, RTLD_NOW | RTLD_LOCAL));
-      if (libraries_.back() == nullptr) reject("{} needs {}, which is not installed", format, name);
-    }
+  SharedLibrary(const char* format, const char* name)
+      : name_(name), library_(::dlopen(name, RTLD_NOW | RTLD_LOCAL)) {
+    if (library_ == nullptr) reject("{} needs {}, which is not installed", format, name);
   }
 
-  // Each library also gives the functions of those that it needs.
   void* find(const char* name) const {
-    for (void* library : libraries_) {
-      if (void* function = ::dlsym(library, name)) return function;
-    }
-    fail("the libraries for {} have no {}", format_, name);
+    void* function = ::dlsym(library_, name);
+    if (function == nullptr) fail("{} has no {}", name_, name);
+    return function;
   }
 
  private:
-  const char* format_;
-  std::vector<void*> libraries_;
+  const char* name_;
+  void* library_;
 };
 
 template <typename Library>

@@ -17,7 +17,7 @@ constexpr size_t kMaxTiffSamples = 5;                     // Four inks and alpha
 constexpr size_t kMaxTiffOverhang = size_t{2048} * 2048;  // In pixels, beyond as many again.
 
 struct Libtiff : SharedLibrary {
-  Libtiff() : SharedLibrary("TIFF", {ISOLINE_SONAME_tiff}) {
+  Libtiff() : SharedLibrary("TIFF", ISOLINE_SONAME_tiff) {
     TIFFSetErrorHandler(nullptr);
     TIFFSetWarningHandler(nullptr);
   }

@@ -1,9 +1,9 @@
 // Gemma 4: dense, with experts beside the MLP, or with per-layer embeddings and shared KV.
 
-#include <charconv>
 #include <map>
 
 #include "base/json.h"
+#include "base/strings.h"
 #include "models/blocks/attention.h"
 #include "models/blocks/language_model.h"
 #include "models/blocks/moe.h"
@@ -24,9 +24,8 @@ Json head_sizes(const JsonFields& config, size_t layer, bool slides) {
   Json sizes = Json::object();
   if (const auto by_layer = config.get<JsonFields>("per_layer_config")) {
     for (const std::string& key : by_layer->keys()) {
-      size_t index = 0;
-      if (key.empty() || std::from_chars(key.data(), &key.back() + 1, index).ptr != &key.back() + 1)
-        by_layer->reject(key, "is not the number of a layer");
+      const std::optional<size_t> index = parse_number<size_t>(key);
+      if (!index) by_layer->reject(key, "is not the number of a layer");
       const auto own = by_layer->require<JsonFields>(key);
       own.allow_only({"head_dim", "num_key_value_heads"});
       if (index == layer) sizes = own.json();

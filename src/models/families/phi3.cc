@@ -21,8 +21,8 @@ ValueId fused_attention(LanguageModel& net, const Attention& attention, const st
 ValueId fused_mlp(LanguageModel& net, const std::string& name, ValueId x) {
   const size_t inner = dimension(net.config, "intermediate_size");
   const ValueId both = net.linear(name + ".gate_up_proj", x, 2 * inner);
-  const ValueId gate = net.graph.slice(name + ".gate", both, {2 * inner, 0, inner});
-  const ValueId up = net.graph.slice(name + ".up", both, {2 * inner, inner, inner});
+  const ValueId gate = net.part(name + ".gate", both, 0, 2);
+  const ValueId up = net.part(name + ".up", both, 1, 2);
   return net.linear(name + ".down_proj", net.graph.glu(name + ".gated", gate, up), net.hidden_size);
 }
 

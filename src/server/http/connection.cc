@@ -181,7 +181,7 @@ bool Connection::intercept() {
   phase_ = Phase::kAnswering;
   transport_->set(Timer::kRead, {}, nullptr);
   const auto& intercept = context_.service->intercept;
-  return !std::exchange(intercepted_, true) && intercept && intercept(request_, shared_from_this());
+  return !std::exchange(intercepted_, true) && intercept(request_, shared_from_this());
 }
 
 void Connection::hand_over() {
@@ -300,7 +300,7 @@ void Connection::write(std::string bytes, bool is_last) {
 
 void Connection::end_exchange() {
   const std::optional<HttpExchange> over = std::exchange(exchange_, std::nullopt);
-  if (over && context_.service->on_exchange) context_.service->on_exchange(*over);
+  if (over) context_.service->on_exchange(*over);
 }
 
 void Connection::flush(bool succeeded) {

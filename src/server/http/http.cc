@@ -311,7 +311,7 @@ void HttpServer::run(const HttpService& service, const std::function<void()>& on
   state.signals.add(SIGINT);
   state.signals.add(SIGTERM);
   state.await_signal();
-  if (service.every_ten_seconds) state.tick();
+  state.tick();
   state.accept();
   on_ready();
 
@@ -323,7 +323,7 @@ void HttpServer::run(const HttpService& service, const std::function<void()>& on
   state.workers.stop();
   state.workers.join();
   state.stop_formatters();
-  if (service.on_stop) service.on_stop();
+  service.on_stop();
 }
 
 }  // namespace isoline::server

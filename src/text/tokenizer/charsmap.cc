@@ -1,11 +1,11 @@
 #include "text/tokenizer/charsmap.h"
 
-#include <openssl/evp.h>
 #include <utf8proc.h>
 
 #include <cstring>
 
 #include "base/cancellation.h"
+#include "base/strings.h"
 #include "text/unicode.h"
 
 namespace isoline::text {
@@ -37,17 +37,14 @@ std::string_view take_grapheme(std::string_view& rest) {
 Charsmap::Charsmap(const JsonFields& step) {
   const auto encoded = step.get<std::string>("precompiled_charsmap", "");
   if (encoded.empty()) return;
-  std::string bytes(encoded.size(), '\0');
-  const int size = EVP_DecodeBlock(reinterpret_cast<unsigned char*>(bytes.data()),
-                                   reinterpret_cast<const unsigned char*>(encoded.data()),
-                                   static_cast<int>(encoded.size()));
+  const std::string bytes = from_base64(encoded).value_or("");
   uint32_t trie_bytes = 0;
-  if (size >= 4) std::memcpy(&trie_bytes, bytes.data(), 4);
-  if (trie_bytes < 4 || std::cmp_greater(trie_bytes, size - 4))
+  if (bytes.size() >= 4) std::memcpy(&trie_bytes, bytes.data(), 4);
+  if (trie_bytes < 4 || trie_bytes > bytes.size() - 4)
     step.reject("precompiled_charsmap", "is damaged");
   units_.resize(trie_bytes / 4);
   std::memcpy(units_.data(), &bytes[4], units_.size() * 4);
-  replacements_ = bytes.substr(4 + trie_bytes, size - 4 - trie_bytes);
+  replacements_ = bytes.substr(4 + trie_bytes);
   if (!is_valid_utf8(replacements_)) step.reject("precompiled_charsmap", "is damaged");
 }
 

@@ -1,7 +1,6 @@
 #include "text/tokenizer/tiktoken.h"
 
 #include <fmt/core.h>
-#include <openssl/evp.h>
 
 #include <unordered_set>
 
@@ -21,18 +20,13 @@ std::vector<std::string> read_ranked_tokens(const Files& files) {
   std::vector<std::string> tokens;
   for (const std::string_view line : split(text, "\r\n")) {
     const auto words = split(line, " ");
-    std::string bytes(line.size(), '\0');
     const bool fits = words.size() == 2 && words[0].size() <= kMaxTiktokenBytes * 4 / 3 &&
                       parse_number<size_t>(words[1]) == tokens.size();
-    const int size = fits ? EVP_DecodeBlock(reinterpret_cast<unsigned char*>(bytes.data()),
-                                            reinterpret_cast<const unsigned char*>(words[0].data()),
-                                            static_cast<int>(words[0].size()))
-                          : 0;
-    const auto padding = fits ? std::ranges::count(words[0], '=') : 0;
-    if (size <= padding)
+    const std::string bytes = fits ? from_base64(words[0]).value_or("") : "";
+    if (bytes.empty())
       fail("{}: line {} is not a token in base64 and the next rank", files.path_of(kTiktokenFile),
            tokens.size() + 1);
-    tokens.push_back(bytes.substr(0, size - padding));
+    tokens.push_back(bytes);
   }
   return tokens;
 }

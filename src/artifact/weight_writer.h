@@ -16,7 +16,7 @@ struct PackingPlan {
   std::function<void(const checkpoint::Weight&)> after_reading;
 };
 
-// Format 2 added GGUF's codes, offsets and sub-scales.
+// Format 2 added GGUF's codes, offsets and sub-scales, and format 3 rotated weights.
 size_t oldest_format_for(const PackingPlan& plan);
 
 // Writes the files of weights and their index, a few megabytes at a time.

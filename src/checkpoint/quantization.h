@@ -80,7 +80,7 @@ struct Quantization {
     return reordering ? (*reordering)[column] : column / group;
   }
   size_t row_bytes(size_t columns) const;
-  // Such as "int4 in groups of 128, with zero points".
+  // Such as "int4 in groups of 128 with zero points".
   std::string describe(size_t columns) const;
 };
 

@@ -87,7 +87,8 @@ inline Update last_update(size_t replica, Finish::Reason reason, std::string mes
           .made = now};
 }
 
-// Runs on the engine's thread, so it should only pass the update on. It must not throw.
+// Runs on the engine's thread, or on one that stops the engine, so it should only pass the update
+// on. It must not throw.
 using Listener = std::function<void(Update)>;
 
 }  // namespace isoline::engine

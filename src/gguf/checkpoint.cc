@@ -72,7 +72,7 @@ void add_pooling(Import& file, MadeFiles& files) {
   files.add("1_Pooling/config.json", {{"pooling_mode", kModes[type]}});
 }
 
-// The narrowest that rounds no matrix which is not quantized. Routers and vectors are F32 in every
+// F16, unless the matrices have BF16 and no F16, or only F32. Routers and vectors are F32 in every
 // file, so they have no say.
 DType working_type(const checkpoint::StoredTensors& tensors) {
   std::set<std::string> types;

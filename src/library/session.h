@@ -45,8 +45,9 @@ class Session {
   std::unique_ptr<Ticket> submit(const api::GenerationRequest& request,
                                  const std::optional<std::string>& adapter_name,
                                  const std::shared_ptr<Inbox>& inbox, size_t tag);
-  // `body` has `messages`, one `prompt`, or one `input` to embed. Its `model` may name an adapter.
-  // A prompt may hold placeholders for its `images` and `videos`, which are URLs.
+  // `body` has `messages`, one `prompt`, one `input` to embed, or `text_1` and `text_2` to score.
+  // Its `model` may name an adapter. A prompt may hold placeholders for its `images` and `videos`,
+  // which are URLs.
   std::unique_ptr<Ticket> submit(const JsonFields& body, const std::shared_ptr<Inbox>& inbox,
                                  size_t tag);
 

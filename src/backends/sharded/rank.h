@@ -61,7 +61,7 @@ class Rank {
   Step part_;
   std::vector<float> logits_;  // Of the parts so far.
   collective::Writer values_;
-  std::exception_ptr sink_error_;  // The sink's.
+  std::exception_ptr sink_error_;
 };
 
 }  // namespace isoline::backends::sharded

@@ -121,7 +121,7 @@ class Watchdog {
   std::vector<Duration> silences_;  // By rank, as is the next vector.
   std::vector<bool> heard_;
   std::atomic<int> ticks_since_listening_ = 0;
-  std::jthread backstop_;  // Outlasts the watching thread.
+  std::jthread backstop_;  // Outlasts the messenger.
   std::jthread messenger_;
 };
 

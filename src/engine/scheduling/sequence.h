@@ -21,12 +21,13 @@ struct Sequence {
   size_t first_output = 0;                     // Logits are wanted from this position on.
   std::vector<backends::BlockId> block_table;  // See Chunk::block_table. Empty unless it runs.
   int64_t priority = 0;                        // The lowest goes first.
-  uint64_t request = 0;      // Shared by the choices and prompts of one request; 0 if it is alone.
+  uint64_t request =
+      0;  // Shared by the choices and prompts of one request; 0 if it belongs to none.
   Digest cache_namespace{};  // Only sequences in one namespace share blocks.
   AdapterId adapter = kBaseModel;
   std::vector<std::pair<Range, Digest>> encoder_digests;  // Of its encoder inputs, by position.
   // If it has encoder inputs, what the prefix cache knows it by: its tokens, with a stand-in for
-  // each encoder input's. The scheduler adds those that are generated.
+  // each encoder input's. cache_tokens_of adds those that are generated.
   std::vector<TokenId> cache_tokens;
   std::vector<Range> whole_images;  // If its tokens see all of their image, no step may end in one.
   std::vector<TokenId> drafts;      // Guesses at the next tokens, to be computed if there is room.

@@ -93,7 +93,6 @@ class Connection final : public api::Responder, public std::enable_shared_from_t
 
   // Any thread touches these.
   Cancellation cancellation_;
-  std::function<void()> on_silence_;
   std::mutex tasks_mutex_;
   // Posted tasks hold the connection, so the formatter owns them, and drops them if it has stopped.
   std::weak_ptr<Tasks> tasks_;
@@ -111,6 +110,7 @@ class Connection final : public api::Responder, public std::enable_shared_from_t
   std::string writing_;  // In the transport's hands.
   std::string queued_;
   std::function<void(bool)> on_interruption_;
+  std::function<void()> on_silence_;
   bool keep_alive_ = false;
   bool chunked_ = false;
   bool head_only_ = false;

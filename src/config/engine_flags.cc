@@ -36,8 +36,8 @@ Flags model_flags(loading::Options& options) {
     options.model = text;
   };
   return {
-      {"MODEL", "FOLDER|NAME", "A checkpoint or a compiled model: a folder, or a name on the hub",
-       set_model},
+      {"MODEL", "FOLDER|NAME",
+       "A checkpoint or a compiled model: a folder, a GGUF file, or a name on the hub", set_model},
       {"--model", "FOLDER|NAME", "The same as MODEL", set_model},
       {"--revision", "REVISION", "The branch, tag or commit on the hub (default: main)",
        [&](Text text) { options.revision = text; }},
@@ -157,7 +157,7 @@ Flags format_flags(loading::Options& options) {
 Flags plugin_flags(loading::Options& options) {
   return {
       {"--override-neuron-config", "JSON",
-       "NxD Inference's settings: each is honoured, moot or refused",
+       "NxD Inference's settings: each is honoured, without effect, or refused",
        [&](Text text) {
          apply_neuron_config(JsonFields(parse_json(text, "has a value that"), ""), options);
        }},

@@ -67,7 +67,7 @@ constexpr std::array kMootInEngine{
               "recurrent state is always float32, and snapshots of it need no setting"},
     FlagGroup{"kv-sharing-fast-prefill swa-bounded-replay engram-config={} kda-prefill-backend= "
               "kda-decode-backend=",
-              "no supported model has such layers"},
+              "they tune how vLLM runs such layers"},
     FlagGroup{"prefix-match-unit=", "prefixes are reused in multiples of --block-size"},
     FlagGroup{"prefix-caching-hash-algo=", "cached blocks are always keyed by SHA-256"},
     FlagGroup{"mm-processor-cache-type= mm-encoder-tp-mode= mm-encoder-attn-backend= "
@@ -76,7 +76,7 @@ constexpr std::array kMootInEngine{
               "mm-processor-device= mm-ipc-gpu-memory-gb= mm-device-do-normalize "
               "encoder-cache-size= mm-hasher-algorithm=",
               "how images are encoded, cached and chunked cannot change a result"},
-    FlagGroup{"interleave-mm-strings", "pictures always keep their places in a message"},
+    FlagGroup{"interleave-mm-strings", "images always keep their places in a message"},
     FlagGroup{"model-loader-extra-config={} max-parallel-loading-workers= "
               "use-tqdm-on-load ignore-patterns=... allow-deprecated-quantization "
               "safetensors-prefetch-num-threads= safetensors-prefetch-block-size= "
@@ -185,8 +185,10 @@ Flags inert_engine_flags() {
     parse_choice<bool>(text, {{"auto", true}, {"hf", true}, {"slow", true}});
   };
   const Flags checked{
-      moot_within("--tokenizer-mode", "only Hugging Face's files are read", is_hugging_face),
-      moot_within("--config-format", "only Hugging Face's files are read", is_hugging_face),
+      moot_within("--tokenizer-mode", "only Hugging Face's files and GGUF are read",
+                  is_hugging_face),
+      moot_within("--config-format", "only Hugging Face's files and GGUF are read",
+                  is_hugging_face),
   };
   return join({checked, expand(kMootInEngine, moot_flag), expand(kRefusedInEngine, refused_flag)});
 }

@@ -86,7 +86,11 @@ Executable Accelerator::load(const std::string& program, std::span<const size_t>
   std::unique_lock lock(mutex_);
   auto entry = executables_.find(name);
   if (entry == executables_.end()) {
-    const auto make = [=, this] { return find_or_compile(name, program, options); };
+    const auto make = [this, name, options, text = program]() mutable {
+      Executable executable = find_or_compile(name, text, options);
+      std::string().swap(text);  // The entry keeps this function.
+      return executable;
+    };
     entry = executables_.emplace(name, make).first;
   }
   lock.unlock();

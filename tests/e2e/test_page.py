@@ -87,6 +87,15 @@ def test_reasoning_is_set_apart_and_markup_stays_text(browser, tmp_path, flags):
         expect(page).to_have_title("isoline")
 
 
+def test_tags_that_an_answer_quotes_stay_in_it(browser, tmp_path):
+    answer = "Write <think>this</think> first."
+    with (
+        Server(save_scripted(tmp_path, [answer], "qwen3")) as server,
+        visit(browser, server) as page,
+    ):
+        assert say(page, cue(answer)) == [answer]
+
+
 MARKDOWN = """# Title
 Some **bold**, `a < b && c`, \\*plain\\* and [a link](https://example.org/?a=1&b=2).
 

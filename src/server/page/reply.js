@@ -92,7 +92,13 @@ export class Reply {
       this.#inThought = true;
       text = text.trimStart().slice(OPEN.length);
     }
-    const end = this.#thoughts.hasChildNodes() && !this.#inThought ? -1 : text.indexOf(CLOSE);
+    // After the reasoning, or after an opening tag in mid-answer, a closing tag is only quoted.
+    const close = text.indexOf(CLOSE);
+    const isQuoted =
+      !this.#inThought &&
+      close >= 0 &&
+      (this.#thoughts.hasChildNodes() || (this.text + text.slice(0, close)).includes(OPEN));
+    const end = isQuoted ? -1 : close;
     if (end < 0) return this.#write(this.#inThought ? this.#thoughts : this.#content, text);
     // The prompt may have opened it, and then all so far was reasoning.
     this.#thoughts.append(...this.#content.childNodes);

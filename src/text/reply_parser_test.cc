@@ -131,6 +131,8 @@ TEST(ReplyParser, Pythonic) {
         R"(call(f)with({"s": "a')\u000a", "n": {"k": [true]}}))"},
        {R"([f(s='', n=2 + 3, list="\d")])",
         R"(call(f)with({"s": "", "n": "2 + 3", "list": "\\d"}))"},
+       {R"([f(s=("a" "b"), n=((1)), list=((), (2), [3, 4]))])",
+        R"(call(f)with({"s": "ab", "n": 1, "list": [[], 2, [3, 4]]}))"},
        {"[a link](f) [f(x)] [g()]", "say([a link](f) [f(x)] [g()])"}});
 }
 

@@ -77,6 +77,8 @@ std::optional<std::string> python_to_json(std::string_view literal) {
   static const std::map<std::string_view, std::string_view> kWords{
       {"True", "true"}, {"False", "false"}, {"None", "null"}, {"(", "["}, {")", "]"}};
   std::string json;
+  // For each open bracket: its place in `json`, while it may be parentheses around one value.
+  std::vector<std::optional<size_t>> open;
   for (std::string_view rest = literal; !rest.empty();) {
     const bool is_raw =
         (rest.front() == 'r' || rest.front() == 'R') && rest.substr(1, 1).find_first_of("\"'") == 0;
@@ -91,6 +93,17 @@ std::optional<std::string> python_to_json(std::string_view literal) {
     const size_t size = std::max<size_t>(rest.find_first_of("\"'()[]{},: \t\r\n"), 1);
     std::string_view word = rest.substr(0, size);
     rest.remove_prefix(word.size());
+    if (word == "(") open.emplace_back(json.size());
+    if (word == "[" || word == "{") open.emplace_back();
+    if (word == "," && !open.empty()) open.back().reset();
+    if ((word == ")" || word == "]" || word == "}") && !open.empty()) {
+      const std::optional<size_t> start = open.back();
+      open.pop_back();
+      if (word == ")" && start && json.find_last_not_of(kAsciiSpace) != *start) {
+        json.erase(*start, 1);
+        continue;
+      }
+    }
     if (kWords.contains(word)) word = kWords.at(word);
     const size_t last = word == "]" || word == "}" ? json.find_last_not_of(kAsciiSpace) : json.npos;
     if (last != json.npos && json[last] == ',') json.resize(last);

@@ -7,15 +7,19 @@ benchmarks, without sampling, at whichever of its settings is fastest for each t
 import argparse
 import os
 import random
+import re
 import shlex
+import signal
 import statistics
 import subprocess
 import tempfile
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from peer_model import quantize_gguf, write_gguf
-from serving import Server, describe, serve
+from serving import SECONDS_TO_IDLE, Server, describe, median_ratio, serve
 
 SHAPE = Path(__file__).parent / "shapes/qwen3-0.6b"
 # ik_llama.cpp's switches: repacked weights, huge pages, and attention without its fused kernel.
@@ -25,7 +29,9 @@ FORMATS = {"bfloat16": None, "int8": "Q8_0", "int4": "Q4_0"}
 # Both engines serve the same file of these.
 GGUF_FORMATS = ["Q4_K_M", "Q6_K", "Q8_0", "IQ4_XS"]
 DEPTH, CHUNK, STEPS_AT_DEPTH = 4096, 512, 8
-PREFIX = random.choices(range(1000), k=DEPTH)
+# Decoding at depth takes a round at each of these.
+DEPTHS = range(DEPTH - CHUNK, DEPTH + CHUNK + 1, 128)
+PREFIX = random.choices(range(1000), k=DEPTHS[-1])
 
 
 @dataclass(frozen=True)
@@ -64,21 +70,49 @@ class Peer:
             if test.steps
             else f"-npp 16,{test.prompt} -ntg 1"
         )
-        row = self.last_row(self.program, f"{lengths} -npl {test.sequences} -c 2048", switches)
+        row = self.last_row(f"{lengths} -npl {test.sequences} -c 2048", switches)
         return float(row[8 if test.steps else 6]) if row else 0
 
-    def time_at_depth(self, switches: tuple[str, ...]) -> tuple[float, float]:
-        """The rates of prefill and of decoding."""
-        shape = f"-c {DEPTH + CHUNK} -ub {CHUNK} -n {STEPS_AT_DEPTH}"
-        row = self.last_row(self.program.with_name("llama-sweep-bench"), shape, switches)
-        if int(row[3]) != DEPTH:
-            raise RuntimeError(f"the peer stopped at a depth of {row[3]}")
-        return float(row[5]), float(row[7])
+    def sweep(self, shape: str, switches: tuple[str, ...]) -> Iterator[list[str]]:
+        """Each row of llama-sweep-bench as it comes. The peer is stopped until the next is asked
+        for, so `shape` should give it untimed steps between two rows."""
+        program = self.program.with_name("llama-sweep-bench")
+        with subprocess.Popen(
+            self.command(program, shape, switches),
+            cwd=self.model.parent,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        ) as process:
+            try:
+                for line in process.stdout or ():
+                    if re.match(r"\| *\d", line):
+                        process.send_signal(signal.SIGSTOP)
+                        yield line.split("|")
+                        process.send_signal(signal.SIGCONT)
+                if process.wait() != 0:
+                    raise RuntimeError(f"{program} failed")
+            finally:
+                process.kill()
 
-    def last_row(self, program: Path, shape: str, switches: tuple[str, ...]) -> list[str]:
-        command = [str(program), "-m", str(self.model), "-t", str(self.threads)]
+    def prefill_at_depth(self, switches: tuple[str, ...]) -> float:
+        shape = f"-c {DEPTH + CHUNK} -ub {CHUNK} -n 1 --sweep-stride {DEPTH // CHUNK}"
+        return {int(row[3]): float(row[5]) for row in self.sweep(shape, switches)}[DEPTH]
+
+    def decode_at_depths(self, switches: tuple[str, ...]) -> Iterator[tuple[int, float]]:
+        shape = f"-c {DEPTHS[-1] + 32} -ub 32 -n {STEPS_AT_DEPTH}"
+        for row in self.sweep(f"{shape} --sweep-stride {DEPTHS.step // 32}", switches):
+            if int(row[3]) in DEPTHS:
+                yield int(row[3]), float(row[7])
+
+    def command(self, program: Path, shape: str, switches: tuple[str, ...]) -> list[str]:
+        model = ["-m", str(self.model), "-t", str(self.threads)]
+        return [str(program), *model, *shape.split(), *switches]
+
+    def last_row(self, shape: str, switches: tuple[str, ...]) -> list[str]:
         result = subprocess.run(
-            [*command, *shape.split(), *switches],
+            self.command(self.program, shape, switches),
             cwd=self.model.parent,  # It leaves a log there.
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -105,41 +139,41 @@ def compare(test: Test, server: Server, peer: Peer, rounds: int) -> str:
     theirs: dict[tuple[str, ...], list[float]] = {each: [] for each in peer.fastest_settings(test)}
     test.time_isoline(server)
     for _ in range(rounds):
-        ours.append(test.time_isoline(server))
         for switches, rates in theirs.items():
             rates.append(peer.time(test, switches))
+        ours.append(test.time_isoline(server))
     best = max(theirs, key=lambda switches: statistics.median(theirs[switches]))
     return row_of(test.name, ours, theirs[best], best)
 
 
 def prefill_at_depth(server: Server) -> float:
-    return CHUNK / server.token_times(1, CHUNK, 1, PREFIX)[0][0]
+    return CHUNK / server.token_times(1, CHUNK, 1, PREFIX[:DEPTH])[0][0]
 
 
-def decode_at_depth(server: Server) -> float:
-    (times,) = server.token_times(1, 1, STEPS_AT_DEPTH + 1, PREFIX)
+def decode_at_depth(server: Server, depth: int = DEPTH) -> float:
+    (times,) = server.token_times(1, 1, STEPS_AT_DEPTH + 1, PREFIX[:depth])
     return STEPS_AT_DEPTH / (times[-1] - times[0])
 
 
 def compare_at_depth(server: Server, peer: Peer, rounds: int) -> list[str]:
-    """isoline finds the first tokens in its cache, and the peer computes them in every round."""
+    """isoline finds the first tokens in its cache, and the peer computes them in every sweep."""
     server.token_times(1, 1, 1, PREFIX)
     switches = peer.fastest_settings(TESTS[0])[0]
     prefills, decodes = [], []
     for _ in range(rounds):
-        # The peer's last steps are those at depth. Ours follow at once, since a shared machine's
-        # memory bandwidth changes within seconds.
-        theirs = peer.time_at_depth(switches)
-        decodes.append((decode_at_depth(server), theirs[1]))
-        prefills.append((prefill_at_depth(server), theirs[0]))
+        prefills.append((peer.prefill_at_depth(switches), prefill_at_depth(server)))
+        # Ours follows at once, since a shared machine's memory bandwidth changes within seconds.
+        for depth, theirs in peer.decode_at_depths(switches):
+            decodes.append((theirs, decode_at_depth(server, depth)))
+            time.sleep(SECONDS_TO_IDLE)
     return [
-        row_of(f"{name} at {DEPTH}", [a for a, _ in pairs], [b for _, b in pairs], switches)
+        row_of(f"{name} at {DEPTH}", [b for _, b in pairs], [a for a, _ in pairs], switches)
         for name, pairs in (("prefill", prefills), ("decode", decodes))
     ]
 
 
 def row_of(name: str, ours: list[float], theirs: list[float], switches: tuple[str, ...]) -> str:
-    ratio = statistics.median(ours) / statistics.median(theirs)
+    ratio = median_ratio(ours, theirs)
     cells = [name, describe(ours), describe(theirs), " ".join(switches), f"{ratio:.2f}"]
     return f"| {' | '.join(cells)} |"
 

@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from compare import TESTS, Peer, Test, compare, compare_at_depth
@@ -25,9 +26,9 @@ MXFP4 = {
 
 
 class RandomTokenPeer(Peer):
-    def time_at_depth(self, switches: tuple[str, ...]) -> tuple[float, float]:
+    def sweep(self, shape: str, switches: tuple[str, ...]) -> Iterator[list[str]]:
         """That benchmark's switches take no value."""
-        return super().time_at_depth(tuple(each for each in switches if each != "1"))
+        return super().sweep(shape, tuple(each for each in switches if each != "1"))
 
     def time(self, test: Test, switches: tuple[str, ...]) -> float:
         lengths = f"-p {0 if test.steps else test.prompt} -n {test.steps} -r 1 -o json"

@@ -8,7 +8,6 @@ import argparse
 import importlib
 import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,7 +15,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from serving import SECONDS_TO_IDLE, describe, serve
+from serving import SECONDS_TO_IDLE, describe, median_ratio, serve
 from startup import SHAPE, write_checkpoint
 
 Generate = Callable[[list[list[int]], int], object]
@@ -85,8 +84,8 @@ def compare(generate: Generate, folder: Path, weights: str, rounds: int) -> None
                     else server.prefill_rate(prompt)
                 )
                 time.sleep(SECONDS_TO_IDLE)
-            a, b = statistics.median(ours[1:]), statistics.median(theirs[1:])
-            cells = [weights, name, describe(ours[1:]), describe(theirs[1:]), f"{a / b:.2f}"]
+            ratio = median_ratio(ours[1:], theirs[1:])
+            cells = [weights, name, describe(ours[1:]), describe(theirs[1:]), f"{ratio:.2f}"]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 

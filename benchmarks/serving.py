@@ -80,6 +80,11 @@ def describe(rates: list[float]) -> str:
     return f"{statistics.median(rates):.1f} ({min(rates):.1f} to {max(rates):.1f})"
 
 
+def median_ratio(ours: list[float], theirs: list[float]) -> float:
+    """Round by round, so that a change in the machine's speed touches both sides of a ratio."""
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
 @contextmanager
 def serve(model: Path | str, *flags: str, launcher: Sequence[str] = ()) -> Iterator[Server]:
     command = [*launcher, str(BINARY), "serve", str(model), "--host", "127.0.0.1", "--port", "0"]

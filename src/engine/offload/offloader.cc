@@ -104,8 +104,13 @@ void Offloader::start_saves(uint64_t submitted, uint64_t completed) {
     for (const Part& part : save->parts) pool_.hold(part.block);
     saving_blocks_ += save->parts.size();
     save->tasks = 1;
+    // A state can end within a block, which the step in flight may be filling.
+    if (save->state_mark) save->after_step = submitted;
     saves_.splice(saves_.end(), waiting_saves_, save);
-    saver_.try_post([this, &own = *save] { run_save(own); });
+  }
+  for (Save& save : saves_) {
+    if (*save.after_step > completed) break;
+    if (!std::exchange(save.has_started, true)) saver_.try_post([this, &save] { run_save(save); });
   }
 }
 

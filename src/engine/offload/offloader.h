@@ -42,6 +42,7 @@ class Offloader final : public CacheObserver {
     // A step that was planned before it may still write its blocks, or read them.
     std::optional<uint64_t> after_step;
     std::atomic<size_t> tasks = 0;  // That are not done.
+    bool has_started = false;
   };
 
   struct Save : Transfer {
@@ -52,7 +53,6 @@ class Offloader final : public CacheObserver {
   struct Load : Transfer {
     Sequence* sequence = nullptr;  // Null once it has left.
     std::vector<BlockId> present;  // The rest of its prefix, held so as not to be evicted.
-    bool has_started = false;
   };
 
   void on_block(Sequence& sequence, size_t end, size_t group, BlockId block) override;

@@ -329,7 +329,6 @@ def test_qwen3_reranker_follows_its_published_recipe(tmp_path, tied):
         assert score(server, query, [f"<Document>: {text}{ENDING}" for text in DOCUMENTS]) == ours
 
 
-@pytest.mark.sanitize
 def test_a_decoder_that_attends_both_ways(tmp_path):
     add_modules(save_decoder(tmp_path, "qwen2", transformers.AutoModel, is_causal=False))
     model = Reference(tmp_path).model

@@ -38,7 +38,7 @@ from harness.logits import (
 from harness.matrix import IMPOSSIBLE, MODEL_AXES, combine, prepare, with_every_family
 from harness.mixtures import choose_all_experts, sizes_for
 from harness.prefixes import cached_in
-from harness.program import Server, StartupFailed, refusal, run
+from harness.program import IGNORING_LEAKS, Server, StartupFailed, refusal, run
 from harness.ranks import Cluster, mpirun
 from harness.rounding import Rounding, assert_explained
 from harness.twins import make_twins
@@ -245,7 +245,7 @@ def test_pictures(tmp_path, device, family, ranks):
 def test_embeddings(tiny_checkpoint, device):
     def embed(*flags):
         pooling = ["--runner", "pooling", "--pooler-config", '{"pooling_type": "MEAN"}']
-        with Server(tiny_checkpoint, *pooling, *EXACT, *flags) as server:
+        with Server(tiny_checkpoint, *pooling, *EXACT, *flags, env=IGNORING_LEAKS) as server:
             data = server.call("/v1/embeddings", input=[random_prompt(45), [5]])["data"]
         return list(itertools.chain(*(each["embedding"] for each in data)))
 

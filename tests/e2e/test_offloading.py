@@ -15,7 +15,7 @@ from harness.checkpoints import save_checkpoint
 from harness.editing import editing_tensors
 from harness.fleet import DEV_MODE, HAND_OVER, Killable, control, entries, offload_and_forget
 from harness.prefixes import CHAT, COLD, PATH, cached_in, reused, same_reply, token_source
-from harness.program import BUILD, Server, refusal, wait_until
+from harness.program import BUILD, IGNORING_LEAKS, Server, refusal, wait_until
 from harness.ranks import Cluster, mpirun
 from harness.vision import noise, save_vision_checkpoint, user
 from harness.watching import metric
@@ -232,7 +232,9 @@ def test_vllms_offloading_connector_names_the_folder(tiny_checkpoint, tmp_path):
 @pytest.mark.skipif(BUILD.name == "tsan", reason="TSan cannot see how Open MPI synchronizes")
 def test_ranks_that_are_processes_send_their_shares(kind, tmp_path):
     model, cold, loadable = kind
-    with Cluster(mpirun(2), model, "--kv-cache-dir", tmp_path, env=DEV_MODE) as server:
+    with Cluster(
+        mpirun(2), model, "--kv-cache-dir", tmp_path, env=DEV_MODE | IGNORING_LEAKS
+    ) as server:
         offload_and_forget(server, PROMPT)
         assert reused(server, cold, PROMPT) == loadable
     with keeping(model, tmp_path, "-tp", 2) as server:

@@ -14,6 +14,8 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / os.environ.get("ISOLINE_BUILD", "build/release")
 BINARY = BUILD / "isoline"
 PATIENCE = 300  # Seconds. It only keeps a hang from lasting forever.
+# For a program that loads Open MPI or XLA, which leak.
+IGNORING_LEAKS = {"ASAN_OPTIONS": "detect_leaks=0"}
 
 
 def command(*arguments):

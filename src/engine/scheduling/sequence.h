@@ -21,8 +21,7 @@ struct Sequence {
   size_t first_output = 0;                     // Logits are wanted from this position on.
   std::vector<backends::BlockId> block_table;  // See Chunk::block_table. Empty unless it runs.
   int64_t priority = 0;                        // The lowest goes first.
-  uint64_t request =
-      0;  // Shared by the choices and prompts of one request; 0 if it belongs to none.
+  uint64_t request = 0;      // Shared by the choices and prompts of one request; else 0.
   Digest cache_namespace{};  // Only sequences in one namespace share blocks.
   AdapterId adapter = kBaseModel;
   std::vector<std::pair<Range, Digest>> encoder_digests;  // Of its encoder inputs, by position.

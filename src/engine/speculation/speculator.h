@@ -22,8 +22,7 @@ class Speculator {
   Speculator(loading::SpeculationOptions options, std::unique_ptr<Drafter> drafter)
       : options_(std::move(options)), drafter_(std::move(drafter)) {}
 
-  // The step took `seconds`. Each request comes with the most drafts that its sequence has room
-  // for.
+  // The step took `seconds`. Each request has the most drafts that its sequence has room for.
   void follow(const backends::Step& step, double seconds, std::span<DraftRequest> requests);
   void forget(const Sequence& sequence);
   // Whether it runs a network after each step, which must then be the only one in flight.

@@ -5,7 +5,7 @@
 
 #include "text/markers.h"
 #include "text/reply_part.h"
-#include "text/tools/value_scanner.h"
+#include "text/value_scanner.h"
 
 namespace isoline::text {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "text/tools/value_scanner.h"
+#include "text/value_scanner.h"
 
 namespace isoline::grammar {
 

@@ -2,7 +2,7 @@
 #include "base/json.h"
 #include "base/strings.h"
 #include "text/tools/call_reader.h"
-#include "text/tools/value_scanner.h"
+#include "text/value_scanner.h"
 
 namespace isoline::text {
 namespace {

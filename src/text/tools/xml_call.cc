@@ -6,7 +6,7 @@
 #include "text/grammar/json_schema.h"
 #include "text/grammar/schema.h"
 #include "text/tools/call_reader.h"
-#include "text/tools/value_scanner.h"
+#include "text/value_scanner.h"
 
 namespace isoline::text {
 namespace {

@@ -74,8 +74,9 @@ RuleId closed_by_answer(grammar::Builder& builder, RuleId thought, RuleId answer
 RuleId opened(grammar::Builder& builder, Reasoning reasoning, RuleId reasoned, RuleId answer,
               const ReasoningFormat& markers) {
   if (reasoning == Reasoning::kOpen) return reasoned;
-  return builder.choice(
-      {builder.sequence({builder.literal(std::string(markers.open)), reasoned}), answer});
+  // The parser takes whatever follows the marker for reasoning, so it must not count as the answer.
+  const RuleId open = builder.literal_with_cut(std::string(markers.open));
+  return builder.choice({builder.sequence({open, reasoned}), answer});
 }
 
 // An answer, or calls after a preamble on the commentary channel.
@@ -124,13 +125,7 @@ RuleId add_text_with_calls(grammar::Builder& builder, const Tools& tools, RuleId
   grammar::Budget& budget = builder.budget();
   const Automaton triggers = find_triggers(tools, budget);
   const auto text = [&](bool before_call) {
-    const Automaton free = free_text(triggers, before_call, budget);
-    if (reasoning != Reasoning::kIfOpened) return builder.text(free);
-    // The parser would take that for reasoning, whose code ends with it.
-    std::string start = "^";
-    for (const char byte : markers.open) start += fmt::format("\\x{:02x}", int{byte});
-    return builder.text(
-        subtract(free, compile_regex(start, grammar::Match::kAnywhere, budget), budget));
+    return builder.text(free_text(triggers, before_call, budget));
   };
   return builder.choice({text(false), builder.sequence({text(true), calls})});
 }

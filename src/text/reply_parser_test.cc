@@ -508,6 +508,15 @@ TEST(ReplyGrammar, CodeInTheReasoningEndsWithIt) {
   expect_language(replies, {start + "{}}\n</tool_call>"}, {start + "{\"x\": 1}}\n</tool_call>"});
 }
 
+TEST(ReplyGrammar, TheReasoningCannotMeetAConstraint) {
+  const GrammarPointer replies = build([](grammar::Builder& builder) {
+    const auto answer = grammar::add_ebnf(builder, R"(root ::= .* "FINAL" .*)");
+    return add_reasoning(builder, Reasoning::kIfOpened, answer);
+  });
+  expect_language(replies, {"FINAL", "<think FINAL", "So <think>FINAL", "<think>a</think>FINAL."},
+                  {"<think>FINAL", "<think>FINAL</think>\n\nNo."});
+}
+
 TEST(ReplyGrammar, ArgumentsComeInAnyOrderAndOnce) {
   const char* parameters =
       R"({"properties": {"end": {}, "start": {}, "x": {}}, "required": ["start"]})";

@@ -40,6 +40,14 @@ RuleId Builder::literal(const std::string& text) {
   return literals_[text] = rule;
 }
 
+RuleId Builder::literal_with_cut(const std::string& text) {
+  const RuleId rule = add_rule();
+  const StateId end = add_state(rule, true);
+  add_bytes(start_of(rule), text, end);
+  grammar_.states[end].cuts = true;
+  return rule;
+}
+
 RuleId Builder::character(const CharSet& set) {
   if (const auto known = characters_.find(set); known != characters_.end()) return known->second;
   const RuleId rule = add_rule();

@@ -18,7 +18,8 @@ class Builder {
   Budget& budget() { return budget_; }
 
   RuleId literal(const std::string& text);
-  RuleId character(const CharSet& set);  // In UTF-8.
+  RuleId literal_with_cut(const std::string& text);  // Once it is read, no other parse goes on.
+  RuleId character(const CharSet& set);              // In UTF-8.
   RuleId sequence(const std::vector<RuleId>& parts);
   RuleId choice(const std::vector<RuleId>& branches);
   RuleId repeat(RuleId body, Bounds bounds = {});

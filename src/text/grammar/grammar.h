@@ -39,6 +39,7 @@ struct Grammar {
     std::vector<Call> calls;
     std::vector<StateId> skips;
     Bounds calls_left;  // On the way to an accepting state.
+    bool cuts = false;  // As in a PEG: the byte that leads here ends every other parse.
   };
 
   struct Rule {

@@ -1,6 +1,7 @@
 #include "text/grammar/matcher.h"
 
 #include <algorithm>
+#include <functional>
 #include <set>
 
 namespace isoline::grammar {
@@ -131,6 +132,8 @@ Matcher::SetId Matcher::find_transition(SetId from, uint8_t byte) {
       moved.push_back({edge.target, item.origin, item.calls, item.called_as});
     }
   }
+  const auto cuts = [&](const Item& item) { return grammar_->states[item.state].cuts; };
+  if (std::ranges::any_of(moved, cuts)) std::erase_if(moved, std::not_fn(cuts));
   name_origins(moved, *sets_[from].items);
   const SetId to = moved.empty() ? kDead : intern(close(std::move(moved)));
   return transitions_[size_t{from} * classes_ + class_of_[byte]] = to;

@@ -28,6 +28,9 @@ class CharSet {
   // Sorted, and neither overlapping nor touching.
   const std::vector<Range>& ranges() const { return ranges_; }
   bool empty() const { return ranges_.empty(); }
+  bool is_one_character() const {
+    return ranges_.size() == 1 && ranges_[0].first == ranges_[0].last;
+  }
   bool contains(char32_t code) const;
 
   CharSet operator~() const;

@@ -53,7 +53,7 @@ class EbnfParser {
         input_.reject("needs a rule here, such as root ::= \"yes\" | \"no\"");
       }
     }
-    const bool has_start = lark_ && !rules_.contains("root");
+    const bool has_start = lark_ && (rules_.contains("start") || !rules_.contains("root"));
     const RuleId root = reference(has_start ? "start" : "root");
     for (const auto& [rule_name, rule] : rules_) {
       if (!rule.defined) reject("does not define the rule '{:.100}'", rule_name);
@@ -186,11 +186,13 @@ class EbnfParser {
         text += text::to_utf8(input_.character());
         continue;
       }
-      const CharSet::Range escaped = input_.escape(builder_.budget()).ranges().front();
-      if (escaped.first != escaped.last) input_.reject("has a class inside a string");
-      if (escaped.first >= 0xD800 && escaped.first <= 0xDFFF)
-        input_.reject("has half of a surrogate pair");
-      text += text::to_utf8(escaped.first);
+      // Lark, like Python, keeps a backslash that escapes nothing.
+      if (lark_ && next_is_one_of(" !#$%&()*+,-./:;<=>?@[]^_`{|}~")) text += '\\';
+      const CharSet escaped = input_.escape(builder_.budget());
+      if (!escaped.is_one_character()) input_.reject("has a class inside a string");
+      const char32_t code = escaped.ranges()[0].first;
+      if (code >= 0xD800 && code <= 0xDFFF) input_.reject("has half of a surrogate pair");
+      text += text::to_utf8(code);
     }
     refuse_flags();
     return builder_.literal(text);

@@ -23,6 +23,14 @@ TEST(Ebnf, ReadsLark) {
                   {"SELECT a_1", "SELECT a,12/3"}, {"SELECT 1", "SELECT a,b,c"});
 }
 
+TEST(Ebnf, LarkBeginsAtStartEvenBesideARoot) {
+  expect_language(ebnf("start: root 'ed'\nroot: 'walk'"), {"walked"}, {"walk"});
+}
+
+TEST(Ebnf, LarkKeepsABackslashThatEscapesNothing) {
+  expect_language(ebnf(R"x(start: "\(\"\\\)")x"), {R"x(\("\\))x"}, {R"x(("\))x"});
+}
+
 TEST(Ebnf, ABranchThatCannotEndIsNeverEntered) {
   Matcher matcher(ebnf(R"(root ::= "a" loop | "b"  loop ::= "c" loop)"));
   EXPECT_FALSE(matcher.advance("a"));
@@ -38,6 +46,8 @@ TEST(Ebnf, FaultsAreRefusedByName) {
            {"root ::= 'a' @", "means nothing here (after 13 characters)"},
            {"root ::= 'a", "ends too soon"},
            {R"(root ::= "\d")", "class inside a string"},
+           {R"(root ::= "\p{Zs}")", "class inside a string"},
+           {R"(root ::= "\P{Any}")", "class inside a string"},
            {"root ::= " + repeated("(", 10'000), "nests over"},
            {"start: 'a'i", "flag"},
            {"start: 'a'\n%ignore ' '", "%ignore"},

@@ -96,7 +96,7 @@ class Determinizer {
   // Returns the node from which the expression leads to `next`.
   uint32_t compile(const Expression& expression, uint32_t next) {
     const std::vector<Expression>& parts = expression.parts;
-    budget_.spend(parts.size());  // Some, such as a{0}, add no node.
+    budget_.spend(1 + parts.size());  // Some, such as a{0} and (?i), add no node.
     switch (expression.kind) {
       case kSequence:
         for (size_t i = parts.size(); i-- > 0;) next = compile(parts[i], next);

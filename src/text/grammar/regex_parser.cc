@@ -82,7 +82,10 @@ class RegexParser {
     if (input_.take("$") || input_.take("\\Z") || input_.take("\\z")) return look(kEnd, {});
     if (input_.take("\\b")) return word_boundary(true);
     if (input_.take("\\B")) return word_boundary(false);
-    if (input_.take("[")) return {kCharacter, input_.bracketed_class(budget_, flags_.ignores_case)};
+    if (input_.take("[")) {
+      return {kCharacter, input_.bracketed_class(budget_, {.ignores_case = flags_.ignores_case,
+                                                           .may_start_with_bracket = true})};
+    }
     if (input_.take(".")) {
       const CharSet line_ends{{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}};
       return {kCharacter, flags_.dot_is_all ? CharSet::all() : ~line_ends};

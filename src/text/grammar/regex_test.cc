@@ -105,6 +105,9 @@ TEST(Regex, FlagsAndNamedClasses) {
            {"(?i:a)b(?i)c", "AbC", "ABc"},
            {"(?i)a(?-i)b", "Ab", "AB"},
            {"(?s).(?-s:.)", "\na", "\n\n"},
+           {R"(\[[^]]*\])", "[abc]", "[a]]"},
+           {"[]a]+", "]a", "b"},
+           {R"([^]*\])", "a\n]]", "a"},
            {"(?m)a$\n?^b", "a\nb", "ab"},
            {"(?x) a + # Any number.\n \\ b", "aa b", "aab"}}) {
     EXPECT_TRUE(compile(pattern).accepts(good)) << pattern;
@@ -131,6 +134,8 @@ TEST(Regex, WhatCannotBeEnforcedIsRefusedWithItsPlace) {
            {"a{99999999999}", "bad count"},
            {"[b-a]", "bad range"},
            {"[[:^alpha:]]", "POSIX"},
+           {"[^][a]", "ambiguous"},
+           {"[]-a]", "ambiguous"},
            {"[a", "ends too soon"},
            {"(a", "lacks a ')'"},
            {"a)", "closes nothing"},
@@ -169,7 +174,8 @@ TEST(CharacterClass, NoClassHoldsABadSequence) {
 TEST(Regex, WorkThatAddsNoStateStillCounts) {
   for (const std::string& pattern :
        {"(" + repeated("a{0}", 10'000) + "){100000}", repeated("|", 600'000),
-        "[" + repeated("\\S", 200'000) + "]", "(?<" + repeated("n", kCompileSteps) + ">a)"}) {
+        std::string("((?i){2000000000}){100000}"), "[" + repeated("\\S", 200'000) + "]",
+        "(?<" + repeated("n", kCompileSteps) + ">a)"}) {
     EXPECT_TRUE(is_refused([&] { compile(pattern); }, "too complex"));
   }
 }

@@ -12,10 +12,6 @@ namespace {
 
 CharSet only(char32_t code) { return {{code, code}}; }
 
-bool is_one_character(const CharSet& set) {
-  return set.ranges().size() == 1 && set.ranges()[0].first == set.ranges()[0].last;
-}
-
 }  // namespace
 
 bool Scanner::take(std::string_view word) {
@@ -104,23 +100,38 @@ CharSet Scanner::class_member(Budget& budget) {
   return *named;
 }
 
-CharSet Scanner::bracketed_class(Budget& budget, bool ignores_case) {
+// A ] that comes first is a member in Python and PCRE, and closes the class in ECMA-262, where [^]
+// is any character. The next bracket shows which of the two readings is balanced.
+bool Scanner::take_leading_bracket() {
+  if (!rest_.starts_with(']')) return false;
+  for (size_t i = 1, opened = 0; i < rest_.size(); i += rest_[i] == '\\' ? 2 : 1) {
+    if (rest_[i] == '[') ++opened;
+    if (rest_[i] != ']') continue;
+    if (opened > 0 || rest_.starts_with("]-"))
+      reject(R"(starts a class with ], which is ambiguous; write \] or [\s\S])");
+    return take("]");
+  }
+  return false;
+}
+
+CharSet Scanner::bracketed_class(Budget& budget, ClassSyntax syntax) {
   const bool negated = take("^");
   std::vector<CharSet::Range> ranges;
+  if (syntax.may_start_with_bracket && take_leading_bracket()) ranges.push_back({']', ']'});
   while (!take("]")) {
     if (rest_.starts_with("[:^")) reject("uses a negated POSIX class, which is not supported");
     const CharSet low = class_member(budget);
     budget.spend(8 * low.ranges().size());
     ranges.insert(ranges.end(), low.ranges().begin(), low.ranges().end());
-    if (!is_one_character(low) || rest_.starts_with("-]") || !take("-")) continue;
+    if (!low.is_one_character() || rest_.starts_with("-]") || !take("-")) continue;
     const CharSet high = class_member(budget);
-    if (!is_one_character(high) || high.ranges()[0].last < ranges.back().first) {
+    if (!high.is_one_character() || high.ranges()[0].last < ranges.back().first) {
       reject("has a bad range");
     }
     ranges.back().last = high.ranges()[0].last;
   }
   CharSet members(std::move(ranges));
-  if (ignores_case) members = with_both_cases(members, budget);
+  if (syntax.ignores_case) members = with_both_cases(members, budget);
   return negated ? ~members : members;
 }
 

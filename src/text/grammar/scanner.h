@@ -31,7 +31,11 @@ class Scanner {
   // After a backslash: one character, or a class such as \d.
   CharSet escape(Budget& budget);
   // After an opening bracket.
-  CharSet bracketed_class(Budget& budget, bool ignores_case = false);
+  struct ClassSyntax {
+    bool ignores_case;
+    bool may_start_with_bracket;  // As in []a] and [^]a].
+  };
+  CharSet bracketed_class(Budget& budget, ClassSyntax syntax = {});
   // *, +, ?, {n}, {n,}, {,m} or {n,m}, if that comes next.
   std::optional<Bounds> quantifier();
 
@@ -44,6 +48,7 @@ class Scanner {
   char32_t unicode_escape();
   CharSet property(Budget& budget);
   CharSet class_member(Budget& budget);
+  bool take_leading_bracket();
 
   std::string_view text_;
   std::string_view rest_;

@@ -70,6 +70,7 @@ EXPRESSIONS = {
     "numbers": "'12' | int, ' -1.9 ' | int, 'x' | int(7), none | int, 2.9 | int, '1e2' | float,"
     "'x' | float, 2.5 | round, 2.675 | round(2), 3 | round, -1.5 | abs",
     "indent": r"'a\n\nb\n' | indent, 'a\n\nb' | indent(2, true, true), 'a\nb' | indent('>')",
+    "trim": "' a.' | trim('.'), ' a.' | trim(chars='.')",
     "markup": "odd | e | string, '<' + '<' | safe, '<' | safe | trim + '<', '<' | safe ~ '<',"
     "'<' | e | escape, '<' | safe | indent + '<'",
     "tojson": "odd | tojson, odd | tojson(ensure_ascii=true), floats | tojson, table | tojson,"

@@ -33,7 +33,7 @@ Value list_of(const std::vector<std::string_view>& parts) {
 template <Side kSide>
 Value strip_method(const Value& self, const Arguments& arguments) {
   arguments.allow({"chars"});
-  return {std::string(strip(self.string(), kSide, optional_string(arguments.find(0)))),
+  return {std::string(strip(self.string(), kSide, optional_string(arguments.find(0, "chars")))),
           self.flavor()};
 }
 

@@ -108,7 +108,9 @@ def assert_exact(actual, exact):
 @pytest.mark.parametrize("family", REFUSED)
 def test_an_op_that_is_not_lowered_is_refused_by_name(tmp_path, family):
     folder = save_checkpoint(tmp_path / "model", family)
-    assert "a linear for each head" in refusal(folder, *on_device(tmp_path / "programs"))
+    flags = on_device(tmp_path / "programs")
+    assert "a linear for each head" in refusal(folder, *flags)
+    assert "a linear for each head" in run("inspect", folder, *flags).stderr
 
 
 @pytest.mark.parametrize("cell", QUICK + PAIRS, ids=lambda cell: "-".join(cell.values()))

@@ -254,6 +254,7 @@ Rounding rounding_of(const Options& options) {
 
 Footprint footprint(const graph::Graph& graph, const Options& options) {
   const graph::Graph planned = graph::select_early(graph);
+  std::ranges::for_each(planned.nodes, check_can_lower);
   const Rounding rounding = rounding_of(options);
   ParameterLoader counter(nullptr, 0, rounding, options.adapter_rank);
   counter.load(planned);

@@ -82,22 +82,7 @@ Tensor lower_join(Scope& scope, size_t count, const Tensor& x) {
                  {outputs, count * x.dim(1)});
 }
 
-void check_can_lower(const graph::Node& node) {
-  if (node.as<graph::HeadLinear>() != nullptr) {
-    fail("a linear for each head is not implemented for PJRT (at {}); use --device cpu", node.name);
-  }
-  if (const auto* op = node.as<graph::TopKRouter>(); op != nullptr && op->top_groups < op->groups) {
-    fail("routing by groups is not implemented for PJRT (at {}); use --device cpu", node.name);
-  }
-  if (const auto* op = node.as<graph::Attention>(); op != nullptr && op->sees_whole_images) {
-    fail(
-        "attention in both directions within an image is not implemented for PJRT; use "
-        "--language-model-only or --device cpu");
-  }
-}
-
 Tensor lower_node(Scope& scope, const graph::Node& node, const NodeParameters& own) {
-  check_can_lower(node);
   Tensors x;
   for (const graph::ValueId input : node.inputs) x.push_back(scope.value(input));
   const Overloaded visitor{
@@ -136,6 +121,24 @@ Tensor lower_node(Scope& scope, const graph::Node& node, const NodeParameters& o
 }
 
 }  // namespace
+
+void check_can_lower(const graph::Node& node) {
+  if (node.as<graph::HeadLinear>() != nullptr) {
+    fail("a linear for each head is not implemented for PJRT (at {}); use --device cpu", node.name);
+  }
+  if (const auto* op = node.as<graph::TopKRouter>(); op != nullptr && op->top_groups < op->groups) {
+    fail("routing by groups is not implemented for PJRT (at {}); use --device cpu", node.name);
+  }
+  if (const auto* op = node.as<graph::Attention>(); op != nullptr && op->sees_whole_images) {
+    fail(
+        "attention in both directions within an image is not implemented for PJRT; use "
+        "--language-model-only or --device cpu");
+  }
+  if (const auto* op = node.as<graph::Attention>(); op != nullptr && op->window && !op->causal) {
+    fail("a window in both directions is not implemented for PJRT (at {}); use --device cpu",
+         node.name);
+  }
+}
 
 Lowered lower(const Target& target, Segment segment, const Shape& shape,
               const Parameters& parameters) {

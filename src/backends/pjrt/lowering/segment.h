@@ -38,6 +38,9 @@ struct Lowered {
   std::vector<graph::ValueId> inner;   // The other outputs of its groups, one after another.
 };
 
+// Fails, naming the op, unless lower() can take it.
+void check_can_lower(const graph::Node& node);
+
 Lowered lower(const Target& target, Segment segment, const Shape& shape,
               const Parameters& parameters);
 

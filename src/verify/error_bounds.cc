@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <numeric>
 #include <utility>
 
@@ -98,6 +99,20 @@ Matrix glu_error(graph::Glu op, const Bounded& gate, const Bounded& up, const Ma
   });
 }
 
+// A compiler may compute an input again, and round that copy otherwise than the traced one.
+Matrix add_error(const Bounded& a, const Bounded& b, const Matrix& y, bool keeps_bits) {
+  Matrix errors = error_like(y, [&](size_t i, float size) {
+    return a.error.values()[i] + b.error.values()[i] + 2 * kRoundoff * size;
+  });
+  if (keeps_bits) return errors;
+  for (const Bounded* input : {&a, &b}) {
+    const Bounded copy = Bounded::recomputed(input->value);
+    std::ranges::transform(errors.values(), copy.error.values(), errors.values().begin(),
+                           std::plus());
+  }
+  return errors;
+}
+
 void track_largest(const Matrix& x, std::vector<float>& largest) {
   largest.resize(x.columns());
   for (size_t i = 0; i < x.values().size(); ++i) {
@@ -152,18 +167,14 @@ Bounded BoundedEvaluator::evaluate(const graph::Op& op, std::span<const Bounded*
     y.error = recurrence_error(*delta, values);
   } else if (const auto* route = std::get_if<graph::TopKRouter>(&op)) {
     y.error = route_error(*route, inputs[0]->value, y.value);
+  } else if (std::holds_alternative<graph::Scale>(op) && !rounding_.keeps_bits) {
+    y = Bounded::recomputed(std::move(y.value));  // As its input may have been.
   } else if (graph::is_one_of<graph::Mul, graph::Scale>(op)) {
     y.error = error_like(y.value, [](size_t /*i*/, float size) { return 2 * kRoundoff * size; });
   } else if (const auto* glu = std::get_if<graph::Glu>(&op)) {
     y.error = glu_error(*glu, *inputs[0], *inputs[1], y.value);
   } else if (std::holds_alternative<graph::Add>(op)) {
-    y.error = error_like(y.value, [&](size_t i, float size) {
-      // A compiler may compute an input again, and fuse its last product with the sum.
-      const float terms =
-          std::abs(inputs[0]->value.values()[i]) + std::abs(inputs[1]->value.values()[i]);
-      return inputs[0]->error.values()[i] + inputs[1]->error.values()[i] +
-             2 * kRoundoff * (rounding_.keeps_bits ? size : terms);
-    });
+    y.error = add_error(*inputs[0], *inputs[1], y.value, rounding_.keeps_bits);
   }
   return y;
 }

@@ -31,6 +31,8 @@ GGUF_FORMATS = ["Q4_K_M", "Q6_K", "Q8_0", "IQ4_XS"]
 DEPTH, CHUNK, STEPS_AT_DEPTH = 4096, 512, 8
 # Decoding at depth takes a round at each of these.
 DEPTHS = range(DEPTH - CHUNK, DEPTH + CHUNK + 1, 128)
+# A virtual machine is slower while its host takes back the memory of a peer that has just exited.
+BYTES_RECLAIMED_A_SECOND = 1.5e9
 PREFIX = random.choices(range(1000), k=DEPTHS[-1])
 
 
@@ -141,6 +143,7 @@ def compare(test: Test, server: Server, peer: Peer, rounds: int) -> str:
     for _ in range(rounds):
         for switches, rates in theirs.items():
             rates.append(peer.time(test, switches))
+        time.sleep(peer.model.stat().st_size / BYTES_RECLAIMED_A_SECOND)
         ours.append(test.time_isoline(server))
     best = max(theirs, key=lambda switches: statistics.median(theirs[switches]))
     return row_of(test.name, ours, theirs[best], best)

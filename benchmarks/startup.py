@@ -51,11 +51,11 @@ def write_checkpoint(shape: Path, folder: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to isoline.")
     parser.add_argument("--shape", type=Path, default=SHAPE, help="a folder with a config.json")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--gguf", action="store_true", help="a Q4_K_M file in place of safetensors")
-    arguments = parser.parse_args()
+    arguments, flags = parser.parse_known_args()
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -66,17 +66,19 @@ def main() -> None:
         os.sync()
         seconds = []
         for _ in range(arguments.rounds):
-            with serve(folder) as server:
+            with serve(folder, *flags) as server:
                 seconds.append(server.seconds_to_ready)
-        with serve(folder) as server:
+        with serve(folder, *flags) as server:
+            peak_when_ready = server.peak_memory()
             server.token_times(SEQUENCES, PROMPT, REPLY)
             peak = server.peak_memory()
         load = ["--max-num-seqs", str(SEQUENCES), "--max-model-len", str(PROMPT + REPLY)]
-        report = subprocess.check_output([str(BINARY), "inspect", name, "--json", *load])
+        report = subprocess.check_output([str(BINARY), "inspect", name, "--json", *load, *flags])
 
     memory = json.loads(report)["memory"]
     weights, cache = memory["weights"] / 1e6, memory["cache"] / 1e6
     print(f"Ready in {statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")
+    print(f"Peak memory when ready: {peak_when_ready / 1e6:.0f} MB")
     print(f"Peak memory with {SEQUENCES} sequences of {PROMPT + REPLY} tokens: {peak / 1e6:.0f} MB")
     print(
         f"  weights {weights:.0f}, cache {cache:.0f}, the rest {peak / 1e6 - weights - cache:.0f}"

@@ -24,6 +24,7 @@ from harness.compiled import (
 )
 from harness.demo import LOGITS, demo, lines_starting
 from harness.dialects import twins_of
+from harness.editing import write_config
 from harness.hub import Hub, Storage, client_environment
 from harness.inspecting import report_of
 from harness.logits import assert_identical, instruction_sets, random_prompt, serve, traces
@@ -90,6 +91,23 @@ def test_stored_formats_mean_the_same_to_the_reference_too(tmp_path, name):
     compile_model(source, tmp_path)
     for flags in [["--kv-cache-dtype", "fp8"], ["--device", "reference"]]:
         assert_identical(answers(tmp_path, *flags), answers(source, *flags))
+
+
+@pytest.mark.long
+def test_weights_that_take_two_files(tmp_path):
+    """4.3 GiB, so that the last layers are in the second."""
+    shape = {"hidden_size": 2048, "intermediate_size": 16384, "num_hidden_layers": 23}
+    write_config(tmp_path, "qwen3", dtype="bfloat16", **shape)
+    dummy = ["--load-format", "dummy"]
+    expected = answers(tmp_path, *dummy)
+    compiled = compile_model(tmp_path, tmp_path / "compiled", *dummy)
+    for flags in [[], ["--safetensors-load-strategy", "eager", "-pp", 2]]:
+        assert_identical(answers(compiled, *flags, says=SAVED_BITS), expected)
+
+    with open(compiled / "weights-1.bin", "r+b") as second:
+        second.write(b"damaged")
+    assert "weights-1.bin" in refusal(compiled)
+    shutil.rmtree(compiled)
 
 
 def test_pictures_and_leaving_the_tower_out(tmp_path):

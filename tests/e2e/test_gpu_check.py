@@ -1,7 +1,6 @@
 """scripts/gpu-check under the emulator, so that its time on a GPU is not lost to a script error."""
 
 import json
-import shutil
 import subprocess
 
 import pytest
@@ -10,12 +9,16 @@ from harness.accelerator import PLUGIN, needs_plugin
 from harness.gpu import emulated
 from harness.program import ROOT, environment
 
+ARCHIVE = ROOT / "build/gpu-check.tar.gz"
+
 
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     """Away from the checkout."""
     subprocess.run([ROOT / "scripts/gpu-check", "--bundle"], check=True)
-    return shutil.copytree(ROOT / "build/gpu-check", tmp_path_factory.mktemp("gpu") / "bundle")
+    folder = tmp_path_factory.mktemp("gpu")
+    subprocess.run(["tar", "-xf", ARCHIVE, "-C", folder], check=True)
+    return folder / "gpu-check"
 
 
 def check(bundle, folder, *options, env=None):
@@ -27,7 +30,7 @@ def check(bundle, folder, *options, env=None):
 
 
 def test_the_bundle_is_small(bundle):
-    assert sum(path.stat().st_size for path in bundle.rglob("*")) < 50e6
+    assert ARCHIVE.stat().st_size < 50e6
 
 
 @needs_plugin

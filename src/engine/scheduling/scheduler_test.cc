@@ -109,6 +109,22 @@ TEST(Fairness, AShortPromptPassesALongOneWhichKeepsHalfOfEachStep) {
                           FieldsAre(&brief, 0, 3, 1, 0)));
 }
 
+TEST(Fairness, AWaitingPromptGetsItsHalfOnceItIsTheOldest) {
+  Scheduler scheduler({.tokens = 10, .outputs = 10, .blocks = 20}, 10);
+  Sequence first = prompt_of(30);
+  scheduler.add(first);
+  step(scheduler);
+  Sequence lengthy = prompt_of(100);
+  scheduler.add(lengthy);
+  std::list<Sequence> passing;
+  for (const size_t length : {19, 18, 17}) scheduler.add(passing.emplace_back(prompt_of(length)));
+  while (first.computed < 30) step(scheduler);
+  scheduler.remove(first);
+  EXPECT_EQ(lengthy.computed, 0);
+  step(scheduler);
+  EXPECT_EQ(lengthy.computed, 5);
+}
+
 TEST(Fairness, ARequestOfSeveralShortPromptsPassesALongOneTogether) {
   Scheduler scheduler({.tokens = 20, .outputs = 10, .blocks = 20}, 10);
   Sequence lengthy = prompt_of(100);

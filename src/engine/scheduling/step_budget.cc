@@ -37,8 +37,13 @@ void StepBudget::withdraw(const Sequence& sequence) {
 
 bool StepBudget::has_room_for(const Sequence& sequence, size_t rank, size_t computed) const {
   const Place place = place_of(sequence, rank, computed);
+  // The oldest is sure of its half, however many of its peers are nearer their end.
+  const bool is_oldest = std::ranges::none_of(claims_, [&](const Claim& claim) {
+    return place.is_peer_of(claim.place) && claim.place.ticket < place.ticket;
+  });
   size_t claimed = 0;
   for (const Claim& claim : claims_) {
+    if (is_oldest && place.is_peer_of(claim.place)) continue;
     if (claim.place < place) claimed += claim.end - claim.sequence->computed;
   }
   return claimed < capacity_.tokens;
@@ -53,7 +58,7 @@ ScheduledSeq StepBudget::schedule_within(const Claim& claim, Room room) const {
   return {claim.sequence, first, end - first, end - std::min(end, first_output)};
 }
 
-// The peers have one priority and one phase. The oldest's half is held back until its turn.
+// The oldest's half is held back until its turn.
 void StepBudget::serve(std::span<const Claim> peers, Room& room,
                        std::vector<ScheduledSeq>& plan) const {
   const Claim& oldest =
@@ -77,8 +82,7 @@ std::vector<ScheduledSeq> StepBudget::divide() {
   Room room{capacity_.tokens, capacity_.outputs};
   for (auto first = claims_.begin(); first != claims_.end();) {
     const auto end = std::find_if(first, claims_.end(), [&](const Claim& claim) {
-      return claim.place.priority != first->place.priority ||
-             claim.place.phase != first->place.phase;
+      return !claim.place.is_peer_of(first->place);
     });
     serve({first, end}, room, plan);
     first = end;

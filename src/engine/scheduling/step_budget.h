@@ -40,6 +40,9 @@ class StepBudget {
     uint64_t ticket;
 
     auto operator<=>(const Place&) const = default;
+    bool is_peer_of(const Place& other) const {
+      return priority == other.priority && phase == other.phase;
+    }
   };
   struct Claim {
     Sequence* sequence;

@@ -35,10 +35,10 @@ class Case:
     expected: object = None
 
 
-def make_case(generator, prefixes):
+def make_case(generator, prefixes, max_tokens):
     prefix = generator.choice(prefixes)[: generator.choice([0, 40, 90, 200])]
     question = " ".join(generator.choices(WORDS, k=generator.randint(1, 8)))
-    body = {"max_tokens": generator.randint(1, 70), "stream": generator.random() < 0.5}
+    body = {"max_tokens": generator.randint(1, max_tokens), "stream": generator.random() < 0.5}
     body |= generator.choice(
         [
             {"temperature": 0},
@@ -91,10 +91,10 @@ def resident_bytes(server):
     return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) * 1024
 
 
-def solo_cases(model, count):
+def solo_cases(model, count, max_tokens):
     generator = random.Random(0)
     prefixes = [" ".join(generator.choices(WORDS, k=60)) for _ in range(5)]
-    cases = [make_case(generator, prefixes) for _ in range(count)]
+    cases = [make_case(generator, prefixes, max_tokens) for _ in range(count)]
     with (
         Server(model, "--no-enable-prefix-caching", "--threads", 1) as server,
         wire.Connection(server) as connection,
@@ -104,9 +104,9 @@ def solo_cases(model, count):
     return cases
 
 
-def soak(model, *flags, requests, connections, distinct, env=None):
+def soak(model, *flags, requests, connections, distinct, max_tokens=70, env=None):
     """Returns the server's memory after each request."""
-    cases = solo_cases(model, distinct)
+    cases = solo_cases(model, distinct, max_tokens)
     numbers = collections.deque(range(requests))
     lock = threading.Lock()
     memory, completed = [], []
@@ -187,12 +187,25 @@ def test_a_gpu_under_load_gives_the_cpus_replies(kind, tmp_path):
     soak(model, *flags, requests=100, connections=48, distinct=30, env=emulated())
 
 
+def assert_flat(memory):
+    size = len(memory) // 5
+    fifths = [statistics.median(memory[i * size : (i + 1) * size]) for i in range(5)]
+    print("MiB in each fifth:", [round(each / 2**20, 1) for each in fifths])
+    # In the first two the allocator's pools are still filling.
+    assert fifths[4] - fifths[2] < 2_000_000
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("kind", LONG_SOAKS)
 def test_a_long_soak_in_flat_memory(kind, tmp_path):
     model, flags = long_soak_model(kind, tmp_path), fleet(tmp_path)
-    memory = soak(model, *flags, requests=10_000, connections=256, distinct=2000)
-    fifths = [statistics.median(memory[start : start + 2000]) for start in range(0, 10_000, 2000)]
-    print("MiB in each fifth:", [round(size / 2**20, 1) for size in fifths])
-    # In the first two the allocator's pools are still filling. This is 500 bytes a request.
-    assert fifths[4] - fifths[2] < 2_000_000
+    assert_flat(soak(model, *flags, requests=10_000, connections=256, distinct=2000))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", LONG_SOAKS)
+def test_a_long_soak_of_a_gpu_in_flat_memory(kind, tmp_path):
+    """The emulator takes 10 ms a token, so replies are short and prompts mostly cached."""
+    model, flags = long_soak_model(kind, tmp_path), PORTABLE + fleet(tmp_path)
+    load = {"requests": 2000, "connections": 48, "distinct": 30, "max_tokens": 4}
+    assert_flat(soak(model, *flags, **load, env=emulated()))

@@ -104,9 +104,11 @@ def solo_cases(model, count, max_tokens):
     return cases
 
 
-def soak(model, *flags, requests, connections, distinct, max_tokens=70, env=None):
+def soak(model, *flags, requests, connections, distinct, max_tokens=70, priorities=True, env=None):
     """Returns the server's memory after each request."""
     cases = solo_cases(model, distinct, max_tokens)
+    for case in cases:
+        case.body["priority"] *= priorities
     numbers = collections.deque(range(requests))
     lock = threading.Lock()
     memory, completed = [], []
@@ -205,7 +207,8 @@ def test_a_long_soak_in_flat_memory(kind, tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize("kind", LONG_SOAKS)
 def test_a_long_soak_of_a_gpu_in_flat_memory(kind, tmp_path):
-    """The emulator takes 10 ms a token, so replies are short and prompts mostly cached."""
+    """The emulator takes 10 ms a token, so replies are short and prompts mostly cached. All have
+    one priority, since a lower one would wait for minutes."""
     model, flags = long_soak_model(kind, tmp_path), PORTABLE + fleet(tmp_path)
     load = {"requests": 2000, "connections": 48, "distinct": 30, "max_tokens": 4}
-    assert_flat(soak(model, *flags, **load, env=emulated()))
+    assert_flat(soak(model, *flags, **load, priorities=False, env=emulated()))

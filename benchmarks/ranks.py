@@ -1,4 +1,4 @@
-"""Sets two ranks against one, checks the cost model on them, and projects it to four machines.
+"""Sets several ranks against one, checks the cost model on two, and projects it to four machines.
 
 It runs in a network namespace of its own, whose loopback it can slow down.
 """
@@ -39,6 +39,7 @@ def mpirun(ranks: int, transport: str) -> list[str]:
 SETUPS = {
     "one rank": (["-tp", "1"], []),
     "one process": (["-tp", "2"], []),
+    "eight in one process": (["-tp", "8"], []),
     "MPI, shared memory": ([], mpirun(2, "vader")),
     "MPI, TCP": ([], mpirun(2, "tcp")),
 }
